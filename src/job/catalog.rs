@@ -1,0 +1,106 @@
+//! Every setting's name. Flags and spelling suggestions are made from these tables.
+
+use crate::error::{Result, fail};
+use crate::text::excerpt;
+
+/// Whether a setting defines the stream, or one reader's view of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Job,
+    Reader,
+}
+
+/// How a flag's text becomes a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Text,
+    Number,
+    Flag,
+    List,
+}
+
+/// A setting's name, kind and one line of help.
+pub type Setting = (&'static str, Kind, &'static str);
+
+#[rustfmt::skip]
+pub const JOB_SETTINGS: &[Setting] = &[
+    ("data", Kind::List, "Files, folders or globs"),
+    ("format", Kind::Text, "auto (default), jsonl, json, parquet, megatron, ids, or plain text as text, lines or paragraphs"),
+    ("text_key", Kind::Text, "The field that holds the text; dots go into nested objects (default: text)"),
+    ("messages_key", Kind::Text, "The field that holds a conversation (default: messages, then conversations)"),
+    ("prompt_key", Kind::Text, "The field that holds a prompt (default: prompt)"),
+    ("completion_key", Kind::Text, "The field that holds its completion (default: completion)"),
+    ("tokenizer", Kind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),
+    ("eos", Kind::Number, "What ends a document: auto (default), none, a token or its id"),
+    ("pad_id", Kind::Number, "The id in padding (default: the tokenizer's, else EOS, else 0)"),
+    ("split_special_tokens", Kind::Flag, "Read special tokens spelled in the text as plain text"),
+    ("chat_template", Kind::Text, "A Jinja file or text that renders conversations (default: the tokenizer's)"),
+    ("train_on", Kind::Text, "What gets the loss in a conversation: assistant (default), last or all"),
+    ("seq_len", Kind::Number, "The length of a row in tokens"),
+    ("packing", Kind::Text, "best-fit (default), concat, pad or crop"),
+    ("overflow", Kind::Text, "For documents longer than a row: split, truncate or drop (default: split text, truncate conversations)"),
+    ("overlap", Kind::Number, "Tokens repeated between the pieces of a split document"),
+    ("shuffle", Kind::Flag, "Shuffle blocks, documents and rows (default: true)"),
+    ("seed", Kind::Number, "The seed of every random choice (default: 0)"),
+    ("shuffle_tokens", Kind::Number, "Tokens shuffled and packed together (default: 16 M or 256 rows)"),
+    ("repeat", Kind::Flag, "Make the stream endless"),
+    ("epoch_tokens", Kind::Number, "End an epoch after this many tokens"),
+    ("on_error", Kind::Text, "For a bad record: fail (default) or skip"),
+    ("workers", Kind::Number, "Tokenizing threads (default: the usable cores)"),
+];
+
+const READER_SETTINGS: &[&str] = &[
+    "micro_batch_size",
+    "global_batch_size",
+    "global_batch_tokens",
+    "rank",
+    "world_size",
+    "balance",
+    "cp_rank",
+    "cp_size",
+    "tail",
+    "alignment",
+    "fields",
+    "mask_dtype",
+    "sliding_window",
+    "device",
+    "pin",
+    "expand_on",
+    "slots",
+    "ring_backing",
+    "timeout_s",
+];
+
+/// The scope of a setting, or an error that suggests the name that was meant.
+pub fn scope_of(name: &str) -> Result<Scope> {
+    let job_names = || JOB_SETTINGS.iter().map(|setting| setting.0);
+    if job_names().any(|known| known == name) {
+        return Ok(Scope::Job);
+    }
+    if READER_SETTINGS.contains(&name) {
+        return Ok(Scope::Reader);
+    }
+    let known: Vec<_> = job_names().chain(READER_SETTINGS.iter().copied()).collect();
+    let name = excerpt(name);
+    match habit(&name).or_else(|| closest(&name, &known)) {
+        Some(meant) => fail!(Settings, "unknown setting {name:?}: did you mean {meant:?}?"),
+        None => fail!(Settings, "unknown setting {name:?}; the settings are {}", known.join(", ")),
+    }
+}
+
+/// What other loaders call our settings.
+fn habit(name: &str) -> Option<&'static str> {
+    match name {
+        "batch_size" => Some("micro_batch_size"),
+        "num_workers" => Some("workers"),
+        "max_length" | "max_seq_len" | "block_size" => Some("seq_len"),
+        "drop_last" => Some("tail"),
+        _ => None,
+    }
+}
+
+fn closest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+    let scored = known.iter().map(|&candidate| (strsim::jaro_winkler(name, candidate), candidate));
+    let (score, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (score > 0.85).then_some(best)
+}

@@ -1,0 +1,165 @@
+//! The `data` setting: paths, and the keys that each entry may set for itself.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::values::{Values, one_or_many, wrong_value};
+use crate::error::{Result, error, fail};
+
+const ENTRY_KEYS: [&str; 7] =
+    ["path", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key"];
+/// The default of `text_key`.
+pub const TEXT_KEY: &str = "text";
+const MAX_SOURCES: usize = 4096;
+
+/// How a file is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    #[default]
+    Auto,
+    /// Either of these reads JSON Lines, arrays and pretty-printed records, which content tells apart.
+    Jsonl,
+    Json,
+    Parquet,
+    /// Plain text, with one document a file, a line or a paragraph.
+    Text,
+    Lines,
+    Paragraphs,
+    /// Lines of token ids.
+    Ids,
+    Megatron,
+}
+
+/// One entry of `data`, with the job's keys filled in.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct DataEntry {
+    /// Absolute files, folders or globs.
+    pub path: Vec<String>,
+    /// Set on every entry of a job, or on none.
+    pub weight: Option<f64>,
+    pub format: Format,
+    pub text_key: String,
+    #[serde(flatten)]
+    pub example_keys: ExampleKeys,
+}
+
+/// The keys of conversations and completions that the user has set.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct ExampleKeys {
+    pub messages_key: Option<String>,
+    pub prompt_key: Option<String>,
+    pub completion_key: Option<String>,
+}
+
+impl ExampleKeys {
+    pub fn is_set(&self) -> bool {
+        *self != Self::default()
+    }
+}
+
+pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
+    let Some(data) = job.get("data").map(one_or_many).filter(|data| !data.is_empty()) else {
+        fail!(
+            Settings,
+            "data is missing or empty: give a file, a folder, a glob, or a list of them"
+        );
+    };
+    let (text_key, example_keys) =
+        parse_keys(job)?.unwrap_or((TEXT_KEY.into(), ExampleKeys::default()));
+    let defaults = DataEntry {
+        path: Vec::new(),
+        weight: None,
+        format: job.choice("format")?.unwrap_or(Format::Auto),
+        text_key,
+        example_keys,
+    };
+    let entries: Vec<_> =
+        data.iter().map(|entry| parse_entry(entry, &defaults, base)).collect::<Result<_>>()?;
+
+    if entries.iter().any(|entry| entry.weight.is_some()) {
+        if let Some(entry) = entries.iter().find(|entry| entry.weight.is_none()) {
+            fail!(Settings, "data: {} has no weight; give every entry one, or none", entry.path[0]);
+        }
+        if entries.len() > MAX_SOURCES {
+            fail!(Settings, "data has {} weighted sources; the limit is {MAX_SOURCES}", data.len());
+        }
+    }
+    Ok(entries)
+}
+
+fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataEntry> {
+    let Value::Object(keys) = entry else {
+        return Ok(DataEntry { path: vec![parse_path(entry, base)?], ..defaults.clone() });
+    };
+    if let Some(key) = keys.keys().find(|key| !ENTRY_KEYS.contains(&key.as_str())) {
+        fail!(Settings, "data: unknown key {key:?}; an entry takes {}", ENTRY_KEYS.join(", "));
+    }
+    let values = Values::unchecked(keys);
+    let Some(paths) = values.get("path").map(one_or_many).filter(|paths| !paths.is_empty()) else {
+        fail!(Settings, "data: an entry has no \"path\"");
+    };
+    let inherited = || (defaults.text_key.clone(), defaults.example_keys.clone());
+    let (text_key, example_keys) = parse_keys(&values)?.unwrap_or_else(inherited);
+    Ok(DataEntry {
+        path: paths.iter().map(|path| parse_path(path, base)).collect::<Result<_>>()?,
+        weight: values.positive("weight")?,
+        format: values.choice("format")?.unwrap_or(defaults.format),
+        text_key,
+        example_keys,
+    })
+}
+
+/// The keys, if any is set. They say together what a record is, so an entry's replace all the job's.
+fn parse_keys(values: &Values) -> Result<Option<(String, ExampleKeys)>> {
+    let key = |name| values.text(name).map(|key| key.map(str::to_owned));
+    let examples = ExampleKeys {
+        messages_key: key("messages_key")?,
+        prompt_key: key("prompt_key")?,
+        completion_key: key("completion_key")?,
+    };
+    match key("text_key")? {
+        Some(text) if text != TEXT_KEY && examples.is_set() => fail!(
+            Settings,
+            "text_key cannot go with messages_key, prompt_key or completion_key: \
+             give each entry of data its own"
+        ),
+        None if !examples.is_set() => Ok(None),
+        text => Ok(Some((text.unwrap_or(TEXT_KEY.into()), examples))),
+    }
+}
+
+/// Makes the paths in a `data` value absolute, and leaves the rest for `parse` to check.
+pub fn anchor(data: &mut Value, base: &Path) -> Result<()> {
+    match data {
+        Value::String(_) => *data = parse_path(data, base)?.into(),
+        Value::Array(entries) => entries.iter_mut().try_for_each(|entry| anchor(entry, base))?,
+        Value::Object(entry) => entry.get_mut("path").map_or(Ok(()), |path| anchor(path, base))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn parse_path(value: &Value, base: &Path) -> Result<String> {
+    match value.as_str() {
+        Some(path) if path.contains("://") && !base.join(path).exists() => {
+            fail!(Settings, "data: {path} is a URL; download or mount it and give the local path")
+        }
+        Some(path) if !path.is_empty() => absolute(path, base),
+        _ => Err(wrong_value("data", "a path, a folder, a glob, or a list of them", value)),
+    }
+}
+
+/// The daemon has its own working folder, so paths are made absolute before they reach it.
+pub fn absolute(path: &str, base: &Path) -> Result<String> {
+    let joined = match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => base.join(path),
+    };
+    let tidy: PathBuf = joined.components().collect();
+    tidy.into_os_string().into_string().map_err(|path| {
+        error!(Settings, "the path {} is not UTF-8: rename it or link to it", path.display())
+    })
+}

@@ -1,0 +1,84 @@
+//! What identifies a stream, in parts, so that a mismatch can say what changed.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Job, Overflow, Settings};
+use crate::text::digest;
+
+/// Rises whenever equal data and settings would give other rows; see docs/stream.md.
+const STREAM_VERSION: u32 = 1;
+
+/// The settings that shape rows, apart from those that act through the data or the tokenizer.
+/// `on_error` is left out, so that a run stopped by a bad record can resume with it skipped.
+/// A setting added later belongs here only when it is not at its default, or old states would fail.
+const ROW_SETTINGS: [&str; 9] = [
+    "epoch_tokens",
+    "overflow",
+    "overlap",
+    "packing",
+    "repeat",
+    "seed",
+    "seq_len",
+    "shuffle",
+    "shuffle_tokens",
+];
+
+/// Equal fingerprints mean equal rows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub stream_version: u32,
+    /// A digest of relative paths, sizes, keys and weights.
+    pub data: String,
+    /// A digest of the tokenizer's files and of the special tokens in use.
+    pub tokenizer: String,
+    pub settings: Settings,
+}
+
+impl Fingerprint {
+    pub fn new(job: &Job, data: String, tokenizer: String, has_examples: bool) -> Self {
+        let mut settings = job.to_settings();
+        settings.retain(|name, _| ROW_SETTINGS.contains(&name.as_str()));
+        if job.overflow == Overflow::Auto && !has_examples {
+            settings["overflow"] = "split".into();
+        }
+        Self { stream_version: STREAM_VERSION, data, tokenizer, settings }
+    }
+
+    /// The whole fingerprint as one string.
+    pub fn id(&self) -> String {
+        let mut settings: Vec<_> =
+            self.settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        settings.sort();
+        let head = [self.stream_version.to_string(), self.data.clone(), self.tokenizer.clone()];
+        digest(head.into_iter().chain(settings))
+    }
+
+    /// What is different now from `before`, in words. Empty if nothing is.
+    pub fn changes_since(&self, before: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        if self.stream_version != before.stream_version {
+            let (was, is) = (before.stream_version, self.stream_version);
+            changes.push(format!("the stream version was {was} and is {is}"));
+        }
+        if self.data != before.data {
+            changes.push(
+                "the data differs (file names, sizes, format, text_key or weights)".to_owned(),
+            );
+        }
+        if self.tokenizer != before.tokenizer {
+            changes.push(
+                "the tokenizer differs (its files, eos, pad_id, split_special_tokens, \
+                 chat_template or train_on)"
+                    .to_owned(),
+            );
+        }
+        for (name, is) in &self.settings {
+            let was = before.settings.get(name).unwrap_or(&Value::Null);
+            if was != is {
+                changes.push(format!("{name} was {was} and is {is}"));
+            }
+        }
+        changes
+    }
+}

@@ -1,0 +1,303 @@
+//! Settings and their validation.
+//!
+//! Python keywords, the C API's JSON, job files and flags all become one [`Settings`] map, which
+//! is checked here and nowhere else.
+
+mod catalog;
+mod data;
+mod field;
+mod fingerprint;
+mod launcher;
+mod placement;
+mod reader;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[cfg(feature = "daemon")]
+pub use catalog::{JOB_SETTINGS, Kind, Setting};
+pub use data::DataEntry;
+#[cfg(feature = "daemon")]
+pub use data::{ExampleKeys, Format, TEXT_KEY};
+pub use field::{BLOCK_TABLES, Dtype, Field, Form};
+pub use fingerprint::Fingerprint;
+pub use launcher::Place;
+pub use placement::{Device, ExpandOn, Placement};
+#[cfg(feature = "daemon")]
+pub use reader::Tail;
+pub use reader::{Backing, ReaderSettings, StepSize};
+pub use values::Settings;
+
+use crate::error::{Result, fail};
+use catalog::Scope;
+use values::Values;
+
+/// The name of the tokenizer that needs no files.
+pub const BUILTIN_TOKENIZER: &str = "builtin";
+
+pub const MAX_SEQ_LEN: u64 = 1 << 24;
+const MAX_TOKEN_ID: u64 = i32::MAX as u64;
+
+/// How documents become rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Packing {
+    BestFit,
+    Concat,
+    Pad,
+    Crop,
+}
+
+/// What happens to a document that is longer than a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Overflow {
+    /// Text is split, and a conversation or a completion is truncated.
+    Auto,
+    Split,
+    Truncate,
+    Drop,
+}
+
+/// Which tokens of a conversation get the loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TrainOn {
+    Assistant,
+    Last,
+    All,
+}
+
+/// A tokenizer that lives in a trainer's memory. It travels in the job, so that no file is left.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InlineTokenizer {
+    /// What to call it in messages.
+    pub name: String,
+    /// The text of each file that its folder would have.
+    pub files: BTreeMap<String, String>,
+}
+
+/// What happens to a bad record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OnError {
+    Fail,
+    Skip,
+}
+
+/// What ends a document.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Eos {
+    Auto,
+    None,
+    /// The tokenizer's own prefix and suffix, and no EOS besides. No setting parses to it.
+    Template,
+    #[serde(untagged)]
+    Token(String),
+    #[serde(untagged)]
+    Id(u32),
+}
+
+/// The settings that define a stream. Paths are absolute; it serializes back into [`Settings`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Job {
+    pub data: Vec<DataEntry>,
+    /// Token ids need none.
+    pub tokenizer: Option<String>,
+    /// If there is one, `tokenizer` is only its name.
+    #[serde(skip)]
+    pub inline_tokenizer: Option<Arc<InlineTokenizer>>,
+    pub eos: Eos,
+    pub pad_id: Option<u32>,
+    pub split_special_tokens: bool,
+    /// Jinja text, or a path.
+    pub chat_template: Option<String>,
+    pub train_on: TrainOn,
+    pub seq_len: u32,
+    pub packing: Packing,
+    pub overflow: Overflow,
+    pub overlap: u32,
+    pub shuffle: bool,
+    pub seed: u64,
+    pub shuffle_tokens: u64,
+    pub repeat: bool,
+    pub epoch_tokens: Option<u64>,
+    pub on_error: OnError,
+    pub workers: Option<usize>,
+    /// A record without text is bad, even if it has token ids. No setting gives this.
+    #[serde(skip)]
+    pub text_only: bool,
+}
+
+impl Job {
+    /// Checks job settings. Relative paths start at `base`.
+    pub fn parse(settings: &Settings, base: &Path) -> Result<Self> {
+        let values = Values::new(settings, Scope::Job)?;
+        let data = data::parse(&values, base)?;
+        let (tokenizer, inline_tokenizer) = parse_tokenizer(&values, base)?;
+        let Some(seq_len) = values.integer::<u32>("seq_len", 1..=MAX_SEQ_LEN)? else {
+            fail!(Settings, "seq_len is missing: give the length of a row in tokens");
+        };
+        let row = u64::from(seq_len);
+        let job = Self {
+            data,
+            tokenizer,
+            inline_tokenizer,
+            eos: parse_eos(&values)?,
+            pad_id: values.integer("pad_id", 0..=MAX_TOKEN_ID)?,
+            split_special_tokens: values.flag("split_special_tokens")?.unwrap_or(false),
+            chat_template: parse_template(&values, base)?,
+            train_on: values.choice("train_on")?.unwrap_or(TrainOn::Assistant),
+            seq_len,
+            packing: values.choice("packing")?.unwrap_or(Packing::BestFit),
+            overflow: values.choice("overflow")?.unwrap_or(Overflow::Auto),
+            overlap: values.integer("overlap", 0..=row - 1)?.unwrap_or(0),
+            shuffle: values.flag("shuffle")?.unwrap_or(true),
+            seed: values.integer("seed", 0..=u64::MAX)?.unwrap_or(0),
+            shuffle_tokens: (values.integer("shuffle_tokens", 1..=1 << 34)?)
+                .unwrap_or((256 * row).max(1 << 24)),
+            repeat: values.flag("repeat")?.unwrap_or(false),
+            epoch_tokens: values.integer("epoch_tokens", 1..=1 << 60)?,
+            on_error: values.choice("on_error")?.unwrap_or(OnError::Fail),
+            workers: values.integer("workers", 1..=1024)?,
+            text_only: false,
+        };
+        job.check_combinations()?;
+        Ok(job)
+    }
+
+    /// Whether the entries of `data` are separate sources, mixed by weight.
+    pub fn is_mixture(&self) -> bool {
+        self.data[0].weight.is_some()
+    }
+
+    /// The job with every default spelled out; parsing it gives the same job anywhere.
+    pub fn to_settings(&self) -> Settings {
+        let mut settings = values::to_settings(self);
+        if let Some(inline) = &self.inline_tokenizer {
+            settings["tokenizer"] = values::to_settings(&**inline).into();
+        }
+        settings
+    }
+
+    fn check_combinations(&self) -> Result<()> {
+        let splits = matches!(self.overflow, Overflow::Auto | Overflow::Split);
+        if self.packing == Packing::Crop && !splits {
+            fail!(Settings, "packing \"crop\" cuts long documents itself: leave overflow out");
+        }
+        if self.overlap > 0 && (self.packing == Packing::Crop || !splits) {
+            fail!(
+                Settings,
+                "overlap applies to split documents: it needs overflow \"split\" \
+                 and a packing other than \"crop\""
+            );
+        }
+        if self.is_mixture() && !self.repeat && self.epoch_tokens.is_none() {
+            fail!(
+                Settings,
+                "sources with a weight each cycle on their own, so the mixture has no end: \
+                 set repeat to true, or give epoch_tokens"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Separates the job's settings from the reader's, and refuses names that are neither.
+pub fn split(settings: Settings) -> Result<(Settings, Settings)> {
+    let (mut job, mut reader) = (Settings::new(), Settings::new());
+    for (name, value) in settings {
+        match catalog::scope_of(&name)? {
+            Scope::Job => job.insert(name, value),
+            Scope::Reader => reader.insert(name, value),
+        };
+    }
+    Ok((job, reader))
+}
+
+/// Checks the names in a job that may be incomplete, and makes its paths start at `base`.
+pub fn anchor_paths(settings: &mut Settings, base: &Path) -> Result<()> {
+    let tokenizer = Values::new(settings, Scope::Job)?.text("tokenizer")?;
+    if let Some(located) = tokenizer.map(|name| locate_tokenizer(name, base)).transpose()? {
+        settings["tokenizer"] = located.into();
+    }
+    if let Some(template) = parse_template(&Values::unchecked(settings), base)? {
+        settings["chat_template"] = template.into();
+    }
+    settings.get_mut("data").map_or(Ok(()), |data| data::anchor(data, base))
+}
+
+/// The folder that a caller's relative paths start at.
+pub fn working_folder() -> PathBuf {
+    std::env::current_dir().unwrap_or_else(|_| "/".into())
+}
+
+/// As in transformers, a name is a path if it exists or is written like one, else a hub name.
+fn locate_tokenizer(name: &str, base: &Path) -> Result<String> {
+    let written_as_path = name.starts_with(['/', '.', '~']) || name.ends_with(".json");
+    if name != BUILTIN_TOKENIZER && (written_as_path || base.join(name).exists()) {
+        return data::absolute(name, base);
+    }
+    Ok(name.to_owned())
+}
+
+fn parse_tokenizer(
+    values: &Values,
+    base: &Path,
+) -> Result<(Option<String>, Option<Arc<InlineTokenizer>>)> {
+    if let Some(Ok(inline)) = values.get("tokenizer").map(InlineTokenizer::deserialize) {
+        return Ok((Some(inline.name.clone()), Some(Arc::new(inline))));
+    }
+    Ok((values.text("tokenizer")?.map(|name| locate_tokenizer(name, base)).transpose()?, None))
+}
+
+/// Whether a `chat_template` is the template itself, and not its path.
+pub fn is_template_text(setting: &str) -> bool {
+    setting.contains("{{") || setting.contains("{%")
+}
+
+fn parse_template(values: &Values, base: &Path) -> Result<Option<String>> {
+    match values.text("chat_template")? {
+        Some(path) if !is_template_text(path) => data::absolute(path, base).map(Some),
+        text => Ok(text.map(str::to_owned)),
+    }
+}
+
+fn parse_eos(values: &Values) -> Result<Eos> {
+    if let Some(Value::Number(_)) = values.get("eos") {
+        return Ok(values.integer("eos", 0..=MAX_TOKEN_ID)?.map_or(Eos::Auto, Eos::Id));
+    }
+    Ok(match values.text("eos")? {
+        None | Some("auto") => Eos::Auto,
+        Some("none") => Eos::None,
+        Some(token) => Eos::Token(token.to_owned()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_job_survives_the_trip_to_the_daemon() {
+        for eos in [json!("auto"), json!("none"), json!("</s>"), json!(7)] {
+            let settings = json!({
+                "data": [{"path": "a", "weight": 0.1}, {"path": ["b", "/c"], "weight": 2}],
+                "tokenizer": "./t", "seq_len": 8, "eos": eos, "repeat": true, "text_key": "x.y",
+            });
+            let job = Job::parse(settings.as_object().unwrap(), Path::new("/base")).unwrap();
+            assert_eq!(job.data[1].path, ["/base/b", "/c"]);
+            assert_eq!(job.tokenizer.as_deref(), Some("/base/t"));
+            assert_eq!(Job::parse(&job.to_settings(), Path::new("/other")).unwrap(), job);
+        }
+    }
+}

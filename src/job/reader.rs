@@ -1,0 +1,237 @@
+//! The settings of one reader: which rows it gets, and in what form.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::catalog::Scope;
+use super::values::{self, Values, choose, one_or_many, wrong_value};
+use super::{Dtype, Field, Form, Place, Placement, Settings, launcher};
+use crate::error::{Result, fail};
+
+const MAX_STEP_ROWS: u64 = 1 << 24;
+const MAX_STEP_TOKENS: u64 = 1 << 30;
+const MAX_SLOTS: u64 = 1024;
+
+/// What happens to an epoch's incomplete last step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tail {
+    Pad,
+    Drop,
+}
+
+/// The kind of shared memory under a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backing {
+    Auto,
+    Memfd,
+    Named,
+}
+
+/// What makes a step complete. Each variant is named for its setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum StepSize {
+    #[serde(rename = "global_batch_size")]
+    Rows(u32),
+    /// Whole rows, up to the one with which their tokens reach this many.
+    #[serde(rename = "global_batch_tokens")]
+    Tokens(u32),
+}
+
+/// Checked reader settings. They serialize back into [`Settings`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ReaderSettings {
+    pub micro_batch_size: u32,
+    #[serde(flatten)]
+    pub step_size: StepSize,
+    pub rank: u32,
+    pub world_size: u32,
+    pub balance: bool,
+    pub cp_rank: u32,
+    pub cp_size: u32,
+    pub tail: Tail,
+    pub alignment: Option<u32>,
+    #[serde(flatten)]
+    pub form: Form,
+    #[serde(flatten)]
+    pub placement: Placement,
+    pub slots: Option<usize>,
+    pub ring_backing: Backing,
+    pub timeout_s: Option<f64>,
+}
+
+impl ReaderSettings {
+    /// As [`Self::parse`], with what is not given of the rank taken from the launcher.
+    pub fn parse_in_trainer(mut settings: Settings, known: Option<Place>) -> Result<Self> {
+        launcher::fill_in_place(&mut settings, known)?;
+        Self::parse(&settings)
+    }
+
+    /// Checks everything that does not depend on the job.
+    pub fn parse(settings: &Settings) -> Result<Self> {
+        let values = Values::new(settings, Scope::Reader)?;
+        let Some(micro_batch_size) = values.integer("micro_batch_size", 1..=MAX_STEP_ROWS)? else {
+            fail!(Settings, "micro_batch_size is missing: give the number of rows in a batch");
+        };
+        let (rank, world_size) = parse_place(&values, "rank", "world_size")?;
+        let (cp_rank, cp_size) = parse_place(&values, "cp_rank", "cp_size")?;
+        Ok(Self {
+            micro_batch_size,
+            step_size: parse_step_size(&values, micro_batch_size, world_size)?,
+            rank,
+            world_size,
+            balance: values.flag("balance")?.unwrap_or(true),
+            cp_rank,
+            cp_size,
+            tail: values.choice("tail")?.unwrap_or(Tail::Pad),
+            alignment: values.integer("alignment", 1..=super::MAX_SEQ_LEN)?,
+            form: parse_form(&values, cp_size)?,
+            placement: Placement::parse(&values)?,
+            slots: values.integer("slots", 2..=MAX_SLOTS)?,
+            ring_backing: values.choice("ring_backing")?.unwrap_or(Backing::Auto),
+            timeout_s: values.positive("timeout_s")?,
+        })
+    }
+
+    /// Checks what depends on the job's row length.
+    pub fn check_against(&self, seq_len: u32) -> Result<()> {
+        let rows = self.micro_batch_size;
+        if u64::from(rows) * u64::from(seq_len) > i32::MAX as u64 {
+            fail!(
+                Settings,
+                "a batch of {rows} x {seq_len} tokens is past the 2^31 that cu_seqlens can count: \
+                 lower micro_batch_size"
+            );
+        }
+        if let Some(alignment) = self.alignment
+            && !seq_len.is_multiple_of(alignment)
+        {
+            fail!(
+                Settings,
+                "seq_len {seq_len} must be a multiple of alignment {alignment}, \
+                 or a full row could not be aligned"
+            );
+        }
+        let (name, unit) = self.alignment.map_or(("seq_len", seq_len), |a| ("alignment", a));
+        if self.cp_size > 1 && !unit.is_multiple_of(2 * self.cp_size) {
+            fail!(
+                Settings,
+                "{name} {unit} must be a multiple of 2 x cp_size = {}",
+                2 * self.cp_size
+            );
+        }
+        Ok(())
+    }
+
+    /// The batches that one rank gets in a step of `rows` rows, before filler completes it.
+    pub fn micro_steps(&self, rows: u32) -> u32 {
+        let rows = match self.step_size {
+            StepSize::Rows(always) => always,
+            StepSize::Tokens(_) => rows,
+        };
+        rows.div_ceil(self.micro_batch_size * self.world_size)
+    }
+
+    /// The most batches that one rank can get in a step.
+    pub fn max_micro_steps(&self) -> u32 {
+        let (StepSize::Rows(most_rows) | StepSize::Tokens(most_rows)) = self.step_size;
+        self.micro_steps(most_rows)
+    }
+
+    /// `timeout_s`; a value too large to represent means none.
+    pub fn timeout(&self) -> Option<Duration> {
+        Duration::try_from_secs_f64(self.timeout_s?).ok()
+    }
+
+    /// The settings with every default spelled out.
+    pub fn to_settings(&self) -> Settings {
+        values::to_settings(self)
+    }
+}
+
+fn parse_step_size(values: &Values, micro_batch_size: u32, world_size: u32) -> Result<StepSize> {
+    let round = u64::from(micro_batch_size) * u64::from(world_size);
+    if round > MAX_STEP_ROWS {
+        fail!(Settings, "micro_batch_size x world_size is {round}; the limit is {MAX_STEP_ROWS}");
+    }
+    let rows = values.integer::<u32>("global_batch_size", 1..=MAX_STEP_ROWS)?;
+    match (rows, values.integer("global_batch_tokens", 1..=MAX_STEP_TOKENS)?) {
+        (Some(_), Some(_)) => {
+            fail!(Settings, "give global_batch_size or global_batch_tokens, not both")
+        }
+        (Some(rows), None) if !rows.is_multiple_of(round as u32) => fail!(
+            Settings,
+            "global_batch_size {rows} must be a multiple of micro_batch_size x world_size, \
+             which is {micro_batch_size} x {world_size} = {round}"
+        ),
+        (None, Some(tokens)) => Ok(StepSize::Tokens(tokens)),
+        (rows, None) => Ok(StepSize::Rows(rows.unwrap_or(round as u32))),
+    }
+}
+
+/// A rank is never guessed for a given size: two readers on rank 0 would train on the same rows.
+fn parse_place(values: &Values, rank_name: &str, size_name: &str) -> Result<(u32, u32)> {
+    let size: Option<u32> = values.integer(size_name, 1..=MAX_STEP_ROWS)?;
+    match (values.integer(rank_name, 0..=MAX_STEP_ROWS)?, size) {
+        (None | Some(0), None | Some(1)) => Ok((0, 1)),
+        (Some(rank), Some(size)) if rank < size => Ok((rank, size)),
+        (Some(rank), Some(size)) => {
+            fail!(Settings, "{rank_name} {rank} must be below {size_name} {size}")
+        }
+        _ => fail!(Settings, "give {rank_name} and {size_name} together"),
+    }
+}
+
+fn parse_fields(values: &Values, cp_size: u32) -> Result<Vec<Field>> {
+    let Some(names) = values.get("fields") else {
+        let labels = if cp_size > 1 { Field::ShiftLabels } else { Field::Labels };
+        return Ok(vec![Field::InputIds, labels, Field::PositionIds, Field::CuSeqlens]);
+    };
+    let wrong = || wrong_value("fields", "a list of one or more field names", names);
+    let mut fields = Vec::new();
+    for name in one_or_many(names) {
+        let field = choose("fields", name.as_str().ok_or_else(wrong)?)?;
+        if !fields.contains(&field) {
+            fields.push(field);
+        }
+    }
+    if cp_size > 1 && fields.contains(&Field::Labels) {
+        fail!(
+            Settings,
+            "fields: with cp_size, a model that shifts \"labels\" would cross the cuts between \
+             chunks; ask for \"shift_labels\""
+        );
+    }
+    if fields.is_empty() { Err(wrong()) } else { Ok(fields) }
+}
+
+fn parse_form(values: &Values, cp_size: u32) -> Result<Form> {
+    let form = Form {
+        fields: parse_fields(values, cp_size)?,
+        mask_dtype: match values.text("mask_dtype")? {
+            None | Some("bool") => Dtype::Bool,
+            Some("float32") => Dtype::Float32,
+            Some("float16") => Dtype::Float16,
+            Some("bfloat16") => Dtype::Bfloat16,
+            Some(other) => {
+                let wanted = r#""bool", "float32", "float16" or "bfloat16""#;
+                return Err(wrong_value("mask_dtype", wanted, &other.into()));
+            }
+        },
+        sliding_window: values.integer("sliding_window", 1..=i32::MAX as u64)?,
+    };
+    let has_mask = form.fields.iter().any(|field| field.is_mask());
+    if has_mask && cp_size > 1 {
+        fail!(Settings, "fields: a mask covers whole rows, so it cannot go with cp_size");
+    }
+    // Ignoring it would leave a model without the window that its user believes it has.
+    if !has_mask && form.sliding_window.is_some() {
+        fail!(
+            Settings,
+            "sliding_window shapes the masks alone: add \"dense_mask\" or \"block_mask\" to fields"
+        );
+    }
+    Ok(form)
+}

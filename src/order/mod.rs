@@ -1,0 +1,18 @@
+//! Order as a pure function of the seed: permutations, the mixing schedule and positions.
+//!
+//! Nothing here comes from a library, because no dependency update may move a stream.
+//! docs/stream.md specifies the algorithms.
+
+mod mix;
+mod permutation;
+mod position;
+mod random;
+
+#[cfg(feature = "daemon")]
+pub use {
+    mix::{Schedule, integer_weights},
+    permutation::Permutation,
+    random::{Purpose, Rng},
+};
+
+pub use position::{Position, SourceCursor, WindowStart};

@@ -1,0 +1,78 @@
+//! Places in a stream. They are small, and reaching one costs one window however far in it is.
+
+use serde::{Deserialize, Serialize};
+
+/// How far one source has been read in this epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "[u64; 4]", into = "[u64; 4]")]
+pub struct SourceCursor {
+    /// Whole passes over the source. Only mixtures and `epoch_tokens` make more than one an epoch.
+    pub pass: u64,
+    /// A block's place in this pass's order; for plain lines, its index there.
+    pub block: u64,
+    /// The next document in that block.
+    pub document: u64,
+    /// The tokens that the source has given, less those cut or dropped.
+    pub tokens: u64,
+}
+
+impl From<[u64; 4]> for SourceCursor {
+    fn from([pass, block, document, tokens]: [u64; 4]) -> Self {
+        Self { pass, block, document, tokens }
+    }
+}
+
+impl From<SourceCursor> for [u64; 4] {
+    fn from(cursor: SourceCursor) -> Self {
+        [cursor.pass, cursor.block, cursor.document, cursor.tokens]
+    }
+}
+
+/// All that is needed to build a window.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct WindowStart {
+    pub epoch: u64,
+    /// The window's number in its epoch, which seeds its shuffles.
+    pub index: u64,
+    /// Tokens of the first document that completed the previous window's last `concat` row.
+    pub carried: u32,
+    pub sources: Vec<SourceCursor>,
+}
+
+impl WindowStart {
+    pub fn of_epoch(epoch: u64, sources: usize) -> Self {
+        Self { epoch, index: 0, carried: 0, sources: vec![SourceCursor::default(); sources] }
+    }
+}
+
+/// Where a reader's next batch comes from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub window: WindowStart,
+    /// Rows from the window's start to the step's. After skipped steps it may pass the window's end.
+    pub row: u64,
+    pub step: u64,
+    /// The batches of this step that were already returned.
+    pub micro_step: u32,
+}
+
+impl Position {
+    /// Counts stay below this, so that no sum of them overflows.
+    pub const MAX_COUNT: u64 = 1 << 62;
+
+    pub fn of_epoch(epoch: u64, sources: usize) -> Self {
+        Self { window: WindowStart::of_epoch(epoch, sources), row: 0, step: 0, micro_step: 0 }
+    }
+
+    /// Whether a position from outside has this shape and numbers that are safe to count on from.
+    pub fn is_plausible(&self, sources: usize, micro_steps: u32) -> bool {
+        let cursors = &self.window.sources;
+        let tokens = cursors.iter().fold(0, |sum: u64, cursor| sum.saturating_add(cursor.tokens));
+        let counts = [self.window.epoch, self.window.index, self.row, self.step, tokens];
+        let mut counts =
+            counts.into_iter().chain(cursors.iter().flat_map(|&c| <[u64; 4]>::from(c)));
+        cursors.len() == sources
+            && self.micro_step < micro_steps
+            && counts.all(|count| count < Self::MAX_COUNT)
+    }
+}

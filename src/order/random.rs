@@ -1,0 +1,75 @@
+//! SplitMix64, seeded apart for each purpose and place.
+
+const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// What a generator is for. The numbers are part of the stream.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Blocks = 1,
+    Documents = 2,
+    Rows = 3,
+    Crops = 4,
+    Runs = 5,
+    StoredDocuments = 6,
+}
+
+pub struct Rng(u64);
+
+/// The output function of SplitMix64: a bijection that spreads every bit over all the others.
+pub fn scramble(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+impl Rng {
+    /// The generator for one purpose at one place, such as an epoch and a window.
+    pub fn new(seed: u64, purpose: Purpose, place: &[u64]) -> Self {
+        let mut rng = Self(seed);
+        for &part in [purpose as u64].iter().chain(place) {
+            rng = Self(rng.next() ^ part);
+        }
+        rng
+    }
+
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(GOLDEN_GAMMA);
+        scramble(self.0)
+    }
+
+    /// A number below `bound`. The bias, `bound` / 2^64, is too small to be worth a retry loop.
+    pub fn below(&mut self, bound: u64) -> u64 {
+        ((u128::from(self.next()) * u128::from(bound)) >> 64) as u64
+    }
+
+    /// Fisher-Yates, from the back.
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last as u64 + 1) as usize);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_gives_the_published_splitmix64_sequence() {
+        let mut rng = Rng(1234567);
+        let first = [rng.next(), rng.next(), rng.next()];
+        assert_eq!(first, [6457827717110365317, 3203168211198807973, 9817491932198370423]);
+    }
+
+    #[test]
+    fn every_order_of_three_is_about_equally_likely() {
+        let mut counts = std::collections::HashMap::new();
+        for window in 0..6000 {
+            let mut items = [0, 1, 2];
+            Rng::new(0, Purpose::Documents, &[0, window]).shuffle(&mut items);
+            *counts.entry(items).or_insert(0) += 1;
+        }
+        assert_eq!(counts.len(), 6);
+        assert!(counts.values().all(|count| (880..1120).contains(count)), "{counts:?}");
+    }
+}

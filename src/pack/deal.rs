@@ -1,0 +1,59 @@
+//! A step's rows to ranks and micro-batches.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::Segment;
+
+/// The work of attention on a row, up to a constant: each segment attends only to itself.
+pub fn attention_cost(row: &[Segment]) -> u64 {
+    row.iter().map(|segment| u64::from(segment.len).pow(2)).sum()
+}
+
+/// The shape of a step: `world_size * micro_steps * micro_batch_size` rows.
+#[derive(Clone, Copy, Debug)]
+pub struct Deal {
+    pub world_size: usize,
+    pub micro_steps: usize,
+    pub micro_batch_size: usize,
+}
+
+impl Deal {
+    /// One rank's rows, batch after batch: batches go round the ranks in stream order.
+    pub fn in_order(&self, rank: usize) -> Vec<usize> {
+        let batch = |micro_step| {
+            let first = (micro_step * self.world_size + rank) * self.micro_batch_size;
+            first..first + self.micro_batch_size
+        };
+        (0..self.micro_steps).flat_map(batch).collect()
+    }
+
+    /// One rank's rows, batch after batch, with cost evened over ranks and then over its batches.
+    /// Rows past the end of `costs` are filler, which costs nothing and comes last in its batch.
+    pub fn balanced(&self, rank: usize, costs: &[u64]) -> Vec<usize> {
+        let cost = |row: usize| costs.get(row).copied().unwrap_or(0);
+        let rank_rows = self.micro_steps * self.micro_batch_size;
+        let mut costliest_first: Vec<usize> = (0..self.world_size * rank_rows).collect();
+        costliest_first.sort_by_key(|&row| Reverse(cost(row)));
+
+        let mine = share_out(&costliest_first, self.world_size, cost).swap_remove(rank);
+        let mut batches = share_out(&mine, self.micro_steps, cost);
+        batches.iter_mut().for_each(|batch| batch.sort_unstable());
+        batches.concat()
+    }
+}
+
+/// Gives each row in turn to the lightest hand that is not yet full, so all get equally many.
+fn share_out(rows: &[usize], hands: usize, cost: impl Fn(usize) -> u64) -> Vec<Vec<usize>> {
+    let capacity = rows.len() / hands;
+    let mut dealt: Vec<_> = (0..hands).map(|_| Vec::with_capacity(capacity)).collect();
+    let mut lightest: BinaryHeap<_> = (0..hands).map(|hand| Reverse((0u128, hand))).collect();
+    for &row in rows {
+        let Reverse((load, hand)) = lightest.pop().expect("the hands hold exactly the rows");
+        dealt[hand].push(row);
+        if dealt[hand].len() < capacity {
+            lightest.push(Reverse((load + u128::from(cost(row)), hand)));
+        }
+    }
+    dealt
+}
