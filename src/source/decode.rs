@@ -1,0 +1,274 @@
+//! A text file's stored bytes to UTF-8 with line feeds: decompression and transcoding.
+
+use std::cell::Cell;
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use flate2::bufread::GzDecoder;
+
+use super::file::{DataFile, Stored, failure, fatal};
+use crate::error::{Result, error};
+
+/// What `zstd --long=31` writes. The window's memory is touched only as far as the file fills it.
+const MAX_ZSTD_WINDOW_LOG: u32 = 31;
+const DECOMPRESSED_BUFFER_BYTES: usize = 32 << 10;
+
+/// Stands for a lone surrogate of UTF-16 until the record is parsed. No UTF-8 has these bytes.
+pub const LONE_SURROGATE: [u8; 3] = [0xff; 3];
+
+pub type Decoded = Box<dyn BufRead + Send>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Compression {
+    #[default]
+    None,
+    Gzip,
+    Zstd,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Encoding {
+    #[default]
+    Utf8,
+    Utf16Le,
+    Utf16Be,
+}
+
+/// How a file's text is stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Storage {
+    pub compression: Compression,
+    pub encoding: Encoding,
+    /// Lines end with a carriage return alone.
+    pub bare_returns: bool,
+}
+
+impl Storage {
+    /// Whether offsets in the text are offsets in the file.
+    pub fn is_plain(self) -> bool {
+        self == Self::default()
+    }
+
+    /// The text from `offset` on, and the count of stored bytes that have been used for it.
+    pub fn open(self, file: &Arc<DataFile>, offset: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
+        let (seek, skip) = if self.is_plain() { (offset, 0) } else { (0, offset) };
+        let stored = Stored::new(file.clone(), seek);
+        let position = stored.position();
+        let mut text = self.decode(stored).map_err(|cause| failure(file, cause))?;
+        io::copy(&mut text.by_ref().take(skip), &mut io::sink())
+            .map_err(|cause| failure(file, cause))?;
+        Ok((text, position))
+    }
+
+    pub fn decode(self, stored: Stored) -> io::Result<Decoded> {
+        Ok(self.recode(match self.compression {
+            Compression::None => Box::new(stored),
+            Compression::Gzip => {
+                let members = GzipMembers::new(stored);
+                Box::new(BufReader::with_capacity(DECOMPRESSED_BUFFER_BYTES, members))
+            }
+            Compression::Zstd => {
+                let mut frames = zstd::Decoder::with_buffer(stored)?;
+                frames.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
+                Box::new(BufReader::with_capacity(DECOMPRESSED_BUFFER_BYTES, frames))
+            }
+        }))
+    }
+
+    fn recode(self, input: Decoded) -> Decoded {
+        if self.encoding == Encoding::Utf8 && !self.bare_returns {
+            return input;
+        }
+        let (pending, output) = (Vec::new(), Vec::new());
+        Box::new(Recoder {
+            storage: self,
+            input,
+            pending,
+            output,
+            consumed: 0,
+            after_return: false,
+        })
+    }
+
+    /// Why the rest of the file cannot be decoded: a bad record, unless the machine is at fault.
+    pub fn damage(self, file: &DataFile, cause: &io::Error) -> Result<String> {
+        if let Some(error) = fatal(cause) {
+            return Err(error);
+        }
+        // The zstd crate gives the library's errors as text alone.
+        if cause.to_string().contains("not enough memory") {
+            return Err(error!(System, "no memory for the zstd window of {}", file.path.display()));
+        }
+        let kind = if self.compression == Compression::Gzip { "gzip" } else { "zstd" };
+        Ok(match cause.kind() {
+            io::ErrorKind::UnexpectedEof => format!("the {kind} archive is cut off here"),
+            _ => format!("the {kind} archive is damaged, and unreadable from here on ({cause})"),
+        })
+    }
+}
+
+/// Every member of a gzip file. As in gzip itself, zeros may follow a member.
+struct GzipMembers(Option<GzDecoder<Stored>>);
+
+// A decoder's state is an aligned allocation, whose space glibc does not use again among small ones
+// that live on: with a new decoder for each, a window of 16,000 small files took 500 MB more.
+thread_local!(static SPARE_DECODER: Cell<Option<GzDecoder<Stored>>> = const { Cell::new(None) });
+
+impl GzipMembers {
+    fn new(stored: Stored) -> Self {
+        let Some(mut decoder) = SPARE_DECODER.take() else {
+            return Self(Some(GzDecoder::new(stored)));
+        };
+        decoder.reset(stored);
+        Self(Some(decoder))
+    }
+}
+
+impl Drop for GzipMembers {
+    fn drop(&mut self) {
+        let _ = SPARE_DECODER.try_with(|spare| spare.set(self.0.take()));
+    }
+}
+
+impl Read for GzipMembers {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let member = self.0.as_mut().expect("it is taken only on drop");
+        loop {
+            let count = member.read(out)?;
+            if count > 0 || out.is_empty() {
+                return Ok(count);
+            }
+            let stored = member.get_mut();
+            while stored.fill_buf()?.first() == Some(&0) {
+                stored.consume(1);
+            }
+            if stored.fill_buf()?.is_empty() {
+                return Ok(0);
+            }
+            let rest = stored.detach();
+            member.reset(rest);
+        }
+    }
+}
+
+/// UTF-16 to UTF-8, and bare carriage returns to line feeds.
+struct Recoder {
+    storage: Storage,
+    input: Decoded,
+    /// Input that is not yet a whole character.
+    pending: Vec<u8>,
+    output: Vec<u8>,
+    consumed: usize,
+    after_return: bool,
+}
+
+impl Recoder {
+    fn transcode(&mut self, at_end: bool) {
+        let unit = match self.storage.encoding {
+            Encoding::Utf8 => return self.output.append(&mut self.pending),
+            Encoding::Utf16Le => u16::from_le_bytes,
+            Encoding::Utf16Be => u16::from_be_bytes,
+        };
+        let mut pairs = self.pending.as_chunks::<2>().0;
+        if let [before @ .., last] = pairs
+            && !at_end
+            && (0xd800..0xdc00).contains(&unit(*last))
+        {
+            pairs = before;
+        }
+        for character in char::decode_utf16(pairs.iter().map(|&pair| unit(pair))) {
+            match character {
+                Ok(character) => self.output.extend(character.encode_utf8(&mut [0; 4]).bytes()),
+                Err(_) => self.output.extend(LONE_SURROGATE),
+            }
+        }
+        self.pending.drain(..2 * pairs.len());
+        if at_end && self.pending.pop().is_some() {
+            // Half a character. A stray continuation byte makes its record a bad one.
+            self.output.push(0x80);
+        }
+    }
+
+    fn end_lines_with_feeds(&mut self) {
+        self.output.retain_mut(|byte| {
+            let completes_a_pair = self.after_return && *byte == b'\n';
+            self.after_return = *byte == b'\r';
+            if self.after_return {
+                *byte = b'\n';
+            }
+            !completes_a_pair
+        });
+    }
+}
+
+impl BufRead for Recoder {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.consumed == self.output.len() {
+            let input = self.input.fill_buf()?;
+            let count = input.len();
+            if count == 0 && self.pending.is_empty() {
+                break;
+            }
+            self.pending.extend_from_slice(input);
+            self.input.consume(count);
+            self.output.clear();
+            self.consumed = 0;
+            self.transcode(count == 0);
+            if self.storage.bare_returns {
+                self.end_lines_with_feeds();
+            }
+        }
+        Ok(&self.output[self.consumed..])
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.consumed += count;
+    }
+}
+
+impl Read for Recoder {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = self.fill_buf()?.read(out)?;
+        self.consume(count);
+        Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn recoded(storage: Storage, bytes: Vec<u8>, piece: usize) -> Vec<u8> {
+        let input = Box::new(BufReader::with_capacity(piece, io::Cursor::new(bytes)));
+        let mut text = Vec::new();
+        storage.recode(input).read_to_end(&mut text).unwrap();
+        text
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn utf16_in_pieces_of_any_size_is_read_as_the_standard_library_reads_it(
+            units in prop::collection::vec(prop_oneof![any::<u16>(), 0xd800..0xe000u16], 0..40),
+            piece in 1..9usize,
+        ) {
+            let storage = Storage { encoding: Encoding::Utf16Be, ..Storage::default() };
+            let bytes = units.iter().flat_map(|unit| unit.to_be_bytes()).collect();
+            let text = String::from_utf8_lossy(&recoded(storage, bytes, piece)).into_owned();
+            let expected = char::decode_utf16(units)
+                .map(|character| character.map_or("\u{fffd}".repeat(3), String::from));
+            prop_assert_eq!(text, expected.collect::<String>());
+        }
+
+        #[test]
+        fn every_kind_of_line_end_becomes_one_line_feed(text in "[a\r\n]{0,20}", piece in 1..5usize) {
+            let storage = Storage { bare_returns: true, ..Storage::default() };
+            let expected = text.replace("\r\n", "\n").replace('\r', "\n");
+            prop_assert_eq!(recoded(storage, text.into_bytes(), piece), expected.into_bytes());
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Cuts text that must be read in order into records.
+//!
+//! Chunk k holds the records that start in the k-th [`BLOCK_BYTES`] of the decoded text. So chunks
+//! depend on the text alone, and not on how a library happens to hand it over.
+
+use std::io::BufRead;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memchr::{memchr, memchr_iter, memrchr};
+
+use super::chunk::{Chunk, Decoder, Entry};
+use super::decode::{Decoded, Storage};
+use super::file::DataFile;
+use super::json_values::JsonValues;
+use super::parser::{BYTE_ORDER_MARK, Syntax};
+use super::{BLOCK_BYTES, MAX_RECORD_BYTES, too_long};
+use crate::error::Result;
+
+/// What the first bytes of some text are, and how many.
+#[derive(Debug)]
+pub enum Step {
+    /// Between records.
+    Skip(usize),
+    /// Of a record that goes on.
+    Take(usize),
+    /// The last of a record.
+    End(usize),
+}
+
+enum Scanner {
+    Lines,
+    /// If the line is blank so far, the bytes of a byte-order mark that it ends with.
+    Paragraphs {
+        blank_so_far: Option<usize>,
+    },
+    Whole,
+    JsonValues(JsonValues),
+}
+
+impl Scanner {
+    fn step(&mut self, text: &[u8]) -> Step {
+        match self {
+            Self::Lines => {
+                memchr(b'\n', text).map_or(Step::Take(text.len()), |end| Step::End(end + 1))
+            }
+            Self::Paragraphs { blank_so_far } => {
+                let end = memchr(b'\n', text);
+                let mut line = text[..end.unwrap_or(text.len())].iter();
+                *blank_so_far = blank_so_far.and_then(|marks| line.try_fold(marks, stays_blank));
+                match end {
+                    None => Step::Take(text.len()),
+                    Some(end) if blank_so_far.replace(0) == Some(0) => Step::End(end + 1),
+                    Some(end) => Step::Take(end + 1),
+                }
+            }
+            Self::Whole => Step::Take(text.len()),
+            Self::JsonValues(values) => values.step(text),
+        }
+    }
+}
+
+fn stays_blank(mark_bytes: usize, byte: &u8) -> Option<usize> {
+    let mark = BYTE_ORDER_MARK.as_bytes();
+    match *byte == mark[mark_bytes] {
+        true => Some((mark_bytes + 1) % mark.len()),
+        false => (mark_bytes == 0 && byte.is_ascii_whitespace()).then_some(0),
+    }
+}
+
+pub struct Frames {
+    file: Arc<DataFile>,
+    storage: Storage,
+    syntax: Syntax,
+    text: Decoded,
+    scanner: Scanner,
+    /// The offset in the text of the next byte, and of the end of the last chunk's share.
+    offset: u64,
+    boundary: u64,
+    /// Inside a record over the limit. It has been reported, and its bytes are let go by.
+    discarding: bool,
+    stored: Arc<AtomicU64>,
+    stored_before: u64,
+}
+
+impl Frames {
+    /// `offset` is 0 or the start of a record.
+    pub fn open(
+        file: &Arc<DataFile>,
+        storage: Storage,
+        syntax: Syntax,
+        offset: u64,
+    ) -> Result<Self> {
+        let (text, stored) = storage.open(file, offset)?;
+        let scanner = match syntax {
+            Syntax::JsonLines | Syntax::IdLines | Syntax::Lines => Scanner::Lines,
+            Syntax::Paragraphs => Scanner::Paragraphs { blank_so_far: Some(0) },
+            Syntax::Whole | Syntax::Value => Scanner::Whole,
+            Syntax::JsonArray => Scanner::JsonValues(JsonValues::new(offset > 0)),
+            Syntax::JsonValues => Scanner::JsonValues(JsonValues::new(false)),
+        };
+        Ok(Self {
+            file: file.clone(),
+            storage,
+            syntax,
+            text,
+            scanner,
+            offset,
+            boundary: offset,
+            discarding: false,
+            stored,
+            stored_before: 0,
+        })
+    }
+
+    /// All records of a file that is small, or is one record.
+    pub fn take_all(mut self) -> Result<Chunk> {
+        // UTF-16 may grow by half as UTF-8.
+        self.take(2 * BLOCK_BYTES)
+    }
+
+    /// The records that start in the next `span` bytes.
+    pub fn take(&mut self, span: u64) -> Result<Chunk> {
+        self.boundary += span;
+        let mut chunk = Chunk::default();
+        chunk.bytes.reserve((span + span / 8).min(8 * self.file.size) as usize);
+        // The record under way: its offset in the text, and its start in the chunk.
+        let mut record: Option<(u64, usize)> = None;
+        while !chunk.is_last && (record.is_some() || self.offset < self.boundary) {
+            let text = match self.text.fill_buf() {
+                Ok([]) => {
+                    self.finish(&mut chunk, record);
+                    break;
+                }
+                Ok(text) if record.is_some() => text,
+                Ok(text) => &text[..(self.boundary - self.offset).min(text.len() as u64) as usize],
+                Err(cause) => {
+                    let damage = self.storage.damage(&self.file, &cause)?;
+                    let offset = record.map_or(self.offset, |record| record.0);
+                    chunk.entries.push((offset, Entry::Bad(damage)));
+                    chunk.is_last = true;
+                    break;
+                }
+            };
+            let step = self.scanner.step(text);
+            let (Step::Skip(count) | Step::Take(count) | Step::End(count)) = step;
+            let ends = matches!(step, Step::End(_));
+            if self.discarding {
+                self.discarding = !ends;
+            } else if !matches!(step, Step::Skip(_)) {
+                let (offset, start) = *record.get_or_insert((self.offset, chunk.bytes.len()));
+                let has_line_feed = ends && text[..count].ends_with(b"\n");
+                let len = chunk.bytes.len() - start + count - usize::from(has_line_feed);
+                if len > MAX_RECORD_BYTES {
+                    chunk.bytes.truncate(start);
+                    chunk.bytes.shrink_to_fit();
+                    chunk.entries.push((offset, Entry::Bad(too_long(self.syntax))));
+                    chunk.is_last = self.syntax == Syntax::Whole;
+                    (record, self.discarding) = (None, !ends);
+                } else {
+                    grow(&mut chunk.bytes, &text[..count], start + MAX_RECORD_BYTES + 1);
+                    if ends {
+                        chunk.entries.push((offset, Entry::Bytes(start..start + len)));
+                        record = None;
+                    }
+                }
+            }
+            self.text.consume(count);
+            self.offset += count as u64;
+        }
+        let stored =
+            if chunk.is_last { self.file.size } else { self.stored.load(Ordering::Relaxed) };
+        chunk.stored_bytes = stored - std::mem::replace(&mut self.stored_before, stored);
+        Ok(chunk)
+    }
+
+    /// Ends the last chunk, with the record that the text's end has interrupted.
+    fn finish(&self, chunk: &mut Chunk, record: Option<(u64, usize)>) {
+        chunk.is_last = true;
+        let is_cut_off = matches!(&self.scanner, Scanner::JsonValues(values) if values.is_open());
+        let is_empty_document = self.syntax == Syntax::Whole && self.offset == 0;
+        let entry = match record {
+            _ if is_cut_off => Entry::Bad("the JSON is not closed: the file is cut off".into()),
+            Some((_, start)) => Entry::Bytes(start..chunk.bytes.len()),
+            None if is_empty_document => Entry::Bytes(0..0),
+            None => return,
+        };
+        chunk.entries.push((record.map_or(self.offset, |record| record.0), entry));
+    }
+}
+
+impl Decoder for Frames {
+    fn next_chunk(&mut self) -> Result<Chunk> {
+        self.take(BLOCK_BYTES)
+    }
+}
+
+/// Appends, doubling the room as a `Vec` does, but never past `limit`.
+fn grow(bytes: &mut Vec<u8>, more: &[u8], limit: usize) {
+    let needed = bytes.len() + more.len();
+    if needed > bytes.capacity() {
+        bytes.reserve_exact((2 * needed).min(limit) - bytes.len());
+    }
+    bytes.extend_from_slice(more);
+}
+
+/// The line and the column, both from 1, of an offset in a file's text.
+pub fn line_and_column(file: &Arc<DataFile>, storage: Storage, offset: u64) -> Result<(u64, u64)> {
+    let (mut text, mut done, mut line, mut line_start) = (storage.open(file, 0)?.0, 0, 1, 0);
+    while done < offset {
+        let piece = match text.fill_buf() {
+            Ok([]) => break,
+            Ok(piece) => &piece[..(offset - done).min(piece.len() as u64) as usize],
+            Err(cause) => {
+                storage.damage(file, &cause)?;
+                break;
+            }
+        };
+        line += memchr_iter(b'\n', piece).count() as u64;
+        line_start = memrchr(b'\n', piece).map_or(line_start, |at| done + at as u64 + 1);
+        let count = piece.len();
+        text.consume(count);
+        done += count as u64;
+    }
+    Ok((line, offset - line_start + 1))
+}

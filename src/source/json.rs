@@ -1,0 +1,327 @@
+//! The text or the ids in one JSON record. Other fields are skipped without being built.
+
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+
+use super::example::{Example, Place};
+use super::ids::{Columns, IDS_KEY, LABELS_KEY, MASK_KEY};
+use super::parser::{Rules, Syntax};
+use super::repair;
+use crate::text::excerpt;
+
+const MAX_KEYS_LISTED: usize = 20;
+
+/// Which of the buffers holds the record.
+pub enum Parsed {
+    Text {
+        had_surrogates: bool,
+    },
+    Ids,
+    /// With whether it had lone surrogates.
+    Example(Example, bool),
+}
+
+/// An error is the cause, in words.
+pub fn parse(
+    record: &str,
+    rules: Rules,
+    text: &mut String,
+    columns: &mut Columns,
+) -> Result<Parsed, String> {
+    parse_strictly(record, false, rules, text, columns).unwrap_or_else(|_| {
+        let (record, had_surrogates) = repair::to_strict_json(record);
+        parse_strictly(&record, had_surrogates, rules, text, columns).map_err(|cause| {
+            let message = cause.to_string();
+            let reason = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
+            match (cause.line(), cause.column()) {
+                (1, column) => format!("invalid JSON at column {column}: {reason}"),
+                (line, _) => format!("invalid JSON in line {line} of this record: {reason}"),
+            }
+        })?
+    })
+}
+
+/// The outer error is one of syntax, which a repair may cure.
+fn parse_strictly(
+    record: &str,
+    had_surrogates: bool,
+    rules: Rules,
+    text: &mut String,
+    columns: &mut Columns,
+) -> serde_json::Result<Result<Parsed, String>> {
+    let is_bare = rules.syntax == Syntax::JsonArray && record.starts_with(['"', '[']);
+    let mut search = |key: &str, numbers: Option<&mut Vec<i64>>| {
+        let mut parser = serde_json::Deserializer::from_str(record);
+        let key = Some(key).filter(|_| !is_bare);
+        let found = Search { key, text, numbers }.deserialize(&mut parser)?;
+        parser.end().map(|()| found)
+    };
+    let mut found = ("", Found::Nothing);
+    for key in rules.keys() {
+        let holds_ids = rules.may_hold_ids(key) || (is_bare && !rules.text_only);
+        found = (key, search(key, holds_ids.then_some(&mut columns.ids))?);
+        if !matches!(found.1, Found::Nothing) {
+            break;
+        }
+    }
+    let is_vacant = matches!(found.1, Found::Nothing | Found::Other("null"));
+    if is_vacant && rules.may_hold_examples() && !is_bare {
+        let whole = serde_json::from_str(record)?;
+        if let Some(example) = Example::find(&whole, rules.example_keys, record.len()) {
+            return Ok(example.map(|example| Parsed::Example(example, had_surrogates)));
+        }
+    }
+    Ok(match found {
+        (key, Found::Text) if key != IDS_KEY || is_bare => Ok(Parsed::Text { had_surrogates }),
+        (_, Found::Numbers) => {
+            for (key, column) in [(LABELS_KEY, &mut columns.labels), (MASK_KEY, &mut columns.mask)]
+            {
+                let mut numbers = column.take().unwrap_or_default();
+                // A label that is no list belongs to the whole record, as a class does.
+                match record.contains(key).then(|| search(key, Some(&mut numbers))).transpose()? {
+                    Some(Found::Numbers) => *column = Some(numbers),
+                    Some(Found::Stray(value)) => return Ok(Err(stray(key, &value))),
+                    _ => {}
+                }
+            }
+            Ok(Parsed::Ids)
+        }
+        (key, Found::Stray(value)) => Err(stray(key, &value)),
+        (IDS_KEY, Found::Text) => Err(format!("{IDS_KEY:?} is a string, not a list of ids")),
+        (IDS_KEY, Found::Other(what)) => Err(format!("{IDS_KEY:?} is {what}, not a list of ids")),
+        (key, Found::Other(what)) => Err(format!("{key:?} is {what}, not a string")),
+        _ => Err(missing_key(record, rules)),
+    })
+}
+
+fn stray(key: &str, value: &str) -> String {
+    format!("{key:?} holds {value}, which is not a whole number")
+}
+
+/// What was looked for first, and the settings that name it.
+pub fn sought(rules: Rules) -> (String, &'static str) {
+    match (rules.keys().next(), Place::all(rules.example_keys).next()) {
+        (None, Some(Place::Messages(key))) => (format!("{key:?}"), "messages_key"),
+        (None, Some(Place::Pair([prompt, completion]))) => {
+            (format!("{prompt:?} with {completion:?}"), "prompt_key and completion_key")
+        }
+        (key, _) => (format!("{:?}", key.unwrap_or_default()), "text_key"),
+    }
+}
+
+fn missing_key(line: &str, rules: Rules) -> String {
+    type Keys = std::collections::BTreeMap<String, IgnoredAny>;
+    let Ok(found) = serde_json::from_str::<Keys>(line) else {
+        return format!("the record is not a JSON object: {}", excerpt(line.trim()));
+    };
+    let mut keys: Vec<_> =
+        found.keys().take(MAX_KEYS_LISTED).map(|key| format!("{:?}", excerpt(key))).collect();
+    if found.len() > MAX_KEYS_LISTED {
+        keys.push("...".to_owned());
+    }
+    let (key, setting) = sought(rules);
+    format!("no key {key} in this record; its keys are [{}] (see {setting})", keys.join(", "))
+}
+
+enum Found {
+    Nothing,
+    Text,
+    Numbers,
+    /// The first element of a list of numbers that is not one.
+    Stray(String),
+    Other(&'static str),
+}
+
+/// Looks for `key` in a value; with no key left, the value itself is what was sought.
+struct Search<'a> {
+    key: Option<&'a str>,
+    text: &'a mut String,
+    /// Where a list goes, if one will do.
+    numbers: Option<&'a mut Vec<i64>>,
+}
+
+impl Search<'_> {
+    fn other<E>(&self, what: &'static str) -> Result<Found, E> {
+        Ok(if self.key.is_none() { Found::Other(what) } else { Found::Nothing })
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Search<'_> {
+    type Value = Found;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Found, D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Search<'_> {
+    type Value = Found;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a JSON value")
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Found, E> {
+        if self.key.is_some() {
+            return Ok(Found::Nothing);
+        }
+        self.text.clear();
+        self.text.push_str(value);
+        Ok(Found::Text)
+    }
+
+    /// Of two equal keys the later counts, as in Python.
+    fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<Found, A::Error> {
+        let Some(key) = self.key else {
+            IgnoredAny.visit_map(object)?;
+            return self.other("an object");
+        };
+        let mut found = Found::Nothing;
+        while let Some(matched) = object.next_key_seed(KeyPrefix(key))? {
+            let rest = match matched {
+                Some(len) => key[len..].strip_prefix('.'),
+                None => {
+                    object.next_value::<IgnoredAny>()?;
+                    continue;
+                }
+            };
+            let numbers = self.numbers.as_deref_mut();
+            match object.next_value_seed(Search { key: rest, text: self.text, numbers })? {
+                Found::Nothing => {}
+                something => found = something,
+            }
+        }
+        Ok(found)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Found, A::Error> {
+        let Some(numbers) = self.numbers.take().filter(|_| self.key.is_none()) else {
+            IgnoredAny.visit_seq(list)?;
+            return self.other("a list");
+        };
+        numbers.clear();
+        while let Some(element) = list.next_element::<Value>()? {
+            // pandas writes 5.0 for 5.
+            let whole = || element.as_f64().filter(|number| number.fract() == 0.0);
+            let Some(number) = element.as_i64().or_else(|| whole().map(|number| number as i64))
+            else {
+                IgnoredAny.visit_seq(list)?;
+                let shown =
+                    if element.is_f64() { "a fraction or NaN".into() } else { element.to_string() };
+                return Ok(Found::Stray(excerpt(&shown)));
+            };
+            numbers.push(number);
+        }
+        Ok(Found::Numbers)
+    }
+
+    fn visit_unit<E>(self) -> Result<Found, E> {
+        self.other("null")
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Found, E> {
+        self.other("a boolean")
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Found, E> {
+        self.other("a number")
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Found, E> {
+        self.other("a number")
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Found, E> {
+        self.other("a number")
+    }
+}
+
+/// The length of an object's key, if it is the wanted key or that key up to one of its dots.
+struct KeyPrefix<'a>(&'a str);
+
+impl<'de> DeserializeSeed<'de> for KeyPrefix<'_> {
+    type Value = Option<usize>;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
+        parser.deserialize_str(self)
+    }
+}
+
+impl Visitor<'_> for KeyPrefix<'_> {
+    type Value = Option<usize>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a key")
+    }
+
+    fn visit_str<E>(self, name: &str) -> Result<Self::Value, E> {
+        let rest = self.0.strip_prefix(name);
+        Ok(rest.filter(|rest| rest.is_empty() || rest.starts_with('.')).map(|_| name.len()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn text_of(line: &str, key: &str) -> Result<String, String> {
+        let (syntax, example_keys) = (Syntax::JsonLines, &Default::default());
+        let rules = Rules {
+            syntax,
+            text_key: key,
+            example_keys,
+            prefer_ids: false,
+            text_only: false,
+            was_utf16: false,
+        };
+        let mut text = String::new();
+        parse(line, rules, &mut text, &mut Columns::default()).map(|_| text)
+    }
+
+    #[test]
+    fn dots_go_into_objects_or_belong_to_a_key() {
+        assert_eq!(text_of(r#"{"a": {"x": 1, "b": "in"}, "ab": 2}"#, "a.b").unwrap(), "in");
+        assert_eq!(text_of(r#"{"a.b": "flat", "a": 1}"#, "a.b").unwrap(), "flat");
+        assert_eq!(text_of(r#"{"text": "1", "te\u0078t": "2"}"#, "text").unwrap(), "2");
+    }
+
+    #[test]
+    fn what_python_writes_is_read() {
+        let line =
+            r#"{"s": NaN, "l": [-Infinity, Infinity], "text": "NaN \\ud800 \ud83d\ude00 \udc00"}"#;
+        assert_eq!(text_of(line, "text").unwrap(), "NaN \\ud800 😀 \u{fffd}");
+    }
+
+    #[test]
+    fn deep_nesting_in_other_fields_needs_no_stack() {
+        let line =
+            format!(r#"{{"x": {}{}, "text": "ok"}}"#, "[".repeat(99_999), "]".repeat(99_999));
+        assert_eq!(text_of(&line, "text").unwrap(), "ok");
+        assert!(text_of(&"[".repeat(99_999), "text").is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn any_string_comes_back(text: String, other: String) {
+            let line = serde_json::json!({"before": {"text": other}, "text": text}).to_string();
+            prop_assert_eq!(text_of(&line, "text").unwrap(), text);
+        }
+
+        #[test]
+        fn broken_lines_agree_with_a_whole_parse(
+            line in r#"\{?("text"|"a"|:|,|\[|\]|\{|\}|"|\\|\\u|d800|é|NaN|1| ){0,12}\}?"#
+        ) {
+            let strict = repair::to_strict_json(&line).0;
+            let whole = serde_json::from_str::<serde_json::Value>(&strict).ok();
+            let expected = whole.as_ref().and_then(|value| value.get("text")?.as_str());
+            let found = text_of(&line, "text").ok();
+            prop_assert_eq!(found.as_deref(), expected);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The lines that start within a range of a file's bytes.
+//!
+//! Every line starts in exactly one range, so ranges can be read in any order without an index.
+//! Files are read, never mapped: a mapped file that shrinks raises SIGBUS.
+
+use std::fs::File;
+use std::io;
+use std::ops::{ControlFlow, Range};
+use std::os::unix::fs::FileExt;
+
+use memchr::memchr;
+
+use super::MAX_RECORD_BYTES;
+use super::file::DataFile;
+use crate::error::Result;
+
+/// Read past the range's end with the range itself, which usually finishes the last line.
+const OVERSHOOT_BYTES: usize = 16 << 10;
+
+/// Calls `visit` with each line's offset and bytes, or `None` for one over [`MAX_RECORD_BYTES`].
+pub fn read(
+    source: &DataFile,
+    range: Range<u64>,
+    buffer: &mut Vec<u8>,
+    mut visit: impl FnMut(u64, Option<&[u8]>) -> ControlFlow<()>,
+) -> Result<()> {
+    let file = source.open()?;
+    // The byte before the range tells whether a line starts at its first byte.
+    let origin = range.start.saturating_sub(1);
+    let owned = (range.end.min(source.size) - origin) as usize;
+    let mut bytes = Bytes { file: &file, origin, size: source.size, buffer, filled: 0 };
+    let span = bytes.whole_lines(owned, range.start == 0);
+    source.check_unchanged(&file)?;
+    let span = span.map_err(|cause| source.read_error(cause))?;
+
+    let mut start = span.start;
+    while start < span.end {
+        let rest = &buffer[start..span.end];
+        let line = &rest[..memchr(b'\n', rest).unwrap_or(rest.len())];
+        let within_limit = (line.len() <= MAX_RECORD_BYTES).then_some(line);
+        if visit(origin + start as u64, within_limit).is_break() {
+            break;
+        }
+        start += line.len() + 1;
+    }
+    Ok(())
+}
+
+/// A file's bytes from `origin` on, read as far as they are needed.
+struct Bytes<'a> {
+    file: &'a File,
+    origin: u64,
+    size: u64,
+    /// Only grows, so that it is not zeroed again for each block.
+    buffer: &'a mut Vec<u8>,
+    filled: usize,
+}
+
+impl Bytes<'_> {
+    /// The span of the buffer that holds the lines starting in its first `owned` bytes.
+    fn whole_lines(&mut self, owned: usize, at_file_start: bool) -> io::Result<Range<usize>> {
+        self.fill_to(owned + OVERSHOOT_BYTES)?;
+        let start = match memchr(b'\n', &self.buffer[..owned - 1]) {
+            _ if at_file_start => 0,
+            Some(newline) => newline + 1,
+            None => return Ok(0..0),
+        };
+        let mut searched = owned - 1;
+        loop {
+            if let Some(newline) = memchr(b'\n', &self.buffer[searched..self.filled]) {
+                return Ok(start..searched + newline + 1);
+            }
+            searched = self.filled;
+            self.fill_to((2 * searched).min(owned + MAX_RECORD_BYTES + 1))?;
+            if self.filled == searched {
+                return Ok(start..searched);
+            }
+        }
+    }
+
+    fn fill_to(&mut self, wanted: usize) -> io::Result<()> {
+        let end = (wanted as u64).min(self.size - self.origin) as usize;
+        if self.buffer.len() < end {
+            self.buffer.reserve_exact(end - self.buffer.len());
+            self.buffer.resize(end, 0);
+        }
+        let offset = self.origin + self.filled as u64;
+        self.file.read_exact_at(&mut self.buffer[self.filled..end], offset)?;
+        self.filled = end;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::job::Format;
+    use crate::source::decode::Storage;
+    use crate::source::frames::line_and_column;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn ranges_of_any_size_give_each_line_once(
+            lengths in prop::collection::vec(prop_oneof![20 => 0..9usize, 1 => 17_000..40_000usize], 1..12),
+            final_newline: bool,
+            step in prop_oneof![1..12u64, 5_000..30_000u64],
+        ) {
+            let lines: Vec<_> = (b'a'..).zip(&lengths).map(|(byte, &len)| vec![byte; len]).collect();
+            let mut content = lines.join(&b'\n');
+            if final_newline || content.last().is_none_or(|&byte| byte == b'\n') {
+                content.push(b'\n');
+            }
+            let step = step.max(content.len() as u64 / 200);
+            let folder = tempfile::tempdir().unwrap();
+            std::fs::write(folder.path().join("f"), &content).unwrap();
+            let path = folder.path().join("f");
+            let file = DataFile::new(path.clone(), &path.metadata().unwrap(), Format::Auto, "".into());
+            let file = std::sync::Arc::new(file);
+
+            let (mut found, mut buffer) = (Vec::new(), Vec::new());
+            for start in (0..file.size).step_by(step as usize) {
+                read(&file, start..start + step, &mut buffer, |offset, line| {
+                    found.push(line.unwrap().to_vec());
+                    let place = line_and_column(&file, Storage::default(), offset).unwrap();
+                    assert_eq!(place, (found.len() as u64, 1));
+                    ControlFlow::Continue(())
+                }).unwrap();
+            }
+            prop_assert_eq!(found, lines);
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The manifest of a prepared folder, version 1; docs/prepare.md describes it.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::file::unreadable;
+use crate::batch::Ledger;
+use crate::error::{Result, error, fail};
+
+pub const MANIFEST_NAME: &str = "batchring.json";
+pub const MANIFEST_VERSION: u64 = 1;
+
+/// Where `prepare` works. A folder that has it and no manifest is unfinished.
+pub const WORK_FOLDER: &str = ".batchring-prepare";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u64,
+    /// A digest of what it was made from, by which `prepare` knows its own work.
+    pub input: String,
+    /// Null if the input was token ids and no tokenizer was named.
+    pub tokenizer: Option<Vocabulary>,
+    /// Whether its documents with a loss mask are conversations or completions.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub examples: bool,
+    pub counts: Counts,
+    pub files: Vec<ListedFile>,
+}
+
+/// What a reader of the ids needs to know of the tokenizer that made them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vocabulary {
+    pub name: String,
+    /// Of the tokenizer's files.
+    pub digest: String,
+    pub vocab_size: u32,
+    pub eos_id: Option<u32>,
+    pub pad_id: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counts {
+    pub documents: u64,
+    pub tokens: u64,
+    pub empty_documents: u64,
+    pub bad_records: u64,
+    pub repaired_records: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ListedFile {
+    pub name: String,
+    pub bytes: u64,
+}
+
+impl Counts {
+    /// A block's records that gave no document, or were changed.
+    pub fn of_records(ledger: &Ledger) -> Self {
+        let &Ledger { empty_documents, bad_records, repaired_records, .. } = ledger;
+        Self { documents: 0, tokens: 0, empty_documents, bad_records, repaired_records }
+    }
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.documents += other.documents;
+        self.tokens += other.tokens;
+        self.empty_documents += other.empty_documents;
+        self.bad_records += other.bad_records;
+        self.repaired_records += other.repaired_records;
+    }
+}
+
+impl Manifest {
+    /// The manifest of `folder`, if it has one.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(MANIFEST_NAME);
+        let bytes = match std::fs::read(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.map_err(|cause| unreadable(&path, cause))?,
+        };
+        let path = path.display();
+        let damaged = |cause| error!(Data, "{path} is damaged ({cause}): prepare the data again");
+        let text = String::from_utf8_lossy(&bytes);
+        let json: Value = text.trim_start_matches('\u{feff}').parse().map_err(damaged)?;
+        if let Some(version) = json.get("version").filter(|version| **version != MANIFEST_VERSION) {
+            fail!(
+                Data,
+                "{path} has version {version}, and this batchring reads {MANIFEST_VERSION}: \
+                 upgrade batchring"
+            );
+        }
+        serde_json::from_value(json).map(Some).map_err(damaged)
+    }
+
+    /// The manifest of a folder whose data is about to be read, which must then be finished.
+    pub fn of_finished(folder: &Path) -> Result<Option<Self>> {
+        // In this order, because `prepare` writes the manifest before it removes its work.
+        let has_work = folder.join(WORK_FOLDER).exists();
+        let manifest = Self::read(folder)?;
+        if has_work && manifest.is_none() {
+            fail!(
+                Data,
+                "{} is not finished: run the same `batchring prepare` again, for every shard",
+                folder.display()
+            );
+        }
+        Ok(manifest)
+    }
+
+    /// Checks that `listed` is in `folder`, at its full size.
+    pub fn check_file(folder: &Path, listed: &ListedFile) -> Result<()> {
+        let path = folder.join(&listed.name);
+        let found = match path.metadata() {
+            Ok(file) if file.len() == listed.bytes => return Ok(()),
+            Ok(file) => format!("has {} bytes", file.len()),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => "is missing".to_owned(),
+            Err(cause) => return Err(unreadable(&path, cause)),
+        };
+        fail!(
+            Data,
+            "{} {found}, and {MANIFEST_NAME} lists it with {} bytes: copy or prepare it again",
+            path.display(),
+            listed.bytes
+        )
+    }
+}

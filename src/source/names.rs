@@ -1,0 +1,110 @@
+//! What a file's name says about it. Content has the last word: see `sniff`.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::manifest::MANIFEST_NAME;
+use super::megatron::UNTRAINED_EXTENSION;
+
+const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4"];
+pub const JSON: &[&str] = &["jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"];
+pub const PROSE: &[&str] = &["txt", "text", "md"];
+pub const TABLES: &[&str] = &["csv", "tsv"];
+
+/// Formats that are not read are among these, so that they are refused and not left out in silence.
+const OTHER_RECORDS: &[&str] = &[
+    "parquet", "parq", "pq", "bin", "ids", "arrow", "feather", "zip", "tar", "tgz", "7z", "npy",
+    "avro", "orc", "tfrecord", "mds",
+];
+
+/// What data set tools and tokenizers save beside the data.
+const METADATA_NAMES: &[&str] = &[
+    "added_tokens.json",
+    "config.json",
+    "croissant.json",
+    "dataset-metadata.json",
+    "dataset_dict.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "manifest.json",
+    "merges.txt",
+    "metadata.json",
+    "requirements.txt",
+    "special_tokens_map.json",
+    "state.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "_common_metadata",
+    "_metadata",
+    "_success",
+];
+const NOTICES: &[&str] =
+    &["readme", "license", "licence", "copying", "notice", "changelog", "citation", "contributing"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Records,
+    /// Data where there are no records beside it.
+    Text,
+    /// Passed over in a folder and by a glob.
+    Metadata,
+    /// Passed over in a folder.
+    Other,
+}
+
+pub fn role(path: &Path) -> Role {
+    let inner = uncompressed(path);
+    let is_prose = has_extension(inner, PROSE);
+    let is_notice = among(inner.file_stem(), NOTICES) && (is_prose || inner.extension().is_none());
+    // Other tools keep an index beside a file of records, as `train.jsonl.idx`.
+    let is_index = has_extension(path, &["idx"]) && !has_extension(&path.with_extension(""), JSON);
+    if is_notice || is_from_prepare(path) || among(path.file_name(), METADATA_NAMES) {
+        Role::Metadata
+    } else if is_prose {
+        Role::Text
+    } else if is_index
+        || [COMPRESSED, JSON, TABLES, OTHER_RECORDS].iter().any(|known| has_extension(path, known))
+    {
+        Role::Records
+    } else {
+        Role::Other
+    }
+}
+
+/// Whether it is a manifest or a loss mask, which are read along with their Megatron files.
+pub fn is_from_prepare(path: &Path) -> bool {
+    among(path.file_name(), &[MANIFEST_NAME]) || has_extension(path, &[UNTRAINED_EXTENSION])
+}
+
+/// The name without an ending such as `.gz`.
+pub fn uncompressed(path: &Path) -> &Path {
+    path.file_stem().filter(|_| has_extension(path, COMPRESSED)).map_or(path, Path::new)
+}
+
+pub fn has_extension(path: &Path, known: &[&str]) -> bool {
+    among(path.extension(), known)
+}
+
+pub fn is_hidden(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(b".")
+}
+
+/// The `.bin` and the `.idx`, if `path` is one of them and the other is there too.
+pub fn megatron_pair(path: &Path) -> Option<[PathBuf; 2]> {
+    let beside = |endings: [&str; 2]| {
+        endings.into_iter().map(|ending| path.with_extension(ending)).find(|other| other.exists())
+    };
+    if has_extension(path, &["bin"]) {
+        Some([path.to_owned(), beside(["idx", "IDX"])?])
+    } else if has_extension(path, &["idx"]) {
+        Some([beside(["bin", "BIN"])?, path.to_owned()])
+    } else {
+        None
+    }
+}
+
+fn among(part: Option<&OsStr>, known: &[&str]) -> bool {
+    part.is_some_and(|part| known.iter().any(|known| part.eq_ignore_ascii_case(known)))
+}

@@ -1,0 +1,213 @@
+//! The order of a source's blocks in one pass; docs/formats.md specifies it.
+//!
+//! A pass is a sequence of groups, and a group is some lanes that advance together: a stretch of
+//! the blocks that can be read alone, and whole runs. Each lane keeps a pace in proportion to its
+//! size, so a lane and an index in it say where all the others are, and a place is one number.
+
+use std::ops::Range;
+
+use super::share::portion;
+use super::tape::Run;
+use crate::order::{Permutation, Purpose, Rng};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum BlockId {
+    /// One that can be read alone.
+    Alone(u64),
+    /// One of documents that are shuffled one by one, and their order.
+    Shuffled(u64, Permutation),
+    InRun {
+        run: u32,
+        index: u64,
+    },
+}
+
+/// What a pass goes over.
+#[derive(Clone, Copy)]
+pub struct Shape<'a> {
+    /// The number of those that can be read alone.
+    pub blocks: u64,
+    pub runs: &'a [Run],
+    /// The most runs in a group.
+    pub width: u64,
+}
+
+pub struct Walk<'a> {
+    shape: Shape<'a>,
+    /// The orders of the blocks and of the runs. Without them, each lane is a group, in file order.
+    shuffle: Option<[Permutation; 2]>,
+    groups: u64,
+    lanes_a_group: u64,
+    group: u64,
+    lanes: Vec<Lane>,
+}
+
+struct Lane {
+    /// Among the lanes of all groups.
+    number: u64,
+    course: Course,
+    next: u64,
+    pace: u64,
+}
+
+enum Course {
+    Blocks(Range<u64>),
+    Run(u32),
+}
+
+impl<'a> Walk<'a> {
+    /// The walk from `place` on, if there can be such a place. `seeds` gives a shuffle's generators.
+    pub fn new(
+        shape: Shape<'a>,
+        seeds: Option<&dyn Fn(Purpose) -> Rng>,
+        place: u64,
+    ) -> Option<Self> {
+        let runs = shape.runs.len() as u64;
+        let shuffle = seeds.map(|rng| {
+            [(shape.blocks, Purpose::Blocks), (runs, Purpose::Runs)]
+                .map(|(len, purpose)| Permutation::new(len, rng(purpose)))
+        });
+        let (groups, lanes_a_group) = match shuffle {
+            Some(_) => (runs.div_ceil(shape.width).max(1), 1 + runs.min(shape.width)),
+            None => (2 * runs + 1, 1),
+        };
+        let mut walk = Self { shape, shuffle, groups, lanes_a_group, group: 0, lanes: Vec::new() };
+        let (index, number) = (place / walk.lane_count(), place % walk.lane_count());
+        walk.enter(number / lanes_a_group);
+
+        let own = walk.lanes.iter().find(|lane| lane.number == number)?;
+        if matches!(own.course, Course::Blocks(_)) && index > own.end(shape) {
+            return None;
+        }
+        let own_pace = u128::from(own.pace);
+        for lane in &mut walk.lanes {
+            let due = u128::from(index) * u128::from(lane.pace);
+            let next =
+                if lane.number < number { due / own_pace + 1 } else { due.div_ceil(own_pace) };
+            lane.next = u64::try_from(next)
+                .ok()
+                .filter(|&next| next < u64::MAX / groups / lanes_a_group / 2)?;
+        }
+        Some(walk)
+    }
+
+    fn lane_count(&self) -> u64 {
+        self.groups * self.lanes_a_group
+    }
+
+    fn enter(&mut self, group: u64) {
+        let Shape { blocks, runs, .. } = self.shape;
+        let courses: Vec<_> = match &self.shuffle {
+            Some([_, order]) => {
+                let edge = |len, group| portion(len, group, self.groups);
+                let share = |len| edge(len, group)..edge(len, group + 1);
+                let runs = share(runs.len() as u64).map(|at| Course::Run(order.get(at) as u32));
+                std::iter::once(Course::Blocks(share(blocks))).chain(runs).collect()
+            }
+            None if group % 2 == 1 => vec![Course::Run((group / 2) as u32)],
+            None => {
+                let next_run = (group / 2) as usize;
+                let start = next_run.checked_sub(1).map_or(0, |run| runs[run].blocks_before);
+                vec![Course::Blocks(
+                    start..runs.get(next_run).map_or(blocks, |run| run.blocks_before),
+                )]
+            }
+        };
+        let lane = |(number, course)| {
+            let size = match &course {
+                Course::Blocks(blocks) => blocks.end - blocks.start,
+                Course::Run(run) => runs[*run as usize].estimated_blocks,
+            };
+            Lane { number, course, next: 0, pace: size.max(1) }
+        };
+        self.lanes = (group * self.lanes_a_group..).zip(courses).map(lane).collect();
+        self.group = group;
+    }
+}
+
+/// The place without a shuffle of a `run`'s start, or of a `block` between it and the run before.
+pub fn place_in_file_order(runs: &[Run], run: usize, block: Option<u64>) -> u64 {
+    let lane_count = 2 * runs.len() as u64 + 1;
+    let first_block = run.checked_sub(1).map_or(0, |before| runs[before].blocks_before);
+    2 * run as u64 + block.map_or(1, |block| (block - first_block) * lane_count)
+}
+
+impl Lane {
+    fn end(&self, shape: Shape) -> u64 {
+        match &self.course {
+            Course::Blocks(blocks) => blocks.end - blocks.start,
+            Course::Run(run) => shape.runs[*run as usize].known_end(),
+        }
+    }
+}
+
+/// Each block with its place. Until a run's end is known, blocks past it come too, and are empty.
+impl Iterator for Walk<'_> {
+    type Item = (u64, BlockId);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            let (shape, lane_count) = (self.shape, self.lane_count());
+            self.lanes.retain(|lane| lane.next < lane.end(shape));
+            let scaled = |a: &Lane, b: &Lane| u128::from(a.next) * u128::from(b.pace);
+            if let Some(lane) = self.lanes.iter_mut().min_by(|a, b| scaled(a, b).cmp(&scaled(b, a)))
+            {
+                let index = lane.next;
+                lane.next += 1;
+                let block = match (&lane.course, &self.shuffle) {
+                    (&Course::Run(run), _) => BlockId::InRun { run, index },
+                    (Course::Blocks(blocks), None) => BlockId::Alone(blocks.start + index),
+                    (Course::Blocks(blocks), Some([order, _])) => {
+                        BlockId::Alone(order.get(blocks.start + index))
+                    }
+                };
+                return Some((index * lane_count + lane.number, block));
+            }
+            if self.group + 1 == self.groups {
+                return None;
+            }
+            self.enter(self.group + 1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::order::Rng;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn every_block_comes_once_and_any_place_resumes(
+            sizes in prop::collection::vec((0..3u64, 1..9u64, 1..9u64), 0..12),
+            last_blocks in 0..20u64,
+            width in 1..5u64,
+            seed: Option<u64>,
+        ) {
+            let mut blocks = 0;
+            let run = |&(before, estimated_blocks, real): &(u64, u64, u64)| {
+                blocks += before;
+                Run { file: 0, row_group: 0, blocks_before: blocks, estimated_blocks, blocks: real.into() }
+            };
+            let runs: Vec<_> = sizes.iter().map(run).collect();
+            let shape = Shape { blocks: blocks + last_blocks, runs: &runs, width };
+            let rng = |purpose| Rng::new(seed.unwrap(), purpose, &[]);
+            let from = |place| Walk::new(shape, seed.map(|_| &rng as _), place).unwrap();
+
+            let all: Vec<_> = from(0).collect();
+            let distinct: HashSet<_> = all.iter().map(|(_, block)| block).collect();
+            let expected = shape.blocks + sizes.iter().map(|size| size.2).sum::<u64>();
+            prop_assert_eq!((all.len() as u64, distinct.len() as u64), (expected, expected));
+            for (at, (place, _)) in all.iter().enumerate() {
+                prop_assert_eq!(&from(*place).collect::<Vec<_>>(), &all[at..]);
+                prop_assert!(!runs.is_empty() || *place == at as u64);
+            }
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Examples to token ids, with the runs of them that get no loss; see docs/conversations.md.
+//!
+//! A conversation is rendered by its `template` and tokenized whole, so its ids are transformers'.
+//! The template's generation tags, or else `answers`, give the text to train on, and `spelling`
+//! turns that into tokens.
+
+mod answers;
+mod python;
+mod sources;
+mod spelling;
+mod template;
+
+use std::ops::Range;
+
+use minijinja::Value;
+
+use super::Tokenizer;
+use super::config::Config;
+use super::engine::Engine;
+use crate::error::{Result, error, fail};
+use crate::job::{Job, TrainOn};
+use crate::source::example::{Conversation, Example, Message, field};
+use crate::text::digest;
+use answers::Answers;
+use sources::Sources;
+use spelling::{Specials, Spellings};
+use template::Template;
+
+const TRIAL: [(&str, &str); 4] = [
+    ("user", "Which river is longest?"),
+    ("assistant", "Perhaps the Nile"),
+    ("user", "Which lake is deepest?"),
+    ("assistant", "Surely Baikal"),
+];
+
+/// What a job with examples needs beside its engine.
+pub struct Chat {
+    sources: Sources,
+    usual: Option<Template>,
+    for_tools: Option<Template>,
+    /// Why no conversation can be read, if there is no `usual` template.
+    refusal: String,
+    train_on: TrainOn,
+    specials: Specials,
+    spellings: Spellings,
+    /// Of all that decides an example's ids and loss, beside the tokenizer.
+    digest: String,
+}
+
+/// A text, and the parts of it to train on, in order.
+type Spanned = (String, Vec<Range<usize>>);
+
+impl Chat {
+    fn build(job: &Job, engine: &Engine, config: &Config) -> Result<Self> {
+        let name = job.tokenizer.as_deref().unwrap_or_default();
+        let cannot_load = |cause| error!(Settings, "chat_template: {cause}");
+        let (sources, tokens) =
+            (Sources::read(job).map_err(cannot_load)?, config.named_tokens(engine));
+        let compile = |source: &Option<String>| {
+            source.as_deref().map(|source| Template::compile(source, &tokens)).transpose()
+        };
+        let (mut usual, for_tools) = match (compile(&sources.usual), compile(&sources.for_tools)) {
+            (Ok(usual), Ok(for_tools)) => (usual, for_tools),
+            (Err(cause), _) | (_, Err(cause)) => {
+                fail!(Settings, "{cause}: correct it, or set chat_template")
+            }
+        };
+        let mut refusal = format!(
+            "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
+             use the tokenizer of an instruction-tuned model"
+        );
+        if job.split_special_tokens {
+            refusal =
+                "split_special_tokens would split the chat template's tokens too: leave it out"
+                    .into();
+            usual = None;
+        }
+        let choices = serde_json::json!([sources.usual, sources.for_tools, tokens, job.train_on]);
+        Ok(Self {
+            digest: digest([choices.to_string()]),
+            sources,
+            usual,
+            for_tools,
+            refusal,
+            train_on: job.train_on,
+            specials: Specials::of(engine),
+            spellings: Spellings::of(engine),
+        })
+    }
+
+    /// Refuses a template in which answers cannot be found. One that wants other messages than the
+    /// trial's is judged by the data's `first` conversation.
+    fn try_out(&self, first: &Conversation) -> Result<()> {
+        if self.usual.is_none() {
+            fail!(Settings, "the data has conversations, and {}", self.refusal);
+        }
+        let messages = TRIAL.map(|(role, content)| Message::new(role, content)).into();
+        let trial = self.check(&Conversation { messages, ..Conversation::default() });
+        trial.or_else(|cause| self.check(first).map_err(|_| cause)).map_err(|cause| {
+            error!(
+                Settings,
+                "{cause}. Set chat_template to one that works, with {{% generation %}} and \
+                 {{% endgeneration %}} around each answer if need be"
+            )
+        })
+    }
+
+    fn check(&self, conversation: &Conversation) -> Result<(), String> {
+        let (text, spans) = self.render(conversation)?;
+        let last = conversation.messages.iter().rfind(|message| message.is_answer);
+        let content =
+            last.and_then(|message| field(&message.fields, "content")).unwrap_or_default();
+        let word = content.as_str().and_then(|text| text.split_whitespace().next_back());
+        match spans.iter().any(|span| text[span.clone()].contains(word.unwrap_or_default())) {
+            true => Ok(()),
+            false => {
+                Err("the assistant's answer is not in what the chat template writes for it".into())
+            }
+        }
+    }
+
+    fn render(&self, conversation: &Conversation) -> Result<Spanned, String> {
+        let has_tools =
+            conversation.variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
+        let usual = self.usual.as_ref().ok_or_else(|| self.refusal.clone())?;
+        let template = self.for_tools.as_ref().filter(|_| has_tools).unwrap_or(usual);
+        let messages = &conversation.messages;
+        let fields: Vec<Value> = messages.iter().map(|message| message.fields.clone()).collect();
+        let text = template.render(conversation, &fields, false)?;
+
+        let mut wanted: Vec<_> = (0..messages.len()).filter(|&at| messages[at].is_answer).collect();
+        match self.train_on {
+            TrainOn::All => return Ok(whole(text)),
+            TrainOn::Last => drop(wanted.drain(..wanted.len().saturating_sub(1))),
+            TrainOn::Assistant => {}
+        }
+        if wanted.is_empty() {
+            return Ok((text, Vec::new()));
+        }
+        let turns: Vec<_> =
+            (0..messages.len()).filter(|&at| messages[at].has_role("assistant")).collect();
+        let blocks = template.has_tags.then(|| template.tagged(conversation, &fields, &text));
+        let spans = match blocks.flatten().filter(|blocks| !blocks.is_empty()) {
+            Some(blocks) if wanted == turns => blocks,
+            Some(blocks) if blocks.len() == turns.len() => {
+                let chosen =
+                    turns.iter().zip(blocks).filter(|(at, _)| wanted.binary_search(at).is_ok());
+                chosen.map(|(_, block)| block).collect()
+            }
+            _ => {
+                let answers = Answers::new(template, &self.specials, conversation, &text);
+                wanted.into_iter().map(|at| answers.find(at)).collect::<Result<_, _>>()?
+            }
+        };
+        Ok((text, spans))
+    }
+}
+
+fn whole(text: String) -> Spanned {
+    let span = 0..text.len();
+    (text, vec![span])
+}
+
+impl Tokenizer {
+    /// Makes it ready for data that starts with the example `first`.
+    pub(super) fn learn_examples(
+        &mut self,
+        job: &Job,
+        config: &Config,
+        first: &Example,
+    ) -> Result<()> {
+        let Some(engine) = &self.engine else { return Ok(()) };
+        let chat = Chat::build(job, engine, config)?;
+        if let Example::Conversation(first) = first {
+            chat.try_out(first)?;
+        }
+        self.digest = digest([&self.digest, &chat.digest]);
+        self.chat = Some(Box::new(chat));
+        Ok(())
+    }
+
+    pub fn reads_examples(&self) -> bool {
+        self.chat.is_some()
+    }
+
+    /// Whether the chat templates that it uses, if any, are still the job's.
+    pub fn has_current_templates(&self, job: &Job) -> bool {
+        let is_current = |chat: &Chat| Sources::read(job).is_ok_and(|now| now == chat.sources);
+        self.chat.as_deref().is_none_or(is_current)
+    }
+
+    /// Appends an example's ids, and returns the runs of them that get no loss, in order. The first
+    /// token is always in one, which tells examples from other documents.
+    pub fn encode_example(
+        &self,
+        example: &Example,
+        ids: &mut Vec<u32>,
+    ) -> Result<Vec<Range<u32>>, String> {
+        let (Some(engine), Some(chat)) = (&self.engine, &self.chat) else {
+            return Err("it is a conversation or a completion, and no file starts with one: \
+                        put such records in a file of their own"
+                .to_owned());
+        };
+        let start = ids.len();
+        let trained = match example {
+            Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
+            Example::Conversation(conversation) => {
+                let (text, mut spans) = chat.render(conversation)?;
+                spans.retain(|span| !span.is_empty());
+                spans.sort_by_key(|span| span.start);
+                (engine.encode_rendered(&text, ids).map_err(super::refused))
+                    .and_then(|()| chat.spellings.tokens_in(engine, &text, &ids[start..], &spans))
+            }
+            Example::Completion { prompt, completion } => {
+                let [prompt, completion] =
+                    [prompt, completion].map(|it| it.as_str().unwrap_or_default());
+                self.encode_completion(engine, chat, [prompt, completion], ids)
+            }
+        };
+        let trained = trained.inspect_err(|_| ids.truncate(start))?;
+        Ok(complement(&trained, ids.len() - start))
+    }
+
+    /// The two are one text, with the special tokens of any document.
+    fn encode_completion(
+        &self,
+        engine: &Engine,
+        chat: &Chat,
+        [prompt, completion]: [&str; 2],
+        ids: &mut Vec<u32>,
+    ) -> Result<Vec<Range<usize>>, String> {
+        let (start, text) = (ids.len(), [prompt, completion].concat());
+        let body = self.encode_around(&text, ids)?;
+        let first = match chat.train_on {
+            TrainOn::All => 0,
+            _ if completion.is_empty() || body.is_empty() => return Ok(Vec::new()),
+            _ => {
+                let span = prompt.len()..text.len();
+                let tokens =
+                    chat.spellings.tokens_in(engine, &text, &ids[body.clone()], &[span])?;
+                body.start - start + tokens[0].start
+            }
+        };
+        let trained = first..ids.len() - start;
+        Ok(vec![trained])
+    }
+}
+
+/// The runs of `len` tokens that are not `trained`. Nothing predicts the first, so it is not.
+fn complement(trained: &[Range<usize>], len: usize) -> Vec<Range<u32>> {
+    let (mut untrained, mut done) = (Vec::new(), 0);
+    let runs = trained.iter().map(|run| run.start.max(1)..run.end).filter(|run| !run.is_empty());
+    for run in runs.chain(std::iter::once(len..len)) {
+        untrained.extend((done < run.start).then_some(done as u32..run.start as u32));
+        done = done.max(run.end);
+    }
+    untrained
+}

@@ -1,0 +1,136 @@
+//! One Jinja template, compiled as transformers compiles it, and rendered within limits.
+
+use std::ops::Range;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
+
+use super::python;
+use crate::source::example::Conversation;
+use crate::text::excerpt;
+
+const NAME: &str = "chat template";
+const PROMPT: &str = "add_generation_prompt";
+
+/// A render's budget. A unit pays for one instruction or 64 bytes, so it bounds time and memory.
+const FUEL: u64 = 8 << 20;
+
+/// A render may be this much longer than a multiple of its record.
+const FIXED_BYTES: usize = 1 << 20;
+const MAX_GROWTH: usize = 16;
+
+/// While this variable is set, `{% generation %}` blocks are put between the two marks.
+const MARKS_BLOCKS: &str = "batchring_marks_blocks";
+const OPEN: &str = "\u{fdd0}(";
+const CLOSE: &str = "\u{fdd0})";
+
+pub struct Template {
+    environment: Environment<'static>,
+    /// Whether it has `{% generation %}` blocks.
+    pub has_tags: bool,
+    /// Whether it can be asked for the header that opens an answer.
+    pub writes_prompts: bool,
+}
+
+impl Template {
+    /// `tokens` are the special tokens, under names such as `bos_token`.
+    pub fn compile(source: &str, tokens: &[(String, String)]) -> Result<Self, String> {
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        let with_filters = tags_to_filters(&source);
+        let has_tags = with_filters != source;
+
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(FUEL));
+        python::install(&mut environment);
+        environment.add_filter("generation", |state: &State, text: String| {
+            if state.lookup(MARKS_BLOCKS).is_some() { [OPEN, &text, CLOSE].concat() } else { text }
+        });
+        for (name, token) in tokens {
+            environment.add_global(name.clone(), token.as_str());
+        }
+        for name in ["tools", "documents"] {
+            environment.add_global(name, ());
+        }
+        environment.add_template_owned(NAME, with_filters).map_err(|cause| describe(&cause))?;
+        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT) })
+    }
+
+    /// The text of `messages`, with the conversation's tools. A `prompt` opens the next answer.
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+        messages: &[Value],
+        prompt: bool,
+    ) -> Result<String, String> {
+        self.render_with(conversation, messages, (PROMPT, prompt.into()))
+    }
+
+    /// Where the generation blocks are in `text`, if marking them changes nothing else.
+    pub fn tagged(
+        &self,
+        conversation: &Conversation,
+        messages: &[Value],
+        text: &str,
+    ) -> Option<Vec<Range<usize>>> {
+        let marked = self.render_with(conversation, messages, (MARKS_BLOCKS, true.into())).ok()?;
+        let mut pieces = marked.split(OPEN);
+        let (mut rest, mut blocks) = (text.strip_prefix(pieces.next()?)?, Vec::<Range<_>>::new());
+        for piece in pieces {
+            let (inside, after) = piece.split_once(CLOSE)?;
+            let start = text.len() - rest.len();
+            rest = rest.strip_prefix(inside)?.strip_prefix(after)?;
+            match blocks.last_mut() {
+                _ if inside.is_empty() => {}
+                Some(last) if last.end == start => last.end += inside.len(),
+                _ => blocks.push(start..start + inside.len()),
+            }
+        }
+        rest.is_empty().then_some(blocks)
+    }
+
+    fn render_with(
+        &self,
+        conversation: &Conversation,
+        messages: &[Value],
+        switch: (&str, Value),
+    ) -> Result<String, String> {
+        let own = [("messages", messages.into()), (PROMPT, false.into()), switch];
+        let own = own.map(|(name, value)| (Value::from(name), value));
+        let context = Value::from_pairs(conversation.variables.iter().cloned().chain(own));
+        let template = self.environment.get_template(NAME).expect("it was added");
+        let text = template.render(context).map_err(|cause| describe(&cause))?;
+        if text.len() > FIXED_BYTES + MAX_GROWTH * conversation.bytes {
+            let (made, given) = (text.len(), conversation.bytes);
+            return Err(format!("the chat template passes its limit: {made} bytes from {given}"));
+        }
+        Ok(text)
+    }
+}
+
+fn describe(error: &minijinja::Error) -> String {
+    let line = error.line().map_or(String::new(), |line| format!(" in its line {line}"));
+    match (error.kind(), error.detail()) {
+        (ErrorKind::OutOfFuel, _) => format!("the chat template passes its limit of work{line}"),
+        (kind, None) => format!("the chat template fails{line}: {kind}"),
+        (_, Some(detail)) => {
+            let (head, tail) = detail.split_at(detail.floor_char_boundary(200));
+            format!("the chat template fails{line}: {head}{}", excerpt(tail))
+        }
+    }
+}
+
+/// The engine takes no new tags, so each generation block becomes a filter block.
+fn tags_to_filters(source: &str) -> String {
+    let rewrite = |piece: &str| {
+        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
+        match tag.trim_matches(|c: char| c.is_whitespace() || c == '-' || c == '+') {
+            "generation" => piece.replacen("generation", "filter generation", 1),
+            "endgeneration" => piece.replacen("endgeneration", "endfilter", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+}

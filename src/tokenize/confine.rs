@@ -1,0 +1,95 @@
+//! Tokenizing inside a process that is not ours, and that may fork at any time.
+//!
+//! A forked child has no thread but the one that forked. It would wait for ever on a pool that its
+//! parent started, or on a lock that another thread held. So the engines get no pools, and a fork
+//! waits until no thread is inside them.
+
+use std::cell::RefCell;
+use std::sync::{Once, PoisonError, RwLock, RwLockWriteGuard};
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// Shared by those inside an engine, and held alone across a fork.
+static GATE: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    static HELD_FOR_FORK: RefCell<Option<RwLockWriteGuard<'static, ()>>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`, which may build and use tokenizers, on this thread alone.
+///
+/// `work` must not fork, call this again, or wait for a thread that does.
+pub fn confined<T>(work: impl FnOnce() -> T) -> T {
+    static SET_UP: Once = Once::new();
+    let _inside = GATE.read().unwrap_or_else(PoisonError::into_inner);
+    SET_UP.call_once(|| {
+        // SAFETY: the handlers touch only the gate, and this library is never unloaded.
+        unsafe { nix::libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
+        deny_fastokens_its_pool();
+    });
+    if rayon_core::current_thread_index().is_none() {
+        // Both engines hand work to rayon's current pool, which from now on is this thread itself.
+        let pool = rayon_core::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
+        std::mem::forget(pool);
+    }
+    work()
+}
+
+extern "C" fn close_gate() {
+    let _ = HELD_FOR_FORK
+        .try_with(|held| held.replace(Some(GATE.write().unwrap_or_else(PoisonError::into_inner))));
+}
+
+extern "C" fn open_gate() {
+    let _ = HELD_FOR_FORK.try_with(RefCell::take);
+}
+
+/// fastokens sizes its pool once, by an environment variable, which is not a library's to set, and
+/// by the cores of the thread that asks first. So the first to ask is a thread with one core.
+fn deny_fastokens_its_pool() {
+    let ask_with_one_core = || {
+        let this_thread = Pid::from_raw(0);
+        let usable = sched_getaffinity(this_thread)?;
+        let mut one = CpuSet::new();
+        one.set((0..CpuSet::count()).find(|&core| usable.is_set(core) == Ok(true)).unwrap_or(0))?;
+        sched_setaffinity(this_thread, &one).map(|()| fastokens::fanout::threads())
+    };
+    // Where this fails the pool starts, and a child does the pool's share of the work itself.
+    if let Ok(thread) = std::thread::Builder::new().spawn(ask_with_one_core) {
+        let _ = thread.join();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Barrier, Mutex};
+    use std::time::Duration;
+
+    use nix::sys::wait::{WaitStatus, waitpid};
+    use nix::unistd::{ForkResult, fork};
+
+    use super::*;
+
+    #[test]
+    fn a_child_inherits_no_lock_that_confined_work_holds() {
+        let (lock, is_held) = (Mutex::new(()), Barrier::new(2));
+        let hold_for_a_while = || {
+            let _held = lock.lock();
+            is_held.wait();
+            std::thread::sleep(Duration::from_millis(100));
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| confined(hold_for_a_while));
+            is_held.wait();
+            // SAFETY: the child only tries a lock, and ends without running anything else.
+            match unsafe { fork() }.unwrap() {
+                // SAFETY: it ends the process.
+                ForkResult::Child => unsafe { nix::libc::_exit(lock.try_lock().is_err().into()) },
+                ForkResult::Parent { child } => {
+                    assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+                }
+            }
+        });
+    }
+}

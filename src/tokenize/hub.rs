@@ -1,0 +1,168 @@
+//! Files of a Hugging Face model, through the cache that the Python libraries use.
+//!
+//! The cache is believed first, so a cached tokenizer costs no request and cannot change between
+//! the start of a run and its resume.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::files::{NO_TOKENIZER, read_local};
+use super::hub_http::{Client, Download, env};
+
+pub struct Repository {
+    name: String,
+    revision: String,
+    folder: PathBuf,
+    /// Known after the first file, so that all files come from one commit.
+    commit: Option<String>,
+    client: Option<Client>,
+    /// Why no more requests are made.
+    offline: Option<String>,
+    /// Whether a file came from the cache, which means that an earlier download finished.
+    was_cached: bool,
+}
+
+impl Repository {
+    /// Takes `owner/model`, with an optional `@branch`, `@tag` or `@commit`.
+    pub fn named(spec: &str) -> Result<Self, String> {
+        let (name, revision) = spec.split_once('@').unwrap_or((spec, "main"));
+        if name.matches('/').count() > 1 || !name.split('/').chain([revision]).all(is_plain_name) {
+            return Err("there is no such file or folder, and it is not a hub name".to_owned());
+        }
+        let folder = cache_folder().join(format!("models--{}", name.replace('/', "--")));
+        let commit = std::fs::read_to_string(folder.join("refs").join(revision)).ok();
+        let commit = commit.as_deref().map_or(revision, str::trim);
+        let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| {
+            env(name).is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()))
+        });
+        Ok(Self {
+            name: name.to_owned(),
+            revision: revision.to_owned(),
+            commit: is_commit(commit).then(|| commit.to_owned()),
+            folder,
+            client: None,
+            offline: offline.map(|variable| format!("{variable} is set")),
+            was_cached: false,
+        })
+    }
+
+    /// A file's contents, or `None` if the model has no such file.
+    pub fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
+        if let Some(commit) = &self.commit {
+            let cached = self.folder.join("snapshots").join(commit).join(file);
+            // A cache that cannot be entered is as good as empty.
+            if cached.exists()
+                && let Some(bytes) = read_local(&cached)?
+            {
+                self.was_cached = true;
+                return Ok(Some(bytes));
+            }
+            if self.folder.join(".no_exist").join(commit).join(file).exists() {
+                return Ok(None);
+            }
+        }
+        if self.offline.is_some() {
+            return Ok(None);
+        }
+        match self.download(file) {
+            // A compute node often has a filled cache and no route to the hub.
+            Err(cause) if self.was_cached => {
+                self.offline = Some(cause);
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The cause to give when neither kind of tokenizer was found.
+    pub fn why_no_tokenizer(&self) -> String {
+        match (&self.offline, &self.commit) {
+            (Some(cause), _) => format!("it is not in {}, and {cause}", self.folder.display()),
+            (None, Some(_)) => NO_TOKENIZER.to_owned(),
+            (None, None) => "there is no such file or folder, and the hub has no tokenizer of \
+                             that name: check the spelling"
+                .to_owned(),
+        }
+    }
+
+    fn download(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
+        let client = match &self.client {
+            Some(client) => client,
+            None => self.client.insert(Client::from_env(read_token())?),
+        };
+        let revision = self.commit.as_ref().unwrap_or(&self.revision);
+        let download = client.download(&format!("{}/resolve/{revision}/{file}", self.name))?;
+        if self.commit.is_none() {
+            self.commit = download.commit.clone().filter(|commit| is_commit(commit));
+        }
+        // A cache that cannot be written costs a download next time, and nothing else.
+        let _ = self.store(file, &download);
+        Ok(download.body)
+    }
+
+    fn store(&self, file: &str, download: &Download) -> io::Result<()> {
+        let Some(commit) = &self.commit else { return Ok(()) };
+        let snapshot = self.folder.join("snapshots").join(commit);
+        match (&download.body, download.etag.as_deref().filter(|etag| is_plain_name(etag))) {
+            (None, _) => write(&self.folder.join(".no_exist").join(commit).join(file), b"")?,
+            (Some(body), None) => write(&snapshot.join(file), body)?,
+            (Some(body), Some(etag)) => {
+                write(&self.folder.join("blobs").join(etag), body)?;
+                std::fs::create_dir_all(&snapshot)?;
+                std::os::unix::fs::symlink(format!("../../blobs/{etag}"), snapshot.join(file))?;
+            }
+        }
+        let reference = self.folder.join("refs").join(&self.revision);
+        if *commit != self.revision && !reference.exists() {
+            write(&reference, commit.as_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes by renaming, because other machines may be reading the same cache.
+fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().expect("a cache file is in a folder");
+    std::fs::create_dir_all(folder)?;
+    let everyone = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+    let mut partial = tempfile::Builder::new().permissions(everyone).tempfile_in(folder)?;
+    partial.write_all(bytes)?;
+    partial.persist(path)?;
+    Ok(())
+}
+
+fn env_path(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env(name)?);
+    Some(path.strip_prefix("~").map_or(path.clone(), |rest| user_home().join(rest)))
+}
+
+fn user_home() -> PathBuf {
+    std::env::home_dir().unwrap_or_else(std::env::temp_dir)
+}
+
+fn hub_home() -> PathBuf {
+    let caches = || env_path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
+    env_path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
+}
+
+fn cache_folder() -> PathBuf {
+    let named = env_path("HF_HUB_CACHE").or_else(|| env_path("HUGGINGFACE_HUB_CACHE"));
+    named.unwrap_or_else(|| hub_home().join("hub"))
+}
+
+fn read_token() -> Option<String> {
+    let file = || env_path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"));
+    let token = env("HF_TOKEN").or_else(|| env("HUGGING_FACE_HUB_TOKEN"));
+    let token = token.or_else(|| std::fs::read_to_string(file()).ok())?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+/// Safe as one part of a path or a URL.
+fn is_plain_name(name: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(plain)
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}

@@ -1,0 +1,244 @@
+//! Text to token ids.
+
+mod chat;
+mod config;
+mod confine;
+mod engine;
+mod files;
+mod hub;
+mod hub_http;
+mod prepared;
+mod spare;
+mod special;
+mod vocab_merges;
+
+use std::ops::Range;
+
+use serde_json::Value;
+
+use crate::error::{Error, Result, error};
+use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
+use crate::source::manifest::Vocabulary;
+use crate::text::digest;
+use chat::Chat;
+use config::Config;
+pub use confine::confined;
+use engine::Engine;
+pub use engine::{id as token_id, keep_engines_on_their_callers_thread};
+use files::Files;
+pub use files::{parse_json, read_local};
+use special::{Specials, Template};
+pub use vocab_merges::END_OF_TEXT;
+
+/// Ids are 32-bit and signed in C, in the kernels and in Megatron's files.
+const ID_LIMIT: u32 = 1 << 31;
+
+/// An engine, and the special tokens that go around each document.
+pub struct Tokenizer {
+    /// A job of token ids may have none, and then perhaps no vocabulary either.
+    engine: Option<Engine>,
+    vocabulary: Option<Vocabulary>,
+    specials: Specials,
+    /// What ends a record of ids. They are taken as they are unless `eos` names a token.
+    named_eos: Option<u32>,
+    split_special_tokens: bool,
+    /// Only a job whose data has conversations or completions has it.
+    chat: Option<Box<Chat>>,
+    digest: String,
+}
+
+/// A tokenizer's files, read but not yet built. Reading is quick and building is not.
+#[derive(Clone)]
+pub struct Definition {
+    name: String,
+    /// Empty for the builtin tokenizer; else `tokenizer.json`, or `vocab.json` and `merges.txt`.
+    contents: Vec<Vec<u8>>,
+    config: Config,
+}
+
+impl Definition {
+    /// Reads a folder or a file, or downloads from the hub.
+    pub fn read(name: &str) -> Result<Self> {
+        Self::read_from(name, Files::locate(name))
+    }
+
+    /// The job's tokenizer, if it has one.
+    pub fn of_job(job: &Job) -> Result<Option<Self>> {
+        job.tokenizer
+            .as_deref()
+            .map(|name| Self::read_from(name, Files::of_job(name, job)))
+            .transpose()
+    }
+
+    fn read_from(name: &str, files: Result<Option<Files>, String>) -> Result<Self> {
+        let read = || {
+            let Some(mut files) = files? else { return Ok((Vec::new(), Config::builtin())) };
+            Ok((files.read_model()?, Config::read(&mut files)?))
+        };
+        let (contents, config) = read().map_err(|cause: String| load_error(name, &cause))?;
+        Ok(Self { name: name.to_owned(), contents, config })
+    }
+
+    /// From the contents of `tokenizer.json`, or of `vocab.json` and `merges.txt`, with no config.
+    pub fn in_memory(name: &str, contents: Vec<Vec<u8>>) -> Self {
+        Self { name: name.to_owned(), contents, config: Config::default() }
+    }
+
+    /// A digest of all that was read, to tell whether a loaded tokenizer is still current.
+    pub fn stamp(&self) -> String {
+        digest([digest(&self.contents), self.config.to_string()])
+    }
+
+    fn to_json(&self) -> Result<Value, String> {
+        match &self.contents[..] {
+            [vocab, merges] => vocab_merges::to_tokenizer_json(vocab, merges, &self.config),
+            contents => files::parse_json("tokenizer.json", &contents[0]),
+        }
+    }
+
+    fn to_engine(&self) -> Result<(Engine, Template), String> {
+        if self.contents.is_empty() {
+            return Ok((Engine::bytes(), Template::default()));
+        }
+        let json = self.to_json()?;
+        let template = Template::of(&json)?;
+        Ok((Engine::load(json, || self.to_json())?, template))
+    }
+}
+
+impl Tokenizer {
+    pub fn build(definition: &Definition, job: &Job) -> Result<Self> {
+        let (engine, template) =
+            definition.to_engine().map_err(|cause| load_error(&definition.name, &cause))?;
+        let usual_eos = (definition.contents.len() == 2).then_some(vocab_merges::END_OF_TEXT);
+        let Definition { name, contents, config } = definition;
+        let specials = Specials::choose(job, name, &engine, config, template, usual_eos)?;
+        let vocabulary = Vocabulary {
+            name: name.clone(),
+            digest: digest(contents),
+            vocab_size: engine.vocab_size(),
+            eos_id: specials.eos,
+            pad_id: specials.pad,
+        };
+        Ok(Self::assemble(Some(engine), Some(vocabulary), specials, job))
+    }
+
+    fn assemble(
+        engine: Option<Engine>,
+        vocabulary: Option<Vocabulary>,
+        specials: Specials,
+        job: &Job,
+    ) -> Self {
+        let files = vocabulary.as_ref().map_or("none", |vocabulary| &vocabulary.digest);
+        let choices = format!("{} {}", specials.describe(), job.split_special_tokens);
+        Self {
+            digest: digest([files, &choices]),
+            named_eos: specials.eos.filter(|_| job.eos != Eos::Auto),
+            split_special_tokens: job.split_special_tokens,
+            chat: None,
+            engine,
+            vocabulary,
+            specials,
+        }
+    }
+
+    /// Whether it can encode text.
+    pub fn has_engine(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    /// Appends a record of ids, or nothing if one of them is outside the vocabulary.
+    pub fn accept(&self, given: &[i64], ids: &mut Vec<u32>) -> Result<(), String> {
+        let limit = self.id_limit();
+        if let Some(&id) = given.iter().find(|id| !(0..i64::from(limit)).contains(id)) {
+            return Err(outside_vocabulary(id, limit));
+        }
+        ids.extend(given.iter().map(|&id| id as u32));
+        ids.extend(
+            self.named_eos.filter(|&eos| given.last().is_some_and(|&id| id != i64::from(eos))),
+        );
+        Ok(())
+    }
+
+    /// Appends a document with its special tokens, or nothing if the text has no tokens.
+    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), String> {
+        self.encode_around(text, ids).map(drop)
+    }
+
+    /// Also returns where in `ids` the text's own tokens are.
+    fn encode_around(&self, text: &str, ids: &mut Vec<u32>) -> Result<Range<usize>, String> {
+        let start = ids.len();
+        ids.extend(&self.specials.prefix);
+        let body = ids.len();
+        let outcome = self
+            .engine
+            .as_ref()
+            .map_or(Ok(()), |engine| engine.encode(text, self.split_special_tokens, ids));
+        if outcome.is_err() || ids.len() == body {
+            ids.truncate(start);
+            return outcome.map(|()| start..start).map_err(refused);
+        }
+        let body = body..ids.len();
+        ids.extend(&self.specials.suffix);
+        if let Some(eos) = self.specials.eos
+            && ids.last() != Some(&eos)
+        {
+            ids.push(eos);
+        }
+        Ok(body)
+    }
+
+    /// Text for people to read, with the special tokens spelled out.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.engine.as_ref().map_or_else(String::new, |engine| engine.decode(ids))
+    }
+
+    pub fn vocabulary(&self) -> Option<&Vocabulary> {
+        self.vocabulary.as_ref()
+    }
+
+    /// One more than the highest id, or 0 if nothing says what that is.
+    pub fn vocab_size(&self) -> u32 {
+        self.vocabulary().map_or(0, |vocabulary| vocabulary.vocab_size)
+    }
+
+    /// Every id that it accepts is below this.
+    pub fn id_limit(&self) -> u32 {
+        self.vocabulary().map_or(ID_LIMIT, |vocabulary| vocabulary.vocab_size)
+    }
+
+    pub fn pad_id(&self) -> u32 {
+        self.specials.pad
+    }
+
+    /// A digest of everything that decides the ids.
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+}
+
+/// For a job with no tokenizer that has met text at `place`.
+pub fn missing(place: &str) -> Error {
+    error!(
+        Settings,
+        "tokenizer is missing, and there is text in {place}: give a hub name such as \
+         \"openai-community/gpt2\", a folder, a tokenizer.json, or \"{BUILTIN_TOKENIZER}\""
+    )
+}
+
+pub fn outside_vocabulary(id: i64, limit: u32) -> String {
+    format!("the id {id} is outside the vocabulary, which is 0 to {}", limit - 1)
+}
+
+fn refused(cause: String) -> String {
+    format!("the tokenizer refuses this text: {cause}")
+}
+
+fn load_error(name: &str, cause: &str) -> Error {
+    error!(Settings, "cannot load the tokenizer {name:?}: {cause}")
+}
+
+/// Decodes ids of the builtin tokenizer.
+pub fn decode_builtin(ids: &[u32]) -> String {
+    Engine::bytes().decode(ids)
+}

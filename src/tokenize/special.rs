@@ -1,0 +1,110 @@
+//! The special tokens around a document, and the padding id.
+
+use serde_json::Value;
+
+use super::config::{CONFIG_FILES, Config, Mention};
+use super::engine::Engine;
+use crate::error::{Result, fail};
+use crate::job::{Eos, Job};
+use crate::source::manifest::Vocabulary;
+
+/// Endings that a message can suggest when the config files name none.
+const LIKELY_ENDINGS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];
+
+/// What the tokenizer's own post-processor puts before and after a text.
+#[derive(Default)]
+pub struct Template {
+    prefix: Vec<u32>,
+    suffix: Vec<u32>,
+}
+
+pub struct Specials {
+    pub prefix: Vec<u32>,
+    pub suffix: Vec<u32>,
+    /// Added unless the document already ends with it.
+    pub eos: Option<u32>,
+    pub pad: u32,
+}
+
+impl Template {
+    /// It is applied here and not by the engines, so that both have the same one.
+    pub fn of(json: &Value) -> Result<Self, String> {
+        let mut processor = json["post_processor"].clone();
+        tokenizers::canonicalize_post_processor(&mut processor).map_err(|e| e.to_string())?;
+        let processor = tokenizers::post_processor_from_json(&processor.to_string());
+        let single = processor.map_err(|e| e.to_string())?.single;
+        Ok(Self {
+            prefix: single.prefix.iter().map(|(token, _)| token.id()).collect(),
+            suffix: single.suffix.iter().map(|(token, _)| token.id()).collect(),
+        })
+    }
+}
+
+impl Specials {
+    /// `usual_eos` is the ending that this kind of tokenizer has when its files name none.
+    pub fn choose(
+        job: &Job,
+        name: &str,
+        engine: &Engine,
+        config: &Config,
+        template: Template,
+        usual_eos: Option<&str>,
+    ) -> Result<Self> {
+        let vocab_size = engine.vocab_size();
+        let configured = |role| {
+            config.mentions(role).find_map(|mention| match mention {
+                Mention::Token(token) => engine.token_id(token),
+                Mention::Id(id) => (id < vocab_size).then_some(id),
+            })
+        };
+        let own_eos = configured("eos").or_else(|| engine.token_id(usual_eos?));
+        let eos = match &job.eos {
+            Eos::None | Eos::Template => None,
+            Eos::Auto if own_eos.is_some() => own_eos,
+            Eos::Auto => {
+                let likely = LIKELY_ENDINGS.iter().find(|token| engine.token_id(token).is_some());
+                let example = likely.map_or(String::new(), |token| format!(", such as {token:?}"));
+                fail!(
+                    Settings,
+                    "the tokenizer {name:?} names no end-of-document token in {}: \
+                     set eos to a token{example}, or to \"none\"",
+                    CONFIG_FILES.join(", ")
+                )
+            }
+            Eos::Id(id) if *id < vocab_size => Some(*id),
+            Eos::Id(id) => fail!(Settings, "eos {id} is outside the {vocab_size} ids of {name:?}"),
+            Eos::Token(token) => match engine.token_id(token) {
+                None => fail!(Settings, "eos {token:?} is not one token of the tokenizer {name:?}"),
+                id => id,
+            },
+        };
+        let pad = job.pad_id.or_else(|| configured("pad")).or(eos).or(own_eos).unwrap_or(0);
+        let Template { prefix, mut suffix } =
+            if eos.is_some() || job.eos == Eos::Template { template } else { Template::default() };
+        // Left to `eos`, so that a text that ends with it does not get a second.
+        suffix.pop_if(|last| Some(*last) == eos);
+        if let Some(id) = prefix.iter().chain(&suffix).find(|&&id| id >= vocab_size) {
+            fail!(
+                Settings,
+                "the tokenizer {name:?} adds the id {id}, which is not in its vocabulary"
+            );
+        }
+        Ok(Self { prefix, suffix, eos, pad })
+    }
+
+    /// For token ids with no tokenizer, which may have been `prepared` with one.
+    pub fn for_ids(job: &Job, prepared: Option<&Vocabulary>) -> Result<Self> {
+        let eos = match &job.eos {
+            Eos::Token(token) => fail!(Settings, "eos {token:?} needs a tokenizer: give its id"),
+            Eos::Id(id) => Some(*id),
+            _ => None,
+        };
+        let pad = job.pad_id.or(prepared.map(|vocabulary| vocabulary.pad_id)).or(eos).unwrap_or(0);
+        Ok(Self { prefix: Vec::new(), suffix: Vec::new(), eos, pad })
+    }
+
+    /// The choices as text. It goes into the fingerprint, so its form never changes.
+    pub fn describe(&self) -> String {
+        serde_json::json!([self.prefix, self.suffix, self.eos, self.pad]).to_string()
+    }
+}
