@@ -1,0 +1,135 @@
+//! The compact batch: token ids, segment boundaries and loss spans. Every field follows from it.
+
+use std::ops::Range;
+
+use super::Shape;
+
+/// All offsets count tokens over the flattened rows.
+#[derive(Default)]
+pub struct CompactBatch {
+    pub(super) width: usize,
+    /// Whole rows, padding included.
+    pub(super) ids: Vec<u32>,
+    /// They tile the rows, and none is empty.
+    pub(super) segments: Vec<Span>,
+    /// The tokens to predict, in order. None includes a segment's first token.
+    pub(super) targets: Vec<Range<usize>>,
+    /// The parts that this reader gets: everything, or its context-parallel chunks.
+    pub(super) share: Vec<Range<usize>>,
+    pad_id: u32,
+    segments_in_row: u32,
+}
+
+pub(super) struct Span {
+    pub tokens: Range<usize>,
+    /// Its number within its row.
+    pub id: u32,
+    pub is_padding: bool,
+}
+
+impl CompactBatch {
+    /// Empties it for rows of `width` tokens, keeping its memory.
+    pub fn begin(&mut self, width: u32, pad_id: u32) {
+        (self.width, self.pad_id, self.segments_in_row) = (width as usize, pad_id, 0);
+        self.ids.clear();
+        self.segments.clear();
+        self.targets.clear();
+        self.share.clear();
+    }
+
+    /// Adds the segment whose ids `append` writes. `targets` are its runs of trained tokens, in
+    /// order, counted from its start; its first token is in none.
+    pub fn push_segment<E>(
+        &mut self,
+        targets: impl IntoIterator<Item = Range<u32>>,
+        append: impl FnOnce(&mut Vec<u32>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let start = self.ids.len();
+        append(&mut self.ids)?;
+        let flattened = |run: Range<u32>| start + run.start as usize..start + run.end as usize;
+        self.targets.extend(targets.into_iter().filter(|run| !run.is_empty()).map(flattened));
+        self.close_segment(start, false);
+        Ok(())
+    }
+
+    /// Pads the current row. With no segments, that makes a filler row.
+    pub fn end_row(&mut self) {
+        let start = self.ids.len();
+        let end = if self.segments_in_row == 0 { start + 1 } else { start };
+        self.ids.resize(end.next_multiple_of(self.width), self.pad_id);
+        if self.ids.len() > start {
+            self.close_segment(start, true);
+        }
+        self.segments_in_row = 0;
+    }
+
+    /// Completes the batch. Context-parallel rank r of n gets chunks r and 2n-1-r of each row's 2n,
+    /// which evens out the work of causal attention.
+    pub fn finish(&mut self, cp_rank: u32, cp_size: u32) {
+        if cp_size == 1 {
+            return self.share.push(0..self.ids.len());
+        }
+        let chunk = self.width / (2 * cp_size as usize);
+        for row in (0..self.ids.len()).step_by(self.width) {
+            for index in [cp_rank, 2 * cp_size - 1 - cp_rank] {
+                let start = row + index as usize * chunk;
+                self.share.push(start..start + chunk);
+            }
+        }
+    }
+
+    pub fn shape(&self) -> Shape {
+        let rows = self.ids.len() / self.width;
+        let width = self.share.iter().map(Range::len).sum::<usize>() / rows;
+        Shape { rows: rows as u32, width: width as u32, boundaries: self.segments.len() as u32 + 1 }
+    }
+
+    /// The longest segment. Padding counts, because attention kernels run over it too.
+    pub fn max_seqlen(&self) -> u32 {
+        self.segments.iter().map(|segment| segment.tokens.len()).max().unwrap_or(0) as u32
+    }
+
+    /// The share's tokens that are not padding.
+    pub fn num_tokens(&self) -> u32 {
+        let segments = self.share.iter().flat_map(|part| self.segments_in(part));
+        segments.filter(|(span, _)| !span.is_padding).map(|(_, at)| at.len() as u32).sum()
+    }
+
+    /// The share's tokens whose successor is a target.
+    pub fn num_targets(&self) -> u32 {
+        self.share.iter().flat_map(|part| self.targets_in(part, 1)).map(|at| at.len() as u32).sum()
+    }
+
+    /// The segments that touch `part`, each with its tokens inside it.
+    pub(super) fn segments_in(
+        &self,
+        part: &Range<usize>,
+    ) -> impl Iterator<Item = (&Span, Range<usize>)> {
+        let first = self.segments.partition_point(|span| span.tokens.end <= part.start);
+        let touching =
+            self.segments[first..].iter().take_while(|span| span.tokens.start < part.end);
+        touching.map(|span| (span, clip(&span.tokens, part)))
+    }
+
+    /// The runs of `part` that are targets when moved `shift` tokens to the right.
+    pub(super) fn targets_in(
+        &self,
+        part: &Range<usize>,
+        shift: usize,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let first = self.targets.partition_point(|run| run.end - shift <= part.start);
+        let shifted =
+            self.targets[first..].iter().map(move |run| run.start - shift..run.end - shift);
+        shifted.take_while(|run| run.start < part.end).map(|run| clip(&run, part))
+    }
+
+    fn close_segment(&mut self, start: usize, is_padding: bool) {
+        let id = self.segments_in_row;
+        self.segments.push(Span { tokens: start..self.ids.len(), id, is_padding });
+        self.segments_in_row += 1;
+    }
+}
+
+fn clip(run: &Range<usize>, part: &Range<usize>) -> Range<usize> {
+    run.start.max(part.start)..run.end.min(part.end)
+}

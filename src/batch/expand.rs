@@ -1,0 +1,204 @@
+//! A compact batch to its fields, on the CPU.
+//!
+//! Each field is written in runs, by loops that the compiler vectorises. The output is only ever
+//! written: it is shared with a reader, who could change it meanwhile.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, cast_slice_mut};
+
+use super::{CompactBatch, masks};
+use crate::job::{Field, Form};
+
+/// The label that PyTorch's cross-entropy leaves out.
+pub const IGNORED_LABEL: i64 = -100;
+
+/// Writes a batch's arrays to the start of `out`, which is aligned for them. Returns their bytes.
+pub fn expand(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if std::is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has AVX2, which is all that the function asks for.
+        return unsafe { expand_with_avx2(batch, form, out) };
+    }
+    expand_portable(batch, form, out)
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn expand_with_avx2(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
+    expand_portable(batch, form, out)
+}
+
+// Everything below is inlined, so that it is compiled again for each set of instructions.
+
+#[inline(always)]
+fn expand_portable(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
+    let (window, mut end) = (form.window() as usize, 0);
+    for array in form.arrays(batch.shape()) {
+        end = array.span.end;
+        let out = &mut out[array.span];
+        match array.field {
+            Field::CuSeqlens => {
+                let ends = batch.segments.iter().map(|segment| segment.tokens.end as i32);
+                for (out, boundary) in
+                    cast_slice_mut(out).iter_mut().zip([0].into_iter().chain(ends))
+                {
+                    *out = boundary;
+                }
+            }
+            Field::BlockMask => masks::block_table(batch, window, array.table, cast_slice_mut(out)),
+            Field::DenseMask => {
+                let words = array.dtype.mask_words();
+                match array.dtype.bytes() {
+                    1 => masks::dense(batch, window, words.map(|word| word as u8), out),
+                    2 => masks::dense(
+                        batch,
+                        window,
+                        words.map(|word| word as u16),
+                        cast_slice_mut(out),
+                    ),
+                    _ => masks::dense(batch, window, words, cast_slice_mut(out)),
+                }
+            }
+            field => per_token(batch, field, out),
+        }
+    }
+    end
+}
+
+#[inline(always)]
+fn per_token(batch: &CompactBatch, field: Field, out: &mut [u8]) {
+    let part_bytes = out.len() / batch.share.len();
+    for (part, out) in batch.share.iter().zip(out.chunks_exact_mut(part_bytes)) {
+        let mut out = Part { bytes: out, first: part.start };
+        match field {
+            Field::InputIds => widen(&batch.ids[part.clone()], out.at(part)),
+            Field::Labels => labels(batch, part, 0, out),
+            Field::ShiftLabels => labels(batch, part, 1, out),
+            Field::LossMask => {
+                out.at(part).fill(0f32);
+                for run in batch.targets_in(part, 1) {
+                    out.at(&run).fill(1f32);
+                }
+            }
+            Field::PositionIds => {
+                for (segment, run) in batch.segments_in(part) {
+                    let first = (run.start - segment.tokens.start) as i64;
+                    for (index, position) in out.at::<i64>(&run).iter_mut().enumerate() {
+                        *position = first + index as i64;
+                    }
+                }
+            }
+            Field::AttentionMask => {
+                for (segment, run) in batch.segments_in(part) {
+                    out.at(&run).fill(i64::from(!segment.is_padding));
+                }
+            }
+            Field::SegmentIds => {
+                for (segment, run) in batch.segments_in(part) {
+                    out.at(&run).fill(segment.id as i32);
+                }
+            }
+            Field::CuSeqlens | Field::BlockMask | Field::DenseMask => {
+                unreachable!("it is not per token")
+            }
+        }
+    }
+}
+
+/// The output for one part of the share, addressed by offsets in the whole batch.
+struct Part<'a> {
+    bytes: &'a mut [u8],
+    first: usize,
+}
+
+impl Part<'_> {
+    #[inline(always)]
+    fn at<T: Pod>(&mut self, tokens: &Range<usize>) -> &mut [T] {
+        &mut cast_slice_mut(self.bytes)[tokens.start - self.first..tokens.end - self.first]
+    }
+}
+
+#[inline(always)]
+fn labels(batch: &CompactBatch, part: &Range<usize>, shift: usize, mut out: Part) {
+    let mut done = part.start;
+    for run in batch.targets_in(part, shift) {
+        out.at(&(done..run.start)).fill(IGNORED_LABEL);
+        widen(&batch.ids[run.start + shift..run.end + shift], out.at(&run));
+        done = run.end;
+    }
+    out.at(&(done..part.end)).fill(IGNORED_LABEL);
+}
+
+#[inline(always)]
+fn widen(ids: &[u32], out: &mut [i64]) {
+    for (out, &id) in out.iter_mut().zip(ids) {
+        *out = i64::from(id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::Dtype;
+
+    const X: i64 = IGNORED_LABEL;
+
+    /// The row `[11 12 13][14 15] P`, then a filler row.
+    fn example(cp_rank: u32, cp_size: u32) -> CompactBatch {
+        let mut batch = CompactBatch::default();
+        batch.begin(6, 9);
+        for segment in [&[11, 12, 13][..], &[14, 15]] {
+            let append = |ids: &mut Vec<u32>| {
+                ids.extend(segment);
+                Ok::<_, ()>(())
+            };
+            batch.push_segment(Some(1..segment.len() as u32), append).unwrap();
+        }
+        batch.end_row();
+        batch.end_row();
+        batch.finish(cp_rank, cp_size);
+        batch
+    }
+
+    /// The field from both compilations, which must agree, over memory that is not zero.
+    fn values(batch: &CompactBatch, field: Field) -> Vec<i64> {
+        let form = Form::of(&[field]);
+        let array = form.arrays(batch.shape()).next().unwrap();
+        let len = array.span.len();
+        let (mut chosen, mut portable) = ([u64::MAX; 16], [7u64; 16]);
+        let chosen = &mut cast_slice_mut(&mut chosen)[..len];
+        let portable = &mut cast_slice_mut(&mut portable)[..len];
+        expand(batch, &form, chosen);
+        expand_portable(batch, &form, portable);
+        assert_eq!(chosen, portable);
+        match array.dtype {
+            Dtype::Int64 => cast_slice_mut(chosen).to_vec(),
+            Dtype::Int32 => cast_slice_mut::<_, i32>(chosen).iter().map(|&x| x.into()).collect(),
+            _ => cast_slice_mut::<_, f32>(chosen).iter().map(|&x| x as i64).collect(),
+        }
+    }
+
+    #[test]
+    fn every_field_has_its_documented_values() {
+        let batch = example(0, 1);
+        assert_eq!(values(&batch, Field::InputIds), [11, 12, 13, 14, 15, 9, 9, 9, 9, 9, 9, 9]);
+        assert_eq!(values(&batch, Field::Labels), [X, 12, 13, X, 15, X, X, X, X, X, X, X]);
+        assert_eq!(values(&batch, Field::PositionIds), [0, 1, 2, 0, 1, 0, 0, 1, 2, 3, 4, 5]);
+        assert_eq!(values(&batch, Field::CuSeqlens), [0, 3, 5, 6, 12]);
+        assert_eq!(values(&batch, Field::ShiftLabels), [12, 13, X, 15, X, X, X, X, X, X, X, X]);
+        assert_eq!(values(&batch, Field::LossMask), [1, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0]);
+        assert_eq!(values(&batch, Field::AttentionMask), [1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0]);
+        assert_eq!(values(&batch, Field::SegmentIds), [0, 0, 0, 1, 1, 2, 0, 0, 0, 0, 0, 0]);
+        assert_eq!((batch.num_tokens(), batch.num_targets(), batch.max_seqlen()), (5, 3, 6));
+    }
+
+    #[test]
+    fn a_context_parallel_share_keeps_labels_across_its_cuts() {
+        let batch = example(1, 3);
+        assert_eq!(values(&batch, Field::InputIds), [12, 15, 9, 9]);
+        assert_eq!(values(&batch, Field::ShiftLabels), [13, X, X, X]);
+        assert_eq!(values(&batch, Field::PositionIds), [1, 1, 1, 4]);
+        assert_eq!((batch.num_tokens(), batch.num_targets()), (2, 1));
+    }
+}

@@ -1,0 +1,165 @@
+//! The bytes of a slot: a header, a payload, and now and then a note. See docs/protocol.md.
+
+use std::mem::offset_of;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use super::Ledger;
+use crate::job::{BLOCK_TABLES, Dtype, Field, Form};
+use crate::order::{SourceCursor, WindowStart};
+
+/// Where a slot's payload starts.
+pub const HEADER_BYTES: usize = 128;
+/// The side of FlexAttention's blocks, in tokens.
+pub const BLOCK_TOKENS: u32 = 128;
+const ARRAY_ALIGNMENT: usize = 64;
+
+/// The sizes of a batch's arrays.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Shape {
+    /// Rows, filler included.
+    pub rows: u32,
+    /// Tokens in each row.
+    pub width: u32,
+    /// Entries in `cu_seqlens`.
+    pub boundaries: u32,
+}
+
+/// The start of every slot. The public counts are defined in docs/batches.md.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[allow(missing_docs)]
+pub struct Header {
+    /// 1 if the slot holds no batch and marks the end of an epoch.
+    pub ends_epoch: u32,
+    pub shape: Shape,
+    pub epoch: u64,
+    pub step: u64,
+    pub step_targets: u64,
+    pub micro_step: u32,
+    pub ends_step: u32,
+    pub max_seqlen: u32,
+    pub num_rows: u32,
+    pub num_tokens: u32,
+    pub num_targets: u32,
+    /// With `next_step`, `next_micro_step` and the last note's window: the position after this slot.
+    pub next_row: u64,
+    pub next_step: u64,
+    pub next_micro_step: u32,
+    pub note_bytes: u32,
+    /// The note follows the payload.
+    pub payload_bytes: u64,
+    /// Over all ranks: tokens dealt and tokens passed over since the last slot, and those that are
+    /// read and still to be dealt.
+    pub delivered_tokens: u64,
+    pub passed_tokens: u64,
+    pub buffered_tokens: u64,
+    /// The `Stage` that a reader who had to wait for this slot was waiting for.
+    pub stage: u32,
+    pub unused: u32,
+}
+
+const _: () = {
+    assert!(size_of::<Header>() == HEADER_BYTES);
+    assert!(offset_of!(Header, epoch) == 16 && offset_of!(Header, next_row) == 64);
+};
+
+/// What changes only from window to window, as JSON after the payload.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Note {
+    pub window: WindowStart,
+    /// Counts since the last note.
+    pub ledger: Ledger,
+    /// Each source at the end of the last window entered.
+    pub sources: Vec<SourceCursor>,
+}
+
+/// One dense, row-major array of a batch.
+#[derive(Clone, Debug)]
+pub struct Array {
+    /// The field that it is, or is a part of.
+    pub field: Field,
+    /// Which of the block mask's tables it is; else 0.
+    pub table: usize,
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// The sizes of the first `ndim` dimensions; the others are 1.
+    pub dims: [u32; 4],
+    /// Its number of dimensions.
+    pub ndim: usize,
+    /// Its bytes, from the start of the first array.
+    pub span: Range<usize>,
+}
+
+impl Shape {
+    /// The shape that no batch of `rows` x `seq_len` tokens exceeds.
+    pub(crate) fn largest(rows: u32, seq_len: u32) -> Self {
+        Self { rows, width: seq_len, boundaries: rows * seq_len + 1 }
+    }
+}
+
+impl Array {
+    /// The most arrays that a batch has.
+    pub const MAX_COUNT: usize = 17;
+
+    /// Its public name.
+    pub fn name(&self) -> &'static str {
+        if self.field == Field::BlockMask { BLOCK_TABLES[self.table] } else { self.field.name() }
+    }
+}
+
+impl Form {
+    /// A batch's arrays, in the order of the `fields` setting.
+    pub(crate) fn arrays(&self, shape: Shape) -> impl Iterator<Item = Array> {
+        let Shape { rows, width, boundaries } = shape;
+        let tables = |field| if field == Field::BlockMask { BLOCK_TABLES.len() } else { 1 };
+        let parts = self.fields.iter().flat_map(move |&f| (0..tables(f)).map(move |t| (f, t)));
+        parts.scan(0, move |next, (field, table)| {
+            let blocks = width.div_ceil(BLOCK_TOKENS);
+            let (dtype, ndim, dims) = match field {
+                Field::CuSeqlens => (Dtype::Int32, 1, [boundaries, 1, 1, 1]),
+                Field::LossMask => (Dtype::Float32, 2, [rows, width, 1, 1]),
+                Field::SegmentIds => (Dtype::Int32, 2, [rows, width, 1, 1]),
+                Field::DenseMask => (self.mask_dtype, 4, [rows, 1, width, width]),
+                Field::BlockMask if table % 2 == 0 => (Dtype::Int32, 3, [rows, 1, blocks, 1]),
+                Field::BlockMask => (Dtype::Int32, 4, [rows, 1, blocks, blocks]),
+                _ => (Dtype::Int64, 2, [rows, width, 1, 1]),
+            };
+            let bytes = dims.iter().fold(dtype.bytes(), |bytes, &size| bytes * size as usize);
+            let span = *next..*next + bytes;
+            *next = span.end.next_multiple_of(ARRAY_ALIGNMENT);
+            Some(Array { field, table, dtype, dims, ndim, span })
+        })
+    }
+
+    /// The bytes from the first array's start to the last one's end.
+    pub(crate) fn bytes(&self, shape: Shape) -> usize {
+        self.arrays(shape).last().map_or(0, |array| array.span.end)
+    }
+
+    /// Says how large `count` batches are, and what would make them smaller.
+    pub(crate) fn too_large(&self, shape: Shape, count: usize, limit: &str) -> String {
+        let Shape { rows, width, .. } = shape;
+        let mebibytes = |bytes: usize| bytes.div_ceil(1 << 20);
+        let needed = mebibytes(self.bytes(shape)).saturating_mul(count);
+        let cure = match self.arrays(shape).find(|array| array.field == Field::DenseMask) {
+            Some(mask) => format!(
+                "each dense_mask alone has {} MiB. Use \"block_mask\" with FlexAttention, or \
+                 \"cu_seqlens\" with variable-length attention; or lower micro_batch_size or slots",
+                mebibytes(mask.span.len())
+            ),
+            None => "lower micro_batch_size or slots, or ask for fewer fields".to_owned(),
+        };
+        format!("{count} batches of {rows} x {width} tokens need {needed} MiB, and {limit}: {cure}")
+    }
+}
+
+/// The bytes of a slot for a payload of at most `payload_bytes`.
+pub fn slot_bytes(payload_bytes: usize, sources: usize) -> usize {
+    // A note has two cursors a source, each of four numbers of at most 20 digits.
+    let note_bytes = 1024 + sources * 2 * (4 * 21 + 2);
+    (HEADER_BYTES + payload_bytes + note_bytes).next_multiple_of(4096)
+}

@@ -1,0 +1,72 @@
+//! The two attention masks, on the CPU. Both are causal within each segment and the sliding window.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use super::CompactBatch;
+use super::layout::BLOCK_TOKENS;
+
+const BLOCK: usize = BLOCK_TOKENS as usize;
+
+/// Writes `seen` where a query attends to a key, and `hidden` elsewhere.
+#[inline(always)]
+pub fn dense<T: Pod>(batch: &CompactBatch, window: usize, [seen, hidden]: [T; 2], out: &mut [T]) {
+    let queries = batch.segments.iter().flat_map(|span| span.tokens.clone().enumerate());
+    for ((earlier, query), line) in queries.zip(out.chunks_exact_mut(batch.width)) {
+        let end = query % batch.width + 1;
+        let start = end - window.min(earlier + 1);
+        line[..start].fill(hidden);
+        line[start..end].fill(seen);
+        line[end..].fill(hidden);
+    }
+}
+
+/// Writes one of FlexAttention's tables, by its number in `BLOCK_TABLES`.
+///
+/// A line of indices lists the blocks of its kind, then the others, both ascending, as torch does.
+pub fn block_table(batch: &CompactBatch, window: usize, table: usize, out: &mut [i32]) {
+    let [is_indices, is_full, is_backward] = [1, 2, 4].map(|bit| table & bit != 0);
+    let blocks = batch.width.div_ceil(BLOCK);
+    for (line, out) in out.chunks_exact_mut(if is_indices { blocks } else { 1 }).enumerate() {
+        let row = line / blocks * batch.width;
+        let (met, full) = reach(batch, window, row, line % blocks, is_backward);
+        let (before, after) = (met.start..full.start, full.end..met.end);
+        let runs = match is_full {
+            true => [full.clone(), 0..0, 0..full.start, full.end..blocks, 0..0],
+            false => [before, after, 0..met.start, full, met.end..blocks],
+        };
+        if is_indices {
+            out.iter_mut().zip(runs.into_iter().flatten()).for_each(|(out, at)| *out = at as i32);
+        } else {
+            out[0] = (runs[0].len() + runs[1].len()) as i32;
+        }
+    }
+}
+
+/// The key blocks that a block of queries meets, or backward the reverse, and among them those that
+/// it meets in full. Both are runs, because a later token never reaches further back.
+fn reach(
+    batch: &CompactBatch,
+    window: usize,
+    row: usize,
+    block: usize,
+    is_backward: bool,
+) -> (Range<usize>, Range<usize>) {
+    let segment_of = |column: usize| {
+        let index = batch.segments.partition_point(|span| span.tokens.end <= row + column);
+        let tokens = &batch.segments[index].tokens;
+        tokens.start - row..tokens.end - row
+    };
+    let (first, last) = (block * BLOCK, ((block + 1) * BLOCK).min(batch.width) - 1);
+    if is_backward {
+        let queries_end = |key: usize| segment_of(key).end.min(key + window);
+        let full_end = (queries_end(first) / BLOCK).max(block + 1);
+        return (block..queries_end(last).div_ceil(BLOCK), block + 1..full_end);
+    }
+    let first_key = |query: usize| segment_of(query).start.max((query + 1).saturating_sub(window));
+    // A block that the row's end cuts short is never full.
+    let is_whole = last + 1 - first == BLOCK;
+    let full_start = if is_whole { first_key(last).div_ceil(BLOCK).min(block) } else { block };
+    (first_key(first) / BLOCK..block + 1, full_start..block)
+}

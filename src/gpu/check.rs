@@ -1,0 +1,112 @@
+//! The self-check: a small batch with every array goes through a GPU, and must equal the CPU twin.
+
+use std::ptr::NonNull;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::{DeviceMemory, Gpu, Launch, Stream};
+use crate::batch::{CompactBatch, Flat, expand};
+use crate::error::{Error, Result, fail};
+use crate::job::{Field::*, Form};
+
+/// An odd width past two blocks, so that there are full blocks and unaligned lines.
+const WIDTH: u32 = 301;
+const ROWS: [&[u32]; 2] = [&[290, 1, 7], &[45, 256]];
+
+pub struct SelfCheck<'a> {
+    gpu: &'static Gpu,
+    stream: Stream,
+    /// Its first [`SelfCheck::BYTES`] are used: the arrays, and at the end the flat batch.
+    memory: &'a DeviceMemory,
+    batch: CompactBatch,
+    form: Form,
+}
+
+impl<'a> SelfCheck<'a> {
+    /// The device memory that it needs.
+    pub const BYTES: usize = 256 << 10;
+
+    pub fn new(gpu: &'static Gpu, memory: &'a DeviceMemory) -> Result<Self> {
+        assert!(memory.bytes >= Self::BYTES);
+        let (mut batch, mut next_id) = (CompactBatch::default(), 70_000..);
+        batch.begin(WIDTH, 3);
+        for row in ROWS {
+            for &len in row {
+                let append = |ids: &mut Vec<u32>| {
+                    ids.extend(next_id.by_ref().take(len as usize));
+                    Ok::<_, Error>(())
+                };
+                batch.push_segment([1..len / 3, len / 2 + 1..len], append)?;
+            }
+            batch.end_row();
+        }
+        batch.finish(0, 1);
+        let tokens =
+            [InputIds, Labels, PositionIds, ShiftLabels, LossMask, AttentionMask, SegmentIds];
+        let fields = [&tokens[..], &[CuSeqlens, BlockMask, DenseMask]].concat();
+        let form = Form { sliding_window: Some(270), ..Form::of(&fields) };
+        Ok(Self { gpu, stream: Stream::new(gpu)?, memory, batch, form })
+    }
+
+    /// Builds the arrays with the kernels, and compares.
+    pub fn kernels(&self) -> Result<()> {
+        let (shape, start) = (self.batch.shape(), self.memory.start);
+        let mut words = vec![0u32; Flat::max_bytes(shape) / 4];
+        let flat = self.batch.flatten(cast_slice_mut(&mut words));
+        let scratch = Self::BYTES - flat.bytes();
+        assert!(self.form.bytes(shape) <= scratch);
+        let source = NonNull::from(cast_slice::<_, u8>(&words));
+        let launch = Launch {
+            form: &self.form,
+            cp_place: [0, 1],
+            shape,
+            flat,
+            source,
+            scratch: start + scratch as u64,
+        };
+        // SAFETY: everything fits the memory, and the stream finishes while `words` lives.
+        let launched = unsafe {
+            launch.run(self.gpu, self.stream.id, |_, array| start + array.span.start as u64)
+        };
+        launched.and(self.stream.finish())?;
+        self.compare()
+    }
+
+    /// Copies the CPU's arrays to the device, and compares.
+    pub fn copies(&self) -> Result<()> {
+        let expected = self.expected();
+        let bytes = NonNull::from(cast_slice::<_, u8>(&expected));
+        // SAFETY: they fit the memory, and the stream finishes while `expected` lives.
+        let copied = unsafe { self.gpu.upload(bytes, self.memory.start, self.stream.id) };
+        copied.and(self.stream.finish())?;
+        self.compare()
+    }
+
+    /// Compares the arrays that are in the memory, which another process may have built.
+    pub fn compare(&self) -> Result<()> {
+        let expected = self.expected();
+        let mut found = vec![0u8; 8 * expected.len()];
+        // SAFETY: the memory has that many bytes, and the stream finishes while `found` lives.
+        let copied = unsafe {
+            self.gpu.download(self.memory.start, NonNull::from(&mut found[..]), self.stream.id)
+        };
+        copied.and(self.stream.finish())?;
+        for array in self.form.arrays(self.batch.shape()) {
+            if found[array.span.clone()] != cast_slice::<_, u8>(&expected)[array.span.clone()] {
+                let (name, device) = (array.name(), &self.gpu.device.name);
+                fail!(
+                    Gpu,
+                    "the self-check failed: {name} from the {device} differs from the CPU's. Please report this"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// In words, for the alignment that the arrays need.
+    fn expected(&self) -> Vec<u64> {
+        let mut words = vec![0; self.form.bytes(self.batch.shape()).div_ceil(8)];
+        expand(&self.batch, &self.form, cast_slice_mut(&mut words));
+        words
+    }
+}

@@ -1,0 +1,21 @@
+//! The CUDA driver, loaded at run time: devices, memory, streams, and the kernels' launches.
+//!
+//! The daemon and the client share this module. Every call into the driver is in it.
+
+mod check;
+mod device;
+mod driver;
+mod kernels;
+mod memory;
+mod stream;
+
+pub use check::SelfCheck;
+pub use device::{Device, Gpu};
+pub use kernels::Launch;
+pub use memory::{DeviceMemory, Pinned};
+pub use stream::{Event, Stream, StreamId};
+#[cfg(feature = "daemon")]
+pub use {driver::version as driver_version, memory::Staging};
+
+/// An address in a device's memory.
+pub type DevicePointer = u64;

@@ -1,0 +1,240 @@
+//! A block of a file, tokenized.
+
+use std::num::NonZeroU32;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Stream;
+use crate::batch::{Ledger, Stage};
+use crate::error::{Error, Result, contain_panic, error};
+use crate::job::OnError;
+use crate::source::{self, BadRecord, Content, Item, Locator, Record, Request, Source};
+use crate::tokenize::{self, Tokenizer};
+
+/// Ids that a worker keeps room for between blocks; a huge document's room is given back.
+const KEPT_CAPACITY: usize = 1 << 21;
+
+/// The buffers that a worker keeps from block to block.
+#[derive(Default)]
+pub struct Scratch {
+    source: source::Scratch,
+    ids: Vec<u32>,
+}
+
+/// The documents of a block, up to whatever stopped it.
+#[derive(Default)]
+pub struct Block {
+    /// Its source's index in the job.
+    pub source: usize,
+    /// The part of its time that went to the tokenizer.
+    tokenizing: Duration,
+    ids: Ids,
+    documents: Vec<Entry>,
+    /// The runs of tokens that get no loss, each with its document's index, in order.
+    untrained: Vec<(u32, Range<u32>)>,
+    /// Its empty, bad and repaired records.
+    pub ledger: Ledger,
+    /// Under `on_error="fail"`, the documents end here.
+    pub first_bad: Option<BadRecord>,
+    pub first_blank: Option<Locator>,
+    /// Why it could not be read at all. This is not reported until a reader gets here.
+    pub failure: Option<Error>,
+    /// About how much of the source's files it stands for.
+    pub source_bytes: u64,
+}
+
+struct Entry {
+    /// Its first token among the block's ids, or in its file if it is stored.
+    start: u64,
+    len: u32,
+    file: u32,
+    offset: u64,
+}
+
+/// Windows are most of the daemon's memory, so ids are kept as narrow as they allow.
+enum Ids {
+    Narrow(Box<[u16]>),
+    Wide(Box<[u32]>),
+    /// Left in Megatron files, so that a machine reads only its own ranks' tokens.
+    Stored {
+        source: Arc<Source>,
+        limit: u32,
+    },
+}
+
+impl Default for Ids {
+    fn default() -> Self {
+        Self::Narrow(Box::default())
+    }
+}
+
+impl Block {
+    pub fn read(stream: &Stream, source: usize, request: &Request, scratch: &mut Scratch) -> Self {
+        let (started, files) = (Instant::now(), &stream.sources[source]);
+        let block = contain_panic(|| Self::tokenize(stream, files, request, scratch));
+        scratch.ids.clear();
+        scratch.ids.shrink_to(KEPT_CAPACITY);
+        let block =
+            block.unwrap_or_else(|failure| Self { failure: Some(failure), ..Self::default() });
+        stream.effort.add(Stage::Tokenize, block.tokenizing);
+        stream.effort.add(Stage::Read, started.elapsed().saturating_sub(block.tokenizing));
+        Self { source, ..block }
+    }
+
+    fn tokenize(
+        stream: &Stream,
+        source: &Arc<Source>,
+        request: &Request,
+        scratch: &mut Scratch,
+    ) -> Result<Self> {
+        let (mut block, ids, tokenizer) = (Self::default(), &mut scratch.ids, &stream.tokenizer);
+        let mut is_stored = false;
+        let bytes = source.read_block(request, &mut scratch.source, |locator, item| {
+            let parsed = Instant::now();
+            let added = item.and_then(|item| match item {
+                Item::Record(Record { content: Content::Text(text), .. })
+                    if !tokenizer.has_engine() && !text.is_empty() =>
+                {
+                    block.failure = Some(tokenize::missing(&source.place(locator)));
+                    Ok(())
+                }
+                Item::Record(Record { content: Content::Example(_), .. })
+                    if !tokenizer.has_engine() =>
+                {
+                    block.failure = Some(tokenize::missing(&source.place(locator)));
+                    Ok(())
+                }
+                Item::Record(record) => block.add(locator, record, tokenizer, ids),
+                Item::Stored { first_token, len, untrained } => {
+                    is_stored = true;
+                    block.push(locator, first_token, len, untrained.iter().cloned());
+                    Ok(())
+                }
+            });
+            block.tokenizing += parsed.elapsed();
+            if let Err(cause) = added {
+                block.ledger.bad_records += 1;
+                block.first_bad.get_or_insert(BadRecord { locator, cause });
+            }
+            let is_stopped = block.first_bad.is_some() && stream.job.on_error == OnError::Fail;
+            match is_stopped || block.failure.is_some() {
+                true => ControlFlow::Break(()),
+                false => ControlFlow::Continue(()),
+            }
+        })?;
+        block.source_bytes = bytes;
+        block.ids = if is_stored {
+            Ids::Stored { source: source.clone(), limit: tokenizer.id_limit() }
+        } else if ids.iter().fold(0, |bits, id| bits | id) <= u32::from(u16::MAX) {
+            Ids::Narrow(ids.iter().map(|&id| id as u16).collect())
+        } else {
+            Ids::Wide(ids[..].into())
+        };
+        Ok(block)
+    }
+
+    /// An error is why the record is bad, and leaves `ids` as they were.
+    fn add(
+        &mut self,
+        locator: Locator,
+        record: Record,
+        tokenizer: &Tokenizer,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), String> {
+        let start = ids.len();
+        let runs;
+        let (given, untrained) = match record.content {
+            Content::Blank => {
+                self.first_blank.get_or_insert(locator);
+                return Ok(());
+            }
+            Content::Text(text) => tokenizer.encode(text, ids).map(|()| (0, &[][..]))?,
+            Content::Example(example) => {
+                runs = tokenizer.encode_example(example, ids)?;
+                (0, &runs[..])
+            }
+            Content::Ids { ids: given, untrained } => {
+                tokenizer.accept(given, ids).map(|()| (given.len() as u32, untrained))?
+            }
+        };
+        let len = u32::try_from(ids.len() - start).expect("records have a limit");
+        // An added EOS is trained if the token before it is.
+        let extend = |run: &Range<u32>| run.start..if run.end == given { len } else { run.end };
+        self.push(locator, start as u64, len, untrained.iter().map(extend));
+        self.ledger.repaired_records += u64::from(record.repaired && len > 0);
+        Ok(())
+    }
+
+    fn push(
+        &mut self,
+        Locator { file, offset }: Locator,
+        start: u64,
+        len: u32,
+        untrained: impl Iterator<Item = Range<u32>>,
+    ) {
+        if len == 0 {
+            self.ledger.empty_documents += 1;
+            return;
+        }
+        let index = self.documents.len() as u32;
+        self.untrained.extend(untrained.map(|run| (index, run)));
+        self.documents.push(Entry { start, len, file, offset });
+    }
+
+    pub fn document_count(&self) -> usize {
+        self.documents.len()
+    }
+
+    pub fn document_len(&self, index: usize) -> u32 {
+        self.documents[index].len
+    }
+
+    pub fn locator(&self, index: usize) -> Locator {
+        let Entry { file, offset, .. } = self.documents[index];
+        Locator { file, offset }
+    }
+
+    pub fn has_untrained(&self) -> bool {
+        !self.untrained.is_empty()
+    }
+
+    /// If a document has a loss mask, its first token that is trained on, or else its length.
+    pub fn first_target(&self, index: usize) -> Option<NonZeroU32> {
+        let run = self.untrained(index, 0).next()?;
+        NonZeroU32::new(if run.start <= 1 { run.end } else { 1 })
+    }
+
+    /// The runs of a document's tokens that get no loss and end after `from`, in order.
+    pub fn untrained(&self, index: usize, from: u32) -> impl Iterator<Item = Range<u32>> {
+        let index = index as u32;
+        let first = self.untrained.partition_point(|(at, run)| (*at, run.end) <= (index, from));
+        let runs = self.untrained[first..].iter().take_while(move |(at, _)| *at == index);
+        runs.map(|(_, run)| run.clone())
+    }
+
+    /// Appends some of a document's tokens. Only a stored document's can fail.
+    pub fn append_ids(&self, index: usize, tokens: Range<u32>, out: &mut Vec<u32>) -> Result<()> {
+        let start = self.documents[index].start;
+        let tokens = start + u64::from(tokens.start)..start + u64::from(tokens.end);
+        let range = tokens.start as usize..tokens.end as usize;
+        match &self.ids {
+            Ids::Narrow(ids) => out.extend(ids[range].iter().map(|&id| u32::from(id))),
+            Ids::Wide(ids) => out.extend_from_slice(&ids[range]),
+            Ids::Stored { source, limit } => {
+                let (locator, before) = (self.locator(index), out.len());
+                source.append_stored(locator.file, tokens, out)?;
+                let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
+                if highest >= *limit {
+                    let cause = tokenize::outside_vocabulary((highest as i32).into(), *limit);
+                    let place = source.place(locator);
+                    return Err(error!(
+                        Data,
+                        "{place}: {cause}. It cannot be skipped, as other machines do not read it"
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}

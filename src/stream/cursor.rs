@@ -1,0 +1,152 @@
+//! One reader's walk over the stream's rows, from window to window.
+
+use std::sync::Arc;
+
+use super::shared::{self, Patience, Promise};
+use super::{Stream, Window};
+use crate::batch::Ledger;
+use crate::error::Result;
+use crate::job::StepSize;
+use crate::order::{SourceCursor, WindowStart};
+use crate::pack::Segment;
+
+type Promised = Arc<Promise<Result<Arc<Window>>>>;
+
+/// It holds the window that it is in, and has the next one built meanwhile.
+pub struct Cursor {
+    stream: Arc<Stream>,
+    pub start: WindowStart,
+    /// Rows from `start`. It may point past the window, which is then walked over.
+    pub row: u64,
+    current: Promised,
+    ahead: Option<Promised>,
+    /// The counts of the windows entered, and the tokens in those of their rows that lay before the
+    /// cursor, until someone takes them.
+    pub ledger: Ledger,
+    pub passed_tokens: u64,
+    /// The tokens in the current window's remaining rows.
+    pub buffered_tokens: u64,
+    /// Each source at the end of the last window entered.
+    pub sources: Vec<SourceCursor>,
+}
+
+/// Consecutive rows, which keep their windows alive.
+#[derive(Default)]
+pub struct RowRun {
+    windows: Vec<Arc<Window>>,
+    /// An index into `windows`, and a row of that window.
+    rows: Vec<(u32, usize)>,
+    pub tokens: u64,
+    /// The epoch of the first row.
+    pub epoch: u64,
+    /// Whether the epoch ended before the run had the size that was asked for.
+    pub is_short: bool,
+}
+
+/// A row's tokens, without padding.
+pub fn tokens_in(row: &[Segment]) -> u32 {
+    row.iter().map(|segment| segment.len).sum()
+}
+
+impl RowRun {
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// A row's window and its number there, or `None` past the run's end.
+    pub fn locate(&self, index: usize) -> Option<(&Window, usize)> {
+        self.rows.get(index).map(|&(window, row)| (&*self.windows[window as usize], row))
+    }
+
+    pub fn segments(&self, index: usize) -> &[Segment] {
+        self.locate(index).map_or(&[], |(window, row)| window.rows.row(row))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[Segment]> {
+        (0..self.len()).map(|index| self.segments(index))
+    }
+}
+
+impl Cursor {
+    pub fn new(stream: Arc<Stream>, start: WindowStart, row: u64) -> Self {
+        Self {
+            current: stream.window(&start),
+            ahead: None,
+            ledger: Ledger::default(),
+            passed_tokens: 0,
+            buffered_tokens: 0,
+            sources: start.sources.clone(),
+            stream,
+            start,
+            row,
+        }
+    }
+
+    /// The next step's rows, or fewer at an epoch's end.
+    pub fn take(&mut self, size: StepSize, patience: Patience) -> Result<RowRun> {
+        let mut run = RowRun::default();
+        let (StepSize::Rows(mut missing) | StepSize::Tokens(mut missing)) = size;
+        while missing > 0 {
+            let window = self.enter(patience)?;
+            let len = window.rows.len() as u64;
+            if self.row < len {
+                if run.len() == 0 {
+                    run.epoch = self.start.epoch;
+                }
+                run.windows.push(window.clone());
+            }
+            while missing > 0 && self.row < len {
+                let row = self.row as usize;
+                let tokens = tokens_in(window.rows.row(row));
+                run.tokens += u64::from(tokens);
+                self.buffered_tokens -= u64::from(tokens);
+                missing = missing.saturating_sub(match size {
+                    StepSize::Rows(_) => 1,
+                    StepSize::Tokens(_) => tokens,
+                });
+                run.rows.push((run.windows.len() as u32 - 1, row));
+                self.row += 1;
+            }
+            if self.row >= len {
+                if window.next.epoch != self.start.epoch && !self.stream.job.repeat {
+                    break;
+                }
+                self.move_on(&window, self.row - len);
+                shared::check(patience)?;
+            }
+        }
+        Ok(RowRun { is_short: missing > 0, ..run })
+    }
+
+    /// Goes to the next epoch's start, after `take` has come up short.
+    pub fn next_epoch(&mut self, patience: Patience) -> Result<()> {
+        let window = self.enter(patience)?;
+        self.move_on(&window, 0);
+        Ok(())
+    }
+
+    fn enter(&mut self, patience: Patience) -> Result<Arc<Window>> {
+        let window = self.current.wait(patience)?.clone()?;
+        if self.ahead.is_none() {
+            self.ahead = Some(self.stream.window_after(&window));
+            self.sources.clone_from(&window.sources);
+            self.ledger += window.ledger;
+            // A document that two windows share is counted in the second, and begins in the first.
+            self.ledger.tokens += u64::from(window.next.carried);
+            self.ledger.tokens -= u64::from(self.start.carried);
+            for row in 0..window.rows.len() {
+                let is_passed = (row as u64) < self.row;
+                let sum =
+                    if is_passed { &mut self.passed_tokens } else { &mut self.buffered_tokens };
+                *sum += u64::from(tokens_in(window.rows.row(row)));
+            }
+        }
+        Ok(window)
+    }
+
+    fn move_on(&mut self, window: &Window, row: u64) {
+        self.current = self.ahead.take().expect("entering a window asks for the next");
+        self.start.clone_from(&window.next);
+        self.row = row;
+    }
+}

@@ -1,0 +1,188 @@
+//! Documents in source order: block by block within a source, and by the schedule among sources.
+
+use std::sync::Arc;
+
+use super::Stream;
+use super::block::Block;
+use super::feed::{BLOCKS_AHEAD_PER_WORKER, End, Feed, Queued};
+use super::plan::{Document, Documents};
+use super::shared::{self, Patience, Promise};
+use crate::batch::Ledger;
+use crate::error::{Error, Result, error};
+use crate::job::Overflow;
+use crate::order::{Schedule, SourceCursor, WindowStart};
+
+pub struct Draw<'a> {
+    stream: &'a Arc<Stream>,
+    patience: Patience<'a>,
+    taps: Vec<Tap<'a>>,
+    schedule: Schedule,
+    /// The sum of the cursors' tokens.
+    tokens: u64,
+    /// The blocks that documents were taken from, and the counts of those left behind.
+    blocks: Vec<Arc<Promise<Block>>>,
+    ledger: Ledger,
+    /// The first record that was skipped, to explain a source that gives nothing.
+    first_skipped: Option<(usize, Arc<Promise<Block>>)>,
+}
+
+/// One source's cursor and its read-ahead.
+struct Tap<'a> {
+    cursor: SourceCursor,
+    feed: Feed<'a>,
+    /// Its share of the read-ahead, in blocks; often a small fraction of one.
+    lead: f64,
+    /// The current block's index in `Draw::blocks`, once a document has been taken from it.
+    kept_as: Option<u32>,
+}
+
+/// What a finished draw leaves to its window.
+pub struct Drawn {
+    pub blocks: Vec<Arc<Promise<Block>>>,
+    /// Each source's current block and those asked for after it, which the next window starts with.
+    pub read_ahead: Arc<[Arc<Promise<Block>>]>,
+    pub cursors: Vec<SourceCursor>,
+    pub ledger: Ledger,
+}
+
+impl<'a> Draw<'a> {
+    pub fn new(
+        stream: &'a Arc<Stream>,
+        start: &WindowStart,
+        patience: Patience<'a>,
+    ) -> Result<Self> {
+        let total_weight = stream.weights.iter().sum::<u64>() as f64;
+        let read_ahead = (BLOCKS_AHEAD_PER_WORKER * stream.workers()) as f64;
+        // Sources start again when they end, unless that is what ends the epoch.
+        let cycles = stream.job.is_mixture() || stream.job.epoch_tokens.is_some();
+        let tap = |(source, &cursor): (usize, &SourceCursor)| {
+            let at = [start.epoch, cursor.pass, cursor.block];
+            let feed = Feed::new(stream, source, at, if cycles { End::Never } else { End::Pass })?;
+            let lead = read_ahead * stream.weights[source] as f64 / total_weight;
+            let mut tap = Tap { cursor, feed, lead, kept_as: None };
+            tap.read_ahead();
+            let place = tap.feed.queue.front().map(|queued| (queued.pass, queued.place));
+            if cursor.document > 0 && place != Some((cursor.pass, cursor.block)) {
+                return Err(outside_the_data());
+            }
+            Ok(tap)
+        };
+        let tokens = start.sources.iter().map(|cursor| cursor.tokens);
+        Ok(Self {
+            stream,
+            patience,
+            taps: start.sources.iter().enumerate().map(tap).collect::<Result<_>>()?,
+            schedule: Schedule::new(stream.weights.clone(), tokens.clone()),
+            tokens: tokens.sum(),
+            blocks: Vec::new(),
+            ledger: Ledger::default(),
+            first_skipped: None,
+        })
+    }
+
+    pub fn finish(self) -> Drawn {
+        let cursors = self.taps.iter().map(|tap| tap.cursor).collect();
+        let queued = self.taps.into_iter().flat_map(|tap| tap.feed.queue);
+        let read_ahead = queued.map(|queued| queued.block).collect();
+        Drawn { blocks: self.blocks, read_ahead, cursors, ledger: self.ledger }
+    }
+
+    fn leave_block(&mut self, source: usize) -> Result<()> {
+        let tap = &mut self.taps[source];
+        let promise = tap.feed.queue.pop_front().expect("the cursor has a block").block;
+        let block = promise.get().expect("it was waited for");
+        tap.feed.check(block)?;
+        if block.first_bad.is_some() {
+            self.first_skipped.get_or_insert((source, promise.clone()));
+        }
+        if tap.cursor.document > block.document_count() as u64 {
+            return Err(outside_the_data());
+        }
+        self.ledger += block.ledger;
+        tap.cursor.document = 0;
+        // Work that never has to wait must still stop when its reader has gone.
+        if tap.kept_as.take().is_none() {
+            shared::check(self.patience)?;
+        }
+        tap.read_ahead();
+        Ok(())
+    }
+
+    /// Without this error, an endless stream would search its files for ever.
+    fn nothing_in(&self, source: usize) -> Error {
+        let files = &self.stream.sources[source];
+        let skipped = self.first_skipped.as_ref().filter(|skipped| skipped.0 == source);
+        let example = skipped.and_then(|(_, promise)| promise.get()?.first_bad.as_ref());
+        let cause = match example.map(|bad| files.error_at(bad.locator, &bad.cause)) {
+            Some(bad) => format!("every record is bad, empty or dropped; for instance {bad}"),
+            None if self.stream.has_examples => {
+                "every example is dropped: none has an assistant's turn or a completion that fits \
+                 in seq_len"
+                    .to_owned()
+            }
+            None if self.stream.job.overflow == Overflow::Drop => {
+                "every document is empty, or longer than seq_len and dropped".to_owned()
+            }
+            None => "it has no records, or only empty ones".to_owned(),
+        };
+        error!(Data, "{} gives no tokens: {cause}", files.name())
+    }
+}
+
+impl Documents for Draw<'_> {
+    fn peek(&mut self) -> Result<Option<Document>> {
+        if self.stream.job.epoch_tokens.is_some_and(|limit| self.tokens >= limit) {
+            return Ok(None);
+        }
+        let source = self.schedule.due();
+        loop {
+            let tap = &mut self.taps[source];
+            let current = tap.feed.queue.front();
+            if tap.cursor.tokens == 0 && current.is_none_or(|at| at.pass != tap.cursor.pass) {
+                return Err(self.nothing_in(source));
+            }
+            let Some(Queued { pass, place, block: promise }) = current else { return Ok(None) };
+            (tap.cursor.pass, tap.cursor.block) = (*pass, *place);
+            let block = promise.wait(self.patience)?;
+            let index = tap.cursor.document as usize;
+            if index >= block.document_count() {
+                self.leave_block(source)?;
+                continue;
+            }
+            let len = block.document_len(index);
+            let first_target =
+                self.stream.has_examples.then(|| block.first_target(index)).flatten();
+            let block = *tap.kept_as.get_or_insert_with(|| {
+                self.blocks.push(promise.clone());
+                self.blocks.len() as u32 - 1
+            });
+            tap.read_ahead();
+            return Ok(Some(Document { block, index: index as u32, len, first_target }));
+        }
+    }
+
+    fn advance(&mut self, kept_tokens: u32) {
+        let cursor = &mut self.taps[self.schedule.due()].cursor;
+        cursor.document += 1;
+        cursor.tokens += u64::from(kept_tokens);
+        self.tokens += u64::from(kept_tokens);
+        self.schedule.advance(cursor.tokens);
+    }
+}
+
+impl Tap<'_> {
+    /// Asks for the next blocks, further as more of the current one is used. The next window asks
+    /// for at least the same ones, so no block of a run is dropped and then decoded again.
+    fn read_ahead(&mut self) {
+        if self.feed.queue.is_empty() {
+            self.feed.fill(0.0);
+        }
+        let current = self.feed.queue.front().and_then(|queued| queued.block.get());
+        let documents = current.map_or(f64::INFINITY, |block| block.document_count().max(1) as f64);
+        self.feed.fill((self.cursor.document as f64 / documents).min(1.0) + self.lead);
+    }
+}
+
+pub fn outside_the_data() -> Error {
+    error!(State, "the saved position is not in this data: the state or the files were edited")
+}

@@ -1,0 +1,174 @@
+//! The pipeline: workers tokenize blocks, blocks fill windows, and windows give steps of rows.
+//!
+//! Blocks and windows are pure functions of their place in the stream. Whoever needs one asks for
+//! it by that place, and shares it with everyone else who holds it; nothing else is cached.
+
+mod batches;
+mod block;
+mod cursor;
+mod draw;
+mod effort;
+mod feed;
+mod plan;
+mod pool;
+mod shared;
+mod window;
+
+use std::sync::{Arc, Weak};
+
+pub use batches::{Batches, Delivery, count_steps};
+pub use block::Block;
+pub use feed::Scan;
+pub use plan::{Document, Documents, Plan};
+pub use shared::{Patience, Promise};
+pub use window::Window;
+
+use crate::batch::Stage;
+use crate::error::{Result, contain_panic, error};
+use crate::job::{Fingerprint, Job};
+use crate::order::{WindowStart, integer_weights};
+use crate::source::{BlockId, Listing, Request, Source};
+use crate::text::digest;
+use crate::tokenize::{self, Definition, Tokenizer};
+use effort::Effort;
+use pool::Pool;
+use shared::Registry;
+
+/// A job's files and tokenizer as they are now.
+pub struct Inputs {
+    pub listings: Vec<Listing>,
+    pub tokenizer: Option<Definition>,
+}
+
+impl Inputs {
+    pub fn find(job: &Job) -> Result<Self> {
+        let entries_each = if job.is_mixture() { 1 } else { job.data.len() };
+        let listings = job.data.chunks(entries_each).map(Listing::of).collect::<Result<_>>()?;
+        Ok(Self { listings, tokenizer: Definition::of_job(job)? })
+    }
+
+    fn tokenizer_stamp(&self) -> Option<String> {
+        self.tokenizer.as_ref().map(Definition::stamp)
+    }
+}
+
+/// One job's rows, for any number of readers at any positions.
+pub struct Stream {
+    pub job: Job,
+    pub sources: Vec<Arc<Source>>,
+    pub tokenizer: Tokenizer,
+    pub fingerprint: Fingerprint,
+    pub effort: Effort,
+    /// Whether the data has conversations or completions, raw or prepared.
+    pub has_examples: bool,
+    tokenizer_stamp: Option<String>,
+    weights: Vec<u64>,
+    pool: Pool,
+    blocks: Registry<(usize, BlockId), Block>,
+    windows: Registry<WindowStart, Result<Arc<Window>>>,
+}
+
+impl Stream {
+    pub fn open(job: Job, inputs: Inputs) -> Result<Arc<Self>> {
+        let (tokenizer_stamp, count) = (inputs.tokenizer_stamp(), inputs.listings.len());
+        let open = |listing| Source::open(listing, &job, count).map(Arc::new);
+        let sources: Vec<_> = inputs.listings.into_iter().map(open).collect::<Result<_>>()?;
+        for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
+            if let Some(text) = source.first_text()? {
+                return Err(tokenize::missing(&source.place(text)));
+            }
+        }
+        let tokenizer =
+            contain_panic(|| Tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
+        let weights = job.data.iter().take(count).map(|e| e.weight.unwrap_or(1.0));
+        let weights = integer_weights(&weights.collect::<Vec<_>>());
+        let weighted = sources.iter().zip(&weights);
+        let data = digest(weighted.map(|(source, weight)| format!("{} {weight}", source.digest())));
+        let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
+        let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        Ok(Arc::new(Self {
+            fingerprint: Fingerprint::new(&job, data, tokenizer.digest().to_owned(), has_examples),
+            has_examples,
+            pool: Pool::new(job.workers.unwrap_or_else(cores))?,
+            tokenizer_stamp,
+            sources,
+            effort: Effort::default(),
+            blocks: Registry::default(),
+            windows: Registry::default(),
+            job,
+            tokenizer,
+            weights,
+        }))
+    }
+
+    /// Whether its files and tokenizer are in `inputs` as they were, perhaps beside `added_files`.
+    pub fn is_unchanged_in(&self, inputs: &Inputs, added_files: bool) -> bool {
+        let unchanged = |(was, is): (&Arc<Source>, &Listing)| {
+            was.listing.is_part_of(is) && (added_files || was.file_count() == is.files.len())
+        };
+        self.sources.iter().zip(&inputs.listings).all(unchanged)
+            && self.tokenizer_stamp == inputs.tokenizer_stamp()
+            && self.tokenizer.has_current_templates(&self.job)
+    }
+
+    pub fn workers(&self) -> usize {
+        self.pool.size()
+    }
+
+    /// The window at `start`. It is built in the background, for as long as anyone holds the promise.
+    pub fn window(self: &Arc<Self>, start: &WindowStart) -> Arc<Promise<Result<Arc<Window>>>> {
+        self.window_holding(start, Arc::default())
+    }
+
+    /// The window that follows `before`, whose read-ahead is kept for it even if `before` is dropped.
+    fn window_after(self: &Arc<Self>, before: &Window) -> Arc<Promise<Result<Arc<Window>>>> {
+        self.window_holding(&before.next, before.read_ahead.clone())
+    }
+
+    fn window_holding(
+        self: &Arc<Self>,
+        start: &WindowStart,
+        read_ahead: Arc<[Arc<Promise<Block>>]>,
+    ) -> Arc<Promise<Result<Arc<Window>>>> {
+        self.windows.get_or_start(start.clone(), |promise| {
+            let (stream, start, wanted) = (self.clone(), start.clone(), Arc::downgrade(promise));
+            let build = move || {
+                let still_wanted = || wanted.strong_count() > 0;
+                let window = contain_panic(|| Window::build(&stream, start, &still_wanted));
+                stream.effort.add(Stage::Pack, effort::thread_time());
+                drop(read_ahead);
+                if let Some(promise) = wanted.upgrade() {
+                    promise.keep(window.map(Arc::new));
+                }
+            };
+            if let Err(cause) = std::thread::Builder::new().name("window".into()).spawn(build) {
+                promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
+            }
+        })
+    }
+
+    /// A source's block, tokenized by the pool unless everyone has let go of it by then.
+    fn block(self: &Arc<Self>, source: usize, block: BlockId) -> Arc<Promise<Block>> {
+        self.blocks.get_or_start((source, block.clone()), |promise| {
+            self.queue_block(source, self.sources[source].request(block), Arc::downgrade(promise));
+        })
+    }
+
+    /// A block that is still far off after its turn goes to the back of the queue.
+    fn queue_block(
+        self: &Arc<Self>,
+        source: usize,
+        request: Request,
+        wanted: Weak<Promise<Block>>,
+    ) {
+        let stream = self.clone();
+        self.pool.run(move |scratch| match wanted.upgrade() {
+            Some(promise) if stream.sources[source].approach(&request) => {
+                promise.keep(Block::read(&stream, source, &request, scratch));
+            }
+            Some(_) => stream.queue_block(source, request, wanted),
+            None => {}
+        });
+    }
+}

@@ -1,0 +1,183 @@
+//! A window's rows, from nothing but its documents' lengths.
+
+use std::num::NonZeroU32;
+
+use super::draw::outside_the_data;
+use crate::batch::Ledger;
+use crate::error::Result;
+use crate::job::{Job, Overflow, Packing};
+use crate::order::{Purpose, Rng, WindowStart};
+use crate::pack::{Concat, Rows, Segment, best_fit};
+
+/// A window also ends at this many documents, or one for every 16 of `shuffle_tokens` if that is
+/// more, so that tiny documents cannot make its tables outgrow its tokens.
+const DOCUMENT_LIMIT: u64 = 1 << 20;
+
+/// A document of one of a window's blocks.
+#[derive(Clone, Copy)]
+pub struct Document {
+    pub block: u32,
+    pub index: u32,
+    pub len: u32,
+    /// Only a conversation or a completion has it. It is `len` if nothing is trained on.
+    pub first_target: Option<NonZeroU32>,
+}
+
+/// An epoch's documents, in source order.
+pub trait Documents {
+    /// The next document, without moving on; `None` at the epoch's end.
+    fn peek(&mut self) -> Result<Option<Document>>;
+
+    /// Moves past the document just peeked, of which the window keeps `kept_tokens`.
+    fn advance(&mut self, kept_tokens: u32);
+}
+
+pub struct Plan {
+    /// Those that the rows' segments are of.
+    pub documents: Vec<Document>,
+    pub rows: Rows,
+    pub ledger: Ledger,
+    pub ends_epoch: bool,
+    /// Tokens of the next window's first document that this one has taken.
+    pub carried: u32,
+}
+
+impl Plan {
+    pub fn make(job: &Job, start: &WindowStart, draw: &mut impl Documents) -> Result<Self> {
+        let rng = |purpose| Rng::new(job.seed, purpose, &[start.epoch, start.index]);
+        let (documents, ledger) = (Vec::new(), Ledger::default());
+        let mut builder = Builder { job, draw, documents, ledger, ends_epoch: false, carried: 0 };
+        builder.gather()?;
+        if job.shuffle {
+            // A document that the last window began stays first, where a row starts.
+            let fixed = usize::from(start.carried > 0).min(builder.documents.len());
+            rng(Purpose::Documents).shuffle(&mut builder.documents[fixed..]);
+        }
+        let mut rows = match job.packing {
+            Packing::BestFit => best_fit(&builder.pieces(), job.seq_len),
+            Packing::Pad => Rows::one_each(builder.pieces()),
+            Packing::Crop => Rows::one_each(builder.crops(rng(Purpose::Crops))),
+            Packing::Concat => builder.concatenate(start.carried)?,
+        };
+        if job.shuffle {
+            rows.reorder(|rows| rng(Purpose::Rows).shuffle(rows));
+        }
+        builder.count_cuts(&rows);
+        let Builder { documents, ledger, ends_epoch, carried, .. } = builder;
+        Ok(Self { documents, rows, ledger, ends_epoch, carried })
+    }
+}
+
+struct Builder<'a, D> {
+    job: &'a Job,
+    draw: &'a mut D,
+    /// Those with tokens to deliver.
+    documents: Vec<Document>,
+    ledger: Ledger,
+    ends_epoch: bool,
+    /// Tokens of the next window's first document that this one has taken.
+    carried: u32,
+}
+
+impl<D: Documents> Builder<'_, D> {
+    fn gather(&mut self) -> Result<()> {
+        let max_documents = DOCUMENT_LIMIT.max(self.job.shuffle_tokens / 16);
+        while self.ledger.tokens < self.job.shuffle_tokens && self.ledger.documents < max_documents
+        {
+            let Some(document) = self.peek()? else { break };
+            self.consume(document);
+        }
+        Ok(())
+    }
+
+    fn peek(&mut self) -> Result<Option<Document>> {
+        let document = self.draw.peek()?;
+        self.ends_epoch = document.is_none();
+        Ok(document)
+    }
+
+    /// How many of a document's tokens are delivered.
+    fn kept(&self, document: &Document) -> u32 {
+        let len = document.len;
+        let (fits, target) = (len.min(self.job.seq_len), document.first_target.map(u32::from));
+        match (self.job.packing, self.job.overflow, target) {
+            (.., Some(target)) if target >= len => 0,
+            (Packing::Crop, ..) | (_, Overflow::Truncate, None) => fits,
+            (_, Overflow::Auto | Overflow::Truncate, Some(target)) if target < fits => fits,
+            (_, Overflow::Auto | Overflow::Truncate, Some(_)) => 0,
+            (_, Overflow::Drop, _) if len > fits => 0,
+            _ => len,
+        }
+    }
+
+    /// Moves past the peeked document, and enters it in the ledger.
+    fn consume(&mut self, document: Document) {
+        let (len, kept) = (u64::from(document.len), self.kept(&document));
+        let ledger = &mut self.ledger;
+        ledger.documents += 1;
+        ledger.tokens += len;
+        if u64::from(kept) < len {
+            let (documents, tokens) = match self.job.packing {
+                _ if kept == 0 => (&mut ledger.dropped_documents, &mut ledger.dropped_tokens),
+                Packing::Crop => (&mut ledger.cropped_documents, &mut ledger.cropped_tokens),
+                _ => (&mut ledger.truncated_documents, &mut ledger.truncated_tokens),
+            };
+            *documents += 1;
+            *tokens += len - u64::from(kept);
+        }
+        self.draw.advance(kept);
+        if kept > 0 {
+            self.documents.push(document);
+        }
+    }
+
+    /// The documents, in pieces that each fit a row.
+    fn pieces(&self) -> Vec<Segment> {
+        let whole = (0..).zip(&self.documents).map(|(at, doc)| Segment::new(at, 0, self.kept(doc)));
+        whole.flat_map(|segment| segment.split(self.job.seq_len, self.job.overlap)).collect()
+    }
+
+    fn crops(&self, mut rng: Rng) -> Vec<Segment> {
+        let crop = |(index, document): (u32, &Document)| {
+            let kept = self.kept(document);
+            let starts = u64::from(document.len - kept) + 1;
+            Segment::new(index, rng.below(starts) as u32, kept)
+        };
+        (0..).zip(&self.documents).map(crop).collect()
+    }
+
+    /// The documents end to end. Those that follow in source order complete the last row, so that
+    /// only an epoch's last row is padded.
+    fn concatenate(&mut self, already_taken: u32) -> Result<Rows> {
+        if already_taken > 0 && self.documents.first().is_none_or(|d| self.kept(d) <= already_taken)
+        {
+            return Err(outside_the_data());
+        }
+        let mut concat = Concat::new(self.job.seq_len, self.job.overlap);
+        for (index, document) in (0..).zip(&self.documents) {
+            concat.push(index, if index == 0 { already_taken } else { 0 }, self.kept(document));
+        }
+        while concat.room() > 0
+            && let Some(document) = self.peek()?
+        {
+            let (kept, room) = (self.kept(&document), concat.room());
+            concat.push(self.documents.len() as u32, 0, kept.min(room));
+            if kept <= room {
+                self.consume(document);
+            } else {
+                self.carried = room;
+                self.documents.push(document);
+            }
+        }
+        Ok(concat.finish())
+    }
+
+    fn count_cuts(&mut self, rows: &Rows) {
+        for segment in rows.segments() {
+            let is_first = segment.start == 0 && segment.repeated == 0;
+            let kept = self.kept(&self.documents[segment.document as usize]);
+            self.ledger.split_documents += u64::from(is_first && segment.len < kept);
+            self.ledger.repeated_tokens += u64::from(segment.repeated);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! A window: the documents that are shuffled and packed together, and their rows.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Stream;
+use super::block::Block;
+use super::draw::{Draw, Drawn};
+use super::plan::{Document, Plan};
+use super::shared::{Patience, Promise};
+use crate::batch::{CompactBatch, Ledger};
+use crate::error::Result;
+use crate::order::{SourceCursor, WindowStart};
+use crate::pack::{Rows, Segment};
+use crate::source::Locator;
+
+pub struct Window {
+    blocks: Vec<Arc<Promise<Block>>>,
+    documents: Vec<Document>,
+    /// Whether any document has tokens without loss.
+    has_untrained: bool,
+    /// Held so that the next window finds them done.
+    pub(super) read_ahead: Arc<[Arc<Promise<Block>>]>,
+    pub(super) rows: Rows,
+    pub(super) ledger: Ledger,
+    /// Each source at the window's end.
+    pub(super) sources: Vec<SourceCursor>,
+    /// The window after it, which may be the next epoch's first.
+    pub(super) next: WindowStart,
+}
+
+impl Window {
+    pub(super) fn build(
+        stream: &Arc<Stream>,
+        start: WindowStart,
+        wanted: Patience,
+    ) -> Result<Self> {
+        let mut draw = Draw::new(stream, &start, wanted)?;
+        let Plan { documents, rows, mut ledger, ends_epoch, carried } =
+            Plan::make(&stream.job, &start, &mut draw)?;
+        let Drawn { blocks, read_ahead, cursors: sources, ledger: records } = draw.finish();
+        ledger += records;
+        let next = if ends_epoch {
+            WindowStart::of_epoch(start.epoch + 1, sources.len())
+        } else {
+            WindowStart { index: start.index + 1, carried, sources: sources.clone(), ..start }
+        };
+        let has_untrained =
+            blocks.iter().any(|block| block.get().is_some_and(Block::has_untrained));
+        Ok(Self { blocks, documents, has_untrained, read_ahead, rows, ledger, sources, next })
+    }
+
+    /// Adds one of its rows to a batch.
+    pub(super) fn copy_row(&self, row: usize, batch: &mut CompactBatch) -> Result<()> {
+        for segment in self.rows.row(row) {
+            let (block, index) = self.document_of(segment);
+            let tokens = segment.start..segment.start + segment.len;
+            batch
+                .push_segment(self.targets(segment), |ids| block.append_ids(index, tokens, ids))?;
+        }
+        batch.end_row();
+        Ok(())
+    }
+
+    /// The source and the record of each of a row's segments.
+    pub(super) fn origins(&self, row: usize) -> impl Iterator<Item = (usize, Locator)> {
+        let documents = self.rows.row(row).iter().map(|segment| self.document_of(segment));
+        documents.map(|(block, index)| (block.source, block.locator(index)))
+    }
+
+    /// The number of a row's tokens that are trained on.
+    pub(super) fn count_targets(&self, row: usize) -> u64 {
+        let count = |segment: &Segment| match self.has_untrained {
+            true => self.targets(segment).map(|run| run.len() as u64).sum(),
+            false => u64::from(segment.targets()),
+        };
+        self.rows.row(row).iter().map(count).sum()
+    }
+
+    /// The runs of a segment that are trained on, counted from its start.
+    fn targets(&self, segment: &Segment) -> impl Iterator<Item = Range<u32>> {
+        let (block, index) = self.document_of(segment);
+        let (start, end) = (segment.start, segment.start + segment.len);
+        let mut from = start + segment.untrained();
+        let gaps = block.untrained(index, from).take_while(move |gap| gap.start < end);
+        gaps.chain(std::iter::once(end..end)).filter_map(move |gap| {
+            let run = std::mem::replace(&mut from, gap.end)..gap.start;
+            (!run.is_empty()).then(|| run.start - start..run.end - start)
+        })
+    }
+
+    fn document_of(&self, segment: &Segment) -> (&Block, usize) {
+        let document = &self.documents[segment.document as usize];
+        (self.blocks[document.block as usize].get().expect("it was read"), document.index as usize)
+    }
+}
