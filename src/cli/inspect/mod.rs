@@ -1,0 +1,113 @@
+//! `batchring inspect`
+
+mod render;
+mod report;
+mod warnings;
+
+use std::num::NonZeroU32;
+
+use super::job_arguments::JobArguments;
+use super::print;
+use super::progress::Progress;
+use crate::error::Result;
+use crate::job::{Job, OnError};
+use crate::source::BadRecord;
+use crate::source::manifest::Counts;
+use crate::stream::{Inputs, Scan, Stream};
+use report::Report;
+
+/// Each costs reading its file up to it, to find its line.
+const BAD_RECORDS_SHOWN: usize = 5;
+
+/// Count documents, tokens and steps, compare the packings, and find bad records before a run
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  batchring inspect data --tokenizer openai-community/gpt2 --seq-len 4096 --global-batch-size 256
+  batchring inspect job.toml --sample 0.01 --json
+
+--seq-len is 2048 here unless it is given.")]
+pub struct Arguments {
+    /// Rows a step, over all ranks
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
+    global_batch_size: u64,
+    /// Read about this share of the bytes, such as 0.01 or 1%, and estimate the rest
+    #[arg(long, value_name = "SHARE", default_value = "1", value_parser = parse_share)]
+    sample: f64,
+    /// Print one JSON object instead
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    job: JobArguments,
+}
+
+fn parse_share(text: &str) -> Result<f64, &'static str> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let share = number.parse::<f64>().ok().map(|number| number / whole);
+    share.filter(|&share| share > 0.0 && share <= 1.0).ok_or("give a share above 0 and up to 1")
+}
+
+/// What one reading of the data, or of a sample, has found.
+struct Survey {
+    /// Of each document, in the order of the first epoch.
+    lengths: Vec<u32>,
+    /// Beside each, if the data has examples.
+    first_targets: Vec<Option<NonZeroU32>>,
+    counts: Counts,
+    /// The earliest in the files, of those that came first in their blocks.
+    bad: Vec<BadRecord>,
+    share_read: f64,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let asked = arguments.job.job_with_any_rows()?;
+    let shuffle = asked.shuffle || arguments.sample < 1.0;
+    let mut job = Job { on_error: OnError::Skip, shuffle, ..asked.clone() };
+    job.data.iter_mut().for_each(|entry| entry.weight = None);
+    let inputs = Inputs::find(&job)?;
+    let stream = Stream::open(job, inputs)?;
+
+    let survey = survey(&stream, arguments.sample)?;
+    let report = Report::new(&asked, &stream.sources[0], survey, arguments.global_batch_size)?;
+    match arguments.json {
+        true => print(&format!("{}\n", serde_json::to_string(&report).expect("it is plain data"))),
+        false => print(&render::render(&report)),
+    }
+}
+
+fn survey(stream: &std::sync::Arc<Stream>, sample: f64) -> Result<Survey> {
+    let all_bytes = stream.sources[0].bytes();
+    let enough = (all_bytes as f64 * sample).ceil() as u64;
+    let (mut scan, mut progress, mut bytes) = (Scan::new(stream), Progress::new(0, enough), 0);
+    let (mut lengths, mut counts, mut bad) = (Vec::new(), Counts::default(), Vec::new());
+    let mut first_targets = Vec::new();
+    while let Some(block) = scan.next(&|| true)? {
+        let before = lengths.len();
+        lengths.extend((0..block.document_count()).map(|index| block.document_len(index)));
+        if stream.has_examples {
+            first_targets
+                .extend((0..block.document_count()).map(|index| block.first_target(index)));
+        }
+        counts += Counts {
+            documents: block.document_count() as u64,
+            tokens: lengths[before..].iter().map(|&len| u64::from(len)).sum(),
+            ..Counts::of_records(&block.ledger)
+        };
+        bad.extend(block.first_bad.clone());
+        bad.sort_by_key(|record| record.locator);
+        bad.truncate(BAD_RECORDS_SHOWN);
+
+        bytes += block.source_bytes;
+        progress.set(bytes, counts.tokens);
+        if (enough..all_bytes).contains(&bytes) && !lengths.is_empty() {
+            return Ok(Survey {
+                lengths,
+                first_targets,
+                counts,
+                bad,
+                share_read: bytes as f64 / all_bytes as f64,
+            });
+        }
+    }
+    Ok(Survey { lengths, first_targets, counts, bad, share_read: 1.0 })
+}

@@ -1,0 +1,109 @@
+//! The report as text for a terminal.
+
+use indicatif::{DecimalBytes, HumanCount};
+
+use super::report::{Lengths, Report};
+use crate::text::printable;
+
+const FILES_SHOWN: usize = 8;
+const BAR_CHARS: u64 = 30;
+
+pub fn render(report: &Report) -> String {
+    let bad = report.bad_examples.iter().map(|example| format!("bad record: {example}"));
+    let warnings = report.warnings.iter().map(|warning| format!("warning: {}", warning.message));
+    let mut sections = vec![files(report), totals(report)];
+    if let Some(lengths) = &report.lengths {
+        sections.extend([histogram(report, lengths), packings(report)]);
+    }
+    sections.extend([bad.collect(), warnings.collect()]);
+    sections.retain(|lines| !lines.is_empty());
+    sections.iter().map(|lines| lines.join("\n") + "\n").collect::<Vec<_>>().join("\n")
+}
+
+fn count(count: u64) -> String {
+    HumanCount(count).to_string()
+}
+
+fn files(report: &Report) -> Vec<String> {
+    let bytes = DecimalBytes(report.files.iter().map(|file| file.bytes).sum());
+    let taken = report
+        .files
+        .iter()
+        .map(|file| format!("{} ({}; {})", file.path, file.format, DecimalBytes(file.bytes)));
+    let mut lines =
+        listed(format!("Files taken: {}, {bytes}", count(report.files.len() as u64)), taken);
+    if !report.files_passed_over.is_empty() {
+        let title = format!("Files passed over: {}", count(report.files_passed_over.len() as u64));
+        lines.extend(listed(title, report.files_passed_over.iter().cloned()));
+    }
+    lines
+}
+
+fn listed(title: String, items: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+    let more = (items.len() > FILES_SHOWN).then(|| "  ... (--json lists all)".to_owned());
+    let shown = items.take(FILES_SHOWN).map(|item| format!("  {}", printable(&item)));
+    std::iter::once(title).chain(shown).chain(more).collect()
+}
+
+fn totals(Report { counts, share_read, .. }: &Report) -> Vec<String> {
+    let totals = [
+        ("documents", counts.documents),
+        ("tokens", counts.tokens),
+        ("empty documents", counts.empty_documents),
+        ("bad records", counts.bad_records),
+        ("repaired records", counts.repaired_records),
+    ];
+    let sample = format!("Estimated from {:.2}% of the bytes.", 100.0 * share_read);
+    let table = table(totals.map(|(name, total)| [name.to_owned(), count(total)]).into());
+    (*share_read < 1.0).then_some(sample).into_iter().chain(table).collect()
+}
+
+fn histogram(
+    report: &Report,
+    Lengths { min, median, mean, p90, p99, max }: &Lengths,
+) -> Vec<String> {
+    let mut rows = vec![["length", "documents", "of tokens"].map(String::from)];
+    rows.extend(report.histogram.iter().map(|bin| {
+        let share = 100.0 * bin.tokens as f64 / report.counts.tokens as f64;
+        [format!("{} to {}", bin.min, bin.max), count(bin.documents), format!("{share:.1}%")]
+    }));
+    let mut lines = table(rows);
+    let most = report.histogram.iter().map(|bin| bin.documents).max().unwrap_or(1);
+    for (line, bin) in lines[1..].iter_mut().zip(&report.histogram).filter(|at| at.1.documents > 0)
+    {
+        *line += &format!("  {}", "#".repeat((bin.documents * BAR_CHARS).div_ceil(most) as usize));
+    }
+    let summary =
+        format!("min {min}, median {median}, mean {mean:.0}, p90 {p90}, p99 {p99}, max {max}");
+    lines.insert(0, format!("Tokens a document: {summary}"));
+    lines
+}
+
+fn packings(Report { packings, seq_len, global_batch_size, .. }: &Report) -> Vec<String> {
+    let titles = ["packing", "rows", "steps", "fill", "documents cut", "dropped", "tokens lost"];
+    let mut rows = vec![titles.map(String::from)];
+    rows.extend(packings.iter().map(|packed| {
+        [
+            serde_json::json!(packed.packing).as_str().unwrap_or_default().to_owned(),
+            count(packed.rows),
+            count(packed.steps),
+            format!("{:.2}%", 100.0 * packed.fill),
+            count(packed.cut_documents),
+            count(packed.dropped_documents),
+            count(packed.lost_tokens),
+        ]
+    }));
+    let title =
+        format!("An epoch with --seq-len {seq_len} --global-batch-size {global_batch_size}:");
+    std::iter::once(title).chain(table(rows)).collect()
+}
+
+/// The first column is set to the left, and the others to the right.
+fn table<const COLUMNS: usize>(rows: Vec<[String; COLUMNS]>) -> Vec<String> {
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let cell = |(column, text): (usize, &String)| match column {
+        0 => format!("{text:<0$}", width(0)),
+        _ => format!("  {text:>0$}", width(column)),
+    };
+    rows.iter().map(|row| row.iter().enumerate().map(cell).collect()).collect()
+}

@@ -1,0 +1,199 @@
+//! What `inspect` reports. As JSON it is version 1, which docs/prepare.md describes.
+
+use std::num::NonZeroU32;
+
+use serde::Serialize;
+
+use super::Survey;
+use super::warnings::{Warning, warnings};
+use crate::batch::Ledger;
+use crate::error::Result;
+use crate::job::{Job, Overflow, Packing};
+use crate::order::WindowStart;
+use crate::source::manifest::Counts;
+use crate::source::{BadRecord, Source};
+use crate::stream::{Document, Documents, Plan};
+
+const JSON_VERSION: u32 = 1;
+
+/// Under a sample, counts are estimates for all of the data.
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    pub files: Vec<File>,
+    pub files_passed_over: Vec<String>,
+    pub share_read: f64,
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub lengths: Option<Lengths>,
+    pub histogram: Vec<Bin>,
+    pub seq_len: u32,
+    pub global_batch_size: u64,
+    pub packings: Vec<Packed>,
+    pub bad_examples: Vec<String>,
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Serialize)]
+pub struct File {
+    pub path: String,
+    pub bytes: u64,
+    pub format: String,
+}
+
+#[derive(Serialize)]
+pub struct Lengths {
+    pub min: u32,
+    pub median: u32,
+    pub mean: f64,
+    pub p90: u32,
+    pub p99: u32,
+    pub max: u32,
+}
+
+/// The documents with `min` to `max` tokens.
+#[derive(Serialize)]
+pub struct Bin {
+    pub min: u32,
+    pub max: u32,
+    pub documents: u64,
+    pub tokens: u64,
+}
+
+/// The first epoch under one packing.
+#[derive(Serialize)]
+pub struct Packed {
+    pub packing: Packing,
+    pub rows: u64,
+    pub steps: u64,
+    pub fill: f64,
+    /// Split, truncated or cropped.
+    pub cut_documents: u64,
+    pub dropped_documents: u64,
+    /// Truncated, cropped or dropped.
+    pub lost_tokens: u64,
+}
+
+impl Report {
+    pub fn new(job: &Job, source: &Source, survey: Survey, global_batch_size: u64) -> Result<Self> {
+        let Survey { mut lengths, first_targets, counts, bad, share_read } = survey;
+        let scale = |count: u64| (count as f64 / share_read).round() as u64;
+        let packings = [Packing::BestFit, Packing::Concat, Packing::Pad, Packing::Crop];
+        let surveyed = Surveyed { lengths: &lengths, first_targets: &first_targets };
+        let packings =
+            packings.map(|packing| pack(job, packing, surveyed, global_batch_size, scale));
+        let counts = Counts {
+            documents: scale(counts.documents),
+            tokens: scale(counts.tokens),
+            empty_documents: scale(counts.empty_documents),
+            bad_records: scale(counts.bad_records),
+            repaired_records: scale(counts.repaired_records),
+        };
+        lengths.sort_unstable();
+        let files = source.files().map(|file| File {
+            path: file.path.display().to_string(),
+            bytes: file.bytes,
+            format: file.format,
+        });
+        let passed_over = source.listing.passed_over.iter().map(|path| path.display().to_string());
+        let example = |bad: &BadRecord| source.error_at(bad.locator, &bad.cause).to_string();
+        Ok(Self {
+            version: JSON_VERSION,
+            files: files.collect(),
+            files_passed_over: passed_over.collect(),
+            share_read,
+            counts,
+            lengths: summarize(&lengths),
+            histogram: histogram(&lengths, scale),
+            seq_len: job.seq_len,
+            global_batch_size,
+            packings: packings.into_iter().collect::<Result<_>>()?,
+            bad_examples: bad.iter().map(example).collect(),
+            warnings: warnings(job, source, &counts),
+        })
+    }
+}
+
+fn sum(lengths: &[u32]) -> u64 {
+    lengths.iter().map(|&len| u64::from(len)).sum()
+}
+
+fn summarize(sorted: &[u32]) -> Option<Lengths> {
+    let percentile = |percent: usize| sorted[(sorted.len() * percent).div_ceil(100) - 1];
+    Some(Lengths {
+        min: *sorted.first()?,
+        median: percentile(50),
+        mean: sum(sorted) as f64 / sorted.len() as f64,
+        p90: percentile(90),
+        p99: percentile(99),
+        max: percentile(100),
+    })
+}
+
+/// Bins end at powers of two, as rows usually do.
+fn histogram(mut sorted: &[u32], scale: impl Fn(u64) -> u64) -> Vec<Bin> {
+    let mut bins: Vec<Bin> = Vec::new();
+    while let Some(shortest) = sorted.first() {
+        let max = bins.last().map_or(shortest.next_power_of_two(), |bin| 2 * bin.max);
+        let inside;
+        (inside, sorted) = sorted.split_at(sorted.partition_point(|&len| len <= max));
+        let (documents, tokens) = (scale(inside.len() as u64), scale(sum(inside)));
+        bins.push(Bin { min: max / 2 + 1, max, documents, tokens });
+    }
+    bins
+}
+
+/// Plans every window as the daemon does, so the figures are those of a run and not a model of one.
+fn pack(
+    job: &Job,
+    packing: Packing,
+    mut documents: Surveyed,
+    global_batch_size: u64,
+    scale: impl Fn(u64) -> u64,
+) -> Result<Packed> {
+    let job = match packing {
+        Packing::Crop => Job { packing, overflow: Overflow::Split, overlap: 0, ..job.clone() },
+        _ => Job { packing, ..job.clone() },
+    };
+    let (mut start, mut rows, mut ledger) = (WindowStart::of_epoch(0, 0), 0, Ledger::default());
+    loop {
+        let plan = Plan::make(&job, &start, &mut documents)?;
+        rows += plan.rows.len() as u64;
+        ledger += plan.ledger;
+        if plan.ends_epoch {
+            break;
+        }
+        (start.index, start.carried) = (start.index + 1, plan.carried);
+    }
+    let lost = ledger.truncated_tokens + ledger.cropped_tokens + ledger.dropped_tokens;
+    let cut = ledger.split_documents + ledger.truncated_documents + ledger.cropped_documents;
+    let delivered = ledger.tokens + ledger.repeated_tokens - lost;
+    Ok(Packed {
+        packing,
+        rows: scale(rows),
+        steps: scale(rows).div_ceil(global_batch_size),
+        fill: delivered as f64 / (rows * u64::from(job.seq_len)).max(1) as f64,
+        cut_documents: scale(cut),
+        dropped_documents: scale(ledger.dropped_documents),
+        lost_tokens: scale(lost),
+    })
+}
+
+/// The documents that are still to be planned.
+#[derive(Clone, Copy)]
+struct Surveyed<'a> {
+    lengths: &'a [u32],
+    first_targets: &'a [Option<NonZeroU32>],
+}
+
+impl Documents for Surveyed<'_> {
+    fn peek(&mut self) -> Result<Option<Document>> {
+        let first_target = self.first_targets.first().copied().flatten();
+        Ok(self.lengths.first().map(|&len| Document { block: 0, index: 0, len, first_target }))
+    }
+
+    fn advance(&mut self, _: u32) {
+        self.lengths.split_off_first();
+        self.first_targets.split_off_first();
+    }
+}

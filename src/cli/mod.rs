@@ -1,0 +1,108 @@
+//! The command line: one file for each command.
+
+mod demo;
+mod doctor;
+mod inspect;
+mod job_arguments;
+mod prepare;
+mod preview;
+mod progress;
+mod rows;
+mod serve;
+mod status;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::error::{ErrorKind, Result, fail};
+use crate::ring::Address;
+
+/// A loader daemon for language-model training: raw text in, packed batches out.
+#[derive(Parser)]
+#[command(
+    name = "batchring",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  batchring demo
+  batchring preview 'data/*.jsonl' --tokenizer openai-community/gpt2
+  batchring status --watch
+
+Training needs none of these: batchring.Loader starts its daemon itself.
+The exit status is 0 for success, 2 for wrong usage or settings, and 1 for other failures."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a daemon and a reader on a built-in corpus; needs no network, GPU or Python
+    Demo,
+    Inspect(inspect::Arguments),
+    Prepare(prepare::Arguments),
+    /// Say what this machine offers: shared memory, the CUDA driver, and each GPU
+    Doctor,
+    Preview(preview::Arguments),
+    Serve(serve::Arguments),
+    Status(status::Arguments),
+    /// Print a shell's completions
+    #[command(after_help = "Example:\n  source <(batchring completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    /// What a client runs when its job has no daemon
+    #[command(hide = true)]
+    OnDemand {
+        address: String,
+    },
+}
+
+/// Runs the command line. Exits with 2 for wrong usage or settings, and 1 for other failures.
+///
+/// # Safety
+/// Call it first in `main`: it may set environment variables, close descriptors and fork.
+pub unsafe fn run() -> ExitCode {
+    // SAFETY: the caller promises that no other thread has started.
+    unsafe { crate::tokenize::keep_engines_on_their_callers_thread() };
+    // Printing a backtrace allocates under a lock, so without memory it would hang and not abort.
+    if std::env::var_os("BATCHRING_LOG").is_none_or(|level| level != "debug") {
+        // SAFETY: as above.
+        unsafe { std::env::remove_var("RUST_BACKTRACE") };
+    }
+    let outcome = match Cli::parse().command {
+        Command::Demo => demo::run(),
+        Command::Inspect(arguments) => inspect::run(arguments),
+        Command::Prepare(arguments) => prepare::run(arguments),
+        Command::Doctor => doctor::run(),
+        Command::Preview(arguments) => preview::run(arguments),
+        Command::Serve(arguments) => serve::run(arguments),
+        Command::Status(arguments) => status::run(arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "batchring", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+        Command::OnDemand { address } => Address::parse(&address)
+            // SAFETY: nothing so far has started a thread or kept a file open.
+            .and_then(|address| unsafe { crate::daemon::start_on_demand(&address) }),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let _ = writeln!(io::stderr(), "error: {error}");
+    ExitCode::from(if error.kind() == ErrorKind::Settings { 2 } else { 1 })
+}
+
+/// Writes to standard output. A closed pipe, as under `head`, is not a failure.
+fn print(text: &str) -> Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            fail!(System, "cannot write the output: {cause}")
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,211 @@
+//! The output folder, from the first shard's start to the manifest.
+//!
+//! Shards share nothing but this folder, and any may be killed at any moment. So every step is
+//! atomic and may be done twice, and readers refuse the folder until its manifest is there.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::part::PartFiles;
+use crate::error::{Error, Result, error, fail};
+use crate::source::manifest::{
+    Counts, ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER,
+};
+use crate::stream::Stream;
+
+/// Of the files in the work folder. Work of another version is not continued.
+const WORK_VERSION: u32 = 1;
+
+/// What all shards must agree on.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    version: u32,
+    input: String,
+    shards: u32,
+}
+
+pub enum Opened {
+    Finished(Counts),
+    Unfinished(Folder),
+}
+
+pub struct Folder {
+    out: PathBuf,
+    work: PathBuf,
+    plan: Plan,
+    /// This process's, which keeps its temporary files apart from the others'.
+    shard: u32,
+}
+
+impl Plan {
+    pub fn new(input: String, shards: u32) -> Self {
+        Self { version: WORK_VERSION, input, shards }
+    }
+}
+
+impl Folder {
+    pub fn open(out: &Path, plan: Plan, shard: u32) -> Result<Opened> {
+        let folder = Self { out: out.to_owned(), work: out.join(WORK_FOLDER), plan, shard };
+        fs::create_dir_all(out).map_err(cannot_write(out))?;
+        // Looked at before the manifest, which another shard may write at any time.
+        let mut names = fs::read_dir(out).map_err(cannot_write(out))?.flatten();
+        let is_data = |name: &[u8]| !name.starts_with(b".") && name != b"lost+found";
+        let is_used = names.any(|entry| is_data(entry.file_name().as_encoded_bytes()));
+        let is_foreign = is_used && !folder.work.exists();
+        if let Some(counts) = folder.finished()? {
+            return Ok(Opened::Finished(counts));
+        }
+        if is_foreign {
+            fail!(Settings, "{} has other files in it: give --out a new folder", out.display());
+        }
+        folder.agree_on_plan()?;
+        Ok(Opened::Unfinished(folder))
+    }
+
+    pub fn part_files(&self, shard: u32) -> PartFiles {
+        PartFiles(self.work.join(format!("part-{shard:05}")))
+    }
+
+    /// Completes the folder if every shard is done, and gives the counts of all.
+    pub fn finish(&self, stream: &Stream) -> Result<Option<Counts>> {
+        let outcome = self.publish(stream);
+        // Two shards may end together, and one then finds the other's work gone from under it.
+        self.finished()?.map_or(outcome.map(|()| None), |counts| Ok(Some(counts)))
+    }
+
+    /// Removes the work. Failing to does no harm: beside a manifest it is ignored.
+    pub fn discard(&self) {
+        let _ = fs::remove_dir_all(&self.work);
+    }
+
+    fn finished(&self) -> Result<Option<Counts>> {
+        let Some(manifest) = Manifest::read(&self.out)? else { return Ok(None) };
+        if manifest.input != self.plan.input {
+            return Err(self.made_otherwise("was prepared"));
+        }
+        manifest.files.iter().try_for_each(|listed| Manifest::check_file(&self.out, listed))?;
+        self.discard();
+        Ok(Some(manifest.counts))
+    }
+
+    fn agree_on_plan(&self) -> Result<()> {
+        let path = self.work.join("plan.json");
+        if !path.exists() {
+            fs::create_dir_all(&self.work).map_err(cannot_write(&self.work))?;
+            let draft = self.draft();
+            write_json(&draft, &self.plan)?;
+            // A link fails if another shard was first. Not every file system has links.
+            match fs::hard_link(&draft, &path) {
+                Err(cause) if cause.kind() != ErrorKind::AlreadyExists => fs::rename(&draft, &path),
+                _ => fs::remove_file(&draft),
+            }
+            .map_err(cannot_write(&path))?;
+        }
+        match read_json::<Plan>(&path)? {
+            Some(plan) if plan == self.plan => Ok(()),
+            Some(Plan { shards, .. }) if shards != self.plan.shards => fail!(
+                Settings,
+                "{} was begun in {shards} shards: go on with --shard I/{shards}, or remove it",
+                self.out.display()
+            ),
+            _ => Err(self.made_otherwise("was begun")),
+        }
+    }
+
+    fn publish(&self, stream: &Stream) -> Result<()> {
+        let (mut counts, mut files) = (Counts::default(), Vec::new());
+        for shard in 0..self.plan.shards {
+            let part = self.part_files(shard);
+            let Some(done) = part.checkpoint()?.filter(|last| last.is_done) else { return Ok(()) };
+            counts += done.counts;
+            files.extend(part.results(&done));
+        }
+        if counts.documents == 0 {
+            self.discard();
+            let input = stream.sources[0].name();
+            let Counts { bad_records, empty_documents, .. } = counts;
+            fail!(
+                Data,
+                "{input} gives no tokens: it has {bad_records} bad records and {empty_documents} \
+                 empty ones, which `batchring inspect` explains"
+            );
+        }
+        let manifest = Manifest {
+            version: MANIFEST_VERSION,
+            input: self.plan.input.clone(),
+            tokenizer: stream.tokenizer.vocabulary().cloned(),
+            examples: stream.has_examples,
+            counts,
+            files: files.iter().map(|file| self.move_out(file)).collect::<Result<_>>()?,
+        };
+        sync_folder(&self.out);
+        replace_json(&self.out.join(MANIFEST_NAME), &self.draft(), &manifest)
+    }
+
+    fn move_out(&self, file: &Path) -> Result<ListedFile> {
+        let name = file.file_name().expect("a part has a name").to_string_lossy().into_owned();
+        let target = self.out.join(&name);
+        let moved = match fs::rename(file, &target) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
+            _ => target.metadata(),
+        };
+        Ok(ListedFile { name, bytes: moved.map_err(cannot_write(&target))?.len() })
+    }
+
+    fn draft(&self) -> PathBuf {
+        self.work.join(format!("draft-{}-{}", self.shard, std::process::id()))
+    }
+
+    fn made_otherwise(&self, how: &str) -> Error {
+        error!(
+            Settings,
+            "{} {how} from other files or with another tokenizer, or the files have changed: \
+             remove it, or give --out a new folder",
+            self.out.display()
+        )
+    }
+}
+
+pub fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| {
+        let cure = match cause.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+                ". Make room and run the same command, which continues"
+            }
+            _ => "",
+        };
+        error!(System, "cannot write {}: {cause}{cure}", path.display())
+    }
+}
+
+/// `None` if the file is missing, or is not what this version writes.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    match fs::read(path) {
+        Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        Err(cause) => fail!(System, "cannot read {}: {cause}", path.display()),
+    }
+}
+
+/// Writes `path` whole or not at all, by way of `draft`.
+pub fn replace_json(path: &Path, draft: &Path, value: &impl Serialize) -> Result<()> {
+    write_json(draft, value)?;
+    fs::rename(draft, path).map_err(cannot_write(path))?;
+    sync_folder(path.parent().expect("it is in a folder"));
+    Ok(())
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    let text = serde_json::to_string_pretty(value).expect("it is plain data") + "\n";
+    let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.sync_data());
+    File::create(path).and_then(write).map_err(cannot_write(path))
+}
+
+/// Makes renames last through a power cut, on the file systems that can.
+fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}

@@ -1,0 +1,169 @@
+//! `batchring prepare`
+
+mod folder;
+mod part;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::sync_channel;
+
+use indicatif::HumanCount;
+
+use super::job_arguments::JobArguments;
+use super::print;
+use super::progress::Progress;
+use crate::error::{Result, fail};
+use crate::job::{self, Job};
+use crate::source::manifest::Counts;
+use crate::source::megatron::TokenType;
+use crate::stream::{Inputs, Scan, Stream};
+use crate::text::{digest, printable};
+use folder::{Folder, Opened, Plan};
+use part::{Checkpoint, Part};
+
+const MAX_SHARDS: u32 = 100_000;
+
+/// A checkpoint follows each eighth more of output, but is this many bytes from the last.
+const CHECKPOINT_BYTES: [u64; 2] = [4 << 20, 256 << 20];
+
+/// Tokenize data once, into Megatron files that then serve as `data` with no tokenizer
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  batchring prepare 'data/*.jsonl.zst' --tokenizer openai-community/gpt2 --out prepared
+  batchring prepare job.toml --out prepared --shard $SLURM_ARRAY_TASK_ID/64
+
+After an interruption, the same command continues. Settings that shape rows play no part here.")]
+pub struct Arguments {
+    /// The folder to write: new, empty, or one that this command has begun
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Do part I of N, counted from 0; whichever ends last completes the folder
+    #[arg(long, value_name = "I/N", default_value = "0/1", value_parser = parse_shard)]
+    shard: [u32; 2],
+    #[command(flatten)]
+    job: JobArguments,
+}
+
+fn parse_shard(text: &str) -> Result<[u32; 2], String> {
+    let numbers = text.split_once('/').and_then(|(i, n)| Some([i.parse().ok()?, n.parse().ok()?]));
+    numbers.filter(|&[index, count]| index < count && count <= MAX_SHARDS).ok_or_else(|| {
+        format!("give I/N with I from 0 to N-1 and N at most {MAX_SHARDS}, such as 0/8")
+    })
+}
+
+pub fn run(Arguments { out, shard: [shard, shards], job }: Arguments) -> Result<()> {
+    let job = Job { shuffle: false, ..job.job_with_any_rows()? };
+    if job.is_mixture() {
+        fail!(
+            Settings,
+            "prepare each weighted source into a folder of its own, and mix the folders"
+        );
+    }
+    refuse_output_among_input(&job, &out)?;
+    let inputs = Inputs::find(&job)?;
+    let stream = Stream::open(job, inputs)?;
+    let shown = printable(&out.display().to_string());
+
+    let folder = match Folder::open(&out, Plan::new(input_digest(&stream), shards), shard)? {
+        Opened::Finished(counts) => {
+            return print(&format!("{shown} is already prepared: {}\n", describe(counts)));
+        }
+        Opened::Unfinished(folder) => folder,
+    };
+    let counts = write_shard(&stream, &folder, shard, shards)?;
+    match folder.finish(&stream)? {
+        Some(counts) => print(&format!("Prepared {shown}: {}\n", describe(counts))),
+        None => print(&format!(
+            "Shard {shard}/{shards} is done: {}\n{shown} can be read once all shards are.\n",
+            describe(counts)
+        )),
+    }
+}
+
+/// The output would be read as input by the next run, and beside it by any job on that folder.
+fn refuse_output_among_input(job: &Job, out: &Path) -> Result<()> {
+    let out = job::working_folder().join(out);
+    let existing = out.ancestors().find_map(|folder| folder.canonicalize().ok());
+    for path in job.data.iter().flat_map(|entry| &entry.path) {
+        let folder = Path::new(path).canonicalize().ok().filter(|path| path.is_dir());
+        if existing.as_ref().zip(folder).is_some_and(|(out, folder)| out.starts_with(folder)) {
+            fail!(Settings, "--out is inside the data folder {path}: choose a folder outside it");
+        }
+    }
+    Ok(())
+}
+
+/// Unlike a fingerprint it has the files' times, so that an edit is never taken for finished work.
+fn input_digest(stream: &Stream) -> String {
+    let source = &stream.sources[0];
+    let times = source
+        .listing
+        .files
+        .iter()
+        .map(|file| format!("{}.{:09}", file.modified.0, file.modified.1));
+    digest([source.digest(), digest(times), stream.tokenizer.digest().to_owned()])
+}
+
+fn write_shard(stream: &Arc<Stream>, folder: &Folder, shard: u32, shards: u32) -> Result<Counts> {
+    let share = stream.sources[0].share(shard, shards);
+    let is_narrow = stream.tokenizer.id_limit() <= 1 << 16;
+    let token_type = if is_narrow { TokenType::U16 } else { TokenType::I32 };
+    let files = folder.part_files(shard);
+    let _lock = files.lock()?;
+    let last = files.checkpoint()?;
+    if let Some(Checkpoint { is_done: true, counts, .. }) = last {
+        return Ok(counts);
+    }
+    let mut part = Part::open(&files, token_type, last.unwrap_or(Checkpoint::at(share.start)))?;
+    let outcome = tokenize_into(&mut part, stream, share.end, share.bytes);
+    // With nothing to continue from, corrected data need not be told from the old.
+    if outcome.is_err() && shards == 1 && files.checkpoint() == Ok(None) {
+        folder.discard();
+    }
+    outcome.and_then(|()| part.finish())
+}
+
+fn tokenize_into(
+    part: &mut Part,
+    stream: &Arc<Stream>,
+    end: Option<u64>,
+    bytes: u64,
+) -> Result<()> {
+    let Some(start) = part.written.next_place else { return Ok(()) };
+    let (mut scan, saver) = (Scan::between(stream, start, end)?, part.saver()?);
+    let mut progress = Progress::new(part.written.source_bytes, bytes);
+    std::thread::scope(|scope| {
+        // The disk is waited for on another thread, so that the workers do not run dry.
+        let (checkpoints, queue) = sync_channel(0);
+        let saving = scope.spawn(move || queue.iter().try_for_each(|saved| saver.save(&saved)));
+        let mut due = 0;
+        while let Some(block) = scan.next(&|| true)? {
+            part.append(block)?;
+            part.written.next_place = scan.next_place();
+            progress.set(part.written.source_bytes, part.written.counts.tokens);
+            let [least, most] = CHECKPOINT_BYTES;
+            if part.bytes() >= due.max(least) {
+                due = part.bytes() + (part.bytes() / 8).clamp(least, most);
+                if checkpoints.send(part.flush()?).is_err() {
+                    break;
+                }
+            }
+        }
+        drop(checkpoints);
+        saving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn describe(counts: Counts) -> String {
+    let Counts { documents, tokens, empty_documents, bad_records, repaired_records } = counts;
+    let notes = [
+        (empty_documents, "empty documents skipped"),
+        (bad_records, "bad records skipped"),
+        (repaired_records, "records with lone surrogates repaired"),
+    ];
+    let notes = notes.iter().filter(|(count, _)| *count > 0);
+    let notes: String =
+        notes.map(|(count, what)| format!("; {what}: {}", HumanCount(*count))).collect();
+    format!("{} documents, {} tokens{notes}", HumanCount(documents), HumanCount(tokens))
+}

@@ -1,0 +1,209 @@
+//! `batchring preview`
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::job_arguments::JobArguments;
+use super::rows::{self, FIELDS, LEGEND, Row};
+use crate::batch::{Header, Ledger, expand};
+use crate::client::load_position;
+use crate::error::{Result, error, fail};
+use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
+use crate::order::Position;
+use crate::stream::{Batches, Inputs, Stream};
+
+/// Short enough to read. Give the job's own `--seq-len` to see the very rows that it trains on.
+const DEFAULT_SEQ_LEN: u32 = 256;
+const DEFAULT_ROWS: u64 = 4;
+const MAX_TOKENS: u64 = 1 << 26;
+const MAX_STATE_BYTES: u64 = 16 << 20;
+const JSON_VERSION: u32 = 1;
+
+/// Show a job's rows as text and ids, with boundaries, padding and trained tokens marked
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  batchring preview 'data/*.jsonl' --tokenizer openai-community/gpt2
+  batchring preview job.toml --rows 16 --json
+  batchring preview job.toml --step 4200 --rank 3 --world-size 8 --micro-batch-size 4
+
+Without --step or --state, --seq-len is 256 unless it is given.")]
+pub struct Arguments {
+    /// How many rows to show (default: 4)
+    #[arg(long, value_name = "N", conflicts_with = "micro_batch_size")]
+    rows: Option<u64>,
+    /// Print one JSON object instead
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    run: Run,
+    #[command(flatten)]
+    job: JobArguments,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What a run saw, with the file and line of every segment")]
+struct Run {
+    /// Show a rank's batches of this step
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
+    /// The step's epoch, unless the job repeats (default: 0)
+    #[arg(long, value_name = "N", conflicts_with = "state", requires = "step")]
+    epoch: Option<u64>,
+    /// A saved state as JSON: show its next step, or reach --step from there
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// This and the following are the run's reader settings
+    #[arg(long, value_name = "N")]
+    micro_batch_size: Option<u64>,
+    #[arg(long, value_name = "N")]
+    global_batch_size: Option<u64>,
+    #[arg(long, value_name = "N")]
+    global_batch_tokens: Option<u64>,
+    #[arg(long, value_name = "N")]
+    rank: Option<u64>,
+    #[arg(long, value_name = "N")]
+    world_size: Option<u64>,
+    #[arg(long, value_name = "BOOL")]
+    balance: Option<bool>,
+}
+
+/// One rank's part of a step.
+struct Shown {
+    last: Header,
+    rows: Vec<Row>,
+    read: Ledger,
+}
+
+pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
+    let (mut settings, is_traced) = (job.settings()?, run.step.is_some() || run.state.is_some());
+    // A default would show another stream than the run's, and look just as plausible.
+    if !is_traced {
+        settings.entry("seq_len").or_insert(DEFAULT_SEQ_LEN.into());
+    }
+    let job = Job::parse(&settings, &job::working_folder())?;
+    let reader = run.reader(rows.or((!is_traced).then_some(DEFAULT_ROWS)))?;
+    let inputs = Inputs::find(&job)?;
+    let stream = Stream::open(job, inputs)?;
+    let (start, step) = run.start(&stream, &reader)?;
+    let Shown { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
+
+    if json {
+        let (epoch, step) = (last.epoch, last.step);
+        let output = json!({"version": JSON_VERSION, "epoch": epoch, "step": step, "rows": rows, "read": read});
+        return super::print(&format!("{output}\n"));
+    }
+    let rows = rows::render(&rows, true);
+    if is_traced {
+        return super::print(&format!(
+            "epoch {}, step {}\n\n{rows}{LEGEND}\n",
+            last.epoch, last.step
+        ));
+    }
+    let counts = json!(read);
+    let counts = counts.as_object().into_iter().flatten().filter(|(_, count)| **count != 0);
+    let counts: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
+    super::print(&format!("{rows}{LEGEND}\nRead for these rows: {}.\n", counts.join(", ")))
+}
+
+impl Run {
+    fn reader(&self, rows: Option<u64>) -> Result<ReaderSettings> {
+        let settings: [(&str, Value); 6] = [
+            ("micro_batch_size", self.micro_batch_size.or(rows).into()),
+            ("global_batch_size", self.global_batch_size.into()),
+            ("global_batch_tokens", self.global_batch_tokens.into()),
+            ("rank", self.rank.into()),
+            ("world_size", self.world_size.into()),
+            ("balance", self.balance.into()),
+        ];
+        ReaderSettings::parse(&Settings::from_iter(
+            settings.map(|(name, value)| (name.into(), value)),
+        ))
+    }
+
+    /// The step to show, and the nearest position before it that is known without reading.
+    fn start(&self, stream: &Stream, reader: &ReaderSettings) -> Result<(Position, u64)> {
+        let sources = stream.sources.len();
+        if self.epoch.is_some() && stream.job.repeat {
+            fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
+        }
+        let mut start = match &self.state {
+            Some(file) => load_position(&read_state(file)?, &stream.fingerprint, sources, reader)?,
+            None => Position::of_epoch(self.epoch.unwrap_or(0), sources),
+        };
+        let step = self.step.unwrap_or(start.step);
+        let Some(ahead) = step.checked_sub(start.step) else {
+            fail!(
+                Settings,
+                "the state is at step {}, past step {step}: give an earlier one",
+                start.step
+            );
+        };
+        start.micro_step = 0;
+        if let StepSize::Rows(rows) = reader.step_size {
+            (start.row, start.step) =
+                (start.row.saturating_add(ahead.saturating_mul(rows.into())), step);
+        }
+        if !start.is_plausible(sources, 1) {
+            fail!(Settings, "no run reaches step {step} of epoch {}", start.window.epoch);
+        }
+        Ok((start, step))
+    }
+}
+
+fn read_state(file: &Path) -> Result<String> {
+    let failed = |cause: &dyn std::fmt::Display| {
+        error!(State, "{}: {cause}; save json.dumps(loader.state_dict()) there", file.display())
+    };
+    if file.metadata().is_ok_and(|file| file.len() > MAX_STATE_BYTES) {
+        return Err(failed(&"it is too large to be a loader's state"));
+    }
+    let text = std::fs::read_to_string(file).map_err(|cause| failed(&cause))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn show(
+    stream: &Arc<Stream>,
+    reader: ReaderSettings,
+    start: Position,
+    step: u64,
+    is_traced: bool,
+) -> Result<Shown> {
+    let (batch_tokens, epoch) =
+        (u64::from(reader.micro_batch_size) * u64::from(stream.job.seq_len), start.window.epoch);
+    let is_too_large = |batches: u32| batch_tokens * u64::from(batches) > MAX_TOKENS;
+    let mut batches = Batches::new(stream.clone(), reader, start)?;
+    let (form, mut rows, mut read) = (Form::of(&FIELDS), Vec::new(), Ledger::default());
+    let mut next_micro_step = 0;
+    loop {
+        if is_too_large(next_micro_step + 1) {
+            fail!(Settings, "a preview shows at most {MAX_TOKENS} tokens: lower --rows");
+        }
+        let delivery = batches.next(&|| true)?;
+        let (last, Some(batch)) = (delivery.header, delivery.batch) else {
+            fail!(
+                Settings,
+                "epoch {epoch} ends before step {step}; steps start from 0 in each --epoch"
+            );
+        };
+        read += delivery.note.map(|note| note.ledger).unwrap_or_default();
+        if last.step < step {
+            continue;
+        }
+        let mut words = vec![0u64; form.bytes(last.shape).div_ceil(8)];
+        let payload: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        expand(batch, &form, payload);
+        let mut more = rows::rows(payload, last.shape, |ids| stream.tokenizer.decode(ids));
+        if is_traced {
+            let places = batches.origins().map(|(source, at)| stream.sources[source].place(at));
+            rows::trace(&mut more, last.micro_step, places);
+        }
+        rows.extend(more);
+        next_micro_step = last.next_micro_step;
+        if last.ends_step != 0 {
+            return Ok(Shown { last, rows, read });
+        }
+    }
+}

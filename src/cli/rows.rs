@@ -1,0 +1,154 @@
+//! Rows for people to read, made from the very fields that a trainer gets.
+
+use std::fmt::Write;
+
+use serde::Serialize;
+
+use crate::batch::{IGNORED_LABEL, Shape};
+use crate::job::{Field, Form};
+use crate::text::printable;
+
+/// The fields that [`rows`] takes, in its order.
+pub const FIELDS: [Field; 4] =
+    [Field::InputIds, Field::Labels, Field::AttentionMask, Field::CuSeqlens];
+
+pub const LEGEND: &str = "Attention stays inside a segment. Tokens in ‹ › are not trained on.";
+
+const LINE_CHARS: usize = 88;
+
+#[derive(Serialize)]
+pub struct Row {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    micro_step: Option<u32>,
+    input_ids: Vec<i64>,
+    labels: Vec<i64>,
+    segments: Vec<Segment>,
+    padding: usize,
+}
+
+#[derive(Serialize)]
+struct Segment {
+    start: usize,
+    length: usize,
+    trained: usize,
+    text: String,
+    /// The file and line of its record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    origin: Option<String>,
+    /// The text and the ids, with the untrained runs marked.
+    #[serde(skip)]
+    marked: [String; 2],
+}
+
+/// The rows of a batch that are not filler. `payload` holds the arrays of [`FIELDS`].
+pub fn rows(payload: &[u8], shape: Shape, decode: impl Fn(&[u32]) -> String) -> Vec<Row> {
+    let bytes: Vec<_> = Form::of(&FIELDS).arrays(shape).map(|array| &payload[array.span]).collect();
+    let width = shape.width as usize;
+    let [ids, labels, real] = [0, 1, 2].map(|field| bytemuck::cast_slice::<u8, i64>(bytes[field]));
+    let decode = |ids: &[i64]| decode(&ids.iter().map(|&id| id as u32).collect::<Vec<_>>());
+    let row = |(ids, labels): (&[i64], &[i64])| Row {
+        micro_step: None,
+        input_ids: ids.to_vec(),
+        labels: labels.to_vec(),
+        segments: Vec::new(),
+        padding: 0,
+    };
+    let mut rows: Vec<_> = ids.chunks(width).zip(labels.chunks(width)).map(row).collect();
+    for ends in bytemuck::cast_slice::<u8, i32>(bytes[3]).windows(2) {
+        let (start, end) = (ends[0] as usize, ends[1] as usize);
+        let row = &mut rows[start / width];
+        match real[start] {
+            0 => row.padding = end - start,
+            _ => row.segments.push(segment(
+                start % width,
+                &ids[start..end],
+                &labels[start..end],
+                decode,
+            )),
+        }
+    }
+    rows.retain(|row| !row.segments.is_empty());
+    rows
+}
+
+/// Says which batch of its step `rows` are, and where each of their segments comes from.
+pub fn trace(rows: &mut [Row], micro_step: u32, mut origins: impl Iterator<Item = String>) {
+    for row in rows {
+        row.micro_step = Some(micro_step);
+        row.segments.iter_mut().for_each(|segment| segment.origin = origins.next());
+    }
+}
+
+fn segment(
+    start: usize,
+    ids: &[i64],
+    labels: &[i64],
+    decode: impl Fn(&[i64]) -> String,
+) -> Segment {
+    let text = decode(ids);
+    let (mut marked_text, mut marked_ids) = (String::new(), Vec::new());
+    let (mut done, mut text_done) = (0, 0);
+    for run in labels.chunk_by(|a, b| (*a == IGNORED_LABEL) == (*b == IGNORED_LABEL)) {
+        let run_ids = &ids[done..done + run.len()];
+        done += run.len();
+        // Decoding a run alone could lose a space or halve a character, so the whole text is cut.
+        let so_far = decode(&ids[..done]);
+        let shared = text.bytes().zip(so_far.bytes()).take_while(|(a, b)| a == b).count();
+        let text_end = text.floor_char_boundary(shared).max(text_done);
+        let (open, close) = if run[0] == IGNORED_LABEL { ("‹", "›") } else { ("", "") };
+        let numbers: Vec<_> = run_ids.iter().map(i64::to_string).collect();
+        marked_ids.push(format!("{open}{}{close}", numbers.join(" ")));
+        marked_text += &format!("{open}{}{close}", printable(&text[text_done..text_end]));
+        text_done = text_end;
+    }
+    let trained = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
+    Segment {
+        start,
+        length: ids.len(),
+        trained,
+        text,
+        origin: None,
+        marked: [marked_text, marked_ids.join(" ")],
+    }
+}
+
+/// The rows as text for a terminal.
+pub fn render(rows: &[Row], with_ids: bool) -> String {
+    let mut out = String::new();
+    for (number, row) in rows.iter().enumerate() {
+        let (width, trained) = (row.input_ids.len(), row.segments.iter().map(|s| s.trained));
+        let (tokens, trained) = (width - row.padding, trained.sum::<usize>());
+        let batch = row.micro_step.map_or(String::new(), |batch| format!(", micro-step {batch}"));
+        let _ = writeln!(
+            out,
+            "row {number}{batch}: {tokens} tokens, {trained} trained, {} padding",
+            row.padding
+        );
+        for Segment { start, length, origin, marked: [text, ids], .. } in &row.segments {
+            let origin =
+                origin.as_ref().map_or(String::new(), |at| format!(" from {}", printable(at)));
+            let _ = writeln!(out, "  segment {start}..{}{origin}", start + length);
+            wrap(&mut out, "text", text);
+            if with_ids {
+                wrap(&mut out, "ids", ids);
+            }
+        }
+        if row.padding > 0 {
+            let _ = writeln!(out, "  padding {tokens}..{width}, id {}", row.input_ids[tokens]);
+        }
+        out.push('\n');
+    }
+    out
+}
+
+/// Breaks after spaces where it can, and drops nothing.
+fn wrap(out: &mut String, mut title: &str, mut text: &str) {
+    while !text.is_empty() {
+        let end = match text.char_indices().nth(LINE_CHARS) {
+            Some((limit, _)) => text[..limit].rfind(' ').map_or(limit, |space| space + 1),
+            None => text.len(),
+        };
+        let _ = writeln!(out, "    {title:4} {}", &text[..end]);
+        (title, text) = ("", &text[end..]);
+    }
+}

@@ -1,0 +1,225 @@
+//! Getting a ring: asking for it, mapping it, and falling back where the first choice fails.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::attachment::Attachment;
+use super::call::{Call, out_of_turn};
+use super::gpu_ring::{GpuRing, Owned};
+use super::launch::Target;
+use super::reader::WhenFull;
+use super::remains::Remains;
+use crate::batch::{Flat, Shape};
+use crate::error::{ErrorKind, Result, fail};
+use crate::gpu::{Device, DeviceMemory, Gpu, Pinned, SelfCheck, Stream};
+use crate::job::{self, Backing, ExpandOn, ReaderSettings};
+use crate::order::Position;
+use crate::ring::{
+    Attached, Channel, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, RingReader, Wait,
+    Want,
+};
+
+/// What a reader asks its daemon for, now and at every seek. A fallback changes it for good.
+#[derive(Clone)]
+pub struct Plan {
+    pub target: Target,
+    /// With one place to expand on, never `auto`.
+    pub settings: ReaderSettings,
+    pub when_full: WhenFull,
+    /// The places to try next, last first.
+    fallbacks: Vec<ExpandOn>,
+    /// The UUID of the reader's GPU, if either side uses one.
+    uuid: Option<String>,
+    /// Set if this process uses it.
+    pub gpu: Option<&'static Gpu>,
+}
+
+/// A request for a ring that the daemon has yet to answer.
+pub struct Attaching {
+    plan: Plan,
+    reading: Option<Identity>,
+    from: Option<Position>,
+    /// `None` after a failure; to poll then is to ask again.
+    call: Option<Call>,
+    /// Why each earlier choice was given up.
+    setbacks: Vec<String>,
+}
+
+impl Plan {
+    /// Opens the reader's GPU before the daemon can, in case it admits only one process.
+    pub fn new(target: Target, mut settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
+        let placement = &mut settings.placement;
+        let mut fallbacks = placement.choices();
+        placement.expand_on = fallbacks.remove(0);
+        fallbacks.reverse();
+
+        let uses_gpu = placement.is_on_gpu() || placement.pin == Some(true);
+        let number = match placement.device {
+            job::Device::Cuda(number) => number,
+            job::Device::Host => None,
+        };
+        let is_needed = uses_gpu || placement.expand_on == ExpandOn::DaemonGpu;
+        let device = is_needed.then(|| Device::choose(number)).transpose()?;
+        let uuid = device.as_ref().map(|device| device.uuid.clone());
+        let gpu = device.filter(|_| uses_gpu).map(Device::open).transpose()?;
+        Ok(Self { target, settings, when_full, fallbacks, uuid, gpu })
+    }
+
+    /// Connects, starting the daemon if need be, and sends a request.
+    pub fn call(&self, reading: Option<&Identity>, want: Want) -> Result<Call> {
+        let job = match &self.target {
+            Target::Job { job, .. } => Some(job.to_settings()),
+            Target::Socket(_) => None,
+        };
+        let request = Request {
+            protocol: PROTOCOL_VERSION,
+            job,
+            reading: reading.cloned(),
+            reader: self.settings.to_settings(),
+            gpu: self.uuid.clone(),
+            want,
+        };
+        Call::begin(&self.target, request, self.settings.timeout())
+    }
+}
+
+impl Attaching {
+    pub fn begin(plan: Plan, reading: Option<Identity>, from: Option<Position>) -> Result<Self> {
+        let mut attaching = Self { plan, reading, from, call: None, setbacks: Vec::new() };
+        attaching.call = Some(attaching.ask()?);
+        Ok(attaching)
+    }
+
+    /// The ring, unless `wait` ends first.
+    pub fn poll(&mut self, wait: Wait) -> Result<Option<Attachment>> {
+        loop {
+            let mut call = self.call.take().map_or_else(|| self.ask(), Ok)?;
+            let outcome = match call.reply(wait) {
+                Ok(None) => {
+                    self.call = Some(call);
+                    return Ok(None);
+                }
+                Ok(Some((Reply::Attached(attached), channel))) => {
+                    self.map(*attached, channel, call.remains)
+                }
+                Ok(Some(_)) => Err(out_of_turn()),
+                Err(error) => Err(error),
+            };
+            match outcome {
+                Ok(None) => {}
+                Err(error) if error.kind() == ErrorKind::Gpu => {
+                    let Some(next) = self.plan.fallbacks.pop() else { return Err(error) };
+                    let given_up =
+                        std::mem::replace(&mut self.plan.settings.placement.expand_on, next);
+                    self.setbacks.push(format!("{} cannot be used ({error})", given_up.name()));
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn ask(&self) -> Result<Call> {
+        self.plan.call(self.reading.as_ref(), Want::Batches { from: self.from.clone() })
+    }
+
+    /// `None` if it is worth asking again.
+    fn map(
+        &mut self,
+        attached: Attached,
+        mut channel: Channel,
+        remains: Remains,
+    ) -> Result<Option<Attachment>> {
+        let mut descriptors = channel.take_descriptors().into_iter();
+        let is_named = attached.ring.name.is_some();
+        let descriptor = if is_named { None } else { descriptors.next() };
+        // A descriptor for which a process has no room is dropped without a word.
+        if descriptor.is_none()
+            && let Err(cause) = std::fs::File::open("/dev/null")
+        {
+            fail!(System, "cannot take the ring: {cause}; raise ulimit -n, or close other loaders");
+        }
+        if !is_named && descriptor.is_none() && self.plan.settings.ring_backing == Backing::Auto {
+            self.plan.settings.ring_backing = Backing::Named;
+            return Ok(None);
+        }
+        let ring = match RingReader::open(attached.ring.clone(), descriptor, channel.bell()) {
+            // The daemon has died, and another reader has cleared up after it.
+            Err(_) if is_named && !channel.is_open() => return Ok(None),
+            ring => ring?,
+        };
+        let gpu =
+            self.plan.gpu.map(|gpu| self.connect_gpu(gpu, &attached, &ring, descriptors.next()));
+        let (gpu, plan) = (gpu.transpose()?, self.plan.clone());
+        let warning = (!self.setbacks.is_empty()).then(|| {
+            let place = plan.settings.placement.expand_on.name();
+            format!("expand_on is {place:?}: {}", self.setbacks.join(", and "))
+        });
+        Ok(Some(Attachment::new(plan, attached, channel, ring, gpu, remains, warning)))
+    }
+
+    fn connect_gpu(
+        &mut self,
+        gpu: &'static Gpu,
+        attached: &Attached,
+        ring: &RingReader,
+        exported: Option<OwnedFd>,
+    ) -> Result<Arc<GpuRing>> {
+        let placement = self.plan.settings.placement;
+        let slots = match placement.expand_on {
+            _ if !placement.is_on_gpu() => None,
+            ExpandOn::DaemonGpu => Some(import_slots(gpu, attached, exported)?),
+            _ => self.check_and_allocate(gpu, attached)?,
+        };
+        // Such a ring holds headers alone, which no GPU reads.
+        let is_idle = placement.is_on_gpu() && placement.expand_on == ExpandOn::DaemonGpu;
+        let pinned =
+            (!is_idle && placement.pin != Some(false)).then(|| Pinned::new(gpu, ring.memory()));
+        let pinned = match pinned.transpose() {
+            Err(error) if placement.pin.is_none() => {
+                self.setbacks
+                    .push(format!("the ring cannot be pinned, so copies are slower ({error})"));
+                self.plan.settings.placement.pin = Some(false);
+                None
+            }
+            pinned => pinned?,
+        };
+        let owned = Owned { stream: Stream::new(gpu)?, slots, pinned, leaving: Default::default() };
+        Ok(GpuRing::new(gpu, owned))
+    }
+
+    /// Runs the self-check, and makes device slots unless the caller has an allocator.
+    fn check_and_allocate(
+        &self,
+        gpu: &'static Gpu,
+        attached: &Attached,
+    ) -> Result<Option<(DeviceMemory, DeviceSlots)>> {
+        let (reader, slots) = (&self.plan.settings, attached.ring.slots);
+        let largest = Shape::largest(reader.micro_batch_size, attached.about.seq_len);
+        gpu.device.check_budget(&reader.form, largest, slots)?;
+
+        let runs_kernels = reader.placement.expand_on == ExpandOn::TrainerGpu;
+        let scratch = if runs_kernels { Flat::max_bytes(largest) } else { 0 };
+        let stride =
+            (reader.form.bytes(largest).next_multiple_of(4) + scratch).next_multiple_of(512);
+        let has_slots = self.plan.when_full == WhenFull::Report;
+        let bytes = if has_slots { SelfCheck::BYTES.max(slots * stride) } else { SelfCheck::BYTES };
+        let memory = DeviceMemory::private(gpu, bytes)?;
+        let check = SelfCheck::new(gpu, &memory)?;
+        if runs_kernels { check.kernels() } else { check.copies() }?;
+        drop(check);
+        Ok(has_slots.then_some((memory, DeviceSlots { bytes, offset: 0, stride })))
+    }
+}
+
+fn import_slots(
+    gpu: &'static Gpu,
+    attached: &Attached,
+    exported: Option<OwnedFd>,
+) -> Result<(DeviceMemory, DeviceSlots)> {
+    let (Some(slots), Some(exported)) = (attached.device_slots, exported) else {
+        fail!(Gpu, "the descriptor of the daemon's device memory did not arrive");
+    };
+    let memory = DeviceMemory::imported(gpu, exported, slots.bytes)?;
+    SelfCheck::new(gpu, &memory)?.compare()?;
+    Ok((memory, slots))
+}

@@ -1,0 +1,197 @@
+//! A ring whose slots a GPU reads: they go back to the daemon only when the trainer's streams have
+//! passed their last use.
+//!
+//! Dropping a slot calls no driver function, because finalizers run anywhere: on autograd's threads,
+//! during a graph capture, at exit. The next take puts events on the streams instead, which is later
+//! than the last use and so just as safe. Only the very last slot of a ring that its reader has left
+//! waits for the streams, and gives the memory back.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::batch::{Taken, damaged};
+use crate::batch::{Array, Flat};
+use crate::error::Result;
+use crate::gpu::{DeviceMemory, DevicePointer, Event, Gpu, Launch, Pinned, Stream, StreamId};
+use crate::job::{ExpandOn, ReaderSettings};
+use crate::ring::{DeviceSlots, HeldSlot, Process};
+
+pub struct GpuRing {
+    pub gpu: &'static Gpu,
+    /// A forked child must not give its parent's resources back to the driver.
+    owned: ManuallyDrop<Owned>,
+    process: Process,
+}
+
+pub struct Owned {
+    /// For a caller that names no stream. First, so that it finishes before the memory goes.
+    pub stream: Stream,
+    /// A place on the device for each slot of the ring.
+    pub slots: Option<(DeviceMemory, DeviceSlots)>,
+    pub pinned: Option<Pinned>,
+    pub leaving: Mutex<Vec<Leaving>>,
+}
+
+/// A slot that its holder has dropped.
+pub struct Leaving {
+    _slot: HeldSlot,
+    /// The streams that may still use it and have no event yet.
+    unmarked: Vec<StreamId>,
+    events: Vec<Event>,
+}
+
+/// A held slot, which leaves by way of its ring when it is dropped.
+pub struct GuardedSlot {
+    leaving: Option<Leaving>,
+    ring: Arc<GpuRing>,
+}
+
+// SAFETY: the driver's handles may be used from any thread, and the list is behind its lock.
+unsafe impl Sync for GpuRing {}
+
+impl GpuRing {
+    pub fn new(gpu: &'static Gpu, owned: Owned) -> Arc<Self> {
+        Arc::new(Self { gpu, owned: ManuallyDrop::new(owned), process: Process::current() })
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.owned.pinned.is_some()
+    }
+
+    pub fn own_stream(&self) -> &Stream {
+        &self.owned.stream
+    }
+
+    /// Where a slot's place on the device starts and ends, if it has one.
+    pub fn place_of(&self, slot: &HeldSlot) -> Option<[DevicePointer; 2]> {
+        let (memory, DeviceSlots { offset, stride, .. }) = self.owned.slots.as_ref()?;
+        Some([0, 1].map(|end| memory.start + (offset + (slot.index + end) * stride) as u64))
+    }
+
+    /// Holds a slot that will be used on `stream`. The default stream counts too, since a batch is
+    /// often taken under a side stream and then trained on.
+    pub fn guard(self: &Arc<Self>, slot: HeldSlot, stream: StreamId) -> GuardedSlot {
+        let mut unmarked = vec![stream, StreamId::DEFAULT];
+        unmarked.dedup();
+        let leaving = Some(Leaving { _slot: slot, unmarked, events: Vec::new() });
+        GuardedSlot { leaving, ring: self.clone() }
+    }
+
+    /// Releases a slot once `stream` has passed what is on it now.
+    pub fn release_after(&self, slot: HeldSlot, stream: StreamId) {
+        let mut leaving = Leaving { _slot: slot, unmarked: vec![stream], events: Vec::new() };
+        // A failure here comes again at the next take, which can report it.
+        let _ = leaving.mark(self.gpu);
+        self.leaving().push(leaving);
+    }
+
+    /// Releases the slots that their streams have passed, and returns how many still wait.
+    pub fn release_passed(&self) -> Result<usize> {
+        let mut leaving = self.leaving();
+        for index in (0..leaving.len()).rev() {
+            if leaving[index].has_passed(self.gpu)? {
+                leaving.swap_remove(index);
+            }
+        }
+        Ok(leaving.len())
+    }
+
+    pub fn leaving(&self) -> MutexGuard<'_, Vec<Leaving>> {
+        self.owned.leaving.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Puts on `stream` whatever brings a slot's batch to the device memory that `place` names.
+    ///
+    /// # Safety
+    /// The places, and for a flat batch `scratch`, must have room, and stay valid until the stream
+    /// has passed this. So must the slot stay held.
+    pub unsafe fn transfer(
+        &self,
+        taken: &Taken,
+        reader: &ReaderSettings,
+        place: impl Fn(usize, &Array) -> DevicePointer,
+        scratch: DevicePointer,
+        stream: StreamId,
+    ) -> Result<()> {
+        let (gpu, form, shape) = (self.gpu, &reader.form, taken.header.shape);
+        let mut arrays = form.arrays(shape).enumerate();
+        let outcome = match reader.placement.expand_on {
+            ExpandOn::TrainerGpu => {
+                let flat = Flat::of(shape, reader.cp_size, taken.header.payload_bytes as usize);
+                let (flat, cp_place) =
+                    (flat.ok_or_else(damaged)?, [reader.cp_rank, reader.cp_size]);
+                let launch = Launch { form, cp_place, shape, flat, source: taken.room(), scratch };
+                // SAFETY: the daemon wrote a flat batch; the rest is passed on from the caller.
+                unsafe { launch.run(gpu, stream, place) }
+            }
+            ExpandOn::DaemonGpu => arrays.try_for_each(|(index, array)| {
+                let [start, _] = self.place_of(&taken.slot).expect("the daemon's slots are mapped");
+                let from = start + array.span.start as u64;
+                // SAFETY: passed on from the caller.
+                unsafe { gpu.copy(from, place(index, &array), array.span.len(), stream) }
+            }),
+            _ => arrays.try_for_each(|(index, array)| {
+                // SAFETY: the slot is held, and the daemon has done with it.
+                let from = NonNull::from(unsafe { &taken.room().as_ref()[array.span.clone()] });
+                // SAFETY: passed on from the caller.
+                unsafe { gpu.upload(from, place(index, &array), stream) }
+            }),
+        };
+        // After a failure the caller may drop the memory, so the part that was begun must end first.
+        outcome.inspect_err(|_| drop(Event::after(gpu, stream).and_then(|begun| begun.wait())))
+    }
+}
+
+impl Drop for GpuRing {
+    fn drop(&mut self) {
+        if self.process.has_forked() {
+            return;
+        }
+        for leaving in self.leaving().iter_mut() {
+            // If these fail, the context is lost and runs nothing more.
+            let _ = leaving.mark(self.gpu);
+            let _ = leaving.events.iter().try_for_each(Event::wait);
+        }
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.owned) };
+    }
+}
+
+impl Leaving {
+    fn mark(&mut self, gpu: &'static Gpu) -> Result<()> {
+        while let Some(&stream) = self.unmarked.last() {
+            self.events.push(Event::after(gpu, stream)?);
+            self.unmarked.pop();
+        }
+        Ok(())
+    }
+
+    fn has_passed(&mut self, gpu: &'static Gpu) -> Result<bool> {
+        self.mark(gpu)?;
+        self.events.iter().try_fold(true, |all, event| Ok(event.has_passed()? && all))
+    }
+}
+
+impl GuardedSlot {
+    /// Marks the last use on `stream` too, and now, as the caller may destroy that stream next.
+    pub fn mark(&mut self, stream: StreamId) -> Result<()> {
+        match &mut self.leaving {
+            Some(leaving) if !self.ring.process.has_forked() => {
+                if !leaving.unmarked.contains(&stream) {
+                    leaving.unmarked.push(stream);
+                }
+                leaving.mark(self.ring.gpu)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for GuardedSlot {
+    fn drop(&mut self) {
+        if !self.ring.process.has_forked() {
+            self.ring.leaving().extend(self.leaving.take());
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The client: find or start a daemon, take batches, and keep the position.
+//!
+//! Every call that can block takes a [`Wait`], and returns `None` or [`Next::Pending`] when that
+//! ends first, with nothing lost. This is how Python gets to run its signal handlers.
+
+mod attaching;
+mod attachment;
+mod batch;
+mod call;
+mod gpu_ring;
+mod launch;
+mod opening;
+mod reader;
+mod remains;
+mod state;
+mod stats;
+
+pub use batch::{Batch, Location};
+pub use opening::{Counting, Host, Opening};
+pub use reader::{Next, Reader, WhenFull};
+#[cfg(feature = "daemon")]
+pub(crate) use state::load as load_position;
+
+pub use crate::batch::{Array, Header, Shape};
+pub use crate::error::{Error, ErrorKind, Result, contain_panic};
+pub use crate::gpu::StreamId;
+pub use crate::job::{Dtype, Field, Place, Settings};
+pub use crate::ring::Wait;

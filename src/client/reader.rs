@@ -1,0 +1,345 @@
+//! A reader: a position in a stream, and a ring that delivers from there.
+
+use serde_json::{Value, json};
+
+use super::attaching::{Attaching, Plan};
+use super::attachment::{Attachment, Progress};
+use super::call::Stopwatch;
+use super::launch::Target;
+use super::remains::MAX_DEATHS;
+use super::stats::{Setup, Stats};
+use super::{Batch, Counting, state};
+use crate::batch::{Array, HEADER_BYTES, Header, Shape, Stage};
+use crate::error::{Error, ErrorKind, Result, fail};
+use crate::gpu::StreamId;
+use crate::job::StepSize;
+use crate::order::{Position, WindowStart};
+use crate::ring::{Process, Wait, Want};
+use crate::text::printable;
+
+/// One attached client.
+pub struct Reader {
+    plan: Plan,
+    setup: Setup,
+    link: Link,
+    /// The stream that the caller will use its next batches on.
+    stream: Option<StreamId>,
+    warnings: Vec<String>,
+    /// Follows what was returned, never what was prefetched.
+    position: Position,
+    /// The position before the last slot, with its window if that changed, until the caller keeps it.
+    before: Option<(u64, u64, u32, Option<WindowStart>)>,
+    /// Of daemons, since the last batch.
+    deaths: u32,
+    stats: Stats,
+    stopwatch: Stopwatch,
+    process: Process,
+}
+
+enum Link {
+    /// A new ring has been asked for, at `position`.
+    Seeking(Box<Attaching>),
+    Attached(Box<Attachment>),
+}
+
+/// What to do when the reader's batches would take every slot.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum WhenFull {
+    /// Answer [`Next::SlotsHeld`] until one is released.
+    #[default]
+    Report,
+    /// Copy the batch that would take the last slot out of the ring. A GPU reader that chooses this
+    /// has an allocator of its own, and answers [`Next::NeedsMemory`].
+    Copy,
+}
+
+/// What a reader gets.
+pub enum Next {
+    /// The next batch.
+    Batch(Batch),
+    /// The next batch goes to device memory of the caller's. Until [`Reader::place`], it stays next.
+    NeedsMemory {
+        /// Its shape, place and counts.
+        header: Header,
+        /// What it needs beside its arrays.
+        scratch_bytes: u64,
+    },
+    /// The epoch is over; the next call starts another.
+    EndOfEpoch,
+    /// The wait ended first.
+    Pending,
+    /// Nothing can come until a batch is dropped.
+    SlotsHeld,
+}
+
+impl Reader {
+    pub(super) fn new(mut attachment: Attachment) -> Self {
+        Self {
+            plan: attachment.plan.clone(),
+            setup: Setup::of(&attachment),
+            stream: None,
+            warnings: attachment.warning.take().into_iter().collect(),
+            position: Position::of_epoch(0, attachment.about.sources.len()),
+            before: None,
+            deaths: 0,
+            stats: Stats::new(),
+            stopwatch: Stopwatch::new(attachment.plan.settings.timeout()),
+            link: Link::Attached(Box::new(attachment)),
+            process: Process::current(),
+        }
+    }
+
+    /// Names the CUDA stream that the next batches will be used on. They are then ready in its order,
+    /// and no call waits for the GPU.
+    pub fn set_stream(&mut self, stream: StreamId) {
+        self.stream = Some(stream);
+    }
+
+    /// What is ready in the ring. For a host reader it makes no system call, and reads no clock.
+    pub fn next_ready(&mut self) -> Result<Next> {
+        self.check_process()?;
+        let Link::Attached(attachment) = &mut self.link else { return Ok(Next::Pending) };
+        let (next, progress) = match attachment.next(self.stream) {
+            Err(error) if self.can_restart(&error) => (Next::Pending, None),
+            outcome => outcome?,
+        };
+        if let Some(progress) = progress {
+            self.advance(progress);
+        }
+        Ok(next)
+    }
+
+    /// The next batch, or the reason that there is none.
+    pub fn next(&mut self, wait: Wait) -> Result<Next> {
+        loop {
+            match self.next_ready()? {
+                Next::Pending => {}
+                next => return Ok(next),
+            }
+            let has_news = match &mut self.link {
+                Link::Attached(attachment) if attachment.has_died => Some(self.restart()?),
+                // That is the trainer's own work, and no fault of the daemon's.
+                Link::Attached(attachment) if attachment.waits_for_gpu() => {
+                    attachment.wait(wait)?
+                }
+                Link::Attached(attachment) => {
+                    self.stopwatch.time(wait, |wait| attachment.wait(wait))?
+                }
+                Link::Seeking(attaching) => {
+                    let attachment = self.stopwatch.time(wait, |wait| attaching.poll(wait))?;
+                    attachment.map(|attachment| self.adopt(attachment))
+                }
+            };
+            if has_news.is_none() {
+                return Ok(Next::Pending);
+            }
+        }
+    }
+
+    /// Answers [`Next::NeedsMemory`], with an address for each array, and moves past that batch.
+    ///
+    /// # Safety
+    /// Each address must be device memory with room for its array, and `scratch` for `scratch_bytes`.
+    /// All must stay valid until the reader's stream has passed this call.
+    pub unsafe fn place(&mut self, places: &[u64], scratch: u64) -> Result<()> {
+        self.check_process()?;
+        let Link::Attached(attachment) = &mut self.link else {
+            fail!(System, "the reader was moved while a batch was being taken");
+        };
+        let stream = self.stream.unwrap_or(StreamId::DEFAULT);
+        // SAFETY: passed on from the caller.
+        unsafe { attachment.place(places, scratch, stream) }.map(|progress| self.advance(progress))
+    }
+
+    /// Says that the caller has what was returned so far, so that it cannot be taken back.
+    pub fn keep(&mut self) {
+        self.before = None;
+    }
+
+    /// Makes the last batch or end of epoch come again, for a caller that was interrupted with it.
+    pub fn take_back(&mut self) -> Result<()> {
+        let Some((row, step, micro_step, window)) = self.before.take() else { return Ok(()) };
+        let window = window.unwrap_or_else(|| self.position.window.clone());
+        self.seek(Position { window, row, step, micro_step })
+    }
+
+    /// Whether [`Self::take_warning`] has one.
+    pub fn has_warning(&self) -> bool {
+        !self.warnings.is_empty()
+    }
+
+    /// Something that the user should hear, once.
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.has_warning().then(|| self.warnings.remove(0))
+    }
+
+    /// Goes to the start of `epoch`, unless the reader is inside it.
+    pub fn set_epoch(&mut self, epoch: u64) -> Result<()> {
+        if epoch >= Position::MAX_COUNT {
+            fail!(Settings, "the epoch must be from 0 to {}", Position::MAX_COUNT - 1);
+        }
+        if epoch == self.position.window.epoch {
+            return Ok(());
+        }
+        self.seek(Position::of_epoch(epoch, self.setup.about.sources.len()))
+    }
+
+    /// Goes to the start of this epoch.
+    pub fn rewind(&mut self) -> Result<()> {
+        self.seek(Position::of_epoch(self.position.window.epoch, self.setup.about.sources.len()))
+    }
+
+    /// Passes over `steps` steps, counting one that is begun. It stops at an epoch's end.
+    pub fn skip_steps(&mut self, steps: u64) -> Result<()> {
+        if steps == 0 {
+            return Ok(());
+        }
+        let StepSize::Rows(rows) = self.plan.settings.step_size else {
+            fail!(
+                Settings,
+                "steps of global_batch_tokens have no fixed number of rows, so they cannot be \
+                 skipped unread: take their batches and discard them"
+            );
+        };
+        let mut to = Position { micro_step: 0, ..self.position.clone() };
+        to.row = to.row.saturating_add(steps.saturating_mul(rows.into()));
+        to.step = to.step.saturating_add(steps);
+        if !to.is_plausible(self.setup.about.sources.len(), 1) {
+            fail!(
+                Settings,
+                "cannot skip {steps} steps: the count must be 0 or more, and not absurd"
+            );
+        }
+        self.seek(to)?;
+        self.stats.skipped_steps += steps;
+        Ok(())
+    }
+
+    /// Starts a count of this epoch's steps, which reads the whole epoch.
+    pub fn count_steps(&self) -> Result<Counting> {
+        self.check_process()?;
+        let want = Want::StepCount { epoch: self.position.window.epoch };
+        self.plan.call(Some(&self.setup.about.identity), want).map(Counting)
+    }
+
+    /// The state to resume from. It needs no daemon.
+    pub fn save_state(&self) -> Value {
+        state::save(&self.setup.about.identity.fingerprint, &self.plan.settings, &self.position)
+    }
+
+    /// Goes on from a saved state. A state that is refused changes nothing.
+    pub fn load_state(&mut self, saved: &str) -> Result<()> {
+        let about = &self.setup.about;
+        self.seek(state::load(
+            saved,
+            &about.identity.fingerprint,
+            about.sources.len(),
+            &self.plan.settings,
+        )?)
+    }
+
+    /// What was delivered, and what the settings did on the way. It needs no daemon.
+    pub fn stats(&self) -> Value {
+        let ready = match &self.link {
+            Link::Attached(attachment) => attachment.ring.memory().control().ready(),
+            Link::Seeking(_) => 0,
+        };
+        self.stats.report(&self.setup, ready)
+    }
+
+    /// The form of this reader's batches.
+    pub fn describe(&self) -> Value {
+        let array =
+            |array: Array| json!({"name": array.name(), "dtype": array.dtype, "ndim": array.ndim});
+        json!({
+            "settings": self.plan.settings,
+            "gpu": self.plan.gpu.map(|gpu| gpu.device.number),
+            "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,
+            "arrays": self.plan.settings.form.arrays(Shape::default()).map(array).collect::<Value>(),
+        })
+    }
+
+    fn adopt(&mut self, mut attachment: Attachment) {
+        (self.plan, self.setup) = (attachment.plan.clone(), Setup::of(&attachment));
+        self.warnings.extend(attachment.warning.take());
+        self.link = Link::Attached(Box::new(attachment));
+    }
+
+    fn advance(&mut self, Progress { header, note, was_copied }: Progress) {
+        self.stopwatch.restart();
+        self.stats.tally.add(&header, note.as_ref());
+        let window = note.map(|note| std::mem::replace(&mut self.position.window, note.window));
+        self.before =
+            Some((self.position.row, self.position.step, self.position.micro_step, window));
+        self.position.row = header.next_row;
+        self.position.step = header.next_step;
+        self.position.micro_step = header.next_micro_step;
+        self.deaths = 0;
+        self.stats.copied_batches += u64::from(was_copied);
+        let (waited, Link::Attached(attachment)) =
+            (std::mem::take(&mut self.stopwatch.unblamed), &self.link)
+        else {
+            return;
+        };
+        if !waited.is_zero() {
+            let stage = Stage::ALL.get(header.stage as usize).copied().unwrap_or(Stage::Expand);
+            self.warnings.extend(self.stats.add_wait(stage, waited, &self.setup));
+            attachment.ring.memory().control().show_waits(self.stats.waits.0);
+        }
+    }
+
+    /// Asks for a new ring at `position`. Batches from the old one stay valid.
+    fn seek(&mut self, position: Position) -> Result<()> {
+        self.check_process()?;
+        let is_sound = matches!(&self.link, Link::Attached(attachment) if attachment.end.is_none());
+        if position == self.position && is_sound {
+            return Ok(());
+        }
+        let reading = Some(self.setup.about.identity.clone());
+        let attaching = Attaching::begin(self.plan.clone(), reading, Some(position.clone()))?;
+        (self.link, self.position) = (Link::Seeking(Box::new(attaching)), position);
+        self.before = None;
+        self.stats.tally.leave_ring();
+        self.stopwatch.restart();
+        Ok(())
+    }
+
+    /// A daemon that a user started by hand is theirs to start again.
+    fn can_restart(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::DaemonLost
+            && matches!(&self.link, Link::Attached(attachment) if attachment.has_died)
+            && matches!(self.plan.target, Target::Job { .. })
+    }
+
+    /// Goes on from the same position with a new daemon. It is called once the old ring is empty.
+    fn restart(&mut self) -> Result<()> {
+        let Link::Attached(attachment) = &self.link else { return Ok(()) };
+        if self.deaths + 1 >= MAX_DEATHS {
+            return Err(attachment.remains.keeps_dying());
+        }
+        let (pid, last_words) = (attachment.about.daemon_pid, attachment.remains.last_words());
+        self.seek(self.position.clone())?;
+        if self.deaths == 0 {
+            let Position { window, step, .. } = &self.position;
+            self.warnings.push(printable(&format!(
+                "the daemon (pid {pid}) died, and another goes on with the same stream from step \
+                 {step} of epoch {}. {last_words}",
+                window.epoch
+            )));
+        }
+        self.deaths += 1;
+        self.stats.restarts += 1;
+        Ok(())
+    }
+
+    fn check_process(&self) -> Result<()> {
+        if self.process.has_forked() {
+            fail!(
+                System,
+                "this loader belongs to the process that forked this one: make a new one here. \
+                 It needs no DataLoader workers"
+            );
+        }
+        Ok(())
+    }
+}

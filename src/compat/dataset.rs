@@ -1,0 +1,79 @@
+//! An open dataset of either lazy kind.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::call::{Cancel, Reply};
+use super::documents::job_in_file_order;
+use super::lazy::LazyFiles;
+use super::streaming::{self, Chunks};
+use super::windows::Windows;
+use crate::error::Result;
+use crate::job::Settings;
+use crate::source::Source;
+use crate::text::digest;
+
+/// All that is needed to open it, in this process or another.
+#[derive(Deserialize)]
+pub struct Description {
+    path: String,
+    items: ItemsDescription,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ItemsDescription {
+    Windows(Windows),
+    Chunks(streaming::Description),
+}
+
+pub struct Dataset {
+    pub files: LazyFiles,
+    pub items: Items,
+}
+
+pub enum Items {
+    Windows(Windows),
+    Chunks(Box<Chunks>),
+}
+
+impl Dataset {
+    pub fn open(Description { path, items }: Description) -> Result<Self> {
+        let (source, items) = match items {
+            ItemsDescription::Windows(windows) => {
+                let settings = Settings::from_iter([("data".into(), path.into())]);
+                let job = job_in_file_order(settings, "ids", Path::new("/"))?;
+                (Source::of_job(&job)?, Items::Windows(windows))
+            }
+            ItemsDescription::Chunks(description) => {
+                let chunks = Chunks::open(path, description)?;
+                (Source::of_job(&chunks.job)?, Items::Chunks(Box::new(chunks)))
+            }
+        };
+        Ok(Self { files: LazyFiles::new(source)?, items })
+    }
+
+    /// A reply that holds the dataset open, and gives a stamp of its files and its tokenizer.
+    pub fn opened(self) -> Reply {
+        Reply::of(json!({"stamp": self.stamp()})).holding(self)
+    }
+
+    /// Likewise, but it reads every record, and also gives counts and the index.
+    pub fn indexed(self, cancel: Cancel) -> Result<Reply> {
+        let (index, stats) = match &self.items {
+            Items::Windows(it) => it.index(&self.files, cancel).map(|it| (it.0, json!(it.1)))?,
+            Items::Chunks(it) => it.index(cancel).map(|it| (it.0, json!(it.1)))?,
+        };
+        let value = json!({"stamp": self.stamp(), "count": index.item_count, "stats": stats});
+        Ok(index.add_to(Reply::of(value)).holding(self))
+    }
+
+    fn stamp(&self) -> String {
+        match &self.items {
+            Items::Windows(_) => self.files.stamp(),
+            Items::Chunks(chunks) => digest([&self.files.stamp(), chunks.tokenizer.digest()]),
+        }
+    }
+}

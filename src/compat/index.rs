@@ -1,0 +1,56 @@
+//! A sparse index from the numbers of a dataset's items to the records that give them.
+//!
+//! A record gives any number of items. Only some records have an entry, and the others are found
+//! by reading on from the entry before them. So the index is about 1% of the data, however short
+//! the lines are.
+
+use super::call::Reply;
+use crate::source::Locator;
+
+/// A record that starts this far from the last entry gets one.
+const STRIDE_BYTES: u64 = 2 << 10;
+
+/// Three lists of one length. Python keeps them, so that pickling a dataset needs no format.
+#[derive(Clone, Copy)]
+pub struct Index<'a> {
+    pub files: &'a [i64],
+    pub offsets: &'a [i64],
+    pub first_items: &'a [i64],
+}
+
+impl Index<'_> {
+    /// The last entry at or before `item`: where its record is, and that record's first item.
+    pub fn before(&self, item: u64) -> (Locator, u64) {
+        let at = self.first_items.partition_point(|&first| first as u64 <= item) - 1;
+        let locator = Locator { file: self.files[at] as u32, offset: self.offsets[at] as u64 };
+        (locator, self.first_items[at] as u64)
+    }
+}
+
+#[derive(Default)]
+pub struct IndexBuilder {
+    files: Vec<i64>,
+    offsets: Vec<i64>,
+    first_items: Vec<i64>,
+    last_entry: Option<Locator>,
+    pub item_count: u64,
+}
+
+impl IndexBuilder {
+    /// Takes every record in file order, with the number of its items.
+    pub fn push(&mut self, record: Locator, items: u64) {
+        let is_near =
+            |last: Locator| last.file == record.file && record.offset - last.offset < STRIDE_BYTES;
+        if items > 0 && !self.last_entry.is_some_and(is_near) {
+            self.files.push(record.file.into());
+            self.offsets.push(record.offset as i64);
+            self.first_items.push(self.item_count as i64);
+            self.last_entry = Some(record);
+        }
+        self.item_count += items;
+    }
+
+    pub fn add_to(self, reply: Reply) -> Reply {
+        reply.with(self.files).with(self.offsets).with(self.first_items)
+    }
+}

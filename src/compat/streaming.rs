@@ -1,0 +1,115 @@
+//! The streaming dataset: JSON records, tokenized again for each chunk that is asked for.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::call::{Cancel, Reply, room_for};
+use super::chunks::Chunking;
+use super::documents;
+use super::index::{Index, IndexBuilder};
+use super::lazy::{Itemize, LazyFiles};
+use crate::error::Result;
+use crate::job::{Eos, Job, Settings};
+use crate::source::Content;
+use crate::text::printable;
+use crate::tokenize::{Definition, Tokenizer, confined};
+
+#[derive(Deserialize)]
+pub struct Description {
+    job: Settings,
+    /// Where a relative name of a tokenizer starts.
+    folder: PathBuf,
+    /// With this, the job's tokenizer is only a name for messages.
+    tokenizer_json: Option<String>,
+    add_special_tokens: bool,
+    chunking: Chunking,
+    padded: bool,
+}
+
+pub struct Chunks {
+    pub job: Job,
+    pub tokenizer: Tokenizer,
+    definition: Definition,
+    chunking: Chunking,
+    padded: bool,
+}
+
+impl Itemize for Chunks {
+    fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), String> {
+        let Content::Text(text) = content else { return Ok(()) };
+        confined(|| self.tokenizer.encode(text, ids))
+    }
+
+    fn count(&self, len: u32) -> u64 {
+        self.chunking.count(len)
+    }
+}
+
+impl Chunks {
+    pub fn open(path: String, description: Description) -> Result<Self> {
+        let Description { mut job, folder, tokenizer_json, chunking, padded, .. } = description;
+        job.insert("data".into(), path.into());
+        let eos = if description.add_special_tokens { Eos::Template } else { Eos::None };
+        let job = Job { eos, ..documents::job_in_file_order(job, "json", &folder)? };
+        let name = job.tokenizer.as_deref().unwrap_or_default();
+        let definition = match tokenizer_json {
+            Some(json) => Definition::in_memory(name, vec![json.into()]),
+            None => Definition::read(name)?,
+        };
+        let tokenizer = confined(|| Tokenizer::build(&definition, &job))?;
+        Ok(Self { job, tokenizer, definition, chunking, padded })
+    }
+
+    /// Tokenizes every record once, to index the chunks and count their tokens.
+    pub fn index(&self, cancel: Cancel) -> Result<(IndexBuilder, Settings)> {
+        let stream = documents::open_stream(self.job.clone(), self.definition.clone())?;
+        let (mut index, mut padding) = (IndexBuilder::default(), 0);
+        let ledger = documents::scan(&stream, cancel, |block, ledger| {
+            for document in 0..block.document_count() {
+                let (len, mut count, mut end) = (block.document_len(document), 0, 0);
+                for chunk in self.chunking.of(len) {
+                    (count, end) = (count + 1, chunk.start + chunk.len);
+                    ledger.repeated_tokens += u64::from(chunk.repeated);
+                    padding += u64::from(self.width(chunk.len) - chunk.len);
+                }
+                ledger.dropped_tokens += u64::from(len - end);
+                index.push(block.locator(document), count);
+            }
+            Ok(())
+        })?;
+        let mut stats = documents::stats(&ledger, &["repeated_tokens", "dropped_tokens"]);
+        stats.insert("padding_tokens".into(), padding.into());
+        Ok((index, stats))
+    }
+
+    /// Gives the items' ids end to end, likewise their masks, and their sizes.
+    pub fn read(&self, files: &LazyFiles, index: Index, wanted: &[i64]) -> Result<Reply> {
+        let wanted: Vec<_> = wanted.iter().map(|&item| item as u64).collect();
+        let mut chunks = vec![Vec::new(); wanted.len()];
+        files.visit(self, index, &wanted, |at, document, nth| {
+            let chunk = self.chunking.nth(document.len() as u32, nth);
+            chunks[at] = document[chunk.start as usize..][..chunk.len as usize].to_vec();
+        })?;
+        let sizes: Vec<i64> = chunks.iter().map(|it| self.width(it.len() as u32).into()).collect();
+        let total = sizes.iter().sum::<i64>() as u64;
+        let (mut ids, mut mask) = (room_for::<i64>(total)?, room_for::<i64>(total)?);
+        for (chunk, &size) in chunks.iter().zip(&sizes) {
+            let end = ids.len() + size as usize;
+            ids.extend(chunk.iter().map(|&id| i64::from(id)));
+            mask.resize(ids.len(), 1);
+            ids.resize(end, self.tokenizer.pad_id().into());
+            mask.resize(end, 0);
+        }
+        Ok(Reply::default().with(ids).with(mask).with(sizes))
+    }
+
+    /// The text of `ids`, safe to show in a terminal.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        printable(&confined(|| self.tokenizer.decode(ids)))
+    }
+
+    fn width(&self, len: u32) -> u32 {
+        if self.padded { self.chunking.size } else { len }
+    }
+}

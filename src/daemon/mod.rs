@@ -1,0 +1,146 @@
+//! The daemon: it listens, and gives each reader a thread and a ring.
+
+mod delivery;
+mod detach;
+mod lanes;
+mod listener;
+mod log;
+mod monitor;
+mod session;
+mod streams;
+
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use crate::error::{Result, error, fail};
+use crate::job::Job;
+use crate::ring::Address;
+use crate::stream::{Inputs, Stream};
+use listener::Listener;
+use monitor::Monitor;
+use streams::Streams;
+
+/// How long a daemon started on demand waits for the client that started it.
+const FIRST_READER_WAIT: Duration = Duration::from_secs(10);
+
+/// How long it stays after its last reader, so that a loader made anew finds the tokenizer loaded.
+const LINGER: Duration = Duration::from_secs(2);
+
+struct Daemon {
+    streams: Streams,
+    monitor: Arc<Monitor>,
+    connections: Mutex<Connections>,
+    changed: Condvar,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Connections {
+    open: usize,
+    ever: u64,
+}
+
+/// Serves `job` until SIGINT or SIGTERM. `on_ready` is called once the job has been opened.
+pub fn serve(job: Job, address: &Address, on_ready: impl FnOnce(&Stream)) -> Result<()> {
+    let Some(listener) = Listener::bind(address)? else {
+        fail!(Settings, "a daemon already listens on {address}: attach to it, or give --socket");
+    };
+    let monitor = begin(&listener, address, log::Stderr::Watched)?;
+    let inputs = Inputs::find(&job)?;
+    let stream = streams::open(job, inputs)?;
+    monitor.watch_stream(&stream);
+    let daemon = Daemon::new(Streams::fixed(stream.clone()), monitor);
+    on_ready(&stream);
+    daemon.accept_forever(&listener)
+}
+
+/// Starts a daemon in the background, unless one listens already. Its first reader brings the job.
+///
+/// # Safety
+/// It forks and closes descriptors, so the process must have one thread and no files in use.
+pub unsafe fn start_on_demand(address: &Address) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    unsafe { detach::close_inherited_descriptors() };
+    // Binding is the election: of many clients that start a daemon at once, one wins.
+    let Some(listener) = Listener::bind(address)? else { return Ok(()) };
+    // SAFETY: passed on from the caller.
+    unsafe { detach::go_to_background()? };
+    let monitor = begin(&listener, address, log::Stderr::Unwatched)?;
+    let daemon = Daemon::new(Streams::on_demand(), monitor);
+    let watched = daemon.clone();
+    spawn("linger", move || watched.exit_when_unused())?;
+    daemon.accept_forever(&listener)
+}
+
+/// What every daemon does before it starts any other thread.
+fn begin(listener: &Listener, address: &Address, stderr: log::Stderr) -> Result<Arc<Monitor>> {
+    detach::raise_descriptor_limit();
+    log::start(stderr);
+    tracing::info!(pid = std::process::id(), "batchring {} started", env!("CARGO_PKG_VERSION"));
+    listener.exit_on_signals()?;
+    Ok(Monitor::start(address))
+}
+
+impl Daemon {
+    fn new(streams: Streams, monitor: Arc<Monitor>) -> Arc<Self> {
+        Arc::new(Self { streams, monitor, connections: Mutex::default(), changed: Condvar::new() })
+    }
+
+    fn accept_forever(self: &Arc<Self>, listener: &Listener) -> Result<()> {
+        loop {
+            match listener.accept() {
+                Ok(socket) => self.start_session(socket),
+                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
+                Err(cause) => fail!(System, "cannot accept a reader: {cause}"),
+            }
+        }
+    }
+
+    fn start_session(self: &Arc<Self>, socket: UnixStream) {
+        let Some(channel) = session::admit(socket) else { return };
+        self.count(|connections| {
+            connections.open += 1;
+            connections.ever += 1;
+        });
+        let daemon = self.clone();
+        let run = move || {
+            session::run(channel, &daemon.streams, &daemon.monitor);
+            daemon.count(|connections| connections.open -= 1);
+        };
+        if let Err(error) = spawn("reader", run) {
+            tracing::error!("cannot take a reader: {error}; raise ulimit -u or the memory cap");
+            self.count(|connections| connections.open -= 1);
+        }
+    }
+
+    fn count(&self, change: impl FnOnce(&mut Connections)) {
+        change(&mut self.connections.lock().unwrap_or_else(PoisonError::into_inner));
+        self.changed.notify_all();
+    }
+
+    /// A client that connects just as this exits sees the socket close, and starts another daemon.
+    fn exit_when_unused(&self) {
+        let mut now = self.connections.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            now = self.changed.wait_while(now, |now| now.open > 0).unwrap();
+            let before = *now;
+            let patience = match before.ever {
+                0 => FIRST_READER_WAIT,
+                _ if self.streams.has_stream() => LINGER,
+                // The next try must get a new daemon, with the environment as the user mends it.
+                _ => Duration::ZERO,
+            };
+            now = self.changed.wait_timeout_while(now, patience, |now| *now == before).unwrap().0;
+            if *now == before {
+                std::process::exit(0);
+            }
+        }
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);
+    spawned.map(drop).map_err(|cause| error!(System, "cannot start a thread: {cause}"))
+}

@@ -1,0 +1,189 @@
+//! What `batchring status` is told. It has a socket and a thread of its own, so that looking neither
+//! keeps a daemon alive nor waits for one that is busy.
+
+use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::{log, session};
+use crate::batch::{Stage, Tally, Waits};
+use crate::error::Result;
+use crate::job::ReaderSettings;
+use crate::ring::{Address, Memory};
+use crate::stream::{Batches, Delivery, Patience, Stream};
+
+/// A batch that takes longer than this to gather was waiting for something.
+const SLOW: Duration = Duration::from_millis(1);
+
+pub struct Monitor {
+    address: Address,
+    started: Instant,
+    watched: Mutex<Watched>,
+}
+
+#[derive(Default)]
+struct Watched {
+    stream: Weak<Stream>,
+    readers: Vec<Weak<Reader>>,
+    readers_ever: u64,
+}
+
+struct Reader {
+    /// What never changes.
+    facts: Value,
+    sources: Vec<String>,
+    ring: Arc<Memory>,
+    attached: Instant,
+    /// With the epoch and the step of the last batch.
+    progress: Mutex<(Tally, [u64; 2])>,
+}
+
+/// A reader's batches, counted as they are made.
+pub struct Monitored<'a> {
+    batches: Batches,
+    stream: &'a Stream,
+    reader: Arc<Reader>,
+    /// Whether tokens are read only when a batch needs them.
+    reads_late: bool,
+    has_begun: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Monitor {
+    /// Answers in the background. A daemon that cannot be looked at still serves.
+    pub fn start(address: &Address) -> Arc<Self> {
+        let (address, watched) = (address.clone(), Mutex::default());
+        let monitor = Arc::new(Self { address, started: Instant::now(), watched });
+        let own = Address::of_monitor(RandomState::new().hash_one(()));
+        if let Ok(listener) = own.to_socket_addr().and_then(|own| UnixListener::bind_addr(&own)) {
+            let monitor = monitor.clone();
+            let _ = super::spawn("monitor", move || monitor.answer_forever(&listener));
+        }
+        monitor
+    }
+
+    pub fn watch_stream(&self, stream: &Arc<Stream>) {
+        lock(&self.watched).stream = Arc::downgrade(stream);
+    }
+
+    pub fn watch_reader<'a>(
+        &self,
+        batches: Batches,
+        stream: &'a Stream,
+        settings: &ReaderSettings,
+        pid: Option<i32>,
+        ring: Arc<Memory>,
+    ) -> Monitored<'a> {
+        let mut watched = lock(&self.watched);
+        watched.readers_ever += 1;
+        let facts = json!({
+            "id": watched.readers_ever,
+            "pid": pid,
+            "rank": settings.rank,
+            "world_size": settings.world_size,
+            "expand_on": settings.placement.expand_on,
+            "slots": ring.spec.slots,
+        });
+        let sources = stream.sources.iter().map(|source| source.name().to_owned()).collect();
+        let (attached, progress) = (Instant::now(), Mutex::default());
+        let reader = Arc::new(Reader { facts, sources, ring, attached, progress });
+        watched.readers.retain(|reader| reader.strong_count() > 0);
+        watched.readers.push(Arc::downgrade(&reader));
+        let reads_late = stream.sources.iter().any(|source| source.has_stored_documents());
+        Monitored { batches, stream, reader, reads_late, has_begun: false }
+    }
+
+    fn answer_forever(&self, listener: &UnixListener) {
+        for socket in listener.incoming() {
+            let Ok(socket) = socket else {
+                std::thread::sleep(Duration::from_millis(100));
+                continue;
+            };
+            let _ = socket.set_write_timeout(Some(Duration::from_secs(1)));
+            let _ = session::admit(socket).map(|channel| channel.send(&self.report(), &[]));
+        }
+    }
+
+    fn report(&self) -> Value {
+        let watched = lock(&self.watched);
+        let readers: Vec<_> = watched.readers.iter().filter_map(Weak::upgrade).collect();
+        let stream = watched.stream.upgrade();
+        drop(watched);
+        let mut report = json!({
+            "pid": std::process::id(),
+            "batchring": env!("CARGO_PKG_VERSION"),
+            "socket": self.address.to_string(),
+            "log": log::path(),
+            "uptime_s": self.started.elapsed().as_secs_f64(),
+            "memory_bytes": crate::ring::kibibytes("/proc/self/status", "VmRSS:").map(|size| size << 10),
+            "readers": readers.iter().map(|reader| reader.report()).collect::<Value>(),
+        });
+        if let Some(stream) = stream {
+            report["data"] = stream.sources.iter().map(|source| source.name()).collect();
+            report["fingerprint"] = stream.fingerprint.id().into();
+            report["workers"] = stream.workers().into();
+            report["work_s_by_stage"] =
+                stream.effort.seconds().map(|(it, s)| (it.name(), s)).collect();
+        }
+        report
+    }
+}
+
+impl Reader {
+    fn report(&self) -> Value {
+        let (control, progress) = (self.ring.control(), lock(&self.progress));
+        let (tally, [epoch, step]) = &*progress;
+        let seconds = self.attached.elapsed().as_secs_f64();
+        let mut report = self.facts.clone();
+        let counts = tally.report(&self.sources, Waits(control.waits()), seconds);
+        counts.into_iter().for_each(|(name, value)| report[name] = value);
+        (report["epoch"], report["step"]) = ((*epoch).into(), (*step).into());
+        report["ready"] = control.ready().into();
+        report
+    }
+}
+
+impl Monitored<'_> {
+    /// As [`Batches::next`], with the stage that the batch would be late for.
+    pub fn next(&mut self, patience: Patience) -> Result<Delivery<'_>> {
+        let (started, has_waited) = (Instant::now(), Cell::new(false));
+        let mut delivery = self.batches.next(&|| {
+            has_waited.set(true);
+            patience()
+        })?;
+        let stage = match (started.elapsed() > SLOW, has_waited.get()) {
+            _ if !std::mem::replace(&mut self.has_begun, true) => Stage::Start,
+            (true, true) => self.stream.effort.slowest(self.stream.workers()),
+            (true, false) if self.reads_late => Stage::Read,
+            _ => Stage::Expand,
+        };
+        delivery.header.stage = stage as u32;
+
+        let (header, mut progress) = (&delivery.header, lock(&self.reader.progress));
+        progress.0.add(header, delivery.note.as_ref());
+        if delivery.batch.is_some() {
+            progress.1 = [header.epoch, header.step];
+        }
+        if let Some(note) = &delivery.note {
+            let (epoch, window, skipped) =
+                (note.window.epoch, note.window.index, note.ledger.bad_records);
+            tracing::debug!(reader = %self.reader.facts["id"], epoch, window, "reached a window");
+            if skipped > 0 {
+                tracing::warn!(
+                    epoch,
+                    window,
+                    skipped,
+                    "skipped bad records; see `batchring inspect`"
+                );
+            }
+        }
+        Ok(delivery)
+    }
+}

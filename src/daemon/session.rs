@@ -1,0 +1,93 @@
+//! One connection, on its own thread, so that no reader can hold up another.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::delivery::deliver;
+use super::log;
+use super::monitor::Monitor;
+use super::streams::Streams;
+use crate::error::{Result, contain_panic, error, fail};
+use crate::job::ReaderSettings;
+use crate::order::Position;
+use crate::ring::{Channel, Event, PROTOCOL_VERSION, Reply, Request, Wait, Want};
+use crate::stream::{Batches, count_steps};
+
+/// A connection that says nothing must not keep a daemon alive.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The channel, if the peer is the user who owns the daemon. Not even root is excepted.
+pub fn admit(socket: UnixStream) -> Option<Channel> {
+    let is_owner = Channel::is_own_user(&socket);
+    let mut channel = Channel::new(socket);
+    if !is_owner {
+        tracing::warn!(pid = channel.peer_pid(), "refused another user");
+        let refusal = error!(DaemonLost, "the daemon belongs to another user: start your own");
+        let _ = channel.send(&Reply::Failed(refusal), &[]);
+        return None;
+    }
+    channel.watch_peer();
+    Some(channel)
+}
+
+/// Answers the connection's request, until that fails or the client leaves.
+pub fn run(mut channel: Channel, streams: &Streams, monitor: &Monitor) {
+    let (pid, outcome) =
+        (channel.peer_pid(), contain_panic(|| answer(&mut channel, streams, monitor)));
+    match outcome {
+        Err(error) if channel.is_open() => {
+            tracing::warn!(pid, "a reader failed: {error}");
+            let _ = channel.send(&Reply::Failed(error), &[]);
+        }
+        _ => tracing::info!(pid, "a reader left"),
+    }
+}
+
+fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result<()> {
+    let request = read_request(channel)?;
+    if let Some(log) = log::file() {
+        channel.send(&Reply::Log { pid: std::process::id() }, &[log.as_fd()])?;
+    }
+    let reader = ReaderSettings::parse(&request.reader)?;
+    let mut grant = streams.grant(&request, &reader)?;
+    monitor.watch_stream(&grant.stream);
+    match request.want {
+        Want::Batches { from } => {
+            let from = from.unwrap_or_else(|| Position::of_epoch(0, grant.stream.sources.len()));
+            let (pid, rank, epoch) = (channel.peer_pid(), reader.rank, from.window.epoch);
+            tracing::info!(pid, rank, epoch, step = from.step, "a reader attached");
+            let batches = Batches::new(grant.stream.clone(), reader.clone(), from)?;
+            grant.head_start = None;
+            deliver(channel, &grant, batches, &reader, request.gpu.as_deref(), monitor)
+        }
+        Want::StepCount { epoch } => {
+            let counts = count_steps(grant.stream.clone(), &reader, epoch, &|| channel.is_open())?;
+            channel.send(&Reply::StepCount(counts), &[])
+        }
+    }
+}
+
+fn read_request(channel: &mut Channel) -> Result<Request> {
+    /// The one field that every version of the protocol has.
+    #[derive(Deserialize)]
+    struct Versioned {
+        protocol: u32,
+    }
+    let Event::Message(bytes) = channel.receive(Wait::at_most(REQUEST_TIMEOUT))? else {
+        fail!(System, "the client sent no request");
+    };
+    let malformed = |cause| error!(System, "the request is malformed: {cause}");
+    let Versioned { protocol } = serde_json::from_slice(&bytes).map_err(malformed)?;
+    if protocol != PROTOCOL_VERSION {
+        fail!(
+            DaemonLost,
+            "the daemon (batchring {}) speaks protocol {PROTOCOL_VERSION} and the client {protocol}: \
+             run both from one installation",
+            env!("CARGO_PKG_VERSION")
+        );
+    }
+    serde_json::from_slice(&bytes).map_err(malformed)
+}

@@ -1,0 +1,35 @@
+//! The core of batchring. Its interfaces are the executable, the C header and the Python package;
+//! this crate's own API is private to them.
+//!
+//! docs/architecture.md follows a token through the modules.
+
+// The client alone uses one side of the ring and of the settings.
+#![cfg_attr(not(feature = "daemon"), allow(dead_code))]
+
+pub mod client;
+
+mod batch;
+mod error;
+mod gpu;
+mod job;
+mod order;
+mod ring;
+mod text;
+
+#[cfg(feature = "daemon")]
+pub mod cli;
+#[cfg(feature = "daemon")]
+pub mod compat;
+#[cfg(feature = "daemon")]
+mod daemon;
+#[cfg(feature = "daemon")]
+mod pack;
+#[cfg(feature = "daemon")]
+mod source;
+#[cfg(feature = "daemon")]
+mod stream;
+#[cfg(feature = "daemon")]
+mod tokenize;
+
+#[cfg(test)]
+mod testing;

@@ -1,0 +1,77 @@
+//! Where a daemon listens.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
+use std::path::Path;
+
+use crate::error::{Result, error, fail};
+use crate::job::Job;
+use crate::text::digest;
+
+/// `sun_path` has 108 bytes, one of them a zero.
+const MAX_BYTES: usize = 107;
+
+/// A socket's path, or `@name` in the abstract namespace, where nothing is left behind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address(String);
+
+impl Address {
+    pub fn parse(text: &str) -> Result<Self> {
+        if text.is_empty() || text.len() > MAX_BYTES {
+            fail!(
+                Settings,
+                "the socket {text:?} must have 1 to {MAX_BYTES} bytes: \
+                 give a shorter path, or a name such as @my-job"
+            );
+        }
+        Ok(Self(text.to_owned()))
+    }
+
+    /// Where this user's daemon for `job` is found. Abstract names have no owner, so a client that
+    /// meets another user there moves on to the next `alternative`.
+    pub fn of_job(job: &Job, alternative: u32) -> Self {
+        let settings = serde_json::Value::Object(job.to_settings()).to_string();
+        let job = digest([env!("CARGO_PKG_VERSION"), &settings, &alternative.to_string()]);
+        Self(format!("@batchring-{}-{job}", nix::unistd::geteuid()))
+    }
+
+    /// Where this process answers `batchring status`.
+    pub fn of_monitor(unique: u64) -> Self {
+        Self(format!("{}{unique:016x}", monitor_prefix()))
+    }
+
+    /// The names under which this user's daemons may answer it. Anybody can take such a name.
+    pub fn of_monitors() -> Result<Vec<Self>> {
+        let sockets = std::fs::read("/proc/net/unix").map_err(|cause| {
+            error!(System, "cannot list the sockets in /proc/net/unix: {cause}")
+        })?;
+        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), monitor_prefix());
+        let names = sockets.split_whitespace().filter(|name| name.starts_with(&prefix));
+        Ok(names.collect::<BTreeSet<_>>().into_iter().map(|name| Self(name.to_owned())).collect())
+    }
+
+    /// The socket's file, unless it is abstract.
+    pub fn path(&self) -> Option<&Path> {
+        (!self.0.starts_with('@')).then(|| Path::new(&self.0))
+    }
+
+    pub fn to_socket_addr(&self) -> io::Result<SocketAddr> {
+        match self.path() {
+            Some(path) => SocketAddr::from_pathname(path),
+            None => SocketAddr::from_abstract_name(&self.0[1..]),
+        }
+    }
+}
+
+fn monitor_prefix() -> String {
+    format!("@batchring-status-{}-", nix::unistd::geteuid())
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

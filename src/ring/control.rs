@@ -1,0 +1,130 @@
+//! Who may touch which slot, and who must be woken: the ring's ordering, and nothing else.
+//!
+//! It is written over [`Words`] so that loom can run this very code on its own atomics.
+//!
+//! Sleep is Dekker's pattern. The sleeper sets its flag, fences, and looks for work once more; the
+//! other side makes work, fences, and looks at the flag. At least one of them sees the other.
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+// Indices of 64-bit words. Words 0 to 7 describe the ring; each of the next four has a cache line.
+/// Batches published so far. The writer stores it.
+const PUBLISHED: usize = 8;
+/// Batches taken so far. The reader stores it, only as a hint for when to ring.
+const TAKEN: usize = 16;
+/// How long the reader has waited for each stage. It stores these for people to look at.
+const WAITS: usize = 17;
+const READER_ASLEEP: usize = 24;
+const WRITER_ASLEEP: usize = 32;
+/// One word a slot: the slot that holds batch n is in word `ORDER + n % slots`. After these comes
+/// one more word a slot, which is 1 from its claim to its release.
+const ORDER: usize = 40;
+
+/// An array of atomic words.
+pub trait Words {
+    fn load(&self, index: usize, order: Ordering) -> u64;
+    fn store(&self, index: usize, value: u64, order: Ordering);
+    /// Sets a word to 0, and returns whether it was not.
+    fn clear(&self, index: usize) -> bool;
+    /// A sequentially consistent fence.
+    fn fence(&self);
+}
+
+pub const fn word_count(slots: usize) -> usize {
+    ORDER + 2 * slots
+}
+
+pub struct Control<W> {
+    pub words: W,
+    pub slots: usize,
+}
+
+/// The writer's side. No value that it loads is used as an index, so a reader can harm only itself.
+impl<W: Words> Control<W> {
+    /// Takes a free slot to fill.
+    pub fn claim(&self) -> Option<usize> {
+        self.free_slot().inspect(|&slot| self.words.store(self.busy(slot), 1, Relaxed))
+    }
+
+    fn free_slot(&self) -> Option<usize> {
+        // Acquire, with the store in `release`: the reader's last use comes before our writes.
+        (0..self.slots).find(|&slot| self.words.load(self.busy(slot), Acquire) == 0)
+    }
+
+    /// Hands over `slot` as batch `number`, counted from 0. Returns whether to ring.
+    pub fn publish(&self, number: u64, slot: usize) -> bool {
+        self.words.store(self.order(number), slot as u64, Relaxed);
+        // Release, with the load in `take`: the slot's bytes, its claim and the word above.
+        self.words.store(PUBLISHED, number + 1, Release);
+        self.must_wake(READER_ASLEEP)
+    }
+
+    /// Announces sleep. Returns false if a slot came free meanwhile.
+    pub fn writer_may_sleep(&self) -> bool {
+        self.words.store(WRITER_ASLEEP, 1, Relaxed);
+        self.words.fence();
+        self.free_slot().is_none()
+    }
+}
+
+/// The reader's side. `release` may run on any thread.
+impl<W: Words> Control<W> {
+    /// The slot of batch `number`, if it is published.
+    pub fn take(&self, number: u64) -> Option<usize> {
+        // Acquire, with the store in `publish`.
+        (self.words.load(PUBLISHED, Acquire) > number).then(|| {
+            self.words.store(TAKEN, number + 1, Relaxed);
+            self.words.load(self.order(number), Relaxed) as usize
+        })
+    }
+
+    /// Frees a slot. Returns whether to ring, which waits until half the ring has drained: the
+    /// writer then refills many slots for one system call.
+    pub fn release(&self, slot: usize) -> bool {
+        // Release, with the load in `free_slot`.
+        self.words.store(self.busy(slot), 0, Release);
+        self.ready() <= self.slots as u64 / 2 && self.must_wake(WRITER_ASLEEP)
+    }
+
+    /// Announces sleep until batch `number`. Returns whether to sleep, and whether to ring first,
+    /// for the releases that did not.
+    pub fn reader_may_sleep(&self, number: u64) -> (bool, bool) {
+        self.words.store(READER_ASLEEP, 1, Relaxed);
+        let ring = self.must_wake(WRITER_ASLEEP);
+        (self.words.load(PUBLISHED, Relaxed) <= number, ring)
+    }
+}
+
+impl<W: Words> Control<W> {
+    /// The batches that are published and not yet taken.
+    pub fn ready(&self) -> u64 {
+        let taken = self.words.load(TAKEN, Relaxed);
+        self.words.load(PUBLISHED, Relaxed).saturating_sub(taken)
+    }
+
+    pub fn show_waits<const N: usize>(&self, waits: [u64; N]) {
+        const { assert!(WAITS + N <= READER_ASLEEP) };
+        (WAITS..).zip(waits).for_each(|(index, wait)| self.words.store(index, wait, Relaxed));
+    }
+
+    pub fn waits<const N: usize>(&self) -> [u64; N] {
+        std::array::from_fn(|stage| self.words.load(WAITS + stage, Relaxed))
+    }
+
+    fn must_wake(&self, flag: usize) -> bool {
+        self.words.fence();
+        self.words.load(flag, Relaxed) != 0 && self.words.clear(flag)
+    }
+
+    fn order(&self, number: u64) -> usize {
+        ORDER + (number % self.slots as u64) as usize
+    }
+
+    fn busy(&self, slot: usize) -> usize {
+        ORDER + self.slots + slot
+    }
+}
+
+#[cfg(test)]
+#[path = "control_model.rs"]
+mod model;

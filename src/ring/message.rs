@@ -1,0 +1,89 @@
+//! What is said over the socket: one request, the log, one reply, and perhaps a later failure.
+
+use serde::{Deserialize, Serialize};
+
+use super::memory::RingSpec;
+use crate::error::Error;
+use crate::job::{Fingerprint, Settings};
+use crate::order::Position;
+
+/// Covers the messages and the slot layout. A daemon serves only clients of its own version.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub protocol: u32,
+    /// Left out by a client that attaches to whatever the daemon serves.
+    pub job: Option<Settings>,
+    /// The stream that this client has been reading, if any.
+    pub reading: Option<Identity>,
+    pub reader: Settings,
+    /// The UUID of the reader's GPU, since numbers differ from process to process.
+    pub gpu: Option<String>,
+    pub want: Want,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Want {
+    /// A ring of batches from a position, or from the start. To seek is to ask again.
+    Batches {
+        from: Option<Position>,
+    },
+    StepCount {
+        epoch: u64,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    /// Comes first, and with it the descriptor of the daemon's log.
+    Log {
+        pid: u32,
+    },
+    Attached(Box<Attached>),
+    /// The steps, and the batches that one rank gets in them.
+    StepCount([u64; 2]),
+    /// May also follow `Attached`; it then stands after the last slot published.
+    Failed(Error),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attached {
+    pub ring: RingSpec,
+    /// If there are any, their descriptor follows the ring's.
+    pub device_slots: Option<DeviceSlots>,
+    pub about: About,
+}
+
+/// Device memory of `bytes` bytes, in which slot n's arrays start at `offset + n * stride`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DeviceSlots {
+    pub bytes: usize,
+    pub offset: usize,
+    pub stride: usize,
+}
+
+/// What must stay the same for as long as one reader lives, through seeks and restarts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub fingerprint: Fingerprint,
+    /// A digest of the files' modification times. States leave it out, so that data can be copied.
+    pub modified: String,
+}
+
+/// What a client can tell its user about the daemon and the stream.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct About {
+    pub daemon_pid: u32,
+    pub log: Option<String>,
+    pub workers: usize,
+    pub identity: Identity,
+    pub seq_len: u32,
+    pub vocab_size: u32,
+    pub pad_id: u32,
+    pub sources: Vec<String>,
+    pub files: usize,
+    pub files_passed_over: usize,
+}

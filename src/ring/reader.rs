@@ -1,0 +1,82 @@
+//! The client's end of a ring.
+
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::channel::Bell;
+use super::memory::{Memory, RingSpec};
+use crate::error::Result;
+
+pub struct RingReader {
+    shared: Arc<Shared>,
+    taken: u64,
+}
+
+/// The reader and each held slot own one reference, so the mapping outlives the last of them.
+struct Shared {
+    memory: Arc<Memory>,
+    bell: Bell,
+}
+
+/// A published slot, which the daemon leaves alone until this is dropped.
+pub struct HeldSlot {
+    shared: Arc<Shared>,
+    pub index: usize,
+    bytes: NonNull<[u8]>,
+}
+
+// SAFETY: `bytes` points into the mapping that `shared` keeps alive, for any thread.
+unsafe impl Send for HeldSlot {}
+
+impl RingReader {
+    pub fn open(spec: RingSpec, fd: Option<OwnedFd>, bell: Bell) -> Result<Self> {
+        let memory = Arc::new(Memory::open(spec, fd)?);
+        Ok(Self { shared: Arc::new(Shared { memory, bell }), taken: 0 })
+    }
+
+    pub fn memory(&self) -> Arc<Memory> {
+        self.shared.memory.clone()
+    }
+
+    /// The next slot, if it is published. Makes no system call.
+    pub fn take(&mut self) -> Option<HeldSlot> {
+        let slot = self.shared.memory.control().take(self.taken)?;
+        self.taken += 1;
+        Some(HeldSlot {
+            bytes: self.shared.memory.slot(slot),
+            shared: self.shared.clone(),
+            index: slot,
+        })
+    }
+
+    /// The slots that were taken and are not yet released.
+    pub fn held(&self) -> usize {
+        Arc::strong_count(&self.shared) - 1
+    }
+
+    /// Asks for a bell at the next slot. Returns false if it has come meanwhile.
+    pub fn may_sleep(&self) -> bool {
+        let (sleep, ring) = self.shared.memory.control().reader_may_sleep(self.taken);
+        if ring {
+            self.shared.bell.ring();
+        }
+        sleep
+    }
+}
+
+impl HeldSlot {
+    /// Valid, and ours alone, for as long as `self` lives.
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        self.bytes
+    }
+}
+
+impl Drop for HeldSlot {
+    fn drop(&mut self) {
+        // A forked child has a copy of this value, but the slot is still its parent's.
+        if !self.shared.bell.is_inherited() && self.shared.memory.control().release(self.index) {
+            self.shared.bell.ring();
+        }
+    }
+}
