@@ -1,0 +1,223 @@
+//! Entry points for the Python package alone. They are in no header and change with it.
+//!
+//! Python must get control back to run its signal handlers, so every wait here is a slice that a
+//! signal ends, and gives [`AGAIN`] when nothing has come.
+
+use std::ffi::{c_char, c_int};
+use std::time::Duration;
+
+use client_core::client::{
+    Array, Counting, Header, Host, Location, Next, Opening, StreamId, Wait, WhenFull,
+};
+
+use crate::batch::{batchring_batch, hand_over, take_back};
+use crate::dlpack;
+use crate::reader::{Inner, batchring_reader, begin, put, put_json, with_reader};
+use crate::status::batchring_status::{self, *};
+use crate::status::{guard, required, string};
+
+/// `BATCHRING_TIMEOUT` stands for `timeout_s` here. Python copies batches out rather than hold
+/// every slot, which leaves this status free.
+const AGAIN: batchring_status = BATCHRING_SLOTS_HELD;
+
+/// Bounds the delay for a signal that came just before the wait, or on another thread.
+const SLICE: Duration = Duration::from_millis(250);
+
+fn slice() -> Wait {
+    Wait::at_most(SLICE).or_until_signal()
+}
+
+/// A request that the daemon has yet to answer.
+pub enum Task {
+    Open(Box<Opening>),
+    Count(Box<Counting>),
+}
+
+/// A whole batch in one call, as 64-bit words in the order that `_batch.py` unpacks them.
+#[repr(C)]
+pub struct View {
+    counts: batchring_batch,
+    /// A host batch, for `batchring_py_release`.
+    handle: u64,
+    /// A host batch's address; for one that needs memory, the bytes of its scratch.
+    memory: u64,
+    shape: [u64; 3],
+    /// Each array's offset in a host batch, or its DLPack tensor; zeros for one that needs memory.
+    arrays: [u64; Array::MAX_COUNT],
+}
+
+impl View {
+    fn new(header: &Header, memory: u64, arrays: impl IntoIterator<Item = usize>) -> Self {
+        let shape = [header.shape.rows, header.shape.width, header.shape.boundaries].map(u64::from);
+        let mut view =
+            Self { counts: header.into(), handle: 0, memory, shape, arrays: Default::default() };
+        view.arrays.iter_mut().zip(arrays).for_each(|(out, array)| *out = array as u64);
+        view
+    }
+}
+
+/// Begins to open a job, or to attach if `socket` is not NULL. A `world_size` of 0 means unknown.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_open(
+    socket: *const c_char,
+    settings: *const c_char,
+    rank: u64,
+    world_size: u64,
+    task: *mut *mut Task,
+) -> batchring_status {
+    let place = (world_size > 0).then_some([rank, world_size]);
+    let host = Host { executable: None, place, when_full: WhenFull::Copy };
+    // SAFETY: the package passes C strings and a writable pointer.
+    guard(|| unsafe {
+        let socket = (!socket.is_null()).then(|| string(socket, "socket")).transpose()?;
+        let opening = begin(socket, string(settings, "settings")?, host)?;
+        put(task, "task", Box::into_raw(Box::new(Task::Open(Box::new(opening)))))
+    })
+}
+
+/// Begins to count the epoch's steps.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_count(
+    reader: *mut batchring_reader,
+    task: *mut *mut Task,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader and a writable pointer.
+    unsafe {
+        with_reader(reader, |inner| {
+            let counting = Task::Count(Box::new(inner.reader.count_steps()?));
+            put(task, "task", Box::into_raw(Box::new(counting)))
+        })
+    }
+}
+
+/// Waits one slice for a task's result: a reader's address, or the steps and the batches.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_poll(
+    task: *mut Task,
+    result: *mut [u64; 2],
+) -> batchring_status {
+    guard(|| {
+        // SAFETY: the package passes a task that only this thread has.
+        let value = match required(unsafe { task.as_mut() }, "task")? {
+            Task::Open(opening) => {
+                opening.poll(slice())?.map(|it| [batchring_reader::boxed(it) as u64, 0])
+            }
+            Task::Count(counting) => counting.poll(slice())?,
+        };
+        // SAFETY: the package passes a writable pointer.
+        value.map_or(Ok(AGAIN), |value| unsafe { put(result, "result", value) })
+    })
+}
+
+/// Frees a task, and cancels it if it is unanswered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_end(task: *mut Task) {
+    guard(|| {
+        // SAFETY: the package passes NULL or a task, once.
+        drop((!task.is_null()).then(|| unsafe { Box::from_raw(task) }));
+        Ok(BATCHRING_OK)
+    });
+}
+
+/// The next batch. Unless `may_wait`, it looks only at the ring, so the caller can keep the GIL.
+/// A warning comes first, as [`AGAIN`], so that one raised as an exception loses no batch.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_next(
+    reader: *mut batchring_reader,
+    may_wait: c_int,
+    stream: usize,
+    ticket: u64,
+    view: *mut View,
+) -> batchring_status {
+    let body = |Inner { reader, ticket: last_ticket, .. }: &mut Inner| {
+        *last_ticket = ticket;
+        reader.keep();
+        if reader.has_warning() {
+            return Ok(AGAIN);
+        }
+        reader.set_stream(StreamId(stream));
+        let next = if may_wait == 0 { reader.next_ready()? } else { reader.next(slice())? };
+        let filled = match next {
+            Next::Batch(batch) => match (batch.location(), *batch.header()) {
+                (Location::Host(bytes), header) => {
+                    let offsets = batch.arrays().map(|array| array.span.start);
+                    let view =
+                        View::new(&header, bytes.as_ptr().expose_provenance() as u64, offsets);
+                    View { handle: hand_over(batch) as u64, ..view }
+                }
+                (Location::Device(..), header) => {
+                    View::new(&header, 0, dlpack::tensors(batch).into_iter().map(|it| it as usize))
+                }
+            },
+            Next::NeedsMemory { header, scratch_bytes } => View::new(&header, scratch_bytes, []),
+            Next::EndOfEpoch => return Ok(BATCHRING_END_OF_EPOCH),
+            Next::Pending | Next::SlotsHeld => return Ok(AGAIN),
+        };
+        // SAFETY: the package passes room for a view.
+        unsafe { put(view, "view", filled) }
+    };
+    // SAFETY: the package passes an open reader.
+    unsafe { with_reader(reader, body) }
+}
+
+/// Makes what the call with this ticket took come again, if it took anything and was the last.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_take_back(
+    reader: *mut batchring_reader,
+    ticket: u64,
+) -> batchring_status {
+    let body = |inner: &mut Inner| {
+        if inner.ticket == ticket {
+            inner.reader.take_back()?;
+        }
+        Ok(BATCHRING_OK)
+    };
+    // SAFETY: the package passes an open reader.
+    unsafe { with_reader(reader, body) }
+}
+
+/// Sends the batch that needs memory to `count` device addresses, one for each array.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_place(
+    reader: *mut batchring_reader,
+    places: *const u64,
+    count: usize,
+    scratch: u64,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader, and the addresses of tensors that it has allocated
+    // for the view's shape on the stream that it named.
+    unsafe {
+        let places = std::slice::from_raw_parts(places, count);
+        with_reader(reader, |inner| inner.reader.place(places, scratch).map(|()| BATCHRING_OK))
+    }
+}
+
+/// Drops a host batch. Unlike `batchring_release` it marks no stream, so a finalizer may call it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_release(batch: *const batchring_batch) {
+    guard(|| {
+        // SAFETY: the package passes a view's handle, once.
+        drop(unsafe { take_back(batch) });
+        Ok(BATCHRING_OK)
+    });
+}
+
+/// The form of the reader's batches, as JSON.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_describe(
+    reader: *mut batchring_reader,
+    json: *mut *const c_char,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader and a writable pointer.
+    unsafe { put_json(reader, json, |reader| reader.describe()) }
+}
+
+/// A warning for the user, or null, as JSON.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_warning(
+    reader: *mut batchring_reader,
+    json: *mut *const c_char,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader and a writable pointer.
+    unsafe { put_json(reader, json, |reader| reader.take_warning().into()) }
+}

@@ -1,0 +1,29 @@
+"""Shuffled, packed training batches from raw text, read in place from a loader daemon.
+
+with batchring.Loader("data/*.jsonl", tokenizer="openai-community/gpt2",
+                      seq_len=2048, micro_batch_size=8) as loader:
+    for batch in loader:
+        print(batch["input_ids"].shape)
+"""
+
+from ._batch import Batch
+from ._errors import DaemonLost, DataError, Error, GpuError, SettingsError, StateError, Timeout
+from ._isolation import check_isolation
+from ._loader import Loader
+
+__all__ = [
+    "Batch",
+    "DaemonLost",
+    "DataError",
+    "Error",
+    "GpuError",
+    "Loader",
+    "SettingsError",
+    "StateError",
+    "Timeout",
+    "check_isolation",
+]
+
+# Tracebacks and pickles then use the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,24 @@
+"""What needs the installed Python package: the flags for C, and the check of a GPU."""
+
+import argparse
+import sys
+
+from ._native import FOLDER
+
+parser = argparse.ArgumentParser(prog="python -m batchring", epilog="See also: batchring --help")
+choice = parser.add_mutually_exclusive_group(required=True)
+choice.add_argument(
+    "--c-flags",
+    action="store_true",
+    help="print the compiler and linker flags for batchring.h and libbatchring.so",
+)
+choice.add_argument(
+    "--check-gpu",
+    action="store_true",
+    help="check every GPU mode against the CPU, and time it; needs torch and an idle GPU",
+)
+if parser.parse_args().check_gpu:
+    from ._gpu_check import main
+
+    sys.exit(main())
+print(f"-I{FOLDER / 'include'} -L{FOLDER} -Wl,-rpath,{FOLDER} -lbatchring")

@@ -1,0 +1,133 @@
+"""A batch in the forms that trainers take. torch is imported only when one is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ._errors import SettingsError
+
+if TYPE_CHECKING:
+    from ._batch import Batch
+
+IGNORED_LABEL = -100
+_BLOCK_TOKENS = 128
+
+# The checked settings of the reader that a batch came from.
+Reader: TypeAlias = Mapping[str, Any]
+
+
+def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, Any]:
+    _need_whole_rows(reader, "for_transformers")
+    names = ("input_ids", "labels", "position_ids")
+    *by_token, boundaries = tensors(batch, "for_transformers", *names, "cu_seqlens")
+    inputs = dict(zip(names, by_token, strict=True))
+    if flatten:
+        inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
+        inputs["seq_idx"] = ((inputs["position_ids"] == 0).cumsum(1) - 1).int()
+    return inputs | {
+        # transformers finds the boundaries in position_ids, but only if it gets neither a cache
+        # nor an attention_mask. It then also applies each layer's own sliding window.
+        "use_cache": False,
+        "cu_seq_lens_q": boundaries,
+        "cu_seq_lens_k": boundaries,
+        "max_length_q": batch.max_seqlen,
+        "max_length_k": batch.max_seqlen,
+        # Data-parallel ranks average their gradients, which undoes this division.
+        "num_items_in_batch": max(batch.step_targets, 1) / reader["world_size"],
+    }
+
+
+def for_varlen(batch: Batch, reader: Reader, kernel: str) -> dict[str, Any]:
+    _need_whole_rows(reader, "for_varlen")
+    [boundaries], longest = tensors(batch, "for_varlen", "cu_seqlens"), batch.max_seqlen
+    # The kernels count the keys before the query, and sliding_window counts the query too.
+    window = ((reader["sliding_window"] or 0) - 1, 0)
+    if kernel == "flash-attn":
+        ends = {"cu_seqlens_q": boundaries, "cu_seqlens_k": boundaries}
+        sizes = {"max_seqlen_q": longest, "max_seqlen_k": longest}
+        return (
+            ends | sizes | {"causal": True, "window_size": window if window[0] >= 0 else (-1, -1)}
+        )
+    if kernel == "torch":
+        ends = {"cu_seq_q": boundaries, "cu_seq_k": boundaries}
+        return ends | {"max_q": longest, "max_k": longest, "window_size": window}
+    raise SettingsError(f'kernel must be "flash-attn" or "torch", not {kernel!r}')
+
+
+def for_flex(batch: Batch, reader: Reader) -> Any:
+    from torch.nn.attention.flex_attention import BlockMask
+
+    tables, positions = tensors(batch, "for_flex", "block_mask", "position_ids")
+    width = positions.shape[1]
+    # How far back each query sees. It is a copy, so the rule keeps no slot of the ring.
+    reach = positions.clamp(max=(reader["sliding_window"] or width) - 1)
+
+    def sees(row: Any, head: Any, query: Any, key: Any) -> Any:
+        return (key <= query) & (query - key <= reach[row, query])
+
+    return BlockMask(
+        **{name: _tensor(table) for name, table in tables.items()},
+        seq_lengths=(width, width),
+        BLOCK_SIZE=(_BLOCK_TOKENS, _BLOCK_TOKENS),
+        mask_mod=sees,
+    )
+
+
+def for_megatron(batch: Batch, reader: Reader) -> dict[str, Any]:
+    import torch
+
+    names = ("input_ids", "position_ids", "cu_seqlens")
+    tokens, positions, boundaries = tensors(batch, "for_megatron", *names)
+    targets = shifted_labels(batch, "for_megatron")
+    rows, width = tokens.shape[0], tokens.shape[1] * reader["cp_size"]
+
+    starts = boundaries[:-1]
+    row = starts // width
+    column = torch.arange(len(starts), device=row.device) - torch.searchsorted(row, row)
+    by_row = boundaries.new_full((rows, width + 1), width)
+    by_row[row, column] = starts % width
+    inputs = {
+        "tokens": tokens,
+        # Megatron looks every label up, and leaves it to loss_mask to ignore some.
+        "labels": targets.clamp(min=0),
+        "loss_mask": (targets != IGNORED_LABEL).float(),
+        "position_ids": positions,
+        "cu_seqlens": by_row,
+        "max_seqlen": by_row.diff().amax(1),
+    }
+    if "dense_mask" in batch:
+        mask = _tensor(batch["dense_mask"])
+        inputs["attention_mask"] = mask != 0 if mask.is_floating_point() else ~mask
+    return inputs
+
+
+def shifted_labels(batch: Batch, caller: str) -> Any:
+    """The target at each position, from either field of labels."""
+    if "labels" in batch and "shift_labels" not in batch:
+        # A row's first label is always ignored, so it serves as the last target.
+        return _tensor(batch["labels"]).roll(-1, 1)
+    return tensors(batch, caller, "shift_labels")[0]
+
+
+def tensors(batch: Batch, caller: str, *names: str) -> list[Any]:
+    """Fields as torch tensors over the same memory."""
+    if missing := [name for name in names if name not in batch]:
+        raise SettingsError(
+            f"{caller}() needs {' and '.join(missing)}: "
+            f"make the loader with fields={[*batch, *missing]}"
+        )
+    return [_tensor(batch[name]) for name in names]
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+
+
+def _need_whole_rows(reader: Reader, caller: str) -> None:
+    if reader["cp_size"] > 1:
+        raise SettingsError(f"{caller}() needs whole rows: make the loader without cp_size")

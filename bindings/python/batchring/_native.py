@@ -1,0 +1,79 @@
+"""The C client, through ctypes."""
+
+import ctypes
+import json
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ._errors import DaemonLost, DataError, Error, GpuError, SettingsError, StateError, Timeout
+
+FOLDER = Path(__file__).resolve().parent
+
+OK, END_OF_EPOCH, AGAIN = 0, 1, 3
+_ERRORS = {
+    2: Timeout,
+    -2: SettingsError,
+    -3: DataError,
+    -4: StateError,
+    -5: DaemonLost,
+    -6: GpuError,
+}
+
+# Calls through the first release the GIL. Those that never block keep it: winning it back from a
+# busy thread takes 5 ms.
+_blocking = ctypes.CDLL(str(FOLDER / "libbatchring.so"))
+_instant = ctypes.PyDLL(str(FOLDER / "libbatchring.so"))
+
+
+def _bind(library: ctypes.CDLL, name: str, *arguments: Any, result: Any = c_int) -> Any:
+    function = library[f"batchring_{name}"]
+    function.argtypes, function.restype = arguments, result
+    return function
+
+
+begin_open = _bind(_blocking, "py_open", c_char_p, c_char_p, c_uint64, c_uint64, c_void_p)
+begin_count = _bind(_blocking, "py_count", c_void_p, c_void_p)
+next_ready = _bind(_instant, "py_next", c_void_p, c_int, c_void_p, c_uint64, c_void_p)
+next_waiting = _bind(_blocking, "py_next", c_void_p, c_int, c_void_p, c_uint64, c_void_p)
+take_back = _bind(_blocking, "py_take_back", c_void_p, c_uint64)
+place = _bind(_blocking, "py_place", c_void_p, c_void_p, c_size_t, c_uint64)
+release = _bind(_instant, "py_release", c_void_p, result=None)
+warning = _bind(_instant, "py_warning", c_void_p, c_void_p)
+describe = _bind(_instant, "py_describe", c_void_p, c_void_p)
+stats = _bind(_instant, "stats", c_void_p, c_void_p)
+state_save = _bind(_instant, "state_save", c_void_p, c_void_p)
+state_load = _bind(_blocking, "state_load", c_void_p, c_char_p)
+set_epoch = _bind(_blocking, "set_epoch", c_void_p, c_uint64)
+skip_steps = _bind(_blocking, "skip_steps", c_void_p, c_uint64)
+rewind = _bind(_blocking, "rewind", c_void_p)
+close = _bind(_blocking, "close", c_void_p, result=None)
+_poll = _bind(_blocking, "py_poll", c_void_p, c_void_p)
+_end = _bind(_instant, "py_end", c_void_p, result=None)
+_last_error = _bind(_instant, "last_error", result=c_char_p)
+
+
+def check(status: int) -> None:
+    """Raise the exception for a status other than OK."""
+    if status != OK:
+        raise _ERRORS.get(status, Error)(_last_error().decode())
+
+
+def finish(begin: Callable[[Any], int]) -> tuple[int, int]:
+    """Begin a request to the daemon and wait for its result; an exception cancels it."""
+    task, result = c_void_p(), (c_uint64 * 2)()
+    try:
+        check(begin(byref(task)))
+        while (status := _poll(task, byref(result))) == AGAIN:
+            pass
+        check(status)
+    finally:
+        _end(task)
+    return result[0], result[1]
+
+
+def read_json(function: Any, reader: c_void_p) -> Any:
+    text = c_char_p()
+    check(function(reader, byref(text)))
+    return json.loads(text.value or b"")

@@ -1,0 +1,102 @@
+"""Python's values as the JSON that the core checks, and the settings' types for editors."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+
+from ._errors import SettingsError
+from ._tokenizer_object import TransformersTokenizer, is_tokenizer, to_files
+
+Path: TypeAlias = str | os.PathLike[str]
+Data: TypeAlias = Path | Mapping[str, Any] | Iterable[Path | Mapping[str, Any]]
+
+
+class ReaderSettings(TypedDict, total=False):
+    micro_batch_size: int
+    global_batch_size: int | None
+    global_batch_tokens: int | None
+    rank: int | None
+    world_size: int | None
+    balance: bool
+    cp_rank: int | None
+    cp_size: int | None
+    tail: Literal["pad", "drop"]
+    alignment: int | None
+    fields: Sequence[str] | None
+    mask_dtype: Any
+    sliding_window: int | None
+    device: Any
+    pin: bool | None
+    expand_on: Literal["auto", "daemon-gpu", "trainer-gpu", "cpu"]
+    slots: int | None
+    ring_backing: Literal["auto", "memfd", "named"]
+    timeout_s: float | None
+
+
+class Settings(ReaderSettings, total=False):
+    format: Literal[
+        "auto", "jsonl", "json", "parquet", "text", "lines", "paragraphs", "ids", "megatron"
+    ]
+    text_key: str
+    messages_key: str | None
+    prompt_key: str | None
+    completion_key: str | None
+    tokenizer: Path | TransformersTokenizer | None
+    eos: str | int
+    pad_id: int | None
+    split_special_tokens: bool
+    chat_template: Path | None
+    train_on: Literal["assistant", "last", "all"]
+    seq_len: int
+    packing: Literal["best-fit", "concat", "pad", "crop"]
+    overflow: Literal["auto", "split", "truncate", "drop"]
+    overlap: int
+    shuffle: bool
+    seed: int
+    shuffle_tokens: int | None
+    repeat: bool
+    epoch_tokens: int | None
+    on_error: Literal["fail", "skip"]
+    workers: int | None
+
+
+def encode(settings: Mapping[str, object]) -> bytes:
+    members = []
+    for name, value in settings.items():
+        try:
+            text = json.dumps(value, default=plain, allow_nan=False, ensure_ascii=False)
+            members.append(f"{json.dumps(name)}:{text}".encode())
+        except (TypeError, ValueError) as cause:
+            raise SettingsError(f"{name}: {cause}") from None
+    return b"{" + b",".join(members) + b"}"
+
+
+def plain(value: object) -> object:
+    """The JSON form of the paths, numbers, collections, devices and types that callers pass."""
+    if isinstance(value, (os.PathLike, bytes)):
+        return os.fsdecode(value)
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, (Iterator, Sequence)):
+        return list(value)
+    if isinstance(value, (set, frozenset)):
+        return sorted(value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, (torch.device, torch.dtype)):
+        return str(value).removeprefix("torch.")
+    if is_tokenizer(value):
+        return to_files(value)
+    raise TypeError(f"a {type(value).__name__} cannot be used here; give a string, number or list")
+
+
+def distributed_place() -> tuple[int, int]:
+    """The rank and world size by torch.distributed, or a size of 0. It never imports torch."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 0
