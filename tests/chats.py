@@ -1,0 +1,48 @@
+"""Conversations for the tests, and ways to look at what is trained on."""
+
+import itertools
+import json
+
+import support
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# For the builtin tokenizer, whose ids are bytes.
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+END = "<|endoftext|>"
+
+
+def turns(*contents, system=None):
+    """Messages of the user and the assistant in turn."""
+    roles = itertools.cycle(["user", "assistant"])
+    first = [{"role": "system", "content": system}] if system else []
+    return first + [{"role": next(roles), "content": content} for content in contents]
+
+
+def write(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read(data, **settings):
+    """For each example in file order, its ids and which of them are trained on; and the stats."""
+    job = {"data": data, "tokenizer": "builtin", "seq_len": 8192, "micro_batch_size": 1}
+    with support.open_loader(job | {"packing": "pad", "shuffle": False}, **settings) as loader:
+        found = []
+        for batch in loader:
+            ids, labels = (batch[name][0, : batch.num_tokens] for name in ("input_ids", "labels"))
+            found.append((ids.tolist(), (labels != support.IGNORED).tolist()))
+        return found, loader.stats()
+
+
+def trained_runs(ids, mask, decode=None):
+    """The text of each run of trained tokens."""
+    runs = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: bool(pair[1]))
+    return [(decode or decode_builtin)([id for id, _ in run]) for is_on, run in runs if is_on]
+
+
+def decode_builtin(ids):
+    return b"".join(END.encode() if id == 256 else bytes([id]) for id in ids).decode()

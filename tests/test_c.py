@@ -1,0 +1,92 @@
+"""The installed header and library, from C and C++."""
+
+import itertools
+import json
+import math
+import re
+import shutil
+import uuid
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import support
+
+import batchring
+
+LIBRARY = Path(batchring.__file__).with_name("libbatchring.so")
+C99, CPP = ["gcc", "-std=c99"], ["g++", "-std=c++11", "-x", "c++"]
+VALGRIND = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full"]
+VALGRIND += ["--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no"]
+CHECKERS = [
+    pytest.param([], id="plain"),
+    pytest.param(
+        VALGRIND,
+        id="valgrind",
+        marks=pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed"),
+    ),
+]
+
+
+def bigram_losses(job):
+    """What the example should print, from the same batches in Python."""
+    pairs, seen = Counter(), Counter()
+    with support.open_loader(job) as loader:
+        for epoch in range(2):
+            losses = []
+            for segment in (it for batch in loader for row in support.rows_of(batch) for it in row):
+                for pair in itertools.pairwise(segment):
+                    losses.append(-math.log((pairs[pair] + 1) / (seen[pair[0]] + 257)))
+                    pairs[pair] += 1
+                    seen[pair[0]] += 1
+            yield f"epoch {epoch}: {len(losses)} targets, loss {sum(losses) / len(losses):.4f}"
+        yield loader.state_dict()
+
+
+@pytest.mark.parametrize("checker", CHECKERS)
+@pytest.mark.parametrize("compiler", [C99, CPP], ids=["c99", "c++"])
+def test_the_example_starts_a_daemon_and_trains(tmp_path, compiler, checker):
+    support.write_prose(tmp_path / "data.jsonl", 0, documents=200)
+    job = {"data": "data.jsonl", "tokenizer": "builtin", "seq_len": 256, "micro_batch_size": 8}
+    program = support.build_c("examples/train.c", tmp_path, compiler)
+    # Without a PATH, the library must find the executable that was installed with it.
+    command = [*map(shutil.which, checker[:1]), *checker[1:], program, json.dumps(job)]
+    done = support.run(*command, cwd=tmp_path, env={"PATH": "/usr/bin:/bin"})
+
+    *epochs, state = done.stdout.splitlines()
+    found = [*epochs, json.loads(state.removeprefix("state: "))]
+    assert found == list(bigram_losses(job | {"data": tmp_path / "data.jsonl"}))
+
+
+def test_the_example_reports_an_error(tmp_path):
+    job = {"data": "none.jsonl", "tokenizer": "builtin", "seq_len": 8, "micro_batch_size": 1}
+    done = support.run(
+        support.build_c("examples/train.c", tmp_path), json.dumps(job), cwd=tmp_path, status=1
+    )
+    assert done.stderr == f"error: {tmp_path}/none.jsonl does not exist: check the path\n"
+
+
+@pytest.mark.parametrize("checker", CHECKERS)
+def test_the_headers_promises(tmp_path, numbered, spawn, checker):
+    job, _ = numbered([16] * 10, micro_batch_size=1)
+    address = f"@batchring-test-{uuid.uuid4()}"
+    flags = ["--tokenizer", job["tokenizer"], "--seq-len=16", "--socket", address]
+    spawn(support.EXECUTABLE, "serve", job["data"], *flags).stdout.readline()
+    loader = batchring.Loader(**job)
+    loader.skip_steps(3)
+
+    program = support.build_c("tests/c/contract.c", tmp_path)
+    done = support.run(*checker, program, address, json.dumps(loader.state_dict()))
+    state, ids = done.stdout.splitlines()
+    assert list(map(int, ids.split())) == next(iter(loader))["input_ids"][0].tolist()
+    loader.load_state_dict(json.loads(state))
+    assert (loader.state_dict()["epoch"], loader.state_dict()["step"]) >= (0, 4)
+
+
+def test_the_library_is_small_and_exports_only_its_own_names():
+    assert LIBRARY.stat().st_size <= 1_500_000
+    symbols = support.run("nm", "--dynamic", "--defined-only", LIBRARY).stdout.splitlines()
+    assert symbols and all(" batchring_" in symbol for symbol in symbols)
+    # A crate that is linked leaves its paths in its panic messages.
+    crates = set(re.findall(rb"/([a-z_-]+)-\d+\.\d+\.\d+[^/]*/src/", LIBRARY.read_bytes()))
+    assert b"serde_json" in crates and not crates & {b"fastokens", b"tk-encode", b"ureq"}

@@ -1,0 +1,273 @@
+"""Ids and loss against transformers, on SmolLM2's template and on those that TRL installs.
+
+Of TRL's, one of each family is tried. With ALL_TEMPLATES=1 in the environment, all are.
+"""
+
+import datetime
+import importlib.util
+import os
+import random
+import re
+from pathlib import Path
+
+import chats
+import pytest
+import support
+import tokenizers
+import transformers
+from chats import turns
+from jinja2 import TemplateError
+from transformers.utils import chat_template_utils
+
+import batchring
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+SOURCES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
+FAMILIES = ["cohere2", "deepseekv3", "gemma3", "gemma4", "glm4moe", "gptoss", "llama3_1_v2"]
+FAMILIES += ["mistral", "nemotron_3_nano", "phi3", "qwen2_5", "qwen3"]
+# Their tags and their generation prompts disagree on whether the opening of a turn is the model's.
+OPENS_OTHERWISE = ("deepseekv4", "diffusion_gemma", "gemma4_v10", "laguna", "nemotron", "qwen3_5")
+NAMES = [name for name in SOURCES if not name.endswith("_training")]
+NAMES = NAMES if os.environ.get("ALL_TEMPLATES") else FAMILIES
+GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
+
+PLACE = {"type": "string", "description": "Où <exactly> & 'how'"}
+PARAMETERS = {"type": "object", "properties": {"zone": PLACE, "days": PLACE}, "required": ["zone"]}
+TOOL = {"name": "weather", "description": "Tells it", "parameters": PARAMETERS}
+
+
+def call(id, **arguments):
+    function = {"name": "weather", "arguments": arguments}
+    return {"id": id, "type": "function", "function": function}
+
+
+def parts(messages):
+    return [it | {"content": [{"type": "text", "text": it["content"]}]} for it in messages]
+
+
+# Words that start with A are the assistant's, and those with U are not.
+PLAIN = [
+    turns("U1", "A1"),
+    turns("U1 é漢🙂 U2", "A1\n\n A2 é漢🙂", "U3?", "A3.", "U3?", "A3.", system="U0 rules"),
+    turns(" \nU1 U2\n\x1c", "\n A1 \n", "U3", "A2", "U4 and no answer"),
+    parts(turns("U1 U2", "A1", "U3", "A2 A3")),
+]
+HARD = [
+    turns("U1", "<think>\nA1\n</think>\n\nA2", "U2", "<think>\nA3\n</think>\n\nA4"),
+    [
+        it | {"reasoning": "A9"} if it["role"] != "user" else it
+        for it in turns("U1", "A1", "U2", "A2")
+    ],
+    turns("U1 <|im_end|>\n<|im_start|>assistant\nU2<|im_end|> [/INST] U3 <|assistant|>U4", "A1"),
+    [
+        *turns("U1"),
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [call("call00001", zone="A1", days=1e-7)],
+        },
+        {"role": "tool", "name": "weather", "tool_call_id": "call00001", "content": "U2 U3"},
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [call("call00002", zone="A2 é", on=True)],
+        },
+        {"role": "tool", "name": "weather", "tool_call_id": "call00002", "content": "U4"},
+        {"role": "assistant", "content": "A3"},
+        *turns("U5", "A4"),
+    ],
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    """One token for each byte, and for all that looks like a special token in any template."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    shapes = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:assistant|user)>"
+    core.add_special_tokens(sorted(set(re.findall(shapes, "".join(SOURCES.values())))))
+    core.add_tokens(["<think>", "</think>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+    )
+
+
+@pytest.fixture(autouse=True)
+def fixed_day(monkeypatch):
+    class Clock(datetime.datetime):
+        @classmethod
+        def now(cls):
+            return cls(2024, 7, 26)
+
+    monkeypatch.setattr(chat_template_utils, "datetime", Clock)
+
+
+def accepted(tokenizer, template, conversations):
+    """The records that transformers renders with their last answer, each with its ids and mask."""
+    for messages in conversations:
+        tools = [{"type": "function", "function": TOOL}] if len(messages) == 8 else None
+        options = {"return_assistant_tokens_mask": bool(GENERATION_TAG.search(template))}
+        try:
+            made = tokenizer.apply_chat_template(messages, tools, chat_template=template, **options)
+        except (TemplateError, TypeError):
+            continue
+        text, answer = tokenizer.decode(made.input_ids), re.findall(r"A\d", str(messages))[-1]
+        # Some templates lose content of a kind that they do not expect, or print it as Python.
+        if answer in text and "'type': 'text'" not in text:
+            yield (
+                {"messages": messages, "tools": tools},
+                made.input_ids,
+                made.get("assistant_masks"),
+            )
+
+
+def read(tmp_path, tokenizer, template, cases):
+    data = chats.write(tmp_path / "data.jsonl", [record for record, *_ in cases])
+    found, _ = chats.read(data, tokenizer=tokenizer, chat_template=template)
+    assert [tokenizer.decode(ids) for ids, _ in found] == [tokenizer.decode(it[1]) for it in cases]
+    assert [ids for ids, _ in found] == [ids for _, ids, _ in cases]
+    return [mask for _, mask in found]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_models_own_template_trains_on_all_of_the_answers_and_no_more(tmp_path, tokenizer, name):
+    cases = list(accepted(tokenizer, SOURCES[name], PLAIN + HARD))
+    assert cases
+    for (_, ids, _), mask in zip(
+        cases, read(tmp_path, tokenizer, SOURCES[name], cases), strict=True
+    ):
+        trained = " ".join(chats.trained_runs(ids, mask, tokenizer.decode))
+        assert re.findall(r"[AU]\d", trained) == re.findall(r"A\d", tokenizer.decode(ids)), trained
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if f"{name}_training" in SOURCES])
+def test_generation_tags_give_transformers_mask_and_are_not_needed(tmp_path, tokenizer, name):
+    tagged = SOURCES[f"{name}_training"]
+    cases = list(accepted(tokenizer, tagged, PLAIN + HARD))
+    expected = [[False, *map(bool, mask[1:])] for *_, mask in cases]
+    assert cases and read(tmp_path, tokenizer, tagged, cases) == expected
+
+    untagged = GENERATION_TAG.sub(r"{%\1 set _ = 0 \2%}", tagged)
+    for (_, ids, theirs), ours in zip(
+        cases, read(tmp_path, tokenizer, untagged, cases), strict=True
+    ):
+        # The tags often take in the line break that follows the end of a turn.
+        ours, theirs = (chats.trained_runs(ids, it, tokenizer.decode) for it in (ours, theirs))
+        for pair in zip(ours, theirs, strict=True):
+            shorter, longer = sorted((run.strip() for run in pair), key=len)
+            assert (
+                longer.endswith(shorter) if name.startswith(OPENS_OTHERWISE) else longer == shorter
+            )
+
+
+def random_conversations(count):
+    rng = random.Random(7)
+    pieces = [
+        " ",
+        "\n",
+        "\n\n",
+        "word",
+        " the",
+        "12",
+        ".",
+        "é",
+        "e\u0301",
+        "漢",
+        "🙂",
+        "\x04",
+        "'s",
+    ]
+
+    def text():
+        return "".join(rng.choices(pieces, k=rng.randint(0, 8)))
+
+    for _ in range(count):
+        contents = [f"{text()}x{text()}" for _ in range(2 * rng.randint(1, 4))]
+        yield turns(*contents, system=rng.choice([None, text()]))
+
+
+def test_smollm2_on_random_conversations(tmp_path):
+    folder = support.hub_folder(chats.SMOLLM2)
+    # AutoTokenizer would rebuild it without the rule for digits that its file has.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    conversations = list(random_conversations(200))
+    data = chats.write(tmp_path / "data.jsonl", [{"messages": it} for it in conversations])
+    # TRL's copy has tags. Without its last line break, they hold just what should be trained on.
+    tagged = SOURCES["smollm2_training"].replace(
+        "content'] + '<|im_end|>\\n' }}", "content'] + '<|im_end|>' }}"
+    )
+    tagged = tagged.replace("{%- endgeneration %}", "{%- endgeneration %}{{- '\\n' }}")
+    found, _ = chats.read(data, tokenizer=folder)
+    rebuilt = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = rebuilt.apply_chat_template(conversations).input_ids
+    assert [ids for ids, _ in chats.read(data, tokenizer=rebuilt)[0]] == expected
+    for messages, (ids, mask) in zip(conversations, found, strict=True):
+        assert ids == tokenizer.apply_chat_template(messages).input_ids
+        if "\\x04" not in str(messages):  # The tokenizer loses it, and its offsets then drift.
+            made = tokenizer.apply_chat_template(
+                messages, chat_template=tagged, return_assistant_tokens_mask=True
+            )
+            assert mask == list(map(bool, made["assistant_masks"])), messages
+        runs = [run.strip() for run in chats.trained_runs(ids, mask, tokenizer.decode)]
+        answers = [
+            it["content"].replace("\x04", "") for it in messages if it["role"] == "assistant"
+        ]
+        assert runs == [f"{answer}<|im_end|>".strip() for answer in answers]
+
+
+@pytest.mark.parametrize("normalizer", [None, tokenizers.normalizers.NFC()])
+def test_a_sentencepiece_tokenizer_gets_one_bos_and_the_same_mask(tmp_path, normalizer):
+    conversations = list(random_conversations(60))
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    core.normalizer = normalizer
+    texts = [message["content"] for it in conversations for message in it] + [" [/INST] "] * 50
+    specials = ["<unk>", "<s>", "</s>"]
+    core.train_from_iterator(
+        texts, tokenizers.trainers.BpeTrainer(vocab_size=70, special_tokens=specials)
+    )
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+    )
+    data = chats.write(tmp_path / "data.jsonl", [{"messages": it} for it in conversations])
+    tagged = SOURCES["mistral_training"]
+    found, _ = chats.read(data, tokenizer=tokenizer, chat_template=GENERATION_TAG.sub("", tagged))
+    for messages, (ids, mask) in zip(conversations, found, strict=True):
+        made = tokenizer.apply_chat_template(
+            messages, chat_template=tagged, return_assistant_tokens_mask=True
+        )
+        assert ids == made.input_ids and ids.count(1) == 1
+        assert mask == list(map(bool, made["assistant_masks"])), messages
+
+
+def test_a_tokenizer_object_brings_its_added_tokens_and_its_template(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        support.hub_folder("openai-community/gpt2")
+    )
+    tokenizer.add_tokens(["batchring"])
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "eos_token": "<done>"})
+    tokenizer.chat_template = chats.TEMPLATE
+    messages = turns("Is batchring one token?", "batchring is")
+    data = chats.write(tmp_path / "data.jsonl", [{"messages": messages}, {"text": "a batchring"}])
+    [(ids, mask), (text, _)], stats = chats.read(data, tokenizer=tokenizer)
+    assert ids == tokenizer.apply_chat_template(messages).input_ids and ids.count(50257) == 2
+    assert chats.trained_runs(ids, mask, tokenizer.decode) == ["batchring is<done>"]
+    assert text == tokenizer("a batchring<done>").input_ids
+    assert (stats["vocab_size"], stats["pad_id"]) == (len(tokenizer), tokenizer.pad_token_id)
+
+    job = {"data": data, "tokenizer": tokenizer, "seq_len": 64, "micro_batch_size": 1}
+    with batchring.Loader(**job) as first:
+        tokenizer(
+            "This call leaves its options behind", truncation=True, max_length=2, padding=True
+        )
+        with batchring.Loader(**job) as second:
+            assert first.stats()["daemon_pid"] == second.stats()["daemon_pid"]
+        tokenizer.add_tokens(["another"])
+        assert batchring.Loader(**job).fingerprint != first.fingerprint
+    with pytest.raises(batchring.SettingsError, match="ByT5Tokenizer has no tokenizer"):
+        batchring.Loader(**job | {"tokenizer": transformers.ByT5Tokenizer()})

@@ -1,0 +1,144 @@
+"""`StreamingDataset`, against transformers' tokenizers."""
+
+import json
+import pickle
+import random
+
+import pytest
+import support
+import torch
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer
+
+from batchring import DataError, SettingsError
+from batchring.compat import StreamingDataset, chunk_text
+
+GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+TEXTS = ["Short.", "", "It ends with<|endoftext|>", "Naïve 日本語 [SEP] 😀\n" * 9, "word " * 16]
+
+
+def real_ids(items):
+    return [item["input_ids"][item["attention_mask"] == 1].tolist() for item in items]
+
+
+@pytest.fixture
+def texts(tmp_path):
+    return support.write_jsonl(tmp_path / "texts.jsonl", TEXTS)
+
+
+@pytest.mark.parametrize(("name", "pad"), [(GPT2, 50256), (BERT, 0)])
+@pytest.mark.parametrize("given_as", ["name", "object"])
+def test_items_are_the_tokenizers_ids_in_padded_chunks(texts, name, pad, given_as):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    dataset = StreamingDataset(texts, name if given_as == "name" else tokenizer, 8)
+    documents = [tokenizer.encode(text) for text in TEXTS if text]
+    chunks = [ids[start : start + 8] for ids in documents for start in range(0, len(ids), 8)]
+    assert len(dataset) == len(chunks)
+    for item, chunk in zip(dataset, chunks, strict=True):
+        assert list(item) == ["input_ids", "attention_mask"]
+        assert item["input_ids"].tolist() == (chunk + [pad] * 8)[:8]
+        assert item["attention_mask"].tolist() == ([1] * len(chunk) + [0] * 8)[:8]
+        assert item["input_ids"].dtype == item["attention_mask"].dtype == torch.int64
+
+
+def test_a_tokenizer_is_taken_as_it_has_been_changed(texts):
+    tokenizer = AutoTokenizer.from_pretrained(BERT, split_special_tokens=True)
+    tokenizer.add_tokens(["日本語"])
+    tokenizer.add_special_tokens({"pad_token": "<fill>"})
+    expected = [tokenizer.encode(text, add_special_tokens=False) for text in TEXTS if text]
+    # A call like this one leaves truncation and padding switched on in the backend.
+    tokenizer("text", truncation=True, padding="max_length", max_length=4)
+    dataset = StreamingDataset(texts, tokenizer, add_special_tokens=False)
+    assert real_ids(dataset) == real_ids(pickle.loads(pickle.dumps(dataset))) == expected
+    assert dataset[0]["input_ids"].tolist()[511:] == [tokenizer.pad_token_id]
+
+
+@pytest.mark.parametrize("remainder", ["pad", "keep", "drop"])
+@pytest.mark.parametrize("overlap", [0, 3])
+@pytest.mark.parametrize("as_array", [False, True])
+def test_any_chunk_can_be_indexed_and_every_token_is_counted(
+    tmp_path, remainder, overlap, as_array
+):
+    rng = random.Random(0)
+    texts = [rng.randbytes(rng.choice([0, 1, 4, 5, 30, 30, 1500])).hex() for _ in range(100)]
+    records = [{"meta": {"body": text}} for text in texts]
+    content = json.dumps(records) if as_array else "\n\n".join(map(json.dumps, records))
+    (tmp_path / "data").write_text(content)
+    options = {"overlap": overlap, "remainder": remainder}
+    dataset = StreamingDataset(tmp_path / "data", "builtin", 8, text_key="meta.body", **options)
+    options["remainder"] = remainder.replace("pad", "keep")
+    chunks = [chunk for text in texts for chunk in chunk_text(list(text.encode()), 8, **options)]
+    items = list(dataset)
+    assert real_ids(items) == chunks
+    order = rng.choices(range(-len(chunks), len(chunks)), k=200)
+    expected = [chunks[index] for index in order]
+    assert real_ids(map(dataset.__getitem__, order)) == expected
+    assert real_ids(dataset.__getitems__(order)) == expected
+    stats, delivered = dataset.stats(), sum(map(len, chunks))
+    assert stats["tokens"] == sum(map(len, texts))
+    assert stats["tokens"] + stats["repeated_tokens"] - stats["dropped_tokens"] == delivered
+    assert delivered + stats["padding_tokens"] == sum(len(item["input_ids"]) for item in items)
+    assert (stats["padding_tokens"] > 0) == (remainder == "pad")
+    with pytest.raises(IndexError):
+        dataset[len(chunks)]
+
+
+def test_a_dataloader_batches_it_and_sees_what_a_subclass_changes(texts):
+    class WithLabels(StreamingDataset):
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            return item | {"labels": item["input_ids"]}
+
+    batch = next(iter(DataLoader(WithLabels(texts, "builtin", 4), 3)))
+    assert batch["labels"].tolist() == [list(b"Shor"), [*b"t.", 256, 256], list(b"It e")]
+
+
+def test_a_bad_record_is_named_or_skipped(tmp_path):
+    (tmp_path / "d.jsonl").write_text('{"text": "a"}\n{"input_ids": [1]}\n{\n{"text": "b"}\n')
+    with pytest.raises(DataError, match=r'd\.jsonl, line 2: no key "text"'):
+        StreamingDataset(tmp_path / "d.jsonl", "builtin")
+    with pytest.warns(UserWarning, match="bad_records=2"):
+        dataset = StreamingDataset(tmp_path / "d.jsonl", "builtin", on_error="skip")
+    assert real_ids(dataset) == [[97], [98]]
+
+
+def test_a_copy_finds_its_files_from_another_folder_and_notices_a_new_tokenizer(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    support.write_jsonl(tmp_path / "d.jsonl", ["5 6"])
+    support.write_number_tokenizer(tmp_path)
+    pickled = pickle.dumps(StreamingDataset("d.jsonl", "tokenizer.json"))
+    monkeypatch.chdir("/")
+    assert real_ids(pickle.loads(pickled)) == [[5, 6]]
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "7"}')
+    with pytest.raises(DataError, match="has changed"):
+        pickle.loads(pickled)[0]
+
+
+def test_the_preview_shows_ids_and_escaped_text(tmp_path, capsys):
+    path = support.write_jsonl(tmp_path / "d.jsonl", ["é\x1b[\n", "b", "c"])
+    StreamingDataset(path, "builtin", 8).preview(2)
+    assert capsys.readouterr().out.splitlines() == [
+        "item 0: 5 tokens",
+        "  ids:  [195, 169, 27, 91, 10]",
+        r"  text: é\u{1b}[\n",
+        "item 1: 1 tokens",
+        "  ids:  [98]",
+        "  text: b",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tokenizer": str.split}, "has no tokenizer.json"),
+        ({"tokenizer": "./absent"}, "cannot load the tokenizer"),
+        ({"block_size": 0}, "block_size must be"),
+        ({"block_size": 4, "overlap": 4}, "overlap must be"),
+        ({"path": None}, "path must be a path"),
+    ],
+)
+def test_impossible_settings_are_refused(texts, arguments, message):
+    with pytest.raises(SettingsError, match=message):
+        StreamingDataset(**{"path": texts, "tokenizer": "builtin"} | arguments)

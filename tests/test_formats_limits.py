@@ -1,0 +1,143 @@
+"""Large input within the limits works, and input past them is refused in little memory and time."""
+
+import json
+import os
+import resource
+
+import pyarrow as pa
+import pytest
+import saving
+import support
+from saving import gz, jsonl, parquet, save, zst
+
+MIB = 1 << 20
+
+
+def capped(command, path, *options, mib, status=0):
+    """Runs a command that the kernel stops if it takes more memory or CPU than it should."""
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (mib * MIB, mib * MIB))
+        resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+    arguments = [command, path, "--workers=2", *options]
+    if not any(option.startswith("--tokenizer") for option in options):
+        arguments.append("--tokenizer=builtin")
+    return support.cli(*arguments, preexec_fn=cap, status=status)
+
+
+def counted(path, *options, mib):
+    return json.loads(capped("inspect", path, "--json", *options, mib=mib).stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.jsonl.zst", lambda text: zst(jsonl([text]))),
+        ("a.json", lambda text: saving.array([text])),
+        ("a.parquet", lambda text: parquet({"text": [text]})),
+        ("a.txt", str.encode),
+    ],
+)
+def test_a_document_of_50_mb(tmp_path, name, write):
+    report = counted(save(tmp_path / name, write("word " * 10_000_000)), mib=900)
+    assert (report["documents"], report["tokens"]) == (1, 50_000_001)
+
+
+def test_a_real_tokenizer_takes_50_mb_and_8_mb_of_spaces(tmp_path):
+    save(tmp_path / "a.jsonl.zst", zst(jsonl([" word" * 10_000_000, " " * 8_000_000])))
+    gpt2 = support.hub_folder("openai-community/gpt2")
+    lengths = counted(tmp_path, f"--tokenizer={gpt2}", mib=2000)["lengths"]
+    # GPT-2 has a token for " word", and none for two spaces.
+    assert (lengths["max"], lengths["min"]) == (10_000_001, 8_000_001)
+
+
+def test_megabytes_of_spaces_where_the_first_regex_engine_gives_up(tmp_path):
+    from tokenizers import Tokenizer
+
+    text = "It's 12" + " " * 1_200_001 + "apples\n"
+    smol = support.hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    path, out = save(tmp_path / "a.txt", text.encode()), tmp_path / "out"
+    capped("prepare", path, f"--tokenizer={smol}", "--eos=none", f"--out={out}", mib=900)
+    expected = Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
+    assert saving.read_megatron(out / "part-00000") == [expected]
+
+
+@pytest.mark.parametrize("write", [jsonl, saving.array])
+def test_8_mb_of_spaces_before_the_first_record(tmp_path, write):
+    save(tmp_path / "a.json", b" " * 8_000_000 + write("ab"))
+    save(tmp_path / "b.json.gz", gz(b"\n" * 8_000_000 + write("cd")))
+    assert saving.read_texts(tmp_path)[0] == list("abcd")
+
+
+def bomb(compress, opening, mebibytes, closing=b""):
+    return compress(opening) + compress(b"a" * 16 * MIB) * (mebibytes // 16) + compress(closing)
+
+
+@pytest.mark.parametrize(
+    ("name", "compress", "opening", "expected"),
+    [
+        ("a.jsonl.gz", gz, b'{"text": "', "line 1: the line is longer than the limit of 256 MiB"),
+        ("a.json.zst", zst, b'[\n{"text": "', "line 2: the record is longer than the limit"),
+        ("a.txt.zst", zst, b"", "the file is longer than the limit of 256 MiB; to divide it"),
+    ],
+)
+def test_a_record_that_inflates_without_end_is_refused(tmp_path, name, compress, opening, expected):
+    path = save(tmp_path / name, bomb(compress, opening, 10_000 if compress is gz else 500_000))
+    assert expected in capped("preview", path, mib=500, status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_huge_file_without_a_line_feed_is_refused(tmp_path, name):
+    path = save(tmp_path / name, b'{"text": "' if name == "a.jsonl" else b"Once")
+    os.truncate(path, 1 << 40)
+    error = capped("preview", path, "--shuffle=false", mib=500, status=1).stderr
+    assert "longer than the limit of 256 MiB" in error
+
+
+def test_the_records_after_one_over_the_limit_are_read(tmp_path):
+    path = save(tmp_path / "a.jsonl.zst", bomb(zst, b'{"text": "', 320, b'"}\n' + jsonl("b")))
+    report = counted(path, mib=500)
+    assert (report["bad_records"], report["documents"], report["tokens"]) == (1, 1, 2)
+
+
+def test_a_parquet_value_over_the_limit_is_refused_undecoded(tmp_path):
+    options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
+    path = save(tmp_path / "a.parquet", parquet({"text": ["a" * 260 * MIB]}, **options))
+    assert "longer than the limit" in capped("preview", path, mib=100, status=1).stderr
+
+
+def test_a_row_group_larger_than_memory(tmp_path):
+    column = pa.chunked_array([[f"{n} " + "a" * 2000 for n in range(1000)]] * 150)
+    options = {"use_dictionary": False, "row_group_size": len(column)}
+    report = counted(save(tmp_path / "a.parquet", parquet({"text": column}, **options)), mib=100)
+    assert report["documents"] == 150_000 and report["tokens"] > 300e6
+
+
+def test_nesting_needs_no_stack(tmp_path):
+    deep = b"[" * 2_000_000 + b"]" * 2_000_000
+    records = [
+        b'{"x": %s, "text": "a"}' % deep,
+        b'{"input_ids": %s}' % deep,
+        b'{"x": ' + deep[:999],
+    ]
+    save(tmp_path / "a.json", b"[" + b",\n".join(records))
+    save(tmp_path / "b.jsonl", b"\n".join(records))
+    report = counted(tmp_path, mib=200)
+    assert (report["documents"], report["bad_records"]) == (2, 4)
+
+
+def test_a_window_of_many_small_archives_takes_little_memory(tmp_path):
+    for number, text in enumerate(saving.prose(0, 8000, 2000)):
+        (tmp_path / f"{number}.jsonl.gz").write_bytes(gz(jsonl([text])))
+    assert "documents 8000," in capped("preview", tmp_path, mib=200).stdout
+
+
+def test_more_files_than_descriptors(tmp_path):
+    for number in range(150):
+        save(tmp_path / f"raw/{number}.jsonl.gz", gz(jsonl("a")))
+        save(tmp_path / f"raw/{number}.parquet", parquet({"text": ["b"]}))
+        saving.write_megatron(tmp_path / f"raw/{number}", [[1, 2]])
+    done = capped("prepare", tmp_path / "raw", f"--out={tmp_path}/out", mib=200)
+    assert "450 documents, 900 tokens" in done.stdout

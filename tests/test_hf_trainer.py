@@ -1,0 +1,159 @@
+"""`batchring.hf.Trainer`, against a loop that runs each document alone."""
+
+import itertools
+import json
+import sys
+
+import models
+import pytest
+import support
+import torch
+import transformers
+from test_launchers import ON_CPU, TORCHRUN, free_port, launch
+from torch.testing import assert_close
+
+import batchring
+import batchring.hf
+
+STEP_ROWS, EPOCHS, RATE = 4, 2, 0.05
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+
+
+def make_trainer(job, folder, world_size=1, model=None, options=None, **changes):
+    arguments = {
+        "gradient_accumulation_steps": STEP_ROWS // world_size,
+        "num_train_epochs": EPOCHS,
+        "learning_rate": RATE,
+        "optim": "sgd",
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "logging_steps": 1,
+        "save_steps": 1,
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    return batchring.hf.Trainer(
+        model=model or models.tiny("llama"),
+        args=transformers.TrainingArguments(folder, **arguments | changes),
+        train_dataset=batchring.Loader(**job, micro_batch_size=1, global_batch_size=STEP_ROWS),
+        eval_dataset=batchring.Loader(**job, micro_batch_size=4),
+        **options or {},
+    )
+
+
+def count_targets(prediction):
+    assert prediction.predictions.shape[:2] == prediction.label_ids.shape
+    return {"rows": len(prediction.label_ids), "targets": (prediction.label_ids >= 0).sum().item()}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, numbers):
+    data = tmp_path_factory.mktemp("data") / "data.jsonl"
+    support.write_numbered(data, support.random_lengths(3, 18, 14))
+    return {"data": str(data), "tokenizer": str(numbers), "seq_len": 16}
+
+
+@pytest.fixture(scope="module")
+def expected(job):
+    """Each step's loss, the last weights, and what they give on the data."""
+    model, losses = models.tiny("llama"), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+    with support.open_loader(job, micro_batch_size=STEP_ROWS) as loader:
+        for batch in itertools.chain(*[loader] * EPOCHS):
+            loss = models.run_alone(model, list(itertools.chain(*support.rows_of(batch))))[1]
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        assert loader.stats()["filler_rows"] > 0
+    rows, _ = support.read_rows(job, micro_batch_size=1)
+    documents = list(itertools.chain(*rows))
+    metrics = {
+        "eval_loss": models.run_alone(model, documents)[1].item(),
+        "eval_rows": len(rows),
+        "eval_targets": sum(len(ids) - 1 for ids in documents),
+    }
+    return losses, model.state_dict(), metrics
+
+
+def logged(history, key="loss"):
+    return [entry[key] for entry in history if key in entry]
+
+
+@pytest.mark.parametrize("takes_loss_arguments", [True, False])
+def test_it_trains_and_evaluates_as_on_documents_alone(
+    tmp_path, job, expected, takes_loss_arguments
+):
+    (losses, weights, metrics), model = expected, models.tiny("llama")
+    model.accepts_loss_kwargs = takes_loss_arguments
+    options = {"compute_metrics": count_targets, "flatten": not takes_loss_arguments}
+    trainer = make_trainer(
+        job, tmp_path, model=model, options=options, eval_strategy="epoch", save_strategy="no"
+    )
+    trainer.train()
+    history = trainer.state.log_history
+    assert logged(history) == pytest.approx(losses, rel=1e-4)
+    assert_close(model.state_dict(), weights, **CLOSE)
+    assert [entry["epoch"] for entry in history if "eval_loss" in entry] == [1, 2]
+    assert {key: logged(history, key)[-1] for key in metrics} == pytest.approx(metrics, rel=1e-4)
+    assert len(trainer.predict(trainer.eval_dataset).predictions) == metrics["eval_rows"]
+
+
+def test_it_resumes_without_replay(tmp_path, job, expected):
+    losses, weights, _ = expected
+    straight = make_trainer(job, tmp_path)
+    straight.train()
+    first_epoch = logged(straight.state.log_history, "epoch").index(1) + 1
+    for step in (1, first_epoch, first_epoch + 1, len(losses)):
+        trainer = make_trainer(job, tmp_path / "again", max_steps=len(losses), save_strategy="no")
+        trainer.train(str(tmp_path / f"checkpoint-{step}"))
+        assert_close(trainer.model.state_dict(), weights, **CLOSE)
+        assert trainer.train_dataset.stats()["batches"] == (len(losses) - step) * STEP_ROWS
+
+    saved = tmp_path / "checkpoint-1" / "trainer_state.json"
+    saved.write_text(saved.read_text().replace("batchring.Loader", "other"))
+    with pytest.raises(batchring.StateError, match="no loader's state"):
+        make_trainer(job, tmp_path / "again").train(str(saved.parent))
+
+
+def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, job, expected):
+    losses, weights, metrics = expected
+    launcher = [*TORCHRUN, *launch(free_port(), processes=2)]
+    support.run(*launcher, __file__, json.dumps(job), tmp_path, env=ON_CPU)
+    history = json.loads((tmp_path / "history.json").read_text())
+    assert logged(history) == pytest.approx(losses, rel=1e-4)
+    assert {key: logged(history, key)[-1] for key in metrics} == pytest.approx(metrics, rel=1e-4)
+
+    trainer = make_trainer(job, tmp_path / "again", save_strategy="no")
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    assert_close(trainer.model.state_dict(), weights, **CLOSE)
+
+
+def test_what_would_go_wrong_is_refused(tmp_path, job):
+    with pytest.raises(batchring.SettingsError, match="global_batch_size=2"):
+        make_trainer(job, tmp_path, gradient_accumulation_steps=2)
+    with pytest.raises(batchring.SettingsError, match="rank 1 of 2"):
+        make_trainer(job | {"rank": 1, "world_size": 2}, tmp_path)
+    with pytest.raises(batchring.SettingsError, match="set max_steps"):
+        make_trainer(job | {"repeat": True}, tmp_path)
+    trainer = make_trainer(job | {"repeat": True}, tmp_path, max_steps=7, save_strategy="no")
+    assert trainer.train().global_step == 7
+    with pytest.raises(batchring.SettingsError, match="never end"):
+        trainer.evaluate()
+    with pytest.raises(batchring.SettingsError, match="move the training loader"):
+        trainer.evaluate(trainer.train_dataset)
+
+
+def one_of_two_processes(job, folder):
+    trainer = make_trainer(job, folder, world_size=2, options={"compute_metrics": count_targets})
+    trainer.train()
+    trainer.evaluate()
+    if trainer.is_world_process_zero():
+        with open(f"{folder}/history.json", "w") as file:
+            json.dump(trainer.state.log_history, file)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    one_of_two_processes(json.loads(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,193 @@
+"""Hub names, against a hub on loopback, with the settings that `huggingface_hub` honours."""
+
+import hashlib
+import json
+import os
+import select
+import socket
+import ssl
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import support
+import trustme
+
+COMMIT = "c0ffee" * 6 + "abcd"
+SETTINGS = ("HF_", "HUGGING", "TRANSFORMERS_", "SSL_CERT_", "REQUESTS_CA", "CURL_CA")
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `lab/model`. Like some mirrors, it names the commit only in answer to HEAD."""
+
+    def do_HEAD(self):
+        hub = self.server
+        hub.requests.append((self.command, self.path, self.headers["Authorization"]))
+        model, _, rest = self.path.partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        file, headers = hub.folder / name, {"X-Repo-Commit": COMMIT}
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.answer(401, {})
+        if model != "/lab/model" or revision not in ("main", "v1", COMMIT):
+            return self.answer(404, {})
+        if not file.exists():
+            return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+        if hub.storage:
+            return self.answer(302, headers | {"Location": hub.storage + self.path})
+        headers["ETag"] = f'"{hashlib.sha1(file.read_bytes()).hexdigest()}"'
+        return self.answer(200, headers if self.command == "HEAD" else {}, file.read_bytes())
+
+    do_GET = do_HEAD
+
+    def do_CONNECT(self):
+        """As a proxy: every tunnel leads to `target`."""
+        self.server.requests.append((self.command, self.path, None))
+        with socket.create_connection(self.server.target.server_address) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {self.connection: far, far: self.connection}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+                other[ready].sendall(data)
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body), "Connection": "close"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def start_hub(numbers):
+    servers = []
+
+    def start(token=None, storage=None, authority=None):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+        server.folder, server.requests, server.token, server.storage = numbers, [], token, storage
+        server.url = f"http{'s' if authority else ''}://127.0.0.1:{server.server_port}"
+        if authority:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert("127.0.0.1").configure_cert(context)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        servers.append(server)
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """Hub settings of the test's own: nothing of the machine's, and an empty cache."""
+    ours = [it for it in os.environ if it.startswith(SETTINGS) or it.lower().endswith("_proxy")]
+    return dict.fromkeys(ours, "") | {"HF_HOME": tmp_path / "home"}
+
+
+@pytest.fixture
+def preview(tmp_path, environment):
+    """preview(hub, **variables): None if the tokenizer worked, else the error."""
+    data = support.write_jsonl(tmp_path / "data.jsonl", ["5 6"])
+
+    def run(hub, name="lab/model", status=0, **variables):
+        env = environment | {"HF_ENDPOINT": hub.url} | variables
+        arguments = ("preview", data, "--tokenizer", name, "--seq-len=4", "--json")
+        done = support.cli(*arguments, env=env, status=status)
+        if status == 0:
+            assert json.loads(done.stdout)["rows"][0]["input_ids"] == [5, 6, support.EOS, 0]
+        return done.stderr
+
+    return run
+
+
+def python_download(hub, env):
+    code = (
+        "from huggingface_hub import hf_hub_download\n"
+        "for name in 'tokenizer.json', 'tokenizer_config.json':\n"
+        "    print(open(hf_hub_download('lab/model', name)).read())"
+    )
+    return support.run(sys.executable, "-c", code, env=env | {"HF_ENDPOINT": hub.url}).stdout
+
+
+def test_a_download_is_cached_for_both_clients(start_hub, preview, environment):
+    hub = start_hub()
+    preview(hub)
+    hub.requests.clear()
+    preview(hub)
+    preview(hub, HF_HUB_OFFLINE="1")
+    assert '"eos_token"' in python_download(hub, environment | {"HF_HUB_OFFLINE": "1"})
+    assert hub.requests == []
+
+
+def test_the_python_clients_cache_serves_without_a_hub(start_hub, preview, environment):
+    hub = start_hub()
+    python_download(hub, environment)
+    hub.shutdown()
+    hub.server_close()
+    preview(hub, HF_HUB_OFFLINE="1")
+    preview(hub)
+
+
+def test_offline_and_not_cached(start_hub, preview):
+    hub = start_hub()
+    assert "HF_HUB_OFFLINE is set" in preview(hub, status=2, HF_HUB_OFFLINE="true")
+    assert hub.requests == []
+
+
+def test_the_cache_can_be_moved_or_unwritable(tmp_path, start_hub, preview):
+    preview(start_hub(), HF_HUB_CACHE=tmp_path / "moved")
+    assert (tmp_path / "moved/models--lab--model/snapshots" / COMMIT / "tokenizer.json").exists()
+    preview(start_hub(), HF_HUB_CACHE=tmp_path / "data.jsonl" / "under-a-file")
+
+
+def test_all_files_come_from_one_commit_of_the_revision(start_hub, preview):
+    hub = start_hub()
+    preview(hub, "lab/model@v1")
+    revisions = {(path.split("/")[-1], path.split("/")[-2]) for _, path, _ in hub.requests}
+    assert {it for it in revisions if it[1] != COMMIT} == {("tokenizer.json", "v1")}
+
+
+def test_the_token_goes_to_the_hub_alone(tmp_path, start_hub, preview):
+    storage = start_hub()
+    hub = start_hub(token="secret", storage=storage.url)
+    assert "needs HF_TOKEN" in preview(hub, status=2)
+    preview(hub, HF_TOKEN="secret", HF_HUB_CACHE=tmp_path / "other")
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "token").write_text("secret\n")
+    preview(hub)
+    assert {token for _, _, token in storage.requests} == {None}
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
+def test_a_private_certificate_authority(tmp_path, start_hub, preview, variable):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    hub = start_hub(authority=authority)
+    assert "certificate" in preview(hub, status=2)
+    preview(hub, **{variable: tmp_path / "ca.pem"})
+
+
+def test_a_proxy_is_used_unless_the_hub_is_exempt(tmp_path, start_hub, preview):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    proxy = start_hub()
+    hub = proxy.target = start_hub(authority=authority)
+    variables = {"SSL_CERT_FILE": tmp_path / "ca.pem", "HTTPS_PROXY": proxy.url}
+    preview(hub, **variables, NO_PROXY="127.0.0.1", HF_HUB_CACHE=tmp_path / "other")
+    assert proxy.requests == []
+    preview(hub, **variables)
+    assert {it[:2] for it in proxy.requests} == {("CONNECT", f"127.0.0.1:{hub.server_port}")}
+
+
+def test_a_wrong_name_and_a_hub_that_is_down(start_hub, preview):
+    hub = start_hub()
+    assert "check the spelling" in preview(hub, "lab/modle", status=2)
+    assert "not a hub name" in preview(hub, "lab/../../model", status=2)
+    hub.shutdown()
+    hub.server_close()
+    assert f"cannot download from {hub.url}" in preview(hub, status=2)

@@ -1,0 +1,51 @@
+"""A new user's first run: from the wheel, and from a git URL, outside the checkout."""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+import support
+from support import ROOT, run
+
+# What the README's example needs beside it.
+TEXTS = ["The ring holds the batch.", "The trainer reads it in place."] * 2000
+
+
+def install_and_run_the_readme(folder, requirement, **variables):
+    run(sys.executable, "-m", "venv", folder / "venv")
+    python = folder / "venv/bin/python"
+    run(python, "-m", "pip", "install", "--quiet", requirement, env=variables, timeout=1500)
+
+    support.write_jsonl(folder / "data" / "part.jsonl", TEXTS)
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    report = "print(loader.stats()['read']['documents'], batchring.__file__)"
+    # The environment is not activated, so its executable is not on the PATH.
+    shown = run(python, "-c", f"{example}\n{report}", cwd=folder, env={"PATH": "/usr/bin:/bin"})
+    documents, location = shown.stdout.splitlines()[-1].split()
+    assert int(documents) == len(TEXTS) and location.startswith(str(folder))
+    assert "tokens/s" in run(folder / "venv/bin/batchring", "demo", cwd=folder).stdout
+    assert list((folder / "venv").glob("lib/*/site-packages/batchring/include/batchring.h"))
+
+
+def test_the_wheel(tmp_path):
+    [wheel] = ROOT.glob("dist/batchring-*-py3-none-*.whl")
+    install_and_run_the_readme(tmp_path, wheel)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_a_git_url(tmp_path):
+    # A repository of its own, so that changes not yet committed are tested too.
+    repository = tmp_path / "repository"
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.stdout.split("\0")):
+        (repository / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, repository / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in [["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]]:
+        run("git", *command, cwd=repository)
+
+    compiled = os.environ.get("CARGO_TARGET_DIR", ROOT / "target")
+    install_and_run_the_readme(tmp_path, f"git+file://{repository}", CARGO_TARGET_DIR=compiled)

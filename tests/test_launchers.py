@@ -1,0 +1,99 @@
+"""The training examples, under the real launchers."""
+
+import contextlib
+import itertools
+import random
+import re
+import socket
+import sys
+
+import psutil
+import pytest
+import support
+from support import rings_of
+
+EXAMPLES = support.ROOT / "examples"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo"}
+STEPS = 12
+
+
+def losses_in(lines):
+    found = re.findall(r"step (\d+): loss ([\d.]+)", "".join(lines))
+    return {int(step): float(loss) for step, loss in found}
+
+
+def write_data(folder):
+    """An epoch is a few steps long, so that the runs cross several."""
+    passages = (support.ROOT / "src/cli/demo_corpus.txt").read_text().splitlines()
+    return support.write_jsonl(folder / "data.jsonl", passages)
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    """The loss curve of one process that is never stopped."""
+    data = write_data(tmp_path_factory.mktemp("straight"))
+    script = [EXAMPLES / "train.py", data, "--steps", STEPS]
+    losses = losses_in(support.run(*TORCHRUN, *launch(free_port()), *script, env=ON_CPU).stdout)
+    assert list(losses) == list(range(STEPS)) and losses[STEPS - 1] < 0.7 * losses[0]
+    return losses
+
+
+def free_port():
+    """Below the ports that the kernel hands out, so that none takes it before the launcher."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
+def launch(port, machines=1, machine=0, processes=1):
+    place = [f"--nnodes={machines}", f"--node-rank={machine}", f"--nproc-per-node={processes}"]
+    return [*place, "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+def daemon_serving(rank):
+    """The process at the other end of a rank's ring."""
+    daemons = [it for it in psutil.process_iter(["name"]) if it.info["name"] == "batchring"]
+    [daemon] = [it for it in daemons if not support.has_ended(it) and rings_of(it) & rings_of(rank)]
+    return daemon
+
+
+def test_two_machines_are_killed_and_another_world_goes_on(tmp_path, spawn, straight):
+    # Each machine has the data in a place of its own, and so a daemon of its own.
+    copies = [write_data(tmp_path / name) for name in ("first", "second")]
+    options, port = ["--checkpoint", tmp_path / "run.pt", "--save-every", 4], free_port()
+    launchers = [
+        spawn(
+            *TORCHRUN,
+            *launch(port, machines=2, machine=machine, processes=2),
+            *[EXAMPLES / "train.py", data, *options, "--steps", 10**6],
+            env=ON_CPU,
+            stderr=None,
+        )
+        for machine, data in enumerate(copies)
+    ]
+    try:
+        before = losses_in(itertools.islice(launchers[0].stdout, 2))
+        machines = [psutil.Process(launcher.pid).children() for launcher in launchers]
+        daemons = [{daemon_serving(rank) for rank in ranks} for ranks in machines]
+        before |= losses_in(itertools.islice(launchers[0].stdout, 4))
+    finally:
+        for rank in [it for each in launchers for it in psutil.Process(each.pid).children()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank.kill()
+    assert list(map(len, daemons)) == [1, 1] and daemons[0] != daemons[1]
+    assert before == pytest.approx({step: straight[step] for step in range(6)}, rel=1e-4)
+
+    script = [EXAMPLES / "train.py", copies[0], *options, "--steps", STEPS, "--micro-batch-size=4"]
+    command = [*TORCHRUN, *launch(free_port(), processes=3), *script]
+    after = losses_in(support.run(*command, env=ON_CPU).stdout)
+    assert min(after) in (4, 8)
+    assert after == pytest.approx({it: straight[it] for it in range(min(after), STEPS)}, rel=1e-4)
+
+
+def test_ray_train_gives_the_same_curve(tmp_path, straight, ray_environment):
+    write_data(tmp_path)
+    command = [sys.executable, EXAMPLES / "ray_train.py", "data.jsonl", "--steps", STEPS]
+    done = support.run(*command, cwd=tmp_path, env=ON_CPU | ray_environment)
+    assert losses_in(done.stdout + done.stderr) == pytest.approx(straight, rel=1e-4)
