@@ -15,6 +15,7 @@ import batchring
 
 TOKENIZER = "openai-community/gpt2"
 EOS, SEQ_LEN, ROWS = 50256, 2048, 8
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchring", "benches")
 
 
 def arguments(description: str | None) -> argparse.Namespace:

@@ -14,6 +14,7 @@ mod gpu;
 mod job;
 mod order;
 mod ring;
+mod sync;
 mod text;
 
 #[cfg(feature = "daemon")]

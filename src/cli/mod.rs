@@ -67,11 +67,9 @@ enum Command {
 /// # Safety
 /// Call it first in `main`: it may set environment variables, close descriptors and fork.
 pub unsafe fn run() -> ExitCode {
-    // SAFETY: the caller promises that no other thread has started.
-    unsafe { crate::tokenize::keep_engines_on_their_callers_thread() };
     // Printing a backtrace allocates under a lock, so without memory it would hang and not abort.
     if std::env::var_os("BATCHRING_LOG").is_none_or(|level| level != "debug") {
-        // SAFETY: as above.
+        // SAFETY: the caller promises that no other thread has started.
         unsafe { std::env::remove_var("RUST_BACKTRACE") };
     }
     let outcome = match Cli::parse().command {

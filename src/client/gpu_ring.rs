@@ -8,7 +8,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::batch::{Taken, damaged};
 use crate::batch::{Array, Flat};
@@ -16,6 +16,7 @@ use crate::error::Result;
 use crate::gpu::{DeviceMemory, DevicePointer, Event, Gpu, Launch, Pinned, Stream, StreamId};
 use crate::job::{ExpandOn, ReaderSettings};
 use crate::ring::{DeviceSlots, HeldSlot, Process};
+use crate::sync::Unpoisoned;
 
 pub struct GpuRing {
     pub gpu: &'static Gpu,
@@ -98,7 +99,7 @@ impl GpuRing {
     }
 
     pub fn leaving(&self) -> MutexGuard<'_, Vec<Leaving>> {
-        self.owned.leaving.lock().unwrap_or_else(PoisonError::into_inner)
+        self.owned.leaving.lock().unpoisoned()
     }
 
     /// Puts on `stream` whatever brings a slot's batch to the device memory that `place` names.

@@ -11,7 +11,7 @@ mod streams;
 
 use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use crate::error::{Result, error, fail};
 use crate::job::Job;
 use crate::ring::Address;
 use crate::stream::{Inputs, Stream};
+use crate::sync::Unpoisoned;
 use listener::Listener;
 use monitor::Monitor;
 use streams::Streams;
@@ -116,13 +117,13 @@ impl Daemon {
     }
 
     fn count(&self, change: impl FnOnce(&mut Connections)) {
-        change(&mut self.connections.lock().unwrap_or_else(PoisonError::into_inner));
+        change(&mut self.connections.lock().unpoisoned());
         self.changed.notify_all();
     }
 
     /// A client that connects just as this exits sees the socket close, and starts another daemon.
     fn exit_when_unused(&self) {
-        let mut now = self.connections.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut now = self.connections.lock().unpoisoned();
         loop {
             now = self.changed.wait_while(now, |now| now.open > 0).unwrap();
             let before = *now;

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::net::UnixListener;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::job::ReaderSettings;
 use crate::ring::{Address, Memory};
 use crate::stream::{Batches, Delivery, Patience, Stream};
+use crate::sync::Unpoisoned;
 
 /// A batch that takes longer than this to gather was waiting for something.
 const SLOW: Duration = Duration::from_millis(1);
@@ -52,10 +53,6 @@ pub struct Monitored<'a> {
     has_begun: bool,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Monitor {
     /// Answers in the background. A daemon that cannot be looked at still serves.
     pub fn start(address: &Address) -> Arc<Self> {
@@ -70,7 +67,7 @@ impl Monitor {
     }
 
     pub fn watch_stream(&self, stream: &Arc<Stream>) {
-        lock(&self.watched).stream = Arc::downgrade(stream);
+        self.watched.lock().unpoisoned().stream = Arc::downgrade(stream);
     }
 
     pub fn watch_reader<'a>(
@@ -81,7 +78,7 @@ impl Monitor {
         pid: Option<i32>,
         ring: Arc<Memory>,
     ) -> Monitored<'a> {
-        let mut watched = lock(&self.watched);
+        let mut watched = self.watched.lock().unpoisoned();
         watched.readers_ever += 1;
         let facts = json!({
             "id": watched.readers_ever,
@@ -112,7 +109,7 @@ impl Monitor {
     }
 
     fn report(&self) -> Value {
-        let watched = lock(&self.watched);
+        let watched = self.watched.lock().unpoisoned();
         let readers: Vec<_> = watched.readers.iter().filter_map(Weak::upgrade).collect();
         let stream = watched.stream.upgrade();
         drop(watched);
@@ -138,7 +135,7 @@ impl Monitor {
 
 impl Reader {
     fn report(&self) -> Value {
-        let (control, progress) = (self.ring.control(), lock(&self.progress));
+        let (control, progress) = (self.ring.control(), self.progress.lock().unpoisoned());
         let (tally, [epoch, step]) = &*progress;
         let seconds = self.attached.elapsed().as_secs_f64();
         let mut report = self.facts.clone();
@@ -166,7 +163,7 @@ impl Monitored<'_> {
         };
         delivery.header.stage = stage as u32;
 
-        let (header, mut progress) = (&delivery.header, lock(&self.reader.progress));
+        let (header, mut progress) = (&delivery.header, self.reader.progress.lock().unpoisoned());
         progress.0.add(header, delivery.note.as_ref());
         if delivery.batch.is_some() {
             progress.1 = [header.epoch, header.step];

@@ -1,13 +1,14 @@
 //! Which stream a request gets.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::error::{Result, fail};
 use crate::job::{Job, ReaderSettings};
 use crate::order::WindowStart;
 use crate::ring::{Identity, Request};
 use crate::stream::{Inputs, Promise, Stream, Window};
+use crate::sync::Unpoisoned;
 use crate::text::digest;
 
 pub struct Streams {
@@ -48,13 +49,13 @@ impl Streams {
     }
 
     pub fn has_stream(&self) -> bool {
-        !self.all.lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+        !self.all.lock().unpoisoned().is_empty()
     }
 
     /// Requests wait for each other here, so ranks that start together open the job once.
     pub fn grant(&self, request: &Request, reader: &ReaderSettings) -> Result<Grant> {
         let job = request.job.as_ref().map(|job| Job::parse(job, Path::new("/"))).transpose()?;
-        let mut all = self.all.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.all.lock().unpoisoned();
         if let Some(job) = &job {
             reader.check_against(job.seq_len)?;
             if all.last().is_some_and(|current| current.stream.job != *job) {

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
@@ -12,6 +12,7 @@ use super::kernels::Kernels;
 use crate::batch::Shape;
 use crate::error::{Result, fail};
 use crate::job::Form;
+use crate::sync::Unpoisoned;
 
 /// A reader's batches may take one part in this many of a device's memory.
 const BUDGET_DIVISOR: usize = 4;
@@ -98,7 +99,7 @@ impl Device {
 
     /// Its primary context, made if there is none.
     pub fn open(self) -> Result<&'static Gpu> {
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = OPEN.lock().unpoisoned();
         if let Some((gpu, users)) = open.iter_mut().find(|it| it.0.device.handle == self.handle) {
             *users += 1;
             return Ok(gpu);
@@ -147,7 +148,7 @@ impl Gpu {
     /// # Safety
     /// All that the caller made with it must be gone, and it must not use it again.
     pub unsafe fn close(&self) {
-        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = OPEN.lock().unpoisoned();
         open.retain_mut(|(gpu, users)| {
             *users -= usize::from(std::ptr::eq(*gpu, self));
             if *users == 0 {

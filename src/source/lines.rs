@@ -71,7 +71,8 @@ impl Bytes<'_> {
                 return Ok(start..searched + newline + 1);
             }
             searched = self.filled;
-            self.fill_to((2 * searched).min(owned + MAX_RECORD_BYTES + 1))?;
+            let overshoot = 2 * (searched - owned).max(OVERSHOOT_BYTES);
+            self.fill_to((owned + overshoot).min(owned + MAX_RECORD_BYTES + 1))?;
             if self.filled == searched {
                 return Ok(start..searched);
             }

@@ -6,10 +6,11 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::chunk::{Chunk, Decoder};
 use crate::error::{Result, contain_panic};
+use crate::sync::Unpoisoned;
 
 /// The readers at different positions that a source keeps tapes for.
 const KEPT_POSITIONS: usize = 8;
@@ -75,7 +76,7 @@ impl Tapes {
 
     /// Never waits for a decoder.
     pub fn request(&self, run: u32, block: u64) -> Ticket {
-        let mut tapes = lock(&self.tapes);
+        let mut tapes = self.tapes.lock().unpoisoned();
         tapes.retain(|tape| !tape.is_spent.load(Ordering::Relaxed));
         let free_from = |index: &usize| tapes[*index].free_from.load(Ordering::Relaxed);
         let behind = (0..tapes.len()).filter(|at| tapes[*at].run == run && free_from(at) <= block);
@@ -86,7 +87,7 @@ impl Tapes {
         });
         let slot = Arc::default();
         tape.free_from.store(block + 1, Ordering::Relaxed);
-        lock(&tape.requests).push_back((block, Arc::downgrade(&slot)));
+        tape.requests.lock().unpoisoned().push_back((block, Arc::downgrade(&slot)));
         if tapes.len() == self.limit {
             tapes.pop_front();
         }
@@ -103,7 +104,7 @@ impl Ticket {
                 let _ = self.slot.set(Ok(Chunk::default()));
             }
             // The lock is let go between blocks, so that a worker whose block has come can leave.
-            let head = self.slot.get().is_none().then(|| lock(&self.tape.head));
+            let head = self.slot.get().is_none().then(|| self.tape.head.lock().unpoisoned());
             let Some(mut head) = head.filter(|_| self.slot.get().is_none()) else { break };
             let state = std::mem::replace(&mut *head, Head::Unopened);
             *head = contain_panic(|| match state {
@@ -133,7 +134,7 @@ impl Tape {
         if is_last {
             run.blocks.store(block + 1, Ordering::Relaxed);
         }
-        let request = lock(&self.requests).pop_front_if(|request| request.0 == block);
+        let request = self.requests.lock().unpoisoned().pop_front_if(|request| request.0 == block);
         if let Some(slot) = request.and_then(|request| request.1.upgrade()) {
             let _ = slot.set(Ok(chunk));
         }
@@ -142,10 +143,6 @@ impl Tape {
 }
 
 /// Panics are contained before they can leave anything half done under these locks.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

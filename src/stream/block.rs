@@ -13,7 +13,7 @@ use crate::source::{self, BadRecord, Content, Item, Locator, Record, Request, So
 use crate::tokenize::{self, Tokenizer};
 
 /// Ids that a worker keeps room for between blocks; a huge document's room is given back.
-const KEPT_CAPACITY: usize = 1 << 21;
+const KEPT_CAPACITY: usize = 1 << 19;
 
 /// The buffers that a worker keeps from block to block.
 #[derive(Default)]

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use crate::error::{Result, fail};
+use crate::sync::Unpoisoned;
 
 /// How often a waiter asks whether it still has a reason to wait.
 const PATIENCE_INTERVAL: Duration = Duration::from_millis(200);
@@ -46,7 +47,7 @@ impl<T> Promise<T> {
                 return Ok(value);
             }
             check(patience)?;
-            let lock = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+            let lock = self.lock.lock().unpoisoned();
             drop(self.kept.wait_timeout_while(lock, PATIENCE_INTERVAL, |()| self.get().is_none()));
         }
     }
@@ -64,7 +65,7 @@ impl<K, T> Default for Registry<K, T> {
 impl<K: Hash + Eq, T> Registry<K, T> {
     /// The live promise for `key`, or a new one, which `start` must see kept.
     pub fn get_or_start(&self, key: K, start: impl FnOnce(&Arc<Promise<T>>)) -> Arc<Promise<T>> {
-        let mut promises = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut promises = self.0.lock().unpoisoned();
         if let Some(promise) = promises.get(&key).and_then(Weak::upgrade) {
             return promise;
         }

@@ -5,10 +5,12 @@
 //! waits until no thread is inside them.
 
 use std::cell::RefCell;
-use std::sync::{Once, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Once, RwLock, RwLockWriteGuard};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+
+use crate::sync::Unpoisoned;
 
 /// Shared by those inside an engine, and held alone across a fork.
 static GATE: RwLock<()> = RwLock::new(());
@@ -22,11 +24,10 @@ thread_local! {
 /// `work` must not fork, call this again, or wait for a thread that does.
 pub fn confined<T>(work: impl FnOnce() -> T) -> T {
     static SET_UP: Once = Once::new();
-    let _inside = GATE.read().unwrap_or_else(PoisonError::into_inner);
+    let _inside = GATE.read().unpoisoned();
     SET_UP.call_once(|| {
         // SAFETY: the handlers touch only the gate, and this library is never unloaded.
         unsafe { nix::libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
-        deny_fastokens_its_pool();
     });
     if rayon_core::current_thread_index().is_none() {
         // Both engines hand work to rayon's current pool, which from now on is this thread itself.
@@ -37,17 +38,17 @@ pub fn confined<T>(work: impl FnOnce() -> T) -> T {
 }
 
 extern "C" fn close_gate() {
-    let _ = HELD_FOR_FORK
-        .try_with(|held| held.replace(Some(GATE.write().unwrap_or_else(PoisonError::into_inner))));
+    let _ = HELD_FOR_FORK.try_with(|held| held.replace(Some(GATE.write().unpoisoned())));
 }
 
 extern "C" fn open_gate() {
     let _ = HELD_FOR_FORK.try_with(RefCell::take);
 }
 
-/// fastokens sizes its pool once, by an environment variable, which is not a library's to set, and
-/// by the cores of the thread that asks first. So the first to ask is a thread with one core.
-fn deny_fastokens_its_pool() {
+/// fastokens' pool would also fight ours for the cores. It is sized once, by an environment variable,
+/// which is not a library's to set, and by the cores of the thread that asks first. So the first to
+/// ask is a thread with one core.
+pub fn deny_fastokens_its_pool() {
     let ask_with_one_core = || {
         let this_thread = Pid::from_raw(0);
         let usable = sched_getaffinity(this_thread)?;

@@ -8,7 +8,6 @@ mod files;
 mod hub;
 mod hub_http;
 mod prepared;
-mod spare;
 mod special;
 mod vocab_merges;
 
@@ -24,7 +23,7 @@ use chat::Chat;
 use config::Config;
 pub use confine::confined;
 use engine::Engine;
-pub use engine::{id as token_id, keep_engines_on_their_callers_thread};
+pub use engine::id as token_id;
 use files::Files;
 pub use files::{parse_json, read_local};
 use special::{Specials, Template};

@@ -1,16 +1,23 @@
 //! The libraries that tokenize, behind one interface.
 //!
-//! The choice between them depends on the tokenizer's file alone, never on the machine, because
-//! they can disagree on newly assigned code points.
+//! The choice between them depends on the tokenizer's file alone, never on the machine, so that
+//! a fault in one cannot make two machines' streams differ.
 
-use std::cell::RefCell;
+mod alphabet;
+mod cuts;
+mod load;
+mod stages;
+mod unicode;
+mod word_cache;
+
 use std::collections::HashMap;
 
 use fastokens::AddedTokenPolicy;
 use serde_json::Value;
-use tokenizers::pipeline::{EncodeOptions, Override, PipelineToken, PipelineTokenizer};
+use tokenizers::utils::{DEEPSEEK_PATTERNS, recognize};
 
-use super::spare::Spare;
+use super::confine::deny_fastokens_its_pool;
+use stages::Stages;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
 pub const BUILTIN_EOS: &str = "<|endoftext|>";
@@ -23,22 +30,13 @@ pub struct Engine {
     /// The added tokens that are marked as special.
     special_tokens: Vec<String>,
     is_byte_level: bool,
-    spare: Option<Spare>,
 }
 
 enum Library {
     Bytes,
+    Tokenizers(Box<Stages>),
+    /// For what `tokenizers` refuses, or would split slowly.
     Fastokens(Box<fastokens::Tokenizer>),
-    Tokenizers(PipelineTokenizer),
-}
-
-/// fastokens spreads long texts over a pool of its own, which would fight ours for the cores.
-///
-/// # Safety
-/// It sets an environment variable, so no other thread may be running.
-pub unsafe fn keep_engines_on_their_callers_thread() {
-    // SAFETY: the caller promises that the process has one thread.
-    unsafe { std::env::set_var("FASTOKENS_BPE_THREADS", "1") };
 }
 
 impl Engine {
@@ -51,7 +49,6 @@ impl Engine {
             special_tokens: vec![BUILTIN_EOS.to_owned()],
             is_byte_level: false,
             added_tokens,
-            spare: None,
         }
     }
 
@@ -80,23 +77,16 @@ impl Engine {
             return Err("its vocabulary is empty".to_owned());
         };
 
-        let is_byte_level = is_byte_level(&json["pre_tokenizer"]);
-        let [first, second] = if is_byte_level {
-            [load_fastokens, load_tokenizers]
-        } else {
-            [load_tokenizers, load_fastokens]
+        let steps = steps_of(&json["pre_tokenizer"]);
+        let is_byte_level = steps.iter().any(|step| step["type"] == "ByteLevel");
+        let [first, second] = match is_byte_level && steps.into_iter().any(needs_regex_engine) {
+            true => [load_fastokens, load_tokenizers],
+            false => [load_tokenizers, load_fastokens],
         };
-        let json = bare(json);
-        let spare = Spare::of(&json);
-        let library = first(json).or_else(|refusal| second(bare(again()?)).map_err(|_| refusal))?;
-        Ok(Self {
-            library,
-            vocab_size: highest + 1,
-            special_tokens,
-            is_byte_level,
-            added_tokens,
-            spare,
-        })
+        let vocab_size = highest + 1;
+        let library = first(bare(json), vocab_size)
+            .or_else(|refusal| second(bare(again()?), vocab_size).map_err(|_| refusal))?;
+        Ok(Self { library, vocab_size, special_tokens, is_byte_level, added_tokens })
     }
 
     /// Appends the ids of `text`, adding no special tokens.
@@ -108,34 +98,14 @@ impl Engine {
     ) -> Result<(), String> {
         match &self.library {
             Library::Bytes => ids.extend(text.bytes().map(u32::from)),
+            Library::Tokenizers(stages) => stages.encode(text, split_special, ids)?,
             Library::Fastokens(tokenizer) => {
-                let policy = if split_special {
-                    AddedTokenPolicy::SkipSpecial
-                } else {
-                    AddedTokenPolicy::All
+                let policy = match split_special {
+                    true => AddedTokenPolicy::SkipSpecial,
+                    false => AddedTokenPolicy::All,
                 };
-                let encode = |tokenizer: &fastokens::Tokenizer| -> Result<Vec<u32>, String> {
-                    tokenizer.encode_unpadded(text, false, policy).map_err(|e| e.to_string())
-                };
-                let encoded = encode(tokenizer).or_else(|refusal| {
-                    self.spare.as_ref().and_then(Spare::get).map_or(Err(refusal), encode)
-                })?;
-                ids.extend_from_slice(&encoded);
-            }
-            Library::Tokenizers(tokenizer) => {
-                thread_local!(static ENCODED: RefCell<Vec<PipelineToken>> = RefCell::default());
-                let options = EncodeOptions {
-                    add_special_tokens: false,
-                    encode_special_tokens: split_special,
-                    padding: Override::Off,
-                    truncation: Override::Off,
-                };
-                ENCODED.with_borrow_mut(|encoded| {
-                    encoded.clear();
-                    let outcome = tokenizer.encode_into(text, &options, encoded);
-                    ids.extend_from_slice(PipelineToken::cast_slice(encoded));
-                    outcome.map_err(|e| e.to_string())
-                })?;
+                let encoded = tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
+                ids.extend(encoded.map_err(|cause| cause.to_string())?);
             }
         }
         Ok(())
@@ -163,7 +133,7 @@ impl Engine {
             Library::Bytes => Some(vec![id as u8]),
             Library::Fastokens(it) => it.id_to_token(id).map(|piece| self.spell(piece)),
             Library::Tokenizers(it) => {
-                it.get_model().id_to_token(id).map(|piece| self.spell(&piece))
+                it.tokenizer().get_model().id_to_token(id).map(|piece| self.spell(&piece))
             }
         };
         let mut all: Vec<Box<_>> =
@@ -176,16 +146,9 @@ impl Engine {
 
     fn spell(&self, piece: &str) -> Vec<u8> {
         if self.is_byte_level {
-            // GPT-2's alphabet moves the bytes that do not print to U+0100 and on, in their order.
-            let byte = |c: char| match u32::from(c) {
-                code @ ..=0x120 => code as u8,
-                code @ ..=0x142 => (code - 0x121 + 0x7f) as u8,
-                _ => 0xad,
-            };
-            return piece.chars().map(byte).collect();
+            return piece.chars().map(alphabet::byte_of).collect();
         }
-        let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-        let byte = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok());
+        let byte = alphabet::fallback_byte(piece);
         byte.map_or_else(|| piece.replace('\u{2581}', " ").into_bytes(), |byte| vec![byte])
     }
 
@@ -199,8 +162,8 @@ impl Engine {
             Library::Fastokens(tokenizer) => {
                 tokenizer.decode(ids, false).map_err(|e| e.to_string())
             }
-            Library::Tokenizers(tokenizer) => {
-                tokenizer.decode(ids, false).map_err(|e| e.to_string())
+            Library::Tokenizers(stages) => {
+                stages.tokenizer().decode(ids, false).map_err(|e| e.to_string())
             }
         };
         decoded.unwrap_or_else(|cause| format!("(cannot decode: {cause})"))
@@ -211,8 +174,9 @@ impl Engine {
         let in_vocabulary = || match &self.library {
             Library::Bytes => None,
             Library::Fastokens(tokenizer) => tokenizer.token_to_id(token),
-            Library::Tokenizers(tokenizer) => (0..self.vocab_size)
-                .find(|&id| tokenizer.get_model().id_to_token(id).as_deref() == Some(token)),
+            Library::Tokenizers(stages) => (0..self.vocab_size).find(|&id| {
+                stages.tokenizer().get_model().id_to_token(id).as_deref() == Some(token)
+            }),
         };
         let as_text = || {
             let mut ids = Vec::new();
@@ -237,20 +201,28 @@ fn bare(mut json: Value) -> Value {
     json
 }
 
-fn load_fastokens(json: Value) -> Result<Library, String> {
+fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, String> {
+    Stages::load(json, vocab_size).map(|stages| Library::Tokenizers(Box::new(stages)))
+}
+
+fn load_fastokens(json: Value, _: u32) -> Result<Library, String> {
+    deny_fastokens_its_pool();
     let tokenizer = fastokens::Tokenizer::from_json(json).map_err(|e| e.to_string())?;
     Ok(Library::Fastokens(Box::new(tokenizer)))
 }
 
-fn load_tokenizers(mut json: Value) -> Result<Library, String> {
-    tokenizers::canonicalize_value(&mut json).map_err(|e| e.to_string())?;
-    tokenizers::from_json(&json.to_string()).map(Library::Tokenizers).map_err(|e| e.to_string())
+fn steps_of(pre_tokenizer: &Value) -> Vec<&Value> {
+    match pre_tokenizer["pretokenizers"].as_array() {
+        Some(steps) => steps.iter().flat_map(steps_of).collect(),
+        None => vec![pre_tokenizer],
+    }
 }
 
-fn is_byte_level(pre_tokenizer: &Value) -> bool {
-    let steps = pre_tokenizer["pretokenizers"].as_array();
-    pre_tokenizer["type"] == "ByteLevel"
-        || steps.is_some_and(|steps| steps.iter().any(is_byte_level))
+/// `tokenizers` has SIMD code for the usual patterns. For any other, fastokens' engines are faster.
+fn needs_regex_engine(step: &Value) -> bool {
+    let is_usual = |pattern| recognize(pattern).is_some() || DEEPSEEK_PATTERNS.contains(&pattern);
+    let is_plain = step["behavior"] == "Isolated" && step["invert"] != true;
+    step["pattern"]["Regex"].as_str().is_some_and(|pattern| !(is_plain && is_usual(pattern)))
 }
 
 /// A token id in a JSON file.

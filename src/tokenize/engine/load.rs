@@ -1,0 +1,113 @@
+//! A `tokenizer.json` as the parts of `tokenizers`.
+//!
+//! The library reads only its own JSON from a string, which for a BPE model would double the time
+//! to the first batch. So it gets the rest, and the model is built from what is already parsed.
+
+use serde_json::{Map, Value, json};
+use tokenizers::Result;
+use tokenizers::models::bpe::{BpeConfig, Merges, PipelineBPE, Vocab};
+use tokenizers::pipeline::{PipelineModel, PipelinePreTokenizer, PipelineTokenizer};
+
+use super::cuts::Cuts;
+use super::{alphabet, id};
+
+pub struct Parts {
+    /// For its added tokens, normalizers and pre-tokenizer.
+    pub front: PipelineTokenizer,
+    /// For its model and decoder.
+    pub back: PipelineTokenizer,
+    pub cuts: Option<Cuts>,
+    /// The library refuses a byte-level vocabulary that lacks some bytes, as SmolLM2's does. It takes
+    /// one as a vocabulary of characters, and then each word must be spelled in them.
+    pub wants_spelled_words: bool,
+}
+
+impl Parts {
+    pub fn load(mut json: Value) -> Result<Self> {
+        let merges = json["model"].get_mut("merges").map(Value::take);
+        tokenizers::canonicalize_value(&mut json)?;
+        if json["model"]["type"] != "BPE" {
+            let whole = tokenizers::from_json(&json.to_string())?;
+            return Ok(Self {
+                front: whole.clone(),
+                back: whole,
+                cuts: None,
+                wants_spelled_words: false,
+            });
+        }
+        let mut bpe = bpe_config(json["model"].take(), merges.unwrap_or_default())?;
+        let knows = |byte| bpe.vocab.contains_key(&alphabet::char_of(byte).to_string());
+        let mut bytes_of_utf8 = (0..=0xbf).chain(0xc2..=0xf4);
+        let wants_spelled_words = bpe.byte_level && !bytes_of_utf8.all(knows);
+        bpe.byte_level &= !wants_spelled_words;
+        let cuts = Cuts::of(&bpe).filter(|_| !wants_spelled_words);
+
+        let added = added_ids(&json, &bpe.vocab);
+        json["model"] = json!({"type": "WordLevel", "vocab": added, "unk_token": ""});
+        let front = tokenizers::from_json(&json.to_string())?;
+        let back = PipelineTokenizer::from_parts(
+            front.get_added_vocabulary().clone(),
+            Vec::new(),
+            PipelinePreTokenizer::None,
+            PipelineModel::BPE(PipelineBPE::from_config(bpe)?),
+            Default::default(),
+            front.get_decoder().cloned(),
+            Default::default(),
+            None,
+            None,
+        );
+        Ok(Self { front, back, cuts, wants_spelled_words })
+    }
+}
+
+fn bpe_config(mut model: Value, merges: Value) -> Result<BpeConfig> {
+    let (Value::Object(vocab), Value::Array(merges)) = (model["vocab"].take(), merges) else {
+        return Err("its BPE model lacks \"vocab\" or \"merges\"".into());
+    };
+    let entry = |(token, number): (String, Value)| match id(&number) {
+        Some(id) => Ok((token, id)),
+        None => Err(format!("the id of {token:?} is {number}")),
+    };
+    let is_header = |merge: &Value| merge.as_str().is_some_and(|it| it.starts_with("#version"));
+    let merges = merges.into_iter().filter(|merge| !is_header(merge)).map(merge);
+    let text = |key: &str| model[key].as_str().map(str::to_owned);
+    Ok(BpeConfig {
+        vocab: vocab.into_iter().map(entry).collect::<std::result::Result<Vocab, _>>()?,
+        merges: merges.collect::<Option<Merges>>().ok_or("a merge is not a pair of tokens")?,
+        byte_level: model["byte_level"] == true,
+        unk_token: text("unk_token"),
+        continuing_subword_prefix: text("continuing_subword_prefix"),
+        end_of_word_suffix: text("end_of_word_suffix"),
+        fuse_unk: model["fuse_unk"] == true,
+        byte_fallback: model["byte_fallback"] == true,
+        ignore_merges: model["ignore_merges"] == true,
+        dropout: None,
+        cache_capacity: 0,
+    })
+}
+
+/// Older files have `"a b"`, and newer ones `["a", "b"]`.
+fn merge(merge: Value) -> Option<(String, String)> {
+    match merge {
+        Value::String(both) => {
+            both.split_once(' ').map(|(left, right)| (left.into(), right.into()))
+        }
+        pair => serde_json::from_value(pair).ok(),
+    }
+}
+
+/// As Python's `tokenizers` numbers them, whatever the file says: by the vocabulary, and then on
+/// from its end.
+fn added_ids(json: &Value, vocab: &Vocab) -> Map<String, Value> {
+    let mut added: Vec<_> = json["added_tokens"].as_array().into_iter().flatten().collect();
+    added.sort_by_key(|token| id(&token["id"]));
+    let (mut ids, mut next) = (Map::new(), vocab.len() as u32);
+    for content in added.iter().filter_map(|token| token["content"].as_str()) {
+        ids.entry(content).or_insert_with(|| {
+            let id = vocab.get(content).copied().unwrap_or(next);
+            next = next.max(id + u32::from(!content.is_empty()));
+            id.into()
+        });
+    }
+    ids
+}

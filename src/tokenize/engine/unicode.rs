@@ -1,0 +1,56 @@
+//! Patterns that see Unicode 16, whatever the engine's tables have.
+//!
+//! Whether `\p{L}` matches a character depends on the version of Unicode. Models were trained with
+//! 16 or earlier, which Python's `tokenizers` 0.23 and fastokens also have, and the patterns of
+//! `tokenizers` 1.0 have 17. So they are shown a text in which what is newer is still unassigned.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex_syntax::hir::{Class, HirKind};
+
+/// It was a lower-case letter until Unicode 17 made it caseless.
+const RECLASSIFIED: char = '\u{295}';
+
+/// A bit for each code point that needs a stand-in.
+static IS_NEW: LazyLock<Vec<u64>> = LazyLock::new(|| {
+    let newer = regex_syntax::parse(r"\P{Age=16.0}").map(|class| class.into_kind());
+    let Ok(HirKind::Class(Class::Unicode(newer))) = newer else { unreachable!("it is a class") };
+    let mut bits = vec![0; char::MAX as usize / 64 + 1];
+    // Later planes have nothing new, and most of a million code points.
+    let ranges = newer.iter().map(|range| range.start()..=range.end().min('\u{3ffff}'));
+    for code in ranges.flatten().chain([RECLASSIFIED]) {
+        bits[code as usize / 64] |= 1 << (code as usize % 64);
+    }
+    bits
+});
+
+/// `text` with a stand-in of the same length for each new character. A step that sets digits apart
+/// has always had Rust's tables, so under one new digits stay.
+pub fn as_of_16(text: &str, keeps_digits: bool) -> Cow<'_, str> {
+    const STRETCH: usize = 64;
+    let bits = &IS_NEW[..];
+    let is_new = |char: char| {
+        bits[char as usize / 64] >> (char as usize % 64) & 1 == 1
+            && !(keeps_digits && char.is_numeric())
+    };
+    let stretches = (0..).step_by(STRETCH).zip(text.as_bytes().chunks(STRETCH));
+    // By its first byte. Unicode 17 added nothing else below U+0800, and nothing to U+3000-9FFF.
+    let may_be_new = |byte: u8| (byte == 0xca) | (byte >= 0xe0) & !(0xe3..=0xe9).contains(&byte);
+    let is_suspect = |bytes: &[u8]| bytes.iter().fold(false, |is, &byte| is | may_be_new(byte));
+    let has_new = stretches.filter(|(_, bytes)| is_suspect(bytes)).any(|(start, _)| {
+        let [start, end] = [start, start + STRETCH].map(|at| text.ceil_char_boundary(at));
+        text[start..end].chars().any(is_new)
+    });
+    if !has_new {
+        return text.into();
+    }
+    let stand_in = |char: char| match char.len_utf8() {
+        _ if !is_new(char) => char,
+        _ if char == RECLASSIFIED => '\u{250}',
+        2 => '\u{378}',
+        3 => '\u{ffff}',
+        _ => char::MAX,
+    };
+    text.chars().map(stand_in).collect::<String>().into()
+}
