@@ -50,7 +50,7 @@ impl Chunks {
     pub fn open(path: String, description: Description) -> Result<Self> {
         let Description { mut job, folder, tokenizer_json, chunking, padded, .. } = description;
         job.insert("data".into(), path.into());
-        let eos = if description.add_special_tokens { Eos::Template } else { Eos::None };
+        let eos = if description.add_special_tokens { Eos::Frame } else { Eos::None };
         let job = Job { eos, ..documents::job_in_file_order(job, "json", &folder)? };
         let name = job.tokenizer.as_deref().unwrap_or_default();
         let definition = match tokenizer_json {

@@ -98,7 +98,7 @@ pub enum Eos {
     Auto,
     None,
     /// The tokenizer's own prefix and suffix, and no EOS besides. No setting parses to it.
-    Template,
+    Frame,
     #[serde(untagged)]
     Token(String),
     #[serde(untagged)]

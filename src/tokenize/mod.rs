@@ -26,7 +26,7 @@ use engine::Engine;
 pub use engine::id as token_id;
 use files::Files;
 pub use files::{parse_json, read_local};
-use special::{Specials, Template};
+use special::{Frame, Specials};
 pub use vocab_merges::END_OF_TEXT;
 
 /// Ids are 32-bit and signed in C, in the kernels and in Megatron's files.
@@ -95,23 +95,23 @@ impl Definition {
         }
     }
 
-    fn to_engine(&self) -> Result<(Engine, Template), String> {
+    fn to_engine(&self) -> Result<(Engine, Frame), String> {
         if self.contents.is_empty() {
-            return Ok((Engine::bytes(), Template::default()));
+            return Ok((Engine::bytes(), Frame::default()));
         }
         let json = self.to_json()?;
-        let template = Template::of(&json)?;
-        Ok((Engine::load(json, || self.to_json())?, template))
+        let frame = Frame::of(&json)?;
+        Ok((Engine::load(json, || self.to_json())?, frame))
     }
 }
 
 impl Tokenizer {
     pub fn build(definition: &Definition, job: &Job) -> Result<Self> {
-        let (engine, template) =
+        let (engine, frame) =
             definition.to_engine().map_err(|cause| load_error(&definition.name, &cause))?;
         let usual_eos = (definition.contents.len() == 2).then_some(vocab_merges::END_OF_TEXT);
         let Definition { name, contents, config } = definition;
-        let specials = Specials::choose(job, name, &engine, config, template, usual_eos)?;
+        let specials = Specials::choose(job, name, &engine, config, frame, usual_eos)?;
         let vocabulary = Vocabulary {
             name: name.clone(),
             digest: digest(contents),

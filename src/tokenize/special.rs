@@ -13,7 +13,7 @@ const LIKELY_ENDINGS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "
 
 /// What the tokenizer's own post-processor puts before and after a text.
 #[derive(Default)]
-pub struct Template {
+pub struct Frame {
     prefix: Vec<u32>,
     suffix: Vec<u32>,
 }
@@ -26,7 +26,7 @@ pub struct Specials {
     pub pad: u32,
 }
 
-impl Template {
+impl Frame {
     /// It is applied here and not by the engines, so that both have the same one.
     pub fn of(json: &Value) -> Result<Self, String> {
         let mut processor = json["post_processor"].clone();
@@ -47,7 +47,7 @@ impl Specials {
         name: &str,
         engine: &Engine,
         config: &Config,
-        template: Template,
+        frame: Frame,
         usual_eos: Option<&str>,
     ) -> Result<Self> {
         let vocab_size = engine.vocab_size();
@@ -59,7 +59,7 @@ impl Specials {
         };
         let own_eos = configured("eos").or_else(|| engine.token_id(usual_eos?));
         let eos = match &job.eos {
-            Eos::None | Eos::Template => None,
+            Eos::None | Eos::Frame => None,
             Eos::Auto if own_eos.is_some() => own_eos,
             Eos::Auto => {
                 let likely = LIKELY_ENDINGS.iter().find(|token| engine.token_id(token).is_some());
@@ -79,8 +79,8 @@ impl Specials {
             },
         };
         let pad = job.pad_id.or_else(|| configured("pad")).or(eos).or(own_eos).unwrap_or(0);
-        let Template { prefix, mut suffix } =
-            if eos.is_some() || job.eos == Eos::Template { template } else { Template::default() };
+        let Frame { prefix, mut suffix } =
+            if eos.is_some() || job.eos == Eos::Frame { frame } else { Frame::default() };
         // Left to `eos`, so that a text that ends with it does not get a second.
         suffix.pop_if(|last| Some(*last) == eos);
         if let Some(id) = prefix.iter().chain(&suffix).find(|&&id| id >= vocab_size) {

@@ -17,14 +17,14 @@ pub struct Parts {
     /// For its model and decoder.
     pub back: PipelineTokenizer,
     pub cuts: Option<Cuts>,
-    /// The library refuses a byte-level vocabulary that lacks some bytes, as SmolLM2's does. It takes
-    /// one as a vocabulary of characters, and then each word must be spelled in them.
-    pub wants_spelled_words: bool,
+    /// For a byte-level model that takes its words in its own alphabet, the steps that cut them then.
+    pub after_spelling: Option<PipelinePreTokenizer>,
 }
 
 impl Parts {
     pub fn load(mut json: Value) -> Result<Self> {
         let merges = json["model"].get_mut("merges").map(Value::take);
+        let later_steps = take_steps_after_byte_level(&mut json);
         tokenizers::canonicalize_value(&mut json)?;
         if json["model"]["type"] != "BPE" {
             let whole = tokenizers::from_json(&json.to_string())?;
@@ -32,18 +32,23 @@ impl Parts {
                 front: whole.clone(),
                 back: whole,
                 cuts: None,
-                wants_spelled_words: false,
+                after_spelling: None,
             });
         }
         let mut bpe = bpe_config(json["model"].take(), merges.unwrap_or_default())?;
         let knows = |byte| bpe.vocab.contains_key(&alphabet::char_of(byte).to_string());
-        let mut bytes_of_utf8 = (0..=0xbf).chain(0xc2..=0xf4);
-        let wants_spelled_words = bpe.byte_level && !bytes_of_utf8.all(knows);
-        bpe.byte_level &= !wants_spelled_words;
-        let cuts = Cuts::of(&bpe).filter(|_| !wants_spelled_words);
+        let lacks_bytes = bpe.byte_level && !(0..=0xbf).chain(0xc2..=0xf4).all(knows);
+        let is_plain = !lacks_bytes && later_steps.is_empty();
+        let cuts = is_plain.then(|| Cuts::of(&bpe)).flatten();
+
+        // The library is faster on raw bytes. But then it refuses a vocabulary that lacks some, as
+        // SmolLM2's does, and takes any character that is a token for that token, merged or not.
+        let is_spelled = bpe.byte_level && !(is_plain && bpe.ignore_merges);
+        bpe.byte_level &= !is_spelled;
+        let after_spelling = is_spelled.then(|| pre_tokenizer_of(later_steps)).transpose()?;
 
         let added = added_ids(&json, &bpe.vocab);
-        json["model"] = json!({"type": "WordLevel", "vocab": added, "unk_token": ""});
+        json["model"] = stand_in_model(added);
         let front = tokenizers::from_json(&json.to_string())?;
         let back = PipelineTokenizer::from_parts(
             front.get_added_vocabulary().clone(),
@@ -56,8 +61,32 @@ impl Parts {
             None,
             None,
         );
-        Ok(Self { front, back, cuts, wants_spelled_words })
+        Ok(Self { front, back, cuts, after_spelling })
     }
+}
+
+/// Falcon's has some, which the library refuses.
+fn take_steps_after_byte_level(json: &mut Value) -> Vec<Value> {
+    let Some(Value::Array(steps)) = json.pointer_mut("/pre_tokenizer/pretokenizers") else {
+        return Vec::new();
+    };
+    let byte_level = steps.iter().position(|step| step["type"] == "ByteLevel");
+    byte_level.map_or_else(Vec::new, |at| steps.split_off(at + 1))
+}
+
+fn pre_tokenizer_of(steps: Vec<Value>) -> Result<PipelinePreTokenizer> {
+    if steps.is_empty() {
+        return Ok(PipelinePreTokenizer::None);
+    }
+    let steps = json!({"type": "Sequence", "pretokenizers": steps});
+    let json =
+        json!({"version": "2.0", "pre_tokenizer": steps, "model": stand_in_model(Map::new())});
+    Ok(tokenizers::from_json(&json.to_string())?.get_pre_tokenizer().clone())
+}
+
+/// One that is never run, for the library to look added tokens up in.
+fn stand_in_model(vocab: Map<String, Value>) -> Value {
+    json!({"type": "WordLevel", "vocab": vocab, "unk_token": ""})
 }
 
 fn bpe_config(mut model: Value, merges: Value) -> Result<BpeConfig> {

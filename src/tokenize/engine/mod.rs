@@ -79,7 +79,8 @@ impl Engine {
 
         let steps = steps_of(&json["pre_tokenizer"]);
         let is_byte_level = steps.iter().any(|step| step["type"] == "ByteLevel");
-        let [first, second] = match is_byte_level && steps.into_iter().any(needs_regex_engine) {
+        let mut on_raw_text = steps.into_iter().take_while(|step| step["type"] != "ByteLevel");
+        let [first, second] = match is_byte_level && on_raw_text.any(needs_regex_engine) {
             true => [load_fastokens, load_tokenizers],
             false => [load_tokenizers, load_fastokens],
         };

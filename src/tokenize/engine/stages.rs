@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde_json::Value;
 use tokenizers::pipeline::{
-    Model, PipelineModelScratch, PipelinePreTokenizer, PipelineToken, PipelineTokenizer,
-    PreTokenizer, PreTokenizerScratch, Segment, Span, SpecialSegmentIterator, normalize_all,
+    Model, PipelineModelScratch, PipelineNormalizer, PipelinePreTokenizer, PipelineToken,
+    PipelineTokenizer, PreTokenizer, PreTokenizerScratch, Segment, Span, SpecialSegmentIterator,
+    normalize_all,
 };
 use tokenizers::pre_tokenizers::split::SplitPattern;
 
@@ -39,6 +40,8 @@ struct Scratch {
 struct ModelScratch {
     own: PipelineModelScratch,
     spelled: String,
+    cutting: PreTokenizerScratch,
+    parts: Vec<Span>,
     tokens: Vec<PipelineToken>,
 }
 
@@ -80,18 +83,32 @@ impl Stages {
                 (scratch.owner, scratch.model.own) =
                     (self.serial, self.parts.back.get_model().init_scratch());
             }
-            let outcome =
-                self.around_added(text, false, split_special, ids, |text, offset, ids| {
-                    let normal = normalize_all(self.parts.front.get_normalizers(), text, offset);
-                    let normal = normal.map_err(|cause| cause.to_string())?;
-                    self.around_added(&normal, true, split_special, ids, |text, _, ids| {
-                        self.encode_plain(text, scratch, ids)
-                    })
-                });
+            let outcome = self.encode_with(text, split_special, scratch, ids);
             if text.len() > KEPT_TEXT_BYTES {
                 *scratch = Scratch::default();
             }
             outcome
+        })
+    }
+
+    fn encode_with(
+        &self,
+        text: &str,
+        split_special: bool,
+        scratch: &mut Scratch,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), String> {
+        // The library makes a normalizer of the pre-tokenizer `Metaspace`. Run with the others, it
+        // would mark only the start of the text, and not that of each part between added tokens.
+        let all = self.parts.front.get_normalizers();
+        let marks_spaces = matches!(all.last(), Some(PipelineNormalizer::Metaspace(_)));
+        let (normalizers, metaspace) = all.split_at(all.len() - usize::from(marks_spaces));
+        self.around_added(text, false, split_special, ids, |text, offset, ids| {
+            let normal = normalize_all(normalizers, text, offset).map_err(|it| it.to_string())?;
+            self.around_added(&normal, true, split_special, ids, |text, within, ids| {
+                let marked = normalize_all(metaspace, text, offset + within);
+                self.encode_plain(&marked.map_err(|it| it.to_string())?, scratch, ids)
+            })
         })
     }
 
@@ -155,18 +172,23 @@ impl Stages {
     fn run_model(
         &self,
         word: &str,
-        ModelScratch { own, spelled, tokens }: &mut ModelScratch,
+        ModelScratch { own, spelled, cutting, parts, tokens }: &mut ModelScratch,
         ids: &mut Vec<u32>,
     ) -> Result<(), String> {
-        let word = if self.parts.wants_spelled_words {
-            spelled.clear();
-            spelled.extend(word.bytes().map(alphabet::char_of));
-            spelled
-        } else {
-            word
-        };
+        let model = self.parts.back.get_model();
         tokens.clear();
-        let outcome = self.parts.back.get_model().tokenize_pipeline(word, own, tokens);
+        let outcome = match &self.parts.after_spelling {
+            None => model.tokenize_pipeline(word, own, tokens),
+            Some(steps) => {
+                spelled.clear();
+                spelled.extend(word.bytes().map(alphabet::char_of));
+                parts.clear();
+                steps.pre_tokenize(spelled, cutting, parts).and_then(|()| {
+                    let mut parts = parts.iter().map(|part| &spelled[part.range()]);
+                    parts.try_for_each(|part| model.tokenize_pipeline(part, own, tokens))
+                })
+            }
+        };
         ids.extend_from_slice(PipelineToken::cast_slice(tokens));
         outcome.map_err(|cause| cause.to_string())
     }

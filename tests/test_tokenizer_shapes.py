@@ -1,0 +1,134 @@
+"""Every shape of BPE tokenizer gives the ids of Python's `tokenizers`, however its text is cut.
+
+The vocabularies are trained with nothing cut, so they have merges across every kind of boundary,
+and a word that is cut in the wrong place gets other ids.
+"""
+
+import json
+import random
+
+import pytest
+import saving
+import support
+from test_tokenizers import PIECES, texts
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Punctuation, Sequence, Split
+
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LEAD, UPPER, LOWER = r"[^\r\n\p{L}\p{N}]?", r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}", r"\p{Ll}\p{Lm}\p{Lo}"
+MARKS = r" ?[^\s\p{L}\p{N}]+"
+LLAMA_3 = rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{MARKS}[\r\n]*|{SPACES}"
+O200K = (
+    rf"{LEAD}[{UPPER}\p{{M}}]*[{LOWER}\p{{M}}]+{CONTRACTIONS}?"
+    rf"|{LEAD}[{UPPER}\p{{M}}]+[{LOWER}\p{{M}}]*{CONTRACTIONS}?"
+    rf"|\p{{N}}{{1,3}}|{MARKS}[\r\n/]*|{SPACES}"
+)
+DEEPSEEK = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    rf"|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}",
+]
+BYTES, GPT_2 = ByteLevel(add_prefix_space=False, use_regex=False), ByteLevel(add_prefix_space=False)
+
+
+def split_by(*patterns):
+    return Sequence([*(Split(Regex(pattern), "isolated") for pattern in patterns), BYTES])
+
+
+BYTE_LEVEL = {
+    "gpt-2": GPT_2,
+    "llama-3": split_by(LLAMA_3),
+    "qwen": split_by(LLAMA_3.replace("{1,3}", "")),
+    "o200k": split_by(O200K),
+    "deepseek": split_by(*DEEPSEEK),
+    "starcoder": Sequence([Digits(individual_digits=True), GPT_2]),
+    "uncut": BYTES,
+    "prefix-space": ByteLevel(add_prefix_space=True),
+    "falcon": Sequence(
+        [Punctuation("contiguous"), GPT_2, Digits(), Split(Regex("[0-9]{3}"), "isolated")]
+    ),
+    "own-pattern": split_by(r" ?\p{L}{1,5}|\s+"),
+}
+MARK_SPACES = normalizers.Replace(" ", "▁")
+SENTENCEPIECE = {
+    "llama-2": (normalizers.Sequence([normalizers.Prepend("▁"), MARK_SPACES]), None),
+    "mistral": (None, Metaspace(prepend_scheme="first", split=False)),
+    "gemma": (MARK_SPACES, Split(" ", "merged_with_previous")),
+    "by-word": (normalizers.NFKC(), Metaspace()),
+}
+ADDED = ["<s>", AddedToken("<tag_12>", lstrip=True), AddedToken("loader", normalized=True)]
+
+
+def trained(pre_tokenizer, normalizer=None, **options):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    tokenizer.train_from_iterator(texts(), trainers.BpeTrainer(vocab_size=1500, **options))
+    model = json.loads(tokenizer.to_str())["model"]
+    return model["vocab"], list(map(tuple, model["merges"]))
+
+
+def samples():
+    rng, pieces = random.Random(1), [*PIECES, "<s>", "<tag_12>", "▁", "\x04", "\U00050000"]
+    return texts() + ["".join(rng.choices(pieces, k=rng.randint(1, 300))) for _ in range(100)]
+
+
+def check(folder, tokenizer, documents):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    data = support.write_jsonl(folder / "data.jsonl", documents)
+    options = [f"--tokenizer={folder}", "--eos=none", f"--out={folder / 'out'}"]
+    support.cli("prepare", data, *options)
+    expected = [it.ids for it in tokenizer.encode_batch_fast(documents) if it.ids]
+    assert saving.read_megatron(folder / "out" / "part-00000") == expected
+
+
+@pytest.fixture(scope="module")
+def byte_vocabulary():
+    return trained(BYTES, initial_alphabet=ByteLevel.alphabet())
+
+
+@pytest.mark.parametrize("ignore_merges", [False, True])
+@pytest.mark.parametrize("shape", BYTE_LEVEL)
+def test_byte_level(tmp_path, byte_vocabulary, shape, ignore_merges):
+    vocab, merges = byte_vocabulary
+    # With these gone, some tokens are reached only by a word that is one.
+    merges = [merge for at, merge in enumerate(merges) if at % 9]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=ignore_merges))
+    tokenizer.pre_tokenizer = BYTE_LEVEL[shape]
+    tokenizer.add_tokens(ADDED)
+    check(tmp_path, tokenizer, samples())
+
+
+def test_bytes_that_the_vocabulary_lacks_are_left_out_before_merging(tmp_path):
+    tokenizer = Tokenizer(models.BPE(*trained(BYTES)))
+    tokenizer.pre_tokenizer = GPT_2
+    check(tmp_path, tokenizer, [*samples(), "$#\x04@!"])
+
+
+@pytest.mark.parametrize(
+    "unknown", [{"byte_fallback": True}, {"unk_token": "<unk>", "fuse_unk": True}, {}]
+)
+@pytest.mark.parametrize("shape", SENTENCEPIECE)
+def test_sentencepiece(tmp_path, shape, unknown):
+    vocab, merges = trained(None, MARK_SPACES, limit_alphabet=90)
+    extra = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab |= {token: len(vocab) + at for at, token in enumerate(extra)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, **unknown))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = SENTENCEPIECE[shape]
+    tokenizer.add_tokens(ADDED)
+    check(tmp_path, tokenizer, samples())
+
+
+@pytest.mark.parametrize("shape", ["o200k", "deepseek", "starcoder"])
+def test_every_character_has_the_references_class(tmp_path, shape):
+    # Whatever is not cut off merges with the byte before or after it.
+    alphabet = sorted(ByteLevel.alphabet())
+    merges = [(byte, probe) for probe in "aA1!" for byte in alphabet if not byte.isascii()]
+    merges += [(probe, byte) for byte, probe in merges]
+    vocab = {token: id for id, token in enumerate([*alphabet, *map("".join, merges)])}
+    tokenizer = Tokenizer(models.BPE(vocab, merges))
+    tokenizer.pre_tokenizer = BYTE_LEVEL[shape]
+    codes = [*range(0x80, 0xD800), *range(0xE000, 0x20000), *range(0x20000, 0x110000, 97)]
+    probes = [f"a{char}1 {char}! {char}A" for char in map(chr, codes)]
+    check(tmp_path, tokenizer, [" ".join(probes[at : at + 64]) for at in range(0, len(codes), 64)])
