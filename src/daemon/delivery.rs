@@ -47,7 +47,11 @@ pub fn deliver(
     }
     answer(attached, [descriptor, None])?;
     loop {
-        let delivery = batches.next(&|| channel.is_open())?;
+        let delivery = batches.next(&|| {
+            // It is asked before every wait for data.
+            ring.wake_reader();
+            channel.is_open()
+        })?;
         let slot = ring.claim(channel)?;
         let payload = &mut ring.bytes(&slot)[HEADER_BYTES..];
         let payload_bytes = match (delivery.batch, reader.placement.expand_on) {
@@ -56,7 +60,7 @@ pub fn deliver(
             (Some(batch), _) => expand(batch, &reader.form, payload),
         };
         describe(&delivery, payload_bytes, ring.bytes(&slot));
-        ring.publish(slot);
+        ring.publish_in_burst(slot);
     }
 }
 

@@ -51,11 +51,15 @@ impl<W: Words> Control<W> {
         (0..self.slots).find(|&slot| self.words.load(self.busy(slot), Acquire) == 0)
     }
 
-    /// Hands over `slot` as batch `number`, counted from 0. Returns whether to ring.
-    pub fn publish(&self, number: u64, slot: usize) -> bool {
+    /// Hands over `slot` as batch `number`, counted from 0.
+    pub fn publish(&self, number: u64, slot: usize) {
         self.words.store(self.order(number), slot as u64, Relaxed);
         // Release, with the load in `take`: the slot's bytes, its claim and the word above.
         self.words.store(PUBLISHED, number + 1, Release);
+    }
+
+    /// Whether to ring for what is published. It must be asked before the writer waits for anything.
+    pub fn must_wake_reader(&self) -> bool {
         self.must_wake(READER_ASLEEP)
     }
 

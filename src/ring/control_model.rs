@@ -56,15 +56,19 @@ impl Ring {
     fn write(&self, batches: u64) {
         for number in 0..batches {
             let slot = loop {
-                match self.control.claim() {
-                    Some(slot) => break slot,
-                    None if self.control.writer_may_sleep() => self.to_writer.wait(),
-                    None => {}
+                if let Some(slot) = self.control.claim() {
+                    break slot;
+                }
+                self.to_reader.ring_if(self.control.must_wake_reader());
+                if self.control.writer_may_sleep() {
+                    self.to_writer.wait();
                 }
             };
             // SAFETY: that the access is exclusive is what loom checks.
             self.contents[slot].with_mut(|content| unsafe { *content = number });
-            self.to_reader.ring_if(self.control.publish(number, slot));
+            self.control.publish(number, slot);
+            // The second is part of a burst.
+            self.to_reader.ring_if(number != 1 && self.control.must_wake_reader());
         }
     }
 

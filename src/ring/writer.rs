@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::channel::Bell;
 use super::memory::Memory;
@@ -9,10 +10,13 @@ use super::{Channel, Event, Wait};
 use crate::error::{Result, fail};
 use crate::job::Backing;
 
+const LONGEST_BURST: Duration = Duration::from_millis(1);
+
 pub struct RingWriter {
     pub memory: Arc<Memory>,
     bell: Bell,
     published: u64,
+    burst_began: Instant,
 }
 
 /// A slot that the writer may fill, until it publishes it.
@@ -27,7 +31,15 @@ impl RingWriter {
         channel: &Channel,
     ) -> Result<(Self, Option<OwnedFd>)> {
         let (memory, fd) = Memory::create(slots, slot_bytes, backing)?;
-        Ok((Self { memory: Arc::new(memory), bell: channel.bell(), published: 0 }, fd))
+        Ok((
+            Self {
+                memory: Arc::new(memory),
+                bell: channel.bell(),
+                published: 0,
+                burst_began: Instant::now(),
+            },
+            fd,
+        ))
     }
 
     pub fn try_claim(&mut self) -> Option<ClaimedSlot> {
@@ -40,6 +52,7 @@ impl RingWriter {
             if let Some(slot) = self.try_claim() {
                 return Ok(slot);
             }
+            self.wake_reader();
             if self.memory.control().writer_may_sleep() {
                 match channel.receive(Wait::FOREVER)? {
                     Event::Bell | Event::Nothing => {}
@@ -60,9 +73,29 @@ impl RingWriter {
     }
 
     pub fn publish(&mut self, slot: ClaimedSlot) {
-        if self.memory.control().publish(self.published, slot.0) {
+        self.publish_quietly(slot);
+        self.wake_reader();
+    }
+
+    /// Lets a sleeping reader sleep on while batches come quickly, as waking it costs more than
+    /// taking one. The caller must call [`Self::wake_reader`] before it waits for data.
+    pub fn publish_in_burst(&mut self, slot: ClaimedSlot) {
+        self.publish_quietly(slot);
+        let is_half_full = self.memory.control().ready() >= self.memory.spec.slots as u64 / 2;
+        if is_half_full || self.burst_began.elapsed() > LONGEST_BURST {
+            self.burst_began = Instant::now();
+            self.wake_reader();
+        }
+    }
+
+    pub fn wake_reader(&self) {
+        if self.memory.control().must_wake_reader() {
             self.bell.ring();
         }
+    }
+
+    fn publish_quietly(&mut self, slot: ClaimedSlot) {
+        self.memory.control().publish(self.published, slot.0);
         self.published += 1;
     }
 }
