@@ -250,3 +250,26 @@ def test_megatron_offsets_past_4_gib(tmp_path):
         sparse.write(struct.pack("<3i", 100_000, 4, 5))
     documents, counts = read(tmp_path, tokenizer=None, overflow="drop")
     assert (documents, counts["dropped_tokens"]) == ([[1, 2], [100_000, 4, 5]], hole)
+
+
+def test_line_endings_are_told_after_a_long_first_line(tmp_path):
+    lines = ["x" * 5000, "a", "b"]
+    old_mac = save(tmp_path / "a.txt", "\r".join(lines).encode())
+    assert read_texts(old_mac, format="lines", seq_len=8192)[0] == lines
+    lines[0] = "a stray\r" + lines[0]
+    unix = save(tmp_path / "b.txt", "\n".join(lines).encode())
+    assert read_texts(unix, format="lines", seq_len=8192)[0] == lines
+
+
+def test_a_note_does_not_displace_a_folders_plain_data(tmp_path):
+    save(tmp_path / "part-0.gz", gz(b"a\nb\n"))
+    save(tmp_path / "sheet.md", b"note\n")
+    save(tmp_path / "sizes.json", b'{"lines": 2}')
+    assert read_texts(tmp_path, format="lines")[0] == ["a", "b", "note"]
+
+
+def test_an_index_that_lists_no_documents_has_one_for_each_sequence(tmp_path):
+    documents = [[5, 6, 7], [8, 9]]
+    path = saving.write_megatron(tmp_path / "merged", documents)
+    save(path.with_suffix(".idx"), saving.megatron_index([3, 2], [0], "<u2"))
+    assert read(path)[0] == documents

@@ -286,3 +286,23 @@ def test_mutated_files_give_documents_or_a_data_error(tmp_path):
             errors = process.communicate()[1]
         assert process.returncode == 0 or (process.returncode == 1 and str(tmp_path) in errors)
         assert "panicked" not in errors
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.zst"])
+def test_an_archive_of_no_bytes_is_a_failed_download(tmp_path, name):
+    save(tmp_path / "good.jsonl", jsonl("a"))
+    save(tmp_path / name, b"")
+    assert f"{name} is empty, which no archive is" in error_of(tmp_path, on_error="skip")
+
+
+@pytest.mark.parametrize("beside", [{"labels": [[-100.0, 6.0]]}, {"attention_mask": [[True] * 2]}])
+def test_a_parquet_list_beside_the_ids_is_never_ignored(tmp_path, beside):
+    path = save(tmp_path / "a.parquet", parquet({"input_ids": [[5, 6]], **beside}))
+    assert f'"{next(iter(beside))}" is not a list of integers' in error_of(path)
+
+
+def test_what_a_named_format_cannot_be(tmp_path):
+    page = save(tmp_path / "a.jsonl", b"<!DOCTYPE html>\n<p>Not found</p>\n" + A)
+    assert "is a web page" in error_of(page, format="jsonl", on_error="skip")
+    wide = save(tmp_path / "a.txt", "I\u2019m a text without its mark".encode("utf-16-le"))
+    assert "is UTF-16 text without a byte-order mark" in error_of(wide)

@@ -37,7 +37,7 @@ def test_it_counts_what_is_in_the_files(corpus):
     assert (report["version"], report["share_read"]) == (1, 1)
     assert (report["documents"], report["tokens"]) == (lengths.size, lengths.sum())
     assert report["empty_documents"] == report["bad_records"] == report["repaired_records"] == 1
-    assert '.jsonl.gz, line 3001: "text" is null' in report["bad_examples"][0]
+    assert '.jsonl.gz, line 3001: "text" is null' in report["bad_record_messages"][0]
 
     percents = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
     expected = {n: np.percentile(lengths, p, method="inverted_cdf") for n, p in percents.items()}
@@ -117,3 +117,12 @@ def test_the_text_has_the_figures_and_no_control_characters(corpus):
     assert ["tokens", f"{lengths.sum():,}"] in lines
     assert ["pad", "9,001", "1,126", f"{lengths.mean() / 2048:.2%}", "0", "0", "0"] in lines
     assert "README.md" in text and "line 3001" in text and "\x1b" not in text
+
+
+def test_data_that_would_come_twice_is_warned_of(tmp_path):
+    save(tmp_path / "v2" / "a.jsonl", jsonl("ab"))
+    assert "same-data" not in warnings_of(tmp_path)
+    (tmp_path / "latest").symlink_to("v2")
+    assert "latest/a.jsonl and" in warnings_of(tmp_path)["same-data"]
+    save(tmp_path / "v2" / "a.jsonl.gz", gz(jsonl("ab")))
+    assert "a.jsonl.gz look like the same data" in warnings_of(tmp_path / "v2")["same-data"]

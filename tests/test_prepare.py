@@ -164,8 +164,15 @@ def test_finished_or_begun_work_is_never_mixed_with_other_work(tmp_path):
     assert "the files have changed" in prepare(path, out, status=2).stderr
     assert "has other files in it" in prepare(path, tmp_path, status=2).stderr
     assert "inside the data folder" in prepare(tmp_path, tmp_path / "new", status=2).stderr
+    assert "matched by the data" in prepare(tmp_path / "a*", tmp_path / "a", status=2).stderr
     assert "I from 0 to N-1" in prepare(path, out, "--shard=2/2", status=2).stderr
     assert contents(out) == before
+
+
+def test_a_pair_that_the_manifest_does_not_list_is_refused(tmp_path):
+    prepare(save(tmp_path / "a.jsonl", jsonl("ab")), tmp_path / "out")
+    saving.write_megatron(tmp_path / "out" / "part-00007", [[1, 2]])
+    assert "part-00007.bin is not in its folder's batchring.json" in error_of(tmp_path / "out")
 
 
 def test_bad_data_stops_it_and_corrected_data_goes_through(tmp_path):

@@ -129,7 +129,7 @@ impl Run {
         if self.epoch.is_some() && stream.job.repeat {
             fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
         }
-        let mut start = match &self.state {
+        let start = match &self.state {
             Some(file) => load_position(&read_state(file)?, &stream.fingerprint, sources, reader)?,
             None => Position::of_epoch(self.epoch.unwrap_or(0), sources),
         };
@@ -141,11 +141,10 @@ impl Run {
                 start.step
             );
         };
-        start.micro_step = 0;
-        if let StepSize::Rows(rows) = reader.step_size {
-            (start.row, start.step) =
-                (start.row.saturating_add(ahead.saturating_mul(rows.into())), step);
-        }
+        let start = match reader.step_size {
+            StepSize::Rows(rows) => start.after_steps(ahead, rows),
+            StepSize::Tokens(_) => Position { micro_step: 0, ..start },
+        };
         if !start.is_plausible(sources, 1) {
             fail!(Settings, "no run reaches step {step} of epoch {}", start.window.epoch);
         }

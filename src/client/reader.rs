@@ -201,9 +201,7 @@ impl Reader {
                  skipped unread: take their batches and discard them"
             );
         };
-        let mut to = Position { micro_step: 0, ..self.position.clone() };
-        to.row = to.row.saturating_add(steps.saturating_mul(rows.into()));
-        to.step = to.step.saturating_add(steps);
+        let to = self.position.after_steps(steps, rows);
         if !to.is_plausible(self.setup.about.sources.len(), 1) {
             fail!(
                 Settings,

@@ -64,6 +64,16 @@ impl Position {
         Self { window: WindowStart::of_epoch(epoch, sources), row: 0, step: 0, micro_step: 0 }
     }
 
+    /// The start of the step that is `steps` after this one's, where each has `rows`.
+    pub fn after_steps(&self, steps: u64, rows: u32) -> Self {
+        Self {
+            window: self.window.clone(),
+            row: self.row.saturating_add(steps.saturating_mul(rows.into())),
+            step: self.step.saturating_add(steps),
+            micro_step: 0,
+        }
+    }
+
     /// Whether a position from outside has this shape and numbers that are safe to count on from.
     pub fn is_plausible(&self, sources: usize, micro_steps: u32) -> bool {
         let cursors = &self.window.sources;

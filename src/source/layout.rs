@@ -85,12 +85,19 @@ impl Layout {
         }
     }
 
+    /// About how many bytes each of those blocks decodes to.
+    pub fn block_bytes(&self, file: &DataFile) -> u64 {
+        match self {
+            Self::Text(storage, Syntax::Whole) => decoded_bytes(file, storage),
+            _ => BLOCK_BYTES,
+        }
+    }
+
     /// For each of its runs, about how many bytes it decodes to.
     pub fn runs(&self, file: &DataFile) -> Vec<u64> {
         match self {
             Self::Text(..) if self.is_plain_lines() || self.blocks(file) > 0 => Vec::new(),
-            Self::Text(storage, _) if storage.compression == Compression::None => vec![file.size],
-            Self::Text(..) => vec![file.size * USUAL_COMPRESSION],
+            Self::Text(storage, _) => vec![decoded_bytes(file, storage)],
             Self::Parquet(table) => table.row_groups.iter().map(|group| group.bytes).collect(),
             Self::Megatron(_) => Vec::new(),
         }
@@ -140,6 +147,10 @@ pub fn open_each<F: Sync, T: Send>(
         }
         Ok(opened)
     })
+}
+
+fn decoded_bytes(file: &DataFile, storage: &Storage) -> u64 {
+    file.size * if storage.compression == Compression::None { 1 } else { USUAL_COMPRESSION }
 }
 
 fn rules(file: &DataFile, prefer_ids: bool) -> Rules<'_> {

@@ -12,7 +12,7 @@ use globset::{GlobBuilder, GlobMatcher};
 use walkdir::WalkDir;
 
 use super::file::{DataFile, unreadable};
-use super::manifest::Manifest;
+use super::manifest::{ListedFile, MANIFEST_NAME, Manifest};
 use super::megatron::UNTRAINED_EXTENSION;
 use super::names::{self, Role, is_hidden};
 use crate::error::{Result, error, fail};
@@ -58,11 +58,29 @@ impl Listing {
         Ok(Self { name, files: files.into_iter().map(Arc::new).collect(), passed_over, prepared })
     }
 
+    /// Whether a glob would match `file`, or a folder above it, if that were there.
+    pub fn would_take(pattern: &Path, file: &Path) -> bool {
+        let glob =
+            GlobBuilder::new(&tidy(pattern).to_string_lossy()).literal_separator(true).build();
+        let Ok(glob) = glob.map(|glob| glob.compile_matcher()) else { return false };
+        file.ancestors().any(|path| glob.is_match(path) && !path.file_name().is_some_and(is_hidden))
+    }
+
     /// Whether each of its files is in `other`, unchanged.
     pub fn is_part_of(&self, other: &Self) -> bool {
         // Both lists are sorted, so one walk through the other finds them all.
         let mut others = other.files.iter();
         self.files.iter().all(|file| others.any(|other| other == file))
+    }
+
+    /// Two files that are one, through a link or as a compressed copy beside it.
+    pub fn twins(&self) -> Option<[&Path; 2]> {
+        let mut seen = BTreeMap::new();
+        self.files.iter().find_map(|file| {
+            let real = fs::canonicalize(&file.path).ok()?;
+            let plain = real.with_file_name(names::uncompressed(&real).file_name()?);
+            Some([seen.insert((plain, &file.text_key), &*file.path)?, &file.path])
+        })
     }
 
     /// The deepest folder that holds all of the files.
@@ -123,7 +141,16 @@ impl Finder {
     }
 
     fn describe_pair(&mut self, tokens: &Path, index: &Path) -> Result<DataFile> {
-        self.note_manifest(tidy(tokens).parent().expect("paths are absolute"))?;
+        let folder = tidy(tokens).parent().expect("paths are absolute").to_owned();
+        self.note_manifest(&folder)?;
+        let is_it = |listed: &ListedFile| tokens.ends_with(&listed.name);
+        if self.prepared.get(&folder).is_some_and(|manifest| !manifest.files.iter().any(is_it)) {
+            fail!(
+                Data,
+                "{} is not in its folder's {MANIFEST_NAME}: move it to another folder",
+                tokens.display()
+            );
+        }
         let describe = |path: &Path| self.describe(path, fs::metadata(path));
         let mask = Some(tokens.with_extension(UNTRAINED_EXTENSION)).filter(|at| at.exists());
         let untrained = mask.as_deref().map(describe).transpose()?.map(Arc::new);
@@ -171,7 +198,8 @@ impl Finder {
             _ => Role::Records,
         };
         for (role, path) in files {
-            if role == wanted { self.take(&path)? } else { self.passed_over.push(path) }
+            let is_wanted = role == wanted || (role == Role::Records && names::may_be_plain(&path));
+            if is_wanted { self.take(&path)? } else { self.passed_over.push(path) }
         }
         Ok(())
     }

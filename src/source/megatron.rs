@@ -4,9 +4,11 @@
 //! read only when a row needs them. Opening checks the header and the ends, in constant time, and
 //! each document's entries are checked when it is drawn.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -100,6 +102,8 @@ struct Header {
     token_type: TokenType,
     sequences: usize,
     documents: usize,
+    /// GPT-NeoX's merged indexes list no documents. Each sequence is then one.
+    lists_documents: bool,
     bin_bytes: u64,
 }
 
@@ -167,17 +171,37 @@ impl Indexed {
         })
     }
 
-    /// Appends `tokens` of the file. They are not checked against any vocabulary.
+    /// Appends `tokens` of the file. They are not checked against any vocabulary, and must not be
+    /// used before [`Self::check_ids_unchanged`].
     pub fn append_ids(&self, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()> {
         let width = self.header.token_type.bytes();
-        let mut bytes = vec![0; ((tokens.end - tokens.start) * width) as usize];
-        let offset = tokens.start * width;
-        match self.kept_open.get_or_init(|| self.open_to_keep()) {
-            Some(file) => self.tokens.read_at(file, &mut bytes, offset)?,
-            None => self.tokens.read_at(&self.tokens.open()?, &mut bytes, offset)?,
+        let len = ((tokens.end - tokens.start) * width) as usize;
+        thread_local!(static BYTES: RefCell<Vec<u8>> = RefCell::default());
+        BYTES.with_borrow_mut(|bytes| {
+            bytes.resize(len.max(bytes.len()), 0);
+            let bytes = &mut bytes[..len];
+            let mut read = |file: &File| file.read_exact_at(bytes, tokens.start * width);
+            let outcome = match self.kept_open() {
+                Some(file) => read(file),
+                None => read(&self.tokens.open()?),
+            };
+            outcome.or_else(|cause| {
+                self.check_ids_unchanged().and(Err(self.tokens.read_error(cause)))
+            })?;
+            self.header.token_type.widen(bytes, out);
+            Ok(())
+        })
+    }
+
+    pub fn check_ids_unchanged(&self) -> Result<()> {
+        match self.kept_open() {
+            Some(file) => self.tokens.check_unchanged(file),
+            None => self.tokens.check_path_unchanged(),
         }
-        self.header.token_type.widen(&bytes, out);
-        Ok(())
+    }
+
+    fn kept_open(&self) -> Option<&File> {
+        self.kept_open.get_or_init(|| self.open_to_keep()).as_ref()
     }
 
     /// A quarter of the allowed descriptors go to the first files read. Under a shuffle all files
@@ -226,8 +250,9 @@ impl Header {
                 bytes.len()
             ));
         }
-        let (sequences, documents) = (sequences as usize, boundaries as usize - 1);
-        let header = Self { token_type, sequences, documents, bin_bytes };
+        let (sequences, lists_documents) = (sequences as usize, boundaries > 1);
+        let documents = if lists_documents { boundaries as usize - 1 } else { sequences };
+        let header = Self { token_type, sequences, documents, lists_documents, bin_bytes };
         if (header.boundary(bytes, 0), header.boundary(bytes, documents)) != (0, sequences as u64) {
             return Err(format!("its documents do not cover its {sequences} sequences"));
         }
@@ -242,7 +267,10 @@ impl Header {
 
     /// The first sequence of a document.
     fn boundary(&self, bytes: &[u8], document: usize) -> u64 {
-        number(bytes, HEADER_BYTES + 12 * self.sequences + 8 * document)
+        match self.lists_documents {
+            true => number(bytes, HEADER_BYTES + 12 * self.sequences + 8 * document),
+            false => document as u64,
+        }
     }
 
     /// The offset of a sequence in the `.bin`; of the one past the last, the file's size.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::manifest::MANIFEST_NAME;
 use super::megatron::UNTRAINED_EXTENSION;
 
-const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4"];
+const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"];
 pub const JSON: &[&str] = &["jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"];
 pub const PROSE: &[&str] = &["txt", "text", "md"];
 pub const TABLES: &[&str] = &["csv", "tsv"];
@@ -15,7 +15,7 @@ pub const TABLES: &[&str] = &["csv", "tsv"];
 /// Formats that are not read are among these, so that they are refused and not left out in silence.
 const OTHER_RECORDS: &[&str] = &[
     "parquet", "parq", "pq", "bin", "ids", "arrow", "feather", "zip", "tar", "tgz", "7z", "npy",
-    "avro", "orc", "tfrecord", "mds",
+    "avro", "orc", "tfrecord", "mds", "npz", "h5", "hdf5", "sqlite",
 ];
 
 /// What data set tools and tokenizers save beside the data.
@@ -71,6 +71,12 @@ pub fn role(path: &Path) -> Role {
     } else {
         Role::Other
     }
+}
+
+/// Whether the name of a file of records leaves open that it is plain text or lines of ids.
+pub fn may_be_plain(path: &Path) -> bool {
+    let inner = uncompressed(path);
+    inner.extension().is_none() || has_extension(inner, &["ids"])
 }
 
 /// Whether it is a manifest or a loss mask, which are read along with their Megatron files.

@@ -174,8 +174,14 @@ fn choose_columns<'a>(
         ));
     };
     if let Some(ids) = list_of_integers(key).filter(|_| rules.may_hold_ids(key)) {
-        let beside = [LABELS_KEY, MASK_KEY].into_iter().filter_map(list_of_integers);
-        return Ok(std::iter::once(ids).chain(beside).collect());
+        // A label that is no list belongs to the whole record, as a class does.
+        let is_list =
+            |key: &&str| under(key).iter().any(|&at| schema.column(at).max_rep_level() > 0);
+        let beside = [LABELS_KEY, MASK_KEY].into_iter().filter(is_list).map(|key| {
+            list_of_integers(key)
+                .ok_or(format!("the column {key:?} is not a list of integers: cast it to one"))
+        });
+        return std::iter::once(Ok(ids)).chain(beside).collect();
     }
     let at = under(key).into_iter().find(|&at| schema.column(at).path().string() == key);
     match at.map(|at| (at, schema.column(at))) {

@@ -109,9 +109,21 @@ impl Source {
         }
     }
 
-    /// Appends some `tokens` of a Megatron file.
+    /// Appends some `tokens` of a Megatron file. They count only after [`Self::check_stored`].
     pub fn append_stored(&self, file: u32, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()> {
         self.pair(file as usize).append_ids(tokens, out)
+    }
+
+    /// Fails if a Megatron file has changed, so that what was read from it may be wrong.
+    pub fn check_stored(&self, file: u32) -> Result<()> {
+        self.pair(file as usize).check_ids_unchanged()
+    }
+
+    /// About how many ordinary blocks this one is worth, in time and in memory.
+    pub fn weight_of(&self, block: &BlockId) -> u64 {
+        let &BlockId::Alone(number) = block else { return 1 };
+        let at = self.file_of(number);
+        self.layouts[at].block_bytes(&self.listing.files[at]).div_ceil(BLOCK_BYTES).max(1)
     }
 
     /// Calls `visit` with every record, or the reason it is bad, in file order.
@@ -180,7 +192,7 @@ impl Source {
                     }
                 }
             }
-            Layout::Megatron(pair) => return read_stored_from(pair, start, visit),
+            Layout::Megatron(_) => unreachable!("its documents are read by the block alone"),
         }
         Ok(())
     }
@@ -290,27 +302,6 @@ impl Source {
         }
         Ok(bytes)
     }
-}
-
-fn read_stored_from(
-    pair: &Indexed,
-    start: Locator,
-    mut visit: impl FnMut(Locator, Result<Record, String>) -> ControlFlow<()>,
-) -> Result<()> {
-    for offset in start.offset..pair.documents() {
-        let (extent, mut ids, mut untrained) = (pair.extent(offset)?, Vec::new(), Vec::new());
-        if let Ok(extent @ Extent { first_token, len }) = extent {
-            pair.append_ids(first_token..first_token + u64::from(len), &mut ids)?;
-            pair.untrained_runs(extent, |run| untrained.push(run))?;
-        }
-        let ids: Vec<_> = ids.into_iter().map(|id| i64::from(id as i32)).collect();
-        let content = Content::Ids { ids: &ids, untrained: &untrained };
-        let record = extent.map(|_| Record { content, repaired: false });
-        if visit(Locator { offset, ..start }, record).is_break() {
-            break;
-        }
-    }
-    Ok(())
 }
 
 impl Scratch {

@@ -13,6 +13,8 @@ use crate::error::{Error, Result, error};
 use crate::job::Format;
 
 const HEAD_BYTES: u64 = 4 << 10;
+/// How far a first line is followed to see how it ends.
+const LINE_BYTES: u64 = 1 << 20;
 /// White space that may stand before whatever tells the format.
 const MAX_BLANK_BYTES: u64 = 16 << 20;
 const PARQUET: &[u8] = b"PAR1";
@@ -73,7 +75,7 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
         _ => Compression::None,
     };
     let mut storage = Storage { compression, ..Storage::default() };
-    let mut head = read_head(file, storage, stored, 0)?;
+    let mut head = read_head(file, storage, stored, 0, HEAD_BYTES)?;
     let again = || Stored::new(file.clone(), 0);
     let found = |&&(at, mark, _): &&(usize, &[u8], _)| head.get(at..at + mark.len()) == Some(mark);
     if let Some(&(_, _, known)) = SIGNATURES.iter().find(found) {
@@ -90,6 +92,9 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
         _ if head.is_empty() && has_extension(&file.path, &["parquet"]) => {
             return Err(refuse(("empty, which no Parquet file is", "download or write it again")));
         }
+        _ if file.size == 0 && names::uncompressed(&file.path) != file.path => {
+            return Err(refuse(("empty, which no archive is", "download or write it again")));
+        }
         _ => {}
     }
 
@@ -102,13 +107,23 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
         };
     }
     if storage.encoding != Encoding::Utf8 {
-        head = read_head(file, storage, again(), 0)?;
+        head = read_head(file, storage, again(), 0, HEAD_BYTES)?;
     }
-    // A return at the head's very end may be the first half of a pair.
-    let whole = &head[..head.len().min(HEAD_BYTES as usize - 1)];
-    storage.bare_returns = whole.contains(&b'\r') && !head.contains(&b'\n');
+    // A return at the very end may be the first half of a pair.
+    let has_bare_returns = |text: &[u8], asked: u64| {
+        text[..text.len().min(asked as usize - 1)].contains(&b'\r') && !text.contains(&b'\n')
+    };
+    // JSON read with the wrong endings fails aloud, and often has long lines.
+    let is_undecided = head.len() == HEAD_BYTES as usize && !head.contains(&b'\n');
+    storage.bare_returns = match is_undecided
+        && !head.starts_with(b"{\"")
+        && !head.starts_with(b"[{")
+    {
+        true => has_bare_returns(&read_head(file, storage, again(), 0, LINE_BYTES)?, LINE_BYTES),
+        false => has_bare_returns(&head, HEAD_BYTES),
+    };
     if head.len() == HEAD_BYTES as usize && head.trim_ascii().len() < head.len() / 2 {
-        head = read_head(file, storage, again(), MAX_BLANK_BYTES)?;
+        head = read_head(file, storage, again(), MAX_BLANK_BYTES, HEAD_BYTES)?;
     }
     let head = String::from_utf8_lossy(&head);
     let head = Head::new(&head, if storage.bare_returns { '\r' } else { '\n' });
@@ -117,12 +132,17 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
         Format::Lines => Syntax::Lines,
         Format::Paragraphs => Syntax::Paragraphs,
         Format::Ids => Syntax::IdLines,
+        Format::Json | Format::Jsonl if head.is_web_page() => return Err(refuse(WEB_PAGE)),
         Format::Json | Format::Jsonl => head.json_syntax(),
         _ => head.syntax(file, prefer_ids).map_err(refuse)?,
     };
+    if matches!(syntax, Syntax::Whole | Syntax::Lines | Syntax::Paragraphs) && head.is_wide_text() {
+        return Err(refuse(("UTF-16 text without a byte-order mark, or binary data", RECODE)));
+    }
     Ok(Kind::Text(storage, syntax))
 }
 
+const WEB_PAGE: Refusal = ("a web page", "download the data file itself");
 const LONE_BIN: Refusal =
     ("not one of a Megatron .bin and .idx pair", "keep both files together, under one name");
 
@@ -130,18 +150,19 @@ fn refusal(file: &DataFile, what: &str, cure: &str) -> Error {
     error!(Data, "{} is {what}: {cure}", file.path.display())
 }
 
-/// The first bytes after up to `blank_bytes` of white space. A damaged archive gives what it can:
+/// The first `bytes` after up to `blank_bytes` of white space. A damaged archive gives what it can:
 /// its damage is reported when the stream gets there.
 fn read_head(
     file: &DataFile,
     storage: Storage,
     stored: Stored,
     blank_bytes: u64,
+    bytes: u64,
 ) -> Result<Vec<u8>> {
     let mut head = Vec::with_capacity(HEAD_BYTES.min(8 * file.size) as usize);
     let mut text = storage.decode(stored).map_err(|cause| failure(file, cause))?;
     let read = skip_blank(text.by_ref().take(blank_bytes))
-        .and_then(|()| text.take(HEAD_BYTES).read_to_end(&mut head));
+        .and_then(|()| text.take(bytes).read_to_end(&mut head));
     if let Err(cause) = read {
         storage.damage(file, &cause)?;
     }
@@ -187,8 +208,8 @@ impl<'a> Head<'a> {
             Ok(Syntax::IdLines)
         } else if named(names::PROSE) {
             Ok(Syntax::Whole)
-        } else if ["<!doctype", "<html"].iter().any(|tag| opening.to_lowercase().starts_with(tag)) {
-            Err(("a web page", "download the data file itself"))
+        } else if self.is_web_page() {
+            Err(WEB_PAGE)
         } else if named(&["bin", "idx"]) {
             Err(LONE_BIN)
         } else if named(names::JSON)
@@ -205,6 +226,17 @@ impl<'a> Head<'a> {
                 "for plain text, set format to \"text\", \"lines\" or \"paragraphs\"",
             ))
         }
+    }
+
+    fn is_web_page(&self) -> bool {
+        let opening = self.opening().to_lowercase();
+        ["<!doctype", "<html"].iter().any(|tag| opening.starts_with(tag))
+    }
+
+    /// Whether it has as many NULs as Latin text has in UTF-16.
+    fn is_wide_text(&self) -> bool {
+        let bytes = || self.lines.iter().flat_map(|line| line.bytes());
+        bytes().filter(|&byte| byte == 0).count() > bytes().count().max(16) / 3
     }
 
     /// The first characters that are not white space.

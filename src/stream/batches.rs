@@ -146,12 +146,15 @@ impl Batches {
             longest.unwrap_or(0).max(1).next_multiple_of(alignment)
         });
         batch.begin(width, self.stream.tokenizer.pad_id());
+        let mut files = Vec::new();
         for &row in rows {
             match step.rows.locate(row) {
-                Some((window, row)) => window.copy_row(row, batch)?,
+                Some((window, row)) => window.copy_row(row, batch, &mut files)?,
                 None => batch.end_row(),
             }
         }
+        files.dedup_by_key(|&mut (source, file)| (std::ptr::from_ref(source), file));
+        files.into_iter().try_for_each(|(source, file)| source.check_stored(file))?;
         batch.finish(reader.cp_rank, reader.cp_size);
         Ok(Header {
             shape: batch.shape(),

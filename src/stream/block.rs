@@ -215,6 +215,23 @@ impl Block {
 
     /// Appends some of a document's tokens. Only a stored document's can fail.
     pub fn append_ids(&self, index: usize, tokens: Range<u32>, out: &mut Vec<u32>) -> Result<()> {
+        self.append_unchecked(index, tokens, out)?;
+        self.stored_in(index).map_or(Ok(()), |(source, file)| source.check_stored(file))
+    }
+
+    /// The source and the file of a stored document.
+    pub(super) fn stored_in(&self, index: usize) -> Option<(&Source, u32)> {
+        let Ids::Stored { source, .. } = &self.ids else { return None };
+        Some((source, self.documents[index].file))
+    }
+
+    /// Leaves it to the caller to check the file that they are [`Self::stored_in`], once for many.
+    pub(super) fn append_unchecked(
+        &self,
+        index: usize,
+        tokens: Range<u32>,
+        out: &mut Vec<u32>,
+    ) -> Result<()> {
         let start = self.documents[index].start;
         let tokens = start + u64::from(tokens.start)..start + u64::from(tokens.end);
         let range = tokens.start as usize..tokens.end as usize;
@@ -224,8 +241,9 @@ impl Block {
             Ids::Stored { source, limit } => {
                 let (locator, before) = (self.locator(index), out.len());
                 source.append_stored(locator.file, tokens, out)?;
-                let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
-                if highest >= *limit {
+                if out[before..].iter().fold(false, |is_outside, id| is_outside | (id >= limit)) {
+                    source.check_stored(locator.file)?;
+                    let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
                     let cause = tokenize::outside_vocabulary((highest as i32).into(), *limit);
                     let place = source.place(locator);
                     return Err(error!(

@@ -36,11 +36,13 @@ struct Tap<'a> {
     kept_as: Option<u32>,
 }
 
+/// Each source's current block and those asked for after it, which the next window starts with.
+pub type ReadAhead = Arc<[Vec<Arc<Promise<Block>>>]>;
+
 /// What a finished draw leaves to its window.
 pub struct Drawn {
     pub blocks: Vec<Arc<Promise<Block>>>,
-    /// Each source's current block and those asked for after it, which the next window starts with.
-    pub read_ahead: Arc<[Arc<Promise<Block>>]>,
+    pub read_ahead: ReadAhead,
     pub cursors: Vec<SourceCursor>,
     pub ledger: Ledger,
 }
@@ -49,19 +51,25 @@ impl<'a> Draw<'a> {
     pub fn new(
         stream: &'a Arc<Stream>,
         start: &WindowStart,
+        asked_for: &ReadAhead,
         patience: Patience<'a>,
     ) -> Result<Self> {
         let total_weight = stream.weights.iter().sum::<u64>() as f64;
-        let read_ahead = (BLOCKS_AHEAD_PER_WORKER * stream.workers()) as f64;
+        let read_ahead = (BLOCKS_AHEAD_PER_WORKER * stream.workers() as u64) as f64;
         // Sources start again when they end, unless that is what ends the epoch.
         let cycles = stream.job.is_mixture() || stream.job.epoch_tokens.is_some();
         let tap = |(source, &cursor): (usize, &SourceCursor)| {
             let at = [start.epoch, cursor.pass, cursor.block];
-            let feed = Feed::new(stream, source, at, if cycles { End::Never } else { End::Pass })?;
+            let mut feed =
+                Feed::new(stream, source, at, if cycles { End::Never } else { End::Pass })?;
+            // A block of a run that was dropped would have to be decoded again from the run's start.
+            for _ in asked_for.get(source).into_iter().flatten() {
+                feed.ask();
+            }
             let lead = read_ahead * stream.weights[source] as f64 / total_weight;
             let mut tap = Tap { cursor, feed, lead, kept_as: None };
             tap.read_ahead();
-            let place = tap.feed.queue.front().map(|queued| (queued.pass, queued.place));
+            let place = tap.feed.current().map(|queued| (queued.pass, queued.place));
             if cursor.document > 0 && place != Some((cursor.pass, cursor.block)) {
                 return Err(outside_the_data());
             }
@@ -82,14 +90,13 @@ impl<'a> Draw<'a> {
 
     pub fn finish(self) -> Drawn {
         let cursors = self.taps.iter().map(|tap| tap.cursor).collect();
-        let queued = self.taps.into_iter().flat_map(|tap| tap.feed.queue);
-        let read_ahead = queued.map(|queued| queued.block).collect();
+        let read_ahead = self.taps.into_iter().map(|tap| tap.feed.into_blocks()).collect();
         Drawn { blocks: self.blocks, read_ahead, cursors, ledger: self.ledger }
     }
 
     fn leave_block(&mut self, source: usize) -> Result<()> {
         let tap = &mut self.taps[source];
-        let promise = tap.feed.queue.pop_front().expect("the cursor has a block").block;
+        let promise = tap.feed.pop().expect("the cursor has a block");
         let block = promise.get().expect("it was waited for");
         tap.feed.check(block)?;
         if block.first_bad.is_some() {
@@ -137,13 +144,16 @@ impl Documents for Draw<'_> {
         let source = self.schedule.due();
         loop {
             let tap = &mut self.taps[source];
-            let current = tap.feed.queue.front();
+            let current = tap.feed.current();
             if tap.cursor.tokens == 0 && current.is_none_or(|at| at.pass != tap.cursor.pass) {
                 return Err(self.nothing_in(source));
             }
-            let Some(Queued { pass, place, block: promise }) = current else { return Ok(None) };
+            tap.feed.wait(self.patience)?;
+            let Some(Queued { pass, place, block: promise, .. }) = tap.feed.current() else {
+                return Ok(None);
+            };
             (tap.cursor.pass, tap.cursor.block) = (*pass, *place);
-            let block = promise.wait(self.patience)?;
+            let block = promise.get().expect("it was waited for");
             let index = tap.cursor.document as usize;
             if index >= block.document_count() {
                 self.leave_block(source)?;
@@ -171,13 +181,10 @@ impl Documents for Draw<'_> {
 }
 
 impl Tap<'_> {
-    /// Asks for the next blocks, further as more of the current one is used. The next window asks
-    /// for at least the same ones, so no block of a run is dropped and then decoded again.
+    /// Asks for the next blocks, further as more of the current one is used.
     fn read_ahead(&mut self) {
-        if self.feed.queue.is_empty() {
-            self.feed.fill(0.0);
-        }
-        let current = self.feed.queue.front().and_then(|queued| queued.block.get());
+        self.feed.fill(0.0);
+        let current = self.feed.current().and_then(|queued| queued.block.get());
         let documents = current.map_or(f64::INFINITY, |block| block.document_count().max(1) as f64);
         self.feed.fill((self.cursor.document as f64 / documents).min(1.0) + self.lead);
     }

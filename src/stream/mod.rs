@@ -30,6 +30,7 @@ use crate::order::{WindowStart, integer_weights};
 use crate::source::{BlockId, Listing, Request, Source};
 use crate::text::digest;
 use crate::tokenize::{self, Definition, Tokenizer};
+use draw::ReadAhead;
 use effort::Effort;
 use pool::Pool;
 use shared::Registry;
@@ -129,13 +130,14 @@ impl Stream {
     fn window_holding(
         self: &Arc<Self>,
         start: &WindowStart,
-        read_ahead: Arc<[Arc<Promise<Block>>]>,
+        read_ahead: ReadAhead,
     ) -> Arc<Promise<Result<Arc<Window>>>> {
         self.windows.get_or_start(start.clone(), |promise| {
             let (stream, start, wanted) = (self.clone(), start.clone(), Arc::downgrade(promise));
             let build = move || {
                 let still_wanted = || wanted.strong_count() > 0;
-                let window = contain_panic(|| Window::build(&stream, start, &still_wanted));
+                let window =
+                    contain_panic(|| Window::build(&stream, start, &read_ahead, &still_wanted));
                 stream.effort.add(Stage::Pack, effort::thread_time());
                 drop(read_ahead);
                 if let Some(promise) = wanted.upgrade() {

@@ -47,9 +47,14 @@ impl<T> Promise<T> {
                 return Ok(value);
             }
             check(patience)?;
-            let lock = self.lock.lock().unpoisoned();
-            drop(self.kept.wait_timeout_while(lock, PATIENCE_INTERVAL, |()| self.get().is_none()));
+            self.wait_at_most(PATIENCE_INTERVAL);
         }
+    }
+
+    pub(super) fn wait_at_most(&self, time: Duration) -> Option<&T> {
+        let lock = self.lock.lock().unpoisoned();
+        drop(self.kept.wait_timeout_while(lock, time, |()| self.get().is_none()));
+        self.get()
     }
 }
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::Stream;
 use super::block::Block;
-use super::draw::{Draw, Drawn};
+use super::draw::{Draw, Drawn, ReadAhead};
 use super::plan::{Document, Plan};
 use super::shared::{Patience, Promise};
 use crate::batch::{CompactBatch, Ledger};
 use crate::error::Result;
 use crate::order::{SourceCursor, WindowStart};
 use crate::pack::{Rows, Segment};
-use crate::source::Locator;
+use crate::source::{Locator, Source};
 
 pub struct Window {
     blocks: Vec<Arc<Promise<Block>>>,
@@ -20,7 +20,7 @@ pub struct Window {
     /// Whether any document has tokens without loss.
     has_untrained: bool,
     /// Held so that the next window finds them done.
-    pub(super) read_ahead: Arc<[Arc<Promise<Block>>]>,
+    pub(super) read_ahead: ReadAhead,
     pub(super) rows: Rows,
     pub(super) ledger: Ledger,
     /// Each source at the window's end.
@@ -33,9 +33,10 @@ impl Window {
     pub(super) fn build(
         stream: &Arc<Stream>,
         start: WindowStart,
+        asked_for: &ReadAhead,
         wanted: Patience,
     ) -> Result<Self> {
-        let mut draw = Draw::new(stream, &start, wanted)?;
+        let mut draw = Draw::new(stream, &start, asked_for, wanted)?;
         let Plan { documents, rows, mut ledger, ends_epoch, carried } =
             Plan::make(&stream.job, &start, &mut draw)?;
         let Drawn { blocks, read_ahead, cursors: sources, ledger: records } = draw.finish();
@@ -50,13 +51,20 @@ impl Window {
         Ok(Self { blocks, documents, has_untrained, read_ahead, rows, ledger, sources, next })
     }
 
-    /// Adds one of its rows to a batch.
-    pub(super) fn copy_row(&self, row: usize, batch: &mut CompactBatch) -> Result<()> {
+    /// Adds one of its rows to a batch, and to `files` those that it read, which must be checked.
+    pub(super) fn copy_row<'a>(
+        &'a self,
+        row: usize,
+        batch: &mut CompactBatch,
+        files: &mut Vec<(&'a Source, u32)>,
+    ) -> Result<()> {
         for segment in self.rows.row(row) {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;
-            batch
-                .push_segment(self.targets(segment), |ids| block.append_ids(index, tokens, ids))?;
+            batch.push_segment(self.targets(segment), |ids| {
+                block.append_unchecked(index, tokens, ids)
+            })?;
+            files.extend(block.stored_in(index));
         }
         batch.end_row();
         Ok(())

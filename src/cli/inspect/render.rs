@@ -9,7 +9,7 @@ const FILES_SHOWN: usize = 8;
 const BAR_CHARS: u64 = 30;
 
 pub fn render(report: &Report) -> String {
-    let bad = report.bad_examples.iter().map(|example| format!("bad record: {example}"));
+    let bad = report.bad_record_messages.iter().map(|example| format!("bad record: {example}"));
     let warnings = report.warnings.iter().map(|warning| format!("warning: {}", warning.message));
     let mut sections = vec![files(report), totals(report)];
     if let Some(lengths) = &report.lengths {

@@ -30,7 +30,7 @@ pub struct Report {
     pub seq_len: u32,
     pub global_batch_size: u64,
     pub packings: Vec<Packed>,
-    pub bad_examples: Vec<String>,
+    pub bad_record_messages: Vec<String>,
     pub warnings: Vec<Warning>,
 }
 
@@ -108,7 +108,7 @@ impl Report {
             seq_len: job.seq_len,
             global_batch_size,
             packings: packings.into_iter().collect::<Result<_>>()?,
-            bad_examples: bad.iter().map(example).collect(),
+            bad_record_messages: bad.iter().map(example).collect(),
             warnings: warnings(job, source, &counts),
         })
     }

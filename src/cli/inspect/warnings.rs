@@ -83,6 +83,13 @@ pub fn warnings(job: &Job, source: &Source, counts: &Counts) -> Vec<Warning> {
             ),
         );
     }
+    if let Some([one, other]) = source.listing.twins().map(|it| it.map(|path| path.display())) {
+        let cure = "give a glob that leaves one out";
+        warn(
+            "same-data",
+            format!("{one} and {other} look like the same data, which would come twice: {cure}"),
+        );
+    }
     if job.is_mixture() || job.epoch_tokens.is_some() {
         let note = "these figures are for one pass over all files, without weights or epoch_tokens";
         warn("one-pass", format!("{note}: inspect each source alone for its own"));

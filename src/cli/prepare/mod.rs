@@ -14,6 +14,7 @@ use super::print;
 use super::progress::Progress;
 use crate::error::{Result, fail};
 use crate::job::{self, Job};
+use crate::source::Listing;
 use crate::source::manifest::Counts;
 use crate::source::megatron::TokenType;
 use crate::stream::{Inputs, Scan, Stream};
@@ -89,6 +90,9 @@ fn refuse_output_among_input(job: &Job, out: &Path) -> Result<()> {
         let folder = Path::new(path).canonicalize().ok().filter(|path| path.is_dir());
         if existing.as_ref().zip(folder).is_some_and(|(out, folder)| out.starts_with(folder)) {
             fail!(Settings, "--out is inside the data folder {path}: choose a folder outside it");
+        }
+        if Listing::would_take(Path::new(path), &out.join("part-00000.bin")) {
+            fail!(Settings, "--out is matched by the data {path}: choose a folder that is not");
         }
     }
     Ok(())
