@@ -271,3 +271,30 @@ def test_a_tokenizer_object_brings_its_added_tokens_and_its_template(tmp_path):
         assert batchring.Loader(**job).fingerprint != first.fingerprint
     with pytest.raises(batchring.SettingsError, match="ByT5Tokenizer has no tokenizer"):
         batchring.Loader(**job | {"tokenizer": transformers.ByT5Tokenizer()})
+
+
+def runs_of(tmp_path, tokenizer, name, messages):
+    data = chats.write(tmp_path / "data.jsonl", [{"messages": messages}])
+    [(ids, mask)], _ = chats.read(data, tokenizer=tokenizer, chat_template=SOURCES[name])
+    return chats.trained_runs(ids, mask, tokenizer.decode)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "nemotron_3_nano"])
+def test_an_answer_follows_a_tool_that_gave_nothing(tmp_path, tokenizer, name):
+    calling = {"content": "", "reasoning_content": "so", "tool_calls": [call("1", zone="A1")]}
+    answer = {"role": "assistant", "content": "A2", "reasoning_content": "so"}
+    messages = [*turns("U1"), answer | calling, {"role": "tool", "content": ""}, answer]
+    runs = runs_of(tmp_path, tokenizer, name, messages + turns("U2", "A3"))
+    assert [re.findall(r"[AU]\d", run) for run in runs] == [["A1"], ["A2"], ["A3"]]
+
+
+def test_an_answer_that_cannot_be_found_never_takes_in_later_turns(tmp_path, tokenizer):
+    messages = turns("U1", "<think>\nA1\n</think>", "U2", "A2", "U3", "A3")
+    with pytest.raises(batchring.Error, match="does not show where message 2 is"):
+        runs_of(tmp_path, tokenizer, "glm4moe", messages)
+
+
+def test_an_answer_keeps_an_opening_bracket_that_the_prompt_has_too(tmp_path, tokenizer):
+    messages = turns("U1", "<table>A1", "U2", "<table>A2")
+    runs = runs_of(tmp_path, tokenizer, "deepseekv3", messages)
+    assert [run[:9] for run in runs] == ["<table>A1", "<table>A2"]

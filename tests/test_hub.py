@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import select
+import shutil
 import socket
 import ssl
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import chats
 import pytest
 import support
 import trustme
@@ -29,7 +31,9 @@ class Hub(BaseHTTPRequestHandler):
         file, headers = hub.folder / name, {"X-Repo-Commit": COMMIT}
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401, {})
-        if model != "/lab/model" or revision not in ("main", "v1", COMMIT):
+        if hub.fault:
+            return self.answer(hub.fault, {})
+        if model != "/lab/model" or revision not in ("main", "v1", "refs%2Fpr%2F1", COMMIT):
             return self.answer(404, {})
         if not file.exists():
             return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
@@ -67,6 +71,7 @@ def start_hub(numbers):
     def start(token=None, storage=None, authority=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
         server.folder, server.requests, server.token, server.storage = numbers, [], token, storage
+        server.fault = None
         server.url = f"http{'s' if authority else ''}://127.0.0.1:{server.server_port}"
         if authority:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -131,6 +136,33 @@ def test_the_python_clients_cache_serves_without_a_hub(start_hub, preview, envir
     hub.server_close()
     preview(hub, HF_HUB_OFFLINE="1")
     preview(hub)
+
+
+def test_a_hub_in_trouble_neither_changes_the_tokenizer_nor_spoils_the_cache(
+    start_hub, preview, environment
+):
+    hub = start_hub()
+    python_download(hub, environment)
+    hub.fault = 429
+    assert "answers 429" in preview(hub, status=2)
+    hub.fault = 404
+    preview(hub)
+    assert list(environment["HF_HOME"].glob("hub/*/.no_exist")) == []
+
+
+def test_a_file_in_a_folder_is_cached_too(tmp_path, start_hub, numbers, environment):
+    hub = start_hub()
+    hub.folder = shutil.copytree(numbers, tmp_path / "model")
+    (hub.folder / "additional_chat_templates").mkdir()
+    for name, word in [("chat_template", 7), ("additional_chat_templates/tool_use", 8)]:
+        template = "{% for m in messages %}" + str(word) + " {{ m.content }} {% endfor %}"
+        (hub.folder / f"{name}.jinja").write_text(template)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    data = chats.write(tmp_path / "a.jsonl", [{"messages": chats.turns("5", "6"), "tools": tools}])
+    for offline in ("", "1"):
+        env = environment | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": offline}
+        shown = support.cli("preview", data, "--tokenizer=lab/model@refs/pr/1", "--json", env=env)
+        assert json.loads(shown.stdout)["rows"][0]["input_ids"][:4] == [8, 5, 8, 6]
 
 
 def test_offline_and_not_cached(start_hub, preview):

@@ -5,9 +5,14 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::files::{NO_TOKENIZER, read_local};
-use super::hub_http::{Client, Download, env};
+use super::hub_http::{Client, Download, Failure, env};
+
+/// Once the hub has not answered, what a cached tokenizer lacks is not asked for again. Each rank
+/// would wait out the same time-out, and a later answer would change the tokenizer under the job.
+static WAS_UNREACHABLE: AtomicBool = AtomicBool::new(false);
 
 pub struct Repository {
     name: String,
@@ -26,7 +31,9 @@ impl Repository {
     /// Takes `owner/model`, with an optional `@branch`, `@tag` or `@commit`.
     pub fn named(spec: &str) -> Result<Self, String> {
         let (name, revision) = spec.split_once('@').unwrap_or((spec, "main"));
-        if name.matches('/').count() > 1 || !name.split('/').chain([revision]).all(is_plain_name) {
+        if name.matches('/').count() > 1
+            || !name.split('/').chain(revision.split('/')).all(is_plain_name)
+        {
             return Err("there is no such file or folder, and it is not a hub name".to_owned());
         }
         let folder = cache_folder().join(format!("models--{}", name.replace('/', "--")));
@@ -61,16 +68,18 @@ impl Repository {
                 return Ok(None);
             }
         }
-        if self.offline.is_some() {
+        if self.offline.is_some() || (self.was_cached && WAS_UNREACHABLE.load(Relaxed)) {
             return Ok(None);
         }
         match self.download(file) {
             // A compute node often has a filled cache and no route to the hub.
-            Err(cause) if self.was_cached => {
+            Err(Failure { cause, is_unreachable: true }) if self.was_cached => {
+                tracing::warn!(file, "went on without a file that is not in the cache: {cause}");
+                WAS_UNREACHABLE.store(true, Relaxed);
                 self.offline = Some(cause);
                 Ok(None)
             }
-            outcome => outcome,
+            outcome => outcome.map_err(|failure| failure.cause),
         }
     }
 
@@ -85,12 +94,12 @@ impl Repository {
         }
     }
 
-    fn download(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
+    fn download(&mut self, file: &str) -> Result<Option<Vec<u8>>, Failure> {
         let client = match &self.client {
             Some(client) => client,
             None => self.client.insert(Client::from_env(read_token())?),
         };
-        let revision = self.commit.as_ref().unwrap_or(&self.revision);
+        let revision = self.commit.as_ref().unwrap_or(&self.revision).replace('/', "%2F");
         let download = client.download(&format!("{}/resolve/{revision}/{file}", self.name))?;
         if self.commit.is_none() {
             self.commit = download.commit.clone().filter(|commit| is_commit(commit));
@@ -104,12 +113,15 @@ impl Repository {
         let Some(commit) = &self.commit else { return Ok(()) };
         let snapshot = self.folder.join("snapshots").join(commit);
         match (&download.body, download.etag.as_deref().filter(|etag| is_plain_name(etag))) {
+            // Only the hub's word on this commit says that it has no such file.
+            (None, _) if download.commit.as_ref() != Some(commit) => return Ok(()),
             (None, _) => write(&self.folder.join(".no_exist").join(commit).join(file), b"")?,
             (Some(body), None) => write(&snapshot.join(file), body)?,
             (Some(body), Some(etag)) => {
                 write(&self.folder.join("blobs").join(etag), body)?;
-                std::fs::create_dir_all(&snapshot)?;
-                std::os::unix::fs::symlink(format!("../../blobs/{etag}"), snapshot.join(file))?;
+                let (link, up) = (snapshot.join(file), "../".repeat(2 + file.matches('/').count()));
+                std::fs::create_dir_all(link.parent().expect("it is in the snapshot"))?;
+                std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), link)?;
             }
         }
         let reference = self.folder.join("refs").join(&self.revision);

@@ -23,6 +23,18 @@ pub struct Client {
     token: Option<String>,
 }
 
+pub struct Failure {
+    pub cause: String,
+    /// Whether no answer came at all.
+    pub is_unreachable: bool,
+}
+
+impl From<String> for Failure {
+    fn from(cause: String) -> Self {
+        Self { cause, is_unreachable: false }
+    }
+}
+
 #[derive(Default)]
 pub struct Download {
     /// `None` if there is no such file.
@@ -60,7 +72,7 @@ impl Client {
     }
 
     /// Asks for the headers first, as `huggingface_hub` does: mirrors name the commit only there.
-    pub fn download(&self, path: &str) -> Result<Download, String> {
+    pub fn download(&self, path: &str) -> Result<Download, Failure> {
         let described = self.request(Method::HEAD, path)?;
         if described.body.is_none() {
             return Ok(described);
@@ -69,10 +81,13 @@ impl Client {
         Ok(Download { body, commit: commit.or(described.commit), etag: etag.or(described.etag) })
     }
 
-    fn request(&self, method: Method, path: &str) -> Result<Download, String> {
+    fn request(&self, method: Method, path: &str) -> Result<Download, Failure> {
         let endpoint = &self.endpoint;
-        let unreachable = |cause| {
-            format!("cannot download from {endpoint}: {cause}; check the network, or give a folder")
+        let unreachable = |cause| Failure {
+            cause: format!(
+                "cannot download from {endpoint}: {cause}; check the network, or give a folder"
+            ),
+            is_unreachable: true,
         };
         let mut url = format!("{endpoint}/{path}");
         let mut download = Download::default();
@@ -104,12 +119,15 @@ impl Client {
                     return Err(format!(
                         "there is no such file or folder, and {endpoint} answers {status}: check \
                          the spelling; a private or gated model needs HF_TOKEN or `hf auth login`"
-                    ));
+                    )
+                    .into());
                 }
-                (status, _) => return Err(format!("{endpoint} answers {status}: try again later")),
+                (status, _) => {
+                    return Err(format!("{endpoint} answers {status}: try again later").into());
+                }
             }
         }
-        Err(format!("{endpoint} redirects more than {MAX_REDIRECTS} times"))
+        Err(format!("{endpoint} redirects more than {MAX_REDIRECTS} times").into())
     }
 }
 

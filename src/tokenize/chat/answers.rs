@@ -13,7 +13,7 @@ use std::ops::Range;
 use minijinja::Value;
 
 use super::python::is_space;
-use super::spelling::Specials;
+use super::spelling::SpecialTexts;
 use super::template::Template;
 use crate::source::example::{Conversation, Message, field, items, pairs};
 
@@ -25,7 +25,7 @@ const ENDING_BYTES: [usize; 4] = [256, 64, 24, 8];
 
 pub struct Answers<'a> {
     template: &'a Template,
-    specials: &'a Specials,
+    specials: &'a SpecialTexts,
     conversation: &'a Conversation,
     text: &'a str,
     /// How marks start. The text does not have it.
@@ -46,27 +46,41 @@ impl<'a> Answers<'a> {
     /// `text` is the whole conversation, rendered.
     pub fn new(
         template: &'a Template,
-        specials: &'a Specials,
+        specials: &'a SpecialTexts,
         conversation: &'a Conversation,
         text: &'a str,
     ) -> Self {
         let mut stems = (0..).map(|number| format!("{MARK}{number}x"));
         let stem = stems.find(|stem| !text.contains(stem)).expect("a text has an end");
-        let given = conversation.messages.iter();
-        let messages = given.clone().enumerate().map(|(at, message)| {
-            with_mark(&message.fields, &format!("{stem}{at}Q"), message.has_role("assistant"))
-        });
-        let messages = messages.collect();
+        let given = conversation.messages.iter().map(|message| message.fields.clone()).collect();
         let mut answers =
-            Self { template, specials, conversation, text, stem, messages, marks: vec![] };
-        match answers.render(&answers.messages, false) {
-            Ok(render) if render.text == text => {
-                answers.marks = vec![None; answers.messages.len()];
+            Self { template, specials, conversation, text, stem, messages: given, marks: vec![] };
+        // A mark in a blank message, such as a command's empty output, is more likely to show.
+        for marks_blank in [true, false] {
+            let messages = answers.marked(marks_blank);
+            if let Some(render) = answers.render(&messages, false).ok().filter(|it| it.text == text)
+            {
+                answers.marks = vec![None; messages.len()];
                 render.marks.iter().for_each(|&(at, place)| answers.marks[at] = Some(place));
+                answers.messages = messages;
+                break;
             }
-            _ => answers.messages = given.map(|message| message.fields.clone()).collect(),
         }
         answers
+    }
+
+    fn marked(&self, marks_blank: bool) -> Vec<Value> {
+        let mark = |(at, message): (usize, &Message)| {
+            let (mark, is_answer) = (format!("{}{at}Q", self.stem), message.has_role("assistant"));
+            let content = field(&message.fields, "content");
+            match content.as_ref().and_then(Value::as_str) {
+                Some(blank) if marks_blank && !is_answer && blank.chars().all(is_space) => {
+                    with_field(&message.fields, "content", [blank, &mark].concat().into())
+                }
+                _ => with_mark(&message.fields, &mark, is_answer),
+            }
+        };
+        self.conversation.messages.iter().enumerate().map(mark).collect()
     }
 
     /// The assistant's message `at`, from after its header through its end-of-turn token.
@@ -83,8 +97,8 @@ impl<'a> Answers<'a> {
         let (from_prompt, from_turn) = from(&prompt).zip(from(&turn)).ok_or_else(lost)?;
         let (prompt, origin) = (prompt.text.split_off(from_prompt), anchor.unwrap_or(0));
         self.drop_next_prompt(&mut turn, from_turn, &prompt);
-        let start = origin + shared_bytes(&prompt, &self.text[origin..]);
-        let body = &turn.text[from_turn..][shared_bytes(&prompt, &turn.text[from_turn..])..];
+        let start = origin + shared_header(&prompt, &self.text[origin..]);
+        let body = &turn.text[from_turn..][shared_header(&prompt, &turn.text[from_turn..])..];
         if anchor.is_none() && at > 0 {
             let history = self.render(&context[..at], false)?;
             if !self.text.starts_with(history.text.trim_end_matches(is_space))
@@ -104,6 +118,13 @@ impl<'a> Answers<'a> {
             }
             (None, _) if !has_calls && !self.marks.is_empty() && self.messages[at] != *message => {
                 return Err(format!("the chat template leaves out message {}", at + 1));
+            }
+            // With no mark to stop it, the search would run on to the end of a later turn.
+            _ if self.marks.is_empty()
+                && at + 1 < self.messages.len()
+                && !self.text[start..].starts_with(body.trim_end_matches(is_space)) =>
+            {
+                return Err(lost());
             }
             _ => self.close(start, self.end_by_search(body, start..limit)),
         };
@@ -246,6 +267,14 @@ fn with_mark(message: &Value, mark: &str, at_end: bool) -> Value {
 
 fn with_field(object: &Value, key: &str, value: Value) -> Value {
     Value::from_pairs(pairs(object).chain([(key.into(), value)]))
+}
+
+/// How much of a `prompt` starts `text`. An answer that opens with `<answer>` shares nothing with a
+/// prompt that ends in `<think>`.
+fn shared_header(prompt: &str, text: &str) -> usize {
+    let shared = shared_bytes(prompt, text);
+    let is_cut = |&open: &usize| !prompt[open..shared].contains(|c| c == '>' || is_space(c));
+    prompt[..shared].rfind('<').filter(|_| shared < prompt.len()).filter(is_cut).unwrap_or(shared)
 }
 
 /// The length of the start that two texts share.

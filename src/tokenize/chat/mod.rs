@@ -23,7 +23,7 @@ use crate::source::example::{Conversation, Example, Message, field};
 use crate::text::digest;
 use answers::Answers;
 use sources::Sources;
-use spelling::{Specials, Spellings};
+use spelling::{SpecialTexts, Spellings};
 use template::Template;
 
 const TRIAL: [(&str, &str); 4] = [
@@ -41,7 +41,7 @@ pub struct Chat {
     /// Why no conversation can be read, if there is no `usual` template.
     refusal: String,
     train_on: TrainOn,
-    specials: Specials,
+    specials: SpecialTexts,
     spellings: Spellings,
     /// Of all that decides an example's ids and loss, beside the tokenizer.
     digest: String,
@@ -59,22 +59,29 @@ impl Chat {
         let compile = |source: &Option<String>| {
             source.as_deref().map(|source| Template::compile(source, &tokens)).transpose()
         };
-        let (mut usual, for_tools) = match (compile(&sources.usual), compile(&sources.for_tools)) {
-            (Ok(usual), Ok(for_tools)) => (usual, for_tools),
-            (Err(cause), _) | (_, Err(cause)) => {
-                fail!(Settings, "{cause}: correct it, or set chat_template")
-            }
-        };
-        let mut refusal = format!(
-            "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
-             use the tokenizer of an instruction-tuned model"
-        );
-        if job.split_special_tokens {
-            refusal =
+        // Prompts and completions need no template, so only a conversation meets the refusal.
+        let (usual, for_tools, refusal) = match (
+            compile(&sources.usual),
+            compile(&sources.for_tools),
+        ) {
+            _ if job.split_special_tokens => (
+                None,
+                None,
                 "split_special_tokens would split the chat template's tokens too: leave it out"
-                    .into();
-            usual = None;
-        }
+                    .into(),
+            ),
+            (Err(cause), _) | (_, Err(cause)) => {
+                (None, None, format!("{cause}: correct it, or set chat_template"))
+            }
+            (Ok(usual), Ok(for_tools)) => (
+                usual,
+                for_tools,
+                format!(
+                    "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
+                 use the tokenizer of an instruction-tuned model"
+                ),
+            ),
+        };
         let choices = serde_json::json!([sources.usual, sources.for_tools, tokens, job.train_on]);
         Ok(Self {
             digest: digest([choices.to_string()]),
@@ -83,7 +90,7 @@ impl Chat {
             for_tools,
             refusal,
             train_on: job.train_on,
-            specials: Specials::of(engine),
+            specials: SpecialTexts::of(engine),
             spellings: Spellings::of(engine),
         })
     }

@@ -6,14 +6,14 @@ use std::ops::Range;
 use crate::tokenize::engine::Engine;
 
 /// The special tokens, as text.
-pub struct Specials {
+pub struct SpecialTexts {
     tokens: HashSet<Box<[u8]>>,
     /// Their distinct lengths in bytes, longest first.
     lengths: Vec<usize>,
     first_bytes: [bool; 256],
 }
 
-impl Specials {
+impl SpecialTexts {
     pub fn of(engine: &Engine) -> Self {
         let tokens = engine.special_tokens().iter().filter(|token| !token.trim().is_empty());
         let tokens: HashSet<Box<[u8]>> = tokens.map(|token| token.as_bytes().into()).collect();
