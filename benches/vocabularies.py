@@ -42,7 +42,9 @@ def llama_3() -> Tokenizer:
     alphabet = bytes_to_unicode()
     lines = map(str.split, packaged("llama_models", "llama3/tokenizer.model").open())
     vocab = {"".join(map(alphabet.get, base64.b64decode(it))): int(rank) for it, rank in lines}
-    tokenizer = Tokenizer(models.BPE(vocab, merges_of(vocab, vocab.__getitem__), ignore_merges=True))
+    tokenizer = Tokenizer(
+        models.BPE(vocab, merges_of(vocab, vocab.__getitem__), ignore_merges=True)
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(LLAMA_3_PATTERN), "isolated"),

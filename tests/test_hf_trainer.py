@@ -107,14 +107,40 @@ def test_it_resumes_without_replay(tmp_path, job, expected):
     first_epoch = logged(straight.state.log_history, "epoch").index(1) + 1
     for step in (1, first_epoch, first_epoch + 1, len(losses)):
         trainer = make_trainer(job, tmp_path / "again", max_steps=len(losses), save_strategy="no")
+        checked = trainer.train_dataset.stats()["batches"]
         trainer.train(str(tmp_path / f"checkpoint-{step}"))
         assert_close(trainer.model.state_dict(), weights, **CLOSE)
-        assert trainer.train_dataset.stats()["batches"] == (len(losses) - step) * STEP_ROWS
+        assert (
+            trainer.train_dataset.stats()["batches"] - checked == (len(losses) - step) * STEP_ROWS
+        )
 
     saved = tmp_path / "checkpoint-1" / "trainer_state.json"
     saved.write_text(saved.read_text().replace("batchring.Loader", "other"))
     with pytest.raises(batchring.StateError, match="no loader's state"):
         make_trainer(job, tmp_path / "again").train(str(saved.parent))
+
+
+def test_a_loader_that_has_moved_resumes_or_goes_on(tmp_path, job, expected):
+    first = make_trainer(job, tmp_path)
+    first.train()
+
+    def another():
+        return batchring.hf.Trainer(models.tiny("llama"), first.args, None, first.train_dataset)
+
+    resumed = another()
+    assert resumed.train(str(tmp_path / "checkpoint-2")).global_step == len(expected[0])
+    assert_close(resumed.model.state_dict(), expected[1], **CLOSE)
+
+    later = another()
+    later.train()
+    assert [it for it in logged(later.state.log_history, "epoch") if it % 1 == 0] == [3, 4]
+
+
+def test_a_model_that_leaks_is_warned_of(tmp_path, job):
+    sizes = {"vocab_size": models.VOCAB_SIZE, "hidden_size": 16, "initializer_range": 0.2}
+    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(**sizes, n_head=2))
+    with pytest.warns(RuntimeWarning, match="Packed documents leak"):
+        make_trainer(job, tmp_path, model=bloom)
 
 
 def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, job, expected):

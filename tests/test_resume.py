@@ -280,3 +280,11 @@ def test_states_of_version_1_go_on_with_the_same_bytes(tmp_path, monkeypatch, ca
         following = json.dumps(take(loader, 200))
         assert hashlib.sha256(following.encode()).hexdigest() == pinned["following"]
         assert loader.fingerprint == pinned["fingerprint"]
+
+
+def test_a_state_with_a_setting_of_a_later_version_is_refused(job):
+    with open_loader(job) as loader:
+        state = loader.state_dict()
+        state["fingerprint"]["settings"]["later_setting"] = 7
+        with pytest.raises(StateError, match="later_setting was 7 and is null"):
+            loader.load_state_dict(state)

@@ -109,15 +109,19 @@ impl Attachment {
             Some(gpu) => match gpu.place_of(&taken.slot).filter(|_| !copies) {
                 Some(place) => self.fill(gpu, taken, place, stream)?,
                 None => {
-                    let is_flat = placement.expand_on == ExpandOn::TrainerGpu;
-                    let scratch_bytes = if is_flat { header.payload_bytes } else { 0 };
+                    let scratch_bytes = self.scratch_bytes(&header);
                     return Ok((Next::NeedsMemory { header, scratch_bytes }, None));
                 }
             },
         };
         let (slot, progress) = self.pass(false);
         let storage = match &self.gpu {
-            Some(gpu) => Storage::Guarded(gpu.guard(slot, stream.unwrap_or(StreamId::DEFAULT))),
+            Some(gpu) => {
+                // Python names no stream at the release, and a batch is often taken under a side
+                // stream and then trained on. In C an event on this one would stall all others.
+                let default = (self.plan.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
+                Storage::Guarded(gpu.guard(slot, stream.into_iter().chain(default)))
+            }
             None => Storage::Slot(slot),
         };
         Ok((
@@ -183,8 +187,7 @@ impl Attachment {
     ) -> Result<Location> {
         let (reader, header) = (&self.plan.settings, &taken.header);
         let scratch = start + self.form.bytes(header.shape).next_multiple_of(4) as u64;
-        let is_flat = reader.placement.expand_on == ExpandOn::TrainerGpu;
-        if scratch + if is_flat { header.payload_bytes } else { 0 } > end {
+        if scratch + self.scratch_bytes(header) > end {
             return Err(damaged());
         }
         if reader.placement.expand_on != ExpandOn::DaemonGpu {
@@ -198,6 +201,12 @@ impl Attachment {
             }
         }
         Ok(Location::Device(start, gpu.gpu.device.number))
+    }
+
+    /// The device memory that a batch needs beside its arrays.
+    fn scratch_bytes(&self, header: &Header) -> u64 {
+        let is_flat = self.plan.settings.placement.expand_on == ExpandOn::TrainerGpu;
+        if is_flat { header.payload_bytes } else { 0 }
     }
 
     /// Moves past the slot that was taken.

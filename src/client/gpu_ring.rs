@@ -70,10 +70,13 @@ impl GpuRing {
         Some([0, 1].map(|end| memory.start + (offset + (slot.index + end) * stride) as u64))
     }
 
-    /// Holds a slot that will be used on `stream`. The default stream counts too, since a batch is
-    /// often taken under a side stream and then trained on.
-    pub fn guard(self: &Arc<Self>, slot: HeldSlot, stream: StreamId) -> GuardedSlot {
-        let mut unmarked = vec![stream, StreamId::DEFAULT];
+    /// Holds a slot that will be used on `streams`.
+    pub fn guard(
+        self: &Arc<Self>,
+        slot: HeldSlot,
+        streams: impl Iterator<Item = StreamId>,
+    ) -> GuardedSlot {
+        let mut unmarked: Vec<_> = streams.collect();
         unmarked.dedup();
         let leaving = Some(Leaving { _slot: slot, unmarked, events: Vec::new() });
         GuardedSlot { leaving, ring: self.clone() }

@@ -1,5 +1,7 @@
 //! What identifies a stream, in parts, so that a mismatch can say what changed.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -73,8 +75,9 @@ impl Fingerprint {
                     .to_owned(),
             );
         }
-        for (name, is) in &self.settings {
-            let was = before.settings.get(name).unwrap_or(&Value::Null);
+        let names: BTreeSet<_> = self.settings.keys().chain(before.settings.keys()).collect();
+        for name in names {
+            let [was, is] = [before, self].map(|it| it.settings.get(name).unwrap_or(&Value::Null));
             if was != is {
                 changes.push(format!("{name} was {was} and is {is}"));
             }

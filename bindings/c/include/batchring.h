@@ -3,7 +3,7 @@
  * Use a reader from one thread at a time. A batch may be used and released on any thread.
  * Every function that returns a status leaves a message in batchring_last_error() when the
  * status is not BATCHRING_OK. Later versions may add statuses, types, and members at the end
- * of batchring_batch.
+ * of batchring_batch. The library's symbols that are not declared here are private.
  *
  * Generated from bindings/c/src; `UPDATE_HEADER=1 cargo test -p batchring-c` rewrites it. */
 
@@ -97,7 +97,8 @@ enum batchring_status batchring_field(const struct batchring_batch *batch,
 // batchring_close(); until then it stays unchanged, even if the daemon dies. NULL is ignored.
 //
 // `stream` is the CUDA stream that last used the batch, or NULL for the default stream. The call
-// does not wait: a pinned or device slot is reused once that stream has passed this point.
+// does not wait: a pinned or device slot is reused once that stream has passed this point. Only
+// the last batch that outlives a seek, a restart or batchring_close() waits for its streams.
 enum batchring_status batchring_release(const struct batchring_batch *batch, void *stream);
 
 // Starts the job's daemon or joins the one that runs, and waits until its tokenizer is loaded.
@@ -117,8 +118,9 @@ enum batchring_status batchring_next(struct batchring_reader *reader,
                                      const struct batchring_batch **batch);
 
 // Names the CUDA stream that the next batches will be used on; NULL is the default stream. They are
-// then ready in that stream's order, and batchring_next() never waits for the GPU. Without this
-// call a batch is ready for any stream. Keep the stream until the batches are released.
+// then ready in that stream's order, and batchring_next() waits for the GPU only after a seek or
+// a restart. Without this call a batch is ready for any stream. Keep the stream until the batches
+// are released.
 enum batchring_status batchring_set_stream(struct batchring_reader *reader, void *stream);
 
 // The state after the last batch returned, as JSON. It works even if the daemon has died.

@@ -138,7 +138,8 @@ pub unsafe extern "C" fn batchring_field(
 /// batchring_close(); until then it stays unchanged, even if the daemon dies. NULL is ignored.
 ///
 /// `stream` is the CUDA stream that last used the batch, or NULL for the default stream. The call
-/// does not wait: a pinned or device slot is reused once that stream has passed this point.
+/// does not wait: a pinned or device slot is reused once that stream has passed this point. Only
+/// the last batch that outlives a seek, a restart or batchring_close() waits for its streams.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_release(
     batch: *const batchring_batch,

@@ -156,8 +156,9 @@ pub unsafe extern "C" fn batchring_next(
 }
 
 /// Names the CUDA stream that the next batches will be used on; NULL is the default stream. They are
-/// then ready in that stream's order, and batchring_next() never waits for the GPU. Without this
-/// call a batch is ready for any stream. Keep the stream until the batches are released.
+/// then ready in that stream's order, and batchring_next() waits for the GPU only after a seek or
+/// a restart. Without this call a batch is ready for any stream. Keep the stream until the batches
+/// are released.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_set_stream(
     reader: *mut batchring_reader,

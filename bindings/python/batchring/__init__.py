@@ -8,7 +8,7 @@ with batchring.Loader("data/*.jsonl", tokenizer="openai-community/gpt2",
 
 from ._batch import Batch
 from ._errors import DaemonLost, DataError, Error, GpuError, SettingsError, StateError, Timeout
-from ._isolation import check_isolation
+from ._isolation import Isolation, check_isolation
 from ._loader import Loader
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "DataError",
     "Error",
     "GpuError",
+    "Isolation",
     "Loader",
     "SettingsError",
     "StateError",

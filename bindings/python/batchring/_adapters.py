@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ._batch import Batch
 
 IGNORED_LABEL = -100
-_BLOCK_TOKENS = 128
+BLOCK_TOKENS = 128
 
 # The checked settings of the reader that a batch came from.
 Reader: TypeAlias = Mapping[str, Any]
@@ -71,7 +71,7 @@ def for_flex(batch: Batch, reader: Reader) -> Any:
     return BlockMask(
         **{name: _tensor(table) for name, table in tables.items()},
         seq_lengths=(width, width),
-        BLOCK_SIZE=(_BLOCK_TOKENS, _BLOCK_TOKENS),
+        BLOCK_SIZE=(BLOCK_TOKENS, BLOCK_TOKENS),
         mask_mod=sees,
     )
 

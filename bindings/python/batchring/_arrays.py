@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from . import _native
+from ._adapters import BLOCK_TOKENS
 from ._batch import Batch
 from ._errors import GpuError, SettingsError
 
 # The core's `View`: nine counts, the handle, the memory, the shape, and a word for each array.
 VIEW = struct.Struct("31q")
 _HANDLE, _MEMORY, _SHAPE, _ARRAYS = 9, 10, 11, 14
-_BLOCK_TOKENS = 128
 
 Maker = Callable[[tuple[int, ...]], Batch]
 
@@ -121,7 +121,7 @@ def _shape_index(array: Mapping[str, Any]) -> int:
 def _shapes(view: tuple[int, ...]) -> tuple[Any, ...]:
     """Of `cu_seqlens`, the fields by token, the block counts, their indices, and the dense mask."""
     rows, width, boundaries = view[_SHAPE:_ARRAYS]
-    blocks = -(-width // _BLOCK_TOKENS)
+    blocks = -(-width // BLOCK_TOKENS)
     tables = (rows, 1, blocks), (rows, 1, blocks, blocks)
     return (boundaries,), (rows, width), *tables, (rows, 1, width, width)
 

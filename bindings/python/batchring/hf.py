@@ -7,24 +7,30 @@ trainer.train()
 from __future__ import annotations
 
 import itertools
+import json
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import recursively_apply
+from transformers.trainer_utils import get_last_checkpoint
 
 from ._batch import Batch
 from ._errors import SettingsError, StateError
+from ._isolation import check_isolation
 from ._loader import Loader
 
 __all__ = ["Trainer"]
 
-# Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`.
-_STATE_KEY = "batchring.Loader"
+# Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and the
+# one that the run began with, from which its length is counted.
+_STATE_KEY, _START_KEY = "batchring.Loader", "batchring.Loader.start"
 
 
 class _Inputs(dict[str, Any]):
@@ -57,6 +63,17 @@ class _Place(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, loader: Loader) -> None:
         self.loader, self.start = loader, loader.state_dict()
         self.steps_by_epoch: dict[int, int] = {}
+        if self.start["step"] > 0:
+            # A loader that has given its epoch's last batch starts a new run in the next epoch.
+            if next(iter(loader), None) is None:
+                self.start = loader.state_dict()
+            loader.load_state_dict(self.start)
+
+    def resume(self, checkpoint: Path) -> None:
+        file = checkpoint / "trainer_state.json"
+        if file.exists():
+            saved = json.loads(file.read_text()).get("stateful_callbacks", {})
+            self.start = saved.get(_START_KEY, self.start)
 
     def count_steps(self, epochs: float) -> int:
         """The steps in that many epochs. Each is packed anew, so each is counted."""
@@ -72,6 +89,7 @@ class _Place(transformers.TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == 0 or args.ignore_data_skip:
             state.stateful_callbacks[_STATE_KEY] = self.start
+        state.stateful_callbacks[_START_KEY] = self.start
         if _STATE_KEY not in state.stateful_callbacks:
             raise StateError(
                 "this checkpoint has no loader's state, so its place in the data is unknown: "
@@ -112,6 +130,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._place = _Place(train_dataset) if is_ours else None
         if self._place:
             self._check_training(train_dataset)
+            self._check_isolation(train_dataset)
             # First, so that other callbacks see the right epoch.
             self.callback_handler.callbacks.insert(0, self._place)
         if is_ours and not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
@@ -126,6 +145,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise SettingsError("batchring.hf.Trainer supports data parallelism only")
+        if self.args.device.type == "cuda" and loader._gpu not in (None, self.args.device.index):
+            raise SettingsError(
+                f"the loader is on cuda:{loader._gpu}, and the Trainer on {self.args.device}: "
+                "make the loader after TrainingArguments, with device=arguments.device"
+            )
         found = loader._reader_settings["rank"], loader._reader_settings["world_size"]
         if found != (self.args.process_index, self.args.world_size):
             raise SettingsError(
@@ -147,6 +171,29 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise SettingsError("a loader with repeat=True has no epochs to count: set max_steps")
         if self.args.auto_find_batch_size:
             raise SettingsError("the loader sets the batch size: leave auto_find_batch_size out")
+
+    def _check_isolation(self, loader: Loader) -> None:
+        """Warns if the model lets documents leak. A sharded one cannot run before training does."""
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            return
+        inputs = partial(Batch.for_transformers, flatten=self._flatten)
+        try:
+            with self.accelerator.autocast():
+                check_isolation(self.model, loader, inputs)
+        except SettingsError:
+            # No row has two documents, or a field is missing, which training will say.
+            pass
+        except (RuntimeError, TypeError, ValueError) as cause:
+            message = f"could not check that the model keeps packed documents apart: {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        if self._place and checkpoint and not self.args.ignore_data_skip:
+            self._place.resume(Path(checkpoint))
+        return super().train(resume_from_checkpoint, *others, **options)
 
     def get_train_dataloader(self) -> Any:
         if self._place:
