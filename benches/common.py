@@ -1,28 +1,78 @@
 """What the benchmarks share: the job, its tokenizer, and readings of a daemon."""
 
 import argparse
+import functools
+import json
+import multiprocessing
 import os
 import platform
 import re
 import statistics
-from collections.abc import Sequence
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import corpus
 import psutil
 
 import batchring
 
+ROOT, EXECUTABLE = Path(__file__).parent.parent, Path(sys.executable).with_name("batchring")
 TOKENIZER = "openai-community/gpt2"
 EOS, SEQ_LEN, ROWS = 50256, 2048, 8
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchring", "benches")
 
 
-def arguments(description: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("corpus", type=Path, help='a JSON Lines file of {"text": ...} records')
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contender")
-    return parser.parse_args()
+Run = dict[str, float]
+Result = TypeVar("Result")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    about = 'a JSON Lines file of {"text": ...} records; by default one is built'
+    made.add_argument("corpus", type=Path, nargs="?", help=about)
+    made.add_argument("--rounds", type=int, default=5, help="timed runs of each contender")
+    return made
+
+
+def arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    options = parser.parse_args()
+    if options.corpus is None:
+        options.corpus = CACHE / "corpus.jsonl"
+        if not options.corpus.exists():
+            corpus.build(options.corpus)
+    options.corpus = options.corpus.resolve()
+    return options
+
+
+def in_fresh_process(function: Callable[..., Result], *arguments: object) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(with_default_start, function, *arguments).result()
+
+
+def with_default_start(function: Callable[..., Result], *arguments: object) -> Result:
+    """A spawned process would spawn its own workers too, where a trainer forks them."""
+    multiprocessing.set_start_method("fork", force=True)
+    return function(*arguments)
+
+
+@functools.cache
+def bare_executable() -> str:
+    command = ["cargo", "build", "--release", "--locked", "--bench=bare", "--message-format=json"]
+    built = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+    return next(it["executable"] for it in built if it.get("target", {}).get("name") == "bare")
+
+
+def run_bare(engine: str, tokenizer_json: str, corpus: Path) -> Run:
+    """See bare.rs."""
+    command = [bare_executable(), engine, tokenizer_json, str(corpus)]
+    tokens, seconds = map(
+        float, subprocess.run(command, capture_output=True, check=True).stdout.split()
+    )
+    return {"seconds": seconds, "rate": tokens / seconds / 1e6}
 
 
 def open_loader(corpus: Path, **settings: Any) -> batchring.Loader:

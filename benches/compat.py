@@ -140,7 +140,7 @@ def check_memory() -> bool:
 
 
 def main() -> None:
-    options = common.arguments(__doc__)
+    options = common.arguments(common.parser(__doc__))
     size = options.corpus.stat().st_size / 1e6
     print(f"{common.machine()}; {size:.0f} MB; medians and ranges")
     met = check_building(options.corpus, options.rounds)

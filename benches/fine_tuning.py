@@ -142,7 +142,7 @@ def training(data: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    options = common.arguments(__doc__)
+    options = common.arguments(common.parser(__doc__))
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     print(common.machine())
     with tempfile.TemporaryDirectory() as scratch:

@@ -213,7 +213,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--only", choices=CHECKS)
     ours, sys.argv[1:] = parser.parse_known_args()
-    options = common.arguments(f"{__doc__} --only runs one of {', '.join(CHECKS)}.")
+    options = common.arguments(common.parser(f"{__doc__} --only runs one of {', '.join(CHECKS)}."))
     tokenizer_json = hf_hub_download(common.TOKENIZER, "tokenizer.json")
     print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
     # Untimed, so that every timed run finds the corpus and the tokenizer's files cached.

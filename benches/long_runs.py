@@ -177,7 +177,7 @@ def report_planning(corpus: Path) -> None:
 
 
 def main() -> None:
-    options = common.arguments(__doc__)
+    options = common.arguments(common.parser(__doc__))
     corpus, rounds = options.corpus, options.rounds
     print(f"{common.machine()}; {corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
     met = [check_resume(corpus, rounds), check_ranks(corpus, rounds), check_balance(corpus)]

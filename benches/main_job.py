@@ -1,150 +1,175 @@
-"""Raw JSON Lines to shuffled, packed torch tensors: is it exact, and how fast beside the peer?"""
+"""batchring beside other loaders: one epoch of shuffled, packed batches, as torch tensors."""
 
-import hashlib
-import itertools
-import json
-import multiprocessing
+import importlib
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import chart
 import common
 import numpy as np
-import peer
+import peers
 import torch
-from common import EOS, ROWS, SEQ_LEN, spread, verdict
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+import vocabularies
+from common import ROWS, SEQ_LEN, Run, in_fresh_process, spread, verdict
+from peers import Batches, Data
 
-FIELDS = ("input_ids", "labels", "position_ids")
+import batchring
+
+# A slow loader is stopped after this long, and the rest of its epoch is taken to go as fast.
+MOST_SECONDS = 8
+OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
+}
 
 
-def consume(batches: Iterable[Mapping[str, Any]], started: float) -> dict[str, float]:
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    load: Callable[[Data, int], Batches]
+    imports: str = ""
+    """Modules that are imported before the clock starts."""
+    has_workers: bool = True
+
+
+def from_raw_text(data: Data, _: int) -> Batches:
+    return common.open_loader(data.corpus, device="cpu")
+
+
+def from_prepared(data: Data, _: int) -> Batches:
+    return common.open_loader(data.folder / "prepared", tokenizer=None, device="cpu")
+
+
+RAW = [
+    Contender("batchring", from_raw_text, has_workers=False),
+    Contender("Hand-tuned NumPy", peers.hand_tuned, "fastokens"),
+    Contender("DataLoader", peers.data_loader, "fastokens"),
+    Contender("Zephon", peers.zephon, "fastokens zephon.pipeline zephon.io zephon.work"),
+    Contender("Grain", peers.grain, "fastokens grain"),
+    Contender("datasets and TRL", peers.datasets_with_trl, "fastokens trl.trainer.sft_trainer"),
+]
+TOKENIZED = [
+    Contender("batchring, prepared", from_prepared, has_workers=False),
+    Contender("LitData", peers.litdata, "litdata"),
+    Contender("memmap slices", peers.memmap_slices, has_workers=False),
+]
+
+
+def measure(contender: Contender, data: Data, workers: int) -> Run:
     """Reads one element of each tensor, as a stand-in for the trainer."""
-    count, first_batch, cpu = 0, 0.0, 0.0
+    for module in contender.imports.split():
+        importlib.import_module(module)
+    torch.set_num_threads(1)
+    count, first, cpu, started = 0, 0.0, 0.0, time.perf_counter()
+    batches = contender.load(data, workers)
     for batch in batches:
+        now = time.perf_counter() - started
         if count == 0:
-            first_batch, cpu = time.perf_counter() - started, time.process_time()
+            first, cpu = now, time.process_time()
         count += 1
-        for name in FIELDS:
-            batch[name].numpy()[-1, -1]
-    return {
-        "seconds": time.perf_counter() - started,
-        "first_batch": first_batch,
-        "trainer_us": (time.process_time() - cpu) / count * 1e6,
-        "tokens": count * ROWS * SEQ_LEN,
-    }
-
-
-def time_batchring(corpus: Path, _: str) -> dict[str, float]:
-    torch.set_num_threads(1)
-    started = time.perf_counter()
-    loader = common.open_loader(corpus, device="cpu")
-    result = consume(loader, started)
+        for name in peers.FIELDS:
+            if name in batch:
+                batch[name].numpy()[-1, -1]
+        if now > first + MOST_SECONDS:
+            break
+    run = {"first": first, "trainer_us": (time.process_time() - cpu) / (count - 1) * 1e6}
     # Padding is not counted as speed.
-    result["tokens"] = loader.stats()["tokens"]
-    result["daemon_mb"] = common.peak_memory_mb(common.daemon_of(loader))
-    common.stop_daemon(loader)
-    return result
+    tokens = (data.folder / "tokens.bin").stat().st_size // 2
+    left = max(tokens / (ROWS * SEQ_LEN) - count, 0)
+    run["rate"] = tokens / (now + left * (now - first) / (count - 1)) / 1e6
+    if isinstance(batches, batchring.Loader):
+        run["daemon_mb"] = common.peak_memory_mb(common.daemon_of(batches))
+        common.stop_daemon(batches)
+    return run
 
 
-def time_peer(corpus: Path, tokenizer_json: str) -> dict[str, float]:
-    torch.set_num_threads(1)
-    return consume(peer.batches(corpus, tokenizer_json), time.perf_counter())
+def best_workers(contender: Contender, data: Data) -> int:
+    """These runs are not reported. They also bring every file into the page cache."""
+    choices = [0, os.cpu_count() or 1] if contender.has_workers else [0]
+    rates = {it: in_fresh_process(measure, contender, data, it)["rate"] for it in choices}
+    print(f"{contender.name}, M tokens/s by workers:", {it: round(rates[it], 1) for it in rates})
+    return max(rates, key=rates.__getitem__)
 
 
-def piece_digest(ids: Any) -> bytes:
-    return hashlib.blake2b(np.ascontiguousarray(ids, np.int64).data, digest_size=12).digest()
+def copy_rate() -> float:
+    """Million tokens a second, if all that a loader did was to copy three int64 fields."""
+    source, target = np.ones(1 << 25, np.int64), np.ones(1 << 25, np.int64)
+    started = time.perf_counter()
+    np.copyto(target, source)
+    return source.size / 3 / (time.perf_counter() - started) / 1e6
 
 
-def reference(corpus: Path, tokenizer_json: str) -> tuple[Counter[bytes], int, int]:
-    """Every row-sized piece of every document by Python `tokenizers`; documents; their tokens."""
-    tokenizer = Tokenizer.from_file(tokenizer_json)
-    pieces: Counter[bytes] = Counter()
-    documents = tokens = 0
-    with corpus.open("rb") as file:
-        while texts := [json.loads(line)["text"] for line in itertools.islice(file, 2000)]:
-            for ids in filter(None, (it.ids for it in tokenizer.encode_batch_fast(texts))):
-                documents, tokens = documents + 1, tokens + len(ids)
-                whole = np.array(ids if ids[-1] == EOS else [*ids, EOS])
-                pieces.update(
-                    map(piece_digest, np.split(whole, range(SEQ_LEN, whole.size, SEQ_LEN)))
-                )
-    return pieces, documents, tokens
+def compare(data: Data, rounds: int, picture: Path | None) -> bool:
+    contenders = RAW + TOKENIZED
+    workers = {it.name: best_workers(it, data) for it in contenders}
+    runs: dict[str, list[Run]] = {it.name: [] for it in contenders}
+    bare, copying = [], []
+    for _ in range(rounds):
+        bare.append(common.run_bare("fastokens", data.tokenizer_json, data.corpus)["rate"])
+        for it in contenders:
+            runs[it.name].append(in_fresh_process(measure, it, data, workers[it.name]))
+        copying.append(copy_rate())
 
-
-def delivered(corpus: Path, workers: int) -> tuple[Counter[bytes], str, float]:
-    """Every segment of an epoch, a digest of all its bytes, and its fill."""
-    loader = common.open_loader(
-        corpus, workers=workers, fields=[*FIELDS, "cu_seqlens", "attention_mask"]
-    )
-    pieces: Counter[bytes] = Counter()
-    everything, real, room = hashlib.sha256(), 0, 0
-    for batch in loader:
-        for array in batch.values():
-            everything.update(array)
-        ids, mask = batch["input_ids"].ravel(), batch["attention_mask"].ravel()
-        spans = itertools.pairwise(batch["cu_seqlens"].tolist())
-        pieces.update(piece_digest(ids[start:end]) for start, end in spans if mask[start])
-        real, room = real + int(mask.sum()), room + mask.size
-    common.stop_daemon(loader)
-    return pieces, everything.hexdigest()[:16], real / room
-
-
-def check_speed(corpus: Path, tokenizer_json: str, rounds: int) -> list[bool]:
-    runs: dict[str, list[dict[str, float]]] = {"batchring": [], "peer": []}
-    for _, (name, timed) in itertools.product(
-        range(rounds), [("batchring", time_batchring), ("peer", time_peer)]
-    ):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            run = fresh.submit(timed, corpus, tokenizer_json).result()
-        runs[name].append(run | {"rate": run["tokens"] / run["seconds"] / 1e6})
-
-    def column(name: str, key: str) -> list[float]:
+    def column(name: str, key: str = "rate") -> list[float]:
         return [run[key] for run in runs[name]]
 
-    for name in runs:
-        print(
-            f"{name:9}  {spread(column(name, 'rate'), 1)} M tokens/s with start-up, "
-            f"first batch {spread(column(name, 'first_batch'))} s, "
-            f"trainer's CPU {spread(column(name, 'trainer_us'), 0)} us a batch"
-        )
-    ratios = np.divide(column("batchring", "rate"), column("peer", "rate")).tolist()
-    first, memory = column("batchring", "first_batch"), max(column("batchring", "daemon_mb"))
-    return [
-        verdict("beside the peer", spread(ratios), "1.4", statistics.median(ratios) >= 1.4),
-        verdict("first batch, s", spread(first), "1", statistics.median(first) <= 1),
-        verdict("daemon's peak memory, MB", round(memory), "500", memory < 500),
-    ]
+    def beside(name: str, other: list[float], key: str = "rate") -> list[float]:
+        return [ours / theirs for ours, theirs in zip(column(name, key), other, strict=True)]
 
+    print("| | Workers | M tokens/s | batchring is | First batch, s | Trainer's CPU, µs |")
+    for group in (RAW, TOKENIZED):
+        for name in (it.name for it in group):
+            cells = [spread(column(name), 1), spread(beside(group[0].name, column(name)))]
+            cells += [spread(column(name, "first")), spread(column(name, "trainer_us"), 0)]
+            print(f"| {name} | {workers[name]} | {' | '.join(cells)} |")
+    print(f"Read, parse and tokenize alone: {spread(bare, 1)}; copying alone: {spread(copying, 0)}")
+    if picture:
+        titles = {"From raw JSON Lines": RAW, "From tokenized files": TOKENIZED}
+        rates = {title: {it.name: column(it.name) for it in titles[title]} for title in titles}
+        picture.write_text(chart.bars(rates, "million tokens a second, start-up included"))
 
-def check_tokens(corpus: Path, tokenizer_json: str) -> list[bool]:
-    expected, documents, tokens = reference(corpus, tokenizer_json)
-    pieces, digests, fills = zip(
-        *(delivered(corpus, workers) for workers in (1, 2, 7)), strict=True
-    )
-    wrong = (pieces[0] - expected).total() + (expected - pieces[0]).total()
-    found = f"{wrong} pieces differ, of {tokens:,} tokens and {documents:,} documents"
-    return [
-        verdict("every token once", found, "none differs", wrong == 0),
-        verdict("bytes for 1, 2 and 7 workers", " ".join(digests), "equal", len(set(digests)) == 1),
-        verdict("fill", f"{fills[0]:.3%}", "99.95%", fills[0] >= 0.9995),
+    ours, prepared = RAW[0].name, TOKENIZED[0].name
+    cpu = beside(ours, column("memmap slices", "trainer_us"), "trainer_us")
+    least = [
+        ("beside the hand-tuned loader", beside(ours, column("Hand-tuned NumPy")), 1.75),
+        ("beside bare tokenizing", beside(ours, bare), 0.85),
+        ("prepared, beside LitData", beside(prepared, column("LitData")), 4),
     ]
+    most = [
+        ("the trainer's CPU, beside memmap slices'", cpu, 1),
+        ("the first batch, s", column(ours, "first"), 0.6),
+        ("the daemon's peak memory, MB", column(ours, "daemon_mb"), 400),
+    ]
+    met = [
+        verdict(it, spread(of), f"{goal}", statistics.median(of) >= goal) for it, of, goal in least
+    ]
+    met += [
+        verdict(it, spread(of), f"{goal}", statistics.median(of) <= goal) for it, of, goal in most
+    ]
+    return all(met)
 
 
 def main() -> None:
-    options = common.arguments(__doc__)
-    tokenizer_json = hf_hub_download(common.TOKENIZER, "tokenizer.json")
+    parser = common.parser(__doc__)
+    parser.add_argument("--chart", type=Path, help="also draw the rates into this SVG file")
+    options = common.arguments(parser)
     print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
-    # Untimed, so that every timed run finds the corpus and the tokenizer's files cached.
-    time_batchring(options.corpus, tokenizer_json)
-    met = check_speed(options.corpus, tokenizer_json, options.rounds)
-    sys.exit(0 if all(met + check_tokens(options.corpus, tokenizer_json)) else 1)
+    with tempfile.TemporaryDirectory() as folder:
+        data = Data(options.corpus, vocabularies.tokenizer_json("GPT-2"), Path(folder))
+        job = [data.corpus, "--tokenizer", common.TOKENIZER, "--out", data.folder / "prepared"]
+        subprocess.run([common.EXECUTABLE, "prepare", *job], check=True)
+        os.environ.update(OFFLINE)
+        in_fresh_process(peers.write_forms, data)
+        sys.exit(0 if compare(data, options.rounds, options.chart) else 1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,141 @@
+"""Each kind of tokenizer: the whole job beside the engines alone, and its ids on the whole corpus."""
+
+import hashlib
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import common
+import numpy as np
+from common import SEQ_LEN, Run, in_fresh_process, spread, verdict
+from tokenizers import Tokenizer
+from vocabularies import VOCABULARIES, tokenizer_json
+
+import batchring
+
+GOALS = {"GPT-2": 0.85, "Llama 3": 0.85}
+ENGINES = ("fastokens", "tokenizers", "gigatoken")
+
+
+def open_loader(corpus: Path, name: str, **settings: Any) -> batchring.Loader:
+    eos = VOCABULARIES[name][1]
+    return common.open_loader(corpus, tokenizer=tokenizer_json(name), eos=eos, **settings)
+
+
+def time_batchring(corpus: Path, name: str) -> Run:
+    import torch
+
+    torch.set_num_threads(1)
+    tokenizer_json(name)
+    started = time.perf_counter()
+    loader = open_loader(corpus, name, device="cpu")
+    batches = iter(loader)
+    next(batches)
+    run = {"first": time.perf_counter() - started}
+    for _ in batches:
+        pass
+    run["seconds"] = time.perf_counter() - started
+    run["daemon_mb"] = common.peak_memory_mb(common.daemon_of(loader))
+    common.stop_daemon(loader)
+    return run
+
+
+def time_gigatoken(file: str, corpus: Path) -> Run:
+    """It has no Rust crate for a stable compiler, so it is given texts that are already parsed."""
+    import awkward  # noqa: F401
+    import gigatoken
+
+    texts = [json.loads(line)["text"] for line in corpus.open("rb")]
+    started = time.perf_counter()
+    gigatoken.Tokenizer(file).encode_batch(texts)
+    return {"seconds": time.perf_counter() - started}
+
+
+def time_engine(engine: str, name: str, corpus: Path) -> float:
+    """Seconds, or infinity if the engine refuses the tokenizer."""
+    try:
+        if engine == "gigatoken":
+            return in_fresh_process(time_gigatoken, tokenizer_json(name), corpus)["seconds"]
+        return common.run_bare(engine, tokenizer_json(name), corpus)["seconds"]
+    except (subprocess.CalledProcessError, RuntimeError, ValueError):
+        return float("inf")
+
+
+def check_speed(corpus: Path, name: str, rounds: int) -> bool:
+    trials = {engine: time_engine(engine, name, corpus) for engine in ENGINES}
+    print(f"{name}, seconds by engine:", {it: round(trials[it], 1) for it in trials})
+    engine, runs, theirs = min(trials, key=trials.__getitem__), [], []
+    for _ in range(rounds):
+        runs.append(in_fresh_process(time_batchring, corpus, name))
+        theirs.append(time_engine(engine, name, corpus))
+    ours, megabytes = [run["seconds"] for run in runs], corpus.stat().st_size / 1e6
+    rates = [spread([megabytes / it for it in seconds], 0) for seconds in (ours, theirs)]
+    ratios, goal = np.divide(theirs, ours).tolist(), GOALS.get(name, 1)
+    first, memory = ([run[key] for run in runs] for key in ("first", "daemon_mb"))
+    cells = [rates[0], engine, rates[1], spread(ratios), spread(first), f"{max(memory):.0f}"]
+    print(f"| {name} | {' | '.join(cells)} |")
+    return verdict(f"beside {engine}", spread(ratios), f"{goal}", statistics.median(ratios) >= goal)
+
+
+def digest(ids: Any) -> bytes:
+    return hashlib.blake2b(np.ascontiguousarray(ids, np.int64).data, digest_size=12).digest()
+
+
+def reference(corpus: Path, name: str) -> Counter[bytes]:
+    """Every row-sized piece of every document, by Python's `tokenizers`."""
+    tokenizer = Tokenizer.from_file(tokenizer_json(name))
+    eos = tokenizer.token_to_id(VOCABULARIES[name][1])
+    pieces: Counter[bytes] = Counter()
+    with corpus.open("rb") as file:
+        while texts := [json.loads(line)["text"] for line in itertools.islice(file, 2000)]:
+            for ids in (it.ids for it in tokenizer.encode_batch_fast(list(filter(None, texts)))):
+                whole = np.array(ids if ids[-1] == eos else [*ids, eos])
+                pieces.update(map(digest, np.split(whole, range(SEQ_LEN, whole.size, SEQ_LEN))))
+    return pieces
+
+
+def delivered(corpus: Path, name: str, workers: int) -> tuple[Counter[bytes], str, float]:
+    """Every segment of an epoch, a digest of all its ids in order, and its fill."""
+    fields = ["input_ids", "cu_seqlens", "attention_mask"]
+    loader, everything = open_loader(corpus, name, workers=workers, fields=fields), hashlib.sha256()
+    pieces: Counter[bytes] = Counter()
+    for batch in loader:
+        ids, mask = batch["input_ids"].ravel(), batch["attention_mask"].ravel()
+        spans = itertools.pairwise(batch["cu_seqlens"].tolist())
+        pieces.update(digest(ids[start:end]) for start, end in spans if mask[start])
+        everything.update(ids)
+    common.stop_daemon(loader)
+    return pieces, everything.hexdigest(), loader.stats()["fill"]
+
+
+def check_ids(corpus: Path, name: str) -> bool:
+    expected = reference(corpus, name)
+    (pieces, order, fill), (_, other_order, _) = (delivered(corpus, name, it) for it in (7, 1))
+    wrong = (pieces - expected).total() + (expected - pieces).total()
+    found = f"{wrong} of {expected.total():,} pieces differ; the rows are {fill:.3%} full"
+    is_exact = wrong == 0 and order == other_order
+    return verdict(f"{name}'s ids", found, "none, and one order with 1 and 7 workers", is_exact)
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--only", choices=["speed", "ids"])
+    options = common.arguments(parser)
+    print(f"{common.machine()}; MB/s with start-up; medians and ranges")
+    met = []
+    for name in VOCABULARIES:
+        if options.only != "ids":
+            met.append(check_speed(options.corpus, name, options.rounds))
+        if options.only != "speed":
+            met.append(check_ids(options.corpus, name))
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()
