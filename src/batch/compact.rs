@@ -37,6 +37,10 @@ impl CompactBatch {
         self.share.clear();
     }
 
+    pub fn reserve(&mut self, rows: usize) {
+        self.ids.reserve(rows * self.width);
+    }
+
     /// Adds the segment whose ids `append` writes. `targets` are its runs of trained tokens, in
     /// order, counted from its start; its first token is in none.
     pub fn push_segment<E>(

@@ -1,34 +1,33 @@
-//! One reader's batches: steps of rows, dealt to its rank and made compact.
+//! One reader's batches, made compact from the rows that it is dealt.
+//!
+//! Tokens in memory are copied when they are needed. Stored ones cost a read for each segment, so
+//! the workers build those batches ahead, several at a time, and slow storage is waited for in parallel.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
-use super::cursor::{Cursor, RowRun, tokens_in};
-use super::{Patience, Stream};
-use crate::batch::{CompactBatch, Header, Ledger, Note};
-use crate::error::{Result, fail};
-use crate::job::{ReaderSettings, Tail};
-use crate::order::{Position, WindowStart};
-use crate::pack::{Deal, attention_cost};
+use super::cursor::tokens_in;
+use super::dealer::{Dealer, Dealt};
+use super::{Patience, Stream, shared};
+use crate::batch::{CompactBatch, Header, Note, Stage};
+use crate::error::{Result, contain_panic};
+use crate::job::ReaderSettings;
+use crate::order::Position;
 use crate::source::Locator;
+use crate::sync::Unpoisoned;
+
+/// The batches of one task have about this many tokens, which makes handing it over cheap.
+const TOKENS_A_TASK: u64 = 1 << 17;
+const MOST_TASKS_AHEAD: usize = 8;
 
 pub struct Batches {
-    stream: Arc<Stream>,
-    reader: ReaderSettings,
-    cursor: Cursor,
-    /// Where the next batch comes from. The cursor is already at the end of that step.
-    position: Position,
-    /// The step of the last batch.
-    step: Option<Step>,
-    compact: CompactBatch,
-}
-
-/// A step's rows, and which of them are this reader's.
-struct Step {
-    rows: RowRun,
-    /// Indices into `rows`, batch after batch. Those past its end are filler.
-    mine: Vec<usize>,
-    micro_steps: u32,
-    targets: u64,
+    builder: Arc<Builder>,
+    dealer: Dealer,
+    /// The batch that was last returned, then those that are built, and then those that are dealt.
+    last: Option<Built>,
+    built: VecDeque<Result<Built>>,
+    tasks: VecDeque<Arc<Mutex<Task>>>,
 }
 
 /// The contents of one slot.
@@ -39,162 +38,125 @@ pub struct Delivery<'a> {
     pub batch: Option<&'a CompactBatch>,
 }
 
+struct Builder {
+    stream: Arc<Stream>,
+    reader: ReaderSettings,
+    reads_ahead: bool,
+}
+
+struct Built {
+    dealt: Dealt,
+    compact: CompactBatch,
+}
+
+/// Whoever locks it first builds it, so a reader never waits for the workers to be free.
+struct Task {
+    dealt: Vec<Dealt>,
+    built: Vec<Result<Built>>,
+}
+
 impl Batches {
     /// Starts to build the first window at once.
     pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
-        reader.check_against(stream.job.seq_len)?;
-        if !position.is_plausible(stream.sources.len(), reader.max_micro_steps()) {
-            return Err(super::draw::outside_the_data());
-        }
-        let cursor = Cursor::new(stream.clone(), position.window.clone(), position.row);
-        Ok(Self { stream, reader, cursor, position, step: None, compact: CompactBatch::default() })
+        let dealer = Dealer::new(stream.clone(), reader.clone(), position)?;
+        let reads_ahead = stream.sources.iter().any(|source| source.has_stored_documents());
+        let builder = Arc::new(Builder { stream, reader, reads_ahead });
+        Ok(Self { builder, dealer, last: None, built: VecDeque::new(), tasks: VecDeque::new() })
     }
 
     pub fn next(&mut self, patience: Patience) -> Result<Delivery<'_>> {
-        let begun = self.step.take().filter(|_| self.position.micro_step > 0);
-        let is_new = begun.is_none();
-        let step = if is_new { self.next_step(patience)? } else { begun };
-        let is_batch = step.is_some();
-        let mut header = match &step {
-            Some(step) => self.fill(step)?,
+        // The last batch must not keep its window while the next one is built.
+        let spare = self.last.take().map(|last| last.compact).unwrap_or_default();
+        if self.built.is_empty()
+            && let Some(task) = self.tasks.pop_front()
+        {
+            self.deal_ahead(patience)?;
+            let mut task = match task.try_lock() {
+                Ok(task) => task,
+                Err(_) => shared::check(patience).map(|()| task.lock().unpoisoned())?,
+            };
+            self.builder.finish(&mut task);
+            self.built.extend(task.built.drain(..));
+        }
+        let built = match self.built.pop_front() {
+            Some(built) => built?,
             None => {
-                Header { ends_epoch: 1, epoch: self.position.window.epoch, ..Header::default() }
+                let dealt = self.dealer.next(patience)?;
+                self.deal_ahead(patience)?;
+                self.builder.build(dealt, spare)?
             }
         };
-        let dealt = step.as_ref().filter(|_| is_new).map_or(0, |step| step.rows.tokens);
-        // A step that is resumed in the middle was counted where it began.
-        header.delivered_tokens = if header.micro_step == 0 { dealt } else { 0 };
-        header.passed_tokens =
-            std::mem::take(&mut self.cursor.passed_tokens) + dealt - header.delivered_tokens;
-        header.buffered_tokens = self.cursor.buffered_tokens;
-        self.step = step;
-
-        let mut moved_window = false;
-        if is_batch && header.ends_step == 0 {
-            self.position.micro_step += 1;
-        } else {
-            moved_window = self.position.window != self.cursor.start;
-            self.position.window.clone_from(&self.cursor.start);
-            self.position.row = self.cursor.row;
-            self.position.step = if is_batch { self.position.step + 1 } else { 0 };
-            self.position.micro_step = 0;
-        }
-        header.next_row = self.position.row;
-        header.next_step = self.position.step;
-        header.next_micro_step = self.position.micro_step;
-
-        let ledger = std::mem::take(&mut self.cursor.ledger);
-        let note = (moved_window || ledger != Ledger::default()).then(|| Note {
-            window: self.position.window.clone(),
-            ledger,
-            sources: self.cursor.sources.clone(),
-        });
-        Ok(Delivery { header, note, batch: is_batch.then_some(&self.compact) })
+        let Built { dealt: Dealt { header, note, .. }, compact } = self.last.insert(built);
+        let batch = (header.ends_epoch == 0).then_some(&*compact);
+        Ok(Delivery { header: *header, note: note.take(), batch })
     }
 
     /// The source and the record of each segment of the last batch.
     pub fn origins(&self) -> impl Iterator<Item = (usize, Locator)> {
-        self.step.iter().flat_map(|step| {
-            let batch = (self.position.micro_step + step.micro_steps - 1) % step.micro_steps;
-            let size = self.reader.micro_batch_size as usize;
-            let rows = step.mine[batch as usize * size..][..size].iter();
-            rows.filter_map(|&row| step.rows.locate(row))
-                .flat_map(|(window, row)| window.origins(row))
-        })
+        let rows = self.last.iter().flat_map(|last| last.dealt.rows.iter().flatten());
+        rows.flat_map(|(window, row)| window.origins(*row))
     }
 
-    /// The next step, or `None` with the cursor moved to the next epoch.
-    fn next_step(&mut self, patience: Patience) -> Result<Option<Step>> {
-        let reader = &self.reader;
-        let rows = self.cursor.take(reader.step_size, patience)?;
-        if !is_step(&rows, reader) {
-            self.cursor.ledger.tail_rows += rows.len() as u64;
-            self.cursor.ledger.tail_tokens += rows.tokens;
-            self.cursor.next_epoch(patience)?;
-            return Ok(None);
+    fn deal_ahead(&mut self, patience: Patience) -> Result<()> {
+        let Builder { stream, reader, reads_ahead } = &*self.builder;
+        let batch_tokens = u64::from(reader.micro_batch_size) * u64::from(stream.job.seq_len);
+        let most = if *reads_ahead { (2 * stream.workers()).min(MOST_TASKS_AHEAD) } else { 0 };
+        while self.tasks.len() < most && self.dealer.is_ready() {
+            let mut dealt = Vec::new();
+            while (dealt.len() as u64) * batch_tokens < TOKENS_A_TASK && self.dealer.is_ready() {
+                dealt.push(self.dealer.next(patience)?);
+            }
+            let task = Arc::new(Mutex::new(Task { dealt, built: Vec::new() }));
+            let (builder, wanted) = (self.builder.clone(), Arc::downgrade(&task));
+            stream.pool.run(move |_| {
+                if let Some(task) = wanted.upgrade()
+                    && let Ok(mut task) = task.try_lock()
+                {
+                    builder.finish(&mut task);
+                }
+            });
+            self.tasks.push_back(task);
         }
-        let micro_steps = reader.micro_steps(rows.len() as u32);
-        if self.position.micro_step >= micro_steps {
-            return Err(super::draw::outside_the_data());
-        }
-        let deal = Deal {
-            world_size: reader.world_size as usize,
-            micro_steps: micro_steps as usize,
-            micro_batch_size: reader.micro_batch_size as usize,
-        };
-        let mine = if reader.balance && reader.world_size > 1 {
-            deal.balanced(
-                reader.rank as usize,
-                &rows.iter().map(attention_cost).collect::<Vec<_>>(),
-            )
-        } else {
-            deal.in_order(reader.rank as usize)
-        };
-        let located = (0..rows.len()).filter_map(|row| rows.locate(row));
-        let targets = located.map(|(window, row)| window.count_targets(row)).sum();
-        Ok(Some(Step { rows, mine, micro_steps, targets }))
+        Ok(())
+    }
+}
+
+impl Builder {
+    fn finish(&self, Task { dealt, built }: &mut Task) {
+        let started = Instant::now();
+        let build = |dealt| contain_panic(|| self.build(dealt, CompactBatch::default()));
+        built.extend(dealt.drain(..).map(build));
+        self.stream.effort.add(Stage::Read, started.elapsed());
     }
 
-    /// Builds the compact batch at the current position.
-    fn fill(&mut self, step: &Step) -> Result<Header> {
-        let (reader, batch) = (&self.reader, &mut self.compact);
-        let micro_step = self.position.micro_step;
-        let size = reader.micro_batch_size as usize;
-        let rows = &step.mine[micro_step as usize * size..][..size];
-        let width = reader.alignment.map_or(self.stream.job.seq_len, |alignment| {
-            let longest = rows.iter().map(|&row| tokens_in(step.rows.segments(row))).max();
+    fn build(&self, mut dealt: Dealt, mut compact: CompactBatch) -> Result<Built> {
+        if dealt.header.ends_epoch != 0 {
+            return Ok(Built { dealt, compact });
+        }
+        let width = self.reader.alignment.map_or(self.stream.job.seq_len, |alignment| {
+            let rows = dealt.rows.iter().flatten();
+            let longest = rows.map(|(window, row)| tokens_in(window.rows.row(*row))).max();
             longest.unwrap_or(0).max(1).next_multiple_of(alignment)
         });
-        batch.begin(width, self.stream.tokenizer.pad_id());
+        compact.begin(width, self.stream.tokenizer.pad_id());
+        compact.reserve(dealt.rows.len());
         let mut files = Vec::new();
-        for &row in rows {
-            match step.rows.locate(row) {
-                Some((window, row)) => window.copy_row(row, batch, &mut files)?,
-                None => batch.end_row(),
+        for row in &dealt.rows {
+            match row {
+                Some((window, row)) => window.copy_row(*row, &mut compact, &mut files)?,
+                None => compact.end_row(),
             }
         }
         files.dedup_by_key(|&mut (source, file)| (std::ptr::from_ref(source), file));
         files.into_iter().try_for_each(|(source, file)| source.check_stored(file))?;
-        batch.finish(reader.cp_rank, reader.cp_size);
-        Ok(Header {
-            shape: batch.shape(),
-            epoch: step.rows.epoch,
-            step: self.position.step,
-            step_targets: step.targets,
-            micro_step,
-            ends_step: u32::from(micro_step + 1 == step.micro_steps),
-            max_seqlen: batch.max_seqlen(),
-            num_rows: rows.iter().filter(|&&row| row < step.rows.len()).count() as u32,
-            num_tokens: batch.num_tokens(),
-            num_targets: batch.num_targets(),
-            ..Header::default()
-        })
+        compact.finish(self.reader.cp_rank, self.reader.cp_size);
+        dealt.header = Header {
+            shape: compact.shape(),
+            max_seqlen: compact.max_seqlen(),
+            num_tokens: compact.num_tokens(),
+            num_targets: compact.num_targets(),
+            ..dealt.header
+        };
+        Ok(Built { dealt, compact })
     }
-}
-
-/// The steps in an epoch and one rank's batches in them, found by packing all of it.
-pub fn count_steps(
-    stream: Arc<Stream>,
-    reader: &ReaderSettings,
-    epoch: u64,
-    patience: Patience,
-) -> Result<[u64; 2]> {
-    if stream.job.repeat {
-        fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
-    }
-    let start = WindowStart::of_epoch(epoch, stream.sources.len());
-    let (mut cursor, mut steps, mut batches) = (Cursor::new(stream, start, 0), 0, 0);
-    loop {
-        let rows = cursor.take(reader.step_size, patience)?;
-        if !is_step(&rows, reader) {
-            return Ok([steps, batches]);
-        }
-        steps += 1;
-        batches += u64::from(reader.micro_steps(rows.len() as u32));
-    }
-}
-
-/// Whether the rows are delivered. If not, their epoch is over.
-fn is_step(rows: &RowRun, reader: &ReaderSettings) -> bool {
-    rows.len() > 0 && !(rows.is_short && reader.tail == Tail::Drop)
 }

@@ -241,7 +241,9 @@ impl Block {
             Ids::Stored { source, limit } => {
                 let (locator, before) = (self.locator(index), out.len());
                 source.append_stored(locator.file, tokens, out)?;
-                if out[before..].iter().fold(false, |is_outside, id| is_outside | (id >= limit)) {
+                // The sign bit tells, which vectorises better than a comparison does.
+                let signs = |signs, &id: &u32| signs | id | (limit - 1).wrapping_sub(id);
+                if (out[before..].iter().fold(0, signs) as i32) < 0 {
                     source.check_stored(locator.file)?;
                     let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
                     let cause = tokenize::outside_vocabulary((highest as i32).into(), *limit);

@@ -54,8 +54,8 @@ impl RowRun {
     }
 
     /// A row's window and its number there, or `None` past the run's end.
-    pub fn locate(&self, index: usize) -> Option<(&Window, usize)> {
-        self.rows.get(index).map(|&(window, row)| (&*self.windows[window as usize], row))
+    pub fn locate(&self, index: usize) -> Option<(&Arc<Window>, usize)> {
+        self.rows.get(index).map(|&(window, row)| (&self.windows[window as usize], row))
     }
 
     pub fn segments(&self, index: usize) -> &[Segment] {
@@ -116,6 +116,19 @@ impl Cursor {
             }
         }
         Ok(RowRun { is_short: missing > 0, ..run })
+    }
+
+    /// Whether a step would end inside the window that it is in.
+    pub fn has_more_than(&self, size: StepSize) -> bool {
+        let Some(Ok(window)) = self.current.get().filter(|_| self.ahead.is_some()) else {
+            return false;
+        };
+        match size {
+            StepSize::Rows(rows) => self.row + u64::from(rows) < window.rows.len() as u64,
+            StepSize::Tokens(tokens) => {
+                self.buffered_tokens > u64::from(tokens) + u64::from(self.stream.job.seq_len)
+            }
+        }
     }
 
     /// Goes to the next epoch's start, after `take` has come up short.

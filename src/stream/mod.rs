@@ -6,6 +6,7 @@
 mod batches;
 mod block;
 mod cursor;
+mod dealer;
 mod draw;
 mod effort;
 mod feed;
@@ -16,8 +17,9 @@ mod window;
 
 use std::sync::{Arc, Weak};
 
-pub use batches::{Batches, Delivery, count_steps};
+pub use batches::{Batches, Delivery};
 pub use block::Block;
+pub use dealer::count_steps;
 pub use feed::Scan;
 pub use plan::{Document, Documents, Plan};
 pub use shared::{Patience, Promise};

@@ -1,0 +1,179 @@
+//! Steps of rows, dealt to one reader's rank a batch at a time.
+
+use std::sync::Arc;
+
+use super::cursor::{Cursor, RowRun};
+use super::{Patience, Stream, Window};
+use crate::batch::{Header, Ledger, Note};
+use crate::error::{Result, fail};
+use crate::job::{ReaderSettings, Tail};
+use crate::order::{Position, WindowStart};
+use crate::pack::{Deal, attention_cost};
+
+pub struct Dealer {
+    reader: ReaderSettings,
+    cursor: Cursor,
+    /// Where the next batch comes from. The cursor is already at the end of that step.
+    position: Position,
+    /// The step of the last batch.
+    step: Option<Step>,
+}
+
+/// A step's rows, and which of them are this reader's.
+struct Step {
+    rows: RowRun,
+    /// Indices into `rows`, batch after batch. Those past its end are filler.
+    mine: Vec<usize>,
+    micro_steps: u32,
+    targets: u64,
+}
+
+/// A window, and the number of one of its rows.
+pub type Row = (Arc<Window>, usize);
+
+/// A batch whose rows are chosen and not yet read, or the end of an epoch.
+pub struct Dealt {
+    /// Without what only the tokens tell.
+    pub header: Header,
+    pub note: Option<Note>,
+    /// `None` is filler.
+    pub rows: Vec<Option<Row>>,
+}
+
+impl Dealer {
+    /// Starts to build the first window at once.
+    pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
+        reader.check_against(stream.job.seq_len)?;
+        if !position.is_plausible(stream.sources.len(), reader.max_micro_steps()) {
+            return Err(super::draw::outside_the_data());
+        }
+        let cursor = Cursor::new(stream, position.window.clone(), position.row);
+        Ok(Self { reader, cursor, position, step: None })
+    }
+
+    pub fn next(&mut self, patience: Patience) -> Result<Dealt> {
+        let begun = self.step.take().filter(|_| self.position.micro_step > 0);
+        let is_new = begun.is_none();
+        let step = if is_new { self.next_step(patience)? } else { begun };
+        let is_batch = step.is_some();
+        let (mut header, rows) = match &step {
+            Some(step) => self.batch_of(step),
+            None => {
+                let epoch = self.position.window.epoch;
+                (Header { ends_epoch: 1, epoch, ..Header::default() }, Vec::new())
+            }
+        };
+        let dealt = step.as_ref().filter(|_| is_new).map_or(0, |step| step.rows.tokens);
+        // A step that is resumed in the middle was counted where it began.
+        header.delivered_tokens = if header.micro_step == 0 { dealt } else { 0 };
+        header.passed_tokens =
+            std::mem::take(&mut self.cursor.passed_tokens) + dealt - header.delivered_tokens;
+        header.buffered_tokens = self.cursor.buffered_tokens;
+        self.step = step;
+
+        let mut moved_window = false;
+        if is_batch && header.ends_step == 0 {
+            self.position.micro_step += 1;
+        } else {
+            moved_window = self.position.window != self.cursor.start;
+            self.position.window.clone_from(&self.cursor.start);
+            self.position.row = self.cursor.row;
+            self.position.step = if is_batch { self.position.step + 1 } else { 0 };
+            self.position.micro_step = 0;
+        }
+        header.next_row = self.position.row;
+        header.next_step = self.position.step;
+        header.next_micro_step = self.position.micro_step;
+
+        let ledger = std::mem::take(&mut self.cursor.ledger);
+        let note = (moved_window || ledger != Ledger::default()).then(|| Note {
+            window: self.position.window.clone(),
+            ledger,
+            sources: self.cursor.sources.clone(),
+        });
+        Ok(Dealt { header, note, rows })
+    }
+
+    /// Whether `next` would give a batch without waiting for a window.
+    pub fn is_ready(&self) -> bool {
+        let has_begun = self.step.is_some() && self.position.micro_step > 0;
+        has_begun || self.cursor.has_more_than(self.reader.step_size)
+    }
+
+    /// The next step, or `None` with the cursor moved to the next epoch.
+    fn next_step(&mut self, patience: Patience) -> Result<Option<Step>> {
+        let reader = &self.reader;
+        let rows = self.cursor.take(reader.step_size, patience)?;
+        if !is_step(&rows, reader) {
+            self.cursor.ledger.tail_rows += rows.len() as u64;
+            self.cursor.ledger.tail_tokens += rows.tokens;
+            self.cursor.next_epoch(patience)?;
+            return Ok(None);
+        }
+        let micro_steps = reader.micro_steps(rows.len() as u32);
+        if self.position.micro_step >= micro_steps {
+            return Err(super::draw::outside_the_data());
+        }
+        let deal = Deal {
+            world_size: reader.world_size as usize,
+            micro_steps: micro_steps as usize,
+            micro_batch_size: reader.micro_batch_size as usize,
+        };
+        let mine = if reader.balance && reader.world_size > 1 {
+            deal.balanced(
+                reader.rank as usize,
+                &rows.iter().map(attention_cost).collect::<Vec<_>>(),
+            )
+        } else {
+            deal.in_order(reader.rank as usize)
+        };
+        let located = (0..rows.len()).filter_map(|row| rows.locate(row));
+        let targets = located.map(|(window, row)| window.count_targets(row)).sum();
+        Ok(Some(Step { rows, mine, micro_steps, targets }))
+    }
+
+    /// The header and the rows of the batch at the current position.
+    fn batch_of(&self, step: &Step) -> (Header, Vec<Option<Row>>) {
+        let (micro_step, size) = (self.position.micro_step, self.reader.micro_batch_size as usize);
+        let rows = step.mine[micro_step as usize * size..][..size].iter();
+        let owned = |(window, row): (&Arc<Window>, usize)| (window.clone(), row);
+        let rows: Vec<_> = rows.map(|&row| step.rows.locate(row).map(owned)).collect();
+        let header = Header {
+            epoch: step.rows.epoch,
+            step: self.position.step,
+            step_targets: step.targets,
+            micro_step,
+            ends_step: u32::from(micro_step + 1 == step.micro_steps),
+            num_rows: rows.iter().flatten().count() as u32,
+            ..Header::default()
+        };
+        (header, rows)
+    }
+}
+
+/// The steps in an epoch and one rank's batches in them, found by packing all of it.
+pub fn count_steps(
+    stream: Arc<Stream>,
+    reader: &ReaderSettings,
+    epoch: u64,
+    patience: Patience,
+) -> Result<[u64; 2]> {
+    if stream.job.repeat {
+        fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
+    }
+    let start = WindowStart::of_epoch(epoch, stream.sources.len());
+    let (mut cursor, mut steps, mut batches) = (Cursor::new(stream, start, 0), 0, 0);
+    loop {
+        let rows = cursor.take(reader.step_size, patience)?;
+        if !is_step(&rows, reader) {
+            return Ok([steps, batches]);
+        }
+        steps += 1;
+        batches += u64::from(reader.micro_steps(rows.len() as u32));
+    }
+}
+
+/// Whether the rows are delivered. If not, their epoch is over.
+fn is_step(rows: &RowRun, reader: &ReaderSettings) -> bool {
+    rows.len() > 0 && !(rows.is_short && reader.tail == Tail::Drop)
+}
