@@ -20,7 +20,7 @@ import psutil
 
 import batchring
 
-ROOT, EXECUTABLE = Path(__file__).parent.parent, Path(sys.executable).with_name("batchring")
+ROOT, EXECUTABLE = Path(__file__).parent.parent, str(Path(sys.executable).with_name("batchring"))
 TOKENIZER = "openai-community/gpt2"
 EOS, SEQ_LEN, ROWS = 50256, 2048, 8
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchring", "benches")
@@ -63,7 +63,7 @@ def with_default_start(function: Callable[..., Result], *arguments: object) -> R
 def bare_executable() -> str:
     command = ["cargo", "build", "--release", "--locked", "--bench=bare", "--message-format=json"]
     built = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
-    return next(it["executable"] for it in built if it.get("target", {}).get("name") == "bare")
+    return str(next(it["executable"] for it in built if it.get("target", {}).get("name") == "bare"))
 
 
 def run_bare(engine: str, tokenizer_json: str, corpus: Path) -> Run:

@@ -1,6 +1,5 @@
 """The older dataset interfaces: how fast they read and pack, and in how much memory."""
 
-import multiprocessing
 import re
 import statistics
 import sys
@@ -8,26 +7,17 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import common
 import numpy as np
-from common import SEQ_LEN, spread, verdict
+from common import SEQ_LEN, in_fresh_process, spread, verdict
 from huggingface_hub import hf_hub_download
 
 from batchring import compat
 
-T = TypeVar("T")
-
 ID_FILE_BYTES, VOCAB_SIZE = 10**9, 39352
-
-
-def in_fresh_process(work: Callable[..., T], *arguments: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(work, *arguments).result()
 
 
 def daemon_rate(corpus: Path) -> float:

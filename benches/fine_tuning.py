@@ -4,7 +4,6 @@ The conversations are cut from the corpus: two to eight turns of real text, 2 kB
 """
 
 import json
-import multiprocessing
 import os
 import random
 import statistics
@@ -12,7 +11,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -79,11 +77,6 @@ def with_trl(data: Path, processes: int | None) -> tuple[float, int]:
         return seconds, sum(map(sum, trainer.train_dataset["seq_lengths"]))
 
 
-def in_fresh_process(contender: Callable[..., tuple[float, int]], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(contender, *arguments).result()
-
-
 def preparation(data: Path, rounds: int) -> bool:
     contenders: dict[str, tuple[Callable[..., tuple[float, int]], object]] = {
         "batchring, the tokenizer object": (with_batchring, True),
@@ -93,7 +86,7 @@ def preparation(data: Path, rounds: int) -> bool:
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, (contender, argument) in contenders.items():
-            seconds, tokens = in_fresh_process(contender, data, argument)
+            seconds, tokens = common.in_fresh_process(contender, data, argument)
             rates[name].append(CONVERSATIONS / seconds)
             print(f"  {name}: {tokens} tokens in {seconds:.2f} s", flush=True)
     for name, found in rates.items():

@@ -3,11 +3,9 @@
 Copies of the corpus go to a temporary folder, which needs 30 times its size.
 """
 
-import argparse
 import gzip
 import itertools
 import json
-import multiprocessing
 import os
 import shutil
 import statistics
@@ -16,7 +14,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,10 +23,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
-from common import spread, verdict
+from common import EXECUTABLE, spread, verdict
 from huggingface_hub import hf_hub_download
 
-EXECUTABLE = Path(sys.executable).with_name("batchring")
 SHARE_OF_PLAIN = {"jsonl.zst": 0.8, "parquet": 0.8, "jsonl.gz": 0.65}
 SMALL_FILES, RANKS, DOCUMENTS_A_CALL = 100_000, 64, 512
 
@@ -112,8 +108,7 @@ def check_rates(corpus: Path, _: str, scratch: Path, rounds: int) -> list[bool]:
 def check_prepare(corpus: Path, tokenizer_json: str, scratch: Path, rounds: int) -> list[bool]:
     bare, prepared = [], []
     for _ in range(rounds):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            bare.append(fresh.submit(time_bare, corpus, tokenizer_json).result())
+        bare.append(common.in_fresh_process(time_bare, corpus, tokenizer_json))
         prepared.append(time_prepare(corpus, tokenizer_json, scratch / "prepared"))
     print(f"bare {spread(bare, 1)}, prepare {spread(prepared, 1)} M tokens/s")
     shares = np.divide(prepared, bare).tolist()
@@ -210,16 +205,15 @@ CHECKS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(add_help=False)
+    parser = common.parser(__doc__)
     parser.add_argument("--only", choices=CHECKS)
-    ours, sys.argv[1:] = parser.parse_known_args()
-    options = common.arguments(common.parser(f"{__doc__} --only runs one of {', '.join(CHECKS)}."))
+    options = common.arguments(parser)
     tokenizer_json = hf_hub_download(common.TOKENIZER, "tokenizer.json")
     print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
     # Untimed, so that every timed run finds the corpus and the tokenizer's files cached.
     time_epoch(options.corpus)
     met = []
-    for name in [ours.only] if ours.only else CHECKS:
+    for name in [options.only] if options.only else CHECKS:
         with tempfile.TemporaryDirectory() as scratch:
             met += CHECKS[name](options.corpus, tokenizer_json, Path(scratch), options.rounds)
     sys.exit(0 if all(met) else 1)

@@ -1,7 +1,4 @@
-"""What a long run needs: quick resumes, cheap ranks, even steps, and a good shuffle.
-
-The corpus should be sorted by source, as files joined with cat are.
-"""
+"""What a long run needs: quick resumes, cheap ranks, even steps, and a good shuffle."""
 
 import itertools
 import json

@@ -165,7 +165,7 @@ def main() -> None:
     print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
     with tempfile.TemporaryDirectory() as folder:
         data = Data(options.corpus, vocabularies.tokenizer_json("GPT-2"), Path(folder))
-        job = [data.corpus, "--tokenizer", common.TOKENIZER, "--out", data.folder / "prepared"]
+        job = [str(data.corpus), f"--tokenizer={common.TOKENIZER}", f"--out={folder}/prepared"]
         subprocess.run([common.EXECUTABLE, "prepare", *job], check=True)
         os.environ.update(OFFLINE)
         in_fresh_process(peers.write_forms, data)

@@ -8,6 +8,8 @@ import functools
 import itertools
 import mmap
 import random
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,7 +125,8 @@ def hand_tuned(data: Data, workers: int) -> Batches:
     def blocks(worker: int, workers: int) -> Iterator[Any]:
         pending: Any = np.empty(0, np.int32)
         for first in range(0, len(order), DOCUMENTS_A_CALL)[worker::workers]:
-            ids, ends = tokenizer.flat([texts[at] for at in order[first:][:DOCUMENTS_A_CALL]])
+            documents = order[first : first + DOCUMENTS_A_CALL]
+            ids, ends = tokenizer.flat([texts[at] for at in documents])
             pending = np.concatenate([pending, np.insert(ids, ends, EOS)])
             if usable := pending.size - pending.size % (ROWS * SEQ_LEN):
                 yield expand(pending[:usable])
@@ -168,7 +171,7 @@ def datasets_with_trl(data: Data, workers: int) -> Batches:
     from trl import pack_dataset
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-    tokenizer, files = Tokenizer(data.tokenizer_json), sorted((data.folder / "shards").iterdir())
+    tokenizer, files = Tokenizer(data.tokenizer_json), sorted(data.folder.glob("shards/*.jsonl"))
     stream = datasets.load_dataset(
         "json",
         data_files=list(map(str, files)),
@@ -273,3 +276,5 @@ def write_forms(data: Data) -> None:
                 flat.write(ids.astype(np.uint16).data)
     chunks.done()
     chunks.merge()
+    index = [sys.executable, "-m", "zephon.build_index", "jsonl", str(data.folder / "shards")]
+    subprocess.run(index, check=True, capture_output=True)

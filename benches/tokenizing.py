@@ -1,4 +1,4 @@
-"""Each kind of tokenizer: the whole job beside the engines alone, and its ids on the whole corpus."""
+"""Each kind of tokenizer: the whole job beside the engines alone, and all of its ids."""
 
 import hashlib
 import itertools

@@ -90,6 +90,7 @@ def test_a_completion_is_trained_on_with_its_eos_and_needs_no_template(trained):
     pair = {"prompt": "1+1=", "completion": "2"}
     assert trained(pair, pair | {"completion": ""}, chat_template=None) == [[f"2{END}"]]
     assert trained.texts == [f"1+1=2{END}"] and trained.stats["read"]["dropped_documents"] == 1
+    assert trained(pair, chat_template="{% broken") == [[f"2{END}"]]
     assert trained(pair, train_on="all") == [[f"+1=2{END}"]]
 
 

@@ -88,9 +88,22 @@ def test_a_record_that_inflates_without_end_is_refused(tmp_path, name, compress,
     assert expected in capped("preview", path, mib=500, status=1).stderr
 
 
+def test_large_text_files_are_read_ahead_one_for_each_worker(tmp_path):
+    save(tmp_path / "0.txt", b"word " * (2 * MIB // 5))
+    for number in range(1, 100):
+        os.link(tmp_path / "0.txt", tmp_path / f"{number}.txt")
+    job = {"data": tmp_path, "tokenizer": "builtin", "seq_len": 512, "micro_batch_size": 1}
+    with support.open_loader(job, workers=4, shuffle_tokens=MIB) as loader:
+        next(iter(loader))
+        daemon = support.daemon_of(loader)
+        support.wait_until(lambda: daemon.cpu_percent(0.2) == 0)
+        read_files = daemon.io_counters().read_chars // (2 * MIB)
+    assert 4 < read_files < 24
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_a_huge_file_without_a_line_feed_is_refused(tmp_path, name):
-    path = save(tmp_path / name, b'{"text": "' if name == "a.jsonl" else b"Once")
+    path = save(tmp_path / name, b'{"text": "' if name == "a.jsonl" else b"Once " * 1000)
     os.truncate(path, 1 << 40)
     error = capped("preview", path, "--shuffle=false", mib=500, status=1).stderr
     assert "longer than the limit of 256 MiB" in error

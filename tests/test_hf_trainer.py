@@ -133,7 +133,8 @@ def test_a_loader_that_has_moved_resumes_or_goes_on(tmp_path, job, expected):
 
     later = another()
     later.train()
-    assert [it for it in logged(later.state.log_history, "epoch") if it % 1 == 0] == [3, 4]
+    epochs = [entry["epoch"] for entry in later.state.log_history if "loss" in entry]
+    assert 2 < epochs[0] < 3 and epochs[-1] == 4
 
 
 def test_a_model_that_leaks_is_warned_of(tmp_path, job):

@@ -115,9 +115,10 @@ def test_watching_neither_keeps_a_daemon_alive_nor_hangs_on_one(job, spawn):
         finally:
             daemon.resume()
         watcher = spawn(support.EXECUTABLE, "status", "--watch", "--json")
-        for line in itertools.islice(watcher.stdout, 2):
-            [ours] = [it for it in json.loads(line)["daemons"] if it["pid"] == daemon.pid]
-        assert ours["readers"][0]["tokens_per_s"] == 0
+        # The rate is that of the last second, so it falls to 0 once the ring is full.
+        reports = (json.loads(line)["daemons"] for line in itertools.islice(watcher.stdout, 1, 30))
+        ours = (it for report in reports for it in report if it["pid"] == daemon.pid)
+        assert any(it["readers"][0]["tokens_per_s"] == 0 for it in ours)
     draining = threading.Thread(target=lambda: list(itertools.islice(watcher.stdout, 3)))
     draining.start()
     wait_until(lambda: support.has_ended(daemon))

@@ -113,12 +113,11 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
     let has_bare_returns = |text: &[u8], asked: u64| {
         text[..text.len().min(asked as usize - 1)].contains(&b'\r') && !text.contains(&b'\n')
     };
-    // JSON read with the wrong endings fails aloud, and often has long lines.
+    // Where the endings do not divide the text into documents, a wrong guess is harmless or fails
+    // aloud. That is not worth reading on for, in each of many files.
+    let divides = matches!(file.format, Format::Lines | Format::Paragraphs);
     let is_undecided = head.len() == HEAD_BYTES as usize && !head.contains(&b'\n');
-    storage.bare_returns = match is_undecided
-        && !head.starts_with(b"{\"")
-        && !head.starts_with(b"[{")
-    {
+    storage.bare_returns = match is_undecided && (divides || head.contains(&b'\r')) {
         true => has_bare_returns(&read_head(file, storage, again(), 0, LINE_BYTES)?, LINE_BYTES),
         false => has_bare_returns(&head, HEAD_BYTES),
     };

@@ -73,9 +73,12 @@ impl<'a> Feed<'a> {
         Ok(feed)
     }
 
-    /// Asks for blocks until the queue weighs more than `weight`, or the feed ends.
+    /// Asks for blocks until the queue weighs more than `weight`, or the feed ends. However large
+    /// the files that are one block, each worker gets one.
     pub fn fill(&mut self, weight: f64) {
-        while self.weight as f64 <= weight && self.ask() {}
+        let capped =
+            |feed: &Self| feed.weight.min(feed.queue.len() as u64 * BLOCKS_AHEAD_PER_WORKER);
+        while capped(self) as f64 <= weight && self.ask() {}
     }
 
     /// Asks for one more block, if there is one.
@@ -91,9 +94,7 @@ impl<'a> Feed<'a> {
             self.blocks = None;
             return false;
         };
-        // However large the files that are one block, each worker gets one.
-        let weight =
-            self.stream.sources[self.source].weight_of(&block).min(BLOCKS_AHEAD_PER_WORKER);
+        let weight = self.stream.sources[self.source].weight_of(&block);
         let block = self.stream.block(self.source, block);
         self.queue.push_back(Queued { pass: self.pass, place, block, weight });
         self.weight += weight;
@@ -120,7 +121,7 @@ impl<'a> Feed<'a> {
             }
             let finished = self.queue.iter().filter(|queued| queued.block.get().is_some());
             let finished = finished.map(|queued| queued.weight).sum::<u64>();
-            self.fill(((finished + in_flight).min(most) - 1) as f64);
+            while self.weight < (finished + in_flight).min(most) && self.ask() {}
         }
         current.wait(patience).map(drop)
     }

@@ -28,8 +28,8 @@ from ._loader import Loader
 
 __all__ = ["Trainer"]
 
-# Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and the
-# one that the run began with, from which its length is counted.
+# Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and
+# the one that the run began with, from which its length is counted.
 _STATE_KEY, _START_KEY = "batchring.Loader", "batchring.Loader.start"
 
 
