@@ -79,7 +79,7 @@ def c_takes(corpus: Path, folder: Path, rounds: int) -> list[list[float]]:
     source, program = Path(__file__).with_name("take.c"), folder / "take"
     subprocess.run(["cc", "-O2", source, *flags, "-o", program], check=True)
     job = {"data": str(corpus), "tokenizer": common.TOKENIZER, "seq_len": SEQ_LEN}
-    command = [str(program), json.dumps(job | {"micro_batch_size": ROWS})]
+    command = [str(program), json.dumps(job | {"micro_batch_size": ROWS, "slots": 64})]
     return [list(map(float, subprocess.check_output(command).split())) for _ in range(rounds)]
 
 

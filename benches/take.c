@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <time.h>
 
-/* Under half of the ring, so that no release wakes the daemon. */
-enum { WAITING = 4, ROUNDS = 200 };
+/* Of a ring of 64 slots. Under half, so that no release wakes the daemon. */
+enum { WAITING = 24, ROUNDS = 51 };
 
 static double microseconds(clockid_t clock) {
   struct timespec now;
@@ -38,24 +38,29 @@ static int take(batchring_reader *reader) {
   return 1;
 }
 
+static int ascending(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
 int main(int argc, char **argv) {
   batchring_reader *reader;
   check(batchring_open(argc == 2 ? argv[1] : "{}", &reader));
 
   double batches = 0, started = microseconds(CLOCK_PROCESS_CPUTIME_ID);
   while (take(reader)) batches++;
-  double whole = (microseconds(CLOCK_PROCESS_CPUTIME_ID) - started) / batches, waiting = 0;
+  double whole = (microseconds(CLOCK_PROCESS_CPUTIME_ID) - started) / batches, waiting[ROUNDS];
 
   for (int round = 0; round < ROUNDS; round++) {
     /* Draining half of the ring has the daemon fill it again. */
-    for (int at = 0; at < 2 * WAITING; at++) take(reader);
-    for (started = microseconds(CLOCK_MONOTONIC); microseconds(CLOCK_MONOTONIC) - started < 5e3;) {
+    for (int at = 0; at < WAITING; at++) take(reader);
+    for (started = microseconds(CLOCK_MONOTONIC); microseconds(CLOCK_MONOTONIC) - started < 3e4;) {
     }
     started = microseconds(CLOCK_MONOTONIC);
     for (int at = 0; at < WAITING; at++) take(reader);
-    waiting += microseconds(CLOCK_MONOTONIC) - started;
+    waiting[round] = (microseconds(CLOCK_MONOTONIC) - started) / WAITING;
   }
-  printf("%f %f\n", whole, waiting / (ROUNDS * WAITING));
+  qsort(waiting, ROUNDS, sizeof *waiting, ascending);
+  printf("%f %f\n", whole, waiting[ROUNDS / 2]);
   batchring_close(reader);
   return 0;
 }
