@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+import saving
 import support
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
@@ -236,3 +237,8 @@ def test_impossible_settings_are_refused(build, arguments, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"json_file: .*absent\.json"):
         HetuJsonDataset(tmp_path / "absent.json", "text", 4, *write_pair(tmp_path, [END]))
+
+
+def test_parquet_is_pointed_to_what_reads_it(build):
+    with pytest.raises(DataError, match="is a Parquet file: read it with a Loader"):
+        build(saving.parquet({"text": ["ab"]}))

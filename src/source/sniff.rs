@@ -25,6 +25,8 @@ const DECOMPRESS: &str = "decompress it first, or compress it with zstd or gzip"
 const UNPACK: &str = "unpack it first";
 const CONVERT: &str = "convert it to JSON Lines or Parquet";
 const RECODE: &str = "save it as UTF-8";
+/// The older dataset classes get this too, and they have no such setting.
+const ANY_FORMAT: &str = "read it with a Loader or a command, and leave format out";
 
 /// Each with the offset at which it stands.
 #[rustfmt::skip]
@@ -63,7 +65,7 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
     if file.index.is_some() {
         return match file.format {
             Format::Auto | Format::Megatron => Ok(Kind::Megatron),
-            _ => Err(refuse(("a Megatron file", "leave format out"))),
+            _ => Err(refuse(("a Megatron file", ANY_FORMAT))),
         };
     }
     // Most files are opened and read just once here, which is what a job of many small ones waits for.
@@ -86,7 +88,7 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
             return Err(refuse(("a Parquet file, compressed as a whole", "decompress it first")));
         }
         (true, Format::Auto | Format::Parquet) => return Ok(Kind::Parquet),
-        (true, _) => return Err(refuse(("a Parquet file", "leave format out"))),
+        (true, _) => return Err(refuse(("a Parquet file", ANY_FORMAT))),
         (_, Format::Parquet) => return Err(refuse(("not a Parquet file", "leave format out"))),
         (_, Format::Megatron) => return Err(refuse(LONE_BIN)),
         _ if head.is_empty() && has_extension(&file.path, &["parquet"]) => {
