@@ -1,5 +1,6 @@
 """Pre-trains a small transformers model on any number of ranks, and resumes on any other.
 
+python examples/train.py 'data/*.jsonl'
 torchrun --nproc-per-node 2 examples/train.py 'data/*.jsonl' --checkpoint run.pt
 """
 
@@ -87,9 +88,13 @@ def train(options: argparse.Namespace, device: Any) -> Iterator[tuple[int, float
 def main() -> None:
     options, device = parse_options(), torch.device("cpu")
     if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ:
+        distributed.init_process_group(backend)
+    else:
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
     for step, loss in train(options, device):
         if distributed.get_rank() == 0:
             print(f"step {step}: loss {loss:.6f}", flush=True)

@@ -92,6 +92,12 @@ def test_two_machines_are_killed_and_another_world_goes_on(tmp_path, spawn, stra
     assert after == pytest.approx({it: straight[it] for it in range(min(after), STEPS)}, rel=1e-4)
 
 
+def test_without_a_launcher_it_is_one_rank(tmp_path, straight):
+    script = [EXAMPLES / "train.py", write_data(tmp_path), "--steps", STEPS]
+    done = support.run(sys.executable, *script, env=ON_CPU)
+    assert losses_in(done.stdout) == pytest.approx(straight, rel=1e-4)
+
+
 def test_ray_train_gives_the_same_curve(tmp_path, straight, ray_environment):
     write_data(tmp_path)
     command = [sys.executable, EXAMPLES / "ray_train.py", "data.jsonl", "--steps", STEPS]
