@@ -142,7 +142,6 @@ impl Tape {
     }
 }
 
-/// Panics are contained before they can leave anything half done under these locks.
 #[cfg(test)]
 mod tests {
     use super::*;

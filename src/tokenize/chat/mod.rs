@@ -59,28 +59,21 @@ impl Chat {
         let compile = |source: &Option<String>| {
             source.as_deref().map(|source| Template::compile(source, &tokens)).transpose()
         };
+        let templates = if job.split_special_tokens {
+            Err("split_special_tokens would split the chat template's tokens too: leave it out"
+                .to_owned())
+        } else {
+            let both = || Ok((compile(&sources.usual)?, compile(&sources.for_tools)?));
+            both().map_err(|cause: String| format!("{cause}: correct it, or set chat_template"))
+        };
+        let no_template = format!(
+            "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
+             use the tokenizer of an instruction-tuned model"
+        );
         // Prompts and completions need no template, so only a conversation meets the refusal.
-        let (usual, for_tools, refusal) = match (
-            compile(&sources.usual),
-            compile(&sources.for_tools),
-        ) {
-            _ if job.split_special_tokens => (
-                None,
-                None,
-                "split_special_tokens would split the chat template's tokens too: leave it out"
-                    .into(),
-            ),
-            (Err(cause), _) | (_, Err(cause)) => {
-                (None, None, format!("{cause}: correct it, or set chat_template"))
-            }
-            (Ok(usual), Ok(for_tools)) => (
-                usual,
-                for_tools,
-                format!(
-                    "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
-                 use the tokenizer of an instruction-tuned model"
-                ),
-            ),
+        let ((usual, for_tools), refusal) = match templates {
+            Ok(templates) => (templates, no_template),
+            Err(refusal) => ((None, None), refusal),
         };
         let choices = serde_json::json!([sources.usual, sources.for_tools, tokens, job.train_on]);
         Ok(Self {
