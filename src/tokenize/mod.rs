@@ -52,6 +52,8 @@ pub struct Definition {
     name: String,
     /// Empty for the builtin tokenizer; else `tokenizer.json`, or `vocab.json` and `merges.txt`.
     contents: Vec<Vec<u8>>,
+    /// Of the contents.
+    digest: String,
     config: Config,
 }
 
@@ -75,17 +77,22 @@ impl Definition {
             Ok((files.read_model()?, Config::read(&mut files)?))
         };
         let (contents, config) = read().map_err(|cause: String| load_error(name, &cause))?;
-        Ok(Self { name: name.to_owned(), contents, config })
+        Ok(Self { config, ..Self::in_memory(name, contents) })
     }
 
     /// From the contents of `tokenizer.json`, or of `vocab.json` and `merges.txt`, with no config.
     pub fn in_memory(name: &str, contents: Vec<Vec<u8>>) -> Self {
-        Self { name: name.to_owned(), contents, config: Config::default() }
+        Self {
+            name: name.to_owned(),
+            digest: digest(&contents),
+            contents,
+            config: Config::default(),
+        }
     }
 
     /// A digest of all that was read, to tell whether a loaded tokenizer is still current.
     pub fn stamp(&self) -> String {
-        digest([digest(&self.contents), self.config.to_string()])
+        digest([&self.digest, &self.config.to_string()])
     }
 
     fn to_json(&self) -> Result<Value, String> {
@@ -110,11 +117,11 @@ impl Tokenizer {
         let (engine, frame) =
             definition.to_engine().map_err(|cause| load_error(&definition.name, &cause))?;
         let usual_eos = (definition.contents.len() == 2).then_some(vocab_merges::END_OF_TEXT);
-        let Definition { name, contents, config } = definition;
+        let Definition { name, config, .. } = definition;
         let specials = Specials::choose(job, name, &engine, config, frame, usual_eos)?;
         let vocabulary = Vocabulary {
             name: name.clone(),
-            digest: digest(contents),
+            digest: definition.digest.clone(),
             vocab_size: engine.vocab_size(),
             eos_id: specials.eos,
             pad_id: specials.pad,
