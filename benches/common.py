@@ -48,6 +48,11 @@ def arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return options
 
 
+def texts_of(corpus: Path) -> list[str]:
+    with corpus.open("rb") as file:
+        return [json.loads(line)["text"] for line in file]
+
+
 def in_fresh_process(function: Callable[..., Result], *arguments: object) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(with_default_start, function, *arguments).result()

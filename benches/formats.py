@@ -23,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
-from common import EXECUTABLE, spread, verdict
+from common import EXECUTABLE, spread, texts_of, verdict
 from huggingface_hub import hf_hub_download
 
 SHARE_OF_PLAIN = {"jsonl.zst": 0.8, "parquet": 0.8, "jsonl.gz": 0.65}
@@ -33,11 +33,6 @@ SMALL_FILES, RANKS, DOCUMENTS_A_CALL = 100_000, 64, 512
 class Run(NamedTuple):
     rate: float
     peak_mb: float
-
-
-def texts_of(corpus: Path) -> list[str]:
-    with corpus.open("rb") as file:
-        return [json.loads(line)["text"] for line in file]
 
 
 def save_as(kind: str, corpus: Path, copies: int, scratch: Path) -> Path:

@@ -51,7 +51,7 @@ def time_gigatoken(file: str, corpus: Path) -> Run:
     import awkward  # noqa: F401
     import gigatoken
 
-    texts = [json.loads(line)["text"] for line in corpus.open("rb")]
+    texts = common.texts_of(corpus)
     started = time.perf_counter()
     gigatoken.Tokenizer(file).encode_batch(texts)
     return {"seconds": time.perf_counter() - started}
@@ -101,26 +101,31 @@ def reference(corpus: Path, name: str) -> Counter[bytes]:
 
 
 def delivered(corpus: Path, name: str, workers: int) -> tuple[Counter[bytes], str, float]:
-    """Every segment of an epoch, a digest of all its ids in order, and its fill."""
-    fields = ["input_ids", "cu_seqlens", "attention_mask"]
+    """Every segment of an epoch, a digest of all its bytes, and its fill."""
+    fields = ["input_ids", "labels", "position_ids", "cu_seqlens", "attention_mask"]
     loader, everything = open_loader(corpus, name, workers=workers, fields=fields), hashlib.sha256()
     pieces: Counter[bytes] = Counter()
     for batch in loader:
         ids, mask = batch["input_ids"].ravel(), batch["attention_mask"].ravel()
         spans = itertools.pairwise(batch["cu_seqlens"].tolist())
         pieces.update(digest(ids[start:end]) for start, end in spans if mask[start])
-        everything.update(ids)
+        for array in batch.values():
+            everything.update(array)
     common.stop_daemon(loader)
     return pieces, everything.hexdigest(), loader.stats()["fill"]
 
 
 def check_ids(corpus: Path, name: str) -> bool:
     expected = reference(corpus, name)
-    (pieces, order, fill), (_, other_order, _) = (delivered(corpus, name, it) for it in (7, 1))
-    wrong = (pieces - expected).total() + (expected - pieces).total()
-    found = f"{wrong} of {expected.total():,} pieces differ; the rows are {fill:.3%} full"
-    is_exact = wrong == 0 and order == other_order
-    return verdict(f"{name}'s ids", found, "none, and one order with 1 and 7 workers", is_exact)
+    pieces, digests, fills = zip(*(delivered(corpus, name, it) for it in (1, 2, 7)), strict=True)
+    wrong = (pieces[0] - expected).total() + (expected - pieces[0]).total()
+    shown = " ".join(it[:16] for it in digests)
+    met = [
+        verdict(f"{name}'s pieces that differ", f"{wrong} of {expected.total():,}", "0", not wrong),
+        verdict("bytes for 1, 2 and 7 workers", shown, "equal", len(set(digests)) == 1),
+        verdict("fill", f"{fills[0]:.3%}", "99.95%", fills[0] >= 0.9995),
+    ]
+    return all(met)
 
 
 def main() -> None:
