@@ -43,6 +43,8 @@ WEIGHTED = [{"path": "a", "weight": 1}, {"path": "b", "weight": 2}]
         ({"workers": 0}, "workers must be"),
         ({"eos": 10**6}, "outside the 20000 ids"),
         ({"alignment": 5}, "must be a multiple of alignment 5"),
+        ({"max_segments": 0}, "max_segments must be a whole number from 1"),
+        ({"max_segments": 1}, "max_segments 1 must be at least micro_batch_size 2"),
         ({"fields": ["input_id"]}, 'unknown value "input_id"'),
         ({"fields": []}, "one or more field names"),
         ({"rank": 2, "world_size": 2}, "rank 2 must be below world_size 2"),

@@ -10,7 +10,7 @@ pub struct CompactBatch {
     pub(super) width: usize,
     /// Whole rows, padding included.
     pub(super) ids: Vec<u32>,
-    /// They tile the rows, and none is empty.
+    /// They tile the rows. Only those of `fill_segments` are empty, and they come last.
     pub(super) segments: Vec<Span>,
     /// The tokens to predict, in order. None includes a segment's first token.
     pub(super) targets: Vec<Range<usize>>,
@@ -65,6 +65,18 @@ impl CompactBatch {
             self.close_segment(start, true);
         }
         self.segments_in_row = 0;
+    }
+
+    /// Adds empty segments after the last row until there are `count`. No token lies in one, so they
+    /// show in `cu_seqlens` alone. If there are more already, the error is their number.
+    pub fn fill_segments(&mut self, count: u32) -> Result<(), usize> {
+        if self.segments.len() > count as usize {
+            return Err(self.segments.len());
+        }
+        let end = self.ids.len();
+        let empty = || Span { tokens: end..end, id: 0, is_padding: true };
+        self.segments.resize_with(count as usize, empty);
+        Ok(())
     }
 
     /// Completes the batch. Context-parallel rank r of n gets chunks r and 2n-1-r of each row's 2n,

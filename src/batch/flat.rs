@@ -23,8 +23,8 @@ impl Flat {
     }
 
     /// The size that no batch of this shape exceeds. A run of targets follows a token that is none.
-    pub fn max_bytes(Shape { rows, width, .. }: Shape) -> usize {
-        Self { rows, width, segments: rows * width, runs: rows * width / 2 }.bytes()
+    pub fn max_bytes(Shape { rows, width, boundaries }: Shape) -> usize {
+        Self { rows, width, segments: boundaries - 1, runs: rows * width / 2 }.bytes()
     }
 
     /// Where ids, bounds, tags and targets start, and where they end, in bytes.

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use super::Ledger;
-use crate::job::{BLOCK_TABLES, Dtype, Field, Form};
+use crate::job::{BLOCK_TABLES, Dtype, Field, Form, ReaderSettings};
 use crate::order::{SourceCursor, WindowStart};
 
 /// Where a slot's payload starts.
@@ -95,9 +95,10 @@ pub struct Array {
 }
 
 impl Shape {
-    /// The shape that no batch of `rows` x `seq_len` tokens exceeds.
-    pub(crate) fn largest(rows: u32, seq_len: u32) -> Self {
-        Self { rows, width: seq_len, boundaries: rows * seq_len + 1 }
+    /// The shape that none of a reader's batches exceeds.
+    pub(crate) fn largest(reader: &ReaderSettings, seq_len: u32) -> Self {
+        let rows = reader.micro_batch_size;
+        Self { rows, width: seq_len, boundaries: reader.max_segments.unwrap_or(rows * seq_len) + 1 }
     }
 }
 

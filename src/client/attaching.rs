@@ -194,7 +194,7 @@ impl Attaching {
         attached: &Attached,
     ) -> Result<Option<(DeviceMemory, DeviceSlots)>> {
         let (reader, slots) = (&self.plan.settings, attached.ring.slots);
-        let largest = Shape::largest(reader.micro_batch_size, attached.about.seq_len);
+        let largest = Shape::largest(reader, attached.about.seq_len);
         gpu.device.check_budget(&reader.form, largest, slots)?;
 
         let runs_kernels = reader.placement.expand_on == ExpandOn::TrainerGpu;

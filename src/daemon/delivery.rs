@@ -26,7 +26,7 @@ pub fn deliver(
     monitor: &Monitor,
 ) -> Result<()> {
     let stream = &*grant.stream;
-    let largest = Shape::largest(reader.micro_batch_size, stream.job.seq_len);
+    let largest = Shape::largest(reader, stream.job.seq_len);
     let (slots, slot_bytes) = ring_size(reader, largest, stream.sources.len())?;
     let (mut ring, descriptor) =
         RingWriter::create(slots, slot_bytes, reader.ring_backing, channel)?;

@@ -60,6 +60,7 @@ const READER_SETTINGS: &[&str] = &[
     "cp_size",
     "tail",
     "alignment",
+    "max_segments",
     "fields",
     "mask_dtype",
     "sliding_window",

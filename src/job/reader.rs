@@ -12,6 +12,7 @@ use crate::error::{Result, fail};
 const MAX_STEP_ROWS: u64 = 1 << 24;
 const MAX_STEP_TOKENS: u64 = 1 << 30;
 const MAX_SLOTS: u64 = 1024;
+const MAX_SEGMENTS: u64 = 1 << 24;
 
 /// What happens to an epoch's incomplete last step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +54,9 @@ pub struct ReaderSettings {
     pub cp_size: u32,
     pub tail: Tail,
     pub alignment: Option<u32>,
+    /// Left out when it is not set, so that a daemon that does not know it still serves.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_segments: Option<u32>,
     #[serde(flatten)]
     pub form: Form,
     #[serde(flatten)]
@@ -87,6 +91,7 @@ impl ReaderSettings {
             cp_size,
             tail: values.choice("tail")?.unwrap_or(Tail::Pad),
             alignment: values.integer("alignment", 1..=super::MAX_SEQ_LEN)?,
+            max_segments: parse_max_segments(&values, micro_batch_size)?,
             form: parse_form(&values, cp_size)?,
             placement: Placement::parse(&values)?,
             slots: values.integer("slots", 2..=MAX_SLOTS)?,
@@ -181,6 +186,17 @@ fn parse_place(values: &Values, rank_name: &str, size_name: &str) -> Result<(u32
             fail!(Settings, "{rank_name} {rank} must be below {size_name} {size}")
         }
         _ => fail!(Settings, "give {rank_name} and {size_name} together"),
+    }
+}
+
+fn parse_max_segments(values: &Values, micro_batch_size: u32) -> Result<Option<u32>> {
+    match values.integer("max_segments", 1..=MAX_SEGMENTS)? {
+        Some(most) if most < micro_batch_size => fail!(
+            Settings,
+            "max_segments {most} must be at least micro_batch_size {micro_batch_size}: \
+             it counts the segments of a whole batch, and every row has one or more"
+        ),
+        most => Ok(most),
     }
 }
 

@@ -11,7 +11,7 @@ use super::cursor::tokens_in;
 use super::dealer::{Dealer, Dealt};
 use super::{Patience, Stream, shared};
 use crate::batch::{CompactBatch, Header, Note, Stage};
-use crate::error::{Result, contain_panic};
+use crate::error::{Result, contain_panic, fail};
 use crate::job::ReaderSettings;
 use crate::order::Position;
 use crate::source::Locator;
@@ -149,6 +149,16 @@ impl Builder {
         }
         files.dedup_by_key(|&mut (source, file)| (std::ptr::from_ref(source), file));
         files.into_iter().try_for_each(|(source, file)| source.check_stored(file))?;
+        if let Some(most) = self.reader.max_segments
+            && let Err(segments) = compact.fill_segments(most)
+        {
+            fail!(
+                Settings,
+                "a batch of step {} has {segments} segments, its rows' padding included, and \
+                 max_segments is {most}: raise it. A saved state still loads after that",
+                dealt.header.step
+            );
+        }
         compact.finish(self.reader.cp_rank, self.reader.cp_size);
         dealt.header = Header {
             shape: compact.shape(),

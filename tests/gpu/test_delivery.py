@@ -74,6 +74,13 @@ def test_rows_of_single_tokens_and_pairs_fill_the_largest_flat_batch(tmp_path, t
     assert_equal(train(job | {"micro_batch_size": 2, "packing": "concat"}, **MODES[mode]))
 
 
+@every_mode
+@pytest.mark.parametrize("max_segments", [14, 1000])
+def test_filled_boundaries(job, train, mode, max_segments):
+    job |= {"fields": support.ALL_FIELDS + MASKS, "max_segments": max_segments}
+    assert_equal(train(job, **mode))
+
+
 @pytest.mark.parametrize("mode", ["daemon-gpu", "trainer-gpu"])
 def test_several_trained_runs_in_a_segment(tmp_path, train, mode):
     rng, data = random.Random(0), tmp_path / "data.jsonl"

@@ -20,10 +20,17 @@ Reader: TypeAlias = Mapping[str, Any]
 
 
 def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, Any]:
+    import torch
+
     _need_whole_rows(reader, "for_transformers")
     names = ("input_ids", "labels", "position_ids")
     *by_token, boundaries = tensors(batch, "for_transformers", *names, "cu_seqlens")
     inputs = dict(zip(names, by_token, strict=True))
+    longest = _longest(batch, reader, "for_transformers")
+    # Data-parallel ranks average their gradients, which undoes this division.
+    targets = max(batch.step_targets, 1) / reader["world_size"]
+    if _has_fixed_shapes(reader):
+        targets = boundaries.new_full((), targets, dtype=torch.float32)
     if flatten:
         inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
         inputs["seq_idx"] = ((inputs["position_ids"] == 0).cumsum(1) - 1).int()
@@ -33,16 +40,16 @@ def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, A
         "use_cache": False,
         "cu_seq_lens_q": boundaries,
         "cu_seq_lens_k": boundaries,
-        "max_length_q": batch.max_seqlen,
-        "max_length_k": batch.max_seqlen,
-        # Data-parallel ranks average their gradients, which undoes this division.
-        "num_items_in_batch": max(batch.step_targets, 1) / reader["world_size"],
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "num_items_in_batch": targets,
     }
 
 
 def for_varlen(batch: Batch, reader: Reader, kernel: str) -> dict[str, Any]:
     _need_whole_rows(reader, "for_varlen")
-    [boundaries], longest = tensors(batch, "for_varlen", "cu_seqlens"), batch.max_seqlen
+    [boundaries] = tensors(batch, "for_varlen", "cu_seqlens")
+    longest = _longest(batch, reader, "for_varlen")
     # The kernels count the keys before the query, and sliding_window counts the query too.
     window = ((reader["sliding_window"] or 0) - 1, 0)
     if kernel == "flash-attn":
@@ -87,8 +94,10 @@ def for_megatron(batch: Batch, reader: Reader) -> dict[str, Any]:
     starts = boundaries[:-1]
     row = starts // width
     column = torch.arange(len(starts), device=row.device) - torch.searchsorted(row, row)
-    by_row = boundaries.new_full((rows, width + 1), width)
-    by_row[row, column] = starts % width
+    # The empty segments of `max_segments` fall in a spare row.
+    by_row = boundaries.new_full((rows + 1, width + 1), width)
+    by_row[row, column.clamp(max=width)] = starts % width
+    by_row = by_row[:rows]
     inputs = {
         "tokens": tokens,
         # Megatron looks every label up, and leaves it to loss_mask to ignore some.
@@ -126,6 +135,17 @@ def _tensor(array: Any) -> Any:
     import torch
 
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+
+
+def _has_fixed_shapes(reader: Reader) -> bool:
+    return "max_segments" in reader
+
+
+def _longest(batch: Batch, reader: Reader, caller: str) -> int:
+    """A bound on the segments' lengths. A compiler takes a changed number for a new program."""
+    if _has_fixed_shapes(reader):
+        return int(tensors(batch, caller, "input_ids")[0].shape[1])
+    return batch.max_seqlen
 
 
 def _need_whole_rows(reader: Reader, caller: str) -> None:

@@ -26,6 +26,7 @@ class ReaderSettings(TypedDict, total=False):
     cp_size: int | None
     tail: Literal["pad", "drop"]
     alignment: int | None
+    max_segments: int | None
     fields: Sequence[str] | None
     mask_dtype: Any
     sliding_window: int | None
