@@ -10,6 +10,7 @@ pub mod client;
 
 mod batch;
 mod error;
+mod frozen;
 mod gpu;
 mod job;
 mod order;

@@ -2,6 +2,8 @@
 
 use sha2::{Digest, Sha256};
 
+use crate::frozen::DIGEST_BYTES;
+
 /// Escapes what a terminal would act on instead of showing: controls and direction overrides.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -31,7 +33,7 @@ pub fn digest<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> String {
         hash.update((part.as_ref().len() as u64).to_le_bytes());
         hash.update(part);
     }
-    hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    hash.finalize()[..DIGEST_BYTES].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]

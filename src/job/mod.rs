@@ -34,6 +34,7 @@ pub use reader::{Backing, ReaderSettings, StepSize};
 pub use values::Settings;
 
 use crate::error::{Result, fail};
+use crate::frozen::{SHUFFLE_ROWS, SHUFFLE_TOKENS};
 use catalog::Scope;
 use values::Values;
 
@@ -162,7 +163,7 @@ impl Job {
             shuffle: values.flag("shuffle")?.unwrap_or(true),
             seed: values.integer("seed", 0..=u64::MAX)?.unwrap_or(0),
             shuffle_tokens: (values.integer("shuffle_tokens", 1..=1 << 34)?)
-                .unwrap_or((256 * row).max(1 << 24)),
+                .unwrap_or((SHUFFLE_ROWS * row).max(SHUFFLE_TOKENS)),
             repeat: values.flag("repeat")?.unwrap_or(false),
             epoch_tokens: values.integer("epoch_tokens", 1..=1 << 60)?,
             on_error: values.choice("on_error")?.unwrap_or(OnError::Fail),

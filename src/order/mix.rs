@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-const WEIGHT_SCALE: f64 = (1u64 << 32) as f64;
+use crate::frozen::WEIGHT_SCALE;
 
 /// Weights as parts of about 2^32, so that everything after this is exact integer arithmetic.
 pub fn integer_weights(weights: &[f64]) -> Vec<u64> {

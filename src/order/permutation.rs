@@ -1,11 +1,7 @@
 //! A seeded permutation that is computed, not stored, so a petabyte of blocks needs no index.
 
 use super::random::{Rng, scramble};
-
-const ROUNDS: usize = 8;
-
-/// Halves narrower than this have too few round functions to reach all orders evenly.
-const MIN_HALF_BITS: u32 = 4;
+use crate::frozen::{MIN_HALF_BITS, ROUNDS};
 
 /// A Feistel network over the next even power of two, walked until it lands below `len`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -1,25 +1,15 @@
 //! SplitMix64, seeded apart for each purpose and place.
 
-const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
-
-/// What a generator is for. The numbers are part of the stream.
-#[derive(Clone, Copy)]
-pub enum Purpose {
-    Blocks = 1,
-    Documents = 2,
-    Rows = 3,
-    Crops = 4,
-    Runs = 5,
-    StoredDocuments = 6,
-}
+pub use crate::frozen::Purpose;
+use crate::frozen::{GOLDEN_GAMMA, SCRAMBLE_FACTORS, SCRAMBLE_SHIFTS};
 
 pub struct Rng(u64);
 
 /// The output function of SplitMix64: a bijection that spreads every bit over all the others.
 pub fn scramble(mut x: u64) -> u64 {
-    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
+    x = (x ^ (x >> SCRAMBLE_SHIFTS[0])).wrapping_mul(SCRAMBLE_FACTORS[0]);
+    x = (x ^ (x >> SCRAMBLE_SHIFTS[1])).wrapping_mul(SCRAMBLE_FACTORS[1]);
+    x ^ (x >> SCRAMBLE_SHIFTS[2])
 }
 
 impl Rng {

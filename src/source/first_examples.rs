@@ -10,9 +10,7 @@ use super::layout::{Layout, open_each};
 use super::parser::Syntax;
 use super::{Content, Locator, Source};
 use crate::error::Result;
-
-/// Bad and blank records that are passed over in search of a file's first good one.
-const RECORDS_SEARCHED: usize = 1000;
+use crate::frozen::RECORDS_SEARCHED;
 
 impl Source {
     /// An example with which one of the files starts, and a conversation if any does.

@@ -14,8 +14,9 @@ use super::decode::{Decoded, Storage};
 use super::file::DataFile;
 use super::json_values::JsonValues;
 use super::parser::{BYTE_ORDER_MARK, Syntax};
-use super::{BLOCK_BYTES, MAX_RECORD_BYTES, too_long};
+use super::too_long;
 use crate::error::Result;
+use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES};
 
 /// What the first bytes of some text are, and how many.
 #[derive(Debug)]

@@ -6,6 +6,7 @@
 use memchr::memchr3;
 
 use super::frames::Step;
+use crate::frozen::MAX_TRACKED_DEPTH;
 
 #[derive(Default)]
 pub struct JsonValues {
@@ -21,8 +22,6 @@ pub struct JsonValues {
     /// The last byte outside strings that was not white space.
     last: u8,
 }
-
-const MAX_TRACKED_DEPTH: usize = 1 << 10;
 
 impl JsonValues {
     pub fn new(in_array: bool) -> Self {

@@ -8,16 +8,13 @@ use super::megatron::Indexed;
 use super::parquet::Table;
 use super::parser::{Rules, Syntax};
 use super::sniff::{Kind, sniff};
-use super::{BLOCK_BYTES, DOCUMENTS_A_BLOCK};
 use crate::error::{Result, error, fail};
+use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
 use crate::job::Format;
 
 /// Files are opened this many at a time, because on a network the waiting is most of the cost.
 const OPENING_THREADS: usize = 8;
 const FILES_A_THREAD: usize = 16;
-
-/// About what text shrinks by when it is compressed. It is part of the stream.
-const USUAL_COMPRESSION: u64 = 4;
 
 pub enum Layout {
     Text(Storage, Syntax),

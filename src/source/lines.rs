@@ -10,9 +10,9 @@ use std::os::unix::fs::FileExt;
 
 use memchr::memchr;
 
-use super::MAX_RECORD_BYTES;
 use super::file::DataFile;
 use crate::error::Result;
+use crate::frozen::MAX_RECORD_BYTES;
 
 /// Read past the range's end with the range itself, which usually finishes the last line.
 const OVERSHOOT_BYTES: usize = 16 << 10;

@@ -35,6 +35,7 @@ mod walk;
 use std::ops::Range;
 
 use crate::error::{Error, Result, error};
+use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES, MAX_TOTAL_WIDTH, MAX_WIDTH};
 use crate::job::Job;
 use crate::order::{Permutation, Purpose, Rng};
 use crate::text::digest;
@@ -47,20 +48,6 @@ pub use repair::to_strict_json;
 use tape::{Run, Tapes};
 pub use walk::BlockId;
 use walk::{Shape, Walk};
-
-/// A block holds the records that start within this many bytes. It is part of the stream.
-const BLOCK_BYTES: u64 = 256 << 10;
-
-/// The size of a block of Megatron's documents. It is part of the stream.
-const DOCUMENTS_A_BLOCK: u64 = 1024;
-
-/// The runs that one source reads at a time, and that all of a job's do, unless that is under one
-/// each. Each has a decoder's memory. They are part of the stream.
-const MAX_WIDTH: usize = 8;
-const MAX_TOTAL_WIDTH: usize = 128;
-
-/// Decompressed, and as UTF-8.
-const MAX_RECORD_BYTES: usize = 256 << 20;
 
 /// The files that are shuffled together: a whole job's, or one weighted entry's.
 pub struct Source {

@@ -20,15 +20,12 @@ use super::json::sought;
 use super::parquet_examples::{self, ExampleRows};
 use super::parser::{Rules, Syntax};
 use super::share::portion;
-use super::{BLOCK_BYTES, MAX_RECORD_BYTES, too_long};
+use super::too_long;
 use crate::error::{Error, Result, contain_panic, error, fail};
+use crate::frozen::{BLOCK_BYTES, ID_BYTES, MAX_RECORD_BYTES, ROW_BYTES};
 use crate::text::excerpt;
 
 const MAX_COLUMNS_LISTED: usize = 20;
-
-/// What a row counts for in a block beside its values, so that empty rows fill one too.
-const ROW_BYTES: usize = 16;
-const ID_BYTES: usize = size_of::<i64>();
 
 /// The little of a file's footer that reading it needs.
 pub struct Table {

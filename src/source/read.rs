@@ -8,10 +8,9 @@ use super::layout::Layout;
 use super::megatron::{Extent, Indexed};
 use super::parser::{Parser, Rules};
 use super::tape::Ticket;
-use super::{
-    BLOCK_BYTES, BlockId, Content, DOCUMENTS_A_BLOCK, Locator, Record, Source, lines, too_long,
-};
+use super::{BlockId, Content, Locator, Record, Source, lines, too_long};
 use crate::error::Result;
+use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK};
 use crate::order::Permutation;
 
 /// `read_from` decodes this much at first, for those who want one record, and then doubles it.

@@ -10,13 +10,9 @@ use super::file::{DataFile, Stored, failure};
 use super::names::{self, has_extension};
 use super::parser::{BYTE_ORDER_MARK, Syntax};
 use crate::error::{Error, Result, error};
+use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
 
-const HEAD_BYTES: u64 = 4 << 10;
-/// How far a first line is followed to see how it ends.
-const LINE_BYTES: u64 = 1 << 20;
-/// White space that may stand before whatever tells the format.
-const MAX_BLANK_BYTES: u64 = 16 << 20;
 const PARQUET: &[u8] = b"PAR1";
 
 type Refusal = (&'static str, &'static str);

@@ -5,13 +5,10 @@ use std::num::NonZeroU32;
 use super::draw::outside_the_data;
 use crate::batch::Ledger;
 use crate::error::Result;
+use crate::frozen::{DOCUMENT_LIMIT, TOKENS_A_DOCUMENT};
 use crate::job::{Job, Overflow, Packing};
 use crate::order::{Purpose, Rng, WindowStart};
 use crate::pack::{Concat, Rows, Segment, best_fit};
-
-/// A window also ends at this many documents, or one for every 16 of `shuffle_tokens` if that is
-/// more, so that tiny documents cannot make its tables outgrow its tokens.
-const DOCUMENT_LIMIT: u64 = 1 << 20;
 
 /// A document of one of a window's blocks.
 #[derive(Clone, Copy)]
@@ -81,7 +78,7 @@ struct Builder<'a, D> {
 
 impl<D: Documents> Builder<'_, D> {
     fn gather(&mut self) -> Result<()> {
-        let max_documents = DOCUMENT_LIMIT.max(self.job.shuffle_tokens / 16);
+        let max_documents = DOCUMENT_LIMIT.max(self.job.shuffle_tokens / TOKENS_A_DOCUMENT);
         while self.ledger.tokens < self.job.shuffle_tokens && self.ledger.documents < max_documents
         {
             let Some(document) = self.peek()? else { break };

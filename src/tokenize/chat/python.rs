@@ -5,6 +5,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter};
 
+use crate::frozen::{MAX_JSON_DEPTH, MAX_JSON_INDENT};
 use crate::source::example::{items, pairs};
 
 /// `strftime_now` always gives this day, or the stream would change at midnight. It is the one that
@@ -15,9 +16,6 @@ const DATE: [(&str, &str); 19] = [
     ("b", "Jul"), ("B", "July"), ("a", "Fri"), ("A", "Friday"), ("F", "2024-07-26"),
     ("H", "00"), ("M", "00"), ("S", "00"), ("T", "00:00:00"), ("Z", ""), ("z", ""), ("%", "%"),
 ];
-
-const MAX_JSON_DEPTH: usize = 128;
-const MAX_JSON_INDENT: usize = 64;
 
 pub fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(call_method);

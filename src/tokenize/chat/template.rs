@@ -6,18 +6,12 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
 use super::python;
+use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_FUEL, TEMPLATE_GROWTH};
 use crate::source::example::Conversation;
 use crate::text::excerpt;
 
 const NAME: &str = "chat template";
 const PROMPT: &str = "add_generation_prompt";
-
-/// A render's budget. A unit pays for one instruction or 64 bytes, so it bounds time and memory.
-const FUEL: u64 = 8 << 20;
-
-/// A render may be this much longer than a multiple of its record.
-const FIXED_BYTES: usize = 1 << 20;
-const MAX_GROWTH: usize = 16;
 
 /// While this variable is set, `{% generation %}` blocks are put between the two marks.
 const MARKS_BLOCKS: &str = "batchring_marks_blocks";
@@ -43,7 +37,7 @@ impl Template {
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_fuel(Some(FUEL));
+        environment.set_fuel(Some(TEMPLATE_FUEL));
         python::install(&mut environment);
         environment.add_filter("generation", |state: &State, text: String| {
             if state.lookup(MARKS_BLOCKS).is_some() { [OPEN, &text, CLOSE].concat() } else { text }
@@ -102,7 +96,7 @@ impl Template {
         let context = Value::from_pairs(conversation.variables.iter().cloned().chain(own));
         let template = self.environment.get_template(NAME).expect("it was added");
         let text = template.render(context).map_err(|cause| describe(&cause))?;
-        if text.len() > FIXED_BYTES + MAX_GROWTH * conversation.bytes {
+        if text.len() > TEMPLATE_FIXED_BYTES + TEMPLATE_GROWTH * conversation.bytes {
             let (made, given) = (text.len(), conversation.bytes);
             return Err(format!("the chat template passes its limit: {made} bytes from {given}"));
         }

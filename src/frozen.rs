@@ -1,0 +1,107 @@
+//! The numbers that shape rows and fingerprints.
+//!
+//! Saved states depend on every one of them, so none may change within a stream version.
+//! docs/stream.md and docs/formats.md specify their use, and tests/test_stream_v1.py pins them.
+
+// Telling what a file holds.
+
+/// A file's format is told from this many of its first bytes.
+pub const HEAD_BYTES: u64 = 4 << 10;
+
+/// A file's first line is followed for this many bytes to see which line ending it has.
+pub const LINE_BYTES: u64 = 1 << 20;
+
+/// This much white space may stand before the bytes that tell a file's format.
+pub const MAX_BLANK_BYTES: u64 = 16 << 20;
+
+/// Whether a file starts with a conversation is told from at most this many of its records.
+pub const RECORDS_SEARCHED: usize = 1000;
+
+// Blocks, runs and records.
+
+/// A block of text holds the records that start within this many bytes.
+pub const BLOCK_BYTES: u64 = 256 << 10;
+
+/// A block of a Megatron file holds this many documents.
+pub const DOCUMENTS_A_BLOCK: u64 = 1024;
+
+/// A Parquet row adds this much to its block's size beside its values, so empty rows fill one too.
+pub const ROW_BYTES: usize = 16;
+
+/// A token id in Parquet adds this much to the size of its record, its block and its row group.
+pub const ID_BYTES: usize = 8;
+
+/// A compressed file is taken to hold this many times its size in text, which sets its pace.
+pub const USUAL_COMPRESSION: u64 = 4;
+
+/// A source interleaves at most this many runs. Each run needs a decoder's memory.
+pub const MAX_WIDTH: usize = 8;
+
+/// A job's sources share this many interleaved runs evenly, with at least one run each.
+pub const MAX_TOTAL_WIDTH: usize = 128;
+
+/// A record that is longer than this, decompressed and as UTF-8, is a bad record.
+pub const MAX_RECORD_BYTES: usize = 256 << 20;
+
+/// The search for the end of a broken JSON record tells `[` from `{` down to this depth.
+pub const MAX_TRACKED_DEPTH: usize = 1 << 10;
+
+// Chat templates. A conversation whose rendering passes a limit is a bad record.
+
+/// One rendering's budget. A unit pays for one instruction or 64 bytes, so it bounds time and memory.
+pub const TEMPLATE_FUEL: u64 = 8 << 20;
+
+/// A rendering may have `TEMPLATE_FIXED_BYTES` more than `TEMPLATE_GROWTH` times its record's bytes.
+pub const TEMPLATE_FIXED_BYTES: usize = 1 << 20;
+pub const TEMPLATE_GROWTH: usize = 16;
+
+/// A template's `tojson` refuses values that are nested deeper than this.
+pub const MAX_JSON_DEPTH: usize = 128;
+
+/// A template's `tojson` indents by at most this many spaces a level.
+pub const MAX_JSON_INDENT: usize = 64;
+
+// Windows and mixtures.
+
+/// The default of `shuffle_tokens` is this many tokens, or `SHUFFLE_ROWS` rows if that is more.
+pub const SHUFFLE_TOKENS: u64 = 1 << 24;
+pub const SHUFFLE_ROWS: u64 = 256;
+
+/// A window also ends at this many documents, or at one for every `TOKENS_A_DOCUMENT` of
+/// `shuffle_tokens` if that is more, so that tiny documents cannot make its tables outgrow its tokens.
+pub const DOCUMENT_LIMIT: u64 = 1 << 20;
+pub const TOKENS_A_DOCUMENT: u64 = 16;
+
+/// A mixture's weights are rounded to whole numbers that add up to about this.
+pub const WEIGHT_SCALE: f64 = (1u64 << 32) as f64;
+
+// Random numbers.
+
+/// SplitMix64 adds this to its state for each number.
+pub const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// SplitMix64's output function shifts by these amounts, and multiplies by these between the shifts.
+pub const SCRAMBLE_SHIFTS: [u32; 3] = [30, 27, 31];
+pub const SCRAMBLE_FACTORS: [u64; 2] = [0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb];
+
+/// What a generator is for. The purpose's number goes into the generator's seed.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Blocks = 1,
+    Documents = 2,
+    Rows = 3,
+    Crops = 4,
+    Runs = 5,
+    StoredDocuments = 6,
+}
+
+/// A permutation's Feistel network has this many rounds.
+pub const ROUNDS: usize = 8;
+
+/// The network's halves have at least this many bits. Narrower ones reach the orders unevenly.
+pub const MIN_HALF_BITS: u32 = 4;
+
+// Fingerprints.
+
+/// A digest is this many of the first bytes of a SHA-256.
+pub const DIGEST_BYTES: usize = 16;
