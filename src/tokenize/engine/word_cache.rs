@@ -8,7 +8,7 @@ use std::sync::RwLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
-use memmap2::{Advice, MmapMut};
+use memmap2::{Advice, MmapMut, MmapRaw};
 use tokenizers::pipeline::Span;
 
 use crate::sync::Unpoisoned;
@@ -46,8 +46,9 @@ const ODD_CONSTANTS: [u64; 2] = [0x9e37_79b9_7f4a_7c15, 0xd1b5_4a32_d192_ed03];
 pub struct WordCache(RwLock<Table>);
 
 pub struct Table {
-    /// The slots, then the overflow area.
-    memory: MmapMut,
+    /// The slots, then the overflow area. Threads write it through atomics, so it is never seen as
+    /// a slice of bytes.
+    memory: MmapRaw,
     slot_count: usize,
     /// Whether every id fits 16 bits. A slot then holds up to 7 ids, and otherwise 3.
     is_narrow: bool,
@@ -114,7 +115,7 @@ impl Table {
             // With small pages nearly every look-up would also miss the processor's table of them.
             let _ = memory.advise_range(Advice::HugePage, 0, slot_bytes);
         }
-        Ok(Self { memory, slot_count, is_narrow, used: Used::default() })
+        Ok(Self { memory: memory.into(), slot_count, is_narrow, used: Used::default() })
     }
 
     fn is_full(&self) -> bool {
@@ -130,7 +131,8 @@ impl Table {
         if let Some(Ok(larger)) = larger {
             *self = larger;
         } else {
-            self.memory[..self.slot_count * size_of::<Slot>()].fill(0);
+            // SAFETY: the mapping starts with the slots, and `&mut self` means that nobody sees them.
+            unsafe { self.memory.as_mut_ptr().cast::<Slot>().write_bytes(0, self.slot_count) };
             self.used = Used::default();
         }
     }
@@ -138,11 +140,11 @@ impl Table {
     fn slots(&self) -> &[Slot] {
         // SAFETY: the mapping starts on a page and has room for them, any bytes are valid atomics,
         // and while `self` is shared the mapping is reached only here and in `overflow`.
-        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.slot_count) }
+        unsafe { std::slice::from_raw_parts(self.memory.as_mut_ptr().cast(), self.slot_count) }
     }
 
     fn overflow(&self) -> &[AtomicU32] {
-        let start = self.slots().as_ptr_range().end.cast();
+        let start = self.memory.as_mut_ptr().cast::<Slot>().wrapping_add(self.slot_count).cast();
         // SAFETY: as in `slots`; it is the rest of the mapping.
         unsafe { std::slice::from_raw_parts(start, self.slot_count * CELLS_A_SLOT) }
     }
