@@ -5,6 +5,7 @@
 //! waits until no thread is inside them.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Once, RwLock, RwLockWriteGuard};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -29,12 +30,31 @@ pub fn confined<T>(work: impl FnOnce() -> T) -> T {
         // SAFETY: the handlers touch only the gate, and this library is never unloaded.
         unsafe { nix::libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
     });
-    if rayon_core::current_thread_index().is_none() {
-        // Both engines hand work to rayon's current pool, which from now on is this thread itself.
-        let pool = rayon_core::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build();
-        std::mem::forget(pool);
-    }
-    work()
+    as_rayon_pool(work)
+}
+
+/// Both engines hand work to rayon's current pool, which during `work` is this thread itself.
+///
+/// rayon's own `use_current_thread` never frees its pool. So the thread runs as an ordinary worker,
+/// of a pool that ends after one task.
+fn as_rayon_pool<T>(work: impl FnOnce() -> T) -> T {
+    let (mut worker, mut outcome) = (None, None);
+    let builder = rayon_core::ThreadPoolBuilder::new().num_threads(1).spawn_handler(|unstarted| {
+        worker = Some(unstarted);
+        Ok(())
+    });
+    let pool = builder.build().expect("it starts no thread");
+    let worker = worker.expect("the pool has one");
+    // rayon aborts on a panic in a task.
+    let task = Box::new(|| outcome = Some(catch_unwind(AssertUnwindSafe(work))));
+    // SAFETY: this thread is the pool's only worker, so the task stays on it. `run` returns only when
+    // the pool's tasks have ended, so the task outlives nothing that it borrows.
+    pool.spawn(unsafe {
+        std::mem::transmute::<Box<dyn FnOnce() + '_>, Box<dyn FnOnce() + Send>>(task)
+    });
+    drop(pool);
+    worker.run();
+    outcome.expect("the task has run").unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 extern "C" fn close_gate() {
@@ -71,6 +91,15 @@ mod tests {
     use nix::unistd::{ForkResult, fork};
 
     use super::*;
+
+    #[test]
+    fn a_thread_is_its_own_pool_only_during_the_work() {
+        let here = || std::thread::current().id();
+        assert_eq!(confined(|| rayon_core::join(here, here)), (here(), here()));
+        assert_eq!(rayon_core::current_thread_index(), None);
+        assert!(catch_unwind(|| confined(|| panic!("it reaches the caller"))).is_err());
+        assert_eq!(rayon_core::current_thread_index(), None);
+    }
 
     #[test]
     fn a_child_inherits_no_lock_that_confined_work_holds() {
