@@ -7,8 +7,11 @@ import select
 import shutil
 import socket
 import ssl
+import struct
 import sys
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import chats
@@ -31,8 +34,18 @@ class Hub(BaseHTTPRequestHandler):
         file, headers = hub.folder / name, {"X-Repo-Commit": COMMIT}
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401, {})
+        if self.path.startswith("/api/"):
+            return self.answer(200, {}, json.dumps(self.describe()).encode())
         if hub.fault:
-            return self.answer(hub.fault, {})
+            return self.answer(hub.fault, hub.fault_headers)
+        mishap = hub.mishaps.pop(0) if hub.mishaps else None
+        if mishap == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return self.connection.close()
+        if mishap == "cut":
+            return self.wfile.write(b'HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{"model"')
+        if mishap:
+            return self.answer(*mishap)
         if model != "/lab/model" or revision not in ("main", "v1", "refs%2Fpr%2F1", COMMIT):
             return self.answer(404, {})
         if not file.exists():
@@ -43,6 +56,16 @@ class Hub(BaseHTTPRequestHandler):
         return self.answer(200, headers if self.command == "HEAD" else {}, file.read_bytes())
 
     do_GET = do_HEAD
+
+    def describe(self):
+        """What `snapshot_download` asks of the API: the commit, and the list of its files."""
+        if "/tree/" not in self.path:
+            return {"id": "lab/model", "sha": COMMIT}
+        files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
+        return [
+            {"type": "file", "path": name, "size": len(it), "oid": hashlib.sha1(it).hexdigest()}
+            for name, it in files.items()
+        ]
 
     def do_CONNECT(self):
         """As a proxy: every tunnel leads to `target`."""
@@ -71,7 +94,8 @@ def start_hub(numbers):
     def start(token=None, storage=None, authority=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
         server.folder, server.requests, server.token, server.storage = numbers, [], token, storage
-        server.fault = None
+        # A fault is the status of every answer. A mishap befalls one request; None spares one.
+        server.fault, server.fault_headers, server.mishaps = None, {"Retry-After": 0}, []
         server.url = f"http{'s' if authority else ''}://127.0.0.1:{server.server_port}"
         if authority:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -110,6 +134,28 @@ def preview(tmp_path, environment):
     return run
 
 
+@pytest.fixture(params=["offline", "no route"])
+def cut_off(request):
+    """cut_off(hub): the variables of a machine that has a cache and cannot ask the hub."""
+
+    def cut(hub):
+        if request.param == "offline":
+            return {"HF_HUB_OFFLINE": "1"}
+        hub.shutdown()
+        hub.server_close()
+        return {}
+
+    return cut
+
+
+def with_files(hub, folder, **files):
+    """Makes the hub serve a copy of its model, in which each keyword is a JSON file."""
+    hub.folder = shutil.copytree(hub.folder, folder)
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return hub
+
+
 def python_download(hub, env):
     code = (
         "from huggingface_hub import hf_hub_download\n"
@@ -144,10 +190,67 @@ def test_a_hub_in_trouble_neither_changes_the_tokenizer_nor_spoils_the_cache(
     hub = start_hub()
     python_download(hub, environment)
     hub.fault = 429
-    assert "answers 429" in preview(hub, status=2)
+    assert "answers 429 after 6 tries" in preview(hub, status=2)
     hub.fault = 404
     preview(hub)
     assert list(environment["HF_HOME"].glob("hub/*/.no_exist")) == []
+
+
+def test_a_busy_hub_and_a_broken_connection_are_tried_again(start_hub, preview):
+    hub, at_once = start_hub(), {"Retry-After": 0}
+    # Every answer of the hub has this header, which asks for a pause only if nothing remains.
+    unspent = {"RateLimit": '"resolvers";r=7;t=9000'}
+    first_file = ["reset", (429, at_once), (503, at_once | unspent), None, (502, at_once), None]
+    hub.mishaps = [*first_file, None, "cut"]
+    preview(hub)
+    assert hub.mishaps == []
+    preview(hub, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Retry-After": 9000},
+        {"Retry-After": formatdate(time.time() + 86400, usegmt=True)},
+        {"RateLimit": '"api";r=3;t=5, "resolvers";r=0;t=9000', "Retry-After": 0},
+    ],
+    ids=["seconds", "date", "rate limit"],
+)
+def test_a_pause_that_is_too_long_is_not_waited_out(start_hub, preview, headers):
+    hub = start_hub()
+    hub.fault, hub.fault_headers = 429, headers
+    assert "answers 429 and asks for a pause of" in preview(hub, status=2)
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("trouble", [404, "no route"])
+def test_a_file_that_exists_and_does_not_arrive_is_not_taken_for_absent(
+    tmp_path, start_hub, preview, environment, trouble
+):
+    hub = with_files(start_hub(), tmp_path / "model", config={"pad_token_id": 7})
+    python_download(hub, environment)
+    storage = start_hub()
+    hub.storage, storage.fault = storage.url, 404
+    if trouble == "no route":
+        storage.shutdown()
+        storage.server_close()
+    assert {404: "then answers 404", "no route": "cannot download"}[trouble] in preview(
+        hub, status=2
+    )
+    assert list(environment["HF_HOME"].glob("hub/*/.no_exist/*/config.json")) == []
+
+
+def test_what_cannot_be_reached_is_not_said_to_be_missing(
+    tmp_path, start_hub, preview, environment, cut_off
+):
+    hub = with_files(start_hub(), tmp_path / "model", tokenizer_config={})
+    python_download(hub, environment)
+    variables = cut_off(hub)
+    assert "may have special_tokens_map.json" in preview(hub, status=2, **variables)
+    data = chats.write(tmp_path / "chats.jsonl", [{"messages": chats.turns("5", "6")}])
+    env = environment | {"HF_ENDPOINT": hub.url} | variables
+    done = support.cli("preview", data, "--tokenizer=lab/model", "--eos=1", env=env, status=2)
+    assert "may have chat_template.jinja and chat_template.json" in done.stderr
 
 
 def test_a_file_in_a_folder_is_cached_too(tmp_path, start_hub, numbers, environment):

@@ -7,52 +7,80 @@ use serde_json::{Value, json};
 
 use super::engine::{BUILTIN_EOS, Engine, id};
 use super::files::{Files, parse_json};
+use super::hub::Unreached;
 
 /// In the order in which they are believed.
 pub const CONFIG_FILES: [&str; 4] =
     ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"];
 
-/// One value for each of [`CONFIG_FILES`]; null where the file is missing.
 #[derive(Clone, Default)]
-pub struct Config([Value; 4]);
+pub struct Config {
+    /// One value for each of [`CONFIG_FILES`]; null where the file is missing.
+    files: [Value; 4],
+    /// Of all the files that were asked for, up to and including these.
+    pub unreached: Unreached,
+}
 
 pub enum Mention<'a> {
     Token(&'a str),
     Id(u32),
 }
 
+impl Mention<'_> {
+    fn id(&self, engine: &Engine) -> Option<u32> {
+        match *self {
+            Self::Token(token) => engine.token_id(token),
+            Self::Id(id) => (id < engine.vocab_size()).then_some(id),
+        }
+    }
+}
+
 impl Config {
     pub fn read(files: &mut Files) -> Result<Self, String> {
         let mut config = Self::default();
-        for (name, value) in CONFIG_FILES.into_iter().zip(&mut config.0) {
+        for (name, value) in CONFIG_FILES.into_iter().zip(&mut config.files) {
             if let Some(bytes) = files.read(name)? {
                 // Python writes Infinity into some model configs.
                 let text = String::from_utf8_lossy(&bytes);
                 *value = parse_json(name, crate::source::to_strict_json(&text).0.as_bytes())?;
             }
         }
-        Ok(config)
+        Ok(Self { unreached: files.unreached(), ..config })
     }
 
     pub fn builtin() -> Self {
-        Self([json!({"eos_token": BUILTIN_EOS}), Value::Null, Value::Null, Value::Null])
+        let files = [json!({"eos_token": BUILTIN_EOS}), Value::Null, Value::Null, Value::Null];
+        Self { files, ..Self::default() }
     }
 
     /// Every mention of a role such as `eos` or `pad`, best first.
     pub fn mentions(&self, role: &str) -> impl Iterator<Item = Mention<'_>> {
-        let (token_key, id_key) = (format!("{role}_token"), format!("{role}_token_id"));
-        let sections = self.0.iter().flat_map(|file| [file, &file["text_config"]]);
-        sections.filter_map(move |section| {
-            let (token, ids) = (&section[&token_key], &section[&id_key]);
-            let token = token.as_str().or(token["content"].as_str()).map(Mention::Token);
-            // Of a list of stop ids, the first ends a document and the others end a turn.
-            token.or_else(|| id(ids).or(id(&ids[0])).map(Mention::Id))
-        })
+        self.files.iter().flat_map(move |file| mentions_in(file, role))
+    }
+
+    /// The id of the best mention of a role that is in the vocabulary.
+    pub fn id_of(&self, role: &str, engine: &Engine) -> Option<u32> {
+        self.mentions(role).find_map(|mention| mention.id(engine))
+    }
+
+    /// The files that would be believed about a role before the first that settles it.
+    pub fn files_before(&self, role: &str, engine: &Engine) -> &'static [&'static str] {
+        let settles = |file| mentions_in(file, role).any(|it| it.id(engine).is_some());
+        &CONFIG_FILES[..self.files.iter().position(settles).unwrap_or(CONFIG_FILES.len())]
+    }
+
+    /// Whether what a file holds could change [`Self::named_tokens`].
+    pub fn could_name_tokens(&self, file: &str, engine: &Engine) -> bool {
+        let is_open = |role: &str| {
+            self.files[..2].iter().all(|it| it.get(format!("{role}_token")).is_none())
+                && self.files_before(role, engine).contains(&file)
+        };
+        CONFIG_FILES[..2].contains(&file) || is_open("bos") || is_open("eos")
     }
 
     /// The special tokens that a chat template can name, such as `bos_token`, in order of name.
     pub fn named_tokens(&self, engine: &Engine) -> Vec<(String, String)> {
-        let files = self.0[..2].iter().rev().filter_map(Value::as_object);
+        let files = self.files[..2].iter().rev().filter_map(Value::as_object);
         let named = files.flatten().filter(|(name, _)| name.ends_with("_token"));
         // A null counts too: the tokenizer then has no such token, whatever the model's config says.
         let mut tokens: BTreeMap<_, _> = named
@@ -72,12 +100,22 @@ impl Config {
     }
 
     pub fn tokenizer_config(&self) -> &Value {
-        &self.0[0]
+        &self.files[0]
     }
+}
+
+fn mentions_in<'a>(file: &'a Value, role: &str) -> impl Iterator<Item = Mention<'a>> + use<'a> {
+    let (token_key, id_key) = (format!("{role}_token"), format!("{role}_token_id"));
+    [file, &file["text_config"]].into_iter().filter_map(move |section| {
+        let (token, ids) = (&section[&token_key], &section[&id_key]);
+        let token = token.as_str().or(token["content"].as_str()).map(Mention::Token);
+        // Of a list of stop ids, the first ends a document and the others end a turn.
+        token.or_else(|| id(ids).or(id(&ids[0])).map(Mention::Id))
+    })
 }
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|file| file.fmt(f))
+        self.files.iter().try_for_each(|file| file.fmt(f))
     }
 }

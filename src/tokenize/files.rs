@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::hub::Repository;
+use super::hub::{Repository, Unreached};
 use crate::job::{BUILTIN_TOKENIZER, InlineTokenizer, Job};
 
 /// No tokenizer is near this size; a path to model weights or data is refused unread.
@@ -80,7 +80,7 @@ impl Files {
         }
     }
 
-    /// A file's contents, or `None` if there is no such file.
+    /// A file's contents, or `None` if there is no such file or it is [`Self::unreached`].
     pub fn read(&mut self, name: &str) -> Result<Option<Vec<u8>>, String> {
         match self {
             Self::Local { folder, .. } => read_local(&folder.join(name)),
@@ -88,6 +88,14 @@ impl Files {
             Self::Inline(inline) => {
                 Ok(inline.files.get(name).map(|text| text.clone().into_bytes()))
             }
+        }
+    }
+
+    /// Whoever reads files must warn of those of these that could have changed the result.
+    pub fn unreached(&self) -> Unreached {
+        match self {
+            Self::Hub(repository) => repository.unreached(),
+            Self::Local { .. } | Self::Inline(_) => Unreached::default(),
         }
     }
 }

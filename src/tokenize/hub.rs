@@ -5,14 +5,36 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::OnceLock;
 
-use super::files::{NO_TOKENIZER, read_local};
+use super::files::{NO_TOKENIZER, parse_json, read_local};
 use super::hub_http::{Client, Download, Failure, env};
 
-/// Once the hub has not answered, what a cached tokenizer lacks is not asked for again. Each rank
+/// Why the hub did not answer. From then on, what a cached tokenizer lacks is not asked for. Each rank
 /// would wait out the same time-out, and a later answer would change the tokenizer under the job.
-static WAS_UNREACHABLE: AtomicBool = AtomicBool::new(false);
+static UNREACHABLE: OnceLock<String> = OnceLock::new();
+
+/// Files that a model may have: the cache lacks them, and the hub could not be asked.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Unreached {
+    files: Vec<String>,
+    cause: String,
+}
+
+impl Unreached {
+    /// Names those of the files that `matter`, if there are any, with the cause and the next step.
+    pub fn describe(&self, matter: impl Fn(&str) -> bool) -> Option<String> {
+        let files: Vec<_> = self.files.iter().map(String::as_str).filter(|it| matter(it)).collect();
+        (!files.is_empty()).then(|| {
+            format!(
+                "the model may have {}, which the cache lacks, and {}. Run the job once with this \
+                 cache on a machine that reaches the hub, or give the tokenizer as a folder",
+                files.join(" and "),
+                self.cause
+            )
+        })
+    }
+}
 
 pub struct Repository {
     name: String,
@@ -25,6 +47,7 @@ pub struct Repository {
     offline: Option<String>,
     /// Whether a file came from the cache, which means that an earlier download finished.
     was_cached: bool,
+    unreached_files: Vec<String>,
 }
 
 impl Repository {
@@ -50,10 +73,11 @@ impl Repository {
             client: None,
             offline: offline.map(|variable| format!("{variable} is set")),
             was_cached: false,
+            unreached_files: Vec::new(),
         })
     }
 
-    /// A file's contents, or `None` if the model has no such file.
+    /// A file's contents, or `None` if the model has no such file or the file is [`Self::unreached`].
     pub fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
         if let Some(commit) = &self.commit {
             let cached = self.folder.join("snapshots").join(commit).join(file);
@@ -64,23 +88,45 @@ impl Repository {
                 self.was_cached = true;
                 return Ok(Some(bytes));
             }
-            if self.folder.join(".no_exist").join(commit).join(file).exists() {
+            if self.is_known_to_lack(commit, file) {
                 return Ok(None);
             }
         }
-        if self.offline.is_some() || (self.was_cached && WAS_UNREACHABLE.load(Relaxed)) {
-            return Ok(None);
+        if self.offline.is_none() && self.was_cached {
+            self.offline = UNREACHABLE.get().cloned();
         }
-        match self.download(file) {
-            // A compute node often has a filled cache and no route to the hub.
-            Err(Failure { cause, is_unreachable: true }) if self.was_cached => {
-                tracing::warn!(file, "went on without a file that is not in the cache: {cause}");
-                WAS_UNREACHABLE.store(true, Relaxed);
-                self.offline = Some(cause);
-                Ok(None)
+        if self.offline.is_none() {
+            match self.download(file) {
+                // A compute node often has a filled cache and no route to the hub.
+                Err(Failure { unreachable: Some(cause), .. }) if self.was_cached => {
+                    self.offline = Some(
+                        UNREACHABLE
+                            .get_or_init(|| format!("there is no answer from {cause}"))
+                            .clone(),
+                    );
+                }
+                outcome => return outcome.map_err(|failure| failure.cause),
             }
-            outcome => outcome.map_err(|failure| failure.cause),
         }
+        self.unreached_files.push(file.to_owned());
+        Ok(None)
+    }
+
+    /// The files that were asked for so far, of which it is not known whether they exist.
+    pub fn unreached(&self) -> Unreached {
+        let cause = self.offline.clone().filter(|_| !self.unreached_files.is_empty());
+        Unreached { files: self.unreached_files.clone(), cause: cause.unwrap_or_default() }
+    }
+
+    /// The cache records single files that the hub lacked, and `hf download` saves a commit's list.
+    fn is_known_to_lack(&self, commit: &str, file: &str) -> bool {
+        let is_unlisted = || {
+            let bytes = read_local(&self.folder.join(format!("trees/{commit}.json"))).ok()??;
+            let tree = parse_json("tree", &bytes).ok().filter(|it| it["format_version"] == 1)?;
+            Some(!tree["files"].as_object()?.contains_key(file))
+        };
+        self.folder.join(".no_exist").join(commit).join(file).exists()
+            || is_unlisted() == Some(true)
     }
 
     /// The cause to give when neither kind of tokenizer was found.

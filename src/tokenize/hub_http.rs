@@ -3,6 +3,7 @@
 //! The `hf-hub` crate is not used: 0.5 ignores the system's certificates and the offline setting,
 //! and 1.0 brings an async runtime and the Xet client, over 200 crates, for a few small files.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::files::MAX_FILE_BYTES;
+use super::hub_retry::{Retries, asked_pause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const BODY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -25,14 +27,23 @@ pub struct Client {
 
 pub struct Failure {
     pub cause: String,
-    /// Whether no answer came at all.
-    pub is_unreachable: bool,
+    /// If no answer came at all, why.
+    pub unreachable: Option<String>,
 }
 
 impl From<String> for Failure {
     fn from(cause: String) -> Self {
-        Self { cause, is_unreachable: false }
+        Self { cause, unreachable: None }
     }
+}
+
+/// Why one try of a request failed.
+enum Fault {
+    /// Status 429 or 5xx, with the pause that the hub asks for.
+    Busy(u16, Option<Duration>),
+    Connection(ureq::Error),
+    /// Another try would end the same way.
+    Lasting(String),
 }
 
 #[derive(Default)]
@@ -73,22 +84,59 @@ impl Client {
 
     /// Asks for the headers first, as `huggingface_hub` does: mirrors name the commit only there.
     pub fn download(&self, path: &str) -> Result<Download, Failure> {
-        let described = self.request(Method::HEAD, path)?;
+        let mut retries = Retries::default();
+        let described = self.request(Method::HEAD, path, &mut retries)?;
         if described.body.is_none() {
             return Ok(described);
         }
-        let Download { body, commit, etag } = self.request(Method::GET, path)?;
+        // The file is now known to exist, so no failure may pass for its absence.
+        let Download { body, commit, etag } =
+            self.request(Method::GET, path, &mut retries).map_err(|failure| failure.cause)?;
+        if body.is_none() {
+            let endpoint = &self.endpoint;
+            return Err(
+                format!("{endpoint} lists {path} and then answers 404: try again later").into()
+            );
+        }
         Ok(Download { body, commit: commit.or(described.commit), etag: etag.or(described.etag) })
     }
 
-    fn request(&self, method: Method, path: &str) -> Result<Download, Failure> {
+    fn request(
+        &self,
+        method: Method,
+        path: &str,
+        retries: &mut Retries,
+    ) -> Result<Download, Failure> {
         let endpoint = &self.endpoint;
-        let unreachable = |cause| Failure {
+        let unreachable = |cause: &str| Failure {
             cause: format!(
                 "cannot download from {endpoint}: {cause}; check the network, or give a folder"
             ),
-            is_unreachable: true,
+            unreachable: Some(format!("{endpoint}: {cause}")),
         };
+        loop {
+            let pause = match self.try_once(&method, path) {
+                Ok(download) => return Ok(download),
+                Err(Fault::Lasting(cause)) => return Err(cause.into()),
+                Err(Fault::Busy(status, asked)) => retries.next_pause(asked).map_err(|end| {
+                    format!("{endpoint} answers {status} {end}: try again later, or give a folder")
+                })?,
+                Err(Fault::Connection(cause)) if was_cut(&cause) => retries
+                    .next_pause(None)
+                    .map_err(|end| unreachable(&format!("{cause} {end}")))?,
+                // A machine with no route to the hub must not wait out several time-outs.
+                Err(Fault::Connection(cause)) => return Err(unreachable(&cause.to_string())),
+            };
+            tracing::warn!(
+                path,
+                "the hub is busy or the connection broke: trying again in {pause:.1?}"
+            );
+            std::thread::sleep(pause);
+        }
+    }
+
+    fn try_once(&self, method: &Method, path: &str) -> Result<Download, Fault> {
+        let endpoint = &self.endpoint;
         let mut url = format!("{endpoint}/{path}");
         let mut download = Download::default();
         for _ in 0..=MAX_REDIRECTS {
@@ -98,7 +146,7 @@ impl Client {
             if let Some(token) = self.token.as_ref().filter(|_| origin(&url) == origin(endpoint)) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            let mut response = request.call().map_err(unreachable)?;
+            let mut response = request.call().map_err(Fault::Connection)?;
             download.commit = download.commit.or(header(&response, "x-repo-commit"));
             download.etag = download.etag.or(etag(&response, "x-linked-etag"));
             match (response.status().as_u16(), header(&response, "location")) {
@@ -111,24 +159,35 @@ impl Client {
                 (200, _) => {
                     download.etag = download.etag.or(etag(&response, "etag"));
                     let body = response.body_mut().with_config().limit(MAX_FILE_BYTES);
-                    download.body = Some(body.read_to_vec().map_err(unreachable)?);
+                    download.body = Some(body.read_to_vec().map_err(Fault::Connection)?);
                     return Ok(download);
                 }
                 (404, _) => return Ok(download),
                 (status @ (401 | 403), _) => {
-                    return Err(format!(
+                    return Err(Fault::Lasting(format!(
                         "there is no such file or folder, and {endpoint} answers {status}: check \
                          the spelling; a private or gated model needs HF_TOKEN or `hf auth login`"
-                    )
-                    .into());
+                    )));
+                }
+                (status @ (429 | 500..=599), _) => {
+                    return Err(Fault::Busy(status, asked_pause(response.headers())));
                 }
                 (status, _) => {
-                    return Err(format!("{endpoint} answers {status}: try again later").into());
+                    return Err(Fault::Lasting(format!(
+                        "{endpoint} answers {status}: try again later"
+                    )));
                 }
             }
         }
-        Err(format!("{endpoint} redirects more than {MAX_REDIRECTS} times").into())
+        Err(Fault::Lasting(format!("{endpoint} redirects more than {MAX_REDIRECTS} times")))
     }
+}
+
+/// Whether a connection was made, and ended before the whole response had come.
+fn was_cut(cause: &ureq::Error) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    matches!(cause, ureq::Error::Io(cause)
+        if matches!(cause.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof))
 }
 
 fn header(response: &Response<Body>, name: &str) -> Option<String> {

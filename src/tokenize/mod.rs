@@ -7,6 +7,7 @@ mod engine;
 mod files;
 mod hub;
 mod hub_http;
+mod hub_retry;
 mod prepared;
 mod special;
 mod vocab_merges;
@@ -18,7 +19,7 @@ use serde_json::Value;
 use crate::error::{Error, Result, error};
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
 use crate::source::manifest::Vocabulary;
-use crate::text::digest;
+use crate::text::{digest, excerpt, printable};
 use chat::Chat;
 use config::Config;
 pub use confine::confined;
@@ -44,6 +45,7 @@ pub struct Tokenizer {
     /// Only a job whose data has conversations or completions has it.
     chat: Option<Box<Chat>>,
     digest: String,
+    warnings: Vec<String>,
 }
 
 /// A tokenizer's files, read but not yet built. Reading is quick and building is not.
@@ -126,7 +128,26 @@ impl Tokenizer {
             eos_id: specials.eos,
             pad_id: specials.pad,
         };
-        Ok(Self::assemble(Some(engine), Some(vocabulary), specials, job))
+        // A pair of files is made into a tokenizer with the help of all the others.
+        let matters = |file: &str| {
+            usual_eos.is_some() || Specials::could_depend_on(file, job, &engine, config)
+        };
+        let doubts = [config.unreached.describe(matters).map(may_differ), two_ids(&engine)];
+        let mut tokenizer = Self::assemble(Some(engine), Some(vocabulary), specials, job);
+        doubts.iter().flatten().for_each(|doubt| tokenizer.warn(name, doubt));
+        Ok(tokenizer)
+    }
+
+    fn warn(&mut self, name: &str, doubt: &str) {
+        let warning = printable(&format!("the tokenizer {name:?} {doubt}"));
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Why its ids may not be those that the user means, or those that other machines get.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     fn assemble(
@@ -142,6 +163,7 @@ impl Tokenizer {
             named_eos: specials.eos.filter(|_| job.eos != Eos::Auto),
             split_special_tokens: job.split_special_tokens,
             chat: None,
+            warnings: Vec::new(),
             engine,
             vocabulary,
             specials,
@@ -234,6 +256,24 @@ pub fn missing(place: &str) -> Error {
 
 pub fn outside_vocabulary(id: i64, limit: u32) -> String {
     format!("the id {id} is outside the vocabulary, which is 0 to {}", limit - 1)
+}
+
+fn may_differ(unreached: String) -> String {
+    format!("may differ from that of other machines: {unreached}")
+}
+
+fn two_ids(engine: &Engine) -> Option<String> {
+    let all = engine.tokens_with_two_ids();
+    let first = all.first()?;
+    Some(format!(
+        "has added tokens with two ids ({} in all), and either id may get into the rows: {:?} is {} \
+         in its file and {} for Python's tokenizers. To renumber them, load the tokenizer with \
+         transformers, call save_pretrained, and give that folder",
+        all.len(),
+        excerpt(&first.token),
+        first.in_file,
+        first.in_python
+    ))
 }
 
 fn refused(cause: String) -> String {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::config::{CONFIG_FILES, Config, Mention};
+use super::config::{CONFIG_FILES, Config};
 use super::engine::Engine;
 use crate::error::{Result, fail};
 use crate::job::{Eos, Job};
@@ -51,17 +51,18 @@ impl Specials {
         usual_eos: Option<&str>,
     ) -> Result<Self> {
         let vocab_size = engine.vocab_size();
-        let configured = |role| {
-            config.mentions(role).find_map(|mention| match mention {
-                Mention::Token(token) => engine.token_id(token),
-                Mention::Id(id) => (id < vocab_size).then_some(id),
-            })
-        };
+        let configured = |role| config.id_of(role, engine);
         let own_eos = configured("eos").or_else(|| engine.token_id(usual_eos?));
         let eos = match &job.eos {
             Eos::None | Eos::Frame => None,
             Eos::Auto if own_eos.is_some() => own_eos,
             Eos::Auto => {
+                if let Some(cause) = config.unreached.describe(|_| true) {
+                    fail!(
+                        Settings,
+                        "the tokenizer {name:?} names no end-of-document token: {cause}"
+                    );
+                }
                 let likely = LIKELY_ENDINGS.iter().find(|token| engine.token_id(token).is_some());
                 let example = likely.map_or(String::new(), |token| format!(", such as {token:?}"));
                 fail!(
@@ -90,6 +91,17 @@ impl Specials {
             );
         }
         Ok(Self { prefix, suffix, eos, pad })
+    }
+
+    /// Whether what a config file holds could change what [`Self::choose`] gives.
+    pub fn could_depend_on(file: &str, job: &Job, engine: &Engine, config: &Config) -> bool {
+        let could_name = |role| config.files_before(role, engine).contains(&file);
+        let pads_with_own_eos = || {
+            let ends_with_nothing = matches!(job.eos, Eos::None | Eos::Frame);
+            ends_with_nothing && job.pad_id.or(config.id_of("pad", engine)).is_none()
+        };
+        (job.pad_id.is_none() && could_name("pad"))
+            || (could_name("eos") && (job.eos == Eos::Auto || pads_with_own_eos()))
     }
 
     /// For token ids with no tokenizer, which may have been `prepared` with one.

@@ -66,10 +66,13 @@ impl Chat {
             let both = || Ok((compile(&sources.usual)?, compile(&sources.for_tools)?));
             both().map_err(|cause: String| format!("{cause}: correct it, or set chat_template"))
         };
-        let no_template = format!(
-            "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
-             use the tokenizer of an instruction-tuned model"
-        );
+        let no_template = match sources.unreached.describe(|_| true) {
+            Some(cause) => format!("the chat template of {name:?} cannot be found: {cause}"),
+            None => format!(
+                "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
+                 use the tokenizer of an instruction-tuned model"
+            ),
+        };
         // Prompts and completions need no template, so only a conversation meets the refusal.
         let ((usual, for_tools), refusal) = match templates {
             Ok(templates) => (templates, no_template),
@@ -173,6 +176,12 @@ impl Tokenizer {
         let chat = Chat::build(job, engine, config)?;
         if let Example::Conversation(first) = first {
             chat.try_out(first)?;
+        }
+        let of_tokens = config.unreached.describe(|file| config.could_name_tokens(file, engine));
+        for unreached in
+            [of_tokens, chat.sources.unreached.describe(|_| true)].into_iter().flatten()
+        {
+            self.warn(job.tokenizer.as_deref().unwrap_or_default(), &super::may_differ(unreached));
         }
         self.digest = digest([&self.digest, &chat.digest]);
         self.chat = Some(Box::new(chat));

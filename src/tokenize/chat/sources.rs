@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::job::{Job, is_template_text};
 use crate::tokenize::files::{Files, parse_json, read_local};
+use crate::tokenize::hub::Unreached;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
@@ -18,6 +19,8 @@ pub struct Sources {
     pub usual: Option<String>,
     /// For conversations with tools, where a model has a template of its own for them.
     pub for_tools: Option<String>,
+    /// The files that could have held other templates.
+    pub unreached: Unreached,
 }
 
 impl Sources {
@@ -31,18 +34,20 @@ impl Sources {
             }
             (None, None) => return Ok(Self::default()),
             (None, Some(name)) => {
-                return Files::of_job(name, job)?.map_or(Ok(Self::default()), Self::of_model);
+                let Some(mut files) = Files::of_job(name, job)? else { return Ok(Self::default()) };
+                let found = Self::of_model(&mut files)?;
+                return Ok(Self { unreached: files.unreached(), ..found });
             }
         };
-        Ok(Self { usual: Some(usual), for_tools: None })
+        Ok(Self { usual: Some(usual), ..Self::default() })
     }
 
-    fn of_model(mut files: Files) -> Result<Self, String> {
+    fn of_model(files: &mut Files) -> Result<Self, String> {
         // First, because a file found in the hub's cache lets the others be missing offline.
         let config = files.read(JSON_FILES[0])?;
         let mut read = |name| files.read(name)?.map(|bytes| to_text(name, bytes)).transpose();
         if let usual @ Some(_) = read(TEMPLATE_FILE)? {
-            return Ok(Self { usual, for_tools: read(TOOL_TEMPLATE_FILE)? });
+            return Ok(Self { usual, for_tools: read(TOOL_TEMPLATE_FILE)?, ..Self::default() });
         }
         match Self::in_json(JSON_FILES[0], config)? {
             Self { usual: None, .. } => Self::in_json(JSON_FILES[1], files.read(JSON_FILES[1])?),
@@ -62,6 +67,7 @@ impl Sources {
         Ok(Self {
             usual: text(given).or(text(named("default"))),
             for_tools: text(named("tool_use")),
+            ..Self::default()
         })
     }
 }

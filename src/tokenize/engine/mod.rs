@@ -6,6 +6,7 @@
 mod alphabet;
 mod cuts;
 mod load;
+mod numbering;
 mod stages;
 mod unicode;
 mod word_cache;
@@ -17,6 +18,7 @@ use serde_json::Value;
 use tokenizers::utils::{DEEPSEEK_PATTERNS, recognize};
 
 use super::confine::deny_fastokens_its_pool;
+use numbering::{TwoIds, tokens_with_two_ids};
 use stages::Stages;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
@@ -30,6 +32,7 @@ pub struct Engine {
     /// The added tokens that are marked as special.
     special_tokens: Vec<String>,
     is_byte_level: bool,
+    two_ids: Vec<TwoIds>,
 }
 
 enum Library {
@@ -48,6 +51,7 @@ impl Engine {
             vocab_size: BUILTIN_EOS_ID + 1,
             special_tokens: vec![BUILTIN_EOS.to_owned()],
             is_byte_level: false,
+            two_ids: Vec::new(),
             added_tokens,
         }
     }
@@ -84,10 +88,10 @@ impl Engine {
             true => [load_fastokens, load_tokenizers],
             false => [load_tokenizers, load_fastokens],
         };
-        let vocab_size = highest + 1;
+        let (vocab_size, two_ids) = (highest + 1, tokens_with_two_ids(&json));
         let library = first(bare(json), vocab_size)
             .or_else(|refusal| second(bare(again()?), vocab_size).map_err(|_| refusal))?;
-        Ok(Self { library, vocab_size, special_tokens, is_byte_level, added_tokens })
+        Ok(Self { library, vocab_size, special_tokens, is_byte_level, added_tokens, two_ids })
     }
 
     /// Appends the ids of `text`, adding no special tokens.
@@ -126,6 +130,11 @@ impl Engine {
 
     pub fn special_tokens(&self) -> &[String] {
         &self.special_tokens
+    }
+
+    /// The added tokens that its file numbers otherwise than Python's `tokenizers` does.
+    pub fn tokens_with_two_ids(&self) -> &[TwoIds] {
+        &self.two_ids
     }
 
     /// For each id, the bytes of text that it usually stands for.
