@@ -14,12 +14,14 @@ mod reader;
 mod remains;
 mod state;
 mod stats;
+mod terms;
 
 pub use batch::{Batch, Location};
 pub use opening::{Counting, Host, Opening};
 pub use reader::{Next, Reader, WhenFull};
 #[cfg(feature = "daemon")]
 pub(crate) use state::load as load_position;
+pub use terms::Terms;
 
 pub use crate::batch::{Array, Header, Shape};
 pub use crate::error::{Error, ErrorKind, Result, contain_panic};

@@ -78,6 +78,25 @@ static void it_moves_about(batchring_reader *reader) {
   expect_place(reader, 5, 0);
 }
 
+static void ranks_compare_their_terms(const char *socket) {
+  const char *settings[] = {
+      "{\"micro_batch_size\": 1, \"rank\": 0, \"world_size\": 2}",
+      "{\"micro_batch_size\": 1, \"rank\": 1, \"world_size\": 2, \"slots\": 3}",
+      "{\"micro_batch_size\": 1, \"rank\": 1, \"world_size\": 2, \"tail\": \"drop\"}"};
+  batchring_reader *ranks[3];
+  const char *terms[3];
+  for (int at = 0; at < 3; at++) {
+    EXPECT(batchring_attach(socket, settings[at], &ranks[at]) == BATCHRING_OK);
+    EXPECT(batchring_terms(ranks[at], &terms[at]) == BATCHRING_OK);
+  }
+  EXPECT(batchring_terms_compare(ranks[0], terms[1]) == BATCHRING_OK);
+  EXPECT(batchring_terms_compare(ranks[0], terms[2]) == BATCHRING_SETTINGS_ERROR);
+  EXPECT(SAYS("rank 1 to this one, rank 0: tail was \"drop\" and is \"pad\"."));
+  EXPECT(batchring_terms_compare(ranks[0], "{}") == BATCHRING_SETTINGS_ERROR && SAYS("terms"));
+  EXPECT(batchring_terms_compare(ranks[0], NULL) == BATCHRING_ERROR);
+  for (int at = 0; at < 3; at++) batchring_close(ranks[at]);
+}
+
 static batchring_status drain(batchring_reader *reader, int64_t timeout_ms) {
   const batchring_batch *batch;
   batchring_status status;
@@ -95,6 +114,7 @@ int main(int argc, char **argv) {
   EXPECT(argc == 3);
   the_abi_is_fixed();
   misuse_is_a_status();
+  ranks_compare_their_terms(argv[1]);
   EXPECT(batchring_attach(argv[1], "{\"micro_batch_size\": 1, \"slots\": 2}", &reader) == 0);
   held_slots_are_reported(reader);
   it_moves_about(reader);

@@ -143,6 +143,15 @@ enum batchring_status batchring_skip_steps(struct batchring_reader *reader, uint
 // The text is valid until the next call on this reader.
 enum batchring_status batchring_stats(struct batchring_reader *reader, const char **json);
 
+// The reader's terms, as JSON: its data, its tokenizer and the settings that all ranks must share.
+// Send them to the other ranks, for batchring_terms_compare().
+// The text is valid until the next call on this reader.
+enum batchring_status batchring_terms(struct batchring_reader *reader, const char **json);
+
+// Compares another rank's terms with this reader's. If they differ, the status is
+// BATCHRING_SETTINGS_ERROR, and batchring_last_error() says in what. It needs no daemon.
+enum batchring_status batchring_terms_compare(struct batchring_reader *reader, const char *json);
+
 // Leaves the daemon and frees the reader. Batches that are held stay valid. NULL is ignored.
 void batchring_close(struct batchring_reader *reader);
 

@@ -6,7 +6,7 @@ use std::sync::{Mutex, TryLockError};
 use std::time::Duration;
 
 use client_core::client::{
-    Error, ErrorKind, Host, Next, Opening, Reader, Result, Settings, StreamId, Wait,
+    Error, ErrorKind, Host, Next, Opening, Reader, Result, Settings, StreamId, Terms, Wait,
 };
 use serde_json::Value;
 
@@ -231,6 +231,31 @@ pub unsafe extern "C" fn batchring_stats(
 ) -> batchring_status {
     // SAFETY: the caller passes an open reader and a writable pointer.
     unsafe { put_json(reader, json, |reader| reader.stats()) }
+}
+
+/// The reader's terms, as JSON: its data, its tokenizer and the settings that all ranks must share.
+/// Send them to the other ranks, for batchring_terms_compare().
+/// The text is valid until the next call on this reader.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_terms(
+    reader: *mut batchring_reader,
+    json: *mut *const c_char,
+) -> batchring_status {
+    // SAFETY: the caller passes an open reader and a writable pointer.
+    unsafe { put_json(reader, json, |reader| Terms::of(reader).to_json()) }
+}
+
+/// Compares another rank's terms with this reader's. If they differ, the status is
+/// BATCHRING_SETTINGS_ERROR, and batchring_last_error() says in what. It needs no daemon.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_terms_compare(
+    reader: *mut batchring_reader,
+    json: *const c_char,
+) -> batchring_status {
+    // SAFETY: the caller passes an open reader and a C string.
+    unsafe {
+        with_reader(reader, |it| Terms::of(&it.reader).compare(string(json, "json")?).map(ok))
+    }
 }
 
 /// Leaves the daemon and frees the reader. Batches that are held stay valid. NULL is ignored.
