@@ -1,13 +1,30 @@
 //! Device batches as DLPack tensors, which torch takes without a copy.
 //!
-//! The deleter is native because it runs on any thread, and also while Python unwinds.
+//! The deleter and the capsule's destructor are native because they run on any thread, and also
+//! while Python unwinds. A tensor always has one owner: the reader, then a capsule, then torch.
 
-use std::ffi::c_void;
-use std::sync::Arc;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::{Arc, OnceLock};
 
 use client_core::client::{Array, Batch, Dtype, Location, contain_panic};
 
 const CUDA: i32 = 2;
+/// A consumer renames the capsule whose tensor it takes.
+const UNUSED: &CStr = c"dltensor";
+
+/// A `PyObject *`.
+pub type Object = *mut c_void;
+
+/// CPython's `PyCapsule_*` functions. The package hands them over, as C programs link no Python.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Capsules {
+    new: unsafe extern "C" fn(*mut Tensor, *const c_char, unsafe extern "C" fn(Object)) -> Object,
+    is_valid: unsafe extern "C" fn(Object, *const c_char) -> c_int,
+    get_pointer: unsafe extern "C" fn(Object, *const c_char) -> *mut Tensor,
+}
+
+static CAPSULES: OnceLock<Capsules> = OnceLock::new();
 
 /// `DLManagedTensor`, and then what it points to and keeps alive.
 #[repr(C)]
@@ -29,7 +46,7 @@ pub struct Tensor {
 const _: () = assert!(std::mem::offset_of!(Tensor, deleter) == 56);
 
 /// One tensor for each array. The batch is dropped with the last of them.
-pub fn tensors(batch: Batch) -> Vec<*mut Tensor> {
+pub fn tensors(batch: Batch) -> Vec<Tensor> {
     let Location::Device(_, device) = batch.location() else { return Vec::new() };
     let batch = Arc::new(batch);
     let tensor = |array: Array| {
@@ -42,7 +59,7 @@ pub fn tensors(batch: Batch) -> Vec<*mut Tensor> {
             Dtype::Bool => 6,
         };
         let [low, high] = 1u16.to_ne_bytes();
-        Box::into_raw(Box::new(Tensor {
+        Tensor {
             data: batch.address_of(&array),
             device: [CUDA, device],
             ndim: array.ndim as i32,
@@ -54,14 +71,40 @@ pub fn tensors(batch: Batch) -> Vec<*mut Tensor> {
             deleter: delete,
             sizes,
             batch: batch.clone(),
-        }))
+        }
     };
     batch.arrays().map(tensor).collect()
 }
 
+/// A capsule that frees `tensor` unless a consumer takes it, or NULL with Python's error set.
+///
+/// # Safety
+/// The thread must hold the GIL, and `capsules` must be CPython's.
+pub unsafe fn into_capsule(tensor: Tensor, capsules: Capsules) -> Object {
+    let (capsules, tensor) = (CAPSULES.get_or_init(|| capsules), Box::into_raw(Box::new(tensor)));
+    // SAFETY: passed on from the caller. Without a capsule, the tensor is still this function's.
+    unsafe {
+        let capsule = (capsules.new)(tensor, UNUSED.as_ptr(), delete_if_unused);
+        if capsule.is_null() {
+            delete(tensor);
+        }
+        capsule
+    }
+}
+
+unsafe extern "C" fn delete_if_unused(capsule: Object) {
+    let Some(capsules) = CAPSULES.get() else { return };
+    // SAFETY: Python calls this once, with the GIL, and a capsule with this name owns its tensor.
+    unsafe {
+        if (capsules.is_valid)(capsule, UNUSED.as_ptr()) != 0 {
+            delete((capsules.get_pointer)(capsule, UNUSED.as_ptr()));
+        }
+    }
+}
+
 unsafe extern "C" fn delete(tensor: *mut Tensor) {
     let _ = contain_panic(|| {
-        // SAFETY: DLPack's consumer calls this once, with the pointer that `tensors` made.
+        // SAFETY: DLPack's consumer calls this once, with the pointer that `into_capsule` made.
         drop(unsafe { Box::from_raw(tensor) });
         Ok(())
     });

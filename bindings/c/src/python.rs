@@ -4,6 +4,7 @@
 //! signal ends, and gives [`AGAIN`] when nothing has come.
 
 use std::ffi::{c_char, c_int};
+use std::mem::offset_of;
 use std::time::Duration;
 
 use client_core::client::{
@@ -42,9 +43,20 @@ pub struct View {
     /// A host batch's address; for one that needs memory, the bytes of its scratch.
     memory: u64,
     shape: [u64; 3],
-    /// Each array's offset in a host batch, or its DLPack tensor; zeros for one that needs memory.
+    /// Each array's offset in a host batch, or its device address; zeros for one that needs memory.
     arrays: [u64; Array::MAX_COUNT],
 }
+
+/// The bytes before a view's `handle`, `memory`, `shape` and `arrays`, and in all of it. The package
+/// sizes and reads its buffer by these.
+#[unsafe(export_name = "batchring_py_view_layout")]
+static VIEW_LAYOUT: [usize; 5] = [
+    offset_of!(View, handle),
+    offset_of!(View, memory),
+    offset_of!(View, shape),
+    offset_of!(View, arrays),
+    size_of::<View>(),
+];
 
 impl View {
     fn new(header: &Header, memory: u64, arrays: impl IntoIterator<Item = usize>) -> Self {
@@ -129,7 +141,7 @@ pub unsafe extern "C" fn batchring_py_next(
     ticket: u64,
     view: *mut View,
 ) -> batchring_status {
-    let body = |Inner { reader, ticket: last_ticket, .. }: &mut Inner| {
+    let body = |Inner { reader, ticket: last_ticket, tensors, .. }: &mut Inner| {
         *last_ticket = ticket;
         reader.keep();
         if reader.has_warning() {
@@ -146,7 +158,10 @@ pub unsafe extern "C" fn batchring_py_next(
                     View { handle: hand_over(batch) as u64, ..view }
                 }
                 (Location::Device(..), header) => {
-                    View::new(&header, 0, dlpack::tensors(batch).into_iter().map(|it| it as usize))
+                    let view =
+                        View::new(&header, 0, batch.arrays().map(|it| batch.address_of(&it)));
+                    *tensors = dlpack::tensors(batch).into_iter();
+                    view
                 }
             },
             Next::NeedsMemory { header, scratch_bytes } => View::new(&header, scratch_bytes, []),
@@ -160,6 +175,24 @@ pub unsafe extern "C" fn batchring_py_next(
     unsafe { with_reader(reader, body) }
 }
 
+/// The next tensor of the last device batch, in a DLPack capsule. NULL if there is none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_capsule(
+    reader: *mut batchring_reader,
+    capsules: &dlpack::Capsules,
+) -> dlpack::Object {
+    let mut tensor = None;
+    let take = |inner: &mut Inner| {
+        tensor = inner.tensors.next();
+        Ok(BATCHRING_OK)
+    };
+    // SAFETY: the package keeps the GIL, and passes an open reader and CPython's functions.
+    unsafe {
+        with_reader(reader, take);
+        tensor.map_or(std::ptr::null_mut(), |tensor| dlpack::into_capsule(tensor, *capsules))
+    }
+}
+
 /// Makes what the call with this ticket took come again, if it took anything and was the last.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_take_back(
@@ -168,6 +201,7 @@ pub unsafe extern "C" fn batchring_py_take_back(
 ) -> batchring_status {
     let body = |inner: &mut Inner| {
         if inner.ticket == ticket {
+            inner.tensors = Default::default();
             inner.reader.take_back()?;
         }
         Ok(BATCHRING_OK)

@@ -11,6 +11,7 @@ use client_core::client::{
 use serde_json::Value;
 
 use crate::batch::{batchring_batch, hand_over};
+use crate::dlpack::Tensor;
 use crate::status::batchring_status::{self, *};
 use crate::status::{explained, guard, required, string};
 
@@ -21,6 +22,8 @@ pub struct Inner {
     pub reader: Reader,
     /// Names Python's last call for a batch.
     pub ticket: u64,
+    /// The tensors of that call's device batch that Python has yet to take.
+    pub tensors: std::vec::IntoIter<Tensor>,
     /// The last JSON handed out.
     json: CString,
 }
@@ -30,6 +33,7 @@ impl batchring_reader {
         Box::into_raw(Box::new(Self(Mutex::new(Inner {
             reader,
             ticket: 0,
+            tensors: Default::default(),
             json: CString::default(),
         }))))
     }

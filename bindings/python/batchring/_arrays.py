@@ -13,17 +13,11 @@ from ._adapters import BLOCK_TOKENS
 from ._batch import Batch
 from ._errors import GpuError, SettingsError
 
-# The core's `View`: nine counts, the handle, the memory, the shape, and a word for each array.
-VIEW = struct.Struct("31q")
-_HANDLE, _MEMORY, _SHAPE, _ARRAYS = 9, 10, 11, 14
+# The core's `View`, in words: the counts, the handle, the memory, the shape, and the arrays.
+_HANDLE, _MEMORY, _SHAPE, _ARRAYS, _WORDS = (offset // 8 for offset in _native.VIEW_LAYOUT)
+VIEW = struct.Struct(f"{_WORDS}q")
 
 Maker = Callable[[tuple[int, ...]], Batch]
-
-# A function of its own, because `ctypes.pythonapi`'s prototypes are shared with other libraries.
-_new_capsule = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-)(("PyCapsule_New", ctypes.pythonapi))
-_CAPSULE_NAME = b"dltensor"
 
 
 def import_torch(device: str) -> Any:
@@ -83,8 +77,7 @@ def device_maker(form: Mapping[str, Any], torch: Any, reader: ctypes.c_void_p) -
 
     def make(view: tuple[int, ...]) -> Batch:
         if view[_ARRAYS]:
-            exported = view[_ARRAYS : _ARRAYS + len(names)]
-            tensors = [torch.from_dlpack(_new_capsule(it, _CAPSULE_NAME, None)) for it in exported]
+            tensors = [torch.from_dlpack(_native.next_capsule(reader)) for _ in names]
         else:
             # If torch runs out of memory here, the batch is still the reader's next.
             shapes = _shapes(view)

@@ -42,6 +42,8 @@ place = _bind(_blocking, "py_place", c_void_p, c_void_p, c_size_t, c_uint64)
 release = _bind(_instant, "py_release", c_void_p, result=None)
 warning = _bind(_instant, "py_warning", c_void_p, c_void_p)
 describe = _bind(_instant, "py_describe", c_void_p, c_void_p)
+terms = _bind(_instant, "terms", c_void_p, c_void_p)
+terms_compare = _bind(_instant, "terms_compare", c_void_p, c_char_p)
 stats = _bind(_instant, "stats", c_void_p, c_void_p)
 state_save = _bind(_instant, "state_save", c_void_p, c_void_p)
 state_load = _bind(_blocking, "state_load", c_void_p, c_char_p)
@@ -52,6 +54,15 @@ close = _bind(_blocking, "close", c_void_p, result=None)
 _poll = _bind(_blocking, "py_poll", c_void_p, c_void_p)
 _end = _bind(_instant, "py_end", c_void_p, result=None)
 _last_error = _bind(_instant, "last_error", result=c_char_p)
+_capsule = _bind(_instant, "py_capsule", c_void_p, c_void_p, result=ctypes.py_object)
+_CAPSULE_FUNCTIONS = (c_void_p * 3)(
+    *(
+        ctypes.cast(ctypes.pythonapi[f"PyCapsule_{name}"], c_void_p)
+        for name in ("New", "IsValid", "GetPointer")
+    )
+)
+
+VIEW_LAYOUT: list[int] = list((c_size_t * 5).in_dll(_instant, "batchring_py_view_layout"))
 
 
 def check(status: int) -> None:
@@ -71,6 +82,11 @@ def finish(begin: Callable[[Any], int]) -> tuple[int, int]:
     finally:
         _end(task)
     return result[0], result[1]
+
+
+def next_capsule(reader: c_void_p) -> object:
+    """The next array of the last device batch. It is freed if nothing consumes it."""
+    return _capsule(reader, _CAPSULE_FUNCTIONS)
 
 
 def read_json(function: Any, reader: c_void_p) -> Any:
