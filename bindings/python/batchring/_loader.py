@@ -12,13 +12,15 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import _arrays, _native, _settings
+from . import _arrays, _native, _ranks, _settings, _workers
 from ._arrays import VIEW
 from ._batch import Batch
 from ._errors import Error, GpuError, SettingsError, StateError
+from ._loops import Count, Loop, Loops
 from ._native import AGAIN, END_OF_EPOCH, OK
 
 if TYPE_CHECKING:
@@ -31,9 +33,10 @@ _tickets = itertools.count(1)
 class Loader:
     """Batches of a job, from its daemon, which is started if it does not run.
 
-    `data` is a JSON Lines file, a folder, a glob, or a list of them. `tokenizer`, `seq_len` and
-    `micro_batch_size` are required; docs/settings.md has the rest. Each `for` loop gives one
-    epoch, and a loop after a `break` goes on where that one stopped.
+    `data` is a file, a folder, a glob, or a list of them, which hold text, conversations or token
+    ids; docs/formats.md has the formats. `seq_len` and `micro_batch_size` are required, and so is
+    `tokenizer` unless the data is token ids; docs/settings.md has the rest. Each `for` loop gives
+    one epoch, and a loop after a `break` goes on where that one stopped.
     """
 
     def __init__(self, data: _settings.Data, **settings: Unpack[_settings.Settings]) -> None:
@@ -61,7 +64,9 @@ class Loader:
         # Reentrant, so that a signal handler can save the state while its thread waits for a batch.
         self._lock = threading.RLock()
         self._view = ctypes.create_string_buffer(VIEW.size)
-        self._length: int | None = None
+        self._loops = Loops()
+        self._count: Count | None = None
+        self._was_len_asked = False
         self._final: dict[str, dict[str, Any]] = {}
         form = _native.read_json(_native.describe, self._reader)
         self._gpu: int | None = form["gpu"]
@@ -72,13 +77,45 @@ class Loader:
         else:
             self._make_batch = _arrays.host_maker(form, torch)
         _loaders.add(self)
+        terms, world_size = self._terms(), self._reader_settings["world_size"]
+        is_place_given = any(settings.get(name) is not None for name in ("rank", "world_size"))
+        self._member = _ranks.Member(terms, world_size, is_place_given)
+        self._leave_ranks = weakref.finalize(self, self._member.leave)
+        self._leave_ranks.atexit = False
         self._warn(stacklevel=4)
+        share = f"{terms.id} {terms.rank} {self._reader_settings['cp_rank']}"
+        _workers.warn_of_twins(share, stacklevel=3)
 
     def __iter__(self) -> Iterator[Batch]:
         # Unlike a generator, this holds no batch and survives a Timeout or a KeyboardInterrupt.
-        return iter(self._next, None)
+        return iter(partial(self._next, Loop()), None)
 
-    def _next(self) -> Batch | None:
+    def __next__(self) -> Batch:
+        """The next batch. An epoch's end raises `StopIteration` once; the next epoch follows."""
+        if (batch := self._next(Loop())) is None:
+            raise StopIteration
+        return batch
+
+    def _begin(self, loop: Loop) -> None:
+        """Before a loop's first batch, and when it goes on after a move or another loop."""
+        self._member.check(self._compare_terms, stacklevel=3)
+        with self._lock:
+            if self._loops.is_finished:
+                self._next(None)
+            elif self._was_len_asked and self._has_given_all():
+                self._was_len_asked = False
+                warnings.warn(
+                    "this loop is empty, as the one before stopped at its epoch's last batch. "
+                    "Epochs differ in length: ask for len(loader) before each, or call set_epoch",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+            self._loops.add(loop)
+
+    def _next(self, loop: Loop | None) -> Batch | None:
+        """A batch, or None for an epoch's end. Without a loop, it is known to be the end."""
+        if loop is not None and self._loops.last() is not loop:
+            self._begin(loop)
         # A call into the driver may block, so only a reader without a GPU keeps the GIL.
         may_wait, stream = (0, 0) if self._gpu is None else (1, self._current_stream())
         ticket = next(_tickets)
@@ -90,6 +127,7 @@ class Loader:
                     if status == OK:
                         return self._make_batch(VIEW.unpack(self._view))
                     if status == END_OF_EPOCH:
+                        self._loops = Loops()
                         return None
                     if status != AGAIN:
                         self._check(status)
@@ -127,19 +165,23 @@ class Loader:
             text = json.dumps(state, default=_settings.plain)
         except (TypeError, ValueError) as cause:
             raise StateError(f"this is not a state that batchring saved: {cause}") from None
-        self._call(_native.state_load, text.encode())
+        self._move(_native.state_load, text.encode())
+        self._member.renew(self._terms())
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the loader is inside it."""
-        self._call(_native.set_epoch, _count("epoch", epoch))
+        self._move(_native.set_epoch, _count("epoch", epoch))
 
     def rewind(self) -> None:
         """Go to the start of this epoch."""
-        self._call(_native.rewind)
+        with self._lock:
+            if self._loops.passed_epoch is not None:
+                self.set_epoch(self._loops.passed_epoch)
+            self._move(_native.rewind)
 
     def skip_steps(self, steps: int) -> None:
         """Pass over optimizer steps, counting one that is begun. It stops at an epoch's end."""
-        self._call(_native.skip_steps, _count("steps", steps))
+        self._move(_native.skip_steps, _count("steps", steps))
 
     def count_steps(self) -> int:
         """The optimizer steps in this epoch. It tokenizes the whole epoch, and makes `len` work."""
@@ -148,14 +190,59 @@ class Loader:
             self._call(_native.begin_count, task)
             return OK
 
-        steps, self._length = _native.finish(begin)
-        return steps
+        self._finish_epoch()
+        count = self._count = Count(self.state_dict(), *_native.finish(begin))
+        return count.steps
 
     def __len__(self) -> int:
-        """This rank's batches in the epoch that was last counted."""
-        if self._length is None:
+        """This rank's batches in the epoch that the running loop gives, or else the next loop.
+
+        It needs one `count_steps()`, and from then on counts each epoch in which it is asked.
+        """
+        if self._count is None:
             raise TypeError("the length is not known until count_steps() has read the data")
-        return self._length
+        self._was_len_asked = True
+        if self._reader:
+            self._finish_epoch()
+            if not self._count.covers(self.state_dict()):
+                self.count_steps()
+        return self._count.batches
+
+    def _has_given_all(self) -> bool:
+        """Whether a single loop has read up to a counted epoch's last batch, and not its end."""
+        return bool(
+            self._loops.count == 1 and self._count and self._count.ends_at(self.state_dict())
+        )
+
+    def _finish_epoch(self) -> None:
+        """Keep the epoch's end from the next loop, if one has taken all the batches."""
+        with self._lock:
+            if self._has_given_all():
+                self._loops.is_finished = True
+                if self._loops.last() is None:
+                    epoch = self.state_dict()["epoch"]
+                    self._next(None)
+                    self._loops.passed_epoch = epoch
+
+    def check_ranks(self, gather: Callable[[str], Iterable[str]]) -> None:
+        """Raise `SettingsError` on every rank if they differ in data, tokenizer or settings.
+
+        Every rank must call it. `gather` takes this rank's string and returns those of all, as
+        mpi4py's `comm.allgather` does. Under torch.distributed the first batch does this check.
+        """
+        for terms in gather(self._terms().text):
+            self._compare_terms(terms)
+
+    def _terms(self) -> _ranks.Terms:
+        text = ctypes.c_char_p()
+        with self._lock:
+            self._call(_native.terms, ctypes.byref(text))
+            return _ranks.Terms.parse((text.value or b"").decode())
+
+    def _compare_terms(self, other: str) -> None:
+        if not isinstance(other, str):
+            raise SettingsError(f"gather must return every rank's string, and gave {other!r}")
+        self._call(_native.terms_compare, other.encode())
 
     def __bool__(self) -> bool:
         return True
@@ -181,6 +268,7 @@ class Loader:
                 self._final = {name: self._report(name) for name in ("state_save", "stats")}
             finally:
                 self._close_reader()
+                self._leave_ranks()
 
     def __enter__(self) -> Self:
         return self
@@ -203,6 +291,11 @@ class Loader:
     def _call(self, function: Callable[..., int], *arguments: object) -> None:
         with self._lock:
             self._check(function(self._reader, *arguments))
+
+    def _move(self, function: Callable[..., int], *arguments: object) -> None:
+        with self._lock:
+            self._call(function, *arguments)
+            self._loops = Loops()
 
     def _check(self, status: int) -> None:
         if status != OK and not self._reader:

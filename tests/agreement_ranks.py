@@ -1,0 +1,253 @@
+"""The ranks of test_agreement.py: three processes that play scenes, and print what each saw."""
+
+import contextlib
+import gc
+import json
+import multiprocessing.connection
+import os
+import signal
+import socket
+import sys
+import time
+import warnings
+
+import torch.distributed as dist
+
+import batchring
+from batchring import _ranks
+
+WORLD = 3
+job, changes, folder = json.loads(sys.argv[1])
+rank, seed, scenes = None, 0, []
+
+
+def scene(function):
+    scenes.append(function)
+    return function
+
+
+def loader(**settings):
+    """Each scene has a seed of its own, and so terms that no earlier scene has opened."""
+    return batchring.Loader(**job | {"seed": seed} | settings)
+
+
+def outcome(loader):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            next(loader)
+        except batchring.SettingsError as error:
+            return f"error: {error}"
+    return "".join(f"warning: {it.message}" for it in caught) or "ok"
+
+
+@contextlib.contextmanager
+def grace(seconds):
+    before, _ranks._GRACE_S = _ranks._GRACE_S, seconds
+    try:
+        yield
+    finally:
+        _ranks._GRACE_S = before
+
+
+def together(*loaders):
+    """What the first batches give once every rank has opened its loaders and means to read."""
+    dist.barrier()
+    # However busy the machine is, nobody's grace ends before the others have begun theirs.
+    wait = _ranks._Board.wait_for_ranks
+
+    def meet_and_wait(*arguments):
+        _ranks._Board.wait_for_ranks = wait
+        dist.barrier()
+        return wait(*arguments)
+
+    _ranks._Board.wait_for_ranks = meet_and_wait
+    found = []
+    for each in loaders:
+        with each:
+            found.append(outcome(each))
+    return found
+
+
+@scene
+def equal_ranks_do_not_wait_for_the_grace():
+    with grace(3600):
+        return outcome(loader(slots=2 + rank, workers=1 + rank % 2))
+
+
+@scene
+def one_rank_differs():
+    global seed
+    found = {}
+    for name, change in changes.items():
+        seed += 1
+        [found[name]] = together(loader(**change if rank == 2 else {}))
+    return found
+
+
+@scene
+def every_rank_differs():
+    return together(loader(seed=seed + rank))[0]
+
+
+@scene
+def a_mistake_is_made_good():
+    return together(loader(tail="drop" if rank else "pad")) + together(loader())
+
+
+@scene
+def a_late_rank_differs():
+    mine = loader(tail="drop" if rank == 1 else "pad")
+    found = rank != 1 and outcome(mine)
+    dist.barrier()
+    found = found or outcome(mine)
+    dist.barrier()
+    return found
+
+
+@scene
+def a_late_rank_agrees():
+    found = rank != 1 and outcome(mine := loader())
+    dist.barrier()
+    found = found or outcome(mine := loader())
+    dist.barrier()
+    return found if mine else None
+
+
+@scene
+def only_one_rank_opens():
+    return outcome(loader()) if rank == 0 else "ok"
+
+
+@scene
+def extra_loaders_are_open_while_a_rank_is_late():
+    extra = loader(seed=seed + 1 + rank)
+    alone = loader(seed=seed + 5 + rank, rank=0, world_size=1)
+    found = [outcome(alone)]
+    dist.barrier()
+    found += [outcome(loader())] if rank != 1 else []
+    dist.barrier()
+    found += [outcome(loader())] if rank == 1 else []
+    extra.close()
+    return found
+
+
+@scene
+def one_rank_reads_an_extra_loader():
+    shared = loader()
+    dist.barrier()
+    found = [outcome(loader(seed=seed + 1)) if rank == 0 else "ok", outcome(shared)]
+    dist.barrier()
+    return found
+
+
+@scene
+def loaders_are_opened_and_read_in_different_orders():
+    return together(*[loader(seed=seed + (rank + at) % WORLD) for at in range(WORLD)])
+
+
+@scene
+def a_collected_loader_is_withdrawn():
+    if rank == 0:
+        outcome(loader(seed=seed + 1))
+        gc.collect()
+    dist.barrier()
+    return outcome(loader()) if rank else "ok"
+
+
+@scene
+def smaller_groups_read_their_own_data():
+    place = {"rank": rank, "world_size": 2} if rank < 2 else {"rank": 0, "world_size": 1}
+    return outcome(loader(seed=seed + rank // 2, **place))
+
+
+@scene
+def twins_differ():
+    mine = loader(rank=rank % 2, world_size=2, seed=seed + rank // 2)
+    found = rank < 2 and outcome(mine)
+    dist.barrier()
+    found = found or outcome(mine)
+    dist.barrier()
+    return found
+
+
+@scene
+def terms_change_on_one_rank():
+    mine = loader()
+    if rank == 0:
+        # As when a loaded state brings another stream version.
+        with loader(tail="drop") as other:
+            mine._member.renew(other._terms())
+    dist.barrier()
+    store = _ranks._Board.find().store
+    return store.add(loader(rank=1, world_size=WORLD)._terms().id, 0)
+
+
+@scene
+def ctrl_c_ends_the_wait():
+    if rank:
+        return "ok"
+    mine, sleep = loader(), time.sleep
+    time.sleep = lambda _: (os.kill(os.getpid(), signal.SIGINT), sleep(3600))
+    try:
+        with grace(3600):
+            next(mine)
+    except KeyboardInterrupt:
+        time.sleep = sleep
+        return outcome(mine) if mine.state_dict()["step"] == 0 else "a batch was lost"
+
+
+@scene
+def a_forked_child_leaves_the_store_alone():
+    inherited, store = loader(), dist.distributed_c10d._get_default_store()
+    dist.barrier()
+    keys = store.num_keys()
+    dist.barrier()
+    if (child := os.fork()) == 0:
+        dist.PrefixStore = lambda *_: os._exit(2)
+        inherited.close()
+        os._exit(outcome(loader(seed=seed + 1 + rank)) != "ok")
+    status = os.waitpid(child, 0)[1]
+    dist.barrier()
+    return "ok" if (status, store.num_keys()) == (0, keys) else f"status {status}"
+
+
+def play(number):
+    global rank, seed
+    rank, _ranks._GRACE_S = number, 0.15
+    unplaced, found = loader(), {}
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(WORLD)}
+    early = loader(seed=1), loader(seed=2, tail="drop" if rank else "pad")
+    store = dist.TCPStore("127.0.0.1", port, WORLD)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
+    found["opened_before_the_group"] = [*together(early[0]), *together(early[1]), outcome(unplaced)]
+    for number, function in enumerate(scenes, 1):
+        seed = 100 * number
+        found[function.__name__] = function()
+        dist.barrier()
+
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=WORLD)
+    found["a_second_group_with_a_file_store"] = together(loader(seed=3 + rank))[0]
+    dist.barrier()
+    dist.destroy_process_group()
+    with open(f"{folder}/{rank}.json", "w") as file:
+        json.dump(found, file)
+
+
+if __name__ == "__main__":
+    # Ranks are forked, so that torch is imported once. The store's server starts after that.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        context = multiprocessing.get_context("fork")
+        ranks = [context.Process(target=play, args=[it], daemon=True) for it in range(WORLD)]
+        [process.start() for process in ranks]
+        server = dist.TCPStore(
+            "127.0.0.1", port, None, True, master_listen_fd=os.dup(listener.fileno())
+        )
+        waiting = {process.sentinel: process for process in ranks}
+        while waiting:
+            for sentinel in multiprocessing.connection.wait(list(waiting)):
+                process = waiting.pop(sentinel)
+                process.join()
+                assert process.exitcode == 0

@@ -1,0 +1,138 @@
+"""Ranks that differ stop before their first batch, and ranks that agree are left in peace."""
+
+import json
+import sys
+
+import pytest
+import support
+from support import open_loader
+
+import batchring
+
+DIFFERENCES = {
+    "data": "the data differs",
+    "tokenizer": "the tokenizer differs",
+    "seq_len": "seq_len was",
+    "micro_batch_size": "micro_batch_size was",
+    "global_batch_size": "global_batch_size was",
+    "global_batch_tokens": "global_batch_tokens was",
+    "world_size": "world_size was",
+    "balance": "balance was",
+    "tail": "tail was",
+    "cp_size": "cp_size was",
+}
+
+
+@pytest.fixture(scope="module")
+def job_and_changes(tmp_path_factory, numbers):
+    folder = tmp_path_factory.mktemp("agreement")
+    support.write_numbered(folder / "a.jsonl", [9] * 60)
+    support.write_numbered(folder / "b.jsonl", [9] * 61)
+    job = {"data": folder / "a.jsonl", "tokenizer": numbers, "seq_len": 16, "micro_batch_size": 2}
+    changes = {
+        "data": {"data": folder / "b.jsonl"},
+        "tokenizer": {"tokenizer": "builtin"},
+        "seq_len": {"seq_len": 32},
+        "micro_batch_size": {"micro_batch_size": 1, "global_batch_size": 6},
+        "global_batch_size": {"global_batch_size": 12},
+        "global_batch_tokens": {"global_batch_tokens": 64},
+        "world_size": {"rank": 2, "world_size": 4},
+        "balance": {"balance": False},
+        "tail": {"tail": "drop"},
+        "cp_size": {"rank": 2, "world_size": 3, "cp_rank": 0, "cp_size": 2},
+    }
+    return job, changes
+
+
+@pytest.fixture(scope="module")
+def seen(job_and_changes, tmp_path_factory):
+    """For each scene of agreement_ranks.py, what each rank saw."""
+    folder = tmp_path_factory.mktemp("ranks")
+    arguments = json.dumps([*job_and_changes, folder], default=str)
+    script = support.ROOT / "tests/agreement_ranks.py"
+    support.run(sys.executable, script, arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
+    ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
+    return {scene: [rank[scene] for rank in ranks] for scene in ranks[0]}
+
+
+def is_error(outcome, words):
+    return outcome.startswith("error: the ranks do not share one stream") and words in outcome
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_every_rank_says_what_differs(seen, name):
+    outcomes = [rank[name] for rank in seen["one_rank_differs"]]
+    if name == "world_size":
+        # A rank whose own world is not the group's cannot be sure.
+        assert outcomes.pop().startswith("warning: ")
+    assert all(is_error(outcome, DIFFERENCES[name]) for outcome in outcomes), outcomes
+
+
+@pytest.mark.parametrize("scene", ["every_rank_differs", "a_second_group_with_a_file_store"])
+def test_a_seed_for_each_rank_is_refused(seen, scene):
+    assert all(is_error(outcome, "seed was") for outcome in seen[scene]), seen[scene]
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        "equal_ranks_do_not_wait_for_the_grace",
+        "a_late_rank_agrees",
+        "only_one_rank_opens",
+        "extra_loaders_are_open_while_a_rank_is_late",
+        "one_rank_reads_an_extra_loader",
+        "loaders_are_opened_and_read_in_different_orders",
+        "a_collected_loader_is_withdrawn",
+        "smaller_groups_read_their_own_data",
+        "ctrl_c_ends_the_wait",
+        "a_forked_child_leaves_the_store_alone",
+    ],
+)
+def test_no_false_alarm_and_no_hang(seen, scene):
+    for rank in seen[scene]:
+        assert set(rank if isinstance(rank, list) else [rank]) == {"ok"}
+
+
+def test_a_rank_that_comes_after_the_grace_finds_the_difference_itself(seen):
+    first, late, third = seen["a_late_rank_differs"]
+    assert first == third == "ok" and is_error(late, 'rank 1: tail was "pad" and is "drop"')
+
+
+def test_ranks_can_go_on_once_they_agree(seen):
+    for before, after in seen["a_mistake_is_made_good"]:
+        assert is_error(before, "tail was") and after == "ok"
+
+
+def test_loaders_from_before_the_process_group_are_compared_too(seen):
+    for equal, different, unplaced in seen["opened_before_the_group"]:
+        assert equal == "ok" and is_error(different, "tail was")
+        assert unplaced.startswith("warning: ") and "reads the whole stream" in unplaced
+
+
+def test_a_difference_within_a_smaller_world_is_a_warning(seen):
+    *agreeing, twin = seen["twins_differ"]
+    assert agreeing == ["ok", "ok"] and twin.startswith("warning: ") and "seed was" in twin
+
+
+def test_terms_that_change_before_the_first_batch_no_longer_count(seen):
+    assert seen["terms_change_on_one_rank"] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_check_ranks_takes_any_all_gather(job_and_changes, name):
+    job, changes = job_and_changes
+    ranks = [open_loader(job, rank=rank, world_size=3) for rank in range(2)]
+    ranks.append(open_loader(job | {"rank": 2, "world_size": 3, "fields": None} | changes[name]))
+    sent = []
+    for loader in ranks:
+        loader.check_ranks(lambda terms: sent.append(terms) or [terms])
+    ranks[0].check_ranks(lambda _: sent[:2])
+    for loader in ranks:
+        with pytest.raises(batchring.SettingsError, match=DIFFERENCES[name]):
+            loader.check_ranks(lambda _: sent)
+
+
+@pytest.mark.parametrize("gather", [lambda terms: terms, lambda _: [None], lambda _: ["{}"]])
+def test_a_gather_that_gives_something_else_is_refused(job_and_changes, gather):
+    with pytest.raises(batchring.SettingsError, match=r"not a rank's terms|every rank's string"):
+        open_loader(job_and_changes[0]).check_ranks(gather)
