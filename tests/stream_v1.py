@@ -3,6 +3,7 @@
 The cases were recorded with exactly these bytes, so what is here must never change.
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -108,11 +109,49 @@ def generated_files():
     }
 
 
+def files_at_limits():
+    """Records that lie just within a limit of the reader, beside others that lie just past it."""
+
+    def chat(**fields):
+        question = {"role": "user", "content": "q", **fields}
+        return json.dumps({"messages": [question, {"role": "assistant", "content": "a"}]}) + "\n"
+
+    def nested(depth):
+        return functools.reduce(lambda inner, _: [inner], range(depth), 0)
+
+    def unclosed(depth):
+        return '{"text": "deep", "x": ' + "[" * depth + '{"a": 1 {"text": "inside"}' + "]" * depth
+
+    prose = jsonl({"text": text} for text in texts("after", 200)).decode()
+    lines = ("x" * 1023 + "\r") * 1024
+    longest_render = (1 << 20) + 16 * len(chat(spaces=1_000_000).strip()) - len("qa")
+    files = {
+        "numbers.txt": "7 8\n" * 1024 + "x\n9 9\n",
+        "not-numbers.txt": ("7 8\n" * 1024)[:-1] + "x\n9 9\n",
+        "returns.txt": lines + "\nlast",
+        "not-returns.txt": lines[:-1] + "\nlast",
+        "edges.txt": "".join(f"{n:<62}\n\n" for n in range(14_000)),
+        "array.json": " " * ((16 << 20) + 4095) + '[{"text": "a"}]\n' + prose,
+        "not-array.json": " " * ((16 << 20) + 4096) + '[{"text": "a"}]\n' + prose,
+        "chat.jsonl": "\n" * 999 + chat() + prose,
+        "not-chat.jsonl": "\n" * 1000 + chat() + prose,
+        **{f"deep/{n}.json": f"[\n{unclosed(n)}}},\n{prose}]" for n in range(1020, 1026)},
+        "renders.jsonl": "".join(
+            [chat(value=nested(depth)) for depth in range(115, 123)]
+            + [chat(spaces=longest_render + more) for more in (0, 1)]
+            # The template's fuel lasts for 2790 rounds.
+            + [chat(rounds=rounds) for rounds in (2770, 2810)]
+            + [chat(indent=100)] * 20
+        ),
+    }
+    return {f"limits/{name}": text.encode() for name, text in files.items()}
+
+
 def lay_out(folder):
     """Puts the committed files and the generated ones into `folder`."""
     shutil.copytree(FIXTURE / "data", folder, dirs_exist_ok=True)
-    for name, data in generated_files().items():
-        (folder / name).parent.mkdir(exist_ok=True)
+    for name, data in (generated_files() | files_at_limits()).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     return folder
 
