@@ -13,6 +13,7 @@ mod error;
 mod frozen;
 mod gpu;
 mod job;
+mod ledger;
 mod order;
 mod ring;
 mod sync;
@@ -25,9 +26,15 @@ pub mod compat;
 #[cfg(feature = "daemon")]
 mod daemon;
 #[cfg(feature = "daemon")]
+mod format;
+#[cfg(feature = "daemon")]
 mod pack;
 #[cfg(feature = "daemon")]
+mod record;
+#[cfg(feature = "daemon")]
 mod source;
+#[cfg(feature = "daemon")]
+mod storage;
 #[cfg(feature = "daemon")]
 mod stream;
 #[cfg(feature = "daemon")]

@@ -8,10 +8,7 @@ use std::ops::Range;
 use bytemuck::{Pod, cast_slice_mut};
 
 use super::{CompactBatch, masks};
-use crate::job::{Field, Form};
-
-/// The label that PyTorch's cross-entropy leaves out.
-pub const IGNORED_LABEL: i64 = -100;
+use crate::job::{Field, Form, IGNORED_LABEL};
 
 /// Writes a batch's arrays to the start of `out`, which is aligned for them. Returns their bytes.
 pub fn expand(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {

@@ -6,8 +6,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::Ledger;
 use crate::job::{BLOCK_TABLES, Dtype, Field, Form, ReaderSettings};
+use crate::ledger::Ledger;
 use crate::order::{SourceCursor, WindowStart};
 
 /// Where a slot's payload starts.

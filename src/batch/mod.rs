@@ -4,15 +4,12 @@ mod compact;
 mod expand;
 mod flat;
 mod layout;
-mod ledger;
 mod masks;
 mod tally;
 
 pub use compact::CompactBatch;
 pub use expand::expand;
 pub use flat::Flat;
-pub use layout::{Array, HEADER_BYTES, Header, Note, Shape};
-pub use ledger::Ledger;
-pub use tally::{Stage, Tally, Waits};
 #[cfg(feature = "daemon")]
-pub use {expand::IGNORED_LABEL, layout::slot_bytes};
+pub use layout::slot_bytes;
+pub use layout::{Array, HEADER_BYTES, Header, Note, Shape};

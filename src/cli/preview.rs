@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::job_arguments::JobArguments;
 use super::rows::{self, FIELDS, LEGEND, Row};
-use crate::batch::{Header, Ledger, expand};
+use crate::batch::{Header, expand};
 use crate::client::load_position;
 use crate::error::{Result, error, fail};
 use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
+use crate::ledger::Ledger;
 use crate::order::Position;
 use crate::stream::{Batches, Inputs, Stream};
 

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use serde::Serialize;
 
-use crate::batch::{IGNORED_LABEL, Shape};
-use crate::job::{Field, Form};
+use crate::batch::Shape;
+use crate::job::{Field, Form, IGNORED_LABEL};
 use crate::text::printable;
 
 /// The fields that [`rows`] takes, in its order.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::attachment::Attachment;
-use crate::batch::{Stage, Tally, Waits};
 use crate::job::ExpandOn;
+use crate::ledger::{Stage, Tally, Waits};
 use crate::ring::{About, RingSpec};
 
 /// A trainer is starved if within one period it waits this long, and a tenth of the time.

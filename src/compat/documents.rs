@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::call::Cancel;
-use crate::batch::Ledger;
 use crate::error::Result;
 use crate::job::{Job, Settings};
+use crate::ledger::Ledger;
 use crate::source::Listing;
 use crate::stream::{Block, Inputs, Scan, Stream};
 use crate::tokenize::{Definition, confined};

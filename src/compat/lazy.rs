@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use super::index::Index;
 use crate::error::{Result, fail};
-use crate::source::{Content, Source};
+use crate::record::Content;
+use crate::source::Source;
 use crate::text::digest;
 
 /// How records become items.

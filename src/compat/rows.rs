@@ -9,11 +9,12 @@ use serde_json::json;
 use super::call::{Array, Cancel, Reply};
 use super::documents;
 use super::vocabulary::Vocabulary;
-use crate::batch::Ledger;
 use crate::error::{Error, Result};
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job, OnError, Overflow, Settings};
+use crate::ledger::Ledger;
 use crate::pack::Segment;
-use crate::source::{Content, Locator, Record, Source};
+use crate::record::{Content, Record};
+use crate::source::{Locator, Source};
 use crate::stream::Block;
 use crate::text::excerpt;
 

@@ -11,7 +11,7 @@ use super::index::{Index, IndexBuilder};
 use super::lazy::{Itemize, LazyFiles};
 use crate::error::Result;
 use crate::job::{Eos, Job, Settings};
-use crate::source::Content;
+use crate::record::Content;
 use crate::text::printable;
 use crate::tokenize::{Definition, Tokenizer, confined};
 

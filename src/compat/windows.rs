@@ -12,7 +12,7 @@ use super::lazy::{Itemize, LazyFiles};
 use super::sampling::{Draw, Pass};
 use crate::error::{Result, fail};
 use crate::order::Rng;
-use crate::source::Content;
+use crate::record::Content;
 
 /// Lines that a weighted draw reads between two looks at whether it is still wanted.
 const LINES_AT_ONCE: u64 = 1 << 14;

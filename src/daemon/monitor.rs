@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::{log, session};
-use crate::batch::{Stage, Tally, Waits};
 use crate::error::Result;
 use crate::job::ReaderSettings;
+use crate::ledger::{Stage, Tally, Waits};
 use crate::ring::{Address, Memory};
 use crate::stream::{Batches, Delivery, Patience, Stream};
 use crate::sync::Unpoisoned;

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The label that PyTorch's cross-entropy leaves out.
+pub const IGNORED_LABEL: i64 = -100;
+
 /// What a reader can ask for; docs/batches.md defines the values. The order is the kernels'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -24,7 +24,7 @@ pub use catalog::{JOB_SETTINGS, Kind, Setting};
 pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
-pub use field::{BLOCK_TABLES, Dtype, Field, Form};
+pub use field::{BLOCK_TABLES, Dtype, Field, Form, IGNORED_LABEL};
 pub use fingerprint::Fingerprint;
 pub use launcher::Place;
 pub use placement::{Device, ExpandOn, Placement};

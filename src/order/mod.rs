@@ -16,3 +16,8 @@ pub use {
 };
 
 pub use position::{Position, SourceCursor, WindowStart};
+
+/// `part` of `parts` equal shares of `whole`, rounded down.
+pub fn portion(whole: u64, part: u64, parts: u64) -> u64 {
+    (u128::from(whole) * u128::from(part) / u128::from(parts)) as u64
+}

@@ -5,12 +5,13 @@
 
 use std::ops::ControlFlow;
 
-use super::example::Example;
-use super::layout::{Layout, open_each};
-use super::parser::Syntax;
-use super::{Content, Locator, Source};
+use super::{Locator, Source};
 use crate::error::Result;
+use crate::format::layout::{Layout, open_each};
 use crate::frozen::RECORDS_SEARCHED;
+use crate::record::Content;
+use crate::record::example::Example;
+use crate::record::parser::Syntax;
 
 impl Source {
     /// An example with which one of the files starts, and a conversation if any does.
@@ -42,7 +43,9 @@ impl Source {
                 Ok(Content::Example(example)) => found = Some(example.clone()),
                 Ok(Content::Text(_) | Content::Ids { .. }) => return ControlFlow::Break(()),
                 // Its end may be a terabyte away.
-                Err(cause) if cause.contains(super::TOO_LONG) => return ControlFlow::Break(()),
+                Err(cause) if cause.contains(crate::record::TOO_LONG) => {
+                    return ControlFlow::Break(());
+                }
                 Ok(Content::Blank) | Err(_) => {}
             }
             if searched < RECORDS_SEARCHED {

@@ -9,8 +9,9 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::{Content, Item, Locator, Record, Scratch, Source};
+use super::{Item, Locator, Scratch, Source};
 use crate::job::Job;
+use crate::record::{Content, Record};
 
 #[rustfmt::skip]
 const PIECES: &[&str] = &[

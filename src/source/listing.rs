@@ -11,12 +11,12 @@ use std::sync::Arc;
 use globset::{GlobBuilder, GlobMatcher};
 use walkdir::WalkDir;
 
-use super::file::{DataFile, unreadable};
-use super::manifest::{ListedFile, MANIFEST_NAME, Manifest};
-use super::megatron::UNTRAINED_EXTENSION;
-use super::names::{self, Role, is_hidden};
 use crate::error::{Result, error, fail};
+use crate::format::megatron::UNTRAINED_EXTENSION;
+use crate::format::megatron::manifest::{ListedFile, MANIFEST_NAME, Manifest};
+use crate::format::names::{self, Role, is_hidden};
 use crate::job::{DataEntry, ExampleKeys, Format};
+use crate::storage::file::{DataFile, unreadable};
 
 /// A source's files as they are now. None has been opened.
 pub struct Listing {

@@ -4,47 +4,25 @@
 //! be read alone (`lines`, `megatron`), or into runs that must be decoded in order (`frames`,
 //! `parquet`, through a `tape`). `walk` orders the blocks, and `parser` reads each record.
 
-mod chunk;
-mod decode;
-pub mod example;
-mod file;
 mod first_examples;
-mod frames;
 #[cfg(test)]
 mod fuzz;
-mod ids;
-mod json;
-mod json_values;
-mod layout;
-mod lines;
 mod listing;
-pub mod manifest;
-mod mapped;
-pub mod megatron;
-mod names;
-mod parquet;
-mod parquet_examples;
-mod parser;
 mod read;
-mod repair;
 mod share;
-mod sniff;
 mod tape;
 mod walk;
 
-use std::ops::Range;
-
 use crate::error::{Error, Result, error};
-use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES, MAX_TOTAL_WIDTH, MAX_WIDTH};
+use crate::format::layout::Layout;
+use crate::format::text::frames;
+use crate::frozen::{BLOCK_BYTES, MAX_TOTAL_WIDTH, MAX_WIDTH};
 use crate::job::Job;
 use crate::order::{Permutation, Purpose, Rng};
+use crate::record::parser::Syntax;
 use crate::text::digest;
-use example::Example;
-use layout::Layout;
 pub use listing::Listing;
-use parser::Syntax;
 pub use read::{Item, Request, Scratch};
-pub use repair::to_strict_json;
 use tape::{Run, Tapes};
 pub use walk::BlockId;
 use walk::{Shape, Walk};
@@ -70,24 +48,6 @@ pub struct Locator {
     pub file: u32,
     /// From 0: its first byte in the decoded text, its Parquet row, or its Megatron document.
     pub offset: u64,
-}
-
-pub struct Record<'a> {
-    pub content: Content<'a>,
-    /// Whether lone surrogates were replaced.
-    pub repaired: bool,
-}
-
-pub enum Content<'a> {
-    Text(&'a str),
-    /// Not yet checked against a vocabulary, with the runs of them that get no loss, in order.
-    Ids {
-        ids: &'a [i64],
-        untrained: &'a [Range<u32>],
-    },
-    Example(&'a Example),
-    /// A blank line, which is no document and is not counted.
-    Blank,
 }
 
 /// A record that cannot be used. Its line number is worked out only if it is reported.
@@ -246,15 +206,4 @@ impl Iterator for Blocks<'_> {
         }
         Some((place, block))
     }
-}
-
-const TOO_LONG: &str = "is longer than the limit";
-
-fn too_long(syntax: Syntax) -> String {
-    let (what, cure) = match syntax {
-        Syntax::Whole => ("file", "; to divide it, set format to \"lines\" or \"paragraphs\""),
-        Syntax::JsonLines | Syntax::IdLines | Syntax::Lines => ("line", ""),
-        _ => ("record", ""),
-    };
-    format!("the {what} {TOO_LONG} of {} MiB{cure}", MAX_RECORD_BYTES >> 20)
 }

@@ -2,16 +2,18 @@
 
 use std::ops::{ControlFlow, Range};
 
-use super::chunk::{Chunk, Decoder};
-use super::frames::Frames;
-use super::layout::Layout;
-use super::megatron::{Extent, Indexed};
-use super::parser::{Parser, Rules};
 use super::tape::Ticket;
-use super::{BlockId, Content, Locator, Record, Source, lines, too_long};
+use super::{BlockId, Locator, Source};
 use crate::error::Result;
+use crate::format::chunk::{Chunk, Decoder};
+use crate::format::layout::Layout;
+use crate::format::megatron::{Extent, Indexed};
+use crate::format::text::frames::Frames;
+use crate::format::text::lines;
 use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK};
 use crate::order::Permutation;
+use crate::record::parser::{Parser, Rules};
+use crate::record::{Content, Record, too_long};
 
 /// `read_from` decodes this much at first, for those who want one record, and then doubles it.
 const FIRST_SPAN_BYTES: u64 = 1 << 10;

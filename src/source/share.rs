@@ -2,6 +2,7 @@
 
 use super::Source;
 use super::walk::place_in_file_order;
+use crate::order::portion;
 
 /// A stretch of an unshuffled pass.
 pub struct Share {
@@ -58,8 +59,4 @@ impl Source {
         }
         None
     }
-}
-
-pub fn portion(whole: u64, part: u64, parts: u64) -> u64 {
-    (u128::from(whole) * u128::from(part) / u128::from(parts)) as u64
 }

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::chunk::{Chunk, Decoder};
 use crate::error::{Result, contain_panic};
+use crate::format::chunk::{Chunk, Decoder};
 use crate::sync::Unpoisoned;
 
 /// The readers at different positions that a source keeps tapes for.

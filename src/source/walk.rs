@@ -6,9 +6,8 @@
 
 use std::ops::Range;
 
-use super::share::portion;
 use super::tape::Run;
-use crate::order::{Permutation, Purpose, Rng};
+use crate::order::{Permutation, Purpose, Rng, portion};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum BlockId {

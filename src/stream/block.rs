@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Stream;
-use crate::batch::{Ledger, Stage};
 use crate::error::{Error, Result, contain_panic, error};
 use crate::job::OnError;
-use crate::source::{self, BadRecord, Content, Item, Locator, Record, Request, Source};
+use crate::ledger::{Ledger, Stage};
+use crate::record::{Content, Record};
+use crate::source::{self, BadRecord, Item, Locator, Request, Source};
 use crate::tokenize::{self, Tokenizer};
 
 /// Ids that a worker keeps room for between blocks; a huge document's room is given back.

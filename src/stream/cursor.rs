@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::shared::{self, Patience, Promise};
 use super::{Stream, Window};
-use crate::batch::Ledger;
 use crate::error::Result;
 use crate::job::StepSize;
+use crate::ledger::Ledger;
 use crate::order::{SourceCursor, WindowStart};
 use crate::pack::Segment;
 

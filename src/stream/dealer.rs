@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::cursor::{Cursor, RowRun};
 use super::{Patience, Stream, Window};
-use crate::batch::{Header, Ledger, Note};
+use crate::batch::{Header, Note};
 use crate::error::{Result, fail};
 use crate::job::{ReaderSettings, Tail};
+use crate::ledger::Ledger;
 use crate::order::{Position, WindowStart};
 use crate::pack::{Deal, attention_cost};
 

@@ -7,9 +7,9 @@ use super::block::Block;
 use super::feed::{BLOCKS_AHEAD_PER_WORKER, End, Feed, Queued};
 use super::plan::{Document, Documents};
 use super::shared::{self, Patience, Promise};
-use crate::batch::Ledger;
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
+use crate::ledger::Ledger;
 use crate::order::{Schedule, SourceCursor, WindowStart};
 
 pub struct Draw<'a> {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::batch::Stage;
+use crate::ledger::Stage;
 
 const STAGES: [Stage; 3] = [Stage::Read, Stage::Tokenize, Stage::Pack];
 

@@ -25,9 +25,9 @@ pub use plan::{Document, Documents, Plan};
 pub use shared::{Patience, Promise};
 pub use window::Window;
 
-use crate::batch::Stage;
 use crate::error::{Result, contain_panic, error};
 use crate::job::{Fingerprint, Job};
+use crate::ledger::Stage;
 use crate::order::{WindowStart, integer_weights};
 use crate::source::{BlockId, Listing, Request, Source};
 use crate::text::digest;

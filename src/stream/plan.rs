@@ -3,10 +3,10 @@
 use std::num::NonZeroU32;
 
 use super::draw::outside_the_data;
-use crate::batch::Ledger;
 use crate::error::Result;
 use crate::frozen::{DOCUMENT_LIMIT, TOKENS_A_DOCUMENT};
 use crate::job::{Job, Overflow, Packing};
+use crate::ledger::Ledger;
 use crate::order::{Purpose, Rng, WindowStart};
 use crate::pack::{Concat, Rows, Segment, best_fit};
 

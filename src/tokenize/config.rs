@@ -42,7 +42,7 @@ impl Config {
             if let Some(bytes) = files.read(name)? {
                 // Python writes Infinity into some model configs.
                 let text = String::from_utf8_lossy(&bytes);
-                *value = parse_json(name, crate::source::to_strict_json(&text).0.as_bytes())?;
+                *value = parse_json(name, crate::record::to_strict_json(&text).0.as_bytes())?;
             }
         }
         Ok(Self { unreached: files.unreached(), ..config })

@@ -17,8 +17,8 @@ use std::ops::Range;
 use serde_json::Value;
 
 use crate::error::{Error, Result, error};
+use crate::format::megatron::manifest::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
-use crate::source::manifest::Vocabulary;
 use crate::text::{digest, excerpt, printable};
 use chat::Chat;
 use config::Config;

@@ -7,8 +7,8 @@ use super::special::Specials;
 use super::{Definition, Tokenizer};
 use crate::error::{Result, fail};
 use crate::job::{Eos, Job};
+use crate::record::example::Example;
 use crate::source::Source;
-use crate::source::example::Example;
 
 impl Tokenizer {
     /// The one that is defined, or else what the manifests of prepared folders say of theirs.

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::config::{CONFIG_FILES, Config};
 use super::engine::Engine;
 use crate::error::{Result, fail};
+use crate::format::megatron::manifest::Vocabulary;
 use crate::job::{Eos, Job};
-use crate::source::manifest::Vocabulary;
 
 /// Endings that a message can suggest when the config files name none.
 const LIKELY_ENDINGS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];

@@ -11,8 +11,8 @@ use super::print;
 use super::progress::Progress;
 use crate::error::Result;
 use crate::job::{Job, OnError};
+use crate::ledger::Counts;
 use crate::source::BadRecord;
-use crate::source::manifest::Counts;
 use crate::stream::{Inputs, Scan, Stream};
 use report::Report;
 

@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::Survey;
 use super::warnings::{Warning, warnings};
-use crate::batch::Ledger;
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
+use crate::ledger::Counts;
+use crate::ledger::Ledger;
 use crate::order::WindowStart;
-use crate::source::manifest::Counts;
 use crate::source::{BadRecord, Source};
 use crate::stream::{Document, Documents, Plan};
 

@@ -4,7 +4,7 @@ use indicatif::DecimalBytes;
 use serde::Serialize;
 
 use crate::job::{Job, OnError};
-use crate::source::manifest::Counts;
+use crate::ledger::Counts;
 use crate::source::{FileSummary, Source};
 use crate::text::printable;
 

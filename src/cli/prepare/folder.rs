@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::part::PartFiles;
 use crate::error::{Error, Result, error, fail};
-use crate::source::manifest::{
-    Counts, ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER,
+use crate::format::megatron::manifest::{
+    ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER,
 };
+use crate::ledger::Counts;
 use crate::stream::Stream;
 
 /// Of the files in the work folder. Work of another version is not continued.

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::{cannot_write, read_json, replace_json};
 use crate::error::{Result, fail};
-use crate::source::manifest::Counts;
-use crate::source::megatron::{self, TokenType, UNTRAINED_EXTENSION, UNTRAINED_MAGIC};
+use crate::format::megatron::{self, TokenType, UNTRAINED_EXTENSION, UNTRAINED_MAGIC};
+use crate::ledger::Counts;
 use crate::stream::Block;
 
 const BUFFER_BYTES: usize = 1 << 20;

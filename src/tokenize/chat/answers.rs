@@ -15,7 +15,7 @@ use minijinja::Value;
 use super::python::is_space;
 use super::spelling::SpecialTexts;
 use super::template::Template;
-use crate::source::example::{Conversation, Message, field, items, pairs};
+use crate::record::example::{Conversation, Message, field, items, pairs};
 
 /// A mark is this, a number, a message's index and a `Q`. Letters pass through `tojson` and any quoting.
 const MARK: &str = "Zq7batchring";

@@ -19,7 +19,7 @@ use super::config::Config;
 use super::engine::Engine;
 use crate::error::{Result, error, fail};
 use crate::job::{Job, TrainOn};
-use crate::source::example::{Conversation, Example, Message, field};
+use crate::record::example::{Conversation, Example, Message, field};
 use crate::text::digest;
 use answers::Answers;
 use sources::Sources;

@@ -6,7 +6,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter};
 
 use crate::frozen::{MAX_JSON_DEPTH, MAX_JSON_INDENT};
-use crate::source::example::{items, pairs};
+use crate::record::example::{items, pairs};
 
 /// `strftime_now` always gives this day, or the stream would change at midnight. It is the one that
 /// Llama 3's templates use without a clock.

@@ -57,7 +57,7 @@ impl Sources {
 
     fn in_json(name: &str, bytes: Option<Vec<u8>>) -> Result<Self, String> {
         let Some(bytes) = bytes else { return Ok(Self::default()) };
-        let json = crate::source::to_strict_json(&String::from_utf8_lossy(&bytes)).0;
+        let json = crate::record::to_strict_json(&String::from_utf8_lossy(&bytes)).0;
         let given = &parse_json(name, json.as_bytes())?["chat_template"];
         let named = |name: &str| {
             let listed = given.as_array().and_then(|all| all.iter().find(|it| it["name"] == name));

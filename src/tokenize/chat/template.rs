@@ -7,7 +7,7 @@ use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
 use super::python;
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_FUEL, TEMPLATE_GROWTH};
-use crate::source::example::Conversation;
+use crate::record::example::Conversation;
 use crate::text::excerpt;
 
 const NAME: &str = "chat template";

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::ids::Columns;
 use crate::error::Result;
+use crate::record::ids::Columns;
 
 #[derive(Default)]
 pub struct Chunk {

@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memchr::{memchr, memchr_iter, memrchr};
 
-use super::chunk::{Chunk, Decoder, Entry};
 use super::decode::{Decoded, Storage};
-use super::file::DataFile;
 use super::json_values::JsonValues;
-use super::parser::{BYTE_ORDER_MARK, Syntax};
-use super::too_long;
 use crate::error::Result;
+use crate::format::chunk::{Chunk, Decoder, Entry};
 use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES};
+use crate::record::parser::{BYTE_ORDER_MARK, Syntax};
+use crate::record::too_long;
+use crate::storage::file::DataFile;
 
 /// What the first bytes of some text are, and how many.
 #[derive(Debug)]

@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::manifest::MANIFEST_NAME;
 use super::megatron::UNTRAINED_EXTENSION;
+use crate::format::megatron::manifest::MANIFEST_NAME;
 
 const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"];
 pub const JSON: &[&str] = &["jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"];

@@ -10,9 +10,9 @@ use std::os::unix::fs::FileExt;
 
 use memchr::memchr;
 
-use super::file::DataFile;
 use crate::error::Result;
 use crate::frozen::MAX_RECORD_BYTES;
+use crate::storage::file::DataFile;
 
 /// Read past the range's end with the range itself, which usually finishes the last line.
 const OVERSHOOT_BYTES: usize = 16 << 10;
@@ -97,9 +97,9 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::format::text::decode::Storage;
+    use crate::format::text::frames::line_and_column;
     use crate::job::Format;
-    use crate::source::decode::Storage;
-    use crate::source::frames::line_and_column;
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]

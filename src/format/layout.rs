@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::decode::{Compression, Encoding, Storage};
-use super::file::DataFile;
 use super::megatron::Indexed;
 use super::parquet::Table;
-use super::parser::{Rules, Syntax};
 use super::sniff::{Kind, sniff};
 use crate::error::{Result, error, fail};
+use crate::format::text::decode::{Compression, Encoding, Storage};
 use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
 use crate::job::Format;
+use crate::record::parser::{Rules, Syntax};
+use crate::storage::file::DataFile;
 
 /// Files are opened this many at a time, because on a network the waiting is most of the cost.
 const OPENING_THREADS: usize = 8;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Content;
-use crate::batch::IGNORED_LABEL;
+use crate::job::IGNORED_LABEL;
 use crate::text::excerpt;
 
 pub const IDS_KEY: &str = "input_ids";

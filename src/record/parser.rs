@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::chunk::{Chunk, Entry};
-use super::decode::LONE_SURROGATE;
 use super::example::Example;
 use super::ids::{Columns, IDS_KEY};
 use super::json::{self, Parsed};
 use super::{Content, Record};
+use crate::format::chunk::{Chunk, Entry};
+use crate::format::text::decode::LONE_SURROGATE;
 use crate::job::{ExampleKeys, TEXT_KEY};
 
 pub const BYTE_ORDER_MARK: &str = "\u{feff}";

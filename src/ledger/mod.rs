@@ -3,7 +3,15 @@
 //! Over an epoch and all ranks: `tokens + repeated_tokens` equals the tokens delivered plus
 //! `truncated_tokens + cropped_tokens + dropped_tokens + tail_tokens`.
 
+#[cfg(feature = "daemon")]
+mod counts;
+mod tally;
+
 use serde::{Deserialize, Serialize};
+
+#[cfg(feature = "daemon")]
+pub use counts::Counts;
+pub use tally::{Stage, Tally, Waits};
 
 macro_rules! ledger {
     ($($count:ident),+ $(,)?) => {

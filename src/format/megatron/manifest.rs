@@ -6,9 +6,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::file::unreadable;
-use crate::batch::Ledger;
 use crate::error::{Result, error, fail};
+use crate::ledger::Counts;
+use crate::storage::file::unreadable;
 
 pub const MANIFEST_NAME: &str = "batchring.json";
 pub const MANIFEST_VERSION: u64 = 1;
@@ -41,37 +41,10 @@ pub struct Vocabulary {
     pub pad_id: u32,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Counts {
-    pub documents: u64,
-    pub tokens: u64,
-    pub empty_documents: u64,
-    pub bad_records: u64,
-    pub repaired_records: u64,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ListedFile {
     pub name: String,
     pub bytes: u64,
-}
-
-impl Counts {
-    /// A block's records that gave no document, or were changed.
-    pub fn of_records(ledger: &Ledger) -> Self {
-        let &Ledger { empty_documents, bad_records, repaired_records, .. } = ledger;
-        Self { documents: 0, tokens: 0, empty_documents, bad_records, repaired_records }
-    }
-}
-
-impl std::ops::AddAssign for Counts {
-    fn add_assign(&mut self, other: Self) {
-        self.documents += other.documents;
-        self.tokens += other.tokens;
-        self.empty_documents += other.empty_documents;
-        self.bad_records += other.bad_records;
-        self.repaired_records += other.repaired_records;
-    }
 }
 
 impl Manifest {

@@ -5,13 +5,13 @@
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
-use super::decode::{Compression, Encoding, Storage};
-use super::file::{DataFile, Stored, failure};
 use super::names::{self, has_extension};
-use super::parser::{BYTE_ORDER_MARK, Syntax};
 use crate::error::{Error, Result, error};
+use crate::format::text::decode::{Compression, Encoding, Storage};
 use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
+use crate::record::parser::{BYTE_ORDER_MARK, Syntax};
+use crate::storage::file::{DataFile, Stored, failure};
 
 const PARQUET: &[u8] = b"PAR1";
 
@@ -244,7 +244,7 @@ impl<'a> Head<'a> {
 
     /// Prose may open with a brace, but does not go on as JSON does.
     fn starts_with_valid_json(&self) -> bool {
-        let text = super::to_strict_json(&self.lines.join("\n")).0;
+        let text = crate::record::to_strict_json(&self.lines.join("\n")).0;
         let mut values =
             serde_json::Deserializer::from_str(&text).into_iter::<serde::de::IgnoredAny>();
         values.next().is_some_and(|first| first.err().is_none_or(|cause| cause.is_eof()))

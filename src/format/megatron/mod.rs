@@ -4,6 +4,8 @@
 //! read only when a row needs them. Opening checks the header and the ends, in constant time, and
 //! each document's entries are checked when it is drawn.
 
+pub mod manifest;
+
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,9 +16,9 @@ use std::sync::{Arc, OnceLock};
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::file::DataFile;
-use super::mapped::Mapped;
 use crate::error::{Result, error, fail};
+use crate::storage::file::DataFile;
+use crate::storage::mapped::Mapped;
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
 const INDEX_VERSION: u64 = 1;

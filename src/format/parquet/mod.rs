@@ -1,5 +1,7 @@
 //! Parquet: the needed columns of a row group, a page at a time.
 
+mod examples;
+
 use std::cell::Cell;
 use std::panic;
 use std::sync::{Arc, Once};
@@ -13,17 +15,17 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, ParquetMetaD
 use parquet::file::reader::{ChunkReader, Length, SerializedPageReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescPtr, SchemaDescriptor};
 
-use super::chunk::{Chunk, Decoder, Entry};
-use super::file::{DataFile, Stored, fatal};
-use super::ids::{Columns, LABELS_KEY, MASK_KEY};
-use super::json::sought;
-use super::parquet_examples::{self, ExampleRows};
-use super::parser::{Rules, Syntax};
-use super::share::portion;
-use super::too_long;
 use crate::error::{Error, Result, contain_panic, error, fail};
+use crate::format::chunk::{Chunk, Decoder, Entry};
 use crate::frozen::{BLOCK_BYTES, ID_BYTES, MAX_RECORD_BYTES, ROW_BYTES};
+use crate::order::portion;
+use crate::record::ids::{Columns, LABELS_KEY, MASK_KEY};
+use crate::record::json::sought;
+use crate::record::parser::{Rules, Syntax};
+use crate::record::too_long;
+use crate::storage::file::{DataFile, Stored, fatal};
 use crate::text::excerpt;
+use examples::ExampleRows;
 
 const MAX_COLUMNS_LISTED: usize = 20;
 
@@ -62,7 +64,7 @@ impl Table {
         let schema = footer.file_metadata().schema_descr();
         let has_documents = rules.keys().any(|key| !columns_under(schema, key).is_empty());
         let examples = (rules.may_hold_examples() && !has_documents)
-            .then(|| parquet_examples::project(schema, rules.example_keys))
+            .then(|| examples::project(schema, rules.example_keys))
             .flatten();
         let columns = match &examples {
             Some(part) => {

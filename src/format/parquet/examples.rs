@@ -12,8 +12,8 @@ use parquet::record::reader::{ReaderIter, RowIter, TreeBuilder};
 use parquet::record::{Field, Row};
 use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 
-use super::example::{Place, SIDE_KEYS};
 use crate::job::ExampleKeys;
+use crate::record::example::{Place, SIDE_KEYS};
 
 /// Rows decoded at a time. Each may be large, and a source reads many row groups at once.
 const BATCH_ROWS: usize = 16;

@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicU64;
 
 use flate2::bufread::GzDecoder;
 
-use super::file::{DataFile, Stored, failure, fatal};
 use crate::error::{Result, error};
+use crate::storage::file::{DataFile, Stored, failure, fatal};
 
 /// What `zstd --long=31` writes. The window's memory is touched only as far as the file fills it.
 const MAX_ZSTD_WINDOW_LOG: u32 = 31;

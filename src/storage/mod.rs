@@ -1,0 +1,4 @@
+//! Bytes at a location.
+
+pub mod file;
+pub mod mapped;
