@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import tempfile
 
@@ -8,7 +9,11 @@ pytest.register_assert_rewrite("support")
 import support  # noqa: E402
 
 # A test run may itself be started by a launcher.
-for variable in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "BATCHRING_DAEMON"):
+LAUNCHER_VARIABLE = re.compile(
+    r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|LOCAL_SIZE|MPI_LOCALRANKID"
+    r"|(OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI|PMIX|SLURM|TORCHELASTIC)_\w+"
+)
+for variable in [*filter(LAUNCHER_VARIABLE.fullmatch, os.environ), "BATCHRING_DAEMON"]:
     os.environ.pop(variable, None)
 
 # A shell starts background jobs with Ctrl-C ignored, and they pass that on to their children.

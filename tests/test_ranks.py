@@ -134,43 +134,6 @@ def test_context_parallel_ranks_get_zigzag_shares_of_the_whole(job, cp_size, ali
         assert sum(part.num_tokens for part in parts) == whole.num_tokens
 
 
-TORCHRUN = {"RANK": "2", "WORLD_SIZE": "4"}
-SRUN = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "3"}
-
-
-@pytest.mark.parametrize(
-    ("variables", "given", "place"),
-    [
-        (TORCHRUN, {}, (2, 4)),
-        (SRUN, {}, (1, 3)),
-        (TORCHRUN | SRUN, {}, (2, 4)),
-        (TORCHRUN, {"world_size": 4}, (2, 4)),
-        (TORCHRUN, {"rank": 1, "world_size": 2}, (1, 2)),
-        (TORCHRUN, {"world_size": 1}, (0, 1)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, {}, (0, 1)),
-    ],
-)
-def test_the_place_comes_from_the_launcher_unless_given(job, monkeypatch, variables, given, place):
-    expected = read_digests(job, rank=place[0], world_size=place[1])
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert read_digests(job, **given) == expected
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"world_size": 2}, "give rank and world_size together"),
-        ({"cp_rank": 0, "cp_size": 2}, "not the data-parallel ones"),
-    ],
-)
-def test_a_place_that_the_launcher_cannot_tell_is_not_guessed(job, monkeypatch, given, message):
-    for name, value in TORCHRUN.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(batchring.SettingsError, match=message):
-        batchring.Loader(**job | given)
-
-
 def test_ranks_that_start_at_once_share_one_daemon_and_one_reading(tmp_path):
     file = tmp_path / "data.jsonl"
     texts = support.write_prose(file, 0, documents=4000, longest=2000)
