@@ -143,11 +143,12 @@ def test_a_program_that_reads_in_pieces_sees_every_end(job, epochs):
     assert list(islice(loader, len(epochs[0]))) == []
 
 
-def test_a_loop_that_comes_out_empty_after_a_stale_length_is_warned_of(job, epochs):
+@pytest.mark.parametrize("batches", [iter, lambda loader: loader], ids=["iterator", "loader"])
+def test_a_loop_that_comes_out_empty_after_a_stale_length_is_warned_of(job, epochs, batches):
     loader = counted(job)
     list(sliced(loader))
     with pytest.warns(RuntimeWarning, match="this loop is empty") as caught:
-        assert next(iter(loader), None) is None
+        assert next(batches(loader), None) is None
     assert [it.filename for it in caught] == [__file__]
     assert list(map(digest, loader)) == epochs[1]
 

@@ -92,13 +92,13 @@ class Loader:
 
     def __next__(self) -> Batch:
         """The next batch. An epoch's end raises `StopIteration` once; the next epoch follows."""
-        if (batch := self._next(Loop())) is None:
+        if (batch := self._next(Loop(), stacklevel=3)) is None:
             raise StopIteration
         return batch
 
-    def _begin(self, loop: Loop) -> None:
+    def _begin(self, loop: Loop, stacklevel: int) -> None:
         """Before a loop's first batch, and when it goes on after a move or another loop."""
-        self._member.check(self._compare_terms, stacklevel=3)
+        self._member.check(self._compare_terms, stacklevel)
         with self._lock:
             if self._loops.is_finished:
                 self._next(None)
@@ -108,14 +108,14 @@ class Loader:
                     "this loop is empty, as the one before stopped at its epoch's last batch. "
                     "Epochs differ in length: ask for len(loader) before each, or call set_epoch",
                     RuntimeWarning,
-                    stacklevel=3,
+                    stacklevel=stacklevel,
                 )
             self._loops.add(loop)
 
-    def _next(self, loop: Loop | None) -> Batch | None:
+    def _next(self, loop: Loop | None, stacklevel: int = 2) -> Batch | None:
         """A batch, or None for an epoch's end. Without a loop, it is known to be the end."""
         if loop is not None and self._loops.last() is not loop:
-            self._begin(loop)
+            self._begin(loop, stacklevel + 1)
         # A call into the driver may block, so only a reader without a GPU keeps the GIL.
         may_wait, stream = (0, 0) if self._gpu is None else (1, self._current_stream())
         ticket = next(_tickets)
@@ -131,7 +131,7 @@ class Loader:
                         return None
                     if status != AGAIN:
                         self._check(status)
-                    self._warn(stacklevel=3)
+                    self._warn(stacklevel + 1)
                 may_wait = 1
         except BaseException:
             # A signal handler may raise anywhere above, also when the reader has moved on.
