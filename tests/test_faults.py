@@ -216,10 +216,8 @@ def test_memory_and_descriptors_stay_flat(tmp_path):
 def test_under_a_cap_on_memory_readers_work_or_are_told_and_never_hang(job, daemons_run):
     expected, loaders = take(open_loader(job, workers=1), 9), []
     daemons_run("ulimit -v 900000; export RUST_BACKTRACE=1")
-    try:
-        loaders.extend(open_loader(job, workers=2, timeout_s=30) for _ in range(150))
-    except batchring.Error as error:
-        assert "memory" in str(error) or "thread" in str(error)
+    with pytest.raises(batchring.Error, match=r"memory|thread"):
+        loaders.extend(open_loader(job, workers=2, timeout_s=30) for _ in range(300))
     del loaders[1:]
     assert take(loaders[0], 9) == expected
 
@@ -259,9 +257,14 @@ def test_a_reader_short_of_descriptors_gets_an_error(job):
 
 
 CAN_MOUNT = subprocess.run("unshare -m mount -t tmpfs none /dev/shm", shell=True).returncode == 0
+# Root can mount, so in CI a test that cannot is a failure and not an unseen skip.
+IS_ROOT_IN_CI = os.environ.get("CI") == "true" and os.geteuid() == 0
+needs_mounts = pytest.mark.skipif(
+    not (CAN_MOUNT or IS_ROOT_IN_CI), reason="it needs a mount namespace of its own"
+)
 
 
-@pytest.mark.skipif(not CAN_MOUNT, reason="it needs a mount namespace of its own")
+@needs_mounts
 def test_a_small_dev_shm_and_a_read_only_home(tmp_path, job):
     code = """
     large = job | {"seq_len": 2**16, "micro_batch_size": 8, "slots": 8, "repeat": False}
@@ -282,7 +285,7 @@ def test_a_small_dev_shm_and_a_read_only_home(tmp_path, job):
     assert "in /dev/shm, No space left" in shown and shown.endswith("[]\n")
 
 
-@pytest.mark.skipif(not CAN_MOUNT, reason="it needs a mount namespace of its own")
+@needs_mounts
 def test_a_cpu_quota_and_a_memory_cap_are_heeded(tmp_path, job):
     """The control group's files are copies, in both versions' layouts, that only this test sees."""
     limits = {"cgroup.controllers": "", "cpu.max": "100000 100000", "memory.max": 50 << 20}

@@ -125,10 +125,10 @@ def test_an_interrupt_at_any_moment_loses_no_batch(job):
 
     signal.signal(signal.SIGALRM, interrupt)
     loader, steps, interrupts = batchring.Loader(**job | {"slots": 64}), [], 0
-    batches, kept = iter(loader), []
+    batches, kept, rng = iter(loader), [], random.Random(0)
     while interrupts < 200:
         try:
-            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
             for _ in range(100):
                 kept.append(next(batches))
         except KeyboardInterrupt:

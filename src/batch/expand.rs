@@ -158,21 +158,17 @@ mod tests {
         batch
     }
 
-    /// The field from both compilations, which must agree, over memory that is not zero.
+    /// The field as the portable compilation writes it, over memory that is not zero.
     fn values(batch: &CompactBatch, field: Field) -> Vec<i64> {
         let form = Form::of(&[field]);
         let array = form.arrays(batch.shape()).next().unwrap();
-        let len = array.span.len();
-        let (mut chosen, mut portable) = ([u64::MAX; 16], [7u64; 16]);
-        let chosen = &mut cast_slice_mut(&mut chosen)[..len];
-        let portable = &mut cast_slice_mut(&mut portable)[..len];
-        expand(batch, &form, chosen);
-        expand_portable(batch, &form, portable);
-        assert_eq!(chosen, portable);
+        let mut memory = [0x5555_5555_5555_5555_u64; 16];
+        let out = &mut cast_slice_mut(&mut memory)[..array.span.len()];
+        expand_portable(batch, &form, out);
         match array.dtype {
-            Dtype::Int64 => cast_slice_mut(chosen).to_vec(),
-            Dtype::Int32 => cast_slice_mut::<_, i32>(chosen).iter().map(|&x| x.into()).collect(),
-            _ => cast_slice_mut::<_, f32>(chosen).iter().map(|&x| x as i64).collect(),
+            Dtype::Int64 => cast_slice_mut(out).to_vec(),
+            Dtype::Int32 => cast_slice_mut::<_, i32>(out).iter().map(|&x| x.into()).collect(),
+            _ => cast_slice_mut::<_, f32>(out).iter().map(|&x| x as i64).collect(),
         }
     }
 
@@ -188,6 +184,42 @@ mod tests {
         assert_eq!(values(&batch, Field::AttentionMask), [1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0]);
         assert_eq!(values(&batch, Field::SegmentIds), [0, 0, 0, 1, 1, 2, 0, 0, 0, 0, 0, 0]);
         assert_eq!((batch.num_tokens(), batch.num_targets(), batch.max_seqlen()), (5, 3, 6));
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn the_avx2_compilation_writes_the_same_bytes() {
+        if !std::is_x86_feature_detected!("avx2") {
+            assert!(!std::env::var("CI").is_ok_and(|it| it == "true"), "CI needs AVX2");
+            return eprintln!("skipped: this processor has no AVX2");
+        }
+        // Long segments reach the vector loops, and odd lengths reach the loops' remainders.
+        let mut batch = CompactBatch::default();
+        batch.begin(256, 9);
+        for row in [&[131, 1, 67, 33][..], &[256], &[]] {
+            for &len in row {
+                let append = |ids: &mut Vec<u32>| {
+                    ids.extend(1000 * len..1001 * len);
+                    Ok::<_, ()>(())
+                };
+                batch.push_segment((len > 1).then_some(len / 3..len), append).unwrap();
+            }
+            batch.end_row();
+        }
+        batch.finish(0, 1);
+        use Field::*;
+        let of_tokens = [InputIds, Labels, PositionIds, ShiftLabels, LossMask, SegmentIds];
+        for field in of_tokens.into_iter().chain([CuSeqlens, AttentionMask, BlockMask, DenseMask]) {
+            let form = Form::of(&[field]);
+            let (mut avx2, mut portable) = (vec![u64::MAX; 1 << 17], vec![7u64; 1 << 17]);
+            let (avx2, portable) = (cast_slice_mut(&mut avx2), cast_slice_mut(&mut portable));
+            // SAFETY: the processor has AVX2.
+            unsafe { expand_with_avx2(&batch, &form, avx2) };
+            expand_portable(&batch, &form, portable);
+            for array in form.arrays(batch.shape()) {
+                assert!(avx2[array.span.clone()] == portable[array.span], "{field:?}");
+            }
+        }
     }
 
     #[test]
