@@ -132,3 +132,39 @@ def test_every_character_has_the_references_class(tmp_path, shape):
     codes = [*range(0x80, 0xD800), *range(0xE000, 0x20000), *range(0x20000, 0x110000, 97)]
     probes = [f"a{char}1 {char}! {char}A" for char in map(chr, codes)]
     check(tmp_path, tokenizer, [" ".join(probes[at : at + 64]) for at in range(0, len(codes), 64)])
+
+
+@pytest.mark.parametrize("shape", ["gpt-2", "own-pattern"])
+def test_tokenizing_in_the_callers_threads_leaves_no_pool_behind(tmp_path, byte_vocabulary, shape):
+    code = """
+    import ctypes, threading
+    from batchring.compat import StreamingDataset
+
+    class Heap(ctypes.Structure):
+        _fields_ = [("head", ctypes.c_int * 7), ("used", ctypes.c_int), ("tail", ctypes.c_int * 2)]
+
+    def in_a_thread(index):
+        thread = threading.Thread(target=lambda: items.append(len(dataset[index])))
+        thread.start()
+        thread.join()
+
+    describe_heap = ctypes.CDLL(None).mallinfo
+    describe_heap.restype = Heap
+    threads = len(os.listdir("/proc/self/task"))
+    dataset, items = StreamingDataset(*job, 1 << 17), []
+    in_a_thread(2)
+    for _ in range(2):
+        before = describe_heap().used
+        for index in [0, 1] * 100:
+            in_a_thread(index)
+    grown = describe_heap().used - before
+    support.wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads, seconds=20)
+    print(len(items), grown)
+    """
+    tokenizer = Tokenizer(models.BPE(*byte_vocabulary))
+    tokenizer.pre_tokenizer = BYTE_LEVEL[shape]
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    data = support.write_jsonl(tmp_path / "data.jsonl", ["short", "long " * 900, "huge " * 20_000])
+    shown = support.run(*support.python_command(code, [data, tmp_path])).stdout
+    items, grown = map(int, shown.split())
+    assert items == 401 and grown < 200 * 500

@@ -20,7 +20,7 @@ thread_local! {
     static HELD_FOR_FORK: RefCell<Option<RwLockWriteGuard<'static, ()>>> = const { RefCell::new(None) };
 }
 
-/// Runs `work`, which may build and use tokenizers, on this thread alone.
+/// Runs `work`, which may build and use tokenizers, while no fork can happen.
 ///
 /// `work` must not fork, call this again, or wait for a thread that does.
 pub fn confined<T>(work: impl FnOnce() -> T) -> T {
@@ -30,14 +30,15 @@ pub fn confined<T>(work: impl FnOnce() -> T) -> T {
         // SAFETY: the handlers touch only the gate, and this library is never unloaded.
         unsafe { nix::libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
     });
-    as_rayon_pool(work)
+    work()
 }
 
-/// Both engines hand work to rayon's current pool, which during `work` is this thread itself.
+/// Makes this thread rayon's current pool during `work`, which must not call this again. It costs a
+/// few microseconds, so it goes only around those calls of an engine that may use rayon.
 ///
 /// rayon's own `use_current_thread` never frees its pool. So the thread runs as an ordinary worker,
 /// of a pool that ends after one task.
-fn as_rayon_pool<T>(work: impl FnOnce() -> T) -> T {
+pub fn as_rayon_pool<T>(work: impl FnOnce() -> T) -> T {
     let (mut worker, mut outcome) = (None, None);
     let builder = rayon_core::ThreadPoolBuilder::new().num_threads(1).spawn_handler(|unstarted| {
         worker = Some(unstarted);
@@ -95,9 +96,9 @@ mod tests {
     #[test]
     fn a_thread_is_its_own_pool_only_during_the_work() {
         let here = || std::thread::current().id();
-        assert_eq!(confined(|| rayon_core::join(here, here)), (here(), here()));
+        assert_eq!(as_rayon_pool(|| rayon_core::join(here, here)), (here(), here()));
         assert_eq!(rayon_core::current_thread_index(), None);
-        assert!(catch_unwind(|| confined(|| panic!("it reaches the caller"))).is_err());
+        assert!(catch_unwind(|| as_rayon_pool(|| panic!("it reaches the caller"))).is_err());
         assert_eq!(rayon_core::current_thread_index(), None);
     }
 

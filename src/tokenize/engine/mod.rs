@@ -17,13 +17,16 @@ use fastokens::AddedTokenPolicy;
 use serde_json::Value;
 use tokenizers::utils::{DEEPSEEK_PATTERNS, recognize};
 
-use super::confine::deny_fastokens_its_pool;
+use super::confine::{as_rayon_pool, deny_fastokens_its_pool};
 use numbering::{TwoIds, tokens_with_two_ids};
 use stages::Stages;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
 pub const BUILTIN_EOS: &str = "<|endoftext|>";
 const BUILTIN_EOS_ID: u32 = 256;
+
+/// fastokens uses rayon from 64 KiB of normalized text, which no shorter text than this grows to.
+const LONG_TEXT_BYTES: usize = 4 << 10;
 
 pub struct Engine {
     library: Library,
@@ -89,8 +92,10 @@ impl Engine {
             false => [load_tokenizers, load_fastokens],
         };
         let (vocab_size, two_ids) = (highest + 1, tokens_with_two_ids(&json));
-        let library = first(bare(json), vocab_size)
-            .or_else(|refusal| second(bare(again()?), vocab_size).map_err(|_| refusal))?;
+        let library = as_rayon_pool(|| {
+            first(bare(json), vocab_size)
+                .or_else(|refusal| second(bare(again()?), vocab_size).map_err(|_| refusal))
+        })?;
         Ok(Self { library, vocab_size, special_tokens, is_byte_level, added_tokens, two_ids })
     }
 
@@ -109,7 +114,9 @@ impl Engine {
                     true => AddedTokenPolicy::SkipSpecial,
                     false => AddedTokenPolicy::All,
                 };
-                let encoded = tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
+                let encode = || tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
+                let encoded =
+                    if text.len() < LONG_TEXT_BYTES { encode() } else { as_rayon_pool(encode) };
                 ids.extend(encoded.map_err(|cause| cause.to_string())?);
             }
         }
