@@ -96,9 +96,8 @@ pub fn open(job: Job, inputs: Inputs) -> Result<Arc<Stream>> {
 impl Served {
     fn new(stream: Arc<Stream>) -> Self {
         let files = stream.sources.iter().flat_map(|source| &source.listing.files);
-        let times = files.flat_map(|file| file.with_companions()).map(|file| file.modified);
-        let modified =
-            digest(times.map(|(seconds, nanoseconds)| format!("{seconds}.{nanoseconds}")));
+        let times = files.flat_map(|file| file.with_companions()).map(|file| file.version.time());
+        let modified = digest(times);
         let identity = Identity { fingerprint: stream.fingerprint.clone(), modified };
         Self { stream, identity, readers: Weak::new(), head_start: None }
     }

@@ -1,18 +1,22 @@
-//! A block of a run: records that have been cut out in order, and can be parsed by any worker.
+//! Raw records that have been cut out of a file, and can be parsed by any worker.
 
 use std::ops::Range;
 
 use crate::error::Result;
 use crate::record::ids::Columns;
+use crate::record::parser::{Parser, Rules, Syntax};
+use crate::record::{Record, too_long};
 
 #[derive(Default)]
 pub struct Chunk {
     pub bytes: Vec<u8>,
-    /// Each record with its offset, as in [`Locator`](super::Locator).
+    /// Each record with its offset: its first byte in the decoded text, or its row.
     pub entries: Vec<(u64, Entry)>,
+    pub syntax: Syntax,
+    pub was_utf16: bool,
     /// About how much of the file was used up for it.
     pub stored_bytes: u64,
-    /// Whether the run ends with it.
+    /// Whether its decoder has no more.
     pub is_last: bool,
 }
 
@@ -22,10 +26,33 @@ pub enum Entry {
     /// Likewise, of a table's row that was written as JSON.
     Json(Range<usize>),
     Ids(Columns),
+    /// A record over the limit.
+    TooLong,
     Bad(String),
 }
 
-/// Gives a run's chunks in order. It is not called again after the last, or after an error.
+/// Gives chunks in order. It is not called again after the last, or after an error.
 pub trait Decoder: Send {
     fn next_chunk(&mut self) -> Result<Chunk>;
+}
+
+impl Chunk {
+    /// One of its entries as a record, or the reason that it is bad. `rules` are its file's.
+    pub fn parse<'a>(
+        &'a self,
+        entry: &Entry,
+        parser: &'a mut Parser,
+        rules: Rules,
+    ) -> Result<Record<'a>, String> {
+        let rules = |syntax| Rules { syntax, was_utf16: self.was_utf16, ..rules };
+        match entry {
+            Entry::Bytes(range) => parser.parse(&self.bytes[range.clone()], rules(self.syntax)),
+            Entry::Json(range) => {
+                parser.parse(&self.bytes[range.clone()], rules(Syntax::JsonLines))
+            }
+            Entry::Ids(columns) => parser.accept_ids(columns),
+            Entry::TooLong => Err(too_long(self.syntax)),
+            Entry::Bad(cause) => Err(cause.clone()),
+        }
+    }
 }

@@ -1,162 +1,107 @@
-//! What each file turned out to be, and so how it divides into blocks and runs.
+//! What a file turned out to be: the traits that every format is read through.
 
-use std::sync::Arc;
+use std::ops::Range;
 
-use super::megatron::Indexed;
-use super::parquet::Table;
-use super::sniff::{Kind, sniff};
-use crate::error::{Result, error, fail};
-use crate::format::text::decode::{Compression, Encoding, Storage};
-use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
-use crate::job::Format;
-use crate::record::parser::{Rules, Syntax};
-use crate::storage::file::DataFile;
-
-/// Files are opened this many at a time, because on a network the waiting is most of the cost.
-const OPENING_THREADS: usize = 8;
-const FILES_A_THREAD: usize = 16;
+use super::{Chunk, Decoder};
+use crate::error::Result;
+use crate::frozen::BLOCK_BYTES;
+use crate::record::parser::Syntax;
 
 pub enum Layout {
-    Text(Storage, Syntax),
-    Parquet(Arc<Table>),
-    Megatron(Box<Indexed>),
+    Records(Box<dyn Records>),
+    Tokens(Box<dyn StoredTokens>),
 }
 
-impl Layout {
-    /// The layouts of all `files`, or the error of the first that has none.
-    pub fn of_all(files: &[Arc<DataFile>], prefer_ids: bool) -> Result<Vec<Self>> {
-        let layouts = open_each(files, |file| Self::of(file, prefer_ids))?;
+/// A file whose records are read and parsed when the stream reaches them.
+///
+/// It divides into blocks that can be read alone, or else into runs that are decoded in order.
+pub trait Records: Send + Sync {
+    /// Such as `jsonl` or `json, gzip, utf-16`. It goes into fingerprints, so it never changes.
+    fn name(&self) -> String;
 
-        // A text that happens to hold only numbers must not pass for ids, nor ids for text.
-        let guessed = |syntax| {
-            let is_it =
-                |at: &usize| matches!(layouts[*at], Self::Text(_, found) if found == syntax);
-            (0..files.len()).filter(|&at| files[at].format == Format::Auto).find(is_it)
-        };
-        if let (Some(ids), Some(text)) = (guessed(Syntax::IdLines), guessed(Syntax::Whole))
-            && (files[text].size > 0 || !prefer_ids)
-        {
-            fail!(
-                Data,
-                "{} looks like token ids and {} like text: set format to \"ids\" or \"text\"",
-                files[ids].path.display(),
-                files[text].path.display()
-            );
-        }
-        Ok(layouts)
-    }
+    fn syntax(&self) -> Syntax;
 
-    fn of(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Self> {
-        Ok(match sniff(file, prefer_ids)? {
-            Kind::Text(storage, syntax) => Self::Text(storage, syntax),
-            Kind::Parquet => Self::Parquet(Arc::new(Table::open(file, rules(file, prefer_ids))?)),
-            Kind::Megatron => Self::Megatron(Box::new(Indexed::open(file)?)),
-        })
-    }
+    /// Whether a record may be a conversation or a completion.
+    fn may_hold_examples(&self) -> bool;
 
-    pub fn rules<'a>(&self, file: &'a DataFile, prefer_ids: bool) -> Rules<'a> {
-        match *self {
-            Self::Text(Storage { encoding, .. }, syntax) => {
-                Rules { syntax, was_utf16: encoding != Encoding::Utf8, ..rules(file, prefer_ids) }
-            }
-            _ => rules(file, prefer_ids),
-        }
-    }
-
-    /// Whether it is lines that can be found from any offset.
-    pub fn is_plain_lines(&self) -> bool {
-        use Syntax::{IdLines, JsonLines, Lines};
-        matches!(self, Self::Text(storage, JsonLines | IdLines | Lines) if storage.is_plain())
-    }
-
-    /// The number of its blocks that can be read alone. If there is none, it may have runs.
-    pub fn blocks(&self, file: &DataFile) -> u64 {
-        match self {
-            _ if self.is_plain_lines() => file.size.div_ceil(BLOCK_BYTES),
-            Self::Text(_, Syntax::Whole) => 1,
-            Self::Text(storage, _) => {
-                (storage.compression == Compression::None && file.size <= BLOCK_BYTES).into()
-            }
-            Self::Parquet(_) => 0,
-            Self::Megatron(indexed) => indexed.documents().div_ceil(DOCUMENTS_A_BLOCK),
-        }
+    /// The number of its blocks that can be read alone.
+    fn blocks(&self) -> u64 {
+        0
     }
 
     /// About how many bytes each of those blocks decodes to.
-    pub fn block_bytes(&self, file: &DataFile) -> u64 {
-        match self {
-            Self::Text(storage, Syntax::Whole) => decoded_bytes(file, storage),
-            _ => BLOCK_BYTES,
-        }
+    fn block_bytes(&self) -> u64 {
+        BLOCK_BYTES
+    }
+
+    /// Replaces `chunk` by one of those blocks.
+    fn read_block(&self, _index: u64, _chunk: &mut Chunk) -> Result<()> {
+        unreachable!("it has no block that can be read alone")
     }
 
     /// For each of its runs, about how many bytes it decodes to.
-    pub fn runs(&self, file: &DataFile) -> Vec<u64> {
-        match self {
-            Self::Text(..) if self.is_plain_lines() || self.blocks(file) > 0 => Vec::new(),
-            Self::Text(storage, _) => vec![decoded_bytes(file, storage)],
-            Self::Parquet(table) => table.row_groups.iter().map(|group| group.bytes).collect(),
-            Self::Megatron(_) => Vec::new(),
-        }
+    fn runs(&self) -> Vec<u64>;
+
+    fn open_run(&self, run: usize) -> Result<Box<dyn Decoder>>;
+
+    /// The records in file order, from the one at `offset` or an earlier one.
+    fn open_at(&self, offset: u64) -> Result<Box<dyn Decoder>>;
+
+    /// Whether `open_at` takes time in proportion to what is read, wherever it starts.
+    fn can_seek(&self) -> bool {
+        false
     }
 
-    /// Such as `jsonl` or `json, gzip, utf-16`. It goes into the fingerprint, so it never changes.
+    /// Where the record at `offset` is, such as "line 7". `None` if the file is one record.
+    fn describe(&self, offset: u64) -> Option<String>;
+}
+
+/// A file of documents whose tokens stay in it until a row needs them.
+pub trait StoredTokens: Send + Sync {
+    /// As [`Records::name`].
+    fn name(&self) -> String;
+
+    fn documents(&self) -> u64;
+
+    /// The bytes that a token takes in the file.
+    fn token_bytes(&self) -> u64;
+
+    /// A hint that the extents of these documents are wanted next.
+    fn prefetch(&self, documents: &mut dyn Iterator<Item = u64>) -> Result<()>;
+
+    /// Where a document is, or why it is a bad record.
+    fn extent(&self, document: u64) -> Result<Result<Extent, String>>;
+
+    /// Appends each run of a document's tokens that has no loss, in order.
+    fn untrained_runs(&self, extent: Extent, runs: &mut Vec<Range<u32>>) -> Result<()>;
+
+    /// Appends `tokens` of the file. They are not checked against any vocabulary, and must not be
+    /// used before [`Self::check_ids_unchanged`].
+    fn append_ids(&self, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()>;
+
+    fn check_ids_unchanged(&self) -> Result<()>;
+}
+
+/// A stored document's tokens in its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub first_token: u64,
+    pub len: u32,
+}
+
+impl Layout {
     pub fn name(&self) -> String {
-        let (storage, syntax) = match self {
-            Self::Text(storage, syntax) => (storage, syntax),
-            Self::Parquet(_) => return "parquet".into(),
-            Self::Megatron(_) => return "megatron".into(),
-        };
-        let syntax = match syntax {
-            Syntax::JsonLines => "jsonl",
-            Syntax::JsonArray | Syntax::JsonValues => "json",
-            Syntax::IdLines => "ids",
-            Syntax::Lines => "lines",
-            Syntax::Paragraphs => "paragraphs",
-            Syntax::Whole | Syntax::Value => "text",
-        };
-        let compression = match storage.compression {
-            Compression::None => "",
-            Compression::Gzip => ", gzip",
-            Compression::Zstd => ", zstd",
-        };
-        [syntax, compression, if storage.encoding == Encoding::Utf8 { "" } else { ", utf-16" }]
-            .concat()
-    }
-}
-
-/// What `open` gives for each of `files`, in order, or the first error.
-pub fn open_each<F: Sync, T: Send>(
-    files: &[F],
-    open: impl Fn(&F) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    let open = &|files: &[F]| files.iter().map(&open).collect::<Result<Vec<_>>>();
-    let mut shares = files.chunks(files.len().div_ceil(OPENING_THREADS).max(FILES_A_THREAD));
-    let own = shares.next().unwrap_or_default();
-    std::thread::scope(|scope| {
-        let start = |share| std::thread::Builder::new().spawn_scoped(scope, move || open(share));
-        let threads: Vec<_> = shares.map(start).collect();
-        let mut opened = open(own)?;
-        for thread in threads {
-            let thread =
-                thread.map_err(|cause| error!(System, "cannot start a thread: {cause}"))?;
-            opened.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        match self {
+            Self::Records(records) => records.name(),
+            Self::Tokens(tokens) => tokens.name(),
         }
-        Ok(opened)
-    })
-}
+    }
 
-fn decoded_bytes(file: &DataFile, storage: &Storage) -> u64 {
-    file.size * if storage.compression == Compression::None { 1 } else { USUAL_COMPRESSION }
-}
+    pub fn records(&self) -> Option<&dyn Records> {
+        if let Self::Records(records) = self { Some(&**records) } else { None }
+    }
 
-fn rules(file: &DataFile, prefer_ids: bool) -> Rules<'_> {
-    Rules {
-        syntax: Syntax::Value,
-        text_key: &file.text_key,
-        example_keys: &file.example_keys,
-        prefer_ids,
-        text_only: false,
-        was_utf16: false,
+    pub fn tokens(&self) -> Option<&dyn StoredTokens> {
+        if let Self::Tokens(tokens) = self { Some(&**tokens) } else { None }
     }
 }

@@ -1,9 +1,54 @@
-//! A file to raw records.
+//! A file to raw records; docs/formats.md says what is read.
+//!
+//! A family of formats is one folder, and one entry in [`FAMILIES`].
 
-pub mod chunk;
-pub mod layout;
+mod chunk;
+mod file;
+mod layout;
 pub mod megatron;
 pub mod names;
-pub mod parquet;
-mod sniff;
-pub mod text;
+mod parquet;
+mod refusal;
+mod text;
+
+use std::sync::Arc;
+
+pub use chunk::{Chunk, Decoder, Entry};
+pub use file::DataFile;
+pub use layout::{Extent, Layout, Records, StoredTokens};
+pub use refusal::OpenError;
+use text::Head;
+
+/// A kind of file, and how it is told.
+struct Family {
+    /// The endings of the names that a folder gives to it, in lower case.
+    extensions: &'static [&'static str],
+    /// The file's layout, or `None` to pass it on to the next family.
+    open: fn(&mut Probe) -> Result<Option<Layout>, OpenError>,
+}
+
+/// In the order in which they are asked. Text takes whatever is left, or says why not.
+const FAMILIES: [Family; 4] = [megatron::FAMILY, refusal::FAMILY, parquet::FAMILY, text::FAMILY];
+
+/// A file whose format is being told.
+struct Probe<'a> {
+    file: &'a Arc<DataFile>,
+    /// The job has no tokenizer, so a record with both text and ids gives its ids.
+    prefer_ids: bool,
+    head: Option<Head>,
+}
+
+impl Probe<'_> {
+    /// The file's first bytes, which are read once for all families.
+    fn head(&mut self) -> Result<&mut Head, OpenError> {
+        let head = self.head.take().map_or_else(|| Head::read(&self.file.object), Ok)?;
+        Ok(self.head.insert(head))
+    }
+}
+
+/// Finds out what a file is, from its first bytes and, where they leave a choice, from its name.
+pub fn open(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Layout, OpenError> {
+    let mut probe = Probe { file, prefer_ids, head: None };
+    let mut answers = FAMILIES.iter().filter_map(|family| (family.open)(&mut probe).transpose());
+    answers.next().expect("the last family passes nothing on")
+}

@@ -1,22 +1,16 @@
-//! What a file's name says about it. Content has the last word: see `sniff`.
+//! What a file's name says about it. Content has the last word: see [`super::open`].
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::megatron::UNTRAINED_EXTENSION;
-use crate::format::megatron::manifest::MANIFEST_NAME;
+use super::FAMILIES;
+use super::megatron::{MANIFEST_NAME, untrained};
+use crate::storage::exists;
 
 const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"];
 pub const JSON: &[&str] = &["jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"];
 pub const PROSE: &[&str] = &["txt", "text", "md"];
 pub const TABLES: &[&str] = &["csv", "tsv"];
-
-/// Formats that are not read are among these, so that they are refused and not left out in silence.
-const OTHER_RECORDS: &[&str] = &[
-    "parquet", "parq", "pq", "bin", "ids", "arrow", "feather", "zip", "tar", "tgz", "7z", "npy",
-    "avro", "orc", "tfrecord", "mds", "npz", "h5", "hdf5", "sqlite",
-];
 
 /// What data set tools and tokenizers save beside the data.
 const METADATA_NAMES: &[&str] = &[
@@ -64,9 +58,7 @@ pub fn role(path: &Path) -> Role {
         Role::Metadata
     } else if is_prose {
         Role::Text
-    } else if is_index
-        || [COMPRESSED, JSON, TABLES, OTHER_RECORDS].iter().any(|known| has_extension(path, known))
-    {
+    } else if is_index || FAMILIES.iter().any(|family| has_extension(path, family.extensions)) {
         Role::Records
     } else {
         Role::Other
@@ -81,7 +73,7 @@ pub fn may_be_plain(path: &Path) -> bool {
 
 /// Whether it is a manifest or a loss mask, which are read along with their Megatron files.
 pub fn is_from_prepare(path: &Path) -> bool {
-    among(path.file_name(), &[MANIFEST_NAME]) || has_extension(path, &[UNTRAINED_EXTENSION])
+    among(path.file_name(), &[MANIFEST_NAME]) || has_extension(path, &[untrained::EXTENSION])
 }
 
 /// The name without an ending such as `.gz`.
@@ -93,14 +85,10 @@ pub fn has_extension(path: &Path, known: &[&str]) -> bool {
     among(path.extension(), known)
 }
 
-pub fn is_hidden(name: &OsStr) -> bool {
-    name.as_bytes().starts_with(b".")
-}
-
 /// The `.bin` and the `.idx`, if `path` is one of them and the other is there too.
 pub fn megatron_pair(path: &Path) -> Option<[PathBuf; 2]> {
     let beside = |endings: [&str; 2]| {
-        endings.into_iter().map(|ending| path.with_extension(ending)).find(|other| other.exists())
+        endings.into_iter().map(|ending| path.with_extension(ending)).find(|other| exists(other))
     };
     if has_extension(path, &["bin"]) {
         Some([path.to_owned(), beside(["idx", "IDX"])?])

@@ -31,13 +31,11 @@ pub enum Content<'a> {
     Blank,
 }
 
-pub const TOO_LONG: &str = "is longer than the limit";
-
 pub fn too_long(syntax: Syntax) -> String {
     let (what, cure) = match syntax {
         Syntax::Whole => ("file", "; to divide it, set format to \"lines\" or \"paragraphs\""),
         Syntax::JsonLines | Syntax::IdLines | Syntax::Lines => ("line", ""),
         _ => ("record", ""),
     };
-    format!("the {what} {TOO_LONG} of {} MiB{cure}", MAX_RECORD_BYTES >> 20)
+    format!("the {what} is longer than the limit of {} MiB{cure}", MAX_RECORD_BYTES >> 20)
 }

@@ -6,14 +6,15 @@ use super::example::Example;
 use super::ids::{Columns, IDS_KEY};
 use super::json::{self, Parsed};
 use super::{Content, Record};
-use crate::format::chunk::{Chunk, Entry};
-use crate::format::text::decode::LONE_SURROGATE;
 use crate::job::{ExampleKeys, TEXT_KEY};
 
 pub const BYTE_ORDER_MARK: &str = "\u{feff}";
 
+/// Stands for a lone surrogate of UTF-16 until the record is parsed. No UTF-8 has these bytes.
+pub const LONE_SURROGATE: [u8; 3] = [0xff; 3];
+
 /// How text is cut into records, and what a record is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Syntax {
     JsonLines,
     JsonArray,
@@ -25,6 +26,7 @@ pub enum Syntax {
     /// The file is one document.
     Whole,
     /// A value of a table, which is taken exactly as it is.
+    #[default]
     Value,
 }
 
@@ -75,22 +77,10 @@ pub struct Parser {
 }
 
 impl Parser {
-    pub fn parse_entry<'a>(
-        &'a mut self,
-        chunk: &'a Chunk,
-        entry: &Entry,
-        rules: Rules,
-    ) -> Result<Record<'a>, String> {
-        match entry {
-            Entry::Bytes(range) => self.parse(&chunk.bytes[range.clone()], rules),
-            Entry::Json(range) => self
-                .parse(&chunk.bytes[range.clone()], Rules { syntax: Syntax::JsonLines, ..rules }),
-            Entry::Bad(cause) => Err(cause.clone()),
-            Entry::Ids(columns) => {
-                self.columns.clone_from(columns);
-                Ok(Record { content: self.columns.content(&mut self.untrained)?, repaired: false })
-            }
-        }
+    /// A record that a table gave as lists of numbers.
+    pub fn accept_ids(&mut self, columns: &Columns) -> Result<Record<'_>, String> {
+        self.columns.clone_from(columns);
+        Ok(Record { content: self.columns.content(&mut self.untrained)?, repaired: false })
     }
 
     /// An error is the cause, in words.

@@ -5,23 +5,21 @@
 
 use std::ops::ControlFlow;
 
+use super::opening::open_each;
 use super::{Locator, Source};
 use crate::error::Result;
-use crate::format::layout::{Layout, open_each};
+use crate::format::Entry;
 use crate::frozen::RECORDS_SEARCHED;
 use crate::record::Content;
 use crate::record::example::Example;
-use crate::record::parser::Syntax;
+use crate::record::parser::Parser;
 
 impl Source {
     /// An example with which one of the files starts, and a conversation if any does.
     pub fn first_example(&self) -> Result<Option<Example>> {
-        let may_have_one = |&file: &usize| match &self.layouts[file] {
-            Layout::Text(_, Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues) => {
-                self.rules(file).may_hold_examples()
-            }
-            Layout::Parquet(table) => table.has_examples(),
-            _ => false,
+        let may_have_one = |&file: &usize| {
+            self.rules(file).may_hold_examples()
+                && self.layouts[file].records().is_some_and(|records| records.may_hold_examples())
         };
         let files: Vec<_> = (0..self.file_count()).filter(may_have_one).collect();
         let kinds = open_each(&files, |&file| {
@@ -32,27 +30,23 @@ impl Source {
     }
 
     fn example_at_start(&self, file: usize) -> Result<Option<Example>> {
-        let (mut found, mut searched) = (None, 0);
-        self.read_from(Locator { file: file as u32, offset: 0 }, |_, record| {
-            searched += 1;
-            match record.map(|record| record.content) {
-                Ok(Content::Example(example)) if example.has_answer() => {
-                    found = Some(example.clone());
+        let (mut found, mut searched, mut parser) = (None, 0, Parser::default());
+        self.chunks_from(Locator { file: file as u32, offset: 0 }, |chunk| {
+            for (_, entry) in &chunk.entries {
+                searched += 1;
+                let record = chunk.parse(entry, &mut parser, self.rules(file));
+                let is_decided = match record.map(|record| record.content) {
+                    Ok(Content::Example(example)) => found.insert(example.clone()).has_answer(),
+                    Ok(Content::Text(_) | Content::Ids { .. }) => true,
+                    Ok(Content::Blank) => false,
+                    // The end of a record that is too long may be a terabyte away.
+                    Err(_) => matches!(entry, Entry::TooLong),
+                };
+                if is_decided || searched == RECORDS_SEARCHED {
                     return ControlFlow::Break(());
                 }
-                Ok(Content::Example(example)) => found = Some(example.clone()),
-                Ok(Content::Text(_) | Content::Ids { .. }) => return ControlFlow::Break(()),
-                // Its end may be a terabyte away.
-                Err(cause) if cause.contains(crate::record::TOO_LONG) => {
-                    return ControlFlow::Break(());
-                }
-                Ok(Content::Blank) | Err(_) => {}
             }
-            if searched < RECORDS_SEARCHED {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
+            ControlFlow::Continue(())
         })?;
         Ok(found)
     }

@@ -2,21 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs;
-use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use globset::{GlobBuilder, GlobMatcher};
-use walkdir::WalkDir;
-
-use crate::error::{Result, error, fail};
-use crate::format::megatron::UNTRAINED_EXTENSION;
-use crate::format::megatron::manifest::{ListedFile, MANIFEST_NAME, Manifest};
-use crate::format::names::{self, Role, is_hidden};
+use crate::error::{Result, fail};
+use crate::format::DataFile;
+use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
+use crate::format::names::{self, Role};
 use crate::job::{DataEntry, ExampleKeys, Format};
-use crate::storage::file::{DataFile, unreadable};
+use crate::storage::glob::{self, is_glob};
+use crate::storage::{self, Kind, Listed, Object, Reach, exists, is_hidden, store_of};
 
 /// A source's files as they are now. None has been opened.
 pub struct Listing {
@@ -60,10 +55,7 @@ impl Listing {
 
     /// Whether a glob would match `file`, or a folder above it, if that were there.
     pub fn would_take(pattern: &Path, file: &Path) -> bool {
-        let glob =
-            GlobBuilder::new(&tidy(pattern).to_string_lossy()).literal_separator(true).build();
-        let Ok(glob) = glob.map(|glob| glob.compile_matcher()) else { return false };
-        file.ancestors().any(|path| glob.is_match(path) && !path.file_name().is_some_and(is_hidden))
+        glob::would_match(&tidy(pattern), file)
     }
 
     /// Whether each of its files is in `other`, unchanged.
@@ -77,7 +69,7 @@ impl Listing {
     pub fn twins(&self) -> Option<[&Path; 2]> {
         let mut seen = BTreeMap::new();
         self.files.iter().find_map(|file| {
-            let real = fs::canonicalize(&file.path).ok()?;
+            let real = store_of(&file.path).resolve(&file.path).ok()?;
             let plain = real.with_file_name(names::uncompressed(&real).file_name()?);
             Some([seen.insert((plain, &file.text_key), &*file.path)?, &file.path])
         })
@@ -107,9 +99,9 @@ impl Finder {
         let shown = pattern.display();
         // Megatron names a pair by what its two files have in common.
         let pair = pattern.with_added_extension("bin");
-        if !pattern.exists() && pair.exists() {
+        if !exists(pattern) && exists(&pair) {
             self.take(&pair)?;
-        } else if pattern.exists() || !is_glob(pattern.as_os_str()) {
+        } else if exists(pattern) || !is_glob(pattern.as_os_str()) {
             self.take(pattern)?;
             if self.found.is_empty() {
                 fail!(
@@ -128,13 +120,13 @@ impl Finder {
     }
 
     fn take(&mut self, path: &Path) -> Result<()> {
-        let metadata = fs::metadata(path).map_err(|cause| unreadable(path, cause))?;
-        if metadata.is_dir() {
+        let kind = storage::look_up(path)?.ok_or_else(|| storage::missing(path))?;
+        if kind == Kind::Folder {
             return self.take_folder(path);
         }
         let file = match names::megatron_pair(path) {
             Some([tokens, index]) => self.describe_pair(&tokens, &index)?,
-            None => self.describe(path, Ok(metadata))?,
+            None => self.describe(Object::of_kind(tidy(path), kind)?.into()),
         };
         self.found.push(file);
         Ok(())
@@ -151,10 +143,10 @@ impl Finder {
                 tokens.display()
             );
         }
-        let describe = |path: &Path| self.describe(path, fs::metadata(path));
-        let mask = Some(tokens.with_extension(UNTRAINED_EXTENSION)).filter(|at| at.exists());
-        let untrained = mask.as_deref().map(describe).transpose()?.map(Arc::new);
-        Ok(DataFile { index: Some(Arc::new(describe(index)?)), untrained, ..describe(tokens)? })
+        let find = |path: &Path| Object::find(tidy(path)).map(|file| file.map(Arc::new));
+        let require = |path: &Path| find(path)?.ok_or_else(|| storage::missing(path));
+        let untrained = find(&tokens.with_extension(untrained::EXTENSION))?;
+        Ok(DataFile { index: Some(require(index)?), untrained, ..self.describe(require(tokens)?) })
     }
 
     /// Refuses a prepared folder that is unfinished or lacks a file.
@@ -168,24 +160,25 @@ impl Finder {
         Ok(())
     }
 
-    fn describe(&self, path: &Path, metadata: io::Result<fs::Metadata>) -> Result<DataFile> {
-        let metadata = metadata.map_err(|cause| unreadable(path, cause))?;
-        if !metadata.is_file() {
-            fail!(Data, "{} is a pipe or a device; save its data to a file", path.display());
+    fn describe(&self, object: Arc<Object>) -> DataFile {
+        let (text_key, example_keys) = (self.text_key.clone(), self.example_keys.clone());
+        DataFile {
+            object,
+            format: self.format,
+            text_key,
+            example_keys,
+            index: None,
+            untrained: None,
         }
-        let file = DataFile::new(tidy(path), &metadata, self.format, self.text_key.clone());
-        Ok(DataFile { example_keys: self.example_keys.clone(), ..file })
     }
 
     fn take_folder(&mut self, folder: &Path) -> Result<()> {
         let mut files = Vec::new();
-        let walk = WalkDir::new(folder).follow_links(true).into_iter();
-        for entry in walk.filter_entry(|at| at.depth() == 0 || !is_hidden(at.file_name())) {
+        for entry in storage::list(folder, Reach::Tree, false)? {
             match entry {
-                Ok(entry) if entry.file_type().is_dir() => self.note_manifest(entry.path())?,
-                Ok(entry) => files.push((names::role(entry.path()), entry.into_path())),
-                Err(cause) if is_harmless(&cause) => {}
-                Err(cause) => fail!(Data, "cannot list {}: {cause}", folder.display()),
+                Listed::Folder(path) => self.note_manifest(&path)?,
+                Listed::File(path) => files.push((names::role(&path), path)),
+                Listed::Missing(path) => refuse_if_data(&path)?,
             }
         }
         // Text files beside records are notes about them, unless text is what was asked for.
@@ -204,19 +197,11 @@ impl Finder {
         Ok(())
     }
 
-    /// Matches one level at a time, so that only folders which can hold a match are opened.
     fn take_matches(&mut self, pattern: &Path) -> Result<()> {
-        let root = pattern.ancestors().find(|folder| folder.is_dir()).expect("/ is a folder");
-        let mut matches = vec![root.to_owned()];
-        for part in pattern.strip_prefix(root).expect("the root is an ancestor") {
-            let folders = std::mem::take(&mut matches).into_iter().filter(|path| path.is_dir());
-            for folder in folders {
-                matches.extend(match_level(&folder, part)?);
-            }
-        }
         let is_named = !pattern.file_name().is_some_and(is_glob);
-        for path in matches {
-            if !is_named && names::role(&path) == Role::Metadata && !path.is_dir() {
+        for path in glob::matches(pattern, refuse_if_data)? {
+            let is_note = !is_named && names::role(&path) == Role::Metadata;
+            if is_note && storage::look_up(&path) != Ok(Some(Kind::Folder)) {
                 self.passed_over.push(path);
             } else {
                 self.take(&path)?;
@@ -226,58 +211,23 @@ impl Finder {
     }
 }
 
-fn match_level(folder: &Path, part: &OsStr) -> Result<Vec<PathBuf>> {
-    let literal = folder.join(part);
-    if literal.exists() {
-        return Ok(vec![literal]);
+/// A link to nothing is harmless only if its name says that it was not data.
+fn refuse_if_data(path: &Path) -> Result<()> {
+    let is_data = matches!(names::role(path), Role::Records | Role::Text);
+    match path.file_name().is_some_and(is_hidden) || (path.extension().is_some() && !is_data) {
+        true => Ok(()),
+        false => Err(storage::missing(path)),
     }
-    if !is_glob(part) {
-        return Ok(Vec::new());
-    }
-    let (recursive, matcher) = (part == "**", matcher(part)?);
-    let walk = WalkDir::new(folder);
-    let walk = if recursive { walk.follow_links(true) } else { walk.min_depth(1).max_depth(1) };
-    // As in a shell, only a pattern that starts with a dot matches hidden names.
-    let visible = |entry: &walkdir::DirEntry| {
-        entry.depth() == 0 || is_hidden(part) || !is_hidden(entry.file_name())
-    };
-    let mut matches = Vec::new();
-    for entry in walk.into_iter().filter_entry(visible) {
-        match entry {
-            Ok(entry) if recursive && !entry.file_type().is_dir() => {}
-            Ok(entry) if matcher.is_match(entry.file_name()) => matches.push(entry.into_path()),
-            Ok(_) => {}
-            Err(cause) if is_harmless(&cause) => {}
-            Err(cause) => fail!(Data, "cannot list {}: {cause}", folder.display()),
-        }
-    }
-    Ok(matches)
-}
-
-fn matcher(part: &OsStr) -> Result<GlobMatcher> {
-    let glob = GlobBuilder::new(&part.to_string_lossy()).build();
-    Ok(glob.map_err(|cause| error!(Settings, "data: {cause}"))?.compile_matcher())
-}
-
-/// A link back to a folder being listed, or a dead link whose name says that it was not data.
-fn is_harmless(cause: &walkdir::Error) -> bool {
-    let dead_link = cause.io_error().is_some_and(|io| io.kind() == io::ErrorKind::NotFound);
-    let not_data = |path: &Path| {
-        let is_data = matches!(names::role(path), Role::Records | Role::Text);
-        path.file_name().is_some_and(is_hidden) || (path.extension().is_some() && !is_data)
-    };
-    cause.loop_ancestor().is_some() || (dead_link && cause.path().is_some_and(not_data))
 }
 
 /// Resolves `..`, so that two spellings of one file's path are equal. The file itself may be a link.
 fn tidy(path: &Path) -> PathBuf {
     let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
-    match (path.parent().filter(|_| climbs).map(fs::canonicalize), path.file_name()) {
+    match (
+        path.parent().filter(|_| climbs).map(|folder| store_of(folder).resolve(folder)),
+        path.file_name(),
+    ) {
         (Some(Ok(folder)), Some(name)) => folder.join(name),
         _ => path.to_owned(),
     }
-}
-
-fn is_glob(pattern: &OsStr) -> bool {
-    pattern.as_bytes().iter().any(|byte| b"*?[{".contains(byte))
 }

@@ -1,25 +1,23 @@
-//! Files to records; docs/formats.md says what is read, and in what order.
+//! One source's blocks in order; docs/formats.md specifies the order.
 //!
-//! `listing` finds the files and `sniff` tells what they are. A file divides into blocks that can
-//! be read alone (`lines`, `megatron`), or into runs that must be decoded in order (`frames`,
-//! `parquet`, through a `tape`). `walk` orders the blocks, and `parser` reads each record.
+//! `listing` finds the files, and `opening` has their formats told. `walk` orders the blocks, and
+//! `read` reads each, through a `tape` if it belongs to a run.
 
 mod first_examples;
 #[cfg(test)]
 mod fuzz;
 mod listing;
+mod opening;
 mod read;
 mod share;
 mod tape;
 mod walk;
 
 use crate::error::{Error, Result, error};
-use crate::format::layout::Layout;
-use crate::format::text::frames;
-use crate::frozen::{BLOCK_BYTES, MAX_TOTAL_WIDTH, MAX_WIDTH};
+use crate::format::Layout;
+use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, MAX_TOTAL_WIDTH, MAX_WIDTH};
 use crate::job::Job;
 use crate::order::{Permutation, Purpose, Rng};
-use crate::record::parser::Syntax;
 use crate::text::digest;
 pub use listing::Listing;
 pub use read::{Item, Request, Scratch};
@@ -70,18 +68,21 @@ impl Source {
     /// Finds out what each file is. The job has this many `sources`.
     pub fn open(listing: Listing, job: &Job, sources: usize) -> Result<Self> {
         let prefer_ids = job.tokenizer.is_none();
-        let layouts = Layout::of_all(&listing.files, prefer_ids)?;
+        let layouts = opening::layouts(&listing.files, prefer_ids)?;
         let (mut first_blocks, mut first_documents, mut runs) = (vec![0], vec![0], Vec::new());
-        for (at, (file, layout)) in listing.files.iter().zip(&layouts).enumerate() {
-            runs.extend((0..).zip(layout.runs(file)).map(|(row_group, bytes)| Run {
+        for (at, layout) in layouts.iter().enumerate() {
+            runs.extend((0..).zip(runs_of(layout)).map(|(row_group, bytes)| Run {
                 file: at as u32,
                 row_group,
                 blocks_before: first_blocks[at],
                 estimated_blocks: bytes.div_ceil(BLOCK_BYTES),
                 blocks: u64::MAX.into(),
             }));
-            let documents = if let Layout::Megatron(pair) = layout { pair.documents() } else { 0 };
-            first_blocks.push(first_blocks[at] + layout.blocks(file));
+            let documents = layout.tokens().map_or(0, |tokens| tokens.documents());
+            let blocks = layout
+                .records()
+                .map_or(documents.div_ceil(DOCUMENTS_A_BLOCK), |records| records.blocks());
+            first_blocks.push(first_blocks[at] + blocks);
             first_documents.push(first_documents[at] + documents);
         }
         let width = (MAX_TOTAL_WIDTH / sources).clamp(1, MAX_WIDTH);
@@ -121,15 +122,15 @@ impl Source {
     pub fn files(&self) -> impl Iterator<Item = FileSummary<'_>> {
         self.listing.files.iter().zip(&self.layouts).map(|(file, layout)| FileSummary {
             path: &file.path,
-            bytes: file.size,
+            bytes: file.size(),
             format: layout.name(),
-            runs: layout.runs(file),
+            runs: runs_of(layout),
         })
     }
 
     /// Whether any of its documents are Megatron's, which are read only when a row needs them.
     pub fn has_stored_documents(&self) -> bool {
-        self.layouts.iter().any(|layout| matches!(layout, Layout::Megatron(_)))
+        self.layouts.iter().any(|layout| layout.tokens().is_some())
     }
 
     /// A digest of what shapes the stream. Moving all the files together keeps it.
@@ -138,7 +139,7 @@ impl Source {
         digest(self.listing.files.iter().zip(&self.layouts).flat_map(|(file, layout)| {
             let relative = file.path.strip_prefix(root).expect("the folder is common to all");
             let relative = relative.as_os_str().as_encoded_bytes().to_vec();
-            let sizes = file.with_companions().flat_map(|part| part.size.to_le_bytes()).collect();
+            let sizes = file.with_companions().flat_map(|part| part.size().to_le_bytes()).collect();
             let format = Some(layout.name()).filter(|name| name != "jsonl").map(String::into_bytes);
             let keys = Some(&*file.example_keys).filter(|keys| keys.is_set());
             let keys = keys.map(|keys| serde_json::json!(keys).to_string().into_bytes());
@@ -161,20 +162,12 @@ impl Source {
 
     /// Where a record is, as a message says it. In text, that costs reading up to the record.
     pub fn place(&self, Locator { file, offset }: Locator) -> String {
-        /// Up to here, a record is easy to find in its line.
-        const INDENT: u64 = 80;
-        let (layout, file) = (&self.layouts[file as usize], &self.listing.files[file as usize]);
-        let within = match layout {
-            Layout::Parquet(_) => format!("row {}", offset + 1),
-            Layout::Megatron(_) => format!("document {}", offset + 1),
-            Layout::Text(_, Syntax::Whole) => return file.path.display().to_string(),
-            Layout::Text(storage, _) => match frames::line_and_column(file, *storage, offset) {
-                Ok((line, ..=INDENT)) => format!("line {line}"),
-                Ok((line, column)) => format!("line {line}, column {column}"),
-                Err(_) => format!("byte {}", offset + 1),
-            },
+        let path = self.listing.files[file as usize].path.display();
+        let within = match &self.layouts[file as usize] {
+            Layout::Records(records) => records.describe(offset),
+            Layout::Tokens(_) => Some(format!("document {}", offset + 1)),
         };
-        format!("{}, {within}", file.path.display())
+        within.map_or_else(|| path.to_string(), |within| format!("{path}, {within}"))
     }
 
     pub fn error_at(&self, locator: Locator, cause: &str) -> Error {
@@ -200,10 +193,14 @@ impl Iterator for Blocks<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         let (place, mut block) = self.walk.next()?;
         if let (&BlockId::Alone(number), Some(order)) = (&block, &self.documents)
-            && let Layout::Megatron(_) = self.source.layouts[self.source.file_of(number)]
+            && let Layout::Tokens(_) = self.source.layouts[self.source.file_of(number)]
         {
             block = BlockId::Shuffled(number, order.clone());
         }
         Some((place, block))
     }
+}
+
+fn runs_of(layout: &Layout) -> Vec<u64> {
+    layout.records().map_or_else(Vec::new, |records| records.runs())
 }

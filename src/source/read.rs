@@ -5,18 +5,11 @@ use std::ops::{ControlFlow, Range};
 use super::tape::Ticket;
 use super::{BlockId, Locator, Source};
 use crate::error::Result;
-use crate::format::chunk::{Chunk, Decoder};
-use crate::format::layout::Layout;
-use crate::format::megatron::{Extent, Indexed};
-use crate::format::text::frames::Frames;
-use crate::format::text::lines;
+use crate::format::{Chunk, Extent, Layout, Records, StoredTokens};
 use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK};
 use crate::order::Permutation;
 use crate::record::parser::{Parser, Rules};
-use crate::record::{Content, Record, too_long};
-
-/// `read_from` decodes this much at first, for those who want one record, and then doubles it.
-const FIRST_SPAN_BYTES: u64 = 1 << 10;
+use crate::record::{Content, Record};
 
 /// Few enough that their pages of the index stay in the processor's table of pages.
 const PREFETCHED_DOCUMENTS: usize = 64;
@@ -24,7 +17,7 @@ const PREFETCHED_DOCUMENTS: usize = 64;
 /// The buffers that a worker keeps from block to block.
 #[derive(Default)]
 pub struct Scratch {
-    bytes: Vec<u8>,
+    chunk: Chunk,
     parser: Parser,
 }
 
@@ -63,7 +56,7 @@ impl Source {
             return true;
         };
         let run = &self.runs[run as usize];
-        ticket.wind(run, || self.decoder(run.file as usize, run.row_group as usize))
+        ticket.wind(run, || self.records(run.file as usize).open_run(run.row_group as usize))
     }
 
     /// Calls `visit` with each item of a block that has been approached, or the reason it is bad.
@@ -72,7 +65,7 @@ impl Source {
         &self,
         request: &Request,
         scratch: &mut Scratch,
-        mut visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
+        visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
     ) -> Result<u64> {
         let (number, order) = match &request.block {
             &BlockId::InRun { run, .. } => {
@@ -84,25 +77,18 @@ impl Source {
             BlockId::Shuffled(number, order) => (*number, Some(order)),
         };
         let at = self.file_of(number);
-        let (file, layout) = (&self.listing.files[at], &self.layouts[at]);
         let index = number - self.first_blocks[at];
-        match *layout {
-            Layout::Text(_, syntax) if layout.is_plain_lines() => {
-                let (start, rules) = (index * BLOCK_BYTES, self.rules(at));
-                let Scratch { bytes, parser } = scratch;
-                lines::read(file, start..start + BLOCK_BYTES, bytes, |offset, line| {
-                    let line = line.ok_or_else(|| too_long(syntax));
-                    let record = line.and_then(|line| parser.parse(line, rules));
-                    visit(Locator { file: at as u32, offset }, record.map(Item::Record))
-                })?;
-                scratch.release_if_over(scratch.bytes.len());
-                Ok(BLOCK_BYTES.min(file.size - start))
+        match &self.layouts[at] {
+            Layout::Records(records) => {
+                let mut chunk = std::mem::take(&mut scratch.chunk);
+                records.read_block(index, &mut chunk)?;
+                let stored_bytes = self.visit_block(at as u32, &chunk, scratch, visit);
+                if !is_huge(&chunk) {
+                    scratch.chunk = chunk;
+                }
+                Ok(stored_bytes)
             }
-            Layout::Text(storage, syntax) => {
-                let chunk = Frames::open(file, storage, syntax, 0)?.take_all()?;
-                Ok(self.visit_block(at as u32, &chunk, scratch, visit))
-            }
-            _ => {
+            Layout::Tokens(_) => {
                 let start = self.first_documents[at] + index * DOCUMENTS_A_BLOCK;
                 let end = self.first_documents[at + 1].min(start + DOCUMENTS_A_BLOCK);
                 self.visit_stored(start..end, order, visit)
@@ -124,7 +110,8 @@ impl Source {
     pub fn weight_of(&self, block: &BlockId) -> u64 {
         let &BlockId::Alone(number) = block else { return 1 };
         let at = self.file_of(number);
-        self.layouts[at].block_bytes(&self.listing.files[at]).div_ceil(BLOCK_BYTES).max(1)
+        let bytes = self.layouts[at].records().map_or(0, |records| records.block_bytes());
+        bytes.div_ceil(BLOCK_BYTES).max(1)
     }
 
     /// Calls `visit` with every record, or the reason it is bad, in file order.
@@ -146,11 +133,7 @@ impl Source {
 
     /// Whether `read_from` takes time in proportion to what it gives, wherever it starts.
     pub fn can_seek(&self) -> bool {
-        self.layouts.iter().all(|layout| match layout {
-            Layout::Text(storage, _) => storage.is_plain(),
-            Layout::Parquet(_) => false,
-            Layout::Megatron(_) => true,
-        })
+        self.layouts.iter().all(|layout| layout.records().is_none_or(|it| it.can_seek()))
     }
 
     /// Calls `visit` with the record at `start` and those after it in its file, until it breaks.
@@ -159,49 +142,36 @@ impl Source {
         start: Locator,
         mut visit: impl FnMut(Locator, Result<Record, String>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let (at, mut parser) = (start.file as usize, Parser::default());
-        let mut goes_on = |chunk: &Chunk| {
-            let from_start =
-                |locator: Locator, record: Result<Record, String>| match locator < start {
-                    true => ControlFlow::Continue(()),
-                    false => visit(locator, record),
-                };
-            self.visit_chunk(start.file, chunk, &mut parser, from_start).is_continue()
-        };
-        match &self.layouts[at] {
-            &Layout::Text(storage, syntax) => {
-                let mut frames =
-                    Frames::open(&self.listing.files[at], storage, syntax, start.offset)?;
-                for doublings in 0.. {
-                    let chunk =
-                        frames.take((FIRST_SPAN_BYTES << doublings.min(16)).min(BLOCK_BYTES))?;
-                    if !goes_on(&chunk) || chunk.is_last {
-                        break;
-                    }
-                }
+        let mut parser = Parser::default();
+        let mut from_start =
+            |locator: Locator, record: Result<Record, String>| match locator < start {
+                true => ControlFlow::Continue(()),
+                false => visit(locator, record),
+            };
+        self.chunks_from(start, |chunk| {
+            self.visit_chunk(start.file, chunk, &mut parser, &mut from_start)
+        })
+    }
+
+    /// Calls `visit` with the chunks of a file from `start` or before it, until it breaks.
+    pub(super) fn chunks_from(
+        &self,
+        start: Locator,
+        mut visit: impl FnMut(&Chunk) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let mut decoder = self.records(start.file as usize).open_at(start.offset)?;
+        loop {
+            let chunk = decoder.next_chunk()?;
+            if visit(&chunk).is_break() || chunk.is_last {
+                return Ok(());
             }
-            Layout::Parquet(table) => {
-                let begun =
-                    table.row_groups.partition_point(|group| group.first_row <= start.offset);
-                for row_group in begun.saturating_sub(1)..table.row_groups.len() {
-                    let (mut decoder, mut chunk) = (table.decoder(row_group), Chunk::default());
-                    while !chunk.is_last {
-                        chunk = decoder.next_chunk()?;
-                        if !goes_on(&chunk) {
-                            return Ok(());
-                        }
-                    }
-                }
-            }
-            Layout::Megatron(_) => unreachable!("its documents are read by the block alone"),
         }
-        Ok(())
     }
 
     /// The first record, if it is text: a job with no tokenizer can then be refused at its start.
     pub fn first_text(&self) -> Result<Option<Locator>> {
         let mut found = None;
-        if !matches!(self.layouts[0], Layout::Megatron(_)) {
+        if self.layouts[0].records().is_some() {
             self.read_from(Locator { file: 0, offset: 0 }, |locator, record| {
                 match record.map(|record| record.content) {
                     Ok(Content::Blank) => return ControlFlow::Continue(()),
@@ -216,25 +186,15 @@ impl Source {
     }
 
     pub(super) fn rules(&self, file: usize) -> Rules<'_> {
-        let rules = self.layouts[file].rules(&self.listing.files[file], self.prefer_ids);
-        Rules { text_only: self.text_only, ..rules }
+        Rules { text_only: self.text_only, ..self.listing.files[file].rules(self.prefer_ids) }
     }
 
-    fn pair(&self, file: usize) -> &Indexed {
-        let Layout::Megatron(pair) = &self.layouts[file] else {
-            unreachable!("only Megatron files have stored documents")
-        };
-        pair
+    fn pair(&self, file: usize) -> &dyn StoredTokens {
+        self.layouts[file].tokens().expect("only such files have stored documents")
     }
 
-    fn decoder(&self, file: usize, row_group: usize) -> Result<Box<dyn Decoder>> {
-        Ok(match &self.layouts[file] {
-            &Layout::Text(storage, syntax) => {
-                Box::new(Frames::open(&self.listing.files[file], storage, syntax, 0)?)
-            }
-            Layout::Parquet(table) => table.decoder(row_group),
-            Layout::Megatron(_) => unreachable!("its blocks can be read alone"),
-        })
+    fn records(&self, file: usize) -> &dyn Records {
+        self.layouts[file].records().expect("stored documents are read by the block alone")
     }
 
     fn visit_block(
@@ -247,7 +207,9 @@ impl Source {
         let _ = self.visit_chunk(file, chunk, &mut scratch.parser, |locator, record| {
             visit(locator, record.map(Item::Record))
         });
-        scratch.release_if_over(chunk.bytes.len());
+        if is_huge(chunk) {
+            scratch.parser = Parser::default();
+        }
         chunk.stored_bytes
     }
 
@@ -260,7 +222,7 @@ impl Source {
     ) -> ControlFlow<()> {
         let rules = self.rules(file as usize);
         chunk.entries.iter().try_for_each(|(offset, entry)| {
-            visit(Locator { file, offset: *offset }, parser.parse_entry(chunk, entry, rules))
+            visit(Locator { file, offset: *offset }, chunk.parse(entry, parser, rules))
         })
     }
 
@@ -282,15 +244,16 @@ impl Source {
             if at % PREFETCHED_DOCUMENTS == 0 {
                 let next = &locators[at..locators.len().min(at + PREFETCHED_DOCUMENTS)];
                 for run in next.chunk_by(|a, b| a.file == b.file).filter(|run| run.len() > 1) {
-                    self.pair(run[0].file as usize).prefetch(run.iter().map(|at| at.offset))?;
+                    self.pair(run[0].file as usize)
+                        .prefetch(&mut run.iter().map(|at| at.offset))?;
                 }
             }
             let pair = self.pair(locator.file as usize);
             let extent = pair.extent(locator.offset)?;
             untrained.clear();
             if let Ok(extent) = extent {
-                bytes += u64::from(extent.len) * pair.token_type().bytes();
-                pair.untrained_runs(extent, |run| untrained.push(run))?;
+                bytes += u64::from(extent.len) * pair.token_bytes();
+                pair.untrained_runs(extent, &mut untrained)?;
             }
             let item = |Extent { first_token, len }| Item::Stored {
                 first_token,
@@ -305,11 +268,7 @@ impl Source {
     }
 }
 
-impl Scratch {
-    /// One huge record must not cost every worker its size for the rest of the run.
-    fn release_if_over(&mut self, block_bytes: usize) {
-        if block_bytes as u64 > 32 * BLOCK_BYTES {
-            *self = Self::default();
-        }
-    }
+/// One huge record must not cost every worker its size for the rest of the run.
+fn is_huge(chunk: &Chunk) -> bool {
+    chunk.bytes.len() as u64 > 32 * BLOCK_BYTES
 }

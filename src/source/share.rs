@@ -16,7 +16,7 @@ pub struct Share {
 impl Source {
     /// The size of the files that hold its records.
     pub fn bytes(&self) -> u64 {
-        self.listing.files.iter().map(|file| file.size).sum()
+        self.listing.files.iter().map(|file| file.size()).sum()
     }
 
     /// Share `index` of `count`. Runs are not divided, so shares may be uneven, or empty.
@@ -35,14 +35,14 @@ impl Source {
     fn first_from(&self, offset: u64) -> Option<(u64, u64)> {
         let mut before = 0;
         for (at, file) in self.listing.files.iter().enumerate() {
-            if before + file.size >= offset {
+            if before + file.size() >= offset {
                 let [first_run, end_run] = [at, at + 1]
                     .map(|at| self.runs.partition_point(|run| (run.file as usize) < at));
                 let blocks = self.first_blocks[at + 1] - self.first_blocks[at];
                 // A file has blocks or runs, and they count as equally large.
                 let parts = blocks + (end_run - first_run) as u64;
                 let wanted = u128::from(offset.saturating_sub(before)) * u128::from(parts);
-                let part = wanted.div_ceil(file.size.max(1).into()) as u64;
+                let part = wanted.div_ceil(file.size().max(1).into()) as u64;
                 if part < parts {
                     let place = match blocks {
                         0 => place_in_file_order(&self.runs, first_run + part as usize, None),
@@ -52,10 +52,10 @@ impl Source {
                             Some(self.first_blocks[at] + part),
                         ),
                     };
-                    return Some((place, before + portion(file.size, part, parts)));
+                    return Some((place, before + portion(file.size(), part, parts)));
                 }
             }
-            before += file.size;
+            before += file.size();
         }
         None
     }

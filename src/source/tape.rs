@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::error::{Result, contain_panic};
-use crate::format::chunk::{Chunk, Decoder};
+use crate::format::{Chunk, Decoder};
 use crate::sync::Unpoisoned;
 
 /// The readers at different positions that a source keeps tapes for.

@@ -12,20 +12,20 @@ use memmap2::Mmap;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-use super::file::DataFile;
+use super::Object;
 use crate::error::{Result, error, fail};
 
 thread_local!(static READING: Cell<*const Mapped> = const { Cell::new(std::ptr::null()) });
 static EARLIER_HANDLER: OnceLock<nix::Result<SigAction>> = OnceLock::new();
 
 pub struct Mapped {
-    pub file: Arc<DataFile>,
+    pub file: Arc<Object>,
     map: Mmap,
     lost_a_page: AtomicBool,
 }
 
 impl Mapped {
-    pub fn open(file: &Arc<DataFile>) -> Result<Self> {
+    pub fn open(file: &Arc<Object>) -> Result<Self> {
         EARLIER_HANDLER.get_or_init(|| {
             let flags = SaFlags::SA_SIGINFO | SaFlags::SA_ONSTACK;
             let action =
@@ -34,12 +34,10 @@ impl Mapped {
             unsafe { sigaction(Signal::SIGBUS, &action) }
         });
         let opened = file.open()?;
-        // SAFETY: another process may change the bytes. They are read only as numbers that are
-        // checked before use, and pages that vanish are handled above.
-        let map = unsafe { Mmap::map(&opened) }.map_err(|cause| {
+        let map = opened.map().map_err(|cause| {
             error!(System, "cannot map {}: {cause}; see vm.max_map_count", file.path.display())
         })?;
-        file.check_unchanged(&opened)?;
+        file.check_unchanged(&*opened)?;
         Ok(Self { file: file.clone(), map, lost_a_page: false.into() })
     }
 
@@ -92,14 +90,12 @@ extern "C" fn on_bus_error(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void)
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::Format;
 
     #[test]
     fn a_file_that_shrinks_under_its_map_is_an_error() {
         let scratch = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&scratch, vec![7; 1 << 20]).unwrap();
-        let metadata = scratch.as_file().metadata().unwrap();
-        let file = DataFile::new(scratch.path().into(), &metadata, Format::Auto, "".into());
+        let file = Object::find(scratch.path().into()).unwrap().unwrap();
         let mapped = Mapped::open(&Arc::new(file)).unwrap();
         assert_eq!(mapped.read(|bytes| bytes[900_000]), Ok(7));
         scratch.as_file().set_len(10).unwrap();

@@ -17,7 +17,7 @@ use std::ops::Range;
 use serde_json::Value;
 
 use crate::error::{Error, Result, error};
-use crate::format::megatron::manifest::Vocabulary;
+use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
 use crate::text::{digest, excerpt, printable};
 use chat::Chat;

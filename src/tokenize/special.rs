@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::config::{CONFIG_FILES, Config};
 use super::engine::Engine;
 use crate::error::{Result, fail};
-use crate::format::megatron::manifest::Vocabulary;
+use crate::format::megatron::Vocabulary;
 use crate::job::{Eos, Job};
 
 /// Endings that a message can suggest when the config files name none.

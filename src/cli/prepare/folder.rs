@@ -12,9 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::part::PartFiles;
 use crate::error::{Error, Result, error, fail};
-use crate::format::megatron::manifest::{
-    ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER,
-};
+use crate::format::megatron::{ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER};
 use crate::ledger::Counts;
 use crate::stream::Stream;
 

@@ -101,11 +101,7 @@ fn refuse_output_among_input(job: &Job, out: &Path) -> Result<()> {
 /// Unlike a fingerprint it has the files' times, so that an edit is never taken for finished work.
 fn input_digest(stream: &Stream) -> String {
     let source = &stream.sources[0];
-    let times = source
-        .listing
-        .files
-        .iter()
-        .map(|file| format!("{}.{:09}", file.modified.0, file.modified.1));
+    let times = source.listing.files.iter().map(|file| file.version.time());
     digest([source.digest(), digest(times), stream.tokenizer.digest().to_owned()])
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::{cannot_write, read_json, replace_json};
 use crate::error::{Result, fail};
-use crate::format::megatron::{self, TokenType, UNTRAINED_EXTENSION, UNTRAINED_MAGIC};
+use crate::format::megatron::{self, TokenType, untrained};
 use crate::ledger::Counts;
 use crate::stream::Block;
 
@@ -59,7 +59,7 @@ impl PartFiles {
         let kinds = [
             ("bin", has_documents),
             ("idx", has_documents),
-            (UNTRAINED_EXTENSION, done.untrained_runs > 0),
+            (untrained::EXTENSION, done.untrained_runs > 0),
         ];
         let kept = kinds.into_iter().filter(|&(_, is_kept)| is_kept);
         kept.map(|(extension, _)| self.0.with_extension(extension)).collect()
@@ -112,12 +112,10 @@ impl<'a> Part<'a> {
     pub fn open(files: &'a PartFiles, token_type: TokenType, written: Checkpoint) -> Result<Self> {
         let open = |extension, bytes| Log::open(files.0.with_extension(extension), bytes);
         let Checkpoint { counts, untrained_runs: runs, .. } = written;
-        // Its header is as long as a run, and is written with the first.
-        let untrained_bytes = if runs > 0 { (runs + 1) * UNTRAINED_MAGIC.len() as u64 } else { 0 };
         Ok(Self {
             tokens: open("bin", counts.tokens * token_type.bytes())?,
             lengths: open("lengths", counts.documents * size_of::<u32>() as u64)?,
-            untrained: open(UNTRAINED_EXTENSION, untrained_bytes)?,
+            untrained: open(untrained::EXTENSION, untrained::file_bytes(runs))?,
             ids: Vec::new(),
             encoded: Vec::new(),
             files,
@@ -143,11 +141,9 @@ impl<'a> Part<'a> {
             self.lengths.write(&len.to_le_bytes())?;
             for run in block.untrained(index, 0) {
                 if self.written.untrained_runs == 0 {
-                    self.untrained.write(UNTRAINED_MAGIC)?;
+                    self.untrained.write(untrained::HEADER)?;
                 }
-                let ends =
-                    [run.start, run.end].map(|at| self.written.counts.tokens + u64::from(at));
-                self.untrained.write(ends.map(u64::to_le_bytes).as_flattened())?;
+                self.untrained.write(&untrained::encode(self.written.counts.tokens, run))?;
                 self.written.untrained_runs += 1;
             }
             self.written.counts += Counts { documents: 1, tokens: len.into(), ..Counts::default() };

@@ -1,6 +1,5 @@
 //! The manifest of a prepared folder, version 1; docs/prepare.md describes it.
 
-use std::io::ErrorKind;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +7,7 @@ use serde_json::Value;
 
 use crate::error::{Result, error, fail};
 use crate::ledger::Counts;
-use crate::storage::file::unreadable;
+use crate::storage::{Object, exists};
 
 pub const MANIFEST_NAME: &str = "batchring.json";
 pub const MANIFEST_VERSION: u64 = 1;
@@ -50,12 +49,10 @@ pub struct ListedFile {
 impl Manifest {
     /// The manifest of `folder`, if it has one.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(MANIFEST_NAME);
-        let bytes = match std::fs::read(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => bytes.map_err(|cause| unreadable(&path, cause))?,
-        };
-        let path = path.display();
+        let Some(file) = Object::find(folder.join(MANIFEST_NAME))? else { return Ok(None) };
+        let mut bytes = vec![0; file.size() as usize];
+        file.read_at(&mut bytes, 0)?;
+        let path = file.path.display();
         let damaged = |cause| error!(Data, "{path} is damaged ({cause}): prepare the data again");
         let text = String::from_utf8_lossy(&bytes);
         let json: Value = text.trim_start_matches('\u{feff}').parse().map_err(damaged)?;
@@ -72,7 +69,7 @@ impl Manifest {
     /// The manifest of a folder whose data is about to be read, which must then be finished.
     pub fn of_finished(folder: &Path) -> Result<Option<Self>> {
         // In this order, because `prepare` writes the manifest before it removes its work.
-        let has_work = folder.join(WORK_FOLDER).exists();
+        let has_work = exists(&folder.join(WORK_FOLDER));
         let manifest = Self::read(folder)?;
         if has_work && manifest.is_none() {
             fail!(
@@ -87,11 +84,10 @@ impl Manifest {
     /// Checks that `listed` is in `folder`, at its full size.
     pub fn check_file(folder: &Path, listed: &ListedFile) -> Result<()> {
         let path = folder.join(&listed.name);
-        let found = match path.metadata() {
-            Ok(file) if file.len() == listed.bytes => return Ok(()),
-            Ok(file) => format!("has {} bytes", file.len()),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => "is missing".to_owned(),
-            Err(cause) => return Err(unreadable(&path, cause)),
+        let found = match Object::find(path.clone())?.map(|file| file.size()) {
+            Some(bytes) if bytes == listed.bytes => return Ok(()),
+            Some(bytes) => format!("has {bytes} bytes"),
+            None => "is missing".to_owned(),
         };
         fail!(
             Data,

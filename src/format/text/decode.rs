@@ -8,14 +8,12 @@ use std::sync::atomic::AtomicU64;
 use flate2::bufread::GzDecoder;
 
 use crate::error::{Result, error};
-use crate::storage::file::{DataFile, Stored, failure, fatal};
+use crate::record::parser::LONE_SURROGATE;
+use crate::storage::{Object, Sequential, failure, fatal};
 
 /// What `zstd --long=31` writes. The window's memory is touched only as far as the file fills it.
 const MAX_ZSTD_WINDOW_LOG: u32 = 31;
 const DECOMPRESSED_BUFFER_BYTES: usize = 32 << 10;
-
-/// Stands for a lone surrogate of UTF-16 until the record is parsed. No UTF-8 has these bytes.
-pub const LONE_SURROGATE: [u8; 3] = [0xff; 3];
 
 pub type Decoded = Box<dyn BufRead + Send>;
 
@@ -51,9 +49,9 @@ impl Storage {
     }
 
     /// The text from `offset` on, and the count of stored bytes that have been used for it.
-    pub fn open(self, file: &Arc<DataFile>, offset: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
+    pub fn open(self, file: &Arc<Object>, offset: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
         let (seek, skip) = if self.is_plain() { (offset, 0) } else { (0, offset) };
-        let stored = Stored::new(file.clone(), seek);
+        let stored = Sequential::new(file.clone(), seek);
         let position = stored.position();
         let mut text = self.decode(stored).map_err(|cause| failure(file, cause))?;
         io::copy(&mut text.by_ref().take(skip), &mut io::sink())
@@ -61,7 +59,7 @@ impl Storage {
         Ok((text, position))
     }
 
-    pub fn decode(self, stored: Stored) -> io::Result<Decoded> {
+    pub fn decode(self, stored: Sequential) -> io::Result<Decoded> {
         Ok(self.recode(match self.compression {
             Compression::None => Box::new(stored),
             Compression::Gzip => {
@@ -92,7 +90,7 @@ impl Storage {
     }
 
     /// Why the rest of the file cannot be decoded: a bad record, unless the machine is at fault.
-    pub fn damage(self, file: &DataFile, cause: &io::Error) -> Result<String> {
+    pub fn damage(self, file: &Object, cause: &io::Error) -> Result<String> {
         if let Some(error) = fatal(cause) {
             return Err(error);
         }
@@ -109,14 +107,14 @@ impl Storage {
 }
 
 /// Every member of a gzip file. As in gzip itself, zeros may follow a member.
-struct GzipMembers(Option<GzDecoder<Stored>>);
+struct GzipMembers(Option<GzDecoder<Sequential>>);
 
 // A decoder's state is an aligned allocation, whose space glibc does not use again among small ones
 // that live on: with a new decoder for each, a window of 16,000 small files took 500 MB more.
-thread_local!(static SPARE_DECODER: Cell<Option<GzDecoder<Stored>>> = const { Cell::new(None) });
+thread_local!(static SPARE_DECODER: Cell<Option<GzDecoder<Sequential>>> = const { Cell::new(None) });
 
 impl GzipMembers {
-    fn new(stored: Stored) -> Self {
+    fn new(stored: Sequential) -> Self {
         let Some(mut decoder) = SPARE_DECODER.take() else {
             return Self(Some(GzDecoder::new(stored)));
         };

@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memchr::{memchr, memchr_iter, memrchr};
 
-use super::decode::{Decoded, Storage};
+use super::Text;
+use super::decode::{Decoded, Encoding, Storage};
 use super::json_values::JsonValues;
 use crate::error::Result;
-use crate::format::chunk::{Chunk, Decoder, Entry};
+use crate::format::{Chunk, Decoder, Entry};
 use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES};
 use crate::record::parser::{BYTE_ORDER_MARK, Syntax};
-use crate::record::too_long;
-use crate::storage::file::DataFile;
+use crate::storage::Object;
 
 /// What the first bytes of some text are, and how many.
 #[derive(Debug)]
@@ -70,7 +70,7 @@ fn stays_blank(mark_bytes: usize, byte: &u8) -> Option<usize> {
 }
 
 pub struct Frames {
-    file: Arc<DataFile>,
+    file: Arc<Object>,
     storage: Storage,
     syntax: Syntax,
     text: Decoded,
@@ -78,6 +78,8 @@ pub struct Frames {
     /// The offset in the text of the next byte, and of the end of the last chunk's share.
     offset: u64,
     boundary: u64,
+    /// The bytes of text that the next chunk's share has.
+    span: u64,
     /// Inside a record over the limit. It has been reported, and its bytes are let go by.
     discarding: bool,
     stored: Arc<AtomicU64>,
@@ -85,12 +87,12 @@ pub struct Frames {
 }
 
 impl Frames {
-    /// `offset` is 0 or the start of a record.
+    /// `offset` is 0 or the start of a record. The first chunk has `span` bytes of text, and later
+    /// ones double that up to a block's.
     pub fn open(
-        file: &Arc<DataFile>,
-        storage: Storage,
-        syntax: Syntax,
+        &Text { ref file, storage, syntax }: &Text,
         offset: u64,
+        span: u64,
     ) -> Result<Self> {
         let (text, stored) = storage.open(file, offset)?;
         let scanner = match syntax {
@@ -108,23 +110,19 @@ impl Frames {
             scanner,
             offset,
             boundary: offset,
+            span,
             discarding: false,
             stored,
             stored_before: 0,
         })
     }
 
-    /// All records of a file that is small, or is one record.
-    pub fn take_all(mut self) -> Result<Chunk> {
-        // UTF-16 may grow by half as UTF-8.
-        self.take(2 * BLOCK_BYTES)
-    }
-
     /// The records that start in the next `span` bytes.
-    pub fn take(&mut self, span: u64) -> Result<Chunk> {
+    fn take(&mut self, span: u64) -> Result<Chunk> {
         self.boundary += span;
-        let mut chunk = Chunk::default();
-        chunk.bytes.reserve((span + span / 8).min(8 * self.file.size) as usize);
+        let was_utf16 = self.storage.encoding != Encoding::Utf8;
+        let mut chunk = Chunk { syntax: self.syntax, was_utf16, ..Chunk::default() };
+        chunk.bytes.reserve((span + span / 8).min(8 * self.file.size()) as usize);
         // The record under way: its offset in the text, and its start in the chunk.
         let mut record: Option<(u64, usize)> = None;
         while !chunk.is_last && (record.is_some() || self.offset < self.boundary) {
@@ -155,7 +153,7 @@ impl Frames {
                 if len > MAX_RECORD_BYTES {
                     chunk.bytes.truncate(start);
                     chunk.bytes.shrink_to_fit();
-                    chunk.entries.push((offset, Entry::Bad(too_long(self.syntax))));
+                    chunk.entries.push((offset, Entry::TooLong));
                     chunk.is_last = self.syntax == Syntax::Whole;
                     (record, self.discarding) = (None, !ends);
                 } else {
@@ -170,7 +168,7 @@ impl Frames {
             self.offset += count as u64;
         }
         let stored =
-            if chunk.is_last { self.file.size } else { self.stored.load(Ordering::Relaxed) };
+            if chunk.is_last { self.file.size() } else { self.stored.load(Ordering::Relaxed) };
         chunk.stored_bytes = stored - std::mem::replace(&mut self.stored_before, stored);
         Ok(chunk)
     }
@@ -192,7 +190,9 @@ impl Frames {
 
 impl Decoder for Frames {
     fn next_chunk(&mut self) -> Result<Chunk> {
-        self.take(BLOCK_BYTES)
+        let span = self.span;
+        self.span = (2 * span).min(BLOCK_BYTES);
+        self.take(span)
     }
 }
 
@@ -206,7 +206,7 @@ fn grow(bytes: &mut Vec<u8>, more: &[u8], limit: usize) {
 }
 
 /// The line and the column, both from 1, of an offset in a file's text.
-pub fn line_and_column(file: &Arc<DataFile>, storage: Storage, offset: u64) -> Result<(u64, u64)> {
+pub fn line_and_column(file: &Arc<Object>, storage: Storage, offset: u64) -> Result<(u64, u64)> {
     let (mut text, mut done, mut line, mut line_start) = (storage.open(file, 0)?.0, 0, 1, 0);
     while done < offset {
         let piece = match text.fill_buf() {

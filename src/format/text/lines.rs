@@ -3,52 +3,44 @@
 //! Every line starts in exactly one range, so ranges can be read in any order without an index.
 //! Files are read, never mapped: a mapped file that shrinks raises SIGBUS.
 
-use std::fs::File;
 use std::io;
-use std::ops::{ControlFlow, Range};
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 
 use memchr::memchr;
 
 use crate::error::Result;
+use crate::format::{Chunk, Entry};
 use crate::frozen::MAX_RECORD_BYTES;
-use crate::storage::file::DataFile;
+use crate::storage::{Handle, Object};
 
 /// Read past the range's end with the range itself, which usually finishes the last line.
 const OVERSHOOT_BYTES: usize = 16 << 10;
 
-/// Calls `visit` with each line's offset and bytes, or `None` for one over [`MAX_RECORD_BYTES`].
-pub fn read(
-    source: &DataFile,
-    range: Range<u64>,
-    buffer: &mut Vec<u8>,
-    mut visit: impl FnMut(u64, Option<&[u8]>) -> ControlFlow<()>,
-) -> Result<()> {
-    let file = source.open()?;
+/// Replaces the records of `chunk` by those lines.
+pub fn read(file: &Object, range: Range<u64>, chunk: &mut Chunk) -> Result<()> {
+    let (handle, size) = (file.open()?, file.size());
     // The byte before the range tells whether a line starts at its first byte.
     let origin = range.start.saturating_sub(1);
-    let owned = (range.end.min(source.size) - origin) as usize;
-    let mut bytes = Bytes { file: &file, origin, size: source.size, buffer, filled: 0 };
+    let owned = (range.end.min(size) - origin) as usize;
+    let mut bytes = Bytes { handle: &*handle, origin, size, buffer: &mut chunk.bytes, filled: 0 };
     let span = bytes.whole_lines(owned, range.start == 0);
-    source.check_unchanged(&file)?;
-    let span = span.map_err(|cause| source.read_error(cause))?;
+    file.check_unchanged(&*handle)?;
+    let Range { mut start, end } = span.map_err(|cause| file.read_error(cause))?;
 
-    let mut start = span.start;
-    while start < span.end {
-        let rest = &buffer[start..span.end];
-        let line = &rest[..memchr(b'\n', rest).unwrap_or(rest.len())];
-        let within_limit = (line.len() <= MAX_RECORD_BYTES).then_some(line);
-        if visit(origin + start as u64, within_limit).is_break() {
-            break;
-        }
-        start += line.len() + 1;
+    chunk.entries.clear();
+    chunk.stored_bytes = range.end.min(size) - range.start;
+    while start < end {
+        let len = memchr(b'\n', &chunk.bytes[start..end]).unwrap_or(end - start);
+        let line = (len <= MAX_RECORD_BYTES).then_some(start..start + len);
+        chunk.entries.push((origin + start as u64, line.map_or(Entry::TooLong, Entry::Bytes)));
+        start += len + 1;
     }
     Ok(())
 }
 
 /// A file's bytes from `origin` on, read as far as they are needed.
 struct Bytes<'a> {
-    file: &'a File,
+    handle: &'a dyn Handle,
     origin: u64,
     size: u64,
     /// Only grows, so that it is not zeroed again for each block.
@@ -86,7 +78,7 @@ impl Bytes<'_> {
             self.buffer.resize(end, 0);
         }
         let offset = self.origin + self.filled as u64;
-        self.file.read_exact_at(&mut self.buffer[self.filled..end], offset)?;
+        self.handle.read_at(&mut self.buffer[self.filled..end], offset)?;
         self.filled = end;
         Ok(())
     }
@@ -99,7 +91,6 @@ mod tests {
     use super::*;
     use crate::format::text::decode::Storage;
     use crate::format::text::frames::line_and_column;
-    use crate::job::Format;
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
@@ -118,18 +109,17 @@ mod tests {
             let step = step.max(content.len() as u64 / 200);
             let folder = tempfile::tempdir().unwrap();
             std::fs::write(folder.path().join("f"), &content).unwrap();
-            let path = folder.path().join("f");
-            let file = DataFile::new(path.clone(), &path.metadata().unwrap(), Format::Auto, "".into());
-            let file = std::sync::Arc::new(file);
+            let file = std::sync::Arc::new(Object::find(folder.path().join("f")).unwrap().unwrap());
 
-            let (mut found, mut buffer) = (Vec::new(), Vec::new());
-            for start in (0..file.size).step_by(step as usize) {
-                read(&file, start..start + step, &mut buffer, |offset, line| {
-                    found.push(line.unwrap().to_vec());
-                    let place = line_and_column(&file, Storage::default(), offset).unwrap();
-                    assert_eq!(place, (found.len() as u64, 1));
-                    ControlFlow::Continue(())
-                }).unwrap();
+            let (mut found, mut chunk) = (Vec::new(), Chunk::default());
+            for start in (0..file.size()).step_by(step as usize) {
+                read(&file, start..start + step, &mut chunk).unwrap();
+                for (offset, entry) in &chunk.entries {
+                    let Entry::Bytes(line) = entry else { panic!("no line is too long") };
+                    found.push(chunk.bytes[line.clone()].to_vec());
+                    let place = line_and_column(&file, Storage::default(), *offset).unwrap();
+                    prop_assert_eq!(place, (found.len() as u64, 1));
+                }
             }
             prop_assert_eq!(found, lines);
         }

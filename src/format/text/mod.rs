@@ -1,6 +1,142 @@
-//! Text files, plain or compressed.
+//! Text files, plain or compressed: JSON, lines of ids, and prose.
 
-pub mod decode;
-pub mod frames;
+mod decode;
+mod frames;
 mod json_values;
-pub mod lines;
+mod lines;
+mod sniff;
+
+use std::sync::Arc;
+
+use super::{Chunk, Decoder, Family, Layout, OpenError, Probe, Records};
+use crate::error::Result;
+use crate::frozen::{BLOCK_BYTES, USUAL_COMPRESSION};
+use crate::record::parser::Syntax;
+use crate::storage::Object;
+use decode::{Compression, Encoding, Storage};
+use frames::Frames;
+pub(super) use sniff::Head;
+
+/// Up to this column, a record is easy to find in its line.
+const INDENT: u64 = 80;
+
+/// `open_at` decodes this much at first, for those who want one record, and then doubles it.
+const FIRST_SPAN_BYTES: u64 = 1 << 10;
+
+#[rustfmt::skip]
+pub(super) const FAMILY: Family = Family {
+    extensions: &[
+        "jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json", "ids",
+        "gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br",
+    ],
+    open,
+};
+
+#[derive(Clone)]
+struct Text {
+    file: Arc<Object>,
+    storage: Storage,
+    syntax: Syntax,
+}
+
+fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
+    let head = std::mem::take(probe.head()?);
+    let (storage, syntax) = sniff::sniff(probe.file, head, probe.prefer_ids)?;
+    Ok(Some(Layout::Records(Box::new(Text { file: probe.file.object.clone(), storage, syntax }))))
+}
+
+impl Text {
+    /// Whether it is lines that can be found from any offset.
+    fn is_plain_lines(&self) -> bool {
+        matches!(self.syntax, Syntax::JsonLines | Syntax::IdLines | Syntax::Lines)
+            && self.storage.is_plain()
+    }
+
+    fn is_compressed(&self) -> bool {
+        self.storage.compression != Compression::None
+    }
+
+    /// A guess, if it is compressed.
+    fn decoded_bytes(&self) -> u64 {
+        self.file.size() * if self.is_compressed() { USUAL_COMPRESSION } else { 1 }
+    }
+}
+
+impl Records for Text {
+    fn name(&self) -> String {
+        let syntax = match self.syntax {
+            Syntax::JsonLines => "jsonl",
+            Syntax::JsonArray | Syntax::JsonValues => "json",
+            Syntax::IdLines => "ids",
+            Syntax::Lines => "lines",
+            Syntax::Paragraphs => "paragraphs",
+            Syntax::Whole | Syntax::Value => "text",
+        };
+        let compression = match self.storage.compression {
+            Compression::None => "",
+            Compression::Gzip => ", gzip",
+            Compression::Zstd => ", zstd",
+        };
+        let encoding = if self.storage.encoding == Encoding::Utf8 { "" } else { ", utf-16" };
+        [syntax, compression, encoding].concat()
+    }
+
+    fn syntax(&self) -> Syntax {
+        self.syntax
+    }
+
+    fn may_hold_examples(&self) -> bool {
+        matches!(self.syntax, Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues)
+    }
+
+    fn blocks(&self) -> u64 {
+        match self.syntax {
+            _ if self.is_plain_lines() => self.file.size().div_ceil(BLOCK_BYTES),
+            Syntax::Whole => 1,
+            _ => (!self.is_compressed() && self.file.size() <= BLOCK_BYTES).into(),
+        }
+    }
+
+    fn block_bytes(&self) -> u64 {
+        if self.syntax == Syntax::Whole { self.decoded_bytes() } else { BLOCK_BYTES }
+    }
+
+    fn read_block(&self, index: u64, chunk: &mut Chunk) -> Result<()> {
+        if self.is_plain_lines() {
+            (chunk.syntax, chunk.was_utf16) = (self.syntax, false);
+            return lines::read(&self.file, index * BLOCK_BYTES..(index + 1) * BLOCK_BYTES, chunk);
+        }
+        // The file is small, or is one record. UTF-16 may grow by half as UTF-8.
+        *chunk = Frames::open(self, 0, 2 * BLOCK_BYTES)?.next_chunk()?;
+        Ok(())
+    }
+
+    fn runs(&self) -> Vec<u64> {
+        let is_run = !self.is_plain_lines() && self.blocks() == 0;
+        is_run.then(|| self.decoded_bytes()).into_iter().collect()
+    }
+
+    fn open_run(&self, _: usize) -> Result<Box<dyn Decoder>> {
+        Ok(Box::new(Frames::open(self, 0, BLOCK_BYTES)?))
+    }
+
+    fn open_at(&self, offset: u64) -> Result<Box<dyn Decoder>> {
+        Ok(Box::new(Frames::open(self, offset, FIRST_SPAN_BYTES)?))
+    }
+
+    fn can_seek(&self) -> bool {
+        self.storage.is_plain()
+    }
+
+    /// It costs reading up to the record.
+    fn describe(&self, offset: u64) -> Option<String> {
+        if self.syntax == Syntax::Whole {
+            return None;
+        }
+        Some(match frames::line_and_column(&self.file, self.storage, offset) {
+            Ok((line, ..=INDENT)) => format!("line {line}"),
+            Ok((line, column)) => format!("line {line}, column {column}"),
+            Err(_) => format!("byte {}", offset + 1),
+        })
+    }
+}

@@ -1,101 +1,60 @@
-//! Tells a file's format from its first bytes and, where they leave a choice, from its name.
-//!
-//! What is not read is refused here by name, or `on_error="skip"` would pass over it line by line.
+//! Tells a text file's compression, encoding and syntax from its first bytes and its name.
 
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
-use super::names::{self, has_extension};
-use crate::error::{Error, Result, error};
-use crate::format::text::decode::{Compression, Encoding, Storage};
+use super::decode::{Compression, Encoding, Storage};
+use crate::error::Result;
+use crate::format::names::{self, has_extension};
+use crate::format::refusal::{CONVERT, LONE_BIN, RECODE, Verdict};
+use crate::format::{DataFile, OpenError};
 use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
 use crate::record::parser::{BYTE_ORDER_MARK, Syntax};
-use crate::storage::file::{DataFile, Stored, failure};
+use crate::storage::{Object, Sequential, failure};
 
-const PARQUET: &[u8] = b"PAR1";
+const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
 
-type Refusal = (&'static str, &'static str);
-
-const DECOMPRESS: &str = "decompress it first, or compress it with zstd or gzip";
-const UNPACK: &str = "unpack it first";
-const CONVERT: &str = "convert it to JSON Lines or Parquet";
-const RECODE: &str = "save it as UTF-8";
-/// The older dataset classes get this too, and they have no such setting.
-const ANY_FORMAT: &str = "read it with a Loader or a command, and leave format out";
-
-/// Each with the offset at which it stands.
-#[rustfmt::skip]
-const SIGNATURES: &[(usize, &[u8], Refusal)] = &[
-    (0, b"version https://git-lfs", ("a Git LFS pointer", "run `git lfs pull` to fetch the data")),
-    (0, b"\x1f\x8b", ("compressed twice", "decompress it once")),
-    (0, b"\x28\xb5\x2f\xfd", ("compressed twice", "decompress it once")),
-    (0, b"BZh", ("bzip2-compressed", DECOMPRESS)),
-    (0, b"\xfd7zXZ\0", ("xz-compressed", DECOMPRESS)),
-    (0, b"\x04\x22\x4d\x18", ("lz4-compressed", DECOMPRESS)),
-    (0, b"PK\x03\x04", ("a zip archive", UNPACK)),
-    (0, b"7z\xbc\xaf\x27\x1c", ("a 7z archive", UNPACK)),
-    (257, b"ustar\0", ("a tar archive", UNPACK)),
-    (257, b"ustar  \0", ("a tar archive", UNPACK)),
-    (0, b"ARROW1", ("an Arrow file", CONVERT)),
-    (0, b"\xff\xff\xff\xff", ("an Arrow stream", CONVERT)),
-    (0, b"Obj\x01", ("an Avro file", CONVERT)),
-    (0, b"\x93NUMPY", ("a NumPy array", CONVERT)),
-    (0, b"\x89HDF", ("an HDF5 file", CONVERT)),
-    (0, b"SQLite format 3\0", ("an SQLite database", CONVERT)),
-    (0, b"%PDF-", ("a PDF file", "extract its text first")),
-    (0, b"PARE\x15", ("an encrypted Parquet file", "decrypt it first")),
-    (0, b"MMIDIDX\0\0", ("a Megatron index without its .bin", "keep the two files together")),
-    (0, b"\xff\xfe\0\0", ("UTF-32 text", RECODE)),
-    (0, b"\0\0\xfe\xff", ("UTF-32 text", RECODE)),
-];
-
-pub enum Kind {
-    Text(Storage, Syntax),
-    Parquet,
-    Megatron,
+/// A file's first bytes, decompressed.
+#[derive(Default)]
+pub struct Head {
+    pub bytes: Vec<u8>,
+    compression: Compression,
 }
 
-pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
-    let refuse = |(what, cure): Refusal| refusal(file, what, cure);
-    if file.index.is_some() {
-        return match file.format {
-            Format::Auto | Format::Megatron => Ok(Kind::Megatron),
-            _ => Err(refuse(("a Megatron file", ANY_FORMAT))),
+impl Head {
+    /// Most files are opened and read just once for this, which a job of many small ones waits for.
+    pub fn read(file: &Arc<Object>) -> Result<Self> {
+        let mut stored = Sequential::new(file.clone(), 0);
+        let compression = match stored.fill_buf().map_err(|cause| failure(file, cause))? {
+            [0x1f, 0x8b, ..] => Compression::Gzip,
+            // The second is a skippable frame, with which pzstd starts.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
+            _ => Compression::None,
         };
-    }
-    // Most files are opened and read just once here, which is what a job of many small ones waits for.
-    let mut stored = Stored::new(file.clone(), 0);
-    let compression = match stored.fill_buf().map_err(|cause| failure(file, cause))? {
-        [0x1f, 0x8b, ..] => Compression::Gzip,
-        // The second is a skippable frame, with which pzstd starts.
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
-        _ => Compression::None,
-    };
-    let mut storage = Storage { compression, ..Storage::default() };
-    let mut head = read_head(file, storage, stored, 0, HEAD_BYTES)?;
-    let again = || Stored::new(file.clone(), 0);
-    let found = |&&(at, mark, _): &&(usize, &[u8], _)| head.get(at..at + mark.len()) == Some(mark);
-    if let Some(&(_, _, known)) = SIGNATURES.iter().find(found) {
-        return Err(refuse(known));
-    }
-    match (head.starts_with(PARQUET), file.format) {
-        (true, _) if !storage.is_plain() => {
-            return Err(refuse(("a Parquet file, compressed as a whole", "decompress it first")));
-        }
-        (true, Format::Auto | Format::Parquet) => return Ok(Kind::Parquet),
-        (true, _) => return Err(refuse(("a Parquet file", ANY_FORMAT))),
-        (_, Format::Parquet) => return Err(refuse(("not a Parquet file", "leave format out"))),
-        (_, Format::Megatron) => return Err(refuse(LONE_BIN)),
-        _ if head.is_empty() && has_extension(&file.path, &["parquet"]) => {
-            return Err(refuse(("empty, which no Parquet file is", "download or write it again")));
-        }
-        _ if file.size == 0 && names::uncompressed(&file.path) != file.path => {
-            return Err(refuse(("empty, which no archive is", "download or write it again")));
-        }
-        _ => {}
+        let storage = Storage { compression, ..Storage::default() };
+        Ok(Self { bytes: read_head(file, storage, stored, 0, HEAD_BYTES)?, compression })
     }
 
+    pub fn is_compressed(&self) -> bool {
+        self.compression != Compression::None
+    }
+}
+
+pub fn sniff(
+    file: &DataFile,
+    head: Head,
+    prefer_ids: bool,
+) -> Result<(Storage, Syntax), OpenError> {
+    if file.format == Format::Megatron {
+        return Err(LONE_BIN.into());
+    }
+    if file.size() == 0 && names::uncompressed(&file.path) != file.path {
+        return Err(("empty, which no archive is", "download or write it again").into());
+    }
+    let Head { bytes: mut head, compression } = head;
+    let mut storage = Storage { compression, ..Storage::default() };
+    let again = || Sequential::new(file.object.clone(), 0);
     // Ids of 16 bits would pass for UTF-16.
     if !has_extension(&file.path, &["bin"]) {
         storage.encoding = match head[..] {
@@ -123,40 +82,32 @@ pub fn sniff(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Kind> {
         head = read_head(file, storage, again(), MAX_BLANK_BYTES, HEAD_BYTES)?;
     }
     let head = String::from_utf8_lossy(&head);
-    let head = Head::new(&head, if storage.bare_returns { '\r' } else { '\n' });
+    let head = FirstLines::new(&head, if storage.bare_returns { '\r' } else { '\n' });
     let syntax = match file.format {
         Format::Text => Syntax::Whole,
         Format::Lines => Syntax::Lines,
         Format::Paragraphs => Syntax::Paragraphs,
         Format::Ids => Syntax::IdLines,
-        Format::Json | Format::Jsonl if head.is_web_page() => return Err(refuse(WEB_PAGE)),
+        Format::Json | Format::Jsonl if head.is_web_page() => return Err(WEB_PAGE.into()),
         Format::Json | Format::Jsonl => head.json_syntax(),
-        _ => head.syntax(file, prefer_ids).map_err(refuse)?,
+        _ => head.syntax(file, prefer_ids)?,
     };
     if matches!(syntax, Syntax::Whole | Syntax::Lines | Syntax::Paragraphs) && head.is_wide_text() {
-        return Err(refuse(("UTF-16 text without a byte-order mark, or binary data", RECODE)));
+        return Err(("UTF-16 text without a byte-order mark, or binary data", RECODE).into());
     }
-    Ok(Kind::Text(storage, syntax))
-}
-
-const WEB_PAGE: Refusal = ("a web page", "download the data file itself");
-const LONE_BIN: Refusal =
-    ("not one of a Megatron .bin and .idx pair", "keep both files together, under one name");
-
-fn refusal(file: &DataFile, what: &str, cure: &str) -> Error {
-    error!(Data, "{} is {what}: {cure}", file.path.display())
+    Ok((storage, syntax))
 }
 
 /// The first `bytes` after up to `blank_bytes` of white space. A damaged archive gives what it can:
 /// its damage is reported when the stream gets there.
 fn read_head(
-    file: &DataFile,
+    file: &Object,
     storage: Storage,
-    stored: Stored,
+    stored: Sequential,
     blank_bytes: u64,
     bytes: u64,
 ) -> Result<Vec<u8>> {
-    let mut head = Vec::with_capacity(HEAD_BYTES.min(8 * file.size) as usize);
+    let mut head = Vec::with_capacity(HEAD_BYTES.min(8 * file.size()) as usize);
     let mut text = storage.decode(stored).map_err(|cause| failure(file, cause))?;
     let read = skip_blank(text.by_ref().take(blank_bytes))
         .and_then(|()| text.take(bytes).read_to_end(&mut head));
@@ -178,18 +129,18 @@ fn skip_blank(mut text: impl BufRead) -> io::Result<()> {
 }
 
 /// The first lines of a text that are not blank.
-struct Head<'a> {
+struct FirstLines<'a> {
     lines: Vec<&'a str>,
 }
 
-impl<'a> Head<'a> {
+impl<'a> FirstLines<'a> {
     fn new(text: &'a str, line_end: char) -> Self {
         let lines = text.split(line_end);
         let lines = lines.map(|line| line.trim_start_matches(BYTE_ORDER_MARK).trim_ascii_end());
         Self { lines: lines.filter(|line| !line.is_empty()).collect() }
     }
 
-    fn syntax(&self, file: &DataFile, prefer_ids: bool) -> Result<Syntax, Refusal> {
+    fn syntax(&self, file: &DataFile, prefer_ids: bool) -> Result<Syntax, Verdict> {
         let named = |known| has_extension(names::uncompressed(&file.path), known);
         let opening = self.opening();
         let opens_with = |starts: [&str; 2]| starts.iter().any(|start| opening.starts_with(start));

@@ -1,0 +1,193 @@
+//! A row group's rows in order: the needed columns, a page at a time.
+
+use std::sync::Arc;
+
+use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader};
+use parquet::data_type::DataType;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::reader::SerializedPageReader;
+
+use super::examples::ExampleRows;
+use super::library::{Pages, guarded};
+use super::table::{RowGroup, Table};
+use crate::error::Result;
+use crate::format::{Chunk, Decoder, Entry};
+use crate::frozen::{BLOCK_BYTES, ID_BYTES, MAX_RECORD_BYTES, ROW_BYTES};
+use crate::order::portion;
+use crate::record::ids::{Columns, LABELS_KEY};
+use crate::record::parser::Syntax;
+use crate::record::too_long;
+
+pub struct Rows {
+    table: Arc<Table>,
+    row_group: usize,
+    next_row: u64,
+    /// One for each of the table's columns, once the first row has been asked for.
+    readers: Vec<ColumnReader>,
+    /// In their place, for a table of examples.
+    examples: Option<ExampleRows>,
+}
+
+impl Decoder for Rows {
+    fn next_chunk(&mut self) -> Result<Chunk> {
+        let table = self.table.clone();
+        let group = &table.row_groups[self.row_group];
+        let (start, end) = (self.next_row, group.first_row + group.rows);
+        let mut chunk = Chunk::default();
+        if let Err(cause) = guarded(|| self.fill(&mut chunk, group))? {
+            let lost = format!("rows {} to {end} cannot be read: {cause}", self.next_row + 1);
+            chunk.entries.push((self.next_row, Entry::Bad(lost)));
+            self.next_row = end;
+        }
+        let bytes_before = |row| portion(table.file.size(), row, table.rows);
+        chunk.stored_bytes = bytes_before(self.next_row) - bytes_before(start);
+        chunk.is_last = self.next_row == end;
+        Ok(chunk)
+    }
+}
+
+impl Rows {
+    pub fn new(table: Arc<Table>, row_group: usize) -> Self {
+        let next_row = table.row_groups[row_group].first_row;
+        Self { table, row_group, next_row, readers: Vec::new(), examples: None }
+    }
+
+    fn fill(&mut self, chunk: &mut Chunk, group: &RowGroup) -> Result<(), ParquetError> {
+        if self.readers.is_empty() && self.examples.is_none() {
+            self.open(group)?;
+        }
+        let (mut weight, mut levels, mut strings) = (0, Levels::default(), Vec::new());
+        while weight < BLOCK_BYTES as usize && self.next_row < group.first_row + group.rows {
+            let entry = match (&mut self.examples, self.readers.first_mut()) {
+                (Some(examples), _) => {
+                    let start = chunk.bytes.len();
+                    examples.write_next(&mut chunk.bytes)?;
+                    weight += chunk.bytes.len() - start;
+                    match chunk.bytes.len() - start {
+                        ..=MAX_RECORD_BYTES => Entry::Json(start..chunk.bytes.len()),
+                        _ => Entry::TooLong,
+                    }
+                }
+                (_, Some(ColumnReader::ByteArrayColumnReader(reader))) => {
+                    levels.read_row(reader, &mut strings)?;
+                    match strings.pop() {
+                        None => Entry::Bad(format!(
+                            "{:?} is null, not a string",
+                            self.table.columns[0].0
+                        )),
+                        Some(text) if text.len() > MAX_RECORD_BYTES => Entry::TooLong,
+                        Some(text) => {
+                            weight += text.len();
+                            chunk.bytes.extend_from_slice(text.data());
+                            Entry::Bytes(chunk.bytes.len() - text.len()..chunk.bytes.len())
+                        }
+                    }
+                }
+                _ => self.read_ids(&mut levels)?,
+            };
+            if let Entry::Ids(columns) = &entry {
+                weight += columns.ids.len() * ID_BYTES;
+            }
+            weight += ROW_BYTES;
+            chunk.entries.push((self.next_row, entry));
+            self.next_row += 1;
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, group: &RowGroup) -> Result<(), ParquetError> {
+        // The library decodes a value whole, so this is the one chance to refuse it unread.
+        if group.bytes / group.rows > MAX_RECORD_BYTES as u64 + BLOCK_BYTES {
+            return Err(ParquetError::General(too_long(Syntax::Value)));
+        }
+        let chunks = self.table.columns.iter().zip(&group.chunks).map(
+            |((_, column), &(start, len, codec))| {
+                ColumnChunkMetaData::builder(column.clone())
+                    .set_data_page_offset(start)
+                    .set_total_compressed_size(len)
+                    .set_compression_codec(codec)
+                    .build()
+            },
+        );
+        let chunks: Vec<_> = chunks.collect::<Result<_, _>>()?;
+        if let Some(schema) = &self.table.examples {
+            let file = Pages(self.table.file.clone());
+            self.examples = Some(ExampleRows::open(file, schema, chunks, group.rows)?);
+            return Ok(());
+        }
+        for ((_, column), chunk) in self.table.columns.iter().zip(chunks) {
+            let file = Arc::new(Pages(self.table.file.clone()));
+            let pages = SerializedPageReader::new(file, &chunk, group.rows as usize, None)?;
+            self.readers.push(get_column_reader(column.clone(), Box::new(pages)));
+        }
+        Ok(())
+    }
+
+    fn read_ids(&mut self, levels: &mut Levels) -> Result<Entry, ParquetError> {
+        let (mut columns, mut fault) = (Columns::default(), None);
+        for (at, (reader, (key, column))) in
+            self.readers.iter_mut().zip(&self.table.columns).enumerate()
+        {
+            let mut list = Vec::new();
+            match reader {
+                ColumnReader::Int64ColumnReader(reader) => levels.read_row(reader, &mut list)?,
+                ColumnReader::Int32ColumnReader(reader) => {
+                    let mut narrow = Vec::new();
+                    levels.read_row(reader, &mut narrow)?;
+                    list.extend(narrow.into_iter().map(i64::from));
+                }
+                _ => unreachable!("only lists of integers are chosen"),
+            }
+            // A row with no values has one level, which says how much of it is there.
+            let empty = column.max_def_level() - 1 - i16::from(column.self_type().is_optional());
+            match levels.definition[..] {
+                [level] if level < empty && at > 0 => continue,
+                [level] if level < empty => {
+                    fault = Some(format!("{key:?} is null, not a list of ids"))
+                }
+                [level] if level == empty => {}
+                _ if list.len() * ID_BYTES > MAX_RECORD_BYTES => {
+                    fault = Some(too_long(Syntax::Value))
+                }
+                ref all if all.len() > list.len() => {
+                    fault = Some(format!("{key:?} holds null, which is not a whole number"))
+                }
+                _ => {}
+            }
+            match key.as_str() {
+                _ if at == 0 => columns.ids = list,
+                LABELS_KEY => columns.labels = Some(list),
+                _ => columns.mask = Some(list),
+            }
+        }
+        Ok(fault.map_or(Entry::Ids(columns), Entry::Bad))
+    }
+}
+
+/// How Parquet marks the nulls and the lists of one row.
+#[derive(Default)]
+struct Levels {
+    definition: Vec<i16>,
+    repetition: Vec<i16>,
+}
+
+impl Levels {
+    fn read_row<T: DataType>(
+        &mut self,
+        reader: &mut ColumnReaderImpl<T>,
+        values: &mut Vec<T::T>,
+    ) -> Result<(), ParquetError> {
+        self.definition.clear();
+        self.repetition.clear();
+        match reader.read_records(
+            1,
+            Some(&mut self.definition),
+            Some(&mut self.repetition),
+            values,
+        )? {
+            (1, ..) => Ok(()),
+            _ => Err(ParquetError::EOF("the column has fewer rows than the footer says".into())),
+        }
+    }
+}

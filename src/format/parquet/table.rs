@@ -1,0 +1,164 @@
+//! The little of a Parquet file's footer that reading it needs, and the choice of its columns.
+
+use std::sync::Arc;
+
+use parquet::basic::{CompressionCodec, Type};
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescPtr, SchemaDescriptor};
+
+use super::examples;
+use super::library::{Pages, guarded};
+use crate::format::OpenError;
+use crate::frozen::ID_BYTES;
+use crate::record::ids::{LABELS_KEY, MASK_KEY};
+use crate::record::json::sought;
+use crate::record::parser::Rules;
+use crate::storage::Object;
+use crate::text::excerpt;
+
+const MAX_COLUMNS_LISTED: usize = 20;
+
+pub struct Table {
+    pub file: Arc<Object>,
+    /// The text; or the ids, then any labels and mask; or those of `examples`.
+    pub columns: Vec<(String, ColumnDescPtr)>,
+    /// The part of the schema that is read, if the rows are conversations or completions.
+    pub examples: Option<SchemaDescPtr>,
+    /// Those that have rows.
+    pub row_groups: Vec<RowGroup>,
+    pub rows: u64,
+}
+
+pub struct RowGroup {
+    pub first_row: u64,
+    pub rows: u64,
+    /// The size of its text, ids or examples, decompressed.
+    pub bytes: u64,
+    /// For each column: its offset, its length and its codec.
+    pub chunks: Box<[(i64, i64, CompressionCodec)]>,
+}
+
+impl Table {
+    pub fn open(file: &Arc<Object>, rules: Rules) -> Result<Self, OpenError> {
+        let read_footer = || ParquetMetaDataReader::new().parse_and_finish(&Pages(file.clone()));
+        let footer = guarded(read_footer)?.map_err(|cause| OpenError::Is {
+            what: format!("a Parquet file that is cut off or damaged ({cause})"),
+            cure: "download or write it again",
+        })?;
+        let schema = footer.file_metadata().schema_descr();
+        let has_documents = rules.keys().any(|key| !columns_under(schema, key).is_empty());
+        let examples = (rules.may_hold_examples() && !has_documents)
+            .then(|| examples::project(schema, rules.example_keys))
+            .flatten();
+        let columns = match &examples {
+            Some(part) => {
+                let is_read = |at: &usize| {
+                    part.root_schema().get_fields().contains(&schema.get_column_root_ptr(*at))
+                };
+                (0..schema.num_columns()).filter(is_read).map(|at| ("", at)).collect()
+            }
+            None => choose_columns(schema, rules).map_err(OpenError::Faulty)?,
+        };
+        let mut table = Self {
+            file: file.clone(),
+            columns: Vec::new(),
+            examples,
+            row_groups: Vec::new(),
+            rows: 0,
+        };
+        table.note_row_groups(&footer, &columns)?;
+        table.columns =
+            columns.into_iter().map(|(key, at)| (key.into(), schema.column(at))).collect();
+        Ok(table)
+    }
+
+    fn note_row_groups(
+        &mut self,
+        footer: &ParquetMetaData,
+        columns: &[(&str, usize)],
+    ) -> Result<(), OpenError> {
+        for group in footer.row_groups().iter().filter(|group| group.num_rows() != 0) {
+            let chunks = columns.iter().map(|&(_, at)| {
+                let chunk = group.columns().get(at)?;
+                // Some writers put 0 for a dictionary that is not there.
+                let dictionary = chunk.dictionary_page_offset().filter(|&offset| offset > 0);
+                let (start, len) =
+                    (dictionary.unwrap_or(chunk.data_page_offset()), chunk.compressed_size());
+                let is_inside =
+                    start >= 0 && len >= 0 && start as u64 + len as u64 <= self.file.size();
+                is_inside.then_some((start, len, chunk.compression_codec()))
+            });
+            let rows = u32::try_from(group.num_rows()).map(u64::from);
+            let (Some(chunks), Ok(rows)) = (chunks.collect(), rows) else {
+                let cause = format!("its footer puts row {} outside the file", self.rows + 1);
+                return Err(OpenError::Faulty(cause));
+            };
+            let first = group.column(columns[0].1);
+            let bytes = match first.column_type() {
+                _ if self.examples.is_some() => {
+                    let sizes = columns.iter().map(|&(_, at)| group.column(at).uncompressed_size());
+                    sizes.fold(0, i64::saturating_add)
+                }
+                Type::BYTE_ARRAY => first.uncompressed_size(),
+                _ => first.num_values().saturating_mul(ID_BYTES as i64),
+            };
+            let bytes = bytes.clamp(0, 1 << 50) as u64;
+            self.row_groups.push(RowGroup { first_row: self.rows, rows, bytes, chunks });
+            self.rows += rows;
+        }
+        Ok(())
+    }
+}
+
+fn columns_under(schema: &SchemaDescriptor, key: &str) -> Vec<usize> {
+    let is_under = |at: &usize| {
+        let path = schema.column(*at).path().string();
+        path.strip_prefix(key).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    };
+    (0..schema.num_columns()).filter(is_under).collect()
+}
+
+/// The keys to read, each with the index of its column.
+fn choose_columns<'a>(
+    schema: &SchemaDescriptor,
+    rules: Rules<'a>,
+) -> Result<Vec<(&'a str, usize)>, String> {
+    let under = |key: &str| columns_under(schema, key);
+    let list_of_integers = |key: &'a str| {
+        let [at] = under(key)[..] else { return None };
+        let column = schema.column(at);
+        let is_integer = matches!(column.physical_type(), Type::INT32 | Type::INT64);
+        (is_integer && column.max_rep_level() == 1).then_some((key, at))
+    };
+    let Some(key) = rules.keys().find(|key| !under(key).is_empty()) else {
+        let fields = schema.root_schema().get_fields().iter().take(MAX_COLUMNS_LISTED);
+        let names: Vec<_> = fields.map(|field| format!("{:?}", excerpt(field.name()))).collect();
+        let (key, setting) = sought(rules);
+        return Err(format!(
+            "no column {key}; its columns are [{}] (see {setting})",
+            names.join(", ")
+        ));
+    };
+    if let Some(ids) = list_of_integers(key).filter(|_| rules.may_hold_ids(key)) {
+        // A label that is no list belongs to the whole record, as a class does.
+        let is_list =
+            |key: &&str| under(key).iter().any(|&at| schema.column(at).max_rep_level() > 0);
+        let beside = [LABELS_KEY, MASK_KEY].into_iter().filter(is_list).map(|key| {
+            list_of_integers(key)
+                .ok_or(format!("the column {key:?} is not a list of integers: cast it to one"))
+        });
+        return std::iter::once(Ok(ids)).chain(beside).collect();
+    }
+    let at = under(key).into_iter().find(|&at| schema.column(at).path().string() == key);
+    match at.map(|at| (at, schema.column(at))) {
+        Some((at, column))
+            if column.physical_type() == Type::BYTE_ARRAY && column.max_rep_level() == 0 =>
+        {
+            Ok(vec![(key, at)])
+        }
+        Some((_, column)) => {
+            Err(format!("the column {key:?} holds {}, not strings", column.physical_type()))
+        }
+        None => Err(format!("the column {key:?} holds lists or structs, not strings or token ids")),
+    }
+}

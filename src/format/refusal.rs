@@ -1,0 +1,96 @@
+//! Files that are not read, and what to do about each.
+//!
+//! They are refused as a whole, or `on_error="skip"` would pass over them line by line.
+
+use std::path::Path;
+
+use super::{Family, Layout, Probe};
+use crate::error::{Error, error};
+
+/// What a file is, and the cure.
+pub type Verdict = (&'static str, &'static str);
+
+/// Why a file cannot be opened.
+pub enum OpenError {
+    /// It is something that is not read. Every machine finds the same.
+    Is { what: String, cure: &'static str },
+    /// Its content is at fault in another way. Every machine finds the same.
+    Faulty(String),
+    /// This machine could not read it.
+    Failed(Error),
+}
+
+impl From<Error> for OpenError {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<Verdict> for OpenError {
+    fn from((what, cure): Verdict) -> Self {
+        Self::Is { what: what.into(), cure }
+    }
+}
+
+impl OpenError {
+    /// The error that stops a job on the file at `path`.
+    pub fn at(self, path: &Path) -> Error {
+        match self {
+            Self::Is { what, cure } => error!(Data, "{} is {what}: {cure}", path.display()),
+            Self::Faulty(cause) => error!(Data, "{}: {cause}", path.display()),
+            Self::Failed(error) => error,
+        }
+    }
+}
+
+/// Its extensions are taken from a folder, so that such files are not left out in silence.
+#[rustfmt::skip]
+pub(super) const FAMILY: Family = Family {
+    extensions: &[
+        "arrow", "feather", "zip", "tar", "tgz", "7z", "npy", "avro", "orc", "tfrecord", "mds",
+        "npz", "h5", "hdf5", "sqlite", "csv", "tsv",
+    ],
+    open: refuse_by_signature,
+};
+
+const DECOMPRESS: &str = "decompress it first, or compress it with zstd or gzip";
+const UNPACK: &str = "unpack it first";
+pub const CONVERT: &str = "convert it to JSON Lines or Parquet";
+pub const RECODE: &str = "save it as UTF-8";
+/// The older dataset classes get this too, and they have no such setting.
+pub const ANY_FORMAT: &str = "read it with a Loader or a command, and leave format out";
+
+pub const LONE_BIN: Verdict =
+    ("not one of a Megatron .bin and .idx pair", "keep both files together, under one name");
+
+/// Each with the offset at which it stands.
+#[rustfmt::skip]
+const SIGNATURES: &[(usize, &[u8], Verdict)] = &[
+    (0, b"version https://git-lfs", ("a Git LFS pointer", "run `git lfs pull` to fetch the data")),
+    (0, b"\x1f\x8b", ("compressed twice", "decompress it once")),
+    (0, b"\x28\xb5\x2f\xfd", ("compressed twice", "decompress it once")),
+    (0, b"BZh", ("bzip2-compressed", DECOMPRESS)),
+    (0, b"\xfd7zXZ\0", ("xz-compressed", DECOMPRESS)),
+    (0, b"\x04\x22\x4d\x18", ("lz4-compressed", DECOMPRESS)),
+    (0, b"PK\x03\x04", ("a zip archive", UNPACK)),
+    (0, b"7z\xbc\xaf\x27\x1c", ("a 7z archive", UNPACK)),
+    (257, b"ustar\0", ("a tar archive", UNPACK)),
+    (257, b"ustar  \0", ("a tar archive", UNPACK)),
+    (0, b"ARROW1", ("an Arrow file", CONVERT)),
+    (0, b"\xff\xff\xff\xff", ("an Arrow stream", CONVERT)),
+    (0, b"Obj\x01", ("an Avro file", CONVERT)),
+    (0, b"\x93NUMPY", ("a NumPy array", CONVERT)),
+    (0, b"\x89HDF", ("an HDF5 file", CONVERT)),
+    (0, b"SQLite format 3\0", ("an SQLite database", CONVERT)),
+    (0, b"%PDF-", ("a PDF file", "extract its text first")),
+    (0, b"PARE\x15", ("an encrypted Parquet file", "decrypt it first")),
+    (0, b"MMIDIDX\0\0", ("a Megatron index without its .bin", "keep the two files together")),
+    (0, b"\xff\xfe\0\0", ("UTF-32 text", RECODE)),
+    (0, b"\0\0\xfe\xff", ("UTF-32 text", RECODE)),
+];
+
+fn refuse_by_signature(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
+    let head = &probe.head()?.bytes;
+    let found = |&&(at, mark, _): &&(usize, &[u8], _)| head.get(at..at + mark.len()) == Some(mark);
+    SIGNATURES.iter().find(found).map_or(Ok(None), |&(.., verdict)| Err(verdict.into()))
+}

@@ -1,0 +1,76 @@
+//! A file's bytes in order, for decoders.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Object;
+use crate::error::Error;
+
+/// A sequential read starts small, for those who want one record, and doubles.
+const FIRST_READ_BYTES: usize = 4 << 10;
+const LARGEST_READ_BYTES: usize = 256 << 10;
+
+/// It holds no descriptor between reads, so any number may be under way.
+///
+/// Its errors wrap an [`Error`], which tells them from those of a decoder above it: see [`fatal`].
+pub struct Sequential {
+    file: Arc<Object>,
+    /// The offset of the next byte to be consumed, shared with whoever follows the progress.
+    position: Arc<AtomicU64>,
+    buffer: Vec<u8>,
+    consumed: usize,
+}
+
+impl Sequential {
+    pub fn new(file: Arc<Object>, offset: u64) -> Self {
+        Self { file, position: Arc::new(offset.into()), buffer: Vec::new(), consumed: 0 }
+    }
+
+    /// Moves the reader out from behind a reference, and leaves a new one.
+    pub fn detach(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.file.clone(), 0))
+    }
+
+    pub fn position(&self) -> Arc<AtomicU64> {
+        self.position.clone()
+    }
+}
+
+impl BufRead for Sequential {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        let offset = self.position.load(Ordering::Relaxed);
+        if self.consumed == self.buffer.len() && offset < self.file.size() {
+            let wanted = (2 * self.buffer.len()).clamp(FIRST_READ_BYTES, LARGEST_READ_BYTES);
+            self.buffer.resize((wanted as u64).min(self.file.size() - offset) as usize, 0);
+            self.consumed = self.buffer.len();
+            self.file.read_at(&mut self.buffer, offset).map_err(io::Error::other)?;
+            self.consumed = 0;
+        }
+        Ok(&self.buffer[self.consumed..])
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.consumed += count;
+        self.position.fetch_add(count as u64, Ordering::Relaxed);
+    }
+}
+
+impl Read for Sequential {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = self.fill_buf()?.read(out)?;
+        self.consume(count);
+        Ok(count)
+    }
+}
+
+/// The failure to read the file, if that is what `cause` is. Such a failure differs from machine to
+/// machine, so it is never skipped as damaged content is.
+pub fn fatal(cause: &io::Error) -> Option<Error> {
+    cause.get_ref()?.downcast_ref().cloned()
+}
+
+/// Any error of a reader over `file`, as one that stops the job.
+pub fn failure(file: &Object, cause: io::Error) -> Error {
+    fatal(&cause).unwrap_or_else(|| file.read_error(cause))
+}
