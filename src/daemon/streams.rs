@@ -7,9 +7,9 @@ use crate::error::{Result, fail};
 use crate::job::{Job, ReaderSettings};
 use crate::order::WindowStart;
 use crate::ring::{Identity, Request};
+use crate::storage::Version;
 use crate::stream::{Inputs, Promise, Stream, Window};
 use crate::sync::Unpoisoned;
-use crate::text::digest;
 
 pub struct Streams {
     /// `serve` keeps the files that it started with. A daemon started on demand is invisible to
@@ -75,11 +75,15 @@ impl Streams {
             }
         }
         let Some(current) = all.last_mut() else { fail!(Settings, "this daemon has no job yet") };
-        let Some(before) = before.filter(|&before| *before != current.identity) else {
+        let Some(before) = before else { return Ok(current.grant()) };
+        let mut changes = current.identity.fingerprint.changes_since(&before.fingerprint);
+        if changes.is_empty() {
+            changes.extend(current.identity.files.change_since(&before.files).map(String::from));
+        }
+        if changes.is_empty() {
             return Ok(current.grant());
-        };
-        let changes = current.identity.fingerprint.changes_since(&before.fingerprint).join("; ");
-        let changes = if changes.is_empty() { "a file was modified" } else { &changes };
+        }
+        let changes = changes.join("; ");
         fail!(Data, "the stream has changed since this loader was made: {changes}")
     }
 }
@@ -95,10 +99,9 @@ pub fn open(job: Job, inputs: Inputs) -> Result<Arc<Stream>> {
 
 impl Served {
     fn new(stream: Arc<Stream>) -> Self {
-        let files = stream.sources.iter().flat_map(|source| &source.listing.files);
-        let times = files.flat_map(|file| file.with_companions()).map(|file| file.version.time());
-        let modified = digest(times);
-        let identity = Identity { fingerprint: stream.fingerprint.clone(), modified };
+        let files = stream.sources.iter().flat_map(|source| source.listing.versions());
+        let identity =
+            Identity { fingerprint: stream.fingerprint.clone(), files: Version::stamp(files) };
         Self { stream, identity, readers: Weak::new(), head_start: None }
     }
 

@@ -1,13 +1,13 @@
 //! A listed file, with what its entry of `data` says about reading it.
 
+use std::ffi::OsStr;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::job::{ExampleKeys, Format};
 use crate::record::parser::{Rules, Syntax};
-use crate::storage::Object;
+use crate::storage::{Change, Object};
 
-#[derive(PartialEq)]
 pub struct DataFile {
     pub object: Arc<Object>,
     pub format: Format,
@@ -20,10 +20,23 @@ pub struct DataFile {
 }
 
 impl DataFile {
-    pub fn with_companions(&self) -> impl Iterator<Item = &Object> {
+    pub fn with_companions(&self) -> impl Iterator<Item = &Object> + Clone {
         [Some(&*self.object), self.index.as_deref(), self.untrained.as_deref()]
             .into_iter()
             .flatten()
+    }
+
+    /// What a listing is sorted by. Two files with one key are the same file, read in the same way.
+    pub fn key(&self) -> (&OsStr, &str, Format, &ExampleKeys) {
+        (self.path.as_os_str(), &self.text_key, self.format, &self.example_keys)
+    }
+
+    /// Whether it is the file `before`, with no change but those that `is_allowed`.
+    pub fn is_same_as(&self, before: &Self, is_allowed: fn(Change) -> bool) -> bool {
+        let mut parts = self.with_companions().zip(before.with_companions());
+        self.key() == before.key()
+            && self.with_companions().count() == before.with_companions().count()
+            && parts.all(|(now, before)| is_allowed(now.version.change_since(&before.version)))
     }
 
     /// The rules for its records, if each is a value of a table.

@@ -85,3 +85,24 @@ impl Fingerprint {
         changes
     }
 }
+
+/// Digests of the versions of a job's files. States leave it out, so that data can be copied.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stamp {
+    pub modified: String,
+    pub inodes: String,
+    pub status_changed: String,
+}
+
+impl Stamp {
+    /// What has happened to the files since `before`, by the rule that holds for a single file.
+    pub fn change_since(&self, before: &Self) -> Option<&'static str> {
+        if self.modified != before.modified {
+            return Some("a file was modified");
+        }
+        let is_replaced =
+            self.inodes != before.inodes && self.status_changed != before.status_changed;
+        is_replaced.then_some("a file was replaced")
+    }
+}

@@ -25,7 +25,7 @@ pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
 pub use field::{BLOCK_TABLES, Dtype, Field, Form, IGNORED_LABEL};
-pub use fingerprint::Fingerprint;
+pub use fingerprint::{Fingerprint, Stamp};
 pub use launcher::Place;
 pub use placement::{Device, ExpandOn, Placement};
 #[cfg(feature = "daemon")]

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::memory::RingSpec;
 use crate::error::Error;
-use crate::job::{Fingerprint, Settings};
+use crate::job::{Fingerprint, Settings, Stamp};
 use crate::order::Position;
 
 /// Covers the messages and the slot layout. A daemon serves only clients of its own version.
@@ -69,8 +69,8 @@ pub struct DeviceSlots {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub fingerprint: Fingerprint,
-    /// A digest of the files' modification times. States leave it out, so that data can be copied.
-    pub modified: String,
+    #[serde(flatten)]
+    pub files: Stamp,
 }
 
 /// What a client can tell its user about the daemon and the stream.

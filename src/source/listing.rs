@@ -1,7 +1,6 @@
 //! Paths, folders and globs to a fixed list of files.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +10,9 @@ use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
 use crate::format::names::{self, Role};
 use crate::job::{DataEntry, ExampleKeys, Format};
 use crate::storage::glob::{self, is_glob};
-use crate::storage::{self, Kind, Listed, Object, Reach, exists, is_hidden, store_of};
+use crate::storage::{
+    self, Change, Kind, Listed, Object, Reach, Version, exists, is_hidden, store_of,
+};
 
 /// A source's files as they are now. None has been opened.
 pub struct Listing {
@@ -36,11 +37,8 @@ impl Listing {
                 files.append(&mut finder.found);
             }
         }
-        fn order(file: &DataFile) -> (&OsStr, &str, Format, &ExampleKeys) {
-            (file.path.as_os_str(), &file.text_key, file.format, &file.example_keys)
-        }
-        files.sort_by(|a, b| order(a).cmp(&order(b)));
-        files.dedup();
+        files.sort_by(|a, b| a.key().cmp(&b.key()));
+        files.dedup_by(|a, b| a.key() == b.key());
         let Finder { mut passed_over, prepared, .. } = finder;
         passed_over.retain(|path| !names::is_from_prepare(path));
         passed_over.sort();
@@ -58,11 +56,15 @@ impl Listing {
         glob::would_match(&tidy(pattern), file)
     }
 
-    /// Whether each of its files is in `other`, unchanged.
-    pub fn is_part_of(&self, other: &Self) -> bool {
-        // Both lists are sorted, so one walk through the other finds them all.
-        let mut others = other.files.iter();
-        self.files.iter().all(|file| others.any(|other| other == file))
+    /// Whether each of its files is in `later`, with no change but those that `is_allowed`.
+    pub fn is_part_of(&self, later: &Self, is_allowed: fn(Change) -> bool) -> bool {
+        // Both lists are sorted, so one walk through the later one finds them all.
+        let mut others = later.files.iter();
+        self.files.iter().all(|file| others.any(|other| other.is_same_as(file, is_allowed)))
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Version> + Clone {
+        self.files.iter().flat_map(|file| file.with_companions()).map(|file| &file.version)
     }
 
     /// Two files that are one, through a link or as a compressed copy beside it.

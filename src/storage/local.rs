@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use walkdir::WalkDir;
 
+use super::version::Inode;
 use super::{Handle, Kind, Listed, Reach, Store, Version, is_hidden};
 
 pub struct Local;
@@ -76,5 +77,10 @@ impl Handle for File {
 }
 
 fn version_of(file: &Metadata) -> Version {
-    Version { size: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+    Version {
+        size: file.len(),
+        modified: (file.mtime(), file.mtime_nsec()),
+        inode: Inode { number: file.ino(), created: file.created().ok() },
+        status_changed: (file.ctime(), file.ctime_nsec()),
+    }
 }

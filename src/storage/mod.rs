@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub use mapped::Mapped;
 pub use object::Object;
 pub use sequential::{Sequential, failure, fatal};
-pub use version::Version;
+pub use version::{Change, Version};
 
 use crate::error::{Error, Result, error};
 

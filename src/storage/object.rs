@@ -1,15 +1,21 @@
 //! A file as it was when it was listed, and reads that notice if it no longer is.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
-use super::{Handle, Kind, Version, missing, store_of, unreadable};
+use super::{Change, Handle, Kind, Version, store_of, unreadable};
 use crate::error::{Error, Result, fail};
 
-#[derive(PartialEq)]
+/// This much of each end of a file tells a write that hid its time from a harmless change of status.
+const SAMPLE_BYTES: usize = 4 << 10;
+
 pub struct Object {
     pub path: PathBuf,
     pub version: Version,
+    /// A hash of its two ends, from when it was first opened.
+    sample: OnceLock<u64>,
 }
 
 impl Object {
@@ -24,7 +30,7 @@ impl Object {
         let Kind::File(version) = kind else {
             fail!(Data, "{} is a pipe or a device; save its data to a file", path.display());
         };
-        Ok(Self { path, version })
+        Ok(Self { path, version, sample: OnceLock::new() })
     }
 
     pub fn size(&self) -> u64 {
@@ -33,7 +39,12 @@ impl Object {
 
     /// What is read through the handle counts only after [`Self::check_unchanged`].
     pub fn open(&self) -> Result<Box<dyn Handle>> {
-        store_of(&self.path).open(&self.path).map_err(|cause| self.read_error(cause))
+        let handle = store_of(&self.path).open(&self.path).map_err(|it| self.read_error(it))?;
+        if self.sample.get().is_none() {
+            // The check that follows the caller's read explains a failure better.
+            let _ = self.take_sample(&*handle).map(|sample| self.sample.set(sample));
+        }
+        Ok(handle)
     }
 
     /// Fills `buffer` from `offset`, and holds nothing open afterwards.
@@ -46,30 +57,44 @@ impl Object {
 
     /// Call it after reading: bytes from a file that has changed would spoil the stream unseen.
     pub fn check_unchanged(&self, handle: &dyn Handle) -> Result<()> {
-        self.compare(handle.version().map_err(|cause| self.read_error(cause))?)
+        let now = handle.version().map_err(|cause| self.read_error(cause))?;
+        let what = match now.change_since(&self.version) {
+            Change::None => return Ok(()),
+            Change::Touched => {
+                let sample = self.take_sample(handle).map_err(|cause| self.read_error(cause))?;
+                if sample == *self.sample.get_or_init(|| sample) {
+                    return Ok(());
+                }
+                "was modified after the job started (its size and time are as they were)".into()
+            }
+            Change::Replaced => "was replaced after the job started".into(),
+            Change::Modified => format!(
+                "was modified after the job started (it had {} bytes and has {})",
+                self.size(),
+                now.size
+            ),
+        };
+        let path = self.path.display();
+        fail!(Data, "{path} {what}: keep data unchanged while it is read, and start again")
     }
 
     /// The same check for a file that is not open.
     pub fn check_path_unchanged(&self) -> Result<()> {
-        let now = Self::find(self.path.clone())?;
-        self.compare(now.ok_or_else(|| missing(&self.path))?.version)
+        self.check_unchanged(&*self.open()?)
     }
 
     pub fn read_error(&self, cause: io::Error) -> Error {
         unreadable(&self.path, cause)
     }
 
-    fn compare(&self, now: Version) -> Result<()> {
-        if now != self.version {
-            fail!(
-                Data,
-                "{} was modified after the job started (it had {} bytes and has {}): \
-                 keep data unchanged while it is read, and start again",
-                self.path.display(),
-                self.size(),
-                now.size
-            );
+    fn take_sample(&self, handle: &dyn Handle) -> io::Result<u64> {
+        let (mut buffer, mut hash) = ([0; SAMPLE_BYTES], DefaultHasher::new());
+        let bytes = &mut buffer[..self.size().min(SAMPLE_BYTES as u64) as usize];
+        let last = self.size() - bytes.len() as u64;
+        for offset in std::iter::once(0).chain((last > 0).then_some(last)) {
+            handle.read_at(bytes, offset)?;
+            hash.write(bytes);
         }
-        Ok(())
+        Ok(hash.finish())
     }
 }

@@ -108,7 +108,8 @@ impl Stream {
     /// Whether its files and tokenizer are in `inputs` as they were, perhaps beside `added_files`.
     pub fn is_unchanged_in(&self, inputs: &Inputs, added_files: bool) -> bool {
         let unchanged = |(was, is): (&Arc<Source>, &Listing)| {
-            was.listing.is_part_of(is) && (added_files || was.file_count() == is.files.len())
+            was.listing.is_part_of(is, |change| change == crate::storage::Change::None)
+                && (added_files || was.file_count() == is.files.len())
         };
         self.sources.iter().zip(&inputs.listings).all(unchanged)
             && self.tokenizer_stamp == inputs.tokenizer_stamp()
