@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::{Family, Layout, Probe};
 use crate::error::{Error, error};
+use crate::storage::Object;
 
 /// What a file is, and the cure.
 pub type Verdict = (&'static str, &'static str);
@@ -93,4 +94,10 @@ fn refuse_by_signature(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let head = &probe.head()?.bytes;
     let found = |&&(at, mark, _): &&(usize, &[u8], _)| head.get(at..at + mark.len()) == Some(mark);
     SIGNATURES.iter().find(found).map_or(Ok(None), |&(.., verdict)| Err(verdict.into()))
+}
+
+/// A decoder's allocation failed. That is the machine's fault, so it is never a bad record.
+pub fn no_memory(file: &Object) -> Error {
+    let path = file.path.display();
+    error!(System, "no memory to decompress {path}: raise the limit on memory, or lower workers")
 }

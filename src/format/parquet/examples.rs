@@ -5,15 +5,17 @@ use std::sync::Arc;
 use parquet::basic::LogicalType;
 use parquet::bloom_filter::Sbbf;
 use parquet::column::page::PageReader;
-use parquet::errors::{ParquetError, Result};
+use parquet::errors::Result;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
-use parquet::file::reader::{ChunkReader, RowGroupReader, SerializedPageReader};
+use parquet::file::reader::{RowGroupReader, SerializedPageReader};
 use parquet::record::reader::{ReaderIter, RowIter, TreeBuilder};
 use parquet::record::{Field, Row};
 use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 
+use super::library::{Fault, Pages, guarded};
 use crate::job::ExampleKeys;
 use crate::record::example::{Place, SIDE_KEYS};
+use crate::storage::Object;
 
 /// Rows decoded at a time. Each may be large, and a source reads many row groups at once.
 const BATCH_ROWS: usize = 16;
@@ -35,6 +37,7 @@ pub fn project(schema: &SchemaDescriptor, keys: &ExampleKeys) -> Option<SchemaDe
 
 /// A row group's examples, in order.
 pub struct ExampleRows {
+    file: Arc<Object>,
     rows: ReaderIter,
     schema: SchemaDescPtr,
 }
@@ -42,23 +45,23 @@ pub struct ExampleRows {
 impl ExampleRows {
     /// `chunks` has one entry for each column of `schema`.
     pub fn open(
-        file: impl ChunkReader + 'static,
+        file: &Arc<Object>,
         schema: &SchemaDescPtr,
         chunks: Vec<ColumnChunkMetaData>,
         rows: u64,
-    ) -> Result<Self> {
+    ) -> Result<Self, Fault> {
         let metadata = RowGroupMetaData::builder(schema.clone()).set_num_rows(rows as i64);
-        let metadata = metadata.set_column_metadata(chunks).build()?;
-        let group = Group { file: Arc::new(file), metadata };
-        let rows =
-            TreeBuilder::new().with_batch_size(BATCH_ROWS).as_iter(schema.clone(), &group)?;
-        Ok(Self { rows, schema: schema.clone() })
+        let metadata = guarded(file, || metadata.set_column_metadata(chunks).build())?;
+        let group = Group { file: Arc::new(Pages(file.clone())), metadata };
+        let tree = TreeBuilder::new().with_batch_size(BATCH_ROWS);
+        let rows = guarded(file, || tree.as_iter(schema.clone(), &group))?;
+        Ok(Self { file: file.clone(), rows, schema: schema.clone() })
     }
 
     /// Appends the next row as a JSON object.
-    pub fn write_next(&mut self, out: &mut Vec<u8>) -> Result<()> {
-        let too_few = || ParquetError::EOF("the column has fewer rows than the footer says".into());
-        write_row(&self.rows.next().ok_or_else(too_few)??, self.schema.root_schema(), out);
+    pub fn write_next(&mut self, out: &mut Vec<u8>) -> Result<(), Fault> {
+        let row = guarded(&self.file, || self.rows.next().transpose())?;
+        write_row(&row.ok_or_else(Fault::too_few_rows)?, self.schema.root_schema(), out);
         Ok(())
     }
 }
@@ -148,12 +151,12 @@ fn write_json(value: &(impl serde::Serialize + ?Sized), out: &mut Vec<u8>) {
 }
 
 /// The library's view of a row group, made from the little of the footer that is kept.
-struct Group<R> {
-    file: Arc<R>,
+struct Group {
+    file: Arc<Pages>,
     metadata: RowGroupMetaData,
 }
 
-impl<R: ChunkReader + 'static> RowGroupReader for Group<R> {
+impl RowGroupReader for Group {
     fn metadata(&self) -> &RowGroupMetaData {
         &self.metadata
     }

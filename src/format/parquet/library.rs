@@ -1,42 +1,64 @@
 //! The border to the Parquet library: its access to a file, and the meaning of its failures.
 
 use std::cell::Cell;
-use std::panic;
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once};
 
 use bytes::Bytes;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
-use crate::error::{Error, Result, contain_panic};
+use crate::error::{Error, Result};
+use crate::format::refusal::no_memory;
 use crate::storage::{Object, Sequential, fatal};
+use crate::text::printable;
 
-/// Runs the library. The inner error is damage to the file, on which it may also panic.
-pub fn guarded<T>(work: impl FnOnce() -> Result<T, ParquetError>) -> Result<Result<T, String>> {
-    // Such a panic becomes a bad record, so its message and backtrace would only mislead.
+/// Why something could not be decoded.
+pub enum Fault {
+    /// The file's content is at fault, so every machine finds the same.
+    Damage(String),
+    Machine(Error),
+}
+
+impl Fault {
+    pub fn too_few_rows() -> Self {
+        Self::Damage("the column has fewer rows than the footer says".into())
+    }
+}
+
+/// Runs a call into the library, which may also panic on damage. `work` must hold no code of ours
+/// beside the call, or a bug in it would pass for damage.
+pub fn guarded<T>(
+    file: &Object,
+    work: impl FnOnce() -> Result<T, ParquetError>,
+) -> Result<T, Fault> {
+    // Such a panic is reported as damage, so its message and backtrace would only mislead.
     thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
     static QUIETEN: Once = Once::new();
     QUIETEN.call_once(|| {
         let report = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !IS_INSIDE.get() {
-                report(info)
-            }
+        panic::set_hook(Box::new(move |info| match IS_INSIDE.get() {
+            true => tracing::warn!("the Parquet library gave up: {}", printable(&info.to_string())),
+            false => report(info),
         }));
     });
     IS_INSIDE.set(true);
-    let outcome = contain_panic(|| Ok(work()));
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     IS_INSIDE.set(false);
-    let Ok(outcome) = outcome else {
-        return Ok(Err("its Parquet structures are inconsistent".to_owned()));
-    };
-    if let Err(ParquetError::External(cause)) = &outcome {
-        let failure = cause.downcast_ref::<Error>().cloned();
-        if let Some(failure) = failure.or_else(|| fatal(cause.downcast_ref()?)) {
-            return Err(failure);
-        }
+    let inconsistent = |_| Fault::Damage("its Parquet structures are inconsistent".into());
+    outcome.map_err(inconsistent)?.map_err(|cause| {
+        machine_fault(file, &cause).map_or_else(|| Fault::Damage(cause.to_string()), Fault::Machine)
+    })
+}
+
+fn machine_fault(file: &Object, cause: &ParquetError) -> Option<Error> {
+    let ParquetError::External(cause) = cause else { return None };
+    match cause.downcast_ref::<io::Error>() {
+        Some(cause) if cause.kind() == io::ErrorKind::OutOfMemory => Some(no_memory(file)),
+        Some(cause) => fatal(cause),
+        None => cause.downcast_ref().cloned(),
     }
-    Ok(outcome.map_err(|cause| cause.to_string()))
 }
 
 /// The library's access to a file, with our checks and without a descriptor held open.

@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader};
 use parquet::data_type::DataType;
-use parquet::errors::ParquetError;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::SerializedPageReader;
 
 use super::examples::ExampleRows;
-use super::library::{Pages, guarded};
+use super::library::{Fault, Pages, guarded};
 use super::table::{RowGroup, Table};
 use crate::error::Result;
 use crate::format::{Chunk, Decoder, Entry};
@@ -18,6 +17,7 @@ use crate::order::portion;
 use crate::record::ids::{Columns, LABELS_KEY};
 use crate::record::parser::Syntax;
 use crate::record::too_long;
+use crate::storage::Object;
 
 pub struct Rows {
     table: Arc<Table>,
@@ -35,10 +35,14 @@ impl Decoder for Rows {
         let group = &table.row_groups[self.row_group];
         let (start, end) = (self.next_row, group.first_row + group.rows);
         let mut chunk = Chunk::default();
-        if let Err(cause) = guarded(|| self.fill(&mut chunk, group))? {
-            let lost = format!("rows {} to {end} cannot be read: {cause}", self.next_row + 1);
-            chunk.entries.push((self.next_row, Entry::Bad(lost)));
-            self.next_row = end;
+        match self.fill(&mut chunk, group) {
+            Ok(()) => {}
+            Err(Fault::Machine(error)) => return Err(error),
+            Err(Fault::Damage(cause)) => {
+                let lost = format!("rows {} to {end} cannot be read: {cause}", self.next_row + 1);
+                chunk.entries.push((self.next_row, Entry::Bad(lost)));
+                self.next_row = end;
+            }
         }
         let bytes_before = |row| portion(table.file.size(), row, table.rows);
         chunk.stored_bytes = bytes_before(self.next_row) - bytes_before(start);
@@ -53,7 +57,7 @@ impl Rows {
         Self { table, row_group, next_row, readers: Vec::new(), examples: None }
     }
 
-    fn fill(&mut self, chunk: &mut Chunk, group: &RowGroup) -> Result<(), ParquetError> {
+    fn fill(&mut self, chunk: &mut Chunk, group: &RowGroup) -> Result<(), Fault> {
         if self.readers.is_empty() && self.examples.is_none() {
             self.open(group)?;
         }
@@ -70,7 +74,7 @@ impl Rows {
                     }
                 }
                 (_, Some(ColumnReader::ByteArrayColumnReader(reader))) => {
-                    levels.read_row(reader, &mut strings)?;
+                    levels.read_row(&self.table.file, reader, &mut strings)?;
                     match strings.pop() {
                         None => Entry::Bad(format!(
                             "{:?} is null, not a string",
@@ -96,10 +100,10 @@ impl Rows {
         Ok(())
     }
 
-    fn open(&mut self, group: &RowGroup) -> Result<(), ParquetError> {
+    fn open(&mut self, group: &RowGroup) -> Result<(), Fault> {
         // The library decodes a value whole, so this is the one chance to refuse it unread.
         if group.bytes / group.rows > MAX_RECORD_BYTES as u64 + BLOCK_BYTES {
-            return Err(ParquetError::General(too_long(Syntax::Value)));
+            return Err(Fault::Damage(too_long(Syntax::Value)));
         }
         let chunks = self.table.columns.iter().zip(&group.chunks).map(
             |((_, column), &(start, len, codec))| {
@@ -110,31 +114,33 @@ impl Rows {
                     .build()
             },
         );
-        let chunks: Vec<_> = chunks.collect::<Result<_, _>>()?;
+        let file = &self.table.file;
+        let chunks: Vec<_> = guarded(file, || chunks.collect())?;
         if let Some(schema) = &self.table.examples {
-            let file = Pages(self.table.file.clone());
             self.examples = Some(ExampleRows::open(file, schema, chunks, group.rows)?);
             return Ok(());
         }
         for ((_, column), chunk) in self.table.columns.iter().zip(chunks) {
-            let file = Arc::new(Pages(self.table.file.clone()));
-            let pages = SerializedPageReader::new(file, &chunk, group.rows as usize, None)?;
+            let (pages, rows) = (Arc::new(Pages(file.clone())), group.rows as usize);
+            let pages = guarded(file, || SerializedPageReader::new(pages, &chunk, rows, None))?;
             self.readers.push(get_column_reader(column.clone(), Box::new(pages)));
         }
         Ok(())
     }
 
-    fn read_ids(&mut self, levels: &mut Levels) -> Result<Entry, ParquetError> {
+    fn read_ids(&mut self, levels: &mut Levels) -> Result<Entry, Fault> {
         let (mut columns, mut fault) = (Columns::default(), None);
         for (at, (reader, (key, column))) in
             self.readers.iter_mut().zip(&self.table.columns).enumerate()
         {
             let mut list = Vec::new();
             match reader {
-                ColumnReader::Int64ColumnReader(reader) => levels.read_row(reader, &mut list)?,
+                ColumnReader::Int64ColumnReader(reader) => {
+                    levels.read_row(&self.table.file, reader, &mut list)?
+                }
                 ColumnReader::Int32ColumnReader(reader) => {
                     let mut narrow = Vec::new();
-                    levels.read_row(reader, &mut narrow)?;
+                    levels.read_row(&self.table.file, reader, &mut narrow)?;
                     list.extend(narrow.into_iter().map(i64::from));
                 }
                 _ => unreachable!("only lists of integers are chosen"),
@@ -175,19 +181,16 @@ struct Levels {
 impl Levels {
     fn read_row<T: DataType>(
         &mut self,
+        file: &Object,
         reader: &mut ColumnReaderImpl<T>,
         values: &mut Vec<T::T>,
-    ) -> Result<(), ParquetError> {
+    ) -> Result<(), Fault> {
         self.definition.clear();
         self.repetition.clear();
-        match reader.read_records(
-            1,
-            Some(&mut self.definition),
-            Some(&mut self.repetition),
-            values,
-        )? {
+        let (definition, repetition) = (Some(&mut self.definition), Some(&mut self.repetition));
+        match guarded(file, || reader.read_records(1, definition, repetition, values))? {
             (1, ..) => Ok(()),
-            _ => Err(ParquetError::EOF("the column has fewer rows than the footer says".into())),
+            _ => Err(Fault::too_few_rows()),
         }
     }
 }

@@ -7,7 +7,7 @@ use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescPtr, SchemaDescriptor};
 
 use super::examples;
-use super::library::{Pages, guarded};
+use super::library::{Fault, Pages, guarded};
 use crate::format::OpenError;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::{LABELS_KEY, MASK_KEY};
@@ -41,9 +41,12 @@ pub struct RowGroup {
 impl Table {
     pub fn open(file: &Arc<Object>, rules: Rules) -> Result<Self, OpenError> {
         let read_footer = || ParquetMetaDataReader::new().parse_and_finish(&Pages(file.clone()));
-        let footer = guarded(read_footer)?.map_err(|cause| OpenError::Is {
-            what: format!("a Parquet file that is cut off or damaged ({cause})"),
-            cure: "download or write it again",
+        let footer = guarded(file, read_footer).map_err(|fault| match fault {
+            Fault::Machine(error) => OpenError::Failed(error),
+            Fault::Damage(cause) => OpenError::Is {
+                what: format!("a Parquet file that is cut off or damaged ({cause})"),
+                cure: "download or write it again",
+            },
         })?;
         let schema = footer.file_metadata().schema_descr();
         let has_documents = rules.keys().any(|key| !columns_under(schema, key).is_empty());

@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicU64;
 
 use flate2::bufread::GzDecoder;
 
-use crate::error::{Result, error};
+use crate::error::Result;
+use crate::format::refusal::no_memory;
 use crate::record::parser::LONE_SURROGATE;
 use crate::storage::{Object, Sequential, failure, fatal};
 
@@ -94,9 +95,8 @@ impl Storage {
         if let Some(error) = fatal(cause) {
             return Err(error);
         }
-        // The zstd crate gives the library's errors as text alone.
-        if cause.to_string().contains("not enough memory") {
-            return Err(error!(System, "no memory for the zstd window of {}", file.path.display()));
+        if cause.kind() == io::ErrorKind::OutOfMemory {
+            return Err(no_memory(file));
         }
         let kind = if self.compression == Compression::Gzip { "gzip" } else { "zstd" };
         Ok(match cause.kind() {
