@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::FAMILIES;
 use super::megatron::{MANIFEST_NAME, untrained};
+use crate::error::Result;
 use crate::storage::exists;
 
 const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"];
@@ -86,17 +87,18 @@ pub fn has_extension(path: &Path, known: &[&str]) -> bool {
 }
 
 /// The `.bin` and the `.idx`, if `path` is one of them and the other is there too.
-pub fn megatron_pair(path: &Path) -> Option<[PathBuf; 2]> {
+pub fn megatron_pair(path: &Path) -> Result<Option<[PathBuf; 2]>> {
     let beside = |endings: [&str; 2]| {
-        endings.into_iter().map(|ending| path.with_extension(ending)).find(|other| exists(other))
+        let found = |other: PathBuf| exists(&other).map(|is_there| is_there.then_some(other));
+        endings.into_iter().find_map(|it| found(path.with_extension(it)).transpose()).transpose()
     };
-    if has_extension(path, &["bin"]) {
-        Some([path.to_owned(), beside(["idx", "IDX"])?])
+    Ok(if has_extension(path, &["bin"]) {
+        beside(["idx", "IDX"])?.map(|index| [path.to_owned(), index])
     } else if has_extension(path, &["idx"]) {
-        Some([beside(["bin", "BIN"])?, path.to_owned()])
+        beside(["bin", "BIN"])?.map(|tokens| [tokens, path.to_owned()])
     } else {
         None
-    }
+    })
 }
 
 fn among(part: Option<&OsStr>, known: &[&str]) -> bool {

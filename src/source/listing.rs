@@ -9,7 +9,7 @@ use crate::format::DataFile;
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
 use crate::format::names::{self, Role};
 use crate::job::{DataEntry, ExampleKeys, Format};
-use crate::storage::glob::{self, is_glob};
+use crate::storage::glob::{self, Matches, is_glob};
 use crate::storage::{
     self, Change, Kind, Listed, Object, Reach, Version, exists, is_hidden, store_of,
 };
@@ -22,6 +22,8 @@ pub struct Listing {
     pub files: Vec<Arc<DataFile>>,
     /// Files in the given folders whose names say that they are not data.
     pub passed_over: Vec<PathBuf>,
+    /// Paths that a glob might match, in folders that this user may not enter.
+    pub forbidden: Vec<PathBuf>,
     /// The prepared folders that files were taken from.
     pub prepared: BTreeMap<PathBuf, Manifest>,
 }
@@ -39,7 +41,7 @@ impl Listing {
         }
         files.sort_by(|a, b| a.key().cmp(&b.key()));
         files.dedup_by(|a, b| a.key() == b.key());
-        let Finder { mut passed_over, prepared, .. } = finder;
+        let Finder { mut passed_over, forbidden, prepared, .. } = finder;
         passed_over.retain(|path| !names::is_from_prepare(path));
         passed_over.sort();
 
@@ -48,7 +50,13 @@ impl Listing {
         if paths.next().is_some() {
             name += &format!(" and {} more", 1 + paths.count());
         }
-        Ok(Self { name, files: files.into_iter().map(Arc::new).collect(), passed_over, prepared })
+        Ok(Self {
+            name,
+            files: files.into_iter().map(Arc::new).collect(),
+            passed_over,
+            forbidden,
+            prepared,
+        })
     }
 
     /// Whether a glob would match `file`, or a folder above it, if that were there.
@@ -92,6 +100,7 @@ struct Finder {
     example_keys: Arc<ExampleKeys>,
     found: Vec<DataFile>,
     passed_over: Vec<PathBuf>,
+    forbidden: Vec<PathBuf>,
     prepared: BTreeMap<PathBuf, Manifest>,
 }
 
@@ -101,9 +110,9 @@ impl Finder {
         let shown = pattern.display();
         // Megatron names a pair by what its two files have in common.
         let pair = pattern.with_added_extension("bin");
-        if !exists(pattern) && exists(&pair) {
+        if !exists(pattern)? && exists(&pair)? {
             self.take(&pair)?;
-        } else if exists(pattern) || !is_glob(pattern.as_os_str()) {
+        } else if exists(pattern)? || !is_glob(pattern.as_os_str()) {
             self.take(pattern)?;
             if self.found.is_empty() {
                 fail!(
@@ -126,7 +135,7 @@ impl Finder {
         if kind == Kind::Folder {
             return self.take_folder(path);
         }
-        let file = match names::megatron_pair(path) {
+        let file = match names::megatron_pair(path)? {
             Some([tokens, index]) => self.describe_pair(&tokens, &index)?,
             None => self.describe(Object::of_kind(tidy(path), kind)?.into()),
         };
@@ -201,9 +210,12 @@ impl Finder {
 
     fn take_matches(&mut self, pattern: &Path) -> Result<()> {
         let is_named = !pattern.file_name().is_some_and(is_glob);
-        for path in glob::matches(pattern, refuse_if_data)? {
+        let Matches { paths, missing, forbidden } = glob::matches(pattern)?;
+        missing.iter().try_for_each(|path| refuse_if_data(path))?;
+        self.forbidden.extend(forbidden);
+        for path in paths {
             let is_note = !is_named && names::role(&path) == Role::Metadata;
-            if is_note && storage::look_up(&path) != Ok(Some(Kind::Folder)) {
+            if is_note && storage::look_up(&path)? != Some(Kind::Folder) {
                 self.passed_over.push(path);
             } else {
                 self.take(&path)?;

@@ -1,29 +1,37 @@
 //! Patterns to the paths that they match.
 
 use std::ffi::OsStr;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use globset::GlobBuilder;
 
-use super::{Kind, Listed, Reach, exists, is_hidden, list, look_up};
+use super::{Kind, Listed, Reach, is_hidden, list, look_up, store_of, unreadable};
 use crate::error::{Result, error};
 
 pub fn is_glob(pattern: &OsStr) -> bool {
     pattern.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte))
 }
 
+/// What a pattern leads to.
+#[derive(Default)]
+pub struct Matches {
+    pub paths: Vec<PathBuf>,
+    /// Links to nothing that were met on the way.
+    pub missing: Vec<PathBuf>,
+    /// Paths that might match, in folders that this user may not enter.
+    pub forbidden: Vec<PathBuf>,
+}
+
 /// Matches one level at a time, so that only folders which can hold a match are opened.
-/// `on_missing` judges each link to nothing that is met on the way.
-pub fn matches(pattern: &Path, on_missing: impl Fn(&Path) -> Result<()>) -> Result<Vec<PathBuf>> {
-    let is_folder = |path: &Path| look_up(path) == Ok(Some(Kind::Folder));
-    let root = pattern.ancestors().find(|folder| is_folder(folder)).expect("/ is a folder");
-    let mut matches = vec![root.to_owned()];
-    for part in pattern.strip_prefix(root).expect("the root is an ancestor") {
-        for folder in std::mem::take(&mut matches).into_iter().filter(|path| is_folder(path)) {
-            matches.extend(match_level(&folder, part, &on_missing)?);
+pub fn matches(pattern: &Path) -> Result<Matches> {
+    let mut found = Matches { paths: vec![PathBuf::new()], ..Matches::default() };
+    for part in pattern {
+        for folder in std::mem::take(&mut found.paths) {
+            found.match_level(&folder, part)?;
         }
     }
-    Ok(matches)
+    Ok(found)
 }
 
 /// Whether `pattern` would match `file`, or a folder above it, if that were there.
@@ -33,34 +41,41 @@ pub fn would_match(pattern: &Path, file: &Path) -> bool {
     file.ancestors().any(|path| glob.is_match(path) && !path.file_name().is_some_and(is_hidden))
 }
 
-fn match_level(
-    folder: &Path,
-    part: &OsStr,
-    on_missing: impl Fn(&Path) -> Result<()>,
-) -> Result<Vec<PathBuf>> {
-    let literal = folder.join(part);
-    if exists(&literal) {
-        return Ok(vec![literal]);
+impl Matches {
+    fn match_level(&mut self, folder: &Path, part: &OsStr) -> Result<()> {
+        let literal = folder.join(part);
+        match store_of(&literal).look_up(&literal) {
+            Ok(Some(_)) => self.paths.push(literal),
+            Ok(None) if is_glob(part) && look_up(folder)? == Some(Kind::Folder) => {
+                self.match_entries(folder, part)?;
+            }
+            Ok(None) => {}
+            // As in a shell, `*/train.jsonl` goes past another user's folder.
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && !is_glob(part) => {
+                self.forbidden.push(literal);
+            }
+            Err(cause) => return Err(unreadable(&literal, cause)),
+        }
+        Ok(())
     }
-    if !is_glob(part) {
-        return Ok(Vec::new());
-    }
-    let glob = GlobBuilder::new(&part.to_string_lossy()).build();
-    let glob = glob.map_err(|cause| error!(Settings, "data: {cause}"))?.compile_matcher();
-    let reach = if part == "**" { Reach::Tree } else { Reach::Entries };
-    let mut matches = Vec::new();
-    // As in a shell, only a pattern that starts with a dot matches hidden names.
-    for entry in list(folder, reach, is_hidden(part))? {
-        match (entry, reach) {
-            (Listed::Missing(path), _) => on_missing(&path)?,
-            (Listed::Folder(path), Reach::Tree) => matches.push(path),
-            (Listed::File(_), Reach::Tree) => {}
-            (Listed::File(path) | Listed::Folder(path), Reach::Entries) => {
-                if path.file_name().is_some_and(|name| glob.is_match(name)) {
-                    matches.push(path);
+
+    fn match_entries(&mut self, folder: &Path, part: &OsStr) -> Result<()> {
+        let glob = GlobBuilder::new(&part.to_string_lossy()).build();
+        let glob = glob.map_err(|cause| error!(Settings, "data: {cause}"))?.compile_matcher();
+        let reach = if part == "**" { Reach::Tree } else { Reach::Entries };
+        // As in a shell, only a pattern that starts with a dot matches hidden names.
+        for entry in list(folder, reach, is_hidden(part))? {
+            match (entry, reach) {
+                (Listed::Missing(path), _) => self.missing.push(path),
+                (Listed::Folder(path), Reach::Tree) => self.paths.push(path),
+                (Listed::File(_), Reach::Tree) => {}
+                (Listed::File(path) | Listed::Folder(path), Reach::Entries) => {
+                    if path.file_name().is_some_and(|name| glob.is_match(name)) {
+                        self.paths.push(path);
+                    }
                 }
             }
         }
+        Ok(())
     }
-    Ok(matches)
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
+use nix::libc;
 use walkdir::WalkDir;
 
 use super::version::Inode;
@@ -19,8 +20,11 @@ impl Store for Local {
             Ok(found) if found.is_dir() => Ok(Some(Kind::Folder)),
             Ok(found) if found.is_file() => Ok(Some(Kind::File(version_of(&found)))),
             Ok(_) => Ok(Some(Kind::Special)),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-            Err(cause) => Err(cause),
+            // A pattern may be too long for a name, and a link may lead to itself.
+            Err(cause) => match cause.raw_os_error() {
+                Some(libc::ENOENT | libc::ENOTDIR | libc::ENAMETOOLONG | libc::ELOOP) => Ok(None),
+                _ => Err(cause),
+            },
         }
     }
 

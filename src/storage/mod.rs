@@ -80,8 +80,9 @@ pub fn look_up(path: &Path) -> Result<Option<Kind>> {
     store_of(path).look_up(path).map_err(|cause| unreadable(path, cause))
 }
 
-pub fn exists(path: &Path) -> bool {
-    look_up(path).is_ok_and(|kind| kind.is_some())
+/// A path that cannot be reached is an error, since other machines may well find it.
+pub fn exists(path: &Path) -> Result<bool> {
+    Ok(look_up(path)?.is_some())
 }
 
 pub fn list(folder: &Path, reach: Reach, with_hidden: bool) -> Result<Vec<Listed>> {

@@ -69,7 +69,7 @@ impl Manifest {
     /// The manifest of a folder whose data is about to be read, which must then be finished.
     pub fn of_finished(folder: &Path) -> Result<Option<Self>> {
         // In this order, because `prepare` writes the manifest before it removes its work.
-        let has_work = exists(&folder.join(WORK_FOLDER));
+        let has_work = exists(&folder.join(WORK_FOLDER))?;
         let manifest = Self::read(folder)?;
         if has_work && manifest.is_none() {
             fail!(
