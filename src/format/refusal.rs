@@ -64,10 +64,9 @@ pub const ANY_FORMAT: &str = "read it with a Loader or a command, and leave form
 pub const LONE_BIN: Verdict =
     ("not one of a Megatron .bin and .idx pair", "keep both files together, under one name");
 
-/// Each with the offset at which it stands.
+/// The marks of binary formats, each with the offset at which it stands.
 #[rustfmt::skip]
 const SIGNATURES: &[(usize, &[u8], Verdict)] = &[
-    (0, b"version https://git-lfs", ("a Git LFS pointer", "run `git lfs pull` to fetch the data")),
     (0, b"\x1f\x8b", ("compressed twice", "decompress it once")),
     (0, b"\x28\xb5\x2f\xfd", ("compressed twice", "decompress it once")),
     (0, b"BZh", ("bzip2-compressed", DECOMPRESS)),
@@ -83,7 +82,6 @@ const SIGNATURES: &[(usize, &[u8], Verdict)] = &[
     (0, b"\x93NUMPY", ("a NumPy array", CONVERT)),
     (0, b"\x89HDF", ("an HDF5 file", CONVERT)),
     (0, b"SQLite format 3\0", ("an SQLite database", CONVERT)),
-    (0, b"%PDF-", ("a PDF file", "extract its text first")),
     (0, b"PARE\x15", ("an encrypted Parquet file", "decrypt it first")),
     (0, b"MMIDIDX\0\0", ("a Megatron index without its .bin", "keep the two files together")),
     (0, b"\xff\xfe\0\0", ("UTF-32 text", RECODE)),
@@ -91,9 +89,33 @@ const SIGNATURES: &[(usize, &[u8], Verdict)] = &[
 ];
 
 fn refuse_by_signature(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
-    let head = &probe.head()?.bytes;
-    let found = |&&(at, mark, _): &&(usize, &[u8], _)| head.get(at..at + mark.len()) == Some(mark);
-    SIGNATURES.iter().find(found).map_or(Ok(None), |&(.., verdict)| Err(verdict.into()))
+    let head = probe.head()?;
+    let found = |&&(at, mark, _): &&(usize, &[u8], _)| {
+        // Prose may start with "BZh" or "ARROW1", but does not go on as those formats do.
+        head.bytes.get(at..at + mark.len()) == Some(mark)
+            && !(mark.is_ascii() && head.is_printable())
+    };
+    let verdict = match head.bytes[..] {
+        _ if head.bytes.starts_with(b"version https://git-lfs") => {
+            Some(("a Git LFS pointer", "run `git lfs pull` to fetch the data"))
+        }
+        [b'%', b'P', b'D', b'F', b'-', b'1'..=b'9', b'.', b'0'..=b'9', b'\r' | b'\n', ..]
+        | [
+            b'%',
+            b'P',
+            b'D',
+            b'F',
+            b'-',
+            b'1'..=b'9',
+            b'.',
+            b'0'..=b'9',
+            b' ',
+            b'\r' | b'\n' | b'%',
+            ..,
+        ] => Some(("a PDF file", "extract its text first")),
+        _ => SIGNATURES.iter().find(found).map(|&(.., verdict)| verdict),
+    };
+    verdict.map_or(Ok(None), |verdict| Err(verdict.into()))
 }
 
 /// A decoder's allocation failed. That is the machine's fault, so it is never a bad record.

@@ -22,7 +22,10 @@ pub(super) const FAMILY: Family = Family { extensions: &["parquet", "parq", "pq"
 
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let (file, prefer_ids, head) = (probe.file, probe.prefer_ids, probe.head()?);
-    let verdict = match (head.bytes.starts_with(SIGNATURE), file.format) {
+    // Prose may start with the signature too, as PAR1 is a gene.
+    let is_named = file.format == Format::Parquet || has_extension(&file.path, FAMILY.extensions);
+    let is_parquet = head.bytes.starts_with(SIGNATURE) && (is_named || !head.is_printable());
+    let verdict = match (is_parquet, file.format) {
         (true, _) if head.is_compressed() => {
             ("a Parquet file, compressed as a whole", "decompress it first")
         }

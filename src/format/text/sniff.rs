@@ -36,6 +36,11 @@ impl Head {
         Ok(Self { bytes: read_head(file, storage, stored, 0, HEAD_BYTES)?, compression })
     }
 
+    /// Whether it has no control characters but those of white space, as no binary format does.
+    pub fn is_printable(&self) -> bool {
+        self.bytes.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
+    }
+
     pub fn is_compressed(&self) -> bool {
         self.compression != Compression::None
     }
