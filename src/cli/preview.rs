@@ -10,6 +10,7 @@ use super::rows::{self, FIELDS, LEGEND, Row};
 use crate::batch::{Header, expand};
 use crate::client::load_position;
 use crate::error::{Result, error, fail};
+use crate::format::Lookup;
 use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
 use crate::ledger::Ledger;
 use crate::order::Position;
@@ -197,7 +198,9 @@ fn show(
         expand(batch, &form, payload);
         let mut more = rows::rows(payload, last.shape, |ids| stream.tokenizer.decode(ids));
         if is_traced {
-            let places = batches.origins().map(|(source, at)| stream.sources[source].place(at));
+            let places = batches
+                .origins()
+                .map(|(source, at)| stream.sources[source].describe(at, Lookup::Always));
             rows::trace(&mut more, last.micro_step, places);
         }
         rows.extend(more);

@@ -12,12 +12,21 @@ pub struct Chunk {
     pub bytes: Vec<u8>,
     /// Each record with its offset: its first byte in the decoded text, or its row.
     pub entries: Vec<(u64, Entry)>,
+    /// Beside each entry, if its decoder has counted lines from the file's start.
+    pub lines: Vec<LineAndColumn>,
     pub syntax: Syntax,
     pub was_utf16: bool,
     /// About how much of the file was used up for it.
     pub stored_bytes: u64,
     /// Whether its decoder has no more.
     pub is_last: bool,
+}
+
+/// Both count from 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LineAndColumn {
+    pub line: u64,
+    pub column: u64,
 }
 
 pub enum Entry {
@@ -37,6 +46,10 @@ pub trait Decoder: Send {
 }
 
 impl Chunk {
+    pub fn line_of(&self, offset: u64) -> Option<LineAndColumn> {
+        self.lines.get(self.entries.partition_point(|entry| entry.0 < offset)).copied()
+    }
+
     /// One of its entries as a record, or the reason that it is bad. `rules` are its file's.
     pub fn parse<'a>(
         &'a self,

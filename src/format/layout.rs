@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Chunk, Decoder};
+use super::{Chunk, Decoder, LineAndColumn};
 use crate::error::Result;
 use crate::frozen::BLOCK_BYTES;
 use crate::record::parser::Syntax;
@@ -53,7 +53,17 @@ pub trait Records: Send + Sync {
     }
 
     /// Where the record at `offset` is, such as "line 7". `None` if the file is one record.
-    fn describe(&self, offset: u64) -> Option<String>;
+    fn describe(&self, offset: u64, lookup: Lookup) -> Option<String>;
+}
+
+/// How a record's line is found.
+#[derive(Clone, Copy)]
+pub enum Lookup {
+    Known(LineAndColumn),
+    /// By reading up to the record, if that is quick. Trainers are waiting to hear of it.
+    IfNear,
+    /// By reading up to the record, however far that is.
+    Always,
 }
 
 /// A file of documents whose tokens stay in it until a row needs them.

@@ -13,9 +13,9 @@ mod text;
 
 use std::sync::Arc;
 
-pub use chunk::{Chunk, Decoder, Entry};
+pub use chunk::{Chunk, Decoder, Entry, LineAndColumn};
 pub use file::DataFile;
-pub use layout::{Extent, Layout, Records, StoredTokens};
+pub use layout::{Extent, Layout, Lookup, Records, StoredTokens};
 pub use refusal::OpenError;
 use text::Head;
 

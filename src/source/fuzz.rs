@@ -10,6 +10,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::{Item, Locator, Scratch, Source};
+use crate::format::Lookup;
 use crate::job::Job;
 use crate::record::{Content, Record};
 
@@ -101,7 +102,7 @@ proptest! {
                 Break(())
             }).unwrap();
             prop_assert_eq!(again.as_ref(), Some(shown));
-            prop_assert!(!plain.place(*locator).contains("byte"));
+            prop_assert!(!plain.describe(*locator, Lookup::Always).contains("byte"));
         }
     }
 

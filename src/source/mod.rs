@@ -14,7 +14,7 @@ mod tape;
 mod walk;
 
 use crate::error::{Error, Result, error};
-use crate::format::Layout;
+use crate::format::{Layout, Lookup};
 use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, MAX_TOTAL_WIDTH, MAX_WIDTH};
 use crate::job::Job;
 use crate::order::{Permutation, Purpose, Rng};
@@ -48,10 +48,11 @@ pub struct Locator {
     pub offset: u64,
 }
 
-/// A record that cannot be used. Its line number is worked out only if it is reported.
+/// A record that cannot be used.
 #[derive(Clone)]
 pub struct BadRecord {
     pub locator: Locator,
+    pub lookup: Lookup,
     pub cause: String,
 }
 
@@ -160,18 +161,23 @@ impl Source {
         Some(Blocks { source: self, walk: Walk::new(shape, seeds, place)?, documents: order })
     }
 
-    /// Where a record is, as a message says it. In text, that costs reading up to the record.
-    pub fn place(&self, Locator { file, offset }: Locator) -> String {
+    /// Where a record is, as a message says it.
+    pub fn describe(&self, Locator { file, offset }: Locator, lookup: Lookup) -> String {
         let path = self.listing.files[file as usize].path.display();
         let within = match &self.layouts[file as usize] {
-            Layout::Records(records) => records.describe(offset),
+            Layout::Records(records) => records.describe(offset, lookup),
             Layout::Tokens(_) => Some(format!("document {}", offset + 1)),
         };
         within.map_or_else(|| path.to_string(), |within| format!("{path}, {within}"))
     }
 
+    /// It reads a text up to the record, to name its line.
     pub fn error_at(&self, locator: Locator, cause: &str) -> Error {
-        error!(Data, "{}: {cause}", self.place(locator))
+        error!(Data, "{}: {cause}", self.describe(locator, Lookup::Always))
+    }
+
+    pub fn error_of(&self, bad: &BadRecord) -> Error {
+        error!(Data, "{}: {}", self.describe(bad.locator, bad.lookup), bad.cause)
     }
 
     fn file_of(&self, block: u64) -> usize {

@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 use super::tape::Ticket;
 use super::{BlockId, Locator, Source};
 use crate::error::Result;
-use crate::format::{Chunk, Extent, Layout, Records, StoredTokens};
+use crate::format::{Chunk, Extent, Layout, Lookup, Records, StoredTokens};
 use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK};
 use crate::order::Permutation;
 use crate::record::parser::{Parser, Rules};
@@ -26,6 +26,14 @@ pub struct Request {
     block: BlockId,
     /// For a block of a run, unless it is known to be past the end.
     ticket: Option<Ticket>,
+}
+
+impl Request {
+    /// How to find the line of a record of its block, once that has been read.
+    pub fn lookup(&self, locator: Locator) -> Lookup {
+        let line = self.ticket.as_ref().and_then(|it| it.chunk().ok()?.line_of(locator.offset));
+        line.map_or(Lookup::IfNear, Lookup::Known)
+    }
 }
 
 /// What a block holds.

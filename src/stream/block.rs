@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Stream;
 use crate::error::{Error, Result, contain_panic, error};
+use crate::format::Lookup;
 use crate::job::OnError;
 use crate::ledger::{Ledger, Stage};
 use crate::record::{Content, Record};
@@ -97,13 +98,15 @@ impl Block {
                 Item::Record(Record { content: Content::Text(text), .. })
                     if !tokenizer.has_engine() && !text.is_empty() =>
                 {
-                    block.failure = Some(tokenize::missing(&source.place(locator)));
+                    block.failure =
+                        Some(tokenize::missing(&source.describe(locator, request.lookup(locator))));
                     Ok(())
                 }
                 Item::Record(Record { content: Content::Example(_), .. })
                     if !tokenizer.has_engine() =>
                 {
-                    block.failure = Some(tokenize::missing(&source.place(locator)));
+                    block.failure =
+                        Some(tokenize::missing(&source.describe(locator, request.lookup(locator))));
                     Ok(())
                 }
                 Item::Record(record) => block.add(locator, record, tokenizer, ids),
@@ -116,7 +119,8 @@ impl Block {
             block.tokenizing += parsed.elapsed();
             if let Err(cause) = added {
                 block.ledger.bad_records += 1;
-                block.first_bad.get_or_insert(BadRecord { locator, cause });
+                let bad = || BadRecord { locator, lookup: request.lookup(locator), cause };
+                block.first_bad.get_or_insert_with(bad);
             }
             let is_stopped = block.first_bad.is_some() && stream.job.on_error == OnError::Fail;
             match is_stopped || block.failure.is_some() {
@@ -248,7 +252,7 @@ impl Block {
                     source.check_stored(locator.file)?;
                     let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
                     let cause = tokenize::outside_vocabulary((highest as i32).into(), *limit);
-                    let place = source.place(locator);
+                    let place = source.describe(locator, Lookup::IfNear);
                     return Err(error!(
                         Data,
                         "{place}: {cause}. It cannot be skipped, as other machines do not read it"

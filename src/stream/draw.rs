@@ -120,7 +120,7 @@ impl<'a> Draw<'a> {
         let files = &self.stream.sources[source];
         let skipped = self.first_skipped.as_ref().filter(|skipped| skipped.0 == source);
         let example = skipped.and_then(|(_, promise)| promise.get()?.first_bad.as_ref());
-        let cause = match example.map(|bad| files.error_at(bad.locator, &bad.cause)) {
+        let cause = match example.map(|bad| files.error_of(bad)) {
             Some(bad) => format!("every record is bad, empty or dropped; for instance {bad}"),
             None if self.stream.has_examples => {
                 "every example is dropped: none has an assistant's turn or a completion that fits \

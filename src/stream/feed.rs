@@ -144,7 +144,7 @@ impl<'a> Feed<'a> {
             return Err(failure.clone());
         }
         if let (Some(bad), OnError::Fail) = (&block.first_bad, self.stream.job.on_error) {
-            let place = self.stream.sources[self.source].error_at(bad.locator, &bad.cause);
+            let place = self.stream.sources[self.source].error_of(bad);
             fail!(Data, "{place}. Correct it, or set on_error=\"skip\" to skip such records");
         }
         Ok(())

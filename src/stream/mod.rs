@@ -26,6 +26,7 @@ pub use shared::{Patience, Promise};
 pub use window::Window;
 
 use crate::error::{Result, contain_panic, error};
+use crate::format::Lookup;
 use crate::job::{Fingerprint, Job};
 use crate::ledger::Stage;
 use crate::order::{WindowStart, integer_weights};
@@ -78,7 +79,7 @@ impl Stream {
         let sources: Vec<_> = inputs.listings.into_iter().map(open).collect::<Result<_>>()?;
         for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
             if let Some(text) = source.first_text()? {
-                return Err(tokenize::missing(&source.place(text)));
+                return Err(tokenize::missing(&source.describe(text, Lookup::IfNear)));
             }
         }
         let tokenizer =

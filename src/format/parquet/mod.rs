@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::names::has_extension;
 use super::refusal::ANY_FORMAT;
-use super::{Chunk, Decoder, Family, Layout, OpenError, Probe, Records};
+use super::{Chunk, Decoder, Family, Layout, Lookup, OpenError, Probe, Records};
 use crate::error::Result;
 use crate::job::Format;
 use crate::record::parser::Syntax;
@@ -70,7 +70,7 @@ impl Records for Arc<Table> {
         Ok(Box::new(AllRows { table: self.clone(), row_group, rows: None }))
     }
 
-    fn describe(&self, row: u64) -> Option<String> {
+    fn describe(&self, row: u64, _: Lookup) -> Option<String> {
         Some(format!("row {}", row + 1))
     }
 }

@@ -7,13 +7,13 @@ use std::io::BufRead;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use memchr::{memchr, memchr_iter, memrchr};
+use memchr::memchr;
 
 use super::Text;
 use super::decode::{Decoded, Encoding, Storage};
 use super::json_values::JsonValues;
 use crate::error::Result;
-use crate::format::{Chunk, Decoder, Entry};
+use crate::format::{Chunk, Decoder, Entry, LineAndColumn};
 use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES};
 use crate::record::parser::{BYTE_ORDER_MARK, Syntax};
 use crate::storage::Object;
@@ -69,6 +69,21 @@ fn stays_blank(mark_bytes: usize, byte: &u8) -> Option<usize> {
     }
 }
 
+/// Where a record starts.
+#[derive(Clone, Copy)]
+struct Start {
+    offset: u64,
+    line: Option<LineAndColumn>,
+    in_chunk: usize,
+}
+
+impl Start {
+    fn enter(self, chunk: &mut Chunk, entry: Entry) {
+        chunk.entries.push((self.offset, entry));
+        chunk.lines.extend(self.line);
+    }
+}
+
 pub struct Frames {
     file: Arc<Object>,
     storage: Storage,
@@ -78,6 +93,8 @@ pub struct Frames {
     /// The offset in the text of the next byte, and of the end of the last chunk's share.
     offset: u64,
     boundary: u64,
+    /// Of the next byte, if the text was begun at its start.
+    line: Option<LineAndColumn>,
     /// The bytes of text that the next chunk's share has.
     span: u64,
     /// Inside a record over the limit. It has been reported, and its bytes are let go by.
@@ -111,6 +128,7 @@ impl Frames {
             offset,
             boundary: offset,
             span,
+            line: (offset == 0).then_some(LineAndColumn::START),
             discarding: false,
             stored,
             stored_before: 0,
@@ -123,9 +141,9 @@ impl Frames {
         let was_utf16 = self.storage.encoding != Encoding::Utf8;
         let mut chunk = Chunk { syntax: self.syntax, was_utf16, ..Chunk::default() };
         chunk.bytes.reserve((span + span / 8).min(8 * self.file.size()) as usize);
-        // The record under way: its offset in the text, and its start in the chunk.
-        let mut record: Option<(u64, usize)> = None;
+        let mut record: Option<Start> = None;
         while !chunk.is_last && (record.is_some() || self.offset < self.boundary) {
+            let here = self.start_in(&chunk);
             let text = match self.text.fill_buf() {
                 Ok([]) => {
                     self.finish(&mut chunk, record);
@@ -135,8 +153,7 @@ impl Frames {
                 Ok(text) => &text[..(self.boundary - self.offset).min(text.len() as u64) as usize],
                 Err(cause) => {
                     let damage = self.storage.damage(&self.file, &cause)?;
-                    let offset = record.map_or(self.offset, |record| record.0);
-                    chunk.entries.push((offset, Entry::Bad(damage)));
+                    record.unwrap_or(self.start_in(&chunk)).enter(&mut chunk, Entry::Bad(damage));
                     chunk.is_last = true;
                     break;
                 }
@@ -147,23 +164,24 @@ impl Frames {
             if self.discarding {
                 self.discarding = !ends;
             } else if !matches!(step, Step::Skip(_)) {
-                let (offset, start) = *record.get_or_insert((self.offset, chunk.bytes.len()));
+                let begun @ Start { in_chunk: start, .. } = *record.get_or_insert(here);
                 let has_line_feed = ends && text[..count].ends_with(b"\n");
                 let len = chunk.bytes.len() - start + count - usize::from(has_line_feed);
                 if len > MAX_RECORD_BYTES {
                     chunk.bytes.truncate(start);
                     chunk.bytes.shrink_to_fit();
-                    chunk.entries.push((offset, Entry::TooLong));
+                    begun.enter(&mut chunk, Entry::TooLong);
                     chunk.is_last = self.syntax == Syntax::Whole;
                     (record, self.discarding) = (None, !ends);
                 } else {
                     grow(&mut chunk.bytes, &text[..count], start + MAX_RECORD_BYTES + 1);
                     if ends {
-                        chunk.entries.push((offset, Entry::Bytes(start..start + len)));
+                        begun.enter(&mut chunk, Entry::Bytes(start..start + len));
                         record = None;
                     }
                 }
             }
+            self.line.iter_mut().for_each(|line| line.pass(&text[..count]));
             self.text.consume(count);
             self.offset += count as u64;
         }
@@ -174,17 +192,21 @@ impl Frames {
     }
 
     /// Ends the last chunk, with the record that the text's end has interrupted.
-    fn finish(&self, chunk: &mut Chunk, record: Option<(u64, usize)>) {
+    fn finish(&self, chunk: &mut Chunk, record: Option<Start>) {
         chunk.is_last = true;
         let is_cut_off = matches!(&self.scanner, Scanner::JsonValues(values) if values.is_open());
         let is_empty_document = self.syntax == Syntax::Whole && self.offset == 0;
         let entry = match record {
             _ if is_cut_off => Entry::Bad("the JSON is not closed: the file is cut off".into()),
-            Some((_, start)) => Entry::Bytes(start..chunk.bytes.len()),
+            Some(start) => Entry::Bytes(start.in_chunk..chunk.bytes.len()),
             None if is_empty_document => Entry::Bytes(0..0),
             None => return,
         };
-        chunk.entries.push((record.map_or(self.offset, |record| record.0), entry));
+        record.unwrap_or(self.start_in(chunk)).enter(chunk, entry);
+    }
+
+    fn start_in(&self, chunk: &Chunk) -> Start {
+        Start { offset: self.offset, line: self.line, in_chunk: chunk.bytes.len() }
     }
 }
 
@@ -203,25 +225,4 @@ fn grow(bytes: &mut Vec<u8>, more: &[u8], limit: usize) {
         bytes.reserve_exact((2 * needed).min(limit) - bytes.len());
     }
     bytes.extend_from_slice(more);
-}
-
-/// The line and the column, both from 1, of an offset in a file's text.
-pub fn line_and_column(file: &Arc<Object>, storage: Storage, offset: u64) -> Result<(u64, u64)> {
-    let (mut text, mut done, mut line, mut line_start) = (storage.open(file, 0)?.0, 0, 1, 0);
-    while done < offset {
-        let piece = match text.fill_buf() {
-            Ok([]) => break,
-            Ok(piece) => &piece[..(offset - done).min(piece.len() as u64) as usize],
-            Err(cause) => {
-                storage.damage(file, &cause)?;
-                break;
-            }
-        };
-        line += memchr_iter(b'\n', piece).count() as u64;
-        line_start = memrchr(b'\n', piece).map_or(line_start, |at| done + at as u64 + 1);
-        let count = piece.len();
-        text.consume(count);
-        done += count as u64;
-    }
-    Ok((line, offset - line_start + 1))
 }

@@ -28,6 +28,7 @@ pub fn read(file: &Object, range: Range<u64>, chunk: &mut Chunk) -> Result<()> {
     let Range { mut start, end } = span.map_err(|cause| file.read_error(cause))?;
 
     chunk.entries.clear();
+    chunk.lines.clear();
     chunk.stored_bytes = range.end.min(size) - range.start;
     while start < end {
         let len = memchr(b'\n', &chunk.bytes[start..end]).unwrap_or(end - start);
@@ -90,7 +91,7 @@ mod tests {
 
     use super::*;
     use crate::format::text::decode::Storage;
-    use crate::format::text::frames::line_and_column;
+    use crate::format::text::line_count;
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
@@ -117,8 +118,8 @@ mod tests {
                 for (offset, entry) in &chunk.entries {
                     let Entry::Bytes(line) = entry else { panic!("no line is too long") };
                     found.push(chunk.bytes[line.clone()].to_vec());
-                    let place = line_and_column(&file, Storage::default(), *offset).unwrap();
-                    prop_assert_eq!(place, (found.len() as u64, 1));
+                    let place = line_count::up_to(&file, Storage::default(), *offset).unwrap();
+                    prop_assert_eq!((place.line, place.column), (found.len() as u64, 1));
                 }
             }
             prop_assert_eq!(found, lines);

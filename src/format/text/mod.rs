@@ -3,12 +3,13 @@
 mod decode;
 mod frames;
 mod json_values;
+mod line_count;
 mod lines;
 mod sniff;
 
 use std::sync::Arc;
 
-use super::{Chunk, Decoder, Family, Layout, OpenError, Probe, Records};
+use super::{Chunk, Decoder, Family, Layout, LineAndColumn, Lookup, OpenError, Probe, Records};
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, USUAL_COMPRESSION};
 use crate::record::parser::Syntax;
@@ -19,6 +20,9 @@ pub(super) use sniff::Head;
 
 /// Up to this column, a record is easy to find in its line.
 const INDENT: u64 = 80;
+
+/// Lines are counted this far into a file in well under a second, even from a slow disk.
+const NEAR_BYTES: u64 = 64 << 20;
 
 /// `open_at` decodes this much at first, for those who want one record, and then doubles it.
 const FIRST_SPAN_BYTES: u64 = 1 << 10;
@@ -128,15 +132,20 @@ impl Records for Text {
         self.storage.is_plain()
     }
 
-    /// It costs reading up to the record.
-    fn describe(&self, offset: u64) -> Option<String> {
-        if self.syntax == Syntax::Whole {
-            return None;
-        }
-        Some(match frames::line_and_column(&self.file, self.storage, offset) {
-            Ok((line, ..=INDENT)) => format!("line {line}"),
-            Ok((line, column)) => format!("line {line}, column {column}"),
-            Err(_) => format!("byte {}", offset + 1),
+    fn describe(&self, offset: u64, lookup: Lookup) -> Option<String> {
+        let found = match lookup {
+            _ if self.syntax == Syntax::Whole => return None,
+            Lookup::Known(found) => Some(found),
+            Lookup::IfNear if offset > NEAR_BYTES => None,
+            _ => line_count::up_to(&self.file, self.storage, offset).ok(),
+        };
+        Some(match found {
+            Some(LineAndColumn { line, column: ..=INDENT }) => format!("line {line}"),
+            Some(LineAndColumn { line, column }) => format!("line {line}, column {column}"),
+            None if self.storage.is_plain() => {
+                format!("byte {0} (`tail -c +{0} FILE | head -n 1` shows it)", offset + 1)
+            }
+            None => format!("byte {} of its text", offset + 1),
         })
     }
 }
