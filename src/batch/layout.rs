@@ -160,7 +160,32 @@ impl Form {
 
 /// The bytes of a slot for a payload of at most `payload_bytes`.
 pub fn slot_bytes(payload_bytes: usize, sources: usize) -> usize {
+    (HEADER_BYTES + payload_bytes + note_bytes(sources)).next_multiple_of(4096)
+}
+
+fn note_bytes(sources: usize) -> usize {
     // A note has two cursors a source, each of four numbers of at most 20 digits.
-    let note_bytes = 1024 + sources * 2 * (4 * 21 + 2);
-    (HEADER_BYTES + payload_bytes + note_bytes).next_multiple_of(4096)
+    1024 + sources * 2 * (4 * 21 + 3)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_has_room_for_the_largest_note() {
+        let mut ledger = serde_json::json!(Ledger::default());
+        ledger.as_object_mut().unwrap().values_mut().for_each(|count| *count = u64::MAX.into());
+        for count in [1, 4096] {
+            let sources = vec![SourceCursor::from([u64::MAX; 4]); count];
+            let window = WindowStart {
+                epoch: u64::MAX,
+                index: u64::MAX,
+                carried: u32::MAX,
+                sources: sources.clone(),
+            };
+            let note = Note { window, ledger: Ledger::deserialize(&ledger).unwrap(), sources };
+            assert!(serde_json::to_vec(&note).unwrap().len() <= note_bytes(count));
+        }
+    }
 }
