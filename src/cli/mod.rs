@@ -60,6 +60,9 @@ enum Command {
     OnDemand {
         address: String,
     },
+    /// What a client runs when its daemon is in another container
+    #[command(hide = true)]
+    Survey,
 }
 
 /// Runs the command line. Exits with 2 for wrong usage or settings, and 1 for other failures.
@@ -88,6 +91,8 @@ pub unsafe fn run() -> ExitCode {
         Command::OnDemand { address } => Address::parse(&address)
             // SAFETY: nothing so far has started a thread or kept a file open.
             .and_then(|address| unsafe { crate::daemon::start_on_demand(&address) }),
+        // SAFETY: as above.
+        Command::Survey => unsafe { crate::daemon::survey() },
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(io::stderr(), "error: {error}");

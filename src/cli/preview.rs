@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::job_arguments::JobArguments;
 use super::rows::{self, FIELDS, LEGEND, Row};
 use crate::batch::{Header, expand};
-use crate::client::load_position;
+use crate::client::{parse_state, position_of_state};
 use crate::error::{Result, error, fail};
 use crate::format::Lookup;
 use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
@@ -88,7 +88,7 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     let job = Job::parse(&settings, &job::working_folder())?;
     let reader = run.reader(rows.or((!is_traced).then_some(DEFAULT_ROWS)))?;
     let inputs = Inputs::find(&job)?;
-    let stream = Stream::open(job, inputs)?;
+    let stream = Stream::open(job, &inputs)?;
     let (start, step) = run.start(&stream, &reader)?;
     let Shown { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
 
@@ -132,7 +132,11 @@ impl Run {
             fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
         }
         let start = match &self.state {
-            Some(file) => load_position(&read_state(file)?, &stream.fingerprint, sources, reader)?,
+            Some(file) => {
+                let state = parse_state(&read_state(file)?)?;
+                stream.check_state(&state.fingerprint)?;
+                position_of_state(&state, sources, reader)?
+            }
             None => Position::of_epoch(self.epoch.unwrap_or(0), sources),
         };
         let step = self.step.unwrap_or(start.step);

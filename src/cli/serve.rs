@@ -27,7 +27,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let job = Job::parse(&arguments.job.settings()?, &job::working_folder())?;
     let address = match &arguments.socket {
         Some(socket) => Address::parse(socket)?,
-        None => Address::of_job(&job, 0),
+        None => Address::of_job(&job, None, 0),
     };
     crate::daemon::serve(job, &address, |stream| {
         let files: usize = stream.sources.iter().map(|source| source.file_count()).sum();

@@ -77,9 +77,12 @@ impl Plan {
             reading: reading.cloned(),
             reader: self.settings.to_settings(),
             gpu: self.uuid.clone(),
+            view: None,
+            inputs: None,
+            takes_cues: true,
             want,
         };
-        Call::begin(&self.target, request, self.settings.timeout())
+        Call::begin(&self.target, request)
     }
 }
 
@@ -100,6 +103,7 @@ impl Attaching {
                     return Ok(None);
                 }
                 Ok(Some((Reply::Attached(attached), channel))) => {
+                    self.plan.target = call.target;
                     self.map(*attached, channel, call.remains)
                 }
                 Ok(Some(_)) => Err(out_of_turn()),

@@ -7,12 +7,21 @@ use super::remains::{MAX_DEATHS, Remains};
 use crate::error::{Error, Result, error, fail};
 use crate::ring::{Channel, Event, Reply, Request, Wait};
 
+/// A daemon whose queue of connections is full is tried again this often.
+const CONNECT_INTERVAL: Duration = Duration::from_millis(10);
+
+/// A named ring is left behind if both ends are killed before the client has opened it. So a client
+/// that has asked for one waits this long for it, whatever its caller's patience.
+const NAMED_RING_WAIT: Duration = Duration::from_secs(1);
+
 pub struct Call {
-    target: Target,
+    /// It remembers which daemon took the request.
+    pub target: Target,
     request: Request,
-    timeout: Option<Duration>,
     /// `None` once a reply has taken it; to poll after a failure is to ask again.
     channel: Option<Channel>,
+    /// Whether the channel leads to a survey, and not to the daemon.
+    is_surveying: bool,
     /// Of the daemon that last took the request.
     pub remains: Remains,
     deaths: u32,
@@ -60,10 +69,11 @@ impl Stopwatch {
 
 impl Call {
     /// Connects, starting the daemon if need be, and sends the request.
-    pub fn begin(target: &Target, request: Request, timeout: Option<Duration>) -> Result<Self> {
+    pub fn begin(target: &Target, request: Request) -> Result<Self> {
         let (target, remains) = (target.clone(), Remains::default());
-        let mut call = Self { target, request, timeout, channel: None, remains, deaths: 0 };
-        call.channel = Some(call.send()?);
+        let mut call =
+            Self { target, request, channel: None, is_surveying: false, remains, deaths: 0 };
+        call.channel = call.send()?;
         Ok(call)
     }
 
@@ -76,44 +86,83 @@ impl Call {
         }
     }
 
-    fn send(&self) -> Result<Channel> {
-        let channel = self.target.connect()?;
-        channel.limit_sending(self.timeout);
-        channel.send(&self.request, &[])?;
-        Ok(channel)
-    }
-
     /// The reply, and the channel that it came by, unless `wait` ends first.
-    pub fn reply(&mut self, wait: Wait) -> Result<Option<(Reply, Channel)>> {
-        let mut channel = self.channel.take().map_or_else(|| self.send(), Ok)?;
+    pub fn reply(&mut self, mut wait: Wait) -> Result<Option<(Reply, Channel)>> {
         loop {
-            match channel.receive(wait)? {
+            let Some(mut channel) =
+                self.channel.take().map_or_else(|| self.send(), |it| Ok(Some(it)))?
+            else {
+                if wait.is_over() {
+                    return Ok(None);
+                }
+                std::thread::sleep(CONNECT_INTERVAL);
+                continue;
+            };
+            self.channel = match channel.receive(wait)? {
                 Event::Nothing => {
                     self.channel = Some(channel);
                     return Ok(None);
                 }
-                Event::Bell => {}
+                Event::Bell => Some(channel),
+                event if self.is_surveying => {
+                    self.note_survey(event);
+                    None
+                }
+                Event::Closed => self.note_death().map(|()| None)?,
                 Event::Message(bytes) => match parse(&bytes)? {
                     Reply::Log { pid } => {
                         self.remains = Remains::new(pid, channel.take_descriptors().pop());
+                        Some(channel)
+                    }
+                    Reply::ShowInputs => Some(self.survey()?),
+                    Reply::OtherInputs => {
+                        self.target.move_to_own_view();
+                        None
+                    }
+                    Reply::Cue => {
+                        channel.bell().ring();
+                        wait = wait.at_least(NAMED_RING_WAIT);
+                        Some(channel)
                     }
                     reply => return Ok(Some((reply, channel))),
                 },
-                // Besides dying, a daemon started on demand may be leaving just as a client connects.
-                Event::Closed => {
-                    self.remains.clear_up();
-                    self.deaths += 1;
-                    if self.request.job.is_none() {
-                        let last_words = self.remains.last_words();
-                        fail!(DaemonLost, "the daemon went away before it answered. {last_words}");
-                    }
-                    if self.deaths >= MAX_DEATHS {
-                        return Err(self.remains.keeps_dying());
-                    }
-                    channel = self.send()?;
-                }
-            }
+            };
         }
+    }
+
+    fn send(&mut self) -> Result<Option<Channel>> {
+        self.is_surveying = false;
+        let Some(channel) = self.target.connect()? else { return Ok(None) };
+        self.request.view = self.target.view();
+        channel.send_at_once(&self.request)?;
+        self.request.inputs = None;
+        Ok(Some(channel))
+    }
+
+    fn survey(&mut self) -> Result<Channel> {
+        let channel = self.target.survey()?;
+        channel.send_at_once(&self.request)?;
+        self.is_surveying = true;
+        Ok(channel)
+    }
+
+    /// If the survey failed, a daemon with this view will meet the same fault and explain it.
+    fn note_survey(&mut self, event: Event) {
+        match if let Event::Message(bytes) = event { parse(&bytes).ok() } else { None } {
+            Some(Reply::Inputs(digest)) => self.request.inputs = Some(digest),
+            _ => self.target.move_to_own_view(),
+        }
+    }
+
+    /// Besides dying, a daemon started on demand may be leaving just as a client connects.
+    fn note_death(&mut self) -> Result<()> {
+        self.remains.clear_up();
+        self.deaths += 1;
+        if self.request.job.is_none() {
+            let last_words = self.remains.last_words();
+            fail!(DaemonLost, "the daemon went away before it answered. {last_words}");
+        }
+        if self.deaths >= MAX_DEATHS { Err(self.remains.keeps_dying()) } else { Ok(()) }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, OsStr};
 use std::io::{self, ErrorKind, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -14,7 +15,7 @@ use nix::libc::{self, SIGKILL, SIGTERM};
 
 use crate::error::{Result, error, fail};
 use crate::job::Job;
-use crate::ring::{Address, Channel};
+use crate::ring::{Address, Channel, own_view};
 
 /// So that `batchring serve &` followed at once by the trainer works.
 const SERVE_START_WAIT: Duration = Duration::from_secs(2);
@@ -27,23 +28,65 @@ pub enum Target {
     Job {
         job: Box<Job>,
         executable: Option<PathBuf>,
+        /// `None` until a daemon has been reached.
+        circle: Option<Circle>,
     },
     Socket(Address),
 }
 
+/// Who a job's daemon is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Circle {
+    /// All who see the same files as it does, in whatever container.
+    SameFiles,
+    /// Those with this process's view, who see other files than the first daemon of the job.
+    OwnView,
+}
+
 impl Target {
-    /// A channel to a daemon of this user's.
-    pub fn connect(&self) -> Result<Channel> {
-        match self {
-            Self::Job { job, executable } => connect_or_start(job, executable.as_deref()),
-            Self::Socket(address) => connect_to_served(address),
+    /// A channel to a daemon of this user's, or `None` if that has too many waiting just now.
+    pub fn connect(&mut self) -> Result<Option<Channel>> {
+        let (job, executable, circle) = match self {
+            Self::Job { job, executable, circle } => (job, executable.as_deref(), circle),
+            Self::Socket(address) => return connect_to_served(address),
+        };
+        let view = own_view();
+        // A late rank must find its job's daemon even after the one that turned that job away has left.
+        if circle.is_none()
+            && let Ok(Some(channel)) = connect(&Address::of_job(job, Some(&view), 0))
+        {
+            *circle = Some(Circle::OwnView);
+            return Ok(Some(channel));
         }
+        let is_apart = *circle.get_or_insert(Circle::SameFiles) == Circle::OwnView;
+        connect_or_start(job, is_apart.then_some(&view), executable)
+    }
+
+    /// The view to tell the daemon, if it may have another.
+    pub fn view(&self) -> Option<String> {
+        matches!(self, Self::Job { circle: Some(Circle::SameFiles), .. }).then(own_view)
+    }
+
+    pub fn move_to_own_view(&mut self) {
+        if let Self::Job { circle, .. } = self {
+            *circle = Some(Circle::OwnView);
+        }
+    }
+
+    /// A channel to a process that lists a job's inputs as this one sees them, since the client
+    /// library has no code for that.
+    pub fn survey(&self) -> Result<Channel> {
+        let Self::Job { executable, .. } = self else { return Err(super::call::out_of_turn()) };
+        let (ours, theirs) =
+            UnixStream::pair().map_err(|cause| error!(System, "cannot make a socket: {cause}"))?;
+        start(executable.as_deref(), &["survey"], OwnedFd::from(theirs).into())?;
+        Ok(Channel::new(ours))
     }
 }
 
 /// `None` if another user listens there. Nothing has been sent to them.
 fn connect(address: &Address) -> io::Result<Option<Channel>> {
-    let socket = UnixStream::connect_addr(&address.to_socket_addr()?)?;
+    let socket = address.connect()?;
     Ok(Channel::is_own_user(&socket).then(|| Channel::new(socket)))
 }
 
@@ -51,15 +94,15 @@ fn nobody_listens(cause: &io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound)
 }
 
-fn connect_to_served(address: &Address) -> Result<Channel> {
+fn connect_to_served(address: &Address) -> Result<Option<Channel>> {
     let started = Instant::now();
     loop {
         match connect(address) {
-            Ok(Some(channel)) => return Ok(channel),
+            Ok(Some(channel)) => return Ok(Some(channel)),
             Ok(None) => {
                 fail!(DaemonLost, "{address} belongs to another user: start your own daemon")
             }
-            Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
             Err(cause) if !nobody_listens(&cause) => {
                 fail!(DaemonLost, "cannot connect to {address}: {cause}")
             }
@@ -74,18 +117,23 @@ fn connect_to_served(address: &Address) -> Result<Channel> {
     }
 }
 
-fn connect_or_start(job: &Job, executable: Option<&Path>) -> Result<Channel> {
+fn connect_or_start(
+    job: &Job,
+    view: Option<&str>,
+    executable: Option<&Path>,
+) -> Result<Option<Channel>> {
     let mut alternative = 0;
     for attempt in 0..MAX_TRIES {
-        let address = Address::of_job(job, alternative);
+        let address = Address::of_job(job, view, alternative);
         match connect(&address) {
-            Ok(Some(channel)) => return Ok(channel),
+            Ok(Some(channel)) => return Ok(Some(channel)),
             Ok(None) => alternative += 1,
-            Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
             Err(cause) if nobody_listens(&cause) => {
                 // A rival's daemon may have bound the name and not yet be listening.
                 std::thread::sleep(Duration::from_millis(u64::from(attempt).pow(3)));
-                start(&executable.map_or_else(installed_executable, Path::to_owned), &address)?;
+                // It returns once a daemon has bound the address, be it this one or a rival's.
+                start(executable, &["on-demand", &address.to_string()], Stdio::null())?;
             }
             Err(cause) => fail!(DaemonLost, "cannot connect to the daemon: {cause}"),
         }
@@ -93,8 +141,9 @@ fn connect_or_start(job: &Job, executable: Option<&Path>) -> Result<Channel> {
     fail!(DaemonLost, "no daemon came up in {MAX_TRIES} tries: run `batchring serve` to see why")
 }
 
-/// Returns once a daemon has bound `address`, be it the one started here or a rival's.
-fn start(executable: &Path, address: &Address) -> Result<()> {
+/// Runs a command that goes to the background.
+fn start(executable: Option<&Path>, arguments: &[&str], stdin: Stdio) -> Result<()> {
+    let executable = &executable.map_or_else(installed_executable, Path::to_owned);
     let cannot = |cause: &dyn std::fmt::Display| {
         error!(
             DaemonLost,
@@ -104,8 +153,7 @@ fn start(executable: &Path, address: &Address) -> Result<()> {
         )
     };
     let mut command = Command::new(executable);
-    command.arg("on-demand").arg(address.to_string());
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    command.args(arguments).stdin(stdin).stdout(Stdio::null()).stderr(Stdio::piped());
     // That would be the view of whichever rank came first.
     command.env_remove("CUDA_VISIBLE_DEVICES");
     let mut child = command.spawn().map_err(|cause| cannot(&cause))?;

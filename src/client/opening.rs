@@ -38,7 +38,7 @@ impl Opening {
         let reader = ReaderSettings::parse_in_trainer(reader, host.place)?;
         reader.check_against(job.seq_len)?;
         Self::begin(
-            Target::Job { job: Box::new(job), executable: host.executable },
+            Target::Job { job: Box::new(job), executable: host.executable, circle: None },
             reader,
             host.when_full,
         )

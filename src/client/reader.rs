@@ -6,6 +6,7 @@ use super::attaching::{Attaching, Plan};
 use super::attachment::{Attachment, Progress};
 use super::call::Stopwatch;
 use super::launch::Target;
+use super::loading::Loading;
 use super::remains::MAX_DEATHS;
 use super::stats::{Setup, Stats};
 use super::{Batch, Counting, state};
@@ -30,6 +31,8 @@ pub struct Reader {
     position: Position,
     /// The position before the last slot, with its window if that changed, until the caller keeps it.
     before: Option<(u64, u64, u32, Option<WindowStart>)>,
+    /// A state that the daemon has been asked about.
+    loading: Option<Box<Loading>>,
     /// Of daemons, since the last batch.
     deaths: u32,
     stats: Stats,
@@ -75,19 +78,22 @@ pub enum Next {
 
 impl Reader {
     pub(super) fn new(mut attachment: Attachment) -> Self {
-        Self {
+        let mut reader = Self {
             plan: attachment.plan.clone(),
             setup: Setup::of(&attachment),
             stream: None,
             warnings: attachment.warning.take().into_iter().collect(),
             position: Position::of_epoch(0, attachment.about.sources.len()),
             before: None,
+            loading: None,
             deaths: 0,
             stats: Stats::new(),
             stopwatch: Stopwatch::new(attachment.plan.settings.timeout()),
             link: Link::Attached(Box::new(attachment)),
             process: Process::current(),
-        }
+        };
+        reader.warn_of_the_job(&[]);
+        reader
     }
 
     /// Names the CUDA stream that the next batches will be used on. They are then ready in its order,
@@ -226,15 +232,21 @@ impl Reader {
         state::save(&self.setup.about.identity.fingerprint, &self.plan.settings, &self.position)
     }
 
-    /// Goes on from a saved state. A state that is refused changes nothing.
-    pub fn load_state(&mut self, saved: &str) -> Result<()> {
-        let about = &self.setup.about;
-        self.seek(state::load(
-            saved,
-            &about.identity.fingerprint,
-            about.sources.len(),
-            &self.plan.settings,
-        )?)
+    /// Goes on from a saved state, unless `wait` ends first. A state that is refused changes nothing.
+    pub fn load_state(&mut self, saved: &str, wait: Wait) -> Result<Option<()>> {
+        self.check_process()?;
+        let (state, identity) = (state::parse(saved)?, &self.setup.about.identity);
+        if !identity.fingerprint.changes_since(&state.fingerprint).is_empty() {
+            let begun = self.loading.take().filter(|loading| loading.saved == state.fingerprint);
+            let begin = || Loading::begin(&self.plan, identity, &state.fingerprint).map(Box::new);
+            let mut loading = begun.map_or_else(begin, Ok)?;
+            if loading.poll(wait)?.is_none() {
+                self.loading = Some(loading);
+                return Ok(None);
+            }
+        }
+        let sources = self.setup.about.sources.len();
+        self.seek(state::position(&state, sources, &self.plan.settings)?).map(Some)
     }
 
     /// What was delivered, and what the settings did on the way. It needs no daemon.
@@ -256,6 +268,15 @@ impl Reader {
             "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,
             "arrays": self.plan.settings.form.arrays(Shape::default()).map(array).collect::<Value>(),
         })
+    }
+
+    /// Queues the daemon's warnings that were not among those `before`. Every rank has the same
+    /// ones, so one rank gives them.
+    fn warn_of_the_job(&mut self, before: &[String]) {
+        if (self.plan.settings.rank, self.plan.settings.cp_rank) == (0, 0) {
+            let new = self.setup.about.warnings.iter().filter(|it| !before.contains(it));
+            self.warnings.extend(new.cloned());
+        }
     }
 
     fn adopt(&mut self, mut attachment: Attachment) {

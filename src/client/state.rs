@@ -6,16 +6,16 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::{Result, error, fail};
+use crate::error::{Error, Result, error, fail};
 use crate::job::{Fingerprint, ReaderSettings, StepSize};
 use crate::order::{Position, WindowStart};
 
 const STATE_VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct State {
+pub struct State {
     version: u64,
-    fingerprint: Fingerprint,
+    pub fingerprint: Fingerprint,
     epoch: u64,
     step: u64,
     micro_step: u32,
@@ -54,15 +54,11 @@ pub fn save(fingerprint: &Fingerprint, reader: &ReaderSettings, position: &Posit
     serde_json::to_value(state).expect("a state is plain data")
 }
 
-pub fn load(
-    saved: &str,
-    fingerprint: &Fingerprint,
-    sources: usize,
-    reader: &ReaderSettings,
-) -> Result<Position> {
-    let damaged = |cause: &dyn std::fmt::Display| {
-        error!(State, "this is not a state that batchring saved, or it is damaged: {cause}")
-    };
+fn damaged(cause: &dyn std::fmt::Display) -> Error {
+    error!(State, "this is not a state that batchring saved, or it is damaged: {cause}")
+}
+
+pub fn parse(saved: &str) -> Result<State> {
     let saved: Value = serde_json::from_str(saved).map_err(|cause| damaged(&cause))?;
     match saved["version"].as_u64() {
         Some(STATE_VERSION) => {}
@@ -73,16 +69,11 @@ pub fn load(
         ),
         _ => return Err(damaged(&"it has no version")),
     }
-    let state: State = serde_json::from_value(saved).map_err(|cause| damaged(&cause))?;
+    serde_json::from_value(saved).map_err(|cause| damaged(&cause))
+}
 
-    let changes = fingerprint.changes_since(&state.fingerprint);
-    if !changes.is_empty() {
-        fail!(
-            State,
-            "the state belongs to another stream: {}. Restore that, or start without the state",
-            changes.join("; ")
-        );
-    }
+/// Where a state goes on in the stream that it belongs to, which has this many `sources`.
+pub fn position(state: &State, sources: usize, reader: &ReaderSettings) -> Result<Position> {
     if state.micro_step > 0 && state.deal != deal(reader) {
         let [micro, rows, tokens, world, balanced] = state.deal;
         let (unit, size) = if tokens > 0 { ("tokens", tokens) } else { ("size", rows) };

@@ -100,6 +100,7 @@ impl Stats {
             "ready": ready,
             "files": about.files,
             "files_passed_over": about.files_passed_over,
+            "warnings": about.warnings,
             "copied_batches": self.copied_batches,
             "skipped_steps": self.skipped_steps,
             "restarts": self.restarts,

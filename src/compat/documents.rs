@@ -21,8 +21,9 @@ pub fn job_in_file_order(mut settings: Settings, format: &str, folder: &Path) ->
 }
 
 pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Stream>> {
-    let inputs = Inputs { listings: vec![Listing::of(&job.data)?], tokenizer: Some(tokenizer) };
-    confined(|| Stream::open(job, inputs))
+    let inputs =
+        Inputs { listings: vec![Listing::of(&job.data)?.into()], tokenizer: Some(tokenizer) };
+    confined(|| Stream::open(job, &inputs))
 }
 
 /// Calls `visit` with each block of documents. The ledger counts what was read and what was not.

@@ -4,43 +4,59 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use super::lanes::Lanes;
 use super::monitor::Monitor;
-use super::streams::Grant;
+use super::served::Grant;
 use crate::batch::{Flat, HEADER_BYTES, Shape, expand, slot_bytes};
 use crate::error::{Result, fail};
-use crate::job::{ExpandOn, ReaderSettings};
-use crate::ring::{About, Attached, Channel, Reply, RingWriter};
+use crate::job::{ExpandOn, Job, ReaderSettings, StepSize};
+use crate::ring::{About, Attached, Channel, Event, Memory, Reply, Request, RingWriter, Wait};
 use crate::stream::{Batches, Delivery};
 
 /// The default ring is about this large, so that eight ranks' rings stay in the processor's cache.
 const RING_TARGET_BYTES: usize = 4 << 20;
 const MAX_RING_BYTES: usize = 8 << 30;
 
-/// Answers with a ring, and fills it until that fails or the reader leaves. `gpu` is the UUID of the
-/// reader's GPU.
+/// A rank's ring may always be this many tokens of the stream, and this many steps, ahead.
+const LEAD_TOKENS: u64 = 1 << 24;
+const LEAD_STEPS: u64 = 2;
+
+/// Answers with a ring, and fills it until that fails or the reader leaves.
 pub fn deliver(
     channel: &mut Channel,
     grant: &Grant,
-    batches: Batches,
+    mut batches: Batches,
     reader: &ReaderSettings,
-    gpu: Option<&str>,
+    request: &Request,
     monitor: &Monitor,
 ) -> Result<()> {
     let stream = &*grant.stream;
     let largest = Shape::largest(reader, stream.job.seq_len);
     let (slots, slot_bytes) = ring_size(reader, largest, stream.sources.len())?;
+    if request.takes_cues && Memory::would_be_named(reader.ring_backing) {
+        wait_for_cue(channel)?;
+    }
     let (mut ring, descriptor) =
         RingWriter::create(slots, slot_bytes, reader.ring_backing, channel)?;
+    if reader.ranks() > 1 {
+        let (steps, most_ready) = lead(reader, &stream.job, slots);
+        ring.most_ready = most_ready;
+        // One step is being dealt, and the slowest rank may be one behind this one's trainer.
+        batches.keep_windows_for(steps + 2);
+    }
     let mut batches =
         monitor.watch_reader(batches, stream, reader, channel.peer_pid(), ring.memory.clone());
-    let mut attached =
-        Attached { ring: ring.memory.spec.clone(), device_slots: None, about: about(grant) };
+    let mut attached = Attached {
+        ring: ring.memory.spec.clone(),
+        device_slots: None,
+        about: About::clone(&grant.about),
+    };
     let answer = |attached, descriptors: [Option<OwnedFd>; 2]| {
         let descriptors: Vec<_> = descriptors.iter().flatten().map(AsFd::as_fd).collect();
         channel.send(&Reply::Attached(Box::new(attached)), &descriptors)
     };
 
     if reader.placement.expand_on == ExpandOn::DaemonGpu {
-        let (lanes, exported) = Lanes::new(ring, reader, largest, gpu.unwrap_or("none"))?;
+        let (lanes, exported) =
+            Lanes::new(ring, reader, largest, request.gpu.as_deref().unwrap_or("none"))?;
         attached.device_slots = lanes.device_slots();
         answer(attached, [descriptor, exported])?;
         return lanes.run(channel, batches);
@@ -93,18 +109,28 @@ fn ring_size(reader: &ReaderSettings, largest: Shape, sources: usize) -> Result<
     Ok((slots, slot_bytes))
 }
 
-fn about(Grant { stream, identity, .. }: &Grant) -> About {
-    let sources = || stream.sources.iter();
-    About {
-        daemon_pid: std::process::id(),
-        log: super::log::path(),
-        workers: stream.workers(),
-        identity: identity.clone(),
-        seq_len: stream.job.seq_len,
-        vocab_size: stream.tokenizer.vocab_size(),
-        pad_id: stream.tokenizer.pad_id(),
-        sources: sources().map(|source| source.name().to_owned()).collect(),
-        files: sources().map(|source| source.file_count()).sum(),
-        files_passed_over: sources().map(|source| source.passed_over()).sum(),
+/// A named ring outlives a daemon that is killed before its client has opened it, and a client that
+/// has asked to seek may not read for hours.
+fn wait_for_cue(channel: &mut Channel) -> Result<()> {
+    channel.send(&Reply::Cue, &[])?;
+    match channel.receive(Wait::FOREVER)? {
+        Event::Bell => Ok(()),
+        _ => fail!(System, "the reader has left"),
     }
+}
+
+/// How many steps a rank's ring may be ahead of its trainer, and how many batches those are.
+///
+/// The ranks of a run step together, but their rings fill at different times. They share their
+/// windows only if each keeps those that its ring spans, so that span must be small.
+fn lead(reader: &ReaderSettings, job: &Job, slots: usize) -> (u64, u64) {
+    let rows = match reader.step_size {
+        StepSize::Rows(rows) => rows,
+        StepSize::Tokens(tokens) => tokens.div_ceil(job.seq_len),
+    };
+    let (batches, tokens) =
+        (u64::from(reader.micro_steps(rows)), u64::from(rows) * u64::from(job.seq_len));
+    let affordable = (job.shuffle_tokens.max(LEAD_TOKENS) / tokens).max(LEAD_STEPS);
+    let steps = (slots as u64).div_ceil(batches).min(affordable);
+    (steps, steps * batches)
 }

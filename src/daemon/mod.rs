@@ -4,20 +4,24 @@ mod delivery;
 mod detach;
 mod lanes;
 mod listener;
+mod listings;
 mod log;
 mod monitor;
+mod served;
 mod session;
 mod streams;
 
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use crate::error::{Result, error, fail};
 use crate::job::Job;
-use crate::ring::Address;
+use crate::ring::{Address, Channel, Reply};
 use crate::stream::{Inputs, Stream};
 use crate::sync::Unpoisoned;
 use listener::Listener;
@@ -49,11 +53,13 @@ pub fn serve(job: Job, address: &Address, on_ready: impl FnOnce(&Stream)) -> Res
         fail!(Settings, "a daemon already listens on {address}: attach to it, or give --socket");
     };
     let monitor = begin(&listener, address, log::Stderr::Watched)?;
-    let inputs = Inputs::find(&job)?;
-    let stream = streams::open(job, inputs)?;
-    monitor.watch_stream(&stream);
-    let daemon = Daemon::new(Streams::fixed(stream.clone()), monitor);
-    on_ready(&stream);
+    let inputs = Arc::new(Inputs::find(&job)?);
+    let (streams, served) = Streams::fixed(job, inputs);
+    let stream = &served.wait(&|| true)?.stream;
+    served.start_first_window(stream);
+    monitor.watch_stream(stream);
+    let daemon = Daemon::new(streams, monitor);
+    on_ready(stream);
     daemon.accept_forever(&listener)
 }
 
@@ -69,10 +75,27 @@ pub unsafe fn start_on_demand(address: &Address) -> Result<()> {
     // SAFETY: passed on from the caller.
     unsafe { detach::go_to_background()? };
     let monitor = begin(&listener, address, log::Stderr::Unwatched)?;
-    let daemon = Daemon::new(Streams::on_demand(), monitor);
+    let daemon = Daemon::new(Streams::default(), monitor);
     let watched = daemon.clone();
     spawn("linger", move || watched.exit_when_unused())?;
     daemon.accept_forever(&listener)
+}
+
+/// Tells the client on standard input what its job's inputs are, as a process with its view finds them.
+///
+/// # Safety
+/// As for [`start_on_demand`].
+pub unsafe fn survey() -> Result<()> {
+    // SAFETY: passed on from the caller.
+    unsafe { detach::close_inherited_descriptors() };
+    let socket = std::io::stdin().as_fd().try_clone_to_owned();
+    let socket = socket.map_err(|cause| error!(System, "cannot take the socket: {cause}"))?;
+    // SAFETY: passed on from the caller.
+    unsafe { detach::go_to_background()? };
+    let mut channel = Channel::new(socket.into());
+    let settings = session::read_request(&mut channel)?.job.unwrap_or_default();
+    let job = Job::parse(&settings, Path::new("/"))?;
+    channel.send(&Reply::Inputs(Inputs::find(&job)?.digest(&job)), &[])
 }
 
 /// What every daemon does before it starts any other thread.

@@ -9,11 +9,11 @@ use serde::Deserialize;
 use super::delivery::deliver;
 use super::log;
 use super::monitor::Monitor;
-use super::streams::Streams;
+use super::streams::{Answer, Streams};
 use crate::error::{Result, contain_panic, error, fail};
 use crate::job::ReaderSettings;
 use crate::order::Position;
-use crate::ring::{Channel, Event, PROTOCOL_VERSION, Reply, Request, Wait, Want};
+use crate::ring::{About, Channel, Event, PROTOCOL_VERSION, Reply, Request, Wait, Want};
 use crate::stream::{Batches, count_steps};
 
 /// A connection that says nothing must not keep a daemon alive.
@@ -52,25 +52,32 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
         channel.send(&Reply::Log { pid: std::process::id() }, &[log.as_fd()])?;
     }
     let reader = ReaderSettings::parse(&request.reader)?;
-    let mut grant = streams.grant(&request, &reader)?;
+    let mut grant = match streams.answer(&request, &reader, &|| channel.is_open())? {
+        Answer::Granted(grant) => grant,
+        Answer::Doubted(reply) => return channel.send(&reply, &[]),
+    };
     monitor.watch_stream(&grant.stream);
-    match request.want {
+    match request.want.clone() {
         Want::Batches { from } => {
             let from = from.unwrap_or_else(|| Position::of_epoch(0, grant.stream.sources.len()));
             let (pid, rank, epoch) = (channel.peer_pid(), reader.rank, from.window.epoch);
             tracing::info!(pid, rank, epoch, step = from.step, "a reader attached");
             let batches = Batches::new(grant.stream.clone(), reader.clone(), from)?;
             grant.head_start = None;
-            deliver(channel, &grant, batches, &reader, request.gpu.as_deref(), monitor)
+            deliver(channel, &grant, batches, &reader, &request, monitor)
         }
         Want::StepCount { epoch } => {
             let counts = count_steps(grant.stream.clone(), &reader, epoch, &|| channel.is_open())?;
             channel.send(&Reply::StepCount(counts), &[])
         }
+        Want::Resume { fingerprint } => {
+            grant.stream.check_state(&fingerprint)?;
+            channel.send(&Reply::Resumable(Box::new(About::clone(&grant.about))), &[])
+        }
     }
 }
 
-fn read_request(channel: &mut Channel) -> Result<Request> {
+pub fn read_request(channel: &mut Channel) -> Result<Request> {
     /// The one field that every version of the protocol has.
     #[derive(Deserialize)]
     struct Versioned {

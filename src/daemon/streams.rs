@@ -1,121 +1,148 @@
 //! Which stream a request gets.
+//!
+//! Its lock is held only to compare lists in memory. Listing and opening have threads of their own,
+//! so a slow disk holds up no reader that already has a stream, and any wait can be given up.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::listings::Listings;
+use super::served::{Grant, Served};
 use crate::error::{Result, fail};
 use crate::job::{Job, ReaderSettings};
-use crate::order::WindowStart;
-use crate::ring::{Identity, Request};
-use crate::storage::Version;
-use crate::stream::{Inputs, Promise, Stream, Window};
+use crate::ring::{Identity, Reply, Request, own_view};
+use crate::stream::{Inputs, Patience};
 use crate::sync::Unpoisoned;
 
+#[derive(Default)]
 pub struct Streams {
+    job: OnceLock<Arc<Job>>,
     /// `serve` keeps the files that it started with. A daemon started on demand is invisible to
     /// its user, so a new loader must see the files as they are now.
-    follows_the_files: bool,
-    /// The last is the current one. Earlier ones stay for the seeks of those who read them.
-    all: Mutex<Vec<Served>>,
+    fixed: Option<Arc<Inputs>>,
+    listings: Arc<Listings>,
+    table: Mutex<Table>,
 }
 
-struct Served {
-    stream: Arc<Stream>,
-    identity: Identity,
-    /// Alive while the stream has a reader.
-    readers: Weak<()>,
-    /// The first window, built ahead of the first reader.
-    head_start: Option<Arc<Promise<Result<Arc<Window>>>>>,
+#[derive(Default)]
+struct Table {
+    /// It stays without readers, so that a loader made anew finds the tokenizer loaded.
+    newest: Option<Arc<Served>>,
+    all: Vec<Weak<Served>>,
 }
 
-/// A session's hold on a stream.
-pub struct Grant {
-    pub stream: Arc<Stream>,
-    pub identity: Identity,
-    /// To be dropped once the session's own cursor holds a window.
-    pub head_start: Option<Arc<Promise<Result<Arc<Window>>>>>,
-    _reading: Arc<()>,
+pub enum Answer {
+    Granted(Grant),
+    /// What to tell a client that may see other files.
+    Doubted(Reply),
 }
 
 impl Streams {
-    pub fn fixed(stream: Arc<Stream>) -> Self {
-        let head_start = Some(stream.window(&WindowStart::of_epoch(0, stream.sources.len())));
-        let served = Served { head_start, ..Served::new(stream) };
-        Self { follows_the_files: false, all: Mutex::new(vec![served]) }
-    }
-
-    pub fn on_demand() -> Self {
-        Self { follows_the_files: true, all: Mutex::default() }
+    /// For `serve`. It also gives the one stream.
+    pub fn fixed(job: Job, inputs: Arc<Inputs>) -> (Self, Arc<Served>) {
+        let (job, fixed) = (Arc::new(job), Some(inputs.clone()));
+        let streams = Self { job: job.clone().into(), fixed, ..Self::default() };
+        let served = streams.table.lock().unpoisoned().open(&job, inputs);
+        (streams, served)
     }
 
     pub fn has_stream(&self) -> bool {
-        !self.all.lock().unpoisoned().is_empty()
+        self.table.lock().unpoisoned().live().any(|served| served.identity().is_some())
     }
 
-    /// Requests wait for each other here, so ranks that start together open the job once.
-    pub fn grant(&self, request: &Request, reader: &ReaderSettings) -> Result<Grant> {
-        let job = request.job.as_ref().map(|job| Job::parse(job, Path::new("/"))).transpose()?;
-        let mut all = self.all.lock().unpoisoned();
-        if let Some(job) = &job {
-            reader.check_against(job.seq_len)?;
-            if all.last().is_some_and(|current| current.stream.job != *job) {
+    pub fn answer(
+        &self,
+        request: &Request,
+        reader: &ReaderSettings,
+        patience: Patience,
+    ) -> Result<Answer> {
+        let (job, before) = (self.job_of(request, reader)?, request.reading.as_ref());
+        let is_known = |served: &Arc<Served>| before.is_some() && served.identity() == before;
+        let known = self.table.lock().unpoisoned().live().find(is_known);
+        if let Some(served) = known {
+            return served.grant(reader, patience).map(Answer::Granted);
+        }
+        let has_other_view = request.view.as_ref().is_some_and(|view| *view != own_view());
+        let inputs = match (has_other_view, &request.inputs, &self.fixed) {
+            (true, None, _) => return Ok(Answer::Doubted(Reply::ShowInputs)),
+            (true, Some(theirs), _) => match self.listings.find(job, patience) {
+                Ok(ours) if ours.digest(job) == *theirs => self.fixed.clone().unwrap_or(ours),
+                _ => return Ok(Answer::Doubted(Reply::OtherInputs)),
+            },
+            (false, _, Some(fixed)) => fixed.clone(),
+            (false, _, None) => self.listings.find(job, patience)?,
+        };
+        let grant = self.grant(job, inputs, reader, patience)?;
+        before.map_or(Ok(()), |before| check_unchanged(&grant.about.identity, before))?;
+        Ok(Answer::Granted(grant))
+    }
+
+    fn job_of(&self, request: &Request, reader: &ReaderSettings) -> Result<&Arc<Job>> {
+        if let Some(asked) = &request.job {
+            let asked = Arc::new(Job::parse(asked, Path::new("/"))?);
+            reader.check_against(asked.seq_len)?;
+            if *self.job.get_or_init(|| asked.clone()) != asked {
                 fail!(Settings, "this daemon serves another job");
             }
         }
-        let before = request.reading.as_ref();
-        if let Some(served) = all.iter_mut().find(|served| before == Some(&served.identity)) {
-            return Ok(served.grant());
-        }
-        if let Some(job) = job.filter(|_| self.follows_the_files) {
-            let inputs = Inputs::find(&job)?;
-            if !all.last().is_some_and(|current| current.still_serves(&inputs, reader)) {
-                let served = Served::new(open(job, inputs)?);
-                all.retain(|earlier| earlier.readers.strong_count() > 0);
-                all.push(served);
+        let Some(job) = self.job.get() else { fail!(Settings, "this daemon has no job yet") };
+        Ok(job)
+    }
+
+    fn grant(
+        &self,
+        job: &Job,
+        inputs: Arc<Inputs>,
+        reader: &ReaderSettings,
+        patience: Patience,
+    ) -> Result<Grant> {
+        loop {
+            let mut table = self.table.lock().unpoisoned();
+            let Some(served) = table.serving(&inputs, reader) else {
+                let served = table.open(job, inputs);
+                drop(table);
+                return served.grant(reader, patience);
+            };
+            drop(table);
+            let grant = served.grant(reader, patience)?;
+            // Only the open stream knows whether the job reads a chat template.
+            if self.fixed.is_some() || grant.stream.tokenizer.has_current_templates(job) {
+                return Ok(grant);
             }
+            grant.served.retire();
         }
-        let Some(current) = all.last_mut() else { fail!(Settings, "this daemon has no job yet") };
-        let Some(before) = before else { return Ok(current.grant()) };
-        let mut changes = current.identity.fingerprint.changes_since(&before.fingerprint);
-        if changes.is_empty() {
-            changes.extend(current.identity.files.change_since(&before.files).map(String::from));
-        }
-        if changes.is_empty() {
-            return Ok(current.grant());
-        }
-        let changes = changes.join("; ");
-        fail!(Data, "the stream has changed since this loader was made: {changes}")
     }
 }
 
-/// Opens a stream, and says so in the log.
-pub fn open(job: Job, inputs: Inputs) -> Result<Arc<Stream>> {
-    let files: usize = inputs.listings.iter().map(|listing| listing.files.len()).sum();
-    tracing::info!(files, tokenizer = ?job.tokenizer.as_deref().unwrap_or("none"), "opening the job");
-    let stream = Stream::open(job, inputs)?;
-    tracing::info!(workers = stream.workers(), fingerprint = stream.fingerprint.id(), "ready");
-    Ok(stream)
+impl Table {
+    /// The newest first.
+    fn live(&self) -> impl Iterator<Item = Arc<Served>> {
+        self.all.iter().rev().filter_map(Weak::upgrade)
+    }
+
+    /// A rank that joins a running job gets that job's list of files, even if some have been added.
+    fn serving(&self, inputs: &Inputs, reader: &ReaderSettings) -> Option<Arc<Served>> {
+        let usable = || self.live().filter(|served| served.takes_new_readers());
+        let of_run =
+            usable().find(|it| it.has_peers_of(reader) && it.inputs.is_readable_in(inputs));
+        of_run.or_else(|| usable().find(|served| served.inputs.is_unchanged_in(inputs)))
+    }
+
+    fn open(&mut self, job: &Job, inputs: Arc<Inputs>) -> Arc<Served> {
+        let served = Served::open(job.clone(), inputs);
+        self.all.retain(|earlier| earlier.strong_count() > 0);
+        self.all.push(Arc::downgrade(&served));
+        self.newest.insert(served).clone()
+    }
 }
 
-impl Served {
-    fn new(stream: Arc<Stream>) -> Self {
-        let files = stream.sources.iter().flat_map(|source| source.listing.versions());
-        let identity =
-            Identity { fingerprint: stream.fingerprint.clone(), files: Version::stamp(files) };
-        Self { stream, identity, readers: Weak::new(), head_start: None }
+fn check_unchanged(now: &Identity, before: &Identity) -> Result<()> {
+    let mut changes = now.fingerprint.changes_since(&before.fingerprint);
+    if changes.is_empty() {
+        changes.extend(now.files.change_since(&before.files).map(String::from));
     }
-
-    fn grant(&mut self) -> Grant {
-        let reading = self.readers.upgrade().unwrap_or_default();
-        self.readers = Arc::downgrade(&reading);
-        let (stream, identity) = (self.stream.clone(), self.identity.clone());
-        Grant { stream, identity, head_start: self.head_start.take(), _reading: reading }
+    if !changes.is_empty() {
+        fail!(Data, "the stream has changed since this loader was made: {}", changes.join("; "));
     }
-
-    /// A rank that joins a running job must get its file list, even if files have been added.
-    fn still_serves(&self, inputs: &Inputs, reader: &ReaderSettings) -> bool {
-        let joins_a_run =
-            reader.world_size.max(reader.cp_size) > 1 && self.readers.strong_count() > 0;
-        self.stream.is_unchanged_in(inputs, joins_a_run)
-    }
+    Ok(())
 }

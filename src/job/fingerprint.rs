@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Job, Overflow, Settings};
+use crate::error::{Result, fail};
 use crate::text::digest;
 
 /// Rises whenever equal data and settings would give other rows; see docs/stream.md.
@@ -54,6 +55,21 @@ impl Fingerprint {
         settings.sort();
         let head = [self.stream_version.to_string(), self.data.clone(), self.tokenizer.clone()];
         digest(head.into_iter().chain(settings))
+    }
+
+    /// Fails unless a state with the fingerprint `saved` belongs here. `detail` is a sentence on
+    /// what has happened to the data.
+    pub fn check_state(&self, saved: &Self, detail: Option<String>) -> Result<()> {
+        let changes = self.changes_since(saved);
+        if changes.is_empty() {
+            return Ok(());
+        }
+        fail!(
+            State,
+            "the state belongs to another stream: {}. {}Restore that, or start without the state",
+            changes.join("; "),
+            detail.map_or(String::new(), |detail| detail + ". ")
+        )
     }
 
     /// What is different now from `before`, in words. Empty if nothing is.

@@ -139,6 +139,11 @@ impl ReaderSettings {
         rows.div_ceil(self.micro_batch_size * self.world_size)
     }
 
+    /// The processes of its run that each get a share of their own.
+    pub fn ranks(&self) -> u64 {
+        u64::from(self.world_size) * u64::from(self.cp_size)
+    }
+
     /// The most batches that one rank can get in a step.
     pub fn max_micro_steps(&self) -> u32 {
         let (StepSize::Rows(most_rows) | StepSize::Tokens(most_rows)) = self.step_size;

@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::SocketAddr;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
+
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
 use crate::error::{Result, error, fail};
 use crate::job::Job;
@@ -31,10 +34,15 @@ impl Address {
     }
 
     /// Where this user's daemon for `job` is found. Abstract names have no owner, so a client that
-    /// meets another user there moves on to the next `alternative`.
-    pub fn of_job(job: &Job, alternative: u32) -> Self {
+    /// meets another user there moves on to the next `alternative`. With a `view`, it is the daemon of
+    /// those who see other files than the job's first daemon does.
+    pub fn of_job(job: &Job, view: Option<&str>, alternative: u32) -> Self {
         let settings = serde_json::Value::Object(job.to_settings()).to_string();
-        let job = digest([env!("CARGO_PKG_VERSION"), &settings, &alternative.to_string()]);
+        let job = digest(
+            [env!("CARGO_PKG_VERSION"), &settings, &alternative.to_string()]
+                .into_iter()
+                .chain(view),
+        );
         Self(format!("@batchring-{}-{job}", nix::unistd::geteuid()))
     }
 
@@ -56,6 +64,19 @@ impl Address {
     /// The socket's file, unless it is abstract.
     pub fn path(&self) -> Option<&Path> {
         (!self.0.starts_with('@')).then(|| Path::new(&self.0))
+    }
+
+    /// Fails with `WouldBlock` where a blocking call would wait for the daemon to accept.
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        let address = match self.path() {
+            Some(path) => UnixAddr::new(path),
+            None => UnixAddr::new_abstract(&self.0.as_bytes()[1..]),
+        };
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let socket = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+        socket::connect(socket.as_raw_fd(), &address?)?;
+        let socket = UnixStream::from(socket);
+        socket.set_nonblocking(false).map(|()| socket)
     }
 
     pub fn to_socket_addr(&self) -> io::Result<SocketAddr> {

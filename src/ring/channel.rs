@@ -46,6 +46,12 @@ impl Wait {
         self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
+    /// The same, but no signal ends it, and it lasts for `duration` from now or longer.
+    pub(crate) fn at_least(self, duration: Duration) -> Self {
+        let deadline = self.deadline.map(|deadline| deadline.max(Instant::now() + duration));
+        Self { deadline, ends_at_signal: false }
+    }
+
     pub(crate) fn capped(self, duration: Duration) -> Self {
         let deadline = self.deadline.into_iter().chain(Instant::now().checked_add(duration)).min();
         Self { deadline, ..self }
@@ -86,11 +92,6 @@ impl Channel {
         socket::getsockopt(&self.socket, sockopt::PeerCredentials).ok().map(|peer| peer.pid())
     }
 
-    /// Makes `send` fail if the peer takes nothing for this long.
-    pub fn limit_sending(&self, limit: Option<Duration>) {
-        let _ = self.socket.set_write_timeout(limit);
-    }
-
     pub fn new(socket: UnixStream) -> Self {
         let (socket, process) = (Arc::new(socket), Process::current());
         Self { socket, process, peer_exit: None, received: Vec::new(), descriptors: Vec::new() }
@@ -112,25 +113,23 @@ impl Channel {
 
     /// A peer that has gone is not an error here; the next `receive` reports it.
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> Result<()> {
-        let json = serde_json::to_vec(message).expect("messages are plain data");
-        if json.len() > MAX_MESSAGE_BYTES {
-            fail!(Settings, "the job takes over {MAX_MESSAGE_BYTES} bytes: list folders or globs");
-        }
-        let frame = [&(json.len() as u32).to_le_bytes()[..], &json].concat();
-        let descriptors: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
-        let mut rights = (!descriptors.is_empty()).then(|| ControlMessage::ScmRights(&descriptors));
-        let mut rest = &frame[..];
-        while !rest.is_empty() {
-            let (fd, flags) = (self.socket.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
-            match socket::sendmsg::<()>(fd, &[IoSlice::new(rest)], rights.as_slice(), flags, None) {
-                Ok(sent) => (rest, rights) = (&rest[sent..], None),
-                Err(Errno::EINTR) => {}
-                Err(Errno::EPIPE | Errno::ECONNRESET) => break,
-                Err(Errno::EAGAIN) => fail!(Timeout, "the daemon reads nothing: it may be stopped"),
-                // Where descriptors cannot be passed, the client misses it and asks for a name.
-                Err(_) if rights.is_some() => rights = None,
-                Err(cause) => fail!(System, "cannot write to the socket: {cause}"),
-            }
+        write(&self.socket, &frame(message)?, descriptors, MsgFlags::empty()).map(drop)
+    }
+
+    /// Never blocks, so that all of a client's waiting is in `receive`. What the socket has no room
+    /// for is sent by a thread, which ends with the channel.
+    pub fn send_at_once(&self, message: &impl Serialize) -> Result<()> {
+        let frame = frame(message)?;
+        let sent = write(&self.socket, &frame, &[], MsgFlags::MSG_DONTWAIT)?;
+        if sent < frame.len() {
+            let socket = self.socket.clone();
+            let send_rest = move || {
+                if write(&socket, &frame[sent..], &[], MsgFlags::empty()).is_err() {
+                    let _ = socket.shutdown(Shutdown::Both);
+                }
+            };
+            let started = std::thread::Builder::new().name("request".into()).spawn(send_rest);
+            started.map_err(|cause| error!(System, "cannot start a thread: {cause}"))?;
         }
         Ok(())
     }
@@ -208,6 +207,39 @@ impl Channel {
         let message: Vec<u8> = self.received.drain(..4 + length).skip(4).collect();
         Ok(Some(if message.is_empty() { Event::Bell } else { Event::Message(message) }))
     }
+}
+
+fn frame(message: &impl Serialize) -> Result<Vec<u8>> {
+    let json = serde_json::to_vec(message).expect("messages are plain data");
+    if json.len() > MAX_MESSAGE_BYTES {
+        fail!(Settings, "the job takes over {MAX_MESSAGE_BYTES} bytes: list folders or globs");
+    }
+    Ok([&(json.len() as u32).to_le_bytes()[..], &json].concat())
+}
+
+/// Returns how many of `bytes` are done with. That is all of them, unless the socket would block.
+fn write(
+    socket: &UnixStream,
+    bytes: &[u8],
+    descriptors: &[BorrowedFd],
+    flags: MsgFlags,
+) -> Result<usize> {
+    let descriptors: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+    let mut rights = (!descriptors.is_empty()).then(|| ControlMessage::ScmRights(&descriptors));
+    let (fd, flags, mut done) = (socket.as_raw_fd(), flags | MsgFlags::MSG_NOSIGNAL, 0);
+    while done < bytes.len() {
+        let rest = [IoSlice::new(&bytes[done..])];
+        match socket::sendmsg::<()>(fd, &rest, rights.as_slice(), flags, None) {
+            Ok(sent) => (done, rights) = (done + sent, None),
+            Err(Errno::EINTR) => {}
+            Err(Errno::EPIPE | Errno::ECONNRESET) => return Ok(bytes.len()),
+            Err(Errno::EAGAIN) => break,
+            // Where descriptors cannot be passed, the client misses it and asks for a name.
+            Err(_) if rights.is_some() => rights = None,
+            Err(cause) => fail!(System, "cannot write to the socket: {cause}"),
+        }
+    }
+    Ok(done)
 }
 
 impl Drop for Channel {

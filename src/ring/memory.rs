@@ -74,8 +74,6 @@ impl Memory {
     ) -> Result<(Self, Option<OwnedFd>)> {
         let spec = RingSpec { slots, slot_bytes, name: None };
         let mebibytes = spec.total_bytes().div_ceil(1 << 20);
-        let memfd =
-            || memfd_create(c"batchring", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING);
         let available = super::capacity::available_bytes();
         let created = match (backing != Backing::Named).then(memfd) {
             _ if spec.total_bytes() as u64 > available => {
@@ -98,6 +96,10 @@ impl Memory {
             (&memory).store(index, word, Ordering::Relaxed);
         }
         Ok((memory, fd))
+    }
+
+    pub fn would_be_named(backing: Backing) -> bool {
+        backing == Backing::Named || (backing == Backing::Auto && memfd().is_err())
     }
 
     /// Maps the ring that a daemon has described.
@@ -202,6 +204,10 @@ impl Memory {
         // SAFETY: the word is inside the page-aligned mapping, and is only ever used atomically.
         unsafe { self.base.cast::<AtomicU64>().add(index).as_ref() }
     }
+}
+
+fn memfd() -> nix::Result<OwnedFd> {
+    memfd_create(c"batchring", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)
 }
 
 fn name_prefix(pid: u32) -> String {

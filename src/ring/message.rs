@@ -1,4 +1,4 @@
-//! What is said over the socket: one request, the log, one reply, and perhaps a later failure.
+//! What is said over the socket: one request, the log, a reply, and perhaps a later failure.
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,13 @@ pub struct Request {
     pub reader: Settings,
     /// The UUID of the reader's GPU, since numbers differ from process to process.
     pub gpu: Option<String>,
+    /// The client's view of the file system, unless the daemon is known to have the same.
+    pub view: Option<String>,
+    /// The digest of the job's inputs in that view, once the daemon has asked for it.
+    pub inputs: Option<String>,
+    /// Whether the client answers [`Reply::Cue`].
+    #[serde(default)]
+    pub takes_cues: bool,
     pub want: Want,
 }
 
@@ -33,6 +40,10 @@ pub enum Want {
     StepCount {
         epoch: u64,
     },
+    /// To go on from a state whose fingerprint is not the reader's, or to hear what differs.
+    Resume {
+        fingerprint: Fingerprint,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,7 +53,17 @@ pub enum Reply {
     Log {
         pid: u32,
     },
+    /// The client has another view. It is to ask again, with the digest of its inputs.
+    ShowInputs,
+    /// That digest, from a survey.
+    Inputs(String),
+    /// The client sees other files, and needs a daemon of its own.
+    OtherInputs,
+    /// The ring will have a name, so it is made only when a bell says that the client is waiting.
+    Cue,
     Attached(Box<Attached>),
+    /// The stream that the state belongs to.
+    Resumable(Box<About>),
     /// The steps, and the batches that one rank gets in them.
     StepCount([u64; 2]),
     /// May also follow `Attached`; it then stands after the last slot published.
@@ -86,4 +107,7 @@ pub struct About {
     pub sources: Vec<String>,
     pub files: usize,
     pub files_passed_over: usize,
+    /// Why the job may not train on what its user means.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }

@@ -13,6 +13,7 @@ mod memory;
 mod message;
 mod process;
 mod reader;
+mod view;
 mod writer;
 
 pub use address::Address;
@@ -21,6 +22,7 @@ pub use memory::{Memory, RingSpec};
 pub use message::{About, Attached, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, Want};
 pub use process::Process;
 pub use reader::{HeldSlot, RingReader};
+pub use view::own_view;
 #[cfg(feature = "daemon")]
 pub use {
     capacity::kibibytes,

@@ -14,6 +14,8 @@ const LONGEST_BURST: Duration = Duration::from_millis(1);
 
 pub struct RingWriter {
     pub memory: Arc<Memory>,
+    /// No slot is claimed while this many batches wait for the reader.
+    pub most_ready: u64,
     bell: Bell,
     published: u64,
     burst_began: Instant,
@@ -34,6 +36,7 @@ impl RingWriter {
         Ok((
             Self {
                 memory: Arc::new(memory),
+                most_ready: u64::MAX,
                 bell: channel.bell(),
                 published: 0,
                 burst_began: Instant::now(),
@@ -43,7 +46,11 @@ impl RingWriter {
     }
 
     pub fn try_claim(&mut self) -> Option<ClaimedSlot> {
-        self.memory.control().claim().map(ClaimedSlot)
+        if self.is_far_enough_ahead() {
+            None
+        } else {
+            self.memory.control().claim().map(ClaimedSlot)
+        }
     }
 
     /// Waits for a free slot. Fails if the reader leaves.
@@ -53,7 +60,8 @@ impl RingWriter {
                 return Ok(slot);
             }
             self.wake_reader();
-            if self.memory.control().writer_may_sleep() {
+            // In this order, so that the count of batches taken is read after the fence.
+            if self.memory.control().writer_may_sleep() || self.is_far_enough_ahead() {
                 match channel.receive(Wait::FOREVER)? {
                     Event::Bell | Event::Nothing => {}
                     Event::Message(_) => {
@@ -92,6 +100,11 @@ impl RingWriter {
         if self.memory.control().must_wake_reader() {
             self.bell.ring();
         }
+    }
+
+    fn is_far_enough_ahead(&self) -> bool {
+        self.most_ready < self.memory.spec.slots as u64
+            && self.memory.control().ready() >= self.most_ready
     }
 
     fn publish_quietly(&mut self, slot: ClaimedSlot) {

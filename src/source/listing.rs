@@ -77,20 +77,25 @@ impl Listing {
 
     /// Two files that are one, through a link or as a compressed copy beside it.
     pub fn twins(&self) -> Option<[&Path; 2]> {
-        let mut seen = BTreeMap::new();
-        self.files.iter().find_map(|file| {
-            let real = store_of(&file.path).resolve(&file.path).ok()?;
-            let plain = real.with_file_name(names::uncompressed(&real).file_name()?);
-            Some([seen.insert((plain, &file.text_key), &*file.path)?, &file.path])
+        let (mut by_identity, mut by_name) = (BTreeMap::new(), BTreeMap::new());
+        self.files.iter().filter(|file| file.size() > 0).find_map(|file| {
+            // One file may be read twice on purpose, for two of its fields.
+            let (path, keys) = (&*file.path, (&file.text_key, &file.example_keys));
+            let plain = (path.parent(), names::uncompressed(path).file_name());
+            let linked = by_identity.insert((file.version.identity(), keys), path);
+            Some([linked.or(by_name.insert((plain, keys), path))?, path])
         })
     }
 
     /// The deepest folder that holds all of the files.
     pub fn common_folder(&self) -> &Path {
-        let (first, last) = (&self.files[0].path, &self.files[self.files.len() - 1].path);
-        let holds_both = |folder: &&Path| last.starts_with(folder);
-        first.ancestors().skip(1).find(holds_both).expect("paths are absolute")
+        common_folder(&self.files[0].path, &self.files[self.files.len() - 1].path)
     }
+}
+
+/// Of a sorted list of files, given by its first and its last.
+pub fn common_folder<'a>(first: &'a Path, last: &Path) -> &'a Path {
+    first.ancestors().skip(1).find(|folder| last.starts_with(folder)).expect("paths are absolute")
 }
 
 #[derive(Default)]

@@ -12,6 +12,10 @@ mod read;
 mod share;
 mod tape;
 mod walk;
+mod warnings;
+
+use std::path::Path;
+use std::sync::Arc;
 
 use crate::error::{Error, Result, error};
 use crate::format::{Layout, Lookup};
@@ -24,10 +28,11 @@ pub use read::{Item, Request, Scratch};
 use tape::{Run, Tapes};
 pub use walk::BlockId;
 use walk::{Shape, Walk};
+pub use warnings::Warning;
 
 /// The files that are shuffled together: a whole job's, or one weighted entry's.
 pub struct Source {
-    pub listing: Listing,
+    pub listing: Arc<Listing>,
     layouts: Vec<Layout>,
     /// For each file, then for the end: the blocks before it that can be read alone.
     first_blocks: Vec<u64>,
@@ -58,7 +63,7 @@ pub struct BadRecord {
 
 /// One file as a report shows it.
 pub struct FileSummary<'a> {
-    pub path: &'a std::path::Path,
+    pub path: &'a Path,
     pub bytes: u64,
     pub format: String,
     /// For each part that must be read from its start, about how many bytes it decodes to.
@@ -67,7 +72,7 @@ pub struct FileSummary<'a> {
 
 impl Source {
     /// Finds out what each file is. The job has this many `sources`.
-    pub fn open(listing: Listing, job: &Job, sources: usize) -> Result<Self> {
+    pub fn open(listing: Arc<Listing>, job: &Job, sources: usize) -> Result<Self> {
         let prefer_ids = job.tokenizer.is_none();
         let layouts = opening::layouts(&listing.files, prefer_ids)?;
         let (mut first_blocks, mut first_documents, mut runs) = (vec![0], vec![0], Vec::new());
@@ -103,7 +108,7 @@ impl Source {
 
     /// All of a job's files as one source.
     pub fn of_job(job: &Job) -> Result<Self> {
-        Self::open(Listing::of(&job.data)?, job, 1)
+        Self::open(Listing::of(&job.data)?.into(), job, 1)
     }
 
     /// What to call it in a message.
@@ -136,8 +141,16 @@ impl Source {
 
     /// A digest of what shapes the stream. Moving all the files together keeps it.
     pub fn digest(&self) -> String {
-        let root = self.listing.common_folder();
-        digest(self.listing.files.iter().zip(&self.layouts).flat_map(|(file, layout)| {
+        self.digest_of(&Vec::from_iter(0..self.file_count()))
+    }
+
+    /// The digest that it would have with only these of its files.
+    pub fn digest_of(&self, files: &[usize]) -> String {
+        let path =
+            |at: Option<&usize>| at.map_or(Path::new("/none"), |&at| &self.listing.files[at].path);
+        let root = listing::common_folder(path(files.first()), path(files.last()));
+        digest(files.iter().flat_map(|&at| {
+            let (file, layout) = (&self.listing.files[at], &self.layouts[at]);
             let relative = file.path.strip_prefix(root).expect("the folder is common to all");
             let relative = relative.as_os_str().as_encoded_bytes().to_vec();
             let sizes = file.with_companions().flat_map(|part| part.size().to_le_bytes()).collect();

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::cursor::tokens_in;
 use super::dealer::{Dealer, Dealt};
-use super::{Patience, Stream, shared};
+use super::{Patience, Promise, Stream};
 use crate::batch::{CompactBatch, Header, Note};
 use crate::error::{Result, contain_panic, fail};
 use crate::job::ReaderSettings;
@@ -28,7 +28,7 @@ pub struct Batches {
     /// The batch that was last returned, then those that are built, and then those that are dealt.
     last: Option<Built>,
     built: VecDeque<Result<Built>>,
-    tasks: VecDeque<Arc<Mutex<Task>>>,
+    tasks: VecDeque<Arc<Task>>,
 }
 
 /// The contents of one slot.
@@ -50,10 +50,10 @@ struct Built {
     compact: CompactBatch,
 }
 
-/// Whoever locks it first builds it, so a reader never waits for the workers to be free.
+/// Whoever takes `dealt` first builds it, so a reader never waits for the workers to be free.
 struct Task {
-    dealt: Vec<Dealt>,
-    built: Vec<Result<Built>>,
+    dealt: Mutex<Option<Vec<Dealt>>>,
+    built: Promise<Mutex<Vec<Result<Built>>>>,
 }
 
 impl Batches {
@@ -72,12 +72,8 @@ impl Batches {
             && let Some(task) = self.tasks.pop_front()
         {
             self.deal_ahead(patience)?;
-            let mut task = match task.try_lock() {
-                Ok(task) => task,
-                Err(_) => shared::check(patience).map(|()| task.lock().unpoisoned())?,
-            };
-            self.builder.finish(&mut task);
-            self.built.extend(task.built.drain(..));
+            self.builder.finish(&task);
+            self.built.extend(task.built.wait(patience)?.lock().unpoisoned().drain(..));
         }
         let built = match self.built.pop_front() {
             Some(built) => built?,
@@ -90,6 +86,11 @@ impl Batches {
         let Built { dealt: Dealt { header, note, .. }, compact } = self.last.insert(built);
         let batch = (header.ends_epoch == 0).then_some(&*compact);
         Ok(Delivery { header: *header, note: note.take(), batch })
+    }
+
+    /// Keeps each window for this many steps after it has been left, for ranks that are behind.
+    pub fn keep_windows_for(&mut self, steps: u64) {
+        self.dealer.keep_windows_for(steps);
     }
 
     /// The source and the record of each segment of the last batch.
@@ -107,13 +108,11 @@ impl Batches {
             while (dealt.len() as u64) * batch_tokens < TOKENS_A_TASK && self.dealer.is_ready() {
                 dealt.push(self.dealer.next(patience)?);
             }
-            let task = Arc::new(Mutex::new(Task { dealt, built: Vec::new() }));
+            let task = Arc::new(Task { dealt: Some(dealt).into(), built: Promise::default() });
             let (builder, wanted) = (self.builder.clone(), Arc::downgrade(&task));
             stream.pool.run(move |_| {
-                if let Some(task) = wanted.upgrade()
-                    && let Ok(mut task) = task.try_lock()
-                {
-                    builder.finish(&mut task);
+                if let Some(task) = wanted.upgrade() {
+                    builder.finish(&task);
                 }
             });
             self.tasks.push_back(task);
@@ -123,10 +122,11 @@ impl Batches {
 }
 
 impl Builder {
-    fn finish(&self, Task { dealt, built }: &mut Task) {
+    fn finish(&self, task: &Task) {
+        let Some(dealt) = task.dealt.lock().unpoisoned().take() else { return };
         let started = Instant::now();
         let build = |dealt| contain_panic(|| self.build(dealt, CompactBatch::default()));
-        built.extend(dealt.drain(..).map(build));
+        task.built.keep(Mutex::new(dealt.into_iter().map(build).collect()));
         self.stream.effort.add(Stage::Read, started.elapsed());
     }
 

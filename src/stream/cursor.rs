@@ -1,5 +1,6 @@
 //! One reader's walk over the stream's rows, from window to window.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::shared::{self, Patience, Promise};
@@ -20,6 +21,11 @@ pub struct Cursor {
     pub row: u64,
     current: Promised,
     ahead: Option<Promised>,
+    /// For how many steps a window is kept after it has been left, for ranks that are behind.
+    pub kept_steps: u64,
+    /// Those windows, each with the value of `steps` at which it is let go.
+    behind: VecDeque<(u64, Promised)>,
+    steps: u64,
     /// The counts of the windows entered, and the tokens in those of their rows that lay before the
     /// cursor, until someone takes them.
     pub ledger: Ledger,
@@ -72,6 +78,9 @@ impl Cursor {
         Self {
             current: stream.window(&start),
             ahead: None,
+            kept_steps: 0,
+            behind: VecDeque::new(),
+            steps: 0,
             ledger: Ledger::default(),
             passed_tokens: 0,
             buffered_tokens: 0,
@@ -84,6 +93,8 @@ impl Cursor {
 
     /// The next step's rows, or fewer at an epoch's end.
     pub fn take(&mut self, size: StepSize, patience: Patience) -> Result<RowRun> {
+        self.steps += 1;
+        while self.behind.pop_front_if(|(until, _)| *until <= self.steps).is_some() {}
         let mut run = RowRun::default();
         let (StepSize::Rows(mut missing) | StepSize::Tokens(mut missing)) = size;
         while missing > 0 {
@@ -158,7 +169,12 @@ impl Cursor {
     }
 
     fn move_on(&mut self, window: &Window, row: u64) {
-        self.current = self.ahead.take().expect("entering a window asks for the next");
+        let next = self.ahead.take().expect("entering a window asks for the next");
+        let left = std::mem::replace(&mut self.current, next);
+        // The windows that a resume or a skip walks over are no rank's next.
+        if self.kept_steps > 0 && row == 0 {
+            self.behind.push_back((self.steps + self.kept_steps, left));
+        }
         self.start.clone_from(&window.next);
         self.row = row;
     }

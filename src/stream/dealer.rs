@@ -95,6 +95,10 @@ impl Dealer {
         Ok(Dealt { header, note, rows })
     }
 
+    pub fn keep_windows_for(&mut self, steps: u64) {
+        self.cursor.kept_steps = steps;
+    }
+
     /// Whether `next` would give a batch without waiting for a window.
     pub fn is_ready(&self) -> bool {
         let has_begun = self.step.is_some() && self.position.micro_step > 0;

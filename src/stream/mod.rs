@@ -10,17 +10,21 @@ mod dealer;
 mod draw;
 mod effort;
 mod feed;
+mod inputs;
 mod plan;
 mod pool;
+mod refusal;
 mod shared;
 mod window;
 
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 
 pub use batches::{Batches, Delivery};
 pub use block::Block;
 pub use dealer::count_steps;
 pub use feed::Scan;
+pub use inputs::Inputs;
 pub use plan::{Document, Documents, Plan};
 pub use shared::{Patience, Promise};
 pub use window::Window;
@@ -30,31 +34,13 @@ use crate::format::Lookup;
 use crate::job::{Fingerprint, Job};
 use crate::ledger::Stage;
 use crate::order::{WindowStart, integer_weights};
-use crate::source::{BlockId, Listing, Request, Source};
+use crate::source::{BlockId, Request, Source, Warning};
 use crate::text::digest;
-use crate::tokenize::{self, Definition, Tokenizer};
+use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
 use effort::Effort;
 use pool::Pool;
 use shared::Registry;
-
-/// A job's files and tokenizer as they are now.
-pub struct Inputs {
-    pub listings: Vec<Listing>,
-    pub tokenizer: Option<Definition>,
-}
-
-impl Inputs {
-    pub fn find(job: &Job) -> Result<Self> {
-        let entries_each = if job.is_mixture() { 1 } else { job.data.len() };
-        let listings = job.data.chunks(entries_each).map(Listing::of).collect::<Result<_>>()?;
-        Ok(Self { listings, tokenizer: Definition::of_job(job)? })
-    }
-
-    fn tokenizer_stamp(&self) -> Option<String> {
-        self.tokenizer.as_ref().map(Definition::stamp)
-    }
-}
 
 /// One job's rows, for any number of readers at any positions.
 pub struct Stream {
@@ -65,7 +51,6 @@ pub struct Stream {
     pub effort: Effort,
     /// Whether the data has conversations or completions, raw or prepared.
     pub has_examples: bool,
-    tokenizer_stamp: Option<String>,
     weights: Vec<u64>,
     pool: Pool,
     blocks: Registry<(usize, BlockId), Block>,
@@ -73,10 +58,10 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn open(job: Job, inputs: Inputs) -> Result<Arc<Self>> {
-        let (tokenizer_stamp, count) = (inputs.tokenizer_stamp(), inputs.listings.len());
+    pub fn open(job: Job, inputs: &Inputs) -> Result<Arc<Self>> {
+        let count = inputs.listings.len();
         let open = |listing| Source::open(listing, &job, count).map(Arc::new);
-        let sources: Vec<_> = inputs.listings.into_iter().map(open).collect::<Result<_>>()?;
+        let sources: Vec<_> = inputs.listings.iter().cloned().map(open).collect::<Result<_>>()?;
         for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
             if let Some(text) = source.first_text()? {
                 return Err(tokenize::missing(&source.describe(text, Lookup::IfNear)));
@@ -86,8 +71,7 @@ impl Stream {
             contain_panic(|| Tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
         let weights = job.data.iter().take(count).map(|e| e.weight.unwrap_or(1.0));
         let weights = integer_weights(&weights.collect::<Vec<_>>());
-        let weighted = sources.iter().zip(&weights);
-        let data = digest(weighted.map(|(source, weight)| format!("{} {weight}", source.digest())));
+        let data = data_digest(sources.iter().map(|source| source.digest()), &weights);
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -95,7 +79,6 @@ impl Stream {
             fingerprint: Fingerprint::new(&job, data, tokenizer.digest().to_owned(), has_examples),
             has_examples,
             pool: Pool::new(job.workers.unwrap_or_else(cores))?,
-            tokenizer_stamp,
             sources,
             effort: Effort::default(),
             blocks: Registry::default(),
@@ -106,15 +89,17 @@ impl Stream {
         }))
     }
 
-    /// Whether its files and tokenizer are in `inputs` as they were, perhaps beside `added_files`.
-    pub fn is_unchanged_in(&self, inputs: &Inputs, added_files: bool) -> bool {
-        let unchanged = |(was, is): (&Arc<Source>, &Listing)| {
-            was.listing.is_part_of(is, |change| change == crate::storage::Change::None)
-                && (added_files || was.file_count() == is.files.len())
-        };
-        self.sources.iter().zip(&inputs.listings).all(unchanged)
-            && self.tokenizer_stamp == inputs.tokenizer_stamp()
-            && self.tokenizer.has_current_templates(&self.job)
+    /// Why the job may not train on what its user means, as far as that is known without reading.
+    pub fn warnings(&self) -> Vec<Warning> {
+        let of_data = self.sources.iter().flat_map(|source| source.warnings(&self.job, None));
+        // One of each kind is enough to send the user to the data, however many sources have it.
+        let mut kinds = HashSet::new();
+        let of_data = of_data.filter(|warning| kinds.insert(warning.kind));
+        self.tokenizer_warnings().chain(of_data).collect()
+    }
+
+    pub fn tokenizer_warnings(&self) -> impl Iterator<Item = Warning> {
+        self.tokenizer.warnings().iter().map(|message| Warning::new("tokenizer", message))
     }
 
     pub fn workers(&self) -> usize {
@@ -177,4 +162,9 @@ impl Stream {
             None => {}
         });
     }
+}
+
+/// The fingerprint's part for the data, from each source's digest.
+fn data_digest(sources: impl Iterator<Item = String>, weights: &[u64]) -> String {
+    digest(sources.zip(weights).map(|(source, weight)| format!("{source} {weight}")))
 }

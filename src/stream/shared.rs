@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use crate::error::{Result, fail};
+use crate::error::{Result, contain_panic, error, fail};
 use crate::sync::Unpoisoned;
 
 /// How often a waiter asks whether it still has a reason to wait.
@@ -29,19 +29,38 @@ pub struct Promise<T> {
     kept: Condvar,
 }
 
+impl<T> Default for Promise<T> {
+    fn default() -> Self {
+        Self { value: OnceLock::new(), lock: Mutex::new(()), kept: Condvar::new() }
+    }
+}
+
+impl<T: Send + Sync + 'static> Promise<Result<T>> {
+    /// Does `work` on a thread of its own, so that those who wait for it can give up.
+    pub fn spawn(name: &str, work: impl FnOnce() -> Result<T> + Send + 'static) -> Arc<Self> {
+        let promise = Arc::new(Self::default());
+        let kept = promise.clone();
+        let thread = std::thread::Builder::new().name(name.into());
+        if let Err(cause) = thread.spawn(move || kept.keep(contain_panic(work))) {
+            promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
+        }
+        promise
+    }
+}
+
 impl<T> Promise<T> {
-    pub(super) fn keep(&self, value: T) {
+    pub fn keep(&self, value: T) {
         let _ = self.value.set(value);
         // A waiter holds the lock between its check and its sleep, so it cannot miss this.
         drop(self.lock.lock());
         self.kept.notify_all();
     }
 
-    pub(super) fn get(&self) -> Option<&T> {
+    pub fn get(&self) -> Option<&T> {
         self.value.get()
     }
 
-    pub(super) fn wait(&self, patience: Patience) -> Result<&T> {
+    pub fn wait(&self, patience: Patience) -> Result<&T> {
         loop {
             if let Some(value) = self.get() {
                 return Ok(value);
@@ -80,9 +99,7 @@ impl<K: Hash + Eq, T> Registry<K, T> {
             let live = promises.len();
             promises.reserve(live);
         }
-        let promise =
-            Promise { value: OnceLock::new(), lock: Mutex::new(()), kept: Condvar::new() };
-        let promise = Arc::new(promise);
+        let promise = Arc::default();
         promises.insert(key, Arc::downgrade(&promise));
         drop(promises);
         start(&promise);

@@ -21,6 +21,7 @@ use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
 use crate::text::{digest, excerpt, printable};
 use chat::Chat;
+pub use chat::local_templates;
 use config::Config;
 pub use confine::confined;
 use engine::Engine;

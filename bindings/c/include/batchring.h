@@ -139,7 +139,7 @@ enum batchring_status batchring_rewind(struct batchring_reader *reader);
 // Passes over `steps` optimizer steps, counting one that is begun. It stops at an epoch's end.
 enum batchring_status batchring_skip_steps(struct batchring_reader *reader, uint64_t steps);
 
-// The reader's counters, `vocab_size` and `pad_id`, as JSON.
+// The reader's counters, `vocab_size`, `pad_id` and the job's `warnings`, as JSON.
 // The text is valid until the next call on this reader.
 enum batchring_status batchring_stats(struct batchring_reader *reader, const char **json);
 

@@ -102,6 +102,21 @@ pub unsafe extern "C" fn batchring_py_count(
     }
 }
 
+/// Loads a state, waiting for at most one slice. After [`AGAIN`] it is to be called again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_state_load(
+    reader: *mut batchring_reader,
+    json: *const c_char,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader and a C string.
+    unsafe {
+        with_reader(reader, |inner| {
+            let loaded = inner.reader.load_state(string(json, "json")?, slice())?;
+            Ok(loaded.map_or(AGAIN, |()| BATCHRING_OK))
+        })
+    }
+}
+
 /// Waits one slice for a task's result: a reader's address, or the steps and the batches.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_poll(

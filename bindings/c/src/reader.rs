@@ -195,8 +195,14 @@ pub unsafe extern "C" fn batchring_state_load(
     reader: *mut batchring_reader,
     json: *const c_char,
 ) -> batchring_status {
-    // SAFETY: the caller passes an open reader and a C string.
-    unsafe { with_reader(reader, |it| it.reader.load_state(string(json, "json")?).map(ok)) }
+    let body = |inner: &mut Inner| {
+        // SAFETY: the caller passes a C string.
+        let saved = unsafe { string(json, "json") }?;
+        while inner.reader.load_state(saved, Wait::FOREVER)?.is_none() {}
+        Ok(BATCHRING_OK)
+    };
+    // SAFETY: the caller passes an open reader.
+    unsafe { with_reader(reader, body) }
 }
 
 /// Goes to the start of `epoch`, unless the reader is inside it.
@@ -226,7 +232,7 @@ pub unsafe extern "C" fn batchring_skip_steps(
     unsafe { with_reader(reader, |it| it.reader.skip_steps(steps).map(ok)) }
 }
 
-/// The reader's counters, `vocab_size` and `pad_id`, as JSON.
+/// The reader's counters, `vocab_size`, `pad_id` and the job's `warnings`, as JSON.
 /// The text is valid until the next call on this reader.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_stats(

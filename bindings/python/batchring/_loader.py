@@ -290,7 +290,9 @@ class Loader:
 
     def _call(self, function: Callable[..., int], *arguments: object) -> None:
         with self._lock:
-            self._check(function(self._reader, *arguments))
+            while (status := function(self._reader, *arguments)) == AGAIN:
+                pass
+            self._check(status)
 
     def _move(self, function: Callable[..., int], *arguments: object) -> None:
         with self._lock:

@@ -65,10 +65,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut job = Job { on_error: OnError::Skip, shuffle, ..asked.clone() };
     job.data.iter_mut().for_each(|entry| entry.weight = None);
     let inputs = Inputs::find(&job)?;
-    let stream = Stream::open(job, inputs)?;
+    let stream = Stream::open(job, &inputs)?;
 
     let survey = survey(&stream, arguments.sample)?;
-    let report = Report::new(&asked, &stream.sources[0], survey, arguments.global_batch_size)?;
+    let report = Report::new(&asked, &stream, survey, arguments.global_batch_size)?;
     match arguments.json {
         true => print(&format!("{}\n", serde_json::to_string(&report).expect("it is plain data"))),
         false => print(&render::render(&report)),

@@ -5,14 +5,14 @@ use std::num::NonZeroU32;
 use serde::Serialize;
 
 use super::Survey;
-use super::warnings::{Warning, warnings};
+use super::warnings::warnings;
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
 use crate::ledger::Counts;
 use crate::ledger::Ledger;
 use crate::order::WindowStart;
-use crate::source::{BadRecord, Source};
-use crate::stream::{Document, Documents, Plan};
+use crate::source::{BadRecord, Warning};
+use crate::stream::{Document, Documents, Plan, Stream};
 
 const JSON_VERSION: u32 = 1;
 
@@ -75,7 +75,8 @@ pub struct Packed {
 }
 
 impl Report {
-    pub fn new(job: &Job, source: &Source, survey: Survey, global_batch_size: u64) -> Result<Self> {
+    pub fn new(job: &Job, stream: &Stream, survey: Survey, global_batch_size: u64) -> Result<Self> {
+        let source = &stream.sources[0];
         let Survey { mut lengths, first_targets, counts, bad, share_read } = survey;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
         let packings = [Packing::BestFit, Packing::Concat, Packing::Pad, Packing::Crop];
@@ -109,7 +110,7 @@ impl Report {
             global_batch_size,
             packings: packings.into_iter().collect::<Result<_>>()?,
             bad_record_messages: bad.iter().map(example).collect(),
-            warnings: warnings(job, source, &counts),
+            warnings: warnings(job, stream, &counts),
         })
     }
 }

@@ -3,6 +3,7 @@
 mod folder;
 mod part;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
@@ -63,7 +64,11 @@ pub fn run(Arguments { out, shard: [shard, shards], job }: Arguments) -> Result<
     }
     refuse_output_among_input(&job, &out)?;
     let inputs = Inputs::find(&job)?;
-    let stream = Stream::open(job, inputs)?;
+    let stream = Stream::open(job, &inputs)?;
+    // The advice for slow resumes is this very command.
+    for warning in stream.warnings().iter().filter(|it| it.kind != "slow-resume") {
+        let _ = writeln!(std::io::stderr(), "warning: {}", warning.message);
+    }
     let shown = printable(&out.display().to_string());
 
     let folder = match Folder::open(&out, Plan::new(input_digest(&stream), shards), shard)? {

@@ -23,6 +23,7 @@ use crate::record::example::{Conversation, Example, Message, field};
 use crate::text::digest;
 use answers::Answers;
 use sources::Sources;
+pub use sources::local_templates;
 use spelling::{SpecialTexts, Spellings};
 use template::Template;
 

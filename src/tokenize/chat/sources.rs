@@ -72,6 +72,12 @@ impl Sources {
     }
 }
 
+/// The job's templates as text, unless reading them would take requests to the hub.
+pub fn local_templates(job: &Job) -> Option<String> {
+    let is_local = job.chat_template.is_some() || Path::new(job.tokenizer.as_ref()?).is_absolute();
+    is_local.then(|| format!("{:?}", Sources::read(job)))
+}
+
 fn to_text(name: &str, bytes: Vec<u8>) -> Result<String, String> {
     let text = String::from_utf8(bytes).map_err(|_| format!("{name} is not UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())

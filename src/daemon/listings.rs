@@ -1,0 +1,39 @@
+//! Listings of the job's inputs, shared among the readers that wait for one.
+
+use std::sync::{Arc, Mutex};
+
+use crate::error::Result;
+use crate::job::Job;
+use crate::stream::{Inputs, Patience, Promise};
+use crate::sync::Unpoisoned;
+
+type Listed = Arc<Promise<Result<Arc<Inputs>>>>;
+
+#[derive(Default)]
+pub struct Listings {
+    /// Held while a listing is under way.
+    turn: Mutex<()>,
+    /// The listing that waits for its turn.
+    next: Mutex<Option<Listed>>,
+}
+
+impl Listings {
+    /// The inputs as they are now. A listing that is under way may have passed a new file already,
+    /// so those who come meanwhile share the next one.
+    pub fn find(self: &Arc<Self>, job: &Arc<Job>, patience: Patience) -> Result<Arc<Inputs>> {
+        let mut next = self.next.lock().unpoisoned();
+        let waiting = next.take().filter(|listed| listed.get().is_none());
+        let listed = next.insert(waiting.unwrap_or_else(|| self.start(job.clone()))).clone();
+        drop(next);
+        listed.wait(patience)?.clone()
+    }
+
+    fn start(self: &Arc<Self>, job: Arc<Job>) -> Listed {
+        let listings = self.clone();
+        Promise::spawn("listing", move || {
+            let _turn = listings.turn.lock().unpoisoned();
+            listings.next.lock().unpoisoned().take();
+            Inputs::find(&job).map(Arc::new)
+        })
+    }
+}

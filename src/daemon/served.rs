@@ -1,0 +1,137 @@
+//! One stream of the daemon's job, and its readers' hold on it.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::error::Result;
+use crate::job::{Job, ReaderSettings};
+use crate::order::WindowStart;
+use crate::ring::{About, Identity};
+use crate::storage::Version;
+use crate::stream::{Inputs, Patience, Promise, Stream, Window};
+use crate::sync::Unpoisoned;
+
+type HeadStart = Option<Arc<Promise<Result<Arc<Window>>>>>;
+
+pub struct Served {
+    pub inputs: Arc<Inputs>,
+    opened: Arc<Promise<Result<Opened>>>,
+    /// For each number of ranks, a token that lives while a run of that many reads the stream.
+    runs: Mutex<HashMap<u64, Weak<()>>>,
+    /// The first window, built ahead of the first reader.
+    head_start: Mutex<HeadStart>,
+    is_retired: AtomicBool,
+}
+
+#[derive(Clone)]
+pub struct Opened {
+    pub stream: Arc<Stream>,
+    pub about: Arc<About>,
+}
+
+/// A session's hold on a stream.
+pub struct Grant {
+    pub stream: Arc<Stream>,
+    pub about: Arc<About>,
+    /// To be dropped once the session's own cursor holds a window.
+    pub head_start: HeadStart,
+    pub served: Arc<Served>,
+    _run: Arc<()>,
+}
+
+impl Served {
+    /// Opens it in the background.
+    pub fn open(job: Job, inputs: Arc<Inputs>) -> Arc<Self> {
+        let listed = inputs.clone();
+        let opened = Promise::spawn("opening", move || Opened::new(job, &listed));
+        Arc::new(Self {
+            inputs,
+            opened,
+            runs: Mutex::default(),
+            head_start: Mutex::default(),
+            is_retired: false.into(),
+        })
+    }
+
+    pub fn wait(&self, patience: Patience) -> Result<&Opened> {
+        self.opened.wait(patience)?.as_ref().map_err(Clone::clone)
+    }
+
+    /// `None` while it is being opened, and if that has failed.
+    pub fn identity(&self) -> Option<&Identity> {
+        Some(&self.opened.get()?.as_ref().ok()?.about.identity)
+    }
+
+    pub fn takes_new_readers(&self) -> bool {
+        !self.is_retired.load(Relaxed) && self.opened.get().is_none_or(Result::is_ok)
+    }
+
+    /// Keeps it for the readers that it has, and for no others.
+    pub fn retire(&self) {
+        self.is_retired.store(true, Relaxed);
+    }
+
+    pub fn start_first_window(&self, stream: &Arc<Stream>) {
+        let start = WindowStart::of_epoch(0, stream.sources.len());
+        *self.head_start.lock().unpoisoned() = Some(stream.window(&start));
+    }
+
+    /// Whether other ranks of a run like this reader's are reading it.
+    pub fn has_peers_of(&self, reader: &ReaderSettings) -> bool {
+        let runs = self.runs.lock().unpoisoned();
+        reader.ranks() > 1 && runs.get(&reader.ranks()).is_some_and(|run| run.strong_count() > 0)
+    }
+
+    /// Waits until it is open. The reader counts as a peer from the start of that wait.
+    pub fn grant(self: Arc<Self>, reader: &ReaderSettings, patience: Patience) -> Result<Grant> {
+        let mut runs = self.runs.lock().unpoisoned();
+        runs.retain(|_, run| run.strong_count() > 0);
+        let run = runs.get(&reader.ranks()).and_then(Weak::upgrade).unwrap_or_default();
+        runs.insert(reader.ranks(), Arc::downgrade(&run));
+        drop(runs);
+        let Opened { stream, about } = self.wait(patience)?.clone();
+        let head_start = self.head_start.lock().unpoisoned().take();
+        Ok(Grant { stream, about, head_start, served: self, _run: run })
+    }
+}
+
+/// A reader that seeks may leave before its next request has been read. So a stream that nothing
+/// else holds stays for a moment.
+impl Drop for Grant {
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.served) == 1 {
+            let served = self.served.clone();
+            let _ = super::spawn("linger", move || {
+                std::thread::sleep(super::LINGER);
+                drop(served);
+            });
+        }
+    }
+}
+
+impl Opened {
+    fn new(job: Job, inputs: &Inputs) -> Result<Self> {
+        let (files, tokenizer) = (inputs.file_count(), job.tokenizer.as_deref().unwrap_or("none"));
+        tracing::info!(files, ?tokenizer, "opening the job");
+        let stream = Stream::open(job, inputs)?;
+        let warnings: Vec<_> = stream.warnings().into_iter().map(|it| it.message).collect();
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        tracing::info!(workers = stream.workers(), fingerprint = stream.fingerprint.id(), "ready");
+        let (fingerprint, sources) = (stream.fingerprint.clone(), || stream.sources.iter());
+        let about = About {
+            daemon_pid: std::process::id(),
+            log: super::log::path(),
+            workers: stream.workers(),
+            identity: Identity { fingerprint, files: Version::stamp(inputs.versions()) },
+            seq_len: stream.job.seq_len,
+            vocab_size: stream.tokenizer.vocab_size(),
+            pad_id: stream.tokenizer.pad_id(),
+            sources: sources().map(|source| source.name().to_owned()).collect(),
+            files,
+            files_passed_over: sources().map(|source| source.passed_over()).sum(),
+            warnings,
+        };
+        Ok(Self { stream, about: Arc::new(about) })
+    }
+}
