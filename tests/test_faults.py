@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 import support
+from hosts import needs_mounts
 from support import digest, open_loader, wait_until
 
 import batchring
@@ -254,14 +255,6 @@ def test_a_reader_short_of_descriptors_gets_an_error(job):
     next(iter(loaders[-1]))
     """
     assert "Too many open files" in support.run(*support.python_command(code, job)).stdout
-
-
-CAN_MOUNT = subprocess.run("unshare -m mount -t tmpfs none /dev/shm", shell=True).returncode == 0
-# Root can mount, so in CI a test that cannot is a failure and not an unseen skip.
-IS_ROOT_IN_CI = os.environ.get("CI") == "true" and os.geteuid() == 0
-needs_mounts = pytest.mark.skipif(
-    not (CAN_MOUNT or IS_ROOT_IN_CI), reason="it needs a mount namespace of its own"
-)
 
 
 @needs_mounts

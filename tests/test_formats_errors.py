@@ -270,22 +270,34 @@ def test_mutated_files_give_documents_or_a_data_error(tmp_path):
     """A quick fuzzing of every reader, through the executable. A crash has another status."""
     texts = saving.prose(1, 20, 40)
     ids = {"input_ids": [[1, 2], [3]] * 9, "labels": [[-100, 2], [3]] * 9}
+    checked = {"write_page_checksum": True, "store_schema": False}
+    # Each with its number of documents, if its checksums or counts must show any loss.
     samples = [
-        gz(array(texts)),
-        zst(jsonl(texts)),
-        array(texts, indent=1).decode().encode("utf-16"),
+        (gz(array(texts)), 20),
+        (zst(jsonl(texts)), None),
+        (array(texts, indent=1).decode().encode("utf-16"), None),
+        (parquet({"text": texts}, **checked), 20),
+        (parquet(ids, compression="none", **checked), 18),
+        (parquet(ids, compression="none", store_schema=False), None),
     ]
-    samples += [parquet({"text": texts}), parquet(ids, compression="none", store_schema=False)]
-    rng = random.Random(0)
-    for _ in range(100):
-        data = bytearray(rng.choice(samples))
+    rng, outcomes = random.Random(0), set()
+    for _ in range(120):
+        sample, documents = rng.choice(samples)
+        data = bytearray(sample)
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] = rng.choice([0, 0xFF, rng.randrange(256)])
-        command = ["preview", save(tmp_path / "a.json", data), "--tokenizer=builtin"]
+        command = ["preview", save(tmp_path / "a.json", data), "--tokenizer=builtin", "--json"]
         with support.popen(support.EXECUTABLE, *command, "--on-error=skip") as process:
-            errors = process.communicate()[1]
-        assert process.returncode == 0 or (process.returncode == 1 and str(tmp_path) in errors)
-        assert "panicked" not in errors
+            shown, errors = process.communicate()
+        assert "panicked" not in errors and "internal error" not in errors
+        if process.returncode != 0:
+            assert process.returncode == 1 and str(tmp_path) in errors
+            outcomes.add("refused")
+            continue
+        read = json.loads(shown)["read"]
+        outcomes.add("skipped" if read["bad_records"] else "read")
+        assert read["bad_records"] or documents in (None, read["documents"])
+    assert outcomes == {"refused", "skipped", "read"}
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.zst"])

@@ -1,8 +1,10 @@
 /* Preloaded into a daemon, to stand in for a host that refuses or breaks something. */
 
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <errno.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -39,4 +41,28 @@ ssize_t pread64(int fd, void *buffer, size_t count, off_t offset) {
 #ifdef DIE_BEFORE_RING
 /* The ring is made, and the daemon dies before any reader hears of it. */
 int posix_fallocate(int fd, off_t offset, off_t bytes) { return raise(SIGKILL); }
+#endif
+
+#ifdef WITHOUT_LARGE_ALLOCATIONS
+void *__libc_malloc(size_t bytes);
+void *malloc(size_t bytes) { return bytes >= 100 << 20 ? NULL : __libc_malloc(bytes); }
+#endif
+
+#ifdef UNREACHABLE
+/* Paths that hold this text are on a disk that has failed. */
+int statx(int folder, const char *path, int flags, unsigned mask, void *status) {
+  if (path && strstr(path, UNREACHABLE)) {
+    errno = EIO;
+    return -1;
+  }
+  return syscall(SYS_statx, folder, path, flags, mask, status);
+}
+#endif
+
+#ifdef STALL_WHILE
+/* No folder can be listed for as long as this file exists. */
+DIR *opendir(const char *path) {
+  while (access(STALL_WHILE, F_OK) == 0) usleep(10000);
+  return fdopendir(syscall(SYS_openat, -100, path, 0));
+}
 #endif
