@@ -8,13 +8,13 @@ use std::sync::OnceLock;
 use super::{Change, Handle, Kind, Version, store_of, unreadable};
 use crate::error::{Error, Result, fail};
 
-/// This much of each end of a file tells a write that hid its time from a harmless change of status.
+/// This much of a file's start tells a write that hid its time from a harmless change of status.
 const SAMPLE_BYTES: usize = 4 << 10;
 
 pub struct Object {
     pub path: PathBuf,
     pub version: Version,
-    /// A hash of its two ends, from when it was first opened.
+    /// A hash of its start, from when it was first opened.
     sample: OnceLock<u64>,
 }
 
@@ -90,11 +90,8 @@ impl Object {
     fn take_sample(&self, handle: &dyn Handle) -> io::Result<u64> {
         let (mut buffer, mut hash) = ([0; SAMPLE_BYTES], DefaultHasher::new());
         let bytes = &mut buffer[..self.size().min(SAMPLE_BYTES as u64) as usize];
-        let last = self.size() - bytes.len() as u64;
-        for offset in std::iter::once(0).chain((last > 0).then_some(last)) {
-            handle.read_at(bytes, offset)?;
-            hash.write(bytes);
-        }
+        handle.read_at(bytes, 0)?;
+        hash.write(bytes);
         Ok(hash.finish())
     }
 }
