@@ -1,6 +1,7 @@
 """Hub names, against a hub on loopback, with the settings that `huggingface_hub` honours."""
 
 import hashlib
+import itertools
 import json
 import os
 import select
@@ -134,6 +135,28 @@ def preview(tmp_path, environment):
     return run
 
 
+@pytest.fixture
+def warnings_of(tmp_path, environment):
+    """warnings_of(hub, variables, **settings): what a trainer is told when its Loader opens."""
+    data = support.write_jsonl(tmp_path / "data.jsonl", ["5 6"])
+    code = """
+    import warnings
+    with warnings.catch_warnings(record=True) as caught:
+        batchring.Loader(**job).close()
+    print(json.dumps([str(it.message) for it in caught if "the tokenizer" in str(it.message)]))
+    """
+
+    def run(hub, variables, **settings):
+        job = {"data": data, "tokenizer": "lab/model", "seq_len": 16, "micro_batch_size": 1}
+        # A daemon keeps its environment, so each call has a job of its own.
+        job |= {"seed": next(seeds), **settings}
+        env = environment | {"HF_ENDPOINT": hub.url} | variables
+        return json.loads(support.run(*support.python_command(code, job), env=env).stdout)
+
+    seeds = itertools.count()
+    return run
+
+
 @pytest.fixture(params=["offline", "no route"])
 def cut_off(request):
     """cut_off(hub): the variables of a machine that has a cache and cannot ask the hub."""
@@ -240,6 +263,42 @@ def test_a_file_that_exists_and_does_not_arrive_is_not_taken_for_absent(
     assert list(environment["HF_HOME"].glob("hub/*/.no_exist/*/config.json")) == []
 
 
+def test_files_that_cannot_be_reached_are_named_if_they_could_matter(
+    tmp_path, start_hub, environment, warnings_of, cut_off
+):
+    config = {"tokenizer_config": {"eos_token": "<eos>"}, "generation_config": {"pad_token_id": 7}}
+    hub = with_files(start_hub(), tmp_path / "model", **config)
+    python_download(hub, environment)
+    variables = cut_off(hub)
+    [warning] = warnings_of(hub, variables)
+    assert "special_tokens_map.json and config.json and generation_config.json" in warning
+    assert "a machine that reaches the hub" in warning
+    assert warnings_of(hub, variables, pad_id=7) == []
+
+
+def test_files_that_would_not_be_believed_need_not_be_reached(
+    start_hub, environment, warnings_of, cut_off
+):
+    hub = start_hub()
+    python_download(hub, environment)
+    assert warnings_of(hub, cut_off(hub)) == []
+
+
+def test_a_chat_template_that_cannot_be_reached_is_named(
+    tmp_path, start_hub, environment, warnings_of, cut_off
+):
+    template = "{% for m in messages %}7 {{ m.content }} {% endfor %}"
+    config = {"eos_token": "<eos>", "pad_token": "<pad>", "bos_token": None}
+    hub = with_files(
+        start_hub(), tmp_path / "model", tokenizer_config=config | {"chat_template": template}
+    )
+    python_download(hub, environment)
+    data = chats.write(tmp_path / "chats.jsonl", [{"messages": chats.turns("5", "6")}])
+    of_tokens, of_template = warnings_of(hub, cut_off(hub), data=data)
+    assert "may have special_tokens_map.json, which" in of_tokens
+    assert "may have chat_template.jinja, which" in of_template
+
+
 def test_what_cannot_be_reached_is_not_said_to_be_missing(
     tmp_path, start_hub, preview, environment, cut_off
 ):
@@ -251,6 +310,19 @@ def test_what_cannot_be_reached_is_not_said_to_be_missing(
     env = environment | {"HF_ENDPOINT": hub.url} | variables
     done = support.cli("preview", data, "--tokenizer=lab/model", "--eos=1", env=env, status=2)
     assert "may have chat_template.jinja and chat_template.json" in done.stderr
+
+
+@pytest.mark.parametrize("filled_by", ["batchring", "snapshot_download"])
+def test_a_cache_that_knows_what_the_model_lacks_gives_no_warning(
+    tmp_path, start_hub, environment, warnings_of, cut_off, filled_by
+):
+    hub = with_files(start_hub(), tmp_path / "model", tokenizer_config={"eos_token": "<eos>"})
+    if filled_by == "batchring":
+        assert warnings_of(hub, {}) == []
+    else:
+        code = "import huggingface_hub; huggingface_hub.snapshot_download('lab/model')"
+        support.run(sys.executable, "-c", code, env=environment | {"HF_ENDPOINT": hub.url})
+    assert warnings_of(hub, cut_off(hub)) == []
 
 
 def test_a_file_in_a_folder_is_cached_too(tmp_path, start_hub, numbers, environment):

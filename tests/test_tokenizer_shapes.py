@@ -6,6 +6,7 @@ and a word that is cut in the wrong place gets other ids.
 
 import json
 import random
+import warnings
 
 import pytest
 import saving
@@ -168,3 +169,51 @@ def test_tokenizing_in_the_callers_threads_leaves_no_pool_behind(tmp_path, byte_
     shown = support.run(*support.python_command(code, [data, tmp_path])).stdout
     items, grown = map(int, shown.split())
     assert items == 401 and grown < 200 * 500
+
+
+def with_added_tokens(folder, kind, added):
+    """A tokenizer of 256 letters, whose file gives each of the `added` tokens the id beside it."""
+    vocab = {token: id for id, token in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(
+        {
+            "wordpiece": models.WordPiece(vocab, unk_token="!"),
+            "unigram": models.Unigram([(token, -1.0) for token in vocab], 0),
+        }.get(kind, models.BPE(vocab, []))
+    )
+    tokenizer.pre_tokenizer = BYTE_LEVEL.get(kind, Punctuation())
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    entries = [{"id": id, "content": token, "special": True, **flags} for token, id in added]
+    definition = json.loads(tokenizer.to_str()) | {"added_tokens": entries}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def read_with_warnings(folder, text):
+    data = support.write_jsonl(folder / "data.jsonl", [text])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        [ids] = support.read_documents(data, tokenizer=folder, eos="<e>")
+    return ids, [str(it.message) for it in caught if "two ids" in str(it.message)]
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "prefix-space", "wordpiece", "unigram"])
+@pytest.mark.parametrize(
+    "added",
+    [
+        pytest.param([("<e>", 300), ("<f>", 301)], id="after a gap"),
+        pytest.param([("<f>", 257), ("<e>", 256)], id="out of order"),
+        pytest.param([("<e>", 256), ("<f>", 257), ("~", 258)], id="also in the vocabulary"),
+        pytest.param([("<e>", 5), ("<f>", 6)], id="with ids that are taken"),
+    ],
+)
+def test_an_added_token_with_two_ids_is_named_until_the_file_is_saved_again(tmp_path, kind, added):
+    reference, text = with_added_tokens(tmp_path, kind, added), "a<e>b<f>c~d"
+    differing = [(token, id) for token, id in added if reference.token_to_id(token) != id]
+    token, id = differing[0]
+    _, [warning] = read_with_warnings(tmp_path, text)
+    assert f"({len(differing)} in all)" in warning
+    assert f'"{token}" is {id} in its file and {reference.token_to_id(token)} for' in warning
+
+    reference.save(str(tmp_path / "tokenizer.json"))
+    expected = [*reference.encode(text).ids, reference.token_to_id("<e>")]
+    assert read_with_warnings(tmp_path, text) == (expected, [])

@@ -62,7 +62,6 @@ impl Tokenizer {
             let path = file.path.display();
             fail!(Settings, "{path} is a Megatron file, which is read as it is: leave eos out");
         }
-        tokenizer.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(tokenizer)
     }
 }
