@@ -21,12 +21,10 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.trainer_utils import get_last_checkpoint
 
-from ._batch import Batch
-from ._errors import SettingsError, StateError
-from ._isolation import check_isolation
-from ._loader import Loader
-
-__all__ = ["Trainer"]
+from .._batch import Batch
+from .._errors import SettingsError, StateError
+from .._isolation import check_isolation
+from .._loader import Loader
 
 # Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and
 # the one that the run began with, from which its length is counted.
