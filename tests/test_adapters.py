@@ -154,12 +154,32 @@ def test_for_megatron_with_masks_and_context_parallelism(numbered):
         assert_close(batch.for_megatron()["attention_mask"], ~whole["dense_mask"])
 
     [share] = batchring.Loader(**job, cp_rank=1, cp_size=2)
-    for name, found in share.for_megatron().items():
+    with pytest.warns(RuntimeWarning, match="Megatron cuts each document"):
+        cut_by_row = share.for_megatron()
+    for name, found in cut_by_row.items():
         expected = whole.for_megatron()[name]
         assert_close(found, expected if "seqlen" in name else expected[:, 4:12], msg=name)
     for adapter in (share.for_transformers, share.for_varlen):
         with pytest.raises(batchring.SettingsError, match="needs whole rows"):
             adapter()
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_to_moves_every_array_and_keeps_the_rest(numbered, device):
+    fields = [*support.ALL_FIELDS, "block_mask"]
+    [batch] = batchring.Loader(**numbered([9, 2, 14], fields=fields, device=device)[0])
+    arrays, on_cpu = support.arrays_of(batch), batch.to("cpu")
+    for name, tensor in support.arrays_of(on_cpu).items():
+        assert tensor.data_ptr() == torch.as_tensor(arrays[name]).data_ptr()
+        assert_close(tensor, torch.as_tensor(arrays[name]))
+    assert_close(on_cpu.for_transformers(), batch.for_transformers())
+
+    moved = batch.to(torch.device("meta"), non_blocking=True)
+    assert [it.is_meta for it in support.arrays_of(moved).values()] == [True] * len(arrays)
+    assert moved.for_transformers()["labels"].is_meta
+    assert (moved.step_targets, moved.max_seqlen, moved.ends_step) == (22, 14, True)
+    with pytest.raises(batchring.SettingsError, match="takes a device"):
+        batch.to(torch.float16)
 
 
 def test_an_adapter_names_the_fields_that_it_lacks(numbered):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 IGNORED_LABEL = -100
 BLOCK_TOKENS = 128
+_BY_TOKEN = ("input_ids", "labels", "position_ids")
 
 # The checked settings of the reader that a batch came from.
 Reader: TypeAlias = Mapping[str, Any]
@@ -22,15 +23,20 @@ Reader: TypeAlias = Mapping[str, Any]
 def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, Any]:
     import torch
 
-    _need_whole_rows(reader, "for_transformers")
-    names = ("input_ids", "labels", "position_ids")
-    *by_token, boundaries = tensors(batch, "for_transformers", *names, "cu_seqlens")
-    inputs = dict(zip(names, by_token, strict=True))
+    need_whole_rows(reader, "for_transformers")
+    *by_token, boundaries = tensors(batch, "for_transformers", *_BY_TOKEN, "cu_seqlens")
     longest = _longest(batch, reader, "for_transformers")
-    # Data-parallel ranks average their gradients, which undoes this division.
-    targets = max(batch.step_targets, 1) / reader["world_size"]
+    # Ranks average their gradients, as Lightning does over batches, which undoes this division.
+    targets = max(batch.step_targets, 1) / reader["world_size"] / reader.get("averaged_batches", 1)
     if _has_fixed_shapes(reader):
         targets = boundaries.new_full((), targets, dtype=torch.float32)
+    return transformers_inputs(by_token, boundaries, longest, targets, flatten)
+
+
+def transformers_inputs(
+    by_token: list[Any], boundaries: Any, longest: int, targets: Any, flatten: bool
+) -> dict[str, Any]:
+    inputs = dict(zip(_BY_TOKEN, by_token, strict=True))
     if flatten:
         inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
         inputs["seq_idx"] = ((inputs["position_ids"] == 0).cumsum(1) - 1).int()
@@ -47,7 +53,7 @@ def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, A
 
 
 def for_varlen(batch: Batch, reader: Reader, kernel: str) -> dict[str, Any]:
-    _need_whole_rows(reader, "for_varlen")
+    need_whole_rows(reader, "for_varlen")
     [boundaries] = tensors(batch, "for_varlen", "cu_seqlens")
     longest = _longest(batch, reader, "for_varlen")
     # The kernels count the keys before the query, and sliding_window counts the query too.
@@ -83,34 +89,18 @@ def for_flex(batch: Batch, reader: Reader) -> Any:
     )
 
 
-def for_megatron(batch: Batch, reader: Reader) -> dict[str, Any]:
+def moved(arrays: Mapping[str, Any], device: Any, non_blocking: bool) -> dict[str, Any]:
     import torch
 
-    names = ("input_ids", "position_ids", "cu_seqlens")
-    tokens, positions, boundaries = tensors(batch, "for_megatron", *names)
-    targets = shifted_labels(batch, "for_megatron")
-    rows, width = tokens.shape[0], tokens.shape[1] * reader["cp_size"]
-
-    starts = boundaries[:-1]
-    row = starts // width
-    column = torch.arange(len(starts), device=row.device) - torch.searchsorted(row, row)
-    # The empty segments of `max_segments` fall in a spare row.
-    by_row = boundaries.new_full((rows + 1, width + 1), width)
-    by_row[row, column.clamp(max=width)] = starts % width
-    by_row = by_row[:rows]
-    inputs = {
-        "tokens": tokens,
-        # Megatron looks every label up, and leaves it to loss_mask to ignore some.
-        "labels": targets.clamp(min=0),
-        "loss_mask": (targets != IGNORED_LABEL).float(),
-        "position_ids": positions,
-        "cu_seqlens": by_row,
-        "max_seqlen": by_row.diff().amax(1),
+    # A tensor's `to` would also take a type, and turn the ids into that.
+    if not isinstance(device, (str, int, torch.device)):
+        raise SettingsError(f'to() takes a device, such as "cuda", and not {device!r}')
+    return {
+        name: moved(array, device, non_blocking)
+        if isinstance(array, Mapping)
+        else _tensor(array).to(device, non_blocking=non_blocking)
+        for name, array in arrays.items()
     }
-    if "dense_mask" in batch:
-        mask = _tensor(batch["dense_mask"])
-        inputs["attention_mask"] = mask != 0 if mask.is_floating_point() else ~mask
-    return inputs
 
 
 def shifted_labels(batch: Batch, caller: str) -> Any:
@@ -148,6 +138,6 @@ def _longest(batch: Batch, reader: Reader, caller: str) -> int:
     return batch.max_seqlen
 
 
-def _need_whole_rows(reader: Reader, caller: str) -> None:
+def need_whole_rows(reader: Reader, caller: str) -> None:
     if reader["cp_size"] > 1:
         raise SettingsError(f"{caller}() needs whole rows: make the loader without cp_size")

@@ -1,11 +1,14 @@
 """A batch: its arrays, place and counts."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from . import _adapters
+from . import _adapters, _megatron
 
 
+# Lightning rebuilds a batch to cast its tensors. It can rebuild a dataclass, but not this mapping.
+@dataclass(slots=True, eq=False, repr=False)
 class Batch(Mapping[str, Any]):
     """A mapping from field name to array, with the batch's place and counts as attributes.
 
@@ -13,15 +16,12 @@ class Batch(Mapping[str, Any]):
     written to: the daemon leaves the slot alone until the last is gone.
     """
 
-    __slots__ = ("_arrays", "_counts", "_reader")
+    _arrays: dict[str, Any]
+    _counts: tuple[int, ...]
+    _reader: _adapters.Reader
 
     # Mapping's own would compare arrays with ==, which has no truth value.
     __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __init__(
-        self, arrays: dict[str, Any], counts: tuple[int, ...], reader: _adapters.Reader
-    ) -> None:
-        self._arrays, self._counts, self._reader = arrays, counts, reader
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -88,6 +88,10 @@ class Batch(Mapping[str, Any]):
         """Tokens to predict in the whole step, over all ranks."""
         return self._counts[8]
 
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """This batch as torch tensors on `device`. What is there already is not copied."""
+        return replace(self, _arrays=_adapters.moved(self._arrays, device, non_blocking))
+
     def for_transformers(self, *, flatten: bool = False) -> dict[str, Any]:
         """Arguments with which a transformers model treats each document as if it were alone.
 
@@ -104,9 +108,20 @@ class Batch(Mapping[str, Any]):
         """The `BlockMask` for `flex_attention`. The loader's fields must include `block_mask`."""
         return _adapters.for_flex(self, self._reader)
 
-    def for_megatron(self) -> dict[str, Any]:
-        """The batch under Megatron's names, with shifted labels and boundaries by row."""
-        return _adapters.for_megatron(self, self._reader)
+    def for_megatron(
+        self, *, cp_rank: int | None = None, cp_size: int | None = None
+    ) -> dict[str, Any]:
+        """The batch as Megatron's data sets give it, with shifted labels and boundaries by row.
+
+        With `cp_rank` and `cp_size`, that rank's share of every document, as its models take it.
+        """
+        if cp_rank is None and cp_size is None:
+            return _megatron.by_row(self, self._reader)
+        return _megatron.share(self, self._reader, cp_rank, cp_size)
 
     def _with_field(self, name: str, array: Any) -> "Batch":
-        return Batch({**self._arrays, name: array}, self._counts, self._reader)
+        return replace(self, _arrays={**self._arrays, name: array})
+
+    def _averaged_over(self, batches: int) -> "Batch":
+        """For a trainer that divides each loss by the number of batches in a step."""
+        return replace(self, _reader={**self._reader, "averaged_batches": batches})
