@@ -137,11 +137,37 @@ def test_a_loader_that_has_moved_resumes_or_goes_on(tmp_path, job, expected):
     assert 2 < epochs[0] < 3 and epochs[-1] == 4
 
 
-def test_a_model_that_leaks_is_warned_of(tmp_path, job):
-    sizes = {"vocab_size": models.VOCAB_SIZE, "hidden_size": 16, "initializer_range": 0.2}
-    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(**sizes, n_head=2))
-    with pytest.warns(RuntimeWarning, match="Packed documents leak"):
-        make_trainer(job, tmp_path, model=bloom)
+def test_a_model_that_leaks_is_mended_or_refused(tmp_path, job):
+    bloom = make_trainer(job, tmp_path, model=models.tiny("bloom"))
+    assert batchring.check_isolation(bloom.model, bloom.train_dataset)
+    with pytest.raises(batchring.SettingsError, match="see those before it"):
+        make_trainer(job, tmp_path, model=models.tiny("mamba"))
+
+    unchecked = make_trainer(job, tmp_path, options={"prepare_model": False})
+    assert unchecked.evaluate() and unchecked.model.config._attn_implementation == "sdpa"
+
+    padded = make_trainer(job | {"packing": "pad"}, tmp_path, model=models.tiny("mamba"))
+    assert padded.evaluate()["eval_loss"] > 0
+    with pytest.raises(batchring.SettingsError, match="see those before it"):
+        padded.evaluate(batchring.Loader(**job, micro_batch_size=1))
+
+
+def test_each_model_of_model_init_is_prepared(tmp_path, job):
+    first = make_trainer(job, tmp_path, max_steps=1, save_strategy="no")
+    trainer = batchring.hf.Trainer(
+        args=first.args, train_dataset=first.train_dataset, model_init=lambda: models.tiny("bloom")
+    )
+    trainer.train()
+    assert batchring.check_isolation(trainer.model, trainer.train_dataset)
+
+
+def test_a_loss_that_ignores_the_steps_targets_is_replaced(tmp_path, job, expected):
+    model = models.tiny("llama")
+    summed = model.loss_function
+    model.loss_function = lambda num_items_in_batch=None, **others: summed(**others)
+    trainer = make_trainer(job, tmp_path, model=model, save_strategy="no")
+    trainer.train()
+    assert_close(model.state_dict(), expected[1], **CLOSE)
 
 
 def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, job, expected):

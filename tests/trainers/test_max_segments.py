@@ -1,11 +1,14 @@
 """`max_segments` fixes the shape of `cu_seqlens`, and changes nothing else."""
 
+import models
 import numpy as np
 import pytest
 import support
+import torch
 from torch.testing import assert_close
 
 import batchring
+import batchring.hf
 
 MASKS = ["dense_mask", "block_mask"]
 SHARE = {"cp_rank": 1, "cp_size": 2, "fields": [f for f in support.ALL_FIELDS if f != "labels"]}
@@ -20,6 +23,7 @@ def read_counts(job):
     return [len(batch["cu_seqlens"]) - 1 for batch in support.open_loader(job)]
 
 
+@pytest.mark.filterwarnings("ignore:a loader with cp_size")
 @pytest.mark.parametrize("spare", [0, 1000])
 @pytest.mark.parametrize(
     "settings",
@@ -62,3 +66,30 @@ def test_the_adapters_pass_no_number_that_changes(job):
         assert inputs["max_length_q"] == inputs["max_length_k"] == 16
         assert inputs["num_items_in_batch"].item() == batch.step_targets
         assert batch.for_varlen()["max_seqlen_q"] == batch.for_varlen("torch")["max_k"] == 16
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_torch_compiles_a_model_once(numbered, is_prepared):
+    job, _ = numbered(support.random_lengths(0, 30, 14), device="cpu")
+    model, graphs = models.tiny("mistral"), []
+    if is_prepared:
+        batchring.hf.prepare_model(model, batchring.Loader(**job))
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def count_graphs(**settings):
+        torch.compiler.reset()
+        graphs.clear()
+        compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
+        batches = list(batchring.Loader(**job, **settings))
+        assert len({batch.max_seqlen for batch in batches}) > 2
+        for batch in batches if settings else batches[:3]:
+            inputs = batch.for_transformers()
+            assert_close(compiled(**inputs).loss, model(**inputs).loss)
+        return len(graphs)
+
+    assert count_graphs(max_segments=12) == 1
+    if is_prepared:
+        assert count_graphs() > 1

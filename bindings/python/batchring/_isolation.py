@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -50,20 +51,36 @@ def check_isolation(model: Any, loader: Loader, inputs: Inputs | None = None) ->
     `inputs` turns a batch into the model's keyword arguments as your training loop does; the
     default is `batch.for_transformers()`. The loader's place and the model are left as they were.
     """
-    import torch
-
     batch, documents = _find_packed_batch(loader)
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            found = _examine(model, batch, documents, inputs or Batch.for_transformers)
-    finally:
-        for module, was_training in modes:
-            module.training = was_training
+    with evaluating(model):
+        found = _examine(model, batch, documents, inputs or Batch.for_transformers)
     if not found:
         warnings.warn(str(found), RuntimeWarning, stacklevel=2)
     return found
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Eval mode without gradients, after which the modes and the random state are as before."""
+    import torch
+
+    modes = [(module, module.training) for module in model.modules()]
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    model.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(list(gpus)):
+            yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
+
+
+def is_half(model: Any) -> bool:
+    """Whether it computes in fewer than 32 bits."""
+    import torch
+
+    is_autocast = torch.is_autocast_enabled(next(model.parameters()).device.type)
+    return is_autocast or any(parameter.element_size() < 4 for parameter in model.parameters())
 
 
 def _find_packed_batch(loader: Loader) -> tuple[Batch, list[slice]]:
@@ -98,18 +115,17 @@ def _examine(model: Any, batch: Batch, documents: list[slice], inputs: Inputs) -
         before = slice(document.start - document.start % ids.shape[1], document.start)
         replaced[before] = (replaced[before] - 1).abs()
     other = batch._with_field("input_ids", replaced.view_as(ids))
-    alone = torch.cat([_logits(model, {"input_ids": ids.view(1, -1)[:, at]}) for at in documents])
+    alone = torch.cat(
+        [sample_logits(model, {"input_ids": ids.view(1, -1)[:, at]}) for at in documents]
+    )
 
     def measure(inputs: Inputs) -> tuple[float, float]:
-        runs = (_logits(model, inputs(variant)) for variant in (batch, other))
+        runs = (sample_logits(model, inputs(variant)) for variant in (batch, other))
         packed, changed = (torch.cat([logits[at] for at in documents]) for logits in runs)
-        return _distance(changed, packed), _distance(packed, alone)
+        return float(distances(changed, packed).max()), float(distances(packed, alone).max())
 
     # Replacing tokens keeps every shape, so it changes little rounding. Running alone changes all.
-    is_half = torch.is_autocast_enabled(next(model.parameters()).device.type) or any(
-        parameter.element_size() < 4 for parameter in model.parameters()
-    )
-    most_leak, most_difference = (0.05, 0.25) if is_half else (1e-3, 1e-2)
+    most_leak, most_difference = (0.05, 0.25) if is_half(model) else (1e-3, 1e-2)
 
     def cures(inputs: Inputs) -> bool:
         try:
@@ -148,11 +164,12 @@ def _advice(passed: Mapping[str, Any], cures: Callable[[Inputs], bool]) -> str:
     return (
         "This model does not keep to the boundaries that batch.for_transformers() gives it. "
         'Use packing="pad", which puts one document in a row, or give its attention '
-        "batch.for_varlen(), batch.for_flex() or the dense_mask field."
+        "batch.for_varlen(), batch.for_flex() or the dense_mask field. "
+        "batchring.hf.prepare_model mends some of transformers' models."
     )
 
 
-def _logits(model: Any, inputs: Mapping[str, Any]) -> Any:
+def sample_logits(model: Any, inputs: Mapping[str, Any]) -> Any:
     """A sample of each token's logits, over the flattened rows."""
     device = next(model.parameters()).device
     moved = {name: it.to(device) if hasattr(it, "to") else it for name, it in inputs.items()}
@@ -163,6 +180,7 @@ def _logits(model: Any, inputs: Mapping[str, Any]) -> Any:
     return sample.flatten(0, -2).float().cpu().clone()
 
 
-def _distance(found: Any, expected: Any) -> float:
+def distances(found: Any, expected: Any) -> Any:
+    """The change in each token's logits, as a share of their spread."""
     spread = expected.std(dim=1).clamp(min=1e-12)
-    return float(((found - expected).square().mean(dim=1).sqrt() / spread).max())
+    return (found - expected).square().mean(dim=1).sqrt() / spread

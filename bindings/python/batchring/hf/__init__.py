@@ -1,5 +1,39 @@
-"""transformers, reading from Loaders."""
+"""transformers and TRL, reading from Loaders.
 
-from ._trainer import Trainer
+model = batchring.hf.prepare_model(model, loader)
 
-__all__ = ["Trainer"]
+trainer = batchring.hf.Trainer(model=model, args=arguments, train_dataset=loader)
+trainer.train()
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from .._versions import require
+
+require("batchring.hf", "transformers", "4.57.6", "6")
+
+from ._prepare import prepare_model  # noqa: E402
+
+if TYPE_CHECKING:
+    from ._sft_trainer import SFTTrainer as SFTTrainer
+    from ._trainer import Trainer
+
+# Without SFTTrainer, so that `import *` needs no TRL.
+__all__ = ["Trainer", "prepare_model"]
+
+
+def __getattr__(name: str) -> Any:
+    """The trainers need more than `prepare_model` does, so each is imported when it is named."""
+    if name not in ("Trainer", "SFTTrainer"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    user = f"{__name__}.{name}"
+    require(user, "transformers", "5.27", "6")
+    require(user, "accelerate", "1", "2")
+    if name == "Trainer":
+        from ._trainer import Trainer
+
+        return Trainer
+    require(user, "trl", "1.20", "2")
+    from ._sft_trainer import SFTTrainer
+
+    return SFTTrainer

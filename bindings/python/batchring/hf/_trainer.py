@@ -1,8 +1,4 @@
-"""transformers' Trainer, reading from Loaders.
-
-trainer = batchring.hf.Trainer(model=model, args=arguments, train_dataset=loader)
-trainer.train()
-"""
+"""transformers' Trainer, reading from Loaders."""
 
 from __future__ import annotations
 
@@ -23,18 +19,23 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from .._batch import Batch
 from .._errors import SettingsError, StateError
-from .._isolation import check_isolation
 from .._loader import Loader
+from .._trainers import check_rank, is_endless, restart
+from ._prepare import Unchecked, packs_rows, prepare
 
 # Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and
 # the one that the run began with, from which its length is counted.
 _STATE_KEY, _START_KEY = "batchring.Loader", "batchring.Loader.start"
 
 
-class _Inputs(dict[str, Any]):
+class Inputs(dict[str, Any]):
     """A model's arguments, and the batch that they were made from."""
 
     batch: Batch
+    is_packed: bool
+
+    def summed(self, mean_loss: Any) -> Any:
+        return mean_loss * self.batch.num_targets if self.batch.num_targets else 0.0
 
 
 class _Feed:
@@ -42,14 +43,14 @@ class _Feed:
     sharded, sliced or read ahead. It has no length, because epochs differ in theirs."""
 
     def __init__(self, loader: Loader, flatten: bool) -> None:
-        self.loader, self.flatten = loader, flatten
+        self.loader, self.flatten, self.is_packed = loader, flatten, packs_rows(loader)
 
-    def __iter__(self) -> Iterator[_Inputs]:
+    def __iter__(self) -> Iterator[Inputs]:
         return map(self._inputs, self.loader)
 
-    def _inputs(self, batch: Batch) -> _Inputs:
-        inputs = _Inputs(batch.for_transformers(flatten=self.flatten))
-        inputs.batch = batch
+    def _inputs(self, batch: Batch) -> Inputs:
+        inputs = Inputs(batch.for_transformers(flatten=self.flatten))
+        inputs.batch, inputs.is_packed = batch, self.is_packed
         # The Trainer passes this on its own, and scales the loss to go with it.
         del inputs["num_items_in_batch"]
         return inputs
@@ -72,6 +73,9 @@ class _Place(transformers.TrainerCallback):  # type: ignore[misc]
         if file.exists():
             saved = json.loads(file.read_text()).get("stateful_callbacks", {})
             self.start = saved.get(_START_KEY, self.start)
+            # A state brings its stream's version, by which the epochs must be counted.
+            self.loader.load_state_dict(self.start)
+            self.steps_by_epoch.clear()
 
     def count_steps(self, epochs: float) -> int:
         """The steps in that many epochs. Each is packed anew, so each is counted."""
@@ -102,38 +106,52 @@ class _Place(transformers.TrainerCallback):  # type: ignore[misc]
         )
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` may be Loaders.
+class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
+    """What lets a Trainer read from Loaders. A subclass calls `_adopt` once it is made."""
 
-    The loaders set the batch sizes. `flatten` is passed to `Batch.for_transformers`.
-    """
-
-    def __init__(
-        self,
-        model: Any = None,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        *others: Any,
-        flatten: bool = False,
-        **options: Any,
-    ) -> None:
-        is_ours = isinstance(train_dataset, Loader)
-        if is_ours and data_collator is not None:
-            raise SettingsError("a Loader's batches are complete: leave data_collator out")
-        # The base class would refuse a data set of unknown length.
-        shown = None if is_ours else train_dataset
-        super().__init__(model, args, data_collator, shown, *others, **options)
-        self.train_dataset, self._flatten = train_dataset, flatten
-        self._place = _Place(train_dataset) if is_ours else None
-        if self._place:
+    def _adopt(self, train_dataset: Any, flatten: bool, prepare_model: bool) -> None:
+        self._flatten, self._prepares_model = flatten, prepare_model
+        # The model that was last prepared, and whether for packed rows.
+        self._prepared: tuple[Any, bool] = None, False
+        self._place = None
+        if isinstance(train_dataset, Loader):
+            self.train_dataset, self._place = train_dataset, _Place(train_dataset)
             self._check_training(train_dataset)
-            self._check_isolation(train_dataset)
             # First, so that other callbacks see the right epoch.
             self.callback_handler.callbacks.insert(0, self._place)
-        if is_ours and not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
-            # Such a model's own loss is a mean, which weighs batches alike and is NaN for filler.
-            self.compute_loss_func: Any = partial(_summed_loss, self.args.label_smoothing_factor)
+        others = (
+            self.eval_dataset if isinstance(self.eval_dataset, dict) else {0: self.eval_dataset}
+        )
+        if loaders := [it for it in (train_dataset, *others.values()) if isinstance(it, Loader)]:
+            self._prepare_model(any(map(packs_rows, loaders)), None)
+
+    def _prepare_model(self, is_packed: bool, wrapped: Any) -> None:
+        """A model that will be sharded can run only once it is `wrapped`, at its first batch."""
+        model = wrapped if self.is_fsdp_enabled or self.is_deepspeed_enabled else self.model
+        prepared, was_packed = self._prepared
+        is_done = model is prepared and (was_packed or not is_packed)
+        if model is None or is_done or not self._prepares_model:
+            return
+        try:
+            with self.accelerator.autocast():
+                if not prepare(model, is_packed, self._flatten):
+                    self._replace_mean_loss()
+        except Unchecked as cause:
+            warnings.warn(str(cause), RuntimeWarning, stacklevel=4)
+        self._prepared = model, is_packed
+
+    def _replace_mean_loss(self) -> None:
+        """Called for a model whose loss is a mean, which weighs batches alike, filler as NaN."""
+        raise NotImplementedError
+
+    def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
+        """The batch's summed loss, and its logits."""
+        raise NotImplementedError
+
+    def training_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
+        if isinstance(inputs, Inputs):
+            self._prepare_model(inputs.is_packed, model)
+        return super().training_step(model, inputs, *others, **options)
 
     def _check_ranks(self, loader: Loader) -> None:
         if self.args.n_gpu > 1:
@@ -142,19 +160,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "torchrun, or show this process one GPU with CUDA_VISIBLE_DEVICES"
             )
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
-            raise SettingsError("batchring.hf.Trainer supports data parallelism only")
+            raise SettingsError("with a Loader, the Trainer supports data parallelism only")
         if self.args.device.type == "cuda" and loader._gpu not in (None, self.args.device.index):
             raise SettingsError(
                 f"the loader is on cuda:{loader._gpu}, and the Trainer on {self.args.device}: "
                 "make the loader after TrainingArguments, with device=arguments.device"
             )
-        found = loader._reader_settings["rank"], loader._reader_settings["world_size"]
-        if found != (self.args.process_index, self.args.world_size):
-            raise SettingsError(
-                f"the loader is rank {found[0]} of {found[1]}, and the Trainer is process "
-                f"{self.args.process_index} of {self.args.world_size}: "
-                "leave rank and world_size out, or give the Trainer's"
-            )
+        check_rank(loader, self.args.process_index, self.args.world_size)
 
     def _check_training(self, loader: Loader) -> None:
         self._check_ranks(loader)
@@ -165,25 +177,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"with gradient_accumulation_steps={accumulation}, a step of the Trainer has "
                 f"{rows} rows: make the loader with global_batch_size={rows}"
             )
-        if _is_endless(loader) and self.args.max_steps <= 0:
+        if is_endless(loader) and self.args.max_steps <= 0:
             raise SettingsError("a loader with repeat=True has no epochs to count: set max_steps")
         if self.args.auto_find_batch_size:
             raise SettingsError("the loader sets the batch size: leave auto_find_batch_size out")
-
-    def _check_isolation(self, loader: Loader) -> None:
-        """Warns if the model lets documents leak. A sharded one cannot run before training does."""
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            return
-        inputs = partial(Batch.for_transformers, flatten=self._flatten)
-        try:
-            with self.accelerator.autocast():
-                check_isolation(self.model, loader, inputs)
-        except SettingsError:
-            # No row has two documents, or a field is missing, which training will say.
-            pass
-        except (RuntimeError, TypeError, ValueError) as cause:
-            message = f"could not check that the model keeps packed documents apart: {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
         checkpoint = resume_from_checkpoint
@@ -246,16 +243,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._check_ranks(loader)
         if loader is self.train_dataset:
             raise SettingsError("evaluation would move the training loader: make a second one")
-        if _is_endless(loader):
+        if is_endless(loader):
             raise SettingsError("evaluation would never end: make its loader without repeat")
         if self.args.batch_eval_metrics:
             raise SettingsError(
                 "batch_eval_metrics is not supported with a Loader: "
                 "shrink the logits with preprocess_logits_for_metrics instead"
             )
-        # Every evaluation sees the same rows.
-        loader.set_epoch(0)
-        loader.rewind()
+        restart(loader)
         return _Feed(loader, self._flatten)
 
     def evaluation_loop(
@@ -280,14 +275,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> Any:
-        if not isinstance(inputs, _Inputs):
+        if not isinstance(inputs, Inputs):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        batch, inputs = inputs.batch, self._prepare_inputs(dict(inputs))
-        shape, labels = batch["input_ids"].shape, inputs["labels"]
-        with torch.no_grad(), self.compute_loss_context_manager():
-            loss, outputs = self.compute_loss(model, inputs, True, self._loss_factor())
-        if not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
-            loss = loss * batch.num_targets if batch.num_targets else 0.0
+        self._prepare_model(inputs.is_packed, model)
+        batch, shape = inputs.batch, inputs.batch["input_ids"].shape
+        loss, logits = self._evaluate_batch(model, inputs, not prediction_loss_only)
         self._totals[0] += loss
         self._totals[1] += batch.num_targets
         self._totals[2] += batch.num_rows
@@ -296,14 +288,52 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # The base class gathers all that metrics get through this function, so filler ends here.
         is_row = torch.arange(shape[0], device=self.args.device) < batch.num_rows
         self.gather_function = partial(self._gather_rows, self.accelerator.gather(is_row))
-        return None, outputs["logits"].view(*shape, -1), labels.view(shape)
+        return None, logits.view(*shape, -1), inputs["labels"].view(shape).to(self.args.device)
 
     def _gather_rows(self, is_row: Any, data: Any) -> Any:
         return recursively_apply(lambda rows: rows[is_row], self.accelerator.gather(data))
 
 
-def _is_endless(loader: Loader) -> bool:
-    return bool(loader.state_dict()["fingerprint"]["settings"]["repeat"])
+class Trainer(ReadsLoaders):
+    """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` may be Loaders.
+
+    The loaders set the batch sizes. `flatten` is passed to `Batch.for_transformers`. Without
+    `prepare_model`, the model is neither switched to packed attention nor checked for leaks.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *others: Any,
+        flatten: bool = False,
+        prepare_model: bool = True,
+        **options: Any,
+    ) -> None:
+        is_ours = isinstance(train_dataset, Loader)
+        if is_ours and data_collator is not None:
+            raise SettingsError("a Loader's batches are complete: leave data_collator out")
+        # The base class would refuse a data set of unknown length.
+        shown = None if is_ours else train_dataset
+        super().__init__(model, args, data_collator, shown, *others, **options)
+        self._adopt(train_dataset, flatten, prepare_model)
+        if not self.model_accepts_loss_kwargs:
+            self._replace_mean_loss()
+
+    def _replace_mean_loss(self) -> None:
+        self.model_accepts_loss_kwargs = False
+        if self._place and self.compute_loss_func is None:
+            self.compute_loss_func: Any = partial(_summed_loss, self.args.label_smoothing_factor)
+
+    def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
+        moved = self._prepare_inputs(dict(inputs))
+        with torch.no_grad(), self.compute_loss_context_manager():
+            loss, outputs = self.compute_loss(model, moved, True, self._loss_factor())
+        if not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
+            loss = inputs.summed(loss)
+        return loss, outputs["logits"] if wants_logits else None
 
 
 def _summed_loss(smoothing: float, outputs: Any, labels: Any, num_items_in_batch: float) -> Any:

@@ -1,0 +1,182 @@
+"""Causal attention that computes only within the segments of a packed batch.
+
+Queries, keys and values are [rows, heads, width, size], and results [rows, width, heads, size].
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+# Attends within each row. Its last argument is true where a query sees a key; None means causal.
+Kernel: TypeAlias = Callable[[Any, Any, Any, Any], Any]
+
+# Before this, varlen_attn takes no grouped queries.
+_HAS_VARLEN = torch.__version__ >= "2.12"
+# A group's segments are padded to its longest, which is less than √2 times its shortest.
+_GROUPS_PER_DOUBLING = 2
+
+
+class _Groups(NamedTuple):
+    """The segments as a few padded batches, which take a few calls where segments take hundreds."""
+
+    shapes: list[tuple[int, int]]
+    gather: Any
+    """The token at each place of those batches, end to end."""
+    scatter: Any
+    """The place of each token."""
+
+
+class Segments:
+    """A batch's `cu_seqlens` and a bound on its segments' lengths. All layers share one."""
+
+    def __init__(self, boundaries: Any, longest: int) -> None:
+        self.boundaries, self.longest = boundaries, longest
+        self._groups: dict[Any, _Groups] = {}
+
+    def numbers(self, rows: int, width: int, device: Any) -> Any:
+        """The number of each token's segment."""
+        boundaries = self.boundaries.to(device)
+        tokens = torch.arange(rows * width, dtype=boundaries.dtype, device=device)
+        return torch.searchsorted(boundaries[1:], tokens, right=True).view(rows, width)
+
+    def groups(self, device: Any) -> _Groups:
+        if device not in self._groups:
+            shapes, gather, scatter = _group(self.boundaries.tolist())
+            self._groups[device] = _Groups(shapes, gather.to(device), scatter.to(device))
+        return self._groups[device]
+
+
+class PackedMask:
+    """What one kind of layer sees of each segment, in place of a mask over the whole row.
+
+    With a `span`, a query sees only so many keys, itself included; or if `is_chunked`, only the
+    keys in its own chunk of that size.
+    """
+
+    def __init__(self, segments: Segments, span: int | None = None, is_chunked: bool = False):
+        self.segments, self.span, self.is_chunked = segments, span, is_chunked
+
+    def within(self, length: int, device: Any) -> Any:
+        """The mask of one segment, or None if that is plainly causal."""
+        if self.span is None or length <= self.span:
+            return None
+        positions = torch.arange(length, device=device)
+        return self._sees(positions[:, None], positions)
+
+    def dense(self, rows: int, width: int, device: Any) -> Any:
+        """The mask of whole rows, as [rows, 1, width, width]."""
+        numbers = self.segments.numbers(rows, width, device)
+        tokens = torch.arange(rows * width, device=device).view(rows, width)
+        positions = tokens - self.segments.boundaries.to(device)[numbers]
+        is_own = numbers[:, :, None] == numbers[:, None, :]
+        return (is_own & self._sees(positions[:, :, None], positions[:, None, :]))[:, None]
+
+    def _sees(self, query: Any, key: Any) -> Any:
+        if self.span is None:
+            return key <= query
+        first = query - query % self.span if self.is_chunked else query - self.span + 1
+        return (first <= key) & (key <= query)
+
+
+def attend(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: PackedMask,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Any:
+    """By torch's variable-length kernel where that applies, and else by `sdpa` over segments."""
+    # Under autocast, rotary embeddings leave queries and keys in 32 bits.
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if dropout == 0 and not mask.is_chunked and fits_varlen(query, value):
+        return _attend_varlen(query, key, value, mask, scale)
+
+    def sdpa(query: Any, key: Any, value: Any, sees: Any) -> Any:
+        # On a GPU, `enable_gqa` with a mask or in 32 bits would choose the slowest kernel.
+        if (repeats := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        return scaled_dot_product_attention(
+            query, key, value, sees, dropout, is_causal=sees is None, scale=scale
+        ).transpose(1, 2)
+
+    return attend_by(sdpa, query, key, value, mask)
+
+
+def attend_by(kernel: Kernel, query: Any, key: Any, value: Any, mask: PackedMask) -> Any:
+    """By a kernel that knows nothing of segments."""
+    (rows, _, width, _), device = query.shape, query.device
+    if torch.compiler.is_compiling():
+        # Groups have other shapes in every batch, and each would be compiled anew.
+        return kernel(query, key, value, mask.dense(rows, width, device)).contiguous()
+
+    shapes, gather, scatter = mask.segments.groups(device)
+    sizes = [count * length for count, length in shapes]
+    parts = (_by_token(it).index_select(0, gather).split(sizes) for it in (query, key, value))
+    results = []
+    for shape, *inputs in zip(shapes, *parts, strict=True):
+        queries, keys, values = (it.unflatten(0, shape).transpose(1, 2) for it in inputs)
+        results.append(kernel(queries, keys, values, mask.within(shape[1], device)).flatten(0, 1))
+    return torch.cat(results).index_select(0, scatter).unflatten(0, (rows, width))
+
+
+def fits_varlen(query: Any, value: Any) -> bool:
+    """Whether torch's flash kernel takes these."""
+    size = query.shape[-1]
+    return bool(
+        _HAS_VARLEN
+        and query.is_cuda
+        and query.dtype in (torch.float16, torch.bfloat16)
+        and size == value.shape[-1] <= 256
+        and size % 8 == 0
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def _attend_varlen(query: Any, key: Any, value: Any, mask: PackedMask, scale: float | None) -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    boundaries = mask.segments.boundaries.to(query.device, torch.int32)
+    longest = mask.segments.longest
+    # The kernel counts the keys before the query, and `span` counts the query too.
+    keys_before = -1 if mask.span is None else mask.span - 1
+    result = varlen_attn(
+        *map(_by_token, (query, key, value)),
+        *(boundaries, boundaries, longest, longest),
+        scale=scale,
+        window_size=(keys_before, 0),
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    return result.unflatten(0, (query.shape[0], query.shape[2]))
+
+
+def _by_token(tensor: Any) -> Any:
+    """As [tokens, heads, size], over the flattened rows."""
+    return tensor.transpose(1, 2).flatten(0, 1)
+
+
+def _group(boundaries: list[int]) -> _Groups:
+    alike: dict[int, list[tuple[int, int]]] = {}
+    for start, end in itertools.pairwise(boundaries):
+        if end > start:
+            size = math.ceil(math.log2(end - start) * _GROUPS_PER_DOUBLING)
+            alike.setdefault(size, []).append((start, end))
+
+    shapes, tokens, are_real = [], [], []
+    for members in alike.values():
+        starts, ends = torch.tensor(members, device="cpu").T[..., None]
+        padded = starts + torch.arange(int((ends - starts).max()), device="cpu")
+        shapes.append(tuple(padded.shape))
+        # Padding repeats a segment's last token. It comes after every real query, so none sees it.
+        tokens.append(torch.minimum(padded, ends - 1).flatten())
+        are_real.append((padded < ends).flatten())
+    gather, places = torch.cat(tokens), torch.cat(are_real).nonzero().flatten()
+    return _Groups(shapes, gather, places[gather[places].argsort()])

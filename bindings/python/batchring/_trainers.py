@@ -1,0 +1,31 @@
+"""What every trainer asks of its loaders."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ._errors import SettingsError
+from ._loader import Loader
+
+
+def job_settings(loader: Loader) -> Mapping[str, Any]:
+    """Those that shape its rows, also for a loader that attached to a daemon."""
+    return dict(loader.state_dict()["fingerprint"]["settings"])
+
+
+def is_endless(loader: Loader) -> bool:
+    return bool(job_settings(loader)["repeat"])
+
+
+def restart(loader: Loader) -> None:
+    """Goes to the start of the first epoch, so that every evaluation sees the same batches."""
+    loader.set_epoch(0)
+    loader.rewind()
+
+
+def check_rank(loader: Loader, rank: int, world_size: int) -> None:
+    found = loader._reader_settings["rank"], loader._reader_settings["world_size"]
+    if found != (rank, world_size):
+        raise SettingsError(
+            f"the loader is rank {found[0]} of {found[1]}, and the Trainer is process "
+            f"{rank} of {world_size}: leave rank and world_size out, or give the Trainer's"
+        )

@@ -1,0 +1,25 @@
+"""The optional libraries, each imported when it is asked for and held to the versions that work."""
+
+import importlib
+import re
+
+from ._errors import SettingsError
+
+
+class MissingLibrary(SettingsError, ImportError):
+    """Programs that try an optional import catch `ImportError`."""
+
+
+def require(user: str, library: str, oldest: str, below: str) -> None:
+    """Raises unless `library` imports, with a version from `oldest` and before `below`."""
+    cure = f"pip install '{library}>={oldest},<{below}'"
+    try:
+        found = importlib.import_module(library).__version__
+    except ImportError as cause:
+        raise MissingLibrary(f"{user} needs {library} ({cause}): {cure}") from cause
+    if not _numbers(oldest) <= _numbers(found) < _numbers(below):
+        raise MissingLibrary(f"{user} does not support {library} {found}: {cure}")
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

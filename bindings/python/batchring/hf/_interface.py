@@ -1,0 +1,133 @@
+"""Packed attention, registered through transformers' interfaces for masks and for attention.
+
+A model asks the first for one mask for each kind of layer, and hands that to the second. During a
+call that brings a batch's boundaries, the mask is a `PackedMask`. In any other call both are
+transformers' own, so `generate` and padded batches work as before.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import (
+    and_masks,
+    eager_mask,
+    packed_sequence_mask_function,
+    sdpa_mask,
+)
+
+from .._attention import PackedMask, Segments, attend, attend_by
+from .._errors import SettingsError
+
+PACKED_SDPA = "batchring_sdpa"
+PACKED_EAGER = "batchring_eager"
+# For a model whose attention is its own code, which must get a tensor.
+MASKED_EAGER = "batchring_mask"
+
+_BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+# `segments` are those of the call in progress. Not every model passes the boundaries on to its
+# layers, and none to its masks. Layers never read this, as checkpointing runs them again later.
+_call = threading.local()
+
+
+def watch_calls(model: Any, takes_boundaries: bool = True) -> None:
+    """Makes the boundaries known to the masks, whichever of the model's parts is called.
+
+    Unless it `takes_boundaries`, the model is called without them, as on any padded batch.
+    """
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            if not hasattr(part, "_takes_boundaries"):
+                # Not a hook, since some versions of PEFT call `forward` itself.
+                part.forward = update_wrapper(partial(_watched, part, part.forward), part.forward)
+            part._takes_boundaries = takes_boundaries
+
+
+def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    if options.get("cu_seq_lens_q") is None or options.get("attention_mask") is not None:
+        return forward(*arguments, **options)
+    if not part._takes_boundaries:
+        return forward(*arguments, **_without_boundaries(options))
+    outer = getattr(_call, "segments", None)
+    _call.segments = Segments(options["cu_seq_lens_q"], options["max_length_q"])
+    try:
+        return forward(*arguments, **options)
+    finally:
+        _call.segments = outer
+
+
+def _without_boundaries(options: dict[str, Any]) -> dict[str, Any]:
+    """Some models refuse any boundary, even the harmless one before a row's padding."""
+    if (options["position_ids"] == 0).sum(1).max() > 2:
+        raise SettingsError(
+            "this batch has several documents in a row, and the model cannot keep them apart: "
+            'make every loader for it with packing="pad"'
+        )
+    return {name: value for name, value in options.items() if name not in _BOUNDARIES}
+
+
+def _packed_mask(plain: Callable[..., Any], **options: Any) -> Any:
+    segments = getattr(_call, "segments", None)
+    # `use_vmap` marks a rule of the model's own, which only its mask function can tell.
+    if segments is None or options.get("use_vmap"):
+        return _dense_mask(plain, **options)
+    span = options.get("local_size")
+    is_chunked = span is not None and span == getattr(options["config"], "attention_chunk_size", 0)
+    return PackedMask(segments, span, is_chunked)
+
+
+def _dense_mask(plain: Callable[..., Any], **options: Any) -> Any:
+    if (segments := getattr(_call, "segments", None)) is not None:
+        # transformers 4 names no device.
+        device = options["device"] if "device" in options else options["cache_position"].device
+        numbers = segments.numbers(options["batch_size"], options["kv_length"], device)
+        rule = and_masks(options["mask_function"], packed_sequence_mask_function(numbers))
+        options |= {"mask_function": rule, "allow_is_causal_skip": False}
+    return plain(**options)
+
+
+def _sdpa(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> Any:
+    mask = attention_mask
+    if isinstance(mask, PackedMask):
+        if options.get("position_bias") is None:
+            scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
+            return attend(query, key, value, mask, scale, dropout), None
+        # A bias covers whole rows.
+        mask = mask.dense(query.shape[0], query.shape[2], query.device)
+    return sdpa_attention_forward(module, query, key, value, mask, **options)
+
+
+def _eager(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> Any:
+    # Each model has its own, with such things as capped scores and attention sinks.
+    eager = sys.modules[type(module).forward.__module__].eager_attention_forward
+    if not isinstance(attention_mask, PackedMask):
+        return eager(module, query, key, value, attention_mask, **options)
+
+    def kernel(query: Any, key: Any, value: Any, sees: Any) -> Any:
+        if sees is None:
+            sees = query.new_ones(query.shape[2], query.shape[2], dtype=torch.bool).tril()
+        added = query.new_zeros(sees.shape).masked_fill(~sees, torch.finfo(query.dtype).min)
+        return eager(module, query, key, value, added.view(-1, 1, *sees.shape[-2:]), **options)[0]
+
+    return attend_by(kernel, query, key, value, attention_mask), None
+
+
+for _name, _mask, _attention in [
+    (PACKED_SDPA, partial(_packed_mask, sdpa_mask), _sdpa),
+    (PACKED_EAGER, partial(_packed_mask, eager_mask), _eager),
+    (MASKED_EAGER, partial(_dense_mask, eager_mask), _eager),
+]:
+    AttentionMaskInterface.register(_name, _mask)
+    AttentionInterface.register(_name, _attention)

@@ -1,0 +1,104 @@
+"""TRL's SFTTrainer, reading from Loaders."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import datasets
+import trl
+
+from .._errors import SettingsError
+from .._loader import Loader
+from .._trainers import job_settings
+from ._trainer import Inputs, ReadsLoaders
+
+# The fields of SFTConfig that say what is trained on, and the loader's settings for the same.
+_LOADERS_PART = {
+    "assistant_only_loss": 'train_on, whose default is "assistant"',
+    "completion_only_loss": "train_on, whose default trains on a completion alone",
+    "chat_template_path": "chat_template",
+    "dataset_text_field": "text_key",
+    "eos_token": "eos",
+}
+
+
+class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
+    """A `trl.SFTTrainer` whose `train_dataset` and `eval_dataset` may be Loaders.
+
+    The loaders render, tokenize and pack, and the loss is TRL's. `flatten` and `prepare_model` are
+    those of `batchring.hf.Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        *others: Any,
+        flatten: bool = False,
+        prepare_model: bool = True,
+        **options: Any,
+    ) -> None:
+        self._placeholder = None
+        if isinstance(train_dataset, Loader):
+            if data_collator is not None or options.get("formatting_func") is not None:
+                raise SettingsError(
+                    "a Loader's batches are complete: leave data_collator and formatting_func out"
+                )
+            _check_config(args, train_dataset)
+            # TRL insists on a data set of its own kind, and looks at the first record.
+            self._placeholder = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+            # Its loss is divided by the step's targets, whatever arguments the model takes.
+            self.loss_is_scaled_for_ga = True
+        shown = self._placeholder or train_dataset
+        super().__init__(model, args, data_collator, shown, *others, **options)
+        self._adopt(train_dataset, flatten, prepare_model)
+
+    def _prepare_dataset(self, dataset: Any, *others: Any, **options: Any) -> Any:
+        if isinstance(dataset, Loader) or dataset is self._placeholder:
+            return dataset
+        return super()._prepare_dataset(dataset, *others, **options)
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *others: Any) -> None:
+        theirs = {name: it for name, it in datasets.items() if not isinstance(it, Loader)}
+        super()._reject_skip_prepare_without_labels(theirs, *others)
+
+    def _replace_mean_loss(self) -> None:
+        """TRL never uses the model's loss."""
+
+    def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
+        loss, logits, _ = trl.SFTTrainer.prediction_step(
+            self, model, dict(inputs), not wants_logits
+        )
+        return inputs.summed(loss), logits
+
+    def log(self, logs: dict[str, float], *others: Any, **options: Any) -> None:
+        """TRL averages its metrics over batches, and would count each of filler as a 0."""
+        metrics = self._metrics["train" if self.model.training else "eval"]
+        if any(entropies := metrics.get("entropy", [])):
+            for name in ("entropy", "mean_token_accuracy"):
+                pairs = zip(metrics[name], entropies, strict=True)
+                metrics[name] = [value for value, entropy in pairs if entropy]
+        super().log(logs, *others, **options)
+
+
+def _check_config(config: Any, loader: Loader) -> None:
+    """TRL applies these while it prepares a data set, so with a Loader they would do nothing."""
+    for name, setting in _LOADERS_PART.items():
+        if _is_set(config, name):
+            raise SettingsError(
+                f"the loader makes the batches, so {name} would have no effect: "
+                f"leave it out, and use the loader's {setting}"
+            )
+    seq_len = job_settings(loader)["seq_len"]
+    if _is_set(config, "max_length") and (config.max_length or seq_len) < seq_len:
+        raise SettingsError(
+            f"the loader's rows have {seq_len} tokens, and max_length={config.max_length} would "
+            "not cut them: leave it out, and use the loader's seq_len"
+        )
+
+
+def _is_set(config: Any, name: str) -> bool:
+    default = getattr(trl.SFTConfig, name)
+    return bool(getattr(config, name, default) != default)

@@ -1,0 +1,139 @@
+"""`prepare_model` on each family in the manual's table, against the documents run alone.
+
+test_libraries.py runs this file again on the oldest transformers that the manual claims.
+"""
+
+import models
+import peft
+import pytest
+import support
+import torch
+import transformers
+from torch.testing import assert_close
+
+import batchring
+from batchring.hf import prepare_model
+
+LENGTHS = [9, 2, 14, 7, 5, 11, 3, 13]
+CLOSE = {"rtol": 2e-3, "atol": 2e-4}
+ATTENTIONS = {"packed": ["batchring_sdpa", "batchring_eager"], "masked": ["batchring_mask"]}
+
+
+def read_table():
+    """What the manual says of each model type under this transformers."""
+    manual = (support.ROOT / "docs" / "models.md").read_text()
+    lines = manual[manual.index("| Family |") :].partition("\n\n")[0].splitlines()
+    head, _, *rows = (line.strip("| ").split(" | ") for line in lines)
+    column = -2 if transformers.__version__ == head[-2] else -1
+    assert len(rows) >= 12 and (column == -2 or not transformers.__version__.startswith("4."))
+    return {row[1].strip("`"): row[column] for row in rows}
+
+
+TABLE = read_table()
+ISOLATED = [kind for kind, outcome in TABLE.items() if outcome != "refused"]
+REFUSED = [kind for kind, outcome in TABLE.items() if outcome == "refused"]
+
+
+def with_lora(model):
+    # PEFT cannot wrap these. Random weights make the adapters matter from the start.
+    others = ["router", "out_proj", "conv1d"]
+    config = peft.LoraConfig(
+        target_modules="all-linear", exclude_modules=others, init_lora_weights=False, r=2
+    )
+    return peft.get_peft_model(model, config)
+
+
+def assert_trains_as_alone(model, loader, documents, loss_of=lambda output, _: output.loss):
+    logits, loss = models.run_alone(model, documents)
+    loss.backward()
+    gradients = models.take_gradients(model)
+    assert any(it is not None and it.any() for it in gradients.values())
+
+    [batch] = loader
+    inputs = batch.for_transformers()
+    output = model(**inputs)
+    ids = batch["input_ids"].ravel().tolist()
+    for document, expected in zip(documents, logits, strict=True):
+        start = ids.index(document[0])
+        assert_close(output.logits.flatten(0, 1)[start : start + len(document)], expected, **CLOSE)
+    loss_of(output, inputs).backward()
+    assert_close(loss_of(output, inputs), loss)
+    for name, found in models.take_gradients(model).items():
+        # Padding may be the only token to reach an expert.
+        assert_close(zero_if_none(found), zero_if_none(gradients[name], found), msg=name, **CLOSE)
+
+
+def zero_if_none(gradient, like=None):
+    if gradient is None:
+        return torch.zeros(()) if like is None else torch.zeros_like(like)
+    return gradient
+
+
+def summed_loss(output, inputs):
+    targets = inputs["labels"].roll(-1, 1).flatten()
+    loss = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), targets, reduction="sum")
+    return loss / inputs["num_items_in_batch"]
+
+
+def prepare(model, loader, recwarn):
+    """Prepares it, and gives the loss that its user is then told to use."""
+    assert prepare_model(model, loader) is model
+    if any("ignores num_items_in_batch" in str(it.message) for it in recwarn):
+        return summed_loss
+    return lambda output, _: output.loss
+
+
+@pytest.mark.parametrize("way", ["plain", "lora-checkpointed"])
+@pytest.mark.parametrize("kind", ISOLATED)
+def test_a_packed_batch_trains_as_its_documents_alone(numbered, recwarn, kind, way):
+    job, documents = numbered(LENGTHS, seq_len=24, micro_batch_size=4)
+    model, loader = models.tiny(kind).train(), batchring.Loader(**job)
+    own, ids = model.config._attn_implementation, torch.tensor(documents[:1])
+    if way != "plain":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model = with_lora(model)
+    before = model(ids, use_cache=False).logits
+
+    loss_of = prepare(model, loader, recwarn)
+    assert model.config._attn_implementation in ATTENTIONS.get(TABLE[kind], [own])
+    # The documents alone are the reference, so they must be what they were.
+    assert_close(model(ids, use_cache=False).logits, before, **CLOSE)
+    assert_trains_as_alone(model, loader, documents, loss_of)
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_model_that_leaks_is_refused_with_advice_that_works(numbered, recwarn, kind):
+    job, documents = numbered(LENGTHS, seq_len=24, micro_batch_size=8)
+    model, packed = models.tiny(kind).train(), batchring.Loader(**job)
+    own = model.config._attn_implementation
+    for wrapped in (model, with_lora(models.tiny(kind))):
+        with pytest.raises(batchring.SettingsError, match=f'{type(model).__name__}.*packing="pad"'):
+            prepare_model(wrapped, packed)
+    assert model.config._attn_implementation == own
+
+    loader = batchring.Loader(**job, packing="pad", alignment=4)
+    assert_trains_as_alone(model, loader, documents, prepare(model, loader, recwarn))
+    with pytest.raises(batchring.SettingsError, match="several documents in a row"):
+        model(**next(packed).for_transformers())
+
+
+@pytest.mark.parametrize(
+    "kind", sorted({"llama", "mistral", "gpt_oss", "gpt2", "bloom"} & {*ISOLATED})
+)
+def test_generate_and_padded_batches_work_as_before(numbered, kind):
+    ids = torch.tensor([[0, 0, 0, 5, 6, 7, 8], [9, 10, 11, 12, 13, 14, 15]])
+    padded = {"input_ids": ids, "attention_mask": (ids > 0).long()}
+
+    def run(model):
+        options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+        return [
+            model(**padded).logits[ids > 0],
+            model.generate(**padded, **options),
+            model.generate(ids[1:], **options),
+            model.generate(**padded, **options, cache_implementation="static"),
+        ]
+
+    loader = batchring.Loader(**numbered(LENGTHS)[0])
+    model = prepare_model(models.tiny(kind).eval(), loader)
+    model(**next(loader).for_transformers())
+    assert_close(run(model), run(models.tiny(kind).eval()), rtol=0, atol=0)
