@@ -29,7 +29,7 @@ def test_the_check_for_real_cards_passes_and_measures(run):
     sys.exit(_gpu_check.main(_gpu_check.speed.Sizes(rows=1, seq_len=256, hidden=8, steps=2)))
     """
     shown = run(code).stdout
-    assert shown.count("\nok ") == 16 and shown.count("(goal: ") == 6, shown
+    assert shown.count("\nok ") == 17 and shown.count("(goal: ") == 7, shown
     assert shown.count("GPU memory") == 3 and shown.endswith("every check passed\n")
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
+from .._attention import PackedMask, Segments, attend
 from .job import GPU_MODES, HOST_MODES, Job, kill_daemon
 
 FIELDS = [
@@ -14,13 +16,15 @@ FIELDS = [
     *["attention_mask", "segment_ids", "dense_mask", "block_mask"],
 ]
 SHAPES: list[dict[str, Any]] = [
-    {"mask_dtype": "bool"},
+    {"mask_dtype": "bool", "max_segments": 50},
     {"mask_dtype": "float32", "sliding_window": 130},
     {"mask_dtype": "float16", "alignment": 1},
     {"mask_dtype": "bfloat16", "alignment": 1, "sliding_window": 1},
     {"fields": ["input_ids", "shift_labels", "position_ids"], "cp_rank": 1, "cp_size": 3},
 ]
 SMALL: dict[str, Any] = {"seq_len": 390, "micro_batch_size": 2, "overlap": 5, "slots": 3}
+# The error that each type allows, as a share of the norm. 16 bits take the variable-length kernel.
+ATTENTION_ERRORS = {torch.float32: 2e-3, torch.bfloat16: 2e-2}
 
 # About 5 ms, which is far longer than the daemon takes to refill a slot.
 SLEEP_CYCLES = 10_000_000
@@ -87,10 +91,42 @@ def kept_batches(job: Job, mode: dict[str, Any]) -> None:
     expect_twin(job, again, 3)
 
 
-def auto_needs_no_fallback(job: Job, _: dict[str, Any]) -> None:
-    with job.open(**SMALL, device="cuda") as loader:
+def auto_needs_no_fallback(job: Job, mode: dict[str, Any]) -> None:
+    with job.open(**SMALL | mode) as loader:
         if (place := loader.stats()["expand_on"]) != "daemon-gpu":
             raise AssertionError(f"auto chose {place}")
+
+
+def packed_attention(job: Job, mode: dict[str, Any]) -> None:
+    """Results and gradients, against `sdpa` in 32 bits under the loader's own dense mask."""
+    for dtype, window in itertools.product(ATTENTION_ERRORS, [None, 130]):
+        settings = {"fields": ["cu_seqlens", "dense_mask"], "sliding_window": window}
+        with job.open(**SMALL | settings | mode, max_segments=50) as loader:
+            batch = next(loader)
+        rows, _, width, _ = batch["dense_mask"].shape
+        query, key, value = inputs = attention_inputs(rows, width, dtype)
+        mask = PackedMask(Segments(batch["cu_seqlens"], batch.max_seqlen), window)
+        packed = attend(query, key, value, mask).float()
+        dense = scaled_dot_product_attention(
+            query.float(), key.float(), value.float(), batch["dense_mask"], enable_gqa=True
+        ).transpose(1, 2)
+
+        weights = torch.randn_like(dense)
+        found, expected = (
+            (it, *torch.autograd.grad(it, inputs, weights)) for it in (packed, dense)
+        )
+        for ours, theirs in zip(found, expected, strict=True):
+            error = float((ours - theirs).detach().float().norm() / theirs.detach().float().norm())
+            if not error < ATTENTION_ERRORS[dtype]:
+                raise AssertionError(f"off by {error:.2g} in {dtype}, with a window of {window}")
+
+
+def attention_inputs(rows: int, width: int, dtype: Any) -> list[Any]:
+    """Queries, keys and values, with four queries to a key."""
+    return [
+        torch.randn(rows, heads, width, 64, dtype=dtype, device="cuda", requires_grad=True)
+        for heads in (8, 2, 2)
+    ]
 
 
 def check(job: Job) -> int:
@@ -99,7 +135,10 @@ def check(job: Job) -> int:
         (GPU_MODES | HOST_MODES).items(), [every_field, slow_streams, kept_batches]
     )
     failures = 0
-    for (name, mode), run in [*checks, (("auto", {}), auto_needs_no_fallback)]:
+    once = [
+        (("auto", {"device": "cuda"}), run) for run in (auto_needs_no_fallback, packed_attention)
+    ]
+    for (name, mode), run in [*checks, *once]:
         try:
             run(job, mode)
             verdict = "ok    "

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.functional import scaled_dot_product_attention
 
+from .._attention import PackedMask, Segments, attend, fits_varlen
 from .._errors import Error
-from .correctness import SLEEP_CYCLES
+from .correctness import SLEEP_CYCLES, attention_inputs
 from .job import GPU_MODES, Job, kill_daemon
 
 
@@ -27,7 +29,7 @@ FULL_SIZE = Sizes(rows=8, seq_len=8192, hidden=4096, steps=30)
 def report(job: Job, sizes: Sizes) -> None:
     shape = {"seq_len": sizes.seq_len, "micro_batch_size": sizes.rows, "repeat": True}
     print(f"batches of {sizes.rows} x {sizes.seq_len}; medians", flush=True)
-    for measure in (memory, dense_mask, block_tables, training):
+    for measure in (memory, dense_mask, block_tables, packed_attention, training):
         try:
             measure(job, shape, sizes)
         except (Error, RuntimeError) as error:
@@ -84,6 +86,26 @@ def block_tables(job: Job, shape: dict[str, Any], sizes: Sizes) -> None:
     ours = expand_milliseconds(job, shape, sizes.steps, fields=["block_mask"])
     found = f"{ours:.3f} ms, {theirs / ours:.1f} times as fast as compiled create_block_mask"
     show("block tables", found, "10 times", theirs / ours >= 10)
+
+
+def packed_attention(job: Job, shape: dict[str, Any], sizes: Sizes) -> None:
+    with job.open(**shape, fields=["cu_seqlens", "dense_mask"], device="cuda", slots=2) as loader:
+        batch = next(loader)
+    query, key, value = attention_inputs(sizes.rows, sizes.seq_len, torch.bfloat16)
+
+    def packed() -> None:
+        mask = PackedMask(Segments(batch["cu_seqlens"], batch.max_seqlen))
+        attend(query, key, value, mask).sum().backward()
+
+    def dense() -> None:
+        # As transformers does it under a mask.
+        keys, values = key.repeat_interleave(4, 1), value.repeat_interleave(4, 1)
+        scaled_dot_product_attention(query, keys, values, batch["dense_mask"]).sum().backward()
+
+    ours, theirs = (gpu_milliseconds(work, sizes.steps) for work in (packed, dense))
+    kernel = "varlen_attn" if fits_varlen(query, value) else "sdpa over documents"
+    found = f"{ours:.2f} ms by {kernel}, {theirs / ours:.1f} times as fast as sdpa under a mask"
+    show("packed attention", found, "2.5 times", theirs / ours >= 2.5)
 
 
 def training(job: Job, shape: dict[str, Any], sizes: Sizes) -> None:
