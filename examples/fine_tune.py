@@ -24,6 +24,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--accumulation", type=int, default=1, help="batches a rank in each step")
     parser.add_argument("--epochs", type=float, default=3)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--save-every", type=int, default=500, help="steps between checkpoints")
     parser.add_argument("--resume", action="store_true", help="from the last checkpoint in --out")
     return parser.parse_args()
 
@@ -36,6 +37,7 @@ def main() -> None:
         num_train_epochs=options.epochs,
         learning_rate=options.learning_rate,
         eval_strategy="epoch" if options.eval_data else "no",
+        save_steps=options.save_every,
         logging_steps=1,
         report_to="none",
         use_cpu=not torch.cuda.is_available(),
@@ -54,10 +56,6 @@ def main() -> None:
         )
 
     with open_loader(options.data) as loader:
-        isolation = batchring.check_isolation(model, loader)
-        print(isolation)
-        if not isolation:
-            raise SystemExit(1)
         trainer = batchring.hf.Trainer(
             model=model,
             args=arguments,
@@ -65,6 +63,8 @@ def main() -> None:
             eval_dataset=options.eval_data and open_loader(options.eval_data),
             processing_class=tokenizer,
         )
+        # The Trainer has checked the model on a small batch. This shows it on one of yours.
+        print(batchring.check_isolation(model, loader))
         trainer.train(resume_from_checkpoint=options.resume)
 
 

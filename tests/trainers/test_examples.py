@@ -1,0 +1,58 @@
+"""Each trainer's example, killed and resumed, against a straight run."""
+
+import itertools
+
+import accelerate
+import models
+import pytest
+import runs
+import transformers
+from test_sft_trainer import TEMPLATE, write_chats
+
+import batchring
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory, numbers):
+    """The arguments for conversations and a model. Dropout makes the random state matter."""
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(numbers, chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder)
+    models.tiny("llama", attention_dropout=0.1).save_pretrained(folder)
+    data = write_chats(folder / "data.jsonl", 12)
+    return [data, "--eval-data", data, "--model", folder, "--seq-len", 32]
+
+
+def test_the_trainer(tmp_path, chats):
+    arguments = [*chats, "--epochs", 3, "--learning-rate", 0.01]
+    runs.Example("fine_tune.py", tmp_path).assert_resumes(arguments, resume=["--resume"])
+
+
+def test_trl_with_lora_on_two_processes(tmp_path, chats):
+    runs.Example("trl_sft.py", tmp_path).assert_resumes([*chats, "--steps", 10], 2, ["--resume"])
+
+
+@pytest.mark.parametrize("name", ["lightning_train.py", "accelerate_train.py"])
+def test_two_processes_with_accumulation_train_as_one_does(tmp_path, name):
+    example, data = runs.Example(name, tmp_path), runs.write_passages(tmp_path)
+    losses = example.assert_resumes([data, "--steps", 12], processes=2)
+    assert example.run("alone", [data, "--steps", 12]) == pytest.approx(losses, rel=1e-4)
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_accelerate_leaves_a_loader_unsharded(numbered):
+    loader = batchring.Loader(**numbered([5, 6])[0])
+    assert accelerate.Accelerator(cpu=True).prepare(loader) is loader
+
+
+def test_jax_compiles_once(tmp_path):
+    example, data = runs.Example("jax_train.py", tmp_path), runs.write_passages(tmp_path)
+    losses = example.assert_resumes([data, "--steps", 12])
+    assert losses[-1] < 0.95 * losses[0]
+    assert (tmp_path / "log").read_text().count("compiling") == 1
+
+    # Without max_segments these batches would differ in shape.
+    loader = batchring.Loader(
+        data, tokenizer="builtin", seq_len=128, micro_batch_size=8, repeat=True
+    )
+    assert len({len(batch["cu_seqlens"]) for batch in itertools.islice(loader, 6, 12)}) > 1
