@@ -8,6 +8,7 @@ import importlib.util
 import os
 import random
 import re
+import warnings
 from pathlib import Path
 
 import chats
@@ -20,6 +21,9 @@ from jinja2 import TemplateError
 from transformers.utils import chat_template_utils
 
 import batchring
+
+# GLM's template is warned of, which has tests of its own below.
+pytestmark = pytest.mark.filterwarnings("ignore:.*no stop token")
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SOURCES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
@@ -298,3 +302,65 @@ def test_an_answer_keeps_an_opening_bracket_that_the_prompt_has_too(tmp_path, to
     messages = turns("U1", "<table>A1", "U2", "<table>A2")
     runs = runs_of(tmp_path, tokenizer, "deepseekv3", messages)
     assert [run[:9] for run in runs] == ["<table>A1", "<table>A2"]
+
+
+def stops_of(tmp_path, tokenizer, template, messages=None, **settings):
+    """Each run of trained text, and the warnings that the loader gave."""
+    messages = messages or turns("U1", "A1", "U2", "A2")
+    data = chats.write(tmp_path / "data.jsonl", [{"messages": messages}])
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        [(ids, mask)], _ = chats.read(data, tokenizer=tokenizer, chat_template=template, **settings)
+    return chats.trained_runs(ids, mask, tokenizer.decode), [str(it.message) for it in given]
+
+
+@pytest.mark.parametrize("name", [it for it in SOURCES if it.removesuffix("_training") in NAMES])
+def test_the_last_answer_is_trained_to_stop_or_the_loader_warns(tmp_path, tokenizer, name):
+    plain = turns("U1", "A1", "U2", "A2")
+    (record, *_), *_ = accepted(tokenizer, SOURCES[name], [plain, parts(plain)])
+    runs, given = stops_of(tmp_path, tokenizer, SOURCES[name], record["messages"])
+    specials = [it.content for it in tokenizer.added_tokens_decoder.values() if it.special]
+    stops = any(token in runs[-1].partition("A2")[2] for token in specials)
+    assert len(given) == (not stops), (runs, given)
+    assert not (name == "glm4moe" and stops)
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
+def test_the_ending_that_the_warning_gives_trains_glm_to_stop(tmp_path, tokenizer, train_on):
+    template = SOURCES["glm4moe"]
+    before, [warning] = stops_of(tmp_path, tokenizer, template, train_on=train_on)
+    assert "will not learn to stop" in warning and before[-1].endswith("A2")
+    mended = template + warning.partition("a copy that ends with: ")[2]
+    after, given = stops_of(tmp_path, tokenizer, mended, train_on=train_on)
+    assert (after, given) == ([*before[:-1], before[-1] + "<|user|>"], [])
+
+    # With tool calls, nothing else moves either.
+    before, after = (stops_of(tmp_path, tokenizer, it, HARD[-1])[0] for it in (template, mended))
+    assert after == [*before[:-1], before[-1] + "<|user|>"] and len(after) == 4
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice", "mended"),
+    [
+        (
+            "{{ m.content }}",
+            "ends each answer with {{ eos_token }}",
+            "{{ m.content }}{{ eos_token }}",
+        ),
+        (
+            "{% generation %}{{ m.content }}{% endgeneration %}<|im_end|>",
+            "{% endgeneration %} comes after <|im_end|>",
+            "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}",
+        ),
+    ],
+    ids=["none", "outside-the-tags"],
+)
+def test_other_templates_without_a_trained_stop(tmp_path, tokenizer, answer, advice, mended):
+    def template(answer):
+        turn = "{% if m.role == 'user' %}Q: {{ m.content }} A: {% else %}" + answer + "{% endif %}"
+        return "{% for m in messages %}" + turn + "{% endfor %}"
+
+    _, [warning] = stops_of(tmp_path, tokenizer, template(answer))
+    assert warning.endswith(advice)
+    runs, given = stops_of(tmp_path, tokenizer, template(mended))
+    assert given == [] and [run.endswith(("</s>", "<|im_end|>")) for run in runs] == [True, True]

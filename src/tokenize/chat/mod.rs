@@ -8,6 +8,7 @@ mod answers;
 mod python;
 mod sources;
 mod spelling;
+mod stop;
 mod template;
 
 use std::ops::Range;
@@ -25,6 +26,7 @@ use answers::Answers;
 use sources::Sources;
 pub use sources::local_templates;
 use spelling::{SpecialTexts, Spellings};
+use stop::Stops;
 use template::Template;
 
 const TRIAL: [(&str, &str); 4] = [
@@ -92,15 +94,15 @@ impl Chat {
         })
     }
 
-    /// Refuses a template in which answers cannot be found. One that wants other messages than the
-    /// trial's is judged by the data's `first` conversation.
-    fn try_out(&self, first: &Conversation) -> Result<()> {
+    /// Refuses a template in which answers cannot be found, and returns any warning about another.
+    /// One that wants other messages than the trial's is judged by the data's `first` conversation.
+    fn try_out(&self, first: &Conversation, stops: &Stops) -> Result<Option<String>> {
         if self.usual.is_none() {
             fail!(Settings, "the data has conversations, and {}", self.refusal);
         }
         let messages = TRIAL.map(|(role, content)| Message::new(role, content)).into();
-        let trial = self.check(&Conversation { messages, ..Conversation::default() });
-        trial.or_else(|cause| self.check(first).map_err(|_| cause)).map_err(|cause| {
+        let trial = self.check(&Conversation { messages, ..Conversation::default() }, stops);
+        trial.or_else(|cause| self.check(first, stops).map_err(|_| cause)).map_err(|cause| {
             error!(
                 Settings,
                 "{cause}. Set chat_template to one that works, with {{% generation %}} and \
@@ -109,14 +111,15 @@ impl Chat {
         })
     }
 
-    fn check(&self, conversation: &Conversation) -> Result<(), String> {
-        let (text, spans) = self.render(conversation)?;
-        let last = conversation.messages.iter().rfind(|message| message.is_answer);
-        let content =
-            last.and_then(|message| field(&message.fields, "content")).unwrap_or_default();
-        let word = content.as_str().and_then(|text| text.split_whitespace().next_back());
-        match spans.iter().any(|span| text[span.clone()].contains(word.unwrap_or_default())) {
-            true => Ok(()),
+    fn check(&self, conversation: &Conversation, stops: &Stops) -> Result<Option<String>, String> {
+        let rendered = self.render(conversation)?;
+        let answers = conversation.messages.iter().filter(|message| message.is_answer);
+        let last_words: Vec<_> = answers.map(last_word).collect();
+        let ((text, spans), word) = (&rendered, last_words.last().map_or("", String::as_str));
+        match spans.iter().any(|span| text[span.clone()].contains(word)) {
+            // Where an answer without a word ends cannot be told.
+            true if word.is_empty() => Ok(None),
+            true => Ok(stops.warning(&rendered, &last_words)),
             false => {
                 Err("the assistant's answer is not in what the chat template writes for it".into())
             }
@@ -160,6 +163,12 @@ impl Chat {
     }
 }
 
+/// Empty unless the message's content is text.
+fn last_word(message: &Message) -> String {
+    let content = field(&message.fields, "content").unwrap_or_default();
+    content.as_str().and_then(|text| text.split_whitespace().next_back()).unwrap_or("").to_owned()
+}
+
 fn whole(text: String) -> Spanned {
     let span = 0..text.len();
     (text, vec![span])
@@ -175,14 +184,18 @@ impl Tokenizer {
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
         let chat = Chat::build(job, engine, config)?;
-        if let Example::Conversation(first) = first {
-            chat.try_out(first)?;
-        }
+        let tokens = config.named_tokens(engine);
+        let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
+        let of_stops = match first {
+            Example::Conversation(first) => {
+                chat.try_out(first, &Stops { specials: &chat.specials, eos })?
+            }
+            Example::Completion { .. } => None,
+        };
         let of_tokens = config.unreached.describe(|file| config.could_name_tokens(file, engine));
-        for unreached in
-            [of_tokens, chat.sources.unreached.describe(|_| true)].into_iter().flatten()
-        {
-            self.warn(job.tokenizer.as_deref().unwrap_or_default(), &super::may_differ(unreached));
+        let unreached = [of_tokens, chat.sources.unreached.describe(|_| true)];
+        for doubt in unreached.into_iter().flatten().map(super::may_differ).chain(of_stops) {
+            self.warn(job.tokenizer.as_deref().unwrap_or_default(), &doubt);
         }
         self.digest = digest([&self.digest, &chat.digest]);
         self.chat = Some(Box::new(chat));
