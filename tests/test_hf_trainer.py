@@ -152,6 +152,17 @@ def test_a_model_that_leaks_is_mended_or_refused(tmp_path, job):
         padded.evaluate(batchring.Loader(**job, micro_batch_size=1))
 
 
+def test_a_model_that_cannot_be_checked_is_warned_of_before_its_first_step(tmp_path, job):
+    def insist(_, arguments, options):
+        options["position_ids"]
+
+    model = models.tiny("llama")
+    model.register_forward_pre_hook(insist, with_kwargs=True)
+    trainer = make_trainer(job, tmp_path, model=model, max_steps=1, save_strategy="no")
+    with pytest.warns(RuntimeWarning, match="could not check"):
+        trainer.train()
+
+
 def test_each_model_of_model_init_is_prepared(tmp_path, job):
     first = make_trainer(job, tmp_path, max_steps=1, save_strategy="no")
     trainer = batchring.hf.Trainer(

@@ -16,7 +16,7 @@ __all__ = ["Example", "write_passages"]
 # Each run is a fork of one process that has imported these, which takes longer than any run.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["batchring.hf._sft_trainer", "lightning", "peft", "transformers.models.llama.modeling_llama"]
+    ["batchring.hf._sft_trainer", "jax", "lightning", "transformers.models.llama.modeling_llama"]
 )
 SAVE_EVERY, KILLED_AFTER = 3, 8
 

@@ -8,6 +8,7 @@ import random
 
 import models
 import pytest
+import support
 import torch
 import torch.nn.attention.varlen
 from test_adapters import Recurrent, attend_alone
@@ -67,6 +68,14 @@ def test_a_faint_leak_is_told_from_rounding(job, dtype):
 def test_it_lasts_through_what_is_done_to_a_model_later(job, kind, change):
     model = prepare_model(prepared(kind, job[0]), batchring.Loader(**job[0]))
     assert_trains_as_alone(change(model), batchring.Loader(**job[0]), job[1])
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_a_cache_or_a_padding_mask_does_not_undo_the_boundaries(job, kind):
+    model, [batch] = prepared(kind, job[0]), support.open_loader(job[0], device="cpu")
+    others = {"attention_mask": batch["attention_mask"], "use_cache": True}
+    loss = model(**batch.for_transformers() | others).loss
+    assert_close(loss, models.run_alone(model, job[1])[1])
 
 
 def test_a_saved_model_loads_without_batchring(tmp_path, job):
@@ -139,6 +148,10 @@ def test_any_module_is_checked_and_only_what_works_is_advised(job):
         prepare_model(Recurrent(heeds_seq_idx=False), loader, flatten=True)
     with pytest.raises(batchring.SettingsError, match=r"could not check.*load its weights"):
         prepare_model(models.tiny("llama").to("meta"), loader)
+    damaged = models.tiny("llama")
+    damaged.lm_head.weight.data.fill_(torch.nan)
+    with pytest.raises(batchring.SettingsError, match=r"could not check.*not finite"):
+        prepare_model(damaged, loader)
 
 
 def test_a_sharded_model_is_prepared_too(job, monkeypatch):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._versions import require
 
+require("batchring.hf", "torch", "2.6", "3")
 require("batchring.hf", "transformers", "4.57.6", "6")
 
 from ._prepare import prepare_model  # noqa: E402

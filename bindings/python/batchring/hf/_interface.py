@@ -52,7 +52,7 @@ def watch_calls(model: Any, takes_boundaries: bool = True) -> None:
 
 
 def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    if options.get("cu_seq_lens_q") is None or options.get("attention_mask") is not None:
+    if options.get("cu_seq_lens_q") is None:
         return forward(*arguments, **options)
     if not part._takes_boundaries:
         return forward(*arguments, **_without_boundaries(options))

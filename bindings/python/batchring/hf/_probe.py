@@ -17,8 +17,9 @@ from .._isolation import distances, is_half, sample_logits
 _ROWS = [[3, 6, 2, 5, 4, 12], [5, 4, 7, 9, 2, 5], [11, 21]]
 _WIDTH = 32
 
-# A change in the logits, as a share of their spread, that is always rounding.
-_NEGLIGIBLE = 1e-5
+# Changes in a token's logits, as a share of their spread. The first is always rounding. The others
+# are more than a change of shape explains, in 32 bits with TF32 and in 16 bits.
+_NEGLIGIBLE, _NOTICEABLE, _NOTICEABLE_IN_HALF = 1e-5, 0.05, 0.25
 
 
 class Probe:
@@ -37,6 +38,8 @@ class Probe:
             sample_logits(model, {"input_ids": self.ids[None, at], "use_cache": False})
             for at in self.measured
         ]
+        if not torch.cat(self.alone).isfinite().all():
+            raise ValueError("its logits are not finite")
 
     def fault(self, flatten: bool) -> str | None:
         """What goes wrong when the model is given `for_transformers()`, if anything does."""
@@ -44,13 +47,13 @@ class Probe:
         leaks = _changes(self._run(self._replace(self.replaced), flatten), packed)
         # Later tokens cannot leak, but they regroup a mixture's experts, which changes rounding.
         rounding = _changes(self._run(self._replace([slice(-_WIDTH, None)]), flatten), packed)
-        most_leak, most_difference = (0.05, 0.25) if is_half(self.model) else (1e-3, 1e-2)
-        # A fault shows in every document, while rounding may send a few tokens to other experts.
-        leak = _median([changes.max() for changes in leaks])
-        if not leak <= min(_NEGLIGIBLE + 4 * float(torch.cat(rounding).max()), most_leak):
+        # Rounding may send one token to other experts, which must not hide a leak in all documents.
+        worst_rounding = min(4 * float(torch.cat(rounding).max()), _NOTICEABLE)
+        leak = _typical_peak(leaks)
+        if not leak <= _NEGLIGIBLE + max(worst_rounding, 3 * _typical_peak(rounding)):
             return f"lets a packed document see those before it (leak {leak:.2g})"
         difference = _median([changes.median() for changes in _changes(packed, self.alone)])
-        if not difference <= most_difference:
+        if not difference <= (_NOTICEABLE_IN_HALF if is_half(self.model) else _NOTICEABLE):
             return f"gives a packed document other logits than alone (difference {difference:.2g})"
         return None
 
@@ -58,7 +61,7 @@ class Probe:
         """Whether the model divides its summed loss by `num_items_in_batch`."""
         ids = self.ids[None, self.measured[0]].to(self.device)
         inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
-        one, half = (self.model(**inputs, num_items_in_batch=count)["loss"] for count in (1, 2))
+        one, half = (self.model(**inputs, num_items_in_batch=count).loss for count in (1, 2))
         return bool(half < 0.75 * one)
 
     def _replace(self, parts: list[slice]) -> Any:
@@ -81,6 +84,10 @@ class Probe:
 
 def _changes(found: list[Any], expected: list[Any]) -> list[Any]:
     return list(map(distances, found, expected))
+
+
+def _typical_peak(documents: list[Any]) -> float:
+    return _median([changes.max() for changes in documents])
 
 
 def _median(values: list[Any]) -> float:

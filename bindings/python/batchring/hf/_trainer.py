@@ -119,10 +119,9 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             self._check_training(train_dataset)
             # First, so that other callbacks see the right epoch.
             self.callback_handler.callbacks.insert(0, self._place)
-        others = (
-            self.eval_dataset if isinstance(self.eval_dataset, dict) else {0: self.eval_dataset}
-        )
-        if loaders := [it for it in (train_dataset, *others.values()) if isinstance(it, Loader)]:
+        held_out = self.eval_dataset
+        others = held_out.values() if isinstance(held_out, dict) else [held_out]
+        if loaders := [it for it in (train_dataset, *others) if isinstance(it, Loader)]:
             self._prepare_model(any(map(packs_rows, loaders)), None)
 
     def _prepare_model(self, is_packed: bool, wrapped: Any) -> None:
@@ -137,6 +136,9 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
                 if not prepare(model, is_packed, self._flatten):
                     self._replace_mean_loss()
         except Unchecked as cause:
+            if wrapped is None:
+                # It may run once training has put it on its device.
+                return
             warnings.warn(str(cause), RuntimeWarning, stacklevel=4)
         self._prepared = model, is_packed
 
