@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 examples/lightning_train.py 'data/*.jsonl' --out run
 
 import argparse
 import os
+from functools import partial
 from typing import Any
 
 import lightning
@@ -22,14 +23,15 @@ MICRO_BATCH_SIZE, GLOBAL_BATCH_SIZE = 2, 16
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="+", help="files, folders or globs")
 parser.add_argument("--out", required=True, help="a folder for checkpoints")
+parser.add_argument("--eval-data", nargs="+", help="validated after each epoch")
 parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--save-every", type=int, default=10)
 options = parser.parse_args()
 
 
-def open_loader() -> batchring.Loader:
+def open_loader(data: list[str]) -> batchring.Loader:
     return batchring.Loader(
-        options.data,
+        data,
         tokenizer="builtin",
         seq_len=128,
         micro_batch_size=MICRO_BATCH_SIZE,
@@ -45,7 +47,7 @@ class Model(lightning.LightningModule):  # type: ignore[misc]
         self.losses: list[Any] = []
 
     def on_fit_start(self) -> None:
-        with open_loader() as loader:
+        with open_loader(options.data) as loader:
             batchring.hf.prepare_model(self.llama, loader)
 
     def training_step(self, batch: batchring.Batch) -> Any:
@@ -59,6 +61,15 @@ class Model(lightning.LightningModule):  # type: ignore[misc]
         self.print(f"step {self.global_step}: loss {loss:.6f}")
         self.losses.clear()
 
+    def validation_step(self, batch: batchring.Batch) -> None:
+        summed = self.llama(**batch.for_transformers() | {"num_items_in_batch": 1}).loss
+        sums = {"summed_loss": summed, "targets": float(batch.num_targets)}
+        self.log_dict(sums, reduce_fx="sum", sync_dist=True, batch_size=1)
+
+    def on_validation_end(self) -> None:
+        sums = self.trainer.callback_metrics
+        self.print(f"held out: {sums['summed_loss'] / sums['targets']:.6f}")
+
     def configure_optimizers(self) -> Any:
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
@@ -70,7 +81,12 @@ trainer = lightning.Trainer(
     max_steps=options.steps,
     accumulate_grad_batches=GLOBAL_BATCH_SIZE // MICRO_BATCH_SIZE // processes,
     callbacks=ModelCheckpoint(options.out, every_n_train_steps=options.save_every, save_last=True),
+    num_sanity_val_steps=0,
     logger=False,
     enable_progress_bar=False,
 )
-trainer.fit(Model(), batchring.lightning.DataModule(open_loader), ckpt_path="last")
+data = batchring.lightning.DataModule(
+    partial(open_loader, options.data),
+    options.eval_data and partial(open_loader, options.eval_data),
+)
+trainer.fit(Model(), data, ckpt_path="last")

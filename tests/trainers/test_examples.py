@@ -1,6 +1,7 @@
 """Each trainer's example, killed and resumed, against a straight run."""
 
 import itertools
+import re
 
 import accelerate
 import models
@@ -32,11 +33,23 @@ def test_trl_with_lora_on_two_processes(tmp_path, chats):
     runs.Example("trl_sft.py", tmp_path).assert_resumes([*chats, "--steps", 10], 2, ["--resume"])
 
 
-@pytest.mark.parametrize("name", ["lightning_train.py", "accelerate_train.py"])
-def test_two_processes_with_accumulation_train_as_one_does(tmp_path, name):
-    example, data = runs.Example(name, tmp_path), runs.write_passages(tmp_path)
-    losses = example.assert_resumes([data, "--steps", 12], processes=2)
-    assert example.run("alone", [data, "--steps", 12]) == pytest.approx(losses, rel=1e-4)
+def test_accelerate_on_two_processes_trains_as_on_one(tmp_path):
+    example = runs.Example("accelerate_train.py", tmp_path)
+    arguments = [runs.write_passages(tmp_path), "--steps", 12]
+    losses = example.assert_resumes(arguments, processes=2)
+    assert example.run("alone", arguments) == pytest.approx(losses, rel=1e-4)
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_lightning_on_two_processes_trains_and_validates_as_on_one(tmp_path):
+    def validations():
+        return list(map(float, re.findall(r"held out: (\S+)", (tmp_path / "log").read_text())))
+
+    example, data = runs.Example("lightning_train.py", tmp_path), runs.write_passages(tmp_path)
+    arguments = [data, "--eval-data", data, "--steps", 12]
+    losses, resumed = example.assert_resumes(arguments, processes=2), validations()
+    assert example.run("alone", arguments) == pytest.approx(losses, rel=1e-4)
+    assert len(resumed) > 1 and validations()[-len(resumed) :] == pytest.approx(resumed, rel=1e-4)
     assert losses[-1] < 0.8 * losses[0]
 
 

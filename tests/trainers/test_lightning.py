@@ -97,6 +97,7 @@ class SaveEverywhere(lightning.Callback):
         self.save("epoch-end", trainer, module)
 
 
+@pytest.mark.filterwarnings("error:.*not resumable")
 @pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
 @pytest.mark.parametrize(
     ("settings", "options", "validates"),

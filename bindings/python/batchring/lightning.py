@@ -23,14 +23,20 @@ __all__ = ["DataModule"]
 
 
 class _Feed:
-    """What Lightning gets in place of a DataLoader. It has no length, as epochs differ in theirs,
-    and no state, which Lightning would save one batch ahead."""
+    """What Lightning gets in place of a DataLoader. It has no length, as epochs differ in it."""
 
     def __init__(self, batches: Callable[[], Iterator[Batch]]) -> None:
         self.batches = batches
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The DataModule has the state. Without these two, Lightning warns that there is none."""
+        return {}
+
+    def load_state_dict(self, _: dict[str, Any]) -> None:
+        pass
 
 
 class _Place(NamedTuple):
