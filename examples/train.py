@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import batchring
+import batchring.hf
 
 
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -51,8 +52,8 @@ def train(options: argparse.Namespace, device: Any) -> Iterator[tuple[int, float
         num_attention_heads=4,
         num_hidden_layers=2,
     )
-    llama = LlamaForCausalLM(config)
-    model = DistributedDataParallel(llama.to(device))
+    llama = batchring.hf.prepare_model(LlamaForCausalLM(config).to(device), loader)
+    model = DistributedDataParallel(llama)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     parts = {"model": llama, "optimizer": optimizer, "data": loader}

@@ -78,6 +78,15 @@ def test_a_cache_or_a_padding_mask_does_not_undo_the_boundaries(job, kind):
     assert_close(loss, models.run_alone(model, job[1])[1])
 
 
+def test_a_model_for_padded_rows_takes_no_second_document_even_after_a_refusal(numbered):
+    job, _ = numbered([8, 8], micro_batch_size=1)
+    model, packed = prepared("mamba", job | {"packing": "pad"}), batchring.Loader(**job)
+    with pytest.raises(batchring.SettingsError, match="see those before it"):
+        prepare_model(model, packed)
+    with pytest.raises(batchring.SettingsError, match="several documents in a row"):
+        model(**next(packed).for_transformers())
+
+
 def test_a_saved_model_loads_without_batchring(tmp_path, job):
     prepared("llama", job[0]).save_pretrained(tmp_path / "saved")
     assert "batchring" not in (tmp_path / "saved" / "config.json").read_text()

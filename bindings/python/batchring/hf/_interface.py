@@ -23,6 +23,7 @@ from transformers.masking_utils import (
     sdpa_mask,
 )
 
+from .._adapters import IGNORED_LABEL
 from .._attention import PackedMask, Segments, attend, attend_by
 from .._errors import SettingsError
 
@@ -38,17 +39,21 @@ _BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q",
 _call = threading.local()
 
 
-def watch_calls(model: Any, takes_boundaries: bool = True) -> None:
+def watch_calls(model: Any, with_boundaries: bool) -> None:
     """Makes the boundaries known to the masks, whichever of the model's parts is called.
 
-    Unless it `takes_boundaries`, the model is called without them, as on any padded batch.
+    Unless `with_boundaries`, the model is called without them, as on any padded batch.
     """
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             if not hasattr(part, "_takes_boundaries"):
                 # Not a hook, since some versions of PEFT call `forward` itself.
                 part.forward = update_wrapper(partial(_watched, part, part.forward), part.forward)
-            part._takes_boundaries = takes_boundaries
+            part._takes_boundaries = with_boundaries
+
+
+def takes_boundaries(model: Any) -> bool:
+    return all(getattr(part, "_takes_boundaries", True) for part in model.modules())
 
 
 def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -66,7 +71,10 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
 
 def _without_boundaries(options: dict[str, Any]) -> dict[str, Any]:
     """Some models refuse any boundary, even the harmless one before a row's padding."""
-    if (options["position_ids"] == 0).sum(1).max() > 2:
+    numbers, labels = (options["position_ids"] == 0).cumsum(1), options.get("labels")
+    # A row's second segment is its padding, unless it has targets.
+    has_second = labels is not None and (labels[numbers == 2] != IGNORED_LABEL).any()
+    if has_second or numbers.max() > 2:
         raise SettingsError(
             "this batch has several documents in a row, and the model cannot keep them apart: "
             'make every loader for it with packing="pad"'

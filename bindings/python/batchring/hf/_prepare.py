@@ -14,7 +14,7 @@ from .._errors import SettingsError
 from .._isolation import evaluating
 from .._loader import Loader
 from .._trainers import job_settings
-from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA, watch_calls
+from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA, takes_boundaries, watch_calls
 from ._probe import Probe
 
 Model = TypeVar("Model")
@@ -64,13 +64,16 @@ def prepare(model: Any, is_packed: bool, flatten: bool) -> bool:
                 f"could not check that {_name(model)} keeps packed documents apart, as it does "
                 f"not run on input_ids ({cause}): load its weights and put it on its device first"
             ) from cause
-        watch_calls(model)
+        took_boundaries = takes_boundaries(model)
+        watch_calls(model, with_boundaries=True)
         if attention := _choose_attention(probe, flatten):
             _set_attention(model, attention)
         elif is_packed or flatten:
-            raise _refusal(probe, flatten)
+            refusal = _refusal(probe, flatten)
+            watch_calls(model, took_boundaries)
+            raise refusal
         else:
-            watch_calls(model, takes_boundaries=False)
+            watch_calls(model, with_boundaries=False)
         try:
             return probe.heeds_step_targets()
         except _REFUSALS:
