@@ -1,7 +1,7 @@
 //! The numbers that shape rows and fingerprints.
 //!
 //! Saved states depend on every one of them, so none may change within a stream version.
-//! docs/stream.md and docs/formats.md specify their use, and tests/test_stream_v1.py pins them.
+//! docs/stream.md and docs/formats.md specify their use, and the tests pin them.
 
 // Telling what a file holds.
 
@@ -46,6 +46,32 @@ pub const MAX_RECORD_BYTES: usize = 256 << 20;
 /// The search for the end of a broken JSON record tells `[` from `{` down to this depth.
 pub const MAX_TRACKED_DEPTH: usize = 1 << 10;
 
+// Shards, from stream version 2 on.
+
+/// The default of `shuffle_files`.
+pub const SHUFFLE_FILES: u64 = 64;
+
+/// A source's start opens up to this many evenly spaced files, and as many with names unlike the rest.
+pub const SAMPLED_FILES: usize = 32;
+
+/// A slice has about this many stored bytes: as many as give each lane `SLICES_A_LANE`, within these
+/// bounds.
+pub const SLICE_BYTES: [u64; 2] = [128, 32 << 10];
+pub const SLICES_A_LANE: u64 = 64;
+
+/// A slice that decodes to more than this is delivered in parts.
+pub const PART_BYTES: u64 = 512 << 10;
+
+/// A lane's turns are set back by a random part of one turn, in steps of one over this.
+pub const LAG_STEPS: u64 = 1 << 16;
+
+/// The row groups of a strand are shuffled if it has this many stored bytes. A smaller one keeps its
+/// order, so that its many passes share their blocks.
+pub const SHUFFLED_STRAND_BYTES: u64 = 64 << 10;
+
+/// Short epoch e goes back to the start of a strand if that is less than 1 / (e × this) of its lane.
+pub const ROUNDING_DIVISOR: u64 = 4;
+
 // Chat templates. A conversation whose rendering passes a limit is a bad record.
 
 /// One rendering's budget. A unit pays for one instruction or 64 bytes, so it bounds time and memory.
@@ -72,6 +98,11 @@ pub const SHUFFLE_ROWS: u64 = 256;
 pub const DOCUMENT_LIMIT: u64 = 1 << 20;
 pub const TOKENS_A_DOCUMENT: u64 = 16;
 
+/// A section of a window has at least this many rows' tokens, and at least one `SECTIONS_A_PASS`th of
+/// the tokens over which the source that ends it makes a pass.
+pub const SECTION_ROWS: u64 = 8;
+pub const SECTIONS_A_PASS: u64 = 16;
+
 /// A mixture's weights are rounded to whole numbers that add up to about this.
 pub const WEIGHT_SCALE: f64 = (1u64 << 32) as f64;
 
@@ -93,6 +124,8 @@ pub enum Purpose {
     Crops = 4,
     Runs = 5,
     StoredDocuments = 6,
+    Lanes = 7,
+    RowGroups = 8,
 }
 
 /// A permutation's Feistel network has this many rounds.

@@ -1,5 +1,6 @@
 """docs/stream.md and docs/batches.md in slow, plain Python, to hold the daemon to its manual."""
 
+import bisect
 import itertools
 from fractions import Fraction
 
@@ -7,7 +8,7 @@ from support import IGNORED, PAD
 
 MASK = 2**64 - 1
 BLOCK_BYTES = 256 * 1024
-BLOCKS, DOCUMENTS, ROWS, CROPS = 1, 2, 3, 4
+BLOCKS, DOCUMENTS, ROWS, CROPS, RUNS, LANES, ROW_GROUPS = 1, 2, 3, 4, 5, 7, 8
 
 
 def scramble(x):
@@ -61,11 +62,25 @@ def blocks_of(path, documents):
     return blocks
 
 
-class Stream:
-    """`sources` holds each source's blocks. A row is a list of (ids, repeated tokens)."""
+class Document(list):
+    """Its ids, with the source and the pass that it was drawn in."""
 
-    def __init__(self, sources, seq_len, weights=(1,), **settings):
-        self.sources, self.weights, self.seq_len = sources, weights, seq_len
+    def __init__(self, ids, source, turn):
+        super().__init__(ids)
+        self.source, self.turn = source, turn
+
+
+class Stream:
+    """Each of `sources` is a list of blocks, or the `Files` of reference_files.py.
+
+    A row is a list of (ids, repeated tokens).
+    """
+
+    def __init__(self, sources, seq_len, weights=None, **settings):
+        self.sources, self.weights, self.seq_len = sources, weights or [1], seq_len
+        self.version = settings.get("stream_version", 2)
+        self.shuffle_files = settings.get("shuffle_files", 64)
+        self.has_sections = weights is not None and self.version > 1
         self.packing = settings.get("packing", "best-fit")
         self.overflow = settings.get("overflow", "split")
         self.overlap = settings.get("overlap", 0)
@@ -82,9 +97,12 @@ class Stream:
     def source_order(self, epoch, source):
         blocks = self.sources[source]
         for turn in itertools.count() if self.epoch_tokens else [0]:
-            order = permutation(len(blocks), Generator(self.seed, BLOCKS, epoch, source, turn))
-            for block in order if self.shuffle else range(len(blocks)):
-                yield from blocks[block]
+            if isinstance(blocks, list):
+                order = permutation(len(blocks), Generator(self.seed, BLOCKS, epoch, source, turn))
+                found = [blocks[at] for at in order] if self.shuffle else blocks
+            else:
+                found = blocks.one_pass(self, epoch, source, turn)
+            yield from (Document(ids, source, turn) for block in found for ids in block)
 
     def drawn(self, epoch):
         feeds = [self.source_order(epoch, source) for source in range(len(self.sources))]
@@ -109,15 +127,45 @@ class Stream:
                 fixed = 1 if carried else 0
                 generator = Generator(self.seed, DOCUMENTS, epoch, window)
                 documents[fixed:] = generator.shuffled(documents[fixed:])
+            starts = self.cut_sections(documents) if self.has_sections else []
+            for index, document in enumerate(documents):
+                document.section = bisect.bisect_right(starts, index)
             if self.packing == "concat":
                 rows, carried = self.concatenate(documents, carried, waiting)
             elif self.packing == "crop":
                 rows = self.crop(documents, Generator(self.seed, CROPS, epoch, window))
             else:
-                pieces = [piece for document in documents for piece in self.pieces(document)]
-                rows = [[it] for it in pieces] if self.packing == "pad" else self.best_fit(pieces)
-            generator = Generator(self.seed, ROWS, epoch, window)
-            yield from generator.shuffled(rows) if self.shuffle else rows
+                rows = []
+                for section, own in itertools.groupby(documents, lambda it: it.section):
+                    pieces = [piece for document in own for piece in self.pieces(document)]
+                    packed = (
+                        [[it] for it in pieces] if self.packing == "pad" else self.best_fit(pieces)
+                    )
+                    rows += [(section, row) for row in packed]
+            rows = (
+                Generator(self.seed, ROWS, epoch, window).shuffled(rows) if self.shuffle else rows
+            )
+            yield from (row for _, row in sorted(rows, key=lambda it: it[0]))
+
+    def cut_sections(self, documents):
+        """Sorts each source's documents by pass, and returns those that start a later section."""
+        tokens, needs = sum(map(self.kept, documents)), {}
+        for source in range(len(self.sources)):
+            places = [at for at, it in enumerate(documents) if it.source == source]
+            own = sorted((documents[at] for at in places), key=lambda it: it.turn)
+            for at, document in zip(places, own, strict=True):
+                documents[at] = document
+            pairs = itertools.pairwise(places)
+            begins = [at for before, at in pairs if documents[at].turn != documents[before].turn]
+            needs |= {at: max(8 * self.seq_len, tokens // 16 // len(begins)) for at in begins}
+        starts, held, needed = [], 0, MASK
+        for at, document in enumerate(documents):
+            needed = min(needed, needs.get(at, MASK))
+            if held >= needed:
+                starts.append(at)
+                held, needed = 0, MASK
+            held += self.kept(document)
+        return starts
 
     def pieces(self, document):
         document, stride = document[: self.kept(document)], self.seq_len - self.overlap
@@ -140,10 +188,11 @@ class Stream:
 
     def crop(self, documents, generator):
         starts = [generator.below(len(it) - self.kept(it) + 1) for it in documents]
-        return [[(it[at : at + self.seq_len], 0)] for it, at in zip(documents, starts, strict=True)]
+        crops = zip(documents, starts, strict=True)
+        return [(it.section, [(it[at : at + self.seq_len], 0)]) for it, at in crops]
 
     def concatenate(self, documents, carried, waiting):
-        rows = []
+        rows, sections = [], []
 
         def room():
             return self.seq_len - sum(len(ids) for ids, _ in rows[-1]) if rows else 0
@@ -153,6 +202,7 @@ class Stream:
             while done < self.kept(document):
                 if not room():
                     rows.append([])
+                    sections.append(document.section)
                 repeated = min(self.overlap, done)
                 ids = document[done - repeated : self.kept(document)][: room()]
                 rows[-1].append((ids, repeated))
@@ -161,9 +211,9 @@ class Stream:
             if kept := self.kept(waiting[-1]):
                 rows[-1].append((waiting[-1][: min(kept, space)], 0))
             if kept > space:
-                return rows, space
+                return list(zip(sections, rows, strict=True)), space
             waiting.pop()
-        return rows, 0
+        return list(zip(sections, rows, strict=True)), 0
 
 
 def fields(rows, width):

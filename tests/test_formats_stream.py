@@ -92,7 +92,7 @@ def test_any_step_resumes_under_any_number_of_workers(corpus, settings):
             assert [*map(digest, itertools.islice(loader, 6))] == [*digests[step + 1 : step + 7]]
 
 
-def test_the_order_is_the_one_in_the_manual(tmp_path):
+def test_the_order_of_version_1_is_the_one_in_the_manual(tmp_path):
     """Every record starts a block of its own, so a window of one document shows the order."""
     seed, block = 7, reference.BLOCK_BYTES
     numbers, runs, alone = itertools.count(), [], []
@@ -121,7 +121,7 @@ def test_the_order_is_the_one_in_the_manual(tmp_path):
         ]
         expected += [[n] for _, _, documents in sorted(due) for n in documents]
     job = {"data": tmp_path, "seq_len": 1, "micro_batch_size": 64, "shuffle_tokens": 1}
-    assert support.read_segments(job, seed=seed) == expected
+    assert support.read_segments(job, seed=seed, stream_version=1) == expected
 
 
 def file_of(ids):
@@ -172,11 +172,12 @@ def test_a_mixture_of_formats_keeps_its_shares_over_many_passes_and_resumes(tmp_
             assert [*map(digest, itertools.islice(loader, 9))] == digests[step + 1 : step + 10]
 
 
-def test_a_place_past_an_archives_end_is_refused(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_place_past_an_archives_end_is_refused(tmp_path, version):
     job, _ = write(tmp_path, ["jsonl.gz"])
-    with open_loader(job) as loader:
+    with open_loader(job, stream_version=version) as loader:
         state = loader.state_dict()
-        for place in 18 * 50 + 1, 2**61:
+        for place in 18 * 50 + 1 if version == 1 else 10**6, 2**61:
             with pytest.raises(batchring.StateError, match="not in this data"):
                 loader.load_state_dict(state | {"sources": [0, place, 1, 5]})
                 next(iter(loader))

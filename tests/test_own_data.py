@@ -305,5 +305,19 @@ def test_an_added_file_is_named_in_a_mixture_and_by_preview(tmp_path):
     assert "more.jsonl was added" in shown
 
 
-def test_a_file_that_grew_is_pointed_to(tmp_path):
-    assert "old/7.jsonl" in refusal(tmp_path, lambda at: write_jsonl(at / "old/7.jsonl", "abc"))
+def grow(folder):
+    write_jsonl(folder / "old/7.jsonl", "abc")
+
+
+@pytest.mark.parametrize(
+    ("change", "version", "expected"),
+    [
+        (grow, 2, "old/7.jsonl had 28 bytes and has 42"),
+        (lambda at: (at / "old/7.jsonl").unlink(), 2, "A file named 7.jsonl was removed"),
+        (lambda at: [(at / f"old/{n}.jsonl").unlink() for n in "78"], 2, "40 files and has 38"),
+        (grow, 1, "the last to be written is old/7.jsonl"),
+        (add("extra.jsonl"), 1, "extra.jsonl was added"),
+    ],
+)
+def test_other_changes_are_told_as_far_as_the_state_can(tmp_path, change, version, expected):
+    assert expected in refusal(tmp_path, change, stream_version=version)

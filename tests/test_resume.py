@@ -274,7 +274,7 @@ def test_states_of_version_1_go_on_with_the_same_bytes(tmp_path, monkeypatch, ca
     write_pinned_corpus(tmp_path)
     monkeypatch.chdir(tmp_path)
     pinned = PINNED[case]
-    straight = open_loader(pinned["settings"])
+    straight = open_loader(pinned["settings"], stream_version=1)
     take(straight, pinned["batches_before"])
     for loader in (straight, resumed(pinned["settings"], pinned["state"])):
         following = json.dumps(take(loader, 200))

@@ -27,7 +27,7 @@ def check_rows(loader, recorded):
 
 
 def test_a_run_from_the_start_gives_the_released_rows(case):
-    with batchring.Loader(**case["settings"], **READER, timeout_s=120) as loader:
+    with batchring.Loader(**case["settings"], **READER, stream_version=1, timeout_s=120) as loader:
         assert loader.fingerprint == case["fingerprint"]
         check_rows(loader, case["before"])
         check_rows(loader, case["after"])

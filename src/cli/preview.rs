@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::job_arguments::JobArguments;
 use super::rows::{self, FIELDS, LEGEND, Row};
 use crate::batch::{Header, expand};
-use crate::client::{parse_state, position_of_state};
+use crate::client::{State, parse_state, position_of_state};
 use crate::error::{Result, error, fail};
 use crate::format::Lookup;
 use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
@@ -85,11 +85,14 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     if !is_traced {
         settings.entry("seq_len").or_insert(DEFAULT_SEQ_LEN.into());
     }
-    let job = Job::parse(&settings, &job::working_folder())?;
+    let mut job = Job { names_lines: true, ..Job::parse(&settings, &job::working_folder())? };
+    let state = run.state.as_deref().map(|file| parse_state(&read_state(file)?)).transpose()?;
+    job.stream_version =
+        Some(state.as_ref().map_or(job.version(), |it| job.version_for(&it.fingerprint)));
     let reader = run.reader(rows.or((!is_traced).then_some(DEFAULT_ROWS)))?;
     let inputs = Inputs::find(&job)?;
     let stream = Stream::open(job, &inputs)?;
-    let (start, step) = run.start(&stream, &reader)?;
+    let (start, step) = run.start(&stream, &reader, state)?;
     let Shown { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
 
     if json {
@@ -126,14 +129,18 @@ impl Run {
     }
 
     /// The step to show, and the nearest position before it that is known without reading.
-    fn start(&self, stream: &Stream, reader: &ReaderSettings) -> Result<(Position, u64)> {
+    fn start(
+        &self,
+        stream: &Stream,
+        reader: &ReaderSettings,
+        state: Option<State>,
+    ) -> Result<(Position, u64)> {
         let sources = stream.sources.len();
         if self.epoch.is_some() && stream.job.repeat {
             fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
         }
-        let start = match &self.state {
-            Some(file) => {
-                let state = parse_state(&read_state(file)?)?;
+        let start = match state {
+            Some(state) => {
                 stream.check_state(&state.fingerprint)?;
                 position_of_state(&state, sources, reader)?
             }

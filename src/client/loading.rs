@@ -1,4 +1,5 @@
-//! A state whose fingerprint is not the reader's. Only the daemon has the files to say why.
+//! A state whose fingerprint is not the reader's. Only the daemon can open the stream of another
+//! version, and only it has the files to say why a state is refused.
 
 use std::time::Duration;
 
@@ -21,7 +22,8 @@ pub struct Loading {
 
 impl Loading {
     pub fn begin(plan: &Plan, reading: &Identity, saved: &Fingerprint) -> Result<Self> {
-        let refusal = reading.fingerprint.check_state(saved, None).err();
+        let is_comparable = saved.stream_version == reading.fingerprint.stream_version;
+        let refusal = reading.fingerprint.check_state(saved, None).err().filter(|_| is_comparable);
         if let Some(refusal) = refusal.clone().filter(|_| saved.data == reading.fingerprint.data) {
             return Err(refusal);
         }

@@ -16,7 +16,7 @@ use crate::gpu::StreamId;
 use crate::job::StepSize;
 use crate::ledger::Stage;
 use crate::order::{Position, WindowStart};
-use crate::ring::{Process, Wait, Want};
+use crate::ring::{Identity, Process, Wait, Want};
 use crate::text::printable;
 
 /// One attached client.
@@ -236,17 +236,22 @@ impl Reader {
     pub fn load_state(&mut self, saved: &str, wait: Wait) -> Result<Option<()>> {
         self.check_process()?;
         let (state, identity) = (state::parse(saved)?, &self.setup.about.identity);
-        if !identity.fingerprint.changes_since(&state.fingerprint).is_empty() {
-            let begun = self.loading.take().filter(|loading| loading.saved == state.fingerprint);
-            let begin = || Loading::begin(&self.plan, identity, &state.fingerprint).map(Box::new);
-            let mut loading = begun.map_or_else(begin, Ok)?;
-            if loading.poll(wait)?.is_none() {
-                self.loading = Some(loading);
-                return Ok(None);
-            }
+        let position =
+            || state::position(&state, self.setup.about.sources.len(), &self.plan.settings);
+        if identity.fingerprint.changes_since(&state.fingerprint).is_empty() {
+            return self.seek(position()?).map(Some);
         }
-        let sources = self.setup.about.sources.len();
-        self.seek(state::position(&state, sources, &self.plan.settings)?).map(Some)
+        let begun = self.loading.take().filter(|loading| loading.saved == state.fingerprint);
+        let begin = || Loading::begin(&self.plan, identity, &state.fingerprint).map(Box::new);
+        let mut loading = begun.map_or_else(begin, Ok)?;
+        let Some(about) = loading.poll(wait)? else {
+            self.loading = Some(loading);
+            return Ok(None);
+        };
+        self.seek_in(about.identity.clone(), position()?)?;
+        let before = std::mem::replace(&mut self.setup.about, about);
+        self.warn_of_the_job(&before.warnings);
+        Ok(Some(()))
     }
 
     /// What was delivered, and what the settings did on the way. It needs no daemon.
@@ -315,8 +320,11 @@ impl Reader {
         if position == self.position && is_sound {
             return Ok(());
         }
-        let reading = Some(self.setup.about.identity.clone());
-        let attaching = Attaching::begin(self.plan.clone(), reading, Some(position.clone()))?;
+        self.seek_in(self.setup.about.identity.clone(), position)
+    }
+
+    fn seek_in(&mut self, stream: Identity, position: Position) -> Result<()> {
+        let attaching = Attaching::begin(self.plan.clone(), Some(stream), Some(position.clone()))?;
         (self.link, self.position) = (Link::Seeking(Box::new(attaching)), position);
         self.before = None;
         self.stats.tally.leave_ring();

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::call::Cancel;
 use crate::error::Result;
-use crate::job::{Job, Settings};
+use crate::job::{Job, Settings, StreamVersion};
 use crate::ledger::Ledger;
 use crate::source::Listing;
 use crate::stream::{Block, Inputs, Scan, Stream};
@@ -17,7 +17,9 @@ use crate::tokenize::{Definition, confined};
 pub fn job_in_file_order(mut settings: Settings, format: &str, folder: &Path) -> Result<Job> {
     settings.entry("seq_len").or_insert(1.into());
     settings.extend([("format".into(), format.into()), ("shuffle".into(), Value::Bool(false))]);
-    Ok(Job { text_only: format != "ids", ..Job::parse(&settings, folder)? })
+    // The older classes have no setting for a version, so they read records as they always have.
+    let stream_version = Some(StreamVersion::FIRST);
+    Ok(Job { text_only: format != "ids", stream_version, ..Job::parse(&settings, folder)? })
 }
 
 pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Stream>> {

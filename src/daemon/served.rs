@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::error::Result;
-use crate::job::{Job, ReaderSettings};
+use crate::job::{Job, ReaderSettings, StreamVersion};
 use crate::order::WindowStart;
 use crate::ring::{About, Identity};
 use crate::storage::Version;
@@ -16,6 +16,7 @@ type HeadStart = Option<Arc<Promise<Result<Arc<Window>>>>>;
 
 pub struct Served {
     pub inputs: Arc<Inputs>,
+    pub version: StreamVersion,
     opened: Arc<Promise<Result<Opened>>>,
     /// For each number of ranks, a token that lives while a run of that many reads the stream.
     runs: Mutex<HashMap<u64, Weak<()>>>,
@@ -42,11 +43,12 @@ pub struct Grant {
 
 impl Served {
     /// Opens it in the background.
-    pub fn open(job: Job, inputs: Arc<Inputs>) -> Arc<Self> {
-        let listed = inputs.clone();
+    pub fn open(job: &Job, version: StreamVersion, inputs: Arc<Inputs>) -> Arc<Self> {
+        let (job, listed) = (Job { stream_version: Some(version), ..job.clone() }, inputs.clone());
         let opened = Promise::spawn("opening", move || Opened::new(job, &listed));
         Arc::new(Self {
             inputs,
+            version,
             opened,
             runs: Mutex::default(),
             head_start: Mutex::default(),

@@ -71,7 +71,7 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
             channel.send(&Reply::StepCount(counts), &[])
         }
         Want::Resume { fingerprint } => {
-            grant.stream.check_state(&fingerprint)?;
+            let grant = streams.resume(grant, &fingerprint, &reader, &|| channel.is_open())?;
             channel.send(&Reply::Resumable(Box::new(About::clone(&grant.about))), &[])
         }
     }

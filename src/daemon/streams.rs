@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use super::listings::Listings;
 use super::served::{Grant, Served};
 use crate::error::{Result, fail};
-use crate::job::{Job, ReaderSettings};
+use crate::job::{Fingerprint, Job, ReaderSettings, StreamVersion};
 use crate::ring::{Identity, Reply, Request, own_view};
 use crate::stream::{Inputs, Patience};
 use crate::sync::Unpoisoned;
@@ -42,7 +42,7 @@ impl Streams {
     pub fn fixed(job: Job, inputs: Arc<Inputs>) -> (Self, Arc<Served>) {
         let (job, fixed) = (Arc::new(job), Some(inputs.clone()));
         let streams = Self { job: job.clone().into(), fixed, ..Self::default() };
-        let served = streams.table.lock().unpoisoned().open(&job, inputs);
+        let served = streams.table.lock().unpoisoned().open(&job, job.version(), inputs);
         (streams, served)
     }
 
@@ -72,9 +72,28 @@ impl Streams {
             (false, _, Some(fixed)) => fixed.clone(),
             (false, _, None) => self.listings.find(job, patience)?,
         };
-        let grant = self.grant(job, inputs, reader, patience)?;
+        let version = before.map_or(job.version(), |before| job.version_for(&before.fingerprint));
+        let inputs =
+            self.table.lock().unpoisoned().inputs_of_run(&inputs, reader).unwrap_or(inputs);
+        let grant = self.grant(job, version, inputs, reader, patience)?;
         before.map_or(Ok(()), |before| check_unchanged(&grant.about.identity, before))?;
         Ok(Answer::Granted(grant))
+    }
+
+    /// The stream over the same files as `grant` in which a saved state goes on.
+    pub fn resume(
+        &self,
+        grant: Grant,
+        saved: &Fingerprint,
+        reader: &ReaderSettings,
+        patience: Patience,
+    ) -> Result<Grant> {
+        let job = self.job.get().expect("a stream has been granted");
+        let grant = match job.version_for(saved) {
+            version if version == grant.served.version => grant,
+            version => self.grant(job, version, grant.served.inputs.clone(), reader, patience)?,
+        };
+        grant.stream.check_state(saved).map(|()| grant)
     }
 
     fn job_of(&self, request: &Request, reader: &ReaderSettings) -> Result<&Arc<Job>> {
@@ -92,14 +111,15 @@ impl Streams {
     fn grant(
         &self,
         job: &Job,
+        version: StreamVersion,
         inputs: Arc<Inputs>,
         reader: &ReaderSettings,
         patience: Patience,
     ) -> Result<Grant> {
         loop {
             let mut table = self.table.lock().unpoisoned();
-            let Some(served) = table.serving(&inputs, reader) else {
-                let served = table.open(job, inputs);
+            let Some(served) = table.serving(version, &inputs) else {
+                let served = table.open(job, version, inputs);
                 drop(table);
                 return served.grant(reader, patience);
             };
@@ -121,15 +141,18 @@ impl Table {
     }
 
     /// A rank that joins a running job gets that job's list of files, even if some have been added.
-    fn serving(&self, inputs: &Inputs, reader: &ReaderSettings) -> Option<Arc<Served>> {
-        let usable = || self.live().filter(|served| served.takes_new_readers());
-        let of_run =
-            usable().find(|it| it.has_peers_of(reader) && it.inputs.is_readable_in(inputs));
-        of_run.or_else(|| usable().find(|served| served.inputs.is_unchanged_in(inputs)))
+    fn inputs_of_run(&self, now: &Inputs, reader: &ReaderSettings) -> Option<Arc<Inputs>> {
+        let mut runs = self.live().filter(|served| served.has_peers_of(reader));
+        runs.find(|served| served.inputs.is_readable_in(now)).map(|served| served.inputs.clone())
     }
 
-    fn open(&mut self, job: &Job, inputs: Arc<Inputs>) -> Arc<Served> {
-        let served = Served::open(job.clone(), inputs);
+    fn serving(&self, version: StreamVersion, inputs: &Inputs) -> Option<Arc<Served>> {
+        let mut usable = self.live().filter(|it| it.version == version && it.takes_new_readers());
+        usable.find(|served| served.inputs.is_unchanged_in(inputs))
+    }
+
+    fn open(&mut self, job: &Job, version: StreamVersion, inputs: Arc<Inputs>) -> Arc<Served> {
+        let served = Served::open(job, version, inputs);
         self.all.retain(|earlier| earlier.strong_count() > 0);
         self.all.push(Arc::downgrade(&served));
         self.newest.insert(served).clone()

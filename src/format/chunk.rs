@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Lookup;
 use crate::error::Result;
 use crate::record::ids::Columns;
 use crate::record::parser::{Parser, Rules, Syntax};
@@ -18,6 +19,10 @@ pub struct Chunk {
     pub was_utf16: bool,
     /// About how much of the file was used up for it.
     pub stored_bytes: u64,
+    /// The stored offset of the frame that offsets count from, if that is not the file's start.
+    pub frame: Option<u64>,
+    /// Whether the next chunk is a further part of the same slice.
+    pub continues: bool,
     /// Whether its decoder has no more.
     pub is_last: bool,
 }
@@ -43,11 +48,21 @@ pub enum Entry {
 /// Gives chunks in order. It is not called again after the last, or after an error.
 pub trait Decoder: Send {
     fn next_chunk(&mut self) -> Result<Chunk>;
+
+    /// About how much memory it holds between chunks.
+    fn memory_bytes(&self) -> u64 {
+        0
+    }
 }
 
 impl Chunk {
-    pub fn line_of(&self, offset: u64) -> Option<LineAndColumn> {
-        self.lines.get(self.entries.partition_point(|entry| entry.0 < offset)).copied()
+    /// How to find the line of its record at `offset`.
+    pub fn lookup(&self, offset: u64) -> Lookup {
+        let line = self.lines.get(self.entries.partition_point(|entry| entry.0 < offset));
+        line.copied()
+            .map(Lookup::Known)
+            .or(self.frame.map(Lookup::InFrame))
+            .unwrap_or(Lookup::IfNear)
     }
 
     /// One of its entries as a record, or the reason that it is bad. `rules` are its file's.

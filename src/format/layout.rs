@@ -39,10 +39,20 @@ pub trait Records: Send + Sync {
         unreachable!("it has no block that can be read alone")
     }
 
-    /// For each of its runs, about how many bytes it decodes to.
+    /// For each of its runs, which can be decoded without those before them, about how many bytes it decodes to.
     fn runs(&self) -> Vec<u64>;
 
+    /// One run, in the blocks of stream version 1.
     fn open_run(&self, run: usize) -> Result<Box<dyn Decoder>>;
+
+    /// A decoder that gives a chunk for each slice, or several for a large one, and the slice that it
+    /// starts with. That may be before `slicing.first`; such chunks need not be complete.
+    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)>;
+
+    /// About how much memory such a decoder comes to hold, as far as that is known beforehand.
+    fn decoder_bytes(&self) -> u64 {
+        0
+    }
 
     /// The records in file order, from the one at `offset` or an earlier one.
     fn open_at(&self, offset: u64) -> Result<Box<dyn Decoder>>;
@@ -56,10 +66,29 @@ pub trait Records: Send + Sync {
     fn describe(&self, offset: u64, lookup: Lookup) -> Option<String>;
 }
 
+/// How a file, or some of its runs, is cut into slices. Which records a slice has depends on nothing
+/// but the file and the first three fields.
+pub struct Slicing {
+    /// `None` is all of them.
+    pub runs: Option<Range<u32>>,
+    pub slices: u64,
+    /// The seed of the runs' order, if they are shuffled.
+    pub order: Option<u64>,
+    /// The first slice that is wanted.
+    pub first: u64,
+    /// Damage is a bad record in every slice that it empties, and not only in the first. A job that
+    /// stops at bad records must stop wherever it enters.
+    pub repeats_damage: bool,
+    /// Whether what lies before `first` may be passed over undecoded, along with any damage in it.
+    pub may_jump: bool,
+}
+
 /// How a record's line is found.
 #[derive(Clone, Copy)]
 pub enum Lookup {
     Known(LineAndColumn),
+    /// It is not, as the record's offset counts from the frame at this stored offset.
+    InFrame(u64),
     /// By reading up to the record, if that is quick. Trainers are waiting to hear of it.
     IfNear,
     /// By reading up to the record, however far that is.
@@ -105,6 +134,10 @@ impl Layout {
             Self::Records(records) => records.name(),
             Self::Tokens(tokens) => tokens.name(),
         }
+    }
+
+    pub fn runs(&self) -> Vec<u64> {
+        self.records().map_or_else(Vec::new, Records::runs)
     }
 
     pub fn records(&self) -> Option<&dyn Records> {

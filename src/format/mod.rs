@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use chunk::{Chunk, Decoder, Entry, LineAndColumn};
 pub use file::DataFile;
-pub use layout::{Extent, Layout, Lookup, Records, StoredTokens};
+pub use layout::{Extent, Layout, Lookup, Records, Slicing, StoredTokens};
 pub use refusal::OpenError;
 use text::Head;
 
@@ -23,12 +23,33 @@ use text::Head;
 struct Family {
     /// The endings of the names that a folder gives to it, in lower case.
     extensions: &'static [&'static str],
+    /// What the name and the size of one of its files suggest, or `None` for any other file.
+    guess: fn(&DataFile) -> Option<Guess>,
     /// The file's layout, or `None` to pass it on to the next family.
     open: fn(&mut Probe) -> Result<Option<Layout>, OpenError>,
 }
 
 /// In the order in which they are asked. Text takes whatever is left, or says why not.
 const FAMILIES: [Family; 4] = [megatron::FAMILY, refusal::FAMILY, parquet::FAMILY, text::FAMILY];
+
+/// How a file is expected to divide, before it has been opened.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Guess {
+    /// Into this many blocks that can be read alone.
+    Blocks(u64),
+    /// It is a shard that is decoded from its start.
+    Archive,
+    /// It is a shard that may have many runs.
+    Table,
+    /// Only its content can tell.
+    Unknown,
+}
+
+pub fn guess(file: &DataFile) -> Guess {
+    let guess = FAMILIES.iter().find_map(|family| (family.guess)(file));
+    // An empty file is told without reading anything.
+    guess.filter(|_| file.size() > 0).unwrap_or(Guess::Unknown)
+}
 
 /// A file whose format is being told.
 struct Probe<'a> {

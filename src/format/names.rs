@@ -10,6 +10,7 @@ use crate::storage::exists;
 
 const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"];
 pub const JSON: &[&str] = &["jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"];
+pub const JSON_LINES: &[&str] = JSON.split_last().unwrap().1;
 pub const PROSE: &[&str] = &["txt", "text", "md"];
 pub const TABLES: &[&str] = &["csv", "tsv"];
 

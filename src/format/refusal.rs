@@ -4,7 +4,8 @@
 
 use std::path::Path;
 
-use super::{Family, Layout, Probe};
+use super::names::has_extension;
+use super::{Family, Guess, Layout, Probe};
 use crate::error::{Error, error};
 use crate::storage::Object;
 
@@ -34,6 +35,15 @@ impl From<Verdict> for OpenError {
 }
 
 impl OpenError {
+    /// Why the file is a bad record, if it is found out only when the stream reaches it.
+    pub fn into_cause(self) -> Result<String, Error> {
+        match self {
+            Self::Is { what, cure } => Ok(format!("it is {what}: {cure}")),
+            Self::Faulty(cause) => Ok(cause),
+            Self::Failed(error) => Err(error),
+        }
+    }
+
     /// The error that stops a job on the file at `path`.
     pub fn at(self, path: &Path) -> Error {
         match self {
@@ -51,6 +61,7 @@ pub(super) const FAMILY: Family = Family {
         "arrow", "feather", "zip", "tar", "tgz", "7z", "npy", "avro", "orc", "tfrecord", "mds",
         "npz", "h5", "hdf5", "sqlite", "csv", "tsv",
     ],
+    guess: |file| has_extension(&file.path, FAMILY.extensions).then_some(Guess::Unknown),
     open: refuse_by_signature,
 };
 

@@ -43,6 +43,8 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("shuffle", Kind::Flag, "Shuffle blocks, documents and rows (default: true)"),
     ("seed", Kind::Number, "The seed of every random choice (default: 0)"),
     ("shuffle_tokens", Kind::Number, "Tokens shuffled and packed together (default: 16 M or 256 rows)"),
+    ("shuffle_files", Kind::Number, "About how many compressed or Parquet files are read at a time (default: 64)"),
+    ("stream_version", Kind::Number, "1 repeats a run of the first release (default: the newest, or that of --state)"),
     ("repeat", Kind::Flag, "Make the stream endless"),
     ("epoch_tokens", Kind::Number, "End an epoch after this many tokens"),
     ("on_error", Kind::Text, "For a bad record: fail (default) or skip"),

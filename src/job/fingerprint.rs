@@ -1,20 +1,18 @@
 //! What identifies a stream, in parts, so that a mismatch can say what changed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Job, Overflow, Settings};
+use super::{Job, Overflow, Settings, StreamVersion};
 use crate::error::{Result, fail};
 use crate::text::digest;
 
-/// Rises whenever equal data and settings would give other rows; see docs/stream.md.
-const STREAM_VERSION: u32 = 1;
-
 /// The settings that shape rows, apart from those that act through the data or the tokenizer.
 /// `on_error` is left out, so that a run stopped by a bad record can resume with it skipped.
-/// A setting added later belongs here only when it is not at its default, or old states would fail.
+/// The list never grows, because a state gains no keys: later settings go into a [`DataPart`].
 const ROW_SETTINGS: [&str; 9] = [
     "epoch_tokens",
     "overflow",
@@ -31,21 +29,69 @@ const ROW_SETTINGS: [&str; 9] = [
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub stream_version: u32,
-    /// A digest of relative paths, sizes, keys and weights.
+    /// A [`DataPart`] as text.
     pub data: String,
     /// A digest of the tokenizer's files and of the special tokens in use.
     pub tokenizer: String,
     pub settings: Settings,
 }
 
+/// What a fingerprint says of the data. As text it is the digest, then `name=value` for each fact.
+#[derive(Default, PartialEq)]
+pub struct DataPart {
+    /// Of relative paths, sizes, keys and weights.
+    pub digest: String,
+    /// Settings that act through the data, and what helps to tell how the files have changed.
+    /// Version 1 has none.
+    pub facts: BTreeMap<String, String>,
+}
+
+impl DataPart {
+    pub fn parse(text: &str) -> Self {
+        let (digest, facts) = text.split_once(' ').unwrap_or((text, ""));
+        let facts = facts.split(' ').filter_map(|fact| fact.split_once('='));
+        let facts = facts.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        Self { digest: digest.to_owned(), facts }
+    }
+
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.facts.get(name)?.parse().ok()
+    }
+
+    fn changes_since(&self, before: &Self) -> Vec<String> {
+        let change = |name| {
+            let (was, is) = (before.number(name)?, self.number(name)?);
+            (was != is).then_some((was, is))
+        };
+        let width =
+            change("shuffle_files").map(|(was, is)| format!("shuffle_files was {was} and is {is}"));
+        let files = match change("files") {
+            Some((was, is)) => Some(format!("the data differs (it had {was} files and has {is})")),
+            None => {
+                (self.digest != before.digest || (self != before && width.is_none())).then(|| {
+                    "the data differs (file names, sizes, format, text_key or weights)".into()
+                })
+            }
+        };
+        files.into_iter().chain(width).collect()
+    }
+}
+
+impl fmt::Display for DataPart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.digest)?;
+        self.facts.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
 impl Fingerprint {
-    pub fn new(job: &Job, data: String, tokenizer: String, has_examples: bool) -> Self {
+    pub fn new(job: &Job, data: DataPart, tokenizer: String, has_examples: bool) -> Self {
         let mut settings = job.to_settings();
         settings.retain(|name, _| ROW_SETTINGS.contains(&name.as_str()));
         if job.overflow == Overflow::Auto && !has_examples {
             settings["overflow"] = "split".into();
         }
-        Self { stream_version: STREAM_VERSION, data, tokenizer, settings }
+        Self { stream_version: job.version().number(), data: data.to_string(), tokenizer, settings }
     }
 
     /// The whole fingerprint as one string.
@@ -77,12 +123,12 @@ impl Fingerprint {
         let mut changes = Vec::new();
         if self.stream_version != before.stream_version {
             let (was, is) = (before.stream_version, self.stream_version);
-            changes.push(format!("the stream version was {was} and is {is}"));
-        }
-        if self.data != before.data {
-            changes.push(
-                "the data differs (file names, sizes, format, text_key or weights)".to_owned(),
-            );
+            let cure =
+                if was > StreamVersion::NEWEST.number() { " (upgrade batchring)" } else { "" };
+            changes.push(format!("stream_version was {was} and is {is}{cure}"));
+        } else {
+            changes
+                .extend(DataPart::parse(&self.data).changes_since(&DataPart::parse(&before.data)));
         }
         if self.tokenizer != before.tokenizer {
             changes.push(

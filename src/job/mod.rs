@@ -11,6 +11,7 @@ mod launcher;
 mod placement;
 mod reader;
 mod values;
+mod version;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -25,16 +26,17 @@ pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
 pub use field::{BLOCK_TABLES, Dtype, Field, Form, IGNORED_LABEL};
-pub use fingerprint::{Fingerprint, Stamp};
+pub use fingerprint::{DataPart, Fingerprint, Stamp};
 pub use launcher::Place;
 pub use placement::{Device, ExpandOn, Placement};
 #[cfg(feature = "daemon")]
 pub use reader::Tail;
 pub use reader::{Backing, ReaderSettings, StepSize};
 pub use values::Settings;
+pub use version::StreamVersion;
 
 use crate::error::{Result, fail};
-use crate::frozen::{SHUFFLE_ROWS, SHUFFLE_TOKENS};
+use crate::frozen::{SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
 use catalog::Scope;
 use values::Values;
 
@@ -42,6 +44,7 @@ use values::Values;
 pub const BUILTIN_TOKENIZER: &str = "builtin";
 
 pub const MAX_SEQ_LEN: u64 = 1 << 24;
+const MAX_SHUFFLE_FILES: u64 = 4096;
 const MAX_TOKEN_ID: u64 = i32::MAX as u64;
 
 /// How documents become rows.
@@ -128,6 +131,9 @@ pub struct Job {
     pub shuffle: bool,
     pub seed: u64,
     pub shuffle_tokens: u64,
+    pub shuffle_files: u64,
+    /// `None` is the newest, or that of a state that is loaded.
+    pub stream_version: Option<StreamVersion>,
     pub repeat: bool,
     pub epoch_tokens: Option<u64>,
     pub on_error: OnError,
@@ -135,6 +141,12 @@ pub struct Job {
     /// A record without text is bad, even if it has token ids. No setting gives this.
     #[serde(skip)]
     pub text_only: bool,
+    /// Every file is opened at the start, and not just a sample. No setting gives this.
+    #[serde(skip)]
+    pub opens_every_file: bool,
+    /// Archives are decoded from their start, so that any record's line can be named. Likewise.
+    #[serde(skip)]
+    pub names_lines: bool,
 }
 
 impl Job {
@@ -164,14 +176,30 @@ impl Job {
             seed: values.integer("seed", 0..=u64::MAX)?.unwrap_or(0),
             shuffle_tokens: (values.integer("shuffle_tokens", 1..=1 << 34)?)
                 .unwrap_or((SHUFFLE_ROWS * row).max(SHUFFLE_TOKENS)),
+            shuffle_files: (values.integer("shuffle_files", 1..=MAX_SHUFFLE_FILES)?)
+                .unwrap_or(SHUFFLE_FILES),
+            stream_version: (values
+                .integer("stream_version", 1..=StreamVersion::NEWEST.number().into())?)
+            .and_then(StreamVersion::new),
             repeat: values.flag("repeat")?.unwrap_or(false),
             epoch_tokens: values.integer("epoch_tokens", 1..=1 << 60)?,
             on_error: values.choice("on_error")?.unwrap_or(OnError::Fail),
             workers: values.integer("workers", 1..=1024)?,
             text_only: false,
+            opens_every_file: false,
+            names_lines: false,
         };
         job.check_combinations()?;
         Ok(job)
+    }
+
+    pub fn version(&self) -> StreamVersion {
+        self.stream_version.unwrap_or(StreamVersion::NEWEST)
+    }
+
+    /// The version in which to go on from `saved`: its own, unless the job names one.
+    pub fn version_for(&self, saved: &Fingerprint) -> StreamVersion {
+        self.stream_version.or(StreamVersion::new(saved.stream_version)).unwrap_or(self.version())
     }
 
     /// Whether the entries of `data` are separate sources, mixed by weight.
@@ -199,6 +227,9 @@ impl Job {
                 "overlap applies to split documents: it needs overflow \"split\" \
                  and a packing other than \"crop\""
             );
+        }
+        if self.shuffle_files != SHUFFLE_FILES && !self.version().slices_shards() {
+            fail!(Settings, "stream_version 1 has no shuffle_files: leave one of them out");
         }
         if self.is_mixture() && !self.repeat && self.epoch_tokens.is_none() {
             fail!(

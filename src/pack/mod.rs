@@ -77,6 +77,17 @@ impl Rows {
         &self.segments
     }
 
+    pub fn append(&mut self, other: Self) {
+        let before = self.segments.len();
+        self.rows.extend(other.rows.into_iter().map(|row| before + row.start..before + row.end));
+        self.segments.extend(other.segments);
+    }
+
+    /// A stable sort, by a key of each row's first segment.
+    pub fn sort_by_first(&mut self, key: impl Fn(&Segment) -> usize) {
+        self.rows.sort_by_cached_key(|row| key(&self.segments[row.start]));
+    }
+
     /// Lets `permute` put the rows in another order.
     pub fn reorder(&mut self, permute: impl FnOnce(&mut [std::ops::Range<usize>])) {
         permute(&mut self.rows);

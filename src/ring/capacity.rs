@@ -1,4 +1,4 @@
-//! How much memory a ring can have. Reserving more would not fail: the kernel would kill something.
+//! How much memory this process can have. Taking more would not fail: the kernel would kill something.
 
 use std::fs::read_to_string;
 use std::path::Path;
@@ -11,6 +11,15 @@ pub fn kibibytes(file: &str, name: &str) -> Option<u64> {
 
 /// The machine's available memory, or the cap of this process's control group if that is lower.
 pub fn available_bytes() -> u64 {
+    capped("MemAvailable:")
+}
+
+/// All of the machine's memory, or that cap.
+pub fn limit_bytes() -> u64 {
+    capped("MemTotal:")
+}
+
+fn capped(figure: &str) -> u64 {
     let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
     let caps =
         groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
@@ -22,6 +31,6 @@ pub fn available_bytes() -> u64 {
         let read = move |group: &Path| read_to_string(format!("{root}{}/{file}", group.display()));
         Path::new(group).ancestors().filter_map(move |group| read(group).ok()?.trim().parse().ok())
     });
-    let available = kibibytes("/proc/meminfo", "MemAvailable:").map(|size| size << 10);
-    caps.chain(available).min().unwrap_or(u64::MAX)
+    let machine = kibibytes("/proc/meminfo", figure).map(|size| size << 10);
+    caps.chain(machine).min().unwrap_or(u64::MAX)
 }

@@ -25,6 +25,6 @@ pub use reader::{HeldSlot, RingReader};
 pub use view::own_view;
 #[cfg(feature = "daemon")]
 pub use {
-    capacity::kibibytes,
+    capacity::{kibibytes, limit_bytes},
     writer::{ClaimedSlot, RingWriter},
 };

@@ -1,4 +1,4 @@
-//! Whether a source holds conversations or completions, as the start of each file shows.
+//! Whether a source holds conversations or completions, as the starts of its files show.
 //!
 //! It must be known before the stream starts: only then does a chat template belong to the
 //! fingerprint, and only then is one read and tried.
@@ -8,20 +8,24 @@ use std::ops::ControlFlow;
 use super::opening::open_each;
 use super::{Locator, Source};
 use crate::error::Result;
-use crate::format::Entry;
+use crate::format::{Entry, Layout};
 use crate::frozen::RECORDS_SEARCHED;
 use crate::record::Content;
 use crate::record::example::Example;
 use crate::record::parser::Parser;
 
 impl Source {
-    /// An example with which one of the files starts, and a conversation if any does.
+    /// An example with which one of the files opened at the start begins, and a conversation if any does.
     pub fn first_example(&self) -> Result<Option<Example>> {
         let may_have_one = |&file: &usize| {
             self.rules(file).may_hold_examples()
-                && self.layouts[file].records().is_some_and(|records| records.may_hold_examples())
+                && self
+                    .layouts
+                    .known(file)
+                    .and_then(Layout::records)
+                    .is_some_and(|it| it.may_hold_examples())
         };
-        let files: Vec<_> = (0..self.file_count()).filter(may_have_one).collect();
+        let files: Vec<_> = self.layouts.opened.iter().copied().filter(may_have_one).collect();
         let kinds = open_each(&files, |&file| {
             Ok(self.example_at_start(file)?.map(|it| matches!(it, Example::Conversation(_))))
         })?;

@@ -34,10 +34,12 @@ fn text() -> impl Strategy<Value = String> {
     prop::collection::vec(piece, 0..24).prop_map(|pieces| pieces.concat())
 }
 
-fn open(path: &Path, bytes: &[u8], format: &str) -> Option<Source> {
+fn open(path: &Path, bytes: &[u8], format: &str, version: u32) -> Option<Source> {
     std::fs::write(path, bytes).unwrap();
-    let job =
-        serde_json::json!({"data": path, "format": format, "tokenizer": "builtin", "seq_len": 1});
+    let job = serde_json::json!({
+        "data": path, "format": format, "tokenizer": "builtin", "seq_len": 1, "stream_version": version,
+        "on_error": "skip",
+    });
     Source::of_job(&Job::parse(job.as_object().unwrap(), path).unwrap()).ok()
 }
 
@@ -62,18 +64,25 @@ fn in_order(source: &Source) -> Found {
 
 fn by_blocks(source: &Source) -> Found {
     let (mut found, mut scratch) = (Found::new(), Scratch::default());
-    for (_, block) in source.walk(None, 0).unwrap() {
-        let request = source.request(block);
-        assert!(source.approach(&request));
-        let read = source.read_block(&request, &mut scratch, |at, item| {
-            let record = item.map(|item| match item {
-                Item::Record(record) => record,
-                Item::Stored { .. } => unreachable!("these files are text"),
+    let mut _tape = None;
+    for mut visit in source.pass(None, 0).unwrap() {
+        loop {
+            let request = source.request(source.block_of(&visit));
+            while !source.approach(&request) {}
+            let read = source.read_block(&request, &mut scratch, |at, item| {
+                let record = item.map(|item| match item {
+                    Item::Record(record) => record,
+                    Item::Stored { .. } => unreachable!("these files are text"),
+                });
+                found.extend(show(record).map(|shown| (at, shown)));
+                Continue(())
             });
-            found.extend(show(record).map(|shown| (at, shown)));
-            Continue(())
-        });
-        read.unwrap();
+            _tape = request.tape();
+            if !read.unwrap().continues {
+                break;
+            }
+            visit.part += 1;
+        }
     }
     found
 }
@@ -87,13 +96,16 @@ proptest! {
     #![proptest_config(crate::testing::seeded())]
 
     #[test]
-    fn every_way_to_read_a_text_gives_the_same_records(text in text(), format in select(FORMATS)) {
+    fn every_way_to_read_a_text_gives_the_same_records(text in text(), format in select(FORMATS), version in 1..=2u32) {
         let folder = tempfile::tempdir().unwrap();
-        let open = |name, bytes: &[u8]| open(&folder.path().join(name), bytes, format);
+        let open = |name, bytes: &[u8]| open(&folder.path().join(name), bytes, format, version);
         let Some(plain) = open("a.json", text.as_bytes()) else { return Ok(()) };
         let expected = in_order(&plain);
         prop_assert_eq!(&by_blocks(&plain), &expected);
         prop_assert_eq!(&by_blocks(&open("a.json.gz", &gzip(text.as_bytes())).unwrap()), &expected);
+
+        let packed = zstd::encode_all(text.as_bytes(), 1).unwrap();
+        prop_assert_eq!(&by_blocks(&open("a.json.zst", &packed).unwrap()), &expected);
 
         for (locator, shown) in expected.iter().filter(|(_, shown)| !shown.starts_with("bad")) {
             let mut again = None;
@@ -124,8 +136,14 @@ proptest! {
         changes.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
         bytes.truncate(cut.map_or(bytes.len() - 1, |cut| cut.index(bytes.len())));
         let folder = tempfile::tempdir().unwrap();
-        if let Some(source) = open(&folder.path().join("a.json"), &bytes, format) {
-            prop_assert_eq!(by_blocks(&source), in_order(&source));
-        }
+        let open = |version| open(&folder.path().join("a.json"), &bytes, format, version);
+        let (Some(first), Some(second)) = (open(1), open(2)) else { return Ok(()) };
+        let (expected, sliced) = (in_order(&first), by_blocks(&second));
+        prop_assert_eq!(&by_blocks(&first), &expected);
+        // Slices give the text up to the damage, of which a buffered decoder loses some.
+        let is_damaged = |found: &Found| found.iter().any(|(_, shown)| shown.contains(" archive is "));
+        let sound = expected.len() - usize::from(is_damaged(&expected));
+        prop_assert_eq!(&sliced[..sound.min(sliced.len())], &expected[..sound]);
+        prop_assert!(!is_damaged(&sliced) || is_damaged(&expected));
     }
 }

@@ -1,38 +1,140 @@
-//! Finding out what a source's files are.
+//! Finding out what a source's files are: some at the start, and the rest when they are reached.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
 
+use super::Listing;
 use crate::error::{Result, error, fail};
-use crate::format::{self, DataFile, Layout};
+use crate::format::{self, Guess, Layout, OpenError, StoredTokens};
+use crate::frozen::SAMPLED_FILES;
 use crate::job::Format;
+use crate::order::portion;
 use crate::record::parser::Syntax;
 
 /// Files are opened this many at a time, because on a network the waiting is most of the cost.
 const OPENING_THREADS: usize = 8;
-const FILES_A_THREAD: usize = 16;
+const FILES_A_THREAD: usize = 4;
 
-/// The layouts of all `files`, or the error of the first that has none.
-pub fn layouts(files: &[Arc<DataFile>], prefer_ids: bool) -> Result<Vec<Layout>> {
-    let open =
-        |file: &Arc<DataFile>| format::open(file, prefer_ids).map_err(|it| it.at(&file.path));
-    let layouts = open_each(files, open)?;
+const NAME_THE_FORMAT: &str = "set format to \"ids\" or \"text\"";
 
-    // A text that happens to hold only numbers must not pass for ids, nor ids for text.
-    let guessed = |syntax| {
-        let is_it = |at: &usize| layouts[*at].records().is_some_and(|it| it.syntax() == syntax);
-        (0..files.len()).filter(|&at| files[at].format == Format::Auto).find(is_it)
-    };
-    if let (Some(ids), Some(text)) = (guessed(Syntax::IdLines), guessed(Syntax::Whole))
-        && (files[text].size() > 0 || !prefer_ids)
-    {
-        fail!(
-            Data,
-            "{} looks like token ids and {} like text: set format to \"ids\" or \"text\"",
-            files[ids].path.display(),
-            files[text].path.display()
-        );
+pub struct Layouts {
+    listing: Arc<Listing>,
+    prefer_ids: bool,
+    kept: Vec<OnceLock<Arc<Layout>>>,
+    /// The files that were opened at the start, in order. Only these may shape the stream.
+    pub opened: Vec<usize>,
+    /// One of those that was taken for token ids, or one that was taken for prose.
+    guessed: Option<(usize, Syntax)>,
+}
+
+impl Layouts {
+    pub fn new(listing: Arc<Listing>, prefer_ids: bool) -> Self {
+        let kept = listing.files.iter().map(|_| OnceLock::new()).collect();
+        Self { listing, prefer_ids, kept, opened: Vec::new(), guessed: None }
     }
-    Ok(layouts)
+
+    /// Opens these files now. The error is that of the first which cannot be read.
+    pub fn open(&mut self, files: impl IntoIterator<Item = usize>) -> Result<()> {
+        let (all, prefer_ids) = (&self.listing.files, self.prefer_ids);
+        let mut files: Vec<_> = files.into_iter().filter(|&at| self.known(at).is_none()).collect();
+        files.sort_unstable();
+        files.dedup();
+        let open =
+            |&at: &usize| format::open(&all[at], prefer_ids).map_err(|it| it.at(&all[at].path));
+        for (&at, layout) in files.iter().zip(open_each(&files, open)?) {
+            let _ = self.kept[at].set(layout.into());
+            let Some(syntax) = self.known(at).and_then(|it| self.guessed_syntax(at, it)) else {
+                continue;
+            };
+            let (other, other_syntax) = *self.guessed.get_or_insert((at, syntax));
+            if syntax != other_syntax {
+                let [ids, text] = if syntax == Syntax::IdLines { [at, other] } else { [other, at] };
+                let [ids, text] = [ids, text].map(|at| all[at].path.display());
+                fail!(Data, "{ids} looks like token ids and {text} like text: {NAME_THE_FORMAT}");
+            }
+        }
+        self.opened.extend(files);
+        self.opened.sort_unstable();
+        Ok(())
+    }
+
+    /// Opens a sample of the files, so that a job on the wrong kind of data fails at once, and those
+    /// whose names leave open how they divide. If a name misleads, no name of that kind is believed.
+    pub fn open_sample(&mut self, guesses: &[Guess]) -> Result<()> {
+        let unknown = (0..guesses.len()).filter(|&at| guesses[at] == Guess::Unknown);
+        self.open(self.sample().into_iter().chain(unknown))?;
+        let misleads = |&at: &usize| match (guesses[at], self.known(at).and_then(Layout::records)) {
+            (Guess::Blocks(blocks), Some(records)) => records.blocks() != blocks,
+            _ => false,
+        };
+        if self.opened.iter().any(misleads) {
+            self.open((0..guesses.len()).filter(|&at| matches!(guesses[at], Guess::Blocks(_))))?;
+        }
+        Ok(())
+    }
+
+    /// A file's layout, if it has been opened and kept.
+    pub fn known(&self, file: usize) -> Option<&Layout> {
+        self.kept[file].get().map(Arc::as_ref)
+    }
+
+    /// Such files are always opened at the start.
+    pub fn stored_tokens(&self, file: usize) -> Option<&dyn StoredTokens> {
+        self.known(file)?.tokens()
+    }
+
+    /// Opens the file if need be. A shard's layout may be large and is needed once a pass, so it is
+    /// left to its decoder.
+    pub fn get(&self, file: usize) -> Result<Arc<Layout>, OpenError> {
+        if let Some(layout) = self.kept[file].get() {
+            return Ok(layout.clone());
+        }
+        let layout = Arc::new(format::open(&self.listing.files[file], self.prefer_ids)?);
+        if let (Some(syntax), Some((other, other_syntax))) =
+            (self.guessed_syntax(file, &layout), self.guessed)
+            && syntax != other_syntax
+        {
+            let other = self.listing.files[other].path.display();
+            let cause = format!("of it and {other}, one looks like token ids and one like text");
+            return Err(OpenError::Faulty(format!("{cause}: {NAME_THE_FORMAT}")));
+        }
+        if layout.records().is_some_and(|records| records.blocks() > 0) {
+            let _ = self.kept[file].set(layout.clone());
+        }
+        Ok(layout)
+    }
+
+    /// A text that happens to hold only numbers must not pass for ids, nor ids for text.
+    fn guessed_syntax(&self, file: usize, layout: &Layout) -> Option<Syntax> {
+        let (file, syntax) = (&self.listing.files[file], layout.records()?.syntax());
+        let is_prose = syntax == Syntax::Whole && (file.size() > 0 || !self.prefer_ids);
+        (file.format == Format::Auto && (is_prose || syntax == Syntax::IdLines)).then_some(syntax)
+    }
+
+    /// Evenly spaced files, and the first of each family of names that differ only in their digits.
+    fn sample(&self) -> Vec<usize> {
+        let files = &self.listing.files;
+        if files.len() <= 2 * SAMPLED_FILES {
+            return (0..files.len()).collect();
+        }
+        let (mut families, root) = (HashSet::new(), self.listing.common_folder().as_os_str().len());
+        let is_first = |&at: &usize| {
+            let (path, text_key, format, example_keys) = files[at].key();
+            let letters = path.as_encoded_bytes()[root..].iter().filter(|it| !it.is_ascii_digit());
+            families.insert((
+                Vec::from_iter(letters.copied()),
+                text_key,
+                format as u8,
+                example_keys.is_set(),
+            ))
+        };
+        let firsts: Vec<_> = (0..files.len()).filter(is_first).collect();
+        let spaced = |len: usize| {
+            (0..SAMPLED_FILES as u64)
+                .map(move |at| portion(len as u64, at, SAMPLED_FILES as u64) as usize)
+        };
+        spaced(files.len()).chain(spaced(firsts.len()).map(|at| firsts[at])).collect()
+    }
 }
 
 /// What `open` gives for each of `files`, in order, or the first error.

@@ -1,15 +1,21 @@
-//! Reading a source: by the block for the stream, and in file order for everyone else.
+//! Reading one block of a source.
 
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use super::tape::Ticket;
-use super::{BlockId, Locator, Source};
+use super::groups::Run;
+use super::strands::Strand;
+use super::tape::{ChunkId, Tape, Ticket};
+use super::{BlockId, Division, Locator, Source};
 use crate::error::Result;
-use crate::format::{Chunk, Extent, Layout, Lookup, Records, StoredTokens};
-use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK};
-use crate::order::Permutation;
+use crate::format::{
+    Chunk, Decoder, Entry, Extent, Layout, Lookup, Records, Slicing, StoredTokens, names,
+};
+use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
+use crate::order::{Permutation, portion};
+use crate::record::Record;
 use crate::record::parser::{Parser, Rules};
-use crate::record::{Content, Record};
 
 /// Few enough that their pages of the index stay in the processor's table of pages.
 const PREFETCHED_DOCUMENTS: usize = 64;
@@ -21,19 +27,40 @@ pub struct Scratch {
     parser: Parser,
 }
 
-/// A block that is about to be read. Blocks of one run must be requested in their order.
+/// What a tape decodes.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Reel {
+    Run(u32),
+    Strand(Strand, Option<u64>),
+}
+
+/// A block that is about to be read. Blocks of one run or strand must be requested in their order.
 pub struct Request {
     block: BlockId,
-    /// For a block of a run, unless it is known to be past the end.
+    /// For a block that cannot be read alone, unless it is known to be past the end.
     ticket: Option<Ticket>,
 }
 
 impl Request {
     /// How to find the line of a record of its block, once that has been read.
     pub fn lookup(&self, locator: Locator) -> Lookup {
-        let line = self.ticket.as_ref().and_then(|it| it.chunk().ok()?.line_of(locator.offset));
-        line.map_or(Lookup::IfNear, Lookup::Known)
+        let chunk = self.ticket.as_ref().and_then(|ticket| ticket.chunk().ok());
+        chunk.map_or(Lookup::IfNear, |chunk| chunk.lookup(locator.offset))
     }
+
+    /// Holding it keeps the decoder that is just past this block.
+    pub fn tape(&self) -> Option<Arc<Tape>> {
+        self.ticket.as_ref().map(|ticket| ticket.tape.clone())
+    }
+}
+
+/// What is known of a block once it has been read.
+#[derive(Default)]
+pub struct Outcome {
+    /// About how many of the source's bytes it stands for.
+    pub stored_bytes: u64,
+    /// Whether a further part follows it.
+    pub continues: bool,
 }
 
 /// What a block holds.
@@ -50,58 +77,73 @@ pub enum Item<'a> {
 impl Source {
     pub fn request(&self, block: BlockId) -> Request {
         let ticket = match block {
-            BlockId::InRun { run, index } if index < self.runs[run as usize].known_end() => {
-                Some(self.tapes.request(run, index))
+            BlockId::InRun { run, index } if index < self.run(run).known_end() => {
+                Some(self.tapes.request(Reel::Run(run), ChunkId { slice: index, part: 0 }))
             }
+            BlockId::Slice { ref strand, order, slice, part } => Some(
+                self.tapes.request(Reel::Strand(strand.clone(), order), ChunkId { slice, part }),
+            ),
             _ => None,
         };
         Request { block, ticket }
     }
 
-    /// Whether the block can be read now. If it is far into a run, this goes a short way towards it.
+    /// Whether the block can be read now. If its decoder is far off, this goes a short way towards it.
     pub fn approach(&self, request: &Request) -> bool {
-        let (&BlockId::InRun { run, .. }, Some(ticket)) = (&request.block, &request.ticket) else {
-            return true;
-        };
-        let run = &self.runs[run as usize];
-        ticket.wind(run, || self.records(run.file as usize).open_run(run.row_group as usize))
+        match (&request.block, &request.ticket) {
+            (&BlockId::InRun { run, index }, Some(ticket)) => {
+                let run = self.run(run);
+                if index >= run.known_end() {
+                    ticket.leave_empty();
+                }
+                let layout =
+                    self.layouts.known(run.file as usize).expect("version 1 opens every file");
+                let open = |_| Ok((0, records(layout).open_run(run.row_group as usize)?));
+                ticket.wind(open, |last| run.blocks.store(last.slice + 1, Ordering::Relaxed))
+            }
+            (BlockId::Slice { strand, order, .. }, Some(ticket)) => {
+                ticket.wind(|first| self.open_slices(strand, *order, first), drop)
+            }
+            _ => true,
+        }
     }
 
     /// Calls `visit` with each item of a block that has been approached, or the reason it is bad.
-    /// Returns about how many of the source's bytes the block stands for.
     pub fn read_block(
         &self,
         request: &Request,
         scratch: &mut Scratch,
         visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
-    ) -> Result<u64> {
-        let (number, order) = match &request.block {
-            &BlockId::InRun { run, .. } => {
-                let Some(ticket) = &request.ticket else { return Ok(0) };
-                let file = self.runs[run as usize].file;
-                return Ok(self.visit_block(file, ticket.chunk()?, scratch, visit));
+    ) -> Result<Outcome> {
+        let (number, order) = match (&request.block, &request.ticket) {
+            (BlockId::Alone(number), _) => (*number, None),
+            (BlockId::Shuffled(number, order), _) => (*number, Some(order)),
+            (_, None) => return Ok(Outcome::default()),
+            (&BlockId::InRun { run, .. }, Some(ticket)) => {
+                return Ok(self.visit_block(self.run(run).file, ticket.chunk()?, scratch, visit));
             }
-            BlockId::Alone(number) => (*number, None),
-            BlockId::Shuffled(number, order) => (*number, Some(order)),
+            (BlockId::Slice { strand, slice, part, .. }, Some(ticket)) => {
+                let before = |slice| portion(strand.bytes, slice, strand.slices);
+                let stored_bytes = if *part == 0 { before(slice + 1) - before(*slice) } else { 0 };
+                let outcome = self.visit_block(strand.file, ticket.chunk()?, scratch, visit);
+                return Ok(Outcome { stored_bytes, ..outcome });
+            }
         };
         let at = self.file_of(number);
         let index = number - self.first_blocks[at];
-        match &self.layouts[at] {
-            Layout::Records(records) => {
-                let mut chunk = std::mem::take(&mut scratch.chunk);
-                records.read_block(index, &mut chunk)?;
-                let stored_bytes = self.visit_block(at as u32, &chunk, scratch, visit);
-                if !is_huge(&chunk) {
-                    scratch.chunk = chunk;
-                }
-                Ok(stored_bytes)
-            }
-            Layout::Tokens(_) => {
-                let start = self.first_documents[at] + index * DOCUMENTS_A_BLOCK;
-                let end = self.first_documents[at + 1].min(start + DOCUMENTS_A_BLOCK);
-                self.visit_stored(start..end, order, visit)
-            }
+        if self.layouts.stored_tokens(at).is_some() {
+            let start = self.first_documents[at] + index * DOCUMENTS_A_BLOCK;
+            let end = self.first_documents[at + 1].min(start + DOCUMENTS_A_BLOCK);
+            let stored_bytes = self.visit_stored(start..end, order, visit)?;
+            return Ok(Outcome { stored_bytes, continues: false });
         }
+        let mut chunk = std::mem::take(&mut scratch.chunk);
+        self.read_alone(at, index, &mut chunk)?;
+        let outcome = self.visit_block(at as u32, &chunk, scratch, visit);
+        if !is_huge(&chunk) {
+            scratch.chunk = chunk;
+        }
+        Ok(outcome)
     }
 
     /// Appends some `tokens` of a Megatron file. They count only after [`Self::check_stored`].
@@ -118,79 +160,13 @@ impl Source {
     pub fn weight_of(&self, block: &BlockId) -> u64 {
         let &BlockId::Alone(number) = block else { return 1 };
         let at = self.file_of(number);
-        let bytes = self.layouts[at].records().map_or(0, |records| records.block_bytes());
+        let file = &self.listing.files[at];
+        let bytes = match self.layouts.known(at) {
+            Some(layout) => layout.records().map_or(0, |records| records.block_bytes()),
+            None if names::uncompressed(&file.path) != file.path => file.size() * USUAL_COMPRESSION,
+            None => BLOCK_BYTES,
+        };
         bytes.div_ceil(BLOCK_BYTES).max(1)
-    }
-
-    /// Calls `visit` with every record, or the reason it is bad, in file order.
-    pub fn for_each_record(
-        &self,
-        mut visit: impl FnMut(Locator, Result<Record, String>) -> ControlFlow<()>,
-    ) -> Result<()> {
-        let mut flow = ControlFlow::Continue(());
-        for file in 0..self.file_count() as u32 {
-            if flow.is_continue() {
-                self.read_from(Locator { file, offset: 0 }, |locator, record| {
-                    flow = visit(locator, record);
-                    flow
-                })?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether `read_from` takes time in proportion to what it gives, wherever it starts.
-    pub fn can_seek(&self) -> bool {
-        self.layouts.iter().all(|layout| layout.records().is_none_or(|it| it.can_seek()))
-    }
-
-    /// Calls `visit` with the record at `start` and those after it in its file, until it breaks.
-    pub fn read_from(
-        &self,
-        start: Locator,
-        mut visit: impl FnMut(Locator, Result<Record, String>) -> ControlFlow<()>,
-    ) -> Result<()> {
-        let mut parser = Parser::default();
-        let mut from_start =
-            |locator: Locator, record: Result<Record, String>| match locator < start {
-                true => ControlFlow::Continue(()),
-                false => visit(locator, record),
-            };
-        self.chunks_from(start, |chunk| {
-            self.visit_chunk(start.file, chunk, &mut parser, &mut from_start)
-        })
-    }
-
-    /// Calls `visit` with the chunks of a file from `start` or before it, until it breaks.
-    pub(super) fn chunks_from(
-        &self,
-        start: Locator,
-        mut visit: impl FnMut(&Chunk) -> ControlFlow<()>,
-    ) -> Result<()> {
-        let mut decoder = self.records(start.file as usize).open_at(start.offset)?;
-        loop {
-            let chunk = decoder.next_chunk()?;
-            if visit(&chunk).is_break() || chunk.is_last {
-                return Ok(());
-            }
-        }
-    }
-
-    /// The first record, if it is text: a job with no tokenizer can then be refused at its start.
-    pub fn first_text(&self) -> Result<Option<Locator>> {
-        let mut found = None;
-        if self.layouts[0].records().is_some() {
-            self.read_from(Locator { file: 0, offset: 0 }, |locator, record| {
-                match record.map(|record| record.content) {
-                    Ok(Content::Blank) => return ControlFlow::Continue(()),
-                    Ok(Content::Text(text)) if !text.is_empty() => found = Some(locator),
-                    Ok(Content::Example(_)) => found = Some(locator),
-                    _ => {}
-                }
-                ControlFlow::Break(())
-            })?;
-        }
-        Ok(found)
     }
 
     pub(super) fn rules(&self, file: usize) -> Rules<'_> {
@@ -198,11 +174,53 @@ impl Source {
     }
 
     fn pair(&self, file: usize) -> &dyn StoredTokens {
-        self.layouts[file].tokens().expect("only such files have stored documents")
+        self.layouts.stored_tokens(file).expect("only such files have stored documents")
     }
 
-    fn records(&self, file: usize) -> &dyn Records {
-        self.layouts[file].records().expect("stored documents are read by the block alone")
+    fn run(&self, run: u32) -> &Run {
+        let Division::Runs { runs, .. } = &self.division else { unreachable!("it gave this run") };
+        &runs[run as usize]
+    }
+
+    fn read_alone(&self, file: usize, index: u64, chunk: &mut Chunk) -> Result<()> {
+        let expected = self.first_blocks[file + 1] - self.first_blocks[file];
+        *chunk = match self.layouts.get(file) {
+            Ok(layout) if records(&layout).blocks() == expected => {
+                chunk.continues = false;
+                return records(&layout).read_block(index, chunk);
+            }
+            // Its name misled, so all of it comes in parts behind its first block.
+            Ok(_) => Chunk { continues: index == 0, ..Chunk::default() },
+            Err(cause) => self.refused(cause.into_cause()?, index).next_chunk()?,
+        };
+        Ok(())
+    }
+
+    fn open_slices(
+        &self,
+        strand: &Strand,
+        order: Option<u64>,
+        first: u64,
+    ) -> Result<(u64, Box<dyn Decoder>)> {
+        // A job that skips damage loses all that follows it in the file, so it must see that damage.
+        let may_jump = self.stops_at_bad_records && !self.names_lines;
+        let (runs, slices, repeats_damage) =
+            (strand.runs.clone(), strand.slices, self.stops_at_bad_records);
+        match self.layouts.get(strand.file as usize) {
+            Ok(layout) => records(&layout).open_slices(&Slicing {
+                runs,
+                slices,
+                order,
+                first,
+                repeats_damage,
+                may_jump,
+            }),
+            Err(cause) => Ok((first, Box::new(self.refused(cause.into_cause()?, first)))),
+        }
+    }
+
+    fn refused(&self, cause: String, next: u64) -> Refused {
+        Refused { cause, next, is_in_every_block: self.stops_at_bad_records }
     }
 
     fn visit_block(
@@ -211,17 +229,17 @@ impl Source {
         chunk: &Chunk,
         scratch: &mut Scratch,
         mut visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
-    ) -> u64 {
+    ) -> Outcome {
         let _ = self.visit_chunk(file, chunk, &mut scratch.parser, |locator, record| {
             visit(locator, record.map(Item::Record))
         });
         if is_huge(chunk) {
             scratch.parser = Parser::default();
         }
-        chunk.stored_bytes
+        Outcome { stored_bytes: chunk.stored_bytes, continues: chunk.continues }
     }
 
-    fn visit_chunk(
+    pub(super) fn visit_chunk(
         &self,
         file: u32,
         chunk: &Chunk,
@@ -274,6 +292,27 @@ impl Source {
         }
         Ok(bytes)
     }
+}
+
+/// Stands in for a file that turned out not to be readable when it was reached. That is one bad
+/// record, which a job that stops at bad records meets wherever it enters the file.
+struct Refused {
+    cause: String,
+    next: u64,
+    is_in_every_block: bool,
+}
+
+impl Decoder for Refused {
+    fn next_chunk(&mut self) -> Result<Chunk> {
+        let is_bad = self.next == 0 || self.is_in_every_block;
+        self.next += 1;
+        let entries = Vec::from_iter(is_bad.then(|| (0, Entry::Bad(self.cause.clone()))));
+        Ok(Chunk { entries, ..Chunk::default() })
+    }
+}
+
+pub(super) fn records(layout: &Layout) -> &dyn Records {
+    layout.records().expect("stored documents are read by the block alone")
 }
 
 /// One huge record must not cost every worker its size for the rest of the run.

@@ -1,7 +1,7 @@
 //! Divides a source, in file order, into stretches of about equal size.
 
-use super::Source;
-use super::walk::place_in_file_order;
+use super::groups::place_in_file_order;
+use super::{Division, Source};
 use crate::order::portion;
 
 /// A stretch of an unshuffled pass.
@@ -14,12 +14,7 @@ pub struct Share {
 }
 
 impl Source {
-    /// The size of the files that hold its records.
-    pub fn bytes(&self) -> u64 {
-        self.listing.files.iter().map(|file| file.size()).sum()
-    }
-
-    /// Share `index` of `count`. Runs are not divided, so shares may be uneven, or empty.
+    /// Share `index` of `count`. Archives are not divided, so shares may be uneven, or empty.
     pub fn share(&self, index: u32, count: u32) -> Share {
         let cut = |index: u32| match index == count {
             true => None,
@@ -31,32 +26,43 @@ impl Source {
         Share { start: start.filter(|_| start != end), end, bytes: to - from }
     }
 
-    /// The first block or run that starts `offset` or more into the files: its place and its offset.
+    /// The first place at which a share may start that is `offset` or more into the files, and its offset.
     fn first_from(&self, offset: u64) -> Option<(u64, u64)> {
-        let mut before = 0;
+        let (mut before, mut places_before) = (0, 0);
         for (at, file) in self.listing.files.iter().enumerate() {
+            let (parts, places) = self.cuts_in(at);
             if before + file.size() >= offset {
-                let [first_run, end_run] = [at, at + 1]
-                    .map(|at| self.runs.partition_point(|run| (run.file as usize) < at));
-                let blocks = self.first_blocks[at + 1] - self.first_blocks[at];
-                // A file has blocks or runs, and they count as equally large.
-                let parts = blocks + (end_run - first_run) as u64;
+                // A file's parts count as equally large.
                 let wanted = u128::from(offset.saturating_sub(before)) * u128::from(parts);
                 let part = wanted.div_ceil(file.size().max(1).into()) as u64;
                 if part < parts {
-                    let place = match blocks {
-                        0 => place_in_file_order(&self.runs, first_run + part as usize, None),
-                        _ => place_in_file_order(
-                            &self.runs,
-                            first_run,
-                            Some(self.first_blocks[at] + part),
-                        ),
-                    };
+                    let place = self.place_in_version_1(at, part).unwrap_or(places_before + part);
                     return Some((place, before + portion(file.size(), part, parts)));
                 }
             }
-            before += file.size();
+            (before, places_before) = (before + file.size(), places_before + places);
         }
         None
+    }
+
+    /// The number of a file's parts that can be entered without decoding all before them, and of
+    /// its blocks or slices.
+    fn cuts_in(&self, file: usize) -> (u64, u64) {
+        let blocks = self.first_blocks[file + 1] - self.first_blocks[file];
+        let runs = || self.layouts.known(file).map_or(0, |layout| layout.runs().len() as u64);
+        let Division::Strands(strands) = &self.division else { return (blocks + runs(), 0) };
+        match strands.all.binary_search_by_key(&file, |strand| strand.file as usize) {
+            Ok(at) => (if runs() > 1 { strands.all[at].slices } else { 1 }, strands.all[at].slices),
+            Err(_) => (blocks, blocks),
+        }
+    }
+
+    fn place_in_version_1(&self, file: usize, part: u64) -> Option<u64> {
+        let Division::Runs { runs, .. } = &self.division else { return None };
+        let first_run = runs.partition_point(|run| (run.file as usize) < file);
+        Some(match self.first_blocks[file + 1] > self.first_blocks[file] {
+            true => place_in_file_order(runs, first_run, Some(self.first_blocks[file] + part)),
+            false => place_in_file_order(runs, first_run + part as usize, None),
+        })
     }
 }

@@ -11,7 +11,7 @@ use crate::format::Lookup;
 use crate::job::OnError;
 use crate::ledger::{Ledger, Stage};
 use crate::record::{Content, Record};
-use crate::source::{self, BadRecord, Item, Locator, Request, Source};
+use crate::source::{self, BadRecord, Item, Locator, Request, Source, Tape};
 use crate::tokenize::{self, Tokenizer};
 
 /// Ids that a worker keeps room for between blocks; a huge document's room is given back.
@@ -44,6 +44,10 @@ pub struct Block {
     pub failure: Option<Error>,
     /// About how much of the source's files it stands for.
     pub source_bytes: u64,
+    /// Whether a further part follows it.
+    pub continues: bool,
+    /// Its decoder lives as long as a reader holds one of the blocks that came from it.
+    _tape: Option<Arc<Tape>>,
 }
 
 struct Entry {
@@ -81,7 +85,7 @@ impl Block {
             block.unwrap_or_else(|failure| Self { failure: Some(failure), ..Self::default() });
         stream.effort.add(Stage::Tokenize, block.tokenizing);
         stream.effort.add(Stage::Read, started.elapsed().saturating_sub(block.tokenizing));
-        Self { source, ..block }
+        Self { source, _tape: request.tape(), ..block }
     }
 
     fn tokenize(
@@ -92,7 +96,7 @@ impl Block {
     ) -> Result<Self> {
         let (mut block, ids, tokenizer) = (Self::default(), &mut scratch.ids, &stream.tokenizer);
         let mut is_stored = false;
-        let bytes = source.read_block(request, &mut scratch.source, |locator, item| {
+        let outcome = source.read_block(request, &mut scratch.source, |locator, item| {
             let parsed = Instant::now();
             let added = item.and_then(|item| match item {
                 Item::Record(Record { content: Content::Text(text), .. })
@@ -128,7 +132,7 @@ impl Block {
                 false => ControlFlow::Continue(()),
             }
         })?;
-        block.source_bytes = bytes;
+        (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
         block.ids = if is_stored {
             Ids::Stored { source: source.clone(), limit: tokenizer.id_limit() }
         } else if ids.iter().fold(0, |bits, id| bits | id) <= u32::from(u16::MAX) {

@@ -45,6 +45,7 @@ impl Dealer {
     /// Starts to build the first window at once.
     pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
         reader.check_against(stream.job.seq_len)?;
+        stream.check_windows_fit()?;
         if !position.is_plausible(stream.sources.len(), reader.max_micro_steps()) {
             return Err(super::draw::outside_the_data());
         }

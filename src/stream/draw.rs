@@ -1,11 +1,12 @@
 //! Documents in source order: block by block within a source, and by the schedule among sources.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Stream;
 use super::block::Block;
-use super::feed::{BLOCKS_AHEAD_PER_WORKER, End, Feed, Queued};
-use super::plan::{Document, Documents};
+use super::feed::{BLOCKS_AHEAD_PER_WORKER, End, Feed, Leftover, Queued};
+use super::plan::{Document, Documents, Origin};
 use super::shared::{self, Patience, Promise};
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
@@ -22,6 +23,10 @@ pub struct Draw<'a> {
     /// The blocks that documents were taken from, and the counts of those left behind.
     blocks: Vec<Arc<Promise<Block>>>,
     ledger: Ledger,
+    /// Beside each of those blocks.
+    origins: Vec<Origin>,
+    /// The empty blocks of sources that repeat, which their next passes would read again.
+    empty: HashMap<*const Promise<Block>, Arc<Promise<Block>>>,
     /// The first record that was skipped, to explain a source that gives nothing.
     first_skipped: Option<(usize, Arc<Promise<Block>>)>,
 }
@@ -29,6 +34,7 @@ pub struct Draw<'a> {
 /// One source's cursor and its read-ahead.
 struct Tap<'a> {
     cursor: SourceCursor,
+    first_pass: u64,
     feed: Feed<'a>,
     /// Its share of the read-ahead, in blocks; often a small fraction of one.
     lead: f64,
@@ -37,7 +43,7 @@ struct Tap<'a> {
 }
 
 /// Each source's current block and those asked for after it, which the next window starts with.
-pub type ReadAhead = Arc<[Vec<Arc<Promise<Block>>>]>;
+pub type ReadAhead = Arc<[Leftover]>;
 
 /// What a finished draw leaves to its window.
 pub struct Drawn {
@@ -54,6 +60,7 @@ impl<'a> Draw<'a> {
         asked_for: &ReadAhead,
         patience: Patience<'a>,
     ) -> Result<Self> {
+        stream.check_decoders_fit()?;
         let total_weight = stream.weights.iter().sum::<u64>() as f64;
         let read_ahead = (BLOCKS_AHEAD_PER_WORKER * stream.workers() as u64) as f64;
         // Sources start again when they end, unless that is what ends the epoch.
@@ -62,12 +69,12 @@ impl<'a> Draw<'a> {
             let at = [start.epoch, cursor.pass, cursor.block];
             let mut feed =
                 Feed::new(stream, source, at, if cycles { End::Never } else { End::Pass })?;
-            // A block of a run that was dropped would have to be decoded again from the run's start.
-            for _ in asked_for.get(source).into_iter().flatten() {
-                feed.ask();
+            // A new epoch starts elsewhere, and needs none of the last one's decoders.
+            if let Some(leftover) = asked_for.get(source).filter(|_| start.index > 0) {
+                feed.take_over(leftover);
             }
             let lead = read_ahead * stream.weights[source] as f64 / total_weight;
-            let mut tap = Tap { cursor, feed, lead, kept_as: None };
+            let mut tap = Tap { cursor, first_pass: cursor.pass, feed, lead, kept_as: None };
             tap.read_ahead();
             let place = tap.feed.current().map(|queued| (queued.pass, queued.place));
             if cursor.document > 0 && place != Some((cursor.pass, cursor.block)) {
@@ -84,13 +91,15 @@ impl<'a> Draw<'a> {
             tokens: tokens.sum(),
             blocks: Vec::new(),
             ledger: Ledger::default(),
+            origins: Vec::new(),
+            empty: HashMap::new(),
             first_skipped: None,
         })
     }
 
     pub fn finish(self) -> Drawn {
         let cursors = self.taps.iter().map(|tap| tap.cursor).collect();
-        let read_ahead = self.taps.into_iter().map(|tap| tap.feed.into_blocks()).collect();
+        let read_ahead = self.taps.into_iter().map(|tap| tap.feed.into_leftover()).collect();
         Drawn { blocks: self.blocks, read_ahead, cursors, ledger: self.ledger }
     }
 
@@ -109,6 +118,9 @@ impl<'a> Draw<'a> {
         tap.cursor.document = 0;
         // Work that never has to wait must still stop when its reader has gone.
         if tap.kept_as.take().is_none() {
+            if tap.cursor.pass > tap.first_pass + 1 {
+                self.empty.insert(Arc::as_ptr(&promise), promise.clone());
+            }
             shared::check(self.patience)?;
         }
         tap.read_ahead();
@@ -164,11 +176,16 @@ impl Documents for Draw<'_> {
                 self.stream.has_examples.then(|| block.first_target(index)).flatten();
             let block = *tap.kept_as.get_or_insert_with(|| {
                 self.blocks.push(promise.clone());
+                self.origins.push(Origin { source, pass: *pass });
                 self.blocks.len() as u32 - 1
             });
             tap.read_ahead();
             return Ok(Some(Document { block, index: index as u32, len, first_target }));
         }
+    }
+
+    fn origins(&self) -> &[Origin] {
+        &self.origins
     }
 
     fn advance(&mut self, kept_tokens: u32) {

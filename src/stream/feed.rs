@@ -1,6 +1,6 @@
 //! One source's blocks in the order of the stream, asked for ahead of their use.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +10,14 @@ use super::draw::outside_the_data;
 use super::shared::{self, Patience, Promise};
 use crate::error::{Result, fail};
 use crate::job::OnError;
-use crate::order::Rng;
-use crate::source::Blocks;
+use crate::source::{Pass, Shuffle, Visit};
 
 /// Blocks in flight for each worker, over all sources.
 pub const BLOCKS_AHEAD_PER_WORKER: u64 = 6;
 /// Behind a slow block a source may get this far ahead: 16 MiB of text for each worker.
 const MOST_BLOCKS_AHEAD_PER_WORKER: u64 = 64;
+/// Further parts of a large slice in flight for each worker.
+const PARTS_AHEAD_PER_WORKER: usize = 2;
 /// Longer than a block takes, and shorter than a worker's blocks in flight do.
 const SLOW_BLOCK: Duration = Duration::from_millis(5);
 
@@ -37,17 +38,33 @@ pub struct Feed<'a> {
     end: End,
     /// The pass that the read-ahead has reached, and the rest of it, if it goes on.
     pass: u64,
-    blocks: Option<Blocks<'a>>,
+    visits: Option<Pass<'a>>,
+    part_stride: u64,
     /// The block in use, and those after it.
     queue: VecDeque<Queued>,
     /// Of all in the queue.
     weight: u64,
+    latest: Latest,
+}
+
+/// The block that each lane was last asked for, and its last further part. They hold the decoders
+/// that the lane goes on with.
+type Latest = HashMap<(usize, bool), Arc<Promise<Block>>>;
+
+/// What a feed leaves to the one that goes on from its place.
+#[derive(Default)]
+pub struct Leftover {
+    _queue: Vec<Arc<Promise<Block>>>,
+    /// How many of the pass's visits are in the queue.
+    visits: usize,
+    latest: Latest,
 }
 
 pub struct Queued {
     pub pass: u64,
     pub place: u64,
     pub block: Arc<Promise<Block>>,
+    visit: Visit,
     /// In ordinary blocks.
     weight: u64,
 }
@@ -59,46 +76,78 @@ impl<'a> Feed<'a> {
         [epoch, pass, place]: [u64; 3],
         end: End,
     ) -> Result<Self> {
-        let mut feed = Self {
+        let visits = start_pass(stream, source, epoch, pass, place).ok_or_else(outside_the_data)?;
+        Ok(Self {
             stream,
             source,
             epoch,
             end,
             pass,
-            blocks: None,
+            part_stride: visits.part_stride,
+            visits: Some(visits),
             queue: VecDeque::new(),
             weight: 0,
-        };
-        feed.blocks = Some(feed.walk(place).ok_or_else(outside_the_data)?);
-        Ok(feed)
+            latest: Latest::new(),
+        })
+    }
+
+    /// Asks again for all that an earlier feed had asked for. A block that was dropped would have to
+    /// be decoded again from its file's start.
+    pub fn take_over(&mut self, leftover: &Leftover) {
+        self.latest.clone_from(&leftover.latest);
+        for _ in 0..leftover.visits {
+            self.ask();
+        }
+        self.ask_for_parts();
     }
 
     /// Asks for blocks until the queue weighs more than `weight`, or the feed ends. However large
-    /// the files that are one block, each worker gets one.
+    /// the files that are one block, each worker gets one, as far as memory allows.
     pub fn fill(&mut self, weight: f64) {
+        let most = self.stream.budget.read_ahead();
         let capped =
             |feed: &Self| feed.weight.min(feed.queue.len() as u64 * BLOCKS_AHEAD_PER_WORKER);
-        while capped(self) as f64 <= weight && self.ask() {}
+        while capped(self) as f64 <= weight
+            && (self.weight < most || self.queue.len() < 2)
+            && self.ask()
+        {}
     }
 
     /// Asks for one more block, if there is one.
-    pub fn ask(&mut self) -> bool {
-        let Some(blocks) = &mut self.blocks else { return false };
-        let mut next = blocks.next();
+    fn ask(&mut self) -> bool {
+        let Some(visits) = &mut self.visits else { return false };
+        let mut next = visits.next();
         if next.is_none() && self.end == End::Never {
             self.pass += 1;
-            self.blocks = self.walk(0);
-            next = self.blocks.as_mut().and_then(Iterator::next);
+            self.visits = start_pass(self.stream, self.source, self.epoch, self.pass, 0);
+            next = self.visits.as_mut().and_then(Iterator::next);
         }
-        let Some((place, block)) = next.filter(|&(place, _)| self.end != End::Place(place)) else {
-            self.blocks = None;
+        let Some(visit) = next.filter(|visit| self.end != End::Place(visit.place)) else {
+            self.visits = None;
             return false;
         };
-        let weight = self.stream.sources[self.source].weight_of(&block);
-        let block = self.stream.block(self.source, block);
-        self.queue.push_back(Queued { pass: self.pass, place, block, weight });
-        self.weight += weight;
+        self.enqueue(self.queue.len(), self.pass, visit);
         true
+    }
+
+    /// If the current block goes on, asks for some further parts. Those that it lacks come out empty.
+    fn ask_for_parts(&mut self) {
+        let continues = |queued: &&Queued| queued.block.get().is_some_and(|block| block.continues);
+        let Some(Queued { pass, visit, .. }) = self.current().filter(continues) else { return };
+        let (pass, visit) = (*pass, visit.clone());
+        let asked = self.queue.iter().skip(1).take_while(|queued| queued.visit.part > 0).count();
+        for ahead in asked + 1..=PARTS_AHEAD_PER_WORKER * self.stream.workers() {
+            self.enqueue(ahead, pass, Visit { part: visit.part + ahead as u64, ..visit.clone() });
+        }
+    }
+
+    fn enqueue(&mut self, at: usize, pass: u64, visit: Visit) {
+        let source = &self.stream.sources[self.source];
+        let (id, place) = (source.block_of(&visit), visit.place + visit.part * self.part_stride);
+        let (weight, block) = (source.weight_of(&id), self.stream.block(self.source, id));
+        self.latest.insert((visit.lane, visit.part > 0), block.clone());
+        self.queue.insert(at, Queued { pass, place, block, visit, weight });
+        self.weight += weight;
     }
 
     pub fn current(&self) -> Option<&Queued> {
@@ -108,13 +157,14 @@ impl<'a> Feed<'a> {
     /// Waits for the current block. While that is slow, the workers are given more behind it.
     pub fn wait(&mut self, patience: Patience) -> Result<()> {
         let Some(current) = self.current().filter(|it| it.block.get().is_none()) else {
+            self.ask_for_parts();
             return Ok(());
         };
         let (current, workers) = (current.block.clone(), self.stream.workers() as u64);
         let [usual, most] =
             [BLOCKS_AHEAD_PER_WORKER, MOST_BLOCKS_AHEAD_PER_WORKER].map(|it| it * workers);
-        let in_flight = self.weight.min(usual);
-        while self.blocks.is_some() && self.weight < most {
+        let (in_flight, most) = (self.weight.min(usual), most.min(self.stream.budget.read_ahead()));
+        while self.visits.is_some() && self.weight < most {
             shared::check(patience)?;
             if current.wait_at_most(SLOW_BLOCK).is_some() {
                 break;
@@ -123,7 +173,9 @@ impl<'a> Feed<'a> {
             let finished = finished.map(|queued| queued.weight).sum::<u64>();
             while self.weight < (finished + in_flight).min(most) && self.ask() {}
         }
-        current.wait(patience).map(drop)
+        current.wait(patience)?;
+        self.ask_for_parts();
+        Ok(())
     }
 
     /// Moves past the current block.
@@ -133,9 +185,14 @@ impl<'a> Feed<'a> {
         Some(block)
     }
 
-    /// The current block, and those asked for after it.
-    pub fn into_blocks(self) -> Vec<Arc<Promise<Block>>> {
-        self.queue.into_iter().map(|queued| queued.block).collect()
+    pub fn into_leftover(self) -> Leftover {
+        let later_parts = self.queue.iter().skip(1).filter(|queued| queued.visit.part > 0).count();
+        let (visits, latest) = (self.queue.len() - later_parts, self.latest);
+        Leftover {
+            _queue: self.queue.into_iter().map(|queued| queued.block).collect(),
+            visits,
+            latest,
+        }
     }
 
     /// The error with which a block stops the job, once its documents have been used.
@@ -149,12 +206,18 @@ impl<'a> Feed<'a> {
         }
         Ok(())
     }
+}
 
-    fn walk(&self, place: u64) -> Option<Blocks<'a>> {
-        let (job, at) = (&self.stream.job, [self.epoch, self.source as u64, self.pass]);
-        let seeds = |purpose| Rng::new(job.seed, purpose, &at);
-        self.stream.sources[self.source].walk(job.shuffle.then_some(&seeds), place)
-    }
+fn start_pass(
+    stream: &Stream,
+    source: usize,
+    epoch: u64,
+    pass: u64,
+    place: u64,
+) -> Option<Pass<'_>> {
+    let (seed, has_short_epochs) = (stream.job.seed, stream.job.epoch_tokens.is_some());
+    let shuffle = Shuffle { seed, epoch, source: source as u64, pass, has_short_epochs };
+    stream.sources[source].pass(stream.job.shuffle.then_some(shuffle), place)
 }
 
 /// The first source's blocks, tokenized by the workers, for those who want documents and not rows.
@@ -180,6 +243,7 @@ impl<'a> Scan<'a> {
         self.feed.fill((BLOCKS_AHEAD_PER_WORKER * self.feed.stream.workers() as u64) as f64);
         self.feed.wait(patience)?;
         self.current = self.feed.pop();
+        self.feed.fill(0.0);
         let Some(block) = self.current.as_deref().and_then(Promise::get) else { return Ok(None) };
         self.feed.check(block).map(|()| Some(block))
     }

@@ -11,9 +11,11 @@ mod draw;
 mod effort;
 mod feed;
 mod inputs;
+mod memory;
 mod plan;
 mod pool;
-mod refusal;
+mod saved_data;
+mod sections;
 mod shared;
 mod window;
 
@@ -34,8 +36,7 @@ use crate::format::Lookup;
 use crate::job::{Fingerprint, Job};
 use crate::ledger::Stage;
 use crate::order::{WindowStart, integer_weights};
-use crate::source::{BlockId, Request, Source, Warning};
-use crate::text::digest;
+use crate::source::{BlockId, Budget, Listing, Part, Request, Source, Warning};
 use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
 use effort::Effort;
@@ -52,6 +53,7 @@ pub struct Stream {
     /// Whether the data has conversations or completions, raw or prepared.
     pub has_examples: bool,
     weights: Vec<u64>,
+    budget: Arc<Budget>,
     pool: Pool,
     blocks: Registry<(usize, BlockId), Block>,
     windows: Registry<WindowStart, Result<Arc<Window>>>,
@@ -60,8 +62,16 @@ pub struct Stream {
 impl Stream {
     pub fn open(job: Job, inputs: &Inputs) -> Result<Arc<Self>> {
         let count = inputs.listings.len();
-        let open = |listing| Source::open(listing, &job, count).map(Arc::new);
-        let sources: Vec<_> = inputs.listings.iter().cloned().map(open).collect::<Result<_>>()?;
+        let weights = job.data.iter().take(count).map(|entry| entry.weight.unwrap_or(1.0));
+        let weights = integer_weights(&weights.collect::<Vec<_>>());
+        let (budget, all_weights) =
+            (Arc::new(Budget::new(crate::ring::limit_bytes())), weights.iter().sum());
+        let open = |(listing, &weight): (&Arc<Listing>, _)| {
+            let part = Part { sources: count, weight, all_weights };
+            Source::open(listing.clone(), &job, part, budget.clone()).map(Arc::new)
+        };
+        let sources: Vec<_> =
+            inputs.listings.iter().zip(&weights).map(open).collect::<Result<_>>()?;
         for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
             if let Some(text) = source.first_text()? {
                 return Err(tokenize::missing(&source.describe(text, Lookup::IfNear)));
@@ -69,9 +79,7 @@ impl Stream {
         }
         let tokenizer =
             contain_panic(|| Tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
-        let weights = job.data.iter().take(count).map(|e| e.weight.unwrap_or(1.0));
-        let weights = integer_weights(&weights.collect::<Vec<_>>());
-        let data = data_digest(sources.iter().map(|source| source.digest()), &weights);
+        let data = saved_data::describe(&job, &sources, &weights);
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -86,6 +94,7 @@ impl Stream {
             job,
             tokenizer,
             weights,
+            budget,
         }))
     }
 
@@ -162,9 +171,4 @@ impl Stream {
             None => {}
         });
     }
-}
-
-/// The fingerprint's part for the data, from each source's digest.
-fn data_digest(sources: impl Iterator<Item = String>, weights: &[u64]) -> String {
-    digest(sources.zip(weights).map(|(source, weight)| format!("{source} {weight}")))
 }

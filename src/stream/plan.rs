@@ -3,12 +3,13 @@
 use std::num::NonZeroU32;
 
 use super::draw::outside_the_data;
+use super::sections::Sections;
 use crate::error::Result;
 use crate::frozen::{DOCUMENT_LIMIT, TOKENS_A_DOCUMENT};
 use crate::job::{Job, Overflow, Packing};
 use crate::ledger::Ledger;
 use crate::order::{Purpose, Rng, WindowStart};
-use crate::pack::{Concat, Rows, Segment, best_fit};
+use crate::pack::{Concat, Rows, Segment};
 
 /// A document of one of a window's blocks.
 #[derive(Clone, Copy)]
@@ -20,6 +21,13 @@ pub struct Document {
     pub first_target: Option<NonZeroU32>,
 }
 
+/// The source of a block, and the pass over it in which the block was drawn.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub source: usize,
+    pub pass: u64,
+}
+
 /// An epoch's documents, in source order.
 pub trait Documents {
     /// The next document, without moving on; `None` at the epoch's end.
@@ -27,6 +35,11 @@ pub trait Documents {
 
     /// Moves past the document just peeked, of which the window keeps `kept_tokens`.
     fn advance(&mut self, kept_tokens: u32);
+
+    /// For each block that documents have come from; or none, if all are of one pass.
+    fn origins(&self) -> &[Origin] {
+        &[]
+    }
 }
 
 pub struct Plan {
@@ -50,8 +63,9 @@ impl Plan {
             let fixed = usize::from(start.carried > 0).min(builder.documents.len());
             rng(Purpose::Documents).shuffle(&mut builder.documents[fixed..]);
         }
+        let sections = builder.sections();
         let mut rows = match job.packing {
-            Packing::BestFit => best_fit(&builder.pieces(), job.seq_len),
+            Packing::BestFit => sections.best_fit(&builder.pieces(), job.seq_len),
             Packing::Pad => Rows::one_each(builder.pieces()),
             Packing::Crop => Rows::one_each(builder.crops(rng(Purpose::Crops))),
             Packing::Concat => builder.concatenate(start.carried)?,
@@ -59,6 +73,7 @@ impl Plan {
         if job.shuffle {
             rows.reorder(|rows| rng(Purpose::Rows).shuffle(rows));
         }
+        sections.put_in_order(&mut rows);
         builder.count_cuts(&rows);
         let Builder { documents, ledger, ends_epoch, carried, .. } = builder;
         Ok(Self { documents, rows, ledger, ends_epoch, carried })
@@ -126,6 +141,21 @@ impl<D: Documents> Builder<'_, D> {
         if kept > 0 {
             self.documents.push(document);
         }
+    }
+
+    fn sections(&mut self) -> Sections {
+        if !(self.job.is_mixture() && self.job.version().keeps_passes_apart()) {
+            return Sections::default();
+        }
+        let mut documents = std::mem::take(&mut self.documents);
+        let sections = Sections::cut(
+            &mut documents,
+            self.draw.origins(),
+            |it| self.kept(it),
+            self.job.seq_len,
+        );
+        self.documents = documents;
+        sections
     }
 
     /// The documents, in pieces that each fit a row.

@@ -59,6 +59,8 @@ class Settings(ReaderSettings, total=False):
     shuffle: bool
     seed: int
     shuffle_tokens: int | None
+    shuffle_files: int
+    stream_version: int | None
     repeat: bool
     epoch_tokens: int | None
     on_error: Literal["fail", "skip"]

@@ -67,8 +67,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let inputs = Inputs::find(&job)?;
     let stream = Stream::open(job, &inputs)?;
 
+    let files = stream.sources[0].opened_files()?;
     let survey = survey(&stream, arguments.sample)?;
-    let report = Report::new(&asked, &stream, survey, arguments.global_batch_size)?;
+    let report = Report::new(&asked, &stream, files, survey, arguments.global_batch_size)?;
     match arguments.json {
         true => print(&format!("{}\n", serde_json::to_string(&report).expect("it is plain data"))),
         false => print(&render::render(&report)),

@@ -11,7 +11,7 @@ use crate::job::{Job, Overflow, Packing};
 use crate::ledger::Counts;
 use crate::ledger::Ledger;
 use crate::order::WindowStart;
-use crate::source::{BadRecord, Warning};
+use crate::source::{BadRecord, FileSummary, Warning};
 use crate::stream::{Document, Documents, Plan, Stream};
 
 const JSON_VERSION: u32 = 1;
@@ -75,7 +75,13 @@ pub struct Packed {
 }
 
 impl Report {
-    pub fn new(job: &Job, stream: &Stream, survey: Survey, global_batch_size: u64) -> Result<Self> {
+    pub fn new(
+        job: &Job,
+        stream: &Stream,
+        files: Vec<FileSummary>,
+        survey: Survey,
+        global_batch_size: u64,
+    ) -> Result<Self> {
         let source = &stream.sources[0];
         let Survey { mut lengths, first_targets, counts, bad, share_read } = survey;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
@@ -91,7 +97,7 @@ impl Report {
             repaired_records: scale(counts.repaired_records),
         };
         lengths.sort_unstable();
-        let files = source.files().map(|file| File {
+        let files = files.into_iter().map(|file| File {
             path: file.path.display().to_string(),
             bytes: file.bytes,
             format: file.format,

@@ -13,15 +13,16 @@ use serde::{Deserialize, Serialize};
 use super::part::PartFiles;
 use crate::error::{Error, Result, error, fail};
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER};
+use crate::job::StreamVersion;
 use crate::ledger::Counts;
 use crate::stream::Stream;
 
-/// Of the files in the work folder. Work of another version is not continued.
-const WORK_VERSION: u32 = 1;
+const PLAN_NAME: &str = "plan.json";
 
 /// What all shards must agree on.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Plan {
+    /// The stream's.
     version: u32,
     input: String,
     shards: u32,
@@ -41,8 +42,8 @@ pub struct Folder {
 }
 
 impl Plan {
-    pub fn new(input: String, shards: u32) -> Self {
-        Self { version: WORK_VERSION, input, shards }
+    pub fn new(version: StreamVersion, input: String, shards: u32) -> Self {
+        Self { version: version.number(), input, shards }
     }
 }
 
@@ -63,6 +64,13 @@ impl Folder {
         }
         folder.agree_on_plan()?;
         Ok(Opened::Unfinished(folder))
+    }
+
+    /// The stream version of the work that `out` holds, if any.
+    pub fn version_begun(out: &Path) -> Result<Option<StreamVersion>> {
+        let path = out.join(WORK_FOLDER).join(PLAN_NAME);
+        let plan: Option<Plan> = if path.is_file() { read_json(&path)? } else { None };
+        Ok(plan.and_then(|plan| StreamVersion::new(plan.version)))
     }
 
     pub fn part_files(&self, shard: u32) -> PartFiles {
@@ -92,7 +100,7 @@ impl Folder {
     }
 
     fn agree_on_plan(&self) -> Result<()> {
-        let path = self.work.join("plan.json");
+        let path = self.work.join(PLAN_NAME);
         if !path.exists() {
             fs::create_dir_all(&self.work).map_err(cannot_write(&self.work))?;
             let draft = self.draft();

@@ -17,7 +17,7 @@ use crate::error::{Result, fail};
 use crate::format::megatron::TokenType;
 use crate::job::{self, Job};
 use crate::ledger::Counts;
-use crate::source::Listing;
+use crate::source::{Listing, Naming};
 use crate::stream::{Inputs, Scan, Stream};
 use crate::text::{digest, printable};
 use folder::{Folder, Opened, Plan};
@@ -55,7 +55,9 @@ fn parse_shard(text: &str) -> Result<[u32; 2], String> {
 }
 
 pub fn run(Arguments { out, shard: [shard, shards], job }: Arguments) -> Result<()> {
-    let job = Job { shuffle: false, ..job.job_with_any_rows()? };
+    let job = Job { shuffle: false, opens_every_file: true, ..job.job_with_any_rows()? };
+    // A checkpoint's place means something only in the version that wrote it.
+    let job = Job { stream_version: Folder::version_begun(&out)?.or(job.stream_version), ..job };
     if job.is_mixture() {
         fail!(
             Settings,
@@ -71,7 +73,11 @@ pub fn run(Arguments { out, shard: [shard, shards], job }: Arguments) -> Result<
     }
     let shown = printable(&out.display().to_string());
 
-    let folder = match Folder::open(&out, Plan::new(input_digest(&stream), shards), shard)? {
+    let folder = match Folder::open(
+        &out,
+        Plan::new(stream.job.version(), input_digest(&stream), shards),
+        shard,
+    )? {
         Opened::Finished(counts) => {
             return print(&format!("{shown} is already prepared: {}\n", describe(counts)));
         }
@@ -107,7 +113,11 @@ fn refuse_output_among_input(job: &Job, out: &Path) -> Result<()> {
 fn input_digest(stream: &Stream) -> String {
     let source = &stream.sources[0];
     let times = source.listing.files.iter().map(|file| file.version.time());
-    digest([source.digest(), digest(times), stream.tokenizer.digest().to_owned()])
+    digest([
+        source.digest(Naming::Found, |_, size| Some(size)),
+        digest(times),
+        stream.tokenizer.digest().to_owned(),
+    ])
 }
 
 fn write_shard(stream: &Arc<Stream>, folder: &Folder, shard: u32, shards: u32) -> Result<Counts> {

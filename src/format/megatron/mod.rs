@@ -13,11 +13,15 @@ pub use manifest::{
 };
 
 use super::refusal::ANY_FORMAT;
-use super::{Family, Layout, OpenError, Probe};
+use super::{Family, Guess, Layout, OpenError, Probe};
 use crate::job::Format;
 use pair::Pair;
 
-pub(super) const FAMILY: Family = Family { extensions: &["bin"], open };
+pub(super) const FAMILY: Family = Family {
+    extensions: &["bin"],
+    guess: |file| file.index.as_ref().map(|_| Guess::Unknown),
+    open,
+};
 
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let Some(index) = &probe.file.index else { return Ok(None) };

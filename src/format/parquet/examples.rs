@@ -45,14 +45,15 @@ pub struct ExampleRows {
 impl ExampleRows {
     /// `chunks` has one entry for each column of `schema`.
     pub fn open(
-        file: &Arc<Object>,
+        pages: &Pages,
         schema: &SchemaDescPtr,
         chunks: Vec<ColumnChunkMetaData>,
         rows: u64,
     ) -> Result<Self, Fault> {
+        let file = &pages.file;
         let metadata = RowGroupMetaData::builder(schema.clone()).set_num_rows(rows as i64);
         let metadata = guarded(file, || metadata.set_column_metadata(chunks).build())?;
-        let group = Group { file: Arc::new(Pages(file.clone())), metadata };
+        let group = Group { file: Arc::new(pages.clone()), metadata };
         let tree = TreeBuilder::new().with_batch_size(BATCH_ROWS);
         let rows = guarded(file, || tree.as_iter(schema.clone(), &group))?;
         Ok(Self { file: file.clone(), rows, schema: schema.clone() })

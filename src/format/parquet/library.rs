@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
 use bytes::Bytes;
@@ -62,11 +63,26 @@ fn machine_fault(file: &Object, cause: &ParquetError) -> Option<Error> {
 }
 
 /// The library's access to a file, with our checks and without a descriptor held open.
-pub struct Pages(pub Arc<Object>);
+#[derive(Clone)]
+pub struct Pages {
+    pub file: Arc<Object>,
+    largest_read: Arc<AtomicU64>,
+}
+
+impl Pages {
+    pub fn new(file: &Arc<Object>) -> Self {
+        Self { file: file.clone(), largest_read: Arc::default() }
+    }
+
+    /// The stored size of the largest page so far.
+    pub fn largest_read(&self) -> u64 {
+        self.largest_read.load(Relaxed)
+    }
+}
 
 impl Length for Pages {
     fn len(&self) -> u64 {
-        self.0.size()
+        self.file.size()
     }
 }
 
@@ -74,15 +90,16 @@ impl ChunkReader for Pages {
     type T = Sequential;
 
     fn get_read(&self, start: u64) -> Result<Sequential, ParquetError> {
-        Ok(Sequential::new(self.0.clone(), start))
+        Ok(Sequential::new(self.file.clone(), start))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
-        if start.saturating_add(length as u64) > self.0.size() {
+        if start.saturating_add(length as u64) > self.file.size() {
             return Err(ParquetError::EOF("a page ends outside the file".into()));
         }
+        self.largest_read.fetch_max(length as u64, Relaxed);
         let mut bytes = vec![0; length];
-        let read = self.0.read_at(&mut bytes, start);
+        let read = self.file.read_at(&mut bytes, start);
         read.map_err(|failure| ParquetError::External(Box::new(failure)))?;
         Ok(bytes.into())
     }

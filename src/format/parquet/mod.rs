@@ -3,28 +3,39 @@
 mod examples;
 mod library;
 mod rows;
+mod slices;
 mod table;
 
 use std::sync::Arc;
 
 use super::names::has_extension;
 use super::refusal::ANY_FORMAT;
-use super::{Chunk, Decoder, Family, Layout, Lookup, OpenError, Probe, Records};
+use super::{
+    Chunk, DataFile, Decoder, Family, Guess, Layout, Lookup, OpenError, Probe, Records, Slicing,
+};
 use crate::error::Result;
 use crate::job::Format;
 use crate::record::parser::Syntax;
 use rows::Rows;
+use slices::Slices;
 use table::Table;
 
 const SIGNATURE: &[u8] = b"PAR1";
 
-pub(super) const FAMILY: Family = Family { extensions: &["parquet", "parq", "pq"], open };
+pub(super) const FAMILY: Family = Family {
+    extensions: &["parquet", "parq", "pq"],
+    guess: |file| is_named(file).then_some(Guess::Table),
+    open,
+};
+
+fn is_named(file: &DataFile) -> bool {
+    file.format == Format::Parquet || has_extension(&file.path, FAMILY.extensions)
+}
 
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let (file, prefer_ids, head) = (probe.file, probe.prefer_ids, probe.head()?);
     // Prose may start with the signature too, as PAR1 is a gene.
-    let is_named = file.format == Format::Parquet || has_extension(&file.path, FAMILY.extensions);
-    let is_parquet = head.bytes.starts_with(SIGNATURE) && (is_named || !head.is_printable());
+    let is_parquet = head.bytes.starts_with(SIGNATURE) && (is_named(file) || !head.is_printable());
     let verdict = match (is_parquet, file.format) {
         (true, _) if head.is_compressed() => {
             ("a Parquet file, compressed as a whole", "decompress it first")
@@ -62,6 +73,11 @@ impl Records for Arc<Table> {
 
     fn open_run(&self, row_group: usize) -> Result<Box<dyn Decoder>> {
         Ok(Box::new(Rows::new(self.clone(), row_group)))
+    }
+
+    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
+        let slices = Slices::new(self.clone(), slicing);
+        Ok((slices.slice, Box::new(slices)))
     }
 
     fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {

@@ -27,42 +27,78 @@ pub struct Rows {
     readers: Vec<ColumnReader>,
     /// In their place, for a table of examples.
     examples: Option<ExampleRows>,
+    pages: Pages,
+    /// The first row that cannot be read, and why.
+    damage: Option<(u64, String)>,
 }
 
 impl Decoder for Rows {
     fn next_chunk(&mut self) -> Result<Chunk> {
-        let table = self.table.clone();
-        let group = &table.row_groups[self.row_group];
-        let (start, end) = (self.next_row, group.first_row + group.rows);
-        let mut chunk = Chunk::default();
-        match self.fill(&mut chunk, group) {
-            Ok(()) => {}
-            Err(Fault::Machine(error)) => return Err(error),
-            Err(Fault::Damage(cause)) => {
-                let lost = format!("rows {} to {end} cannot be read: {cause}", self.next_row + 1);
-                chunk.entries.push((self.next_row, Entry::Bad(lost)));
-                self.next_row = end;
-            }
-        }
-        let bytes_before = |row| portion(table.file.size(), row, table.rows);
+        let (start, mut chunk, mut room) = (self.next_row, Chunk::default(), BLOCK_BYTES as i64);
+        self.take(self.left(), &mut room, &mut chunk)?;
+        let bytes_before = |row| portion(self.table.file.size(), row, self.table.rows);
         chunk.stored_bytes = bytes_before(self.next_row) - bytes_before(start);
-        chunk.is_last = self.next_row == end;
+        chunk.is_last = self.left() == 0;
         Ok(chunk)
+    }
+
+    /// A dictionary and a page, each of which may be as large as the largest so far.
+    fn memory_bytes(&self) -> u64 {
+        let group = &self.table.row_groups[self.row_group];
+        let stored = group.chunks.iter().map(|&(_, len, _)| len as u64).sum::<u64>().max(1);
+        portion(group.bytes, stored.min(2 * self.pages.largest_read()), stored)
     }
 }
 
 impl Rows {
     pub fn new(table: Arc<Table>, row_group: usize) -> Self {
-        let next_row = table.row_groups[row_group].first_row;
-        Self { table, row_group, next_row, readers: Vec::new(), examples: None }
+        let (next_row, pages) = (table.row_groups[row_group].first_row, Pages::new(&table.file));
+        Self {
+            table,
+            row_group,
+            next_row,
+            pages,
+            readers: Vec::new(),
+            examples: None,
+            damage: None,
+        }
     }
 
-    fn fill(&mut self, chunk: &mut Chunk, group: &RowGroup) -> Result<(), Fault> {
-        if self.readers.is_empty() && self.examples.is_none() {
-            self.open(group)?;
+    pub fn left(&self) -> u64 {
+        let group = &self.table.row_groups[self.row_group];
+        group.first_row + group.rows - self.next_row
+    }
+
+    /// The bad record that stands for the rest of the row group, once damage has been met.
+    pub fn damage(&self) -> Option<(u64, Entry)> {
+        self.damage.clone().map(|(row, cause)| (row, Entry::Bad(cause)))
+    }
+
+    /// Moves up to `rows` rows into `chunk`, and stops after the one that uses up `room`.
+    pub fn take(&mut self, rows: u64, room: &mut i64, chunk: &mut Chunk) -> Result<()> {
+        let end = self.next_row + rows;
+        if self.damage.is_none() {
+            let cause = match self.fill(end, room, chunk) {
+                Ok(()) => return Ok(()),
+                Err(Fault::Machine(error)) => return Err(error),
+                Err(Fault::Damage(cause)) => cause,
+            };
+            let (first, last) = (self.next_row + 1, self.next_row + self.left());
+            let lost = format!("rows {first} to {last} cannot be read: {cause}");
+            self.damage = Some((self.next_row, lost));
+            chunk.entries.extend(self.damage());
         }
-        let (mut weight, mut levels, mut strings) = (0, Levels::default(), Vec::new());
-        while weight < BLOCK_BYTES as usize && self.next_row < group.first_row + group.rows {
+        self.next_row = end;
+        Ok(())
+    }
+
+    fn fill(&mut self, end: u64, room: &mut i64, chunk: &mut Chunk) -> Result<(), Fault> {
+        if self.readers.is_empty() && self.examples.is_none() {
+            self.open(&self.table.clone().row_groups[self.row_group])?;
+        }
+        let (mut levels, mut strings) = (Levels::default(), Vec::new());
+        while *room > 0 && self.next_row < end {
+            let mut weight = ROW_BYTES;
             let entry = match (&mut self.examples, self.readers.first_mut()) {
                 (Some(examples), _) => {
                     let start = chunk.bytes.len();
@@ -93,7 +129,7 @@ impl Rows {
             if let Entry::Ids(columns) = &entry {
                 weight += columns.ids.len() * ID_BYTES;
             }
-            weight += ROW_BYTES;
+            *room -= weight as i64;
             chunk.entries.push((self.next_row, entry));
             self.next_row += 1;
         }
@@ -117,11 +153,11 @@ impl Rows {
         let file = &self.table.file;
         let chunks: Vec<_> = guarded(file, || chunks.collect())?;
         if let Some(schema) = &self.table.examples {
-            self.examples = Some(ExampleRows::open(file, schema, chunks, group.rows)?);
+            self.examples = Some(ExampleRows::open(&self.pages, schema, chunks, group.rows)?);
             return Ok(());
         }
         for ((_, column), chunk) in self.table.columns.iter().zip(chunks) {
-            let (pages, rows) = (Arc::new(Pages(file.clone())), group.rows as usize);
+            let (pages, rows) = (Arc::new(self.pages.clone()), group.rows as usize);
             let pages = guarded(file, || SerializedPageReader::new(pages, &chunk, rows, None))?;
             self.readers.push(get_column_reader(column.clone(), Box::new(pages)));
         }

@@ -40,7 +40,7 @@ pub struct RowGroup {
 
 impl Table {
     pub fn open(file: &Arc<Object>, rules: Rules) -> Result<Self, OpenError> {
-        let read_footer = || ParquetMetaDataReader::new().parse_and_finish(&Pages(file.clone()));
+        let read_footer = || ParquetMetaDataReader::new().parse_and_finish(&Pages::new(file));
         let footer = guarded(file, read_footer).map_err(|fault| match fault {
             Fault::Machine(error) => OpenError::Failed(error),
             Fault::Damage(cause) => OpenError::Is {

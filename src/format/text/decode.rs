@@ -13,7 +13,7 @@ use crate::record::parser::LONE_SURROGATE;
 use crate::storage::{Object, Sequential, failure, fatal};
 
 /// What `zstd --long=31` writes. The window's memory is touched only as far as the file fills it.
-const MAX_ZSTD_WINDOW_LOG: u32 = 31;
+pub const MAX_ZSTD_WINDOW_LOG: u32 = 31;
 const DECOMPRESSED_BUFFER_BYTES: usize = 32 << 10;
 
 pub type Decoded = Box<dyn BufRead + Send>;
@@ -75,7 +75,7 @@ impl Storage {
         }))
     }
 
-    fn recode(self, input: Decoded) -> Decoded {
+    pub fn recode(self, input: Decoded) -> Decoded {
         if self.encoding == Encoding::Utf8 && !self.bare_returns {
             return input;
         }

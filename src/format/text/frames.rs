@@ -1,73 +1,22 @@
-//! Cuts text that must be read in order into records.
+//! Cuts text that must be read in order into records, and those into chunks.
 //!
-//! Chunk k holds the records that start in the k-th [`BLOCK_BYTES`] of the decoded text. So chunks
-//! depend on the text alone, and not on how a library happens to hand it over.
+//! A record belongs to the chunk in whose share of the file it starts. So chunks depend on the file
+//! alone, and not on how a library happens to hand the text over.
 
 use std::io::BufRead;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use memchr::memchr;
-
-use super::Text;
-use super::decode::{Decoded, Encoding, Storage};
-use super::json_values::JsonValues;
+use super::decode::{Compression, Decoded, Encoding, Storage};
+use super::scanner::{Scanner, Step};
+use super::sliced::Sliced;
+use super::{Text, zstd_frames};
 use crate::error::Result;
-use crate::format::{Chunk, Decoder, Entry, LineAndColumn};
-use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES};
-use crate::record::parser::{BYTE_ORDER_MARK, Syntax};
-use crate::storage::Object;
-
-/// What the first bytes of some text are, and how many.
-#[derive(Debug)]
-pub enum Step {
-    /// Between records.
-    Skip(usize),
-    /// Of a record that goes on.
-    Take(usize),
-    /// The last of a record.
-    End(usize),
-}
-
-enum Scanner {
-    Lines,
-    /// If the line is blank so far, the bytes of a byte-order mark that it ends with.
-    Paragraphs {
-        blank_so_far: Option<usize>,
-    },
-    Whole,
-    JsonValues(JsonValues),
-}
-
-impl Scanner {
-    fn step(&mut self, text: &[u8]) -> Step {
-        match self {
-            Self::Lines => {
-                memchr(b'\n', text).map_or(Step::Take(text.len()), |end| Step::End(end + 1))
-            }
-            Self::Paragraphs { blank_so_far } => {
-                let end = memchr(b'\n', text);
-                let mut line = text[..end.unwrap_or(text.len())].iter();
-                *blank_so_far = blank_so_far.and_then(|marks| line.try_fold(marks, stays_blank));
-                match end {
-                    None => Step::Take(text.len()),
-                    Some(end) if blank_so_far.replace(0) == Some(0) => Step::End(end + 1),
-                    Some(end) => Step::Take(end + 1),
-                }
-            }
-            Self::Whole => Step::Take(text.len()),
-            Self::JsonValues(values) => values.step(text),
-        }
-    }
-}
-
-fn stays_blank(mark_bytes: usize, byte: &u8) -> Option<usize> {
-    let mark = BYTE_ORDER_MARK.as_bytes();
-    match *byte == mark[mark_bytes] {
-        true => Some((mark_bytes + 1) % mark.len()),
-        false => (mark_bytes == 0 && byte.is_ascii_whitespace()).then_some(0),
-    }
-}
+use crate::format::{Chunk, Decoder, Entry, LineAndColumn, Slicing};
+use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES, PART_BYTES};
+use crate::order::portion;
+use crate::record::parser::Syntax;
+use crate::storage::failure;
 
 /// Where a record starts.
 #[derive(Clone, Copy)]
@@ -85,78 +34,113 @@ impl Start {
 }
 
 pub struct Frames {
-    file: Arc<Object>,
-    storage: Storage,
-    syntax: Syntax,
+    file: Text,
     text: Decoded,
     scanner: Scanner,
-    /// The offset in the text of the next byte, and of the end of the last chunk's share.
+    shares: Shares,
+    /// The offset in the text of the next byte.
     offset: u64,
-    boundary: u64,
     /// Of the next byte, if the text was begun at its start.
     line: Option<LineAndColumn>,
-    /// The bytes of text that the next chunk's share has.
-    span: u64,
-    /// Inside a record over the limit. It has been reported, and its bytes are let go by.
+    /// The stored offset at which it was begun, if that is a later frame.
+    frame: Option<u64>,
+    /// Inside a record that is over the limit, or that began before the frame. Its bytes are let go by.
     discarding: bool,
-    stored: Arc<AtomicU64>,
-    stored_before: u64,
+    repeats_damage: bool,
+}
+
+/// What the chunks are shares of.
+enum Shares {
+    /// Of the text. The last ended at `end`, and the next has `span` bytes.
+    Text { end: u64, span: u64, stored: Arc<AtomicU64>, stored_before: u64 },
+    /// Of the stored bytes. `decoding` is the slice that the text's next piece belongs to.
+    Slices { next: u64, decoding: Arc<AtomicU64> },
 }
 
 impl Frames {
     /// `offset` is 0 or the start of a record. The first chunk has `span` bytes of text, and later
     /// ones double that up to a block's.
-    pub fn open(
-        &Text { ref file, storage, syntax }: &Text,
-        offset: u64,
-        span: u64,
-    ) -> Result<Self> {
-        let (text, stored) = storage.open(file, offset)?;
-        let scanner = match syntax {
-            Syntax::JsonLines | Syntax::IdLines | Syntax::Lines => Scanner::Lines,
-            Syntax::Paragraphs => Scanner::Paragraphs { blank_so_far: Some(0) },
-            Syntax::Whole | Syntax::Value => Scanner::Whole,
-            Syntax::JsonArray => Scanner::JsonValues(JsonValues::new(offset > 0)),
-            Syntax::JsonValues => Scanner::JsonValues(JsonValues::new(false)),
-        };
-        Ok(Self {
-            file: file.clone(),
-            storage,
-            syntax,
+    pub fn open(file: &Text, offset: u64, span: u64) -> Result<Self> {
+        let (text, stored) = file.storage.open(&file.file, offset)?;
+        Ok(Self::new(
+            file,
             text,
-            scanner,
             offset,
-            boundary: offset,
-            span,
-            line: (offset == 0).then_some(LineAndColumn::START),
-            discarding: false,
-            stored,
-            stored_before: 0,
-        })
+            Shares::Text { end: offset, span, stored, stored_before: 0 },
+        ))
     }
 
-    /// The records that start in the next `span` bytes.
-    fn take(&mut self, span: u64) -> Result<Chunk> {
-        self.boundary += span;
-        let was_utf16 = self.storage.encoding != Encoding::Utf8;
-        let mut chunk = Chunk { syntax: self.syntax, was_utf16, ..Chunk::default() };
-        chunk.bytes.reserve((span + span / 8).min(8 * self.file.size()) as usize);
+    pub fn in_slices(file: &Text, slicing: &Slicing) -> Result<Self> {
+        let Text { file: object, storage, .. } = file;
+        // After a jump, the next line feed must be the end of a record.
+        let can_jump = *storage == Storage { compression: Compression::Zstd, ..Storage::default() }
+            && matches!(Scanner::new(file.syntax, false), Scanner::Lines);
+        let limit = portion(object.size(), slicing.first, slicing.slices);
+        let start = match can_jump && slicing.may_jump && limit > 0 {
+            true => zstd_frames::last_frame_before(object, limit)?,
+            false => 0,
+        };
+        let (text, decoding) = Sliced::open(object, storage.compression, slicing.slices, start)
+            .map_err(|cause| failure(object, cause))?;
+        let shares = Shares::Slices { next: decoding.load(Relaxed), decoding };
+        let mut frames = Self::new(file, storage.recode(Box::new(text)), 0, shares);
+        frames.repeats_damage = slicing.repeats_damage;
+        if start > 0 {
+            (frames.line, frames.frame, frames.discarding) = (None, Some(start), true);
+        }
+        Ok(frames)
+    }
+
+    /// The slice of the next chunk.
+    pub fn slice(&self) -> u64 {
+        if let Shares::Slices { next, .. } = self.shares { next } else { 0 }
+    }
+
+    fn new(file: &Text, text: Decoded, offset: u64, shares: Shares) -> Self {
+        Self {
+            file: file.clone(),
+            text,
+            scanner: Scanner::new(file.syntax, offset > 0),
+            shares,
+            offset,
+            line: (offset == 0).then_some(LineAndColumn::START),
+            frame: None,
+            discarding: false,
+            repeats_damage: false,
+        }
+    }
+
+    /// Adds the records that start before `end` and in the current slice. If there is no `end`, a
+    /// part's size after the first record's start is.
+    fn take(&mut self, chunk: &mut Chunk, mut end: Option<u64>) -> Result<()> {
         let mut record: Option<Start> = None;
-        while !chunk.is_last && (record.is_some() || self.offset < self.boundary) {
-            let here = self.start_in(&chunk);
+        while !chunk.is_last {
+            let room = end.filter(|_| record.is_none()).map(|end| end.saturating_sub(self.offset));
+            if room == Some(0) && matches!(self.shares, Shares::Text { .. }) {
+                break;
+            }
+            let here = self.start_in(chunk);
+            let Text { file, storage, .. } = &self.file;
             let text = match self.text.fill_buf() {
+                Err(cause) => Err(storage.damage(file, &cause)?),
+                Ok(text) => Ok(text),
+            };
+            let text = match text {
+                _ if record.is_none() && self.shares.has_left_the_slice() => break,
+                Err(damage) => {
+                    record.unwrap_or(here).enter(chunk, Entry::Bad(damage));
+                    chunk.is_last = !self.repeats_damage;
+                    break;
+                }
                 Ok([]) => {
-                    self.finish(&mut chunk, record);
+                    self.finish(chunk, record);
                     break;
                 }
-                Ok(text) if record.is_some() => text,
-                Ok(text) => &text[..(self.boundary - self.offset).min(text.len() as u64) as usize],
-                Err(cause) => {
-                    let damage = self.storage.damage(&self.file, &cause)?;
-                    record.unwrap_or(self.start_in(&chunk)).enter(&mut chunk, Entry::Bad(damage));
-                    chunk.is_last = true;
+                Ok(_) if room == Some(0) => {
+                    chunk.continues = true;
                     break;
                 }
+                Ok(text) => &text[..room.unwrap_or(u64::MAX).min(text.len() as u64) as usize],
             };
             let step = self.scanner.step(text);
             let (Step::Skip(count) | Step::Take(count) | Step::End(count)) = step;
@@ -164,19 +148,20 @@ impl Frames {
             if self.discarding {
                 self.discarding = !ends;
             } else if !matches!(step, Step::Skip(_)) {
+                end.get_or_insert(self.offset + PART_BYTES);
                 let begun @ Start { in_chunk: start, .. } = *record.get_or_insert(here);
                 let has_line_feed = ends && text[..count].ends_with(b"\n");
                 let len = chunk.bytes.len() - start + count - usize::from(has_line_feed);
                 if len > MAX_RECORD_BYTES {
                     chunk.bytes.truncate(start);
                     chunk.bytes.shrink_to_fit();
-                    begun.enter(&mut chunk, Entry::TooLong);
-                    chunk.is_last = self.syntax == Syntax::Whole;
+                    begun.enter(chunk, Entry::TooLong);
+                    chunk.is_last = self.file.syntax == Syntax::Whole;
                     (record, self.discarding) = (None, !ends);
                 } else {
                     grow(&mut chunk.bytes, &text[..count], start + MAX_RECORD_BYTES + 1);
                     if ends {
-                        begun.enter(&mut chunk, Entry::Bytes(start..start + len));
+                        begun.enter(chunk, Entry::Bytes(start..start + len));
                         record = None;
                     }
                 }
@@ -185,17 +170,14 @@ impl Frames {
             self.text.consume(count);
             self.offset += count as u64;
         }
-        let stored =
-            if chunk.is_last { self.file.size() } else { self.stored.load(Ordering::Relaxed) };
-        chunk.stored_bytes = stored - std::mem::replace(&mut self.stored_before, stored);
-        Ok(chunk)
+        Ok(())
     }
 
     /// Ends the last chunk, with the record that the text's end has interrupted.
     fn finish(&self, chunk: &mut Chunk, record: Option<Start>) {
         chunk.is_last = true;
         let is_cut_off = matches!(&self.scanner, Scanner::JsonValues(values) if values.is_open());
-        let is_empty_document = self.syntax == Syntax::Whole && self.offset == 0;
+        let is_empty_document = self.file.syntax == Syntax::Whole && self.offset == 0;
         let entry = match record {
             _ if is_cut_off => Entry::Bad("the JSON is not closed: the file is cut off".into()),
             Some(start) => Entry::Bytes(start.in_chunk..chunk.bytes.len()),
@@ -210,11 +192,40 @@ impl Frames {
     }
 }
 
+impl Shares {
+    fn has_left_the_slice(&self) -> bool {
+        matches!(self, Self::Slices { next, decoding } if decoding.load(Relaxed) > *next)
+    }
+}
+
 impl Decoder for Frames {
     fn next_chunk(&mut self) -> Result<Chunk> {
-        let span = self.span;
-        self.span = (2 * span).min(BLOCK_BYTES);
-        self.take(span)
+        let (size, was_utf16) =
+            (self.file.file.size(), self.file.storage.encoding != Encoding::Utf8);
+        let mut chunk =
+            Chunk { syntax: self.file.syntax, was_utf16, frame: self.frame, ..Chunk::default() };
+        let (end, usual_bytes) = match &mut self.shares {
+            Shares::Text { end, span, .. } => {
+                let bytes = std::mem::replace(span, (2 * *span).min(BLOCK_BYTES));
+                *end += bytes;
+                (Some(*end), bytes)
+            }
+            Shares::Slices { .. } => (None, BLOCK_BYTES / 2),
+        };
+        chunk.bytes.reserve((usual_bytes + usual_bytes / 8).min(8 * size) as usize);
+        self.take(&mut chunk, end)?;
+        match &mut self.shares {
+            Shares::Text { stored, stored_before, .. } => {
+                let stored = if chunk.is_last { size } else { stored.load(Relaxed) };
+                chunk.stored_bytes = stored - std::mem::replace(stored_before, stored);
+            }
+            Shares::Slices { next, .. } => *next += u64::from(!chunk.continues),
+        }
+        Ok(chunk)
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        self.file.memory_after(self.offset)
     }
 }
 

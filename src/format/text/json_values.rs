@@ -5,7 +5,7 @@
 
 use memchr::memchr3;
 
-use super::frames::Step;
+use super::scanner::Step;
 use crate::frozen::MAX_TRACKED_DEPTH;
 
 #[derive(Default)]

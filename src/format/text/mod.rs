@@ -5,13 +5,21 @@ mod frames;
 mod json_values;
 mod line_count;
 mod lines;
+mod scanner;
+mod sliced;
 mod sniff;
+mod zstd_frames;
 
 use std::sync::Arc;
 
-use super::{Chunk, Decoder, Family, Layout, LineAndColumn, Lookup, OpenError, Probe, Records};
+use super::names::{self, has_extension};
+use super::{
+    Chunk, DataFile, Decoder, Family, Guess, Layout, LineAndColumn, Lookup, OpenError, Probe,
+    Records, Slicing,
+};
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, USUAL_COMPRESSION};
+use crate::job::Format;
 use crate::record::parser::Syntax;
 use crate::storage::Object;
 use decode::{Compression, Encoding, Storage};
@@ -24,6 +32,9 @@ const INDENT: u64 = 80;
 /// Lines are counted this far into a file in well under a second, even from a slow disk.
 const NEAR_BYTES: u64 = 64 << 20;
 
+/// A decoder's buffers and tables, beside any window.
+const DECODER_BUFFER_BYTES: u64 = 768 << 10;
+
 /// `open_at` decodes this much at first, for those who want one record, and then doubles it.
 const FIRST_SPAN_BYTES: u64 = 1 << 10;
 
@@ -33,6 +44,7 @@ pub(super) const FAMILY: Family = Family {
         "jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json", "ids",
         "gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br",
     ],
+    guess: |file| Some(guess(file)),
     open,
 };
 
@@ -41,12 +53,42 @@ struct Text {
     file: Arc<Object>,
     storage: Storage,
     syntax: Syntax,
+    /// What a zstd decoder keeps of the text behind it.
+    window_bytes: u64,
+}
+
+fn guess(file: &DataFile) -> Guess {
+    let inner = names::uncompressed(&file.path);
+    let (is_whole, is_lines) = match file.format {
+        Format::Text => (true, false),
+        Format::Lines | Format::Ids => (false, true),
+        Format::Auto => (
+            has_extension(inner, names::PROSE),
+            has_extension(inner, names::JSON_LINES) || has_extension(inner, &["ids"]),
+        ),
+        Format::Json | Format::Jsonl => (false, has_extension(inner, names::JSON_LINES)),
+        _ => (false, false),
+    };
+    match inner != file.path {
+        true if is_whole => Guess::Blocks(1),
+        true => Guess::Archive,
+        false if is_lines || file.size() <= BLOCK_BYTES => {
+            Guess::Blocks(file.size().div_ceil(BLOCK_BYTES))
+        }
+        false => Guess::Unknown,
+    }
 }
 
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let head = std::mem::take(probe.head()?);
+    let window_bytes = head.window_bytes;
     let (storage, syntax) = sniff::sniff(probe.file, head, probe.prefer_ids)?;
-    Ok(Some(Layout::Records(Box::new(Text { file: probe.file.object.clone(), storage, syntax }))))
+    Ok(Some(Layout::Records(Box::new(Text {
+        file: probe.file.object.clone(),
+        storage,
+        syntax,
+        window_bytes,
+    }))))
 }
 
 impl Text {
@@ -58,6 +100,11 @@ impl Text {
 
     fn is_compressed(&self) -> bool {
         self.storage.compression != Compression::None
+    }
+
+    /// What a decoder holds once it has given this much text. A window is touched only as it fills.
+    fn memory_after(&self, text_bytes: u64) -> u64 {
+        self.window_bytes.min(text_bytes) + DECODER_BUFFER_BYTES
     }
 
     /// A guess, if it is compressed.
@@ -124,6 +171,15 @@ impl Records for Text {
         Ok(Box::new(Frames::open(self, 0, BLOCK_BYTES)?))
     }
 
+    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
+        let frames = Frames::in_slices(self, slicing)?;
+        Ok((frames.slice(), Box::new(frames)))
+    }
+
+    fn decoder_bytes(&self) -> u64 {
+        self.memory_after(self.decoded_bytes())
+    }
+
     fn open_at(&self, offset: u64) -> Result<Box<dyn Decoder>> {
         Ok(Box::new(Frames::open(self, offset, FIRST_SPAN_BYTES)?))
     }
@@ -136,6 +192,13 @@ impl Records for Text {
         let found = match lookup {
             _ if self.syntax == Syntax::Whole => return None,
             Lookup::Known(found) => Some(found),
+            Lookup::InFrame(frame) => {
+                return Some(format!(
+                    "byte {} of the text from the frame at byte {}",
+                    offset + 1,
+                    frame + 1
+                ));
+            }
             Lookup::IfNear if offset > NEAR_BYTES => None,
             _ => line_count::up_to(&self.file, self.storage, offset).ok(),
         };

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
 use super::decode::{Compression, Encoding, Storage};
+use super::zstd_frames;
 use crate::error::Result;
 use crate::format::names::{self, has_extension};
 use crate::format::refusal::{CONVERT, LONE_BIN, RECODE, Verdict};
@@ -20,20 +21,28 @@ const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
 pub struct Head {
     pub bytes: Vec<u8>,
     compression: Compression,
+    /// Of its first zstd frame.
+    pub window_bytes: u64,
 }
 
 impl Head {
     /// Most files are opened and read just once for this, which a job of many small ones waits for.
     pub fn read(file: &Arc<Object>) -> Result<Self> {
         let mut stored = Sequential::new(file.clone(), 0);
-        let compression = match stored.fill_buf().map_err(|cause| failure(file, cause))? {
+        let start = stored.fill_buf().map_err(|cause| failure(file, cause))?;
+        let window_bytes = zstd_frames::first_window(start);
+        let compression = match start {
             [0x1f, 0x8b, ..] => Compression::Gzip,
             // The second is a skippable frame, with which pzstd starts.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
             _ => Compression::None,
         };
         let storage = Storage { compression, ..Storage::default() };
-        Ok(Self { bytes: read_head(file, storage, stored, 0, HEAD_BYTES)?, compression })
+        Ok(Self {
+            bytes: read_head(file, storage, stored, 0, HEAD_BYTES)?,
+            compression,
+            window_bytes,
+        })
     }
 
     /// Whether it has no control characters but those of white space, as no binary format does.
@@ -57,7 +66,7 @@ pub fn sniff(
     if file.size() == 0 && names::uncompressed(&file.path) != file.path {
         return Err(("empty, which no archive is", "download or write it again").into());
     }
-    let Head { bytes: mut head, compression } = head;
+    let Head { bytes: mut head, compression, .. } = head;
     let mut storage = Storage { compression, ..Storage::default() };
     let again = || Sequential::new(file.object.clone(), 0);
     // Ids of 16 bits would pass for UTF-16.

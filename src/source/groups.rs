@@ -1,24 +1,32 @@
-//! The order of a source's blocks in one pass; docs/formats.md specifies it.
+//! The order of a pass in stream version 1; docs/stream.md specifies it.
 //!
 //! A pass is a sequence of groups, and a group is some lanes that advance together: a stretch of
 //! the blocks that can be read alone, and whole runs. Each lane keeps a pace in proportion to its
 //! size, so a lane and an index in it say where all the others are, and a place is one number.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::tape::Run;
+use super::pass::{BlockId, Visit};
 use crate::order::{Permutation, Purpose, Rng, portion};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum BlockId {
-    /// One that can be read alone.
-    Alone(u64),
-    /// One of documents that are shuffled one by one, and their order.
-    Shuffled(u64, Permutation),
-    InRun {
-        run: u32,
-        index: u64,
-    },
+/// A file or a row group that must be read from its start.
+pub struct Run {
+    pub file: u32,
+    pub row_group: u32,
+    /// The blocks that can be read alone, in the files before it.
+    pub blocks_before: u64,
+    /// A guess from its size, which sets its pace among other runs.
+    pub estimated_blocks: u64,
+    /// Its number of blocks, or `u64::MAX` until the last has been decoded.
+    pub blocks: AtomicU64,
+}
+
+impl Run {
+    /// A stale value wastes work but cannot change the stream, as blocks past the end are empty.
+    pub fn known_end(&self) -> u64 {
+        self.blocks.load(Ordering::Relaxed)
+    }
 }
 
 /// What a pass goes over.
@@ -140,9 +148,9 @@ impl Lane {
     }
 }
 
-/// Each block with its place. Until a run's end is known, blocks past it come too, and are empty.
+/// Until a run's end is known, blocks past it come too, and are empty.
 impl Iterator for Walk<'_> {
-    type Item = (u64, BlockId);
+    type Item = Visit;
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
@@ -160,7 +168,9 @@ impl Iterator for Walk<'_> {
                         BlockId::Alone(order.get(blocks.start + index))
                     }
                 };
-                return Some((index * lane_count + lane.number, block));
+                let (place, lane) =
+                    (index * lane_count + lane.number, lane.number % self.lanes_a_group);
+                return Some(Visit { place, lane: lane as usize, block, part: 0 });
             }
             if self.group + 1 == self.groups {
                 return None;
@@ -197,7 +207,7 @@ mod tests {
             let runs: Vec<_> = sizes.iter().map(run).collect();
             let shape = Shape { blocks: blocks + last_blocks, runs: &runs, width };
             let rng = |purpose| Rng::new(seed.unwrap(), purpose, &[]);
-            let from = |place| Walk::new(shape, seed.map(|_| &rng as _), place).unwrap();
+            let from = |place| Walk::new(shape, seed.map(|_| &rng as _), place).unwrap().map(|it| (it.place, it.block));
 
             let all: Vec<_> = from(0).collect();
             let distinct: HashSet<_> = all.iter().map(|(_, block)| block).collect();

@@ -1,0 +1,31 @@
+//! What differs between the versions of the stream. Nothing else asks for a version's number.
+
+use serde::Serialize;
+
+/// It rises whenever equal data and settings would give other rows; see docs/stream.md.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct StreamVersion(u32);
+
+impl StreamVersion {
+    pub const FIRST: Self = Self(1);
+    pub const NEWEST: Self = Self(2);
+
+    pub fn new(number: u32) -> Option<Self> {
+        (Self::FIRST.0..=Self::NEWEST.0).contains(&number).then_some(Self(number))
+    }
+
+    pub fn number(self) -> u32 {
+        self.0
+    }
+
+    /// Whether the order and the fingerprint come from the listing, with shards cut into slices.
+    /// Otherwise every file is opened at the start, and runs are read in groups.
+    pub fn slices_shards(self) -> bool {
+        self != Self::FIRST
+    }
+
+    /// Whether a window delivers the passes over a weighted source one after another.
+    pub fn keeps_passes_apart(self) -> bool {
+        self != Self::FIRST
+    }
+}

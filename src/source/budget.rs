@@ -1,0 +1,40 @@
+//! The memory that a stream may use to read. It decides how fast rows come, and never which.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::frozen::BLOCK_BYTES;
+
+/// Decoders get one part in this many of the limit, and blocks that are read ahead one in that many.
+const DECODERS_DIVISOR: u64 = 4;
+const READ_AHEAD_DIVISOR: u64 = 16;
+
+pub struct Budget {
+    /// The memory of the machine, or of the container if that is less.
+    pub limit_bytes: u64,
+    decoders_hold: AtomicU64,
+}
+
+impl Budget {
+    pub fn new(limit_bytes: u64) -> Self {
+        Self { limit_bytes, decoders_hold: 0.into() }
+    }
+
+    pub fn decoder_bytes(&self) -> u64 {
+        self.limit_bytes / DECODERS_DIVISOR
+    }
+
+    /// In ordinary blocks.
+    pub fn read_ahead(&self) -> u64 {
+        (self.limit_bytes / READ_AHEAD_DIVISOR / BLOCK_BYTES).max(1)
+    }
+
+    /// Changes what a decoder holds from `before` to `now`, if there is room. One decoder always has room.
+    pub(super) fn try_hold(&self, before: u64, now: u64) -> bool {
+        let change = |all: u64| {
+            let others = all - before;
+            (now <= before || others == 0 || others + now <= self.decoder_bytes())
+                .then_some(others + now)
+        };
+        self.decoders_hold.fetch_update(Relaxed, Relaxed, change).is_ok()
+    }
+}
