@@ -3,12 +3,14 @@
 import itertools
 import json
 import sys
+from pathlib import Path
 
 import models
 import pytest
 import support
 import torch
 import transformers
+from saving import gz, save
 from test_launchers import ON_CPU, TORCHRUN, free_port, launch
 from torch.testing import assert_close
 
@@ -118,6 +120,24 @@ def test_it_resumes_without_replay(tmp_path, job, expected):
     saved.write_text(saved.read_text().replace("batchring.Loader", "other"))
     with pytest.raises(batchring.StateError, match="no loader's state"):
         make_trainer(job, tmp_path / "again").train(str(saved.parent))
+
+
+def test_a_checkpoint_of_stream_version_1_goes_on_in_it(tmp_path, job):
+    lines = Path(job["data"]).read_bytes().splitlines(True)
+    for at in range(6):
+        save(tmp_path / f"data/{at}.jsonl.gz", gz(b"".join(lines[at::6])))
+    job = job | {"data": tmp_path / "data", "shuffle_tokens": 40}
+    old, new = (
+        make_trainer(job | {"stream_version": 1}, tmp_path),
+        make_trainer(job, tmp_path / "new"),
+    )
+    resumed = make_trainer(job, tmp_path / "again")
+    old.train()
+    new.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    losses = logged(old.state.log_history)
+    assert logged(resumed.state.log_history) == pytest.approx(losses, rel=1e-4)
+    assert logged(new.state.log_history) != pytest.approx(losses, rel=1e-4)
 
 
 def test_a_loader_that_has_moved_resumes_or_goes_on(tmp_path, job, expected):
