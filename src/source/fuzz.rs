@@ -136,7 +136,7 @@ proptest! {
         changes.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
         bytes.truncate(cut.map_or(bytes.len() - 1, |cut| cut.index(bytes.len())));
         let folder = tempfile::tempdir().unwrap();
-        let open = |version| open(&folder.path().join("a.json"), &bytes, format, version);
+        let open = |version| open(&folder.path().join(format!("{version}.json")), &bytes, format, version);
         let (Some(first), Some(second)) = (open(1), open(2)) else { return Ok(()) };
         let (expected, sliced) = (in_order(&first), by_blocks(&second));
         prop_assert_eq!(&by_blocks(&first), &expected);
