@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import common
@@ -100,11 +100,12 @@ def check_rates(corpus: Path, scratch: Path, rounds: int) -> list[bool]:
     tokenizer_json, texts = hf_hub_download(common.TOKENIZER, "tokenizer.json"), texts_of(corpus)
     folders = [save_shards(kind, texts, scratch / kind) for kind in ["jsonl", *KINDS]]
     os.sync()
+    jobs: dict[str, Callable[[Path], float]] = {
+        "an epoch": lambda folder: time_epoch(folder).rate,
+        "prepare": lambda folder: time_prepare(folder, tokenizer_json, scratch / "prepared"),
+    }
     met = []
-    for job, measure in [
-        ("an epoch", lambda folder: time_epoch(folder).rate),
-        ("prepare", lambda folder: time_prepare(folder, tokenizer_json, scratch / "prepared")),
-    ]:
+    for job, measure in jobs.items():
         rates = np.array([[measure(folder) for folder in folders] for _ in range(rounds)]).T
         print(f"{job}, plain: {spread(rates[0].tolist(), 1)} M tokens/s")
         for kind, shares in zip(KINDS, (rates[1:] / rates[0]).tolist(), strict=True):
