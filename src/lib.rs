@@ -28,6 +28,8 @@ mod daemon;
 #[cfg(feature = "daemon")]
 mod format;
 #[cfg(feature = "daemon")]
+mod network;
+#[cfg(feature = "daemon")]
 mod pack;
 #[cfg(feature = "daemon")]
 mod record;

@@ -138,7 +138,7 @@ def test_data_that_is_not_there(tmp_path):
         with pytest.raises(DataError, match=cause):
             open_loader(JOB, data=tmp_path / data)
     with pytest.raises(SettingsError, match="is a URL"):
-        open_loader(JOB, data="s3://bucket/data.jsonl")
+        open_loader(JOB, data="ftp://server/data.jsonl")
 
 
 def test_messages_escape_what_the_data_holds(tmp_path):

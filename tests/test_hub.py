@@ -287,7 +287,7 @@ def test_files_that_would_not_be_believed_need_not_be_reached(
 def test_a_chat_template_that_cannot_be_reached_is_named(
     tmp_path, start_hub, environment, warnings_of, cut_off
 ):
-    template = "{% for m in messages %}7 {{ m.content }} {% endfor %}"
+    template = "{% for m in messages %}7 {{ m.content }} {{ eos_token }} {% endfor %}"
     config = {"eos_token": "<eos>", "pad_token": "<pad>", "bos_token": None}
     hub = with_files(
         start_hub(), tmp_path / "model", tokenizer_config=config | {"chat_template": template}

@@ -3,7 +3,7 @@
 use super::job_arguments::JobArguments;
 use crate::error::Result;
 use crate::job::{self, Job};
-use crate::ring::Address;
+use crate::ring::{Access, Address};
 use crate::text::printable;
 
 /// Run a job's daemon in the foreground, until Ctrl-C or SIGTERM
@@ -27,7 +27,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let job = Job::parse(&arguments.job.settings()?, &job::working_folder())?;
     let address = match &arguments.socket {
         Some(socket) => Address::parse(socket)?,
-        None => Address::of_job(&job, None, 0),
+        None => Address::of_job(&job, &Access::of(&job), None, 0),
     };
     crate::daemon::serve(job, &address, |stream| {
         let files: usize = stream.sources.iter().map(|source| source.file_count()).sum();

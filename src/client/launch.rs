@@ -15,7 +15,7 @@ use nix::libc::{self, SIGKILL, SIGTERM};
 
 use crate::error::{Result, error, fail};
 use crate::job::Job;
-use crate::ring::{Address, Channel, own_view};
+use crate::ring::{Access, Address, Channel, own_view};
 
 /// So that `batchring serve &` followed at once by the trainer works.
 const SERVE_START_WAIT: Duration = Duration::from_secs(2);
@@ -27,6 +27,7 @@ pub enum Target {
     /// The job's own, started from `executable` or the installed one if it does not run.
     Job {
         job: Box<Job>,
+        access: Access,
         executable: Option<PathBuf>,
         /// `None` until a daemon has been reached.
         circle: Option<Circle>,
@@ -46,20 +47,22 @@ pub enum Circle {
 impl Target {
     /// A channel to a daemon of this user's, or `None` if that has too many waiting just now.
     pub fn connect(&mut self) -> Result<Option<Channel>> {
-        let (job, executable, circle) = match self {
-            Self::Job { job, executable, circle } => (job, executable.as_deref(), circle),
+        let (job, access, executable, circle) = match self {
+            Self::Job { job, access, executable, circle } => {
+                (job, access, executable.as_deref(), circle)
+            }
             Self::Socket(address) => return connect_to_served(address),
         };
         let view = own_view();
         // A late rank must find its job's daemon even after the one that turned that job away has left.
         if circle.is_none()
-            && let Ok(Some(channel)) = connect(&Address::of_job(job, Some(&view), 0))
+            && let Ok(Some(channel)) = connect(&Address::of_job(job, access, Some(&view), 0))
         {
             *circle = Some(Circle::OwnView);
             return Ok(Some(channel));
         }
         let is_apart = *circle.get_or_insert(Circle::SameFiles) == Circle::OwnView;
-        connect_or_start(job, is_apart.then_some(&view), executable)
+        connect_or_start(job, access, is_apart.then_some(&view), executable)
     }
 
     /// The view to tell the daemon, if it may have another.
@@ -76,10 +79,12 @@ impl Target {
     /// A channel to a process that lists a job's inputs as this one sees them, since the client
     /// library has no code for that.
     pub fn survey(&self) -> Result<Channel> {
-        let Self::Job { executable, .. } = self else { return Err(super::call::out_of_turn()) };
+        let Self::Job { executable, access, .. } = self else {
+            return Err(super::call::out_of_turn());
+        };
         let (ours, theirs) =
             UnixStream::pair().map_err(|cause| error!(System, "cannot make a socket: {cause}"))?;
-        start(executable.as_deref(), &["survey"], OwnedFd::from(theirs).into())?;
+        start(executable.as_deref(), access, &["survey"], OwnedFd::from(theirs).into())?;
         Ok(Channel::new(ours))
     }
 }
@@ -119,12 +124,13 @@ fn connect_to_served(address: &Address) -> Result<Option<Channel>> {
 
 fn connect_or_start(
     job: &Job,
+    access: &Access,
     view: Option<&str>,
     executable: Option<&Path>,
 ) -> Result<Option<Channel>> {
     let mut alternative = 0;
     for attempt in 0..MAX_TRIES {
-        let address = Address::of_job(job, view, alternative);
+        let address = Address::of_job(job, access, view, alternative);
         match connect(&address) {
             Ok(Some(channel)) => return Ok(Some(channel)),
             Ok(None) => alternative += 1,
@@ -133,7 +139,7 @@ fn connect_or_start(
                 // A rival's daemon may have bound the name and not yet be listening.
                 std::thread::sleep(Duration::from_millis(u64::from(attempt).pow(3)));
                 // It returns once a daemon has bound the address, be it this one or a rival's.
-                start(executable, &["on-demand", &address.to_string()], Stdio::null())?;
+                start(executable, access, &["on-demand", &address.to_string()], Stdio::null())?;
             }
             Err(cause) => fail!(DaemonLost, "cannot connect to the daemon: {cause}"),
         }
@@ -142,7 +148,12 @@ fn connect_or_start(
 }
 
 /// Runs a command that goes to the background.
-fn start(executable: Option<&Path>, arguments: &[&str], stdin: Stdio) -> Result<()> {
+fn start(
+    executable: Option<&Path>,
+    access: &Access,
+    arguments: &[&str],
+    stdin: Stdio,
+) -> Result<()> {
     let executable = &executable.map_or_else(installed_executable, Path::to_owned);
     let cannot = |cause: &dyn std::fmt::Display| {
         error!(
@@ -156,6 +167,7 @@ fn start(executable: Option<&Path>, arguments: &[&str], stdin: Stdio) -> Result<
     command.args(arguments).stdin(stdin).stdout(Stdio::null()).stderr(Stdio::piped());
     // That would be the view of whichever rank came first.
     command.env_remove("CUDA_VISIBLE_DEVICES");
+    access.lend_to(&mut command);
     let mut child = command.spawn().map_err(|cause| cannot(&cause))?;
     // `wait` fails in a process that ignores SIGCHLD; connecting then tells how it went. So it does
     // if the child was killed, which is worth another try.

@@ -8,7 +8,7 @@ use super::launch::Target;
 use super::reader::{Reader, WhenFull};
 use crate::error::Result;
 use crate::job::{self, Job, Place, ReaderSettings, Settings};
-use crate::ring::{Address, Wait};
+use crate::ring::{Access, Address, Wait};
 
 /// What the calling program knows better than the environment does.
 #[derive(Default)]
@@ -38,7 +38,12 @@ impl Opening {
         let reader = ReaderSettings::parse_in_trainer(reader, host.place)?;
         reader.check_against(job.seq_len)?;
         Self::begin(
-            Target::Job { job: Box::new(job), executable: host.executable, circle: None },
+            Target::Job {
+                access: Access::of(&job),
+                job: Box::new(job),
+                executable: host.executable,
+                circle: None,
+            },
             reader,
             host.when_full,
         )

@@ -306,6 +306,7 @@ impl Reader {
         else {
             return;
         };
+        self.stats.traffic = bytemuck::cast(attachment.ring.memory().control().traffic());
         if !waited.is_zero() {
             let stage = Stage::ALL.get(header.stage as usize).copied().unwrap_or(Stage::Expand);
             self.warnings.extend(self.stats.add_wait(stage, waited, &self.setup));

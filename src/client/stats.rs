@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::attachment::Attachment;
 use crate::job::ExpandOn;
-use crate::ledger::{Stage, Tally, Waits};
+use crate::ledger::{Stage, Tally, Traffic, Waits};
 use crate::ring::{About, RingSpec};
 
 /// A trainer is starved if within one period it waits this long, and a tenth of the time.
@@ -24,6 +24,8 @@ pub struct Setup {
 pub struct Stats {
     pub tally: Tally,
     pub waits: Waits,
+    /// The daemon's, as of the last batch.
+    pub traffic: Traffic,
     pub copied_batches: u64,
     pub skipped_steps: u64,
     pub restarts: u64,
@@ -47,7 +49,16 @@ impl Stats {
     pub fn new() -> Self {
         let (opened, tally, waits) = (Instant::now(), Tally::default(), Waits::default());
         let hunger = Some((opened, Duration::ZERO));
-        Self { tally, waits, copied_batches: 0, skipped_steps: 0, restarts: 0, opened, hunger }
+        Self {
+            tally,
+            waits,
+            traffic: Traffic::default(),
+            copied_batches: 0,
+            skipped_steps: 0,
+            restarts: 0,
+            opened,
+            hunger,
+        }
     }
 
     /// Counts a wait that has ended. Returns the one warning that the trainer is starved.
@@ -70,6 +81,9 @@ impl Stats {
                  `batchring prepare` once",
                 setup.about.workers
             ),
+            Stage::Read if self.traffic.wait_ns > 0 => "the network. Run nearer to the data, and \
+                                                        prefer compressed or Parquet shards"
+                .to_owned(),
             Stage::Read => "reading the files. Put them on a faster disk, divide large compressed \
                             ones, or run `batchring prepare` once"
                 .to_owned(),
@@ -104,6 +118,8 @@ impl Stats {
             "copied_batches": self.copied_batches,
             "skipped_steps": self.skipped_steps,
             "restarts": self.restarts,
+            "network": self.traffic.report(),
+            "commits": about.identity.commits,
         });
         let counts =
             self.tally.report(&about.sources, self.waits, self.opened.elapsed().as_secs_f64());

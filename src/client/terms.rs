@@ -1,11 +1,14 @@
 //! A reader's terms: all that must be equal on every rank for the ranks to share out one stream.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Reader;
 use crate::error::{Result, error, fail};
 use crate::job::Fingerprint;
+use crate::text::digest;
 
 /// The reader settings that decide which rank gets which tokens.
 const DEAL_SETTINGS: [&str; 7] = [
@@ -26,6 +29,9 @@ pub struct Terms {
     id: String,
     /// The stream's fingerprint, with the deal's settings among its own.
     fingerprint: Fingerprint,
+    /// The commit of each data set on the hub.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    commits: BTreeMap<String, String>,
 }
 
 impl Terms {
@@ -38,7 +44,10 @@ impl Terms {
             .settings
             .extend(DEAL_SETTINGS.map(|name| (name.into(), settings[name].clone())));
         let rank = u32::deserialize(&settings["rank"]).expect("a reader has a rank");
-        Self { rank, id: fingerprint.id(), fingerprint }
+        let commits: BTreeMap<String, String> =
+            Deserialize::deserialize(&reader.stats()["commits"]).expect("commits are text");
+        let id = commits.values().fold(fingerprint.id(), |id, commit| digest([&id, commit]));
+        Self { rank, id, fingerprint, commits }
     }
 
     /// The form in which they travel to other ranks.
@@ -51,6 +60,18 @@ impl Terms {
         let other: Self = serde_json::from_str(other).map_err(|cause| {
             error!(Settings, "these are not a rank's terms ({cause}): pass them on unchanged")
         })?;
+        if !self.commits.values().eq(other.commits.values()) {
+            let shown = |terms: &Self| serde_json::json!(terms.commits);
+            fail!(
+                Settings,
+                "the ranks read different commits of the hub: rank {} has {}, and rank {} has {}. \
+                 Start again, or name one commit, as in hf://datasets/ORG/NAME@COMMIT",
+                other.rank,
+                shown(&other),
+                self.rank,
+                shown(self)
+            );
+        }
         let changes = self.fingerprint.changes_since(&other.fingerprint);
         if changes.is_empty() {
             return Ok(());

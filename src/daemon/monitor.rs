@@ -13,6 +13,7 @@ use super::{log, session};
 use crate::error::Result;
 use crate::job::ReaderSettings;
 use crate::ledger::{Stage, Tally, Waits};
+use crate::network;
 use crate::ring::{Address, Memory};
 use crate::stream::{Batches, Delivery, Patience, Stream};
 use crate::sync::Unpoisoned;
@@ -120,6 +121,7 @@ impl Monitor {
             "log": log::path(),
             "uptime_s": self.started.elapsed().as_secs_f64(),
             "memory_bytes": crate::ring::kibibytes("/proc/self/status", "VmRSS:").map(|size| size << 10),
+            "network": network::traffic().report(),
             "readers": readers.iter().map(|reader| reader.report()).collect::<Value>(),
         });
         if let Some(stream) = stream {
@@ -162,6 +164,7 @@ impl Monitored<'_> {
             _ => Stage::Expand,
         };
         delivery.header.stage = stage as u32;
+        self.reader.ring.control().show_traffic(bytemuck::cast(network::traffic()));
 
         let (header, mut progress) = (&delivery.header, self.reader.progress.lock().unpoisoned());
         progress.0.add(header, delivery.note.as_ref());

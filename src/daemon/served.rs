@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::job::{Job, ReaderSettings, StreamVersion};
 use crate::order::WindowStart;
 use crate::ring::{About, Identity};
-use crate::storage::Version;
+use crate::storage::{self, Version};
 use crate::stream::{Inputs, Patience, Promise, Stream, Window};
 use crate::sync::Unpoisoned;
 
@@ -125,7 +125,11 @@ impl Opened {
             daemon_pid: std::process::id(),
             log: super::log::path(),
             workers: stream.workers(),
-            identity: Identity { fingerprint, files: Version::stamp(inputs.versions()) },
+            identity: Identity {
+                fingerprint,
+                files: Version::stamp(inputs.versions()),
+                commits: storage::commits(),
+            },
             seq_len: stream.job.seq_len,
             vocab_size: stream.tokenizer.vocab_size(),
             pad_id: stream.tokenizer.pad_id(),

@@ -11,6 +11,7 @@ use super::served::{Grant, Served};
 use crate::error::{Result, fail};
 use crate::job::{Fingerprint, Job, ReaderSettings, StreamVersion};
 use crate::ring::{Identity, Reply, Request, own_view};
+use crate::storage;
 use crate::stream::{Inputs, Patience};
 use crate::sync::Unpoisoned;
 
@@ -62,6 +63,8 @@ impl Streams {
         if let Some(served) = known {
             return served.grant(reader, patience).map(Answer::Granted);
         }
+        // A run stays on its commits, even if a branch has moved since its daemon died.
+        before.inspect(|before| storage::pin(&before.commits));
         let has_other_view = request.view.as_ref().is_some_and(|view| *view != own_view());
         let inputs = match (has_other_view, &request.inputs, &self.fixed) {
             (true, None, _) => return Ok(Answer::Doubted(Reply::ShowInputs)),

@@ -6,6 +6,7 @@ use super::{Chunk, Decoder, LineAndColumn};
 use crate::error::Result;
 use crate::frozen::BLOCK_BYTES;
 use crate::record::parser::Syntax;
+use crate::storage::Prefetched;
 
 pub enum Layout {
     Records(Box<dyn Records>),
@@ -113,6 +114,11 @@ pub trait StoredTokens: Send + Sync {
 
     /// Appends each run of a document's tokens that has no loss, in order.
     fn untrained_runs(&self, extent: Extent, runs: &mut Vec<Range<u32>>) -> Result<()>;
+
+    /// Starts to fetch what `append_ids` will read, if the file is remote.
+    fn prefetch_ids(&self, _tokens: Range<u64>) -> Prefetched {
+        Prefetched::default()
+    }
 
     /// Appends `tokens` of the file. They are not checked against any vocabulary, and must not be
     /// used before [`Self::check_ids_unchanged`].

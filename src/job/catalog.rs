@@ -24,8 +24,10 @@ pub type Setting = (&'static str, Kind, &'static str);
 
 #[rustfmt::skip]
 pub const JOB_SETTINGS: &[Setting] = &[
-    ("data", Kind::List, "Files, folders or globs"),
+    ("data", Kind::List, "Files, folders, globs or URLs"),
     ("format", Kind::Text, "auto (default), jsonl, json, parquet, megatron, ids, or plain text as text, lines or paragraphs"),
+    ("config", Kind::Text, "A data set's configuration (default: its card's)"),
+    ("split", Kind::Text, "A data set's split (default: train on the hub, else every file)"),
     ("text_key", Kind::Text, "The field that holds the text; dots go into nested objects (default: text)"),
     ("messages_key", Kind::Text, "The field that holds a conversation (default: messages, then conversations)"),
     ("prompt_key", Kind::Text, "The field that holds a prompt (default: prompt)"),

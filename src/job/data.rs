@@ -5,11 +5,21 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::url;
 use super::values::{Values, one_or_many, wrong_value};
 use crate::error::{Result, error, fail};
 
-const ENTRY_KEYS: [&str; 7] =
-    ["path", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key"];
+const ENTRY_KEYS: [&str; 9] = [
+    "path",
+    "weight",
+    "format",
+    "config",
+    "split",
+    "text_key",
+    "messages_key",
+    "prompt_key",
+    "completion_key",
+];
 /// The default of `text_key`.
 pub const TEXT_KEY: &str = "text";
 const MAX_SOURCES: usize = 4096;
@@ -36,11 +46,16 @@ pub enum Format {
 /// One entry of `data`, with the job's keys filled in.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct DataEntry {
-    /// Absolute files, folders or globs.
+    /// Absolute files, folders or globs, or URLs, which may hold secrets.
     pub path: Vec<String>,
     /// Set on every entry of a job, or on none.
     pub weight: Option<f64>,
     pub format: Format,
+    /// With either of these, each path is a data set's folder, and they choose among its files.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub split: Option<String>,
     pub text_key: String,
     #[serde(flatten)]
     pub example_keys: ExampleKeys,
@@ -73,15 +88,19 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         path: Vec::new(),
         weight: None,
         format: job.choice("format")?.unwrap_or(Format::Auto),
+        config: job.text("config")?.map(str::to_owned),
+        split: job.text("split")?.map(str::to_owned),
         text_key,
         example_keys,
     };
     let entries: Vec<_> =
         data.iter().map(|entry| parse_entry(entry, &defaults, base)).collect::<Result<_>>()?;
 
+    url::check_distinct(entries.iter().flat_map(|entry| &entry.path))?;
     if entries.iter().any(|entry| entry.weight.is_some()) {
         if let Some(entry) = entries.iter().find(|entry| entry.weight.is_none()) {
-            fail!(Settings, "data: {} has no weight; give every entry one, or none", entry.path[0]);
+            let path = url::without_secrets(&entry.path[0]);
+            fail!(Settings, "data: {path} has no weight; give every entry one, or none");
         }
         if entries.len() > MAX_SOURCES {
             fail!(Settings, "data has {} weighted sources; the limit is {MAX_SOURCES}", data.len());
@@ -107,6 +126,8 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         path: paths.iter().map(|path| parse_path(path, base)).collect::<Result<_>>()?,
         weight: values.positive("weight")?,
         format: values.choice("format")?.unwrap_or(defaults.format),
+        config: values.text("config")?.map(str::to_owned).or(defaults.config.clone()),
+        split: values.text("split")?.map(str::to_owned).or(defaults.split.clone()),
         text_key,
         example_keys,
     })
@@ -144,9 +165,7 @@ pub fn anchor(data: &mut Value, base: &Path) -> Result<()> {
 
 fn parse_path(value: &Value, base: &Path) -> Result<String> {
     match value.as_str() {
-        Some(path) if path.contains("://") && !base.join(path).exists() => {
-            fail!(Settings, "data: {path} is a URL; download or mount it and give the local path")
-        }
+        Some(path) if path.contains("://") && !base.join(path).exists() => url::parse(path),
         Some(path) if !path.is_empty() => absolute(path, base),
         _ => Err(wrong_value("data", "a path, a folder, a glob, or a list of them", value)),
     }

@@ -10,6 +10,7 @@ mod fingerprint;
 mod launcher;
 mod placement;
 mod reader;
+pub mod url;
 mod values;
 mod version;
 
@@ -26,7 +27,9 @@ pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
 pub use field::{BLOCK_TABLES, Dtype, Field, Form, IGNORED_LABEL};
-pub use fingerprint::{DataPart, Fingerprint, Stamp};
+#[cfg(feature = "daemon")]
+pub use fingerprint::DataPart;
+pub use fingerprint::{Fingerprint, Stamp};
 pub use launcher::Place;
 pub use placement::{Device, ExpandOn, Placement};
 #[cfg(feature = "daemon")]
@@ -205,6 +208,11 @@ impl Job {
     /// Whether the entries of `data` are separate sources, mixed by weight.
     pub fn is_mixture(&self) -> bool {
         self.data[0].weight.is_some()
+    }
+
+    /// Whether any of its data is at a URL.
+    pub fn is_remote(&self) -> bool {
+        self.data.iter().flat_map(|entry| &entry.path).any(|path| url::Location::of(path).is_some())
     }
 
     /// The job with every default spelled out; parsing it gives the same job anywhere.

@@ -6,12 +6,14 @@
 #[cfg(feature = "daemon")]
 mod counts;
 mod tally;
+mod traffic;
 
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "daemon")]
 pub use counts::Counts;
 pub use tally::{Stage, Tally, Waits};
+pub use traffic::Traffic;
 
 macro_rules! ledger {
     ($($count:ident),+ $(,)?) => {

@@ -10,6 +10,7 @@ use std::path::Path;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
+use super::Access;
 use crate::error::{Result, error, fail};
 use crate::job::Job;
 use crate::text::digest;
@@ -36,12 +37,14 @@ impl Address {
     /// Where this user's daemon for `job` is found. Abstract names have no owner, so a client that
     /// meets another user there moves on to the next `alternative`. With a `view`, it is the daemon of
     /// those who see other files than the job's first daemon does.
-    pub fn of_job(job: &Job, view: Option<&str>, alternative: u32) -> Self {
+    pub fn of_job(job: &Job, access: &Access, view: Option<&str>, alternative: u32) -> Self {
         let settings = serde_json::Value::Object(job.to_settings()).to_string();
+        let access = access.digest();
         let job = digest(
             [env!("CARGO_PKG_VERSION"), &settings, &alternative.to_string()]
                 .into_iter()
-                .chain(view),
+                .chain(view)
+                .chain(access.as_deref()),
         );
         Self(format!("@batchring-{}-{job}", nix::unistd::geteuid()))
     }

@@ -10,6 +10,8 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 // Indices of 64-bit words. Words 0 to 7 describe the ring; each of the next four has a cache line.
 /// Batches published so far. The writer stores it.
 const PUBLISHED: usize = 8;
+/// The daemon's traffic on the network. The writer stores these for people to look at.
+const TRAFFIC: usize = 9;
 /// Batches taken so far. The reader stores it, only as a hint for when to ring.
 const TAKEN: usize = 16;
 /// How long the reader has waited for each stage. It stores these for people to look at.
@@ -113,6 +115,14 @@ impl<W: Words> Control<W> {
 
     pub fn waits<const N: usize>(&self) -> [u64; N] {
         std::array::from_fn(|stage| self.words.load(WAITS + stage, Relaxed))
+    }
+
+    pub fn show_traffic(&self, counts: [u64; 4]) {
+        (TRAFFIC..).zip(counts).for_each(|(index, count)| self.words.store(index, count, Relaxed));
+    }
+
+    pub fn traffic(&self) -> [u64; 4] {
+        std::array::from_fn(|count| self.words.load(TRAFFIC + count, Relaxed))
     }
 
     fn must_wake(&self, flag: usize) -> bool {

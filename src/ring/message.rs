@@ -1,5 +1,7 @@
 //! What is said over the socket: one request, the log, a reply, and perhaps a later failure.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::memory::RingSpec;
@@ -92,6 +94,9 @@ pub struct Identity {
     pub fingerprint: Fingerprint,
     #[serde(flatten)]
     pub files: Stamp,
+    /// The commit of each data set on the hub.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub commits: BTreeMap<String, String>,
 }
 
 /// What a client can tell its user about the daemon and the stream.

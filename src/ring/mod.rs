@@ -5,6 +5,7 @@
 //! in the ring and sleeps on the socket, where the other side's bell or its death wakes it. The
 //! memory lasts as long as either side maps it.
 
+mod access;
 mod address;
 mod capacity;
 mod channel;
@@ -16,6 +17,7 @@ mod reader;
 mod view;
 mod writer;
 
+pub use access::Access;
 pub use address::Address;
 pub use channel::{Channel, Event, Wait};
 pub use memory::{Memory, RingSpec};

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::data_set;
 use crate::error::{Result, fail};
 use crate::format::DataFile;
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
 use crate::format::names::{self, Role};
+use crate::job::url::{Scheme, without_secrets};
 use crate::job::{DataEntry, ExampleKeys, Format};
 use crate::storage::glob::{self, Matches, is_glob};
 use crate::storage::{
@@ -26,16 +28,19 @@ pub struct Listing {
     pub forbidden: Vec<PathBuf>,
     /// The prepared folders that files were taken from.
     pub prepared: BTreeMap<PathBuf, Manifest>,
+    /// Whether any file is at a URL.
+    pub is_remote: bool,
 }
 
 impl Listing {
     pub fn of(entries: &[DataEntry]) -> Result<Self> {
         let (mut files, mut finder) = (Vec::new(), Finder::default());
+        storage::survey(entries.iter().flat_map(|entry| &entry.path).map(String::as_str))?;
         for entry in entries {
             (finder.format, finder.text_key) = (entry.format, entry.text_key.as_str().into());
             finder.example_keys = entry.example_keys.clone().into();
             for pattern in &entry.path {
-                finder.find(Path::new(pattern))?;
+                finder.find_for(entry, &storage::path_of(pattern))?;
                 files.append(&mut finder.found);
             }
         }
@@ -46,12 +51,13 @@ impl Listing {
         passed_over.sort();
 
         let mut paths = entries.iter().flat_map(|entry| &entry.path);
-        let mut name = paths.next().expect("an entry has a path").clone();
+        let mut name = without_secrets(paths.next().expect("an entry has a path")).into_owned();
         if paths.next().is_some() {
             name += &format!(" and {} more", 1 + paths.count());
         }
         Ok(Self {
             name,
+            is_remote: files.iter().any(|file| file.is_remote()),
             files: files.into_iter().map(Arc::new).collect(),
             passed_over,
             forbidden,
@@ -95,7 +101,8 @@ impl Listing {
 
 /// Of a sorted list of files, given by its first and its last.
 pub fn common_folder<'a>(first: &'a Path, last: &Path) -> &'a Path {
-    first.ancestors().skip(1).find(|folder| last.starts_with(folder)).expect("paths are absolute")
+    // A local file and a URL have none.
+    first.ancestors().skip(1).find(|folder| last.starts_with(folder)).unwrap_or(Path::new(""))
 }
 
 #[derive(Default)]
@@ -110,6 +117,16 @@ struct Finder {
 }
 
 impl Finder {
+    fn find_for(&mut self, entry: &DataEntry, path: &Path) -> Result<()> {
+        let is_on_hub = storage::location_of(path)
+            .is_some_and(|it| it.scheme == Scheme::Hub && it.key.is_empty());
+        let (config, split) = (entry.config.as_deref(), entry.split.as_deref());
+        if !is_on_hub && config.is_none() && split.is_none() {
+            return self.find(path);
+        }
+        data_set::files(path, config, split)?.iter().try_for_each(|file| self.take(file))
+    }
+
     /// A path that exists is taken as it is, even if it has a glob's characters in its name.
     fn find(&mut self, pattern: &Path) -> Result<()> {
         let shown = pattern.display();

@@ -5,6 +5,7 @@
 //! a `tape` if it cannot be read alone.
 
 mod budget;
+mod data_set;
 mod division;
 mod first_examples;
 #[cfg(test)]
@@ -126,6 +127,10 @@ impl Source {
     /// Whether any of its documents are Megatron's, which are read only when a row needs them.
     pub fn has_stored_documents(&self) -> bool {
         self.first_documents[self.file_count()] > 0
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.listing.is_remote
     }
 
     /// Where a record is, as a message says it.

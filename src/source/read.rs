@@ -8,7 +8,7 @@ use super::groups::Run;
 use super::strands::Strand;
 use super::tape::{ChunkId, Tape, Ticket};
 use super::{BlockId, Division, Locator, Source};
-use crate::error::Result;
+use crate::error::{Result, contain_panic};
 use crate::format::{
     Chunk, Decoder, Entry, Extent, Layout, Lookup, Records, Slicing, StoredTokens, names,
 };
@@ -16,6 +16,7 @@ use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
 use crate::order::{Permutation, portion};
 use crate::record::Record;
 use crate::record::parser::{Parser, Rules};
+use crate::storage::Prefetched;
 
 /// Few enough that their pages of the index stay in the processor's table of pages.
 const PREFETCHED_DOCUMENTS: usize = 64;
@@ -39,6 +40,8 @@ pub struct Request {
     block: BlockId,
     /// For a block that cannot be read alone, unless it is known to be past the end.
     ticket: Option<Ticket>,
+    /// A remote block that can be read alone, once it has been fetched.
+    fetched: Option<Result<Chunk>>,
 }
 
 impl Request {
@@ -85,7 +88,18 @@ impl Source {
             ),
             _ => None,
         };
-        Request { block, ticket }
+        Request { block, ticket, fetched: None }
+    }
+
+    /// Reads a block that can be read alone, on a thread that has the time to wait for it.
+    pub fn fetch(&self, request: &mut Request) {
+        let BlockId::Alone(number) = request.block else { return };
+        let (file, mut chunk) = (self.file_of(number), Chunk::default());
+        if self.layouts.stored_tokens(file).is_none() {
+            let index = number - self.first_blocks[file];
+            let read = contain_panic(|| self.read_alone(file, index, &mut chunk));
+            request.fetched = Some(read.map(|()| chunk));
+        }
     }
 
     /// Whether the block can be read now. If its decoder is far off, this goes a short way towards it.
@@ -137,6 +151,10 @@ impl Source {
             let stored_bytes = self.visit_stored(start..end, order, visit)?;
             return Ok(Outcome { stored_bytes, continues: false });
         }
+        if let Some(fetched) = &request.fetched {
+            let chunk = fetched.as_ref().map_err(Clone::clone)?;
+            return Ok(self.visit_block(at as u32, chunk, scratch, visit));
+        }
         let mut chunk = std::mem::take(&mut scratch.chunk);
         self.read_alone(at, index, &mut chunk)?;
         let outcome = self.visit_block(at as u32, &chunk, scratch, visit);
@@ -144,6 +162,10 @@ impl Source {
             scratch.chunk = chunk;
         }
         Ok(outcome)
+    }
+
+    pub fn prefetch_stored(&self, file: u32, tokens: Range<u64>) -> Prefetched {
+        self.pair(file as usize).prefetch_ids(tokens)
     }
 
     /// Appends some `tokens` of a Megatron file. They count only after [`Self::check_stored`].

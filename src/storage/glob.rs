@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use globset::GlobBuilder;
 
-use super::{Kind, Listed, Reach, is_hidden, list, look_up, store_of, unreadable};
+use super::{Kind, Listed, Reach, is_hidden, list, location_of, look_up, store_of, unreadable};
 use crate::error::{Result, error};
 
 pub fn is_glob(pattern: &OsStr) -> bool {
@@ -25,8 +25,18 @@ pub struct Matches {
 
 /// Matches one level at a time, so that only folders which can hold a match are opened.
 pub fn matches(pattern: &Path) -> Result<Matches> {
-    let mut found = Matches { paths: vec![PathBuf::new()], ..Matches::default() };
-    for part in pattern {
+    // A user may have no right to list the top of a bucket, so a URL starts below it.
+    let is_plain = |folder: &&Path| !is_glob(folder.as_os_str());
+    let start = location_of(pattern).and_then(|_| pattern.ancestors().find(is_plain));
+    // One listing of all below it takes fewer round trips than one for each folder.
+    if let Some(start) =
+        start.filter(|&start| pattern.ancestors().nth(2).is_some_and(|it| it.starts_with(start)))
+    {
+        list(start, Reach::Tree, false)?;
+    }
+    let start = start.unwrap_or(Path::new(""));
+    let mut found = Matches { paths: vec![start.to_owned()], ..Matches::default() };
+    for part in pattern.iter().skip(start.iter().count()) {
         for folder in std::mem::take(&mut found.paths) {
             found.match_level(&folder, part)?;
         }

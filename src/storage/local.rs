@@ -4,6 +4,7 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
 use nix::libc;
@@ -55,8 +56,8 @@ impl Store for Local {
         Ok(listed)
     }
 
-    fn open(&self, path: &Path) -> io::Result<Box<dyn Handle>> {
-        Ok(Box::new(File::open(path)?))
+    fn open(&self, path: &Path, _: &Version) -> io::Result<Arc<dyn Handle>> {
+        Ok(Arc::new(File::open(path)?))
     }
 
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {

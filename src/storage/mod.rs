@@ -3,19 +3,25 @@
 //! A store is one file that implements [`Store`], and one line in [`store_of`]. Its face is
 //! synchronous: any runtime and any retries stay below it.
 
+mod ahead;
 pub mod glob;
 mod local;
 mod mapped;
 mod object;
+mod remote;
 mod sequential;
 mod version;
 
 use std::ffi::OsStr;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+pub use ahead::{Prefetched, ReadAhead};
 pub use mapped::Mapped;
 pub use object::Object;
+pub use remote::{commits, location_of, path_of, pin, survey};
 pub use sequential::{Sequential, failure, fatal};
 pub use version::{Change, Version};
 
@@ -28,7 +34,8 @@ pub trait Store: Sync {
     /// What is in `folder`. Hidden names are left out unless `with_hidden`.
     fn list(&self, folder: &Path, reach: Reach, with_hidden: bool) -> io::Result<Vec<Listed>>;
 
-    fn open(&self, path: &Path) -> io::Result<Box<dyn Handle>>;
+    /// `version` is the one that was listed.
+    fn open(&self, path: &Path, version: &Version) -> io::Result<Arc<dyn Handle>>;
 
     /// The path without links and `..`.
     fn resolve(&self, path: &Path) -> io::Result<PathBuf>;
@@ -44,6 +51,11 @@ pub trait Handle: Send + Sync {
 
     /// The file's bytes as memory, which another process may change.
     fn map(&self) -> io::Result<memmap2::Mmap>;
+
+    /// Starts to fetch a range that will be read, if the file is far away.
+    fn prefetch(&self, _range: Range<u64>) -> Prefetched {
+        Prefetched::default()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,8 +83,8 @@ pub enum Listed {
 }
 
 /// The store that holds `path`.
-pub fn store_of(_path: &Path) -> &'static dyn Store {
-    &local::Local
+pub fn store_of(path: &Path) -> &'static dyn Store {
+    if location_of(path).is_some() { &remote::Remote } else { &local::Local }
 }
 
 /// What is at `path`, or `None` if nothing is.

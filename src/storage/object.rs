@@ -2,10 +2,11 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use super::{Change, Handle, Kind, Version, store_of, unreadable};
+use super::{Change, Handle, Kind, Prefetched, Version, location_of, store_of, unreadable};
 use crate::error::{Error, Result, fail};
 
 /// This much of a file's start tells a write that hid its time from a harmless change of status.
@@ -16,6 +17,8 @@ pub struct Object {
     pub version: Version,
     /// A hash of its start, from when it was first opened.
     sample: OnceLock<u64>,
+    /// A remote file's handle holds no descriptor and knows what was prefetched, so all share one.
+    shared: OnceLock<Arc<dyn Handle>>,
 }
 
 impl Object {
@@ -30,21 +33,38 @@ impl Object {
         let Kind::File(version) = kind else {
             fail!(Data, "{} is a pipe or a device; save its data to a file", path.display());
         };
-        Ok(Self { path, version, sample: OnceLock::new() })
+        Ok(Self { path, version, sample: OnceLock::new(), shared: OnceLock::new() })
     }
 
     pub fn size(&self) -> u64 {
         self.version.size
     }
 
+    pub fn is_remote(&self) -> bool {
+        location_of(&self.path).is_some()
+    }
+
     /// What is read through the handle counts only after [`Self::check_unchanged`].
-    pub fn open(&self) -> Result<Box<dyn Handle>> {
-        let handle = store_of(&self.path).open(&self.path).map_err(|it| self.read_error(it))?;
+    pub fn open(&self) -> Result<Arc<dyn Handle>> {
+        if let Some(shared) = self.shared.get() {
+            return Ok(shared.clone());
+        }
+        let handle = store_of(&self.path).open(&self.path, &self.version);
+        let handle = handle.map_err(|cause| self.read_error(cause))?;
+        if self.is_remote() {
+            return Ok(self.shared.get_or_init(|| handle).clone());
+        }
         if self.sample.get().is_none() {
             // The check that follows the caller's read explains a failure better.
             let _ = self.take_sample(&*handle).map(|sample| self.sample.set(sample));
         }
         Ok(handle)
+    }
+
+    /// Starts to fetch a range that will be read. It is the read that reports a failure.
+    pub fn prefetch(&self, range: Range<u64>) -> Prefetched {
+        let handle = self.is_remote().then(|| self.open().ok()).flatten();
+        handle.map(|handle| handle.prefetch(range)).unwrap_or_default()
     }
 
     /// Fills `buffer` from `offset`, and holds nothing open afterwards.

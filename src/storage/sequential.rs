@@ -1,15 +1,18 @@
 //! A file's bytes in order, for decoders.
 
 use std::io::{self, BufRead, Read};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Object;
+use super::{Object, ReadAhead};
 use crate::error::Error;
 
 /// A sequential read starts small, for those who want one record, and doubles.
 const FIRST_READ_BYTES: usize = 4 << 10;
 const LARGEST_READ_BYTES: usize = 256 << 10;
+/// One who has read this much of a remote file is taken to go on.
+const COMMITTED_BYTES: u64 = 128 << 10;
 
 /// It holds no descriptor between reads, so any number may be under way.
 ///
@@ -20,11 +23,29 @@ pub struct Sequential {
     position: Arc<AtomicU64>,
     buffer: Vec<u8>,
     consumed: usize,
+    span: Range<u64>,
+    ahead: Option<ReadAhead>,
 }
 
 impl Sequential {
     pub fn new(file: Arc<Object>, offset: u64) -> Self {
-        Self { file, position: Arc::new(offset.into()), buffer: Vec::new(), consumed: 0 }
+        let span = offset..file.size();
+        Self::within(file, span)
+    }
+
+    pub fn within(file: Arc<Object>, span: Range<u64>) -> Self {
+        let position = Arc::new(span.start.into());
+        Self { file, position, buffer: Vec::new(), consumed: 0, span, ahead: None }
+    }
+
+    /// For one who will read on, and so need not show that first.
+    pub fn reading_ahead(mut self) -> Self {
+        self.start_reading_ahead();
+        self
+    }
+
+    fn start_reading_ahead(&mut self) {
+        self.ahead = ReadAhead::start(&self.file, self.span.clone(), 2 * COMMITTED_BYTES);
     }
 
     /// Moves the reader out from behind a reference, and leaves a new one.
@@ -40,9 +61,16 @@ impl Sequential {
 impl BufRead for Sequential {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let offset = self.position.load(Ordering::Relaxed);
-        if self.consumed == self.buffer.len() && offset < self.file.size() {
+        if self.consumed == self.buffer.len() && offset < self.span.end {
+            if self.ahead.is_none() && offset - self.span.start >= COMMITTED_BYTES {
+                self.span.start = offset;
+                self.start_reading_ahead();
+            }
+            if let Some(ahead) = &mut self.ahead {
+                ahead.advance(offset);
+            }
             let wanted = (2 * self.buffer.len()).clamp(FIRST_READ_BYTES, LARGEST_READ_BYTES);
-            self.buffer.resize((wanted as u64).min(self.file.size() - offset) as usize, 0);
+            self.buffer.resize((wanted as u64).min(self.span.end - offset) as usize, 0);
             self.consumed = self.buffer.len();
             self.file.read_at(&mut self.buffer, offset).map_err(io::Error::other)?;
             self.consumed = 0;

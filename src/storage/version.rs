@@ -4,8 +4,11 @@
 //! better, as some file systems number a file anew; nor is the time of its last change of status,
 //! which `chmod` and a new link move too. A replacement moves both.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
 use std::time::SystemTime;
 
+use super::remote::Facts;
 use crate::job::Stamp;
 use crate::text::digest;
 
@@ -36,6 +39,17 @@ pub enum Change {
 }
 
 impl Version {
+    /// A remote file's tag stands in for the time of its last write, and its URL for its inode.
+    pub(super) fn of_remote(url: &Path, Facts { size, tag, written }: Facts) -> Self {
+        let number = BuildHasherDefault::<DefaultHasher>::new().hash_one(url);
+        let inode = Inode { number, created: None };
+        Self { size, modified: (0, tag), inode, status_changed: (written, 0) }
+    }
+
+    pub(super) fn tag(&self) -> i64 {
+        self.modified.1
+    }
+
     /// The time of the last write, which is the same on every machine that sees the file. Prepared
     /// folders hold a digest of these texts, so their form never changes.
     pub fn time(&self) -> String {

@@ -16,6 +16,7 @@ use crate::job::ReaderSettings;
 use crate::ledger::Stage;
 use crate::order::Position;
 use crate::source::Locator;
+use crate::storage::Prefetched;
 use crate::sync::Unpoisoned;
 
 /// The batches of one task have about this many tokens, which makes handing it over cheap.
@@ -54,6 +55,7 @@ struct Built {
 struct Task {
     dealt: Mutex<Option<Vec<Dealt>>>,
     built: Promise<Mutex<Vec<Result<Built>>>>,
+    _tokens: Prefetched,
 }
 
 impl Batches {
@@ -79,6 +81,7 @@ impl Batches {
             Some(built) => built?,
             None => {
                 let dealt = self.dealer.next(patience)?;
+                let _tokens = self.builder.prefetch(std::slice::from_ref(&dealt));
                 self.deal_ahead(patience)?;
                 self.builder.build(dealt, spare)?
             }
@@ -102,15 +105,18 @@ impl Batches {
     fn deal_ahead(&mut self, patience: Patience) -> Result<()> {
         let Builder { stream, reader, reads_ahead } = &*self.builder;
         let batch_tokens = u64::from(reader.micro_batch_size) * u64::from(stream.job.seq_len);
-        let most = if *reads_ahead { (2 * stream.workers()).min(MOST_TASKS_AHEAD) } else { 0 };
+        let threads = stream.fetchers.as_ref().unwrap_or(&stream.pool);
+        let most = if *reads_ahead { (2 * threads.size()).min(MOST_TASKS_AHEAD) } else { 0 };
         while self.tasks.len() < most && self.dealer.is_ready() {
             let mut dealt = Vec::new();
             while (dealt.len() as u64) * batch_tokens < TOKENS_A_TASK && self.dealer.is_ready() {
                 dealt.push(self.dealer.next(patience)?);
             }
-            let task = Arc::new(Task { dealt: Some(dealt).into(), built: Promise::default() });
+            let _tokens = self.builder.prefetch(&dealt);
+            let task =
+                Arc::new(Task { dealt: Some(dealt).into(), built: Promise::default(), _tokens });
             let (builder, wanted) = (self.builder.clone(), Arc::downgrade(&task));
-            stream.pool.run(move |_| {
+            threads.run(move |_| {
                 if let Some(task) = wanted.upgrade() {
                     builder.finish(&task);
                 }
@@ -122,6 +128,15 @@ impl Batches {
 }
 
 impl Builder {
+    /// Asks for all of these batches' remote segments at once.
+    fn prefetch(&self, dealt: &[Dealt]) -> Prefetched {
+        if !self.reads_ahead || self.stream.fetchers.is_none() {
+            return Prefetched::default();
+        }
+        let rows = dealt.iter().flat_map(|dealt| dealt.rows.iter().flatten());
+        rows.flat_map(|(window, row)| window.prefetch_row(*row)).collect()
+    }
+
     fn finish(&self, task: &Task) {
         let Some(dealt) = task.dealt.lock().unpoisoned().take() else { return };
         let started = Instant::now();

@@ -12,6 +12,7 @@ use crate::job::OnError;
 use crate::ledger::{Ledger, Stage};
 use crate::record::{Content, Record};
 use crate::source::{self, BadRecord, Item, Locator, Request, Source, Tape};
+use crate::storage::Prefetched;
 use crate::tokenize::{self, Tokenizer};
 
 /// Ids that a worker keeps room for between blocks; a huge document's room is given back.
@@ -232,6 +233,13 @@ impl Block {
     pub(super) fn stored_in(&self, index: usize) -> Option<(&Source, u32)> {
         let Ids::Stored { source, .. } = &self.ids else { return None };
         Some((source, self.documents[index].file))
+    }
+
+    /// Starts to fetch some of a document's tokens, if they are stored in a remote file.
+    pub(super) fn prefetch(&self, index: usize, tokens: Range<u32>) -> Prefetched {
+        let Some((source, file)) = self.stored_in(index) else { return Prefetched::default() };
+        let start = self.documents[index].start;
+        source.prefetch_stored(file, start + u64::from(tokens.start)..start + u64::from(tokens.end))
     }
 
     /// Leaves it to the caller to check the file that they are [`Self::stored_in`], once for many.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Stream;
 use super::block::Block;
-use super::feed::{BLOCKS_AHEAD_PER_WORKER, End, Feed, Leftover, Queued};
+use super::feed::{End, Feed, Leftover, Queued, blocks_ahead};
 use super::plan::{Document, Documents, Origin};
 use super::shared::{self, Patience, Promise};
 use crate::error::{Error, Result, error};
@@ -62,7 +62,6 @@ impl<'a> Draw<'a> {
     ) -> Result<Self> {
         stream.check_decoders_fit()?;
         let total_weight = stream.weights.iter().sum::<u64>() as f64;
-        let read_ahead = (BLOCKS_AHEAD_PER_WORKER * stream.workers() as u64) as f64;
         // Sources start again when they end, unless that is what ends the epoch.
         let cycles = stream.job.is_mixture() || stream.job.epoch_tokens.is_some();
         let tap = |(source, &cursor): (usize, &SourceCursor)| {
@@ -73,7 +72,7 @@ impl<'a> Draw<'a> {
             if let Some(leftover) = asked_for.get(source).filter(|_| start.index > 0) {
                 feed.take_over(leftover);
             }
-            let lead = read_ahead * stream.weights[source] as f64 / total_weight;
+            let lead = blocks_ahead(stream, source) * stream.weights[source] as f64 / total_weight;
             let mut tap = Tap { cursor, first_pass: cursor.pass, feed, lead, kept_as: None };
             tap.read_ahead();
             let place = tap.feed.current().map(|queued| (queued.pass, queued.place));

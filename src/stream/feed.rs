@@ -13,7 +13,9 @@ use crate::job::OnError;
 use crate::source::{Pass, Shuffle, Visit};
 
 /// Blocks in flight for each worker, over all sources.
-pub const BLOCKS_AHEAD_PER_WORKER: u64 = 6;
+const BLOCKS_AHEAD_PER_WORKER: u64 = 6;
+/// From remote data, enough to keep a worker busy for the few round trips that open a file.
+pub const REMOTE_BLOCKS_AHEAD_PER_WORKER: u64 = 64;
 /// Behind a slow block a source may get this far ahead: 16 MiB of text for each worker.
 const MOST_BLOCKS_AHEAD_PER_WORKER: u64 = 64;
 /// Further parts of a large slice in flight for each worker.
@@ -67,6 +69,13 @@ pub struct Queued {
     visit: Visit,
     /// In ordinary blocks.
     weight: u64,
+}
+
+/// The blocks that a source has in flight if it is the job's only one.
+pub fn blocks_ahead(stream: &Stream, source: usize) -> f64 {
+    let is_remote = stream.sources[source].is_remote();
+    let each = if is_remote { REMOTE_BLOCKS_AHEAD_PER_WORKER } else { BLOCKS_AHEAD_PER_WORKER };
+    (each * stream.workers() as u64) as f64
 }
 
 impl<'a> Feed<'a> {
@@ -240,7 +249,7 @@ impl<'a> Scan<'a> {
 
     /// The next block, or the error with which it stops the job.
     pub fn next(&mut self, patience: Patience) -> Result<Option<&Block>> {
-        self.feed.fill((BLOCKS_AHEAD_PER_WORKER * self.feed.stream.workers() as u64) as f64);
+        self.feed.fill(blocks_ahead(self.feed.stream, 0));
         self.feed.wait(patience)?;
         self.current = self.feed.pop();
         self.feed.fill(0.0);

@@ -21,6 +21,7 @@ mod window;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 pub use batches::{Batches, Delivery};
 pub use block::Block;
@@ -33,15 +34,19 @@ pub use window::Window;
 
 use crate::error::{Result, contain_panic, error};
 use crate::format::Lookup;
+use crate::frozen::BLOCK_BYTES;
 use crate::job::{Fingerprint, Job};
 use crate::ledger::Stage;
 use crate::order::{WindowStart, integer_weights};
 use crate::source::{BlockId, Budget, Listing, Part, Request, Source, Warning};
+use crate::storage;
 use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
 use effort::Effort;
 use pool::Pool;
 use shared::Registry;
+
+const MOST_FETCHERS: usize = 512;
 
 /// One job's rows, for any number of readers at any positions.
 pub struct Stream {
@@ -55,6 +60,8 @@ pub struct Stream {
     weights: Vec<u64>,
     budget: Arc<Budget>,
     pool: Pool,
+    /// For remote data: the threads that wait for the network, so that no worker does.
+    fetchers: Option<Pool>,
     blocks: Registry<(usize, BlockId), Block>,
     windows: Registry<WindowStart, Result<Arc<Window>>>,
 }
@@ -83,10 +90,14 @@ impl Stream {
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = job.workers.unwrap_or_else(cores);
+        let fetchers = (feed::REMOTE_BLOCKS_AHEAD_PER_WORKER as usize * workers).min(MOST_FETCHERS);
+        storage::ReadAhead::limit_all(budget.read_ahead() * BLOCK_BYTES);
         Ok(Arc::new(Self {
             fingerprint: Fingerprint::new(&job, data, tokenizer.digest().to_owned(), has_examples),
             has_examples,
-            pool: Pool::new(job.workers.unwrap_or_else(cores))?,
+            pool: Pool::new("worker", workers)?,
+            fetchers: job.is_remote().then(|| Pool::new("fetcher", fetchers)).transpose()?,
             sources,
             effort: Effort::default(),
             blocks: Registry::default(),
@@ -151,8 +162,34 @@ impl Stream {
     /// A source's block, tokenized by the pool unless everyone has let go of it by then.
     fn block(self: &Arc<Self>, source: usize, block: BlockId) -> Arc<Promise<Block>> {
         self.blocks.get_or_start((source, block.clone()), |promise| {
-            self.queue_block(source, self.sources[source].request(block), Arc::downgrade(promise));
+            let (request, wanted) = (self.sources[source].request(block), Arc::downgrade(promise));
+            match self.fetchers.as_ref().filter(|_| self.sources[source].is_remote()) {
+                Some(fetchers) => self.fetch_block(fetchers, source, request, wanted),
+                None => self.queue_block(source, request, wanted),
+            }
         })
+    }
+
+    /// Passes a remote block on to the workers once reading it needs no more waiting.
+    fn fetch_block(
+        self: &Arc<Self>,
+        fetchers: &Pool,
+        source: usize,
+        mut request: Request,
+        wanted: Weak<Promise<Block>>,
+    ) {
+        let stream = self.clone();
+        fetchers.run(move |_| {
+            let (files, started) = (&stream.sources[source], Instant::now());
+            if wanted.strong_count() > 0 {
+                files.fetch(&mut request);
+            }
+            while wanted.strong_count() > 0 && !files.approach(&request) {}
+            // Fetchers wait side by side, and only a worker's share of that holds the stream up.
+            let side_by_side = stream.fetchers.as_ref().map_or(1, Pool::size) / stream.workers();
+            stream.effort.add(Stage::Read, started.elapsed() / side_by_side.max(1) as u32);
+            stream.queue_block(source, request, wanted);
+        });
     }
 
     /// A block that is still far off after its turn goes to the back of the queue.

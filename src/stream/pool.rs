@@ -1,4 +1,4 @@
-//! The threads that read and tokenize, taking tasks in the order they were asked for.
+//! Threads that read, or tokenize, taking tasks in the order they were asked for.
 
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -16,7 +16,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(size: usize) -> Result<Self> {
+    pub fn new(name: &str, size: usize) -> Result<Self> {
         let (tasks, queue) = channel::<Task>();
         let queue = Arc::new(Mutex::new(queue));
         for index in 0..size {
@@ -27,8 +27,8 @@ impl Pool {
                     confined(|| task(&mut scratch));
                 }
             };
-            std::thread::Builder::new().name(format!("worker-{index}")).spawn(work).map_err(
-                |cause| error!(System, "cannot start {size} workers: {cause}; lower workers"),
+            std::thread::Builder::new().name(format!("{name}-{index}")).spawn(work).map_err(
+                |cause| error!(System, "cannot start {size} threads: {cause}; lower workers"),
             )?;
         }
         Ok(Self { tasks, size })

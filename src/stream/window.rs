@@ -14,6 +14,7 @@ use crate::ledger::Ledger;
 use crate::order::{SourceCursor, WindowStart};
 use crate::pack::{Rows, Segment};
 use crate::source::{Locator, Source};
+use crate::storage::Prefetched;
 
 pub struct Window {
     blocks: Vec<Arc<Promise<Block>>>,
@@ -69,6 +70,14 @@ impl Window {
         }
         batch.end_row();
         Ok(())
+    }
+
+    /// Starts to fetch what [`Self::copy_row`] will read from remote files.
+    pub(super) fn prefetch_row(&self, row: usize) -> impl Iterator<Item = Prefetched> {
+        self.rows.row(row).iter().map(|segment| {
+            let (block, index) = self.document_of(segment);
+            block.prefetch(index, segment.start..segment.start + segment.len)
+        })
     }
 
     /// The source and the record of each of a row's segments.

@@ -10,7 +10,7 @@ use super::hub::{Repository, Unreached};
 use crate::job::{BUILTIN_TOKENIZER, InlineTokenizer, Job};
 
 /// No tokenizer is near this size; a path to model weights or data is refused unread.
-pub const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
 pub enum Files {
     /// `named` is the file that the user pointed at, if it was not the folder.

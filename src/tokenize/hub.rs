@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::files::{NO_TOKENIZER, parse_json, read_local};
-use super::hub_http::{Client, Download, Failure, env};
+use super::hub_http::{Client, Download, Failure};
+use crate::network::hub::{self, cache_folder, is_commit, is_plain_name};
 
 /// Why the hub did not answer. From then on, what a cached tokenizer lacks is not asked for. Each rank
 /// would wait out the same time-out, and a later answer would change the tokenizer under the job.
@@ -62,16 +63,13 @@ impl Repository {
         let folder = cache_folder().join(format!("models--{}", name.replace('/', "--")));
         let commit = std::fs::read_to_string(folder.join("refs").join(revision)).ok();
         let commit = commit.as_deref().map_or(revision, str::trim);
-        let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| {
-            env(name).is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()))
-        });
         Ok(Self {
             name: name.to_owned(),
             revision: revision.to_owned(),
             commit: is_commit(commit).then(|| commit.to_owned()),
             folder,
             client: None,
-            offline: offline.map(|variable| format!("{variable} is set")),
+            offline: hub::offline_variable().map(|variable| format!("{variable} is set")),
             was_cached: false,
             unreached_files: Vec::new(),
         })
@@ -143,7 +141,7 @@ impl Repository {
     fn download(&mut self, file: &str) -> Result<Option<Vec<u8>>, Failure> {
         let client = match &self.client {
             Some(client) => client,
-            None => self.client.insert(Client::from_env(read_token())?),
+            None => self.client.insert(Client::from_env()?),
         };
         let revision = self.commit.as_ref().unwrap_or(&self.revision).replace('/', "%2F");
         let download = client.download(&format!("{}/resolve/{revision}/{file}", self.name))?;
@@ -187,40 +185,4 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     partial.write_all(bytes)?;
     partial.persist(path)?;
     Ok(())
-}
-
-fn env_path(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(env(name)?);
-    Some(path.strip_prefix("~").map_or(path.clone(), |rest| user_home().join(rest)))
-}
-
-fn user_home() -> PathBuf {
-    std::env::home_dir().unwrap_or_else(std::env::temp_dir)
-}
-
-fn hub_home() -> PathBuf {
-    let caches = || env_path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
-    env_path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
-}
-
-fn cache_folder() -> PathBuf {
-    let named = env_path("HF_HUB_CACHE").or_else(|| env_path("HUGGINGFACE_HUB_CACHE"));
-    named.unwrap_or_else(|| hub_home().join("hub"))
-}
-
-fn read_token() -> Option<String> {
-    let file = || env_path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"));
-    let token = env("HF_TOKEN").or_else(|| env("HUGGING_FACE_HUB_TOKEN"));
-    let token = token.or_else(|| std::fs::read_to_string(file()).ok())?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
-}
-
-/// Safe as one part of a path or a URL.
-fn is_plain_name(name: &str) -> bool {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    !name.is_empty() && !name.starts_with('.') && name.bytes().all(plain)
-}
-
-fn is_commit(text: &str) -> bool {
-    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -7,7 +7,6 @@ mod engine;
 mod files;
 mod hub;
 mod hub_http;
-mod hub_retry;
 mod prepared;
 mod special;
 mod vocab_merges;

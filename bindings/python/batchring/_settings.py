@@ -42,6 +42,8 @@ class Settings(ReaderSettings, total=False):
     format: Literal[
         "auto", "jsonl", "json", "parquet", "text", "lines", "paragraphs", "ids", "megatron"
     ]
+    config: str | None
+    split: str | None
     text_key: str
     messages_key: str | None
     prompt_key: str | None

@@ -15,6 +15,12 @@ const OF_DAEMON: [(&str, Metric); 3] = [
     ("memory_bytes", ("memory_bytes", "The daemon's resident memory")),
     ("workers", ("workers", "Tokenizing threads")),
 ];
+const OF_NETWORK: [(&str, Metric); 4] = [
+    ("bytes", ("network_bytes_total", "Bytes that the daemon has downloaded")),
+    ("requests", ("network_requests_total", "Requests that it has made")),
+    ("retries", ("network_retries_total", "Those that were made again after a fault")),
+    ("wait_s", ("network_wait_seconds_total", "Time during which a read waited for the network")),
+];
 const OF_READER: [(&str, Metric); 7] = [
     ("batches", ("reader_batches_total", "Batches built for the reader")),
     ("tokens", ("reader_tokens_total", "Tokens in them, without padding")),
@@ -44,6 +50,7 @@ pub fn render(daemons: &[Value]) -> String {
         let labels = label("daemon", &daemon["pid"]);
         samples.add(UP, &labels, &u8::from(daemon["answers"] != false).into());
         samples.add_keys(&OF_DAEMON, &labels, daemon);
+        samples.add_keys(&OF_NETWORK, &labels, &daemon["network"]);
         samples.add_each(WORK, &labels, "stage", &daemon["work_s_by_stage"]);
         for reader in list(&daemon["readers"]) {
             let own = [("reader", "id"), ("rank", "rank"), ("expand_on", "expand_on")];

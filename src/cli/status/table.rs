@@ -40,6 +40,14 @@ fn lines(daemon: &Value) -> Vec<String> {
         format!("  socket  {}", text(&daemon["socket"])),
         format!("  log     {}", text(&daemon["log"])),
     ];
+    let [bytes, requests, retries, waited] =
+        ["bytes", "requests", "retries", "wait_s"].map(|key| number(&daemon["network"][key]));
+    if requests > 0.0 {
+        lines.push(format!(
+            "  network {:.0} MB in {requests} requests, {retries} retries, waited {waited:.1} s",
+            bytes / 1e6
+        ));
+    }
     let Some(first) = readers.first() else {
         let data = list(&daemon["data"]).iter().take(MAX_SOURCES);
         lines.extend(data.map(|path| format!("  data    {}", text(path))));

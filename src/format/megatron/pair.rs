@@ -14,7 +14,7 @@ use super::index::Header;
 use super::untrained;
 use crate::error::{Result, error, fail};
 use crate::format::{DataFile, Extent, StoredTokens};
-use crate::storage::{Handle, Mapped, Object};
+use crate::storage::{Handle, Mapped, Object, Prefetched};
 
 /// The `.bin` files that are kept open, in all sources.
 static KEPT_OPEN: AtomicU64 = AtomicU64::new(0);
@@ -25,7 +25,7 @@ pub struct Pair {
     untrained: Option<Mapped>,
     header: Header,
     /// `None` inside if too many files were open when it was first read.
-    kept_open: OnceLock<Option<Box<dyn Handle>>>,
+    kept_open: OnceLock<Option<Arc<dyn Handle>>>,
 }
 
 impl Pair {
@@ -50,7 +50,7 @@ impl Pair {
 
     /// A quarter of the allowed descriptors go to the first files read. Under a shuffle all files
     /// are equally likely to come next, so no other choice would be better.
-    fn open_to_keep(&self) -> Option<Box<dyn Handle>> {
+    fn open_to_keep(&self) -> Option<Arc<dyn Handle>> {
         let budget = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft / 4);
         let file = self.tokens.open().ok()?;
         let claim = |open| (open < budget).then_some(open + 1);
@@ -93,6 +93,11 @@ impl StoredTokens for Pair {
     fn untrained_runs(&self, extent: Extent, runs: &mut Vec<Range<u32>>) -> Result<()> {
         let Some(file) = &self.untrained else { return Ok(()) };
         file.read(|bytes| untrained::append_runs(bytes, extent, runs))
+    }
+
+    fn prefetch_ids(&self, tokens: Range<u64>) -> Prefetched {
+        let width = self.header.token_type.bytes();
+        self.tokens.prefetch(tokens.start * width..tokens.end * width)
     }
 
     fn append_ids(&self, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 use std::io;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once};
 
 use bytes::Bytes;
 use parquet::errors::ParquetError;
@@ -12,7 +13,8 @@ use parquet::file::reader::{ChunkReader, Length};
 
 use crate::error::{Error, Result};
 use crate::format::refusal::no_memory;
-use crate::storage::{Object, Sequential, fatal};
+use crate::storage::{Object, ReadAhead, Sequential, fatal};
+use crate::sync::Unpoisoned;
 use crate::text::printable;
 
 /// Why something could not be decoded.
@@ -67,11 +69,42 @@ fn machine_fault(file: &Object, cause: &ParquetError) -> Option<Error> {
 pub struct Pages {
     pub file: Arc<Object>,
     largest_read: Arc<AtomicU64>,
+    /// The column chunks of a remote file that are being read.
+    fetching: Arc<Mutex<Vec<ColumnChunk>>>,
+}
+
+struct ColumnChunk {
+    range: Range<u64>,
+    ahead: ReadAhead,
 }
 
 impl Pages {
     pub fn new(file: &Arc<Object>) -> Self {
-        Self { file: file.clone(), largest_read: Arc::default() }
+        Self { file: file.clone(), largest_read: Arc::default(), fetching: Arc::default() }
+    }
+
+    /// Starts to fetch these column chunks, unless it has begun or the file is local. The first
+    /// `sure` bytes of each will be read.
+    pub fn fetch(&self, chunks: impl Iterator<Item = Range<u64>>, sure: u64) {
+        let mut fetching = self.fetching.lock().unpoisoned();
+        if fetching.is_empty() {
+            fetching.extend(chunks.filter_map(|range| {
+                Some(ColumnChunk {
+                    ahead: ReadAhead::start(&self.file, range.clone(), sure)?,
+                    range,
+                })
+            }));
+        }
+    }
+
+    /// Tells the read-ahead of a read at `start`, and returns where its column chunk ends.
+    fn advance(&self, start: u64) -> u64 {
+        let mut fetching = self.fetching.lock().unpoisoned();
+        let chunk = fetching.iter_mut().find(|chunk| chunk.range.contains(&start));
+        chunk.map_or(self.file.size(), |chunk| {
+            chunk.ahead.advance(start);
+            chunk.range.end
+        })
     }
 
     /// The stored size of the largest page so far.
@@ -90,7 +123,7 @@ impl ChunkReader for Pages {
     type T = Sequential;
 
     fn get_read(&self, start: u64) -> Result<Sequential, ParquetError> {
-        Ok(Sequential::new(self.file.clone(), start))
+        Ok(Sequential::within(self.file.clone(), start..self.advance(start)))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
@@ -98,6 +131,9 @@ impl ChunkReader for Pages {
             return Err(ParquetError::EOF("a page ends outside the file".into()));
         }
         self.largest_read.fetch_max(length as u64, Relaxed);
+        self.advance(start);
+        // A page may be larger than the window, and should still come in parallel.
+        let _page = self.file.prefetch(start..start + length as u64);
         let mut bytes = vec![0; length];
         let read = self.file.read_at(&mut bytes, start);
         read.map_err(|failure| ParquetError::External(Box::new(failure)))?;

@@ -21,6 +21,8 @@ use slices::Slices;
 use table::Table;
 
 const SIGNATURE: &[u8] = b"PAR1";
+/// This much of a remote file's end is fetched along with its start. It holds most footers.
+const TAIL_BYTES: u64 = 64 << 10;
 
 pub(super) const FAMILY: Family = Family {
     extensions: &["parquet", "parq", "pq"],
@@ -33,7 +35,9 @@ fn is_named(file: &DataFile) -> bool {
 }
 
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
-    let (file, prefer_ids, head) = (probe.file, probe.prefer_ids, probe.head()?);
+    let (file, prefer_ids, size) = (probe.file, probe.prefer_ids, probe.file.size());
+    let _tail = is_named(file).then(|| file.prefetch(size.saturating_sub(TAIL_BYTES)..size));
+    let head = probe.head()?;
     // Prose may start with the signature too, as PAR1 is a gene.
     let is_parquet = head.bytes.starts_with(SIGNATURE) && (is_named(file) || !head.is_printable());
     let verdict = match (is_parquet, file.format) {

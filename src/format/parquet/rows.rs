@@ -45,7 +45,7 @@ impl Decoder for Rows {
     /// A dictionary and a page, each of which may be as large as the largest so far.
     fn memory_bytes(&self) -> u64 {
         let group = &self.table.row_groups[self.row_group];
-        let stored = group.chunks.iter().map(|&(_, len, _)| len as u64).sum::<u64>().max(1);
+        let stored = self.stored_bytes().max(1);
         portion(group.bytes, stored.min(2 * self.pages.largest_read()), stored)
     }
 }
@@ -62,6 +62,17 @@ impl Rows {
             examples: None,
             damage: None,
         }
+    }
+
+    /// Starts to fetch its columns, if the file is remote. See [`Pages::fetch`] for `sure`.
+    pub fn fetch(&self, sure: u64) {
+        let chunks = self.table.row_groups[self.row_group].chunks.iter();
+        self.pages.fetch(chunks.map(|&(start, len, _)| start as u64..(start + len) as u64), sure);
+    }
+
+    /// Of the columns that are read.
+    pub fn stored_bytes(&self) -> u64 {
+        self.table.row_groups[self.row_group].chunks.iter().map(|&(_, len, _)| len as u64).sum()
     }
 
     pub fn left(&self) -> u64 {
@@ -150,6 +161,7 @@ impl Rows {
                     .build()
             },
         );
+        self.fetch(0);
         let file = &self.table.file;
         let chunks: Vec<_> = guarded(file, || chunks.collect())?;
         if let Some(schema) = &self.table.examples {

@@ -1,5 +1,6 @@
 //! Row groups end to end, cut into slices of equally many rows.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::rows::Rows;
@@ -8,11 +9,19 @@ use crate::error::Result;
 use crate::format::{Chunk, Decoder, Slicing};
 use crate::frozen::PART_BYTES;
 use crate::order::{Purpose, Rng, portion, portion_of};
+use crate::storage::ReadAhead;
+
+/// Of a remote file, up to this many row groups are fetched before they are reached, and this much
+/// of each column in them.
+const MOST_GROUPS_AHEAD: usize = 16;
+const FIRST_FETCH_BYTES: u64 = 2 << 20;
 
 pub struct Slices {
     table: Arc<Table>,
     /// The row groups that have not been begun, the next at the back.
     waiting: Vec<usize>,
+    /// Those that come before them, and are being fetched.
+    upcoming: VecDeque<Rows>,
     current: Option<Rows>,
     /// Of all the row groups, and of those rows that lie behind.
     rows: u64,
@@ -40,7 +49,25 @@ impl Slices {
         }
         let slice = portion_of(rows_done, rows, slicing.slices).min(slicing.first);
         let &Slicing { slices, repeats_damage, .. } = slicing;
-        Self { table, waiting, current: None, rows, rows_done, slices, slice, repeats_damage }
+        let (upcoming, current) = (VecDeque::new(), None);
+        Self { table, waiting, upcoming, current, rows, rows_done, slices, slice, repeats_damage }
+    }
+
+    /// Each call may get one row group further ahead, so one who stops early has wasted little.
+    fn next_group(&mut self) -> Rows {
+        let most = if self.table.file.is_remote() { MOST_GROUPS_AHEAD } else { 0 };
+        let wanted = 1 + most.min(self.upcoming.len() + 1);
+        let later =
+            |upcoming: &VecDeque<Rows>| upcoming.iter().skip(1).map(Rows::stored_bytes).sum();
+        while self.upcoming.len() < wanted
+            && ReadAhead::share() > later(&self.upcoming)
+            && let Some(group) = self.waiting.pop()
+        {
+            let rows = Rows::new(self.table.clone(), group);
+            rows.fetch(FIRST_FETCH_BYTES);
+            self.upcoming.push_back(rows);
+        }
+        self.upcoming.pop_front().expect("rows are left")
     }
 }
 
@@ -49,9 +76,8 @@ impl Decoder for Slices {
         let end = portion(self.rows, self.slice + 1, self.slices);
         let (mut chunk, mut room) = (Chunk::default(), PART_BYTES as i64);
         while self.rows_done < end && room > 0 {
-            let rows = self.current.get_or_insert_with(|| {
-                Rows::new(self.table.clone(), self.waiting.pop().expect("rows are left"))
-            });
+            let rows = self.current.take().unwrap_or_else(|| self.next_group());
+            let rows = self.current.insert(rows);
             chunk.entries.extend(rows.damage().filter(|_| self.repeats_damage));
             let left = rows.left();
             rows.take(left.min(end - self.rows_done), &mut room, &mut chunk)?;

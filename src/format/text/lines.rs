@@ -22,6 +22,7 @@ pub fn read(file: &Object, range: Range<u64>, chunk: &mut Chunk) -> Result<()> {
     // The byte before the range tells whether a line starts at its first byte.
     let origin = range.start.saturating_sub(1);
     let owned = (range.end.min(size) - origin) as usize;
+    let _block = file.prefetch(origin..origin + (owned + OVERSHOOT_BYTES) as u64);
     let mut bytes = Bytes { handle: &*handle, origin, size, buffer: &mut chunk.bytes, filled: 0 };
     let span = bytes.whole_lines(owned, range.start == 0);
     file.check_unchanged(&*handle)?;

@@ -61,7 +61,7 @@ impl Sliced {
         };
         let buffer =
             vec![0; if compression == Compression::Zstd { ZSTD_BLOCK_BYTES } else { PIECE_BYTES }];
-        let (stored, size) = (Sequential::new(file.clone(), offset), file.size());
+        let (stored, size) = (Sequential::new(file.clone(), offset).reading_ahead(), file.size());
         let slice = Arc::new(AtomicU64::new(portion_of(offset, size, slices)));
         let input =
             Input { position: stored.position(), stored, size, slices, slice: slice.clone() };

@@ -1,0 +1,90 @@
+//! The Hugging Face hub's address, token and cache, found as `huggingface_hub` finds them.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use reqwest::Url;
+
+use super::env;
+use crate::job::url::without_secrets;
+
+pub struct Endpoint(Url);
+
+impl Endpoint {
+    pub fn from_env() -> Result<Self, String> {
+        let text = env("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        match Url::parse(&text) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self(url)),
+            _ => Err("HF_ENDPOINT is not a URL: start it with https://".to_owned()),
+        }
+    }
+
+    /// `path` is escaped already.
+    pub fn url(&self, path: &str) -> Url {
+        let mut url = self.0.clone();
+        url.set_path(&format!("{}/{path}", self.0.path().trim_end_matches('/')));
+        url
+    }
+
+    pub fn serves(&self, url: &Url) -> bool {
+        url.origin() == self.0.origin()
+    }
+
+    /// Large files redirect to storage hosts, which must not see the token.
+    pub fn headers(&self, url: &Url) -> HeaderMap {
+        let token = self.serves(url).then(token).flatten();
+        let value = token.and_then(|token| format!("Bearer {token}").parse().ok());
+        value.map(|value| (AUTHORIZATION, value)).into_iter().collect()
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(without_secrets(self.0.as_str()).trim_end_matches('/'))
+    }
+}
+
+pub fn token() -> Option<String> {
+    let file = || env_path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"));
+    let token = env("HF_TOKEN").or_else(|| env("HUGGING_FACE_HUB_TOKEN"));
+    let token = token.or_else(|| std::fs::read_to_string(file()).ok())?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+/// The variable that forbids requests to the hub, if one does.
+pub fn offline_variable() -> Option<&'static str> {
+    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| {
+        env(name).is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()))
+    })
+}
+
+pub fn cache_folder() -> PathBuf {
+    let named = env_path("HF_HUB_CACHE").or_else(|| env_path("HUGGINGFACE_HUB_CACHE"));
+    named.unwrap_or_else(|| hub_home().join("hub"))
+}
+
+/// Safe as one part of a path or a URL.
+pub fn is_plain_name(name: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(plain)
+}
+
+pub fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn env_path(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env(name)?);
+    Some(path.strip_prefix("~").map_or(path.clone(), |rest| user_home().join(rest)))
+}
+
+fn user_home() -> PathBuf {
+    std::env::home_dir().unwrap_or_else(std::env::temp_dir)
+}
+
+fn hub_home() -> PathBuf {
+    let caches = || env_path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
+    env_path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
+}

@@ -1,0 +1,175 @@
+//! AWS credentials, region and endpoint, from the places where the `aws` command finds them.
+//!
+//! `object_store` knows no profiles, so `reqsign` finds the credentials, with our I/O.
+
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use object_store::CredentialProvider;
+use object_store::aws::AwsCredential;
+use reqsign_aws_core::{Credential, DefaultCredentialProvider, SharedConfig};
+use reqsign_core::crypto::CryptoProvider;
+use reqsign_core::time::Timestamp;
+use reqsign_core::{
+    CommandExecute, CommandOutput, Context, Error, FileRead, HttpSend, OsEnv, ProvideCredential,
+    SigningCredential,
+};
+use ring::{digest, hmac};
+
+use crate::network::{Fault, Network, Response, env};
+
+const DEFAULT_REGION: &str = "us-east-1";
+/// Credentials are renewed this long before they expire.
+const MARGIN: Duration = Duration::from_secs(300);
+/// Those that name no end are read again this often, since tools rewrite their file.
+const REREAD_AFTER: Duration = Duration::from_secs(60);
+/// Requests that wait together must not each ask for credentials.
+const LEAST_AGE: Duration = Duration::from_secs(1);
+
+pub struct Settings {
+    pub region: String,
+    pub endpoint: Option<String>,
+    pub credentials: Credentials,
+}
+
+#[derive(Debug)]
+pub struct Credentials {
+    context: Context,
+    provider: DefaultCredentialProvider,
+    /// With the time when they were last asked for.
+    current: tokio::sync::Mutex<(Credential, Instant)>,
+    lack: Option<String>,
+}
+
+impl Settings {
+    pub async fn find() -> Result<Self, Fault> {
+        let context = Context::new()
+            .with_env(OsEnv)
+            .with_file_read(Machine)
+            .with_http_send(Machine)
+            .with_command_execute(Machine)
+            .with_crypto(Machine);
+        let profile = SharedConfig::new().load(&context).await;
+        let profile = profile.map_err(|cause| Fault::Lasting(format!("{cause}: see ~/.aws")))?;
+        let provider = DefaultCredentialProvider::new();
+        let found =
+            match env("AWS_SKIP_SIGNATURE").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
+                true => Err("AWS_SKIP_SIGNATURE is set".to_owned()),
+                false => ask(&provider, &context).await,
+            };
+        let lack = found.as_ref().err().cloned();
+        let current = (found.unwrap_or_default(), Instant::now()).into();
+        Ok(Self {
+            region: profile.region().unwrap_or(DEFAULT_REGION).to_owned(),
+            endpoint: profile.endpoint_url().map(str::to_owned),
+            credentials: Credentials { context, provider, current, lack },
+        })
+    }
+}
+
+impl Credentials {
+    /// Why there are none, if so. Requests then go unsigned, as a public bucket allows.
+    pub fn lack(&self) -> Option<&str> {
+        self.lack.as_deref()
+    }
+}
+
+#[async_trait]
+impl CredentialProvider for Credentials {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let (current, asked) = &mut *self.current.lock().await;
+        let is_due = !current.is_valid_at(Timestamp::now() + MARGIN)
+            || (current.expires_in.is_none() && asked.elapsed() > REREAD_AFTER);
+        if is_due && asked.elapsed() > LEAST_AGE {
+            match ask(&self.provider, &self.context).await {
+                Ok(renewed) => *current = renewed,
+                Err(cause) => tracing::warn!("cannot renew the AWS credentials: {cause}"),
+            }
+            *asked = Instant::now();
+        }
+        if !current.is_valid_at(Timestamp::now()) {
+            let cause = "the AWS credentials have expired and cannot be renewed";
+            return Err(store_error(Fault::Broken(cause.into())));
+        }
+        Ok(Arc::new(AwsCredential {
+            key_id: current.access_key_id.clone(),
+            secret_key: current.secret_access_key.clone(),
+            token: current.session_token.clone(),
+        }))
+    }
+}
+
+async fn ask(
+    provider: &DefaultCredentialProvider,
+    context: &Context,
+) -> Result<Credential, String> {
+    let found = provider.provide_credential(context).await.map_err(|cause| cause.to_string())?;
+    found.ok_or_else(|| match env("AWS_PROFILE") {
+        Some(profile) => format!("the profile {profile:?} gives none"),
+        None => "none were found".to_owned(),
+    })
+}
+
+pub fn store_error(fault: Fault) -> object_store::Error {
+    object_store::Error::Generic { store: "batchring", source: Box::new(fault) }
+}
+
+/// This machine's files, network, programs and hashes, as `reqsign` asks for them.
+#[derive(Debug)]
+struct Machine;
+
+impl FileRead for Machine {
+    async fn file_read(&self, path: &str) -> Result<Vec<u8>, Error> {
+        Ok(std::fs::read(path)?)
+    }
+}
+
+impl HttpSend for Machine {
+    async fn http_send(&self, request: http::Request<Bytes>) -> Result<Response, Error> {
+        let send = async {
+            let Network { client, metadata_client, .. } = Network::get()?;
+            // Only a machine's or a container's own service gives credentials without TLS.
+            let is_local = request.uri().scheme_str() == Some("http");
+            if is_local { metadata_client } else { client }.execute(request).await
+        };
+        send.await.map_err(|fault| Error::unexpected(fault.to_string()))
+    }
+}
+
+impl CommandExecute for Machine {
+    async fn command_execute(&self, program: &str, args: &[&str]) -> Result<CommandOutput, Error> {
+        let mut command = Command::new(program);
+        command.args(args).stdin(Stdio::null());
+        let output = tokio::task::spawn_blocking(move || command.output()).await;
+        let output = output.map_err(std::io::Error::from)??;
+        let status = output.status.code().unwrap_or(-1);
+        Ok(CommandOutput { status, stdout: output.stdout, stderr: output.stderr })
+    }
+}
+
+impl CryptoProvider for Machine {
+    fn sha1(&self, input: &[u8]) -> Result<[u8; 20], Error> {
+        Ok(array(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, input)))
+    }
+
+    fn sha256(&self, input: &[u8]) -> Result<[u8; 32], Error> {
+        Ok(array(digest::digest(&digest::SHA256, input)))
+    }
+
+    fn hmac_sha1(&self, key: &[u8], input: &[u8]) -> Result<[u8; 20], Error> {
+        Ok(array(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key), input)))
+    }
+
+    fn hmac_sha256(&self, key: &[u8], input: &[u8]) -> Result<[u8; 32], Error> {
+        Ok(array(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), input)))
+    }
+}
+
+fn array<const N: usize>(hash: impl AsRef<[u8]>) -> [u8; N] {
+    hash.as_ref().try_into().expect("each hash has its length")
+}

@@ -1,0 +1,267 @@
+//! S3, Google Cloud Storage and Azure, through `object_store`.
+//!
+//! The library signs requests and reads answers. It sends them through our client, and retries
+//! nothing itself, so that every service has the same patience, counters and messages.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+};
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::path::Path;
+use object_store::{
+    ClientConfigKey, ClientOptions, CredentialProvider, GetOptions, ObjectMeta, ObjectStore,
+    ObjectStoreExt, RetryConfig,
+};
+
+use super::catalog::prefix_of;
+use super::{Entry, Facts, Page, Piece, Reach, Service, aws};
+use crate::network::{Client, Fault, Network, env, header};
+use crate::storage::glob::is_glob;
+use crate::sync::Unpoisoned;
+
+trait Objects: ObjectStore + PaginatedListStore {}
+impl<T: ObjectStore + PaginatedListStore> Objects for T {}
+
+pub struct Bucket {
+    objects: Mutex<Arc<dyn Objects>>,
+    /// On S3: the way to another region, and the present one.
+    s3: Option<(AmazonS3Builder, Mutex<String>)>,
+    /// What to do if access is denied.
+    advice: String,
+}
+
+impl Bucket {
+    pub async fn on_s3(name: &str) -> Result<Self, Fault> {
+        let aws::Settings { region, endpoint, credentials } = aws::Settings::find().await?;
+        let mut builder = AmazonS3Builder::from_env()
+            .with_bucket_name(name)
+            .with_region(&region)
+            .with_client_options(options())
+            .with_retry(no_retries())
+            .with_http_connector(Connector)
+            .with_skip_signature(credentials.lack().is_some());
+        if let Some(endpoint) = endpoint {
+            builder = builder.with_endpoint(endpoint);
+        }
+        let advice = advice(
+            credentials.lack(),
+            "set AWS_PROFILE or AWS_ACCESS_KEY_ID, or run `aws sso login`",
+        );
+        let builder = builder.with_credentials(Arc::new(credentials));
+        let objects = builder.clone().build().map_err(fault_of)?;
+        Ok(Self { s3: Some((builder, region.into())), ..Self::new(objects, advice) })
+    }
+
+    pub async fn on_google(name: &str) -> Result<Self, Fault> {
+        let builder = GoogleCloudStorageBuilder::from_env()
+            .with_bucket_name(name)
+            .with_client_options(options())
+            .with_retry(no_retries())
+            .with_http_connector(Connector);
+        let mut objects = builder.clone().build().map_err(fault_of)?;
+        let lack = lack_of(&**objects.credentials(), "GOOGLE_SKIP_SIGNATURE").await;
+        if lack.is_some() {
+            objects = builder.with_skip_signature(true).build().map_err(fault_of)?;
+        }
+        let cure =
+            "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`";
+        Ok(Self::new(objects, advice(lack.as_deref(), cure)))
+    }
+
+    pub async fn on_azure(name: &str) -> Result<Self, Fault> {
+        if env("AZURE_STORAGE_ACCOUNT_NAME").is_none() {
+            let cure = "set AZURE_STORAGE_ACCOUNT_NAME";
+            return Err(Fault::Lasting(format!("the container's account is not known: {cure}")));
+        }
+        let builder = MicrosoftAzureBuilder::from_env()
+            .with_container_name(name)
+            .with_client_options(options())
+            .with_retry(no_retries())
+            .with_http_connector(Connector);
+        let mut objects = builder.clone().build().map_err(fault_of)?;
+        let lack = lack_of(&**objects.credentials(), "AZURE_SKIP_SIGNATURE").await;
+        if lack.is_some() {
+            objects = builder.with_skip_signature(true).build().map_err(fault_of)?;
+        }
+        let cure = "set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY";
+        Ok(Self::new(objects, advice(lack.as_deref(), cure)))
+    }
+
+    fn new(objects: impl Objects, advice: String) -> Self {
+        Self { objects: Mutex::new(Arc::new(objects)), s3: None, advice }
+    }
+
+    /// Makes a call, and once more if S3 answers that the bucket is in another region.
+    async fn call<T, F: Future<Output = object_store::Result<T>>>(
+        &self,
+        call: impl Fn(Arc<dyn Objects>) -> F,
+    ) -> Result<T, Fault> {
+        let objects = || self.objects.lock().unpoisoned().clone();
+        let first = objects();
+        let outcome = call(first.clone()).await.map_err(fault_of);
+        if let (Err(Fault::Status(response)), Some((builder, region))) = (&outcome, &self.s3)
+            && let Some(named) = header(response, "x-amz-bucket-region")
+            && let mut region = region.lock().unpoisoned()
+            && *region != named
+        {
+            let moved = builder.clone().with_region(named).build().map_err(fault_of)?;
+            (*self.objects.lock().unpoisoned(), *region) = (Arc::new(moved), named.to_owned());
+        }
+        match outcome {
+            Err(_) if !Arc::ptr_eq(&first, &objects()) => call(objects()).await.map_err(fault_of),
+            outcome => outcome,
+        }
+    }
+
+    async fn page(&self, folder: &str, options: PaginatedListOptions) -> Result<Page, Fault> {
+        let (prefix, options) = (&prefix_of(folder), &options);
+        let list = |objects: Arc<dyn Objects>| async move {
+            let prefix = Some(prefix.as_str()).filter(|prefix| !prefix.is_empty());
+            objects.list_paginated(prefix, options.clone()).await
+        };
+        let page = self.call(list).await.map_err(|fault| match fault.status() {
+            Some(404) => Fault::Lasting("there is no such bucket: check the spelling".into()),
+            _ => self.explain(fault),
+        })?;
+        let files = page.result.objects.iter().map(|it| (&it.location, Entry::File(facts_of(it))));
+        let folders = page.result.common_prefixes.iter().map(|folder| (folder, Entry::Folder));
+        // The empty object `folder/`, which consoles make, comes back as `folder`.
+        let entries = files.chain(folders).map(|(key, entry)| match key.as_ref() == folder {
+            true => (key.to_string(), Entry::Folder),
+            false => (key.to_string(), entry),
+        });
+        Ok(Page { entries: entries.collect(), next: page.page_token })
+    }
+
+    fn explain(&self, fault: Fault) -> Fault {
+        // S3 answers 400 to a session that has expired.
+        match fault.is_denial() || fault.status() == Some(400) {
+            true => Fault::Lasting(format!("{fault}: {}", self.advice)),
+            false => fault,
+        }
+    }
+}
+
+#[async_trait]
+impl Service for Bucket {
+    async fn look_up(&self, key: &str) -> Result<Option<Entry>, Fault> {
+        let (path, mut otherwise) = (&path_of(key)?, None);
+        if !key.is_empty() {
+            match self.call(|objects| async move { objects.head(path).await }).await {
+                Ok(found) if found.size > 0 => return Ok(Some(Entry::File(facts_of(&found)))),
+                // Some stores answer for a folder as for an empty file.
+                Ok(found) => otherwise = Some(Ok(Entry::File(facts_of(&found)))),
+                Err(fault) if fault.status() == Some(404) => {}
+                // S3 denies a missing key to one who may list only a part of the bucket.
+                Err(fault) if fault.is_denial() && is_glob(key.as_ref()) => {}
+                Err(fault) if fault.is_denial() => otherwise = Some(Err(self.explain(fault))),
+                Err(fault) => return Err(self.explain(fault)),
+            }
+        }
+        let one = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
+        let page = self.page(key, one).await?;
+        let is_folder = key.is_empty() || !page.entries.is_empty() || page.next.is_some();
+        if is_folder { Ok(Some(Entry::Folder)) } else { otherwise.transpose() }
+    }
+
+    async fn list(&self, folder: &str, reach: Reach, page: Option<&str>) -> Result<Page, Fault> {
+        let options = PaginatedListOptions {
+            delimiter: (reach == Reach::Entries).then_some("/".into()),
+            page_token: page.map(str::to_owned),
+            ..Default::default()
+        };
+        self.page(folder, options).await
+    }
+
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<Piece, Fault> {
+        let (path, range) = (&path_of(key)?, &range);
+        let get = |objects: Arc<dyn Objects>| async move {
+            let options = GetOptions::new().with_range(Some(range.clone()));
+            let answer = objects.get_opts(path, options).await?;
+            let Facts { size, tag, .. } = facts_of(&answer.meta);
+            Ok(Piece { bytes: answer.bytes().await?, size, tag: Some(tag) })
+        };
+        self.call(get).await.map_err(|fault| self.explain(fault))
+    }
+}
+
+fn path_of(key: &str) -> Result<Path, Fault> {
+    let invalid =
+        |_| Fault::Lasting("a key cannot have `.`, `..` or nothing between slashes".into());
+    Path::parse(key).map_err(invalid)
+}
+
+fn facts_of(object: &ObjectMeta) -> Facts {
+    let etag = object.e_tag.as_deref().unwrap_or_default();
+    Facts::new(object.size, etag, object.last_modified.timestamp())
+}
+
+/// Why requests go unsigned, as a public bucket allows, if they do.
+async fn lack_of<C>(
+    provider: &dyn CredentialProvider<Credential = C>,
+    skip: &str,
+) -> Option<String> {
+    if env(skip).is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        return Some(format!("{skip} is set"));
+    }
+    provider.get_credential().await.err().map(|cause| fault_of(cause).to_string())
+}
+
+fn advice(lack: Option<&str>, cure: &str) -> String {
+    match lack {
+        Some(lack) => format!("the request had no credentials ({lack}); {cure}"),
+        None => "check that your credentials are valid, and may list and read it".into(),
+    }
+}
+
+/// The fault of ours that `error` wraps. The library's own words for it would name the URL.
+fn fault_of(error: object_store::Error) -> Fault {
+    let mut causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    let ours = causes.find_map(|cause| cause.downcast_ref::<Fault>());
+    ours.cloned().unwrap_or_else(|| Fault::Lasting(error.to_string()))
+}
+
+fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..RetryConfig::default() }
+}
+
+fn options() -> ClientOptions {
+    ClientOptions::new().with_connect_timeout_disabled()
+}
+
+#[derive(Debug)]
+struct Connector;
+
+impl HttpConnector for Connector {
+    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        // The library puts a time-out into our options when it wants a metadata service.
+        let is_for_metadata = options.get_config_value(&ClientConfigKey::ConnectTimeout).is_some();
+        let network = Network::get().map_err(aws::store_error)?;
+        let client = if is_for_metadata { &network.metadata_client } else { &network.client };
+        Ok(HttpClient::new(Transport(client)))
+    }
+}
+
+#[derive(Debug)]
+struct Transport(&'static Client);
+
+#[async_trait]
+impl HttpService for Transport {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let request = request.map(|body| body.as_bytes().cloned().unwrap_or_default());
+        let fault = match self.0.execute(request).await {
+            Ok(response) if response.status().is_success() => return Ok(response.map(Into::into)),
+            Ok(response) => response.into(),
+            Err(fault) => fault,
+        };
+        Err(HttpError::new(HttpErrorKind::Unknown, fault))
+    }
+}
