@@ -1,0 +1,67 @@
+"""One corpus in every format, and what the tests of remote data ask of any of them."""
+
+import gzip
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import support
+import zstandard
+
+JOB = {"tokenizer": "builtin", "seq_len": 2048, "micro_batch_size": 32, "shuffle_tokens": 200_000}
+FORMATS = ["jsonl", "zst", "gz", "parquet", "json", "txt", "chats", "prepared"]
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+def texts(seed, count, length=900):
+    rng = random.Random(seed)
+    return [rng.randbytes(rng.randint(1, length)).hex() for _ in range(count)]
+
+
+def jsonl(documents):
+    return "".join(json.dumps({"text": text}) + "\n" for text in documents).encode()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def write_all(folder):
+    """A folder for each of FORMATS, with files of several blocks in subfolders."""
+    for number, name in enumerate(["a/0", "a/b c+d", "e/f/2"]):
+        documents = texts(number, 700)
+        lines = write(folder / f"jsonl/{name}.jsonl", jsonl(documents)).read_bytes()
+        write(folder / f"zst/{name}.jsonl.zst", zstandard.compress(lines))
+        write(folder / f"gz/{name}.json.gz", gzip.compress(lines, 1))
+        write(folder / f"json/{name}.json", json.dumps([{"text": it} for it in documents]).encode())
+        write(folder / f"txt/{name}.txt", documents[0].encode())
+        table = pa.table({"other": texts(9, 700, 3000), "text": documents, "more": documents})
+        pq.write_table(table, write(folder / f"parquet/{name}.parquet", b""), row_group_size=150)
+        turns = [[("user", it[:50]), ("assistant", it[50:300])] for it in documents[:200]]
+        chats = [[{"role": role, "content": text} for role, text in it] for it in turns]
+        pq.write_table(pa.table({"messages": chats}), write(folder / f"chats/{name}.parquet", b""))
+    write(folder / "jsonl/.hidden/x.jsonl", b"not data")
+    write(folder / "jsonl/README.md", b"Not data either.")
+    long = write(folder / "long.jsonl", jsonl(texts(3, 60, 5000)))
+    support.cli("prepare", long, "--tokenizer=builtin", "--out", folder / "prepared")
+    long.unlink()
+
+
+def settings_for(format):
+    if format == "chats":
+        return {"chat_template": CHAT_TEMPLATE, "train_on": "all"}
+    return {"tokenizer": None} if format == "prepared" else {}
+
+
+def read(data, **settings):
+    """The fingerprint and each batch's digest, and the loader's stats."""
+    with support.open_loader(JOB | {"data": data}, **settings) as loader:
+        digests = [support.digest(batch) for batch in loader]
+        return [loader.stats()["fingerprint"], *digests], loader.stats()
+
+
+def stream(data, **settings):
+    return read(data, **settings)[0]

@@ -1,0 +1,153 @@
+"""Credentials as people have them. They stay the reader's own, and are shown nowhere."""
+
+import datetime
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import corpora
+import pytest
+import support
+from corpora import JOB, stream
+
+import batchring
+
+
+def in_seconds(seconds):
+    then = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=seconds)
+    return then.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+@pytest.mark.parametrize(
+    "way", ["profile", "process", "container", "machine", "web identity", "sso"]
+)
+def test_aws_credentials_open_a_real_server(way, tmp_path, corpus, server, s3, setenv):
+    key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    endpoint, aws = os.environ["AWS_ENDPOINT_URL"], tmp_path / "home/.aws"
+    setenv(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="", AWS_ENDPOINT_URL="", AWS_PROFILE="lab")
+    # Every service that gives credentials is the mock.
+    setenv(AWS_ENDPOINT_URL_STS=server.url, AWS_SSO_ENDPOINT=server.url)
+    keys = {"AccessKeyId": key, "SecretAccessKey": secret, "Expiration": in_seconds(3600)}
+    profile, answer = "", keys | {"Code": "Success", "Token": ""}
+    if way == "profile":
+        text = f"[lab]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n"
+        corpora.write(aws / "credentials", text.encode())
+    elif way == "process":
+        printed = corpora.write(aws / "printed", json.dumps(keys | {"Version": 1}).encode())
+        profile = f"credential_process = cat {printed}"
+    elif way == "container":
+        setenv(AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{server.url}/role")
+    elif way == "machine":
+        setenv(AWS_EC2_METADATA_DISABLED="")
+    elif way == "web identity":
+        token = corpora.write(aws / "token", b"identity")
+        setenv(AWS_WEB_IDENTITY_TOKEN_FILE=token, AWS_ROLE_ARN="arn:aws:iam::123456789012:role/r")
+        fields = "".join(
+            f"<{it}>{value}</{it}>" for it, value in (keys | {"SessionToken": ""}).items()
+        )
+        result = "AssumeRoleWithWebIdentityResult"
+        answer = f"<R><{result}><Credentials>{fields}</Credentials></{result}></R>".encode()
+    else:
+        profile = f"sso_start_url = {server.url}\nsso_region = us-east-1\n"
+        profile += "sso_account_id = 123456789012\nsso_role_name = r"
+        login = json.dumps({"accessToken": "login", "expiresAt": in_seconds(3600)}).encode()
+        corpora.write(
+            aws / f"sso/cache/{hashlib.sha1(server.url.encode()).hexdigest()}.json", login
+        )
+        role = {"accessKeyId": key, "secretAccessKey": secret, "sessionToken": ""}
+        answer = {"roleCredentials": role | {"expiration": 4_000_000_000_000}}
+    corpora.write(aws / "config", f"[profile lab]\nendpoint_url = {endpoint}\n{profile}\n".encode())
+    is_name = ("api/token", "security-credentials/")
+    server.intercept = lambda it: (200, {}, b"r" if it.path.endswith(is_name) else answer)
+    assert stream("s3://real/txt") == stream(corpus / "txt")
+
+
+def test_credentials_are_renewed_before_they_expire(server, setenv):
+    setenv(AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{server.url}/role")
+
+    def intercept(request):
+        keys = {"AccessKeyId": f"key{server.count('/role')}", "SecretAccessKey": "s", "Token": "t"}
+        if request.path == "/role":
+            return 200, {}, keys | {"Expiration": in_seconds(200)}
+        return (503, {"Retry-After": 1}) if len(server.requests) == 2 else None
+
+    server.intercept = intercept
+    stream("s3://bucket/txt")
+    signed = [it.headers["Authorization"] for it in server.requests if it.path != "/role"]
+    assert "Credential=key1/" in signed[0] and "Credential=key1/" not in signed[-1]
+
+
+def test_a_bucket_in_another_region(corpus, server, setenv):
+    setenv(AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret")
+    moved = (301, {"x-amz-bucket-region": "eu-west-3"})
+    server.intercept = lambda it: None if "/eu-west-3/" in it.headers["Authorization"] else moved
+    assert stream("s3://bucket/txt") == stream(corpus / "txt")
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_without_credentials_requests_go_unsigned(scheme, corpus, server):
+    assert stream(f"{scheme}://bucket/txt") == stream(corpus / "txt")
+    assert not any(request.headers["Authorization"] for request in server.requests)
+    server.intercept = lambda request: (403, {})
+    with pytest.raises(batchring.DataError, match=r"403: the request had no credentials .*; set "):
+        stream(f"{scheme}://bucket/zst")
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_a_machines_own_identity_on_google_and_azure(scheme, server):
+    token = {"access_token": "machine", "expires_in": 3600, "expires_on": "4000000000"}
+    server.intercept = lambda it: None if it.path.startswith("/bucket") else (200, {}, token)
+    stream(f"{scheme}://bucket/txt")
+    sent = {it.headers["Authorization"] for it in server.requests if it.path.startswith("/bucket")}
+    assert sent == {"Bearer machine"}
+
+
+def test_a_daemon_lends_its_access_to_nobody(s3, setenv):
+    job = JOB | {"data": "s3://real/zst"}
+    with support.open_loader(job) as allowed, support.open_loader(job) as same:
+        assert allowed.stats()["daemon_pid"] == same.stats()["daemon_pid"]
+        setenv(AWS_SECRET_ACCESS_KEY="wrong-secret")
+        with pytest.raises(
+            batchring.DataError, match=r"403.*check that your credentials"
+        ) as caught:
+            support.open_loader(job)
+        assert "wrong-secret" not in str(caught.value)
+        # The first reader keeps its own, even for a new daemon.
+        support.kill(support.daemon_of(allowed))
+        with pytest.warns(RuntimeWarning, match="died"):
+            assert len(list(allowed)) > 10
+
+
+@pytest.mark.parametrize("kind", ["query", "password", "sas", "token"])
+def test_no_secret_is_shown(kind, tmp_path, corpus, server, setenv):
+    secret, file = "very-secret", "bucket/jsonl/a/0.jsonl"
+    server.signature = server.storage.signature = server.token = secret
+    setenv(
+        AZURE_STORAGE_SAS_KEY=f"sv=1&sig={secret}", HF_TOKEN=secret, BATCHRING_NETWORK_PATIENCE_S=1
+    )
+    data = {
+        "query": f"{server.url}/signed/{file}?signature={secret}",
+        "password": f"{server.url.replace('//', f'//user:{secret}@')}/files/{file}",
+        "sas": f"az://{file}",
+        "token": "hf://datasets/lab/corpus/jsonl/a/0.jsonl",
+    }[kind]
+    with support.open_loader(JOB, data=data, repeat=True) as loader:
+        assert support.digest(next(iter(loader))) == stream(corpus / "jsonl/a/0.jsonl")[1]
+        shown = [
+            support.cli("status", *flags).stdout for flags in ([], ["--json"], ["--prometheus"])
+        ]
+        shown += [support.cli("inspect", data, "--tokenizer=builtin", "--json").stdout]
+        shown += [support.daemon_of(loader).cmdline(), repr(loader), loader.stats()]
+        echo = f"<Error><Code>Busy</Code><Message>{secret}</Message></Error>".encode()
+        server.intercept = server.storage.intercept = lambda request: (503, {}, echo)
+        with pytest.raises(batchring.DataError, match="503") as caught:
+            sum(1 for _ in loader)
+        shown += [caught.value, loader.state_dict(), Path(loader.stats()["log"]).read_text()]
+    assert secret not in str(shown)
+    assert kind != "password" or server.requests[0].headers["Authorization"].startswith("Basic ")
+
+
+def test_urls_that_differ_only_in_their_query_are_refused(server):
+    with pytest.raises(batchring.SettingsError, match="twice, with different queries"):
+        stream([f"{server.url}/files/download?id={number}" for number in (1, 2)])

@@ -1,0 +1,198 @@
+"""Data sets on the hub, and their configurations and splits."""
+
+import json
+import shutil
+import sys
+
+import corpora
+import psutil
+import pytest
+import support
+from corpora import JOB, read, stream
+from servers import COMMIT
+
+import batchring
+
+SET, OTHER_COMMIT = "hf://datasets/lab/corpus", "beef" * 10
+
+# For each data set: its card, its files, and the configurations and splits to compare.
+SETS = {
+    "declared": (
+        """
+        configs:
+        - config_name: default
+          data_files: [{split: train, path: data/*/*}]
+        - config_name: sample-10BT
+          data_files:
+          - {split: train, path: [sample/10BT/*, ./extra.jsonl]}
+          - {split: test, path: "sample/**/held*"}
+        """,
+        "data/a/0 data/b/1 data/top sample/10BT/0 sample/10BT/1 sample/x/y/held extra",
+        [(None, None), ("sample-10BT", None), ("sample-10BT", "test")],
+    ),
+    "folders": (
+        """
+        configs:
+        - {config_name: en, data_dir: en}
+        - {config_name: de, data_dir: de, default: true}
+        - {config_name: all, data_files: "*/train*"}
+        """,
+        "en/train en/test de/train-0 de/train-1 de/dev",
+        [(None, None), ("en", "test"), ("de", "validation"), ("all", None)],
+    ),
+    "shards": (
+        "license: mit",
+        "data/train-00000-of-00002 data/train-00001-of-00002 data/train_sft-00000-of-00001-ab",
+        [(None, None), (None, "train_sft")],
+    ),
+    "folder_names": (
+        None,
+        "train/a x/my-training.2/b test/c val_1/d pretrain/e train/__x/f train/.g/h my_train",
+        [(None, None), (None, "test"), (None, "validation")],
+    ),
+    "file_names": (
+        None,
+        "train x/c4-train.0 train1 pretrain c4-validation.0 contest eval_set",
+        [(None, None), (None, "test"), (None, "validation")],
+    ),
+    "no_names": (None, "a b/c notes.txt", [(None, None)]),
+}
+
+
+def write_set(folder, card, names):
+    """Each file has one document, which is its name."""
+    for name in names.split():
+        file = folder / (name if name.endswith(".txt") else f"{name}.jsonl")
+        corpora.write(file, corpora.jsonl([name]))
+    if card:
+        lines = [line.removeprefix(" " * 8) for line in card.strip().splitlines()]
+        (folder / "README.md").write_text("\n".join(["---", *lines, "---", "# A card", "---"]))
+
+
+def names_read(data, **settings):
+    return sorted(bytes(ids[:-1]).decode() for ids in support.read_documents(data, **settings))
+
+
+def test_the_files_are_those_that_datasets_chooses(tmp_path):
+    cases = []
+    for name, (card, names, choices) in SETS.items():
+        write_set(tmp_path / "lab" / name, card, names)
+        cases += [(name, *choice) for choice in choices]
+    code = """if True:
+        import datasets, json, sys
+        def names(name, config, split):
+            rows = datasets.load_dataset(f"{sys.argv[1]}/{name}", config, streaming=True)
+            return sorted(row["text"] for row in rows[split or "train"])
+        print(json.dumps([names(*case) for case in json.loads(sys.argv[2])]))"""
+    done = support.run(sys.executable, "-c", code, tmp_path / "lab", json.dumps(cases))
+    for (name, config, split), expected in zip(cases, json.loads(done.stdout), strict=True):
+        assert names_read(f"hf://datasets/lab/{name}", config=config, split=split) == expected
+        assert (
+            names_read(tmp_path / "lab" / name, config=config, split=split or "train") == expected
+        )
+
+
+def test_the_hubs_own_client_accepts_the_mock(tmp_path, corpus):
+    code = """if True:
+        import sys
+        from huggingface_hub import snapshot_download
+        wanted = {"repo_type": "dataset", "allow_patterns": "zst/*"}
+        snapshot_download("lab/corpus", local_dir=sys.argv[1], **wanted)"""
+    support.run(sys.executable, "-c", code, tmp_path / "copy")
+    assert stream(f"{SET}/zst") == stream(tmp_path / "copy/zst") == stream(corpus / "zst")
+
+
+def test_each_file_is_resolved_once_and_the_token_stays_with_the_hub(tmp_path, server, corpus):
+    server.token = "hf_secret"
+    corpora.write(tmp_path / "home/hub/token", b"hf_secret\n")
+    assert stream(f"{SET}/jsonl") == stream(corpus / "jsonl")
+    resolves = [it for it in server.requests if "/resolve/" in it.path]
+    assert len(resolves) == 3 < len(server.storage.requests)
+    assert all(COMMIT in it.path and not it.headers["Range"] for it in resolves)
+    assert not any(it.headers["Authorization"] for it in server.storage.requests)
+
+
+def test_links_that_expire_are_renewed(server, corpus):
+    def expire(request):
+        if len(server.storage.requests) >= 4:
+            server.storage.signature = "second-signature"
+
+    server.storage.intercept = expire
+    assert stream(f"{SET}/jsonl") == stream(corpus / "jsonl")
+    assert 3 < server.count("/resolve/") <= 6
+
+
+@pytest.fixture
+def second_commit(tmp_path, server):
+    """A commit with other content under the same names and sizes."""
+    folder = shutil.copytree(
+        tmp_path / "lab/corpus/jsonl", tmp_path / f"lab/corpus@{OTHER_COMMIT}/jsonl"
+    )
+    for file in folder.glob("[ae]/**/*.jsonl"):
+        file.write_bytes(file.read_bytes().replace(b"a", b"b"))
+    return folder
+
+
+@pytest.mark.parametrize("revision", ["v2", "refs/convert/parquet", "a%2Fb", OTHER_COMMIT])
+def test_revisions(revision, server, second_commit):
+    server.branches[revision.replace("%2F", "/")] = OTHER_COMMIT
+    found, stats = read(f"{SET}@{revision}/jsonl/a")
+    assert found == stream(second_commit / "a")
+    assert stats["commits"] == {f"lab/corpus@{revision}": OTHER_COMMIT}
+
+
+def test_a_run_stays_on_its_commit_when_its_daemon_dies(server, corpus, second_commit):
+    with support.open_loader(JOB, data=f"{SET}/jsonl") as loader:
+        batches = iter(loader)
+        digests = [support.digest(next(batches))]
+        server.branches["main"] = OTHER_COMMIT
+        support.kill(psutil.Process(loader.stats()["daemon_pid"]))
+        with pytest.warns(RuntimeWarning, match="died"):
+            digests += map(support.digest, batches)
+    assert digests == stream(corpus / "jsonl")[1:]
+
+
+def test_ranks_on_different_commits_stop(server, second_commit, setenv):
+    job = JOB | {"data": f"{SET}/jsonl", "world_size": 2}
+    with support.open_loader(job, rank=0) as first:
+        server.branches["main"] = OTHER_COMMIT
+        # Another token means another daemon, as another machine would.
+        setenv(HF_TOKEN="other")
+        with support.open_loader(job, rank=1) as second:
+            theirs = []
+            second.check_ranks(lambda terms: theirs.append(terms) or theirs)
+            with pytest.raises(batchring.SettingsError, match=f"different commits.*{OTHER_COMMIT}"):
+                first.check_ranks(lambda terms: [terms, *theirs])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("missing", {}, "has no data set lab/missing.*check the spelling.*HF_TOKEN"),
+        ("declared@v9", {}, "no such revision"),
+        (
+            "declared",
+            {"config": "x"},
+            'no configuration "x": set config to one of "default", "sample',
+        ),
+        ("declared", {"split": "dev"}, 'no split "dev": set split to one of "train"'),
+        ("declared/nothing", {}, "does not exist"),
+        ("declared/extra.jsonl", {"split": "train"}, "is a file"),
+        ("scripted", {}, "made by a script, scripted.py.*refs/convert/parquet"),
+        ("gated", {}, "is gated: accept its terms at http.*/datasets/lab/gated, and set HF_TOKEN"),
+    ],
+)
+def test_refusals_name_the_next_step(name, settings, words, tmp_path, server):
+    for folder in ("declared", "scripted", "gated"):
+        write_set(tmp_path / "lab" / folder, *SETS["declared"][:2])
+    (tmp_path / "lab/scripted/scripted.py").write_text("")
+    server.token = "hf_secret" if name == "gated" else None
+    with pytest.raises(batchring.Error, match=words):
+        stream(f"hf://datasets/lab/{name}", **settings)
+
+
+def test_offline_makes_no_request(server, setenv):
+    setenv(HF_HUB_OFFLINE=1)
+    with pytest.raises(batchring.DataError, match="HF_HUB_OFFLINE is set"):
+        stream(SET)
+    assert server.requests == []

@@ -1,0 +1,139 @@
+"""The network's faults change no token."""
+
+import collections
+import itertools
+import json
+import time
+
+import corpora
+import pytest
+import support
+from corpora import JOB, read, settings_for, stream
+from prometheus_client.parser import text_string_to_metric_families
+
+import batchring
+
+MISHAPS = ["reset", "cut", (500, {}), (429, {"Retry-After": 0}), "cut", (503, {}), "stall"]
+
+
+def fail_first_tries(server, share):
+    """One in `share` of the requests meets a mishap, and the same request later does not."""
+    mishaps, count, seen = itertools.cycle(MISHAPS), itertools.count(), set()
+
+    def intercept(request):
+        key = (request.method, request.path, str(request.query), request.headers["Range"])
+        is_new = key not in seen
+        seen.add(key)
+        return next(mishaps) if is_new and next(count) % share == 0 else None
+
+    server.intercept = server.storage.intercept = intercept
+
+
+@pytest.mark.filterwarnings("ignore:the trainer waited")
+@pytest.mark.parametrize(
+    ("place", "format"),
+    [
+        ("s3://bucket", "jsonl"),
+        ("s3://bucket", "parquet"),
+        ("hf://datasets/lab/corpus", "zst"),
+        ("az://bucket", "prepared"),
+    ],
+)
+def test_faults_are_never_bad_records(place, format, corpus, server, setenv):
+    setenv(BATCHRING_NETWORK_PATIENCE_S=6, AZURE_SKIP_SIGNATURE="true")
+    fail_first_tries(server, 15 if format == "prepared" else 3)
+    settings = settings_for(format) | {"on_error": "skip"}
+    found, stats = read(f"{place}/{format}", **settings)
+    assert found == stream(corpus / format, **settings)
+    assert stats["network"]["retries"] > 3 and stats["read"]["bad_records"] == 0
+
+
+def test_the_pause_that_a_server_asks_for_is_kept(corpus, server):
+    times = []
+
+    def intercept(request):
+        times.append(time.monotonic())
+        return (429, {"RateLimit": '"api";r=0;t=1'}) if len(times) == 1 else None
+
+    server.intercept = intercept
+    assert stream("hf://datasets/lab/corpus/txt") == stream(corpus / "txt")
+    assert times[1] - times[0] >= 1
+
+
+def write_many(folder, ending):
+    """More than a daemon reads ahead."""
+    content = corpora.jsonl(corpora.texts(0, 280))
+    content = corpora.zstandard.compress(content) if ending.endswith("zst") else content
+    for number in range(150):
+        corpora.write(folder / f"{number}.{ending}", content)
+    return JOB | {
+        "workers": 1,
+        "on_error": "skip",
+        "fields": ["input_ids"],
+        "micro_batch_size": 128,
+    }
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "jsonl.zst"])
+def test_an_outage_is_an_error_and_the_state_resumes(ending, tmp_path, server, setenv):
+    setenv(BATCHRING_NETWORK_PATIENCE_S=1)
+    job, digests = write_many(tmp_path / "many", ending), []
+    with support.open_loader(job, data="s3://many") as loader:
+        with pytest.raises(batchring.DataError, match=r"s3://many/\d+.jsonl.*503 after \d+ tries"):
+            for batch in loader:
+                digests.append(support.digest(batch))
+                server.intercept = lambda request: (503, {})
+        state = loader.state_dict()
+    server.intercept = lambda request: None
+    with support.open_loader(job, data="s3://many") as loader:
+        loader.load_state_dict(state)
+        digests += [support.digest(batch) for batch in loader]
+    assert digests == support.read_digests(job, data=tmp_path / "many")
+
+
+@pytest.mark.parametrize("how", ["modified", "deleted"])
+@pytest.mark.parametrize("store", ["s3", "web"])
+def test_an_object_that_changes_is_named(how, store, tmp_path, server, s3):
+    content = corpora.jsonl(corpora.texts(0, 100))
+    file, key = tmp_path / "changing.jsonl", f"real/{how}/changing.jsonl"
+
+    def put(content):
+        file.write_bytes(content)
+        with s3.open_output_stream(key) as out:
+            out.write(content)
+
+    put(content * 4)
+    url = f"s3://{key}" if store == "s3" else f"{server.url}/files/changing.jsonl"
+    with support.open_loader(JOB, data=url, repeat=True, on_error="skip", workers=1) as loader:
+        next(iter(loader))
+        if how == "modified":
+            put(content.replace(b"a", b"b") * 4)
+        else:
+            file.unlink()
+            s3.delete_file(key)
+        with pytest.raises(batchring.DataError, match=f"{url}: it was {how} after the job started"):
+            collections.deque(itertools.islice(loader, 3000), 0)
+
+
+def test_a_server_that_never_answered_is_not_waited_for(server):
+    server.close()
+    with pytest.raises(
+        batchring.DataError, match=r"no connection to 127\.0\.0\.1.*Check the address"
+    ):
+        stream(f"{server.url}/files/a.jsonl")
+
+
+def test_status_and_metrics_show_the_traffic(server):
+    server.intercept = lambda request: (503, {}) if len(server.requests) == 1 else None
+    with support.open_loader(JOB, data="s3://bucket/txt") as loader:
+        list(loader)
+        pid, own = loader.stats()["daemon_pid"], loader.stats()["network"]
+        daemons = json.loads(support.cli("status", "--json").stdout)["daemons"]
+        shown = next(it["network"] for it in daemons if it["pid"] == pid)
+        families = text_string_to_metric_families(support.cli("status", "--prometheus").stdout)
+        samples = [sample for family in families for sample in family.samples]
+        metrics = {it.name: it.value for it in samples if it.labels["daemon"] == str(pid)}
+        assert "1 retries" in support.cli("status").stdout
+    assert own["retries"] == shown["retries"] == metrics["batchring_network_retries_total"] == 1
+    assert 0 < own["requests"] <= shown["requests"] == len(server.requests)
+    assert own["bytes"] > 0 and own["wait_s"] >= 0.25

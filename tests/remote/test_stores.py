@@ -1,0 +1,147 @@
+"""Where files lie never changes the rows."""
+
+import json
+
+import corpora
+import pytest
+import support
+import zstandard
+from corpora import FORMATS, JOB, read, settings_for, stream
+
+import batchring
+
+
+def urls(server, folder):
+    files = [path for path in (server.folder / "bucket" / folder).rglob("*.*") if path.is_file()]
+    wanted = [path for path in files if path.suffix != ".md" and ".hidden" not in path.parts]
+    wanted = [path for path in wanted if path.name != "batchring.json"]
+    return [f"{server.url}/files/{path.relative_to(server.folder)}" for path in wanted]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_from_every_store(format, corpus, server, s3):
+    settings = settings_for(format)
+    local = stream(corpus / format, **settings)
+    places = ["s3://real", "gs://bucket", "az://bucket", "hf://datasets/lab/corpus"]
+    for data in [*(f"{place}/{format}" for place in places), urls(server, format)]:
+        assert stream(data, **settings) == local, data
+
+
+@pytest.mark.parametrize("settings", [{"shuffle": False}, {"stream_version": 1}], ids=str)
+def test_other_orders(settings, corpus):
+    folders = ["jsonl", "zst", "parquet"]
+    local = stream([corpus / it for it in folders], **settings)
+    assert stream([f"s3://bucket/{it}/" for it in folders], **settings) == local
+
+
+@pytest.mark.parametrize(
+    "pattern", ["zst/*/*.zst", "**/?.jsonl", "jsonl/a/0.jsonl", "{gz,zst}/e", "jsonl/a/b c+d.jsonl"]
+)
+def test_globs_match_what_they_match_locally(pattern, corpus, s3):
+    local = stream(corpus / pattern)
+    assert stream(f"s3://real/{pattern}") == stream(f"hf://datasets/lab/corpus/{pattern}") == local
+
+
+def test_markers_of_folders_are_not_files(corpus, s3):
+    s3.create_dir("real/marked/sub")
+    s3.copy_file("real/jsonl/a/0.jsonl", "real/marked/sub/0.jsonl")
+    assert stream("s3://real/marked") == stream(corpus / "jsonl/a/0.jsonl")
+
+
+def test_a_mixture_of_places_and_a_state_that_moves(corpus):
+    def job(*paths):
+        data = [{"path": path, "weight": weight} for weight, path in enumerate(paths, 1)]
+        return JOB | {"data": data, "epoch_tokens": 1_500_000}
+
+    near = job(corpus / "zst", corpus / "parquet", corpus / "jsonl")
+    far = job("s3://bucket/zst", "hf://datasets/lab/corpus/parquet", corpus / "jsonl")
+    expected = support.read_digests(near)
+    for first, second in [(near, far), (far, near)]:
+        with support.open_loader(first) as loader:
+            digests = [support.digest(batch) for _, batch in zip(range(9), loader, strict=False)]
+            state = loader.state_dict()
+        with support.open_loader(second) as loader:
+            loader.load_state_dict(state)
+            assert digests + [support.digest(batch) for batch in loader] == expected
+
+
+def test_local_and_remote_files_in_one_source(corpus):
+    mixed = support.read_documents([corpus / "jsonl/a", "s3://bucket/zst/e"])
+    assert mixed == support.read_documents(corpus / "jsonl")
+
+
+def test_the_commands_take_urls(tmp_path, corpus):
+    (tmp_path / "job.toml").write_text('data = "s3://bucket/zst"\ntokenizer = "builtin"\n')
+    remote = ["--job", tmp_path / "job.toml"]
+    local = [corpus / "zst", "--tokenizer=builtin"]
+    rows = [
+        json.loads(support.cli("preview", *it, "--json").stdout)["rows"] for it in (remote, local)
+    ]
+    assert rows[0][0]["input_ids"] == rows[1][0]["input_ids"]
+    assert "s3://bucket/zst" in support.cli("inspect", *remote).stdout
+    for name, job in [("far", remote), ("near", local)]:
+        support.cli("prepare", *job, "--out", tmp_path / name)
+    far, near = (
+        [it.read_bytes() for it in (tmp_path / name).glob("*.bin")] for name in ("far", "near")
+    )
+    assert far == near != []
+
+
+def test_only_the_needed_columns_are_fetched(corpus):
+    stored = sum(file.stat().st_size for file in corpus.glob("parquet/**/*.parquet"))
+    # The text is less than a fifth of the files, and the daemon begins on a second epoch.
+    assert read("s3://bucket/parquet")[1]["network"]["bytes"] < stored / 2
+
+
+def test_ranks_share_one_download(corpus):
+    stored = sum(file.stat().st_size for file in corpus.glob("zst/**/*.zst"))
+    job = JOB | {"data": "s3://bucket/zst", "world_size": 2, "shuffle_tokens": 10**7}
+    with support.open_loader(job, rank=0) as first, support.open_loader(job, rank=1) as second:
+        assert len(list(zip(first, second, strict=True))) > 1
+        # The daemon may have begun on the next epoch.
+        assert stored <= second.stats()["network"]["bytes"] <= 2.2 * stored
+
+
+def test_the_first_batch_needs_no_more_requests_from_more_shards(tmp_path, server):
+    server.page_size, shard = 1000, zstandard.compress(corpora.jsonl(corpora.texts(0, 300)))
+    first = corpora.write(tmp_path / "first.jsonl.zst", shard)
+    (tmp_path / "many").mkdir()
+    for number in range(3000):
+        (tmp_path / f"many/{number}.jsonl.zst").hardlink_to(first)
+    with support.open_loader(JOB, data="s3://many", workers=1, shuffle_tokens=70_000) as loader:
+        next(iter(loader))
+        assert len({request.path for request in server.requests}) < 250
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ("s3://real/nothing", "s3://real/nothing does not exist"),
+        ("s3://real/zst/*.parquet", "no file matches"),
+        ("gs://nothing/x", "no such bucket"),
+        ("ftp://host/x", "unknown kind"),
+        ("hf://lab/corpus", "hf://datasets/ORG/NAME"),
+        ("{url}/files/bucket/zst/*.zst", "give the URL of each"),
+        ("{url}/files/nothing.jsonl", "does not exist"),
+    ],
+)
+def test_a_wrong_url(data, words, server, s3):
+    with pytest.raises(batchring.Error, match=words.replace("*", r"\*")):
+        stream(data.format(url=server.url))
+
+
+def test_a_server_without_ranges_serves_small_files_only(tmp_path, corpus, server):
+    server.has_ranges = False
+    assert stream(urls(server, "parquet")) == stream(corpus / "parquet")
+    corpora.write(tmp_path / "large.jsonl", b"\n" * (9 << 20))
+    with pytest.raises(batchring.DataError, match="does not serve ranges"):
+        stream(f"{server.url}/files/large.jsonl")
+
+
+def test_a_local_job_starts_no_network_thread(corpus):
+    with support.open_loader(JOB, data=corpus / "zst") as loader:
+        next(iter(loader))
+        tasks = support.Path(f"/proc/{loader.stats()['daemon_pid']}/task")
+        threads = support.run("sh", "-c", f"cat {tasks}/*/comm; true").stdout
+        assert "worker" in threads and "network" not in threads and "fetcher" not in threads
+        assert loader.stats()["network"]["requests"] == 0
