@@ -28,8 +28,8 @@ DELAY_S, BYTES_PER_S = 0.1, 85e6
 SHARDS, TEXT_BYTES_A_SHARD = 96, 4 << 20
 SHARE_OF_LOCAL, MOST_BYTES = 0.8, 1.1
 # A remote read of prepared data is a request for each segment, so an epoch would take minutes.
-PREPARED_TOKENS = 3_000_000
-STREAMING_SECONDS = 5
+PREPARED_TOKENS = 1_000_000
+STREAMING_SECONDS = 3
 
 
 class Run(NamedTuple):
@@ -144,7 +144,7 @@ def first_batch(folder: Path, tokenizer: str) -> bool:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.set_defaults(rounds=3)
+    parser.set_defaults(rounds=2)
     options = common.arguments(parser)
     # The shards are copies of one, and the trainer here never has enough.
     warnings.simplefilter("ignore", RuntimeWarning)

@@ -28,6 +28,8 @@ const SMALLEST_PART_BYTES: u64 = 64 << 10;
 /// times while it is opened.
 const RECENT_BYTES: u64 = 32 << 20;
 const PARTS_AT_ONCE: u64 = 8;
+/// Parts overlap only after a race or a failure, so the one with a byte starts just before it.
+const PARTS_SEARCHED: usize = 4;
 
 static RECENT: Mutex<(VecDeque<Arc<Part>>, u64)> = Mutex::new((VecDeque::new(), 0));
 
@@ -64,7 +66,7 @@ impl RemoteFile {
     /// The part that has the byte at `offset`, or else where the next part starts.
     fn find(&self, offset: u64) -> Result<Arc<Part>, u64> {
         let parts = self.parts.lock().unpoisoned();
-        let earlier = parts.range((offset.saturating_sub(LARGEST_PART_BYTES), 0)..(offset + 1, 0));
+        let earlier = parts.range(..(offset + 1, 0)).rev().take(PARTS_SEARCHED);
         let covering: Vec<_> =
             earlier.filter(|((_, end), _)| *end > offset).map(|(_, part)| part.clone()).collect();
         let next = parts.range((offset + 1, 0)..).next().map(|(&(start, _), _)| start);
