@@ -102,6 +102,18 @@ def test_ranks_share_one_download(corpus):
         assert stored <= second.stats()["network"]["bytes"] <= 2.2 * stored
 
 
+@pytest.mark.filterwarnings("ignore:.*only be read from its start")
+def test_a_resume_deep_in_a_zstd_file_takes_few_requests(tmp_path, server):
+    shard = zstandard.compress(corpora.jsonl(corpora.texts(0, 20_000)), 1)
+    job = JOB | {"data": corpora.write(tmp_path / "deep/a.jsonl.zst", shard), "slots": 2}
+    with support.open_loader(job) as local, support.open_loader(job, data="s3://deep") as remote:
+        local.skip_steps(local.count_steps() * 9 // 10)
+        remote.load_state_dict(local.state_dict())
+        assert support.digest(next(remote)) == support.digest(next(local))
+        # The file has about 140 zstd blocks.
+        assert len(server.requests) < 60
+
+
 def test_the_first_batch_needs_no_more_requests_from_more_shards(tmp_path, server):
     server.page_size, shard = 1000, zstandard.compress(corpora.jsonl(corpora.texts(0, 300)))
     first = corpora.write(tmp_path / "first.jsonl.zst", shard)

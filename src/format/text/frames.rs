@@ -76,7 +76,8 @@ impl Frames {
         let can_jump = *storage == Storage { compression: Compression::Zstd, ..Storage::default() }
             && matches!(Scanner::new(file.syntax, false), Scanner::Lines);
         let limit = portion(object.size(), slicing.first, slicing.slices);
-        let start = match can_jump && slicing.may_jump && limit > 0 {
+        // Finding a frame reads every block's header in turn, which costs a remote file a round trip.
+        let start = match can_jump && slicing.may_jump && limit > 0 && !object.is_remote() {
             true => zstd_frames::last_frame_before(object, limit)?,
             false => 0,
         };
