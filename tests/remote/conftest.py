@@ -59,6 +59,8 @@ def free_ports(count):
 def seaweed(corpus):
     """A real S3 server that checks signatures, with the corpus in its bucket `real`."""
     weed = support.run(support.ROOT / "scripts/s3-server").stdout.strip()
+    if not weed:
+        pytest.skip("micromamba or conda is needed to install SeaweedFS")
     names = [
         f"{part}.port{kind}"
         for part in ("master", "volume", "filer", "s3")
