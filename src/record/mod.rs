@@ -4,6 +4,7 @@ pub mod example;
 pub mod ids;
 pub mod json;
 pub mod parser;
+pub mod python;
 mod repair;
 
 use std::ops::Range;

@@ -12,10 +12,10 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::python::is_space;
 use super::spelling::SpecialTexts;
 use super::template::Template;
 use crate::record::example::{Conversation, Message, field, items, pairs};
+use crate::record::python::is_space;
 
 /// A mark is this, a number, a message's index and a `Q`. Letters pass through `tojson` and any quoting.
 const MARK: &str = "Zq7batchring";

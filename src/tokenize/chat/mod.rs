@@ -5,7 +5,6 @@
 //! turns that into tokens.
 
 mod answers;
-mod python;
 mod sources;
 mod spelling;
 mod stop;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
-use super::python;
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_FUEL, TEMPLATE_GROWTH};
 use crate::record::example::Conversation;
+use crate::record::python;
 use crate::text::excerpt;
 
 const NAME: &str = "chat template";
