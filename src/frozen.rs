@@ -46,6 +46,10 @@ pub const MAX_RECORD_BYTES: usize = 256 << 20;
 /// The search for the end of a broken JSON record tells `[` from `{` down to this depth.
 pub const MAX_TRACKED_DEPTH: usize = 1 << 10;
 
+/// An Arrow batch that is larger than this, stored or decompressed, is damage. Likewise a header.
+pub const MAX_ARROW_BATCH_BYTES: u64 = 4 << 30;
+pub const MAX_ARROW_HEADER_BYTES: u64 = 64 << 20;
+
 // Shards, from stream version 2 on.
 
 /// The default of `shuffle_files`.
@@ -72,7 +76,7 @@ pub const SHUFFLED_STRAND_BYTES: u64 = 64 << 10;
 /// Short epoch e goes back to the start of a strand if that is less than 1 / (e × this) of its lane.
 pub const ROUNDING_DIVISOR: u64 = 4;
 
-// Chat templates. A conversation whose rendering passes a limit is a bad record.
+// Chat templates and recipes. A record whose rendering passes a limit is a bad record.
 
 /// One rendering's budget. A unit pays for one instruction or 64 bytes, so it bounds time and memory.
 pub const TEMPLATE_FUEL: u64 = 8 << 20;

@@ -26,6 +26,16 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
+/// Such as `["id", "text"]`, with the first few of many.
+#[cfg(feature = "daemon")]
+pub fn quoted_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const MAX_NAMES: usize = 20;
+    let mut quoted = names.into_iter().map(|name| format!("{:?}", excerpt(name.as_ref())));
+    let mut shown: Vec<_> = quoted.by_ref().take(MAX_NAMES).collect();
+    shown.extend(quoted.next().map(|_| "...".to_owned()));
+    format!("[{}]", shown.join(", "))
+}
+
 /// 128 bits of SHA-256 over length-prefixed parts, in hex. Saved states hold these: never change it.
 pub fn digest<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> String {
     let mut hash = Sha256::new();

@@ -118,8 +118,9 @@ def accepted(tokenizer, template, conversations):
         except (TemplateError, TypeError):
             continue
         text, answer = tokenizer.decode(made.input_ids), re.findall(r"A\d", str(messages))[-1]
-        # Some templates lose content of a kind that they do not expect, or print it as Python.
-        if answer in text and "'type': 'text'" not in text:
+        # Some templates lose content of a kind that they do not expect, or print it as data.
+        has_calls = tools is None or "A2 é" in text or "A2 \\u00e9" in text
+        if answer in text and has_calls and not re.search("type.: .text", text):
             yield (
                 {"messages": messages, "tools": tools},
                 made.input_ids,

@@ -156,9 +156,7 @@ NOT_READ = {
     "a.tar.gz": (gz(archived("tar")), "a tar archive"),
     "a.jsonl.gz": (gz(gz(A)), "compressed twice"),
     "a.parquet.gz": (gz(parquet({"text": ["a"]})), "a Parquet file, compressed"),
-    "a.arrow": (saved_by(lambda f: pa.ipc.new_stream(f, pa.schema([])).close()), "an Arrow stream"),
     "a.npy": (saved_by(lambda f: np.save(f, [1])), "a NumPy array"),
-    "a.csv": (b"id,text\n1,a\n", "a CSV or TSV table"),
     "a.json": (b"<!DOCTYPE html>\n<html>Not found", "a web page"),
     "a.jsonl": (A.decode().encode("utf-32"), "UTF-32"),
     "a.bin": (struct.pack("<4H", 104, 105, 106, 10), "not one of a Megatron .bin and .idx pair"),
@@ -307,7 +305,7 @@ def test_an_archive_of_no_bytes_is_a_failed_download(tmp_path, name):
     assert f"{name} is empty, which no archive is" in error_of(tmp_path, on_error="skip")
 
 
-@pytest.mark.parametrize("beside", [{"labels": [[-100.0, 6.0]]}, {"attention_mask": [[True] * 2]}])
+@pytest.mark.parametrize("beside", [{"labels": [["a", "b"]]}, {"attention_mask": [[[1], [1]]]}])
 def test_a_parquet_list_beside_the_ids_is_never_ignored(tmp_path, beside):
     path = save(tmp_path / "a.parquet", parquet({"input_ids": [[5, 6]], **beside}))
     assert f'"{next(iter(beside))}" is not a list of integers' in error_of(path)

@@ -165,7 +165,7 @@ pub fn slot_bytes(payload_bytes: usize, sources: usize) -> usize {
 
 fn note_bytes(sources: usize) -> usize {
     // A note has two cursors a source, each of four numbers of at most 20 digits.
-    1024 + sources * 2 * (4 * 21 + 3)
+    2048 + sources * 2 * (4 * 21 + 3)
 }
 
 #[cfg(test)]

@@ -12,15 +12,16 @@ use crate::client::{State, parse_state, position_of_state};
 use crate::error::{Result, error, fail};
 use crate::format::Lookup;
 use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, RespellingCounts};
 use crate::order::Position;
-use crate::stream::{Batches, Inputs, Stream};
+use crate::stream::{Batches, Inputs, Scan, Stream};
 
 /// Short enough to read. Give the job's own `--seq-len` to see the very rows that it trains on.
 const DEFAULT_SEQ_LEN: u32 = 256;
 const DEFAULT_ROWS: u64 = 4;
 const MAX_TOKENS: u64 = 1 << 26;
 const MAX_STATE_BYTES: u64 = 16 << 20;
+const DOCUMENTS_FOR_SPELLINGS: usize = 1000;
 const JSON_VERSION: u32 = 1;
 
 /// Show a job's rows as text and ids, with boundaries, padding and trained tokens marked
@@ -94,10 +95,15 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     let stream = Stream::open(job, &inputs)?;
     let (start, step) = run.start(&stream, &reader, state)?;
     let Shown { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
+    let spellings: Vec<_> =
+        if is_traced { Vec::new() } else { respellings(&stream)?.met().collect() };
 
     if json {
         let (epoch, step) = (last.epoch, last.step);
-        let output = json!({"version": JSON_VERSION, "epoch": epoch, "step": step, "rows": rows, "read": read});
+        let mut output = json!({"version": JSON_VERSION, "epoch": epoch, "step": step, "rows": rows, "read": read});
+        if !spellings.is_empty() {
+            output["spellings"] = json!(spellings);
+        }
         return super::print(&format!("{output}\n"));
     }
     let rows = rows::render(&rows, true);
@@ -110,7 +116,22 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     let counts = json!(read);
     let counts = counts.as_object().into_iter().flatten().filter(|(_, count)| **count != 0);
     let counts: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
-    super::print(&format!("{rows}{LEGEND}\nRead for these rows: {}.\n", counts.join(", ")))
+    let warnings = stream.record_warnings.iter().map(|it| format!("warning: {}", it.message));
+    let notes: String =
+        rows::spellings(&spellings).into_iter().chain(warnings).map(|it| it + "\n").collect();
+    super::print(&format!("{rows}{LEGEND}\nRead for these rows: {}.\n{notes}", counts.join(", ")))
+}
+
+/// Those of the first blocks of the first source.
+fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
+    let (mut scan, mut counts, mut documents) = (Scan::new(stream), RespellingCounts::default(), 0);
+    while documents < DOCUMENTS_FOR_SPELLINGS
+        && let Ok(Some(block)) = scan.next(&|| true)
+    {
+        counts += block.respellings;
+        documents += block.document_count().max(1);
+    }
+    Ok(counts)
 }
 
 impl Run {

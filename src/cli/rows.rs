@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::batch::Shape;
 use crate::job::{Field, Form, IGNORED_LABEL};
+use crate::ledger::Respelled;
 use crate::text::printable;
 
 /// The fields that [`rows`] takes, in its order.
@@ -139,6 +140,13 @@ pub fn render(rows: &[Row], with_ids: bool) -> String {
         out.push('\n');
     }
     out
+}
+
+/// Lines that say how the records were spelled, unless all were clean.
+pub fn spellings(met: &[Respelled]) -> Vec<String> {
+    let line = |it: &Respelled| format!("  {:>9}  {}: {}", it.records, it.name, it.meaning);
+    let title = (!met.is_empty()).then(|| "Spellings, with the records that have each:".to_owned());
+    title.into_iter().chain(met.iter().map(line)).collect()
 }
 
 /// Breaks after spaces where it can, and drops nothing.

@@ -13,6 +13,7 @@ use super::sampling::{Draw, Pass};
 use crate::error::{Result, fail};
 use crate::order::Rng;
 use crate::record::Content;
+use crate::record::ids::Ids;
 
 /// Lines that a weighted draw reads between two looks at whether it is still wanted.
 const LINES_AT_ONCE: u64 = 1 << 14;
@@ -39,7 +40,7 @@ enum ShortLines {
 
 impl Itemize for Windows {
     fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), String> {
-        let Content::Ids { ids: found, .. } = content else { return Ok(()) };
+        let Content::Ids(Ids { ids: found, .. }) = content else { return Ok(()) };
         match found.iter().find(|&&id| !self.knows(id)) {
             Some(id) if !self.map_to_unk => Err(format!(
                 "the id {id} is outside the vocabulary of {}: \
@@ -140,7 +141,7 @@ impl Windows {
 
     /// Counts a line, and gives the number of its windows.
     fn enter(&self, line: Content, ids: &mut Vec<u32>, counts: &mut Counts) -> Result<u64, String> {
-        let Content::Ids { ids: found, .. } = line else {
+        let Content::Ids(Ids { ids: found, .. }) = line else {
             counts.blank_lines += 1;
             return Ok(0);
         };

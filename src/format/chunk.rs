@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use super::Lookup;
 use crate::error::Result;
+use crate::frozen::ID_BYTES;
 use crate::record::ids::Columns;
-use crate::record::parser::{Parser, Rules, Syntax};
+use crate::record::parser::{self, Parser, Rules, Syntax};
+use crate::record::recipe::Steps;
 use crate::record::{Record, too_long};
 
 #[derive(Default)]
@@ -43,6 +45,26 @@ pub enum Entry {
     /// A record over the limit.
     TooLong,
     Bad(String),
+    /// A table's row, with the JSON of the fields that `where` reads.
+    WithFields(Box<Entry>, Range<usize>),
+}
+
+impl Entry {
+    pub fn with_fields(self, fields: Option<Range<usize>>) -> Self {
+        match fields {
+            Some(fields) => Self::WithFields(self.into(), fields),
+            None => self,
+        }
+    }
+
+    /// What it adds to a block's size beside the chunk's bytes.
+    pub fn bytes_of_ids(&self) -> usize {
+        match self {
+            Self::Ids(columns) => columns.ids.len() * ID_BYTES,
+            Self::WithFields(entry, _) => entry.bytes_of_ids(),
+            _ => 0,
+        }
+    }
 }
 
 /// Gives chunks in order. It is not called again after the last, or after an error.
@@ -72,15 +94,22 @@ impl Chunk {
         parser: &'a mut Parser,
         rules: Rules,
     ) -> Result<Record<'a>, String> {
-        let rules = |syntax| Rules { syntax, was_utf16: self.was_utf16, ..rules };
+        let as_syntax = |syntax| Rules { syntax, was_utf16: self.was_utf16, ..rules };
         match entry {
-            Entry::Bytes(range) => parser.parse(&self.bytes[range.clone()], rules(self.syntax)),
+            Entry::Bytes(range) => parser.parse(&self.bytes[range.clone()], as_syntax(self.syntax)),
             Entry::Json(range) => {
-                parser.parse(&self.bytes[range.clone()], rules(Syntax::JsonLines))
+                parser.parse(&self.bytes[range.clone()], as_syntax(Syntax::JsonLines))
             }
-            Entry::Ids(columns) => parser.accept_ids(columns),
+            Entry::Ids(columns) => parser.accept_ids(columns, rules),
             Entry::TooLong => Err(too_long(self.syntax)),
             Entry::Bad(cause) => Err(cause.clone()),
+            Entry::WithFields(entry, fields) => {
+                if !parser::passes(&self.bytes[fields.clone()], rules)? {
+                    return Ok(Record::filtered());
+                }
+                let steps = Steps { filter: None, ..rules.steps };
+                self.parse(entry, parser, Rules { steps, ..rules })
+            }
         }
     }
 }

@@ -4,8 +4,10 @@ use std::ffi::OsStr;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::job::{ExampleKeys, Format};
+use super::Reading;
+use crate::job::{ExampleKeys, Format, RecipeSettings, View};
 use crate::record::parser::{Rules, Syntax};
+use crate::record::recipe::Recipe;
 use crate::storage::{Change, Object};
 
 pub struct DataFile {
@@ -13,11 +15,16 @@ pub struct DataFile {
     pub format: Format,
     pub text_key: Arc<str>,
     pub example_keys: Arc<ExampleKeys>,
-    /// The `.idx` of a Megatron `.bin`.
+    pub recipe: Arc<Recipe>,
+    pub view: Option<Arc<View>>,
+    /// The `.idx` of a Megatron `.bin`, or the `.index` of a `.ds`.
     pub index: Option<Arc<Object>>,
-    /// Its loss mask, if `prepare` wrote one.
+    /// Its loss mask, if it has one.
     pub untrained: Option<Arc<Object>>,
 }
+
+/// Which of a file's records are read, and into what shape.
+pub type Selection<'a> = (&'a RecipeSettings, Option<&'a View>);
 
 impl DataFile {
     pub fn with_companions(&self) -> impl Iterator<Item = &Object> + Clone {
@@ -27,8 +34,18 @@ impl DataFile {
     }
 
     /// What a listing is sorted by. Two files with one key are the same file, read in the same way.
-    pub fn key(&self) -> (&OsStr, &str, Format, &ExampleKeys) {
-        (self.path.as_os_str(), &self.text_key, self.format, &self.example_keys)
+    pub fn key(&self) -> (&OsStr, &str, Format, &ExampleKeys, Selection<'_>) {
+        let name = self.lasting_name().unwrap_or(self.path.as_os_str());
+        (name, &self.text_key, self.format, &self.example_keys, self.selection())
+    }
+
+    pub fn selection(&self) -> Selection<'_> {
+        (&self.recipe.settings, self.view.as_deref())
+    }
+
+    /// What stands for the path of a file in memory, which differs from process to process.
+    pub fn lasting_name(&self) -> Option<&OsStr> {
+        self.view.as_ref()?.name.as_deref().map(OsStr::new)
     }
 
     /// Whether it is the file `before`, with no change but those that `is_allowed`.
@@ -40,13 +57,15 @@ impl DataFile {
     }
 
     /// The rules for its records, if each is a value of a table.
-    pub fn rules(&self, prefer_ids: bool) -> Rules<'_> {
+    pub fn rules(&self, reading: &Reading) -> Rules<'_> {
         Rules {
             syntax: Syntax::Value,
             text_key: &self.text_key,
             example_keys: &self.example_keys,
-            prefer_ids,
-            text_only: false,
+            prefer_ids: reading.prefer_ids,
+            text_only: reading.text_only,
+            normalises: reading.normalises,
+            steps: self.recipe.steps(),
             was_utf16: false,
         }
     }

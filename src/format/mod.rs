@@ -2,8 +2,13 @@
 //!
 //! A family of formats is one folder, and one entry in [`FAMILIES`].
 
+mod arrow;
 mod chunk;
+mod columns;
 mod file;
+pub mod flat;
+mod groups;
+mod guard;
 mod layout;
 pub mod megatron;
 pub mod names;
@@ -11,10 +16,13 @@ mod parquet;
 mod refusal;
 mod text;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use crate::record::parser::Rules;
+pub use arrow::is_beside_saved;
 pub use chunk::{Chunk, Decoder, Entry, LineAndColumn};
 pub use file::DataFile;
+pub use flat::Endings;
 pub use layout::{Extent, Layout, Lookup, Records, Slicing, StoredTokens};
 pub use refusal::OpenError;
 use text::Head;
@@ -30,7 +38,8 @@ struct Family {
 }
 
 /// In the order in which they are asked. Text takes whatever is left, or says why not.
-const FAMILIES: [Family; 4] = [megatron::FAMILY, refusal::FAMILY, parquet::FAMILY, text::FAMILY];
+const FAMILIES: [Family; 6] =
+    [flat::FAMILY, megatron::FAMILY, arrow::FAMILY, refusal::FAMILY, parquet::FAMILY, text::FAMILY];
 
 /// How a file is expected to divide, before it has been opened.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,15 +60,28 @@ pub fn guess(file: &DataFile) -> Guess {
     guess.filter(|_| file.size() > 0).unwrap_or(Guess::Unknown)
 }
 
+/// What a job decides about reading all of its files.
+#[derive(Clone)]
+pub struct Reading {
+    /// These three are as in [`Rules`].
+    pub prefer_ids: bool,
+    pub text_only: bool,
+    pub normalises: bool,
+    pub endings: Arc<OnceLock<Endings>>,
+}
+
 /// A file whose format is being told.
 struct Probe<'a> {
     file: &'a Arc<DataFile>,
-    /// The job has no tokenizer, so a record with both text and ids gives its ids.
-    prefer_ids: bool,
+    reading: &'a Reading,
     head: Option<Head>,
 }
 
-impl Probe<'_> {
+impl<'a> Probe<'a> {
+    fn rules(&self) -> Rules<'a> {
+        self.file.rules(self.reading)
+    }
+
     /// The file's first bytes, which are read once for all families.
     fn head(&mut self) -> Result<&mut Head, OpenError> {
         let head = self.head.take().map_or_else(|| Head::read(&self.file.object), Ok)?;
@@ -68,8 +90,14 @@ impl Probe<'_> {
 }
 
 /// Finds out what a file is, from its first bytes and, where they leave a choice, from its name.
-pub fn open(file: &Arc<DataFile>, prefer_ids: bool) -> Result<Layout, OpenError> {
-    let mut probe = Probe { file, prefer_ids, head: None };
+pub fn open(file: &Arc<DataFile>, reading: &Reading) -> Result<Layout, OpenError> {
+    let mut probe = Probe { file, reading, head: None };
     let mut answers = FAMILIES.iter().filter_map(|family| (family.open)(&mut probe).transpose());
-    answers.next().expect("the last family passes nothing on")
+    let layout = answers.next().expect("the last family passes nothing on")?;
+    if layout.tokens().is_some() && file.recipe.settings.is_set() {
+        let cure = "where, template and holdout apply when data is prepared. Give them to \
+                    `batchring prepare`, or to the other entries of data alone";
+        return Err(("tokens with an index", cure).into());
+    }
+    Ok(layout)
 }

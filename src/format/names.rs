@@ -44,6 +44,8 @@ pub enum Role {
     Records,
     /// Data where there are no records beside it.
     Text,
+    /// Data where there is no text beside it either.
+    Tokens,
     /// Passed over in a folder and by a glob.
     Metadata,
     /// Passed over in a folder.
@@ -56,12 +58,19 @@ pub fn role(path: &Path) -> Role {
     let is_notice = among(inner.file_stem(), NOTICES) && (is_prose || inner.extension().is_none());
     // Other tools keep an index beside a file of records, as `train.jsonl.idx`.
     let is_index = has_extension(path, &["idx"]) && !has_extension(&path.with_extension(""), JSON);
-    if is_notice || is_from_prepare(path) || among(path.file_name(), METADATA_NAMES) {
+    let is_beside_tokens = has_extension(&path.with_extension(""), &["ds"]);
+    if is_notice
+        || is_beside_tokens
+        || is_from_prepare(path)
+        || among(path.file_name(), METADATA_NAMES)
+    {
         Role::Metadata
     } else if is_prose {
         Role::Text
     } else if is_index || FAMILIES.iter().any(|family| has_extension(path, family.extensions)) {
         Role::Records
+    } else if has_extension(path, &["ds"]) {
+        Role::Tokens
     } else {
         Role::Other
     }

@@ -58,8 +58,7 @@ impl OpenError {
 #[rustfmt::skip]
 pub(super) const FAMILY: Family = Family {
     extensions: &[
-        "arrow", "feather", "zip", "tar", "tgz", "7z", "npy", "avro", "orc", "tfrecord", "mds",
-        "npz", "h5", "hdf5", "sqlite", "csv", "tsv",
+        "zip", "tar", "tgz", "7z", "avro", "orc", "tfrecord", "mds", "npz", "h5", "hdf5", "sqlite",
     ],
     guess: |file| has_extension(&file.path, FAMILY.extensions).then_some(Guess::Unknown),
     open: refuse_by_signature,
@@ -72,8 +71,11 @@ pub const RECODE: &str = "save it as UTF-8";
 /// The older dataset classes get this too, and they have no such setting.
 pub const ANY_FORMAT: &str = "read it with a Loader or a command, and leave format out";
 
-pub const LONE_BIN: Verdict =
-    ("not one of a Megatron .bin and .idx pair", "keep both files together, under one name");
+pub const LONE_BIN: Verdict = (
+    "not one of a Megatron .bin and .idx pair",
+    "keep both files together, under one name; or, for a flat token file, set format to \
+     \"uint16\" or \"uint32\"",
+);
 
 /// The marks of binary formats, each with the offset at which it stands.
 #[rustfmt::skip]
@@ -87,8 +89,6 @@ const SIGNATURES: &[(usize, &[u8], Verdict)] = &[
     (0, b"7z\xbc\xaf\x27\x1c", ("a 7z archive", UNPACK)),
     (257, b"ustar\0", ("a tar archive", UNPACK)),
     (257, b"ustar  \0", ("a tar archive", UNPACK)),
-    (0, b"ARROW1", ("an Arrow file", CONVERT)),
-    (0, b"\xff\xff\xff\xff", ("an Arrow stream", CONVERT)),
     (0, b"Obj\x01", ("an Avro file", CONVERT)),
     (0, b"\x93NUMPY", ("a NumPy array", CONVERT)),
     (0, b"\x89HDF", ("an HDF5 file", CONVERT)),
@@ -102,7 +102,7 @@ const SIGNATURES: &[(usize, &[u8], Verdict)] = &[
 fn refuse_by_signature(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let head = probe.head()?;
     let found = |&&(at, mark, _): &&(usize, &[u8], _)| {
-        // Prose may start with "BZh" or "ARROW1", but does not go on as those formats do.
+        // Prose may start with "BZh", but does not go on as those formats do.
         head.bytes.get(at..at + mark.len()) == Some(mark)
             && !(mark.is_ascii() && head.is_printable())
     };

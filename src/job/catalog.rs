@@ -25,13 +25,16 @@ pub type Setting = (&'static str, Kind, &'static str);
 #[rustfmt::skip]
 pub const JOB_SETTINGS: &[Setting] = &[
     ("data", Kind::List, "Files, folders, globs or URLs"),
-    ("format", Kind::Text, "auto (default), jsonl, json, parquet, megatron, ids, or plain text as text, lines or paragraphs"),
+    ("format", Kind::Text, "auto (default), jsonl, json, parquet, arrow, csv, tsv, megatron, ids, uint16, uint32, or plain text as text, lines or paragraphs"),
     ("config", Kind::Text, "A data set's configuration (default: its card's)"),
-    ("split", Kind::Text, "A data set's split (default: train on the hub, else every file)"),
+    ("split", Kind::Text, "A data set's split, or a side of holdout (default: train on the hub or with holdout, else every file)"),
     ("text_key", Kind::Text, "The field that holds the text; dots go into nested objects (default: text)"),
     ("messages_key", Kind::Text, "The field that holds a conversation (default: messages, then conversations)"),
     ("prompt_key", Kind::Text, "The field that holds a prompt (default: prompt)"),
     ("completion_key", Kind::Text, "The field that holds its completion (default: completion)"),
+    ("where", Kind::Text, "Keep the records for which this Jinja expression is true, such as 'score >= 3'"),
+    ("template", Kind::Text, "Jinja that makes a text from a record's fields; or, as JSON, messages or a prompt and a completion"),
+    ("holdout", Kind::Number, "The share of documents that is split validation, chosen by a hash of their content"),
     ("tokenizer", Kind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),
     ("eos", Kind::Number, "What ends a document: auto (default), none, a token or its id"),
     ("pad_id", Kind::Number, "The id in padding (default: the tokenizer's, else EOS, else 0)"),
@@ -99,6 +102,7 @@ fn habit(name: &str) -> Option<&'static str> {
         "batch_size" => Some("micro_batch_size"),
         "num_workers" => Some("workers"),
         "max_length" | "max_seq_len" | "block_size" => Some("seq_len"),
+        "filter" => Some("where"),
         "drop_last" => Some("tail"),
         _ => None,
     }

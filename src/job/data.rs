@@ -5,21 +5,18 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
 use super::url;
 use super::values::{Values, one_or_many, wrong_value};
 use crate::error::{Result, error, fail};
 
-const ENTRY_KEYS: [&str; 9] = [
-    "path",
-    "weight",
-    "format",
-    "config",
-    "split",
-    "text_key",
-    "messages_key",
-    "prompt_key",
-    "completion_key",
+#[rustfmt::skip]
+const ENTRY_KEYS: [&str; 12] = [
+    "path", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
+    "where", "template", "holdout", "config", "split",
 ];
+/// The key under which the Python package describes a `datasets.Dataset`.
+const VIEWS_KEY: &str = "views";
 /// The default of `text_key`.
 pub const TEXT_KEY: &str = "text";
 const MAX_SOURCES: usize = 4096;
@@ -41,6 +38,24 @@ pub enum Format {
     /// Lines of token ids.
     Ids,
     Megatron,
+    Arrow,
+    Csv,
+    Tsv,
+    /// Flat files of token ids.
+    Uint16,
+    Uint32,
+}
+
+impl Format {
+    /// The bytes of an id, in a flat token file.
+    #[cfg(feature = "daemon")]
+    pub fn token_bytes(self) -> Option<u64> {
+        match self {
+            Self::Uint16 => Some(2),
+            Self::Uint32 => Some(4),
+            _ => None,
+        }
+    }
 }
 
 /// One entry of `data`, with the job's keys filled in.
@@ -52,6 +67,7 @@ pub struct DataEntry {
     pub weight: Option<f64>,
     pub format: Format,
     /// With either of these, each path is a data set's folder, and they choose among its files.
+    /// With `holdout`, the split is a side of that instead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,6 +75,44 @@ pub struct DataEntry {
     pub text_key: String,
     #[serde(flatten)]
     pub example_keys: ExampleKeys,
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template: Option<TemplateSetting>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holdout: Option<f64>,
+    /// One for each path, or none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub views: Vec<View>,
+}
+
+impl DataEntry {
+    pub fn recipe(&self) -> Result<RecipeSettings> {
+        let holdout = self.holdout.map(|share| HoldoutSetting::new(share, self.split.as_deref()));
+        let (filter, template) = (self.filter.clone(), self.template.clone());
+        Ok(RecipeSettings { filter, template, holdout: holdout.transpose()? })
+    }
+
+    /// Sets what `values` say of the recipe, and keeps the rest.
+    fn with_recipe(self, values: &Values) -> Result<Self> {
+        Ok(Self {
+            filter: values.text("where")?.map(str::to_owned).or(self.filter),
+            template: TemplateSetting::parse(values)?.or(self.template),
+            holdout: HoldoutSetting::parse_share(values)?.or(self.holdout),
+            ..self
+        })
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.template.is_some() && (self.text_key != TEXT_KEY || self.example_keys.is_set()) {
+            fail!(
+                Settings,
+                "template names its own fields, so it cannot go with text_key, messages_key, \
+                 prompt_key or completion_key: give each entry of data its own"
+            );
+        }
+        self.recipe().map(drop)
+    }
 }
 
 /// The keys of conversations and completions that the user has set.
@@ -92,9 +146,15 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         split: job.text("split")?.map(str::to_owned),
         text_key,
         example_keys,
-    };
+        filter: None,
+        template: None,
+        holdout: None,
+        views: Vec::new(),
+    }
+    .with_recipe(job)?;
     let entries: Vec<_> =
         data.iter().map(|entry| parse_entry(entry, &defaults, base)).collect::<Result<_>>()?;
+    entries.iter().try_for_each(DataEntry::check)?;
 
     url::check_distinct(entries.iter().flat_map(|entry| &entry.path))?;
     if entries.iter().any(|entry| entry.weight.is_some()) {
@@ -113,7 +173,9 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
     let Value::Object(keys) = entry else {
         return Ok(DataEntry { path: vec![parse_path(entry, base)?], ..defaults.clone() });
     };
-    if let Some(key) = keys.keys().find(|key| !ENTRY_KEYS.contains(&key.as_str())) {
+    if let Some(key) =
+        keys.keys().find(|key| !ENTRY_KEYS.contains(&key.as_str()) && *key != VIEWS_KEY)
+    {
         fail!(Settings, "data: unknown key {key:?}; an entry takes {}", ENTRY_KEYS.join(", "));
     }
     let values = Values::unchecked(keys);
@@ -122,7 +184,12 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
     };
     let inherited = || (defaults.text_key.clone(), defaults.example_keys.clone());
     let (text_key, example_keys) = parse_keys(&values)?.unwrap_or_else(inherited);
-    Ok(DataEntry {
+    let views = values.get(VIEWS_KEY).map(|given| {
+        let views = Vec::<View>::deserialize(given).ok().filter(|it| it.len() == paths.len());
+        views.ok_or_else(|| wrong_value(VIEWS_KEY, "left out", given))
+    });
+    let entry = DataEntry {
+        views: views.transpose()?.unwrap_or_default(),
         path: paths.iter().map(|path| parse_path(path, base)).collect::<Result<_>>()?,
         weight: values.positive("weight")?,
         format: values.choice("format")?.unwrap_or(defaults.format),
@@ -130,7 +197,9 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         split: values.text("split")?.map(str::to_owned).or(defaults.split.clone()),
         text_key,
         example_keys,
-    })
+        ..defaults.clone()
+    };
+    entry.with_recipe(&values)
 }
 
 /// The keys, if any is set. They say together what a record is, so an entry's replace all the job's.

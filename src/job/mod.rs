@@ -10,6 +10,7 @@ mod fingerprint;
 mod launcher;
 mod placement;
 mod reader;
+mod recipe;
 pub mod url;
 mod values;
 mod version;
@@ -35,6 +36,8 @@ pub use placement::{Device, ExpandOn, Placement};
 #[cfg(feature = "daemon")]
 pub use reader::Tail;
 pub use reader::{Backing, ReaderSettings, StepSize};
+#[cfg(feature = "daemon")]
+pub use recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
 pub use values::Settings;
 pub use version::StreamVersion;
 

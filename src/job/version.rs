@@ -24,6 +24,11 @@ impl StreamVersion {
         self != Self::FIRST
     }
 
+    /// Whether a record in any usual spelling gives what its clean twin does.
+    pub fn normalises_records(self) -> bool {
+        self != Self::FIRST
+    }
+
     /// Whether a window delivers the passes over a weighted source one after another.
     pub fn keeps_passes_apart(self) -> bool {
         self != Self::FIRST

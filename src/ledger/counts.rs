@@ -11,22 +11,63 @@ pub struct Counts {
     pub empty_documents: u64,
     pub bad_records: u64,
     pub repaired_records: u64,
+    /// These three are written only if they are not 0, so that other manifests keep their form.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub filtered_records: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub held_out_records: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub rejected_records: u64,
 }
 
 impl Counts {
     /// A block's records that gave no document, or were changed.
     pub fn of_records(ledger: &Ledger) -> Self {
-        let &Ledger { empty_documents, bad_records, repaired_records, .. } = ledger;
-        Self { documents: 0, tokens: 0, empty_documents, bad_records, repaired_records }
+        Self {
+            documents: 0,
+            tokens: 0,
+            empty_documents: ledger.empty_documents,
+            bad_records: ledger.bad_records,
+            repaired_records: ledger.repaired_records,
+            filtered_records: ledger.filtered_records,
+            held_out_records: ledger.held_out_records,
+            rejected_records: ledger.rejected_records,
+        }
+    }
+
+    pub fn each_mut(&mut self) -> [&mut u64; 8] {
+        [
+            &mut self.documents,
+            &mut self.tokens,
+            &mut self.empty_documents,
+            &mut self.bad_records,
+            &mut self.repaired_records,
+            &mut self.filtered_records,
+            &mut self.held_out_records,
+            &mut self.rejected_records,
+        ]
+    }
+
+    /// For a source that has given no tokens: why, if sound records were left out.
+    pub fn left_out_cause(&self) -> Option<String> {
+        let causes = [
+            (self.filtered_records, "do not pass where"),
+            (self.held_out_records, "belong to the other split of holdout"),
+            (self.rejected_records, "are labelled as bad answers"),
+        ];
+        let causes = causes.iter().filter(|(records, _)| *records > 0);
+        let causes: Vec<_> =
+            causes.map(|(records, cause)| format!("{records} records {cause}")).collect();
+        (!causes.is_empty()).then(|| format!("{}, and no other gives any", causes.join(", ")))
     }
 }
 
 impl std::ops::AddAssign for Counts {
-    fn add_assign(&mut self, other: Self) {
-        self.documents += other.documents;
-        self.tokens += other.tokens;
-        self.empty_documents += other.empty_documents;
-        self.bad_records += other.bad_records;
-        self.repaired_records += other.repaired_records;
+    fn add_assign(&mut self, mut other: Self) {
+        self.each_mut().into_iter().zip(other.each_mut()).for_each(|(sum, more)| *sum += *more);
     }
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }

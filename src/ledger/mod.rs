@@ -5,6 +5,8 @@
 
 #[cfg(feature = "daemon")]
 mod counts;
+#[cfg(feature = "daemon")]
+mod respelling;
 mod tally;
 mod traffic;
 
@@ -12,6 +14,8 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "daemon")]
 pub use counts::Counts;
+#[cfg(feature = "daemon")]
+pub use respelling::{Respelled, Respelling, RespellingCounts, Respellings};
 pub use tally::{Stage, Tally, Waits};
 pub use traffic::Traffic;
 
@@ -47,4 +51,8 @@ ledger!(
     empty_documents,
     bad_records,
     repaired_records,
+    respelled_records,
+    filtered_records,
+    held_out_records,
+    rejected_records,
 );

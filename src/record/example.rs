@@ -2,21 +2,24 @@
 //!
 //! They are parsed into the template engine's values, which keep an object's keys in order.
 //! Templates print tools and arguments as JSON, so that order decides token ids.
+//!
+//! [`Example::find`] reads them as stream version 1 does. Later versions read through `normal`.
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use crate::job::ExampleKeys;
+use crate::ledger::Respellings;
 
 const MESSAGES_KEYS: [&str; 2] = ["messages", "conversations"];
-const PROMPT_KEY: &str = "prompt";
-const COMPLETION_KEY: &str = "completion";
+pub const PROMPT_KEY: &str = "prompt";
+pub const COMPLETION_KEY: &str = "completion";
 
 /// The keys that are read beside a conversation's messages.
 pub const SIDE_KEYS: [&str; 3] = ["tools", "system", "chat_template_kwargs"];
 
 /// Names for an assistant's reasoning, best first. Templates get it under the first two.
-const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// A record of which only a part is trained on.
 #[derive(Clone, Debug)]
@@ -36,6 +39,7 @@ pub struct Conversation {
     pub variables: Vec<(Value, Value)>,
     /// The size of the record.
     pub bytes: usize,
+    pub respellings: Respellings,
 }
 
 #[derive(Clone, Debug)]
@@ -44,6 +48,8 @@ pub struct Message {
     pub fields: Value,
     /// Whether it is the assistant's, and neither part of a prompt nor of weight 0.
     pub is_answer: bool,
+    /// Whether its role is none of the usual ones, so that a template may well pass over it.
+    pub has_unknown_role: bool,
 }
 
 /// The keys under which a record may hold an example.
@@ -96,7 +102,7 @@ impl Example {
                     {
                         messages.insert(0, Message::new("system", text));
                     }
-                    conversation(record, messages, bytes)
+                    conversation(record, messages, bytes).map(Self::Conversation)
                 }))
             }
             Place::Pair(keys) => {
@@ -113,7 +119,12 @@ impl Example {
 impl Message {
     pub fn new(role: &str, content: impl Into<Value>) -> Self {
         let fields = Value::from_pairs([("role", role.into()), ("content", content.into())]);
-        Self { fields, is_answer: role == "assistant" }
+        Self { fields, is_answer: role == "assistant", has_unknown_role: false }
+    }
+
+    /// Its fields, with one of them set.
+    pub fn with(&self, key: &str, value: Value) -> Value {
+        with_field(&self.fields, key, value)
     }
 
     pub fn has_role(&self, role: &str) -> bool {
@@ -138,7 +149,8 @@ impl Message {
             fields.insert(0, (REASONING_KEYS[1].into(), reasoning.clone()));
             fields.push((REASONING_KEYS[0].into(), reasoning));
         }
-        let mut message = Self { fields: Value::from_pairs(fields), is_answer: false };
+        let mut message =
+            Self { fields: Value::from_pairs(fields), is_answer: false, has_unknown_role: false };
         let has = |key| field(&message.fields, key).is_some();
         if !has("content") && !has("tool_calls") && !has(REASONING_KEYS[0]) {
             return Err("has no content".to_owned());
@@ -199,10 +211,14 @@ fn read_pair(
         _ => Err(format!("{key:?} is {}, not a string or a list of messages", describe(&part))),
     };
     let parts = [read(keys[0], prompt, "user")?, read(keys[1], completion, "assistant")?];
-    conversation(record, parts.concat(), bytes)
+    conversation(record, parts.concat(), bytes).map(Example::Conversation)
 }
 
-fn conversation(record: &Value, messages: Vec<Message>, bytes: usize) -> Result<Example, String> {
+pub fn conversation(
+    record: &Value,
+    messages: Vec<Message>,
+    bytes: usize,
+) -> Result<Conversation, String> {
     let side = |key, kind, wanted| {
         let value = field(record, key).map(|value| decoded(&value)).filter(Value::is_true);
         match value {
@@ -217,7 +233,7 @@ fn conversation(record: &Value, messages: Vec<Message>, bytes: usize) -> Result<
     if let Some(tools) = side("tools", ValueKind::Seq, "a list")? {
         variables.push(("tools".into(), items(&tools).map(|tool| decoded(&tool)).collect()));
     }
-    Ok(Example::Conversation(Conversation { messages, variables, bytes }))
+    Ok(Conversation { messages, variables, bytes, respellings: Respellings::default() })
 }
 
 /// An object's member, unless it is missing or null.
@@ -226,9 +242,14 @@ pub fn field(object: &Value, key: &str) -> Option<Value> {
 }
 
 /// Dots go into nested objects, or belong to a key.
-fn look_up(object: &Value, key: &str) -> Option<Value> {
+pub fn look_up(object: &Value, key: &str) -> Option<Value> {
     let within = |(at, _)| look_up(&field(object, &key[..at])?, &key[at + 1..]);
     field(object, key).or_else(|| key.match_indices('.').find_map(within))
+}
+
+/// The object with a member set. One that it has keeps its place.
+pub fn with_field(object: &Value, key: &str, value: Value) -> Value {
+    Value::from_pairs(pairs(object).chain([(key.into(), value)]))
 }
 
 pub fn pairs(object: &Value) -> impl Iterator<Item = (Value, Value)> + use<> {
@@ -240,12 +261,12 @@ pub fn items(list: &Value) -> impl Iterator<Item = Value> + use<> {
 }
 
 /// Tables hold lists and objects of varying shape as strings of JSON.
-fn decoded(value: &Value) -> Value {
+pub fn decoded(value: &Value) -> Value {
     let json = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
     json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_else(|| value.clone())
 }
 
-fn describe(value: &Value) -> &'static str {
+pub fn describe(value: &Value) -> &'static str {
     match value.kind() {
         ValueKind::String => "a string",
         ValueKind::Number => "a number",

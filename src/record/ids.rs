@@ -2,20 +2,70 @@
 
 use std::ops::Range;
 
-use super::Content;
+use super::{Content, Record};
 use crate::job::IGNORED_LABEL;
+use crate::ledger::{Respelling, Respellings};
 use crate::text::excerpt;
 
 pub const IDS_KEY: &str = "input_ids";
-pub const LABELS_KEY: &str = "labels";
-pub const MASK_KEY: &str = "attention_mask";
+const LABELS_KEY: &str = "labels";
+const MASK_KEY: &str = "attention_mask";
+const LENGTHS_KEY: &str = "seq_lengths";
+const POSITIONS_KEY: &str = "position_ids";
+
+/// The lists that are read beside ids. From the fifth on, a 0 leaves its token out of the loss.
+#[rustfmt::skip]
+const BESIDE_KEYS: [&str; 13] = [
+    LABELS_KEY, MASK_KEY, LENGTHS_KEY, POSITIONS_KEY,
+    "assistant_masks", "assistant_mask", "assistant_tokens_mask", "completion_mask", "loss_mask",
+    "loss_masks", "label_mask", "labels_mask", "train_mask",
+];
+const LOSS_MASK_KEYS: &[&str] = BESIDE_KEYS.split_at(4).1;
+
+pub fn keys_beside(normalises: bool) -> &'static [&'static str] {
+    if normalises { &BESIDE_KEYS } else { &BESIDE_KEYS[..2] }
+}
 
 /// A record's ids, and the lists beside them that say what to do with each.
 #[derive(Clone, Default)]
 pub struct Columns {
     pub ids: Vec<i64>,
-    pub labels: Option<Vec<i64>>,
-    pub mask: Option<Vec<i64>>,
+    pub beside: Vec<(&'static str, Vec<i64>)>,
+    /// They were cut out of a flat token file, which has its own ends.
+    pub is_flat: bool,
+}
+
+/// Ids that are not yet checked against a vocabulary.
+#[derive(Clone, Copy, Debug)]
+pub struct Ids<'a> {
+    pub ids: &'a [i64],
+    /// The runs of them that get no loss, in order.
+    pub untrained: &'a [Range<u32>],
+    /// If they are several documents, where each but the first starts.
+    pub cuts: &'a [u32],
+    /// Whether a named `eos` ends each document.
+    pub takes_eos: bool,
+}
+
+/// The buffers that [`Ids`] point into.
+#[derive(Default)]
+pub struct Marks {
+    untrained: Vec<Range<u32>>,
+    cuts: Vec<u32>,
+}
+
+impl<'a> Ids<'a> {
+    /// Each document's ids, and its runs that get no loss.
+    pub fn documents(self) -> impl Iterator<Item = (&'a [i64], impl Iterator<Item = Range<u32>>)> {
+        let starts = std::iter::once(0).chain(self.cuts.iter().copied());
+        let ends = self.cuts.iter().copied().chain([self.ids.len() as u32]);
+        starts.zip(ends).map(move |(start, end)| {
+            let first = self.untrained.partition_point(|run| run.end <= start);
+            let runs = self.untrained[first..].iter().take_while(move |run| run.start < end);
+            let runs = runs.map(move |run| run.start.max(start) - start..run.end.min(end) - start);
+            (&self.ids[start as usize..end as usize], runs)
+        })
+    }
 }
 
 impl Columns {
@@ -27,7 +77,7 @@ impl Columns {
         let words =
             inside.unwrap_or(line).split(|&byte| matches!(byte, b' ' | b'\t' | b',' | 0x0b | 0x0c));
         self.ids.clear();
-        (self.labels, self.mask) = (None, None);
+        self.beside.clear();
         for word in words.filter(|word| !word.is_empty()) {
             self.ids.push(integer(word).ok_or_else(|| {
                 let word = String::from_utf8_lossy(&word[..word.len().min(256)]);
@@ -37,38 +87,100 @@ impl Columns {
         Ok(())
     }
 
-    /// The ids without their padding, and the runs of them that the labels leave out of the loss.
-    pub fn content<'a>(
+    /// The ids without their padding, with what the lists beside them say.
+    pub fn record<'a>(
         &'a mut self,
-        untrained: &'a mut Vec<Range<u32>>,
-    ) -> Result<Content<'a>, String> {
-        for (key, list) in [(LABELS_KEY, &self.labels), (MASK_KEY, &self.mask)] {
-            if let Some(list) = list.as_ref().filter(|list| list.len() != self.ids.len()) {
-                let (found, ids) = (list.len(), self.ids.len());
+        Marks { untrained, cuts }: &'a mut Marks,
+        normalises: bool,
+    ) -> Result<Record<'a>, String> {
+        for (key, list) in self.beside.iter().filter(|(key, _)| *key != LENGTHS_KEY) {
+            let (found, ids) = (list.len(), self.ids.len());
+            if found != ids {
                 return Err(format!("{key:?} has {found} values for {ids} token ids"));
             }
         }
-        if let Some(mask) = self.mask.take() {
-            for list in [Some(&mut self.ids), self.labels.as_mut()].into_iter().flatten() {
+        let mut documents = if normalises { self.document_numbers()? } else { None };
+        if let Some(at) = self.beside.iter().position(|(key, _)| *key == MASK_KEY) {
+            let mask = self.beside.remove(at).1;
+            let beside = self.beside.iter_mut().map(|(_, list)| list);
+            for list in beside.chain([&mut self.ids]).chain(&mut documents) {
                 let mut attended = mask.iter();
                 list.retain(|_| attended.next() != Some(&0));
             }
         }
-        untrained.clear();
-        for (at, (&id, &label)) in (0..).zip(self.ids.iter().zip(self.labels.iter().flatten())) {
-            match untrained.last_mut() {
-                _ if label == id => {}
-                _ if label != IGNORED_LABEL => {
-                    return Err(format!(
-                        "label {at} is {label} for the token id {id}: a label must be its token's \
-                         id or {IGNORED_LABEL}, and not shifted"
-                    ));
+        cuts.clear();
+        let pairs = documents.iter().flat_map(|numbers| numbers.windows(2));
+        cuts.extend((1..).zip(pairs).filter(|(_, pair)| pair[0] != pair[1]).map(|(at, _)| at));
+        let mut respellings = Respellings::default();
+        respellings.note_if(!cuts.is_empty(), Respelling::Packed);
+        respellings.note_if(self.find_untrained(untrained)?, Respelling::LossMask);
+        let ids = Ids { ids: &self.ids, untrained, cuts, takes_eos: !self.is_flat };
+        Ok(Record { respellings, ..Content::Ids(ids).into() })
+    }
+
+    fn list(&self, wanted: &str) -> Option<&[i64]> {
+        self.beside.iter().find(|(key, _)| *key == wanted).map(|(_, list)| &list[..])
+    }
+
+    /// For ids that were packed, a number for each that changes from document to document.
+    fn document_numbers(&self) -> Result<Option<Vec<i64>>, String> {
+        let (len, mask) = (self.ids.len(), self.list(MASK_KEY));
+        if let Some(lengths) = self.list(LENGTHS_KEY) {
+            let add = |sum: usize, &len: &i64| sum.checked_add(len.try_into().ok()?);
+            let attended = |at: &usize| mask.is_none_or(|mask| mask[*at] != 0);
+            let places: Vec<_> = match lengths.iter().try_fold(0, add) {
+                Some(sum) if sum == len => (0..len).collect(),
+                Some(sum) if sum == (0..len).filter(attended).count() => {
+                    (0..len).filter(attended).collect()
                 }
-                Some(run) if run.end == at => run.end += 1,
-                _ => untrained.push(at..at + 1),
+                _ => return Err(format!("{LENGTHS_KEY:?} does not add up to its {len} token ids")),
+            };
+            let mut numbers = vec![0; len];
+            let each = (0..).zip(lengths).flat_map(|(at, &len)| (0..len).map(move |_| at));
+            places.into_iter().zip(each).for_each(|(place, number)| numbers[place] = number);
+            return Ok(Some(numbers));
+        }
+        if let Some(mask) = mask.filter(|mask| mask.iter().any(|&number| number > 1)) {
+            return Ok(Some(mask.to_vec()));
+        }
+        let count = |(number, before): &mut (i64, i64), &position: &i64| {
+            *number += i64::from(position == 0 && std::mem::replace(before, position) != 0);
+            *before = position;
+            Some(*number)
+        };
+        Ok(self.list(POSITIONS_KEY).map(|list| list.iter().scan((0, 0), count).collect()))
+    }
+
+    /// Replaces `untrained`, and returns whether a loss mask has a part in it.
+    fn find_untrained(&self, untrained: &mut Vec<Range<u32>>) -> Result<bool, String> {
+        untrained.clear();
+        let labels = self.list(LABELS_KEY);
+        let masks = self.beside.iter().filter(|(key, _)| LOSS_MASK_KEYS.contains(key));
+        let masks: Vec<_> = masks.collect();
+        let mut is_masked = false;
+        for at in (0..self.ids.len()).take_while(|_| labels.is_some() || !masks.is_empty()) {
+            let (id, label) = (self.ids[at], labels.map_or(self.ids[at], |labels| labels[at]));
+            if label != id && label != IGNORED_LABEL {
+                return Err(format!(
+                    "label {at} is {label} for the token id {id}: a label must be its token's \
+                     id or {IGNORED_LABEL}, and not shifted"
+                ));
+            }
+            let mut is_trained = label == id;
+            for (key, mask) in &masks {
+                match mask[at] {
+                    0 => (is_trained, is_masked) = (false, true),
+                    1 => {}
+                    other => return Err(format!("{key:?} holds {other}, which is not 0 or 1")),
+                }
+            }
+            match untrained.last_mut() {
+                _ if is_trained => {}
+                Some(run) if run.end == at as u32 => run.end += 1,
+                _ => untrained.push(at as u32..at as u32 + 1),
             }
         }
-        Ok(Content::Ids { ids: &self.ids, untrained })
+        Ok(is_masked)
     }
 }
 
@@ -91,6 +203,34 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn packed_ids_give_back_their_documents(
+            documents in prop::collection::vec(prop::collection::vec((0..9i64, 0..2i64), 2..5), 1..4),
+            padding in 0..3usize,
+            key in prop::sample::select(vec![LENGTHS_KEY, POSITIONS_KEY, MASK_KEY]),
+        ) {
+            let each = |value: &dyn Fn(usize, usize) -> i64| {
+                let places = (0..documents.len()).flat_map(|at| (0..documents[at].len()).map(move |it| (at, it)));
+                vec![0; padding].into_iter().chain(places.map(|(at, it)| value(at, it))).collect()
+            };
+            let mut beside = vec![("loss_mask", each(&|at, it| documents[at][it].1))];
+            beside.push((MASK_KEY, each(&|at, _| if key == MASK_KEY { at as i64 + 1 } else { 1 })));
+            match key {
+                LENGTHS_KEY => beside.push((key, documents.iter().map(|it| it.len() as i64).collect())),
+                POSITIONS_KEY => beside.push((key, each(&|_, it| it as i64))),
+                _ => {}
+            }
+            let mut columns = Columns { ids: each(&|at, it| documents[at][it].0), beside, is_flat: false };
+            let mut marks = Marks::default();
+            let Content::Ids(ids) = columns.record(&mut marks, true).unwrap().content else { panic!() };
+            let found = ids.documents().map(|(ids, runs)| {
+                let mut tokens: Vec<_> = ids.iter().map(|&id| (id, 1)).collect();
+                runs.flatten().for_each(|at| tokens[at as usize].1 = 0);
+                tokens
+            });
+            prop_assert_eq!(found.collect::<Vec<_>>(), documents);
+        }
 
         #[test]
         fn a_line_is_read_as_the_standard_library_reads_its_words(line in "[0-9 \t,x.-]{0,17}") {

@@ -6,12 +6,11 @@ use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess,
 use serde_json::Value;
 
 use super::example::{Example, Place};
-use super::ids::{Columns, IDS_KEY, LABELS_KEY, MASK_KEY};
+use super::ids::{Columns, IDS_KEY, keys_beside};
+use super::normal::{self, Normal};
 use super::parser::{Rules, Syntax};
 use super::repair;
-use crate::text::excerpt;
-
-const MAX_KEYS_LISTED: usize = 20;
+use crate::text::{excerpt, quoted_list};
 
 /// Which of the buffers holds the record.
 pub enum Parsed {
@@ -20,7 +19,7 @@ pub enum Parsed {
     },
     Ids,
     /// With whether it had lone surrogates.
-    Example(Example, bool),
+    Example(Normal, bool),
 }
 
 /// An error is the cause, in words.
@@ -30,59 +29,76 @@ pub fn parse(
     text: &mut String,
     columns: &mut Columns,
 ) -> Result<Parsed, String> {
-    parse_strictly(record, false, rules, text, columns).unwrap_or_else(|_| {
-        let (record, had_surrogates) = repair::to_strict_json(record);
-        parse_strictly(&record, had_surrogates, rules, text, columns).map_err(|cause| {
-            let message = cause.to_string();
-            let reason = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
-            match (cause.line(), cause.column()) {
-                (1, column) => format!("invalid JSON at column {column}: {reason}"),
-                (line, _) => format!("invalid JSON in line {line} of this record: {reason}"),
-            }
-        })?
+    parse_strictly(record, None, rules, text, columns).unwrap_or_else(|_| {
+        let (strict, had_surrogates) = repair::to_strict_json(record);
+        let mended = Some(Mended { original: record, had_surrogates });
+        parse_strictly(&strict, mended, rules, text, columns).map_err(|it| syntax_error(&it))?
     })
+}
+
+pub fn syntax_error(cause: &serde_json::Error) -> String {
+    let message = cause.to_string();
+    let reason = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
+    match (cause.line(), cause.column()) {
+        (1, column) => format!("invalid JSON at column {column}: {reason}"),
+        (line, _) => format!("invalid JSON in line {line} of this record: {reason}"),
+    }
+}
+
+/// What a record was before it was made strict JSON.
+#[derive(Clone, Copy)]
+struct Mended<'a> {
+    original: &'a str,
+    had_surrogates: bool,
 }
 
 /// The outer error is one of syntax, which a repair may cure.
 fn parse_strictly(
     record: &str,
-    had_surrogates: bool,
+    mended: Option<Mended>,
     rules: Rules,
     text: &mut String,
     columns: &mut Columns,
 ) -> serde_json::Result<Result<Parsed, String>> {
-    let is_bare = rules.syntax == Syntax::JsonArray && record.starts_with(['"', '[']);
-    let mut search = |key: &str, numbers: Option<&mut Vec<i64>>| {
+    let had_surrogates = mended.is_some_and(|it| it.had_surrogates);
+    let is_messages = rules.normalises && rules.may_hold_examples() && holds_objects(record);
+    let is_bare =
+        rules.syntax == Syntax::JsonArray && record.starts_with(['"', '[']) && !is_messages;
+    let mut search = |key: &str, numbers: Option<&mut Vec<i64>>, takes_booleans| {
         let mut parser = serde_json::Deserializer::from_str(record);
         let key = Some(key).filter(|_| !is_bare);
-        let found = Search { key, text, numbers }.deserialize(&mut parser)?;
+        let found = Search { key, text, numbers, takes_booleans }.deserialize(&mut parser)?;
         parser.end().map(|()| found)
     };
     let mut found = ("", Found::Nothing);
     for key in rules.keys() {
         let holds_ids = rules.may_hold_ids(key) || (is_bare && !rules.text_only);
-        found = (key, search(key, holds_ids.then_some(&mut columns.ids))?);
+        found = (key, search(key, holds_ids.then_some(&mut columns.ids), false)?);
         if !matches!(found.1, Found::Nothing) {
             break;
         }
     }
     let is_vacant = matches!(found.1, Found::Nothing | Found::Other("null"));
-    if is_vacant && rules.may_hold_examples() && !is_bare {
-        let whole = serde_json::from_str(record)?;
-        if let Some(example) = Example::find(&whole, rules.example_keys, record.len()) {
-            return Ok(example.map(|example| Parsed::Example(example, had_surrogates)));
-        }
+    if is_vacant
+        && rules.may_hold_examples()
+        && !is_bare
+        && let Some(found) = find_example(record, mended, rules)?.transpose()
+    {
+        return Ok(found.map(|example| Parsed::Example(example, had_surrogates)));
     }
     Ok(match found {
         (key, Found::Text) if key != IDS_KEY || is_bare => Ok(Parsed::Text { had_surrogates }),
         (_, Found::Numbers) => {
-            for (key, column) in [(LABELS_KEY, &mut columns.labels), (MASK_KEY, &mut columns.mask)]
-            {
-                let mut numbers = column.take().unwrap_or_default();
+            columns.beside.clear();
+            let quotes: Vec<_> = memchr::memchr_iter(b'"', record.as_bytes()).collect();
+            let is_named =
+                |key: &&&str| quotes.iter().any(|at| record[at + 1..].starts_with(**key));
+            for &key in keys_beside(rules.normalises).iter().filter(is_named) {
+                let mut numbers = Vec::with_capacity(columns.ids.len());
                 // A label that is no list belongs to the whole record, as a class does.
-                match record.contains(key).then(|| search(key, Some(&mut numbers))).transpose()? {
-                    Some(Found::Numbers) => *column = Some(numbers),
-                    Some(Found::Stray(value)) => return Ok(Err(stray(key, &value))),
+                match search(key, Some(&mut numbers), rules.normalises && key.contains("mask"))? {
+                    Found::Numbers => columns.beside.push((key, numbers)),
+                    Found::Stray(value) => return Ok(Err(stray(key, &value))),
                     _ => {}
                 }
             }
@@ -96,12 +112,30 @@ fn parse_strictly(
     })
 }
 
+fn holds_objects(record: &str) -> bool {
+    record.strip_prefix('[').is_some_and(|rest| rest.trim_ascii_start().starts_with('{'))
+}
+
+fn find_example(
+    record: &str,
+    mended: Option<Mended>,
+    rules: Rules,
+) -> serde_json::Result<Result<Option<Normal>, String>> {
+    let (keys, bytes) = (rules.example_keys, record.len());
+    if !rules.normalises {
+        let found = Example::find(&serde_json::from_str(record)?, keys, bytes);
+        return Ok(found.transpose().map(|found| found.map(Normal::from)));
+    }
+    let with_nulls = mended.map(|it| repair::to_json_with_nulls(it.original));
+    Ok(normal::find(&serde_json::from_str(with_nulls.as_deref().unwrap_or(record))?, keys, bytes))
+}
+
 fn stray(key: &str, value: &str) -> String {
     format!("{key:?} holds {value}, which is not a whole number")
 }
 
 /// What was looked for first, and the settings that name it.
-pub fn sought(rules: Rules) -> (String, &'static str) {
+fn sought(rules: Rules) -> (String, &'static str) {
     match (rules.keys().next(), Place::all(rules.example_keys).next()) {
         (None, Some(Place::Messages(key))) => (format!("{key:?}"), "messages_key"),
         (None, Some(Place::Pair([prompt, completion]))) => {
@@ -111,18 +145,19 @@ pub fn sought(rules: Rules) -> (String, &'static str) {
     }
 }
 
+/// Why a table with these `columns` gives no documents.
+pub fn missing_column(columns: impl IntoIterator<Item = impl AsRef<str>>, rules: Rules) -> String {
+    let (key, setting) = sought(rules);
+    format!("no column {key}; its columns are {} (see {setting})", quoted_list(columns))
+}
+
 fn missing_key(line: &str, rules: Rules) -> String {
     type Keys = std::collections::BTreeMap<String, IgnoredAny>;
     let Ok(found) = serde_json::from_str::<Keys>(line) else {
         return format!("the record is not a JSON object: {}", excerpt(line.trim()));
     };
-    let mut keys: Vec<_> =
-        found.keys().take(MAX_KEYS_LISTED).map(|key| format!("{:?}", excerpt(key))).collect();
-    if found.len() > MAX_KEYS_LISTED {
-        keys.push("...".to_owned());
-    }
-    let (key, setting) = sought(rules);
-    format!("no key {key} in this record; its keys are [{}] (see {setting})", keys.join(", "))
+    let ((key, setting), keys) = (sought(rules), quoted_list(found.keys()));
+    format!("no key {key} in this record; its keys are {keys} (see {setting})")
 }
 
 enum Found {
@@ -140,6 +175,8 @@ struct Search<'a> {
     text: &'a mut String,
     /// Where a list goes, if one will do.
     numbers: Option<&'a mut Vec<i64>>,
+    /// Whether `true` and `false` in that list are 1 and 0.
+    takes_booleans: bool,
 }
 
 impl Search<'_> {
@@ -188,7 +225,12 @@ impl<'de> Visitor<'de> for Search<'_> {
                 }
             };
             let numbers = self.numbers.as_deref_mut();
-            match object.next_value_seed(Search { key: rest, text: self.text, numbers })? {
+            match object.next_value_seed(Search {
+                key: rest,
+                text: self.text,
+                numbers,
+                takes_booleans: self.takes_booleans,
+            })? {
                 Found::Nothing => {}
                 something => found = something,
             }
@@ -205,7 +247,9 @@ impl<'de> Visitor<'de> for Search<'_> {
         while let Some(element) = list.next_element::<Value>()? {
             // pandas writes 5.0 for 5.
             let whole = || element.as_f64().filter(|number| number.fract() == 0.0);
-            let Some(number) = element.as_i64().or_else(|| whole().map(|number| number as i64))
+            let flag = || element.as_bool().filter(|_| self.takes_booleans).map(i64::from);
+            let Some(number) =
+                element.as_i64().or_else(|| whole().map(|number| number as i64)).or_else(flag)
             else {
                 IgnoredAny.visit_seq(list)?;
                 let shown =
@@ -277,6 +321,8 @@ mod tests {
             prefer_ids: false,
             text_only: false,
             was_utf16: false,
+            normalises: true,
+            steps: Default::default(),
         };
         let mut text = String::new();
         parse(line, rules, &mut text, &mut Columns::default()).map(|_| text)

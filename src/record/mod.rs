@@ -3,14 +3,16 @@
 pub mod example;
 pub mod ids;
 pub mod json;
+pub mod normal;
 pub mod parser;
 pub mod python;
+pub mod recipe;
 mod repair;
 
-use std::ops::Range;
-
 use crate::frozen::MAX_RECORD_BYTES;
+use crate::ledger::{Ledger, Respellings};
 use example::Example;
+use ids::Ids;
 use parser::Syntax;
 pub use repair::to_strict_json;
 
@@ -18,18 +20,50 @@ pub struct Record<'a> {
     pub content: Content<'a>,
     /// Whether lone surrogates were replaced.
     pub repaired: bool,
+    pub respellings: Respellings,
+    /// If it is set, the record gives no document, whatever its content.
+    pub left_out: Option<LeftOut>,
+}
+
+/// Why a sound record is not trained on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LeftOut {
+    /// By `where`. Its content is not read.
+    Filtered,
+    /// By `holdout`, as it belongs to the other split.
+    HeldOut,
+    /// By its own label, which calls its answer a bad one.
+    Rejected,
 }
 
 pub enum Content<'a> {
     Text(&'a str),
-    /// Not yet checked against a vocabulary, with the runs of them that get no loss, in order.
-    Ids {
-        ids: &'a [i64],
-        untrained: &'a [Range<u32>],
-    },
+    Ids(Ids<'a>),
     Example(&'a Example),
     /// A blank line, which is no document and is not counted.
     Blank,
+}
+
+impl<'a> From<Content<'a>> for Record<'a> {
+    fn from(content: Content<'a>) -> Self {
+        Self { content, repaired: false, respellings: Respellings::default(), left_out: None }
+    }
+}
+
+impl Record<'_> {
+    pub fn filtered() -> Self {
+        Self { left_out: Some(LeftOut::Filtered), ..Content::Blank.into() }
+    }
+}
+
+impl LeftOut {
+    pub fn count_in(self, ledger: &mut Ledger) {
+        match self {
+            Self::Filtered => ledger.filtered_records += 1,
+            Self::HeldOut => ledger.held_out_records += 1,
+            Self::Rejected => ledger.rejected_records += 1,
+        }
+    }
 }
 
 pub fn too_long(syntax: Syntax) -> String {

@@ -1,11 +1,11 @@
-//! One record's bytes to its text or its ids.
+//! One record's bytes, through its recipe, to its content.
 
-use std::ops::Range;
-
-use super::example::Example;
-use super::ids::{Columns, IDS_KEY};
+use super::example::{Example, Place, SIDE_KEYS};
+use super::ids::{Columns, IDS_KEY, Marks};
 use super::json::{self, Parsed};
-use super::{Content, Record};
+use super::normal::{self, Normal};
+use super::recipe::{Fields, Rendered, Steps, holdout};
+use super::{Content, LeftOut, Record, to_strict_json};
 use crate::job::{ExampleKeys, TEXT_KEY};
 
 pub const BYTE_ORDER_MARK: &str = "\u{feff}";
@@ -25,6 +25,10 @@ pub enum Syntax {
     Paragraphs,
     /// The file is one document.
     Whole,
+    /// A JSON object made of a CSV row. Its values are strings, whatever they stand for.
+    Cells,
+    /// Ids that were cut out of a flat token file.
+    Flat,
     /// A value of a table, which is taken exactly as it is.
     #[default]
     Value,
@@ -41,6 +45,9 @@ pub struct Rules<'a> {
     /// No record gives ids.
     pub text_only: bool,
     pub was_utf16: bool,
+    /// Records in any usual spelling give what their clean twins do. Stream version 1 does without.
+    pub normalises: bool,
+    pub steps: Steps<'a>,
 }
 
 impl<'a> Rules<'a> {
@@ -60,6 +67,19 @@ impl<'a> Rules<'a> {
         self.text_key == TEXT_KEY && !self.text_only
     }
 
+    /// The keys that examples are read from in a table that `has` some, unless it holds none.
+    pub fn example_columns(self, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
+        if !self.may_hold_examples() || self.keys().any(has) {
+            return None;
+        }
+        if self.normalises {
+            return normal::keys_read(self.example_keys, has);
+        }
+        let places = Place::all(self.example_keys).filter(|at| at.keys().iter().all(|it| has(it)));
+        let keys: Vec<_> = places.flat_map(|place| place.keys().to_vec()).collect();
+        (!keys.is_empty()).then(|| [&keys[..], &SIDE_KEYS].concat())
+    }
+
     /// Whether a list under `key` is token ids, and not text of the wrong type.
     pub fn may_hold_ids(self, key: &str) -> bool {
         !self.text_only && (key == IDS_KEY || (self.prefer_ids && key != TEXT_KEY))
@@ -69,18 +89,26 @@ impl<'a> Rules<'a> {
 /// The buffers that records are parsed into.
 #[derive(Default)]
 pub struct Parser {
+    read: Buffers,
+    /// What a template makes of what was read.
+    made: Buffers,
+    mended: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Buffers {
     text: String,
     columns: Columns,
-    untrained: Vec<Range<u32>>,
-    mended: Vec<u8>,
+    marks: Marks,
     example: Option<Example>,
 }
 
 impl Parser {
     /// A record that a table gave as lists of numbers.
-    pub fn accept_ids(&mut self, columns: &Columns) -> Result<Record<'_>, String> {
-        self.columns.clone_from(columns);
-        Ok(Record { content: self.columns.content(&mut self.untrained)?, repaired: false })
+    pub fn accept_ids(&mut self, columns: &Columns, rules: Rules) -> Result<Record<'_>, String> {
+        self.read.columns.clone_from(columns);
+        let record = self.read.columns.record(&mut self.read.marks, rules.normalises)?;
+        Ok(held_out(self.made.follow_recipe(record, rules)?, rules))
     }
 
     /// An error is the cause, in words.
@@ -89,45 +117,122 @@ impl Parser {
         mut bytes: &'a [u8],
         rules: Rules,
     ) -> Result<Record<'a>, String> {
-        let Self { text, columns, untrained, mended, example } = self;
-        if rules.syntax == Syntax::Value {
-            return Ok(Record { content: Content::Text(utf8(bytes)?), repaired: false });
+        let Self { read, made, mended } = self;
+        if rules.syntax != Syntax::Value {
+            // Marks also stand mid-file, where files were joined with cat.
+            while let Some(rest) = bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()) {
+                bytes = rest;
+            }
+            if rules.syntax != Syntax::Whole && bytes.trim_ascii_start().is_empty() {
+                return Ok(Content::Blank.into());
+            }
         }
-        // Marks also stand mid-file, where files were joined with cat.
-        while let Some(rest) = bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()) {
-            bytes = rest;
-        }
-        if rules.syntax != Syntax::Whole && bytes.trim_ascii_start().is_empty() {
-            return Ok(Record { content: Content::Blank, repaired: false });
-        }
-        let mut repaired = rules.was_utf16 && bytes.contains(&LONE_SURROGATE[0]);
+        let repaired = rules.was_utf16 && bytes.contains(&LONE_SURROGATE[0]);
         if repaired {
             bytes = replace_lone_surrogates(bytes, mended);
         }
-        let content = match rules.syntax {
+        let text = match rules.syntax {
+            Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues | Syntax::Cells => {
+                return Ok(held_out(read.parse_json(utf8(bytes)?, repaired, rules)?, rules));
+            }
             Syntax::IdLines => {
-                columns.read_line(bytes)?;
-                columns.content(untrained)?
+                read.columns.read_line(bytes)?;
+                let record = read.columns.record(&mut read.marks, rules.normalises)?;
+                return Ok(held_out(made.follow_recipe(record, rules)?, rules));
             }
-            Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues => {
-                match json::parse(utf8(bytes)?, rules, text, columns)? {
-                    Parsed::Ids => columns.content(untrained)?,
-                    Parsed::Example(found, had_surrogates) => {
-                        repaired |= had_surrogates;
-                        Content::Example(example.insert(found))
-                    }
-                    Parsed::Text { had_surrogates } => {
-                        repaired = (repaired || had_surrogates)
-                            && text.contains(char::REPLACEMENT_CHARACTER);
-                        Content::Text(text)
-                    }
-                }
-            }
-            Syntax::Lines => Content::Text(utf8(bytes)?.trim_end_matches('\r')),
-            Syntax::Paragraphs => Content::Text(without_last_break(tidy(utf8(bytes)?, text))),
-            Syntax::Whole | Syntax::Value => Content::Text(tidy(utf8(bytes)?, text)),
+            Syntax::Value | Syntax::Flat => utf8(bytes)?,
+            Syntax::Lines => utf8(bytes)?.trim_end_matches('\r'),
+            Syntax::Paragraphs => without_last_break(tidy(utf8(bytes)?, &mut read.text)),
+            Syntax::Whole => tidy(utf8(bytes)?, &mut read.text),
         };
-        Ok(Record { content, repaired })
+        let record = made.follow_recipe(Content::Text(text).into(), rules)?;
+        Ok(held_out(Record { repaired, ..record }, rules))
+    }
+}
+
+impl Buffers {
+    fn parse_json(
+        &mut self,
+        json: &str,
+        repaired: bool,
+        rules: Rules,
+    ) -> Result<Record<'_>, String> {
+        if !passes(json.as_bytes(), rules)? {
+            return Ok(Record::filtered());
+        }
+        if let Some(template) = rules.steps.template {
+            let made = template.render(&template.fields.pick(json)?, Some(json), json.len())?;
+            let repaired = repaired || (json.contains("\\u") && to_strict_json(json).1);
+            return Ok(Record { repaired, ..self.keep_rendered(made, json.len())? });
+        }
+        Ok(match json::parse(json, rules, &mut self.text, &mut self.columns)? {
+            Parsed::Ids => {
+                Record { repaired, ..self.columns.record(&mut self.marks, rules.normalises)? }
+            }
+            Parsed::Example(found, had_surrogates) => {
+                Record { repaired: repaired || had_surrogates, ..self.keep_example(found) }
+            }
+            Parsed::Text { had_surrogates } => Record {
+                repaired: (repaired || had_surrogates)
+                    && self.text.contains(char::REPLACEMENT_CHARACTER),
+                ..Content::Text(&self.text).into()
+            },
+        })
+    }
+
+    /// For a record that is a text or ids alone. To a recipe, that is its one field.
+    fn follow_recipe<'a>(
+        &'a mut self,
+        record: Record<'a>,
+        rules: Rules,
+    ) -> Result<Record<'a>, String> {
+        let fields_of = |fields: &Fields| match record.content {
+            Content::Text(text) => (fields.of_value(TEXT_KEY, text), text.len()),
+            Content::Ids(found) => (fields.of_value(IDS_KEY, found.ids.to_vec()), found.ids.len()),
+            _ => unreachable!("only JSON holds examples"),
+        };
+        if let Some(filter) = rules.steps.filter
+            && !filter.passes(&fields_of(&filter.fields).0, None, false)?
+        {
+            return Ok(Record::filtered());
+        }
+        let Some(template) = rules.steps.template else { return Ok(record) };
+        let (fields, bytes) = fields_of(&template.fields);
+        self.keep_rendered(template.render(&fields, None, bytes)?, bytes)
+    }
+
+    fn keep_rendered(&mut self, rendered: Rendered, bytes: usize) -> Result<Record<'_>, String> {
+        match rendered {
+            Rendered::Text(text) => {
+                self.text = text;
+                Ok(Content::Text(&self.text).into())
+            }
+            Rendered::Example(record) => {
+                let found = normal::find(&record, &ExampleKeys::default(), bytes)?;
+                Ok(self.keep_example(found.expect("a template writes the usual keys")))
+            }
+        }
+    }
+
+    fn keep_example(&mut self, Normal { example, respellings, is_rejected }: Normal) -> Record<'_> {
+        let left_out = is_rejected.then_some(LeftOut::Rejected);
+        Record { respellings, left_out, ..Content::Example(self.example.insert(example)).into() }
+    }
+}
+
+/// Whether a record with the fields of this JSON object passes `where`, if there is one.
+pub fn passes(json: &[u8], rules: Rules) -> Result<bool, String> {
+    let Some(filter) = rules.steps.filter else { return Ok(true) };
+    let json = utf8(json)?;
+    filter.passes(&filter.fields.pick(json)?, Some(json), rules.syntax == Syntax::Cells)
+}
+
+fn held_out<'a>(record: Record<'a>, rules: Rules) -> Record<'a> {
+    match rules.steps.holdout {
+        Some(setting) if !holdout::keeps(setting, &record.content) => {
+            Record { left_out: Some(LeftOut::HeldOut), ..record }
+        }
+        _ => record,
     }
 }
 

@@ -41,7 +41,7 @@ pub fn is_space(c: char) -> bool {
 }
 
 /// The engine prints no exponents.
-fn printed(value: &Value) -> Value {
+pub fn printed(value: &Value) -> Value {
     let is_float = value.kind() == ValueKind::Number && !value.is_integer();
     let number = is_float.then(|| f64::try_from(value.clone()).ok()).flatten();
     number.map_or_else(|| value.clone(), |number| float(number).into())
@@ -84,6 +84,13 @@ fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, Erro
     options.assert_all_used()?;
     let mut json = Json { out: String::new(), state, indent, separators, is_ascii, sorts_keys };
     json.write(value, 0).map(|()| json.out)
+}
+
+/// `json.dumps(value, ensure_ascii=False)`, for a value that was parsed from a record.
+pub fn dumps(value: &Value) -> Result<String, String> {
+    let (environment, options) =
+        (Environment::empty(), Kwargs::from_iter::<[(&str, Value); 0]>([]));
+    to_json(&environment.empty_state(), value, options).map_err(|cause| cause.to_string())
 }
 
 struct Json<'a> {

@@ -7,6 +7,16 @@ const NOT_NUMBERS: [(&str, &str); 2] = [("NaN", "0.5"), ("Infinity", "0.500000")
 /// Replaces `NaN` and `Infinity` by numbers and lone surrogate escapes by U+FFFD.
 /// Also returns whether there was a lone surrogate.
 pub fn to_strict_json(line: &str) -> (String, bool) {
+    mend(line, NOT_NUMBERS)
+}
+
+/// The same for fields whose values matter. `NaN` is how pandas writes a missing value.
+pub fn to_json_with_nulls(line: &str) -> String {
+    // JSON has this control character nowhere, so it can stand for a word of another length.
+    mend(line, [("NaN", "\0\0\0"), ("Infinity", "1e308   ")]).0.replace("\0\0\0", "null")
+}
+
+fn mend(line: &str, stand_ins: [(&str, &str); 2]) -> (String, bool) {
     let mut bytes = line.as_bytes().to_vec();
     let (mut at, mut in_string, mut had_surrogates) = (0, false, false);
     while at < bytes.len() {
@@ -22,7 +32,7 @@ pub fn to_strict_json(line: &str) -> (String, bool) {
                 _ => at += 1,
             },
             _ if !in_string => {
-                for (word, number) in NOT_NUMBERS {
+                for (word, number) in stand_ins {
                     if bytes[at..].starts_with(word.as_bytes()) {
                         bytes[at..at + word.len()].copy_from_slice(number.as_bytes());
                     }

@@ -7,6 +7,7 @@ use globset::GlobBuilder;
 use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::error::{Result, error, fail};
+use crate::format::is_beside_saved;
 use crate::format::names::{self, Role};
 use crate::storage::glob::is_glob;
 use crate::storage::{self, Kind, Listed, Object, Reach};
@@ -33,7 +34,11 @@ type Splits = BTreeMap<String, Vec<String>>;
 pub fn files(root: &Path, config: Option<&str>, split: Option<&str>) -> Result<Vec<PathBuf>> {
     let (shown, split) = (root.display(), split.unwrap_or(TRAIN));
     if storage::look_up(root)?.ok_or_else(|| storage::missing(root))? != Kind::Folder {
-        fail!(Settings, "config and split choose among a folder's files, and {shown} is a file");
+        fail!(
+            Settings,
+            "config and split choose among a folder's files, and {shown} is a file. \
+             To cut a split out of a file, set holdout"
+        );
     }
     refuse_script(root)?;
     let config = choose_config(root, config)?;
@@ -58,6 +63,19 @@ pub fn files(root: &Path, config: Option<&str>, split: Option<&str>) -> Result<V
         );
     }
     Ok(files)
+}
+
+/// If `root` is a folder with files named for a training split, those named only for other splits.
+pub fn beside_training(root: &Path) -> Result<BTreeSet<PathBuf>> {
+    let mut others = BTreeSet::new();
+    if storage::look_up(root)? == Some(Kind::Folder) {
+        let mut splits = splits_by_name(root)?;
+        if let Some(training) = splits.remove(TRAIN) {
+            others.extend(matching(root, &splits.into_values().flatten().collect::<Vec<_>>())?);
+            matching(root, &training)?.iter().for_each(|file| _ = others.remove(file));
+        }
+    }
+    Ok(others)
 }
 
 /// Its files would be whatever the script downloads.
@@ -198,7 +216,8 @@ fn matching(base: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
             None => {}
         }
     }
-    Ok(found.into_iter().collect())
+    let unless_cache = |file: PathBuf| Ok((!is_beside_saved(&file)?).then_some(file));
+    found.into_iter().map(unless_cache).filter_map(Result::transpose).collect()
 }
 
 /// A repository may hold notes, or its records in two formats. Parquet wins a tie.

@@ -12,18 +12,17 @@ use crate::format::{Entry, Layout};
 use crate::frozen::RECORDS_SEARCHED;
 use crate::record::Content;
 use crate::record::example::Example;
-use crate::record::parser::Parser;
+use crate::record::parser::{Parser, Rules};
+use crate::record::recipe::Steps;
 
 impl Source {
     /// An example with which one of the files opened at the start begins, and a conversation if any does.
     pub fn first_example(&self) -> Result<Option<Example>> {
         let may_have_one = |&file: &usize| {
-            self.rules(file).may_hold_examples()
-                && self
-                    .layouts
-                    .known(file)
-                    .and_then(Layout::records)
-                    .is_some_and(|it| it.may_hold_examples())
+            let (rules, records) =
+                (self.rules(file), self.layouts.known(file).and_then(Layout::records));
+            rules.steps.template.is_some()
+                || (rules.may_hold_examples() && records.is_some_and(|it| it.may_hold_examples()))
         };
         let files: Vec<_> = self.layouts.opened.iter().copied().filter(may_have_one).collect();
         let kinds = open_each(&files, |&file| {
@@ -33,15 +32,28 @@ impl Source {
         first(true).or(first(false)).map_or(Ok(None), |at| self.example_at_start(files[at]))
     }
 
+    /// If `where` passes none of the first records, those that it filters out stand for the rest.
     fn example_at_start(&self, file: usize) -> Result<Option<Example>> {
+        let rules = self.rules(file);
+        match self.search(file, rules)? {
+            (None, false) if rules.steps.filter.is_some() => Ok(self
+                .search(file, Rules { steps: Steps { filter: None, ..rules.steps }, ..rules })?
+                .0),
+            (found, _) => Ok(found),
+        }
+    }
+
+    /// Also returns whether a record has settled the matter.
+    fn search(&self, file: usize, rules: Rules) -> Result<(Option<Example>, bool)> {
         let (mut found, mut searched, mut parser) = (None, 0, Parser::default());
+        let mut is_decided = false;
         self.chunks_from(Locator { file: file as u32, offset: 0 }, |chunk| {
             for (_, entry) in &chunk.entries {
                 searched += 1;
-                let record = chunk.parse(entry, &mut parser, self.rules(file));
-                let is_decided = match record.map(|record| record.content) {
+                let record = chunk.parse(entry, &mut parser, rules);
+                is_decided = match record.map(|record| record.content) {
                     Ok(Content::Example(example)) => found.insert(example.clone()).has_answer(),
-                    Ok(Content::Text(_) | Content::Ids { .. }) => true,
+                    Ok(Content::Text(_) | Content::Ids(_)) => true,
                     Ok(Content::Blank) => false,
                     // The end of a record that is too long may be a terabyte away.
                     Err(_) => matches!(entry, Entry::TooLong),
@@ -52,6 +64,6 @@ impl Source {
             }
             ControlFlow::Continue(())
         })?;
-        Ok(found)
+        Ok((found, is_decided))
     }
 }

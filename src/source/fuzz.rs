@@ -47,7 +47,7 @@ fn show(record: Result<Record, String>) -> Option<String> {
     match record.map(|record| record.content) {
         Ok(Content::Blank) => None,
         Ok(Content::Text(text)) => Some(format!("text {text}")),
-        Ok(Content::Ids { ids, untrained }) => Some(format!("ids {ids:?} {untrained:?}")),
+        Ok(Content::Ids(ids)) => Some(format!("{ids:?}")),
         Ok(Content::Example(example)) => Some(format!("{example:?}")),
         Err(cause) => Some(format!("bad {cause}")),
     }

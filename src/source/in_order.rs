@@ -71,8 +71,9 @@ impl Source {
         let mut found = None;
         if self.layouts.stored_tokens(0).is_none() {
             self.read_from(Locator { file: 0, offset: 0 }, |locator, record| {
+                let is_filtered = record.as_ref().is_ok_and(|it| it.left_out.is_some());
                 match record.map(|record| record.content) {
-                    Ok(Content::Blank) => return ControlFlow::Continue(()),
+                    Ok(Content::Blank) if !is_filtered => return ControlFlow::Continue(()),
                     Ok(Content::Text(text)) if !text.is_empty() => found = Some(locator),
                     Ok(Content::Example(_)) => found = Some(locator),
                     _ => {}

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use super::data_set;
 use crate::error::{Result, fail};
-use crate::format::DataFile;
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
 use crate::format::names::{self, Role};
+use crate::format::{self, DataFile, flat};
 use crate::job::url::{Scheme, without_secrets};
-use crate::job::{DataEntry, ExampleKeys, Format};
+use crate::job::{DataEntry, ExampleKeys, Format, View};
+use crate::record::recipe::Recipe;
 use crate::storage::glob::{self, Matches, is_glob};
 use crate::storage::{
     self, Change, Kind, Listed, Object, Reach, Version, exists, is_hidden, store_of,
@@ -39,7 +40,9 @@ impl Listing {
         for entry in entries {
             (finder.format, finder.text_key) = (entry.format, entry.text_key.as_str().into());
             finder.example_keys = entry.example_keys.clone().into();
-            for pattern in &entry.path {
+            finder.recipe = Recipe::compile(&entry.recipe()?)?.into();
+            for (at, pattern) in entry.path.iter().enumerate() {
+                finder.view = entry.views.get(at).cloned().map(Arc::new);
                 finder.find_for(entry, &storage::path_of(pattern))?;
                 files.append(&mut finder.found);
             }
@@ -86,7 +89,8 @@ impl Listing {
         let (mut by_identity, mut by_name) = (BTreeMap::new(), BTreeMap::new());
         self.files.iter().filter(|file| file.size() > 0).find_map(|file| {
             // One file may be read twice on purpose, for two of its fields.
-            let (path, keys) = (&*file.path, (&file.text_key, &file.example_keys));
+            let (path, keys) =
+                (&*file.path, (&file.text_key, &file.example_keys, file.selection()));
             let plain = (path.parent(), names::uncompressed(path).file_name());
             let linked = by_identity.insert((file.version.identity(), keys), path);
             Some([linked.or(by_name.insert((plain, keys), path))?, path])
@@ -110,6 +114,8 @@ struct Finder {
     format: Format,
     text_key: Arc<str>,
     example_keys: Arc<ExampleKeys>,
+    recipe: Arc<Recipe>,
+    view: Option<Arc<View>>,
     found: Vec<DataFile>,
     passed_over: Vec<PathBuf>,
     forbidden: Vec<PathBuf>,
@@ -121,8 +127,16 @@ impl Finder {
         let is_on_hub = storage::location_of(path)
             .is_some_and(|it| it.scheme == Scheme::Hub && it.key.is_empty());
         let (config, split) = (entry.config.as_deref(), entry.split.as_deref());
+        // Both sides of a holdout are cut from the training split.
+        let split = split.filter(|_| entry.holdout.is_none());
         if !is_on_hub && config.is_none() && split.is_none() {
-            return self.find(path);
+            self.find(path)?;
+            if entry.holdout.is_some() {
+                let others = data_set::beside_training(path)?;
+                let others = self.found.extract_if(.., |file| others.contains(&file.path));
+                self.passed_over.extend(others.map(|file| file.path.clone()));
+            }
+            return Ok(());
         }
         data_set::files(path, config, split)?.iter().try_for_each(|file| self.take(file))
     }
@@ -139,8 +153,8 @@ impl Finder {
             if self.found.is_empty() {
                 fail!(
                     Data,
-                    "the folder {shown} has no .jsonl, .json, .parquet, .txt or .bin file; \
-                     for files with other names, give a glob such as {shown}/*"
+                    "the folder {shown} has no .jsonl, .json, .parquet, .arrow, .csv, .txt or .bin \
+                     file; for files with other names, give a glob such as {shown}/*"
                 );
             }
         } else {
@@ -160,6 +174,13 @@ impl Finder {
         let file = match names::megatron_pair(path)? {
             Some([tokens, index]) => self.describe_pair(&tokens, &index)?,
             None => self.describe(Object::of_kind(tidy(path), kind)?.into()),
+        };
+        let find = |path: &Path| Object::find(tidy(path)).map(|file| file.map(Arc::new));
+        let file = match flat::companions(path)? {
+            Some([index, loss]) => {
+                DataFile { index: find(&index)?, untrained: find(&loss)?, ..file }
+            }
+            None => file,
         };
         self.found.push(file);
         Ok(())
@@ -200,6 +221,8 @@ impl Finder {
             format: self.format,
             text_key,
             example_keys,
+            recipe: self.recipe.clone(),
+            view: self.view.clone(),
             index: None,
             untrained: None,
         }
@@ -210,6 +233,9 @@ impl Finder {
         for entry in storage::list(folder, Reach::Tree, false)? {
             match entry {
                 Listed::Folder(path) => self.note_manifest(&path)?,
+                Listed::File(path) if format::is_beside_saved(&path)? => {
+                    self.passed_over.push(path)
+                }
                 Listed::File(path) => files.push((names::role(&path), path)),
                 Listed::Missing(path) => refuse_if_data(&path)?,
             }
@@ -217,6 +243,7 @@ impl Finder {
         // Text files beside records are notes about them, unless text is what was asked for.
         let has = |wanted| files.iter().any(|(role, _)| *role == wanted);
         let wanted = match self.format {
+            Format::Auto if !has(Role::Records) && !has(Role::Text) => Role::Tokens,
             Format::Auto if !has(Role::Records) => Role::Text,
             Format::Text | Format::Lines | Format::Paragraphs | Format::Ids if has(Role::Text) => {
                 Role::Text
@@ -224,7 +251,10 @@ impl Finder {
             _ => Role::Records,
         };
         for (role, path) in files {
-            let is_wanted = role == wanted || (role == Role::Records && names::may_be_plain(&path));
+            let is_wanted = match self.format.token_bytes() {
+                Some(_) => names::has_extension(&path, flat::EXTENSIONS),
+                None => role == wanted || (role == Role::Records && names::may_be_plain(&path)),
+            };
             if is_wanted { self.take(&path)? } else { self.passed_over.push(path) }
         }
         Ok(())

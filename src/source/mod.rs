@@ -17,6 +17,7 @@ mod listing;
 mod opening;
 mod pass;
 mod read;
+mod sample;
 mod share;
 mod strands;
 mod summary;
@@ -26,7 +27,7 @@ mod warnings;
 use std::sync::Arc;
 
 use crate::error::{Error, Result, error};
-use crate::format::{Layout, Lookup};
+use crate::format::{Endings, Layout, Lookup, Reading};
 use crate::job::{Job, OnError};
 pub use budget::Budget;
 use division::Division;
@@ -50,8 +51,6 @@ pub struct Source {
     first_documents: Vec<u64>,
     division: Division,
     tapes: Tapes<Reel>,
-    prefer_ids: bool,
-    text_only: bool,
     stops_at_bad_records: bool,
     names_lines: bool,
 }
@@ -82,8 +81,13 @@ pub struct BadRecord {
 
 impl Source {
     pub fn open(listing: Arc<Listing>, job: &Job, part: Part, budget: Arc<Budget>) -> Result<Self> {
-        let prefer_ids = job.tokenizer.is_none();
-        let mut layouts = Layouts::new(listing.clone(), prefer_ids);
+        let reading = Reading {
+            prefer_ids: job.tokenizer.is_none(),
+            text_only: job.text_only,
+            normalises: job.version().normalises_records() && !job.text_only,
+            endings: Arc::default(),
+        };
+        let mut layouts = Layouts::new(listing.clone(), reading);
         let (division, first_blocks) = division::divide(&listing, &mut layouts, job, part)?;
         let mut first_documents = vec![0];
         for at in 0..listing.files.len() {
@@ -97,8 +101,6 @@ impl Source {
             first_documents,
             division,
             tapes: Tapes::new(budget),
-            prefer_ids,
-            text_only: job.text_only,
             stops_at_bad_records: job.on_error == OnError::Fail,
             names_lines: job.names_lines,
         })
@@ -108,6 +110,22 @@ impl Source {
     pub fn of_job(job: &Job) -> Result<Self> {
         let whole = Part { sources: 1, weight: 1, all_weights: 1 };
         Self::open(Listing::of(&job.data)?.into(), job, whole, Budget::new(u64::MAX).into())
+    }
+
+    /// Says where flat token files are cut, before any block is read. With `allows_none`, a file
+    /// that needs an `eos` and has none is cut into blocks.
+    pub fn learn_endings(&self, endings: Endings, allows_none: bool) -> Result<()> {
+        let is_bare = |name: &str| ["uint16", "uint32", "npy"].contains(&name);
+        if endings.eos.is_none() && !allows_none && self.formats().any(|name| is_bare(&name)) {
+            return Err(error!(
+                Settings,
+                "{} has flat token files, whose documents end at a token: give the tokenizer, or \
+                 set eos to that token's id, or to \"none\" if there is none",
+                self.name()
+            ));
+        }
+        let _ = self.layouts.reading.endings.set(endings);
+        Ok(())
     }
 
     /// What to call it in a message.

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::Listing;
 use crate::error::{Result, error, fail};
-use crate::format::{self, Guess, Layout, OpenError, StoredTokens};
+use crate::format::{self, Guess, Layout, OpenError, Reading, StoredTokens};
 use crate::frozen::SAMPLED_FILES;
 use crate::job::Format;
 use crate::order::portion;
@@ -19,7 +19,7 @@ const NAME_THE_FORMAT: &str = "set format to \"ids\" or \"text\"";
 
 pub struct Layouts {
     listing: Arc<Listing>,
-    prefer_ids: bool,
+    pub reading: Reading,
     kept: Vec<OnceLock<Arc<Layout>>>,
     /// The files that were opened at the start, in order. Only these may shape the stream.
     pub opened: Vec<usize>,
@@ -28,19 +28,18 @@ pub struct Layouts {
 }
 
 impl Layouts {
-    pub fn new(listing: Arc<Listing>, prefer_ids: bool) -> Self {
+    pub fn new(listing: Arc<Listing>, reading: Reading) -> Self {
         let kept = listing.files.iter().map(|_| OnceLock::new()).collect();
-        Self { listing, prefer_ids, kept, opened: Vec::new(), guessed: None }
+        Self { listing, reading, kept, opened: Vec::new(), guessed: None }
     }
 
     /// Opens these files now. The error is that of the first which cannot be read.
     pub fn open(&mut self, files: impl IntoIterator<Item = usize>) -> Result<()> {
-        let (all, prefer_ids) = (&self.listing.files, self.prefer_ids);
+        let (all, reading) = (&self.listing.files, &self.reading);
         let mut files: Vec<_> = files.into_iter().filter(|&at| self.known(at).is_none()).collect();
         files.sort_unstable();
         files.dedup();
-        let open =
-            |&at: &usize| format::open(&all[at], prefer_ids).map_err(|it| it.at(&all[at].path));
+        let open = |&at: &usize| format::open(&all[at], reading).map_err(|it| it.at(&all[at].path));
         for (&at, layout) in files.iter().zip(open_each(&files, open)?) {
             let _ = self.kept[at].set(layout.into());
             let Some(syntax) = self.known(at).and_then(|it| self.guessed_syntax(at, it)) else {
@@ -89,7 +88,7 @@ impl Layouts {
         if let Some(layout) = self.kept[file].get() {
             return Ok(layout.clone());
         }
-        let layout = Arc::new(format::open(&self.listing.files[file], self.prefer_ids)?);
+        let layout = Arc::new(format::open(&self.listing.files[file], &self.reading)?);
         if let (Some(syntax), Some((other, other_syntax))) =
             (self.guessed_syntax(file, &layout), self.guessed)
             && syntax != other_syntax
@@ -107,7 +106,7 @@ impl Layouts {
     /// A text that happens to hold only numbers must not pass for ids, nor ids for text.
     fn guessed_syntax(&self, file: usize, layout: &Layout) -> Option<Syntax> {
         let (file, syntax) = (&self.listing.files[file], layout.records()?.syntax());
-        let is_prose = syntax == Syntax::Whole && (file.size() > 0 || !self.prefer_ids);
+        let is_prose = syntax == Syntax::Whole && (file.size() > 0 || !self.reading.prefer_ids);
         (file.format == Format::Auto && (is_prose || syntax == Syntax::IdLines)).then_some(syntax)
     }
 
@@ -119,13 +118,14 @@ impl Layouts {
         }
         let (mut families, root) = (HashSet::new(), self.listing.common_folder().as_os_str().len());
         let is_first = |&at: &usize| {
-            let (path, text_key, format, example_keys) = files[at].key();
+            let (path, text_key, format, example_keys, selection) = files[at].key();
             let letters = path.as_encoded_bytes()[root..].iter().filter(|it| !it.is_ascii_digit());
             families.insert((
                 Vec::from_iter(letters.copied()),
                 text_key,
                 format as u8,
                 example_keys.is_set(),
+                selection.0.is_set(),
             ))
         };
         let firsts: Vec<_> = (0..files.len()).filter(is_first).collect();

@@ -192,7 +192,7 @@ impl Source {
     }
 
     pub(super) fn rules(&self, file: usize) -> Rules<'_> {
-        Rules { text_only: self.text_only, ..self.listing.files[file].rules(self.prefer_ids) }
+        self.listing.files[file].rules(&self.layouts.reading)
     }
 
     fn pair(&self, file: usize) -> &dyn StoredTokens {

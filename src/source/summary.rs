@@ -84,7 +84,8 @@ impl Source {
         let root = listing::common_folder(first, last);
         digest(files.flat_map(|(at, file, size)| {
             let relative = file.path.strip_prefix(root).expect("the folder is common to all");
-            let relative = relative.as_os_str().as_encoded_bytes().to_vec();
+            let relative =
+                file.lasting_name().unwrap_or(relative.as_os_str()).as_encoded_bytes().to_vec();
             let sizes =
                 std::iter::once(size).chain(file.with_companions().skip(1).map(|it| it.size()));
             let sizes = sizes.flat_map(u64::to_le_bytes).collect();
@@ -98,8 +99,12 @@ impl Source {
             };
             let keys = Some(&*file.example_keys).filter(|keys| keys.is_set());
             let keys = keys.map(|keys| serde_json::json!(keys).to_string());
+            let selection = Some(file.selection()).filter(|it| it.0.is_set() || it.1.is_some());
+            let selection = selection.map(|it| serde_json::json!(it).to_string());
             let always = [relative, sizes, file.text_key.as_bytes().to_vec()];
-            always.into_iter().chain(format.into_iter().chain(keys).map(String::into_bytes))
+            always
+                .into_iter()
+                .chain(format.into_iter().chain(keys).chain(selection).map(String::into_bytes))
         }))
     }
 

@@ -23,7 +23,7 @@ const BYTES_A_TOKEN: u64 = 4;
 
 const HELD_OUT_SPLITS: [&str; 5] = ["test", "validation", "valid", "val", "dev"];
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Warning {
     pub kind: &'static str,
     pub message: String,
@@ -51,6 +51,7 @@ impl Source {
         let (path, bytes) = (file.path.display(), longest_run(&file));
         let (run, cure) = match file.format.as_str() {
             "parquet" => (format!("a row group of {path}"), "write smaller row groups"),
+            "arrow" => (format!("a batch of {path}"), "write smaller batches"),
             _ => (path.to_string(), "split it into smaller files, or save it as plain JSON Lines"),
         };
         let cure = format!("run `batchring prepare`, or {cure}");
@@ -84,7 +85,7 @@ impl Source {
             })
         };
         let held_out = named(&["train"]).and_then(|_| named(&HELD_OUT_SPLITS))?.display();
-        let cure = "give a glob that leaves it out";
+        let cure = "set split to \"train\", or give a glob that leaves it out";
         let message = format!("{held_out} would be trained on with the training split: {cure}");
         Some(Warning::new("several-splits", message))
     }

@@ -9,7 +9,8 @@ use super::Stream;
 use crate::error::{Error, Result, contain_panic, error};
 use crate::format::Lookup;
 use crate::job::OnError;
-use crate::ledger::{Ledger, Stage};
+use crate::ledger::{Ledger, RespellingCounts, Stage};
+use crate::record::ids::Ids as GivenIds;
 use crate::record::{Content, Record};
 use crate::source::{self, BadRecord, Item, Locator, Request, Source, Tape};
 use crate::storage::Prefetched;
@@ -36,8 +37,9 @@ pub struct Block {
     documents: Vec<Entry>,
     /// The runs of tokens that get no loss, each with its document's index, in order.
     untrained: Vec<(u32, Range<u32>)>,
-    /// Its empty, bad and repaired records.
+    /// Its records that gave no document, or were changed.
     pub ledger: Ledger,
+    pub respellings: RespellingCounts,
     /// Under `on_error="fail"`, the documents end here.
     pub first_bad: Option<BadRecord>,
     pub first_blank: Option<Locator>,
@@ -100,6 +102,10 @@ impl Block {
         let outcome = source.read_block(request, &mut scratch.source, |locator, item| {
             let parsed = Instant::now();
             let added = item.and_then(|item| match item {
+                Item::Record(Record { left_out: Some(reason), .. }) => {
+                    reason.count_in(&mut block.ledger);
+                    Ok(())
+                }
                 Item::Record(Record { content: Content::Text(text), .. })
                     if !tokenizer.has_engine() && !text.is_empty() =>
                 {
@@ -152,27 +158,42 @@ impl Block {
         tokenizer: &Tokenizer,
         ids: &mut Vec<u32>,
     ) -> Result<(), String> {
-        let start = ids.len();
-        let runs;
-        let (given, untrained) = match record.content {
-            Content::Blank => {
-                self.first_blank.get_or_insert(locator);
-                return Ok(());
+        let (start, mut respellings) = (ids.len(), record.respellings);
+        match record.content {
+            Content::Blank => drop(self.first_blank.get_or_insert(locator)),
+            Content::Text(text) => {
+                tokenizer.encode_around(text, ids, &mut respellings)?;
+                self.push(locator, start as u64, length(start, ids), std::iter::empty());
             }
-            Content::Text(text) => tokenizer.encode(text, ids).map(|()| (0, &[][..]))?,
             Content::Example(example) => {
-                runs = tokenizer.encode_example(example, ids)?;
-                (0, &runs[..])
+                let untrained = tokenizer.encode_example(example, ids, &mut respellings)?;
+                self.push(locator, start as u64, length(start, ids), untrained.into_iter());
             }
-            Content::Ids { ids: given, untrained } => {
-                tokenizer.accept(given, ids).map(|()| (given.len() as u32, untrained))?
-            }
-        };
-        let len = u32::try_from(ids.len() - start).expect("records have a limit");
-        // An added EOS is trained if the token before it is.
-        let extend = |run: &Range<u32>| run.start..if run.end == given { len } else { run.end };
-        self.push(locator, start as u64, len, untrained.iter().map(extend));
-        self.ledger.repaired_records += u64::from(record.repaired && len > 0);
+            Content::Ids(given) => self.add_ids(locator, given, tokenizer, ids)?,
+        }
+        self.ledger.repaired_records += u64::from(record.repaired && ids.len() > start);
+        self.ledger.respelled_records += u64::from(!respellings.is_empty());
+        self.respellings.count(respellings);
+        Ok(())
+    }
+
+    fn add_ids(
+        &mut self,
+        locator: Locator,
+        given: GivenIds,
+        tokenizer: &Tokenizer,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), String> {
+        tokenizer.check_vocabulary(given.ids)?;
+        for (document, untrained) in given.documents() {
+            let start = ids.len();
+            tokenizer.accept(document, given.takes_eos, ids);
+            let (given_len, len) = (document.len() as u32, length(start, ids));
+            // An added EOS is trained if the token before it is.
+            let extend =
+                |run: Range<u32>| run.start..if run.end == given_len { len } else { run.end };
+            self.push(locator, start as u64, len, untrained.map(extend));
+        }
         Ok(())
     }
 
@@ -274,4 +295,9 @@ impl Block {
         }
         Ok(())
     }
+}
+
+/// Of the document that `ids` have from `start` on.
+fn length(start: usize, ids: &[u32]) -> u32 {
+    u32::try_from(ids.len() - start).expect("records have a limit")
 }

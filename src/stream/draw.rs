@@ -10,7 +10,7 @@ use super::plan::{Document, Documents, Origin};
 use super::shared::{self, Patience, Promise};
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
-use crate::ledger::Ledger;
+use crate::ledger::{Counts, Ledger};
 use crate::order::{Schedule, SourceCursor, WindowStart};
 
 pub struct Draw<'a> {
@@ -133,6 +133,7 @@ impl<'a> Draw<'a> {
         let example = skipped.and_then(|(_, promise)| promise.get()?.first_bad.as_ref());
         let cause = match example.map(|bad| files.error_of(bad)) {
             Some(bad) => format!("every record is bad, empty or dropped; for instance {bad}"),
+            None if let Some(cause) = Counts::of_records(&self.ledger).left_out_cause() => cause,
             None if self.stream.has_examples => {
                 "every example is dropped: none has an assistant's turn or a completion that fits \
                  in seq_len"

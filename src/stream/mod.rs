@@ -17,6 +17,7 @@ mod pool;
 mod saved_data;
 mod sections;
 mod shared;
+mod trial;
 mod window;
 
 use std::collections::HashSet;
@@ -35,7 +36,7 @@ pub use window::Window;
 use crate::error::{Result, contain_panic, error};
 use crate::format::Lookup;
 use crate::frozen::BLOCK_BYTES;
-use crate::job::{Fingerprint, Job};
+use crate::job::{Eos, Fingerprint, Job};
 use crate::ledger::Stage;
 use crate::order::{WindowStart, integer_weights};
 use crate::source::{BlockId, Budget, Listing, Part, Request, Source, Warning};
@@ -57,6 +58,8 @@ pub struct Stream {
     pub effort: Effort,
     /// Whether the data has conversations or completions, raw or prepared.
     pub has_examples: bool,
+    /// What samples of the records have shown.
+    pub record_warnings: Vec<Warning>,
     weights: Vec<u64>,
     budget: Arc<Budget>,
     pool: Pool,
@@ -86,6 +89,11 @@ impl Stream {
         }
         let tokenizer =
             contain_panic(|| Tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
+        let mut record_warnings = Vec::new();
+        for source in &sources {
+            source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
+            record_warnings.extend(contain_panic(|| trial::run(&job, source, count, &tokenizer))?);
+        }
         let data = saved_data::describe(&job, &sources, &weights);
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
@@ -96,6 +104,7 @@ impl Stream {
         Ok(Arc::new(Self {
             fingerprint: Fingerprint::new(&job, data, tokenizer.digest().to_owned(), has_examples),
             has_examples,
+            record_warnings,
             pool: Pool::new("worker", workers)?,
             fetchers: job.is_remote().then(|| Pool::new("fetcher", fetchers)).transpose()?,
             sources,
@@ -114,6 +123,7 @@ impl Stream {
         let of_data = self.sources.iter().flat_map(|source| source.warnings(&self.job, None));
         // One of each kind is enough to send the user to the data, however many sources have it.
         let mut kinds = HashSet::new();
+        let of_data = of_data.chain(self.record_warnings.iter().cloned());
         let of_data = of_data.filter(|warning| kinds.insert(warning.kind));
         self.tokenizer_warnings().chain(of_data).collect()
     }

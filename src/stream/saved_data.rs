@@ -42,7 +42,7 @@ pub fn describe(job: &Job, sources: &[Arc<Source>], weights: &[u64]) -> DataPart
         return part;
     }
     let files = || sources.iter().flat_map(|source| &source.listing.files);
-    let names = files().map(|file| tag(&file.path)).fold(Tag::default(), xor);
+    let names = files().map(|file| tag(Path::new(file.key().0))).fold(Tag::default(), xor);
     let has_lanes = job.shuffle && sources.iter().any(|source| source.lanes() > 0);
     let formats: BTreeSet<_> = sources.iter().flat_map(|source| source.formats()).collect();
     let facts = [

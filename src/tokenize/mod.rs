@@ -16,8 +16,10 @@ use std::ops::Range;
 use serde_json::Value;
 
 use crate::error::{Error, Result, error};
+use crate::format::Endings;
 use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
+use crate::ledger::{Respelling, Respellings};
 use crate::text::{digest, excerpt, printable};
 use chat::Chat;
 pub use chat::local_templates;
@@ -42,6 +44,8 @@ pub struct Tokenizer {
     /// What ends a record of ids. They are taken as they are unless `eos` names a token.
     named_eos: Option<u32>,
     split_special_tokens: bool,
+    /// A text that spells the tokens which go before every document does not get them again.
+    adds_prefix_once: bool,
     /// Only a job whose data has conversations or completions has it.
     chat: Option<Box<Chat>>,
     digest: String,
@@ -162,6 +166,7 @@ impl Tokenizer {
             digest: digest([files, &choices]),
             named_eos: specials.eos.filter(|_| job.eos != Eos::Auto),
             split_special_tokens: job.split_special_tokens,
+            adds_prefix_once: job.version().normalises_records(),
             chat: None,
             warnings: Vec::new(),
             engine,
@@ -175,29 +180,34 @@ impl Tokenizer {
         self.engine.is_some()
     }
 
-    /// Appends a record of ids, or nothing if one of them is outside the vocabulary.
-    pub fn accept(&self, given: &[i64], ids: &mut Vec<u32>) -> Result<(), String> {
+    pub fn check_vocabulary(&self, given: &[i64]) -> Result<(), String> {
         let limit = self.id_limit();
-        if let Some(&id) = given.iter().find(|id| !(0..i64::from(limit)).contains(id)) {
-            return Err(outside_vocabulary(id, limit));
-        }
+        let outside = given.iter().find(|id| !(0..i64::from(limit)).contains(id));
+        outside.map_or(Ok(()), |&id| Err(outside_vocabulary(id, limit)))
+    }
+
+    /// Appends a document of ids that have been checked.
+    pub fn accept(&self, given: &[i64], takes_eos: bool, ids: &mut Vec<u32>) {
         ids.extend(given.iter().map(|&id| id as u32));
-        ids.extend(
-            self.named_eos.filter(|&eos| given.last().is_some_and(|&id| id != i64::from(eos))),
-        );
-        Ok(())
+        let is_lacking = |&eos: &u32| given.last().is_some_and(|&id| id != i64::from(eos));
+        ids.extend(self.named_eos.filter(|eos| takes_eos && is_lacking(eos)));
     }
 
     /// Appends a document with its special tokens, or nothing if the text has no tokens.
     pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), String> {
-        self.encode_around(text, ids).map(drop)
+        self.encode_around(text, ids, &mut Respellings::default()).map(drop)
     }
 
     /// Also returns where in `ids` the text's own tokens are.
-    fn encode_around(&self, text: &str, ids: &mut Vec<u32>) -> Result<Range<usize>, String> {
+    pub fn encode_around(
+        &self,
+        text: &str,
+        ids: &mut Vec<u32>,
+        respellings: &mut Respellings,
+    ) -> Result<Range<usize>, String> {
         let start = ids.len();
         ids.extend(&self.specials.prefix);
-        let body = ids.len();
+        let mut body = ids.len();
         let outcome = self
             .engine
             .as_ref()
@@ -205,6 +215,11 @@ impl Tokenizer {
         if outcome.is_err() || ids.len() == body {
             ids.truncate(start);
             return outcome.map(|()| start..start).map_err(refused);
+        }
+        if self.adds_prefix_once && body > start && ids[body..].starts_with(&self.specials.prefix) {
+            respellings.note(Respelling::Bos);
+            ids.drain(start..body);
+            body = start;
         }
         let body = body..ids.len();
         ids.extend(&self.specials.suffix);
@@ -233,6 +248,10 @@ impl Tokenizer {
     /// Every id that it accepts is below this.
     pub fn id_limit(&self) -> u32 {
         self.vocabulary().map_or(ID_LIMIT, |vocabulary| vocabulary.vocab_size)
+    }
+
+    pub fn endings(&self) -> Endings {
+        Endings { eos: self.specials.eos, is_named: self.named_eos.is_some() }
     }
 
     pub fn pad_id(&self) -> u32 {

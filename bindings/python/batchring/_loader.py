@@ -14,9 +14,9 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
-from . import _arrays, _native, _ranks, _settings, _workers
+from . import _arrays, _dataset, _native, _ranks, _settings, _workers
 from ._arrays import VIEW
 from ._batch import Batch
 from ._errors import Error, GpuError, SettingsError, StateError
@@ -33,19 +33,24 @@ _tickets = itertools.count(1)
 class Loader:
     """Batches of a job, from its daemon, which is started if it does not run.
 
-    `data` is a file, a folder, a glob, or a list of them, which hold text, conversations or token
+    `data` is a file, a folder, a glob, a `datasets.Dataset`, or a list of them, which hold
+    text, conversations or token
     ids; docs/formats.md has the formats. `seq_len` and `micro_batch_size` are required, and so is
     `tokenizer` unless the data is token ids; docs/settings.md has the rest. Each `for` loop gives
     one epoch, and a loop after a `break` goes on where that one stopped.
     """
 
     def __init__(self, data: _settings.Data, **settings: Unpack[_settings.Settings]) -> None:
+        copies: list[BinaryIO] = []
+        self._close_copies = weakref.finalize(self, _dataset.close, copies)
+        data = _dataset.resolve(data, not settings.get("shuffle", True), copies)
         self._open(None, {"data": data, **settings})
 
     @classmethod
     def attach(cls, socket: _settings.Path, **settings: Unpack[_settings.ReaderSettings]) -> Self:
         """Join a daemon started with `batchring serve`, at its path or "@name"."""
         loader = cls.__new__(cls)
+        loader._close_copies = weakref.finalize(loader, _dataset.close, [])
         loader._open(os.fsencode(socket), settings)
         return loader
 
@@ -268,6 +273,7 @@ class Loader:
                 self._final = {name: self._report(name) for name in ("state_save", "stats")}
             finally:
                 self._close_reader()
+                self._close_copies()
                 self._leave_ranks()
 
     def __enter__(self) -> Self:

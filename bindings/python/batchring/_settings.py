@@ -8,11 +8,13 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 
+from ._dataset import Dataset
 from ._errors import SettingsError
 from ._tokenizer_object import TransformersTokenizer, is_tokenizer, to_files
 
 Path: TypeAlias = str | os.PathLike[str]
-Data: TypeAlias = Path | Mapping[str, Any] | Iterable[Path | Mapping[str, Any]]
+Entry: TypeAlias = Path | Mapping[str, Any] | Dataset
+Data: TypeAlias = Entry | Iterable[Entry]
 
 
 class ReaderSettings(TypedDict, total=False):
@@ -40,14 +42,18 @@ class ReaderSettings(TypedDict, total=False):
 
 class Settings(ReaderSettings, total=False):
     format: Literal[
-        "auto", "jsonl", "json", "parquet", "text", "lines", "paragraphs", "ids", "megatron"
-    ]
-    config: str | None
-    split: str | None
+        "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "lines", "paragraphs",
+        "ids", "megatron", "uint16", "uint32",
+    ]  # fmt: skip
     text_key: str
     messages_key: str | None
     prompt_key: str | None
     completion_key: str | None
+    where: str | None
+    template: str | Sequence[Mapping[str, str]] | Mapping[str, str] | None
+    holdout: float | None
+    config: str | None
+    split: str | None
     tokenizer: Path | TransformersTokenizer | None
     eos: str | int
     pad_id: int | None

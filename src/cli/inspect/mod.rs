@@ -11,7 +11,7 @@ use super::print;
 use super::progress::Progress;
 use crate::error::Result;
 use crate::job::{Job, OnError};
-use crate::ledger::Counts;
+use crate::ledger::{Counts, RespellingCounts};
 use crate::source::BadRecord;
 use crate::stream::{Inputs, Scan, Stream};
 use report::Report;
@@ -54,6 +54,7 @@ struct Survey {
     /// Beside each, if the data has examples.
     first_targets: Vec<Option<NonZeroU32>>,
     counts: Counts,
+    respellings: RespellingCounts,
     /// The earliest in the files, of those that came first in their blocks.
     bad: Vec<BadRecord>,
     share_read: f64,
@@ -81,7 +82,7 @@ fn survey(stream: &std::sync::Arc<Stream>, sample: f64) -> Result<Survey> {
     let enough = (all_bytes as f64 * sample).ceil() as u64;
     let (mut scan, mut progress, mut bytes) = (Scan::new(stream), Progress::new(0, enough), 0);
     let (mut lengths, mut counts, mut bad) = (Vec::new(), Counts::default(), Vec::new());
-    let mut first_targets = Vec::new();
+    let (mut first_targets, mut respellings) = (Vec::new(), RespellingCounts::default());
     while let Some(block) = scan.next(&|| true)? {
         let before = lengths.len();
         lengths.extend((0..block.document_count()).map(|index| block.document_len(index)));
@@ -94,6 +95,7 @@ fn survey(stream: &std::sync::Arc<Stream>, sample: f64) -> Result<Survey> {
             tokens: lengths[before..].iter().map(|&len| u64::from(len)).sum(),
             ..Counts::of_records(&block.ledger)
         };
+        respellings += block.respellings;
         bad.extend(block.first_bad.clone());
         bad.sort_by_key(|record| record.locator);
         bad.truncate(BAD_RECORDS_SHOWN);
@@ -105,10 +107,11 @@ fn survey(stream: &std::sync::Arc<Stream>, sample: f64) -> Result<Survey> {
                 lengths,
                 first_targets,
                 counts,
+                respellings,
                 bad,
                 share_read: bytes as f64 / all_bytes as f64,
             });
         }
     }
-    Ok(Survey { lengths, first_targets, counts, bad, share_read: 1.0 })
+    Ok(Survey { lengths, first_targets, counts, respellings, bad, share_read: 1.0 })
 }

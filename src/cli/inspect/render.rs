@@ -3,6 +3,7 @@
 use indicatif::{DecimalBytes, HumanCount};
 
 use super::report::{Lengths, Report};
+use crate::cli::rows;
 use crate::text::printable;
 
 const FILES_SHOWN: usize = 8;
@@ -11,7 +12,7 @@ const BAR_CHARS: u64 = 30;
 pub fn render(report: &Report) -> String {
     let bad = report.bad_record_messages.iter().map(|example| format!("bad record: {example}"));
     let warnings = report.warnings.iter().map(|warning| format!("warning: {}", warning.message));
-    let mut sections = vec![files(report), totals(report)];
+    let mut sections = vec![files(report), totals(report), rows::spellings(&report.spellings)];
     if let Some(lengths) = &report.lengths {
         sections.extend([histogram(report, lengths), packings(report)]);
     }
@@ -54,7 +55,13 @@ fn totals(Report { counts, share_read, .. }: &Report) -> Vec<String> {
         ("repaired records", counts.repaired_records),
     ];
     let sample = format!("Estimated from {:.2}% of the bytes.", 100.0 * share_read);
-    let table = table(totals.map(|(name, total)| [name.to_owned(), count(total)]).into());
+    let left_out = [
+        ("filtered records", counts.filtered_records),
+        ("held-out records", counts.held_out_records),
+        ("rejected records", counts.rejected_records),
+    ];
+    let totals = totals.into_iter().chain(left_out.into_iter().filter(|(_, total)| *total > 0));
+    let table = table(totals.map(|(name, total)| [name.to_owned(), count(total)]).collect());
     (*share_read < 1.0).then_some(sample).into_iter().chain(table).collect()
 }
 

@@ -8,8 +8,7 @@ use super::Survey;
 use super::warnings::warnings;
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
-use crate::ledger::Counts;
-use crate::ledger::Ledger;
+use crate::ledger::{Counts, Ledger, Respelled};
 use crate::order::WindowStart;
 use crate::source::{BadRecord, FileSummary, Warning};
 use crate::stream::{Document, Documents, Plan, Stream};
@@ -25,6 +24,7 @@ pub struct Report {
     pub share_read: f64,
     #[serde(flatten)]
     pub counts: Counts,
+    pub spellings: Vec<Respelled>,
     pub lengths: Option<Lengths>,
     pub histogram: Vec<Bin>,
     pub seq_len: u32,
@@ -83,19 +83,15 @@ impl Report {
         global_batch_size: u64,
     ) -> Result<Self> {
         let source = &stream.sources[0];
-        let Survey { mut lengths, first_targets, counts, bad, share_read } = survey;
+        let Survey { mut lengths, first_targets, mut counts, respellings, bad, share_read } =
+            survey;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
         let packings = [Packing::BestFit, Packing::Concat, Packing::Pad, Packing::Crop];
         let surveyed = Surveyed { lengths: &lengths, first_targets: &first_targets };
         let packings =
             packings.map(|packing| pack(job, packing, surveyed, global_batch_size, scale));
-        let counts = Counts {
-            documents: scale(counts.documents),
-            tokens: scale(counts.tokens),
-            empty_documents: scale(counts.empty_documents),
-            bad_records: scale(counts.bad_records),
-            repaired_records: scale(counts.repaired_records),
-        };
+        counts.each_mut().into_iter().for_each(|count| *count = scale(*count));
+        let spellings = respellings.met().map(|it| Respelled { records: scale(it.records), ..it });
         lengths.sort_unstable();
         let files = files.into_iter().map(|file| File {
             path: file.path.display().to_string(),
@@ -110,6 +106,7 @@ impl Report {
             files_passed_over: passed_over.collect(),
             share_read,
             counts,
+            spellings: spellings.collect(),
             lengths: summarize(&lengths),
             histogram: histogram(&lengths, scale),
             seq_len: job.seq_len,

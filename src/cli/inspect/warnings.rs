@@ -16,6 +16,7 @@ pub fn warnings(job: &Job, stream: &Stream, counts: &Counts) -> Vec<Warning> {
         warnings.push(Warning::new("bad-records", message));
     }
     warnings.extend(stream.tokenizer_warnings());
+    warnings.extend(stream.record_warnings.iter().cloned());
     warnings.extend(stream.sources[0].warnings(job, Some(counts.tokens)));
     if job.is_mixture() || job.epoch_tokens.is_some() {
         let message = "these figures are for one pass over all files, without weights or \

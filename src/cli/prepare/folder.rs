@@ -134,6 +134,9 @@ impl Folder {
         if counts.documents == 0 {
             self.discard();
             let input = stream.sources[0].name();
+            if let Some(cause) = counts.left_out_cause() {
+                fail!(Data, "{input} gives no tokens: {cause}");
+            }
             let Counts { bad_records, empty_documents, .. } = counts;
             fail!(
                 Data,

@@ -171,11 +171,14 @@ fn tokenize_into(
 }
 
 fn describe(counts: Counts) -> String {
-    let Counts { documents, tokens, empty_documents, bad_records, repaired_records } = counts;
+    let Counts { documents, tokens, .. } = counts;
     let notes = [
-        (empty_documents, "empty documents skipped"),
-        (bad_records, "bad records skipped"),
-        (repaired_records, "records with lone surrogates repaired"),
+        (counts.empty_documents, "empty documents skipped"),
+        (counts.bad_records, "bad records skipped"),
+        (counts.repaired_records, "records with lone surrogates repaired"),
+        (counts.filtered_records, "records filtered out"),
+        (counts.held_out_records, "records of the other split"),
+        (counts.rejected_records, "bad answers left out"),
     ];
     let notes = notes.iter().filter(|(count, _)| *count > 0);
     let notes: String =

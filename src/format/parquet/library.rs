@@ -1,56 +1,33 @@
 //! The border to the Parquet library: its access to a file, and the meaning of its failures.
 
-use std::cell::Cell;
 use std::io;
 use std::ops::Range;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::errors::ParquetError;
-use parquet::file::reader::{ChunkReader, Length};
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::reader::{ChunkReader, Length, SerializedPageReader};
 
 use crate::error::{Error, Result};
+use crate::format::guard::{Fault, without_panic};
 use crate::format::refusal::no_memory;
 use crate::storage::{Object, ReadAhead, Sequential, fatal};
 use crate::sync::Unpoisoned;
-use crate::text::printable;
 
-/// Why something could not be decoded.
-pub enum Fault {
-    /// The file's content is at fault, so every machine finds the same.
-    Damage(String),
-    Machine(Error),
+pub fn too_few_rows() -> Fault {
+    Fault::Damage("the column has fewer rows than the footer says".into())
 }
 
-impl Fault {
-    pub fn too_few_rows() -> Self {
-        Self::Damage("the column has fewer rows than the footer says".into())
-    }
-}
-
-/// Runs a call into the library, which may also panic on damage. `work` must hold no code of ours
-/// beside the call, or a bug in it would pass for damage.
+/// Runs a call into the library. `work` must hold no code of ours beside the call.
 pub fn guarded<T>(
     file: &Object,
     work: impl FnOnce() -> Result<T, ParquetError>,
 ) -> Result<T, Fault> {
-    // Such a panic is reported as damage, so its message and backtrace would only mislead.
-    thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
-    static QUIETEN: Once = Once::new();
-    QUIETEN.call_once(|| {
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |info| match IS_INSIDE.get() {
-            true => tracing::warn!("the Parquet library gave up: {}", printable(&info.to_string())),
-            false => report(info),
-        }));
-    });
-    IS_INSIDE.set(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    IS_INSIDE.set(false);
-    let inconsistent = |_| Fault::Damage("its Parquet structures are inconsistent".into());
-    outcome.map_err(inconsistent)?.map_err(|cause| {
+    let inconsistent = || Fault::Damage("its Parquet structures are inconsistent".into());
+    without_panic(work).ok_or_else(inconsistent)?.map_err(|cause| {
         machine_fault(file, &cause).map_or_else(|| Fault::Damage(cause.to_string()), Fault::Machine)
     })
 }
@@ -107,6 +84,17 @@ impl Pages {
         })
     }
 
+    /// The pages of one column of a row group with this many `rows`.
+    pub fn of_column(
+        &self,
+        chunk: &ColumnChunkMetaData,
+        rows: usize,
+        skips_empty: bool,
+    ) -> Result<Box<dyn PageReader>, ParquetError> {
+        let pages = SerializedPageReader::new(Arc::new(self.clone()), chunk, rows, None)?;
+        Ok(if skips_empty { Box::new(FullPages(pages)) } else { Box::new(pages) })
+    }
+
     /// The stored size of the largest page so far.
     pub fn largest_read(&self) -> u64 {
         self.largest_read.load(Relaxed)
@@ -138,5 +126,42 @@ impl ChunkReader for Pages {
         let read = self.file.read_at(&mut bytes, start);
         read.map_err(|failure| ParquetError::External(Box::new(failure)))?;
         Ok(bytes.into())
+    }
+}
+
+/// The library takes a page with no values for its column's end, though pyarrow writes such pages.
+struct FullPages(SerializedPageReader<Pages>);
+
+impl PageReader for FullPages {
+    fn get_next_page(&mut self) -> Result<Option<Page>, ParquetError> {
+        self.peek_next_page()?;
+        self.0.get_next_page()
+    }
+
+    fn peek_next_page(&mut self) -> Result<Option<PageMetadata>, ParquetError> {
+        loop {
+            match self.0.peek_next_page()? {
+                Some(page) if page.num_levels == Some(0) => self.0.skip_next_page()?,
+                page => return Ok(page),
+            }
+        }
+    }
+
+    fn skip_next_page(&mut self) -> Result<(), ParquetError> {
+        self.peek_next_page()?;
+        self.0.skip_next_page()
+    }
+
+    fn at_record_boundary(&mut self) -> Result<bool, ParquetError> {
+        self.peek_next_page()?;
+        self.0.at_record_boundary()
+    }
+}
+
+impl Iterator for FullPages {
+    type Item = Result<Page, ParquetError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.get_next_page().transpose()
     }
 }

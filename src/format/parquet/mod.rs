@@ -1,23 +1,19 @@
 //! Parquet files. Each row group is a run.
 
-mod examples;
 mod library;
+mod nested;
 mod rows;
-mod slices;
 mod table;
 
 use std::sync::Arc;
 
+use super::groups;
 use super::names::has_extension;
 use super::refusal::ANY_FORMAT;
-use super::{
-    Chunk, DataFile, Decoder, Family, Guess, Layout, Lookup, OpenError, Probe, Records, Slicing,
-};
+use super::{DataFile, Decoder, Family, Guess, Layout, Lookup, OpenError, Probe, Records, Slicing};
 use crate::error::Result;
 use crate::job::Format;
 use crate::record::parser::Syntax;
-use rows::Rows;
-use slices::Slices;
 use table::Table;
 
 const SIGNATURE: &[u8] = b"PAR1";
@@ -35,7 +31,7 @@ fn is_named(file: &DataFile) -> bool {
 }
 
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
-    let (file, prefer_ids, size) = (probe.file, probe.prefer_ids, probe.file.size());
+    let (file, rules, size) = (probe.file, probe.rules(), probe.file.size());
     let _tail = is_named(file).then(|| file.prefetch(size.saturating_sub(TAIL_BYTES)..size));
     let head = probe.head()?;
     // Prose may start with the signature too, as PAR1 is a gene.
@@ -45,7 +41,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
             ("a Parquet file, compressed as a whole", "decompress it first")
         }
         (true, Format::Auto | Format::Parquet) => {
-            let table = Arc::new(Table::open(&file.object, file.rules(prefer_ids))?);
+            let table = Arc::new(Table::open(&file.object, rules)?);
             return Ok(Some(Layout::Records(Box::new(table))));
         }
         (true, _) => ("a Parquet file", ANY_FORMAT),
@@ -68,7 +64,7 @@ impl Records for Arc<Table> {
     }
 
     fn may_hold_examples(&self) -> bool {
-        self.examples.is_some()
+        self.content.is_some()
     }
 
     fn runs(&self) -> Vec<u64> {
@@ -76,42 +72,18 @@ impl Records for Arc<Table> {
     }
 
     fn open_run(&self, row_group: usize) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(Rows::new(self.clone(), row_group)))
+        Ok(groups::open_run(self, row_group))
     }
 
     fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
-        let slices = Slices::new(self.clone(), slicing);
-        Ok((slices.slice, Box::new(slices)))
+        Ok(groups::open_slices(self, slicing))
     }
 
     fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {
-        let begun = self.row_groups.partition_point(|group| group.first_row <= row);
-        let row_group = begun.saturating_sub(1);
-        Ok(Box::new(AllRows { table: self.clone(), row_group, rows: None }))
+        Ok(groups::open_at(self, row))
     }
 
     fn describe(&self, row: u64, _: Lookup) -> Option<String> {
         Some(format!("row {}", row + 1))
-    }
-}
-
-/// The rows of one row group and of all that follow it.
-struct AllRows {
-    table: Arc<Table>,
-    row_group: usize,
-    rows: Option<Rows>,
-}
-
-impl Decoder for AllRows {
-    fn next_chunk(&mut self) -> Result<Chunk> {
-        if self.row_group == self.table.row_groups.len() {
-            return Ok(Chunk { is_last: true, ..Chunk::default() });
-        }
-        let rows = self.rows.get_or_insert_with(|| Rows::new(self.table.clone(), self.row_group));
-        let chunk = rows.next_chunk()?;
-        if chunk.is_last {
-            (self.row_group, self.rows) = (self.row_group + 1, None);
-        }
-        Ok(Chunk { is_last: false, ..chunk })
     }
 }

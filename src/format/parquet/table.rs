@@ -4,26 +4,28 @@ use std::sync::Arc;
 
 use parquet::basic::{CompressionCodec, Type};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
-use parquet::schema::types::{ColumnDescPtr, SchemaDescPtr, SchemaDescriptor};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
-use super::examples;
-use super::library::{Fault, Pages, guarded};
+use super::library::{Pages, guarded};
+use super::nested::Projection;
 use crate::format::OpenError;
+use crate::format::columns::{self, Nulls, holds};
+use crate::format::guard::Fault;
 use crate::frozen::ID_BYTES;
-use crate::record::ids::{LABELS_KEY, MASK_KEY};
-use crate::record::json::sought;
+use crate::record::ids::keys_beside;
+use crate::record::json::missing_column;
 use crate::record::parser::Rules;
 use crate::storage::Object;
-use crate::text::excerpt;
-
-const MAX_COLUMNS_LISTED: usize = 20;
 
 pub struct Table {
     pub file: Arc<Object>,
-    /// The text; or the ids, then any labels and mask; or those of `examples`.
+    /// The text; or the ids, then the lists beside them; or those of `content`. Then those of `filter`.
     pub columns: Vec<(String, ColumnDescPtr)>,
-    /// The part of the schema that is read, if the rows are conversations or completions.
-    pub examples: Option<SchemaDescPtr>,
+    /// What is read as JSON, if the rows are examples or go through a template.
+    pub content: Option<Projection>,
+    /// What `where` reads.
+    pub filter: Option<Projection>,
+    pub normalises: bool,
     /// Those that have rows.
     pub row_groups: Vec<RowGroup>,
     pub rows: u64,
@@ -49,23 +51,31 @@ impl Table {
             },
         })?;
         let schema = footer.file_metadata().schema_descr();
-        let has_documents = rules.keys().any(|key| !columns_under(schema, key).is_empty());
-        let examples = (rules.may_hold_examples() && !has_documents)
-            .then(|| examples::project(schema, rules.example_keys))
-            .flatten();
-        let columns = match &examples {
-            Some(part) => {
-                let is_read = |at: &usize| {
-                    part.root_schema().get_fields().contains(&schema.get_column_root_ptr(*at))
-                };
-                (0..schema.num_columns()).filter(is_read).map(|at| ("", at)).collect()
-            }
-            None => choose_columns(schema, rules).map_err(OpenError::Faulty)?,
+        let names = top_level_names(schema);
+        columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
+        let project = |fields: Vec<usize>, nulls| {
+            let (projection, columns) = Projection::of(schema, &fields, nulls, rules.normalises);
+            (Some(projection), Vec::from_iter(columns.into_iter().map(|at| ("", at))))
         };
+        let has_documents = rules.keys().any(|key| !columns_under(schema, key).is_empty());
+        let has = |key: &str| names.iter().any(|name| holds(name, key));
+        let those = |is_read: &dyn Fn(&str) -> bool| columns::those(&names, is_read);
+        let (content, mut columns) = match (rules.steps.template, rules.example_columns(&has)) {
+            (Some(template), _) => project(those(&|it| template.fields.reads(it)), Nulls::Kept),
+            (_, Some(keys)) if !has_documents => {
+                project(those(&|name| keys.iter().any(|key| holds(name, key))), Nulls::LeftOut)
+            }
+            _ => (None, choose_columns(schema, rules).map_err(OpenError::Faulty)?),
+        };
+        let for_filter = rules.steps.filter.map(|_| columns::of_filter(&names, rules));
+        let (filter, more) = for_filter.map(|it| project(it, Nulls::Kept)).unwrap_or_default();
+        columns.extend(more);
         let mut table = Self {
             file: file.clone(),
             columns: Vec::new(),
-            examples,
+            content,
+            filter,
+            normalises: rules.normalises,
             row_groups: Vec::new(),
             rows: 0,
         };
@@ -98,7 +108,7 @@ impl Table {
             };
             let first = group.column(columns[0].1);
             let bytes = match first.column_type() {
-                _ if self.examples.is_some() => {
+                _ if self.content.is_some() => {
                     let sizes = columns.iter().map(|&(_, at)| group.column(at).uncompressed_size());
                     sizes.fold(0, i64::saturating_add)
                 }
@@ -111,6 +121,10 @@ impl Table {
         }
         Ok(())
     }
+}
+
+fn top_level_names(schema: &SchemaDescriptor) -> Vec<&str> {
+    schema.root_schema().get_fields().iter().map(|field| field.name()).collect()
 }
 
 fn columns_under(schema: &SchemaDescriptor, key: &str) -> Vec<usize> {
@@ -134,20 +148,21 @@ fn choose_columns<'a>(
         (is_integer && column.max_rep_level() == 1).then_some((key, at))
     };
     let Some(key) = rules.keys().find(|key| !under(key).is_empty()) else {
-        let fields = schema.root_schema().get_fields().iter().take(MAX_COLUMNS_LISTED);
-        let names: Vec<_> = fields.map(|field| format!("{:?}", excerpt(field.name()))).collect();
-        let (key, setting) = sought(rules);
-        return Err(format!(
-            "no column {key}; its columns are [{}] (see {setting})",
-            names.join(", ")
-        ));
+        return Err(missing_column(top_level_names(schema), rules));
     };
     if let Some(ids) = list_of_integers(key).filter(|_| rules.may_hold_ids(key)) {
         // A label that is no list belongs to the whole record, as a class does.
         let is_list =
             |key: &&str| under(key).iter().any(|&at| schema.column(at).max_rep_level() > 0);
-        let beside = [LABELS_KEY, MASK_KEY].into_iter().filter(is_list).map(|key| {
-            list_of_integers(key)
+        let list_of_numbers = |key: &'a str| {
+            let [at] = under(key)[..] else { return None };
+            let column = schema.column(at);
+            let is_number =
+                matches!(column.physical_type(), Type::FLOAT | Type::DOUBLE | Type::BOOLEAN);
+            (rules.normalises && is_number && column.max_rep_level() == 1).then_some((key, at))
+        };
+        let beside = keys_beside(rules.normalises).iter().copied().filter(is_list).map(|key| {
+            (list_of_integers(key).or_else(|| list_of_numbers(key)))
                 .ok_or(format!("the column {key:?} is not a list of integers: cast it to one"))
         });
         return std::iter::once(Ok(ids)).chain(beside).collect();

@@ -9,14 +9,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::decode::{Compression, Decoded, Encoding, Storage};
 use super::scanner::{Scanner, Step};
-use super::sliced::Sliced;
 use super::{Text, zstd_frames};
 use crate::error::Result;
 use crate::format::{Chunk, Decoder, Entry, LineAndColumn, Slicing};
 use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES, PART_BYTES};
 use crate::order::portion;
 use crate::record::parser::Syntax;
-use crate::storage::failure;
 
 /// Where a record starts.
 #[derive(Clone, Copy)]
@@ -81,10 +79,9 @@ impl Frames {
             true => zstd_frames::last_frame_before(object, limit)?,
             false => 0,
         };
-        let (text, decoding) = Sliced::open(object, storage.compression, slicing.slices, start)
-            .map_err(|cause| failure(object, cause))?;
+        let (text, decoding) = file.open_sliced(slicing.slices, start)?;
         let shares = Shares::Slices { next: decoding.load(Relaxed), decoding };
-        let mut frames = Self::new(file, storage.recode(Box::new(text)), 0, shares);
+        let mut frames = Self::new(file, text, 0, shares);
         frames.repeats_damage = slicing.repeats_damage;
         if start > 0 {
             (frames.line, frames.frame, frames.discarding) = (None, Some(start), true);

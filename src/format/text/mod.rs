@@ -1,5 +1,6 @@
-//! Text files, plain or compressed: JSON, lines of ids, and prose.
+//! Text files, plain or compressed: JSON, CSV, lines of ids, and prose.
 
+mod csv;
 mod decode;
 mod frames;
 mod json_values;
@@ -11,6 +12,7 @@ mod sniff;
 mod zstd_frames;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use super::names::{self, has_extension};
 use super::{
@@ -21,8 +23,8 @@ use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, USUAL_COMPRESSION};
 use crate::job::Format;
 use crate::record::parser::Syntax;
-use crate::storage::Object;
-use decode::{Compression, Encoding, Storage};
+use crate::storage::{Object, failure};
+use decode::{Compression, Decoded, Encoding, Storage};
 use frames::Frames;
 pub(super) use sniff::Head;
 
@@ -41,7 +43,7 @@ const FIRST_SPAN_BYTES: u64 = 1 << 10;
 #[rustfmt::skip]
 pub(super) const FAMILY: Family = Family {
     extensions: &[
-        "jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json", "ids",
+        "jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json", "ids", "csv", "tsv",
         "gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br",
     ],
     guess: |file| Some(guess(file)),
@@ -60,6 +62,8 @@ struct Text {
 fn guess(file: &DataFile) -> Guess {
     let inner = names::uncompressed(&file.path);
     let (is_whole, is_lines) = match file.format {
+        Format::Csv | Format::Tsv => return Guess::Archive,
+        Format::Auto if has_extension(inner, names::TABLES) => return Guess::Archive,
         Format::Text => (true, false),
         Format::Lines | Format::Ids => (false, true),
         Format::Auto => (
@@ -82,13 +86,14 @@ fn guess(file: &DataFile) -> Guess {
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let head = std::mem::take(probe.head()?);
     let window_bytes = head.window_bytes;
-    let (storage, syntax) = sniff::sniff(probe.file, head, probe.prefer_ids)?;
-    Ok(Some(Layout::Records(Box::new(Text {
-        file: probe.file.object.clone(),
-        storage,
-        syntax,
-        window_bytes,
-    }))))
+    let (storage, syntax) = sniff::sniff(probe.file, head, probe.rules())?;
+    let text = Text { file: probe.file.object.clone(), storage, syntax, window_bytes };
+    if syntax != Syntax::Cells {
+        return Ok(Some(Layout::Records(Box::new(text))));
+    }
+    let (format, name) = (probe.file.format, names::uncompressed(&probe.file.path));
+    let is_tsv = format == Format::Tsv || (format == Format::Auto && has_extension(name, &["tsv"]));
+    Ok(Some(Layout::Records(Box::new(csv::Table::open(text, is_tsv, probe.rules())?))))
 }
 
 impl Text {
@@ -96,6 +101,17 @@ impl Text {
     fn is_plain_lines(&self) -> bool {
         matches!(self.syntax, Syntax::JsonLines | Syntax::IdLines | Syntax::Lines)
             && self.storage.is_plain()
+    }
+
+    fn is_utf16(&self) -> bool {
+        self.storage.encoding != Encoding::Utf8
+    }
+
+    /// Its text from the stored byte `start` on, and where the slice of the latest piece can be read.
+    fn open_sliced(&self, slices: u64, start: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
+        let opened = sliced::Sliced::open(&self.file, self.storage.compression, slices, start);
+        let (text, slice) = opened.map_err(|cause| failure(&self.file, cause))?;
+        Ok((self.storage.recode(Box::new(text)), slice))
     }
 
     fn is_compressed(&self) -> bool {
@@ -118,7 +134,8 @@ impl Records for Text {
         let syntax = match self.syntax {
             Syntax::JsonLines => "jsonl",
             Syntax::JsonArray | Syntax::JsonValues => "json",
-            Syntax::IdLines => "ids",
+            Syntax::Cells => "csv",
+            Syntax::IdLines | Syntax::Flat => "ids",
             Syntax::Lines => "lines",
             Syntax::Paragraphs => "paragraphs",
             Syntax::Whole | Syntax::Value => "text",

@@ -32,7 +32,7 @@ impl Scanner {
         match syntax {
             Syntax::JsonLines | Syntax::IdLines | Syntax::Lines => Self::Lines,
             Syntax::Paragraphs => Self::Paragraphs { blank_so_far: Some(0) },
-            Syntax::Whole | Syntax::Value => Self::Whole,
+            Syntax::Whole | Syntax::Value | Syntax::Cells | Syntax::Flat => Self::Whole,
             Syntax::JsonArray => Self::JsonValues(JsonValues::new(is_inside)),
             Syntax::JsonValues => Self::JsonValues(JsonValues::new(false)),
         }

@@ -11,7 +11,8 @@ use crate::format::refusal::{CONVERT, LONE_BIN, RECODE, Verdict};
 use crate::format::{DataFile, OpenError};
 use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
-use crate::record::parser::{BYTE_ORDER_MARK, Syntax};
+use crate::record::normal;
+use crate::record::parser::{BYTE_ORDER_MARK, Rules, Syntax};
 use crate::storage::{Object, Sequential, failure};
 
 const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
@@ -55,11 +56,7 @@ impl Head {
     }
 }
 
-pub fn sniff(
-    file: &DataFile,
-    head: Head,
-    prefer_ids: bool,
-) -> Result<(Storage, Syntax), OpenError> {
+pub fn sniff(file: &DataFile, head: Head, rules: Rules) -> Result<(Storage, Syntax), OpenError> {
     if file.format == Format::Megatron {
         return Err(LONE_BIN.into());
     }
@@ -102,10 +99,19 @@ pub fn sniff(
         Format::Lines => Syntax::Lines,
         Format::Paragraphs => Syntax::Paragraphs,
         Format::Ids => Syntax::IdLines,
-        Format::Json | Format::Jsonl if head.is_web_page() => return Err(WEB_PAGE.into()),
+        Format::Json | Format::Jsonl | Format::Csv | Format::Tsv if head.is_web_page() => {
+            return Err(WEB_PAGE.into());
+        }
+        Format::Csv | Format::Tsv => Syntax::Cells,
         Format::Json | Format::Jsonl => head.json_syntax(),
-        _ => head.syntax(file, prefer_ids)?,
+        _ => head.syntax(file, rules.prefer_ids)?,
     };
+    let finds_messages =
+        rules.normalises && rules.may_hold_examples() && !rules.example_keys.is_set();
+    let is_bare_lists =
+        finds_messages && rules.steps.template.is_none() && head.has_message_lists();
+    let syntax =
+        if syntax == Syntax::JsonArray && is_bare_lists { Syntax::JsonLines } else { syntax };
     if matches!(syntax, Syntax::Whole | Syntax::Lines | Syntax::Paragraphs) && head.is_wide_text() {
         return Err(("UTF-16 text without a byte-order mark, or binary data", RECODE).into());
     }
@@ -164,8 +170,8 @@ impl<'a> FirstLines<'a> {
         };
         if is_json {
             Ok(self.json_syntax())
-        } else if named(names::TABLES) {
-            Err(("a CSV or TSV table", CONVERT))
+        } else if named(names::TABLES) && !self.is_web_page() {
+            Ok(Syntax::Cells)
         } else if named(&["ids"]) || (self.is_numbers() && (prefer_ids || !named(names::JSON))) {
             Ok(Syntax::IdLines)
         } else if named(names::PROSE) {
@@ -235,6 +241,12 @@ impl<'a> FirstLines<'a> {
         } else {
             Syntax::JsonLines
         }
+    }
+
+    /// Whether each line is a conversation, with no object around its messages.
+    fn has_message_lists(&self) -> bool {
+        let is_a_line = self.lines.get(1).is_none_or(|line| line.starts_with('['));
+        is_a_line && self.lines.first().is_some_and(|line| normal::starts_message_list(line))
     }
 
     /// Whether it has numbers and nothing else, a list of them to a line.

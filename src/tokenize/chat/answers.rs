@@ -14,7 +14,7 @@ use minijinja::Value;
 
 use super::spelling::SpecialTexts;
 use super::template::Template;
-use crate::record::example::{Conversation, Message, field, items, pairs};
+use crate::record::example::{Conversation, Message, field, items, with_field};
 use crate::record::python::is_space;
 
 /// A mark is this, a number, a message's index and a `Q`. Letters pass through `tojson` and any quoting.
@@ -263,10 +263,6 @@ fn with_mark(message: &Value, mark: &str, at_end: bool) -> Value {
         None => mark_parts(&content),
     });
     marked.map_or_else(|| message.clone(), |content| with_field(message, "content", content))
-}
-
-fn with_field(object: &Value, key: &str, value: Value) -> Value {
-    Value::from_pairs(pairs(object).chain([(key.into(), value)]))
 }
 
 /// How much of a `prompt` starts `text`. An answer that opens with `<answer>` shares nothing with a

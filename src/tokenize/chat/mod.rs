@@ -2,9 +2,12 @@
 //!
 //! A conversation is rendered by its `template` and tokenized whole, so its ids are transformers'.
 //! The template's generation tags, or else `answers`, give the text to train on, and `spelling`
-//! turns that into tokens.
+//! turns that into tokens. From stream version 2 on, messages are first fitted to the template's
+//! `habits`, and its text is searched for `losses`.
 
 mod answers;
+mod habits;
+mod losses;
 mod sources;
 mod spelling;
 mod stop;
@@ -19,9 +22,11 @@ use super::config::Config;
 use super::engine::Engine;
 use crate::error::{Result, error, fail};
 use crate::job::{Job, TrainOn};
+use crate::ledger::{Respelling, Respellings};
 use crate::record::example::{Conversation, Example, Message, field};
 use crate::text::digest;
 use answers::Answers;
+use habits::Habits;
 use sources::Sources;
 pub use sources::local_templates;
 use spelling::{SpecialTexts, Spellings};
@@ -34,6 +39,13 @@ const TRIAL: [(&str, &str); 4] = [
     ("user", "Which lake is deepest?"),
     ("assistant", "Surely Baikal"),
 ];
+
+/// The spellings that stream version 1 may not take for conversations. A loader opens its job in the
+/// newest version before it is given a state, so these must not stop it from opening.
+const NEW_CONVERSATIONS: [Respelling; 7] = {
+    use Respelling::*;
+    [Alpaca, Query, Exchanges, BareList, ObjectOfLists, Chosen, System]
+};
 
 /// What a job with examples needs beside its engine.
 pub struct Chat {
@@ -59,7 +71,12 @@ impl Chat {
         let (sources, tokens) =
             (Sources::read(job).map_err(cannot_load)?, config.named_tokens(engine));
         let compile = |source: &Option<String>| {
-            source.as_deref().map(|source| Template::compile(source, &tokens)).transpose()
+            let template =
+                source.as_deref().map(|it| Template::compile(it, &tokens)).transpose()?;
+            Ok::<_, String>(template.map(|mut template| {
+                template.habits = job.version().normalises_records().then(|| Habits::of(&template));
+                template
+            }))
         };
         let templates = if job.split_special_tokens {
             Err("split_special_tokens would split the chat template's tokens too: leave it out"
@@ -125,21 +142,57 @@ impl Chat {
         }
     }
 
-    fn render(&self, conversation: &Conversation) -> Result<Spanned, String> {
+    fn template_for(&self, conversation: &Conversation) -> Result<&Template, String> {
         let has_tools =
             conversation.variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
         let usual = self.usual.as_ref().ok_or_else(|| self.refusal.clone())?;
-        let template = self.for_tools.as_ref().filter(|_| has_tools).unwrap_or(usual);
+        Ok(self.for_tools.as_ref().filter(|_| has_tools).unwrap_or(usual))
+    }
+
+    /// The messages that get the loss.
+    fn wanted(&self, messages: &[Message]) -> Vec<usize> {
+        let answers = (0..messages.len()).filter(|&at| messages[at].is_answer);
+        match self.train_on {
+            TrainOn::Last => answers.rev().take(1).collect(),
+            TrainOn::Assistant | TrainOn::All => answers.collect(),
+        }
+    }
+
+    /// Fails if the template has lost something that should be trained on.
+    fn render_checked(&self, conversation: &Conversation) -> Result<Spanned, String> {
+        let (template, (text, mut spans)) =
+            (self.template_for(conversation)?, self.render(conversation)?);
+        spans.retain(|span| !span.is_empty());
+        spans.sort_by_key(|span| span.start);
+        if let Some(habits) = template.habits {
+            losses::check_roles(conversation, &text, |messages| {
+                let fitted: Result<Vec<_>, _> =
+                    messages.iter().map(|it| habits.adapt(it)).collect();
+                template.render(conversation, &fitted?, false)
+            })?;
+            let wanted = self.wanted(&conversation.messages);
+            // Generation tags may leave some answers out on purpose.
+            let trained: String = match template.has_tags && spans.len() < wanted.len() {
+                true => text.clone(),
+                false => spans.iter().map(|span| &text[span.clone()]).collect(),
+            };
+            losses::check_trained(conversation, &wanted, &trained)?;
+        }
+        Ok((text, spans))
+    }
+
+    fn render(&self, conversation: &Conversation) -> Result<Spanned, String> {
+        let template = self.template_for(conversation)?;
+        let fitted = template.habits.map(|habits| habits.apply(conversation)).transpose()?;
+        let conversation = fitted.as_ref().unwrap_or(conversation);
         let messages = &conversation.messages;
         let fields: Vec<Value> = messages.iter().map(|message| message.fields.clone()).collect();
         let text = template.render(conversation, &fields, false)?;
 
-        let mut wanted: Vec<_> = (0..messages.len()).filter(|&at| messages[at].is_answer).collect();
-        match self.train_on {
-            TrainOn::All => return Ok(whole(text)),
-            TrainOn::Last => drop(wanted.drain(..wanted.len().saturating_sub(1))),
-            TrainOn::Assistant => {}
+        if self.train_on == TrainOn::All {
+            return Ok(whole(text));
         }
+        let wanted = self.wanted(messages);
         if wanted.is_empty() {
             return Ok((text, Vec::new()));
         }
@@ -182,12 +235,23 @@ impl Tokenizer {
         first: &Example,
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
-        let chat = Chat::build(job, engine, config)?;
+        let mut chat = Chat::build(job, engine, config)?;
         let tokens = config.named_tokens(engine);
         let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
         let of_stops = match first {
             Example::Conversation(first) => {
-                chat.try_out(first, &Stops { specials: &chat.specials, eos })?
+                let is_new = NEW_CONVERSATIONS.iter().any(|&kind| first.respellings.has(kind));
+                match chat.try_out(first, &Stops { specials: &chat.specials, eos }) {
+                    Err(refusal) if is_new => {
+                        chat.refusal = format!(
+                            "{refusal}. To train on the fields without one, set template to \
+                             {{\"prompt\": ..., \"completion\": ...}}"
+                        );
+                        chat.usual = None;
+                        Some(format!("cannot serve this data: {}", chat.refusal))
+                    }
+                    outcome => outcome?,
+                }
             }
             Example::Completion { .. } => None,
         };
@@ -211,12 +275,18 @@ impl Tokenizer {
         self.chat.as_deref().is_none_or(is_current)
     }
 
+    /// Something of a conversation that its template does not write, though it may mean not to.
+    pub fn left_out_of(&self, conversation: &Conversation) -> Option<String> {
+        losses::first_other_loss(conversation, &self.chat.as_ref()?.render(conversation).ok()?.0)
+    }
+
     /// Appends an example's ids, and returns the runs of them that get no loss, in order. The first
     /// token is always in one, which tells examples from other documents.
     pub fn encode_example(
         &self,
         example: &Example,
         ids: &mut Vec<u32>,
+        respellings: &mut Respellings,
     ) -> Result<Vec<Range<u32>>, String> {
         let (Some(engine), Some(chat)) = (&self.engine, &self.chat) else {
             return Err("it is a conversation or a completion, and no file starts with one: \
@@ -227,16 +297,14 @@ impl Tokenizer {
         let trained = match example {
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
-                let (text, mut spans) = chat.render(conversation)?;
-                spans.retain(|span| !span.is_empty());
-                spans.sort_by_key(|span| span.start);
+                let (text, spans) = chat.render_checked(conversation)?;
                 (engine.encode_rendered(&text, ids).map_err(super::refused))
                     .and_then(|()| chat.spellings.tokens_in(engine, &text, &ids[start..], &spans))
             }
             Example::Completion { prompt, completion } => {
                 let [prompt, completion] =
                     [prompt, completion].map(|it| it.as_str().unwrap_or_default());
-                self.encode_completion(engine, chat, [prompt, completion], ids)
+                self.encode_completion(engine, chat, [prompt, completion], ids, respellings)
             }
         };
         let trained = trained.inspect_err(|_| ids.truncate(start))?;
@@ -250,9 +318,10 @@ impl Tokenizer {
         chat: &Chat,
         [prompt, completion]: [&str; 2],
         ids: &mut Vec<u32>,
+        respellings: &mut Respellings,
     ) -> Result<Vec<Range<usize>>, String> {
         let (start, text) = (ids.len(), [prompt, completion].concat());
-        let body = self.encode_around(&text, ids)?;
+        let body = self.encode_around(&text, ids, respellings)?;
         let first = match chat.train_on {
             TrainOn::All => 0,
             _ if completion.is_empty() || body.is_empty() => return Ok(Vec::new()),

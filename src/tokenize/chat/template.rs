@@ -5,6 +5,7 @@ use std::ops::Range;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
+use super::habits::Habits;
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_FUEL, TEMPLATE_GROWTH};
 use crate::record::example::Conversation;
 use crate::record::python;
@@ -24,6 +25,8 @@ pub struct Template {
     pub has_tags: bool,
     /// Whether it can be asked for the header that opens an answer.
     pub writes_prompts: bool,
+    /// Stream version 1 gives it messages as they are.
+    pub habits: Option<Habits>,
 }
 
 impl Template {
@@ -49,7 +52,7 @@ impl Template {
             environment.add_global(name, ());
         }
         environment.add_template_owned(NAME, with_filters).map_err(|cause| describe(&cause))?;
-        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT) })
+        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT), habits: None })
     }
 
     /// The text of `messages`, with the conversation's tools. A `prompt` opens the next answer.

@@ -1,0 +1,209 @@
+//! Where the messages of an Arrow file or stream are, and their decoding by the library.
+//!
+//! A message is an optional `0xFFFFFFFF`, the length of its header, the header, and a body.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+use arrow_buffer::{Buffer, MutableBuffer};
+use arrow_ipc::convert::try_fb_to_schema;
+use arrow_ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
+use arrow_ipc::{Message, MessageHeader, root_as_footer, root_as_message};
+use arrow_schema::SchemaRef;
+
+use crate::error::Result;
+use crate::format::guard::{Fault, without_panic};
+use crate::frozen::{MAX_ARROW_BATCH_BYTES, MAX_ARROW_HEADER_BYTES};
+use crate::storage::Object;
+
+pub const FILE_SIGNATURE: &[u8] = b"ARROW1";
+pub const CONTINUATION: &[u8] = &[0xff; 4];
+
+/// Enough for the header of a batch of some twenty columns, which then takes one read.
+const USUAL_HEADER_BYTES: u64 = 2 << 10;
+
+pub struct Index {
+    pub schema: SchemaRef,
+    /// Those that have rows.
+    pub batches: Vec<Batch>,
+    dictionaries: Vec<u64>,
+    is_stream: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Batch {
+    pub offset: u64,
+    pub bytes: u64,
+    pub first_row: u64,
+    rows: u64,
+}
+
+impl Batch {
+    pub fn rows(&self) -> Range<u64> {
+        self.first_row..self.first_row + self.rows
+    }
+}
+
+struct Header {
+    bytes: Vec<u8>,
+    body_offset: u64,
+}
+
+impl Index {
+    pub fn read(file: &Object, is_stream: bool) -> Result<Self, Fault> {
+        let (schema, offsets) = if is_stream { start_of_stream(file)? } else { footer(file)? };
+        let mut index = Self { schema, batches: vec![], dictionaries: vec![], is_stream };
+        let (mut offsets, mut rows) = (offsets.into_iter(), 0u64);
+        let mut next = offsets.next();
+        while let Some(offset) = next {
+            let Some(header) = Header::read(file, offset)? else { break };
+            let (message, end) = (header.message()?, header.end(file)?);
+            match message.header_as_record_batch().map(|batch| u32::try_from(batch.length())) {
+                Some(Ok(0)) => {}
+                Some(Ok(count)) => {
+                    let (first_row, bytes) = (rows, end - offset);
+                    index.batches.push(Batch { offset, bytes, first_row, rows: count.into() });
+                    rows += u64::from(count);
+                }
+                None if message.header_type() == MessageHeader::DictionaryBatch => {
+                    index.dictionaries.push(offset);
+                }
+                _ => return Err(damage("a message is no batch of rows")),
+            }
+            next = if is_stream { Some(end) } else { offsets.next() };
+        }
+        Ok(index)
+    }
+
+    /// Only the `columns` are decoded. A stream may replace its dictionaries as it goes.
+    pub fn decode(
+        &self,
+        file: &Object,
+        batch: Batch,
+        columns: &[usize],
+    ) -> Result<RecordBatch, Fault> {
+        let mut dictionaries = HashMap::new();
+        for &offset in self.dictionaries.iter().filter(|&&it| !self.is_stream || it < batch.offset)
+        {
+            let header = Header::read(file, offset)?.ok_or_else(|| damage("it has changed"))?;
+            let message = header.message()?;
+            let words =
+                message.header_as_dictionary_batch().ok_or_else(|| damage("it has changed"))?;
+            let (body, by_id) = (header.body(file, words.data())?, &mut dictionaries);
+            guarded(|| read_dictionary(&body, words, &self.schema, by_id, &message.version()))?;
+        }
+        let header = Header::read(file, batch.offset)?.ok_or_else(|| damage("it has changed"))?;
+        let message = header.message()?;
+        let rows = message.header_as_record_batch().ok_or_else(|| damage("it has changed"))?;
+        let (body, schema) = (header.body(file, Some(rows))?, self.schema.clone());
+        let (by_id, version) = (&dictionaries, message.version());
+        guarded(|| read_record_batch(&body, rows, schema, by_id, Some(columns), &version))
+    }
+}
+
+/// The schema, and the offset of the next message.
+fn start_of_stream(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
+    let header = Header::read(file, 0)?.ok_or_else(|| damage("it has no schema"))?;
+    Ok((schema(header.message()?.header_as_schema())?, vec![header.end(file)?]))
+}
+
+/// The schema, and the offsets of all messages.
+fn footer(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
+    let end = file.size().checked_sub(10).ok_or_else(cut_off)?;
+    let tail = read(file, end, 10)?.try_into().expect("ten were read");
+    let len = guarded(|| read_footer_length(tail))? as u64;
+    let bytes = read(file, end.checked_sub(len).ok_or_else(cut_off)?, len)?;
+    let footer = root_as_footer(&bytes).map_err(|_| damage("its footer is inconsistent"))?;
+    let blocks = [footer.dictionaries(), footer.recordBatches()].into_iter().flatten().flatten();
+    let offsets: Vec<_> = blocks.map(|block| block.offset() as u64).collect();
+    let batches = &offsets[footer.dictionaries().map_or(0, |blocks| blocks.len())..];
+    if !batches.is_sorted() {
+        return Err(damage("its footer lists the batches out of order"));
+    }
+    Ok((schema(footer.schema())?, offsets))
+}
+
+fn schema(stored: Option<arrow_ipc::Schema>) -> Result<SchemaRef, Fault> {
+    let stored = stored.ok_or_else(|| damage("it has no schema"))?;
+    if !stored.endianness().equals_to_target_endianness() {
+        return Err(damage("it is big-endian"));
+    }
+    guarded(|| try_fb_to_schema(stored)).map(Arc::new)
+}
+
+impl Header {
+    /// `None` at the end of a stream.
+    fn read(file: &Object, offset: u64) -> Result<Option<Self>, Fault> {
+        let left = file.size().checked_sub(offset).ok_or_else(cut_off)?;
+        if left == 0 {
+            return Ok(None);
+        }
+        let first = read(file, offset, left.min(USUAL_HEADER_BYTES))?;
+        let rest = first.strip_prefix(CONTINUATION).unwrap_or(&first);
+        let (len, rest) = rest.split_first_chunk().ok_or_else(cut_off)?;
+        let (len, start) = (u32::from_le_bytes(*len), offset + (first.len() - rest.len()) as u64);
+        let bytes = match rest.get(..len as usize) {
+            Some(bytes) => bytes.to_vec(),
+            None => read(file, start, len.into())?,
+        };
+        Ok((len > 0).then_some(Self { bytes, body_offset: start + u64::from(len) }))
+    }
+
+    fn message(&self) -> Result<Message<'_>, Fault> {
+        root_as_message(&self.bytes).map_err(|_| damage("a header is inconsistent"))
+    }
+
+    fn end(&self, file: &Object) -> Result<u64, Fault> {
+        let end = self.body_offset.checked_add(self.message()?.bodyLength() as u64);
+        end.filter(|&end| end <= file.size()).ok_or_else(cut_off)
+    }
+
+    fn body(&self, file: &Object, rows: Option<arrow_ipc::RecordBatch>) -> Result<Buffer, Fault> {
+        let too_large = || {
+            let limit = MAX_ARROW_BATCH_BYTES >> 30;
+            damage(&format!("the batch is larger than {limit} GiB: write smaller ones"))
+        };
+        let len = self.end(file)? - self.body_offset;
+        if len > MAX_ARROW_BATCH_BYTES {
+            return Err(too_large());
+        }
+        let _in_parallel = file.prefetch(self.body_offset..self.body_offset + len);
+        let mut body = MutableBuffer::from_len_zeroed(len as usize);
+        file.read_at(&mut body, self.body_offset).map_err(Fault::Machine)?;
+        // The library allocates whatever a compressed buffer claims to hold.
+        let compressed = rows.filter(|it| it.compression().is_some()).and_then(|it| it.buffers());
+        let claims = compressed.into_iter().flatten().filter(|buffer| buffer.length() > 0);
+        let claims =
+            claims.filter_map(|buffer| body.get(buffer.offset() as usize..)?.first_chunk());
+        let bytes = claims.map(|claim| i64::from_le_bytes(*claim).max(0) as u64);
+        match bytes.fold(0, u64::saturating_add) > MAX_ARROW_BATCH_BYTES {
+            true => Err(too_large()),
+            false => Ok(body.into()),
+        }
+    }
+}
+
+/// Bytes of a header or a footer.
+fn read(file: &Object, offset: u64, len: u64) -> Result<Vec<u8>, Fault> {
+    if len > MAX_ARROW_HEADER_BYTES || offset + len > file.size() {
+        return Err(cut_off());
+    }
+    let mut bytes = vec![0; len as usize];
+    file.read_at(&mut bytes, offset).map_err(Fault::Machine)?;
+    Ok(bytes)
+}
+
+fn guarded<T>(work: impl FnOnce() -> Result<T, arrow_schema::ArrowError>) -> Result<T, Fault> {
+    let outcome = without_panic(work).ok_or_else(|| damage("its structures are inconsistent"))?;
+    outcome.map_err(|cause| damage(&cause.to_string()))
+}
+
+fn cut_off() -> Fault {
+    damage("a message ends outside the file")
+}
+
+fn damage(cause: &str) -> Fault {
+    Fault::Damage(cause.to_owned())
+}

@@ -1,0 +1,268 @@
+//! Arrow files and streams, such as those of `datasets`. Each batch of rows is a run.
+
+mod messages;
+mod saved;
+mod values;
+mod view;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow_array::RecordBatch;
+
+use super::columns::{self, Nulls};
+use super::groups::{self, Groups, ReadRows};
+use super::guard::Fault;
+use super::names::has_extension;
+use super::refusal::ANY_FORMAT;
+use super::{
+    DataFile, Decoder, Entry, Family, Guess, Layout, Lookup, OpenError, Probe, Records, Slicing,
+};
+use crate::error::Result;
+use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
+use crate::job::Format;
+use crate::record::ids::{Columns, keys_beside};
+use crate::record::parser::{Rules, Syntax};
+use crate::storage::Object;
+use messages::{CONTINUATION, FILE_SIGNATURE, Index};
+pub use saved::is_beside_saved;
+use view::Shown;
+
+pub(super) const FAMILY: Family = Family {
+    extensions: &["arrow", "arrows", "feather"],
+    guess: |file| is_named(file).then_some(Guess::Table),
+    open,
+};
+
+fn is_named(file: &DataFile) -> bool {
+    file.format == Format::Arrow || has_extension(&file.path, FAMILY.extensions)
+}
+
+fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
+    let (file, rules, head) = (probe.file, probe.rules(), probe.head()?);
+    let is_stream = head.bytes.starts_with(CONTINUATION);
+    let is_file = head.bytes.starts_with(FILE_SIGNATURE) && !head.is_printable();
+    let verdict = match (is_stream || is_file, file.format) {
+        (true, _) if head.is_compressed() => {
+            ("an Arrow file, compressed as a whole", "decompress it first")
+        }
+        (true, Format::Auto | Format::Arrow) => {
+            let table = Arc::new(Table::open(file, is_stream, rules)?);
+            return Ok(Some(Layout::Records(Box::new(table))));
+        }
+        (true, _) => ("an Arrow file", ANY_FORMAT),
+        (_, Format::Arrow) => ("not an Arrow file", "leave format out"),
+        _ if is_named(file) && (head.bytes.is_empty() || !head.is_printable()) => {
+            ("empty, damaged, or of a version before Arrow 0.15", "download or write it again")
+        }
+        _ => return Ok(None),
+    };
+    Err(verdict.into())
+}
+
+struct Table {
+    file: Arc<Object>,
+    index: Index,
+    shown: Shown,
+    /// The file's columns that are decoded, in order.
+    decoded: Vec<usize>,
+    /// What a record's content is read from, and what `where` reads.
+    content: Vec<Column>,
+    filter: Option<Vec<Column>>,
+    kind: Kind,
+}
+
+/// A column's name, and its place among those that are decoded.
+type Column = (String, usize);
+
+/// What the first of the content's columns is expected to hold. Any other row is written as JSON.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Text,
+    /// Text or ids, as its type says.
+    TextOrIds {
+        is_ids_key: bool,
+        normalises: bool,
+    },
+    Example,
+    TemplateFields,
+}
+
+impl Table {
+    fn open(file: &DataFile, is_stream: bool, rules: Rules) -> Result<Self, OpenError> {
+        let mut index = Index::read(file, is_stream).map_err(|fault| match fault {
+            Fault::Machine(error) => OpenError::Failed(error),
+            Fault::Damage(cause) => OpenError::Is {
+                what: format!("an Arrow file that is cut off or damaged ({cause})"),
+                cure: "download or write it again",
+            },
+        })?;
+        let shown = Shown::of(file.view.as_deref(), &index).map_err(OpenError::Faulty)?;
+        index.batches.retain(|batch| batch.rows().any(|row| shown.has_row(row)));
+        let names: Vec<_> = shown.columns.iter().map(|(name, _)| name.as_str()).collect();
+        columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
+        let content = columns::of_content(&names, rules).map_err(OpenError::Faulty)?;
+        let filter = columns::of_filter(&names, rules);
+        let mut decoded: Vec<_> =
+            content.iter().chain(&filter).map(|&at| shown.columns[at].1).collect();
+        decoded.sort_unstable();
+        decoded.dedup();
+        for field in decoded.iter().map(|&at| index.schema.field(at)) {
+            if !values::is_readable(field.data_type()) {
+                let (name, kind) = (field.name(), field.data_type());
+                let cause = format!("the column {name:?} holds {kind}: cast it to strings");
+                return Err(OpenError::Faulty(cause));
+            }
+        }
+        let first = content.first().map(|&at| names[at]);
+        let kind = match rules.keys().find(|&key| Some(key) == first) {
+            _ if rules.steps.template.is_some() => Kind::TemplateFields,
+            Some(key) if rules.may_hold_ids(key) => Kind::TextOrIds {
+                is_ids_key: key == crate::record::ids::IDS_KEY,
+                normalises: rules.normalises,
+            },
+            Some(_) => Kind::Text,
+            None => Kind::Example,
+        };
+        let among_decoded = |chosen: Vec<usize>| {
+            let place = |at: usize| decoded.partition_point(|&it| it < shown.columns[at].1);
+            chosen.into_iter().map(|at| (names[at].to_owned(), place(at))).collect()
+        };
+        let (content, filter) = (among_decoded(content), among_decoded(filter));
+        let filter = rules.steps.filter.map(|_| filter);
+        Ok(Self { file: file.object.clone(), index, shown, decoded, content, filter, kind })
+    }
+
+    fn entry(&self, batch: &RecordBatch, row: usize, out: &mut Vec<u8>) -> Entry {
+        let start = out.len();
+        let content = self.plain_entry(batch, row, out).unwrap_or_else(|| {
+            let nulls =
+                if self.kind == Kind::TemplateFields { Nulls::Kept } else { Nulls::LeftOut };
+            Entry::Json(write_row(batch, &self.content, (row, nulls), out))
+        });
+        if out.len() - start > MAX_RECORD_BYTES {
+            out.truncate(start);
+            return Entry::TooLong;
+        }
+        let fields = |columns: &Vec<_>| write_row(batch, columns, (row, Nulls::Kept), out);
+        content.with_fields(self.filter.as_ref().map(fields))
+    }
+
+    /// A string, or lists of integers, which need no JSON.
+    fn plain_entry(&self, batch: &RecordBatch, row: usize, out: &mut Vec<u8>) -> Option<Entry> {
+        let ((_, first), beside) = self.content.split_first()?;
+        let (field, column) = (batch.schema_ref().field(*first), batch.column(*first));
+        match (self.kind, values::text(field, column, row)) {
+            (Kind::Text | Kind::TextOrIds { is_ids_key: false, .. }, Some(text)) => {
+                out.extend_from_slice(text);
+                Some(Entry::Bytes(out.len() - text.len()..out.len()))
+            }
+            (Kind::TextOrIds { normalises, .. }, None) => {
+                let list = |(name, at): &Column| {
+                    let key = keys_beside(normalises).iter().find(|key| **key == name)?;
+                    Some((*key, values::integers(batch.column(*at), row)?))
+                };
+                let (ids, beside) = (values::integers(column, row)?, beside.iter().map(list));
+                let is_too_long = ids.len() * ID_BYTES > MAX_RECORD_BYTES;
+                let columns =
+                    Columns { ids, beside: beside.collect::<Option<_>>()?, is_flat: false };
+                Some(if is_too_long { Entry::TooLong } else { Entry::Ids(columns) })
+            }
+            _ => None,
+        }
+    }
+}
+
+fn write_row(
+    batch: &RecordBatch,
+    columns: &[Column],
+    row: (usize, Nulls),
+    out: &mut Vec<u8>,
+) -> Range<usize> {
+    let (start, schema) = (out.len(), batch.schema_ref());
+    let members = columns.iter().map(|(name, at)| (&**name, schema.field(*at), batch.column(*at)));
+    values::write_object(members, row, out);
+    start..out.len()
+}
+
+impl Groups for Table {
+    type Reader = Rows;
+
+    fn file(&self) -> &Object {
+        &self.file
+    }
+
+    fn count(&self) -> usize {
+        self.index.batches.len()
+    }
+
+    fn rows(&self, group: usize) -> Range<u64> {
+        self.index.batches[group].rows()
+    }
+
+    fn read(self: Arc<Self>, group: usize) -> Rows {
+        Rows { table: self, group, batch: None }
+    }
+}
+
+struct Rows {
+    table: Arc<Table>,
+    group: usize,
+    batch: Option<RecordBatch>,
+}
+
+impl ReadRows for Rows {
+    fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault> {
+        let Table { file, index, decoded, shown, .. } = &*self.table;
+        if !shown.has_row(row) {
+            return Ok(None);
+        }
+        let stored = index.batches[self.group];
+        let batch = self.batch.take().map_or_else(|| index.decode(file, stored, decoded), Ok)?;
+        Ok(Some(self.table.entry(self.batch.insert(batch), (row - stored.first_row) as usize, out)))
+    }
+
+    fn stored_bytes(&self) -> u64 {
+        self.table.index.batches[self.group].bytes
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        let decoded = self.batch.iter().flat_map(RecordBatch::columns);
+        let bytes = decoded.filter_map(|column| column.to_data().get_slice_memory_size().ok());
+        (bytes.sum::<usize>() as u64).max(self.stored_bytes())
+    }
+}
+
+impl Records for Arc<Table> {
+    fn name(&self) -> String {
+        "arrow".into()
+    }
+
+    fn syntax(&self) -> Syntax {
+        Syntax::Value
+    }
+
+    fn may_hold_examples(&self) -> bool {
+        matches!(self.kind, Kind::Example | Kind::TemplateFields)
+    }
+
+    fn runs(&self) -> Vec<u64> {
+        self.index.batches.iter().map(|batch| batch.bytes).collect()
+    }
+
+    fn open_run(&self, batch: usize) -> Result<Box<dyn Decoder>> {
+        Ok(groups::open_run(self, batch))
+    }
+
+    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
+        Ok(groups::open_slices(self, slicing))
+    }
+
+    fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {
+        Ok(groups::open_at(self, row))
+    }
+
+    fn describe(&self, row: u64, _: Lookup) -> Option<String> {
+        Some(format!("row {}", row + 1))
+    }
+}

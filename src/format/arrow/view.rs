@@ -1,0 +1,45 @@
+//! The columns and rows of a file that are read: all, or those that a `datasets.Dataset` shows.
+
+use std::io::Read;
+
+use flate2::read::ZlibDecoder;
+
+use super::messages::Index;
+use crate::job::View;
+
+pub struct Shown {
+    /// Each with the name that it goes by, and its place in the file.
+    pub columns: Vec<(String, usize)>,
+    /// A bit for each row, lowest first.
+    rows: Option<Vec<u8>>,
+}
+
+impl Shown {
+    pub fn of(view: Option<&View>, index: &Index) -> Result<Self, String> {
+        let Some(view) = view else {
+            let names = index.schema.fields().iter().map(|field| field.name().clone());
+            return Ok(Self { columns: names.zip(0..).collect(), rows: None });
+        };
+        let stale = || "it is not the file that the Dataset was loaded from: load that again";
+        let column = |(name, stored): (&String, &String)| {
+            Some((name.clone(), index.schema.index_of(stored).ok()?))
+        };
+        let columns = view.columns.iter().map(column).collect::<Option<_>>().ok_or_else(stale)?;
+        let rows = index.batches.last().map_or(0, |batch| batch.rows().end);
+        let bits = view.rows.as_deref().map(|hex| unpack(hex, rows.div_ceil(8)).ok_or_else(stale));
+        Ok(Self { columns, rows: bits.transpose()? })
+    }
+
+    pub fn has_row(&self, row: u64) -> bool {
+        let is_set = |byte: &u8| byte >> (row % 8) & 1 == 1;
+        self.rows.as_ref().is_none_or(|bits| bits.get((row / 8) as usize).is_some_and(is_set))
+    }
+}
+
+fn unpack(hex: &str, max_bytes: u64) -> Option<Vec<u8>> {
+    let byte = |at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok();
+    let packed: Vec<u8> = (0..hex.len()).step_by(2).map(byte).collect::<Option<_>>()?;
+    let mut bits = Vec::new();
+    ZlibDecoder::new(&packed[..]).take(max_bytes + 1).read_to_end(&mut bits).ok()?;
+    (bits.len() as u64 <= max_bytes).then_some(bits)
+}

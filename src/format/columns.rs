@@ -1,0 +1,95 @@
+//! What the formats of tables share: the choice of columns, and rows written as JSON.
+
+use crate::record::ids::keys_beside;
+use crate::record::json::missing_column;
+use crate::record::parser::Rules;
+
+/// What becomes of a struct's null members.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Nulls {
+    /// A struct has the members of all rows, and null for those that this one lacks.
+    LeftOut,
+    Kept,
+}
+
+/// Whether `key` is the column `name`, or lies within it.
+pub fn holds(name: &str, key: &str) -> bool {
+    key.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+/// The columns that a record's content is read from, with any text or ids first.
+pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, String> {
+    let named = |key: &str| names.iter().position(|name| holds(name, key));
+    let read = if let Some(template) = rules.steps.template {
+        those(names, &|name| template.fields.reads(name))
+    } else if let Some(keys) = rules.example_columns(&|key| named(key).is_some()) {
+        those(names, &|name| keys.iter().any(|key| holds(name, key)))
+    } else {
+        let first = rules.keys().find_map(|key| Some((key, named(key)?)));
+        let (key, at) = first.ok_or_else(|| missing_column(names, rules))?;
+        let beside = keys_beside(rules.normalises).iter().filter(|_| rules.may_hold_ids(key));
+        std::iter::once(at).chain(beside.filter_map(|key| named(key))).collect()
+    };
+    let is_twice = |&&at: &&usize| names.iter().filter(|name| **name == names[at]).count() > 1;
+    match read.iter().find(is_twice) {
+        Some(&at) => Err(format!("two columns are named {:?}: rename one", names[at])),
+        None => Ok(read),
+    }
+}
+
+/// The columns that `where` reads.
+pub fn of_filter(names: &[&str], rules: Rules) -> Vec<usize> {
+    those(names, &|name| rules.steps.filter.is_some_and(|it| it.fields.reads(name)))
+}
+
+pub fn those(names: &[&str], is_read: &dyn Fn(&str) -> bool) -> Vec<usize> {
+    (0..names.len()).filter(|&at| is_read(names[at])).collect()
+}
+
+/// Refuses a recipe that names a column which the table lacks.
+pub fn check_recipe(names: &[&str], rules: Rules) -> Result<(), String> {
+    match rules.steps.fields().find_map(|(step, it)| Some((step, it.missing_from(names)?))) {
+        Some((step, name)) => Err(format!(
+            "no column {name:?}, which {step} names; its columns are {}",
+            crate::text::quoted_list(names)
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Writes `parts` apart by commas, between two brackets.
+pub fn write_all<T>(
+    parts: impl IntoIterator<Item = T>,
+    [open, close]: [u8; 2],
+    out: &mut Vec<u8>,
+    mut write: impl FnMut(T, &mut Vec<u8>),
+) {
+    out.push(open);
+    for (at, part) in parts.into_iter().enumerate() {
+        out.extend((at > 0).then_some(b','));
+        write(part, out);
+    }
+    out.push(close);
+}
+
+pub fn write_json(value: &(impl serde::Serialize + ?Sized), out: &mut Vec<u8>) {
+    serde_json::to_writer(out, value).expect("memory takes any string or number");
+}
+
+pub fn write_key(name: &str, out: &mut Vec<u8>) {
+    write_json(name, out);
+    out.push(b':');
+}
+
+/// A string. Bytes that are not UTF-8 stay as they are, for the parser to refuse.
+pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    out.push(b'"');
+    for piece in bytes.utf8_chunks() {
+        let start = out.len();
+        write_json(piece.valid(), out);
+        out.pop();
+        out.remove(start);
+        out.extend_from_slice(piece.invalid());
+    }
+    out.push(b'"');
+}

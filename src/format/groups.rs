@@ -1,0 +1,222 @@
+//! Reading a table whose rows come in groups that are decoded alone: Parquet's and Arrow's.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::guard::Fault;
+use super::{Chunk, Decoder, Entry, Slicing};
+use crate::error::Result;
+use crate::frozen::{BLOCK_BYTES, PART_BYTES, ROW_BYTES};
+use crate::order::{Purpose, Rng, portion, portion_of};
+use crate::storage::{Object, ReadAhead};
+
+/// Of a remote file, up to this many groups are fetched before they are reached, and this much of
+/// each column in them.
+const MOST_GROUPS_AHEAD: usize = 16;
+const FIRST_FETCH_BYTES: u64 = 2 << 20;
+
+pub trait Groups: Send + Sync + 'static {
+    type Reader: ReadRows;
+
+    fn file(&self) -> &Object;
+
+    fn count(&self) -> usize;
+
+    /// The numbers of a group's rows in the file. It has some.
+    fn rows(&self, group: usize) -> Range<u64>;
+
+    fn read(self: Arc<Self>, group: usize) -> Self::Reader;
+}
+
+/// One group's rows, which are asked for in order.
+pub trait ReadRows: Send {
+    /// Appends the row's bytes to `out`. `None` is a row that is no part of the data.
+    fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault>;
+
+    /// Starts to fetch the group, if the file is remote. The first `sure` bytes of each column will
+    /// be read.
+    fn fetch(&self, _sure: u64) {}
+
+    /// Of what is read of the group.
+    fn stored_bytes(&self) -> u64;
+
+    /// As [`Decoder::memory_bytes`].
+    fn memory_bytes(&self) -> u64;
+}
+
+/// One group, in the blocks of stream version 1.
+pub fn open_run<T: Groups>(table: &Arc<T>, group: usize) -> Box<dyn Decoder> {
+    Box::new(Blocks { table: table.clone(), groups: group..group + 1, rows: None })
+}
+
+/// The group that has `row`, and all that follow it.
+pub fn open_at<T: Groups>(table: &Arc<T>, row: u64) -> Box<dyn Decoder> {
+    let first = (0..table.count()).take_while(|&group| table.rows(group).end <= row).count();
+    Box::new(Blocks { table: table.clone(), groups: first..table.count(), rows: None })
+}
+
+/// Groups end to end, cut into slices of equally many rows. It starts with the group in which the
+/// first wanted slice does.
+pub fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dyn Decoder>) {
+    let runs = slicing.runs.clone().unwrap_or(0..table.count() as u32);
+    let mut waiting: Vec<_> = runs.map(|run| run as usize).collect();
+    if let Some(seed) = slicing.order {
+        Rng::new(seed, Purpose::RowGroups, &[]).shuffle(&mut waiting);
+    }
+    waiting.reverse();
+    let rows_of = |group: usize| table.rows(group).end - table.rows(group).start;
+    let rows = waiting.iter().map(|&group| rows_of(group)).sum();
+    let (first_row, mut rows_done) = (portion(rows, slicing.first, slicing.slices), 0);
+    while let Some(group) = waiting.pop_if(|group| rows_done + rows_of(*group) <= first_row) {
+        rows_done += rows_of(group);
+    }
+    let slice = portion_of(rows_done, rows, slicing.slices).min(slicing.first);
+    let (table, &Slicing { slices, repeats_damage, .. }) = (table.clone(), slicing);
+    let slices = Slices {
+        table,
+        waiting,
+        upcoming: VecDeque::new(),
+        current: None,
+        rows,
+        rows_done,
+        slices,
+        slice,
+        repeats_damage,
+    };
+    (slice, Box::new(slices))
+}
+
+/// The rows of a group that are left.
+struct Rows<R> {
+    reader: R,
+    left: Range<u64>,
+    /// The first row that cannot be read, and why.
+    damage: Option<(u64, String)>,
+}
+
+impl<R: ReadRows> Rows<R> {
+    fn new<T: Groups<Reader = R>>(table: &Arc<T>, group: usize) -> Self {
+        Self { reader: table.clone().read(group), left: table.rows(group), damage: None }
+    }
+
+    /// The bad record that stands for the rest of the group, once damage has been met.
+    fn damage(&self) -> Option<(u64, Entry)> {
+        self.damage.clone().map(|(row, cause)| (row, Entry::Bad(cause)))
+    }
+
+    /// Moves up to `rows` rows into `chunk`, stops after the one that uses up `room`, and returns
+    /// how many it has moved.
+    fn take(&mut self, rows: u64, room: &mut i64, chunk: &mut Chunk) -> Result<u64> {
+        let (start, end) =
+            (self.left.start, self.left.end.min(self.left.start.saturating_add(rows)));
+        while self.damage.is_none() && *room > 0 && self.left.start < end {
+            let (row, bytes_before) = (self.left.start, chunk.bytes.len());
+            match self.reader.read_row(row, &mut chunk.bytes) {
+                Ok(None) => {}
+                Ok(Some(entry)) => {
+                    let bytes = chunk.bytes.len() - bytes_before + entry.bytes_of_ids();
+                    *room -= (ROW_BYTES + bytes) as i64;
+                    chunk.entries.push((row, entry));
+                }
+                Err(Fault::Machine(error)) => return Err(error),
+                Err(Fault::Damage(cause)) => {
+                    let (first, last) = (row + 1, self.left.end);
+                    self.damage =
+                        Some((row, format!("rows {first} to {last} cannot be read: {cause}")));
+                    chunk.entries.extend(self.damage());
+                }
+            }
+            self.left.start += 1;
+        }
+        if self.damage.is_some() {
+            self.left.start = end;
+        }
+        Ok(self.left.start - start)
+    }
+}
+
+struct Blocks<T: Groups> {
+    table: Arc<T>,
+    /// Those that have not been begun.
+    groups: Range<usize>,
+    rows: Option<Rows<T::Reader>>,
+}
+
+impl<T: Groups> Decoder for Blocks<T> {
+    fn next_chunk(&mut self) -> Result<Chunk> {
+        let mut chunk = Chunk::default();
+        let next = || self.groups.next().map(|group| Rows::new(&self.table, group));
+        if let Some(mut rows) = self.rows.take().or_else(next) {
+            let (start, all) = (rows.left.start, self.table.rows(self.table.count() - 1).end);
+            rows.take(u64::MAX, &mut (BLOCK_BYTES as i64), &mut chunk)?;
+            let bytes_before = |row| portion(self.table.file().size(), row, all);
+            chunk.stored_bytes = bytes_before(rows.left.start) - bytes_before(start);
+            self.rows = Some(rows).filter(|rows| !rows.left.is_empty());
+        }
+        chunk.is_last = self.rows.is_none() && self.groups.is_empty();
+        Ok(chunk)
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        self.rows.as_ref().map_or(0, |rows| rows.reader.memory_bytes())
+    }
+}
+
+struct Slices<T: Groups> {
+    table: Arc<T>,
+    /// The groups that have not been begun, the next at the back.
+    waiting: Vec<usize>,
+    /// Those that come before them, and are being fetched.
+    upcoming: VecDeque<Rows<T::Reader>>,
+    current: Option<Rows<T::Reader>>,
+    /// Of all the groups, and of those rows that lie behind.
+    rows: u64,
+    rows_done: u64,
+    slices: u64,
+    /// The one that the next chunk belongs to.
+    slice: u64,
+    repeats_damage: bool,
+}
+
+impl<T: Groups> Slices<T> {
+    /// Each call may get one group further ahead, so one who stops early has wasted little.
+    fn next_group(&mut self) -> Rows<T::Reader> {
+        let most = if self.table.file().is_remote() { MOST_GROUPS_AHEAD } else { 0 };
+        let wanted = 1 + most.min(self.upcoming.len() + 1);
+        let later = |upcoming: &VecDeque<Rows<T::Reader>>| {
+            upcoming.iter().skip(1).map(|rows| rows.reader.stored_bytes()).sum()
+        };
+        while self.upcoming.len() < wanted
+            && ReadAhead::share() > later(&self.upcoming)
+            && let Some(group) = self.waiting.pop()
+        {
+            let rows = Rows::new(&self.table, group);
+            rows.reader.fetch(FIRST_FETCH_BYTES);
+            self.upcoming.push_back(rows);
+        }
+        self.upcoming.pop_front().expect("rows are left")
+    }
+}
+
+impl<T: Groups> Decoder for Slices<T> {
+    fn next_chunk(&mut self) -> Result<Chunk> {
+        let end = portion(self.rows, self.slice + 1, self.slices);
+        let (mut chunk, mut room) = (Chunk::default(), PART_BYTES as i64);
+        while self.rows_done < end && room > 0 {
+            let rows = self.current.take().unwrap_or_else(|| self.next_group());
+            let rows = self.current.insert(rows);
+            chunk.entries.extend(rows.damage().filter(|_| self.repeats_damage));
+            self.rows_done += rows.take(end - self.rows_done, &mut room, &mut chunk)?;
+            self.current.take_if(|rows| rows.left.is_empty());
+        }
+        chunk.continues = self.rows_done < end;
+        self.slice += u64::from(!chunk.continues);
+        chunk.is_last = self.rows_done == self.rows;
+        Ok(chunk)
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        self.current.as_ref().map_or(0, |rows| rows.reader.memory_bytes())
+    }
+}

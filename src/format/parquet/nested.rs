@@ -1,0 +1,204 @@
+//! Columns that may nest, such as those of examples. They are put together and read as JSON.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parquet::basic::{ConvertedType, LogicalType};
+use parquet::bloom_filter::Sbbf;
+use parquet::column::page::PageReader;
+use parquet::errors::Result;
+use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
+use parquet::file::reader::RowGroupReader;
+use parquet::record::reader::{ReaderIter, RowIter, TreeBuilder};
+use parquet::record::{Field, Row};
+use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type};
+
+use super::library::{Pages, guarded, too_few_rows};
+use crate::format::columns::{Nulls, write_all, write_json, write_key};
+use crate::format::guard::Fault;
+use crate::record::normal::MEDIA_KEYS;
+use crate::storage::Object;
+
+/// Rows decoded at a time. Each may be large, and a source reads many row groups at once.
+const BATCH_ROWS: usize = 16;
+
+/// Some of a table's top-level fields.
+#[derive(Clone)]
+pub struct Projection {
+    pub schema: SchemaDescPtr,
+    pub nulls: Nulls,
+    /// Whether lists and pages are read as stream version 1 did not.
+    pub normalises: bool,
+}
+
+impl Projection {
+    /// Also returns its columns' places in the whole `schema`.
+    pub fn of(
+        schema: &SchemaDescriptor,
+        fields: &[usize],
+        nulls: Nulls,
+        normalises: bool,
+    ) -> (Self, Vec<usize>) {
+        let kept = fields.iter().map(|&at| schema.root_schema().get_fields()[at].clone());
+        let root = Type::group_type_builder(schema.name()).with_fields(kept.collect()).build();
+        let root = Arc::new(root.expect("a root takes any fields"));
+        let is_kept = |at: &usize| fields.contains(&schema.get_column_root_idx(*at));
+        let columns = (0..schema.num_columns()).filter(is_kept).collect();
+        (Self { schema: Arc::new(SchemaDescriptor::new(root)), nulls, normalises }, columns)
+    }
+
+    fn write_row(&self, row: &Row, schema: &Type, out: &mut Vec<u8>) {
+        let is_top = std::ptr::eq(schema, self.schema.root_schema());
+        let keeps_nulls = self.nulls == Nulls::Kept || (is_top && self.normalises);
+        let columns = row.get_column_iter().zip(schema.get_fields());
+        let present = columns.filter(|((_, field), _)| keeps_nulls || **field != Field::Null);
+        write_all(present, *b"{}", out, |((name, field), schema), out| {
+            write_key(name, out);
+            // Of an example's media, all that counts is whether there are any.
+            let is_medium = is_top && self.nulls == Nulls::LeftOut && MEDIA_KEYS.contains(&&**name);
+            match field {
+                Field::ListInternal(list) if is_medium => write_json(&list.len(), out),
+                Field::Group(_) | Field::Bytes(_) if is_medium => write_json(&1, out),
+                _ => self.write_field(field, schema, out),
+            }
+        });
+    }
+
+    fn write_field(&self, field: &Field, schema: &Type, out: &mut Vec<u8>) {
+        match field {
+            Field::Group(row) => self.write_row(row, schema, out),
+            Field::ListInternal(list) => {
+                let elements = match list.elements() {
+                    [Field::ListInternal(inner)] if self.normalises && has_two_levels(schema) => {
+                        inner.elements()
+                    }
+                    elements => elements,
+                };
+                write_all(elements, *b"[]", out, |element, out| {
+                    self.write_field(element, element_type(schema, element), out);
+                });
+            }
+            Field::MapInternal(map) => {
+                write_all(map.entries(), *b"{}", out, |(key, value), out| {
+                    match key {
+                        Field::Str(key) => write_key(key, out),
+                        other => write_key(&other.to_string(), out),
+                    }
+                    self.write_field(value, &schema.get_fields()[0].get_fields()[1], out);
+                })
+            }
+            Field::Str(json) if is_json(schema) => out.extend_from_slice(json.as_bytes()),
+            Field::Str(text) => write_json(text, out),
+            Field::Bytes(bytes) => match bytes.as_utf8() {
+                Ok(text) => write_json(text, out),
+                // The parser then refuses the row as invalid UTF-8.
+                Err(_) => out.extend_from_slice(bytes.data()),
+            },
+            Field::Float(number) => write_json(number, out),
+            Field::Double(number) => write_json(number, out),
+            Field::Null
+            | Field::Bool(_)
+            | Field::Byte(_)
+            | Field::Short(_)
+            | Field::Int(_)
+            | Field::Long(_)
+            | Field::UByte(_)
+            | Field::UShort(_)
+            | Field::UInt(_)
+            | Field::ULong(_) => out.extend_from_slice(field.to_string().as_bytes()),
+            other => write_json(&other.to_string(), out),
+        }
+    }
+}
+
+/// A row group's rows under a projection, in order.
+pub struct JsonRows {
+    file: Arc<Object>,
+    rows: ReaderIter,
+    projection: Projection,
+}
+
+impl JsonRows {
+    /// `chunks` has one entry for each column of the projection.
+    pub fn open(
+        pages: &Pages,
+        projection: &Projection,
+        chunks: Vec<ColumnChunkMetaData>,
+        rows: u64,
+    ) -> Result<Self, Fault> {
+        let (file, schema) = (&pages.file, &projection.schema);
+        let metadata = RowGroupMetaData::builder(schema.clone()).set_num_rows(rows as i64);
+        let metadata = guarded(file, || metadata.set_column_metadata(chunks).build())?;
+        let group = Group { pages: pages.clone(), metadata, skips_empty: projection.normalises };
+        let tree = TreeBuilder::new().with_batch_size(BATCH_ROWS);
+        let rows = guarded(file, || tree.as_iter(schema.clone(), &group))?;
+        Ok(Self { file: file.clone(), rows, projection: projection.clone() })
+    }
+
+    /// Appends the next row as a JSON object, and returns where that is.
+    pub fn write_next(&mut self, out: &mut Vec<u8>) -> Result<Range<usize>, Fault> {
+        let row = guarded(&self.file, || self.rows.next().transpose())?.ok_or_else(too_few_rows)?;
+        let start = out.len();
+        self.projection.write_row(&row, self.projection.schema.root_schema(), out);
+        Ok(start..out.len())
+    }
+}
+
+/// Whether a list's repeated field is its element, by the format's rules for older writers. The
+/// library gives such a list inside another.
+fn has_two_levels(list: &Type) -> bool {
+    let is_list = list.is_group() && list.get_basic_info().converted_type() == ConvertedType::LIST;
+    let [repeated] = (if is_list { list.get_fields() } else { &[] }) else { return false };
+    let name = repeated.name();
+    let is_element =
+        || repeated.get_fields().len() > 1 || name == "array" || name.ends_with("_tuple");
+    repeated.is_primitive() || is_element()
+}
+
+/// Writers wrap a list's element in up to two groups of one field.
+fn element_type<'a>(mut schema: &'a Type, element: &Field) -> &'a Type {
+    for _ in 0..2 {
+        let fields = if schema.is_group() { schema.get_fields() } else { &[] };
+        let is_element = matches!(element, Field::Group(row)
+            if row.get_column_iter().map(|(name, _)| name).eq(fields.iter().map(|it| it.name())));
+        match fields {
+            [inner] if !is_element => schema = inner,
+            _ => break,
+        }
+    }
+    schema
+}
+
+pub fn is_json(schema: &Type) -> bool {
+    schema.get_basic_info().logical_type_ref() == Some(&LogicalType::Json)
+}
+
+/// The library's view of a row group, made from the little of the footer that is kept.
+struct Group {
+    pages: Pages,
+    metadata: RowGroupMetaData,
+    skips_empty: bool,
+}
+
+impl RowGroupReader for Group {
+    fn metadata(&self) -> &RowGroupMetaData {
+        &self.metadata
+    }
+
+    fn num_columns(&self) -> usize {
+        self.metadata.num_columns()
+    }
+
+    fn get_column_page_reader(&self, at: usize) -> Result<Box<dyn PageReader>> {
+        let (chunk, rows) = (self.metadata.column(at), self.metadata.num_rows() as usize);
+        self.pages.of_column(chunk, rows, self.skips_empty)
+    }
+
+    fn get_column_bloom_filter(&self, _: usize) -> Option<&Sbbf> {
+        None
+    }
+
+    fn get_row_iter(&self, projection: Option<Type>) -> Result<RowIter<'_>> {
+        RowIter::from_row_group(projection, self)
+    }
+}

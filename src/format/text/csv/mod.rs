@@ -1,0 +1,312 @@
+//! CSV and TSV. A cell may hold line breaks, so a file is read from its start.
+
+mod cells;
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use csv::ByteRecord;
+
+use super::Text;
+use super::decode::Decoded;
+use crate::error::Result;
+use crate::format::columns::{self, write_all, write_bytes, write_key};
+use crate::format::{Chunk, Decoder, Entry, Lookup, OpenError, Records, Slicing};
+use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
+use crate::job::TEXT_KEY;
+use crate::record::parser::{BYTE_ORDER_MARK, Rules, Syntax};
+use crate::storage::failure;
+use cells::{Cells, Row};
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+
+/// Stands in as the delimiter of a file with one column, whose commas are then text. No UTF-8 has it.
+const NO_DELIMITER: u8 = 0xfe;
+
+#[derive(Clone)]
+pub struct Table {
+    text: Text,
+    delimiter: u8,
+    /// The line on which the header starts. Rows come after it.
+    header_line: u64,
+    width: usize,
+    /// The header has a space after each delimiter, so such a space is no part of a cell.
+    is_spaced: bool,
+    columns: Arc<[Column]>,
+}
+
+/// One of the columns that are read.
+struct Column {
+    at: usize,
+    name: String,
+    /// Whether a cell such as `[1, 2]` is a list.
+    may_hold_ids: bool,
+}
+
+impl Table {
+    pub fn open(text: Text, is_tsv: bool, rules: Rules) -> Result<Self, OpenError> {
+        let mut start = Vec::with_capacity(HEAD_BYTES as usize);
+        let mut lines = text.storage.open(&text.file, 0)?.0.take(LINE_BYTES);
+        if let Err(cause) = lines.read_to_end(&mut start) {
+            text.storage.damage(&text.file, &cause)?;
+        }
+        // Excel may write a line such as `sep=;` before the header.
+        let named = match start.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(&start) {
+            [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] => Some(*delimiter),
+            _ => None,
+        };
+        let header_with = |delimiter| {
+            let (mut cells, mut header) = (Cells::new(&start[..], delimiter), ByteRecord::new());
+            let mut lines_to_pass = usize::from(named.is_some());
+            loop {
+                let Ok(Row::Cells { line }) = cells.next(&mut header) else { return None };
+                if lines_to_pass == 0 && !is_blank(&header) {
+                    return Some((delimiter, line, header));
+                }
+                lines_to_pass = 0;
+            }
+        };
+        let candidates = if is_tsv { &b"\t"[..] } else { &DELIMITERS };
+        let widest = (named.iter().chain(candidates).rev().filter_map(|&it| header_with(it)))
+            .max_by_key(|(delimiter, _, header)| (Some(*delimiter) == named, header.len()));
+        let (delimiter, header_line, header) = widest.ok_or_else(|| {
+            OpenError::Faulty("it has no header: put the columns' names in its first line".into())
+        })?;
+        let is_spaced = header.iter().skip(1).all(|name| name.starts_with(b" "));
+        let names: Vec<_> = header.iter().map(String::from_utf8_lossy).collect();
+        let names: Vec<_> =
+            names.iter().map(|name| name.trim_start_matches(BYTE_ORDER_MARK).trim()).collect();
+        let columns = Column::choose(&names, rules).map_err(OpenError::Faulty)?.into();
+        let delimiter = if names.len() == 1 && !is_tsv { NO_DELIMITER } else { delimiter };
+        Ok(Self { text, delimiter, header_line, width: names.len(), is_spaced, columns })
+    }
+
+    fn rows(&self, text: Decoded, progress: Arc<AtomicU64>, slicing: Option<&Slicing>) -> Rows {
+        let pieces = Pieces { text, progress, offset: 0, marks: VecDeque::new() };
+        Rows {
+            cells: Cells::new(pieces, self.delimiter),
+            table: self.clone(),
+            row: ByteRecord::new(),
+            waiting: None,
+            slice: slicing.map(|_| 0),
+            repeats_damage: slicing.is_some_and(|it| it.repeats_damage),
+            damage: None,
+            stored_before: 0,
+        }
+    }
+
+    /// A row as a JSON object, or `None` if it is not a record.
+    fn entry(&self, row: &ByteRecord, out: &mut Vec<u8>) -> Option<Entry> {
+        if is_blank(row) {
+            return None;
+        }
+        if row.len() < self.width || row.iter().skip(self.width).any(|cell| !cell.is_empty()) {
+            let (cells, width) = (row.len(), self.width);
+            return Some(Entry::Bad(format!(
+                "the row has {cells} cells and the header {width}; a cell with {:?} or a line \
+                 break in it needs quotes around it",
+                char::from(self.delimiter)
+            )));
+        }
+        if self.is_spaced && row.iter().skip(1).any(|cell| cell.starts_with(b" \"")) {
+            return Some(Entry::Bad(
+                "a space stands before a cell's opening quote: remove it".into(),
+            ));
+        }
+        let start = out.len();
+        write_all(&*self.columns, *b"{}", out, |column, out| {
+            write_key(&column.name, out);
+            let (cell, has_space) = (&row[column.at], self.is_spaced && column.at > 0);
+            let cell = cell.strip_prefix(b" ").filter(|_| has_space).unwrap_or(cell);
+            let is_list = || serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(cell).is_ok();
+            if column.may_hold_ids && is_list() { out.extend(cell) } else { write_bytes(cell, out) }
+        });
+        Some(Entry::Bytes(start..out.len()))
+    }
+}
+
+impl Column {
+    fn choose(names: &[&str], rules: Rules) -> Result<Vec<Self>, String> {
+        columns::check_recipe(names, rules)?;
+        let mut read = columns::of_content(names, rules)?;
+        let key = rules.keys().find(|key| names.contains(key)).unwrap_or(TEXT_KEY);
+        let has_ids = rules.steps.template.is_none() && rules.may_hold_ids(key);
+        let content = read.len();
+        let for_filter = columns::of_filter(names, rules).into_iter();
+        read.extend(for_filter.filter(|at| !read.contains(at)).collect::<Vec<_>>());
+        let column = |(index, at): (usize, usize)| Self {
+            at,
+            name: names[at].to_owned(),
+            may_hold_ids: has_ids && index < content,
+        };
+        Ok(read.into_iter().enumerate().map(column).collect())
+    }
+}
+
+/// Spreadsheets write an empty row as delimiters alone.
+fn is_blank(row: &ByteRecord) -> bool {
+    row.as_slice().trim_ascii().is_empty()
+}
+
+impl Records for Table {
+    fn name(&self) -> String {
+        let kind = if self.delimiter == b'\t' { "tsv" } else { "csv" };
+        self.text.name().replacen("csv", kind, 1)
+    }
+
+    fn syntax(&self) -> Syntax {
+        Syntax::Cells
+    }
+
+    fn may_hold_examples(&self) -> bool {
+        true
+    }
+
+    fn runs(&self) -> Vec<u64> {
+        vec![self.text.decoded_bytes()]
+    }
+
+    fn open_run(&self, _: usize) -> Result<Box<dyn Decoder>> {
+        self.open_at(0)
+    }
+
+    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
+        let (text, slice) = self.text.open_sliced(slicing.slices, 0)?;
+        Ok((0, Box::new(self.rows(text, slice, Some(slicing)))))
+    }
+
+    fn decoder_bytes(&self) -> u64 {
+        self.text.decoder_bytes()
+    }
+
+    fn open_at(&self, _: u64) -> Result<Box<dyn Decoder>> {
+        let (text, stored) = self.text.storage.open(&self.text.file, 0)?;
+        Ok(Box::new(self.rows(text, stored, None)))
+    }
+
+    /// A record's offset is its line.
+    fn describe(&self, line: u64, _: Lookup) -> Option<String> {
+        Some(format!("line {line}"))
+    }
+}
+
+/// The text, with a note of how far the stored file had been read at each piece of it.
+struct Pieces {
+    text: Decoded,
+    /// In slices, or else in bytes.
+    progress: Arc<AtomicU64>,
+    offset: u64,
+    /// The end of each piece that rows have not passed, with its progress.
+    marks: VecDeque<(u64, u64)>,
+}
+
+impl Read for Pieces {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = self.text.fill_buf()?.read(out)?;
+        self.offset += count as u64;
+        let progress = self.progress.load(Relaxed);
+        self.marks.pop_back_if(|mark| mark.1 == progress);
+        self.marks.push_back((self.offset, progress));
+        self.text.consume(count);
+        Ok(count)
+    }
+}
+
+impl Pieces {
+    /// When the byte before `offset` was read.
+    fn progress_at(&mut self, offset: u64) -> u64 {
+        while self.marks.pop_front_if(|mark| mark.0 < offset).is_some() {}
+        self.marks.front().map_or(0, |mark| mark.1)
+    }
+}
+
+/// A row belongs to the slice in which it ends.
+struct Rows {
+    table: Table,
+    cells: Cells<Pieces>,
+    row: ByteRecord,
+    /// A row that has been read, with its progress.
+    waiting: Option<(Row, u64)>,
+    /// That of the next chunk. Without slices, chunks are blocks.
+    slice: Option<u64>,
+    repeats_damage: bool,
+    /// Why nothing can be read from a line on.
+    damage: Option<(u64, String)>,
+    stored_before: u64,
+}
+
+impl Rows {
+    fn read_row(&mut self) -> Result<(Row, u64)> {
+        let Text { file, storage, .. } = &self.table.text;
+        match self.cells.next(&mut self.row) {
+            Ok(row) => {
+                let offset = self.cells.offset();
+                Ok((row, self.cells.text().progress_at(offset)))
+            }
+            Err(cause) if storage.is_plain() => Err(failure(file, cause)),
+            Err(cause) => {
+                let progress = self.cells.text().progress.load(Relaxed);
+                self.damage = Some((self.cells.line(), storage.damage(file, &cause)?));
+                Ok((Row::End, progress))
+            }
+        }
+    }
+}
+
+impl Decoder for Rows {
+    fn next_chunk(&mut self) -> Result<Chunk> {
+        let was_utf16 = self.table.text.is_utf16();
+        let mut chunk = Chunk { syntax: Syntax::Cells, was_utf16, ..Chunk::default() };
+        let room = if self.slice.is_some() { PART_BYTES } else { BLOCK_BYTES };
+        let (start, mut progress) = (self.cells.offset(), self.stored_before);
+        loop {
+            let row;
+            (row, progress) = (self.waiting.take().map_or_else(|| self.read_row(), Ok))
+                .map(|(row, reached)| (row, reached.max(progress)))?;
+            let is_later = self.slice.is_some_and(|slice| progress > slice);
+            let used = self.cells.offset() - start + (chunk.entries.len() * ROW_BYTES) as u64;
+            if is_later || (used > room && !chunk.entries.is_empty()) {
+                self.waiting = Some((row, progress));
+                chunk.continues = self.slice.is_some() && !is_later;
+                break;
+            }
+            match row {
+                Row::Cells { line } if line <= self.table.header_line => {}
+                Row::Cells { line } => {
+                    let entry = self.table.entry(&self.row, &mut chunk.bytes);
+                    chunk.entries.extend(entry.map(|entry| (line, entry)));
+                }
+                Row::BadQuotes { line } => {
+                    chunk.entries.push((line, Entry::Bad(BAD_QUOTES.into())))
+                }
+                Row::TooLong { line } => {
+                    let cause = crate::record::too_long(Syntax::Cells) + ": is a quote left open?";
+                    self.damage = Some((line, cause));
+                    self.waiting = Some((Row::End, progress));
+                }
+                Row::End => {
+                    let damage = self.damage.clone();
+                    chunk.entries.extend(damage.map(|(line, cause)| (line, Entry::Bad(cause))));
+                    chunk.is_last = self.damage.is_none() || !self.repeats_damage;
+                    self.waiting = Some((Row::End, progress));
+                    break;
+                }
+            }
+        }
+        match &mut self.slice {
+            Some(slice) => *slice += u64::from(!chunk.continues),
+            None => {
+                chunk.stored_bytes = progress - std::mem::replace(&mut self.stored_before, progress)
+            }
+        }
+        Ok(chunk)
+    }
+
+    fn memory_bytes(&self) -> u64 {
+        self.table.text.memory_after(self.cells.offset())
+    }
+}
+
+const BAD_QUOTES: &str = "a quoted cell does not end with its quote; write a quote inside it twice";

@@ -1,0 +1,111 @@
+//! The settings that say which of an entry's records are trained on, and in what shape.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::values::{Values, wrong_value};
+use crate::error::{Result, fail};
+
+const TRAIN_SPLIT: &str = "train";
+const VALIDATION_SPLIT: &str = "validation";
+
+/// As JSON it goes into fingerprints, so its form never changes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct RecipeSettings {
+    pub filter: Option<String>,
+    pub template: Option<TemplateSetting>,
+    pub holdout: Option<HoldoutSetting>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged, deny_unknown_fields)]
+pub enum TemplateSetting {
+    Text(String),
+    Conversation(Vec<TurnTemplate>),
+    Completion { prompt: String, completion: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TurnTemplate {
+    role: String,
+    content: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct HoldoutSetting {
+    /// A document whose 64-bit hash is below this is for validation.
+    pub threshold: u64,
+    pub keeps_validation: bool,
+}
+
+/// The part of one Arrow file that a `datasets.Dataset` shows. Only the Python package writes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct View {
+    /// Stands for the file's name, if it is in memory and so has no lasting one.
+    pub name: Option<String>,
+    /// For each column that is shown, its name in the file.
+    pub columns: BTreeMap<String, String>,
+    /// A bit for each row, lowest first, compressed by zlib and written in hex. By default, all.
+    pub rows: Option<String>,
+}
+
+#[cfg(feature = "daemon")]
+impl RecipeSettings {
+    pub fn is_set(&self) -> bool {
+        *self != Self::default()
+    }
+}
+
+impl TemplateSetting {
+    /// Its Jinja sources, in the order in which they are rendered.
+    pub fn strings(&self) -> Vec<&str> {
+        match self {
+            Self::Text(text) => vec![text],
+            Self::Conversation(turns) => {
+                turns.iter().flat_map(|it| [&*it.role, &it.content]).collect()
+            }
+            Self::Completion { prompt, completion } => vec![prompt, completion],
+        }
+    }
+
+    pub fn parse(values: &Values) -> Result<Option<Self>> {
+        let Some(given) = values.get("template") else { return Ok(None) };
+        // A flag can give a list or an object only as JSON.
+        let decoded = given.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
+        let decoded =
+            decoded.filter(|it| !it.is_string()).and_then(|it| Self::deserialize(it).ok());
+        match decoded.or_else(|| Self::deserialize(given).ok()) {
+            Some(template) if !template.strings().is_empty() => Ok(Some(template)),
+            _ => Err(wrong_value(
+                "template",
+                r#"a string, a list of {"role", "content"}, or {"prompt", "completion"}"#,
+                given,
+            )),
+        }
+    }
+}
+
+impl HoldoutSetting {
+    pub fn parse_share(values: &Values) -> Result<Option<f64>> {
+        let Some(given) = values.get("holdout") else { return Ok(None) };
+        let share = given.as_f64().filter(|&share| share > 0.0 && share < 1.0);
+        let wanted = "a share above 0 and below 1, such as 0.01";
+        share.map(Some).ok_or_else(|| wrong_value("holdout", wanted, given))
+    }
+
+    pub fn new(share: f64, split: Option<&str>) -> Result<Self> {
+        let keeps_validation = match split {
+            None | Some(TRAIN_SPLIT) => false,
+            Some(VALIDATION_SPLIT) => true,
+            Some(other) => fail!(
+                Settings,
+                "with holdout, split must be {TRAIN_SPLIT:?} or {VALIDATION_SPLIT:?}, not {other:?}"
+            ),
+        };
+        Ok(Self { threshold: (share * 2f64.powi(64)) as u64, keeps_validation })
+    }
+}

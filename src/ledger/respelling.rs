@@ -1,0 +1,97 @@
+//! The ways in which a record may differ from its clean twin, and how often each was met.
+
+use std::ops::AddAssign;
+
+use serde::Serialize;
+
+macro_rules! respellings {
+    ($($kind:ident: $name:literal, $meaning:literal;)+) => {
+        /// docs/records.md defines each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Respelling {
+            $($kind),+
+        }
+
+        const KINDS: &[(Respelling, &str, &str)] = &[$((Respelling::$kind, $name, $meaning)),+];
+    };
+}
+
+respellings! {
+    ShareGpt: "sharegpt", "messages with \"from\" and \"value\"";
+    Alpaca: "alpaca", "\"instruction\", any \"input\", and \"output\"";
+    Query: "query", "\"query\" and \"response\"";
+    Exchanges: "exchanges", "pairs of a question and its answer";
+    BareList: "bare-list", "a list of messages with no object around it";
+    ObjectOfLists: "object-of-lists", "messages as a list of roles and a list of contents";
+    Chosen: "chosen", "\"chosen\" taken as the answer";
+    System: "system", "\"system\" made the first message";
+    Role: "role", "roles renamed";
+    Parts: "parts", "content joined from parts";
+    Number: "number", "a number as content";
+    Call: "call", "tool calls in another shape";
+    Arguments: "arguments", "a call's arguments parsed from a string";
+    Tools: "tools", "bare tool schemas wrapped";
+    LossFlag: "loss-flag", "an answer's own flag leaves it out of the loss";
+    LossMask: "loss-mask", "a mask beside the ids leaves tokens out of the loss";
+    Packed: "packed", "packed ids taken apart into their documents";
+    Bos: "bos", "the text starts with BOS, and gets no second";
+    UnknownRole: "unknown-role", "a role of no known name, which is not trained on";
+    UnusedWeight: "unused-weight", "a turn's weight is neither 0 nor 1, and counts as 1";
+    ZeroLabel: "zero-label", "\"label\" is 0, which may be a class, so the answer is trained on";
+}
+
+/// Those of one record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Respellings(u32);
+
+impl Respellings {
+    pub fn note(&mut self, kind: Respelling) {
+        self.0 |= 1 << kind as u32;
+    }
+
+    pub fn note_if(&mut self, is_met: bool, kind: Respelling) {
+        self.0 |= u32::from(is_met) << kind as u32;
+    }
+
+    pub fn has(self, kind: Respelling) -> bool {
+        self.0 & (1 << kind as u32) != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+}
+
+/// The records of each kind.
+#[derive(Clone, Copy, Default)]
+pub struct RespellingCounts([u64; KINDS.len()]);
+
+/// One kind, as a report shows it.
+#[derive(Serialize)]
+pub struct Respelled {
+    #[serde(skip)]
+    pub kind: Respelling,
+    pub name: &'static str,
+    pub meaning: &'static str,
+    pub records: u64,
+}
+
+impl RespellingCounts {
+    pub fn count(&mut self, found: Respellings) {
+        for &(kind, ..) in KINDS.iter().filter(|_| !found.is_empty()) {
+            self.0[kind as usize] += u64::from(found.has(kind));
+        }
+    }
+
+    /// The kinds that were met.
+    pub fn met(self) -> impl Iterator<Item = Respelled> {
+        let kinds = KINDS.iter().zip(self.0).filter(|&(_, records)| records > 0);
+        kinds.map(|(&(kind, name, meaning), records)| Respelled { kind, name, meaning, records })
+    }
+}
+
+impl AddAssign for RespellingCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, more)| *sum += more);
+    }
+}

@@ -1,0 +1,385 @@
+//! An example in any usual spelling to its clean twin; docs/records.md lists the spellings.
+//!
+//! This file finds a record's messages, `message` cleans each, and `call` cleans calls and tools.
+
+mod call;
+mod message;
+
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+use super::example::{self, Example, Message, Place, decoded, describe, field, items, look_up};
+use crate::job::ExampleKeys;
+use crate::ledger::{Respelling, Respellings};
+
+const MESSAGES_KEYS: [&str; 3] = ["messages", "conversations", "conversation"];
+const INSTRUCTION: &str = "instruction";
+const CHOSEN: &str = "chosen";
+
+/// A question's key, and those of its answer. Unlike a prompt, a question is the user's turn.
+const QUESTIONS: [(&str, &[&str], Respelling); 2] = [
+    (INSTRUCTION, &["output", "response", CHOSEN], Respelling::Alpaca),
+    ("query", &["response", CHOSEN], Respelling::Query),
+];
+
+/// What an instruction is about.
+const INPUT_KEYS: [&str; 2] = ["input", "context"];
+const SYSTEM_KEYS: [&str; 2] = ["system", "system_prompt"];
+/// Where `false` marks a bad answer.
+const LABEL_KEYS: [&str; 2] = ["label", "kto_tag"];
+pub const MEDIA_KEYS: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
+const MEDIA_TAGS: [&str; 3] = ["<image>", "<video>", "<audio>"];
+const OTHER_KEYS: [&str; 7] =
+    [CHOSEN, "rejected", "history", "tools", "functions", "chat_template_kwargs", THINKING_SWITCH];
+const THINKING_SWITCH: &str = "enable_thinking";
+
+pub struct Normal {
+    pub example: Example,
+    pub respellings: Respellings,
+    /// Whether the record says that its answer is a bad one.
+    pub is_rejected: bool,
+}
+
+impl From<Example> for Normal {
+    fn from(example: Example) -> Self {
+        Self { example, respellings: Respellings::default(), is_rejected: false }
+    }
+}
+
+/// The keys that are read from the records of a table that `has` some, unless it holds no examples.
+pub fn keys_read<'a>(keys: &'a ExampleKeys, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
+    let mut places: Vec<Vec<&str>> = Place::all(keys).map(|place| place.keys().into()).collect();
+    let prompt = keys.prompt_key.as_deref().unwrap_or(example::PROMPT_KEY);
+    if keys.completion_key.is_none() && keys.messages_key.is_none() {
+        places.push(vec![prompt, CHOSEN]);
+    }
+    if !keys.is_set() {
+        places.extend([MESSAGES_KEYS[2], CHOSEN].map(|key| vec![key]));
+        for (question, answers, _) in QUESTIONS {
+            places.extend(answers.iter().map(|answer| vec![question, answer]));
+        }
+    }
+    places.retain(|place| place.iter().all(|key| has(key)));
+    places.first()?;
+    let mut read = places.concat();
+    read.extend(INPUT_KEYS.iter().filter(|_| places.iter().any(|place| place[0] == INSTRUCTION)));
+    read.extend([&SYSTEM_KEYS[..], &LABEL_KEYS, &MEDIA_KEYS, &OTHER_KEYS].concat());
+    Some(read)
+}
+
+/// The example in a record of `bytes`, if it has the keys of one. An error is why it is bad.
+pub fn find(record: &Value, keys: &ExampleKeys, bytes: usize) -> Result<Option<Normal>, String> {
+    let mut reader = Reader { record, keys, bytes, respellings: Respellings::default() };
+    let Some(mut example) = reader.example()? else { return Ok(None) };
+    let is_rejected = reader.is_rejected();
+    if let Example::Conversation(conversation) = &mut example {
+        conversation.respellings = reader.respellings;
+    }
+    Ok(Some(Normal { example, respellings: reader.respellings, is_rejected }))
+}
+
+/// Whether some JSON, which may be cut off, starts with a list of messages and not of records.
+pub fn starts_message_list(json: &str) -> bool {
+    let Some(first) = json.strip_prefix('[').map(str::trim_ascii_start) else { return false };
+    match serde_json::Deserializer::from_str(first).into_iter::<Value>().next() {
+        Some(Ok(first)) => {
+            let is_record = |key: &&str| field(&first, key).is_some();
+            let record_keys = [crate::job::TEXT_KEY, super::ids::IDS_KEY, example::PROMPT_KEY];
+            message::is_message(&first) && !record_keys.iter().chain(&MESSAGES_KEYS).any(is_record)
+        }
+        _ => first.contains("\"content\"") && first.starts_with("{\"role\""),
+    }
+}
+
+struct Reader<'a> {
+    record: &'a Value,
+    keys: &'a ExampleKeys,
+    bytes: usize,
+    respellings: Respellings,
+}
+
+impl Reader<'_> {
+    fn example(&mut self) -> Result<Option<Example>, String> {
+        let (record, keys) = (self.record, self.keys);
+        if record.kind() == ValueKind::Seq {
+            if keys.is_set() || !items(record).next().is_some_and(|it| message::is_message(&it)) {
+                return Ok(None);
+            }
+            self.respellings.note(Respelling::BareList);
+            let messages = self.messages("the list", record)?;
+            return self.conversation(messages).map(Some);
+        }
+        let usual = MESSAGES_KEYS.into_iter().filter(|_| !keys.is_set());
+        let mut listed = keys.messages_key.as_deref().into_iter().chain(usual);
+        if let Some((key, list)) = listed.find_map(|key| Some((key, look_up(record, key)?))) {
+            let messages = self.messages(&format!("{key:?}"), &list)?;
+            let messages = self.with_chosen(key, messages)?;
+            return self.conversation(messages).map(Some);
+        }
+        if let Some(Place::Pair(pair)) = Place::all(keys).last() {
+            let answers = [pair[1], CHOSEN];
+            let answers = &answers[..if keys.completion_key.is_some() { 1 } else { 2 }];
+            if let Some(example) = self.pair(pair[0], answers, false)? {
+                return Ok(Some(example));
+            }
+        }
+        if keys.is_set() {
+            return Ok(None);
+        }
+        for (question, answers, kind) in QUESTIONS {
+            if let Some(example) = self.pair(question, answers, true)? {
+                self.respellings.note(kind);
+                return Ok(Some(example));
+            }
+        }
+        let Some(chosen) = field(record, CHOSEN) else { return Ok(None) };
+        let messages = self.answered(Vec::new(), CHOSEN, &chosen)?;
+        self.conversation(messages).map(Some)
+    }
+
+    /// A prompt with the first of the `answers` that the record has. Two strings are a completion,
+    /// unless the prompt `is_turn` or the record has a place for a system message.
+    fn pair(
+        &mut self,
+        key: &str,
+        answers: &[&str],
+        is_turn: bool,
+    ) -> Result<Option<Example>, String> {
+        let record = self.record;
+        // A null is found too, so that the error can name it.
+        let null = |key| record.get_attr(key).ok().filter(Value::is_none);
+        let answer = (answers.iter().find_map(|&key| Some((key, look_up(record, key)?))))
+            .or_else(|| answers.iter().find_map(|&key| Some((key, null(key)?))));
+        let (Some(prompt), Some((answer_key, answer))) =
+            (look_up(record, key).or_else(|| null(key)), answer)
+        else {
+            return Ok(None);
+        };
+        // In a table, the row may have its example in other columns.
+        if prompt.is_none() && answer.is_none() {
+            return Ok(None);
+        }
+        let [mut prompt, answer] = [prompt, answer].map(|part| self.number_as_text(part));
+        let chosen = field(record, CHOSEN).filter(|_| self.keys.completion_key.is_none());
+        if chosen.is_some_and(|it| self.number_as_text(it) != answer) {
+            return Err(two_answers(answer_key, "completion_key"));
+        }
+        self.respellings.note_if(answer_key == CHOSEN, Respelling::Chosen);
+        if key == INSTRUCTION {
+            prompt = self.with_input(prompt, answer_key);
+        }
+        let is_side = |side: &&str| ![key, answer_key].contains(side);
+        let has = |side: &&str| record.get_attr(side).is_ok_and(|it| !it.is_undefined());
+        let has_system = SYSTEM_KEYS.iter().filter(|side| is_side(side)).any(has);
+        let mut messages = self.history()?;
+        let is_plain = !is_turn && !has_system && messages.is_empty();
+        if is_plain && prompt.as_str().is_some() && answer.as_str().is_some() {
+            return Ok(Some(Example::Completion { prompt, completion: answer }));
+        }
+        self.respellings.note_if(has_system, Respelling::System);
+        let mut asked = self.part(key, &prompt, "user")?;
+        asked.iter_mut().for_each(|message| message.is_answer = false);
+        messages.append(&mut asked);
+        let messages = self.answered(messages, answer_key, &answer)?;
+        self.conversation(messages).map(Some)
+    }
+
+    fn with_input(&mut self, instruction: Value, answer_key: &str) -> Value {
+        let inputs = INPUT_KEYS.iter().filter(|key| **key != answer_key);
+        let inputs: Vec<_> = inputs.filter_map(|key| field(self.record, key)).collect();
+        let inputs: Vec<_> = inputs.into_iter().map(|it| self.number_as_text(it)).collect();
+        let Some(text) = instruction.as_str() else { return instruction };
+        let mut parts: Vec<_> = inputs.iter().filter_map(Value::as_str).collect();
+        parts.retain(|part| !part.is_empty());
+        self.respellings.note_if(!parts.is_empty(), Respelling::Alpaca);
+        parts.splice(..0, (!text.is_empty()).then_some(text));
+        parts.join("\n").into()
+    }
+
+    /// The exchanges before a prompt. Their answers are trained on.
+    fn history(&mut self) -> Result<Vec<Message>, String> {
+        let history = field(self.record, "history").map(|it| decoded(&it));
+        let history = history.filter(|it| it.kind() == ValueKind::Seq);
+        history.map_or(Ok(Vec::new()), |list| self.messages("\"history\"", &list))
+    }
+
+    /// A string or a message, or a list of messages.
+    fn part(&mut self, key: &str, part: &Value, role: &str) -> Result<Vec<Message>, String> {
+        let name = format!("{key:?}");
+        match part.kind() {
+            ValueKind::String => Ok(vec![Message::new(role, part.clone())]),
+            ValueKind::Map | ValueKind::Seq => self.messages(&name, part),
+            _ => Err(format!("{name} is {}, not a string or a list of messages", describe(part))),
+        }
+    }
+
+    /// The messages of a prompt, and then those under `key`.
+    fn answered(
+        &mut self,
+        mut prompt: Vec<Message>,
+        key: &str,
+        answer: &Value,
+    ) -> Result<Vec<Message>, String> {
+        let mut answer = self.part(key, answer, "assistant")?;
+        if key != CHOSEN {
+            prompt.append(&mut answer);
+            return Ok(prompt);
+        }
+        self.respellings.note(Respelling::Chosen);
+        let mut shared = 0;
+        if answer.first().is_some_and(|first| !first.has_role("assistant")) {
+            // It repeats its prompt, which is what it shares with the rejected conversation.
+            let rejected = field(self.record, "rejected");
+            let rejected = rejected.and_then(|it| self.part("rejected", &it, "assistant").ok());
+            let is_shared = |(ours, theirs): &(&Message, &Message)| ours.fields == theirs.fields;
+            shared = answer.iter().zip(rejected.iter().flatten()).take_while(is_shared).count();
+            shared = shared.min(answer.len() - 1);
+            prompt.truncate(usize::from(prompt.first().is_some_and(|it| it.has_role("system"))));
+            prompt.retain(|_| !answer[0].has_role("system"));
+        } else if prompt.is_empty() {
+            return Err(format!(
+                "{CHOSEN:?} has no prompt beside it: set prompt_key to the field that holds it, \
+                 or set text_key to {CHOSEN:?} to train on all of it"
+            ));
+        }
+        prompt.iter_mut().chain(&mut answer[..shared]).for_each(|it| it.is_answer = false);
+        prompt.append(&mut answer);
+        Ok(prompt)
+    }
+
+    /// The messages under `key`, with the record's chosen answer if they end in a question.
+    fn with_chosen(&mut self, key: &str, messages: Vec<Message>) -> Result<Vec<Message>, String> {
+        let is_preference = ![CHOSEN, "rejected"].contains(&key);
+        let chosen = field(self.record, CHOSEN).filter(|_| is_preference);
+        let Some(chosen) = chosen.filter(|it| it.kind() != ValueKind::Bool) else {
+            return Ok(messages);
+        };
+        let chosen = self.number_as_text(chosen);
+        let Some(last) = messages.last().filter(|last| last.has_role("assistant")) else {
+            return self.answered(messages, CHOSEN, &chosen);
+        };
+        let content = |message: &Message| field(&message.fields, "content");
+        let is_same =
+            |chosen: Vec<Message>| chosen.last().is_some_and(|it| content(it) == content(last));
+        match self.keys.is_set() || is_same(self.part(CHOSEN, &chosen, "assistant")?) {
+            true => Ok(messages),
+            false => Err(two_answers(key, "messages_key")),
+        }
+    }
+
+    fn messages(&mut self, name: &str, list: &Value) -> Result<Vec<Message>, String> {
+        message::read_all(name, list, &mut self.respellings)
+    }
+
+    fn number_as_text(&mut self, value: Value) -> Value {
+        message::number_as_text(value, &mut self.respellings)
+    }
+
+    /// Adds what the record has beside its messages.
+    fn conversation(&mut self, mut messages: Vec<Message>) -> Result<Example, String> {
+        let record = self.record;
+        self.refuse_media(&messages)?;
+        let is_free = |key: &&str| self.keys.prompt_key.as_deref() != Some(key);
+        let mut systems =
+            SYSTEM_KEYS.into_iter().filter(is_free).filter_map(|it| field(record, it));
+        let system = systems.find(|text| text.as_str().is_some_and(|text| !text.is_empty()));
+        let opens_with_system = |it: &Message| it.has_role("system") || it.has_role("developer");
+        if let Some(text) = system
+            && messages.first().is_some_and(|first| !opens_with_system(first))
+        {
+            self.respellings.note(Respelling::System);
+            messages.insert(0, Message::new("system", text));
+        }
+        let mut conversation = example::conversation(record, messages, self.bytes)?;
+        let variables = &mut conversation.variables;
+        if let Some(switch) = field(record, THINKING_SWITCH).as_ref().and_then(message::truth) {
+            variables.insert(0, (THINKING_SWITCH.into(), switch.into()));
+        }
+        let has_tools = variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
+        let functions = field(record, "functions").map(|it| decoded(&it));
+        let functions = functions.filter(|it| it.kind() == ValueKind::Seq && it.is_true());
+        variables.extend(functions.filter(|_| !has_tools).map(|it| ("tools".into(), it)));
+        for (_, tools) in variables.iter_mut().filter(|(name, _)| name.as_str() == Some("tools")) {
+            *tools = call::clean_tools(tools, &mut self.respellings);
+        }
+        Ok(Example::Conversation(conversation))
+    }
+
+    /// A field named `image` alone proves nothing: it may name a container's image.
+    fn refuse_media(&self, messages: &[Message]) -> Result<(), String> {
+        let is_given = |key: &&str| field(self.record, key).is_some_and(|it| it.is_true());
+        let has_tag = |message: &Message| {
+            let content = field(&message.fields, "content").unwrap_or_default();
+            content.as_str().is_some_and(|text| MEDIA_TAGS.iter().any(|tag| text.contains(tag)))
+        };
+        match MEDIA_KEYS.into_iter().find(is_given).filter(|_| messages.iter().any(has_tag)) {
+            Some(key) => Err(format!("its messages refer to {key:?}, {}", message::ONLY_TEXT)),
+            None => Ok(()),
+        }
+    }
+
+    fn is_rejected(&mut self) -> bool {
+        let is_side = |key: &&str| self.keys.completion_key.as_deref() != Some(key);
+        let label = LABEL_KEYS.into_iter().filter(is_side).find_map(|key| field(self.record, key));
+        let label = label.or_else(|| field(self.record, CHOSEN).filter(|it| *it == false.into()));
+        let Some(label) = label.filter(|it| message::truth(it) == Some(false)) else {
+            return false;
+        };
+        let is_zero = label.is_number() || label.as_str().is_some_and(|it| it.starts_with('0'));
+        self.respellings.note_if(is_zero, Respelling::ZeroLabel);
+        !is_zero
+    }
+}
+
+fn two_answers(key: &str, setting: &str) -> String {
+    format!("{key:?} and {CHOSEN:?} give different answers: set {setting} to the one to train on")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn any_record() -> impl Strategy<Value = serde_json::Value> {
+        let words = "user|assistant|gpt|tool_call|function_call|text|thinking|0|false||\\{\\}|\\[\\]|\
+                     <think>é|<think></think>\\{\"name\":\"f\"\\}|<tool_call>";
+        let keys = "messages|role|from|content|value|type|text|tool_calls|function|function_call|\
+                    name|arguments|weight|prompt|completion|chosen|rejected|history|system|tools";
+        let leaf = prop_oneof![words.prop_map(|word| json!(word)), (0..2).prop_map(|it| json!(it))];
+        leaf.prop_recursive(5, 60, 5, move |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..4).prop_map(|list| json!(list)),
+                prop::collection::btree_map(keys, inner, 0..7).prop_map(|object| json!(object)),
+            ]
+        })
+    }
+
+    fn messages_of(record: &serde_json::Value) -> Option<Vec<Value>> {
+        let record = serde_json::from_str(&record.to_string()).unwrap();
+        match find(&record, &ExampleKeys::default(), 0).ok()??.example {
+            Example::Conversation(it) => {
+                Some(it.messages.into_iter().map(|it| it.fields).collect())
+            }
+            Example::Completion { .. } => None,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_clean_twin_is_its_own_twin(
+            record in any_record(),
+            turns in prop::collection::vec(("Human|gpt|tool_call|tool|x", any_record()), 1..4),
+        ) {
+            let turns = turns.iter().map(|(role, content)| json!({"role": role, "content": content}));
+            for record in [record, json!({"messages": Vec::from_iter(turns)})] {
+                if let Some(clean) = messages_of(&record) {
+                    prop_assert_eq!(messages_of(&json!({"messages": clean})), Some(clean));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What a template expects of a message where templates differ, found by trying it.
+//!
+//! A clean conversation has strings as content and objects as arguments. A template that wants
+//! something else fails on those, or prints them as Python would.
+
+use minijinja::Value;
+
+use super::template::Template;
+use crate::record::example::{Conversation, Message, field, items, with_field};
+use crate::record::python::dumps;
+
+const WITH_WORDS: &str = r#"[
+    {"role": "user", "content": "When?"}, {"role": "assistant", "content": "Brest"}]"#;
+const WITH_CALL: &str = r#"[
+    {"role": "user", "content": "When?"},
+    {"role": "assistant", "content": "", "tool_calls": [{"id": "a1b2c3d4e", "type": "function",
+        "function": {"name": "tide", "arguments": {"port": "Brest"}}}]}]"#;
+const WITH_BARE_CALL: &str = r#"[
+    {"role": "user", "content": "When?"},
+    {"role": "assistant", "tool_calls": [{"id": "a1b2c3d4e", "type": "function",
+        "function": {"name": "tide", "arguments": {"port": "Brest"}}}]}]"#;
+const WITH_RESULT: &str = r#"[
+    {"role": "user", "content": "When?"},
+    {"role": "assistant", "content": "", "tool_calls": [{"id": "a1b2c3d4e", "type": "function",
+        "function": {"name": "tide", "arguments": {}}}]},
+    {"role": "tool", "name": "tide", "tool_call_id": "a1b2c3d4e", "content": {"port": "Brest"}}]"#;
+
+#[derive(Clone, Copy, Default)]
+pub struct Habits {
+    wants_parts: bool,
+    wants_arguments_as_json: bool,
+    wants_results_as_json: bool,
+    /// Also in a turn that only calls or thinks.
+    wants_content: bool,
+}
+
+impl Habits {
+    pub fn of(template: &Template) -> Self {
+        let shows = |habits: Self, trial: &str| {
+            let trial: Value = serde_json::from_str(trial).expect("the trials are JSON");
+            let messages: Result<Vec<_>, _> = items(&trial).map(|it| habits.adapt(&it)).collect();
+            let text =
+                messages.and_then(|it| template.render(&Conversation::default(), &it, false));
+            text.is_ok_and(|text| text.contains("Brest") && !text.contains("'Brest'"))
+        };
+        let mut habits = Self::default();
+        let mut try_out = |trial, change: fn(&mut Self)| {
+            let mut other = habits;
+            change(&mut other);
+            if !shows(habits, trial) && shows(other, trial) {
+                habits = other;
+            }
+        };
+        try_out(WITH_WORDS, |it| it.wants_parts = true);
+        try_out(WITH_CALL, |it| it.wants_arguments_as_json = true);
+        try_out(WITH_BARE_CALL, |it| it.wants_content = true);
+        try_out(WITH_RESULT, |it| it.wants_results_as_json = true);
+        habits
+    }
+
+    /// The conversation as the template wants it.
+    pub fn apply(self, conversation: &Conversation) -> Result<Conversation, String> {
+        let adapt = |it: &Message| Ok(Message { fields: self.adapt(&it.fields)?, ..*it });
+        let messages = conversation.messages.iter().map(adapt).collect::<Result<_, String>>()?;
+        Ok(Conversation { messages, variables: conversation.variables.clone(), ..*conversation })
+    }
+
+    pub fn adapt(self, message: &Value) -> Result<Value, String> {
+        let mut message = message.clone();
+        if self.wants_content && field(&message, "content").is_none() {
+            message = with_field(&message, "content", "".into());
+        }
+        if let Some(content) = field(&message, "content").filter(|it| it.as_str().is_none()) {
+            let is_result = field(&message, "role").is_some_and(|it| it.as_str() == Some("tool"));
+            if self.wants_results_as_json || !is_result {
+                message = with_field(&message, "content", dumps(&content)?.into());
+            }
+        }
+        let text = field(&message, "content").filter(|it| it.as_str().is_some());
+        if let Some(text) = text.filter(|_| self.wants_parts) {
+            let part = Value::from_pairs([("type", "text".into()), ("text", text)]);
+            message = with_field(&message, "content", vec![part].into());
+        }
+        if let Some(calls) = field(&message, "tool_calls").filter(|_| self.wants_arguments_as_json)
+        {
+            let adapt = |call: Value| {
+                let function = field(&call, "function").unwrap_or_default();
+                let json = dumps(&field(&function, "arguments").unwrap_or_default())?;
+                Ok(with_field(&call, "function", with_field(&function, "arguments", json.into())))
+            };
+            let calls = items(&calls).map(adapt).collect::<Result<Value, String>>()?;
+            message = with_field(&message, "tool_calls", calls);
+        }
+        Ok(message)
+    }
+}

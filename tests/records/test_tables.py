@@ -1,0 +1,242 @@
+"""CSV, Arrow, other writers' Parquet, and `datasets`, against the libraries that wrote them."""
+
+import csv
+import gzip
+import io
+import os
+import random
+import sys
+import types
+
+import chats
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import support
+import tables
+
+import batchring
+
+HARD = ['a, b; "c"\td', "two\nlines\n\nmore", "é漢🙂 ", '"', "007", "NaN"]
+rng = random.Random(0)
+MANY = [f"{n}:{rng.randbytes(rng.randrange(100)).hex()}" + rng.choice(HARD) for n in range(9000)]
+
+
+def as_csv(texts, **dialect):
+    rows = [["id", "text", "note"], *([n, text, ""] for n, text in enumerate(texts))]
+    csv.writer(out := io.StringIO(), **dialect).writerows(rows)
+    return out.getvalue()
+
+
+def test_csv_as_people_save_it(tmp_path):
+    files = {
+        "commas.csv": as_csv(HARD).encode(),
+        "semicolons.CSV": as_csv(HARD, delimiter=";").encode("utf-8-sig"),
+        "excel.csv": ("sep=;\n" + as_csv(HARD, delimiter=";") + ";;\r\n").encode(),
+        "quoted.csv": as_csv(HARD, quoting=csv.QUOTE_ALL, lineterminator="\n").encode("utf-8-sig"),
+        "mac.csv": as_csv(HARD, lineterminator="\r", quoting=csv.QUOTE_ALL).encode(),
+        "unicode.tsv": as_csv(HARD, delimiter="\t").encode("utf-16"),
+        "packed.csv.gz": gzip.compress(as_csv(HARD).encode()),
+        "packed.tsv.zst": pa.compress(as_csv(HARD, delimiter="\t").encode(), "zstd", asbytes=True),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    assert tables.texts(tmp_path) == HARD * len(files)
+
+
+def test_a_space_after_each_delimiter_is_no_part_of_a_cell(tmp_path):
+    (tmp_path / "a.csv").write_text('n, text\n1, one\n2, "two"\n3,"th, ree"\n')
+    assert tables.texts(tmp_path, on_error="skip") == ["one", "th, ree"]
+
+
+def test_one_column_and_tabs_without_quoting_keep_every_character(tmp_path):
+    (tmp_path / "a.csv").write_text('text\nyes, no; maybe\n"two\nlines"\n')
+    (tmp_path / "b.tsv").write_text('text\tn\n"Hi," I said\t1\n"open\t2\nlast\t3\n')
+    assert tables.texts(tmp_path) == [
+        "yes, no; maybe",
+        "two\nlines",
+        '"Hi," I said',
+        '"open',
+        "last",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (b"2,a,b", "line 4: the row has 3 cells and the header 2"),
+        (b'2,"a" b', "line 4: a quoted cell does not end with its quote"),
+        (b"2,\xe9", "line 4: invalid UTF-8"),
+    ],
+)
+def test_a_broken_row_is_named_or_skipped(tmp_path, row, message):
+    (tmp_path / "data.csv").write_bytes(b'n,text\n1,"a\nb"\n' + row + b"\n3,c\n")
+    with pytest.raises(batchring.DataError, match=message):
+        tables.read(tmp_path)
+    found, counts = tables.read(tmp_path, on_error="skip")
+    assert (found, counts["bad_records"]) == (["a\nb", "c"], 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*only be read from its start")
+@pytest.mark.parametrize("kind", ["csv", "csv.gz", "arrow"])
+def test_a_large_table_shuffles_and_resumes(tmp_path, kind):
+    records = [{"text": text, "n": n} for n, text in enumerate(MANY)]
+    data = tables.write(tmp_path, kind.removesuffix(".gz"), records, rows_a_group=700)
+    if kind == "csv.gz":
+        content, data = gzip.compress(data.read_bytes(), 1), tmp_path / "data.csv.gz"
+        data.write_bytes(content)
+    assert tables.texts(data) == MANY
+    job = {"data": data, "tokenizer": "builtin", "seq_len": 256, "micro_batch_size": 256}
+    job |= {"shuffle_tokens": 100_000}
+    with support.open_loader(job) as loader:
+        seen = [(support.rows_of(batch), loader.state_dict()) for batch in loader]
+    found = [ids for rows, _ in seen for row in rows for ids in row]
+    assert sorted(found) == sorted(support.builtin_ids(MANY))
+    with support.open_loader(job, workers=1) as loader:
+        loader.load_state_dict(seen[9][1])
+        assert [support.rows_of(batch) for batch in loader] == [rows for rows, _ in seen[10:]]
+
+
+def test_arrow_in_every_container_and_type_of_string(tmp_path):
+    strings = [pa.array(HARD, kind) for kind in (pa.string(), pa.large_string(), pa.string_view())]
+    columns = [*strings, strings[0].dictionary_encode(), strings[0].cast(pa.binary())]
+    codecs = [None, "zstd", "lz4", None, "zstd"]
+    for n, (column, codec) in enumerate(zip(columns, codecs, strict=True)):
+        table = pa.table({"when": pa.array(range(6), pa.duration("s")), "text": column})
+        for name, writer in {"arrow": pa.ipc.new_stream, "feather": pa.ipc.new_file}.items():
+            options = pa.ipc.IpcWriteOptions(compression=codec)
+            with writer(tmp_path / f"{n}.{name}", table.schema, options=options) as file:
+                file.write_table(table, max_chunksize=4)
+    assert tables.texts(tmp_path) == HARD * 10
+
+
+def test_damage_to_arrow_is_an_error_of_the_data_and_never_a_crash(tmp_path):
+    records = [{"messages": chats.turns(text, "Yo")} for text in HARD]
+    sound, rng = (
+        tables.write(tmp_path, "arrow", records, rows_a_group=3).read_bytes(),
+        random.Random(1),
+    )
+    outcomes = set()
+    for _ in range(60):
+        content = bytearray(sound[: rng.choice([len(sound), rng.randrange(8, len(sound))])])
+        content[rng.randrange(len(content))] = rng.choice([0, 0x7F, 0xFF])
+        (tmp_path / "data.arrow").write_bytes(content)
+        job = [tmp_path, "--tokenizer=builtin", f"--chat-template={chats.TEMPLATE}"]
+        with support.popen(support.EXECUTABLE, "inspect", *job) as process:
+            assert "panic" not in process.communicate()[1]
+        outcomes.add(process.returncode)
+    assert outcomes == {0, 1}
+
+
+def test_parquet_with_the_two_level_lists_of_older_writers(tmp_path):
+    # pyarrow cannot write them, but by the format's rules a wrapper named "array" is the element.
+    record = {"text": "a", "tags": ["x", "y"]}
+    data = tables.write(tmp_path, "parquet", [record, record | {"tags": []}])
+    content = data.read_bytes()
+    size = int.from_bytes(content[-8:-4], "little")
+    footer = content[-8 - size : -8].replace(b"\x04list", b"\x05array")
+    data.write_bytes(content[: -8 - size] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    template = "{{ text }}{% for tag in tags %}{{ tag.element }}{% endfor %}"
+    assert tables.texts(data, template=template) == ["axy", "a"]
+
+
+def test_parquet_with_json_text_and_empty_pages(tmp_path):
+    text = pa.ExtensionArray.from_storage(pa.json_(), pa.array(['"one\\ntwo"', '{"a": 1}']))
+    pq.write_table(pa.table({"text": text}), tmp_path / "json.parquet")
+    assert tables.texts(tmp_path / "json.parquet") == ["one\ntwo", '{"a": 1}']
+
+    lists = [[rng.randrange(99) for _ in range(rng.randrange(1, 40))] for _ in range(200)]
+    options = {"data_page_size": 16, "write_batch_size": 7, "max_rows_per_page": 2}
+    for version in ("1.0", "2.0"):
+        path = tmp_path / f"{version}.parquet"
+        pq.write_table(pa.table({"input_ids": lists}), path, data_page_version=version, **options)
+        assert support.read_documents(path, tokenizer=None) == lists
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    parts = {"train": MANY[:2500], "test": HARD}
+    parts = {name: {"text": texts, "n": range(len(texts))} for name, texts in parts.items()}
+    whole = datasets.DatasetDict({it: datasets.Dataset.from_dict(parts[it]) for it in parts})
+    whole.save_to_disk(folder, num_shards={"train": 2, "test": 1})
+    return folder
+
+
+def test_a_saved_data_set_has_its_splits_and_not_its_caches(saved):
+    datasets.load_from_disk(saved)["test"].map(lambda it: {"text": "cached"})
+    assert list(saved.glob("test/cache-*.arrow"))
+    assert tables.texts(saved, split="test") == tables.texts(saved / "test") == HARD
+    assert tables.texts(saved, split="train") == MANY[:2500]
+    parts = [tables.texts(saved, holdout=0.1, split=split) for split in ("train", "validation")]
+    assert sorted(parts[0] + parts[1]) == sorted(MANY[:2500])
+    with pytest.raises(batchring.SettingsError, match='has no split "validation"'):
+        tables.read(saved, split="validation")
+
+
+def copies():
+    links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    return sum("batchring-dataset" in link for link in links)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_copied"),
+    [
+        (lambda it: it, False),
+        (lambda it: it.filter(lambda row: row["n"] % 3 == 0), False),
+        (lambda it: it.select(range(1200, 1300)), False),
+        (lambda it: it.shuffle(seed=1).select(range(50)), False),
+        (lambda it: it.map(lambda row: {"text": row["text"].upper()}), False),
+        (
+            lambda it: (
+                it.map(lambda row: {"up": f"{row['n']}!"})
+                .remove_columns("text")
+                .rename_column("up", "text")
+            ),
+            False,
+        ),
+        (lambda it: it.select([5, 5, 2]), True),
+        (lambda it: it.remove_columns("text").add_column("text", MANY[-2500:]), True),
+        (lambda it: datasets.Dataset.from_dict(it[:99]).shuffle(seed=2), True),
+    ],
+)
+def test_a_dataset_gives_its_own_rows_and_leaves_nothing(saved, change, is_copied):
+    dataset = change(datasets.load_from_disk(saved)["train"])
+    expected, before = list(dataset["text"]), sorted(saved.rglob("*"))
+    assert tables.texts(dataset) == expected
+    job = {"data": dataset, "tokenizer": "builtin", "seq_len": 256, "micro_batch_size": 64}
+    with support.open_loader(job) as loader:
+        assert copies() == is_copied
+        found = [ids for batch in loader for row in support.rows_of(batch) for ids in row]
+    assert sorted(found) == sorted(support.builtin_ids(expected))
+    assert (copies(), sorted(saved.rglob("*"))) == (0, before)
+
+
+def test_a_dataset_in_memory_resumes_in_another_loader_and_mixes(saved):
+    def job(texts):
+        data = [{"path": datasets.Dataset.from_dict({"text": texts}), "weight": 1}]
+        data.append({"path": datasets.load_from_disk(saved)["test"], "weight": 1})
+        return {"data": data, "tokenizer": "builtin", "seq_len": 64, "micro_batch_size": 2}
+
+    options = {"repeat": True, "shuffle_tokens": 2000}
+    with support.open_loader(job(MANY[:50]), **options) as first:
+        next(first)
+        with support.open_loader(job(MANY[:50]), **options) as second:
+            second.load_state_dict(first.state_dict())
+            assert support.digest(next(second)) == support.digest(next(first))
+        with support.open_loader(job(MANY[49::-1]), **options) as other:
+            assert other.fingerprint != first.fingerprint
+
+
+def test_a_projects_own_package_may_be_named_datasets(saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", types.ModuleType("datasets"))
+    assert tables.texts(saved / "test") == HARD
+
+
+def test_what_is_not_one_dataset_is_refused(saved):
+    whole = datasets.load_from_disk(saved)
+    cases = {"choose one of": whole, "IterableDataset": whole["test"].to_iterable_dataset()}
+    for message, data in (cases | {"transform": whole["test"].with_transform(dict)}).items():
+        with pytest.raises(batchring.SettingsError, match=message):
+            tables.read(data)
