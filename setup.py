@@ -32,11 +32,11 @@ class WithHeader(build_py):  # type: ignore[misc]
         self.copy_file("bindings/c/include/batchring.h", str(folder))
 
 
-def library(name: str, crate: str) -> RustExtension:
+def library(name: str, crate: str, profile: str) -> RustExtension:
     return RustExtension(
         f"batchring.{name}",
         f"{crate}/Cargo.toml",
-        args=["--locked"],
+        args=["--locked", "--profile", profile],
         binding=Binding.NoBinding,
         debug=False,
         strip=Strip.All,
@@ -48,7 +48,7 @@ setup(
     cmdclass={"bdist_wheel": AnyPythonWheel, "build_ext": PlainLibraryName, "build_py": WithHeader},
     rust_extensions=[
         RustBin("batchring", args=["--locked"], debug=False, strip=Strip.All),
-        library("libbatchring", "bindings/c"),
-        library("compat.libbatchring_compat", "bindings/compat"),
+        library("libbatchring", "bindings/c", "client"),
+        library("compat.libbatchring_compat", "bindings/compat", "release"),
     ],
 )
