@@ -142,7 +142,10 @@ proptest! {
         prop_assert_eq!(&by_blocks(&first), &expected);
         // Slices give the text up to the damage, of which a buffered decoder loses some.
         let is_damaged = |found: &Found| found.iter().any(|(_, shown)| shown.contains(" archive is "));
-        let sound = expected.len() - usize::from(is_damaged(&expected));
+        let sound_in = |found: &Found| found.len() - usize::from(is_damaged(found));
+        // But they take zstd blocks whole, where a buffered decoder gives part of a raw one that is cut off.
+        let is_cut_zstd = storage == 2 && is_damaged(&sliced);
+        let sound = sound_in(&expected).min(if is_cut_zstd { sound_in(&sliced) } else { usize::MAX });
         prop_assert_eq!(&sliced[..sound.min(sliced.len())], &expected[..sound]);
         prop_assert!(!is_damaged(&sliced) || is_damaged(&expected));
     }
