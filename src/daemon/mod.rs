@@ -1,5 +1,6 @@
 //! The daemon: it listens, and gives each reader a thread and a ring.
 
+mod allocator;
 mod delivery;
 mod detach;
 mod lanes;
@@ -101,6 +102,7 @@ pub unsafe fn survey() -> Result<()> {
 /// What every daemon does before it starts any other thread.
 fn begin(listener: &Listener, address: &Address, stderr: log::Stderr) -> Result<Arc<Monitor>> {
     detach::raise_descriptor_limit();
+    allocator::map_large_allocations();
     log::start(stderr);
     tracing::info!(pid = std::process::id(), "batchring {} started", env!("CARGO_PKG_VERSION"));
     listener.exit_on_signals()?;
