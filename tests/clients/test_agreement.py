@@ -49,7 +49,7 @@ def seen(job_and_changes, tmp_path_factory):
     """For each scene of agreement_ranks.py, what each rank saw."""
     folder = tmp_path_factory.mktemp("ranks")
     arguments = json.dumps([*job_and_changes, folder], default=str)
-    script = support.ROOT / "tests/agreement_ranks.py"
+    script = support.ROOT / "tests/clients/agreement_ranks.py"
     support.run(sys.executable, script, arguments, env={"GLOO_SOCKET_IFNAME": "lo"})
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
     return {scene: [rank[scene] for rank in ranks] for scene in ranks[0]}
