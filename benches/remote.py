@@ -1,17 +1,20 @@
-"""Remote data beside its local copy, through a server on loopback that is as slow as S3.
+"""Remote data beside its local copy, through a proxy on loopback that is as slow as S3.
 
-The server adds 100 ms to each request and caps a connection at 85 MB/s. It shares the cores with
+The proxy adds 100 ms to each request and caps a connection at 85 MB/s. It shares the cores with
 the daemon, which counts against the remote side.
 """
 
+import contextlib
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,6 +69,27 @@ def link(file: Path, folder: Path, copies: int) -> None:
     folder.mkdir(parents=True)
     for number in range(copies):
         (folder / f"{number}{''.join(file.suffixes)}").hardlink_to(file)
+
+
+@contextlib.contextmanager
+def slow_store(folder: Path) -> Iterator[None]:
+    """Serves `folder` as buckets and as the hub, and leads this process's environment there."""
+    program, listener = folder / "slow_proxy", socket.create_server(("127.0.0.1", 0), backlog=4096)
+    source = Path(__file__).with_name("slow_proxy.c")
+    subprocess.run(["cc", "-O2", "-pthread", source, "-o", program], check=True)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    command = [sys.executable, str(common.ROOT / "tests/remote/servers.py"), str(folder), url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        assert server.stdout
+        port, variables = json.loads(server.stdout.readline())
+        for name, value in variables.items():
+            os.environ.update({name: value}) if value else os.environ.pop(name)
+        command = [*map(str, [program, listener.fileno(), port, DELAY_S, BYTES_PER_S])]
+        with listener, subprocess.Popen(command, cwd=folder, pass_fds=[listener.fileno()]) as proxy:
+            try:
+                yield
+            finally:
+                proxy.kill()
 
 
 def run(data: str, tokenizer: str | None, most_tokens: float = float("inf")) -> Run:
@@ -156,12 +180,7 @@ def main() -> None:
         prepare = ["prepare", *(f"{folder}/lab/jsonl/{number}.jsonl" for number in range(4))]
         prepare += ["--tokenizer", tokenizer, "--out", f"{folder}/lab/prepared"]
         subprocess.run([EXECUTABLE, *prepare], check=True, capture_output=True)
-        command = [sys.executable, str(common.ROOT / "tests/remote/servers.py"), scratch]
-        command += [str(DELAY_S), str(BYTES_PER_S), f"{scratch}/home"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-            assert server.stdout
-            for name, value in json.loads(server.stdout.readline()).items():
-                os.environ.update({name: value}) if value else os.environ.pop(name)
+        with slow_store(folder):
             met = [compare(folder, *it, tokenizer, options.rounds) for it in needed.items()]
             compare(folder, "prepared", None, None, 1)
             met.append(first_batch(folder, tokenizer))

@@ -4,7 +4,7 @@
     /api/datasets/..., /datasets/...  the hub: `ORG/NAME` is a folder, with links to `storage`
     /BUCKET/KEY, /BUCKET?...          S3, Google or Azure, with no check of signatures
 
-As a program it serves a folder slowly, for the benchmark.
+As a program it serves a folder behind the benchmark's proxy.
 """
 
 import contextlib
@@ -17,7 +17,6 @@ import socket
 import struct
 import sys
 import threading
-import time
 from collections import namedtuple
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,7 +24,6 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 COMMIT = "c0ffee" * 6 + "abcd"
-SENT_AT_ONCE = 1 << 20
 
 Request = namedtuple("Request", "method path query headers")
 
@@ -33,9 +31,9 @@ Request = namedtuple("Request", "method path query headers")
 class Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, folder, delay=0, bytes_per_s=None, page_size=1000):
+    def __init__(self, folder, page_size=1000):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.delay, self.bytes_per_s = Path(folder), delay, bytes_per_s
+        self.folder = Path(folder)
         self.url, self.page_size = f"http://127.0.0.1:{self.server_port}", page_size
         self.requests, self.has_ranges, self.is_closed = [], True, threading.Event()
         # intercept(request) gives None, "reset", "stall", "cut", or (status, headers[, body]).
@@ -79,7 +77,6 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         path, self.query = unquote(url.path), dict(parse_qsl(url.query))
         server.requests.append(request := Request(self.command, path, self.query, self.headers))
-        time.sleep(server.delay)
         self.mishap = server.intercept(request)
         if self.mishap == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -114,11 +111,8 @@ class Handler(BaseHTTPRequestHandler):
                 return self.answer(416, {"Content-Range": f"bytes */{size}"})
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         with file.open("rb") as opened:
-            end = start + self.begin(status, headers, end - start)
-            for offset in range(start, end, SENT_AT_ONCE):
-                count = min(SENT_AT_ONCE, end - offset)
-                time.sleep(count / (self.server.bytes_per_s or float("inf")))
-                self.connection.sendfile(opened, offset, count)
+            if count := self.begin(status, headers, end - start):
+                self.connection.sendfile(opened, start, count)
         self.stall_if_asked()
 
     def answer(self, status, headers, body=b""):
@@ -245,10 +239,11 @@ def environment(url, home):
 
 
 if __name__ == "__main__":
-    folder, delay, bytes_per_s, home = sys.argv[1:]
-    entries = functools.cache(entries)
-    hub, storage = (Server(folder, float(delay), float(bytes_per_s)) for _ in range(2))
-    hub.storage = storage
-    print(json.dumps(environment(hub.url, home)), flush=True)
+    folder, proxy_url = sys.argv[1:]
+    # The proxy answers for ranges by itself, and gives a file's inode as its ETag.
+    entries, etag = functools.cache(entries), lambda file: str(file.stat().st_ino)
+    server = Server(folder)
+    server.url = proxy_url
+    print(json.dumps([server.server_port, environment(proxy_url, f"{folder}/home")]), flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         sys.stdin.read()
