@@ -11,7 +11,8 @@ typedef unsigned long long u64;
 struct Batch {
   const u32 *ids;      // rows x width
   const u32 *bounds;   // segments + 1: they tile the rows
-  const u32 *tags;     // a segment's number in its row, times 2, plus 1 if it is padding
+  const u32 *tags;     // a segment's number in its row, times 2, plus 1 if it is padding;
+                       // then, if source_ids is asked for, each segment's source
   const u32 *targets;  // the start and the end of each run of tokens to predict
   u32 rows, width, segments, runs;
   u32 cp_rank, cp_size;
@@ -22,7 +23,7 @@ struct Batch {
 // The order of `Outputs`. The eight tables follow BLOCK_TABLES in src/job/field.rs.
 enum Array : u32 {
   INPUT_IDS, LABELS, POSITION_IDS, CU_SEQLENS, SHIFT_LABELS, LOSS_MASK, ATTENTION_MASK, SEGMENT_IDS,
-  FIRST_TABLE, ARRAYS = FIRST_TABLE + 8,
+  SOURCE_IDS, FIRST_TABLE, ARRAYS = FIRST_TABLE + 8,
 };
 // The bits of a table's number.
 enum : u32 { INDICES = 1, FULL = 2, BACKWARD = 4 };
@@ -83,6 +84,7 @@ DEVICE int token_element(const Batch &batch, u32 array, u32 index) {
   }
   u32 segment = segment_of(batch, token);
   if (array == POSITION_IDS) return token - batch.bounds[segment];
+  if (array == SOURCE_IDS) return batch.tags[batch.segments + segment];
   return array == SEGMENT_IDS ? batch.tags[segment] / 2 : 1 - batch.tags[segment] % 2;
 }
 

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use super::Shape;
 
+/// The value of `source_ids` on padding.
+const NO_SOURCE: i32 = -1;
+
 /// All offsets count tokens over the flattened rows.
 #[derive(Default)]
 pub struct CompactBatch {
@@ -22,9 +25,16 @@ pub struct CompactBatch {
 
 pub(super) struct Span {
     pub tokens: Range<usize>,
-    /// Its number within its row.
+    /// The segment's number within its row.
     pub id: u32,
-    pub is_padding: bool,
+    /// The index in the job of the source that its tokens come from, or [`NO_SOURCE`].
+    pub source: i32,
+}
+
+impl Span {
+    pub fn is_padding(&self) -> bool {
+        self.source == NO_SOURCE
+    }
 }
 
 impl CompactBatch {
@@ -45,6 +55,7 @@ impl CompactBatch {
     /// order, counted from its start; its first token is in none.
     pub fn push_segment<E>(
         &mut self,
+        source: usize,
         targets: impl IntoIterator<Item = Range<u32>>,
         append: impl FnOnce(&mut Vec<u32>) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -52,7 +63,7 @@ impl CompactBatch {
         append(&mut self.ids)?;
         let flattened = |run: Range<u32>| start + run.start as usize..start + run.end as usize;
         self.targets.extend(targets.into_iter().filter(|run| !run.is_empty()).map(flattened));
-        self.close_segment(start, false);
+        self.close_segment(start, source as i32);
         Ok(())
     }
 
@@ -62,7 +73,7 @@ impl CompactBatch {
         let end = if self.segments_in_row == 0 { start + 1 } else { start };
         self.ids.resize(end.next_multiple_of(self.width), self.pad_id);
         if self.ids.len() > start {
-            self.close_segment(start, true);
+            self.close_segment(start, NO_SOURCE);
         }
         self.segments_in_row = 0;
     }
@@ -74,7 +85,7 @@ impl CompactBatch {
             return Err(self.segments.len());
         }
         let end = self.ids.len();
-        let empty = || Span { tokens: end..end, id: 0, is_padding: true };
+        let empty = || Span { tokens: end..end, id: 0, source: NO_SOURCE };
         self.segments.resize_with(count as usize, empty);
         Ok(())
     }
@@ -108,7 +119,7 @@ impl CompactBatch {
     /// The share's tokens that are not padding.
     pub fn num_tokens(&self) -> u32 {
         let segments = self.share.iter().flat_map(|part| self.segments_in(part));
-        segments.filter(|(span, _)| !span.is_padding).map(|(_, at)| at.len() as u32).sum()
+        segments.filter(|(span, _)| !span.is_padding()).map(|(_, at)| at.len() as u32).sum()
     }
 
     /// The share's tokens whose successor is a target.
@@ -139,9 +150,9 @@ impl CompactBatch {
         shifted.take_while(|run| run.start < part.end).map(|run| clip(&run, part))
     }
 
-    fn close_segment(&mut self, start: usize, is_padding: bool) {
+    fn close_segment(&mut self, start: usize, source: i32) {
         let id = self.segments_in_row;
-        self.segments.push(Span { tokens: start..self.ids.len(), id, is_padding });
+        self.segments.push(Span { tokens: start..self.ids.len(), id, source });
         self.segments_in_row += 1;
     }
 }

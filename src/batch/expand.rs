@@ -88,12 +88,17 @@ fn per_token(batch: &CompactBatch, field: Field, out: &mut [u8]) {
             }
             Field::AttentionMask => {
                 for (segment, run) in batch.segments_in(part) {
-                    out.at(&run).fill(i64::from(!segment.is_padding));
+                    out.at(&run).fill(i64::from(!segment.is_padding()));
                 }
             }
             Field::SegmentIds => {
                 for (segment, run) in batch.segments_in(part) {
                     out.at(&run).fill(segment.id as i32);
+                }
+            }
+            Field::SourceIds => {
+                for (segment, run) in batch.segments_in(part) {
+                    out.at(&run).fill(segment.source);
                 }
             }
             Field::CuSeqlens | Field::BlockMask | Field::DenseMask => {
@@ -141,16 +146,16 @@ mod tests {
 
     const X: i64 = IGNORED_LABEL;
 
-    /// The row `[11 12 13][14 15] P`, then a filler row.
+    /// The row `[11 12 13][14 15] P` of sources 4 and 0, then a filler row.
     fn example(cp_rank: u32, cp_size: u32) -> CompactBatch {
         let mut batch = CompactBatch::default();
         batch.begin(6, 9);
-        for segment in [&[11, 12, 13][..], &[14, 15]] {
+        for (source, segment) in [(4, &[11, 12, 13][..]), (0, &[14, 15])] {
             let append = |ids: &mut Vec<u32>| {
                 ids.extend(segment);
                 Ok::<_, ()>(())
             };
-            batch.push_segment(Some(1..segment.len() as u32), append).unwrap();
+            batch.push_segment(source, Some(1..segment.len() as u32), append).unwrap();
         }
         batch.end_row();
         batch.end_row();
@@ -183,6 +188,7 @@ mod tests {
         assert_eq!(values(&batch, Field::LossMask), [1, 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0]);
         assert_eq!(values(&batch, Field::AttentionMask), [1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0]);
         assert_eq!(values(&batch, Field::SegmentIds), [0, 0, 0, 1, 1, 2, 0, 0, 0, 0, 0, 0]);
+        assert_eq!(values(&batch, Field::SourceIds), [4, 4, 4, 0, 0, -1, -1, -1, -1, -1, -1, -1]);
         assert_eq!((batch.num_tokens(), batch.num_targets(), batch.max_seqlen()), (5, 3, 6));
     }
 
@@ -202,14 +208,14 @@ mod tests {
                     ids.extend(1000 * len..1001 * len);
                     Ok::<_, ()>(())
                 };
-                batch.push_segment((len > 1).then_some(len / 3..len), append).unwrap();
+                batch
+                    .push_segment(len as usize, (len > 1).then_some(len / 3..len), append)
+                    .unwrap();
             }
             batch.end_row();
         }
         batch.finish(0, 1);
-        use Field::*;
-        let of_tokens = [InputIds, Labels, PositionIds, ShiftLabels, LossMask, SegmentIds];
-        for field in of_tokens.into_iter().chain([CuSeqlens, AttentionMask, BlockMask, DenseMask]) {
+        for field in Field::ALL {
             let form = Form::of(&[field]);
             let (mut avx2, mut portable) = (vec![u64::MAX; 1 << 17], vec![7u64; 1 << 17]);
             let (avx2, portable) = (cast_slice_mut(&mut avx2), cast_slice_mut(&mut portable));
@@ -228,6 +234,7 @@ mod tests {
         assert_eq!(values(&batch, Field::InputIds), [12, 15, 9, 9]);
         assert_eq!(values(&batch, Field::ShiftLabels), [13, X, X, X]);
         assert_eq!(values(&batch, Field::PositionIds), [1, 1, 1, 4]);
+        assert_eq!(values(&batch, Field::SourceIds), [4, 0, -1, -1]);
         assert_eq!((batch.num_tokens(), batch.num_targets()), (2, 1));
     }
 }

@@ -104,7 +104,7 @@ impl Shape {
 
 impl Array {
     /// The most arrays that a batch has.
-    pub const MAX_COUNT: usize = 17;
+    pub const MAX_COUNT: usize = 18;
 
     /// Its public name.
     pub fn name(&self) -> &'static str {
@@ -123,7 +123,7 @@ impl Form {
             let (dtype, ndim, dims) = match field {
                 Field::CuSeqlens => (Dtype::Int32, 1, [boundaries, 1, 1, 1]),
                 Field::LossMask => (Dtype::Float32, 2, [rows, width, 1, 1]),
-                Field::SegmentIds => (Dtype::Int32, 2, [rows, width, 1, 1]),
+                Field::SegmentIds | Field::SourceIds => (Dtype::Int32, 2, [rows, width, 1, 1]),
                 Field::DenseMask => (self.mask_dtype, 4, [rows, 1, width, width]),
                 Field::BlockMask if table % 2 == 0 => (Dtype::Int32, 3, [rows, 1, blocks, 1]),
                 Field::BlockMask => (Dtype::Int32, 4, [rows, 1, blocks, blocks]),

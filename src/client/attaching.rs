@@ -202,7 +202,7 @@ impl Attaching {
         gpu.device.check_budget(&reader.form, largest, slots)?;
 
         let runs_kernels = reader.placement.expand_on == ExpandOn::TrainerGpu;
-        let scratch = if runs_kernels { Flat::max_bytes(largest) } else { 0 };
+        let scratch = if runs_kernels { Flat::max_bytes(&reader.form, largest) } else { 0 };
         let stride =
             (reader.form.bytes(largest).next_multiple_of(4) + scratch).next_multiple_of(512);
         let has_slots = self.plan.when_full == WhenFull::Report;

@@ -122,7 +122,8 @@ impl GpuRing {
         let mut arrays = form.arrays(shape).enumerate();
         let outcome = match reader.placement.expand_on {
             ExpandOn::TrainerGpu => {
-                let flat = Flat::of(shape, reader.cp_size, taken.header.payload_bytes as usize);
+                let flat =
+                    Flat::of(form, shape, reader.cp_size, taken.header.payload_bytes as usize);
                 let (flat, cp_place) =
                     (flat.ok_or_else(damaged)?, [reader.cp_rank, reader.cp_size]);
                 let launch = Launch { form, cp_place, shape, flat, source: taken.room(), scratch };

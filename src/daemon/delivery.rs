@@ -72,7 +72,7 @@ pub fn deliver(
         let payload = &mut ring.bytes(&slot)[HEADER_BYTES..];
         let payload_bytes = match (delivery.batch, reader.placement.expand_on) {
             (None, _) => 0,
-            (Some(batch), ExpandOn::TrainerGpu) => batch.flatten(payload).bytes(),
+            (Some(batch), ExpandOn::TrainerGpu) => batch.flatten(&reader.form, payload).bytes(),
             (Some(batch), _) => expand(batch, &reader.form, payload),
         };
         describe(&delivery, payload_bytes, ring.bytes(&slot));
@@ -95,7 +95,7 @@ pub fn describe(delivery: &Delivery, payload_bytes: usize, slot: &mut [u8]) {
 fn ring_size(reader: &ReaderSettings, largest: Shape, sources: usize) -> Result<(usize, usize)> {
     let arrays_bytes = reader.form.bytes(largest);
     let payload_bytes = match reader.placement.expand_on {
-        ExpandOn::TrainerGpu => Flat::max_bytes(largest),
+        ExpandOn::TrainerGpu => Flat::max_bytes(&reader.form, largest),
         ExpandOn::DaemonGpu if reader.placement.is_on_gpu() => 0,
         _ => arrays_bytes,
     };

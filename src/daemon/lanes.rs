@@ -87,7 +87,7 @@ impl<'a> Lanes<'a> {
         // A GPU reader compares the same bytes again, through its own mapping.
         SelfCheck::new(gpu, &results)?.kernels()?;
 
-        let flat_bytes = Flat::max_bytes(largest);
+        let flat_bytes = Flat::max_bytes(&reader.form, largest);
         let lane = |_| {
             let (staging, scratch) =
                 (Staging::new(gpu, flat_bytes)?, DeviceMemory::private(gpu, flat_bytes)?);
@@ -153,7 +153,7 @@ impl<'a> Lanes<'a> {
             cp_place: [reader.cp_rank, reader.cp_size],
             shape: batch.shape(),
             // SAFETY: the lane is free, so its stream has done with its staging memory.
-            flat: batch.flatten(unsafe { staging.bytes.as_mut() }),
+            flat: batch.flatten(&reader.form, unsafe { staging.bytes.as_mut() }),
             source: staging.bytes,
             scratch: scratch.start,
         };

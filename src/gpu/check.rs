@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::{DeviceMemory, Gpu, Launch, Stream};
 use crate::batch::{CompactBatch, Flat, expand};
 use crate::error::{Error, Result, fail};
-use crate::job::{Field::*, Form};
+use crate::job::{Field, Form};
 
 /// An odd width past two blocks, so that there are full blocks and unaligned lines.
 const WIDTH: u32 = 301;
@@ -36,23 +36,20 @@ impl<'a> SelfCheck<'a> {
                     ids.extend(next_id.by_ref().take(len as usize));
                     Ok::<_, Error>(())
                 };
-                batch.push_segment([1..len / 3, len / 2 + 1..len], append)?;
+                batch.push_segment(len as usize, [1..len / 3, len / 2 + 1..len], append)?;
             }
             batch.end_row();
         }
         batch.finish(0, 1);
-        let tokens =
-            [InputIds, Labels, PositionIds, ShiftLabels, LossMask, AttentionMask, SegmentIds];
-        let fields = [&tokens[..], &[CuSeqlens, BlockMask, DenseMask]].concat();
-        let form = Form { sliding_window: Some(270), ..Form::of(&fields) };
+        let form = Form { sliding_window: Some(270), ..Form::of(&Field::ALL) };
         Ok(Self { gpu, stream: Stream::new(gpu)?, memory, batch, form })
     }
 
     /// Builds the arrays with the kernels, and compares.
     pub fn kernels(&self) -> Result<()> {
         let (shape, start) = (self.batch.shape(), self.memory.start);
-        let mut words = vec![0u32; Flat::max_bytes(shape) / 4];
-        let flat = self.batch.flatten(cast_slice_mut(&mut words));
+        let mut words = vec![0u32; Flat::max_bytes(&self.form, shape) / 4];
+        let flat = self.batch.flatten(&self.form, cast_slice_mut(&mut words));
         let scratch = Self::BYTES - flat.bytes();
         assert!(self.form.bytes(shape) <= scratch);
         let source = NonNull::from(cast_slice::<_, u8>(&words));

@@ -61,7 +61,7 @@ impl Launch<'_> {
         place: impl Fn(usize, &Array) -> DevicePointer,
     ) -> Result<()> {
         let (_entered, kernels) = (gpu.enter()?, Kernels::of(gpu)?);
-        let (Flat { rows, width, segments, runs }, offsets) = (self.flat, self.flat.offsets());
+        let (Flat { rows, width, segments, runs, .. }, offsets) = (self.flat, self.flat.offsets());
         assert!(self.flat.bytes() <= self.source.len());
         let source = NonNull::slice_from_raw_parts(self.source.cast(), self.flat.bytes());
         // SAFETY: passed on from the caller.

@@ -18,6 +18,7 @@ pub enum Field {
     LossMask,
     AttentionMask,
     SegmentIds,
+    SourceIds,
     BlockMask,
     DenseMask,
 }
@@ -63,6 +64,11 @@ impl Form {
         Self { fields: fields.to_vec(), mask_dtype: Dtype::Bool, sliding_window: None }
     }
 
+    /// Whether `field` is among its fields.
+    pub fn has(&self, field: Field) -> bool {
+        self.fields.contains(&field)
+    }
+
     /// `sliding_window`, or one that hides nothing.
     pub fn window(&self) -> u32 {
         self.sliding_window.unwrap_or(u32::MAX)
@@ -70,6 +76,21 @@ impl Form {
 }
 
 impl Field {
+    /// Every field.
+    pub const ALL: [Self; 11] = [
+        Self::InputIds,
+        Self::Labels,
+        Self::PositionIds,
+        Self::CuSeqlens,
+        Self::ShiftLabels,
+        Self::LossMask,
+        Self::AttentionMask,
+        Self::SegmentIds,
+        Self::SourceIds,
+        Self::BlockMask,
+        Self::DenseMask,
+    ];
+
     /// The field's public name.
     pub fn name(self) -> &'static str {
         match self {
@@ -81,6 +102,7 @@ impl Field {
             Self::LossMask => "loss_mask",
             Self::AttentionMask => "attention_mask",
             Self::SegmentIds => "segment_ids",
+            Self::SourceIds => "source_ids",
             Self::BlockMask => "block_mask",
             Self::DenseMask => "dense_mask",
         }

@@ -63,7 +63,7 @@ impl Window {
         for segment in self.rows.row(row) {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;
-            batch.push_segment(self.targets(segment), |ids| {
+            batch.push_segment(block.source, self.targets(segment), |ids| {
                 block.append_unchecked(index, tokens, ids)
             })?;
             files.extend(block.stored_in(index));

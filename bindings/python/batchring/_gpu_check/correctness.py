@@ -13,7 +13,7 @@ from .job import GPU_MODES, HOST_MODES, Job, kill_daemon
 
 FIELDS = [
     *["input_ids", "labels", "position_ids", "cu_seqlens", "shift_labels", "loss_mask"],
-    *["attention_mask", "segment_ids", "dense_mask", "block_mask"],
+    *["attention_mask", "segment_ids", "source_ids", "dense_mask", "block_mask"],
 ]
 SHAPES: list[dict[str, Any]] = [
     {"mask_dtype": "bool", "max_segments": 50},
