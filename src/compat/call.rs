@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::chunks;
 use super::dataset::{Dataset, Description, Items};
-use super::index::Index;
-use super::{batches, bucket, chunks, planner, rows, sampling};
+use super::gpt1::sampling;
+use super::hetu::{self, batches, bucket, planner};
+use super::lazy::Index;
 use crate::error::{Error, Result, error, fail};
 use crate::job::{Place, ReaderSettings, Settings};
 
@@ -61,7 +63,7 @@ enum Request {
     UnpaddedLengths { pad: i64 },
     TokenBatches(batches::TokenBudget),
     Chunk(chunks::Chunking),
-    ReadRows(rows::HetuJson),
+    ReadRows(hetu::dataset::HetuJson),
     Place { given: Settings, known: Option<Place> },
     Index(Description),
     Open(Description),

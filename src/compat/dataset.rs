@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::call::{Cancel, Reply};
 use super::documents::job_in_file_order;
+use super::gpt1::windows::Windows;
 use super::lazy::LazyFiles;
 use super::streaming::{self, Chunks};
-use super::windows::Windows;
 use crate::error::Result;
 use crate::job::Settings;
 use crate::source::Source;

@@ -5,11 +5,10 @@ use std::ops::{ControlFlow, Range};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::call::{Cancel, Reply};
-use super::chunks::Chunking;
-use super::index::{Index, IndexBuilder};
-use super::lazy::{Itemize, LazyFiles};
 use super::sampling::{Draw, Pass};
+use crate::compat::call::{Cancel, Reply};
+use crate::compat::chunks::Chunking;
+use crate::compat::lazy::{Index, IndexBuilder, Itemize, LazyFiles};
 use crate::error::{Result, fail};
 use crate::order::Rng;
 use crate::record::Content;

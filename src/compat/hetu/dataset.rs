@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::call::{Array, Cancel, Reply};
-use super::documents;
 use super::vocabulary::Vocabulary;
+use crate::compat::call::{Array, Cancel, Reply};
+use crate::compat::documents;
 use crate::error::{Error, Result};
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job, OnError, Overflow, Settings};
 use crate::ledger::Ledger;

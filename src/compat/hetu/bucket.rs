@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use serde::Deserialize;
 
-use super::call::Reply;
 use super::greedy::sweep;
+use crate::compat::call::Reply;
 use crate::error::{Result, fail};
 
 #[derive(Deserialize)]

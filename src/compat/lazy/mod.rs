@@ -1,13 +1,15 @@
 //! Files whose items are read when they are asked for.
 
+mod index;
+
 use std::ops::{ControlFlow, Range};
 use std::sync::Mutex;
 
-use super::index::Index;
 use crate::error::{Result, fail};
 use crate::record::Content;
 use crate::source::Source;
 use crate::text::digest;
+pub use index::{Index, IndexBuilder};
 
 /// How records become items.
 pub trait Itemize {
