@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::call::Reply;
+use super::reply::Reply;
 use crate::pack::Segment;
 
 #[derive(Clone, Copy, Deserialize)]

@@ -5,10 +5,11 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::call::{Cancel, Reply};
+use super::cancel::Cancel;
 use super::documents::job_in_file_order;
 use super::gpt1::windows::Windows;
 use super::lazy::LazyFiles;
+use super::reply::Reply;
 use super::streaming::{self, Chunks};
 use crate::error::Result;
 use crate::job::Settings;
@@ -55,22 +56,18 @@ impl Dataset {
         Ok(Self { files: LazyFiles::new(source)?, items })
     }
 
-    /// A reply that holds the dataset open, and gives a stamp of its files and its tokenizer.
-    pub fn opened(self) -> Reply {
-        Reply::of(json!({"stamp": self.stamp()})).holding(self)
-    }
-
-    /// Likewise, but it reads every record, and also gives counts and the index.
-    pub fn indexed(self, cancel: Cancel) -> Result<Reply> {
+    /// Reads every record. Gives the stamp, the number of items, the counts and the index.
+    pub fn index(&self, cancel: Cancel) -> Result<Reply> {
         let (index, stats) = match &self.items {
             Items::Windows(it) => it.index(&self.files, cancel).map(|it| (it.0, json!(it.1)))?,
             Items::Chunks(it) => it.index(cancel).map(|it| (it.0, json!(it.1)))?,
         };
         let value = json!({"stamp": self.stamp(), "count": index.item_count, "stats": stats});
-        Ok(index.add_to(Reply::of(value)).holding(self))
+        Ok(index.add_to(Reply::of(value)))
     }
 
-    fn stamp(&self) -> String {
+    /// A digest that changes when the dataset's files or its tokenizer do.
+    pub fn stamp(&self) -> String {
         match &self.items {
             Items::Windows(_) => self.files.stamp(),
             Items::Chunks(chunks) => digest([&self.files.stamp(), chunks.tokenizer.digest()]),

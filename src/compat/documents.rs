@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::call::Cancel;
+use super::cancel::Cancel;
 use crate::error::Result;
 use crate::job::{Job, Settings, StreamVersion};
 use crate::ledger::Ledger;

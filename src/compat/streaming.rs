@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::call::{Cancel, Reply, room_for};
+use super::cancel::Cancel;
 use super::chunks::Chunking;
 use super::documents;
 use super::lazy::{Index, IndexBuilder, Itemize, LazyFiles};
+use super::reply::{Reply, room_for};
 use crate::error::Result;
 use crate::job::{Eos, Job, Settings};
 use crate::record::Content;

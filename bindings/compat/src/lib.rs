@@ -1,13 +1,13 @@
 //! The library behind `batchring.compat`. It is in no header and changes with that package.
 //!
-//! There is one call, so that there is one place where pointers cross: a request in JSON and some
-//! arrays go in, and a reply comes out that owns all its memory.
+//! There is one call, so that there is one place where pointers cross: an operation in JSON and
+//! some arrays go in, and a reply comes out that owns all its memory.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::atomic::AtomicBool;
 
-use batchring::client::{ErrorKind, contain_panic};
-use batchring::compat::{self, Array, Call};
+use batchring::client::contain_panic;
+use batchring::compat::{self, Answer, Array, Call};
 
 /// An array of `i64` that Python lends for one call.
 #[repr(C)]
@@ -21,30 +21,36 @@ pub struct Input {
 pub struct Output {
     data: *const c_void,
     len: usize,
-    /// As NumPy spells it.
+    /// The element type, as NumPy spells it.
     dtype: *const c_char,
 }
 
 /// The outcome of a call. Python reads the first four fields.
 #[repr(C)]
 pub struct Reply {
-    /// 0, or the error status that the C client has for the same kind of error.
-    status: c_int,
-    /// JSON, or the error's message.
+    has_failed: bool,
+    /// JSON: the reply's values, or the error's kind and message.
     text: *const c_char,
     outputs: *const Output,
     output_count: usize,
-    owned: Box<(CString, Vec<Output>, compat::Reply)>,
+    owned: Box<Owned>,
 }
 
-/// Answers a request. `subject` is an earlier reply whose open dataset the request is about.
+/// The memory that a reply's pointers lead to.
+struct Owned {
+    text: CString,
+    outputs: Vec<Output>,
+    answer: Answer,
+}
+
+/// Runs an operation. `subject` is an earlier reply whose open dataset the operation reads.
 ///
 /// # Safety
-/// `request` is a C string, and `inputs` points at `input_count` aligned arrays. `subject` and
+/// `operation` is a C string, and `inputs` points at `input_count` aligned arrays. `subject` and
 /// `cancelled` may be NULL. All of them stay valid until the call returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_compat_call(
-    request: *const c_char,
+    operation: *const c_char,
     inputs: *const Input,
     input_count: usize,
     subject: Option<&Reply>,
@@ -52,27 +58,25 @@ pub unsafe extern "C" fn batchring_compat_call(
 ) -> Box<Reply> {
     let outcome = contain_panic(|| {
         // SAFETY: these are the caller's promises.
-        let (request, inputs): (_, Vec<_>) = unsafe {
+        let (operation, inputs): (_, Vec<_>) = unsafe {
             let inputs = slice(inputs, input_count).iter();
-            (CStr::from_ptr(request), inputs.map(|input| slice(input.data, input.len)).collect())
+            (CStr::from_ptr(operation), inputs.map(|input| slice(input.data, input.len)).collect())
         };
         compat::answer(Call {
-            request: request.to_bytes(),
+            operation: operation.to_bytes(),
             inputs: &inputs,
-            subject: subject.map(|reply| &reply.owned.2),
+            subject: subject.map(|reply| &reply.owned.answer),
             cancelled: cancelled.unwrap_or(&AtomicBool::new(false)),
         })
     });
-    let (status, text, reply) = match outcome {
-        Ok(reply) => (0, reply.json(), reply),
-        Err(error) => (status(error.kind()), error.to_string(), compat::Reply::default()),
-    };
-    let outputs = reply.arrays().iter().map(output).collect();
-    // Neither JSON nor an error's message holds a NUL: both escape it.
-    let owned = Box::new((CString::new(text).unwrap_or_default(), outputs, reply));
-    let (text, outputs, _): &(CString, Vec<Output>, _) = &owned;
-    let (text, output_count, outputs) = (text.as_ptr(), outputs.len(), outputs.as_ptr());
-    Box::new(Reply { status, text, outputs, output_count, owned })
+    let has_failed = outcome.is_err();
+    let answer = outcome.unwrap_or_else(|error| compat::Reply::of_error(&error).into());
+    // JSON escapes every NUL.
+    let text = CString::new(answer.reply.json()).unwrap_or_default();
+    let outputs = answer.reply.arrays().iter().map(output).collect();
+    let owned = Box::new(Owned { text, outputs, answer });
+    let (text, outputs) = (owned.text.as_ptr(), owned.outputs.as_ptr());
+    Box::new(Reply { has_failed, text, outputs, output_count: owned.outputs.len(), owned })
 }
 
 /// Frees a reply with its arrays and its dataset.
@@ -89,14 +93,6 @@ pub extern "C" fn batchring_compat_free(reply: Option<Box<Reply>>) {
 unsafe fn slice<'a, T>(data: *const T, len: usize) -> &'a [T] {
     // SAFETY: the caller's promise; the address of an empty array is not looked at.
     if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } }
-}
-
-fn status(kind: ErrorKind) -> c_int {
-    match kind {
-        ErrorKind::Settings => -2,
-        ErrorKind::Data => -3,
-        _ => -1,
-    }
 }
 
 fn output(array: &Array) -> Output {

@@ -6,9 +6,10 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::sampling::{Draw, Pass};
-use crate::compat::call::{Cancel, Reply};
+use crate::compat::cancel::Cancel;
 use crate::compat::chunks::Chunking;
 use crate::compat::lazy::{Index, IndexBuilder, Itemize, LazyFiles};
+use crate::compat::reply::Reply;
 use crate::error::{Result, fail};
 use crate::order::Rng;
 use crate::record::Content;

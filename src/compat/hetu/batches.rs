@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::compat::call::Reply;
+use crate::compat::reply::Reply;
 
 /// The length of each row up to its trailing pads. The rows lie end to end in `tokens`.
 pub fn unpadded_lengths(mut tokens: &[i64], widths: &[u32], pad: i64) -> Vec<i64> {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Deserialize;
 
 use super::greedy::sweep;
-use crate::compat::call::Reply;
+use crate::compat::reply::Reply;
 use crate::error::{Result, fail};
 
 #[derive(Deserialize)]

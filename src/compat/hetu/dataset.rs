@@ -7,8 +7,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::vocabulary::Vocabulary;
-use crate::compat::call::{Array, Cancel, Reply};
+use crate::compat::cancel::Cancel;
 use crate::compat::documents;
+use crate::compat::reply::{Array, Reply};
 use crate::error::{Error, Result};
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job, OnError, Overflow, Settings};
 use crate::ledger::Ledger;

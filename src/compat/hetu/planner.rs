@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use crate::compat::call::Reply;
+use crate::compat::reply::Reply;
 use crate::error::{Result, fail};
 use crate::pack::{Deal, Segment, attention_cost, best_fit};
 

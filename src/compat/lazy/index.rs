@@ -4,7 +4,7 @@
 //! by reading on from the entry before them. So the index is about 1% of the data, however short
 //! the lines are.
 
-use crate::compat::call::Reply;
+use crate::compat::reply::Reply;
 use crate::source::Locator;
 
 /// A record that starts this far from the last entry gets one.

@@ -5,7 +5,7 @@ import json
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_void_p
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -33,14 +33,14 @@ class _Output(ctypes.Structure):
 
 class _Reply(ctypes.Structure):
     _fields_ = (
-        ("status", c_int),
+        ("has_failed", c_bool),
         ("text", c_char_p),
         ("outputs", POINTER(_Output)),
         ("output_count", c_size_t),
     )
 
 
-_ERRORS = {-2: SettingsError, -3: BadData}
+_ERRORS = {"settings": SettingsError, "data": BadData}
 
 _library = ctypes.CDLL(str(Path(__file__).resolve().with_name("libbatchring_compat.so")))
 _library.batchring_compat_call.argtypes = (c_char_p, c_void_p, c_size_t, c_void_p, c_void_p)
@@ -87,9 +87,9 @@ def call(
     arguments: Mapping[str, object],
     *arrays: ArrayLike,
     subject: Reply | None = None,
-    cancelled: ctypes.c_bool | None = None,
+    cancelled: c_bool | None = None,
 ) -> Reply:
-    """Make one request of the core, without the GIL. `src/compat/call.rs` lists them."""
+    """Run one operation of the core, without the GIL. `src/compat/call.rs` lists them."""
     lent = [np.require(array, np.int64, ["C", "A"]) for array in arrays]
     inputs = (_Input * len(lent))(*(_Input(array.ctypes.data, array.size) for array in lent))
     reply = Reply(
@@ -101,8 +101,9 @@ def call(
             None if cancelled is None else ctypes.byref(cancelled),
         )
     )
-    if status := reply.pointer.contents.status:
-        raise _ERRORS.get(status, Error)(reply.pointer.contents.text.decode())
+    if reply.pointer.contents.has_failed:
+        error = reply.value()
+        raise _ERRORS.get(error["kind"], Error)(error["message"])
     return reply
 
 
@@ -111,7 +112,7 @@ def long_call(
 ) -> Reply:
     """Like `call`, but on another thread, so that this one can take Ctrl-C and cancel it."""
     outcome: Future[Reply] = Future()
-    cancelled = ctypes.c_bool(False)
+    cancelled = c_bool(False)
 
     def work() -> None:
         try:

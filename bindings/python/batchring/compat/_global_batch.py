@@ -97,7 +97,8 @@ def plan_packing(
         "micro_batches": micro_batches,
         "token_cost": _checks.whole("token_cost", token_cost),
     }
-    replica_of, pack_of = call("plan", planner, _checks.lengths("lengths", lengths)).arrays()
+    reply = call("plan_packing", planner, _checks.lengths("lengths", lengths))
+    replica_of, pack_of = reply.arrays()
     plans = []
     for replica in range(replicas):
         rows = np.flatnonzero(replica_of == replica)
