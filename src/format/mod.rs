@@ -95,8 +95,8 @@ pub fn open(file: &Arc<DataFile>, reading: &Reading) -> Result<Layout, OpenError
     let mut answers = FAMILIES.iter().filter_map(|family| (family.open)(&mut probe).transpose());
     let layout = answers.next().expect("the last family passes nothing on")?;
     if layout.tokens().is_some() && file.recipe.settings.is_set() {
-        let cure = "where, template and holdout apply when data is prepared. Give them to \
-                    `batchring prepare`, or to the other entries of data alone";
+        let cure = "where, template, holdout and train_on apply when data is prepared. Give them \
+                    to `batchring prepare`, or to the other entries of data alone";
         return Err(("tokens with an index", cure).into());
     }
     Ok(layout)

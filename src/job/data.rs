@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
-use super::url;
 use super::values::{Values, one_or_many, wrong_value};
+use super::{TrainOn, url};
 use crate::error::{Result, error, fail};
 
 #[rustfmt::skip]
-const ENTRY_KEYS: [&str; 12] = [
+const ENTRY_KEYS: [&str; 13] = [
     "path", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
-    "where", "template", "holdout", "config", "split",
+    "where", "template", "holdout", "config", "split", "train_on",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -81,6 +81,9 @@ pub struct DataEntry {
     pub template: Option<TemplateSetting>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holdout: Option<f64>,
+    /// Set only if it differs from the job's, so that repeating the job's keeps the fingerprint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub train_on: Option<TrainOn>,
     /// One for each path, or none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub views: Vec<View>,
@@ -90,7 +93,12 @@ impl DataEntry {
     pub fn recipe(&self) -> Result<RecipeSettings> {
         let holdout = self.holdout.map(|share| HoldoutSetting::new(share, self.split.as_deref()));
         let (filter, template) = (self.filter.clone(), self.template.clone());
-        Ok(RecipeSettings { filter, template, holdout: holdout.transpose()? })
+        Ok(RecipeSettings {
+            filter,
+            template,
+            holdout: holdout.transpose()?,
+            train_on: self.train_on,
+        })
     }
 
     /// Sets what `values` say of the recipe, and keeps the rest.
@@ -149,12 +157,15 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         filter: None,
         template: None,
         holdout: None,
+        train_on: None,
         views: Vec::new(),
     }
     .with_recipe(job)?;
-    let entries: Vec<_> =
+    let mut entries: Vec<_> =
         data.iter().map(|entry| parse_entry(entry, &defaults, base)).collect::<Result<_>>()?;
     entries.iter().try_for_each(DataEntry::check)?;
+    let of_job = job.choice("train_on")?.unwrap_or(TrainOn::Assistant);
+    entries.iter_mut().for_each(|entry| entry.train_on = entry.train_on.filter(|&it| it != of_job));
 
     url::check_distinct(entries.iter().flat_map(|entry| &entry.path))?;
     if entries.iter().any(|entry| entry.weight.is_some()) {
@@ -197,6 +208,7 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         split: values.text("split")?.map(str::to_owned).or(defaults.split.clone()),
         text_key,
         example_keys,
+        train_on: values.choice("train_on")?,
         ..defaults.clone()
     };
     entry.with_recipe(&values)

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::TrainOn;
 use super::values::{Values, wrong_value};
 use crate::error::{Result, fail};
 
@@ -17,6 +18,8 @@ pub struct RecipeSettings {
     pub filter: Option<String>,
     pub template: Option<TemplateSetting>,
     pub holdout: Option<HoldoutSetting>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub train_on: Option<TrainOn>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

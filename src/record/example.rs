@@ -8,7 +8,7 @@
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::job::ExampleKeys;
+use crate::job::{ExampleKeys, TrainOn};
 use crate::ledger::Respellings;
 
 const MESSAGES_KEYS: [&str; 2] = ["messages", "conversations"];
@@ -28,6 +28,7 @@ pub enum Example {
     Completion {
         prompt: Value,
         completion: Value,
+        train_on: Option<TrainOn>,
     },
     Conversation(Conversation),
 }
@@ -40,6 +41,8 @@ pub struct Conversation {
     /// The size of the record.
     pub bytes: usize,
     pub respellings: Respellings,
+    /// What its entry of `data` sets instead of the job's `train_on`.
+    pub train_on: Option<TrainOn>,
 }
 
 #[derive(Clone, Debug)]
@@ -82,6 +85,13 @@ impl<'a> Place<'a> {
 }
 
 impl Example {
+    /// Gives the example the `train_on` of its entry of `data`. `None` is the job's.
+    pub fn set_train_on(&mut self, of_entry: Option<TrainOn>) {
+        let (Self::Completion { train_on, .. } | Self::Conversation(Conversation { train_on, .. })) =
+            self;
+        *train_on = of_entry;
+    }
+
     pub fn has_answer(&self) -> bool {
         match self {
             Self::Completion { .. } => true,
@@ -203,7 +213,7 @@ fn read_pair(
     bytes: usize,
 ) -> Result<Example, String> {
     if prompt.as_str().is_some() && completion.as_str().is_some() {
-        return Ok(Example::Completion { prompt, completion });
+        return Ok(Example::Completion { prompt, completion, train_on: None });
     }
     let read = |key, part: Value, role| match part.kind() {
         ValueKind::String => Ok(vec![Message::new(role, part)]),
@@ -233,7 +243,7 @@ pub fn conversation(
     if let Some(tools) = side("tools", ValueKind::Seq, "a list")? {
         variables.push(("tools".into(), items(&tools).map(|tool| decoded(&tool)).collect()));
     }
-    Ok(Conversation { messages, variables, bytes, respellings: Respellings::default() })
+    Ok(Conversation { messages, variables, bytes, ..Conversation::default() })
 }
 
 /// An object's member, unless it is missing or null.

@@ -163,14 +163,14 @@ impl Buffers {
         if let Some(template) = rules.steps.template {
             let made = template.render(&template.fields.pick(json)?, Some(json), json.len())?;
             let repaired = repaired || (json.contains("\\u") && to_strict_json(json).1);
-            return Ok(Record { repaired, ..self.keep_rendered(made, json.len())? });
+            return Ok(Record { repaired, ..self.keep_rendered(made, json.len(), rules)? });
         }
         Ok(match json::parse(json, rules, &mut self.text, &mut self.columns)? {
             Parsed::Ids => {
                 Record { repaired, ..self.columns.record(&mut self.marks, rules.normalises)? }
             }
             Parsed::Example(found, had_surrogates) => {
-                Record { repaired: repaired || had_surrogates, ..self.keep_example(found) }
+                Record { repaired: repaired || had_surrogates, ..self.keep_example(found, rules) }
             }
             Parsed::Text { had_surrogates } => Record {
                 repaired: (repaired || had_surrogates)
@@ -198,10 +198,15 @@ impl Buffers {
         }
         let Some(template) = rules.steps.template else { return Ok(record) };
         let (fields, bytes) = fields_of(&template.fields);
-        self.keep_rendered(template.render(&fields, None, bytes)?, bytes)
+        self.keep_rendered(template.render(&fields, None, bytes)?, bytes, rules)
     }
 
-    fn keep_rendered(&mut self, rendered: Rendered, bytes: usize) -> Result<Record<'_>, String> {
+    fn keep_rendered(
+        &mut self,
+        rendered: Rendered,
+        bytes: usize,
+        rules: Rules,
+    ) -> Result<Record<'_>, String> {
         match rendered {
             Rendered::Text(text) => {
                 self.text = text;
@@ -209,12 +214,14 @@ impl Buffers {
             }
             Rendered::Example(record) => {
                 let found = normal::find(&record, &ExampleKeys::default(), bytes)?;
-                Ok(self.keep_example(found.expect("a template writes the usual keys")))
+                Ok(self.keep_example(found.expect("a template writes the usual keys"), rules))
             }
         }
     }
 
-    fn keep_example(&mut self, Normal { example, respellings, is_rejected }: Normal) -> Record<'_> {
+    fn keep_example(&mut self, found: Normal, rules: Rules) -> Record<'_> {
+        let Normal { mut example, respellings, is_rejected } = found;
+        example.set_train_on(rules.steps.train_on);
         let left_out = is_rejected.then_some(LeftOut::Rejected);
         Record { respellings, left_out, ..Content::Example(self.example.insert(example)).into() }
     }

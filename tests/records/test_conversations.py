@@ -94,6 +94,43 @@ def test_a_completion_is_trained_on_with_its_eos_and_needs_no_template(trained):
     assert trained(pair, train_on="all") == [[f"+1=2{END}"]]
 
 
+@pytest.mark.parametrize("of_job", ["assistant", "last", "all"])
+def test_an_entrys_train_on_does_for_its_files_what_the_jobs_does_for_all(tmp_path, of_job):
+    pair = {"prompt": "1+1=", "completion": "2"}
+    pyarrow.parquet.write_table(pyarrow.table({"messages": [TALK]}), tmp_path / "b.parquet")
+    entries = [
+        {"path": chats.write(tmp_path / "a.jsonl", [{"messages": TALK}, pair])},
+        {"path": tmp_path / "b.parquet"},
+        {"path": chats.write(tmp_path / "c.jsonl", [{"q": "Q", "a": "A"}])}
+        | {"template": {"prompt": "{{ q }}?", "completion": "{{ a }}"}},
+    ]
+    plain = chats.write(tmp_path / "d.jsonl", [{"messages": TALK}, pair])
+
+    def read(data, train_on):
+        return chats.read(data, chat_template=TEMPLATE, train_on=train_on)[0]
+
+    for own in {"assistant", "last", "all"} - {of_job}:
+        found = read([*(entry | {"train_on": own} for entry in entries), plain], of_job)
+        assert found == read(entries, own) + read(plain, of_job) != read([*entries, plain], of_job)
+
+
+def test_an_entrys_train_on_is_checked_and_is_part_of_the_fingerprint(tmp_path):
+    path = chats.write(tmp_path / "data.jsonl", [{"messages": TALK}])
+    job = {"tokenizer": "builtin", "chat_template": TEMPLATE, "seq_len": 99, "micro_batch_size": 1}
+
+    def fingerprint(path=path, **entry):
+        with support.open_loader(job, data={"path": path, **entry}) as loader:
+            return loader.fingerprint
+
+    assert fingerprint() == fingerprint(train_on="assistant")
+    assert len({fingerprint(), fingerprint(train_on="last"), fingerprint(train_on="all")}) == 3
+    with pytest.raises(batchring.SettingsError, match=r"train_on.*assistant"):
+        fingerprint(train_on="answers")
+    job = {"seq_len": 99, "micro_batch_size": 1}
+    with pytest.raises(batchring.DataError, match="train_on apply when data is prepared"):
+        fingerprint(support.FIXTURES / "prepared-v1", train_on="last")
+
+
 def test_keys_choose_among_a_records_fields(trained):
     record = {"text": "plain", "a": {"chat": TALK[:3]}, "q": "Q", "completion": "C"}
     assert trained(record) == [[f"lain{END}"]]

@@ -174,7 +174,7 @@ impl Reader<'_> {
         let mut messages = self.history()?;
         let is_plain = !is_turn && !has_system && messages.is_empty();
         if is_plain && prompt.as_str().is_some() && answer.as_str().is_some() {
-            return Ok(Some(Example::Completion { prompt, completion: answer }));
+            return Ok(Some(Example::Completion { prompt, completion: answer, train_on: None }));
         }
         self.respellings.note_if(has_system, Respelling::System);
         let mut asked = self.part(key, &prompt, "user")?;

@@ -21,7 +21,7 @@ fn hash(content: &Content) -> Option<u64> {
     };
     match content {
         Content::Blank => return None,
-        Content::Example(Example::Completion { prompt, completion }) => {
+        Content::Example(Example::Completion { prompt, completion, .. }) => {
             [prompt, completion].into_iter().for_each(|part| add(Some(part.clone())));
         }
         Content::Example(Example::Conversation(conversation)) => {

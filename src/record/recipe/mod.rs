@@ -18,7 +18,7 @@ pub use template::{Rendered, Template};
 use super::python;
 use crate::error::{Result, error};
 use crate::frozen::TEMPLATE_FUEL;
-use crate::job::{HoldoutSetting, RecipeSettings};
+use crate::job::{HoldoutSetting, RecipeSettings, TrainOn};
 use crate::text::excerpt;
 
 /// One entry's recipe, compiled.
@@ -35,6 +35,8 @@ pub struct Steps<'a> {
     pub filter: Option<&'a Filter>,
     pub template: Option<&'a Template>,
     pub holdout: Option<HoldoutSetting>,
+    /// The entry's own `train_on`, which its examples carry to the tokenizer.
+    pub train_on: Option<TrainOn>,
 }
 
 impl Recipe {
@@ -50,7 +52,8 @@ impl Recipe {
 
     pub fn steps(&self) -> Steps<'_> {
         let Self { filter, template, settings } = self;
-        Steps { filter: filter.as_ref(), template: template.as_ref(), holdout: settings.holdout }
+        let RecipeSettings { holdout, train_on, .. } = *settings;
+        Steps { filter: filter.as_ref(), template: template.as_ref(), holdout, train_on }
     }
 }
 

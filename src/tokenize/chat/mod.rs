@@ -117,7 +117,8 @@ impl Chat {
             fail!(Settings, "the data has conversations, and {}", self.refusal);
         }
         let messages = TRIAL.map(|(role, content)| Message::new(role, content)).into();
-        let trial = self.check(&Conversation { messages, ..Conversation::default() }, stops);
+        let trial = Conversation { messages, train_on: first.train_on, ..Conversation::default() };
+        let trial = self.check(&trial, stops);
         trial.or_else(|cause| self.check(first, stops).map_err(|_| cause)).map_err(|cause| {
             error!(
                 Settings,
@@ -150,9 +151,9 @@ impl Chat {
     }
 
     /// The messages that get the loss.
-    fn wanted(&self, messages: &[Message]) -> Vec<usize> {
+    fn wanted(&self, Conversation { messages, train_on, .. }: &Conversation) -> Vec<usize> {
         let answers = (0..messages.len()).filter(|&at| messages[at].is_answer);
-        match self.train_on {
+        match train_on.unwrap_or(self.train_on) {
             TrainOn::Last => answers.rev().take(1).collect(),
             TrainOn::Assistant | TrainOn::All => answers.collect(),
         }
@@ -170,7 +171,7 @@ impl Chat {
                     messages.iter().map(|it| habits.adapt(it)).collect();
                 template.render(conversation, &fitted?, false)
             })?;
-            let wanted = self.wanted(&conversation.messages);
+            let wanted = self.wanted(conversation);
             // Generation tags may leave some answers out on purpose.
             let trained: String = match template.has_tags && spans.len() < wanted.len() {
                 true => text.clone(),
@@ -189,10 +190,10 @@ impl Chat {
         let fields: Vec<Value> = messages.iter().map(|message| message.fields.clone()).collect();
         let text = template.render(conversation, &fields, false)?;
 
-        if self.train_on == TrainOn::All {
+        if conversation.train_on.unwrap_or(self.train_on) == TrainOn::All {
             return Ok(whole(text));
         }
-        let wanted = self.wanted(messages);
+        let wanted = self.wanted(conversation);
         if wanted.is_empty() {
             return Ok((text, Vec::new()));
         }
@@ -301,10 +302,18 @@ impl Tokenizer {
                 (engine.encode_rendered(&text, ids).map_err(super::refused))
                     .and_then(|()| chat.spellings.tokens_in(engine, &text, &ids[start..], &spans))
             }
-            Example::Completion { prompt, completion } => {
+            Example::Completion { prompt, completion, train_on } => {
                 let [prompt, completion] =
                     [prompt, completion].map(|it| it.as_str().unwrap_or_default());
-                self.encode_completion(engine, chat, [prompt, completion], ids, respellings)
+                let train_on = train_on.unwrap_or(chat.train_on);
+                self.encode_completion(
+                    engine,
+                    chat,
+                    [prompt, completion],
+                    train_on,
+                    ids,
+                    respellings,
+                )
             }
         };
         let trained = trained.inspect_err(|_| ids.truncate(start))?;
@@ -317,12 +326,13 @@ impl Tokenizer {
         engine: &Engine,
         chat: &Chat,
         [prompt, completion]: [&str; 2],
+        train_on: TrainOn,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,
     ) -> Result<Vec<Range<usize>>, String> {
         let (start, text) = (ids.len(), [prompt, completion].concat());
         let body = self.encode_around(&text, ids, respellings)?;
-        let first = match chat.train_on {
+        let first = match train_on {
             TrainOn::All => 0,
             _ if completion.is_empty() || body.is_empty() => return Ok(Vec::new()),
             _ => {
