@@ -1,9 +1,9 @@
 """The guides' code runs as written, and prints what they show; `pages.py` has the rules.
 
-Every page in docs/guides is run in a scratch folder that has the checkout's `examples`. A page that
-needs more names a function in `SET_UP`, which gets that folder and the one that is served on
-loopback as the hub and the buckets. A hub name that exists as a path is a path, for batchring and
-for transformers, so models and tokenizers are folders under their names.
+The README and every page in docs/guides are run in a scratch folder that has the checkout's
+`examples`. A page that needs more has a function in `SET_UP`, which gets that folder and the one
+that is served on loopback as the hub and the buckets. For batchring and for transformers, a hub
+name that exists as a path is a path. So models and tokenizers are folders under their hub names.
 """
 
 import json
@@ -19,7 +19,7 @@ import support
 import zstandard
 from remote import corpora, servers
 
-PAGES = sorted((support.ROOT / "docs/guides").glob("*.md"))
+PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs/guides").glob("*.md"))]
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = shutil.ignore_patterns("*.safetensors")
 

@@ -32,3 +32,9 @@ def test_every_link_resolves():
         if not file.exists() or (anchor and anchor not in anchors_of(file))
     ]
     assert links and broken == []
+
+
+def test_the_index_has_every_page():
+    index = support.ROOT / "docs/README.md"
+    listed = {file for file, _ in links_of(index)}
+    assert [page.name for page in PAGES[1:] if page.resolve() not in listed] == [index.name]

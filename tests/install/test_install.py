@@ -18,7 +18,7 @@ def install_and_run_the_readme(folder, requirement, **variables):
     python = folder / "venv/bin/python"
     run(python, "-m", "pip", "install", "--quiet", requirement, env=variables, timeout=1500)
 
-    support.write_jsonl(folder / "data" / "part.jsonl", TEXTS)
+    support.write_jsonl(folder / "examples" / "stories.jsonl", TEXTS)
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
     report = "print(loader.stats()['read']['documents'], batchring.__file__)"
     # The environment is not activated, so its executable is not on the PATH.
