@@ -31,13 +31,35 @@ _tickets = itertools.count(1)
 
 
 class Loader:
-    """Batches of a job, from its daemon, which is started if it does not run.
+    """Shuffled, packed batches of tokens, from a daemon that starts if none runs for this job.
 
-    `data` is a file, a folder, a glob, a `datasets.Dataset`, or a list of them, which hold
-    text, conversations or token
-    ids; docs/formats.md has the formats. `seq_len` and `micro_batch_size` are required, and so is
-    `tokenizer` unless the data is token ids; docs/settings.md has the rest. Each `for` loop gives
-    one epoch, and a loop after a `break` goes on where that one stopped.
+        with Loader("data", tokenizer="builtin", seq_len=2048, micro_batch_size=8) as loader:
+            for batch in loader:
+                print(batch["input_ids"].shape)
+
+    Each `for` loop gives one epoch, and a loop after a `break` goes on where that one stopped.
+    Every rank makes the same loader, and gets its own share of each step.
+
+    `data` holds text, conversations or token ids. It is a file, a folder, a glob, a URL (s3://,
+    gs://, az://, https:// or hf://datasets/), a `datasets.Dataset`, or a list of these. An entry
+    of the list may be a dict, such as {"path": "web", "weight": 0.7}.
+
+    The usual settings, with their defaults (docs/settings.md has all of them):
+
+        seq_len              Tokens in a row. Required.
+        micro_batch_size     Rows in a batch. Required.
+        tokenizer            A hub name, a folder, a tokenizer.json, a transformers tokenizer, or
+                             "builtin" for bytes. Required unless the data is token ids.
+        global_batch_size    Rows in an optimizer step, over all ranks. By default, one batch each.
+        text_key="text"      The field of a record that holds its text.
+        packing="best-fit"   Or "concat", "pad" or "crop".
+        shuffle=True         Whether to shuffle documents and rows.
+        seed=0               The seed of the order. It must be the same on every rank.
+        repeat=False         True makes the stream endless.
+        on_error="fail"      Or "skip", which counts a bad record and leaves it out.
+        device=None          None gives NumPy arrays. "cpu" or "cuda" gives torch tensors.
+
+    It raises `SettingsError` for a wrong setting, and `DataError` for data that cannot be read.
     """
 
     def __init__(self, data: _settings.Data, **settings: Unpack[_settings.Settings]) -> None:
@@ -92,6 +114,7 @@ class Loader:
         _workers.warn_of_twins(share, stacklevel=3)
 
     def __iter__(self) -> Iterator[Batch]:
+        """The batches up to the end of this epoch."""
         # Unlike a generator, this holds no batch and survives a Timeout or a KeyboardInterrupt.
         return iter(partial(self._next, Loop()), None)
 
@@ -161,7 +184,7 @@ class Loader:
             warnings.warn(warning, RuntimeWarning, stacklevel=stacklevel)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch returned, as plain JSON values. It needs no daemon."""
+        """The position after the last batch returned, as plain JSON values. It needs no daemon."""
         return self._report("state_save")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -258,12 +281,12 @@ class Loader:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two loaders if their data, tokenizer and settings give the same rows."""
+        """A digest of the files' names and sizes, the tokenizer, and the settings of the rows."""
         return str(self.stats()["fingerprint"])
 
     @property
     def vocab_size(self) -> int:
-        """One more than the tokenizer's highest id."""
+        """One more than the tokenizer's highest id, or 0 for token ids with no tokenizer."""
         return int(self.stats()["vocab_size"])
 
     def close(self) -> None:
@@ -285,7 +308,7 @@ class Loader:
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a Loader cannot be pickled or copied: make one in each process, "
-            "and pass state_dict() to carry its place over"
+            "and pass state_dict() to carry its position over"
         )
 
     def _report(self, name: str) -> dict[str, Any]:
