@@ -1,8 +1,20 @@
-//! Small text helpers for messages.
+//! Small helpers for text: messages, digests, and the marks that a file may start with.
 
 use sha2::{Digest, Sha256};
 
 use crate::frozen::DIGEST_BYTES;
+
+pub const BYTE_ORDER_MARK: &str = "\u{feff}";
+
+/// Editors on Windows put a byte-order mark before UTF-8.
+pub fn without_bom(text: &str) -> &str {
+    text.trim_start_matches(BYTE_ORDER_MARK)
+}
+
+/// Whether a file with this start is what a clone without Git LFS has instead of the content.
+pub fn is_git_lfs_pointer(start: &[u8]) -> bool {
+    start.starts_with(b"version https://git-lfs")
+}
 
 /// Escapes what a terminal would act on instead of showing: controls and direction overrides.
 pub fn printable(text: &str) -> String {

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::error::{Result, error, fail};
 use crate::job::{self, JOB_SETTINGS, Job, Kind, Setting, Settings};
+use crate::text::without_bom;
 
 const JOB_FILE_VERSION: u64 = 1;
 const USUAL_SEQ_LEN: u32 = 2048;
@@ -103,7 +104,7 @@ fn read_job_file(path: &Path) -> Result<Settings> {
         return Err(failed(&"it is too large to be a job file"));
     }
     let text = std::fs::read_to_string(path).map_err(|cause| failed(&cause))?;
-    let text = text.trim_start_matches('\u{feff}');
+    let text = without_bom(&text);
     let mut settings: Settings = toml::from_str(text).map_err(|cause| {
         let before = cause.span().and_then(|span| text.as_bytes().get(..span.start));
         let line = before.map_or(0, |before| memchr::memchr_iter(b'\n', before).count()) + 1;

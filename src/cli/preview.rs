@@ -15,6 +15,7 @@ use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
 use crate::ledger::{Ledger, RespellingCounts};
 use crate::order::Position;
 use crate::stream::{Batches, Inputs, Scan, Stream};
+use crate::text::without_bom;
 
 /// Short enough to read. Give the job's own `--seq-len` to see the very rows that it trains on.
 const DEFAULT_SEQ_LEN: u32 = 256;
@@ -194,7 +195,7 @@ fn read_state(file: &Path) -> Result<String> {
         return Err(failed(&"it is too large to be a loader's state"));
     }
     let text = std::fs::read_to_string(file).map_err(|cause| failed(&cause))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(without_bom(&text).to_owned())
 }
 
 fn show(

@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::guard::Fault;
-use super::{Chunk, Decoder, Entry, Slicing};
+use super::{Chunk, Decoder, Entry, Lookup, Records, Slicing};
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, PART_BYTES, ROW_BYTES};
 use crate::order::{Purpose, Rng, portion, portion_of};
+use crate::record::parser::Syntax;
 use crate::storage::{Object, ReadAhead};
 
 /// Of a remote file, up to this many groups are fetched before they are reached, and this much of
@@ -16,8 +17,15 @@ use crate::storage::{Object, ReadAhead};
 const MOST_GROUPS_AHEAD: usize = 16;
 const FIRST_FETCH_BYTES: u64 = 2 << 20;
 
+/// A table, which is read as [`Records`] whose runs are its groups.
 pub trait Groups: Send + Sync + 'static {
     type Reader: ReadRows;
+
+    /// As [`Records::name`].
+    const NAME: &str;
+
+    /// As [`Records::may_hold_examples`].
+    fn may_hold_examples(&self) -> bool;
 
     fn file(&self) -> &Object;
 
@@ -25,6 +33,9 @@ pub trait Groups: Send + Sync + 'static {
 
     /// The numbers of a group's rows in the file. It has some.
     fn rows(&self, group: usize) -> Range<u64>;
+
+    /// About how many bytes a group decodes to.
+    fn decoded_bytes(&self, group: usize) -> u64;
 
     fn read(self: Arc<Self>, group: usize) -> Self::Reader;
 }
@@ -45,20 +56,45 @@ pub trait ReadRows: Send {
     fn memory_bytes(&self) -> u64;
 }
 
-/// One group, in the blocks of stream version 1.
-pub fn open_run<T: Groups>(table: &Arc<T>, group: usize) -> Box<dyn Decoder> {
-    Box::new(Blocks { table: table.clone(), groups: group..group + 1, rows: None })
-}
+impl<T: Groups> Records for Arc<T> {
+    fn name(&self) -> String {
+        T::NAME.into()
+    }
 
-/// The group that has `row`, and all that follow it.
-pub fn open_at<T: Groups>(table: &Arc<T>, row: u64) -> Box<dyn Decoder> {
-    let first = (0..table.count()).take_while(|&group| table.rows(group).end <= row).count();
-    Box::new(Blocks { table: table.clone(), groups: first..table.count(), rows: None })
+    fn syntax(&self) -> Syntax {
+        Syntax::Value
+    }
+
+    fn may_hold_examples(&self) -> bool {
+        T::may_hold_examples(self)
+    }
+
+    fn runs(&self) -> Vec<u64> {
+        (0..self.count()).map(|group| self.decoded_bytes(group)).collect()
+    }
+
+    fn open_run(&self, group: usize) -> Result<Box<dyn Decoder>> {
+        Ok(Box::new(Blocks { table: self.clone(), groups: group..group + 1, rows: None }))
+    }
+
+    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
+        Ok(open_slices(self, slicing))
+    }
+
+    /// Starts with the group that has `row`.
+    fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {
+        let first = (0..self.count()).take_while(|&group| self.rows(group).end <= row).count();
+        Ok(Box::new(Blocks { table: self.clone(), groups: first..self.count(), rows: None }))
+    }
+
+    fn describe(&self, row: u64, _: Lookup) -> Option<String> {
+        Some(format!("row {}", row + 1))
+    }
 }
 
 /// Groups end to end, cut into slices of equally many rows. It starts with the group in which the
 /// first wanted slice does.
-pub fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dyn Decoder>) {
+fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dyn Decoder>) {
     let runs = slicing.runs.clone().unwrap_or(0..table.count() as u32);
     let mut waiting: Vec<_> = runs.map(|run| run as usize).collect();
     if let Some(seed) = slicing.order {
@@ -88,14 +124,14 @@ pub fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dy
 }
 
 /// The rows of a group that are left.
-struct Rows<R> {
+struct OpenGroup<R> {
     reader: R,
     left: Range<u64>,
     /// The first row that cannot be read, and why.
     damage: Option<(u64, String)>,
 }
 
-impl<R: ReadRows> Rows<R> {
+impl<R: ReadRows> OpenGroup<R> {
     fn new<T: Groups<Reader = R>>(table: &Arc<T>, group: usize) -> Self {
         Self { reader: table.clone().read(group), left: table.rows(group), damage: None }
     }
@@ -140,13 +176,13 @@ struct Blocks<T: Groups> {
     table: Arc<T>,
     /// Those that have not been begun.
     groups: Range<usize>,
-    rows: Option<Rows<T::Reader>>,
+    rows: Option<OpenGroup<T::Reader>>,
 }
 
 impl<T: Groups> Decoder for Blocks<T> {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let mut chunk = Chunk::default();
-        let next = || self.groups.next().map(|group| Rows::new(&self.table, group));
+        let next = || self.groups.next().map(|group| OpenGroup::new(&self.table, group));
         if let Some(mut rows) = self.rows.take().or_else(next) {
             let (start, all) = (rows.left.start, self.table.rows(self.table.count() - 1).end);
             rows.take(u64::MAX, &mut (BLOCK_BYTES as i64), &mut chunk)?;
@@ -168,8 +204,8 @@ struct Slices<T: Groups> {
     /// The groups that have not been begun, the next at the back.
     waiting: Vec<usize>,
     /// Those that come before them, and are being fetched.
-    upcoming: VecDeque<Rows<T::Reader>>,
-    current: Option<Rows<T::Reader>>,
+    upcoming: VecDeque<OpenGroup<T::Reader>>,
+    current: Option<OpenGroup<T::Reader>>,
     /// Of all the groups, and of those rows that lie behind.
     rows: u64,
     rows_done: u64,
@@ -181,17 +217,17 @@ struct Slices<T: Groups> {
 
 impl<T: Groups> Slices<T> {
     /// Each call may get one group further ahead, so one who stops early has wasted little.
-    fn next_group(&mut self) -> Rows<T::Reader> {
+    fn next_group(&mut self) -> OpenGroup<T::Reader> {
         let most = if self.table.file().is_remote() { MOST_GROUPS_AHEAD } else { 0 };
         let wanted = 1 + most.min(self.upcoming.len() + 1);
-        let later = |upcoming: &VecDeque<Rows<T::Reader>>| {
+        let later = |upcoming: &VecDeque<OpenGroup<T::Reader>>| {
             upcoming.iter().skip(1).map(|rows| rows.reader.stored_bytes()).sum()
         };
         while self.upcoming.len() < wanted
             && ReadAhead::share() > later(&self.upcoming)
             && let Some(group) = self.waiting.pop()
         {
-            let rows = Rows::new(&self.table, group);
+            let rows = OpenGroup::new(&self.table, group);
             rows.reader.fetch(FIRST_FETCH_BYTES);
             self.upcoming.push_back(rows);
         }

@@ -97,7 +97,7 @@ pub fn open(file: &Arc<DataFile>, reading: &Reading) -> Result<Layout, OpenError
     if layout.tokens().is_some() && file.recipe.settings.is_set() {
         let cure = "where, template, holdout and train_on apply when data is prepared. Give them \
                     to `batchring prepare`, or to the other entries of data alone";
-        return Err(("tokens with an index", cure).into());
+        return Err(("already tokenized", cure).into());
     }
     Ok(layout)
 }

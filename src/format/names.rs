@@ -96,16 +96,22 @@ pub fn has_extension(path: &Path, known: &[&str]) -> bool {
     among(path.extension(), known)
 }
 
-/// The `.bin` and the `.idx`, if `path` is one of them and the other is there too.
-pub fn megatron_pair(path: &Path) -> Result<Option<[PathBuf; 2]>> {
+/// Megatron's `.bin` and `.idx`.
+pub struct MegatronPair {
+    pub tokens: PathBuf,
+    pub index: PathBuf,
+}
+
+/// `None` unless `path` is one file of a pair, and the other is there too.
+pub fn megatron_pair(path: &Path) -> Result<Option<MegatronPair>> {
     let beside = |endings: [&str; 2]| {
         let found = |other: PathBuf| exists(&other).map(|is_there| is_there.then_some(other));
         endings.into_iter().find_map(|it| found(path.with_extension(it)).transpose()).transpose()
     };
     Ok(if has_extension(path, &["bin"]) {
-        beside(["idx", "IDX"])?.map(|index| [path.to_owned(), index])
+        beside(["idx", "IDX"])?.map(|index| MegatronPair { tokens: path.to_owned(), index })
     } else if has_extension(path, &["idx"]) {
-        beside(["bin", "BIN"])?.map(|tokens| [tokens, path.to_owned()])
+        beside(["bin", "BIN"])?.map(|tokens| MegatronPair { tokens, index: path.to_owned() })
     } else {
         None
     })

@@ -4,10 +4,12 @@
 
 use std::path::Path;
 
+use super::guard::Fault;
 use super::names::has_extension;
 use super::{Family, Guess, Layout, Probe};
 use crate::error::{Error, error};
 use crate::storage::Object;
+use crate::text::is_git_lfs_pointer;
 
 /// What a file is, and the cure.
 pub type Verdict = (&'static str, &'static str);
@@ -35,6 +37,17 @@ impl From<Verdict> for OpenError {
 }
 
 impl OpenError {
+    /// For a `fault` in the index of a table, which is `kind`, such as "a Parquet file".
+    pub(super) fn of_table(kind: &str, fault: Fault) -> Self {
+        match fault {
+            Fault::Machine(error) => Self::Failed(error),
+            Fault::Damage(cause) => Self::Is {
+                what: format!("{kind} that is cut off or damaged ({cause})"),
+                cure: FETCH_AGAIN,
+            },
+        }
+    }
+
     /// Why the file is a bad record, if it is found out only when the stream reaches it.
     pub fn into_cause(self) -> Result<String, Error> {
         match self {
@@ -67,6 +80,7 @@ pub(super) const FAMILY: Family = Family {
 const DECOMPRESS: &str = "decompress it first, or compress it with zstd or gzip";
 const UNPACK: &str = "unpack it first";
 pub const CONVERT: &str = "convert it to JSON Lines or Parquet";
+pub const FETCH_AGAIN: &str = "download or write it again";
 pub const RECODE: &str = "save it as UTF-8";
 /// The older dataset classes get this too, and they have no such setting.
 pub const ANY_FORMAT: &str = "read it with a Loader or a command, and leave format out";
@@ -106,27 +120,22 @@ fn refuse_by_signature(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
         head.bytes.get(at..at + mark.len()) == Some(mark)
             && !(mark.is_ascii() && head.is_printable())
     };
-    let verdict = match head.bytes[..] {
-        _ if head.bytes.starts_with(b"version https://git-lfs") => {
-            Some(("a Git LFS pointer", "run `git lfs pull` to fetch the data"))
-        }
-        [b'%', b'P', b'D', b'F', b'-', b'1'..=b'9', b'.', b'0'..=b'9', b'\r' | b'\n', ..]
-        | [
-            b'%',
-            b'P',
-            b'D',
-            b'F',
-            b'-',
-            b'1'..=b'9',
-            b'.',
-            b'0'..=b'9',
-            b' ',
-            b'\r' | b'\n' | b'%',
-            ..,
-        ] => Some(("a PDF file", "extract its text first")),
-        _ => SIGNATURES.iter().find(found).map(|&(.., verdict)| verdict),
+    let verdict = if is_git_lfs_pointer(&head.bytes) {
+        Some(("a Git LFS pointer", "run `git lfs pull` to fetch the data"))
+    } else if is_pdf(&head.bytes) {
+        Some(("a PDF file", "extract its text first"))
+    } else {
+        SIGNATURES.iter().find(found).map(|&(.., verdict)| verdict)
     };
     verdict.map_or(Ok(None), |verdict| Err(verdict.into()))
+}
+
+/// Prose may start with "%PDF-1.7" too, but does not end its line there.
+fn is_pdf(head: &[u8]) -> bool {
+    let Some([b'1'..=b'9', b'.', b'0'..=b'9', rest @ ..]) = head.strip_prefix(b"%PDF-") else {
+        return false;
+    };
+    matches!(rest, [b'\r' | b'\n', ..] | [b' ', b'\r' | b'\n' | b'%', ..])
 }
 
 /// A decoder's allocation failed. That is the machine's fault, so it is never a bad record.

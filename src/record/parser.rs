@@ -7,8 +7,7 @@ use super::normal::{self, Normal};
 use super::recipe::{Fields, Rendered, Steps, holdout};
 use super::{Content, LeftOut, Record, to_strict_json};
 use crate::job::{ExampleKeys, TEXT_KEY};
-
-pub const BYTE_ORDER_MARK: &str = "\u{feff}";
+use crate::text::BYTE_ORDER_MARK;
 
 /// Stands for a lone surrogate of UTF-16 until the record is parsed. No UTF-8 has these bytes.
 pub const LONE_SURROGATE: [u8; 3] = [0xff; 3];

@@ -11,6 +11,7 @@ use crate::format::is_beside_saved;
 use crate::format::names::{self, Role};
 use crate::storage::glob::is_glob;
 use crate::storage::{self, Kind, Listed, Object, Reach};
+use crate::text::without_bom;
 
 const CARD: &str = "README.md";
 const MAX_CARD_BYTES: u64 = 16 << 20;
@@ -42,7 +43,8 @@ pub fn files(root: &Path, config: Option<&str>, split: Option<&str>) -> Result<V
     }
     refuse_script(root)?;
     let config = choose_config(root, config)?;
-    let base = config["data_dir"].as_str().map_or(root.to_owned(), |dir| root.join(tidy(dir)));
+    let base =
+        config["data_dir"].as_str().map_or(root.to_owned(), |dir| root.join(path_within(dir)));
     let declared = declared_splits(&config["data_files"]);
     let is_declared = declared.is_some();
     let splits = declared.map_or_else(|| splits_by_name(&base), Ok)?;
@@ -129,7 +131,7 @@ fn read_card(root: &Path) -> Result<Yaml> {
     let mut bytes = vec![0; file.size().min(MAX_CARD_BYTES) as usize];
     file.read_at(&mut bytes, 0)?;
     let text = String::from_utf8_lossy(&bytes);
-    let mut lines = text.trim_start_matches('\u{feff}').trim_start().lines();
+    let mut lines = without_bom(&text).trim_start().lines();
     let is_fence = |line: &str| line.trim_end() == "---";
     if !lines.next().is_some_and(is_fence) {
         return Ok(Yaml::Null);
@@ -151,7 +153,7 @@ fn declared_splits(data_files: &Yaml) -> Option<Splits> {
             None => (TRAIN.to_owned(), vec![item]),
         };
         for path in paths.iter().filter_map(Yaml::as_str) {
-            splits.entry(split.clone()).or_default().push(tidy(path));
+            splits.entry(split.clone()).or_default().push(path_within(path));
         }
     }
     (!splits.is_empty()).then_some(splits)
@@ -242,7 +244,7 @@ fn matcher(pattern: &str) -> Result<globset::GlobMatcher> {
 }
 
 /// Without `./` and a last slash. A card cannot lead out of its data set.
-fn tidy(path: &str) -> String {
+fn path_within(path: &str) -> String {
     path.split('/').filter(|part| !["", ".", ".."].contains(part)).collect::<Vec<_>>().join("/")
 }
 

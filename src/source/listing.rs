@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::data_set;
 use crate::error::{Result, fail};
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
-use crate::format::names::{self, Role};
+use crate::format::names::{self, MegatronPair, Role};
 use crate::format::{self, DataFile, flat};
 use crate::job::url::{Scheme, without_secrets};
 use crate::job::{DataEntry, ExampleKeys, Format, View};
@@ -70,7 +70,7 @@ impl Listing {
 
     /// Whether a glob would match `file`, or a folder above it, if that were there.
     pub fn would_take(pattern: &Path, file: &Path) -> bool {
-        glob::would_match(&tidy(pattern), file)
+        glob::would_match(&resolved(pattern), file)
     }
 
     /// Whether each of its files is in `later`, with no change but those that `is_allowed`.
@@ -172,12 +172,12 @@ impl Finder {
             return self.take_folder(path);
         }
         let file = match names::megatron_pair(path)? {
-            Some([tokens, index]) => self.describe_pair(&tokens, &index)?,
-            None => self.describe(Object::of_kind(tidy(path), kind)?.into()),
+            Some(MegatronPair { tokens, index }) => self.describe_pair(&tokens, &index)?,
+            None => self.describe(Object::of_kind(resolved(path), kind)?.into()),
         };
-        let find = |path: &Path| Object::find(tidy(path)).map(|file| file.map(Arc::new));
+        let find = |path: &Path| Object::find(resolved(path)).map(|file| file.map(Arc::new));
         let file = match flat::companions(path)? {
-            Some([index, loss]) => {
+            Some(flat::Companions { index, loss }) => {
                 DataFile { index: find(&index)?, untrained: find(&loss)?, ..file }
             }
             None => file,
@@ -187,7 +187,7 @@ impl Finder {
     }
 
     fn describe_pair(&mut self, tokens: &Path, index: &Path) -> Result<DataFile> {
-        let folder = tidy(tokens).parent().expect("paths are absolute").to_owned();
+        let folder = resolved(tokens).parent().expect("paths are absolute").to_owned();
         self.note_manifest(&folder)?;
         let is_it = |listed: &ListedFile| tokens.ends_with(&listed.name);
         if self.prepared.get(&folder).is_some_and(|manifest| !manifest.files.iter().any(is_it)) {
@@ -197,7 +197,7 @@ impl Finder {
                 tokens.display()
             );
         }
-        let find = |path: &Path| Object::find(tidy(path)).map(|file| file.map(Arc::new));
+        let find = |path: &Path| Object::find(resolved(path)).map(|file| file.map(Arc::new));
         let require = |path: &Path| find(path)?.ok_or_else(|| storage::missing(path));
         let untrained = find(&tokens.with_extension(untrained::EXTENSION))?;
         Ok(DataFile { index: Some(require(index)?), untrained, ..self.describe(require(tokens)?) })
@@ -287,7 +287,7 @@ fn refuse_if_data(path: &Path) -> Result<()> {
 }
 
 /// Resolves `..`, so that two spellings of one file's path are equal. The file itself may be a link.
-fn tidy(path: &Path) -> PathBuf {
+fn resolved(path: &Path) -> PathBuf {
     let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
     match (
         path.parent().filter(|_| climbs).map(|folder| store_of(folder).resolve(folder)),

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::hub::{Repository, Unreached};
 use crate::job::{BUILTIN_TOKENIZER, InlineTokenizer, Job};
+use crate::text::{BYTE_ORDER_MARK, is_git_lfs_pointer};
 
 /// No tokenizer is near this size; a path to model weights or data is refused unread.
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -116,10 +117,10 @@ pub fn read_local(path: &Path) -> Result<Option<Vec<u8>>, String> {
 }
 
 pub fn parse_json(name: &str, bytes: &[u8]) -> Result<Value, String> {
-    if bytes.starts_with(b"version https://git-lfs") {
+    if is_git_lfs_pointer(bytes) {
         return Err(format!("{name} is a Git LFS pointer: run `git lfs pull` to fetch it"));
     }
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let bytes = bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(bytes);
     match serde_json::from_slice(bytes) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(format!("{name} is not a JSON object")),

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::config::{Config, Mention};
 use super::engine::id;
 use super::files::parse_json;
+use crate::text::without_bom;
 
 pub const END_OF_TEXT: &str = "<|endoftext|>";
 
@@ -18,7 +19,7 @@ const ROLES: [&str; 7] = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"];
 pub fn to_tokenizer_json(vocab: &[u8], merges: &[u8], config: &Config) -> Result<Value, String> {
     let vocab = parse_json("vocab.json", vocab)?;
     let merges = std::str::from_utf8(merges).map_err(|_| "merges.txt is not UTF-8")?;
-    let merges: Vec<&str> = (merges.trim_start_matches('\u{feff}').lines())
+    let merges: Vec<&str> = (without_bom(merges).lines())
         .filter(|line| !line.is_empty() && !line.starts_with("#version"))
         .collect();
 

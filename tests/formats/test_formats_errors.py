@@ -302,7 +302,7 @@ def test_mutated_files_give_documents_or_a_data_error(tmp_path):
 def test_an_archive_of_no_bytes_is_a_failed_download(tmp_path, name):
     save(tmp_path / "good.jsonl", jsonl("a"))
     save(tmp_path / name, b"")
-    assert f"{name} is empty, which no archive is" in error_of(tmp_path, on_error="skip")
+    assert f"{name} is empty, so it is not a valid archive" in error_of(tmp_path, on_error="skip")
 
 
 @pytest.mark.parametrize("beside", [{"labels": [["a", "b"]]}, {"attention_mask": [[[1], [1]]]}])

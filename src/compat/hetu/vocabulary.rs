@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use crate::error::{Result, error, fail};
-use crate::text::excerpt;
+use crate::text::{excerpt, without_bom};
 use crate::tokenize::{Definition, END_OF_TEXT, parse_json, read_local, token_id};
 
 /// The characters that stand for the 256 bytes in GPT-2's files.
@@ -37,9 +37,10 @@ impl Vocabulary {
         let Some(&end_of_text) = pieces.get(END_OF_TEXT) else {
             fail!(Settings, "{} has no {END_OF_TEXT} entry: add one", vocab_file.display());
         };
-        let text = String::from_utf8(read(merge_file)?)
-            .map_err(|_| error!(Settings, "{} is not UTF-8: save it so", merge_file.display()))?;
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = String::from_utf8(read(merge_file)?).map_err(|_| {
+            error!(Settings, "{} is not UTF-8: save it as UTF-8", merge_file.display())
+        })?;
+        let text = without_bom(&text).replace("\r\n", "\n").replace('\r', "\n");
         let mut lines = text.lines();
         let doubt = match lines.next().map(two_pieces) {
             None => Some("merge_file is empty, so every byte is a token of its own"),

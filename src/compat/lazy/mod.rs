@@ -48,7 +48,7 @@ impl LazyFiles {
     /// Changes when a file is added, removed or written to.
     pub fn stamp(&self) -> String {
         let files = self.source.listing.files.iter();
-        digest(files.map(|file| format!("{:?}", (&file.path, file.size(), file.version.modified))))
+        digest(files.map(|file| format!("{:?}", (&file.path, file.size(), file.version.time()))))
     }
 
     /// Calls `visit` for each of `wanted`, in file order. It gets the position in `wanted`, the

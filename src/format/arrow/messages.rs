@@ -70,7 +70,7 @@ impl Index {
                 None if message.header_type() == MessageHeader::DictionaryBatch => {
                     index.dictionaries.push(offset);
                 }
-                _ => return Err(damage("a message is no batch of rows")),
+                _ => return Err(damage("a message is not a batch of rows")),
             }
             next = if is_stream { Some(end) } else { offsets.next() };
         }
@@ -87,16 +87,15 @@ impl Index {
         let mut dictionaries = HashMap::new();
         for &offset in self.dictionaries.iter().filter(|&&it| !self.is_stream || it < batch.offset)
         {
-            let header = Header::read(file, offset)?.ok_or_else(|| damage("it has changed"))?;
+            let header = Header::read(file, offset)?.ok_or_else(changed)?;
             let message = header.message()?;
-            let words =
-                message.header_as_dictionary_batch().ok_or_else(|| damage("it has changed"))?;
+            let words = message.header_as_dictionary_batch().ok_or_else(changed)?;
             let (body, by_id) = (header.body(file, words.data())?, &mut dictionaries);
             guarded(|| read_dictionary(&body, words, &self.schema, by_id, &message.version()))?;
         }
-        let header = Header::read(file, batch.offset)?.ok_or_else(|| damage("it has changed"))?;
+        let header = Header::read(file, batch.offset)?.ok_or_else(changed)?;
         let message = header.message()?;
-        let rows = message.header_as_record_batch().ok_or_else(|| damage("it has changed"))?;
+        let rows = message.header_as_record_batch().ok_or_else(changed)?;
         let (body, schema) = (header.body(file, Some(rows))?, self.schema.clone());
         let (by_id, version) = (&dictionaries, message.version());
         guarded(|| read_record_batch(&body, rows, schema, by_id, Some(columns), &version))
@@ -125,12 +124,12 @@ fn footer(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
     Ok((schema(footer.schema())?, offsets))
 }
 
-fn schema(stored: Option<arrow_ipc::Schema>) -> Result<SchemaRef, Fault> {
-    let stored = stored.ok_or_else(|| damage("it has no schema"))?;
-    if !stored.endianness().equals_to_target_endianness() {
+fn schema(encoded: Option<arrow_ipc::Schema>) -> Result<SchemaRef, Fault> {
+    let encoded = encoded.ok_or_else(|| damage("it has no schema"))?;
+    if !encoded.endianness().equals_to_target_endianness() {
         return Err(damage("it is big-endian"));
     }
-    guarded(|| try_fb_to_schema(stored)).map(Arc::new)
+    guarded(|| try_fb_to_schema(encoded)).map(Arc::new)
 }
 
 impl Header {
@@ -198,6 +197,10 @@ fn read(file: &Object, offset: u64, len: u64) -> Result<Vec<u8>, Fault> {
 fn guarded<T>(work: impl FnOnce() -> Result<T, arrow_schema::ArrowError>) -> Result<T, Fault> {
     let outcome = without_panic(work).ok_or_else(|| damage("its structures are inconsistent"))?;
     outcome.map_err(|cause| damage(&cause.to_string()))
+}
+
+fn changed() -> Fault {
+    damage("the file has changed since it was opened")
 }
 
 fn cut_off() -> Fault {

@@ -11,22 +11,20 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 
 use super::columns::{self, Nulls};
-use super::groups::{self, Groups, ReadRows};
+use super::groups::{Groups, ReadRows};
 use super::guard::Fault;
 use super::names::has_extension;
-use super::refusal::ANY_FORMAT;
-use super::{
-    DataFile, Decoder, Entry, Family, Guess, Layout, Lookup, OpenError, Probe, Records, Slicing,
-};
+use super::refusal::{ANY_FORMAT, FETCH_AGAIN};
+use super::{DataFile, Entry, Family, Guess, Layout, OpenError, Probe};
 use crate::error::Result;
 use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
 use crate::job::Format;
 use crate::record::ids::{Columns, keys_beside};
-use crate::record::parser::{Rules, Syntax};
+use crate::record::parser::Rules;
 use crate::storage::Object;
 use messages::{CONTINUATION, FILE_SIGNATURE, Index};
 pub use saved::is_beside_saved;
-use view::Shown;
+use view::{Column, Shown};
 
 pub(super) const FAMILY: Family = Family {
     extensions: &["arrow", "arrows", "feather"],
@@ -53,7 +51,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
         (true, _) => ("an Arrow file", ANY_FORMAT),
         (_, Format::Arrow) => ("not an Arrow file", "leave format out"),
         _ if is_named(file) && (head.bytes.is_empty() || !head.is_printable()) => {
-            ("empty, damaged, or of a version before Arrow 0.15", "download or write it again")
+            ("empty, damaged, or of a version before Arrow 0.15", FETCH_AGAIN)
         }
         _ => return Ok(None),
     };
@@ -72,9 +70,6 @@ struct Table {
     kind: Kind,
 }
 
-/// A column's name, and its place among those that are decoded.
-type Column = (String, usize);
-
 /// What the first of the content's columns is expected to hold. Any other row is written as JSON.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -90,21 +85,16 @@ enum Kind {
 
 impl Table {
     fn open(file: &DataFile, is_stream: bool, rules: Rules) -> Result<Self, OpenError> {
-        let mut index = Index::read(file, is_stream).map_err(|fault| match fault {
-            Fault::Machine(error) => OpenError::Failed(error),
-            Fault::Damage(cause) => OpenError::Is {
-                what: format!("an Arrow file that is cut off or damaged ({cause})"),
-                cure: "download or write it again",
-            },
-        })?;
+        let mut index = Index::read(file, is_stream)
+            .map_err(|fault| OpenError::of_table("an Arrow file", fault))?;
         let shown = Shown::of(file.view.as_deref(), &index).map_err(OpenError::Faulty)?;
         index.batches.retain(|batch| batch.rows().any(|row| shown.has_row(row)));
-        let names: Vec<_> = shown.columns.iter().map(|(name, _)| name.as_str()).collect();
+        let names: Vec<_> = shown.columns.iter().map(|column| column.name.as_str()).collect();
         columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
         let content = columns::of_content(&names, rules).map_err(OpenError::Faulty)?;
         let filter = columns::of_filter(&names, rules);
         let mut decoded: Vec<_> =
-            content.iter().chain(&filter).map(|&at| shown.columns[at].1).collect();
+            content.iter().chain(&filter).map(|&at| shown.columns[at].index).collect();
         decoded.sort_unstable();
         decoded.dedup();
         for field in decoded.iter().map(|&at| index.schema.field(at)) {
@@ -125,8 +115,11 @@ impl Table {
             None => Kind::Example,
         };
         let among_decoded = |chosen: Vec<usize>| {
-            let place = |at: usize| decoded.partition_point(|&it| it < shown.columns[at].1);
-            chosen.into_iter().map(|at| (names[at].to_owned(), place(at))).collect()
+            let index = |at: usize| decoded.partition_point(|&it| it < shown.columns[at].index);
+            chosen
+                .into_iter()
+                .map(|at| Column { name: names[at].to_owned(), index: index(at) })
+                .collect()
         };
         let (content, filter) = (among_decoded(content), among_decoded(filter));
         let filter = rules.steps.filter.map(|_| filter);
@@ -138,29 +131,29 @@ impl Table {
         let content = self.plain_entry(batch, row, out).unwrap_or_else(|| {
             let nulls =
                 if self.kind == Kind::TemplateFields { Nulls::Kept } else { Nulls::LeftOut };
-            Entry::Json(write_row(batch, &self.content, (row, nulls), out))
+            Entry::Json(write_row(batch, &self.content, row, nulls, out))
         });
         if out.len() - start > MAX_RECORD_BYTES {
             out.truncate(start);
             return Entry::TooLong;
         }
-        let fields = |columns: &Vec<_>| write_row(batch, columns, (row, Nulls::Kept), out);
+        let fields = |columns: &Vec<_>| write_row(batch, columns, row, Nulls::Kept, out);
         content.with_fields(self.filter.as_ref().map(fields))
     }
 
     /// A string, or lists of integers, which need no JSON.
     fn plain_entry(&self, batch: &RecordBatch, row: usize, out: &mut Vec<u8>) -> Option<Entry> {
-        let ((_, first), beside) = self.content.split_first()?;
-        let (field, column) = (batch.schema_ref().field(*first), batch.column(*first));
+        let (first, beside) = self.content.split_first()?;
+        let (field, column) = (batch.schema_ref().field(first.index), batch.column(first.index));
         match (self.kind, values::text(field, column, row)) {
             (Kind::Text | Kind::TextOrIds { is_ids_key: false, .. }, Some(text)) => {
                 out.extend_from_slice(text);
                 Some(Entry::Bytes(out.len() - text.len()..out.len()))
             }
             (Kind::TextOrIds { normalises, .. }, None) => {
-                let list = |(name, at): &Column| {
+                let list = |Column { name, index }: &Column| {
                     let key = keys_beside(normalises).iter().find(|key| **key == name)?;
-                    Some((*key, values::integers(batch.column(*at), row)?))
+                    Some((*key, values::integers(batch.column(*index), row)?))
                 };
                 let (ids, beside) = (values::integers(column, row)?, beside.iter().map(list));
                 let is_too_long = ids.len() * ID_BYTES > MAX_RECORD_BYTES;
@@ -176,17 +169,25 @@ impl Table {
 fn write_row(
     batch: &RecordBatch,
     columns: &[Column],
-    row: (usize, Nulls),
+    row: usize,
+    nulls: Nulls,
     out: &mut Vec<u8>,
 ) -> Range<usize> {
     let (start, schema) = (out.len(), batch.schema_ref());
-    let members = columns.iter().map(|(name, at)| (&**name, schema.field(*at), batch.column(*at)));
-    values::write_object(members, row, out);
+    let members =
+        columns.iter().map(|it| (&*it.name, schema.field(it.index), batch.column(it.index)));
+    values::write_object(members, row, nulls, out);
     start..out.len()
 }
 
 impl Groups for Table {
-    type Reader = Rows;
+    type Reader = BatchReader;
+
+    const NAME: &str = "arrow";
+
+    fn may_hold_examples(&self) -> bool {
+        matches!(self.kind, Kind::Example | Kind::TemplateFields)
+    }
 
     fn file(&self) -> &Object {
         &self.file
@@ -200,26 +201,30 @@ impl Groups for Table {
         self.index.batches[group].rows()
     }
 
-    fn read(self: Arc<Self>, group: usize) -> Rows {
-        Rows { table: self, group, batch: None }
+    fn decoded_bytes(&self, group: usize) -> u64 {
+        self.index.batches[group].bytes
+    }
+
+    fn read(self: Arc<Self>, group: usize) -> BatchReader {
+        BatchReader { table: self, group, batch: None }
     }
 }
 
-struct Rows {
+struct BatchReader {
     table: Arc<Table>,
     group: usize,
     batch: Option<RecordBatch>,
 }
 
-impl ReadRows for Rows {
+impl ReadRows for BatchReader {
     fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault> {
         let Table { file, index, decoded, shown, .. } = &*self.table;
         if !shown.has_row(row) {
             return Ok(None);
         }
-        let stored = index.batches[self.group];
-        let batch = self.batch.take().map_or_else(|| index.decode(file, stored, decoded), Ok)?;
-        Ok(Some(self.table.entry(self.batch.insert(batch), (row - stored.first_row) as usize, out)))
+        let listed = index.batches[self.group];
+        let batch = self.batch.take().map_or_else(|| index.decode(file, listed, decoded), Ok)?;
+        Ok(Some(self.table.entry(self.batch.insert(batch), (row - listed.first_row) as usize, out)))
     }
 
     fn stored_bytes(&self) -> u64 {
@@ -230,39 +235,5 @@ impl ReadRows for Rows {
         let decoded = self.batch.iter().flat_map(RecordBatch::columns);
         let bytes = decoded.filter_map(|column| column.to_data().get_slice_memory_size().ok());
         (bytes.sum::<usize>() as u64).max(self.stored_bytes())
-    }
-}
-
-impl Records for Arc<Table> {
-    fn name(&self) -> String {
-        "arrow".into()
-    }
-
-    fn syntax(&self) -> Syntax {
-        Syntax::Value
-    }
-
-    fn may_hold_examples(&self) -> bool {
-        matches!(self.kind, Kind::Example | Kind::TemplateFields)
-    }
-
-    fn runs(&self) -> Vec<u64> {
-        self.index.batches.iter().map(|batch| batch.bytes).collect()
-    }
-
-    fn open_run(&self, batch: usize) -> Result<Box<dyn Decoder>> {
-        Ok(groups::open_run(self, batch))
-    }
-
-    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
-        Ok(groups::open_slices(self, slicing))
-    }
-
-    fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {
-        Ok(groups::open_at(self, row))
-    }
-
-    fn describe(&self, row: u64, _: Lookup) -> Option<String> {
-        Some(format!("row {}", row + 1))
     }
 }

@@ -25,16 +25,17 @@ pub fn integers(column: &dyn Array, row: usize) -> Option<Vec<i64>> {
 /// An object of some members of a struct, or of some columns of a batch.
 pub fn write_object<'a>(
     members: impl Iterator<Item = (&'a str, &'a Field, &'a ArrayRef)>,
-    (row, nulls): (usize, Nulls),
+    row: usize,
+    nulls: Nulls,
     out: &mut Vec<u8>,
 ) {
     write_all(members, *b"{}", out, |(name, field, column), out| {
         write_key(name, out);
-        write(field, column, (row, nulls), out);
+        write(field, column, row, nulls, out);
     });
 }
 
-fn write(field: &Field, column: &dyn Array, (row, nulls): (usize, Nulls), out: &mut Vec<u8>) {
+fn write(field: &Field, column: &dyn Array, row: usize, nulls: Nulls, out: &mut Vec<u8>) {
     if is_null(column, row) {
         return out.extend_from_slice(b"null");
     } else if let Some(bytes) = bytes(column, row) {
@@ -48,14 +49,15 @@ fn write(field: &Field, column: &dyn Array, (row, nulls): (usize, Nulls), out: &
         | ListView(item)
         | LargeListView(item) => {
             let list = list(column, row).expect("these are lists");
-            write_all(0..list.len(), *b"[]", out, |at, out| write(item, &list, (at, nulls), out));
+            write_all(0..list.len(), *b"[]", out, |at, out| write(item, &list, at, nulls, out));
         }
         Struct(fields) => {
             let members = fields.iter().zip(column.as_struct().columns());
             let members = members.filter(|(_, it)| nulls == Nulls::Kept || !is_null(it, row));
             write_object(
                 members.map(|(it, column)| (&**it.name(), &**it, column)),
-                (row, nulls),
+                row,
+                nulls,
                 out,
             );
         }
@@ -63,20 +65,20 @@ fn write(field: &Field, column: &dyn Array, (row, nulls): (usize, Nulls), out: &
             let entries = column.as_map().value(row);
             write_all(0..entries.len(), *b"{}", out, |at, out| {
                 let mut key = Vec::new();
-                write(&entries.fields()[0], entries.column(0), (at, nulls), &mut key);
+                write(&entries.fields()[0], entries.column(0), at, nulls, &mut key);
                 if key.starts_with(b"\"") {
                     out.extend(key)
                 } else {
                     write_bytes(&key, out)
                 }
                 out.push(b':');
-                write(&entries.fields()[1], entries.column(1), (at, nulls), out);
+                write(&entries.fields()[1], entries.column(1), at, nulls, out);
             });
         }
         Dictionary(..) => {
             let (keys, values) = (column.as_any_dictionary().keys(), column.as_any_dictionary());
             let at = downcast_integer_array!(keys => i128::from(keys.value(row)), _ => 0);
-            write(field, values.values(), (at as usize, nulls), out);
+            write(field, values.values(), at as usize, nulls, out);
         }
         Boolean => write_json(&column.as_boolean().value(row), out),
         Float16 => write_json(&column.as_primitive::<Float16Type>().value(row).to_f32(), out),

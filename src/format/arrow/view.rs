@@ -8,21 +8,28 @@ use super::messages::Index;
 use crate::job::View;
 
 pub struct Shown {
-    /// Each with the name that it goes by, and its place in the file.
-    pub columns: Vec<(String, usize)>,
+    /// Their indices are those of the file's schema.
+    pub columns: Vec<Column>,
     /// A bit for each row, lowest first.
     rows: Option<Vec<u8>>,
+}
+
+pub struct Column {
+    /// The name that a job knows the column by, which a view may have changed.
+    pub name: String,
+    pub index: usize,
 }
 
 impl Shown {
     pub fn of(view: Option<&View>, index: &Index) -> Result<Self, String> {
         let Some(view) = view else {
             let names = index.schema.fields().iter().map(|field| field.name().clone());
-            return Ok(Self { columns: names.zip(0..).collect(), rows: None });
+            let columns = names.zip(0..).map(|(name, index)| Column { name, index }).collect();
+            return Ok(Self { columns, rows: None });
         };
         let stale = || "it is not the file that the Dataset was loaded from: load that again";
-        let column = |(name, stored): (&String, &String)| {
-            Some((name.clone(), index.schema.index_of(stored).ok()?))
+        let column = |(name, in_file): (&String, &String)| {
+            Some(Column { name: name.clone(), index: index.schema.index_of(in_file).ok()? })
         };
         let columns = view.columns.iter().map(column).collect::<Option<_>>().ok_or_else(stale)?;
         let rows = index.batches.last().map_or(0, |batch| batch.rows().end);

@@ -43,7 +43,7 @@ pub fn documents(
     let mut ids = Vec::new();
     read(origin..end, &mut ids)?;
     let cuts = (origin + 1..).zip(ids.windows(2)).filter(|(_, pair)| separator.cuts(pair));
-    let mut starts: Vec<_> = cuts.map(|(place, _)| place).collect();
+    let mut starts: Vec<_> = cuts.map(|(token, _)| token).collect();
     if block.start == 0 || (starts.is_empty() && end == block.end) {
         starts.insert(0, block.start);
     }

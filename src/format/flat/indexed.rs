@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{CHECK_WIDTH, append_ids};
+use super::{CHECK_WIDTH, IdLayout, append_ids};
 use crate::error::Result;
 use crate::format::names::has_extension;
 use crate::format::{DataFile, Extent, OpenError, StoredTokens};
@@ -22,10 +22,17 @@ pub struct Indexed {
     width: u64,
 }
 
-/// The index of the `.ds` at `path`, if it is one and has one, and where its loss mask would be.
-pub fn companions(path: &Path) -> Result<Option<[PathBuf; 2]>> {
+/// The files beside a `.ds`.
+pub struct Companions {
+    pub index: PathBuf,
+    /// This one need not exist.
+    pub loss: PathBuf,
+}
+
+/// `None` unless `path` is a `.ds` that has an index.
+pub fn companions(path: &Path) -> Result<Option<Companions>> {
     let [index, loss] = ["index", "loss"].map(|ending| path.with_added_extension(ending));
-    Ok((has_extension(path, &["ds"]) && exists(&index)?).then_some([index, loss]))
+    Ok((has_extension(path, &["ds"]) && exists(&index)?).then_some(Companions { index, loss }))
 }
 
 impl Indexed {
@@ -96,7 +103,7 @@ impl StoredTokens for Indexed {
     }
 
     fn append_ids(&self, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()> {
-        append_ids(&self.ids, (0, self.width), tokens, out)
+        append_ids(&self.ids, IdLayout { start: 0, width: self.width }, tokens, out)
     }
 
     /// Each read has checked that already.

@@ -26,7 +26,7 @@ use crate::record::ids::Columns;
 use crate::record::parser::Syntax;
 use crate::storage::Object;
 use cuts::Separator;
-pub use indexed::companions;
+pub use indexed::{Companions, companions};
 
 pub const EXTENSIONS: &[&str] = &["bin", "npy", "ds"];
 
@@ -65,7 +65,9 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     file.read_at(&mut head, 0)?;
     let header = match (Header::of_llm_c(&head).or(Header::of_numpy(&head)?), asked) {
         (Some(header), Some(width)) if header.width != width => {
-            return Err(("of another width, as its header says", "leave format out").into());
+            return Err(
+                ("a token file whose header gives another width", "leave format out").into()
+            );
         }
         (Some(header), _) => header,
         (None, Some(width)) => Header::for_bare(&head, width)?,
@@ -132,8 +134,12 @@ impl Header {
         let looks_wide = words.clone().all(|word| word < 1 << 20);
         let is_telling = words.filter(|&word| word > 0).count() >= 64;
         match (width, looks_wide) {
-            (2, true) if is_telling => Err(("ids of 32 bits", "set format to \"uint32\"")),
-            (4, false) => Err(("not ids of 32 bits", "set format to \"uint16\", or leave it out")),
+            (2, true) if is_telling => {
+                Err(("a file of ids of 32 bits", "set format to \"uint32\""))
+            }
+            (4, false) => {
+                Err(("not a file of ids of 32 bits", "set format to \"uint16\", or leave it out"))
+            }
             (2, _) => Ok(Self { name: "uint16", bytes: 0, width, tokens: None }),
             _ => Ok(Self { name: "uint32", bytes: 0, width, tokens: None }),
         }
@@ -164,10 +170,17 @@ impl Flat {
     }
 }
 
-/// Appends some `tokens` of a file in which they are `width` bytes each, from the byte `start` on.
+/// Where a file's ids start, and the bytes that each takes.
+#[derive(Clone, Copy)]
+struct IdLayout {
+    start: u64,
+    width: u64,
+}
+
+/// Appends the ids of a range of the file's `tokens`.
 fn append_ids<Id: From<u32>>(
     file: &Object,
-    (start, width): (u64, u64),
+    IdLayout { start, width }: IdLayout,
     tokens: Range<u64>,
     out: &mut Vec<Id>,
 ) -> Result<()> {
@@ -204,7 +217,7 @@ impl Records for Flat {
         let stored_bytes = BLOCK_BYTES.min(self.file.size() - index * BLOCK_BYTES);
         *chunk = Chunk { stored_bytes, ..Chunk::default() };
         if block.start < self.tokens {
-            let layout = (self.header.bytes, self.header.width);
+            let layout = IdLayout { start: self.header.bytes, width: self.header.width };
             let mut read = |tokens, out: &mut _| append_ids(&self.file, layout, tokens, out);
             let documents = cuts::documents(block, self.tokens, self.separator(), &mut read)?;
             let entry = |ids| Entry::Ids(Columns { ids, beside: Vec::new(), is_flat: true });

@@ -6,6 +6,7 @@
 use std::io::{self, Write};
 
 use crate::format::Extent;
+use crate::text::is_git_lfs_pointer;
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
 const INDEX_VERSION: u64 = 1;
@@ -75,7 +76,7 @@ pub struct Header {
 impl Header {
     pub fn read(bytes: &[u8], bin_bytes: u64) -> Result<Self, String> {
         if !bytes.starts_with(MAGIC) {
-            return Err(match bytes.starts_with(b"version https://git-lfs") {
+            return Err(match is_git_lfs_pointer(bytes) {
                 true => "it is a Git LFS pointer, and `git lfs pull` fetches the data".into(),
                 false => "it does not start as a Megatron index does".into(),
             });

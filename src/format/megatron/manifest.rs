@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::error::{Result, error, fail};
 use crate::ledger::Counts;
 use crate::storage::{Object, exists};
+use crate::text::without_bom;
 
 pub const MANIFEST_NAME: &str = "batchring.json";
 pub const MANIFEST_VERSION: u64 = 1;
@@ -55,7 +56,7 @@ impl Manifest {
         let path = file.path.display();
         let damaged = |cause| error!(Data, "{path} is damaged ({cause}): prepare the data again");
         let text = String::from_utf8_lossy(&bytes);
-        let json: Value = text.trim_start_matches('\u{feff}').parse().map_err(damaged)?;
+        let json: Value = without_bom(&text).parse().map_err(damaged)?;
         if let Some(version) = json.get("version").filter(|version| **version != MANIFEST_VERSION) {
             fail!(
                 Data,

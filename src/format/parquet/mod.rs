@@ -7,13 +7,11 @@ mod table;
 
 use std::sync::Arc;
 
-use super::groups;
 use super::names::has_extension;
-use super::refusal::ANY_FORMAT;
-use super::{DataFile, Decoder, Family, Guess, Layout, Lookup, OpenError, Probe, Records, Slicing};
+use super::refusal::{ANY_FORMAT, FETCH_AGAIN};
+use super::{DataFile, Family, Guess, Layout, OpenError, Probe};
 use crate::error::Result;
 use crate::job::Format;
-use crate::record::parser::Syntax;
 use table::Table;
 
 const SIGNATURE: &[u8] = b"PAR1";
@@ -47,43 +45,9 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
         (true, _) => ("a Parquet file", ANY_FORMAT),
         (_, Format::Parquet) => ("not a Parquet file", "leave format out"),
         _ if head.bytes.is_empty() && has_extension(&file.path, &["parquet"]) => {
-            ("empty, which no Parquet file is", "download or write it again")
+            ("empty, so it is not a valid Parquet file", FETCH_AGAIN)
         }
         _ => return Ok(None),
     };
     Err(verdict.into())
-}
-
-impl Records for Arc<Table> {
-    fn name(&self) -> String {
-        "parquet".into()
-    }
-
-    fn syntax(&self) -> Syntax {
-        Syntax::Value
-    }
-
-    fn may_hold_examples(&self) -> bool {
-        self.content.is_some()
-    }
-
-    fn runs(&self) -> Vec<u64> {
-        self.row_groups.iter().map(|group| group.bytes).collect()
-    }
-
-    fn open_run(&self, row_group: usize) -> Result<Box<dyn Decoder>> {
-        Ok(groups::open_run(self, row_group))
-    }
-
-    fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
-        Ok(groups::open_slices(self, slicing))
-    }
-
-    fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {
-        Ok(groups::open_at(self, row))
-    }
-
-    fn describe(&self, row: u64, _: Lookup) -> Option<String> {
-        Some(format!("row {}", row + 1))
-    }
 }

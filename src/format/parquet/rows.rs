@@ -9,7 +9,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::library::{Pages, guarded, too_few_rows};
 use super::nested::{JsonRows, is_json};
-use super::table::Table;
+use super::table::{Column, Table};
 use crate::format::Entry;
 use crate::format::groups::{Groups, ReadRows};
 use crate::format::guard::Fault;
@@ -20,7 +20,7 @@ use crate::record::parser::Syntax;
 use crate::record::too_long;
 use crate::storage::Object;
 
-pub struct Rows {
+pub struct GroupReader {
     table: Arc<Table>,
     row_group: usize,
     /// One for each column of text or numbers, once the first row has been asked for.
@@ -33,7 +33,13 @@ pub struct Rows {
 }
 
 impl Groups for Table {
-    type Reader = Rows;
+    type Reader = GroupReader;
+
+    const NAME: &str = "parquet";
+
+    fn may_hold_examples(&self) -> bool {
+        self.content.is_some()
+    }
 
     fn file(&self) -> &Object {
         &self.file
@@ -48,13 +54,25 @@ impl Groups for Table {
         group.first_row..group.first_row + group.rows
     }
 
-    fn read(self: Arc<Self>, row_group: usize) -> Rows {
+    fn decoded_bytes(&self, group: usize) -> u64 {
+        self.row_groups[group].bytes
+    }
+
+    fn read(self: Arc<Self>, row_group: usize) -> GroupReader {
         let (pages, levels) = (Pages::new(&self.file), Levels::default());
-        Rows { table: self, row_group, readers: vec![], content: None, filter: None, pages, levels }
+        GroupReader {
+            table: self,
+            row_group,
+            readers: vec![],
+            content: None,
+            filter: None,
+            pages,
+            levels,
+        }
     }
 }
 
-impl ReadRows for Rows {
+impl ReadRows for GroupReader {
     fn read_row(&mut self, _: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault> {
         if self.readers.is_empty() && self.content.is_none() {
             self.open()?;
@@ -77,11 +95,11 @@ impl ReadRows for Rows {
 
     fn fetch(&self, sure: u64) {
         let chunks = self.table.row_groups[self.row_group].chunks.iter();
-        self.pages.fetch(chunks.map(|&(start, len, _)| start as u64..(start + len) as u64), sure);
+        self.pages.fetch(chunks.map(|chunk| chunk.offset..chunk.offset + chunk.bytes), sure);
     }
 
     fn stored_bytes(&self) -> u64 {
-        self.table.row_groups[self.row_group].chunks.iter().map(|&(_, len, _)| len as u64).sum()
+        self.table.row_groups[self.row_group].chunks.iter().map(|chunk| chunk.bytes).sum()
     }
 
     /// A dictionary and a page, each of which may be as large as the largest so far.
@@ -92,21 +110,20 @@ impl ReadRows for Rows {
     }
 }
 
-impl Rows {
+impl GroupReader {
     fn open(&mut self) -> Result<(), Fault> {
         let (table, group) = (&*self.table, &self.table.row_groups[self.row_group]);
         // The library decodes a value whole, so this is the one chance to refuse it unread.
         if group.bytes / group.rows > MAX_RECORD_BYTES as u64 + BLOCK_BYTES {
             return Err(Fault::Damage(too_long(Syntax::Value)));
         }
-        let chunks =
-            table.columns.iter().zip(&group.chunks).map(|((_, column), &(start, len, codec))| {
-                ColumnChunkMetaData::builder(column.clone())
-                    .set_data_page_offset(start)
-                    .set_total_compressed_size(len)
-                    .set_compression_codec(codec)
-                    .build()
-            });
+        let chunks = table.columns.iter().zip(&group.chunks).map(|(column, chunk)| {
+            ColumnChunkMetaData::builder(column.descriptor.clone())
+                .set_data_page_offset(chunk.offset as i64)
+                .set_total_compressed_size(chunk.bytes as i64)
+                .set_compression_codec(chunk.codec)
+                .build()
+        });
         self.fetch(0);
         let mut chunks: Vec<_> = guarded(&table.file, || chunks.collect())?;
         if let Some(filter) = &table.filter {
@@ -117,16 +134,17 @@ impl Rows {
             self.content = Some(JsonRows::open(&self.pages, content, chunks, group.rows)?);
             return Ok(());
         }
-        for ((_, column), chunk) in table.columns.iter().zip(chunks) {
+        for (column, chunk) in table.columns.iter().zip(chunks) {
             let open = || self.pages.of_column(&chunk, group.rows as usize, table.normalises);
-            self.readers.push(get_column_reader(column.clone(), guarded(&table.file, open)?));
+            self.readers
+                .push(get_column_reader(column.descriptor.clone(), guarded(&table.file, open)?));
         }
         Ok(())
     }
 
     fn text_entry(&self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Entry {
-        let (key, column) = &self.table.columns[0];
-        let json = text.filter(|_| self.table.normalises && is_json(column.self_type()));
+        let Column { key, descriptor } = &self.table.columns[0];
+        let json = text.filter(|_| self.table.normalises && is_json(descriptor.self_type()));
         let decoded = json.and_then(|json| serde_json::from_slice::<Option<String>>(json).ok());
         match decoded.as_ref().map_or(text, |string| string.as_deref().map(str::as_bytes)) {
             None => Entry::Bad(format!("{key:?} is null, not a string")),
@@ -141,7 +159,7 @@ impl Rows {
     fn read_ids(&mut self) -> Result<Entry, Fault> {
         let (mut columns, mut fault) = (Columns::default(), None);
         let (file, levels) = (&*self.table.file, &mut self.levels);
-        for (at, (reader, (key, column))) in
+        for (at, (reader, Column { key, descriptor })) in
             self.readers.iter_mut().zip(&self.table.columns).enumerate()
         {
             let mut whole = |number: f64| {
@@ -161,7 +179,8 @@ impl Rows {
                 _ => unreachable!("only lists of numbers are chosen"),
             };
             // A row with no values has one level, which says how much of it is there.
-            let empty = column.max_def_level() - 1 - i16::from(column.self_type().is_optional());
+            let empty =
+                descriptor.max_def_level() - 1 - i16::from(descriptor.self_type().is_optional());
             match levels.definition[..] {
                 [level] if level < empty && at > 0 => continue,
                 [level] if level < empty => {

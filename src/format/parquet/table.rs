@@ -10,7 +10,6 @@ use super::library::{Pages, guarded};
 use super::nested::Projection;
 use crate::format::OpenError;
 use crate::format::columns::{self, Nulls, holds};
-use crate::format::guard::Fault;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::keys_beside;
 use crate::record::json::missing_column;
@@ -20,7 +19,7 @@ use crate::storage::Object;
 pub struct Table {
     pub file: Arc<Object>,
     /// The text; or the ids, then the lists beside them; or those of `content`. Then those of `filter`.
-    pub columns: Vec<(String, ColumnDescPtr)>,
+    pub columns: Vec<Column>,
     /// What is read as JSON, if the rows are examples or go through a template.
     pub content: Option<Projection>,
     /// What `where` reads.
@@ -31,25 +30,33 @@ pub struct Table {
     pub rows: u64,
 }
 
+pub struct Column {
+    /// The record's key that the column holds. It is empty for the columns of a projection.
+    pub key: String,
+    pub descriptor: ColumnDescPtr,
+}
+
 pub struct RowGroup {
     pub first_row: u64,
     pub rows: u64,
     /// The size of its text, ids or examples, decompressed.
     pub bytes: u64,
-    /// For each column: its offset, its length and its codec.
-    pub chunks: Box<[(i64, i64, CompressionCodec)]>,
+    /// One for each of the table's `columns`.
+    pub chunks: Box<[ChunkExtent]>,
+}
+
+/// Where one column of one row group is stored.
+pub struct ChunkExtent {
+    pub offset: u64,
+    pub bytes: u64,
+    pub codec: CompressionCodec,
 }
 
 impl Table {
     pub fn open(file: &Arc<Object>, rules: Rules) -> Result<Self, OpenError> {
         let read_footer = || ParquetMetaDataReader::new().parse_and_finish(&Pages::new(file));
-        let footer = guarded(file, read_footer).map_err(|fault| match fault {
-            Fault::Machine(error) => OpenError::Failed(error),
-            Fault::Damage(cause) => OpenError::Is {
-                what: format!("a Parquet file that is cut off or damaged ({cause})"),
-                cure: "download or write it again",
-            },
-        })?;
+        let footer = guarded(file, read_footer)
+            .map_err(|fault| OpenError::of_table("a Parquet file", fault))?;
         let schema = footer.file_metadata().schema_descr();
         let names = top_level_names(schema);
         columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
@@ -80,8 +87,9 @@ impl Table {
             rows: 0,
         };
         table.note_row_groups(&footer, &columns)?;
-        table.columns =
-            columns.into_iter().map(|(key, at)| (key.into(), schema.column(at))).collect();
+        let column =
+            |(key, at): (&str, usize)| Column { key: key.into(), descriptor: schema.column(at) };
+        table.columns = columns.into_iter().map(column).collect();
         Ok(table)
     }
 
@@ -95,11 +103,10 @@ impl Table {
                 let chunk = group.columns().get(at)?;
                 // Some writers put 0 for a dictionary that is not there.
                 let dictionary = chunk.dictionary_page_offset().filter(|&offset| offset > 0);
-                let (start, len) =
-                    (dictionary.unwrap_or(chunk.data_page_offset()), chunk.compressed_size());
-                let is_inside =
-                    start >= 0 && len >= 0 && start as u64 + len as u64 <= self.file.size();
-                is_inside.then_some((start, len, chunk.compression_codec()))
+                let offset = u64::try_from(dictionary.unwrap_or(chunk.data_page_offset())).ok()?;
+                let bytes = u64::try_from(chunk.compressed_size()).ok()?;
+                let extent = ChunkExtent { offset, bytes, codec: chunk.compression_codec() };
+                (offset + bytes <= self.file.size()).then_some(extent)
             });
             let rows = u32::try_from(group.num_rows()).map(u64::from);
             let (Some(chunks), Ok(rows)) = (chunks.collect(), rows) else {
@@ -128,10 +135,7 @@ fn top_level_names(schema: &SchemaDescriptor) -> Vec<&str> {
 }
 
 fn columns_under(schema: &SchemaDescriptor, key: &str) -> Vec<usize> {
-    let is_under = |at: &usize| {
-        let path = schema.column(*at).path().string();
-        path.strip_prefix(key).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-    };
+    let is_under = |at: &usize| holds(key, &schema.column(*at).path().string());
     (0..schema.num_columns()).filter(is_under).collect()
 }
 

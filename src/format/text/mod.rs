@@ -1,8 +1,8 @@
 //! Text files, plain or compressed: JSON, CSV, lines of ids, and prose.
 
 mod csv;
+mod cutter;
 mod decode;
-mod frames;
 mod json_values;
 mod line_count;
 mod lines;
@@ -24,8 +24,8 @@ use crate::frozen::{BLOCK_BYTES, USUAL_COMPRESSION};
 use crate::job::Format;
 use crate::record::parser::Syntax;
 use crate::storage::{Object, failure};
+use cutter::Cutter;
 use decode::{Compression, Decoded, Encoding, Storage};
-use frames::Frames;
 pub(super) use sniff::Head;
 
 /// Up to this column, a record is easy to find in its line.
@@ -175,7 +175,7 @@ impl Records for Text {
             return lines::read(&self.file, index * BLOCK_BYTES..(index + 1) * BLOCK_BYTES, chunk);
         }
         // The file is small, or is one record. UTF-16 may grow by half as UTF-8.
-        *chunk = Frames::open(self, 0, 2 * BLOCK_BYTES)?.next_chunk()?;
+        *chunk = Cutter::open(self, 0, 2 * BLOCK_BYTES)?.next_chunk()?;
         Ok(())
     }
 
@@ -185,12 +185,12 @@ impl Records for Text {
     }
 
     fn open_run(&self, _: usize) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(Frames::open(self, 0, BLOCK_BYTES)?))
+        Ok(Box::new(Cutter::open(self, 0, BLOCK_BYTES)?))
     }
 
     fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
-        let frames = Frames::in_slices(self, slicing)?;
-        Ok((frames.slice(), Box::new(frames)))
+        let cutter = Cutter::in_slices(self, slicing)?;
+        Ok((cutter.slice(), Box::new(cutter)))
     }
 
     fn decoder_bytes(&self) -> u64 {
@@ -198,7 +198,7 @@ impl Records for Text {
     }
 
     fn open_at(&self, offset: u64) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(Frames::open(self, offset, FIRST_SPAN_BYTES)?))
+        Ok(Box::new(Cutter::open(self, offset, FIRST_SPAN_BYTES)?))
     }
 
     fn can_seek(&self) -> bool {

@@ -7,13 +7,14 @@ use super::decode::{Compression, Encoding, Storage};
 use super::zstd_frames;
 use crate::error::Result;
 use crate::format::names::{self, has_extension};
-use crate::format::refusal::{CONVERT, LONE_BIN, RECODE, Verdict};
+use crate::format::refusal::{CONVERT, FETCH_AGAIN, LONE_BIN, RECODE, Verdict};
 use crate::format::{DataFile, OpenError};
 use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
 use crate::record::normal;
-use crate::record::parser::{BYTE_ORDER_MARK, Rules, Syntax};
+use crate::record::parser::{Rules, Syntax};
 use crate::storage::{Object, Sequential, failure};
+use crate::text::{BYTE_ORDER_MARK, without_bom};
 
 const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
 
@@ -61,7 +62,7 @@ pub fn sniff(file: &DataFile, head: Head, rules: Rules) -> Result<(Storage, Synt
         return Err(LONE_BIN.into());
     }
     if file.size() == 0 && names::uncompressed(&file.path) != file.path {
-        return Err(("empty, which no archive is", "download or write it again").into());
+        return Err(("empty, so it is not a valid archive", FETCH_AGAIN).into());
     }
     let Head { bytes: mut head, compression, .. } = head;
     let mut storage = Storage { compression, ..Storage::default() };
@@ -156,7 +157,7 @@ struct FirstLines<'a> {
 impl<'a> FirstLines<'a> {
     fn new(text: &'a str, line_end: char) -> Self {
         let lines = text.split(line_end);
-        let lines = lines.map(|line| line.trim_start_matches(BYTE_ORDER_MARK).trim_ascii_end());
+        let lines = lines.map(|line| without_bom(line).trim_ascii_end());
         Self { lines: lines.filter(|line| !line.is_empty()).collect() }
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::job::{Job, is_template_text};
+use crate::text::without_bom;
 use crate::tokenize::files::{Files, parse_json, read_local};
 use crate::tokenize::hub::Unreached;
 
@@ -80,5 +81,5 @@ pub fn local_templates(job: &Job) -> Option<String> {
 
 fn to_text(name: &str, bytes: Vec<u8>) -> Result<String, String> {
     let text = String::from_utf8(bytes).map_err(|_| format!("{name} is not UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(without_bom(&text).to_owned())
 }

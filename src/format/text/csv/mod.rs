@@ -16,8 +16,9 @@ use crate::format::columns::{self, write_all, write_bytes, write_key};
 use crate::format::{Chunk, Decoder, Entry, Lookup, OpenError, Records, Slicing};
 use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
 use crate::job::TEXT_KEY;
-use crate::record::parser::{BYTE_ORDER_MARK, Rules, Syntax};
+use crate::record::parser::{Rules, Syntax};
 use crate::storage::failure;
+use crate::text::{BYTE_ORDER_MARK, without_bom};
 use cells::{Cells, Row};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -29,7 +30,7 @@ const NO_DELIMITER: u8 = 0xfe;
 pub struct Table {
     text: Text,
     delimiter: u8,
-    /// The line on which the header starts. Rows come after it.
+    /// The line on which the header starts. RowDecoder come after it.
     header_line: u64,
     width: usize,
     /// The header has a space after each delimiter, so such a space is no part of a cell.
@@ -76,16 +77,20 @@ impl Table {
         })?;
         let is_spaced = header.iter().skip(1).all(|name| name.starts_with(b" "));
         let names: Vec<_> = header.iter().map(String::from_utf8_lossy).collect();
-        let names: Vec<_> =
-            names.iter().map(|name| name.trim_start_matches(BYTE_ORDER_MARK).trim()).collect();
+        let names: Vec<_> = names.iter().map(|name| without_bom(name).trim()).collect();
         let columns = Column::choose(&names, rules).map_err(OpenError::Faulty)?.into();
         let delimiter = if names.len() == 1 && !is_tsv { NO_DELIMITER } else { delimiter };
         Ok(Self { text, delimiter, header_line, width: names.len(), is_spaced, columns })
     }
 
-    fn rows(&self, text: Decoded, progress: Arc<AtomicU64>, slicing: Option<&Slicing>) -> Rows {
+    fn rows(
+        &self,
+        text: Decoded,
+        progress: Arc<AtomicU64>,
+        slicing: Option<&Slicing>,
+    ) -> RowDecoder {
         let pieces = Pieces { text, progress, offset: 0, marks: VecDeque::new() };
-        Rows {
+        RowDecoder {
             cells: Cells::new(pieces, self.delimiter),
             table: self.clone(),
             row: ByteRecord::new(),
@@ -199,7 +204,13 @@ struct Pieces {
     progress: Arc<AtomicU64>,
     offset: u64,
     /// The end of each piece that rows have not passed, with its progress.
-    marks: VecDeque<(u64, u64)>,
+    marks: VecDeque<Mark>,
+}
+
+struct Mark {
+    /// The offset in the text at which a piece ends.
+    end: u64,
+    progress: u64,
 }
 
 impl Read for Pieces {
@@ -207,8 +218,8 @@ impl Read for Pieces {
         let count = self.text.fill_buf()?.read(out)?;
         self.offset += count as u64;
         let progress = self.progress.load(Relaxed);
-        self.marks.pop_back_if(|mark| mark.1 == progress);
-        self.marks.push_back((self.offset, progress));
+        self.marks.pop_back_if(|mark| mark.progress == progress);
+        self.marks.push_back(Mark { end: self.offset, progress });
         self.text.consume(count);
         Ok(count)
     }
@@ -217,13 +228,13 @@ impl Read for Pieces {
 impl Pieces {
     /// When the byte before `offset` was read.
     fn progress_at(&mut self, offset: u64) -> u64 {
-        while self.marks.pop_front_if(|mark| mark.0 < offset).is_some() {}
-        self.marks.front().map_or(0, |mark| mark.1)
+        while self.marks.pop_front_if(|mark| mark.end < offset).is_some() {}
+        self.marks.front().map_or(0, |mark| mark.progress)
     }
 }
 
 /// A row belongs to the slice in which it ends.
-struct Rows {
+struct RowDecoder {
     table: Table,
     cells: Cells<Pieces>,
     row: ByteRecord,
@@ -237,7 +248,7 @@ struct Rows {
     stored_before: u64,
 }
 
-impl Rows {
+impl RowDecoder {
     fn read_row(&mut self) -> Result<(Row, u64)> {
         let Text { file, storage, .. } = &self.table.text;
         match self.cells.next(&mut self.row) {
@@ -255,7 +266,7 @@ impl Rows {
     }
 }
 
-impl Decoder for Rows {
+impl Decoder for RowDecoder {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let was_utf16 = self.table.text.is_utf16();
         let mut chunk = Chunk { syntax: Syntax::Cells, was_utf16, ..Chunk::default() };

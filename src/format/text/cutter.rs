@@ -31,7 +31,7 @@ impl Start {
     }
 }
 
-pub struct Frames {
+pub struct Cutter {
     file: Text,
     text: Decoded,
     scanner: Scanner,
@@ -55,7 +55,7 @@ enum Shares {
     Slices { next: u64, decoding: Arc<AtomicU64> },
 }
 
-impl Frames {
+impl Cutter {
     /// `offset` is 0 or the start of a record. The first chunk has `span` bytes of text, and later
     /// ones double that up to a block's.
     pub fn open(file: &Text, offset: u64, span: u64) -> Result<Self> {
@@ -81,12 +81,12 @@ impl Frames {
         };
         let (text, decoding) = file.open_sliced(slicing.slices, start)?;
         let shares = Shares::Slices { next: decoding.load(Relaxed), decoding };
-        let mut frames = Self::new(file, text, 0, shares);
-        frames.repeats_damage = slicing.repeats_damage;
+        let mut cutter = Self::new(file, text, 0, shares);
+        cutter.repeats_damage = slicing.repeats_damage;
         if start > 0 {
-            (frames.line, frames.frame, frames.discarding) = (None, Some(start), true);
+            (cutter.line, cutter.frame, cutter.discarding) = (None, Some(start), true);
         }
-        Ok(frames)
+        Ok(cutter)
     }
 
     /// The slice of the next chunk.
@@ -196,7 +196,7 @@ impl Shares {
     }
 }
 
-impl Decoder for Frames {
+impl Decoder for Cutter {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let (size, was_utf16) =
             (self.file.file.size(), self.file.storage.encoding != Encoding::Utf8);
