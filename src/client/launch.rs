@@ -190,8 +190,8 @@ fn installed_executable() -> PathBuf {
         let library = own_library()?.canonicalize().ok()?;
         let owner = library.metadata().ok()?.uid();
         // From a build folder, from PREFIX/lib, and from PREFIX/lib/python3.x/site-packages/batchring.
-        let places = ["batchring", "../bin/batchring", "../../../../bin/batchring"];
-        let mut candidates = places.iter().map(|place| library.with_file_name(place));
+        let relative = ["batchring", "../bin/batchring", "../../../../bin/batchring"];
+        let mut candidates = relative.iter().map(|path| library.with_file_name(path));
         candidates.find(|path| path.metadata().is_ok_and(|it| it.is_file() && it.uid() == owner))
     };
     beside_library().unwrap_or_else(|| "batchring".into())

@@ -34,8 +34,8 @@ impl Remains {
     pub fn keeps_dying(&self) -> Error {
         error!(
             DaemonLost,
-            "the daemon died {MAX_DEATHS} times at the same place. If its log gives no cause, it was \
-             killed, most often for want of memory: lower shuffle_tokens or workers. {}",
+            "the daemon died {MAX_DEATHS} times with no batch in between. If its log gives no cause, \
+             it was killed, most often for want of memory: lower shuffle_tokens or workers. {}",
             self.last_words()
         )
     }

@@ -43,7 +43,7 @@ impl From<Reply> for Answer {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Operation {
-    Pack(bucket::Packing),
+    Pack(bucket::Bucket),
     PlanPacking(planner::Planner),
     UnpaddedLengths { pad: i64 },
     TokenBatches(batches::TokenBudget),
@@ -54,7 +54,7 @@ enum Operation {
     Open(Description),
     // These are about an open dataset, and their first three arrays are its index.
     Windows(sampling::Pass),
-    Subset(sampling::Draw),
+    Subset(sampling::Subset),
     Chunks {},
     Decode { ids: Vec<u32> },
 }
@@ -65,15 +65,18 @@ pub fn answer(call: Call) -> Result<Answer> {
         .map_err(|cause| error!(Settings, "an argument cannot be used: {cause}"))?;
     let cancel = Cancel(call.cancelled);
     let reply = match (operation, call.inputs) {
-        (Operation::Pack(packing), &[lengths, marked_rows, marked_columns]) => {
-            packing.pack(&counts(lengths)?, marked_rows, marked_columns)
+        (Operation::Pack(bucket), &[lengths, marked_rows, marked_columns]) => {
+            bucket.pack(&checked_lengths(lengths)?, marked_rows, marked_columns)
         }
-        (Operation::PlanPacking(planner), &[lengths]) => planner.plan(&counts(lengths)?),
-        (Operation::UnpaddedLengths { pad }, &[tokens, widths]) => {
-            Ok(Reply::default().with(batches::unpadded_lengths(tokens, &counts(widths)?, pad)))
+        (Operation::PlanPacking(planner), &[lengths]) => planner.plan(&checked_lengths(lengths)?),
+        (Operation::UnpaddedLengths { pad }, &[tokens, widths]) => Ok(Reply::default()
+            .with(batches::unpadded_lengths(tokens, &checked_lengths(widths)?, pad))),
+        (Operation::TokenBatches(budget), &[lengths]) => {
+            Ok(budget.batches(&checked_lengths(lengths)?))
         }
-        (Operation::TokenBatches(budget), &[lengths]) => Ok(budget.batches(&counts(lengths)?)),
-        (Operation::Chunk(chunking), &[lengths]) => Ok(chunking.bounds(counts(lengths)?[0])),
+        (Operation::Chunk(chunking), &[lengths]) => {
+            Ok(chunking.bounds(checked_lengths(lengths)?[0]))
+        }
         (Operation::ReadRows(dataset), []) => dataset.read(cancel),
         (Operation::Place { given, known }, []) => place(given, known),
         (Operation::Index(description), []) => {
@@ -105,8 +108,8 @@ fn answer_about(
         (Operation::Windows(pass), Items::Windows(windows), &[members, positions]) => {
             windows.read(files, index, &pass, members, positions)
         }
-        (Operation::Subset(draw), Items::Windows(windows), &[members]) => {
-            windows.subset(files, index, &draw, members, cancel)
+        (Operation::Subset(subset), Items::Windows(windows), &[members]) => {
+            windows.subset(files, index, &subset, members, cancel)
         }
         (Operation::Chunks {}, Items::Chunks(chunks), &[wanted]) => {
             chunks.read(files, index, wanted)
@@ -130,7 +133,7 @@ fn mismatch() -> Error {
 }
 
 /// Lengths in tokens. They must fit `cu_seqlens`, which is 32 bits wide and signed.
-fn counts(lengths: &[i64]) -> Result<Vec<u32>> {
+fn checked_lengths(lengths: &[i64]) -> Result<Vec<u32>> {
     let checked = |&len: &i64| {
         let count = i32::try_from(len).ok().and_then(|len| u32::try_from(len).ok());
         count.ok_or_else(|| error!(Settings, "a length must be from 0 to {}, not {len}", i32::MAX))

@@ -152,13 +152,13 @@ impl Daemon {
         loop {
             now = self.changed.wait_while(now, |now| now.open > 0).unwrap();
             let before = *now;
-            let patience = match before.ever {
+            let stay = match before.ever {
                 0 => FIRST_READER_WAIT,
                 _ if self.streams.has_stream() => LINGER,
                 // The next try must get a new daemon, with the environment as the user mends it.
                 _ => Duration::ZERO,
             };
-            now = self.changed.wait_timeout_while(now, patience, |now| *now == before).unwrap().0;
+            now = self.changed.wait_timeout_while(now, stay, |now| *now == before).unwrap().0;
             if *now == before {
                 std::process::exit(0);
             }

@@ -128,7 +128,7 @@ impl Columns {
         if let Some(lengths) = self.list(LENGTHS_KEY) {
             let add = |sum: usize, &len: &i64| sum.checked_add(len.try_into().ok()?);
             let attended = |at: &usize| mask.is_none_or(|mask| mask[*at] != 0);
-            let places: Vec<_> = match lengths.iter().try_fold(0, add) {
+            let tokens: Vec<_> = match lengths.iter().try_fold(0, add) {
                 Some(sum) if sum == len => (0..len).collect(),
                 Some(sum) if sum == (0..len).filter(attended).count() => {
                     (0..len).filter(attended).collect()
@@ -137,7 +137,7 @@ impl Columns {
             };
             let mut numbers = vec![0; len];
             let each = (0..).zip(lengths).flat_map(|(at, &len)| (0..len).map(move |_| at));
-            places.into_iter().zip(each).for_each(|(place, number)| numbers[place] = number);
+            tokens.into_iter().zip(each).for_each(|(token, number)| numbers[token] = number);
             return Ok(Some(numbers));
         }
         if let Some(mask) = mask.filter(|mask| mask.iter().any(|&number| number > 1)) {
@@ -211,8 +211,8 @@ mod tests {
             key in prop::sample::select(vec![LENGTHS_KEY, POSITIONS_KEY, MASK_KEY]),
         ) {
             let each = |value: &dyn Fn(usize, usize) -> i64| {
-                let places = (0..documents.len()).flat_map(|at| (0..documents[at].len()).map(move |it| (at, it)));
-                vec![0; padding].into_iter().chain(places.map(|(at, it)| value(at, it))).collect()
+                let tokens = (0..documents.len()).flat_map(|at| (0..documents[at].len()).map(move |it| (at, it)));
+                vec![0; padding].into_iter().chain(tokens.map(|(at, it)| value(at, it))).collect()
             };
             let mut beside = vec![("loss_mask", each(&|at, it| documents[at][it].1))];
             beside.push((MASK_KEY, each(&|at, _| if key == MASK_KEY { at as i64 + 1 } else { 1 })));

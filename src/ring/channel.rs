@@ -66,6 +66,15 @@ pub enum Event {
     Closed,
 }
 
+/// What has ended a poll.
+#[derive(PartialEq)]
+enum Polled {
+    Nothing,
+    /// The socket has the events that were asked for, or has hung up.
+    Socket,
+    PeerExited,
+}
+
 pub struct Channel {
     socket: Arc<UnixStream>,
     process: Process,
@@ -140,10 +149,9 @@ impl Channel {
                 return Ok(event);
             }
             match self.poll(PollFlags::POLLIN, wait) {
-                Ok([false, false]) => return Ok(Event::Nothing),
-                Ok([_, true]) => return Ok(Event::Closed),
-                Ok([true, false]) if self.read()? => {}
-                Ok([true, false]) => return Ok(Event::Closed),
+                Ok(Polled::Nothing) => return Ok(Event::Nothing),
+                Ok(Polled::Socket) if self.read()? => {}
+                Ok(Polled::Socket | Polled::PeerExited) => return Ok(Event::Closed),
                 Err(Errno::EINTR) if wait.ends_at_signal => return Ok(Event::Nothing),
                 Err(Errno::EINTR) => {}
                 Err(cause) => fail!(System, "cannot wait on the socket: {cause}"),
@@ -159,16 +167,20 @@ impl Channel {
     /// Whether the peer is still there. It neither blocks nor reads.
     pub fn is_open(&self) -> bool {
         let hung_up = self.poll(PollFlags::empty(), Wait::at_most(Duration::ZERO));
-        !hung_up.is_ok_and(|ready| ready.contains(&true))
+        !hung_up.is_ok_and(|polled| polled != Polled::Nothing)
     }
 
-    /// Whether the socket has `events` or has hung up, and whether the peer has exited.
-    fn poll(&self, events: PollFlags, wait: Wait) -> nix::Result<[bool; 2]> {
+    fn poll(&self, events: PollFlags, wait: Wait) -> nix::Result<Polled> {
         let mut watched = vec![PollFd::new(self.socket.as_fd(), events)];
         watched.extend(self.peer_exit.iter().map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN)));
         let left = wait.deadline.map(|end| end.saturating_duration_since(Instant::now()).into());
         ppoll(&mut watched, left, None)?;
-        Ok([0, 1].map(|index| watched.get(index).is_some_and(|fd| fd.any() != Some(false))))
+        let is_ready = |fd: &PollFd| fd.any() != Some(false);
+        Ok(match &watched[..] {
+            [_, peer_exit] if is_ready(peer_exit) => Polled::PeerExited,
+            [socket, ..] if is_ready(socket) => Polled::Socket,
+            _ => Polled::Nothing,
+        })
     }
 
     /// Reads what has arrived. Returns false at the end of the stream.

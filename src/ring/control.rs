@@ -41,6 +41,14 @@ pub struct Control<W> {
     pub slots: usize,
 }
 
+/// What a reader that has found no batch must do.
+pub struct BeforeSleep {
+    /// The writer is asleep, and earlier releases have not rung for it.
+    pub must_ring: bool,
+    /// False if the batch has come meanwhile.
+    pub may_sleep: bool,
+}
+
 /// The writer's side. No value that it loads is used as an index, so a reader can harm only itself.
 impl<W: Words> Control<W> {
     /// Takes a free slot to fill.
@@ -92,12 +100,11 @@ impl<W: Words> Control<W> {
         self.ready() <= self.slots as u64 / 2 && self.must_wake(WRITER_ASLEEP)
     }
 
-    /// Announces sleep until batch `number`. Returns whether to sleep, and whether to ring first,
-    /// for the releases that did not.
-    pub fn reader_may_sleep(&self, number: u64) -> (bool, bool) {
+    /// Announces that the reader will sleep until batch `number` is published.
+    pub fn reader_may_sleep(&self, number: u64) -> BeforeSleep {
         self.words.store(READER_ASLEEP, 1, Relaxed);
-        let ring = self.must_wake(WRITER_ASLEEP);
-        (self.words.load(PUBLISHED, Relaxed) <= number, ring)
+        let must_ring = self.must_wake(WRITER_ASLEEP);
+        BeforeSleep { must_ring, may_sleep: self.words.load(PUBLISHED, Relaxed) <= number }
     }
 }
 

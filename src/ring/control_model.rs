@@ -77,9 +77,9 @@ impl Ring {
             if let Some(slot) = self.control.take(number) {
                 return slot;
             }
-            let (sleep, ring) = self.control.reader_may_sleep(number);
-            self.to_writer.ring_if(ring);
-            if sleep {
+            let BeforeSleep { must_ring, may_sleep } = self.control.reader_may_sleep(number);
+            self.to_writer.ring_if(must_ring);
+            if may_sleep {
                 self.to_reader.wait();
             }
         }

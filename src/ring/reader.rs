@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::channel::Bell;
+use super::control::BeforeSleep;
 use super::memory::{Memory, RingSpec};
 use crate::error::Result;
 
@@ -57,11 +58,12 @@ impl RingReader {
 
     /// Asks for a bell at the next slot. Returns false if it has come meanwhile.
     pub fn may_sleep(&self) -> bool {
-        let (sleep, ring) = self.shared.memory.control().reader_may_sleep(self.taken);
-        if ring {
+        let BeforeSleep { must_ring, may_sleep } =
+            self.shared.memory.control().reader_may_sleep(self.taken);
+        if must_ring {
             self.shared.bell.ring();
         }
-        sleep
+        may_sleep
     }
 }
 

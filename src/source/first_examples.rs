@@ -15,6 +15,13 @@ use crate::record::example::Example;
 use crate::record::parser::{Parser, Rules};
 use crate::record::recipe::Steps;
 
+/// What the first records of one file have shown.
+struct Search {
+    found: Option<Example>,
+    /// Whether a record has told what the file holds, so that no later one would be read.
+    is_decided: bool,
+}
+
 impl Source {
     /// An example with which one of the files opened at the start begins, and a conversation if any does.
     pub fn first_example(&self) -> Result<Option<Example>> {
@@ -35,16 +42,15 @@ impl Source {
     /// If `where` passes none of the first records, those that it filters out stand for the rest.
     fn example_at_start(&self, file: usize) -> Result<Option<Example>> {
         let rules = self.rules(file);
-        match self.search(file, rules)? {
-            (None, false) if rules.steps.filter.is_some() => Ok(self
-                .search(file, Rules { steps: Steps { filter: None, ..rules.steps }, ..rules })?
-                .0),
-            (found, _) => Ok(found),
+        let search = self.search(file, rules)?;
+        if search.found.is_some() || search.is_decided || rules.steps.filter.is_none() {
+            return Ok(search.found);
         }
+        let unfiltered = Rules { steps: Steps { filter: None, ..rules.steps }, ..rules };
+        Ok(self.search(file, unfiltered)?.found)
     }
 
-    /// Also returns whether a record has settled the matter.
-    fn search(&self, file: usize, rules: Rules) -> Result<(Option<Example>, bool)> {
+    fn search(&self, file: usize, rules: Rules) -> Result<Search> {
         let (mut found, mut searched, mut parser) = (None, 0, Parser::default());
         let mut is_decided = false;
         self.chunks_from(Locator { file: file as u32, offset: 0 }, |chunk| {
@@ -64,6 +70,6 @@ impl Source {
             }
             ControlFlow::Continue(())
         })?;
-        Ok((found, is_decided))
+        Ok(Search { found, is_decided })
     }
 }

@@ -21,7 +21,7 @@ const CHUNKS_A_TURN: usize = 4;
 /// Decoding this many slices takes longer than opening a file.
 const FAR_SLICES: u64 = 16;
 
-type Slot = OnceLock<Result<Chunk>>;
+type ChunkCell = OnceLock<Result<Chunk>>;
 
 /// A chunk's place on its tape. A run's chunks count as slices of one part.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -45,7 +45,7 @@ pub struct Tape {
 
 #[derive(Default)]
 struct Requests {
-    waiting: VecDeque<(ChunkId, Weak<Slot>)>,
+    waiting: VecDeque<(ChunkId, Weak<ChunkCell>)>,
     /// The first chunk that can still be asked for.
     free_from: ChunkId,
 }
@@ -71,7 +71,7 @@ enum State {
 /// A claim on one chunk.
 pub struct Ticket {
     pub tape: Arc<Tape>,
-    slot: Arc<Slot>,
+    cell: Arc<ChunkCell>,
 }
 
 impl<K: Hash + Eq> Tapes<K> {
@@ -103,11 +103,11 @@ impl<K: Hash + Eq> Tapes<K> {
             tapes.push(Arc::downgrade(&tape));
             tape
         });
-        let (slot, mut requests) = (Arc::default(), tape.requests.lock().unpoisoned());
+        let (cell, mut requests) = (Arc::default(), tape.requests.lock().unpoisoned());
         requests.free_from = ChunkId { part: chunk.part + 1, ..chunk };
-        requests.waiting.push_back((chunk, Arc::downgrade(&slot)));
+        requests.waiting.push_back((chunk, Arc::downgrade(&cell)));
         drop(requests);
-        Ticket { tape, slot }
+        Ticket { tape, cell }
     }
 }
 
@@ -121,8 +121,8 @@ impl Ticket {
     ) -> bool {
         for _ in 0..CHUNKS_A_TURN {
             // The lock is let go between chunks, so that a worker whose chunk has come can leave.
-            let head = self.slot.get().is_none().then(|| self.tape.head.lock().unpoisoned());
-            let Some(mut head) = head.filter(|_| self.slot.get().is_none()) else { break };
+            let head = self.cell.get().is_none().then(|| self.tape.head.lock().unpoisoned());
+            let Some(mut head) = head.filter(|_| self.cell.get().is_none()) else { break };
             let state = std::mem::take(&mut head.state);
             let first = self.tape.first_wanted().expect("this ticket is waiting").slice;
             let is_new_aim = std::mem::replace(&mut head.aim, first) != first;
@@ -137,7 +137,7 @@ impl Ticket {
                 }
                 State::At(next, decoder) => self.advance(next, decoder, &on_end),
                 State::Spent(outcome) => {
-                    let _ = self.slot.set(outcome.clone().map(|()| Chunk::default()));
+                    let _ = self.cell.set(outcome.clone().map(|()| Chunk::default()));
                     Ok(State::Spent(outcome))
                 }
             })
@@ -147,17 +147,17 @@ impl Ticket {
                 .store(matches!(head.state, State::Spent(Err(_))), Ordering::Relaxed);
             self.tape.keep_within_budget(&mut head);
         }
-        self.slot.get().is_some()
+        self.cell.get().is_some()
     }
 
     /// For a chunk that is known to lie past the end.
     pub fn leave_empty(&self) {
-        let _ = self.slot.set(Ok(Chunk::default()));
+        let _ = self.cell.set(Ok(Chunk::default()));
     }
 
     /// The chunk, once `wind` has said that it has come.
     pub fn chunk(&self) -> Result<&Chunk> {
-        self.slot.get().expect("the tape was wound to it").as_ref().map_err(Clone::clone)
+        self.cell.get().expect("the tape was wound to it").as_ref().map_err(Clone::clone)
     }
 
     fn advance(
@@ -169,7 +169,7 @@ impl Ticket {
         // Parts are asked for before it is known how many a slice has. Decoding on for one that it
         // lacks would pass a chunk that is yet to be asked for.
         self.tape.hand_over(id, None);
-        if self.slot.get().is_some() {
+        if self.cell.get().is_some() {
             return Ok(State::At(id, decoder));
         }
         let chunk = decoder.next_chunk()?;
@@ -189,17 +189,18 @@ impl Ticket {
 impl Tape {
     fn first_wanted(&self) -> Option<ChunkId> {
         let waiting = &mut self.requests.lock().unpoisoned().waiting;
-        let is_done = |slot: &Weak<Slot>| slot.upgrade().is_none_or(|slot| slot.get().is_some());
-        while waiting.pop_front_if(|(_, slot)| is_done(slot)).is_some() {}
+        let is_done =
+            |cell: &Weak<ChunkCell>| cell.upgrade().is_none_or(|cell| cell.get().is_some());
+        while waiting.pop_front_if(|(_, cell)| is_done(cell)).is_some() {}
         waiting.front().map(|(id, _)| *id)
     }
 
     /// Answers the requests before `end`: one with `decoded`, and the others with nothing.
     fn hand_over(&self, end: ChunkId, mut decoded: Option<(ChunkId, Chunk)>) {
         let waiting = &mut self.requests.lock().unpoisoned().waiting;
-        while let Some((id, slot)) = waiting.pop_front_if(|(id, _)| *id < end) {
+        while let Some((id, cell)) = waiting.pop_front_if(|(id, _)| *id < end) {
             let chunk = decoded.take_if(|(decoded, _)| *decoded == id).map(|(_, chunk)| chunk);
-            let _ = slot.upgrade().map(|slot| slot.set(Ok(chunk.unwrap_or_default())));
+            let _ = cell.upgrade().map(|cell| cell.set(Ok(chunk.unwrap_or_default())));
         }
     }
 
@@ -269,7 +270,7 @@ mod tests {
     }
 
     #[test]
-    fn workers_in_any_order_and_readers_at_two_places_need_one_decoder_a_place() {
+    fn workers_in_any_order_and_readers_at_two_positions_need_one_decoder_each() {
         let (tapes, opened) = (tapes(1 << 20), Cell::new(0));
         let asked = [5, 0, 6, 1, 7, 2, 9, 10, 11];
         let tickets = asked.map(|slice| tapes.request(0, ChunkId { slice, part: 0 }));

@@ -20,8 +20,8 @@ impl Pass {
     pub fn items(&self, positions: &[i64]) -> impl Iterator<Item = u64> {
         let rng = Rng::new(self.seed, Purpose::Documents, &[self.epoch]);
         let order = self.shuffle.then(|| Permutation::new(self.count, rng));
-        let places = positions.iter().map(|&position| position as u64 % self.count);
-        places.map(move |place| order.as_ref().map_or(place, |order| order.get(place)))
+        let wrapped = positions.iter().map(|&position| position as u64 % self.count);
+        wrapped.map(move |at| order.as_ref().map_or(at, |order| order.get(at)))
     }
 
     /// The generator that places an item's window.
@@ -32,7 +32,7 @@ impl Pass {
 
 /// One of a series of subsets of `size` out of `count` items.
 #[derive(Deserialize)]
-pub struct Draw {
+pub struct Subset {
     seed: u64,
     number: u64,
     size: u64,
@@ -40,7 +40,7 @@ pub struct Draw {
     pub by_length: bool,
 }
 
-impl Draw {
+impl Subset {
     /// The seed of the subset's own passes.
     pub fn next_seed(&self) -> u64 {
         Rng::new(self.seed, Purpose::Rows, &[self.number, self.size]).next()
@@ -55,14 +55,14 @@ impl Draw {
         let (size, count) = (u128::from(self.size), u128::from(self.count));
         let fixed = Permutation::new(self.count, Rng::new(self.seed, Purpose::Blocks, &[]));
         let item_at = move |position: u128| {
-            let (cycle, place) = (position / count, (position % count) as u64);
+            let (cycle, offset) = (position / count, (position % count) as u64);
             let head = ((cycle * count).next_multiple_of(size) - cycle * count) as u64;
             let middle = (self.count - head) / self.size * self.size;
-            if !(head..head + middle).contains(&place) {
-                return fixed.get(place);
+            if !(head..head + middle).contains(&offset) {
+                return fixed.get(offset);
             }
             let rng = Rng::new(self.seed, Purpose::Blocks, &[cycle as u64]);
-            fixed.get(head + Permutation::new(middle, rng).get(place - head))
+            fixed.get(head + Permutation::new(middle, rng).get(offset - head))
         };
         let first = u128::from(self.number) * size;
         (first..first + size).map(item_at)

@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::sampling::{Draw, Pass};
+use super::sampling::{Pass, Subset};
 use crate::compat::cancel::Cancel;
 use crate::compat::chunks::Chunking;
 use crate::compat::lazy::{Index, IndexBuilder, Itemize, LazyFiles};
@@ -68,12 +68,12 @@ impl Itemize for Windows {
 
 impl Windows {
     /// Checks every line, and indexes the windows.
-    pub fn index(&self, files: &LazyFiles, cancel: Cancel) -> Result<(IndexBuilder, Counts)> {
+    pub fn index(&self, files: &LazyFiles, cancel: Cancel) -> Result<(IndexBuilder, LineCounts)> {
         if self.map_to_unk && !self.knows(self.unk) {
             fail!(Settings, "map_to_unk needs an unk below vocab_size, and unk is {}", self.unk);
         }
         let (mut index, mut counts, mut ids) =
-            (IndexBuilder::default(), Counts::default(), Vec::new());
+            (IndexBuilder::default(), LineCounts::default(), Vec::new());
         let mut outcome = Ok(());
         files.source.for_each_record(|locator, record| {
             let items = record.and_then(|record| self.enter(record.content, &mut ids, &mut counts));
@@ -117,30 +117,35 @@ impl Windows {
         &self,
         files: &LazyFiles,
         index: Index,
-        draw: &Draw,
+        subset: &Subset,
         members: &[i64],
         cancel: Cancel,
     ) -> Result<Reply> {
-        let items: Vec<_> = if !draw.by_length {
-            draw.in_turn().map(|at| member(members, at) as i64).collect()
+        let items: Vec<_> = if !subset.by_length {
+            subset.in_turn().map(|at| member(members, at) as i64).collect()
         } else if self.cover {
             fail!(Settings, "windows=\"cover\" already goes by length: leave by_length out");
         } else {
-            let mut race = draw.race();
-            for start in (0..draw.count).step_by(LINES_AT_ONCE as usize) {
+            let mut race = subset.race();
+            for start in (0..subset.count).step_by(LINES_AT_ONCE as usize) {
                 cancel.check()?;
-                let some = start..draw.count.min(start + LINES_AT_ONCE);
+                let some = start..subset.count.min(start + LINES_AT_ONCE);
                 let items: Vec<_> = some.map(|at| member(members, at)).collect();
                 files
                     .visit(self, index, &items, |at, line, _| race.offer(items[at], line.len()))?;
             }
             race.finish().into_iter().map(|item| item as i64).collect()
         };
-        Ok(Reply::of(json!({"seed": draw.next_seed()})).with(items))
+        Ok(Reply::of(json!({"seed": subset.next_seed()})).with(items))
     }
 
     /// Counts a line, and gives the number of its windows.
-    fn enter(&self, line: Content, ids: &mut Vec<u32>, counts: &mut Counts) -> Result<u64, String> {
+    fn enter(
+        &self,
+        line: Content,
+        ids: &mut Vec<u32>,
+        counts: &mut LineCounts,
+    ) -> Result<u64, String> {
         let Content::Ids(Ids { ids: found, .. }) = line else {
             counts.blank_lines += 1;
             return Ok(0);
@@ -195,7 +200,7 @@ impl Windows {
 
 /// What an id file holds. `cropped_tokens` are those outside the windows of any one pass.
 #[derive(Default, serde::Serialize)]
-pub struct Counts {
+pub struct LineCounts {
     lines: u64,
     tokens: u64,
     blank_lines: u64,

@@ -9,7 +9,7 @@ use crate::compat::reply::Reply;
 use crate::error::{Result, fail};
 
 #[derive(Deserialize)]
-pub struct Packing {
+pub struct Bucket {
     max_seqlen: u32,
     /// A pack is padded to a multiple of this. A static shape is an alignment of `max_seqlen`.
     alignment: u32,
@@ -25,7 +25,7 @@ enum Grouping {
     Matrix { columns: usize },
 }
 
-impl Packing {
+impl Bucket {
     /// Takes the sequences' lengths, and the matrix's marks in row order.
     ///
     /// Gives the pieces of all packs, each a sequence's index or minus a number of pads. Then how

@@ -49,7 +49,7 @@ impl HetuJson {
         let stream = documents::open_stream(job, definition)?;
         let (job, source) = (&stream.job, &stream.sources[0]);
 
-        let (mut rows, mut ids) = (Rows::new(numbering.highest_id()), Vec::new());
+        let (mut rows, mut ids) = (JoinedRows::new(numbering.highest_id()), Vec::new());
         let ledger = documents::scan(&stream, cancel, |block, ledger| {
             if job.on_error == OnError::Fail {
                 refuse_what_hetu_refuses(source, block)?;
@@ -77,7 +77,7 @@ impl HetuJson {
     }
 }
 
-struct Rows {
+struct JoinedRows {
     /// As narrow as the vocabulary allows.
     ids: Array,
     id_count: i64,
@@ -85,7 +85,7 @@ struct Rows {
     lengths: Vec<i64>,
 }
 
-impl Rows {
+impl JoinedRows {
     fn new(highest_id: u32) -> Self {
         let is_narrow = u16::try_from(highest_id).is_ok();
         let ids = if is_narrow { Array::U16(Vec::new()) } else { Array::I32(Vec::new()) };

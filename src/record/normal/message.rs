@@ -127,7 +127,8 @@ struct Turn {
     has_unknown_role: bool,
     is_only_calls: bool,
     /// The keys that its role and its content were found under.
-    keys: [&'static str; 2],
+    role_key: &'static str,
+    content_key: &'static str,
 }
 
 impl Turn {
@@ -142,8 +143,8 @@ impl Turn {
         let (role_key, name) = role.ok_or("has no string under \"role\" or \"from\"")?;
         let (content_key, content) = first(CONTENT_KEYS).unzip();
         let role = name.as_str().and_then(known_role);
-        let keys = [role_key, content_key.unwrap_or(CONTENT_KEYS[0])];
-        let is_sharegpt = keys != [ROLE_KEYS[0], CONTENT_KEYS[0]];
+        let content_key = content_key.unwrap_or(CONTENT_KEYS[0]);
+        let is_sharegpt = role_key != ROLE_KEYS[0] || content_key != CONTENT_KEYS[0];
         found.note_if(is_sharegpt, Respelling::ShareGpt);
         found.note_if(!is_sharegpt && role.is_some() && role != name.as_str(), Respelling::Role);
         found.note_if(role.is_none(), Respelling::UnknownRole);
@@ -154,7 +155,8 @@ impl Turn {
             reasoning: first(REASONING_KEYS).map(|(_, reasoning)| reasoning),
             is_trained: is_assistant && is_trained(given, found)?,
             has_unknown_role: role.is_none(),
-            keys,
+            role_key,
+            content_key,
             ..Self::default()
         };
         match content {
@@ -235,8 +237,8 @@ impl Turn {
         let renamed = |(key, value): (Value, Value)| match key.as_str() {
             _ if value.is_none() => None,
             Some("function_call") => None,
-            Some(key) if key == self.keys[0] => Some(("role".into(), value)),
-            Some(key) if key == self.keys[1] => Some(("content".into(), value)),
+            Some(key) if key == self.role_key => Some(("role".into(), value)),
+            Some(key) if key == self.content_key => Some(("content".into(), value)),
             _ => Some((key, value)),
         };
         let mut fields: Vec<(Value, Value)> = pairs(given).filter_map(renamed).collect();

@@ -48,21 +48,21 @@ impl From<Example> for Normal {
 
 /// The keys that are read from the records of a table that `has` some, unless it holds no examples.
 pub fn keys_read<'a>(keys: &'a ExampleKeys, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
-    let mut places: Vec<Vec<&str>> = Place::all(keys).map(|place| place.keys().into()).collect();
+    let mut key_sets: Vec<Vec<&str>> = Place::all(keys).map(|it| it.keys().into()).collect();
     let prompt = keys.prompt_key.as_deref().unwrap_or(example::PROMPT_KEY);
     if keys.completion_key.is_none() && keys.messages_key.is_none() {
-        places.push(vec![prompt, CHOSEN]);
+        key_sets.push(vec![prompt, CHOSEN]);
     }
     if !keys.is_set() {
-        places.extend([MESSAGES_KEYS[2], CHOSEN].map(|key| vec![key]));
+        key_sets.extend([MESSAGES_KEYS[2], CHOSEN].map(|key| vec![key]));
         for (question, answers, _) in QUESTIONS {
-            places.extend(answers.iter().map(|answer| vec![question, answer]));
+            key_sets.extend(answers.iter().map(|answer| vec![question, answer]));
         }
     }
-    places.retain(|place| place.iter().all(|key| has(key)));
-    places.first()?;
-    let mut read = places.concat();
-    read.extend(INPUT_KEYS.iter().filter(|_| places.iter().any(|place| place[0] == INSTRUCTION)));
+    key_sets.retain(|set| set.iter().all(|key| has(key)));
+    key_sets.first()?;
+    let mut read = key_sets.concat();
+    read.extend(INPUT_KEYS.iter().filter(|_| key_sets.iter().any(|set| set[0] == INSTRUCTION)));
     read.extend([&SYSTEM_KEYS[..], &LABEL_KEYS, &MEDIA_KEYS, &OTHER_KEYS].concat());
     Some(read)
 }
