@@ -15,14 +15,15 @@ const CONNECT_INTERVAL: Duration = Duration::from_millis(10);
 const NAMED_RING_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Call {
-    /// It remembers which daemon took the request.
+    /// Where the request goes. It remembers which of a job's daemons took the request.
     pub target: Target,
     request: Request,
-    /// `None` once a reply has taken it; to poll after a failure is to ask again.
+    /// `None` once the channel has been handed over with a reply. Polling after a failure sends the
+    /// request again.
     channel: Option<Channel>,
     /// Whether the channel leads to a survey, and not to the daemon.
     is_surveying: bool,
-    /// Of the daemon that last took the request.
+    /// The process id and the log of the daemon that last took the request.
     pub remains: Remains,
     deaths: u32,
 }
@@ -77,7 +78,7 @@ impl Call {
         Ok(call)
     }
 
-    /// The reply to a request for a count.
+    /// The reply to a request for a count: the epoch's steps, and one rank's batches in them.
     pub fn step_count(&mut self, wait: Wait) -> Result<Option<[u64; 2]>> {
         match self.reply(wait)? {
             Some((Reply::StepCount(counts), _)) => Ok(Some(counts)),
@@ -154,7 +155,8 @@ impl Call {
         }
     }
 
-    /// Besides dying, a daemon started on demand may be leaving just as a client connects.
+    /// A closed socket is worth another try: a daemon that was started on demand may be leaving
+    /// just as a client connects.
     fn note_death(&mut self) -> Result<()> {
         self.remains.clear_up();
         self.deaths += 1;

@@ -17,14 +17,16 @@ use crate::error::{Result, error, fail};
 use crate::job::Job;
 use crate::ring::{Access, Address, Channel, own_view};
 
-/// So that `batchring serve &` followed at once by the trainer works.
+/// How long a client waits for a socket to appear, so that `batchring serve &` can be followed at
+/// once by the trainer.
 const SERVE_START_WAIT: Duration = Duration::from_secs(2);
 const MAX_TRIES: u32 = 8;
 
 /// The daemon that a reader belongs to.
 #[derive(Clone)]
 pub enum Target {
-    /// The job's own, started from `executable` or the installed one if it does not run.
+    /// The job's own daemon. If none runs, it is started from `executable`, or else from the
+    /// installed one.
     Job {
         job: Box<Job>,
         access: Access,
@@ -35,17 +37,18 @@ pub enum Target {
     Socket(Address),
 }
 
-/// Who a job's daemon is for.
+/// The clients that share one of a job's daemons.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Circle {
-    /// All who see the same files as it does, in whatever container.
+    /// All who see the same files as the daemon does, in whatever container.
     SameFiles,
     /// Those with this process's view, who see other files than the first daemon of the job.
     OwnView,
 }
 
 impl Target {
-    /// A channel to a daemon of this user's, or `None` if that has too many waiting just now.
+    /// A channel to a daemon of this user's, or `None` if its queue of connections is full just
+    /// now.
     pub fn connect(&mut self) -> Result<Option<Channel>> {
         let (job, access, executable, circle) = match self {
             Self::Job { job, access, executable, circle } => {
@@ -65,7 +68,7 @@ impl Target {
         connect_or_start(job, access, is_apart.then_some(&view), executable)
     }
 
-    /// The view to tell the daemon, if it may have another.
+    /// This process's view of the file system, unless the daemon is known to have the same.
     pub fn view(&self) -> Option<String> {
         matches!(self, Self::Job { circle: Some(Circle::SameFiles), .. }).then(own_view)
     }
@@ -76,8 +79,8 @@ impl Target {
         }
     }
 
-    /// A channel to a process that lists a job's inputs as this one sees them, since the client
-    /// library has no code for that.
+    /// Starts a process that lists a job's inputs as this one sees them, and returns a channel to
+    /// it. The client library has no code for listing.
     pub fn survey(&self) -> Result<Channel> {
         let Self::Job { executable, access, .. } = self else {
             return Err(super::call::out_of_turn());
@@ -89,7 +92,7 @@ impl Target {
     }
 }
 
-/// `None` if another user listens there. Nothing has been sent to them.
+/// Connects, or gives `None` if another user listens there. Nothing has then been sent to them.
 fn connect(address: &Address) -> io::Result<Option<Channel>> {
     let socket = address.connect()?;
     Ok(Channel::is_own_user(&socket).then(|| Channel::new(socket)))
@@ -165,12 +168,13 @@ fn start(
     };
     let mut command = Command::new(executable);
     command.args(arguments).stdin(stdin).stdout(Stdio::null()).stderr(Stdio::piped());
-    // That would be the view of whichever rank came first.
+    // The daemon serves all ranks, and would otherwise see only the GPUs of the one that came
+    // first.
     command.env_remove("CUDA_VISIBLE_DEVICES");
     access.lend_to(&mut command);
     let mut child = command.spawn().map_err(|cause| cannot(&cause))?;
-    // `wait` fails in a process that ignores SIGCHLD; connecting then tells how it went. So it does
-    // if the child was killed, which is worth another try.
+    // `wait` fails in a process that ignores SIGCHLD, and a child that was killed is worth another
+    // try. In both cases the next attempt to connect tells how it went.
     let was_killed = |status: &ExitStatus| matches!(status.signal(), Some(SIGKILL | SIGTERM));
     if let Some(status) = child.wait().ok().filter(|it| !it.success() && !was_killed(it)) {
         let mut said = [0; 1024];

@@ -52,7 +52,7 @@ enum Operation {
     Place { given: Settings, known: Option<Place> },
     Index(Description),
     Open(Description),
-    // These are about an open dataset, and their first three arrays are its index.
+    // These read an open dataset, whose index is their first three arrays.
     Windows(sampling::Pass),
     Subset(sampling::Subset),
     Chunks {},

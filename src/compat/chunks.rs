@@ -30,7 +30,7 @@ impl Chunking {
         self.of(len).nth(nth as usize).expect("the chunk was counted")
     }
 
-    /// Gives where each chunk starts, and where it ends.
+    /// Replies with two arrays: where each chunk starts, and where it ends.
     pub fn bounds(self, len: u32) -> Reply {
         let bounds = |chunk: Segment| (i64::from(chunk.start), i64::from(chunk.start + chunk.len));
         let (starts, ends): (Vec<_>, Vec<_>) = self.of(len).map(bounds).unzip();

@@ -1,4 +1,4 @@
-//! An open dataset of either lazy kind.
+//! An open dataset that reads its items on demand: GPT-1's windows, or the streaming chunks.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ use crate::job::Settings;
 use crate::source::Source;
 use crate::text::digest;
 
-/// All that is needed to open it, in this process or another.
+/// All that is needed to open a dataset, in this process or another.
 #[derive(Deserialize)]
 pub struct Description {
     path: String,

@@ -47,7 +47,7 @@ pub fn scan(
     Ok(ledger)
 }
 
-/// The counts that every scan has, and those of `more`, under the names that a loader gives them.
+/// The ledger's usual counts and those named in `more`, under the names that a loader gives them.
 pub fn stats(ledger: &Ledger, more: &[&str]) -> Settings {
     let always = ["documents", "tokens", "empty_documents", "bad_records", "repaired_records"];
     let all = serde_json::json!(ledger);

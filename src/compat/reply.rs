@@ -64,7 +64,8 @@ impl From<Vec<i64>> for Array {
     }
 }
 
-/// Room for an array whose size the caller chose. A failed allocation would end their process.
+/// An empty array with room for `len` values. The user chose that size, and a failed allocation
+/// would end their process.
 pub fn room_for<T>(len: u64) -> Result<Vec<T>> {
     let mut values = Vec::new();
     match values.try_reserve_exact(len as usize) {

@@ -18,9 +18,9 @@ use crate::tokenize::{Definition, Tokenizer, confined};
 #[derive(Deserialize)]
 pub struct Description {
     job: Settings,
-    /// Where a relative name of a tokenizer starts.
+    /// The folder that a tokenizer's relative path starts from.
     folder: PathBuf,
-    /// With this, the job's tokenizer is only a name for messages.
+    /// The tokenizer itself. If it is given, the job's `tokenizer` is only a name for messages.
     tokenizer_json: Option<String>,
     add_special_tokens: bool,
     chunking: Chunking,
@@ -83,7 +83,7 @@ impl Chunks {
         Ok((index, stats))
     }
 
-    /// Gives the items' ids end to end, likewise their masks, and their sizes.
+    /// Replies with the items' ids end to end, their masks end to end, and their sizes.
     pub fn read(&self, files: &LazyFiles, index: Index, wanted: &[i64]) -> Result<Reply> {
         let wanted: Vec<_> = wanted.iter().map(|&item| item as u64).collect();
         let mut chunks = vec![Vec::new(); wanted.len()];

@@ -1,6 +1,7 @@
 //! Has the C library's allocator give decoders' windows back to the system.
 
-/// The window of zstd's default level.
+/// Allocations from this size on get a mapping of their own. It is the window of zstd's default
+/// level.
 #[cfg(target_env = "gnu")]
 const MAPPED_BYTES: i32 = 2 << 20;
 /// Each thread's heap keeps this much free memory, so that blocks do not fault their pages in anew.

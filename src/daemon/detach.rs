@@ -23,8 +23,8 @@ pub unsafe fn close_inherited_descriptors() {
     }
 }
 
-/// Returns only in a child that has its own session. The client waits for the parent, so its exit
-/// says that the socket is ready, and leaves the client no zombie.
+/// Forks, and returns only in the child, which has its own session. The client waits for the
+/// parent, whose exit says that the socket is ready and leaves the client no zombie.
 ///
 /// # Safety
 /// The process must have one thread.

@@ -16,7 +16,8 @@ use crate::ring::{Address, Channel, Reply};
 pub struct Listener {
     socket: UnixListener,
     file: Option<PathBuf>,
-    /// Given up when descriptors run out, to tell the waiting client instead of leaving it to hang.
+    /// A descriptor that is given up when they run out, so that a waiting client can be told
+    /// instead of left to hang.
     spare: std::cell::Cell<Option<File>>,
 }
 
@@ -68,7 +69,8 @@ impl Listener {
         }
     }
 
-    /// Accepts with the spare descriptor's room, and keeps the client if room has come back since.
+    /// Accepts a client in the room that the spare descriptor has left. The client is refused,
+    /// unless descriptors have come free since.
     fn refuse_if_still_short(&self, cause: &io::Error) -> Option<UnixStream> {
         let Ok((socket, _)) = self.socket.accept() else {
             std::thread::sleep(std::time::Duration::from_millis(100));

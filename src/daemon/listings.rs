@@ -18,8 +18,8 @@ pub struct Listings {
 }
 
 impl Listings {
-    /// The inputs as they are now. A listing that is under way may have passed a new file already,
-    /// so those who come meanwhile share the next one.
+    /// The inputs as they are now. A listing that is under way may have missed a new file, so
+    /// readers that come meanwhile share the next one.
     pub fn find(self: &Arc<Self>, job: &Arc<Job>, patience: Patience) -> Result<Arc<Inputs>> {
         let mut next = self.next.lock().unpoisoned();
         let waiting = next.take().filter(|listed| listed.get().is_none());

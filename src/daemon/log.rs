@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tracing::Level;
 
-/// Past this, the older half is dropped.
+/// When the log grows past this size, its older half is dropped.
 const MAX_BYTES: u64 = 256 << 10;
 
 static FILE: OnceLock<File> = OnceLock::new();
@@ -19,13 +19,13 @@ static FILE: OnceLock<File> = OnceLock::new();
 /// Whether anybody reads the daemon's standard error.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stderr {
-    /// It gets a copy of each line.
+    /// Standard error gets a copy of each line.
     Watched,
-    /// It becomes the log, which so also catches panics and aborts.
+    /// Standard error is redirected to the log, which so also catches panics and aborts.
     Unwatched,
 }
 
-/// A daemon that cannot have a log still serves.
+/// Starts the log. A daemon that cannot have one still serves.
 pub fn start(stderr: Stderr) {
     let file = memfd_create(c"batchring-log", MFdFlags::MFD_CLOEXEC).map(File::from);
     if let Ok(file) = file.or_else(|_| tempfile::tempfile()) {

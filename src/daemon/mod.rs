@@ -32,7 +32,8 @@ use streams::Streams;
 /// How long a daemon started on demand waits for the client that started it.
 const FIRST_READER_WAIT: Duration = Duration::from_secs(10);
 
-/// How long it stays after its last reader, so that a loader made anew finds the tokenizer loaded.
+/// How long a daemon stays after its last reader, so that a loader made anew finds the tokenizer
+/// loaded.
 const LINGER: Duration = Duration::from_secs(2);
 
 struct Daemon {
@@ -82,7 +83,8 @@ pub unsafe fn start_on_demand(address: &Address) -> Result<()> {
     daemon.accept_forever(&listener)
 }
 
-/// Tells the client on standard input what its job's inputs are, as a process with its view finds them.
+/// Lists a job's inputs for the client on standard input, and sends back their digest. The client
+/// started this process, so both see the same files.
 ///
 /// # Safety
 /// As for [`start_on_demand`].
@@ -146,7 +148,7 @@ impl Daemon {
         self.changed.notify_all();
     }
 
-    /// A client that connects just as this exits sees the socket close, and starts another daemon.
+    /// A client that connects just as the daemon exits sees the socket close, and starts another.
     fn exit_when_unused(&self) {
         let mut now = self.connections.lock().unpoisoned();
         loop {
@@ -155,7 +157,8 @@ impl Daemon {
             let stay = match before.ever {
                 0 => FIRST_READER_WAIT,
                 _ if self.streams.has_stream() => LINGER,
-                // The next try must get a new daemon, with the environment as the user mends it.
+                // No job could be opened. The user may mend the environment, so the next try needs
+                // a new daemon.
                 _ => Duration::ZERO,
             };
             now = self.changed.wait_timeout_while(now, stay, |now| *now == before).unwrap().0;

@@ -15,21 +15,23 @@ pub struct Chunk {
     pub bytes: Vec<u8>,
     /// Each record with its offset: its first byte in the decoded text, or its row.
     pub entries: Vec<(u64, Entry)>,
-    /// Beside each entry, if its decoder has counted lines from the file's start.
+    /// Where each entry starts. It is empty unless the decoder has counted lines from the file's
+    /// start.
     pub lines: Vec<LineAndColumn>,
     pub syntax: Syntax,
     pub was_utf16: bool,
-    /// About how much of the file was used up for it.
+    /// About how many of the file's stored bytes this chunk was decoded from.
     pub stored_bytes: u64,
-    /// The stored offset of the frame that offsets count from, if that is not the file's start.
+    /// The stored offset of the zstd frame that the entries' offsets count from, if that is not the
+    /// file's start.
     pub frame: Option<u64>,
     /// Whether the next chunk is a further part of the same slice.
     pub continues: bool,
-    /// Whether its decoder has no more.
+    /// Whether this is the decoder's last chunk.
     pub is_last: bool,
 }
 
-/// Both count from 1.
+/// A position in a text. Both numbers count from 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LineAndColumn {
     pub line: u64,
@@ -39,10 +41,10 @@ pub struct LineAndColumn {
 pub enum Entry {
     /// A range of the chunk's bytes.
     Bytes(Range<usize>),
-    /// Likewise, of a table's row that was written as JSON.
+    /// A range of the chunk's bytes that holds a table's row, written as JSON.
     Json(Range<usize>),
     Ids(Columns),
-    /// A record over the limit.
+    /// A record over the size limit.
     TooLong,
     Bad(String),
     /// A table's row, with the JSON of the fields that `where` reads.
@@ -57,7 +59,8 @@ impl Entry {
         }
     }
 
-    /// What it adds to a block's size beside the chunk's bytes.
+    /// The size of the entry's ids. They count towards a block's size, and are not in the chunk's
+    /// bytes.
     pub fn bytes_of_ids(&self) -> usize {
         match self {
             Self::Ids(columns) => columns.ids.len() * ID_BYTES,
@@ -71,14 +74,14 @@ impl Entry {
 pub trait Decoder: Send {
     fn next_chunk(&mut self) -> Result<Chunk>;
 
-    /// About how much memory it holds between chunks.
+    /// About how much memory the decoder holds between chunks.
     fn memory_bytes(&self) -> u64 {
         0
     }
 }
 
 impl Chunk {
-    /// How to find the line of its record at `offset`.
+    /// How to find the line of the chunk's record at `offset`.
     pub fn lookup(&self, offset: u64) -> Lookup {
         let line = self.lines.get(self.entries.partition_point(|entry| entry.0 < offset));
         line.copied()
@@ -87,7 +90,7 @@ impl Chunk {
             .unwrap_or(Lookup::IfNear)
     }
 
-    /// One of its entries as a record, or the reason that it is bad. `rules` are its file's.
+    /// Parses one of the chunk's entries by its file's `rules`, or says why the record is bad.
     pub fn parse<'a>(
         &'a self,
         entry: &Entry,

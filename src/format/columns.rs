@@ -7,7 +7,8 @@ use crate::record::parser::Rules;
 /// What becomes of a struct's null members.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Nulls {
-    /// A struct has the members of all rows, and null for those that this one lacks.
+    /// They are not written. A struct's type has the members of all rows, so null often means
+    /// absent.
     LeftOut,
     Kept,
 }
@@ -17,7 +18,7 @@ pub fn holds(name: &str, key: &str) -> bool {
     key.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
-/// The columns that a record's content is read from, with any text or ids first.
+/// The indices of the columns that a record's content is read from, with any text or ids first.
 pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, String> {
     let named = |key: &str| names.iter().position(|name| holds(name, key));
     let read = if let Some(template) = rules.steps.template {
@@ -57,7 +58,7 @@ pub fn check_recipe(names: &[&str], rules: Rules) -> Result<(), String> {
     }
 }
 
-/// Writes `parts` apart by commas, between two brackets.
+/// Writes `parts` between two brackets, separated by commas.
 pub fn write_all<T>(
     parts: impl IntoIterator<Item = T>,
     [open, close]: [u8; 2],
@@ -81,7 +82,7 @@ pub fn write_key(name: &str, out: &mut Vec<u8>) {
     out.push(b':');
 }
 
-/// A string. Bytes that are not UTF-8 stay as they are, for the parser to refuse.
+/// Writes a JSON string. Bytes that are not UTF-8 stay as they are, for the parser to refuse.
 pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
     for piece in bytes.utf8_chunks() {

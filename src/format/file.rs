@@ -19,7 +19,7 @@ pub struct DataFile {
     pub view: Option<Arc<View>>,
     /// The `.idx` of a Megatron `.bin`, or the `.index` of a `.ds`.
     pub index: Option<Arc<Object>>,
-    /// Its loss mask, if it has one.
+    /// The file of its loss mask, if it has one.
     pub untrained: Option<Arc<Object>>,
 }
 
@@ -43,12 +43,12 @@ impl DataFile {
         (&self.recipe.settings, self.view.as_deref())
     }
 
-    /// What stands for the path of a file in memory, which differs from process to process.
+    /// The name that stands for a file in memory, whose path differs from process to process.
     pub fn lasting_name(&self) -> Option<&OsStr> {
         self.view.as_ref()?.name.as_deref().map(OsStr::new)
     }
 
-    /// Whether it is the file `before`, with no change but those that `is_allowed`.
+    /// Whether this is the file `before`, with no changes but those that `is_allowed` accepts.
     pub fn is_same_as(&self, before: &Self, is_allowed: fn(Change) -> bool) -> bool {
         let mut parts = self.with_companions().zip(before.with_companions());
         self.key() == before.key()
@@ -56,7 +56,8 @@ impl DataFile {
             && parts.all(|(now, before)| is_allowed(now.version.change_since(&before.version)))
     }
 
-    /// The rules for its records, if each is a value of a table.
+    /// The rules for parsing the file's records. Their syntax is a table's until a chunk gives its
+    /// own.
     pub fn rules(&self, reading: &Reading) -> Rules<'_> {
         Rules {
             syntax: Syntax::Value,

@@ -12,8 +12,8 @@ use crate::order::{Purpose, Rng, portion, portion_of};
 use crate::record::parser::Syntax;
 use crate::storage::{Object, ReadAhead};
 
-/// Of a remote file, up to this many groups are fetched before they are reached, and this much of
-/// each column in them.
+/// In a remote file, up to this many groups are fetched before they are reached, starting with this
+/// many bytes of each column.
 const MOST_GROUPS_AHEAD: usize = 16;
 const FIRST_FETCH_BYTES: u64 = 2 << 20;
 
@@ -31,7 +31,7 @@ pub trait Groups: Send + Sync + 'static {
 
     fn count(&self) -> usize;
 
-    /// The numbers of a group's rows in the file. It has some.
+    /// The numbers of a group's rows in the file. No group is empty.
     fn rows(&self, group: usize) -> Range<u64>;
 
     /// About how many bytes a group decodes to.
@@ -49,7 +49,7 @@ pub trait ReadRows: Send {
     /// be read.
     fn fetch(&self, _sure: u64) {}
 
-    /// Of what is read of the group.
+    /// The stored size of the group's columns that are read.
     fn stored_bytes(&self) -> u64;
 
     /// As [`Decoder::memory_bytes`].
@@ -92,8 +92,8 @@ impl<T: Groups> Records for Arc<T> {
     }
 }
 
-/// Groups end to end, cut into slices of equally many rows. It starts with the group in which the
-/// first wanted slice does.
+/// Lays the groups end to end, and cuts them into slices of equally many rows. The decoder starts
+/// with the group in which the first wanted slice starts.
 fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dyn Decoder>) {
     let runs = slicing.runs.clone().unwrap_or(0..table.count() as u32);
     let mut waiting: Vec<_> = runs.map(|run| run as usize).collect();
@@ -123,7 +123,7 @@ fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dyn De
     (slice, Box::new(slices))
 }
 
-/// The rows of a group that are left.
+/// A group that is being read, and the rows that it has left.
 struct OpenGroup<R> {
     reader: R,
     left: Range<u64>,
@@ -172,9 +172,10 @@ impl<R: ReadRows> OpenGroup<R> {
     }
 }
 
+/// Gives groups in file order, in chunks of a block's size.
 struct Blocks<T: Groups> {
     table: Arc<T>,
-    /// Those that have not been begun.
+    /// The groups that have not been begun.
     groups: Range<usize>,
     rows: Option<OpenGroup<T::Reader>>,
 }
@@ -199,24 +200,25 @@ impl<T: Groups> Decoder for Blocks<T> {
     }
 }
 
+/// Gives groups in a slicing's order, in a chunk for each slice or part of one.
 struct Slices<T: Groups> {
     table: Arc<T>,
     /// The groups that have not been begun, the next at the back.
     waiting: Vec<usize>,
-    /// Those that come before them, and are being fetched.
+    /// The groups that come before `waiting`, and are being fetched.
     upcoming: VecDeque<OpenGroup<T::Reader>>,
     current: Option<OpenGroup<T::Reader>>,
-    /// Of all the groups, and of those rows that lie behind.
+    /// The rows of all the groups, and how many of them have been read or passed over.
     rows: u64,
     rows_done: u64,
     slices: u64,
-    /// The one that the next chunk belongs to.
+    /// The slice that the next chunk belongs to.
     slice: u64,
     repeats_damage: bool,
 }
 
 impl<T: Groups> Slices<T> {
-    /// Each call may get one group further ahead, so one who stops early has wasted little.
+    /// Each call may fetch one group further ahead, so a reader that stops early has wasted little.
     fn next_group(&mut self) -> OpenGroup<T::Reader> {
         let most = if self.table.file().is_remote() { MOST_GROUPS_AHEAD } else { 0 };
         let wanted = 1 + most.min(self.upcoming.len() + 1);

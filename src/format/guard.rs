@@ -14,8 +14,8 @@ pub enum Fault {
     Machine(Error),
 }
 
-/// `None` if `work` panics. It must hold no code of ours beside the call, or a bug in that would
-/// pass for damage.
+/// Returns `None` if `work` panics. `work` must be a library's call and no code of ours, or our own
+/// bug would pass for damage.
 pub fn without_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     // Such a panic is reported as damage, so its message and backtrace would only mislead.
     thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });

@@ -17,7 +17,8 @@ pub enum Layout {
 ///
 /// It divides into blocks that can be read alone, or else into runs that are decoded in order.
 pub trait Records: Send + Sync {
-    /// Such as `jsonl` or `json, gzip, utf-16`. It goes into fingerprints, so it never changes.
+    /// The format's name, such as `jsonl` or `json, gzip, utf-16`. It goes into fingerprints, so it
+    /// never changes.
     fn name(&self) -> String;
 
     fn syntax(&self) -> Syntax;
@@ -25,7 +26,7 @@ pub trait Records: Send + Sync {
     /// Whether a record may be a conversation or a completion.
     fn may_hold_examples(&self) -> bool;
 
-    /// The number of its blocks that can be read alone.
+    /// The number of blocks that can be read alone, or 0 if the file has runs instead.
     fn blocks(&self) -> u64 {
         0
     }
@@ -40,14 +41,15 @@ pub trait Records: Send + Sync {
         unreachable!("it has no block that can be read alone")
     }
 
-    /// For each of its runs, which can be decoded without those before them, about how many bytes it decodes to.
+    /// About how many bytes each run decodes to. A run can be decoded without those before it.
     fn runs(&self) -> Vec<u64>;
 
-    /// One run, in the blocks of stream version 1.
+    /// A decoder for one run, which gives it in the blocks of stream version 1.
     fn open_run(&self, run: usize) -> Result<Box<dyn Decoder>>;
 
-    /// A decoder that gives a chunk for each slice, or several for a large one, and the slice that it
-    /// starts with. That may be before `slicing.first`; such chunks need not be complete.
+    /// The slice that a new decoder starts with, and that decoder, which gives a chunk for each
+    /// slice or several for a large one. It may start before `slicing.first`, and the chunks before
+    /// that need not be complete.
     fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)>;
 
     /// About how much memory such a decoder comes to hold, as far as that is known beforehand.
@@ -55,7 +57,7 @@ pub trait Records: Send + Sync {
         0
     }
 
-    /// The records in file order, from the one at `offset` or an earlier one.
+    /// A decoder for the records in file order, from the one at `offset` or an earlier one.
     fn open_at(&self, offset: u64) -> Result<Box<dyn Decoder>>;
 
     /// Whether `open_at` takes time in proportion to what is read, wherever it starts.
@@ -70,15 +72,15 @@ pub trait Records: Send + Sync {
 /// How a file, or some of its runs, is cut into slices. Which records a slice has depends on nothing
 /// but the file and the first three fields.
 pub struct Slicing {
-    /// `None` is all of them.
+    /// The runs that are cut. `None` is all of them.
     pub runs: Option<Range<u32>>,
     pub slices: u64,
     /// The seed of the runs' order, if they are shuffled.
     pub order: Option<u64>,
     /// The first slice that is wanted.
     pub first: u64,
-    /// Damage is a bad record in every slice that it empties, and not only in the first. A job that
-    /// stops at bad records must stop wherever it enters.
+    /// Whether damage is a bad record in every slice that it empties, and not only in the first. A
+    /// job that stops at bad records must stop whichever slice it starts at.
     pub repeats_damage: bool,
     /// Whether what lies before `first` may be passed over undecoded, along with any damage in it.
     pub may_jump: bool,
@@ -88,9 +90,11 @@ pub struct Slicing {
 #[derive(Clone, Copy)]
 pub enum Lookup {
     Known(LineAndColumn),
-    /// It is not, as the record's offset counts from the frame at this stored offset.
+    /// The line is unknown, as the record's offset counts from the zstd frame at this stored
+    /// offset.
     InFrame(u64),
-    /// By reading up to the record, if that is quick. Trainers are waiting to hear of it.
+    /// By reading up to the record, but only if that is quick, since trainers are waiting for the
+    /// error.
     IfNear,
     /// By reading up to the record, however far that is.
     Always,

@@ -27,17 +27,17 @@ pub use layout::{Extent, Layout, Lookup, Records, Slicing, StoredTokens};
 pub use refusal::OpenError;
 use text::Head;
 
-/// A kind of file, and how it is told.
+/// A kind of file, and how it is recognised.
 struct Family {
-    /// The endings of the names that a folder gives to it, in lower case.
+    /// The extensions, in lower case, for which a file in a folder is taken as data.
     extensions: &'static [&'static str],
     /// What the name and the size of one of its files suggest, or `None` for any other file.
     guess: fn(&DataFile) -> Option<Guess>,
-    /// The file's layout, or `None` to pass it on to the next family.
+    /// Finds the file's layout, or gives `None` to pass the file on to the next family.
     open: fn(&mut Probe) -> Result<Option<Layout>, OpenError>,
 }
 
-/// In the order in which they are asked. Text takes whatever is left, or says why not.
+/// The families are asked in this order. Text takes whatever is left, or says why it cannot.
 const FAMILIES: [Family; 6] =
     [flat::FAMILY, megatron::FAMILY, arrow::FAMILY, refusal::FAMILY, parquet::FAMILY, text::FAMILY];
 
@@ -56,7 +56,7 @@ pub enum Guess {
 
 pub fn guess(file: &DataFile) -> Guess {
     let guess = FAMILIES.iter().find_map(|family| (family.guess)(file));
-    // An empty file is told without reading anything.
+    // Opening an empty file reads nothing, so it needs no guess.
     guess.filter(|_| file.size() > 0).unwrap_or(Guess::Unknown)
 }
 
@@ -70,7 +70,7 @@ pub struct Reading {
     pub endings: Arc<OnceLock<Endings>>,
 }
 
-/// A file whose format is being told.
+/// A file whose format is being found out.
 struct Probe<'a> {
     file: &'a Arc<DataFile>,
     reading: &'a Reading,

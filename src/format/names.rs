@@ -39,12 +39,13 @@ const METADATA_NAMES: &[&str] = &[
 const NOTICES: &[&str] =
     &["readme", "license", "licence", "copying", "notice", "changelog", "citation", "contributing"];
 
+/// What a file's name suggests that it holds, which decides whether a folder or a glob takes it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Records,
-    /// Data where there are no records beside it.
+    /// Plain text, which is data only in a folder without records.
     Text,
-    /// Data where there is no text beside it either.
+    /// datatrove's tokens, which are data only in a folder without records or text.
     Tokens,
     /// Passed over in a folder and by a glob.
     Metadata,
@@ -82,7 +83,7 @@ pub fn may_be_plain(path: &Path) -> bool {
     inner.extension().is_none() || has_extension(inner, &["ids"])
 }
 
-/// Whether it is a manifest or a loss mask, which are read along with their Megatron files.
+/// Whether `path` is a manifest or a loss mask, which are read along with their Megatron files.
 pub fn is_from_prepare(path: &Path) -> bool {
     among(path.file_name(), &[MANIFEST_NAME]) || has_extension(path, &[untrained::EXTENSION])
 }

@@ -11,16 +11,16 @@ use crate::error::{Error, error};
 use crate::storage::Object;
 use crate::text::is_git_lfs_pointer;
 
-/// What a file is, and the cure.
+/// The two parts of the message "FILE is WHAT: CURE".
 pub type Verdict = (&'static str, &'static str);
 
 /// Why a file cannot be opened.
 pub enum OpenError {
-    /// It is something that is not read. Every machine finds the same.
+    /// The file is of a kind that is not read. Every machine finds the same.
     Is { what: String, cure: &'static str },
-    /// Its content is at fault in another way. Every machine finds the same.
+    /// The file's content is at fault in another way. Every machine finds the same.
     Faulty(String),
-    /// This machine could not read it.
+    /// This machine could not read the file.
     Failed(Error),
 }
 
@@ -37,7 +37,7 @@ impl From<Verdict> for OpenError {
 }
 
 impl OpenError {
-    /// For a `fault` in the index of a table, which is `kind`, such as "a Parquet file".
+    /// The error for a `fault` in a table's footer or headers. `kind` is such as "a Parquet file".
     pub(super) fn of_table(kind: &str, fault: Fault) -> Self {
         match fault {
             Fault::Machine(error) => Self::Failed(error),
@@ -67,7 +67,8 @@ impl OpenError {
     }
 }
 
-/// Its extensions are taken from a folder, so that such files are not left out in silence.
+/// Files with these extensions are taken from a folder and then refused, so that they are not left
+/// out in silence.
 #[rustfmt::skip]
 pub(super) const FAMILY: Family = Family {
     extensions: &[
@@ -82,7 +83,7 @@ const UNPACK: &str = "unpack it first";
 pub const CONVERT: &str = "convert it to JSON Lines or Parquet";
 pub const FETCH_AGAIN: &str = "download or write it again";
 pub const RECODE: &str = "save it as UTF-8";
-/// The older dataset classes get this too, and they have no such setting.
+/// The classes of `batchring.compat` get this message too, and have no `format` setting.
 pub const ANY_FORMAT: &str = "read it with a Loader or a command, and leave format out";
 
 pub const LONE_BIN: Verdict = (

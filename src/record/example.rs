@@ -24,7 +24,7 @@ pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoni
 /// A record of which only a part is trained on.
 #[derive(Clone, Debug)]
 pub enum Example {
-    /// Two strings.
+    /// A prompt and its completion, which are both strings.
     Completion {
         prompt: Value,
         completion: Value,
@@ -38,7 +38,7 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// The tools, and whatever else the record gives its template.
     pub variables: Vec<(Value, Value)>,
-    /// The size of the record.
+    /// The size of the record, which bounds what a template may make of it.
     pub bytes: usize,
     pub respellings: Respellings,
     /// What its entry of `data` sets instead of the job's `train_on`.
@@ -49,7 +49,7 @@ pub struct Conversation {
 pub struct Message {
     /// An object with a `role`, as transformers hands it to a template.
     pub fields: Value,
-    /// Whether it is the assistant's, and neither part of a prompt nor of weight 0.
+    /// Whether the message is the assistant's, and neither part of a prompt nor of weight 0.
     pub is_answer: bool,
     /// Whether its role is none of the usual ones, so that a template may well pass over it.
     pub has_unknown_role: bool,
@@ -63,7 +63,7 @@ pub enum Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    /// Best first. Keys that the user set are the only ones.
+    /// All that a job looks under, best first. Keys that the user has set are the only ones.
     pub fn all(keys: &'a ExampleKeys) -> impl Iterator<Item = Self> {
         let ExampleKeys { messages_key, prompt_key, completion_key } = keys;
         let usual = MESSAGES_KEYS.into_iter().filter(|_| !keys.is_set());
@@ -99,7 +99,8 @@ impl Example {
         }
     }
 
-    /// The example in a record of `bytes`, if it has the keys of one. An error is why it is bad.
+    /// The example in a record of `bytes` bytes, if it has the keys of one, or why the record is
+    /// bad.
     pub fn find(record: &Value, keys: &ExampleKeys, bytes: usize) -> Option<Result<Self, String>> {
         Place::all(keys).find_map(|place| match place {
             Place::Messages(key) => {
@@ -132,7 +133,7 @@ impl Message {
         Self { fields, is_answer: role == "assistant", has_unknown_role: false }
     }
 
-    /// Its fields, with one of them set.
+    /// The message's fields, with `key` set to `value`.
     pub fn with(&self, key: &str, value: Value) -> Value {
         with_field(&self.fields, key, value)
     }
@@ -155,7 +156,7 @@ impl Message {
             _ => return Err("has no string under \"role\" or \"from\"".to_owned()),
         }
         if let Some(reasoning) = REASONING_KEYS.iter().find_map(|key| field(given, key)) {
-            // Of equal keys, the first has the place and the last has the value.
+            // Of equal keys, the first decides the order and the last decides the value.
             fields.insert(0, (REASONING_KEYS[1].into(), reasoning.clone()));
             fields.push((REASONING_KEYS[0].into(), reasoning));
         }
@@ -251,13 +252,13 @@ pub fn field(object: &Value, key: &str) -> Option<Value> {
     object.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
 }
 
-/// Dots go into nested objects, or belong to a key.
+/// The member at `key`, in which a dot leads into a nested object or is part of a name.
 pub fn look_up(object: &Value, key: &str) -> Option<Value> {
     let within = |(at, _)| look_up(&field(object, &key[..at])?, &key[at + 1..]);
     field(object, key).or_else(|| key.match_indices('.').find_map(within))
 }
 
-/// The object with a member set. One that it has keeps its place.
+/// The object with `key` set to `value`. A key that it already has keeps its position.
 pub fn with_field(object: &Value, key: &str, value: Value) -> Value {
     Value::from_pairs(pairs(object).chain([(key.into(), value)]))
 }
@@ -270,7 +271,8 @@ pub fn items(list: &Value) -> impl Iterator<Item = Value> + use<> {
     list.try_iter().into_iter().flatten()
 }
 
-/// Tables hold lists and objects of varying shape as strings of JSON.
+/// Parses a value that is a string of JSON. Tables hold lists and objects of varying shape that
+/// way.
 pub fn decoded(value: &Value) -> Value {
     let json = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
     json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_else(|| value.clone())

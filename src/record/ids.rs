@@ -31,7 +31,7 @@ pub fn keys_beside(normalises: bool) -> &'static [&'static str] {
 pub struct Columns {
     pub ids: Vec<i64>,
     pub beside: Vec<(&'static str, Vec<i64>)>,
-    /// They were cut out of a flat token file, which has its own ends.
+    /// Whether the ids were cut out of a flat token file, and so have their EOS already.
     pub is_flat: bool,
 }
 
@@ -39,9 +39,9 @@ pub struct Columns {
 #[derive(Clone, Copy, Debug)]
 pub struct Ids<'a> {
     pub ids: &'a [i64],
-    /// The runs of them that get no loss, in order.
+    /// The runs of ids that get no loss, in order.
     pub untrained: &'a [Range<u32>],
-    /// If they are several documents, where each but the first starts.
+    /// If the ids are several documents, where each but the first starts.
     pub cuts: &'a [u32],
     /// Whether a named `eos` ends each document.
     pub takes_eos: bool,
@@ -69,8 +69,8 @@ impl<'a> Ids<'a> {
 }
 
 impl Columns {
-    /// Reads numbers apart by white space or commas, with or without brackets around them. A carriage
-    /// return among them is refused, as it may be the end of a document.
+    /// Reads numbers separated by white space or commas, with or without brackets around them. A
+    /// carriage return among them is refused, as it may be the end of a document.
     pub fn read_line(&mut self, line: &[u8]) -> Result<(), String> {
         let line = line.trim_ascii();
         let inside = line.strip_prefix(b"[").and_then(|rest| rest.strip_suffix(b"]"));
@@ -87,7 +87,8 @@ impl Columns {
         Ok(())
     }
 
-    /// The ids without their padding, with what the lists beside them say.
+    /// The record: the ids without their padding, and the cuts and the loss that the other lists
+    /// give.
     pub fn record<'a>(
         &'a mut self,
         Marks { untrained, cuts }: &'a mut Marks,
@@ -122,7 +123,7 @@ impl Columns {
         self.beside.iter().find(|(key, _)| *key == wanted).map(|(_, list)| &list[..])
     }
 
-    /// For ids that were packed, a number for each that changes from document to document.
+    /// If the ids were packed, a number for each id that changes where a new document starts.
     fn document_numbers(&self) -> Result<Option<Vec<i64>>, String> {
         let (len, mask) = (self.ids.len(), self.list(MASK_KEY));
         if let Some(lengths) = self.list(LENGTHS_KEY) {
@@ -151,7 +152,8 @@ impl Columns {
         Ok(self.list(POSITIONS_KEY).map(|list| list.iter().scan((0, 0), count).collect()))
     }
 
-    /// Replaces `untrained`, and returns whether a loss mask has a part in it.
+    /// Fills `untrained` with the runs that get no loss. Returns whether a loss mask left any id
+    /// out.
     fn find_untrained(&self, untrained: &mut Vec<Range<u32>>) -> Result<bool, String> {
         untrained.clear();
         let labels = self.list(LABELS_KEY);

@@ -21,18 +21,18 @@ pub struct Record<'a> {
     /// Whether lone surrogates were replaced.
     pub repaired: bool,
     pub respellings: Respellings,
-    /// If it is set, the record gives no document, whatever its content.
+    /// Why the record gives no document, whatever its content.
     pub left_out: Option<LeftOut>,
 }
 
 /// Why a sound record is not trained on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LeftOut {
-    /// By `where`. Its content is not read.
+    /// It fails `where`, and its content is not read.
     Filtered,
-    /// By `holdout`, as it belongs to the other split.
+    /// `holdout` puts it in the other split.
     HeldOut,
-    /// By its own label, which calls its answer a bad one.
+    /// Its own label calls its answer a bad one.
     Rejected,
 }
 

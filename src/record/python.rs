@@ -1,4 +1,4 @@
-//! What templates expect of Python, Jinja2 and transformers, where the engine differs.
+//! What templates expect of Python, Jinja2 and transformers, where minijinja differs.
 
 use std::fmt::Write;
 
@@ -40,7 +40,7 @@ pub fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\u{1c}'..='\u{1f}').contains(&c)
 }
 
-/// The engine prints no exponents.
+/// A value as Python would print it. minijinja prints floats without exponents.
 pub fn printed(value: &Value) -> Value {
     let is_float = value.kind() == ValueKind::Number && !value.is_integer();
     let number = is_float.then(|| f64::try_from(value.clone()).ok()).flatten();

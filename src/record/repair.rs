@@ -10,7 +10,8 @@ pub fn to_strict_json(line: &str) -> (String, bool) {
     mend(line, NOT_NUMBERS)
 }
 
-/// The same for fields whose values matter. `NaN` is how pandas writes a missing value.
+/// Like `to_strict_json`, for fields whose values matter. `NaN` becomes null, as it is how pandas
+/// writes a missing value.
 pub fn to_json_with_nulls(line: &str) -> String {
     // JSON has this control character nowhere, so it can stand for a word of another length.
     mend(line, [("NaN", "\0\0\0"), ("Infinity", "1e308   ")]).0.replace("\0\0\0", "null")

@@ -40,13 +40,14 @@ impl Access {
         Self(job.is_remote().then(|| std::env::vars_os().filter(|it| matters(&it.0)).collect()))
     }
 
-    /// It includes the view, since another container has other files of credentials.
+    /// A digest of the variables and of the view of the file system, since another container has
+    /// other files of credentials.
     pub fn digest(&self) -> Option<String> {
         let parts = self.0.as_ref()?.iter().flat_map(|(name, value)| [name, value]);
         Some(digest([digest(parts.map(|part| part.as_encoded_bytes())), own_view()]))
     }
 
-    /// Gives it to a daemon, whatever has become of this process's environment.
+    /// Gives the variables to a daemon, whatever has since become of this process's environment.
     pub fn lend_to(&self, daemon: &mut Command) {
         let Some(variables) = &self.0 else { return };
         for (name, _) in std::env::vars_os().filter(|it| matters(&it.0)) {

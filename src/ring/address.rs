@@ -35,8 +35,8 @@ impl Address {
     }
 
     /// Where this user's daemon for `job` is found. Abstract names have no owner, so a client that
-    /// meets another user there moves on to the next `alternative`. With a `view`, it is the daemon of
-    /// those who see other files than the job's first daemon does.
+    /// meets another user there moves on to the next `alternative`. A `view` gives the address of a
+    /// second daemon, for clients that see other files than the job's first daemon does.
     pub fn of_job(job: &Job, access: &Access, view: Option<&str>, alternative: u32) -> Self {
         let settings = serde_json::Value::Object(job.to_settings()).to_string();
         let access = access.digest();
@@ -54,7 +54,8 @@ impl Address {
         Self(format!("{}{unique:016x}", monitor_prefix()))
     }
 
-    /// The names under which this user's daemons may answer it. Anybody can take such a name.
+    /// The addresses at which this user's daemons may answer `batchring status`. Anybody can take
+    /// such a name.
     pub fn of_monitors() -> Result<Vec<Self>> {
         let sockets = std::fs::read("/proc/net/unix").map_err(|cause| {
             error!(System, "cannot list the sockets in /proc/net/unix: {cause}")

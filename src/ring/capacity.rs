@@ -14,7 +14,7 @@ pub fn available_bytes() -> u64 {
     capped("MemAvailable:")
 }
 
-/// All of the machine's memory, or that cap.
+/// All of the machine's memory, or the cap of this process's control group if that is lower.
 pub fn limit_bytes() -> u64 {
     capped("MemTotal:")
 }

@@ -37,7 +37,7 @@ impl Wait {
         Self::FOREVER.capped(duration)
     }
 
-    /// The same, but a signal handler that runs on this thread also ends it.
+    /// This wait, but a signal handler that runs on this thread also ends it.
     pub fn or_until_signal(self) -> Self {
         Self { ends_at_signal: true, ..self }
     }
@@ -46,7 +46,7 @@ impl Wait {
         self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
-    /// The same, but no signal ends it, and it lasts for `duration` from now or longer.
+    /// This wait, but no signal ends it, and it lasts for `duration` from now or longer.
     pub(crate) fn at_least(self, duration: Duration) -> Self {
         let deadline = self.deadline.map(|deadline| deadline.max(Instant::now() + duration));
         Self { deadline, ends_at_signal: false }
@@ -106,8 +106,8 @@ impl Channel {
         Self { socket, process, peer_exit: None, received: Vec::new(), descriptors: Vec::new() }
     }
 
-    /// Also counts the exit of the process that connected as the channel's end, where the kernel
-    /// can report it (Linux 5.3, and a peer in our pid namespace).
+    /// Makes the channel close when the process that connected exits, where the kernel can report
+    /// that (Linux 5.3, and a peer in our pid namespace).
     pub fn watch_peer(&mut self) {
         let Some(pid) = self.peer_pid() else { return };
         // SAFETY: the call takes two integers.
@@ -229,7 +229,8 @@ fn frame(message: &impl Serialize) -> Result<Vec<u8>> {
     Ok([&(json.len() as u32).to_le_bytes()[..], &json].concat())
 }
 
-/// Returns how many of `bytes` are done with. That is all of them, unless the socket would block.
+/// Returns how many of `bytes` were sent, which is fewer than all only if the socket would block.
+/// If the peer has gone, all count as sent.
 fn write(
     socket: &UnixStream,
     bytes: &[u8],
@@ -246,7 +247,8 @@ fn write(
             Err(Errno::EINTR) => {}
             Err(Errno::EPIPE | Errno::ECONNRESET) => return Ok(bytes.len()),
             Err(Errno::EAGAIN) => break,
-            // Where descriptors cannot be passed, the client misses it and asks for a name.
+            // Where descriptors cannot be passed, the message goes alone, and the client asks for a
+            // named ring.
             Err(_) if rights.is_some() => rights = None,
             Err(cause) => fail!(System, "cannot write to the socket: {cause}"),
         }

@@ -1,6 +1,6 @@
 //! Who may touch which slot, and who must be woken: the ring's ordering, and nothing else.
 //!
-//! It is written over [`Words`] so that loom can run this very code on its own atomics.
+//! The code is written over [`Words`], so that loom can run this very code on its own atomics.
 //!
 //! Sleep is Dekker's pattern. The sleeper sets its flag, fences, and looks for work once more; the
 //! other side makes work, fences, and looks at the flag. At least one of them sees the other.
@@ -14,7 +14,7 @@ const PUBLISHED: usize = 8;
 const TRAFFIC: usize = 9;
 /// Batches taken so far. The reader stores it, only as a hint for when to ring.
 const TAKEN: usize = 16;
-/// How long the reader has waited for each stage. It stores these for people to look at.
+/// How long the reader has waited for each stage. The reader stores these for people to look at.
 const WAITS: usize = 17;
 const READER_ASLEEP: usize = 24;
 const WRITER_ASLEEP: usize = 32;
@@ -26,7 +26,7 @@ const ORDER: usize = 40;
 pub trait Words {
     fn load(&self, index: usize, order: Ordering) -> u64;
     fn store(&self, index: usize, value: u64, order: Ordering);
-    /// Sets a word to 0, and returns whether it was not.
+    /// Sets a word to 0, and returns whether it had another value.
     fn clear(&self, index: usize) -> bool;
     /// A sequentially consistent fence.
     fn fence(&self);
@@ -68,12 +68,13 @@ impl<W: Words> Control<W> {
         self.words.store(PUBLISHED, number + 1, Release);
     }
 
-    /// Whether to ring for what is published. It must be asked before the writer waits for anything.
+    /// Whether to ring for the published batches. The writer must ask this before it waits for
+    /// anything.
     pub fn must_wake_reader(&self) -> bool {
         self.must_wake(READER_ASLEEP)
     }
 
-    /// Announces sleep. Returns false if a slot came free meanwhile.
+    /// Announces that the writer will sleep. Returns false if a slot came free meanwhile.
     pub fn writer_may_sleep(&self) -> bool {
         self.words.store(WRITER_ASLEEP, 1, Relaxed);
         self.words.fence();

@@ -1,6 +1,6 @@
 //! A ring's shared memory: a sealed memfd, or a named segment where that cannot be had.
 //!
-//! Both are reserved in full before use, so touching a page can never raise SIGBUS.
+//! Either is reserved in full before use, so touching a page can never raise SIGBUS.
 
 use std::fs::File;
 use std::io;

@@ -56,7 +56,8 @@ impl RingReader {
         Arc::strong_count(&self.shared) - 1
     }
 
-    /// Asks for a bell at the next slot. Returns false if it has come meanwhile.
+    /// Asks the writer to ring when it publishes the next slot. Returns false if that has come
+    /// meanwhile.
     pub fn may_sleep(&self) -> bool {
         let BeforeSleep { must_ring, may_sleep } =
             self.shared.memory.control().reader_may_sleep(self.taken);
@@ -68,7 +69,7 @@ impl RingReader {
 }
 
 impl HeldSlot {
-    /// Valid, and ours alone, for as long as `self` lives.
+    /// The slot's bytes, which are valid and the reader's alone for as long as `self` lives.
     pub fn bytes(&self) -> NonNull<[u8]> {
         self.bytes
     }

@@ -7,8 +7,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
-/// Equal for processes that have the same mounts and the same root. Without `/proc` that cannot be
-/// known, and a process has a view of its own.
+/// A text that is equal for processes with the same mounts and the same root. Without `/proc` that
+/// cannot be known, and each process has a view of its own.
 pub fn own_view() -> String {
     static UNKNOWN: OnceLock<u64> = OnceLock::new();
     let known = || {

@@ -25,7 +25,7 @@ pub struct RingWriter {
 pub struct ClaimedSlot(pub usize);
 
 impl RingWriter {
-    /// Also returns the descriptor to send with the spec, unless the ring is named.
+    /// Makes a ring, and the descriptor to send with its spec unless the ring is named.
     pub fn create(
         slots: usize,
         slot_bytes: usize,

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::frozen::BLOCK_BYTES;
 
-/// Decoders get one part in this many of the limit, and blocks that are read ahead one in that many.
+/// Decoders may hold a quarter of the limit, and blocks that are read ahead a sixteenth.
 const DECODERS_DIVISOR: u64 = 4;
 const READ_AHEAD_DIVISOR: u64 = 16;
 
@@ -23,12 +23,13 @@ impl Budget {
         self.limit_bytes / DECODERS_DIVISOR
     }
 
-    /// In ordinary blocks.
+    /// How many blocks of the usual size may be read ahead.
     pub fn read_ahead(&self) -> u64 {
         (self.limit_bytes / READ_AHEAD_DIVISOR / BLOCK_BYTES).max(1)
     }
 
-    /// Changes what a decoder holds from `before` to `now`, if there is room. One decoder always has room.
+    /// Changes the bytes that a decoder holds from `before` to `now`, if there is room. A decoder
+    /// that is alone always has room.
     pub(super) fn try_hold(&self, before: u64, now: u64) -> bool {
         let change = |all: u64| {
             let others = all - before;

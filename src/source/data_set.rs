@@ -31,7 +31,7 @@ const SHARD: &str = "-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*.*"
 /// The patterns of each split.
 type Splits = BTreeMap<String, Vec<String>>;
 
-/// `root` is the data set's folder.
+/// The files of a configuration's split, in the data set whose folder is `root`.
 pub fn files(root: &Path, config: Option<&str>, split: Option<&str>) -> Result<Vec<PathBuf>> {
     let (shown, split) = (root.display(), split.unwrap_or(TRAIN));
     if storage::look_up(root)?.ok_or_else(|| storage::missing(root))? != Kind::Folder {
@@ -67,7 +67,8 @@ pub fn files(root: &Path, config: Option<&str>, split: Option<&str>) -> Result<V
     Ok(files)
 }
 
-/// If `root` is a folder with files named for a training split, those named only for other splits.
+/// The files that are named only for other splits, if `root` is a folder with files named for a
+/// training split.
 pub fn beside_training(root: &Path) -> Result<BTreeSet<PathBuf>> {
     let mut others = BTreeSet::new();
     if storage::look_up(root)? == Some(Kind::Folder) {
@@ -80,7 +81,7 @@ pub fn beside_training(root: &Path) -> Result<BTreeSet<PathBuf>> {
     Ok(others)
 }
 
-/// Its files would be whatever the script downloads.
+/// Refuses a data set with a loading script, whose files would be whatever the script downloads.
 fn refuse_script(root: &Path) -> Result<()> {
     let text = root.to_string_lossy();
     let set = text.split('@').next().unwrap_or_default();
@@ -96,7 +97,7 @@ fn refuse_script(root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The card's entry for the configuration, or nothing if the card has none.
+/// The card's entry for the configuration, or null if the card lists none.
 fn choose_config(root: &Path, wanted: Option<&str>) -> Result<Yaml> {
     let (shown, card) = (root.display(), read_card(root)?);
     let configs = card["configs"].as_vec().map_or(&[][..], Vec::as_slice);
@@ -143,7 +144,8 @@ fn read_card(root: &Path) -> Result<Yaml> {
     Ok(documents.into_iter().next().unwrap_or(Yaml::Null))
 }
 
-/// From a pattern, a list of patterns, or a list of `{split, path}`.
+/// The splits in a card's `data_files`: a pattern, a list of patterns, or a list of `{split,
+/// path}`.
 fn declared_splits(data_files: &Yaml) -> Option<Splits> {
     let items = |value: &Yaml| value.as_vec().cloned().unwrap_or_else(|| vec![value.clone()]);
     let mut splits = Splits::new();
@@ -159,7 +161,8 @@ fn declared_splits(data_files: &Yaml) -> Option<Splits> {
     (!splits.is_empty()).then_some(splits)
 }
 
-/// By the names of shards, or else of folders, or else of files. Without any, all is for training.
+/// Finds splits by the names of shards, or else of folders, or else of files. Without any such
+/// name, all files are for training.
 fn splits_by_name(base: &Path) -> Result<Splits> {
     let everything = vec!["**".to_owned()];
     // One listing answers all the questions below.
@@ -222,7 +225,8 @@ fn matching(base: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
     found.into_iter().map(unless_cache).filter_map(Result::transpose).collect()
 }
 
-/// A repository may hold notes, or its records in two formats. Parquet wins a tie.
+/// Keeps the files of the commonest format, since a repository may also hold notes, or its records
+/// in a second format. Parquet wins a tie.
 fn keep_commonest_kind(files: &mut Vec<PathBuf>) {
     let kind = |file: &Path| match names::uncompressed(file) {
         name if names::has_extension(name, names::JSON) => "json".into(),
@@ -243,12 +247,12 @@ fn matcher(pattern: &str) -> Result<globset::GlobMatcher> {
     Ok(glob.map_err(|cause| error!(Data, "the data set's {CARD}: {cause}"))?.compile_matcher())
 }
 
-/// Without `./` and a last slash. A card cannot lead out of its data set.
+/// A card's path without `.`, `..` and spare slashes, so that it cannot lead out of the data set.
 fn path_within(path: &str) -> String {
     path.split('/').filter(|part| !["", ".", ".."].contains(part)).collect::<Vec<_>>().join("/")
 }
 
-/// A name such as 2024 is a number to YAML.
+/// A YAML value as text, since a name such as 2024 is a number to YAML.
 fn text_of(value: &Yaml) -> Option<String> {
     match value {
         Yaml::String(text) | Yaml::Real(text) => Some(text.clone()),

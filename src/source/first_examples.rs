@@ -1,7 +1,7 @@
 //! Whether a source holds conversations or completions, as the starts of its files show.
 //!
-//! It must be known before the stream starts: only then does a chat template belong to the
-//! fingerprint, and only then is one read and tried.
+//! That must be known before the stream starts: only with examples is a chat template read, tried
+//! and made part of the fingerprint.
 
 use std::ops::ControlFlow;
 
@@ -23,7 +23,8 @@ struct Search {
 }
 
 impl Source {
-    /// An example with which one of the files opened at the start begins, and a conversation if any does.
+    /// The first example of one of the files that were opened at the start. A conversation is
+    /// preferred to a completion.
     pub fn first_example(&self) -> Result<Option<Example>> {
         let may_have_one = |&file: &usize| {
             let (rules, records) =

@@ -21,7 +21,7 @@ use crate::storage::{
 pub struct Listing {
     /// What to call the source in a message.
     pub name: String,
-    /// In byte order of path, each once.
+    /// The files in byte order of their paths, each once.
     pub files: Vec<Arc<DataFile>>,
     /// Files in the given folders whose names say that they are not data.
     pub passed_over: Vec<PathBuf>,
@@ -73,7 +73,8 @@ impl Listing {
         glob::would_match(&resolved(pattern), file)
     }
 
-    /// Whether each of its files is in `later`, with no change but those that `is_allowed`.
+    /// Whether each of these files is in `later`, with no changes but those that `is_allowed`
+    /// accepts.
     pub fn is_part_of(&self, later: &Self, is_allowed: fn(Change) -> bool) -> bool {
         // Both lists are sorted, so one walk through the later one finds them all.
         let mut others = later.files.iter();
@@ -84,7 +85,8 @@ impl Listing {
         self.files.iter().flat_map(|file| file.with_companions()).map(|file| &file.version)
     }
 
-    /// Two files that are one, through a link or as a compressed copy beside it.
+    /// Two files that hold the same data, as one is a link to the other or a compressed copy beside
+    /// it.
     pub fn twins(&self) -> Option<[&Path; 2]> {
         let (mut by_identity, mut by_name) = (BTreeMap::new(), BTreeMap::new());
         self.files.iter().filter(|file| file.size() > 0).find_map(|file| {
@@ -103,9 +105,9 @@ impl Listing {
     }
 }
 
-/// Of a sorted list of files, given by its first and its last.
+/// The deepest folder that holds all of a sorted list of files, given its first and its last.
 pub fn common_folder<'a>(first: &'a Path, last: &Path) -> &'a Path {
-    // A local file and a URL have none.
+    // A local file and a URL have no folder in common.
     first.ancestors().skip(1).find(|folder| last.starts_with(folder)).unwrap_or(Path::new(""))
 }
 

@@ -12,7 +12,7 @@ const FILES: usize = 4;
 const BYTES_A_FILE: usize = 2 << 20;
 
 impl Source {
-    /// Calls `visit` with about this many `records`, or the reasons that they are bad.
+    /// Calls `visit` for about this many `records`, with each record or the reason that it is bad.
     pub fn sample(
         &self,
         records: usize,

@@ -23,7 +23,7 @@ const FAR_SLICES: u64 = 16;
 
 type ChunkCell = OnceLock<Result<Chunk>>;
 
-/// A chunk's place on its tape. A run's chunks count as slices of one part.
+/// A chunk's position on its tape. A run's chunks count as slices of one part.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ChunkId {
     pub slice: u64,
@@ -53,9 +53,9 @@ struct Requests {
 #[derive(Default)]
 struct Head {
     state: State,
-    /// The slice that it was last wound towards.
+    /// The slice that the tape was last wound towards.
     aim: u64,
-    /// What the budget has granted to the decoder.
+    /// The memory that the budget has granted to the decoder.
     held_bytes: u64,
 }
 
@@ -64,7 +64,7 @@ enum State {
     #[default]
     Unopened,
     At(ChunkId, Box<dyn Decoder>),
-    /// What every further chunk gives.
+    /// The decoder has ended or failed. Every further chunk is empty, or is this error.
     Spent(Result<()>),
 }
 
@@ -79,7 +79,8 @@ impl<K: Hash + Eq> Tapes<K> {
         Self { tapes: Mutex::default(), budget }
     }
 
-    /// Never waits for a decoder.
+    /// Claims a chunk on the nearest tape that has not passed it, or on a new one. It never waits
+    /// for a decoder.
     pub fn request(&self, key: K, chunk: ChunkId) -> Ticket {
         let mut all = self.tapes.lock().unpoisoned();
         // Sweeping only when full, and leaving as much room as was kept, costs O(1) an entry.
@@ -112,8 +113,9 @@ impl<K: Hash + Eq> Tapes<K> {
 }
 
 impl Ticket {
-    /// Decodes a few chunks towards its own, and says whether that has come. `open` gives a decoder
-    /// at or before a slice, with the slice that it is at. `on_end` hears of the last chunk.
+    /// Decodes a few chunks towards this ticket's, and returns whether that has come. `open` gives
+    /// a decoder at or before a slice, with the slice that it is at. `on_end` is told the last
+    /// chunk's id.
     pub fn wind(
         &self,
         open: impl Fn(u64) -> Result<(u64, Box<dyn Decoder>)>,
@@ -150,7 +152,7 @@ impl Ticket {
         self.cell.get().is_some()
     }
 
-    /// For a chunk that is known to lie past the end.
+    /// Answers the ticket with an empty chunk, when that is known to lie past the end.
     pub fn leave_empty(&self) {
         let _ = self.cell.set(Ok(Chunk::default()));
     }
@@ -166,8 +168,8 @@ impl Ticket {
         mut decoder: Box<dyn Decoder>,
         on_end: impl Fn(ChunkId),
     ) -> Result<State> {
-        // Parts are asked for before it is known how many a slice has. Decoding on for one that it
-        // lacks would pass a chunk that is yet to be asked for.
+        // Parts are asked for before it is known how many a slice has. Those that the slice lacks
+        // are answered first: decoding on for them would pass a chunk that is yet to be asked for.
         self.tape.hand_over(id, None);
         if self.cell.get().is_some() {
             return Ok(State::At(id, decoder));
@@ -195,7 +197,8 @@ impl Tape {
         waiting.front().map(|(id, _)| *id)
     }
 
-    /// Answers the requests before `end`: one with `decoded`, and the others with nothing.
+    /// Answers the requests before `end`: the one for `decoded` with that chunk, and the others
+    /// with empty ones.
     fn hand_over(&self, end: ChunkId, mut decoded: Option<(ChunkId, Chunk)>) {
         let waiting = &mut self.requests.lock().unpoisoned().waiting;
         while let Some((id, cell)) = waiting.pop_front_if(|(id, _)| *id < end) {

@@ -24,7 +24,7 @@ impl Pass {
         wrapped.map(move |at| order.as_ref().map_or(at, |order| order.get(at)))
     }
 
-    /// The generator that places an item's window.
+    /// The generator that chooses where in its line an item's window starts.
     pub fn window_rng(&self, item: u64) -> Rng {
         Rng::new(self.seed, Purpose::Crops, &[self.epoch, item])
     }
@@ -46,7 +46,8 @@ impl Subset {
         Rng::new(self.seed, Purpose::Rows, &[self.number, self.size]).next()
     }
 
-    /// The series walks through cycle after cycle, each of which has every item once.
+    /// The subset's items. A series of subsets walks through cycle after cycle, each of which has
+    /// every item once.
     ///
     /// A subset that spans two cycles must have no item twice. So the ends of a cycle that such
     /// subsets take stay as they are in one fixed order, where they cannot meet, and only the rest
@@ -68,7 +69,7 @@ impl Subset {
         (first..first + size).map(item_at)
     }
 
-    /// A draw by weight, to which every item is then offered.
+    /// Begins to draw the subset by weight. Every item must then be offered to the race.
     pub fn race(&self) -> Race {
         let rng = Rng::new(self.seed, Purpose::Documents, &[self.number, self.size]);
         Race { rng, size: self.size as usize, leaders: BinaryHeap::new() }
@@ -80,7 +81,8 @@ impl Subset {
 pub struct Race {
     rng: Rng,
     size: usize,
-    /// The bits of a positive float sort as the float does.
+    /// Each leader's arrival time and item. The time is a positive float's bits, which sort as it
+    /// does.
     leaders: BinaryHeap<(u64, u64)>,
 }
 

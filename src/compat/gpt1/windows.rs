@@ -15,7 +15,7 @@ use crate::order::Rng;
 use crate::record::Content;
 use crate::record::ids::Ids;
 
-/// Lines that a weighted draw reads between two looks at whether it is still wanted.
+/// A weighted draw reads this many lines between two checks for cancellation.
 const LINES_AT_ONCE: u64 = 1 << 14;
 
 /// How a line becomes windows. A window of `size` takes `size + 1` ids.
@@ -25,7 +25,7 @@ pub struct Windows {
     vocab_size: i64,
     unk: i64,
     map_to_unk: bool,
-    /// Whether a line gives windows from end to end, and not one at random.
+    /// Whether a line gives windows that cover all of it, instead of one at a random offset.
     cover: bool,
     short_lines: ShortLines,
 }
@@ -86,8 +86,8 @@ impl Windows {
         outcome.map(|()| (index, counts))
     }
 
-    /// Gives `x`, `y` and `ignore`, each with its windows end to end, and the windows' sizes.
-    /// `members` are a subset's items, or empty.
+    /// Replies with `x`, `y` and `ignore`, each with its windows end to end, and the windows'
+    /// sizes. `members` are the items of a subset, or empty for the whole dataset.
     pub fn read(
         &self,
         files: &LazyFiles,
@@ -112,7 +112,7 @@ impl Windows {
         Ok(Reply::default().with(x).with(y).with(ignore).with(sizes))
     }
 
-    /// Gives a subset's items, drawn from `members`, or from all if that is empty.
+    /// Replies with a subset's items, drawn from `members`, or from all items if that is empty.
     pub fn subset(
         &self,
         files: &LazyFiles,
@@ -139,7 +139,7 @@ impl Windows {
         Ok(Reply::of(json!({"seed": subset.next_seed()})).with(items))
     }
 
-    /// Counts a line, and gives the number of its windows.
+    /// Adds a line to `counts`, and returns the number of its windows.
     fn enter(
         &self,
         line: Content,
@@ -179,7 +179,8 @@ impl Windows {
         (0..self.vocab_size).contains(&id)
     }
 
-    /// Neighbours share one id, so that every id but the line's first is a target once.
+    /// The windows that cover a line. Neighbours share one id, so that every id but the line's
+    /// first is a target once.
     fn covering(&self) -> Chunking {
         Chunking { size: self.size + 1, overlap: 1, drop_short: false }
     }

@@ -1,4 +1,4 @@
-//! Hetu's global batches by tokens, and the lengths that they go by.
+//! Hetu's global batches of so many tokens, and the lengths of padded rows.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -22,7 +22,8 @@ pub struct TokenBudget {
 }
 
 impl TokenBudget {
-    /// Gives the row after each batch, the tokens that its last row keeps, and what is lost.
+    /// Replies with each batch's end row, the tokens that its last row keeps, and the counts of
+    /// what is lost.
     pub fn batches(&self, lengths: &[u32]) -> Reply {
         let (mut ends, mut last_lengths) = (Vec::new(), Vec::new());
         let (mut rows, mut tokens, mut cut_rows, mut cut_tokens) = (0, 0, 0, 0);

@@ -26,11 +26,12 @@ enum Grouping {
 }
 
 impl Bucket {
-    /// Takes the sequences' lengths, and the matrix's marks in row order.
+    /// Packs sequences of these `lengths`. The other two arrays are the matrix's nonzero cells, in
+    /// row order.
     ///
-    /// Gives the pieces of all packs, each a sequence's index or minus a number of pads. Then how
-    /// many pieces each pack has, their `cu_seqlens` end to end, and their real tokens. The tokens
-    /// stay in the caller's arrays, so that they are copied only once.
+    /// Replies with four arrays: the pieces of all packs, each a sequence's index or minus a number
+    /// of pads; how many pieces each pack has; the packs' `cu_seqlens` end to end; and each pack's
+    /// real tokens. The tokens stay in the caller's arrays, so that they are copied only once.
     pub fn pack(
         &self,
         lengths: &[u32],

@@ -37,9 +37,9 @@ pub struct HetuJson {
 }
 
 impl HetuJson {
-    /// Gives the ids, and each row's start among them and its length.
+    /// Replies with all ids end to end, each row's start among them, and each row's length.
     pub fn read(mut self, cancel: Cancel) -> Result<Reply> {
-        // The job wants a name; the definition below is what is used.
+        // A job must name a tokenizer, but the definition below is the one that is used.
         self.job.insert("tokenizer".into(), BUILTIN_TOKENIZER.into());
         let job = documents::job_in_file_order(self.job, "json", Path::new("/"))?;
         let Vocabulary { definition, end_of_text, doubt, numbering } =
@@ -64,7 +64,7 @@ impl HetuJson {
             }
             Ok(())
         });
-        // Here that setting has Hetu's name.
+        // Hetu's name for `text_key` is `key`.
         let renamed =
             |it: Error| Error::new(it.kind(), it.to_string().replace("see text_key", "see key"));
         let ledger = ledger.map_err(renamed)?;
@@ -78,7 +78,7 @@ impl HetuJson {
 }
 
 struct JoinedRows {
-    /// As narrow as the vocabulary allows.
+    /// The ids take 16 bits each if the vocabulary allows it.
     ids: Array,
     id_count: i64,
     starts: Vec<i64>,

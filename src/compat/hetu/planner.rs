@@ -21,7 +21,7 @@ pub struct Planner {
     /// The tokens that a pack may hold.
     capacity: u32,
     replicas: usize,
-    /// The packs of each replica; without it, as few as that replica needs.
+    /// How many packs each replica gets. `None` gives each as few as it needs.
     micro_batches: Option<usize>,
     /// A sequence of `s` tokens costs `s * (s + token_cost)`.
     token_cost: u32,
@@ -31,8 +31,8 @@ pub struct Planner {
 type Pack = Vec<Segment>;
 
 impl Planner {
-    /// Takes rows' lengths before the shift. Gives each row's replica and micro-batch, or -1 for a
-    /// row that has nothing to train on.
+    /// `lengths` are the rows' before the shift. Replies with each row's replica and micro-batch,
+    /// or -1 for a row that has nothing to train on.
     pub fn plan(&self, lengths: &[u32]) -> Result<Reply> {
         let trainable = (0..).zip(lengths).filter(|&(_, &len)| len > 1);
         let sequences: Pack = trainable.map(|(row, &len)| Segment::new(row, 0, len - 1)).collect();
@@ -165,8 +165,8 @@ impl Planner {
         }
     }
 
-    /// The member of `from` to give, and of `to` to take back, that best halve the `gap` in cost.
-    /// Less than the gap changes hands, so no group is left empty.
+    /// The member of `from` to give, and any of `to` to take back, that bring the two groups' costs
+    /// closest. Less than the `gap` between those changes hands, so no group is left empty.
     fn best_trade(
         &self,
         from: &[Segment],

@@ -75,7 +75,7 @@ impl Vocabulary {
 }
 
 impl Numbering {
-    /// The number of entries, as in Hetu.
+    /// As in Hetu, the pad id is the number of entries.
     pub fn pad_id(&self) -> u32 {
         self.ids.len() as u32
     }
@@ -94,7 +94,7 @@ impl Numbering {
     }
 }
 
-/// Ids and their pieces, in order of id.
+/// The entries of a `vocab.json`, each an id and its piece, in order of id.
 fn read_entries(path: &Path) -> Result<Vec<(u32, String)>> {
     let shown = path.display();
     let vocab = parse_json("vocab.json", &read(path)?)

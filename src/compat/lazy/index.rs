@@ -10,7 +10,8 @@ use crate::source::Locator;
 /// A record that starts this far from the last entry gets one.
 const STRIDE_BYTES: u64 = 2 << 10;
 
-/// Three lists of one length. Python keeps them, so that pickling a dataset needs no format.
+/// The entries, as three lists of one length. Python keeps the lists, so that pickling a dataset
+/// needs no format.
 #[derive(Clone, Copy)]
 pub struct Index<'a> {
     pub files: &'a [i64],
@@ -37,7 +38,8 @@ pub struct IndexBuilder {
 }
 
 impl IndexBuilder {
-    /// Takes every record in file order, with the number of its items.
+    /// Must be called for every record in file order, with the number of items that the record
+    /// gives.
     pub fn push(&mut self, record: Locator, items: u64) {
         let is_near =
             |last: Locator| last.file == record.file && record.offset - last.offset < STRIDE_BYTES;

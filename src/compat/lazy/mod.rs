@@ -13,7 +13,7 @@ pub use index::{Index, IndexBuilder};
 
 /// How records become items.
 pub trait Itemize {
-    /// Puts a record's ids into the empty `ids`. An error is the cause, in words.
+    /// Puts a record's ids into the empty `ids`, or says why the record is bad.
     fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), String>;
 
     /// The number of items that a record of `len` ids gives.
@@ -45,14 +45,14 @@ impl LazyFiles {
         Ok(Self { source, last: Mutex::default() })
     }
 
-    /// Changes when a file is added, removed or written to.
+    /// A digest that changes when a file is added, removed or written to.
     pub fn stamp(&self) -> String {
         let files = self.source.listing.files.iter();
         digest(files.map(|file| format!("{:?}", (&file.path, file.size(), file.version.time()))))
     }
 
-    /// Calls `visit` for each of `wanted`, in file order. It gets the position in `wanted`, the
-    /// record's ids, and which of that record's items is meant.
+    /// Calls `visit` for each of the `wanted` items, in file order, with the item's position in
+    /// `wanted`, its record's ids, and its number among that record's items.
     pub fn visit(
         &self,
         rules: &impl Itemize,

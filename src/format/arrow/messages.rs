@@ -1,4 +1,4 @@
-//! Where the messages of an Arrow file or stream are, and their decoding by the library.
+//! Finds the messages of an Arrow file or stream, and has the library decode them.
 //!
 //! A message is an optional `0xFFFFFFFF`, the length of its header, the header, and a body.
 
@@ -26,8 +26,9 @@ const USUAL_HEADER_BYTES: u64 = 2 << 10;
 
 pub struct Index {
     pub schema: SchemaRef,
-    /// Those that have rows.
+    /// The batches that have rows.
     pub batches: Vec<Batch>,
+    /// The offsets of the dictionary messages.
     dictionaries: Vec<u64>,
     is_stream: bool,
 }
@@ -77,7 +78,8 @@ impl Index {
         Ok(index)
     }
 
-    /// Only the `columns` are decoded. A stream may replace its dictionaries as it goes.
+    /// Decodes some `columns` of a batch. A stream may replace its dictionaries as it goes, so only
+    /// those before the batch count there.
     pub fn decode(
         &self,
         file: &Object,
@@ -102,13 +104,13 @@ impl Index {
     }
 }
 
-/// The schema, and the offset of the next message.
+/// A stream's schema, and the offset of the message after it.
 fn start_of_stream(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
     let header = Header::read(file, 0)?.ok_or_else(|| damage("it has no schema"))?;
     Ok((schema(header.message()?.header_as_schema())?, vec![header.end(file)?]))
 }
 
-/// The schema, and the offsets of all messages.
+/// A file's schema, and the offsets of all its messages.
 fn footer(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
     let end = file.size().checked_sub(10).ok_or_else(cut_off)?;
     let tail = read(file, end, 10)?.try_into().expect("ten were read");
@@ -133,7 +135,7 @@ fn schema(encoded: Option<arrow_ipc::Schema>) -> Result<SchemaRef, Fault> {
 }
 
 impl Header {
-    /// `None` at the end of a stream.
+    /// The header at `offset`, or `None` at the end of a stream.
     fn read(file: &Object, offset: u64) -> Result<Option<Self>, Fault> {
         let left = file.size().checked_sub(offset).ok_or_else(cut_off)?;
         if left == 0 {
@@ -184,7 +186,7 @@ impl Header {
     }
 }
 
-/// Bytes of a header or a footer.
+/// Reads a header or a footer, whose length the file gives and so must be checked.
 fn read(file: &Object, offset: u64, len: u64) -> Result<Vec<u8>, Fault> {
     if len > MAX_ARROW_HEADER_BYTES || offset + len > file.size() {
         return Err(cut_off());

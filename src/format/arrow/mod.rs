@@ -62,19 +62,21 @@ struct Table {
     file: Arc<Object>,
     index: Index,
     shown: Shown,
-    /// The file's columns that are decoded, in order.
+    /// The indices of the file's columns that are decoded, in order.
     decoded: Vec<usize>,
-    /// What a record's content is read from, and what `where` reads.
+    /// The columns that a record's content is read from, and those that `where` reads. Their
+    /// indices count among the `decoded` columns.
     content: Vec<Column>,
     filter: Option<Vec<Column>>,
     kind: Kind,
 }
 
-/// What the first of the content's columns is expected to hold. Any other row is written as JSON.
+/// What the first of the content's columns is expected to hold. A row that holds anything else is
+/// written as JSON, for the parser to judge.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Text,
-    /// Text or ids, as its type says.
+    /// Text or ids, as the column's type says.
     TextOrIds {
         is_ids_key: bool,
         normalises: bool,
@@ -141,7 +143,7 @@ impl Table {
         content.with_fields(self.filter.as_ref().map(fields))
     }
 
-    /// A string, or lists of integers, which need no JSON.
+    /// The row's entry if it is a string or lists of integers, which need not go through JSON.
     fn plain_entry(&self, batch: &RecordBatch, row: usize, out: &mut Vec<u8>) -> Option<Entry> {
         let (first, beside) = self.content.split_first()?;
         let (field, column) = (batch.schema_ref().field(first.index), batch.column(first.index));

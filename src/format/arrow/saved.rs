@@ -6,8 +6,8 @@ use crate::error::Result;
 use crate::format::names::has_extension;
 use crate::storage::exists;
 
-/// Whether it is what `datasets` has cached in such a folder since: the result of a `map`, or the
-/// row numbers of a `shuffle`. The saved rows are in `data-*.arrow` alone.
+/// Whether `path` is a cache that `datasets` has left in such a folder: the result of a `map`, or
+/// the row numbers of a `shuffle`. The saved rows are in `data-*.arrow` alone.
 pub fn is_beside_saved(path: &Path) -> Result<bool> {
     let name = path.file_name().unwrap_or_default().as_encoded_bytes();
     let is_cache = has_extension(path, &["arrow"]) && name.starts_with(b"cache-");

@@ -7,12 +7,12 @@ use arrow_schema::{DataType, Field};
 
 use crate::format::columns::{Nulls, write_all, write_bytes, write_json, write_key};
 
-/// The bytes of a string, unless it is null or stands for JSON.
+/// The row's string, unless it is null or the column's type is JSON.
 pub fn text<'a>(field: &Field, column: &'a dyn Array, row: usize) -> Option<&'a [u8]> {
     bytes(column, row).filter(|_| column.is_valid(row) && !is_json(field))
 }
 
-/// A list of integers with no null in it.
+/// The row's list of integers, unless it holds a null.
 pub fn integers(column: &dyn Array, row: usize) -> Option<Vec<i64>> {
     let list = list(column, row).filter(|list| column.is_valid(row) && list.null_count() == 0)?;
     let list = &*list;
@@ -22,7 +22,7 @@ pub fn integers(column: &dyn Array, row: usize) -> Option<Vec<i64>> {
     )
 }
 
-/// An object of some members of a struct, or of some columns of a batch.
+/// Writes a JSON object of some members of a struct, or of some columns of a batch.
 pub fn write_object<'a>(
     members: impl Iterator<Item = (&'a str, &'a Field, &'a ArrayRef)>,
     row: usize,
@@ -100,7 +100,7 @@ fn write(field: &Field, column: &dyn Array, row: usize, nulls: Nulls, out: &mut 
     }
 }
 
-/// Whether values of this type can be written.
+/// Whether values of this type can be written as JSON.
 pub fn is_readable(kind: &DataType) -> bool {
     use DataType::*;
     match kind {

@@ -8,9 +8,9 @@ use super::messages::Index;
 use crate::job::View;
 
 pub struct Shown {
-    /// Their indices are those of the file's schema.
+    /// The columns, with their indices in the file's schema.
     pub columns: Vec<Column>,
-    /// A bit for each row, lowest first.
+    /// A bit for each row, lowest first, which is set if the row is shown. `None` shows all.
     rows: Option<Vec<u8>>,
 }
 

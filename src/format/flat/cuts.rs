@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::error::Result;
 
-/// The first read past a range's end, which usually finishes its last document.
+/// The size of the first read past a range's end, which usually finishes its last document.
 const OVERSHOOT_TOKENS: u64 = 4 << 10;
 
 /// The token at which documents are cut.
@@ -14,7 +14,7 @@ const OVERSHOOT_TOKENS: u64 = 4 << 10;
 pub enum Separator {
     Ends(i64),
     Starts(i64),
-    /// Each block is one document.
+    /// No token is known to end a document, so each block is one.
     None,
 }
 
@@ -28,9 +28,10 @@ impl Separator {
     }
 }
 
-/// Each with the place of its first token. A document starts at the start of the file, at each cut,
-/// and at the start of a full block that has no cut, so that none is longer than three blocks.
-/// `read` appends some of the file's `tokens`.
+/// The documents that start in `block`, each with the index of its first token. A document starts
+/// at the start of the file, at each cut, and at the start of a full block that has no cut, so that
+/// none is longer than three blocks. The file has `tokens` tokens, and `read` appends a range of
+/// them.
 pub fn documents(
     block: Range<u64>,
     tokens: u64,

@@ -106,7 +106,7 @@ impl StoredTokens for Indexed {
         append_ids(&self.ids, IdLayout { start: 0, width: self.width }, tokens, out)
     }
 
-    /// Each read has checked that already.
+    /// Each read of ids has checked the file already.
     fn check_ids_unchanged(&self) -> Result<()> {
         Ok(())
     }

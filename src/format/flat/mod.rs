@@ -36,11 +36,11 @@ const LLAMA3_BEGIN_OF_TEXT: u32 = 128_000;
 
 pub(super) const FAMILY: Family = Family { extensions: &["npy"], guess, open };
 
-/// The job's tokens that a flat file may be cut at. They are known once its tokenizer is.
+/// The job's token that a flat file may be cut at. It is known once the tokenizer has been loaded.
 #[derive(Clone, Copy, Default)]
 pub struct Endings {
     pub eos: Option<u32>,
-    /// Whether the `eos` setting names it.
+    /// Whether the `eos` setting names that token, as opposed to the tokenizer.
     pub is_named: bool,
 }
 
@@ -93,7 +93,7 @@ const CHECK_WIDTH: &str = "check format, or download or write it again";
 struct Header {
     name: &'static str,
     bytes: u64,
-    /// Of an id, in bytes.
+    /// The bytes that each id takes.
     width: u64,
     tokens: Option<u64>,
 }
@@ -127,9 +127,9 @@ impl Header {
         read().map(Some).ok_or((what, "save its ids as one, or convert it to Parquet"))
     }
 
-    /// A wrong width gives plausible ids, unless it is caught here.
+    /// For a file without a header. A wrong width would give plausible ids, so it is checked here.
     fn for_bare(head: &[u8], width: u64) -> Result<Self, Verdict> {
-        // No vocabulary has 2^20 ids, and no text has one of the first 16 at every second place.
+        // No vocabulary has 2^20 ids, and in no text is every second id below 16.
         let words = head.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
         let looks_wide = words.clone().all(|word| word < 1 << 20);
         let is_telling = words.filter(|&word| word > 0).count() >= 64;
@@ -207,7 +207,8 @@ impl Records for Flat {
         false
     }
 
-    /// The header counts too, so that the size alone tells. The last block may then be empty.
+    /// The header's bytes count too, so that the file's size alone gives the number. The last block
+    /// may then be empty.
     fn blocks(&self) -> u64 {
         self.file.size().div_ceil(BLOCK_BYTES)
     }

@@ -41,7 +41,7 @@ fn machine_fault(file: &Object, cause: &ParquetError) -> Option<Error> {
     }
 }
 
-/// The library's access to a file, with our checks and without a descriptor held open.
+/// A file as the library reads it: with our checks, and without a descriptor held open.
 #[derive(Clone)]
 pub struct Pages {
     pub file: Arc<Object>,
@@ -60,8 +60,8 @@ impl Pages {
         Self { file: file.clone(), largest_read: Arc::default(), fetching: Arc::default() }
     }
 
-    /// Starts to fetch these column chunks, unless it has begun or the file is local. The first
-    /// `sure` bytes of each will be read.
+    /// Starts to fetch these column chunks, unless fetching has begun or the file is local. The
+    /// first `sure` bytes of each are certain to be read.
     pub fn fetch(&self, chunks: impl Iterator<Item = Range<u64>>, sure: u64) {
         let mut fetching = self.fetching.lock().unpoisoned();
         if fetching.is_empty() {
@@ -120,7 +120,7 @@ impl ChunkReader for Pages {
         }
         self.largest_read.fetch_max(length as u64, Relaxed);
         self.advance(start);
-        // A page may be larger than the window, and should still come in parallel.
+        // A page may be larger than what is read ahead, and should still be fetched in parallel.
         let _page = self.file.prefetch(start..start + length as u64);
         let mut bytes = vec![0; length];
         let read = self.file.read_at(&mut bytes, start);
@@ -129,7 +129,8 @@ impl ChunkReader for Pages {
     }
 }
 
-/// The library takes a page with no values for its column's end, though pyarrow writes such pages.
+/// Skips pages without values. pyarrow writes such pages, and the library takes one for its
+/// column's end.
 struct FullPages(SerializedPageReader<Pages>);
 
 impl PageReader for FullPages {

@@ -1,4 +1,4 @@
-//! Columns that may nest, such as those of examples. They are put together and read as JSON.
+//! Columns that may nest, such as those of examples. Their rows are assembled and written as JSON.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,12 +27,13 @@ const BATCH_ROWS: usize = 16;
 pub struct Projection {
     pub schema: SchemaDescPtr,
     pub nulls: Nulls,
-    /// Whether lists and pages are read as stream version 1 did not.
+    /// Whether two-level lists and empty pages are read correctly. Stream version 1 keeps its old
+    /// reading.
     pub normalises: bool,
 }
 
 impl Projection {
-    /// Also returns its columns' places in the whole `schema`.
+    /// The projection onto `fields`, and the indices of its columns in the whole `schema`.
     pub fn of(
         schema: &SchemaDescriptor,
         fields: &[usize],

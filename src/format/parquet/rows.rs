@@ -23,9 +23,9 @@ use crate::storage::Object;
 pub struct GroupReader {
     table: Arc<Table>,
     row_group: usize,
-    /// One for each column of text or numbers, once the first row has been asked for.
+    /// A reader for each column of text or numbers, once the first row has been asked for.
     readers: Vec<ColumnReader>,
-    /// In their place, for rows that are read as JSON.
+    /// Used instead of `readers` if the rows are read as JSON.
     content: Option<JsonRows>,
     filter: Option<JsonRows>,
     pages: Pages,
@@ -102,7 +102,8 @@ impl ReadRows for GroupReader {
         self.table.row_groups[self.row_group].chunks.iter().map(|chunk| chunk.bytes).sum()
     }
 
-    /// A dictionary and a page, each of which may be as large as the largest so far.
+    /// The library holds a dictionary and a page, each of which may be as large as the largest so
+    /// far.
     fn memory_bytes(&self) -> u64 {
         let group = &self.table.row_groups[self.row_group];
         let stored = self.stored_bytes().max(1);
@@ -178,7 +179,7 @@ impl GroupReader {
                 }
                 _ => unreachable!("only lists of numbers are chosen"),
             };
-            // A row with no values has one level, which says how much of it is there.
+            // A row without values has one level, which tells a null list from an empty one.
             let empty =
                 descriptor.max_def_level() - 1 - i16::from(descriptor.self_type().is_optional());
             match levels.definition[..] {

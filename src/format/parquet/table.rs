@@ -18,14 +18,15 @@ use crate::storage::Object;
 
 pub struct Table {
     pub file: Arc<Object>,
-    /// The text; or the ids, then the lists beside them; or those of `content`. Then those of `filter`.
+    /// The columns that are read: the text, or the ids and then the lists beside them, or the
+    /// columns of `content`. Those of `filter` follow.
     pub columns: Vec<Column>,
-    /// What is read as JSON, if the rows are examples or go through a template.
+    /// The fields that are read as JSON, if the rows are examples or go through a template.
     pub content: Option<Projection>,
-    /// What `where` reads.
+    /// The fields that `where` reads.
     pub filter: Option<Projection>,
     pub normalises: bool,
-    /// Those that have rows.
+    /// The row groups that have rows.
     pub row_groups: Vec<RowGroup>,
     pub rows: u64,
 }

@@ -38,20 +38,22 @@ pub struct Cutter {
     shares: Shares,
     /// The offset in the text of the next byte.
     offset: u64,
-    /// Of the next byte, if the text was begun at its start.
+    /// The line of the next byte, if decoding began at the file's start.
     line: Option<LineAndColumn>,
-    /// The stored offset at which it was begun, if that is a later frame.
+    /// The stored offset of the zstd frame at which decoding began, unless that is the first.
     frame: Option<u64>,
-    /// Inside a record that is over the limit, or that began before the frame. Its bytes are let go by.
+    /// Whether the current record's bytes are dropped, as it is over the size limit or began before
+    /// `frame`.
     discarding: bool,
     repeats_damage: bool,
 }
 
-/// What the chunks are shares of.
+/// How the file is divided among chunks.
 enum Shares {
-    /// Of the text. The last ended at `end`, and the next has `span` bytes.
+    /// By bytes of text. The last share ended at `end`, and the next has `span` bytes.
     Text { end: u64, span: u64, stored: Arc<AtomicU64>, stored_before: u64 },
-    /// Of the stored bytes. `decoding` is the slice that the text's next piece belongs to.
+    /// By slices of the stored bytes. `decoding` is the slice that the text's next piece belongs
+    /// to.
     Slices { next: u64, decoding: Arc<AtomicU64> },
 }
 
@@ -108,8 +110,8 @@ impl Cutter {
         }
     }
 
-    /// Adds the records that start before `end` and in the current slice. If there is no `end`, a
-    /// part's size after the first record's start is.
+    /// Adds the records that start before `end` and in the current slice. Without an `end`, it lies
+    /// `PART_BYTES` after the first record's start.
     fn take(&mut self, chunk: &mut Chunk, mut end: Option<u64>) -> Result<()> {
         let mut record: Option<Start> = None;
         while !chunk.is_last {

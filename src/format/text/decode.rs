@@ -49,7 +49,7 @@ impl Storage {
         self == Self::default()
     }
 
-    /// The text from `offset` on, and the count of stored bytes that have been used for it.
+    /// The text from `offset` on, and a counter of the stored bytes that have been read for it.
     pub fn open(self, file: &Arc<Object>, offset: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
         let (seek, skip) = if self.is_plain() { (offset, 0) } else { (0, offset) };
         let stored = Sequential::new(file.clone(), seek);
@@ -109,8 +109,9 @@ impl Storage {
 /// Every member of a gzip file. As in gzip itself, zeros may follow a member.
 struct GzipMembers(Option<GzDecoder<Sequential>>);
 
-// A decoder's state is an aligned allocation, whose space glibc does not use again among small ones
-// that live on: with a new decoder for each, a window of 16,000 small files took 500 MB more.
+// Each thread reuses one decoder. Its state is an aligned allocation, whose space glibc does not
+// use again among small ones that live on: with a new decoder for each file, a window of 16,000
+// small files took 500 MB more.
 thread_local!(static SPARE_DECODER: Cell<Option<GzDecoder<Sequential>>> = const { Cell::new(None) });
 
 impl GzipMembers {

@@ -1,4 +1,5 @@
-//! Finds the records in JSON that is not one a line: arrays, and pretty-printed objects.
+//! Finds the records in JSON that does not have one on each line: arrays, and pretty-printed
+//! objects.
 //!
 //! It follows only strings and brackets, and leaves all judgement to the parser. After a broken
 //! record it finds the next one where it can, so that one fault does not swallow the whole file.
@@ -10,7 +11,7 @@ use crate::frozen::MAX_TRACKED_DEPTH;
 
 #[derive(Default)]
 pub struct JsonValues {
-    /// Inside the outermost array, whose elements are the records.
+    /// Whether the scanner is inside the outermost array, whose elements are the records.
     in_array: bool,
     in_record: bool,
     in_string: bool,
@@ -46,7 +47,7 @@ impl JsonValues {
         Step::End(end)
     }
 
-    /// Passes a byte between records; false if a record starts with it.
+    /// Consumes a byte between records, or returns false if a record starts with it.
     fn skips(&mut self, byte: u8) -> bool {
         match byte {
             b'[' if !self.in_array => self.in_array = true,
@@ -95,7 +96,8 @@ impl JsonValues {
         None
     }
 
-    /// The length of the string's rest. No string has a raw line feed, so one ends it too.
+    /// The length of the rest of the current string. No string has a raw line feed, so one ends it
+    /// too.
     fn end_of_string(&mut self, text: &[u8]) -> Option<usize> {
         let mut at = 0;
         loop {

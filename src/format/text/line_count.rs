@@ -1,4 +1,4 @@
-//! The line and the column of a place in a text.
+//! The line and the column of an offset in a text.
 
 use std::io::BufRead;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ impl LineAndColumn {
     }
 }
 
-/// Reads a file's text as far as `offset`.
+/// Finds the line and the column of `offset` by reading the file's text up to it.
 pub fn up_to(file: &Arc<Object>, storage: Storage, offset: u64) -> Result<LineAndColumn> {
     let (mut text, mut left, mut found) = (storage.open(file, 0)?.0, offset, LineAndColumn::START);
     while left > 0 {

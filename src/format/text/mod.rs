@@ -28,13 +28,13 @@ use cutter::Cutter;
 use decode::{Compression, Decoded, Encoding, Storage};
 pub(super) use sniff::Head;
 
-/// Up to this column, a record is easy to find in its line.
+/// Up to this column, a record is easy to find in its line, so messages leave the column out.
 const INDENT: u64 = 80;
 
 /// Lines are counted this far into a file in well under a second, even from a slow disk.
 const NEAR_BYTES: u64 = 64 << 20;
 
-/// A decoder's buffers and tables, beside any window.
+/// The memory of a decoder's buffers and tables, beside any zstd window.
 const DECODER_BUFFER_BYTES: u64 = 768 << 10;
 
 /// `open_at` decodes this much at first, for those who want one record, and then doubles it.
@@ -55,7 +55,7 @@ struct Text {
     file: Arc<Object>,
     storage: Storage,
     syntax: Syntax,
-    /// What a zstd decoder keeps of the text behind it.
+    /// The size of the zstd window: how much of the text behind it a decoder keeps.
     window_bytes: u64,
 }
 
@@ -97,7 +97,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
 }
 
 impl Text {
-    /// Whether it is lines that can be found from any offset.
+    /// Whether the records are lines that can be found from any offset of the file.
     fn is_plain_lines(&self) -> bool {
         matches!(self.syntax, Syntax::JsonLines | Syntax::IdLines | Syntax::Lines)
             && self.storage.is_plain()
@@ -107,7 +107,8 @@ impl Text {
         self.storage.encoding != Encoding::Utf8
     }
 
-    /// Its text from the stored byte `start` on, and where the slice of the latest piece can be read.
+    /// The text from the stored byte `start` on, and a cell that holds the slice of its latest
+    /// piece.
     fn open_sliced(&self, slices: u64, start: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
         let opened = sliced::Sliced::open(&self.file, self.storage.compression, slices, start);
         let (text, slice) = opened.map_err(|cause| failure(&self.file, cause))?;
@@ -118,12 +119,13 @@ impl Text {
         self.storage.compression != Compression::None
     }
 
-    /// What a decoder holds once it has given this much text. A window is touched only as it fills.
+    /// The memory that a decoder holds once it has given this much text. A zstd window is touched
+    /// only as it fills.
     fn memory_after(&self, text_bytes: u64) -> u64 {
         self.window_bytes.min(text_bytes) + DECODER_BUFFER_BYTES
     }
 
-    /// A guess, if it is compressed.
+    /// The size of the text, which for a compressed file is a guess.
     fn decoded_bytes(&self) -> u64 {
         self.file.size() * if self.is_compressed() { USUAL_COMPRESSION } else { 1 }
     }

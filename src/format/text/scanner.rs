@@ -6,20 +6,21 @@ use super::json_values::JsonValues;
 use crate::record::parser::Syntax;
 use crate::text::BYTE_ORDER_MARK;
 
-/// What the first bytes of some text are, and how many.
+/// What the first bytes of some text are, and how many of them.
 #[derive(Debug)]
 pub enum Step {
-    /// Between records.
+    /// Bytes between records.
     Skip(usize),
-    /// Of a record that goes on.
+    /// Bytes of a record that goes on after them.
     Take(usize),
-    /// The last of a record.
+    /// The last bytes of a record.
     End(usize),
 }
 
 pub enum Scanner {
     Lines,
-    /// If the line is blank so far, the bytes of a byte-order mark that it ends with.
+    /// `blank_so_far` is `None` once the line has content. Until then it counts the bytes of an
+    /// unfinished byte-order mark.
     Paragraphs {
         blank_so_far: Option<usize>,
     },
@@ -28,7 +29,7 @@ pub enum Scanner {
 }
 
 impl Scanner {
-    /// `is_inside` if the text starts at a record in the middle of its file.
+    /// `is_inside` says that the text starts at a record in the middle of its file.
     pub fn new(syntax: Syntax, is_inside: bool) -> Self {
         match syntax {
             Syntax::JsonLines | Syntax::IdLines | Syntax::Lines => Self::Lines,

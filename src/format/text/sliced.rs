@@ -36,7 +36,7 @@ struct Input {
     position: Arc<AtomicU64>,
     size: u64,
     slices: u64,
-    /// That of the last piece, of the damage, or of the file's end.
+    /// The slice of the last piece, of the damage, or of the file's end.
     slice: Arc<AtomicU64>,
 }
 
@@ -47,7 +47,8 @@ enum Codec {
 }
 
 impl Sliced {
-    /// `offset` is 0 or the start of a zstd frame. Also returns where the current slice can be read.
+    /// `offset` is 0 or the start of a zstd frame. Also returns a cell that holds the current
+    /// slice.
     pub fn open(
         file: &Arc<Object>,
         compression: Compression,
@@ -138,7 +139,7 @@ struct Zstd {
     outline: Outline,
     /// The stored bytes of the last block, with its header.
     block: Range<u64>,
-    /// Its text that is in no piece yet.
+    /// The part of that block's text that has not been given yet.
     rest: Range<usize>,
 }
 
@@ -197,7 +198,7 @@ impl Zstd {
 /// The library's gzip reader takes in more of the file before it has given all that it can, so the
 /// few bytes around each member (RFC 1952) are read here.
 struct Gzip {
-    /// It is taken only on drop.
+    /// `None` only while the inflater is handed to `SPARE_INFLATER` on drop.
     inflater: Option<Decompress>,
     next: Next,
     crc: Crc,
@@ -210,7 +211,7 @@ enum Next {
     Damage,
 }
 
-// An inflater is kept for the next file for the same reason as a decoder is in `decode`.
+// Each thread reuses one inflater, for the reason given at `SPARE_DECODER` in decode.rs.
 thread_local!(static SPARE_INFLATER: Cell<Option<Decompress>> = const { Cell::new(None) });
 
 impl Gzip {

@@ -23,12 +23,12 @@ const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
 pub struct Head {
     pub bytes: Vec<u8>,
     compression: Compression,
-    /// Of its first zstd frame.
+    /// The window of the file's first zstd frame, or 0.
     pub window_bytes: u64,
 }
 
 impl Head {
-    /// Most files are opened and read just once for this, which a job of many small ones waits for.
+    /// Opens and reads the file just once, since a job of many small files waits for each.
     pub fn read(file: &Arc<Object>) -> Result<Self> {
         let mut stored = Sequential::new(file.clone(), 0);
         let start = stored.fill_buf().map_err(|cause| failure(file, cause))?;
@@ -47,7 +47,7 @@ impl Head {
         })
     }
 
-    /// Whether it has no control characters but those of white space, as no binary format does.
+    /// Whether the bytes have no control characters but white space. Every binary format has some.
     pub fn is_printable(&self) -> bool {
         self.bytes.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
     }
@@ -82,8 +82,8 @@ pub fn sniff(file: &DataFile, head: Head, rules: Rules) -> Result<(Storage, Synt
     let has_bare_returns = |text: &[u8], asked: u64| {
         text[..text.len().min(asked as usize - 1)].contains(&b'\r') && !text.contains(&b'\n')
     };
-    // Where the endings do not divide the text into documents, a wrong guess is harmless or fails
-    // aloud. That is not worth reading on for, in each of many files.
+    // Unless line ends divide the text into documents, a wrong guess is harmless or gives an error.
+    // So only then is it worth reading further in each of many files.
     let divides = matches!(file.format, Format::Lines | Format::Paragraphs);
     let is_undecided = head.len() == HEAD_BYTES as usize && !head.contains(&b'\n');
     storage.bare_returns = match is_undecided && (divides || head.contains(&b'\r')) {
@@ -119,8 +119,8 @@ pub fn sniff(file: &DataFile, head: Head, rules: Rules) -> Result<(Storage, Synt
     Ok((storage, syntax))
 }
 
-/// The first `bytes` after up to `blank_bytes` of white space. A damaged archive gives what it can:
-/// its damage is reported when the stream gets there.
+/// The first `bytes` of text after up to `blank_bytes` of white space. A damaged archive gives what
+/// it can: its damage is reported when the stream gets there.
 fn read_head(
     file: &Object,
     storage: Storage,
@@ -202,7 +202,7 @@ impl<'a> FirstLines<'a> {
         ["<!doctype", "<html"].iter().any(|tag| opening.starts_with(tag))
     }
 
-    /// Whether it has as many NULs as Latin text has in UTF-16.
+    /// Whether the lines have as many NULs as Latin text has in UTF-16.
     fn is_wide_text(&self) -> bool {
         let bytes = || self.lines.iter().flat_map(|line| line.bytes());
         bytes().filter(|&byte| byte == 0).count() > bytes().count().max(16) / 3
@@ -250,7 +250,7 @@ impl<'a> FirstLines<'a> {
         is_a_line && self.lines.first().is_some_and(|line| normal::starts_message_list(line))
     }
 
-    /// Whether it has numbers and nothing else, a list of them to a line.
+    /// Whether each line is a list of numbers and nothing else.
     fn is_numbers(&self) -> bool {
         let is_list = |line: &&str| {
             let line = line.trim_ascii_start();

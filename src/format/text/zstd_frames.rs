@@ -12,7 +12,8 @@ const MAX_HEADER_BYTES: usize = 18;
 /// A block with more stored bytes than this cannot be empty.
 const EMPTY_BLOCK_BYTES: u64 = 8;
 
-/// A frame that is longer is most likely the whole file, and following its blocks would be in vain.
+/// A frame longer than this is most likely the whole file, so the search for later frames ends
+/// there.
 const LONGEST_FRAME_BYTES: u64 = 32 << 20;
 
 /// Follows the headers of a file from the start of a frame.
@@ -41,7 +42,7 @@ pub struct Unit {
 
 #[derive(PartialEq, Eq)]
 pub enum Kind {
-    /// With the size of the window that decoding it needs.
+    /// A frame's header, with the size of the window that decoding the frame needs.
     Frame(u64),
     Block,
     /// A skippable frame or a checksum, neither of which gives text.

@@ -1,4 +1,4 @@
-//! Tool calls and tool schemas in any usual spelling to those of transformers.
+//! Rewrites tool calls and tool schemas from any usual spelling to that of transformers.
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
@@ -51,7 +51,7 @@ fn one_or_many(value: Value) -> Vec<Value> {
     if value.kind() == ValueKind::Seq { items(&value).collect() } else { vec![value] }
 }
 
-/// Each call as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
+/// Rewrites each call as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
 pub fn clean_calls(calls: &Value, found: &mut Respellings) -> Result<Vec<Value>, String> {
     found.note_if(calls.kind() != ValueKind::Seq, Respelling::Call);
     one_or_many(decoded(calls)).iter().map(|call| clean_call(&decoded(call), found)).collect()
@@ -89,7 +89,7 @@ fn clean_call(call: &Value, found: &mut Respellings) -> Result<Value, String> {
     ))
 }
 
-/// Each bare schema as `{"type": "function", "function": ...}`.
+/// Wraps each bare schema as `{"type": "function", "function": ...}`.
 pub fn clean_tools(tools: &Value, found: &mut Respellings) -> Value {
     let clean = |tool: Value| {
         let tool = decoded(&tool);

@@ -1,4 +1,4 @@
-//! Messages in any usual spelling to those that transformers hands to a template.
+//! Rewrites messages from any usual spelling to the one that transformers hands to a template.
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
@@ -43,7 +43,7 @@ pub fn is_message(value: &Value) -> bool {
     has(&ROLE_KEYS) && has(&CONTENT_KEYS)
 }
 
-/// The messages of a list, which errors call `name`.
+/// Reads the messages of a list. Errors refer to the list as `name`.
 pub fn read_all(name: &str, list: &Value, found: &mut Respellings) -> Result<Vec<Message>, String> {
     let mut messages: Vec<Message> = Vec::new();
     for (number, given) in (1..).zip(elements(name, &decoded(list), found)?) {
@@ -232,7 +232,7 @@ impl Turn {
         Ok(())
     }
 
-    /// It keeps the other members of the message that was `given`, in their places.
+    /// The clean message. The other members of the one that was `given` are kept, in their order.
     fn into_message(self, given: &Value) -> Message {
         let renamed = |(key, value): (Value, Value)| match key.as_str() {
             _ if value.is_none() => None,
@@ -242,7 +242,7 @@ impl Turn {
             _ => Some((key, value)),
         };
         let mut fields: Vec<(Value, Value)> = pairs(given).filter_map(renamed).collect();
-        // Of equal keys, the first has the place and the last has the value.
+        // Of equal keys, the first decides the order and the last decides the value.
         fields.push(("role".into(), self.role));
         fields.extend(self.content.map(|content| ("content".into(), content)));
         match self.calls.is_empty() {
@@ -281,7 +281,7 @@ fn is_trained(given: &Value, found: &mut Respellings) -> Result<bool, String> {
     Ok(is_trained)
 }
 
-/// What a boolean, a 0 or a 1 says, also as a string.
+/// The truth of a flag that is a boolean, a 0 or a 1, or one of those as a string.
 pub fn truth(flag: &Value) -> Option<bool> {
     match flag.to_string().trim().to_ascii_lowercase().as_str() {
         "true" | "1" | "1.0" => Some(true),

@@ -1,4 +1,5 @@
-//! An example in any usual spelling to its clean twin; docs/records.md lists the spellings.
+//! Rewrites an example from any usual spelling to the clean one; docs/records.md lists the
+//! spellings.
 //!
 //! This file finds a record's messages, `message` cleans each, and `call` cleans calls and tools.
 
@@ -22,10 +23,10 @@ const QUESTIONS: [(&str, &[&str], Respelling); 2] = [
     ("query", &["response", CHOSEN], Respelling::Query),
 ];
 
-/// What an instruction is about.
+/// The keys of the text that an instruction refers to.
 const INPUT_KEYS: [&str; 2] = ["input", "context"];
 const SYSTEM_KEYS: [&str; 2] = ["system", "system_prompt"];
-/// Where `false` marks a bad answer.
+/// The keys under which `false` marks a bad answer.
 const LABEL_KEYS: [&str; 2] = ["label", "kto_tag"];
 pub const MEDIA_KEYS: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
 const MEDIA_TAGS: [&str; 3] = ["<image>", "<video>", "<audio>"];
@@ -46,7 +47,8 @@ impl From<Example> for Normal {
     }
 }
 
-/// The keys that are read from the records of a table that `has` some, unless it holds no examples.
+/// The keys to read from a table, or `None` if it holds no examples. `has` tells whether the table
+/// has a column.
 pub fn keys_read<'a>(keys: &'a ExampleKeys, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
     let mut key_sets: Vec<Vec<&str>> = Place::all(keys).map(|it| it.keys().into()).collect();
     let prompt = keys.prompt_key.as_deref().unwrap_or(example::PROMPT_KEY);
@@ -67,7 +69,7 @@ pub fn keys_read<'a>(keys: &'a ExampleKeys, has: &dyn Fn(&str) -> bool) -> Optio
     Some(read)
 }
 
-/// The example in a record of `bytes`, if it has the keys of one. An error is why it is bad.
+/// The example in a record of `bytes` bytes, if it has the keys of one, or why the record is bad.
 pub fn find(record: &Value, keys: &ExampleKeys, bytes: usize) -> Result<Option<Normal>, String> {
     let mut reader = Reader { record, keys, bytes, respellings: Respellings::default() };
     let Some(mut example) = reader.example()? else { return Ok(None) };
@@ -137,8 +139,8 @@ impl Reader<'_> {
         self.conversation(messages).map(Some)
     }
 
-    /// A prompt with the first of the `answers` that the record has. Two strings are a completion,
-    /// unless the prompt `is_turn` or the record has a place for a system message.
+    /// The prompt under `key`, with the first of the `answers` that the record has. Two strings are
+    /// a completion, unless the prompt `is_turn` or the record has a key for a system message.
     fn pair(
         &mut self,
         key: &str,
@@ -203,7 +205,7 @@ impl Reader<'_> {
         history.map_or(Ok(Vec::new()), |list| self.messages("\"history\"", &list))
     }
 
-    /// A string or a message, or a list of messages.
+    /// The messages of a prompt or an answer, which is a string, a message or a list of messages.
     fn part(&mut self, key: &str, part: &Value, role: &str) -> Result<Vec<Message>, String> {
         let name = format!("{key:?}");
         match part.kind() {
@@ -228,7 +230,8 @@ impl Reader<'_> {
         self.respellings.note(Respelling::Chosen);
         let mut shared = 0;
         if answer.first().is_some_and(|first| !first.has_role("assistant")) {
-            // It repeats its prompt, which is what it shares with the rejected conversation.
+            // The answer repeats its prompt, which is the part that it shares with the rejected
+            // conversation.
             let rejected = field(self.record, "rejected");
             let rejected = rejected.and_then(|it| self.part("rejected", &it, "assistant").ok());
             let is_shared = |(ours, theirs): &(&Message, &Message)| ours.fields == theirs.fields;
@@ -275,7 +278,8 @@ impl Reader<'_> {
         message::number_as_text(value, &mut self.respellings)
     }
 
-    /// Adds what the record has beside its messages.
+    /// Completes a conversation with what the record has beside its messages: a system prompt,
+    /// tools and the template's variables.
     fn conversation(&mut self, mut messages: Vec<Message>) -> Result<Example, String> {
         let record = self.record;
         self.refuse_media(&messages)?;

@@ -1,20 +1,20 @@
 //! What each field of an expression is compared with.
 //!
-//! The engine orders values of different types by their types, so `"2" > 3` and `none < 3` are true
+//! minijinja orders values of different types by their types, so `"2" > 3` and `none < 3` are true
 //! there. Knowing what a field is compared with, a filter can convert it or refuse it instead.
 
 use std::collections::BTreeMap;
 
-/// What a field must be for its uses to make sense. Of several, the last counts.
+/// What a field must be for its uses to make sense. If its uses differ, the later variant wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Expected {
     Anything,
-    /// It is searched, indexed or filtered, so a cell of digits is still text.
+    /// The field is searched, indexed or filtered, so a cell of digits is still text.
     AsWritten,
-    /// It is ordered against something that is not a literal, which null cannot be.
+    /// The field is ordered against something that is not a literal, so it cannot be null.
     Ordered,
     Text,
-    /// It is only tested for being equal to a number, which null is not.
+    /// The field is only tested for being equal to a number, which null simply is not.
     NumberOrNull,
     Number,
 }

@@ -11,13 +11,15 @@ use crate::record::example::{field, look_up, pairs};
 use crate::record::repair::to_json_with_nulls;
 use crate::text::quoted_list;
 
-/// All of a record, for fields whose names are not identifiers: `record["first name"]`.
+/// The name of the whole record, for fields whose names are not identifiers: `record["first
+/// name"]`.
 pub const WHOLE: &str = "record";
 
 pub struct Fields {
-    /// Such as `meta.lang`. The last part may turn out to be a method.
+    /// The paths that the step uses, such as `meta.lang`. The last part may turn out to be a
+    /// method.
     paths: BTreeSet<String>,
-    /// Their first parts.
+    /// The first part of each path.
     names: BTreeSet<String>,
     /// Whether the step tests for missing fields, so that a record may lack some.
     may_lack: bool,
@@ -34,14 +36,14 @@ impl Fields {
         self.names.contains(name) || self.names.contains(WHOLE)
     }
 
-    /// A field that a table with these `columns` would need.
+    /// A field that the step needs, and that a table with these `columns` lacks.
     pub fn missing_from(&self, columns: &[&str]) -> Option<&str> {
         let is_excused = self.may_lack && columns.iter().any(|name| self.reads(name));
         let is_missing = |name: &&str| *name != WHOLE && !columns.contains(name) && !is_excused;
         self.names.iter().map(String::as_str).find(is_missing)
     }
 
-    /// An object of the named fields of some JSON. An error is the cause, in words.
+    /// Parses the named fields of a JSON object, or says why the record is bad.
     pub fn pick(&self, json: &str) -> Result<Value, String> {
         let pick = |json: &str| {
             let mut parser = serde_json::Deserializer::from_str(json);
@@ -68,7 +70,8 @@ impl Fields {
         self.paths.iter().map(String::as_str)
     }
 
-    /// Why a step has met an undefined value in `record`, whose JSON is known unless it is text.
+    /// Why a step has met an undefined value in `record`. `json` is the record's text, unless the
+    /// record is plain text or ids.
     pub fn explain_undefined(&self, record: &Value, json: Option<&str>) -> String {
         let Some((path, parent)) = self.paths().find_map(|it| Some((it, lacking(record, it)?)))
         else {
@@ -85,7 +88,7 @@ impl Fields {
     }
 }
 
-/// The value in which the way to `path` ends early, if it does.
+/// If `record` has nothing at `path`, the object that lacks the next key.
 pub fn lacking(record: &Value, path: &str) -> Option<Value> {
     let mut value = record.clone();
     for key in path.split('.') {

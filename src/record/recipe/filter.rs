@@ -36,8 +36,8 @@ impl Filter {
         Ok(Self { environment, fields, expectations })
     }
 
-    /// Whether a record passes. Its `json` serves errors. If it is a row of `cells`, every value is
-    /// a string, whatever it stands for.
+    /// Whether a record passes. Its `json` is only for error messages. If it is a row of CSV
+    /// `cells`, every value is a string, whatever it stands for.
     pub fn passes(&self, given: &Value, json: Option<&str>, cells: bool) -> Result<bool, String> {
         let mut record = given.clone();
         for (path, expected) in &self.expectations {
@@ -73,8 +73,8 @@ fn replaced(
     Ok(replaced(&inner, rest, convert)?.map(|inner| with_field(object, key, inner)))
 }
 
-/// What stands in for a value, if it is not as `expected`. An error is what it should have been.
-/// An undefined value fails only if the expression gets as far as comparing it.
+/// A replacement for a value that is not as `expected`, or an error that says what it should have
+/// been. An undefined value fails only if the expression gets as far as comparing it.
 fn conform(value: &Value, expected: Expected, cells: bool) -> Result<Option<Value>, &'static str> {
     use Expected::{Anything, AsWritten, Number, NumberOrNull, Ordered, Text};
     let null = if matches!(expected, Number | Ordered) { Value::UNDEFINED } else { ().into() };

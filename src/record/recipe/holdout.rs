@@ -12,7 +12,8 @@ pub fn keeps(holdout: HoldoutSetting, content: &Content) -> bool {
     hash(content).is_none_or(|hash| (hash < holdout.threshold) == holdout.keeps_validation)
 }
 
-/// Nothing goes in that depends on a file's format, such as the order or the types of arguments.
+/// The hash leaves out all that depends on a file's format, such as the order or the types of a
+/// call's arguments.
 fn hash(content: &Content) -> Option<u64> {
     let mut hash = Sha256::new();
     let mut add = |value: Option<Value>| {

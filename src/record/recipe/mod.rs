@@ -65,7 +65,8 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// Jinja as Python has it, but that null and missing values can be tested for in either way.
+/// Jinja as Python has it, except that `none`, `defined` and `default` treat null and missing
+/// values alike.
 fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build();

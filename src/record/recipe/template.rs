@@ -11,7 +11,7 @@ use crate::record::example::{COMPLETION_KEY, PROMPT_KEY};
 use crate::record::python::printed;
 
 pub struct Template {
-    /// It has each of the setting's strings, under its index.
+    /// Holds each of the setting's strings as a template, named by its index.
     environment: Environment<'static>,
     setting: TemplateSetting,
     pub fields: Fields,
@@ -45,7 +45,7 @@ impl Template {
         Ok(Self { environment, setting: setting.clone(), fields })
     }
 
-    /// The record has `bytes`. Its `json` serves errors.
+    /// `bytes` is the record's size, which bounds the result's. `json` is only for error messages.
     pub fn render(
         &self,
         record: &Value,

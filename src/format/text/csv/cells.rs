@@ -1,7 +1,7 @@
 //! Rows of cells from text, by the `csv` crate, which is more lenient about quotes than is safe.
 //!
-//! It takes `"a" b` for `a b`, and an open quote for a cell that goes on to the file's end. So the
-//! text of each row is kept, and its quotes are checked.
+//! The crate reads `"a" b` as `a b`, and an unclosed quote as a cell that goes on to the file's
+//! end. So the text of each row is kept, and its quotes are checked.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -15,7 +15,7 @@ const BUFFER_BYTES: usize = 16 << 10;
 pub struct Cells<R> {
     reader: Reader<Kept<R>>,
     delimiter: u8,
-    /// Of the next byte that no row has taken, from 1.
+    /// The line of the next byte that no row has taken, counted from 1.
     line: u64,
     after_return: bool,
     /// Lines of a TSV file that were first taken for one quoted cell.
@@ -29,20 +29,21 @@ pub enum Row {
     BadQuotes {
         line: u64,
     },
-    /// Nothing after it can be read.
+    /// A row over the size limit, after which nothing can be read.
     TooLong {
         line: u64,
     },
     End,
 }
 
-/// A reader that keeps what it gives, up to a limit. There it pretends to end.
+/// A reader that keeps a copy of what it gives. At the size limit it pretends that the text has
+/// ended.
 struct Kept<R> {
     text: R,
     bytes: Vec<u8>,
-    /// How many of them rows have taken.
+    /// How many of `bytes` rows have taken.
     taken: usize,
-    /// The bytes of text before them.
+    /// The offset of `bytes` in the text.
     before: u64,
 }
 
@@ -116,7 +117,8 @@ impl<R: Read> Cells<R> {
     }
 }
 
-/// A carriage return, a line feed, or the two together, which may lie in two texts.
+/// Counts line breaks: a carriage return, a line feed, or the pair, which may be split over two
+/// calls.
 fn count_breaks(text: &[u8], after_return: &mut bool) -> u64 {
     let follows_return = |at: usize| if at == 0 { *after_return } else { text[at - 1] == b'\r' };
     let breaks = memchr::memchr2_iter(b'\r', b'\n', text);

@@ -23,17 +23,17 @@ use cells::{Cells, Row};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
-/// Stands in as the delimiter of a file with one column, whose commas are then text. No UTF-8 has it.
+/// The delimiter of a file with one column, whose commas are then text. No UTF-8 has this byte.
 const NO_DELIMITER: u8 = 0xfe;
 
 #[derive(Clone)]
 pub struct Table {
     text: Text,
     delimiter: u8,
-    /// The line on which the header starts. RowDecoder come after it.
+    /// The line on which the header starts. Rows come after it.
     header_line: u64,
     width: usize,
-    /// The header has a space after each delimiter, so such a space is no part of a cell.
+    /// Whether the header has a space after each delimiter. Such a space is then no part of a cell.
     is_spaced: bool,
     columns: Arc<[Column]>,
 }
@@ -200,10 +200,10 @@ impl Records for Table {
 /// The text, with a note of how far the stored file had been read at each piece of it.
 struct Pieces {
     text: Decoded,
-    /// In slices, or else in bytes.
+    /// How far the stored file has been read: in slices if it is sliced, and otherwise in bytes.
     progress: Arc<AtomicU64>,
     offset: u64,
-    /// The end of each piece that rows have not passed, with its progress.
+    /// A mark for each piece that rows have not passed.
     marks: VecDeque<Mark>,
 }
 
@@ -226,24 +226,24 @@ impl Read for Pieces {
 }
 
 impl Pieces {
-    /// When the byte before `offset` was read.
+    /// The progress at which the byte before `offset` was read.
     fn progress_at(&mut self, offset: u64) -> u64 {
         while self.marks.pop_front_if(|mark| mark.end < offset).is_some() {}
         self.marks.front().map_or(0, |mark| mark.progress)
     }
 }
 
-/// A row belongs to the slice in which it ends.
+/// Gives a table's rows in chunks. A row belongs to the slice in which it ends.
 struct RowDecoder {
     table: Table,
     cells: Cells<Pieces>,
     row: ByteRecord,
-    /// A row that has been read, with its progress.
+    /// A row that has been read and belongs to a later chunk, with its progress.
     waiting: Option<(Row, u64)>,
-    /// That of the next chunk. Without slices, chunks are blocks.
+    /// The slice of the next chunk, or `None` if the chunks are blocks.
     slice: Option<u64>,
     repeats_damage: bool,
-    /// Why nothing can be read from a line on.
+    /// The line from which nothing can be read, and why.
     damage: Option<(u64, String)>,
     stored_before: u64,
 }
