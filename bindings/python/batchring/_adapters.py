@@ -26,7 +26,8 @@ def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, A
     need_whole_rows(reader, "for_transformers")
     *by_token, boundaries = tensors(batch, "for_transformers", *_BY_TOKEN, "cu_seqlens")
     longest = _longest(batch, reader, "for_transformers")
-    # Ranks average their gradients, as Lightning does over batches, which undoes this division.
+    # Ranks average their gradients, and Lightning averages over a step's batches too. Dividing the
+    # step's targets by those numbers cancels both.
     targets = max(batch.step_targets, 1) / reader["world_size"] / reader.get("averaged_batches", 1)
     if _has_fixed_shapes(reader):
         targets = boundaries.new_full((), targets, dtype=torch.float32)
@@ -132,7 +133,7 @@ def _has_fixed_shapes(reader: Reader) -> bool:
 
 
 def _longest(batch: Batch, reader: Reader, caller: str) -> int:
-    """A bound on the segments' lengths. A compiler takes a changed number for a new program."""
+    """A bound on the segments' lengths. With fixed shapes it is fixed too, to avoid recompiling."""
     if _has_fixed_shapes(reader):
         return int(tensors(batch, caller, "input_ids")[0].shape[1])
     return batch.max_seqlen

@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 # Attends within each row. Its last argument is true where a query sees a key; None means causal.
 Kernel: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 
-# Before this, varlen_attn takes no grouped queries.
+# Before torch 2.12, varlen_attn takes no grouped queries.
 _HAS_VARLEN = torch.__version__ >= "2.12"
 # A group's segments are padded to its longest, which is less than √2 times its shortest.
 _GROUPS_PER_DOUBLING = 2
@@ -27,9 +27,9 @@ class _Groups(NamedTuple):
 
     shapes: list[tuple[int, int]]
     gather: Any
-    """The token at each place of those batches, end to end."""
+    """For each position in those batches, laid end to end, the token that goes there."""
     scatter: Any
-    """The place of each token."""
+    """For each token, its position in those batches."""
 
 
 class Segments:
@@ -92,7 +92,7 @@ def attend(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Any:
-    """By torch's variable-length kernel where that applies, and else by `sdpa` over segments."""
+    """Attend with torch's variable-length kernel where that applies, and else with `sdpa`."""
     # Under autocast, rotary embeddings leave queries and keys in 32 bits.
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
@@ -112,7 +112,7 @@ def attend(
 
 
 def attend_by(kernel: Kernel, query: Any, key: Any, value: Any, mask: PackedMask) -> Any:
-    """By a kernel that knows nothing of segments."""
+    """Attend with a kernel that knows nothing of segments, by giving it each segment as a row."""
     (rows, _, width, _), device = query.shape, query.device
     if torch.compiler.is_compiling():
         # Groups have other shapes in every batch, and each would be compiled anew.
@@ -129,7 +129,7 @@ def attend_by(kernel: Kernel, query: Any, key: Any, value: Any, mask: PackedMask
 
 
 def fits_varlen(query: Any, value: Any) -> bool:
-    """Whether torch's flash kernel takes these."""
+    """Whether torch's flash kernel takes tensors of this device, type and head size."""
     size = query.shape[-1]
     return bool(
         _HAS_VARLEN
@@ -159,7 +159,7 @@ def _attend_varlen(query: Any, key: Any, value: Any, mask: PackedMask, scale: fl
 
 
 def _by_token(tensor: Any) -> Any:
-    """As [tokens, heads, size], over the flattened rows."""
+    """The tensor as [tokens, heads, size], over the flattened rows."""
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
@@ -178,5 +178,5 @@ def _group(boundaries: list[int]) -> _Groups:
         # Padding repeats a segment's last token. It comes after every real query, so none sees it.
         tokens.append(torch.minimum(padded, ends - 1).flatten())
         are_real.append((padded < ends).flatten())
-    gather, places = torch.cat(tokens), torch.cat(are_real).nonzero().flatten()
-    return _Groups(shapes, gather, places[gather[places].argsort()])
+    gather, real = torch.cat(tokens), torch.cat(are_real).nonzero().flatten()
+    return _Groups(shapes, gather, real[gather[real].argsort()])

@@ -20,7 +20,7 @@ ROWS_A_BATCH = 1000
 
 
 class Dataset(Protocol):
-    """A `datasets.Dataset`, for editors."""
+    """Stands for `datasets.Dataset` in type annotations."""
 
     @property
     def cache_files(self) -> list[Any]: ...
@@ -36,14 +36,14 @@ class Part:
 
 
 def is_dataset(value: object) -> bool:
-    """It never imports `datasets`. The kinds that cannot be read count too, to be refused."""
+    """Whether `value` is any kind of data set, even one to refuse. `datasets` is not imported."""
     # Many projects have a package of their own named `datasets`, so the module's name tells.
     modules = {"datasets.arrow_dataset", "datasets.dataset_dict", "datasets.iterable_dataset"}
     return any(kind.__module__ in modules for kind in type(value).__mro__)
 
 
 def resolve(data: Any, keeps_order: bool, copies: list[BinaryIO]) -> Any:
-    """`data` with each Dataset replaced. The `copies` that this makes must stay open."""
+    """`data` with an entry for each Dataset. The files added to `copies` must stay open."""
     if is_dataset(data):
         return entry_of(data, keeps_order, copies)
     if isinstance(data, Mapping) and is_dataset(data.get("path")):
@@ -75,7 +75,7 @@ def entry_of(dataset: Any, keeps_order: bool, copies: list[BinaryIO]) -> dict[st
 
 
 def views_in_place(dataset: Any, keeps_order: bool) -> dict[str, Any] | None:
-    """None unless reading each file once, in order of path, gives the Dataset."""
+    """A view of each of the Dataset's files, if reading each once, in order of path, gives it."""
     parts = parts_of(dataset.data)
     if not parts:
         return None
@@ -102,7 +102,7 @@ def views_in_place(dataset: Any, keeps_order: bool) -> dict[str, Any] | None:
 
 
 def parts_of(table: Any) -> list[Part] | None:
-    """None if some of the table is in memory, or is not as it is in its file."""
+    """The table's parts, or None if some of it is in memory or differs from its file."""
     from datasets.table import MemoryMappedTable
 
     parts = []
@@ -116,12 +116,12 @@ def parts_of(table: Any) -> list[Part] | None:
 
 
 def part_of(block: Any) -> Part | None:
-    """Follows the steps that were taken on a file's table, if they only chose or renamed."""
+    """The part of its file that a block shows, or None unless its steps only chose or renamed."""
     import pyarrow as pa
 
     with pa.memory_map(block.path) as file:
-        stored = pa.ipc.open_stream(file).read_all()
-    rows, columns = range(len(stored)), {name: name for name in stored.column_names}
+        in_file = pa.ipc.open_stream(file).read_all()
+    rows, columns = range(len(in_file)), {name: name for name in in_file.column_names}
     for step, arguments, options in block.replays:
         given = [*arguments, *options.values()]
         if step == "slice" and list(options) in ([], ["length"], ["offset", "length"]):
@@ -134,13 +134,13 @@ def part_of(block: Any) -> Part | None:
             columns = {shown: columns[shown] for shown in given[0]}
         elif step not in ("replace_schema_metadata", "cast"):
             return None
-    types = {shown: stored.schema.field(name).type for shown, name in columns.items()}
-    is_as_stored = types == {field.name: field.type for field in block.schema}
-    return Part(os.path.abspath(block.path), rows, columns) if is_as_stored else None
+    types = {shown: in_file.schema.field(name).type for shown, name in columns.items()}
+    is_unchanged = types == {field.name: field.type for field in block.schema}
+    return Part(os.path.abspath(block.path), rows, columns) if is_unchanged else None
 
 
 def view_of_copy(dataset: Any, copies: list[BinaryIO]) -> dict[str, Any]:
-    """The copy has no name in any file system, so it goes when this process does."""
+    """Copy the Dataset to a file without a name, which goes when this process does."""
     import pyarrow as pa
 
     copy = os.fdopen(os.memfd_create("batchring-dataset"), "w+b")

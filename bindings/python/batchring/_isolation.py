@@ -49,7 +49,7 @@ def check_isolation(model: Any, loader: Loader, inputs: Inputs | None = None) ->
     """Run a packed batch, and its documents alone, through `model`. Warn if they disagree.
 
     `inputs` turns a batch into the model's keyword arguments as your training loop does; the
-    default is `batch.for_transformers()`. The loader's place and the model are left as they were.
+    default is `batch.for_transformers()`. The loader and the model are left as they were.
     """
     batch, documents = _find_packed_batch(loader)
     with evaluating(model):
@@ -76,7 +76,7 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 def is_half(model: Any) -> bool:
-    """Whether it computes in fewer than 32 bits."""
+    """Whether the model computes in fewer than 32 bits."""
     import torch
 
     is_autocast = torch.is_autocast_enabled(next(model.parameters()).device.type)
@@ -124,7 +124,8 @@ def _examine(model: Any, batch: Batch, documents: list[slice], inputs: Inputs) -
         packed, changed = (torch.cat([logits[at] for at in documents]) for logits in runs)
         return float(distances(changed, packed).max()), float(distances(packed, alone).max())
 
-    # Replacing tokens keeps every shape, so it changes little rounding. Running alone changes all.
+    # Replacing tokens keeps every shape, and so most of the rounding. Running a document alone
+    # changes both, so `difference` gets more room than `leak`.
     most_leak, most_difference = (0.05, 0.25) if is_half(model) else (1e-3, 1e-2)
 
     def cures(inputs: Inputs) -> bool:
@@ -146,7 +147,7 @@ def _examine(model: Any, batch: Batch, documents: list[slice], inputs: Inputs) -
 
 
 def _advice(passed: Mapping[str, Any], cures: Callable[[Inputs], bool]) -> str:
-    """Only a change that has been tried on this model is advised."""
+    """What to change in the call. Only a change that `cures` this model is advised."""
     if cures(Batch.for_transformers):
         suspects = {
             "position_ids are missing": passed.get("position_ids") is None,

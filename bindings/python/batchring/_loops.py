@@ -1,9 +1,9 @@
 """What tells a loop that has finished its epoch from one that has only paused.
 
-A reader gives an epoch's end after its last batch, and `islice(loader, len(loader))` stops between
-the two. The next loop would get that end and nothing else. But so it must for a program that reads
-in pieces until one comes out short, and after a state is loaded. So the end is passed over only if
-a single loop took all the batches, and `len` has been asked since the last.
+A reader reports the end of an epoch after its last batch, and `islice(loader, len(loader))` stops
+between the two. The next loop would then get that end and no batch. That is right for a program
+that reads in pieces until one comes out short, and after a state is loaded. So the end is skipped
+only if a single loop took all the batches, and `len` has been asked since the last batch.
 """
 
 import weakref
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 
 class Loop:
-    """Stands for one iterator over a loader, and lives as long."""
+    """Stands for one iterator over a loader, and lives as long as that does."""
 
 
 @dataclass
@@ -21,11 +21,11 @@ class Loops:
     """The loops that have read since the loader's last move or end of epoch."""
 
     count: int = 0
-    # The last of them, while its iterator lives.
+    # The last of those loops, while its iterator lives.
     last: Callable[[], Loop | None] = lambda: None
     # Whether `len` was asked inside the only loop, at the epoch's last batch.
     is_finished: bool = False
-    # The epoch whose end `len` has passed, until a loop begins. `rewind` still means that one.
+    # The epoch whose end `len` has skipped, until a loop begins. `rewind` still means that epoch.
     passed_epoch: int | None = None
 
     def add(self, loop: Loop) -> None:

@@ -58,9 +58,10 @@ def share(batch: Batch, reader: Reader, rank: int | None, size: int | None) -> d
     padded[1:] = (chunk_lengths * chunk_count).cumsum(0)
 
     segment = torch.repeat_interleave(chunk_lengths * len(own))
-    place = torch.arange(len(segment), device=segment.device) - padded[segment] // size
+    offset = torch.arange(len(segment), device=segment.device) - padded[segment] // size
     chunk_length = chunk_lengths[segment]
-    position = place.new_tensor(own)[place // chunk_length] * chunk_length + place % chunk_length
+    chunk = offset.new_tensor(own)[offset // chunk_length]
+    position = chunk * chunk_length + offset % chunk_length
     is_padding = position >= lengths[segment]
     token = (boundaries[segment] + position).masked_fill(is_padding, 0)
     return {

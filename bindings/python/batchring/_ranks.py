@@ -1,5 +1,7 @@
 """The comparison of ranks' terms, through the store of torch.distributed's default group.
 
+A loader's terms are all that its ranks must agree on, and their id is a digest of that.
+
 A collective would hang unless every process opened the same loaders in the same order. So a
 process only posts what it opens and reads, and never waits for another beyond a grace. A rank that
 comes after the grace finds the difference itself, while the others wait for its gradients.
@@ -7,7 +9,7 @@ comes after the grace finds the difference itself, while the others wait for its
 | Key            | Holds                                                                 |
 |----------------|-----------------------------------------------------------------------|
 | `ID/RANK`      | how many processes have opened these terms as this data-parallel rank |
-| `ID`           | how many of the ranks have                                            |
+| `ID`           | how many ranks have opened these terms                                |
 | `ID/differs`   | a note: the other terms, from a process that found the two to differ  |
 | `process/N`    | the ids that a process has opened, and the terms that it is reading   |
 """
@@ -71,13 +73,14 @@ class Member:
 
     def leave(self) -> None:
         if self in _process.members:
-            # Terms that all have opened alarm nobody, and the store may have gone by a run's end.
+            # Nothing is posted if all ranks have opened these terms: they can alarm nobody, and the
+            # store may have gone by the end of a run.
             with _changing(posts=not self._is_known_to_all) as process:
                 process.members.remove(self)
                 process.past.add(self.terms[:2])
 
     def check(self, compare: Callable[[str], None], stacklevel: int) -> None:
-        """Before the first batch. `compare` raises what differs from another rank's terms."""
+        """Compare before the first batch. `compare` raises what differs from another's terms."""
         if self._is_checked or not (board := _Board.find()):
             return
         problem = None
@@ -116,7 +119,7 @@ class Member:
 
 @dataclass
 class _Process:
-    # A member may be collected, and leave, while its thread holds this.
+    # Reentrant, as the garbage collector may make a member leave while its thread holds the lock.
     lock: threading.RLock = field(default_factory=threading.RLock)
     members: list[Member] = field(default_factory=list)
     # The id and rank of loaders that were read or closed. A slower rank may yet open the same.
@@ -133,7 +136,7 @@ class _Process:
 
 
 class _Board:
-    """The store. It is never kept, as that would outlast `destroy_process_group`."""
+    """Access to the store. A board is never kept, or it would outlast `destroy_process_group`."""
 
     def __init__(self, distributed: Any) -> None:
         self.group = distributed.group.WORLD
@@ -167,7 +170,7 @@ class _Board:
                 self.store.add(id, -1)
 
     def wait_for_ranks(self, terms: Terms, ranks: int) -> bool:
-        """Whether that many have opened these terms. A new note, or the grace, ends the wait."""
+        """Whether `ranks` ranks open these terms before a new note comes or the grace ends."""
         deadline, pause = time.monotonic() + _GRACE_S, 0.001
         old_note = self._read(f"{terms.id}/differs")
         while self.store.add(terms.id, 0) < ranks:
@@ -187,13 +190,13 @@ class _Board:
             yield Terms.parse(note["terms"])
 
     def leave_notes(self, one: Terms, other: Terms) -> None:
-        """Tell all who read either: they may be no neighbours, or look after this one has left."""
+        """Tell all readers of either terms, who may not be neighbours, or may look only later."""
         for reader, stranger in (one, other), (other, one):
             note = {"terms": stranger.text, "unique": uuid.uuid4().hex}
             self.store.set(f"{reader.id}/differs", json.dumps(note))
 
     def _read(self, key: str) -> Any:
-        """`get` alone would wait for a missing key."""
+        """The key's JSON, or None. The store's `get` alone would wait for a missing key."""
         return json.loads(self.store.get(key)) if self.store.check([key]) else None
 
 

@@ -11,7 +11,7 @@ class TransformersTokenizer(Protocol):
 
 
 def is_tokenizer(value: object) -> bool:
-    """It never imports transformers."""
+    """Whether `value` is a transformers tokenizer. transformers is not imported."""
     module = sys.modules.get("transformers.tokenization_utils_base")
     return module is not None and isinstance(value, module.PreTrainedTokenizerBase)
 

@@ -8,7 +8,7 @@ from ._loader import Loader
 
 
 def job_settings(loader: Loader) -> Mapping[str, Any]:
-    """Those that shape its rows, also for a loader that attached to a daemon."""
+    """The settings that shape the loader's rows, even if it has attached to a daemon."""
     return dict(loader.state_dict()["fingerprint"]["settings"])
 
 

@@ -12,8 +12,9 @@ import socket
 import sys
 import warnings
 
-# By process and worker. Only a worker's first loader has a name, which it keeps after closing: a
-# sibling may start late, and in a later epoch may rightly take over this worker's files.
+# The bound socket of each process and worker. Only a worker's first loader gets one, which stays
+# after that loader closes: a sibling may start late, and in a later epoch may rightly take over
+# this worker's files.
 _names: dict[tuple[int, int], socket.socket] = {}
 
 

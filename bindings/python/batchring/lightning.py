@@ -39,7 +39,7 @@ class _Feed:
         pass
 
 
-class _Place(NamedTuple):
+class _Progress(NamedTuple):
     """A point between two batches, in the loader's terms and in Lightning's."""
 
     loader: dict[str, Any]
@@ -50,7 +50,7 @@ class _Place(NamedTuple):
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc]
-    """Feeds Lightning's Trainer, and keeps the place in the data in its checkpoints.
+    """Feeds Lightning's Trainer, and keeps the position in the data in its checkpoints.
 
     `train` and `validation` are functions that make a Loader. They are called in every process,
     once it knows its rank and device.
@@ -68,8 +68,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self._makers = {"train": train, "validation": validation}
         self._loaders: dict[str, Loader] = {}
         self._first_states: dict[str, dict[str, Any]] = {}
-        # By their total of batches, from the last optimizer step to what has been read ahead.
-        self._places: dict[int, _Place] = {}
+        # The progress after each total of batches, from the last optimizer step to what has been
+        # read ahead.
+        self._history: dict[int, _Progress] = {}
         self._resumed_at = 0
         if validation:
             # Lightning tells from the method's presence whether there is anything to validate.
@@ -90,20 +91,20 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return _Feed(self._validation_batches)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last optimizer step, as a checkpoint holds no later gradients."""
-        place = self._last_step()
-        return place._asdict() if place else {}
+        """The progress at the last optimizer step, as a checkpoint holds no later gradients."""
+        progress = self._last_step()
+        return progress._asdict() if progress else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer and self.trainer.state.fn in ("validate", "test", "predict"):
             return
-        place = _Place(**state_dict)
+        progress = _Progress(**state_dict)
         if checkpoint := self.trainer and self.trainer._checkpoint_connector._loaded_checkpoint:
-            _set_progress(checkpoint["loops"]["fit_loop"], place)
+            _correct_counts(checkpoint["loops"]["fit_loop"], progress)
         else:
             # Lightning starts anew, and only the data goes on.
-            place = place._replace(total_batches=0)
-        self._places, self._resumed_at = {place.total_batches: place}, place.total_batches
+            progress = progress._replace(total_batches=0)
+        self._history, self._resumed_at = {progress.total_batches: progress}, progress.total_batches
 
     def teardown(self, stage: str) -> None:
         self._resumed_at = 0
@@ -129,46 +130,48 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         counted = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
         return max(int(counted), self._resumed_at)
 
-    def _last_step(self) -> _Place | None:
+    def _last_step(self) -> _Progress | None:
         trained = self._trained_batches()
-        steps = [it for it in self._places.values() if it.ends_step and it.total_batches <= trained]
+        steps = [
+            it for it in self._history.values() if it.ends_step and it.total_batches <= trained
+        ]
         return steps[-1] if steps else None
 
-    def _first_place(self) -> _Place:
-        """After the last batch that was trained on. What Lightning read ahead comes again."""
+    def _first_progress(self) -> _Progress:
+        """Where to go on: after the last batch trained on. What was read ahead comes again."""
         trained = self._trained_batches()
-        if place := self._places.get(trained):
+        if progress := self._history.get(trained):
             is_resumed = trained == self._resumed_at > 0
             epoch = self.trainer.current_epoch
-            return place if is_resumed else _Place(place.loader, trained, epoch, 0)
+            return progress if is_resumed else _Progress(progress.loader, trained, epoch, 0)
         if trained > 0:
             raise StateError(
-                "this checkpoint has no loader's state, so its place in the data is unknown: "
+                "this checkpoint has no loader's state, so its position in the data is unknown: "
                 "load the weights from it, and call fit without ckpt_path"
             )
-        return _Place(self._first_states["train"], 0, 0, 0)
+        return _Progress(self._first_states["train"], 0, 0, 0)
 
     def _training_batches(self) -> Iterator[Batch]:
         """A generator, because Lightning also makes iterators that it never reads."""
-        loader, place = self._loader("train"), self._first_place()
-        loader.load_state_dict(place.loader)
-        self._places = {place.total_batches: place}
-        epoch, averaged = place.epoch, self._averaged_batches(loader)
-        for count, batch in enumerate(loader, place.epoch_batches + 1):
-            state, total = loader.state_dict(), place.total_batches + 1
+        loader, progress = self._loader("train"), self._first_progress()
+        loader.load_state_dict(progress.loader)
+        self._history = {progress.total_batches: progress}
+        epoch, averaged = progress.epoch, self._averaged_batches(loader)
+        for count, batch in enumerate(loader, progress.epoch_batches + 1):
+            state, total = loader.state_dict(), progress.total_batches + 1
             if count == self.trainer.num_training_batches:
-                place = _Place(state, total, epoch + 1, 0)
+                progress = _Progress(state, total, epoch + 1, 0)
             else:
                 ends_step = batch.ends_step and count % self.trainer.accumulate_grad_batches == 0
-                place = _Place(state, total, epoch, count, ends_step)
-            self._keep(place)
+                progress = _Progress(state, total, epoch, count, ends_step)
+            self._keep(progress)
             yield batch._averaged_over(averaged)
-        self._keep(_Place(loader.state_dict(), place.total_batches, epoch + 1, 0))
+        self._keep(_Progress(loader.state_dict(), progress.total_batches, epoch + 1, 0))
 
-    def _keep(self, place: _Place) -> None:
-        oldest = (self._last_step() or place).total_batches
-        kept = {total: it for total, it in self._places.items() if total >= oldest}
-        self._places = kept | {place.total_batches: place}
+    def _keep(self, progress: _Progress) -> None:
+        oldest = (self._last_step() or progress).total_batches
+        kept = {total: it for total, it in self._history.items() if total >= oldest}
+        self._history = kept | {progress.total_batches: progress}
 
     def _averaged_batches(self, loader: Loader) -> int:
         """The batches in a step of the loader, if Lightning divides their losses by that."""
@@ -191,19 +194,21 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         yield from loader
 
 
-def _set_progress(saved: dict[str, Any], place: _Place) -> None:
-    """Makes a checkpoint's counts say `place`, before Lightning restores them.
+def _correct_counts(saved: dict[str, Any], progress: _Progress) -> None:
+    """Makes a checkpoint's counts say `progress`, before Lightning restores them.
 
     Without a length, Lightning misreads a checkpoint from an epoch's end: it goes on counting the
     last epoch's batches, which moves its optimizer steps, or it leaves an epoch out.
     """
     batches = saved["epoch_loop.batch_progress"]
-    if batches["total"]["completed"] < place.total_batches:
+    if batches["total"]["completed"] < progress.total_batches:
         # The loggers' step, which Lightning counts only after a batch's hooks.
         saved["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
-    batches["total"] = dict.fromkeys(batches["total"], place.total_batches)
-    batches["current"] = dict.fromkeys(batches["current"], place.epoch_batches)
+    batches["total"] = dict.fromkeys(batches["total"], progress.total_batches)
+    batches["current"] = dict.fromkeys(batches["current"], progress.epoch_batches)
     batches["is_last_batch"] = False
-    begun = place.epoch + (place.epoch_batches > 0)
+    begun = progress.epoch + (progress.epoch_batches > 0)
     for epochs in saved["epoch_progress"].values():
-        epochs.update(ready=begun, started=begun, processed=place.epoch, completed=place.epoch)
+        epochs.update(
+            ready=begun, started=begun, processed=progress.epoch, completed=progress.epoch
+        )

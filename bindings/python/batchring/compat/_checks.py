@@ -19,7 +19,7 @@ class Refused(SettingsError, AssertionError):
 
 
 class OutOfRange(SettingsError, IndexError):
-    """Likewise, where Hetu raises IndexError."""
+    """Raised where Hetu raises IndexError, so that handlers written for Hetu still catch it."""
 
 
 def whole(name: str, value: Any, least: int = 0, most: int = MAX_LENGTH) -> int:
@@ -36,7 +36,7 @@ def whole(name: str, value: Any, least: int = 0, most: int = MAX_LENGTH) -> int:
 
 
 def token(name: str, value: Any) -> int:
-    """A pad token may be negative."""
+    """A token id, which may be negative if it is for padding."""
     return whole(name, value, -MAX_INTEGER, MAX_INTEGER)
 
 

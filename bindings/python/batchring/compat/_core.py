@@ -123,7 +123,7 @@ def long_call(
     thread = threading.Thread(target=work, name="batchring.compat", daemon=True)
     try:
         thread.start()
-        # In slices, because a signal that lands on another thread does not end the wait.
+        # The wait is in slices, because a signal that lands on another thread does not end it.
         while thread.is_alive():
             thread.join(0.1)
     finally:

@@ -28,7 +28,7 @@ class Start(NamedTuple):
 
 
 class Epochs:
-    """Each process that is no worker counts for itself, so that ranks may share one dataset."""
+    """The count. Each process but a worker has its own, so that ranks may share one dataset."""
 
     def __init__(self, start: Start, inherited: Any = None) -> None:
         self._start = start

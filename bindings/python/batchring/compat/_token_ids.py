@@ -115,7 +115,7 @@ class TokenIDDataset(IterableDataset):  # type: ignore[misc]
         return len(self._positions())
 
     def __iter__(self) -> Iterator[Item]:
-        # No generator, so that a worker joins its pass even if it is never asked for an item.
+        # Not a generator, so that a worker joins its pass even if it is never asked for an item.
         epoch, skip = self._epochs.begin()
         positions = self._positions()[skip:]
         if worker := get_worker_info():
@@ -154,14 +154,14 @@ class TokenIDDataset(IterableDataset):  # type: ignore[misc]
         return place if place[1] or not get_worker_info() else self._parents_place
 
     def _place(self) -> tuple[int, int]:
-        """Found when it is needed, because a dataset may be built before its process group."""
+        """The rank and world size, found late: a dataset may be built before its process group."""
         known = self._known_place()
         arguments = {"given": self._given_place, "known": known if known[1] else None}
         rank, world_size = call("place", arguments).value()
         return rank, world_size
 
     def _agreed_seed(self) -> int | None:
-        """Workers that shuffle, and ranks, cannot each draw a seed of their own."""
+        """The seed, or None for a random one. Shuffling workers, and ranks, must share one."""
         needs_one = self._shuffle or self._place()[1] > 1
         return 0 if self._seed is None and needs_one else self._seed
 

@@ -34,8 +34,8 @@ MASKED_EAGER = "batchring_mask"
 
 _BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
-# `segments` are those of the call in progress. Not every model passes the boundaries on to its
-# layers, and none to its masks. Layers never read this, as checkpointing runs them again later.
+# `_call.segments` are those of the call in progress. Not every model passes the boundaries on to
+# its layers, and none to its masks. Layers never read it, as checkpointing runs them again later.
 _call = threading.local()
 
 
@@ -70,7 +70,7 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
 
 
 def _without_boundaries(options: dict[str, Any]) -> dict[str, Any]:
-    """Some models refuse any boundary, even the harmless one before a row's padding."""
+    """Drop the boundaries. Some models refuse even the harmless one before a row's padding."""
     numbers, labels = (options["position_ids"] == 0).cumsum(1), options.get("labels")
     # A row's second segment is its padding, unless it has targets.
     has_second = labels is not None and (labels[numbers == 2] != IGNORED_LABEL).any()
@@ -118,7 +118,7 @@ def _sdpa(
 def _eager(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> Any:
-    # Each model has its own, with such things as capped scores and attention sinks.
+    # Each model has its own eager attention, with such things as capped scores and attention sinks.
     eager = sys.modules[type(module).forward.__module__].eager_attention_forward
     if not isinstance(attention_mask, PackedMask):
         return eager(module, query, key, value, attention_mask, **options)

@@ -19,7 +19,7 @@ from ._probe import Probe
 
 Model = TypeVar("Model")
 
-# What to try for a model that has each attention, the fastest first. Any other is left as it is.
+# For each attention that a model may have, those to try, fastest first. Any other stays as it is.
 _CANDIDATES = {
     "sdpa": [PACKED_SDPA, "sdpa", MASKED_EAGER],
     "eager": [PACKED_EAGER, "eager", MASKED_EAGER],
@@ -82,7 +82,7 @@ def prepare(model: Any, is_packed: bool, flatten: bool) -> bool:
 
 
 def _choose_attention(probe: Probe, flatten: bool) -> str | None:
-    """The first with which the model isolates documents. The model is left with its own."""
+    """The first attention with which the model isolates documents. The model keeps its own."""
     own = _get_attention(probe.model)
     try:
         for attention in _CANDIDATES.get(own, [own]):
@@ -96,7 +96,7 @@ def _choose_attention(probe: Probe, flatten: bool) -> str | None:
 
 
 def _refusal(probe: Probe, flatten: bool) -> SettingsError:
-    """Only a change that has been tried on this model, or that cannot fail, is advised."""
+    """The error for a model that leaks. Its advice has been tried on the model, or cannot fail."""
     try:
         fault = probe.fault(flatten)
     except _REFUSALS as cause:

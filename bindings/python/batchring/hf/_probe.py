@@ -17,13 +17,13 @@ from .._isolation import distances, is_half, sample_logits
 _ROWS = [[3, 6, 2, 5, 4, 12], [5, 4, 7, 9, 2, 5], [11, 21]]
 _WIDTH = 32
 
-# Changes in a token's logits, as a share of their spread. The first is always rounding. The others
-# are more than a change of shape explains, in 32 bits with TF32 and in 16 bits.
+# Changes in a token's logits, as a share of their spread. Up to the first, a change is rounding.
+# The others are more than another shape explains: in 32 bits with TF32, and in 16 bits.
 _NEGLIGIBLE, _NOTICEABLE, _NOTICEABLE_IN_HALF = 1e-5, 0.05, 0.25
 
 
 class Probe:
-    """Runs the documents alone at once, to hold later runs to. The model must be in eval mode."""
+    """Runs each document alone, to compare packed runs with. The model must be in eval mode."""
 
     def __init__(self, model: Any, vocab_size: int) -> None:
         self.model, self.device = model, next(model.parameters()).device
