@@ -1,8 +1,11 @@
 """Tiny transformers models, and what they give for each document run alone."""
 
+import itertools
+
 import support
 import torch
 import transformers
+from torch.nn.functional import scaled_dot_product_attention
 
 VOCAB_SIZE = 400
 SLIDING_WINDOW = 4
@@ -81,3 +84,28 @@ def take_gradients(model):
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     model.zero_grad()
     return gradients
+
+
+def attend_alone(q, k, v, boundaries, keys_before):
+    """Over flattened rows of shape [tokens, heads, size]. -1 keys before means all of them."""
+    outputs = []
+    for start, end in itertools.pairwise(boundaries.tolist()):
+        mask = torch.ones(end - start, end - start, dtype=torch.bool).tril()
+        mask = mask if keys_before < 0 else mask.triu(-keys_before)
+        pieces = (it[start:end].transpose(0, 1) for it in (q, k, v))
+        outputs.append(scaled_dot_product_attention(*pieces, mask).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+class Recurrent(torch.nn.Module):
+    """Carries a sum along its row, which starts again only where `seq_idx` changes."""
+
+    def __init__(self, heeds_seq_idx):
+        super().__init__()
+        self.table, self.heeds_seq_idx = torch.nn.Embedding(VOCAB_SIZE, 8), heeds_seq_idx
+
+    def forward(self, input_ids, seq_idx=None, **_):
+        sees = torch.ones(input_ids.shape[1], input_ids.shape[1]).tril()
+        if self.heeds_seq_idx and seq_idx is not None:
+            sees = sees * (seq_idx == seq_idx.T)
+        return sees @ self.table(input_ids)

@@ -9,21 +9,18 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import chaos
 import pytest
 import support
 from hosts import needs_mounts
 from support import digest, open_loader, wait_until
 
 import batchring
-
-sys.path.append(str(support.ROOT / "benches"))
-import faults
 
 
 @pytest.fixture
@@ -196,17 +193,16 @@ def test_readers_that_attach_just_as_the_daemon_leaves(job):
 
 
 def test_a_seeded_chaos_run_equals_the_straight_stream(tmp_path):
-    code = f"""
-    sys.path.append({str(support.ROOT / "benches")!r})
-    import faults, pathlib
-    print(json.dumps(faults.Chaos(faults.write_job(pathlib.Path(job)), seed=1).run(kills=60)))
+    code = """
+    import chaos, pathlib
+    print(json.dumps(chaos.Chaos(chaos.write_job(pathlib.Path(job)), seed=1).run(kills=60)))
     """
     events = json.loads(support.run(*support.python_command(code, tmp_path)).stdout)
     assert events["worlds"] > 3 and events["stalls"] > 3 and events["steps compared"] > 100
 
 
 def test_memory_and_descriptors_stay_flat(tmp_path):
-    _, early, *_, late = faults.endure(faults.write_job(tmp_path), batches=100_000)
+    _, early, *_, late = chaos.endure(chaos.write_job(tmp_path), batches=100_000)
     for (kilobytes, descriptors), (then_kilobytes, then_descriptors) in zip(
         late, early, strict=True
     ):

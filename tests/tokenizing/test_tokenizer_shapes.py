@@ -11,7 +11,7 @@ import warnings
 import pytest
 import saving
 import support
-from test_tokenizers import PIECES, texts
+from awkward_texts import PIECES, texts
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Punctuation, Sequence, Split
 

@@ -1,12 +1,12 @@
 """Ids equal those of Python's `tokenizers`, with EOS once a document."""
 
 import json
-import random
 import re
 import shutil
 
 import pytest
 import support
+from awkward_texts import texts
 from support import hub_folder, read_documents, write_jsonl
 from tokenizers import Tokenizer
 
@@ -18,47 +18,6 @@ T5, XLMR = "google-t5/t5-small", "FacebookAI/xlm-roberta-base"
 
 # None of these tokenizers gives cause for a warning.
 pytestmark = pytest.mark.filterwarnings("error:.*the tokenizer .*(two ids|may differ)")
-
-PIECES = [
-    *[
-        "The",
-        "loader",
-        "doesn't",
-        "I'LL",
-        "naïve",
-        "Straße",
-        "ǅ",
-        "e\u0301",
-        "ﬁne",
-        "１２",
-        "3.14159",
-    ],
-    *["数据加载器", "データ", "한국어", "данные", "δεδομένα", "بيانات", "डेटा", "ข้อมูล"],
-    *["🙂", "👩‍👩‍👧", "🇳🇴", "—", "…", "$#@!", "<div>", "a_b(c)", "x" * 150, "1234567890"],
-    *[
-        " ",
-        " ",
-        " ",
-        " ",
-        "  ",
-        "\n",
-        "\n\n",
-        "\r\n",
-        "\t",
-        "\xa0",
-        "\u2028",
-        "\x85",
-        "\x00",
-        "\x7f",
-    ],
-]
-
-
-def texts():
-    rng = random.Random(0)
-    mixed = ["".join(rng.choices(PIECES, k=rng.randint(1, 60))) for _ in range(400)]
-    sources = sorted(support.ROOT.glob("src/order/*.rs"))
-    return mixed + [file.read_text() for file in sources] + [" leading", "trailing \n"]
 
 
 @pytest.fixture

@@ -8,10 +8,7 @@ import signal
 import sys
 
 import torch
-from test_launchers import EXAMPLES, ON_CPU, free_port
-from test_launchers import write_data as write_passages
-
-__all__ = ["Example", "write_passages"]
+from launching import EXAMPLES, ON_CPU, free_port
 
 # Each run is a fork of one process that has imported these, which takes longer than any run.
 FORKS = multiprocessing.get_context("forkserver")

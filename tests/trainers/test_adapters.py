@@ -1,12 +1,12 @@
 """The adapters and `check_isolation`, against real models and torch's own attention."""
 
 import inspect
-import itertools
 
 import models
 import pytest
 import support
 import torch
+from models import Recurrent, attend_alone
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
@@ -77,17 +77,6 @@ def test_flash_attentions_arguments_are_those_that_transformers_derives(numbered
 def attention_inputs(batch):
     rows, width = batch["input_ids"].shape
     return torch.randn(3, rows, 2, width, 16, generator=torch.Generator().manual_seed(0))
-
-
-def attend_alone(q, k, v, boundaries, keys_before):
-    """Over flattened rows of shape [tokens, heads, size]. -1 keys before means all of them."""
-    outputs = []
-    for start, end in itertools.pairwise(boundaries.tolist()):
-        mask = torch.ones(end - start, end - start, dtype=torch.bool).tril()
-        mask = mask if keys_before < 0 else mask.triu(-keys_before)
-        pieces = (it[start:end].transpose(0, 1) for it in (q, k, v))
-        outputs.append(scaled_dot_product_attention(*pieces, mask).transpose(0, 1))
-    return torch.cat(outputs)
 
 
 def flat(tensor):
@@ -225,20 +214,6 @@ def test_check_isolation_finds_each_silent_fault(numbered, kind, attention, inpu
     with pytest.warns(RuntimeWarning, match=said):
         found = batchring.check_isolation(model, loader, inputs)
     assert not found and "**batch.for_transformers()" in found.problem
-
-
-class Recurrent(torch.nn.Module):
-    """Carries a sum along its row, which starts again only where `seq_idx` changes."""
-
-    def __init__(self, heeds_seq_idx):
-        super().__init__()
-        self.table, self.heeds_seq_idx = torch.nn.Embedding(models.VOCAB_SIZE, 8), heeds_seq_idx
-
-    def forward(self, input_ids, seq_idx=None, **_):
-        sees = torch.ones(input_ids.shape[1], input_ids.shape[1]).tril()
-        if self.heeds_seq_idx and seq_idx is not None:
-            sees = sees * (seq_idx == seq_idx.T)
-        return sees @ self.table(input_ids)
 
 
 @pytest.mark.parametrize(("heeds", "said"), [(True, "flatten=True"), (False, 'packing="pad"')])

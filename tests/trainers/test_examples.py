@@ -8,7 +8,8 @@ import models
 import pytest
 import runs
 import transformers
-from test_sft_trainer import TEMPLATE, write_chats
+from launching import write_passages
+from numbered_chats import TEMPLATE, write_chats
 
 import batchring
 
@@ -35,7 +36,7 @@ def test_trl_with_lora_on_two_processes(tmp_path, chats):
 
 def test_accelerate_on_two_processes_trains_as_on_one(tmp_path):
     example = runs.Example("accelerate_train.py", tmp_path)
-    arguments = [runs.write_passages(tmp_path), "--steps", 12]
+    arguments = [write_passages(tmp_path), "--steps", 12]
     losses = example.assert_resumes(arguments, processes=2)
     assert example.run("alone", arguments) == pytest.approx(losses, rel=1e-4)
     assert losses[-1] < 0.8 * losses[0]
@@ -45,7 +46,7 @@ def test_lightning_on_two_processes_trains_and_validates_as_on_one(tmp_path):
     def validations():
         return list(map(float, re.findall(r"held out: (\S+)", (tmp_path / "log").read_text())))
 
-    example, data = runs.Example("lightning_train.py", tmp_path), runs.write_passages(tmp_path)
+    example, data = runs.Example("lightning_train.py", tmp_path), write_passages(tmp_path)
     arguments = [data, "--eval-data", data, "--steps", 12]
     losses, resumed = example.assert_resumes(arguments, processes=2), validations()
     assert example.run("alone", arguments) == pytest.approx(losses, rel=1e-4)
@@ -59,7 +60,7 @@ def test_accelerate_leaves_a_loader_unsharded(numbered):
 
 
 def test_jax_compiles_once(tmp_path):
-    example, data = runs.Example("jax_train.py", tmp_path), runs.write_passages(tmp_path)
+    example, data = runs.Example("jax_train.py", tmp_path), write_passages(tmp_path)
     losses = example.assert_resumes([data, "--steps", 12])
     assert losses[-1] < 0.95 * losses[0]
     assert (tmp_path / "log").read_text().count("compiling") == 1

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import support
-from test_launchers import ON_CPU
+from launching import ON_CPU
 
 EXAMPLES = support.ROOT / "examples"
 

@@ -10,8 +10,8 @@ import pytest
 import support
 import torch
 import transformers
+from launching import ON_CPU, TORCHRUN, free_port, launch
 from saving import gz, save
-from test_launchers import ON_CPU, TORCHRUN, free_port, launch
 from torch.testing import assert_close
 
 import batchring

@@ -2,19 +2,15 @@
 
 import contextlib
 import itertools
-import random
 import re
-import socket
 import sys
 
 import psutil
 import pytest
 import support
+from launching import EXAMPLES, ON_CPU, TORCHRUN, free_port, launch, write_passages
 from support import rings_of
 
-EXAMPLES = support.ROOT / "examples"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-ON_CPU = {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo"}
 STEPS = 12
 
 
@@ -23,33 +19,14 @@ def losses_in(lines):
     return {int(step): float(loss) for step, loss in found}
 
 
-def write_data(folder):
-    """An epoch is a few steps long, so that the runs cross several."""
-    passages = (support.ROOT / "src/cli/demo_corpus.txt").read_text().splitlines()
-    return support.write_jsonl(folder / "data.jsonl", passages)
-
-
 @pytest.fixture(scope="module")
 def straight(tmp_path_factory):
     """The loss curve of one process that is never stopped."""
-    data = write_data(tmp_path_factory.mktemp("straight"))
+    data = write_passages(tmp_path_factory.mktemp("straight"))
     script = [EXAMPLES / "train.py", data, "--steps", STEPS]
     losses = losses_in(support.run(*TORCHRUN, *launch(free_port()), *script, env=ON_CPU).stdout)
     assert list(losses) == list(range(STEPS)) and losses[STEPS - 1] < 0.7 * losses[0]
     return losses
-
-
-def free_port():
-    """Below the ports that the kernel hands out, so that none takes it before the launcher."""
-    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
-
-
-def launch(port, machines=1, machine=0, processes=1):
-    place = [f"--nnodes={machines}", f"--node-rank={machine}", f"--nproc-per-node={processes}"]
-    return [*place, "--master-addr=127.0.0.1", f"--master-port={port}"]
 
 
 def daemon_serving(rank):
@@ -61,7 +38,7 @@ def daemon_serving(rank):
 
 def test_two_machines_are_killed_and_another_world_goes_on(tmp_path, spawn, straight):
     # Each machine has the data in a place of its own, and so a daemon of its own.
-    copies = [write_data(tmp_path / name) for name in ("first", "second")]
+    copies = [write_passages(tmp_path / name) for name in ("first", "second")]
     options, port = ["--checkpoint", tmp_path / "run.pt", "--save-every", 4], free_port()
     launchers = [
         spawn(
@@ -93,13 +70,13 @@ def test_two_machines_are_killed_and_another_world_goes_on(tmp_path, spawn, stra
 
 
 def test_without_a_launcher_it_is_one_rank(tmp_path, straight):
-    script = [EXAMPLES / "train.py", write_data(tmp_path), "--steps", STEPS]
+    script = [EXAMPLES / "train.py", write_passages(tmp_path), "--steps", STEPS]
     done = support.run(sys.executable, *script, env=ON_CPU)
     assert losses_in(done.stdout) == pytest.approx(straight, rel=1e-4)
 
 
 def test_ray_train_gives_the_same_curve(tmp_path, straight, ray_environment):
-    write_data(tmp_path)
+    write_passages(tmp_path)
     command = [sys.executable, EXAMPLES / "ray_train.py", "data.jsonl", "--steps", STEPS]
     done = support.run(*command, cwd=tmp_path, env=ON_CPU | ray_environment)
     assert losses_in(done.stdout + done.stderr) == pytest.approx(straight, rel=1e-4)

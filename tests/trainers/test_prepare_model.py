@@ -11,8 +11,8 @@ import pytest
 import support
 import torch
 import torch.nn.attention.varlen
-from test_adapters import Recurrent, attend_alone
-from test_families import CLOSE, LENGTHS, assert_trains_as_alone, with_lora
+from alone import CLOSE, LENGTHS, assert_trains_as_alone, with_lora
+from models import Recurrent, attend_alone
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 

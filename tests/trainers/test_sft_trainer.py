@@ -1,7 +1,6 @@
 """`batchring.hf.SFTTrainer`, against TRL's own on the same conversations."""
 
 import json
-import random
 
 import datasets
 import models
@@ -10,6 +9,7 @@ import pytest
 import support
 import transformers
 import trl
+from numbered_chats import TEMPLATE, write_chats
 from torch.testing import assert_close
 
 import batchring
@@ -17,27 +17,11 @@ import batchring.hf
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 COUNT, ROWS = 10, 6
-TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'user' %}3 {{ m.content }} 4 {% else %}"
-    "{% generation %}{{ m.content }} <eos> {% endgeneration %}{% endif %}{% endfor %}"
-)
 
 
 @pytest.fixture(scope="module")
 def tokenizer(numbers):
     return transformers.AutoTokenizer.from_pretrained(numbers, chat_template=TEMPLATE)
-
-
-def write_chats(path, count):
-    rng = random.Random(0)
-
-    def message(role):
-        words = rng.sample(range(5, models.VOCAB_SIZE), rng.randint(1, 5))
-        return {"role": role, "content": " ".join(map(str, words))}
-
-    records = [{"messages": [message("user"), message("assistant")]} for _ in range(count)]
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 @pytest.fixture(scope="module")

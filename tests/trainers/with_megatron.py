@@ -7,6 +7,7 @@ import pytest
 import runs
 import support
 import torch
+from launching import write_passages
 from megatron.core.context_parallel import get_batches_on_this_cp_rank
 from megatron.core.models.common.embeddings.rope_utils import (
     _apply_rotary_pos_emb_bshd,
@@ -106,4 +107,4 @@ def test_the_example_resumes_after_a_kill(tmp_path):
     # Forked, because this process has megatron-core and can run it.
     run = runs.Example("megatron_batches.py", tmp_path, multiprocessing.get_context("fork"))
     run.pattern = r"targets (\d+)"
-    run.assert_resumes([runs.write_passages(tmp_path), "--cp-size", 2], processes=2)
+    run.assert_resumes([write_passages(tmp_path), "--cp-size", 2], processes=2)

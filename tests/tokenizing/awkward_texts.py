@@ -1,0 +1,46 @@
+"""Texts of many scripts and kinds of white space, on which tokenizers are compared."""
+
+import random
+
+import support
+
+PIECES = [
+    *[
+        "The",
+        "loader",
+        "doesn't",
+        "I'LL",
+        "naïve",
+        "Straße",
+        "ǅ",
+        "e\u0301",
+        "ﬁne",
+        "１２",
+        "3.14159",
+    ],
+    *["数据加载器", "データ", "한국어", "данные", "δεδομένα", "بيانات", "डेटा", "ข้อมูล"],
+    *["🙂", "👩‍👩‍👧", "🇳🇴", "—", "…", "$#@!", "<div>", "a_b(c)", "x" * 150, "1234567890"],
+    *[
+        " ",
+        " ",
+        " ",
+        " ",
+        "  ",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        "\xa0",
+        "\u2028",
+        "\x85",
+        "\x00",
+        "\x7f",
+    ],
+]
+
+
+def texts():
+    rng = random.Random(0)
+    mixed = ["".join(rng.choices(PIECES, k=rng.randint(1, 60))) for _ in range(400)]
+    sources = sorted(support.ROOT.glob("src/order/*.rs"))
+    return mixed + [file.read_text() for file in sources] + [" leading", "trailing \n"]
