@@ -22,6 +22,7 @@ def test_the_demo_needs_nothing_and_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.network
 def test_preview_marks_segments_untrained_tokens_and_padding(tmp_path):
     data = write_jsonl(tmp_path / "data.jsonl", ["Hello world", "Bye now\x1b[2J"])
     shown = cli("preview", data, "--tokenizer", GPT2, "--seq-len", 12, "--shuffle=false").stdout

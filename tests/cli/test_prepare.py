@@ -56,6 +56,7 @@ def test_the_folder_has_the_raw_documents_and_needs_no_tokenizer(tmp_path, raw):
         assert (loader.vocab_size, loader.stats()["pad_id"]) == (257, 256)
 
 
+@pytest.mark.network
 def test_the_ids_are_those_of_the_tokenizers_library(tmp_path):
     from tokenizers import Tokenizer
 
@@ -247,6 +248,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_does_not(tmp_path, raw):
         assert b"% of " in terminal.read(4096)
 
 
+@pytest.mark.slow
 def test_the_ray_example(tmp_path, raw, ray_environment):
     example = support.ROOT / "examples" / "ray_prepare.py"
     options = ["--shards=3", raw[0], "--tokenizer=builtin", "--out=out"]

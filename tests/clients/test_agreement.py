@@ -9,6 +9,8 @@ from support import open_loader
 
 import batchring
 
+pytestmark = pytest.mark.slow
+
 DIFFERENCES = {
     "data": "the data differs",
     "tokenizer": "the tokenizer differs",

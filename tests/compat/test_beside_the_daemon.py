@@ -34,6 +34,7 @@ def hetu(texts, gpt2):
     return dataset, job | {"eos": "none", "split_special_tokens": True, "pad_id": 50257} | IN_ORDER
 
 
+@pytest.mark.network
 def test_hetus_batches_by_samples(hetu):
     dataset, job = hetu
     with pytest.warns(UserWarning, match="tail_rows"):
@@ -44,6 +45,7 @@ def test_hetus_batches_by_samples(hetu):
         assert loader.stats()["read"]["tail_tokens"] == old.stats()["tail_tokens"]
 
 
+@pytest.mark.network
 def test_hetus_batches_by_tokens(hetu):
     dataset, job = hetu
     steps = {}
@@ -75,6 +77,7 @@ def test_gpt1s_covering_windows_are_rows_that_overlap_by_one(ids):
     assert support.read_segments(ids, overlap=1) == [[*x.tolist(), int(y[-1])] for x, y, _ in old]
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("overlap", [0, 3])
 def test_the_streaming_datasets_chunks(texts, gpt2, overlap):
     old = StreamingDataset(texts, gpt2, 8, overlap=overlap)
@@ -86,6 +89,7 @@ def test_the_streaming_datasets_chunks(texts, gpt2, overlap):
         assert loader.stats()["read"]["repeated_tokens"] == old.stats()["repeated_tokens"]
 
 
+@pytest.mark.network
 @pytest.mark.filterwarnings("ignore:the loader loses", "ignore:rows of fewer")
 def test_the_examples_in_the_manual_run(tmp_path, gpt2, monkeypatch):
     monkeypatch.chdir(tmp_path)

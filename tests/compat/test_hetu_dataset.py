@@ -66,6 +66,7 @@ def rows(dataset):
     return [row.tolist() for row in dataset]
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("as_array", [False, True])
 def test_rows_are_gpt2_ids_cut_and_padded_in_file_order(tmp_path, gpt2, as_array):
     texts = [text and f"{text}{n * ' x'}" for n in range(7) for text in TEXTS] * 150

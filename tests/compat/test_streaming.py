@@ -26,6 +26,7 @@ def texts(tmp_path):
     return support.write_jsonl(tmp_path / "texts.jsonl", TEXTS)
 
 
+@pytest.mark.network
 @pytest.mark.parametrize(("name", "pad"), [(GPT2, 50256), (BERT, 0)])
 @pytest.mark.parametrize("given_as", ["name", "object"])
 def test_items_are_the_tokenizers_ids_in_padded_chunks(texts, name, pad, given_as):
@@ -41,6 +42,7 @@ def test_items_are_the_tokenizers_ids_in_padded_chunks(texts, name, pad, given_a
         assert item["input_ids"].dtype == item["attention_mask"].dtype == torch.int64
 
 
+@pytest.mark.network
 def test_a_tokenizer_is_taken_as_it_has_been_changed(texts):
     tokenizer = AutoTokenizer.from_pretrained(BERT, split_special_tokens=True)
     tokenizer.add_tokens(["日本語"])

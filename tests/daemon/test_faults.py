@@ -192,6 +192,7 @@ def test_readers_that_attach_just_as_the_daemon_leaves(job):
         assert all(pool.map(come_back, range(12)))
 
 
+@pytest.mark.slow
 def test_a_seeded_chaos_run_equals_the_straight_stream(tmp_path):
     code = """
     import chaos, pathlib

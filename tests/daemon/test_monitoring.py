@@ -128,6 +128,7 @@ def test_watching_neither_keeps_a_daemon_alive_nor_hangs_on_one(job, spawn):
     assert "no daemon with pid" in cli("status", daemon.pid, status=1).stderr
 
 
+@pytest.mark.network
 def test_a_starved_trainer_is_warned_once_with_the_stage_and_the_cure(tmp_path):
     data = support.write_jsonl(
         tmp_path / "data.jsonl", [os.urandom(2000).hex() for _ in range(500)]

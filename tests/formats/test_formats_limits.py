@@ -10,6 +10,8 @@ import saving
 import support
 from saving import gz, jsonl, parquet, save, zst
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 
@@ -45,6 +47,7 @@ def test_a_document_of_50_mb(tmp_path, name, write):
     assert (report["documents"], report["tokens"]) == (1, 50_000_001)
 
 
+@pytest.mark.network
 def test_a_real_tokenizer_takes_50_mb_and_8_mb_of_spaces(tmp_path):
     save(tmp_path / "a.jsonl.zst", zst(jsonl([" word" * 10_000_000, " " * 8_000_000])))
     gpt2 = support.hub_folder("openai-community/gpt2")
@@ -53,6 +56,7 @@ def test_a_real_tokenizer_takes_50_mb_and_8_mb_of_spaces(tmp_path):
     assert (lengths["max"], lengths["min"]) == (10_000_001, 8_000_001)
 
 
+@pytest.mark.network
 def test_megabytes_of_spaces_where_the_first_regex_engine_gives_up(tmp_path):
     from tokenizers import Tokenizer
 

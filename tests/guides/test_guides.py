@@ -19,6 +19,8 @@ import support
 import zstandard
 from remote import corpora, servers
 
+pytestmark = [pytest.mark.network, pytest.mark.slow]
+
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs/guides").glob("*.md"))]
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = shutil.ignore_patterns("*.safetensors")

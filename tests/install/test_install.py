@@ -9,6 +9,8 @@ import pytest
 import support
 from support import ROOT, run
 
+pytestmark = [pytest.mark.network, pytest.mark.slow]
+
 # What the README's example needs beside it.
 TEXTS = ["The ring holds the batch.", "The trainer reads it in place."] * 2000
 

@@ -234,6 +234,7 @@ def test_a_template_is_no_part_of_a_job_of_text(numbered):
     assert changed.fingerprint == support.open_loader(job).fingerprint
 
 
+@pytest.mark.network
 def test_where_a_models_template_is_found(tmp_path, trained):
     folder = shutil.copytree(support.hub_folder("openai-community/gpt2"), tmp_path / "model")
     (folder / "tokenizer_config.json").chmod(0o644)

@@ -36,6 +36,7 @@ def test_bare_ids_are_cut_after_eos_and_never_have_their_width_guessed(tmp_path,
         read(tmp_path, format={"uint16": "uint32", "uint32": "uint16"}[width], eos=END)
 
 
+@pytest.mark.network
 def test_the_end_of_a_document_comes_from_the_tokenizer_or_is_asked_for(tmp_path):
     # These ids start as a gzip file does.
     documents = [[0x8B1F, 8, END], [7, 9]]

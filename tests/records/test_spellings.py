@@ -161,6 +161,7 @@ def trained(tmp_path, records, kind="jsonl", **settings):
     return [[run.removesuffix(chats.END) for run in it] for it in runs], stats["read"]
 
 
+@pytest.mark.network
 def test_each_spelling_gives_the_ids_and_the_loss_that_transformers_gives_its_twin(tmp_path, smol):
     source = template("qwen3_training")
     data = chats.write(tmp_path / "data.jsonl", [record for _, record, _ in TWINS])
@@ -280,6 +281,7 @@ def test_masks_of_floats_and_booleans(tmp_path, kind):
     assert chats.read(data, tokenizer=None)[0] == [([10, 11, 12], [False, False, True])]
 
 
+@pytest.mark.network
 def test_a_text_that_starts_with_bos_gets_no_second(tmp_path):
     name = "openai-community/gpt2"
     gpt2 = transformers.AutoTokenizer.from_pretrained(name, bos_token="<s>", add_bos_token=True)
@@ -290,6 +292,7 @@ def test_a_text_that_starts_with_bos_gets_no_second(tmp_path):
     assert found[0] == found[1] and stats["read"]["respelled_records"] == 2
 
 
+@pytest.mark.network
 def test_a_template_that_wants_strings_of_json_or_parts_gets_them(tmp_path, smol):
     source = template("deepseekv3")
     twin = [*ASK, calling(TIDE | {"arguments": json.dumps(PORT)}, content=None)]

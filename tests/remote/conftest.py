@@ -55,6 +55,12 @@ def free_ports(count):
         return [it.getsockname()[1] for it in sockets]
 
 
+def pytest_itemcollected(item):
+    # The S3 server is installed from a package registry.
+    if "seaweed" in item.fixturenames:
+        item.add_marker(pytest.mark.network)
+
+
 @pytest.fixture(scope="session")
 def seaweed(corpus):
     """A real S3 server that checks signatures, with the corpus in its bucket `real`."""

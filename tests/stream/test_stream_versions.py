@@ -21,7 +21,13 @@ def data(tmp_path_factory):
     return lay_out(tmp_path_factory.mktemp("streams"))
 
 
-@pytest.fixture(params=CASES, ids=lambda path: f"{path.parts[-3]}-{path.stem}")
+def as_param(case):
+    is_on_hub = "/" in (json.loads(case.read_text())["settings"].get("tokenizer") or "")
+    marks = [pytest.mark.network] if is_on_hub else []
+    return pytest.param(case, id=f"{case.parts[-3]}-{case.stem}", marks=marks)
+
+
+@pytest.fixture(params=list(map(as_param, CASES)))
 def case(request, data, monkeypatch):
     monkeypatch.chdir(data)
     return json.loads(request.param.read_text())

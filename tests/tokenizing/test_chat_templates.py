@@ -193,6 +193,7 @@ def random_conversations(count):
         yield turns(*contents, system=rng.choice([None, text()]))
 
 
+@pytest.mark.network
 def test_smollm2_on_random_conversations(tmp_path):
     folder = support.hub_folder(chats.SMOLLM2)
     # AutoTokenizer would rebuild it without the rule for digits that its file has.
@@ -250,6 +251,7 @@ def test_a_sentencepiece_tokenizer_gets_one_bos_and_the_same_mask(tmp_path, norm
         assert mask == list(map(bool, made["assistant_masks"])), messages
 
 
+@pytest.mark.network
 def test_a_tokenizer_object_brings_its_added_tokens_and_its_template(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         support.hub_folder("openai-community/gpt2")

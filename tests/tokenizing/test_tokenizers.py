@@ -43,6 +43,7 @@ def copy_of(name, folder, *files):
     return folder
 
 
+@pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "ending", "settings"),
     [
@@ -63,6 +64,7 @@ def test_ids_equal_the_reference(data, name, ending, settings):
     assert found == expected(tokenizer, texts(), tokenizer.token_to_id(ending))
 
 
+@pytest.mark.network
 def test_a_folder_a_file_and_the_older_pair_agree(tmp_path, data):
     pair = copy_of(GPT2, tmp_path / "pair", "vocab.json", "merges.txt")
     merges = pair / "merges.txt"
@@ -72,6 +74,7 @@ def test_a_folder_a_file_and_the_older_pair_agree(tmp_path, data):
         assert read_documents(data, tokenizer=tokenizer, seq_len=8192) == wanted
 
 
+@pytest.mark.network
 @pytest.mark.parametrize(("name", "eos"), [(GPT2, 50256), (BERT, 102)])
 def test_truncation_and_padding_in_the_file_never_apply(tmp_path, data, name, eos):
     tokenizer = load(name)
@@ -99,6 +102,7 @@ def test_a_sentencepiece_style_bpe(tmp_path, data):
     assert found == expected(tokenizer, texts(), 2)
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("name", [GPT2, T5])
 @pytest.mark.parametrize("split", [False, True])
 def test_special_tokens_spelled_in_the_text(tmp_path, name, split):
@@ -138,6 +142,7 @@ def test_eos_can_be_chosen(tmp_path, numbers, eos, ids):
     assert read_documents(data, tokenizer=numbers, eos=eos) == [ids]
 
 
+@pytest.mark.network
 def test_without_an_eos_the_error_names_the_setting(data):
     with pytest.raises(SettingsError, match=re.escape('set eos to a token, such as "[SEP]"')):
         read_documents(data, tokenizer=hub_folder(BERT))
@@ -145,6 +150,7 @@ def test_without_an_eos_the_error_names_the_setting(data):
         read_documents(data, tokenizer=hub_folder(BERT), eos="<|endoftext|>")
 
 
+@pytest.mark.network
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -13,6 +13,8 @@ from numbered_chats import TEMPLATE, write_chats
 
 import batchring
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def chats(tmp_path_factory, numbers):

@@ -4,8 +4,11 @@ import json
 import shutil
 import sys
 
+import pytest
 import support
 from launching import ON_CPU
+
+pytestmark = [pytest.mark.network, pytest.mark.slow]
 
 EXAMPLES = support.ROOT / "examples"
 

@@ -201,6 +201,7 @@ def test_a_loss_that_ignores_the_steps_targets_is_replaced(tmp_path, job, expect
     assert_close(model.state_dict(), expected[1], **CLOSE)
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, job, expected):
     losses, weights, metrics = expected
     launcher = [*TORCHRUN, *launch(free_port(), processes=2)]

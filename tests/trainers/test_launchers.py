@@ -11,6 +11,8 @@ import support
 from launching import EXAMPLES, ON_CPU, TORCHRUN, free_port, launch, write_passages
 from support import rings_of
 
+pytestmark = pytest.mark.slow
+
 STEPS = 12
 
 

@@ -1,14 +1,19 @@
 """Each library is optional, and a version is either tested or refused."""
 
 import overlays
+import pytest
 import support
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_the_oldest_transformers(tmp_path):
     report = overlays.run_tests(overlays.OLDEST_TRANSFORMERS, "test_families.py", tmp_path)
     assert " passed" in report and "skipped" not in report
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_megatron_core(tmp_path):
     report = overlays.run_tests(overlays.MEGATRON, "with_megatron.py", tmp_path)
     assert " passed" in report and "skipped" not in report
