@@ -21,20 +21,20 @@ pub struct Call<'a> {
     pub operation: &'a [u8],
     /// The operation's arrays.
     pub inputs: &'a [&'a [i64]],
-    /// The answer that opened the dataset which the operation reads, if it reads one.
-    pub subject: Option<&'a Answer>,
+    /// The outcome of the call that opened the dataset, if the operation reads one.
+    pub subject: Option<&'a Outcome>,
     /// Another thread sets this flag to end a long call early.
     pub cancelled: &'a AtomicBool,
 }
 
 /// A call's reply, and any dataset that the call has opened for later calls.
-pub struct Answer {
+pub struct Outcome {
     /// What goes back to Python.
     pub reply: Reply,
     dataset: Option<Dataset>,
 }
 
-impl From<Reply> for Answer {
+impl From<Reply> for Outcome {
     fn from(reply: Reply) -> Self {
         Self { reply, dataset: None }
     }
@@ -43,7 +43,7 @@ impl From<Reply> for Answer {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Operation {
-    Pack(bucket::Bucket),
+    Pack(bucket::BucketPacking),
     PlanPacking(planner::Planner),
     UnpaddedLengths { pad: i64 },
     TokenBatches(batches::TokenBudget),
@@ -60,13 +60,13 @@ enum Operation {
 }
 
 /// Answers one call.
-pub fn answer(call: Call) -> Result<Answer> {
+pub fn answer(call: Call) -> Result<Outcome> {
     let operation = serde_json::from_slice(call.operation)
         .map_err(|cause| error!(Settings, "an argument cannot be used: {cause}"))?;
     let cancel = Cancel(call.cancelled);
     let reply = match (operation, call.inputs) {
-        (Operation::Pack(bucket), &[lengths, marked_rows, marked_columns]) => {
-            bucket.pack(&checked_lengths(lengths)?, marked_rows, marked_columns)
+        (Operation::Pack(packing), &[lengths, marked_rows, marked_columns]) => {
+            packing.pack(&checked_lengths(lengths)?, marked_rows, marked_columns)
         }
         (Operation::PlanPacking(planner), &[lengths]) => planner.plan(&checked_lengths(lengths)?),
         (Operation::UnpaddedLengths { pad }, &[tokens, widths]) => Ok(Reply::default()
@@ -81,12 +81,12 @@ pub fn answer(call: Call) -> Result<Answer> {
         (Operation::Place { given, known }, []) => place(given, known),
         (Operation::Index(description), []) => {
             let dataset = Dataset::open(description)?;
-            return Ok(Answer { reply: dataset.index(cancel)?, dataset: Some(dataset) });
+            return Ok(Outcome { reply: dataset.index(cancel)?, dataset: Some(dataset) });
         }
         (Operation::Open(description), []) => {
             let dataset = Dataset::open(description)?;
             let reply = Reply::of(json!({"stamp": dataset.stamp()}));
-            return Ok(Answer { reply, dataset: Some(dataset) });
+            return Ok(Outcome { reply, dataset: Some(dataset) });
         }
         (operation, &[files, offsets, first_items, ref inputs @ ..]) => {
             let dataset = call.subject.and_then(|it| it.dataset.as_ref()).ok_or_else(mismatch)?;
@@ -94,7 +94,7 @@ pub fn answer(call: Call) -> Result<Answer> {
         }
         _ => Err(mismatch()),
     };
-    reply.map(Answer::from)
+    reply.map(Outcome::from)
 }
 
 fn answer_about(

@@ -15,5 +15,5 @@ mod lazy;
 mod reply;
 mod streaming;
 
-pub use call::{Answer, Call, answer};
+pub use call::{Call, Outcome, answer};
 pub use reply::{Array, Reply};

@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::atomic::AtomicBool;
 
 use batchring::client::contain_panic;
-use batchring::compat::{self, Answer, Array, Call};
+use batchring::compat::{self, Array, Call, Outcome};
 
 /// An array of `i64` that Python lends for one call.
 #[repr(C)]
@@ -25,7 +25,7 @@ pub struct Output {
     dtype: *const c_char,
 }
 
-/// The outcome of a call. Python reads the first four fields.
+/// What a call gives. Python reads the first four fields.
 #[repr(C)]
 pub struct Reply {
     has_failed: bool,
@@ -40,7 +40,7 @@ pub struct Reply {
 struct Owned {
     text: CString,
     outputs: Vec<Output>,
-    answer: Answer,
+    outcome: Outcome,
 }
 
 /// Runs an operation. `subject` is an earlier reply whose open dataset the operation reads.
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn batchring_compat_call(
     subject: Option<&Reply>,
     cancelled: Option<&AtomicBool>,
 ) -> Box<Reply> {
-    let outcome = contain_panic(|| {
+    let result = contain_panic(|| {
         // SAFETY: these are the caller's promises.
         let (operation, inputs): (_, Vec<_>) = unsafe {
             let inputs = slice(inputs, input_count).iter();
@@ -65,16 +65,16 @@ pub unsafe extern "C" fn batchring_compat_call(
         compat::answer(Call {
             operation: operation.to_bytes(),
             inputs: &inputs,
-            subject: subject.map(|reply| &reply.owned.answer),
+            subject: subject.map(|reply| &reply.owned.outcome),
             cancelled: cancelled.unwrap_or(&AtomicBool::new(false)),
         })
     });
-    let has_failed = outcome.is_err();
-    let answer = outcome.unwrap_or_else(|error| compat::Reply::of_error(&error).into());
+    let has_failed = result.is_err();
+    let outcome = result.unwrap_or_else(|error| compat::Reply::of_error(&error).into());
     // JSON escapes every NUL.
-    let text = CString::new(answer.reply.json()).unwrap_or_default();
-    let outputs = answer.reply.arrays().iter().map(output).collect();
-    let owned = Box::new(Owned { text, outputs, answer });
+    let text = CString::new(outcome.reply.json()).unwrap_or_default();
+    let outputs = outcome.reply.arrays().iter().map(output).collect();
+    let owned = Box::new(Owned { text, outputs, outcome });
     let (text, outputs) = (owned.text.as_ptr(), owned.outputs.as_ptr());
     Box::new(Reply { has_failed, text, outputs, output_count: owned.outputs.len(), owned })
 }

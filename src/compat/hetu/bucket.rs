@@ -9,7 +9,7 @@ use crate::compat::reply::Reply;
 use crate::error::{Result, fail};
 
 #[derive(Deserialize)]
-pub struct Bucket {
+pub struct BucketPacking {
     max_seqlen: u32,
     /// A pack is padded to a multiple of this. A static shape is an alignment of `max_seqlen`.
     alignment: u32,
@@ -25,7 +25,7 @@ enum Grouping {
     Matrix { columns: usize },
 }
 
-impl Bucket {
+impl BucketPacking {
     /// Packs sequences of these `lengths`. The other two arrays are the matrix's nonzero cells, in
     /// row order.
     ///
