@@ -1,7 +1,9 @@
 """Credentials as people have them. They stay the reader's own, and are shown nowhere."""
 
+import base64
 import datetime
 import hashlib
+import hmac
 import json
 import os
 from pathlib import Path
@@ -10,6 +12,8 @@ import corpora
 import pytest
 import support
 from corpora import JOB, stream
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 import batchring
 
@@ -61,6 +65,74 @@ def test_aws_credentials_open_a_real_server(way, tmp_path, corpus, server, s3, s
     is_name = ("api/token", "security-credentials/")
     server.intercept = lambda it: (200, {}, b"r" if it.path.endswith(is_name) else answer)
     assert stream("s3://real/txt") == stream(corpus / "txt")
+
+
+def test_a_role_from_an_aws_profile(tmp_path, corpus, server, setenv):
+    role = "arn:aws:iam::123456789012:role/reader"
+    config = f"[profile lab]\nregion = eu-west-1\nrole_arn = {role}\nsource_profile = own\n"
+    config += "[profile own]\naws_access_key_id = own-key\naws_secret_access_key = own-secret\n"
+    corpora.write(tmp_path / "home/.aws/config", config.encode())
+    setenv(AWS_PROFILE="lab", AWS_ENDPOINT_URL_STS=server.storage.url)
+    key = "ASIAROLEKEY000000000"
+    keys = {"AccessKeyId": key, "SecretAccessKey": "s", "SessionToken": "role-token"}
+    keys["Expiration"] = in_seconds(3600)
+    fields = "".join(f"<{name}>{value}</{name}>" for name, value in keys.items())
+    answer = f"<R><AssumeRoleResult><Credentials>{fields}</Credentials></AssumeRoleResult></R>"
+    server.storage.intercept = lambda request: (200, {}, answer.encode())
+    assert stream("s3://bucket/txt") == stream(corpus / "txt")
+    [asked], reads = server.storage.requests, server.requests
+    assert (asked.query["Action"], asked.query["RoleArn"]) == ("AssumeRole", role)
+    assert "Credential=own-key/" in asked.headers["Authorization"]
+    assert {it.headers["X-Amz-Security-Token"] for it in reads} == {"role-token"}
+    assert all(f"Credential={key}/" in it.headers["Authorization"] for it in reads)
+
+    # A role that is refused must not fall back on the keys that asked for it.
+    server.intercept = server.storage.intercept = lambda request: (403, {})
+    with pytest.raises(batchring.DataError, match=r"had no credentials .*STS"):
+        stream("s3://bucket/zst")
+
+
+def test_a_google_service_accounts_key_signs_requests(tmp_path, corpus, server, setenv):
+    key, account = rsa.generate_private_key(65537, 2048), "reader@lab.invalid"
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    pem = key.private_bytes(*form, serialization.NoEncryption()).decode()
+    fields = {"type": "service_account", "client_email": account, "private_key_id": "1"}
+    file = corpora.write(tmp_path / "key.json", json.dumps(fields | {"private_key": pem}).encode())
+    setenv(GOOGLE_APPLICATION_CREDENTIALS=file)
+    assert stream("gs://bucket/txt") == stream(corpus / "txt")
+    [sent] = {request.headers["Authorization"] for request in server.requests}
+    head, claims, signature = sent.removeprefix("Bearer ").split(".")
+    signature, signed = base64.urlsafe_b64decode(f"{signature}=="), f"{head}.{claims}".encode()
+    key.public_key().verify(signature, signed, padding.PKCS1v15(), hashes.SHA256())
+    assert json.loads(base64.urlsafe_b64decode(f"{claims}=="))["iss"] == account
+
+
+def azure_signature(key, request):
+    """Shared Key authorization, for a request whose only standard header is Date or Range."""
+    headers = {name.lower(): value for name, value in request.headers.items()}
+    lines = [
+        request.method,
+        *[""] * 5,
+        headers.get("date", ""),
+        *[""] * 4,
+        headers.get("range", ""),
+    ]
+    lines += [f"{name}:{headers[name]}" for name in sorted(headers) if name.startswith("x-ms-")]
+    lines += [f"/account{request.path}", *map(":".join, sorted(request.query.items()))]
+    return base64.b64encode(hmac.digest(key, "\n".join(lines).encode(), "sha256")).decode()
+
+
+def test_an_azure_account_key_signs_requests(corpus, server, setenv):
+    def intercept(request):
+        expected = f"SharedKey account:{azure_signature(b'right', request)}"
+        return None if request.headers["Authorization"] == expected else (403, {})
+
+    server.intercept = intercept
+    setenv(AZURE_STORAGE_ACCOUNT_KEY=base64.b64encode(b"right").decode())
+    assert stream("az://bucket/txt/e") == stream(corpus / "txt/e")
+    setenv(AZURE_STORAGE_ACCOUNT_KEY=base64.b64encode(b"wrong").decode())
+    with pytest.raises(batchring.DataError, match="check that your credentials"):
+        stream("az://bucket/txt/e")
 
 
 def test_credentials_are_renewed_before_they_expire(server, setenv):

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use http::Uri;
 use object_store::CredentialProvider;
 use object_store::aws::AwsCredential;
 use reqsign_aws_core::{Credential, DefaultCredentialProvider, SharedConfig};
@@ -130,15 +131,29 @@ impl FileRead for Machine {
 }
 
 impl HttpSend for Machine {
-    async fn http_send(&self, request: http::Request<Bytes>) -> Result<Response, Error> {
+    async fn http_send(&self, mut request: http::Request<Bytes>) -> Result<Response, Error> {
         let send = async {
             let Network { client, metadata_client, .. } = Network::get()?;
+            if let Some(uri) = at_own_sts(request.uri())? {
+                *request.uri_mut() = uri;
+            }
             // Only a machine's or a container's own service gives credentials without TLS.
             let is_local = request.uri().scheme_str() == Some("http");
             if is_local { metadata_client } else { client }.execute(request).await
         };
         send.await.map_err(|fault| Error::unexpected(fault.to_string()))
     }
+}
+
+/// A request to Amazon's STS at the endpoint that the environment names, if it does. `reqsign` heeds
+/// that for a web identity, but not for a profile's role. The signed `Host` header stays as it is.
+fn at_own_sts(uri: &Uri) -> Result<Option<Uri>, Fault> {
+    let is_sts = uri.host().is_some_and(|it| it.starts_with("sts.") && it.contains(".amazonaws."));
+    let endpoint = env("AWS_ENDPOINT_URL_STS").or_else(|| env("AWS_ENDPOINT_URL"));
+    let Some(endpoint) = endpoint.filter(|_| is_sts) else { return Ok(None) };
+    let moved = format!("{}/?{}", endpoint.trim_end_matches('/'), uri.query().unwrap_or_default());
+    let invalid = |_| Fault::Lasting("the endpoint of STS is not a URL".into());
+    moved.parse().map(Some).map_err(invalid)
 }
 
 impl CommandExecute for Machine {
