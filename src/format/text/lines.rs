@@ -14,7 +14,7 @@ use crate::frozen::MAX_RECORD_BYTES;
 use crate::storage::{Handle, Object};
 
 /// Read past the range's end with the range itself, which usually finishes the last line.
-const OVERSHOOT_BYTES: usize = 16 << 10;
+const OVERSHOOT_BYTES: usize = 8 << 10;
 
 /// Replaces the records of `chunk` by those lines.
 pub fn read(file: &Object, range: Range<u64>, chunk: &mut Chunk) -> Result<()> {
@@ -22,7 +22,6 @@ pub fn read(file: &Object, range: Range<u64>, chunk: &mut Chunk) -> Result<()> {
     // The byte before the range tells whether a line starts at its first byte.
     let origin = range.start.saturating_sub(1);
     let owned = (range.end.min(size) - origin) as usize;
-    let _block = file.prefetch(origin..origin + (owned + OVERSHOOT_BYTES) as u64);
     let mut bytes = Bytes { handle: &*handle, origin, size, buffer: &mut chunk.bytes, filled: 0 };
     let span = bytes.whole_lines(owned, range.start == 0);
     file.check_unchanged(&*handle)?;
@@ -65,7 +64,8 @@ impl Bytes<'_> {
                 return Ok(start..searched + newline + 1);
             }
             searched = self.filled;
-            let overshoot = 2 * (searched - owned).max(OVERSHOOT_BYTES);
+            // In a remote file a larger step would waste more bytes, and a smaller one more requests.
+            let overshoot = (searched - owned) * 3 / 2 + OVERSHOOT_BYTES;
             self.fill_to((owned + overshoot).min(owned + MAX_RECORD_BYTES + 1))?;
             if self.filled == searched {
                 return Ok(start..searched);
@@ -80,6 +80,8 @@ impl Bytes<'_> {
             self.buffer.resize(end, 0);
         }
         let offset = self.origin + self.filled as u64;
+        // A read that is not announced would fetch more than it needs.
+        let _announced = self.handle.prefetch(offset..self.origin + end as u64);
         self.handle.read_at(&mut self.buffer[self.filled..end], offset)?;
         self.filled = end;
         Ok(())
