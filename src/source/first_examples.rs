@@ -33,7 +33,7 @@ impl Source {
                 || (rules.may_hold_examples() && records.is_some_and(|it| it.may_hold_examples()))
         };
         let files: Vec<_> = self.layouts.opened.iter().copied().filter(may_have_one).collect();
-        let kinds = open_each(&files, |&file| {
+        let kinds = open_each(&files, self.is_remote(), |&file| {
             Ok(self.example_at_start(file)?.map(|it| matches!(it, Example::Conversation(_))))
         })?;
         let first = |kind| kinds.iter().position(|&found| found == Some(kind));

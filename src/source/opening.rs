@@ -14,6 +14,8 @@ use crate::record::parser::Syntax;
 /// Files are opened this many at a time, because on a network the waiting is most of the cost.
 const OPENING_THREADS: usize = 8;
 const FILES_A_THREAD: usize = 4;
+/// A round trip to an object store takes a hundred times that to a file server.
+const REMOTE_OPENING_THREADS: usize = 64;
 
 const NAME_THE_FORMAT: &str = "set format to \"ids\" or \"text\"";
 
@@ -40,7 +42,7 @@ impl Layouts {
         files.sort_unstable();
         files.dedup();
         let open = |&at: &usize| format::open(&all[at], reading).map_err(|it| it.at(&all[at].path));
-        for (&at, layout) in files.iter().zip(open_each(&files, open)?) {
+        for (&at, layout) in files.iter().zip(open_each(&files, self.listing.is_remote, open)?) {
             let _ = self.kept[at].set(layout.into());
             let Some(syntax) = self.known(at).and_then(|it| self.guessed_syntax(at, it)) else {
                 continue;
@@ -140,10 +142,14 @@ impl Layouts {
 /// What `open` gives for each of `files`, in order, or the first error.
 pub fn open_each<F: Sync, T: Send>(
     files: &[F],
+    is_remote: bool,
     open: impl Fn(&F) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let open = &|files: &[F]| files.iter().map(&open).collect::<Result<Vec<_>>>();
-    let mut shares = files.chunks(files.len().div_ceil(OPENING_THREADS).max(FILES_A_THREAD));
+    let mut shares = files.chunks(match is_remote {
+        true => files.len().div_ceil(REMOTE_OPENING_THREADS).max(1),
+        false => files.len().div_ceil(OPENING_THREADS).max(FILES_A_THREAD),
+    });
     let own = shares.next().unwrap_or_default();
     std::thread::scope(|scope| {
         let start = |share| std::thread::Builder::new().spawn_scoped(scope, move || open(share));

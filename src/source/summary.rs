@@ -37,7 +37,7 @@ impl Source {
 
     /// Opens every file, and fails at the first that cannot be read.
     pub fn opened_files(&self) -> Result<Vec<FileSummary<'_>>> {
-        open_each(&Vec::from_iter(0..self.file_count()), |&at| {
+        open_each(&Vec::from_iter(0..self.file_count()), self.is_remote(), |&at| {
             let layout = self.layouts.get(at).map_err(|it| it.at(&self.listing.files[at].path))?;
             Ok(self.summary(at, Some(&layout)))
         })
