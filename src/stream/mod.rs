@@ -44,7 +44,7 @@ use crate::storage;
 use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
 use effort::Effort;
-use pool::Pool;
+use pool::{Pool, Turn};
 use shared::Registry;
 
 const MOST_FETCHERS: usize = 512;
@@ -175,7 +175,7 @@ impl Stream {
             let (request, wanted) = (self.sources[source].request(block), Arc::downgrade(promise));
             match self.fetchers.as_ref().filter(|_| self.sources[source].is_remote()) {
                 Some(fetchers) => self.fetch_block(fetchers, source, request, wanted),
-                None => self.queue_block(source, request, wanted),
+                None => self.queue_block(self.pool.take_turn(), source, request, wanted),
             }
         })
     }
@@ -188,7 +188,7 @@ impl Stream {
         mut request: Request,
         wanted: Weak<Promise<Block>>,
     ) {
-        let stream = self.clone();
+        let (stream, turn) = (self.clone(), self.pool.take_turn());
         fetchers.run(move |_| {
             let (files, started) = (&stream.sources[source], Instant::now());
             if wanted.strong_count() > 0 {
@@ -198,23 +198,24 @@ impl Stream {
             // Fetchers wait side by side, and only a worker's share of that holds the stream up.
             let side_by_side = stream.fetchers.as_ref().map_or(1, Pool::size) / stream.workers();
             stream.effort.add(Stage::Read, started.elapsed() / side_by_side.max(1) as u32);
-            stream.queue_block(source, request, wanted);
+            stream.queue_block(turn, source, request, wanted);
         });
     }
 
     /// A block that is still far off after its turn goes to the back of the queue.
     fn queue_block(
         self: &Arc<Self>,
+        turn: Turn,
         source: usize,
         request: Request,
         wanted: Weak<Promise<Block>>,
     ) {
         let stream = self.clone();
-        self.pool.run(move |scratch| match wanted.upgrade() {
+        self.pool.run_in_turn(turn, move |scratch| match wanted.upgrade() {
             Some(promise) if stream.sources[source].approach(&request) => {
                 promise.keep(Block::read(&stream, source, &request, scratch));
             }
-            Some(_) => stream.queue_block(source, request, wanted),
+            Some(_) => stream.queue_block(stream.pool.take_turn(), source, request, wanted),
             None => {}
         });
     }

@@ -1,29 +1,48 @@
 //! Threads that read, or tokenize, taking tasks in the order they were asked for.
 
-use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex};
 
 use super::block::Scratch;
 use crate::error::{Result, error};
+use crate::sync::Unpoisoned;
 use crate::tokenize::confined;
 
 type Task = Box<dyn FnOnce(&mut Scratch) + Send>;
 
 /// Its threads end when it is dropped.
 pub struct Pool {
-    tasks: Sender<Task>,
+    shared: Arc<Shared>,
+    turns: AtomicU64,
     size: usize,
+}
+
+/// When a task was asked for. A block that the network delays keeps its turn, or its reader would
+/// wait for all the later blocks that have overtaken it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn(u64);
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    tasks: BTreeMap<Turn, Task>,
+    is_closed: bool,
 }
 
 impl Pool {
     pub fn new(name: &str, size: usize) -> Result<Self> {
-        let (tasks, queue) = channel::<Task>();
-        let queue = Arc::new(Mutex::new(queue));
+        let pool = Self { shared: Arc::default(), turns: 0.into(), size };
         for index in 0..size {
-            let queue = queue.clone();
+            let shared = pool.shared.clone();
             let work = move || {
                 let mut scratch = Scratch::default();
-                while let Some(task) = queue.lock().ok().and_then(|queue| queue.recv().ok()) {
+                while let Some(task) = shared.next_task() {
                     confined(|| task(&mut scratch));
                 }
             };
@@ -31,15 +50,61 @@ impl Pool {
                 |cause| error!(System, "cannot start {size} threads: {cause}; lower workers"),
             )?;
         }
-        Ok(Self { tasks, size })
+        Ok(pool)
     }
 
     pub fn size(&self) -> usize {
         self.size
     }
 
+    pub fn take_turn(&self) -> Turn {
+        Turn(self.turns.fetch_add(1, Relaxed))
+    }
+
     /// `task` must not panic.
     pub fn run(&self, task: impl FnOnce(&mut Scratch) + Send + 'static) {
-        self.tasks.send(Box::new(task)).expect("the workers live as long as the pool");
+        self.run_in_turn(self.take_turn(), task);
+    }
+
+    pub fn run_in_turn(&self, turn: Turn, task: impl FnOnce(&mut Scratch) + Send + 'static) {
+        let task = Box::new(task);
+        self.shared.queue.lock().unpoisoned().tasks.insert(turn, task);
+        self.shared.changed.notify_one();
+    }
+}
+
+impl Shared {
+    /// `None` once the pool is dropped and no task is left.
+    fn next_task(&self) -> Option<Task> {
+        let is_idle = |queue: &mut Queue| queue.tasks.is_empty() && !queue.is_closed;
+        let queue = self.changed.wait_while(self.queue.lock().unpoisoned(), is_idle);
+        queue.unpoisoned().tasks.pop_first().map(|(_, task)| task)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.queue.lock().unpoisoned().is_closed = true;
+        self.shared.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use super::*;
+
+    #[test]
+    fn a_late_task_runs_before_those_that_were_asked_for_after_it() {
+        let (pool, (go, held), (done, order)) =
+            (Pool::new("test", 1).unwrap(), channel(), channel());
+        pool.run(move |_| held.recv().unwrap());
+        let (turn, first) = (pool.take_turn(), done.clone());
+        pool.run(move |_| done.send("second").unwrap());
+        pool.run_in_turn(turn, move |_| first.send("first").unwrap());
+        go.send(()).unwrap();
+        drop(pool);
+        assert_eq!(Vec::from_iter(order), ["first", "second"]);
     }
 }
