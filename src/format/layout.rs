@@ -119,6 +119,11 @@ pub trait StoredTokens: Send + Sync {
     /// Appends each run of a document's tokens that has no loss, in order.
     fn untrained_runs(&self, extent: Extent, runs: &mut Vec<Range<u32>>) -> Result<()>;
 
+    /// Starts to fetch what `untrained_runs` will read of a document, if the file is remote.
+    fn prefetch_untrained(&self, _document: u64) -> Prefetched {
+        Prefetched::default()
+    }
+
     /// Starts to fetch what `append_ids` will read, if the file is remote.
     fn prefetch_ids(&self, _tokens: Range<u64>) -> Prefetched {
         Prefetched::default()

@@ -16,7 +16,7 @@ use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
 use crate::order::{Permutation, portion};
 use crate::record::Record;
 use crate::record::parser::{Parser, Rules};
-use crate::storage::Prefetched;
+use crate::storage::{Object, Prefetched};
 
 /// Few enough that their pages of the index stay in the processor's table of pages.
 const PREFETCHED_DOCUMENTS: usize = 64;
@@ -42,6 +42,8 @@ pub struct Request {
     ticket: Option<Ticket>,
     /// A remote block that can be read alone, once it has been fetched.
     fetched: Option<Result<Chunk>>,
+    /// For a remote block of stored documents: their loss masks.
+    masks: Prefetched,
 }
 
 impl Request {
@@ -88,17 +90,25 @@ impl Source {
             ),
             _ => None,
         };
-        Request { block, ticket, fetched: None }
+        Request { block, ticket, fetched: None, masks: Prefetched::default() }
     }
 
     /// Reads a block that can be read alone, on a thread that has the time to wait for it.
     pub fn fetch(&self, request: &mut Request) {
-        let BlockId::Alone(number) = request.block else { return };
+        let (number, order) = match &request.block {
+            BlockId::Alone(number) => (*number, None),
+            BlockId::Shuffled(number, order) => (*number, Some(order)),
+            _ => return,
+        };
         let (file, mut chunk) = (self.file_of(number), Chunk::default());
+        let index = number - self.first_blocks[file];
         if self.layouts.stored_tokens(file).is_none() {
-            let index = number - self.first_blocks[file];
             let read = contain_panic(|| self.read_alone(file, index, &mut chunk));
             request.fetched = Some(read.map(|()| chunk));
+        } else {
+            let mask = |at: Locator| self.pair(at.file as usize).prefetch_untrained(at.offset);
+            request.masks = self.stored_in_block(file, index, order).map(mask).collect();
+            request.masks.wait();
         }
     }
 
@@ -146,9 +156,8 @@ impl Source {
         let at = self.file_of(number);
         let index = number - self.first_blocks[at];
         if self.layouts.stored_tokens(at).is_some() {
-            let start = self.first_documents[at] + index * DOCUMENTS_A_BLOCK;
-            let end = self.first_documents[at + 1].min(start + DOCUMENTS_A_BLOCK);
-            let stored_bytes = self.visit_stored(start..end, order, visit)?;
+            let locators: Vec<_> = self.stored_in_block(at, index, order).collect();
+            let stored_bytes = self.visit_stored(&locators, visit)?;
             return Ok(Outcome { stored_bytes, continues: false });
         }
         if let Some(fetched) = &request.fetched {
@@ -162,6 +171,14 @@ impl Source {
             scratch.chunk = chunk;
         }
         Ok(outcome)
+    }
+
+    /// The remote files that hold its stored documents, and their loss masks.
+    pub fn stored_remotely(&self) -> impl Iterator<Item = &Object> {
+        let stored = (0..self.file_count()).filter(|&at| self.layouts.stored_tokens(at).is_some());
+        let files = stored.map(|at| &self.listing.files[at]);
+        let objects = files.flat_map(|file| [Some(&*file.object), file.untrained.as_deref()]);
+        objects.flatten().filter(|object| object.is_remote())
     }
 
     pub fn prefetch_stored(&self, file: u32, tokens: Range<u64>) -> Prefetched {
@@ -274,19 +291,27 @@ impl Source {
         })
     }
 
-    /// Visits the documents that stand at `places` in the order of all Megatron documents.
-    fn visit_stored(
+    /// The documents that stand where a file's block does, in the order of all Megatron documents.
+    fn stored_in_block(
         &self,
-        places: Range<u64>,
+        file: usize,
+        index: u64,
         order: Option<&Permutation>,
-        mut visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
-    ) -> Result<u64> {
-        let locate = |place| {
+    ) -> impl Iterator<Item = Locator> {
+        let start = self.first_documents[file] + index * DOCUMENTS_A_BLOCK;
+        let end = self.first_documents[file + 1].min(start + DOCUMENTS_A_BLOCK);
+        (start..end).map(move |place| {
             let document = order.map_or(place, |order| order.get(place));
             let file = self.first_documents.partition_point(|&first| first <= document) - 1;
             Locator { file: file as u32, offset: document - self.first_documents[file] }
-        };
-        let locators: Vec<_> = places.map(locate).collect();
+        })
+    }
+
+    fn visit_stored(
+        &self,
+        locators: &[Locator],
+        mut visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
+    ) -> Result<u64> {
         let (mut bytes, mut untrained) = (0, Vec::new());
         for (at, &locator) in locators.iter().enumerate() {
             if at % PREFETCHED_DOCUMENTS == 0 {

@@ -21,6 +21,13 @@ static READERS: AtomicU64 = AtomicU64::new(0);
 #[derive(Default)]
 pub struct Prefetched(pub(super) Vec<Arc<Part>>);
 
+impl Prefetched {
+    /// Waits until the bytes have come. It is the read that reports a failure.
+    pub fn wait(&self) {
+        self.0.iter().for_each(|part| drop(part.wait()));
+    }
+}
+
 impl FromIterator<Self> for Prefetched {
     fn from_iter<I: IntoIterator<Item = Self>>(all: I) -> Self {
         Self(all.into_iter().flat_map(|it| it.0).collect())

@@ -56,6 +56,9 @@ pub trait Handle: Send + Sync {
     fn prefetch(&self, _range: Range<u64>) -> Prefetched {
         Prefetched::default()
     }
+
+    /// Lets a file that is far away be copied to memory as ranges of it are prefetched.
+    fn keep_in_memory(&self) {}
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -63,8 +63,19 @@ impl Object {
 
     /// Starts to fetch a range that will be read. It is the read that reports a failure.
     pub fn prefetch(&self, range: Range<u64>) -> Prefetched {
-        let handle = self.is_remote().then(|| self.open().ok()).flatten();
-        handle.map(|handle| handle.prefetch(range)).unwrap_or_default()
+        self.remote_handle().map(|handle| handle.prefetch(range)).unwrap_or_default()
+    }
+
+    /// See [`Handle::keep_in_memory`].
+    pub fn keep_in_memory(&self) {
+        self.remote_handle().inspect(|handle| handle.keep_in_memory());
+    }
+
+    fn remote_handle(&self) -> Option<&Arc<dyn Handle>> {
+        if self.shared.get().is_none() && self.is_remote() {
+            self.open().ok()?;
+        }
+        self.shared.get()
     }
 
     /// Fills `buffer` from `offset`, and holds nothing open afterwards.

@@ -14,8 +14,6 @@ use crate::source::{Pass, Shuffle, Visit};
 
 /// Blocks in flight for each worker, over all sources.
 const BLOCKS_AHEAD_PER_WORKER: u64 = 6;
-/// From remote data, enough to keep a worker busy for the few round trips that open a file.
-pub const REMOTE_BLOCKS_AHEAD_PER_WORKER: u64 = 64;
 /// Behind a slow block a source may get this far ahead: 16 MiB of text for each worker.
 const MOST_BLOCKS_AHEAD_PER_WORKER: u64 = 64;
 /// Further parts of a large slice in flight for each worker.
@@ -73,9 +71,12 @@ pub struct Queued {
 
 /// The blocks that a source has in flight if it is the job's only one.
 pub fn blocks_ahead(stream: &Stream, source: usize) -> f64 {
-    let is_remote = stream.sources[source].is_remote();
-    let each = if is_remote { REMOTE_BLOCKS_AHEAD_PER_WORKER } else { BLOCKS_AHEAD_PER_WORKER };
-    (each * stream.workers() as u64) as f64
+    let (source, workers) = (&stream.sources[source], stream.workers());
+    let is_all_stored = || source.has_stored_documents() && source.bytes_to_tokenize() == 0;
+    match source.is_remote() && !is_all_stored() {
+        true => super::remote::blocks_ahead(workers) as f64,
+        false => (BLOCKS_AHEAD_PER_WORKER * workers as u64) as f64,
+    }
 }
 
 impl<'a> Feed<'a> {

@@ -14,6 +14,7 @@ mod inputs;
 mod memory;
 mod plan;
 mod pool;
+mod remote;
 mod saved_data;
 mod sections;
 mod shared;
@@ -35,19 +36,15 @@ pub use window::Window;
 
 use crate::error::{Result, contain_panic, error};
 use crate::format::Lookup;
-use crate::frozen::BLOCK_BYTES;
 use crate::job::{Eos, Fingerprint, Job};
 use crate::ledger::Stage;
 use crate::order::{WindowStart, integer_weights};
 use crate::source::{BlockId, Budget, Listing, Part, Request, Source, Warning};
-use crate::storage;
 use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
 use effort::Effort;
 use pool::{Pool, Turn};
 use shared::Registry;
-
-const MOST_FETCHERS: usize = 512;
 
 /// One job's rows, for any number of readers at any positions.
 pub struct Stream {
@@ -99,8 +96,8 @@ impl Stream {
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = job.workers.unwrap_or_else(cores);
-        let fetchers = (feed::REMOTE_BLOCKS_AHEAD_PER_WORKER as usize * workers).min(MOST_FETCHERS);
-        storage::ReadAhead::limit_all(budget.read_ahead() * BLOCK_BYTES);
+        let fetchers = remote::fetchers(workers);
+        remote::share_out_memory(&sources, &budget);
         Ok(Arc::new(Self {
             fingerprint: Fingerprint::new(&job, data, tokenizer.digest().to_owned(), has_examples),
             has_examples,

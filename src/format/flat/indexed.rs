@@ -98,6 +98,12 @@ impl StoredTokens for Indexed {
         Ok(())
     }
 
+    fn prefetch_untrained(&self, document: u64) -> Prefetched {
+        let Some(loss) = &self.loss else { return Prefetched::default() };
+        let Ok(Ok(extent)) = self.extent(document) else { return Prefetched::default() };
+        loss.prefetch(extent.first_token..extent.first_token + u64::from(extent.len))
+    }
+
     fn prefetch_ids(&self, tokens: Range<u64>) -> Prefetched {
         self.ids.prefetch(tokens.start * self.width..tokens.end * self.width)
     }

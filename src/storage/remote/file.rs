@@ -1,7 +1,8 @@
 //! A remote file, read from the parts of it that somebody holds.
 //!
 //! There is no cache to size or to evict from. Whoever knows that a range will be read asks for it
-//! and holds the [`Part`], and its memory goes with its last holder.
+//! and holds the [`Part`], and its memory goes with its last holder. Only a file that is [`Kept`]
+//! holds bytes by itself.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -16,12 +17,13 @@ use memmap2::{Mmap, MmapMut};
 use tokio::task::AbortHandle;
 
 use super::Site;
+use super::kept::Kept;
 use crate::network::{Fault, Network, waiting};
 use crate::storage::{Handle, Prefetched, Version};
 use crate::sync::Unpoisoned;
 
 /// Object stores advise ranges of about this size.
-const LARGEST_PART_BYTES: u64 = 8 << 20;
+pub const LARGEST_PART_BYTES: u64 = 8 << 20;
 /// A read that nobody announced fetches this much at least, since a round trip costs more.
 const SMALLEST_PART_BYTES: u64 = 64 << 10;
 /// Such parts are held until this much has come after them. A file's first bytes are read several
@@ -36,11 +38,12 @@ static RECENT: Mutex<(VecDeque<Arc<Part>>, u64)> = Mutex::new((VecDeque::new(), 
 pub struct RemoteFile {
     origin: Arc<Origin>,
     parts: Arc<Parts>,
+    kept: OnceLock<Kept>,
     /// The end and the length of the last part that nobody had announced.
     last_miss: [AtomicU64; 2],
 }
 
-struct Origin {
+pub struct Origin {
     site: Arc<Site>,
     key: String,
     version: Version,
@@ -57,10 +60,22 @@ pub struct Part {
     siblings: Weak<Parts>,
 }
 
+impl Origin {
+    pub fn size(&self) -> u64 {
+        self.version.size
+    }
+
+    pub async fn read(&self, range: Range<u64>) -> Result<Bytes, Fault> {
+        let read = AssertUnwindSafe(self.site.read(&self.key, &self.version, range));
+        let bug = |_| Err(Fault::Lasting("internal error; please report it".into()));
+        read.catch_unwind().await.unwrap_or_else(bug)
+    }
+}
+
 impl RemoteFile {
     pub fn open(site: Arc<Site>, key: &str, version: Version) -> Self {
         let origin = Arc::new(Origin { site, key: key.to_owned(), version });
-        Self { origin, parts: Arc::default(), last_miss: Default::default() }
+        Self { origin, parts: Arc::default(), kept: OnceLock::new(), last_miss: Default::default() }
     }
 
     /// The part that has the byte at `offset`, or else where the next part starts.
@@ -81,9 +96,7 @@ impl RemoteFile {
         let bytes = Arc::new(OnceLock::new());
         let (origin, wanted, outcome) = (self.origin.clone(), range.clone(), bytes.clone());
         let task = Network::get()?.runtime.spawn(async move {
-            let read = AssertUnwindSafe(origin.site.read(&origin.key, &origin.version, wanted));
-            let bug = |_| Err(Fault::Lasting("internal error; please report it".into()));
-            let _ = outcome.set(read.catch_unwind().await.unwrap_or_else(bug));
+            let _ = outcome.set(origin.read(wanted).await);
         });
         let (key, siblings) = ((range.start, range.end), Arc::downgrade(&self.parts));
         let part = Arc::new(Part { range, bytes, request: task.abort_handle(), siblings });
@@ -131,9 +144,15 @@ impl Handle for RemoteFile {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         while !buffer.is_empty() {
-            let wanted = buffer.len() as u64;
-            let part = self.find(offset).or_else(|next| self.fetch_now(offset, wanted, next))?;
-            let mut bytes = &part.wait()?[(offset - part.range.start) as usize..];
+            let part;
+            let mut bytes = match self.kept.get().and_then(|kept| kept.bytes_from(offset)) {
+                Some(bytes) => bytes,
+                None => {
+                    let fetch = |next| self.fetch_now(offset, buffer.len() as u64, next);
+                    part = self.find(offset).or_else(fetch)?;
+                    &part.wait()?[(offset - part.range.start) as usize..]
+                }
+            };
             let count = io::Read::read(&mut bytes, buffer)?;
             (buffer, offset) = (&mut buffer[count..], offset + count as u64);
         }
@@ -156,13 +175,22 @@ impl Handle for RemoteFile {
     }
 
     fn prefetch(&self, range: Range<u64>) -> Prefetched {
+        match self.kept.get() {
+            Some(kept) if kept.has(&range) => return Prefetched::default(),
+            Some(kept) => kept.note_miss(&self.origin),
+            None => {}
+        }
         // The read itself reports what is wrong.
         Prefetched(self.cover(range).unwrap_or_default())
+    }
+
+    fn keep_in_memory(&self) {
+        self.kept.get_or_init(|| Kept::new(self.origin.size()));
     }
 }
 
 impl Part {
-    fn wait(&self) -> Result<&Bytes, Fault> {
+    pub fn wait(&self) -> Result<&Bytes, Fault> {
         let bytes = self.bytes.get().unwrap_or_else(|| waiting(|| self.bytes.wait()));
         bytes.as_ref().map_err(Clone::clone)
     }

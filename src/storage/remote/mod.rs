@@ -7,6 +7,7 @@ mod bucket;
 mod catalog;
 mod file;
 mod hub;
+mod kept;
 mod site;
 mod web;
 
