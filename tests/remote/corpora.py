@@ -4,13 +4,17 @@ import gzip
 import json
 import random
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import support
 import zstandard
 
 JOB = {"tokenizer": "builtin", "seq_len": 2048, "micro_batch_size": 32, "shuffle_tokens": 200_000}
-FORMATS = ["jsonl", "zst", "gz", "parquet", "json", "txt", "chats", "prepared"]
+FORMATS = ["jsonl", "zst", "gz", "parquet", "json", "txt", "csv", "arrow", "chats"]
+FORMATS += ["prepared", "npy", "ds"]
+END = 256
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
@@ -29,6 +33,13 @@ def write(path, content):
     return path
 
 
+def write_datatrove(path, documents):
+    ids = np.concatenate(documents).astype("uint16")
+    write(path, ids.tobytes())
+    np.cumsum(list(map(len, documents)), dtype="uint64").tofile(f"{path}.index")
+    (ids % 7 > 0).tofile(f"{path}.loss")
+
+
 def write_all(folder):
     """A folder for each of FORMATS, with files of several blocks in subfolders."""
     for number, name in enumerate(["a/0", "a/b c+d", "e/f/2"]):
@@ -40,6 +51,12 @@ def write_all(folder):
         write(folder / f"txt/{name}.txt", documents[0].encode())
         table = pa.table({"other": texts(9, 700, 3000), "text": documents, "more": documents})
         pq.write_table(table, write(folder / f"parquet/{name}.parquet", b""), row_group_size=150)
+        pyarrow.csv.write_csv(table.select(["text"]), write(folder / f"csv/{name}.csv", b""))
+        with pa.ipc.new_stream(write(folder / f"arrow/{name}.arrow", b""), table.schema) as writer:
+            writer.write_table(table.slice(0, 300), max_chunksize=100)
+        ids = [[*it.encode(), END] for it in documents[:200]]
+        np.save(write(folder / f"npy/{name}.npy", b""), np.concatenate(ids).astype("uint16"))
+        write_datatrove(folder / f"ds/{name}.ds", ids[:20])
         turns = [[("user", it[:50]), ("assistant", it[50:300])] for it in documents[:200]]
         chats = [[{"role": role, "content": text} for role, text in it] for it in turns]
         pq.write_table(pa.table({"messages": chats}), write(folder / f"chats/{name}.parquet", b""))

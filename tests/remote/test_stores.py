@@ -1,20 +1,26 @@
 """Where files lie never changes the rows."""
 
+import contextlib
 import json
+import threading
 
 import corpora
+import numpy as np
 import pytest
 import support
 import zstandard
 from corpora import FORMATS, JOB, read, settings_for, stream
 
 import batchring
+from batchring import compat
 
 
 def urls(server, folder):
     files = [path for path in (server.folder / "bucket" / folder).rglob("*.*") if path.is_file()]
     wanted = [path for path in files if path.suffix != ".md" and ".hidden" not in path.parts]
-    wanted = [path for path in wanted if path.name != "batchring.json"]
+    wanted = [
+        path for path in wanted if not path.name.endswith(("batchring.json", "index", "loss"))
+    ]
     return [f"{server.url}/files/{path.relative_to(server.folder)}" for path in wanted]
 
 
@@ -85,6 +91,73 @@ def test_the_commands_take_urls(tmp_path, corpus):
         [it.read_bytes() for it in (tmp_path / name).glob("*.bin")] for name in ("far", "near")
     )
     assert far == near != []
+
+
+def test_a_c_program_takes_a_url(tmp_path, corpus, s3):
+    program = support.build_c("examples/train.c", tmp_path)
+    far, near = (
+        support.run(program, json.dumps(JOB | {"data": f"{place}/txt"})).stdout
+        for place in ("s3://real", corpus)
+    )
+    assert far == near and "epoch 1" in far
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        lambda url: compat.HetuJsonDataset(url, "text", 16, url, url),
+        lambda url: compat.StreamingDataset(url, "builtin", 16),
+        lambda url: compat.TokenIDDataset(url, 16, 300, 0),
+    ],
+    ids=["hetu", "streaming", "token ids"],
+)
+def test_the_older_interfaces_refuse_a_url(dataset, server):
+    with pytest.raises(batchring.SettingsError, match=r"is a URL.*batchring\.Loader") as caught:
+        dataset(f"{server.url}/files/bucket/jsonl/a/0.jsonl?signature=secret")
+    assert "secret" not in str(caught.value) and not server.requests
+
+
+def test_stored_tokens_that_fit_in_memory_are_fetched_once(tmp_path, server):
+    # The file has two parts of 8 MiB and a short one.
+    documents = list(np.random.default_rng(0).integers(0, 256, (90, 100_000)))
+    corpora.write_datatrove(tmp_path / "tokens/a.ds", documents)
+    (tmp_path / "tokens/a.ds.loss").unlink()
+    job = JOB | {"seq_len": 1 << 16, "micro_batch_size": 4, "shuffle_tokens": 10**7}
+    with (
+        support.open_loader(job, data=tmp_path / "tokens") as local,
+        support.open_loader(job, data="s3://tokens") as remote,
+    ):
+
+        def epoch_needs_no_request():
+            before = len(server.requests)
+            assert list(map(support.digest, remote)) == list(map(support.digest, local))
+            return len(server.requests) == before
+
+        support.wait_until(epoch_needs_no_request)
+
+
+def test_a_short_run_does_not_copy_stored_tokens(tmp_path):
+    corpora.write_datatrove(tmp_path / "tokens/a.ds", [np.zeros(1 << 20)] * 12)
+    (tmp_path / "tokens/a.ds.loss").unlink()
+    job = JOB | {"seq_len": 1 << 17, "micro_batch_size": 1, "slots": 2}
+    with support.open_loader(job, data="s3://tokens") as loader:
+        next(iter(loader))
+        assert loader.stats()["network"]["bytes"] < 8 << 20
+
+
+def test_loss_masks_are_fetched_side_by_side(corpus, server):
+    together = threading.Barrier(10, timeout=60)
+
+    def intercept(request):
+        if request.headers["Range"] and request.path.endswith(".loss") and not together.broken:
+            with contextlib.suppress(threading.BrokenBarrierError):
+                together.wait()
+                met.append(request)
+                together.abort()
+
+    met, server.intercept = [], intercept
+    assert stream("s3://bucket/ds", workers=1) == stream(corpus / "ds")
+    assert met
 
 
 def test_only_the_needed_columns_are_fetched(corpus):

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -23,6 +24,12 @@ def absolute(name: str, path: Path, *, pattern: bool = False) -> str:
     """A path that stays right when the working folder changes."""
     if not isinstance(path, (str, bytes, os.PathLike)) or not os.fspath(path):
         raise SettingsError(f"{name} must be a path, not {path!r:.60}")
+    # The message leaves the URL out, as it may hold a secret.
+    if re.match(r"\w+://", os.fsdecode(path)):
+        raise SettingsError(
+            f"{name} is a URL, and batchring.compat reads only local files: download the data, "
+            "or read it with batchring.Loader"
+        )
     found = os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(path)))
     if not os.path.exists(found) and not (pattern and glob.has_magic(os.fsdecode(path))):
         raise NoSuchFile(f"{name}: there is no file {found!r}")
