@@ -5,6 +5,7 @@ the daemon, which counts against the remote side.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import common
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
@@ -30,18 +32,26 @@ import batchring
 DELAY_S, BYTES_PER_S = 0.1, 85e6
 SHARDS, TEXT_BYTES_A_SHARD = 96, 4 << 20
 SHARE_OF_LOCAL, MOST_BYTES = 0.8, 1.1
-# A remote read of prepared data is a request for each segment, so an epoch would take minutes.
-PREPARED_TOKENS = 1_000_000
+RAW_KINDS = ["zst", "parquet", "jsonl"]
+KINDS = [*RAW_KINDS, "prepared", "prepared-large"]
+# Prepared data that is not kept in memory costs a request for each segment, and an epoch minutes.
+LARGE_PREPARED_TOKENS = 10_000_000
 STREAMING_SECONDS = 3
 
 
 class Run(NamedTuple):
-    """The rate counts from the first batch, in millions of tokens a second."""
+    """Rates are in millions of tokens a second. Each epoch counts from its first batch."""
 
     rate: float
+    second_rate: float
     first_batch_s: float
+    first_batch_requests: int
     peak_mb: float
-    network: dict[str, float]
+    # Of the last epoch that was read. The daemon is as far ahead at its end as at its start.
+    requests: int
+    bytes: int
+    # From the start until the first epoch's end, with all that was read ahead.
+    first_bytes: int
 
 
 def write_shards(corpus: Path, folder: Path) -> dict[str, int]:
@@ -92,26 +102,45 @@ def slow_store(folder: Path) -> Iterator[None]:
                 proxy.kill()
 
 
-def run(data: str, tokenizer: str | None, most_tokens: float = float("inf")) -> Run:
+def write_prepared(folder: Path, tokenizer: str) -> int:
+    """Prepares the JSON Lines, and links to that more often than the daemon could keep in memory.
+
+    Returns the bytes that an epoch of one copy needs.
+    """
+    small, large = folder / "lab/prepared", folder / "lab/prepared-large"
+    command = [EXECUTABLE, "prepare", f"{folder}/lab/jsonl", "--tokenizer", tokenizer]
+    subprocess.run([*command, "--out", small], check=True, capture_output=True)
+    files = [*small.glob("*.bin"), *small.glob("*.idx")]
+    size = sum(file.stat().st_size for file in files)
+    copies = psutil.virtual_memory().total // 16 // size + 2
+    large.mkdir()
+    for copy, file in itertools.product(range(copies), files):
+        (large / f"{copy}-{file.name}").hardlink_to(file)
+    print(f"prepared: {size / 1e6:.0f} MB; prepared-large: {copies * size / 1e6:.0f} MB")
+    return size
+
+
+def run(data: str, tokenizer: str | None, most_tokens: float | None = None) -> Run:
+    """Reads two epochs, or else `most_tokens` of one."""
     job: Any = {"seq_len": common.SEQ_LEN, "micro_batch_size": common.ROWS, "tokenizer": tokenizer}
     opened = time.perf_counter()
     loader = batchring.Loader(data, **job)
-    batches = iter(loader)
-    next(batches)
-    started, tokens, before = time.perf_counter(), 0, loader.stats()["network"]
-    while tokens < most_tokens:
-        batch = next(batches, None)
-        if batch is None:
-            # The daemon is as far ahead at the second epoch's first batch as it was at the first's.
-            tokens += next(iter(loader)).num_tokens
-            break
-        tokens += batch.num_tokens
-    rate = tokens / (time.perf_counter() - started) / 1e6
-    network = {key: count - before[key] for key, count in loader.stats()["network"].items()}
-    network["first_requests"] = before["requests"]
+    next(loader)
+    first_batch_s, counts, rates = time.perf_counter() - opened, [loader.stats()["network"]], []
+    for _ in range(2 if most_tokens is None else 1):
+        started, tokens = time.perf_counter(), 0
+        while most_tokens is None or tokens < most_tokens:
+            batch = next(loader, None)
+            tokens += (next(iter(loader)) if batch is None else batch).num_tokens
+            if batch is None:
+                break
+        rates.append(tokens / (time.perf_counter() - started) / 1e6)
+        counts.append(loader.stats()["network"])
     peak_mb = common.peak_memory_mb(common.daemon_of(loader))
     common.stop_daemon(loader)
-    return Run(rate, started - opened, peak_mb, network)
+    requests, fetched = (counts[-1][key] - counts[-2][key] for key in ("requests", "bytes"))
+    first = first_batch_s, counts[0]["requests"]
+    return Run(rates[0], rates[-1], *first, peak_mb, requests, fetched, counts[1]["bytes"])
 
 
 def streaming_rate(name: str, tokenizer: str) -> float:
@@ -128,18 +157,19 @@ def streaming_rate(name: str, tokenizer: str) -> float:
     return tokens / (time.perf_counter() - started) / 1e6
 
 
-def compare(
-    folder: Path, kind: str, needed: int | None, tokenizer: str | None, rounds: int
-) -> bool:
-    most = float("inf") if needed else PREPARED_TOKENS
+def compare(folder: Path, kind: str, needed: int | None, tokenizer: str, rounds: int) -> bool:
+    most = LARGE_PREPARED_TOKENS if kind == "prepared-large" else None
     places = (f"{folder}/lab/{kind}", f"s3://lab/{kind}")
-    runs = [[run(place, tokenizer, most) for place in places] for _ in range(rounds)]
-    for side, name in enumerate(("local", "remote")):
-        rate, first, peak, _ = zip(*(pair[side] for pair in runs), strict=True)
-        print(f"{kind}, {name}: {spread(rate)} M tokens/s, first batch {spread(first)} s, ", end="")
-        print(f"peak {spread(peak, 0)} MB, {runs[0][side].network['requests']} requests")
+    is_raw = kind in RAW_KINDS
+    runs = [[run(it, tokenizer if is_raw else None, most) for it in places] for _ in range(rounds)]
+    for name, side in zip(("local", "remote"), zip(*runs, strict=True), strict=True):
+        rate, second, first, _, peak, requests, *_ = zip(*side, strict=True)
+        print(f"{kind}, {name}: {spread(rate, 1)} M tokens/s, then {spread(second, 1)}, ", end="")
+        print(f"first batch {spread(first)} s, peak {spread(peak, 0)} MB, {requests[0]} requests")
     share = statistics.median(remote.rate / local.rate for local, remote in runs)
-    fetched = max(remote.network["bytes"] for _, remote in runs) / needed if needed else None
+    # Prepared data that is kept in memory is fetched in the first epoch alone.
+    most_bytes = max(remote.bytes if is_raw else remote.first_bytes for _, remote in runs)
+    fetched = most_bytes / needed if needed else None
     if kind not in ("zst", "parquet") or fetched is None:
         print(f"       {kind}: {share:.2f} of the local rate", end="")
         print(f", {fetched:.2f} times the needed bytes" if fetched else "")
@@ -155,20 +185,28 @@ def compare(
     )
 
 
-def first_batch(folder: Path, tokenizer: str) -> bool:
-    requests = []
+def first_batch(folder: Path, kind: str, tokenizer: str) -> bool:
+    requests, [shard] = [], folder.glob(f"first*.{kind}")
     for count in (3_000, 30_000):
-        link(folder / "first.jsonl.zst", folder / "lab" / str(count), count)
-        found = run(f"s3://lab/{count}", tokenizer, 0)
-        requests.append(found.network["first_requests"] - count // 1000)
-        print(f"{count} shards: first batch after {found.first_batch_s:.1f} s")
+        link(shard, folder / f"lab/{kind}-{count}", count)
+        found = run(f"s3://lab/{kind}-{count}", tokenizer, 0)
+        requests.append(found.first_batch_requests - count // 1000)
+        print(f"{kind}, {count} shards: first batch after {found.first_batch_s:.1f} s")
     is_flat = requests[1] < 1.25 * requests[0]
     return verdict("requests until then, the listing aside", requests, "no growth", is_flat)
+
+
+def from_the_hub(tokenizer: str) -> None:
+    ours = run("hf://datasets/lab/parquet", tokenizer).rate
+    theirs = common.in_fresh_process(streaming_rate, "lab/parquet", tokenizer)
+    print(f"Parquet from the hub: {ours:.2f} M tokens/s; datasets streaming: {theirs:.2f}")
 
 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.set_defaults(rounds=2)
+    parts = [*KINDS, "first-batch", "hub"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = common.arguments(parser)
     # The shards are copies of one, and the trainer here never has enough.
     warnings.simplefilter("ignore", RuntimeWarning)
@@ -177,16 +215,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         needed = write_shards(options.corpus, folder)
-        prepare = ["prepare", *(f"{folder}/lab/jsonl/{number}.jsonl" for number in range(4))]
-        prepare += ["--tokenizer", tokenizer, "--out", f"{folder}/lab/prepared"]
-        subprocess.run([EXECUTABLE, *prepare], check=True, capture_output=True)
+        if any("prepared" in part for part in options.only):
+            needed["prepared"] = write_prepared(folder, tokenizer)
         with slow_store(folder):
-            met = [compare(folder, *it, tokenizer, options.rounds) for it in needed.items()]
-            compare(folder, "prepared", None, None, 1)
-            met.append(first_batch(folder, tokenizer))
-            ours = run("hf://datasets/lab/parquet", tokenizer).rate
-            theirs = common.in_fresh_process(streaming_rate, "lab/parquet", tokenizer)
-            print(f"Parquet from the hub: {ours:.2f} M tokens/s; datasets streaming: {theirs:.2f}")
+            kinds = [kind for kind in KINDS if kind in options.only]
+            met = [compare(folder, it, needed.get(it), tokenizer, options.rounds) for it in kinds]
+            if "first-batch" in options.only:
+                met += [first_batch(folder, kind, tokenizer) for kind in RAW_KINDS]
+            if "hub" in options.only:
+                from_the_hub(tokenizer)
     print(f"load {os.getloadavg()[0]:.1f}")
     sys.exit(not all(met))
 

@@ -66,6 +66,8 @@ static void *serve(void *connection) {
   int client = (intptr_t)connection, server = -1;
   char buffer[BUFFER_BYTES + 1];
   send_at_once(client);
+  /* Some congestion controls would pace the connection a second time. */
+  setsockopt(client, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
   for (;;) {
     struct pollfd ends[] = {{.fd = client, .events = POLLIN}, {.fd = server, .events = POLLIN}};
     bool is_request = server < 0 || (poll(ends, 2, -1) > 0 && ends[0].revents);
