@@ -110,6 +110,10 @@ pub const SECTIONS_A_PASS: u64 = 16;
 /// A mixture's weights are rounded to whole numbers that add up to about this.
 pub const WEIGHT_SCALE: f64 = (1u64 << 32) as f64;
 
+/// After a change of weights, a window ends once this many tokens have been drawn, so that they have
+/// the new shares however large windows are.
+pub const SETTLING_TOKENS: u64 = 1_000_000;
+
 // Random numbers.
 
 /// SplitMix64 adds this to its state for each number.

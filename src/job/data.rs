@@ -7,12 +7,12 @@ use serde_json::Value;
 
 use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
 use super::values::{Values, one_or_many, wrong_value};
-use super::{TrainOn, url};
+use super::{TrainOn, Weight, names, url, weight};
 use crate::error::{Result, error, fail};
 
 #[rustfmt::skip]
-const ENTRY_KEYS: [&str; 13] = [
-    "path", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
+const ENTRY_KEYS: [&str; 14] = [
+    "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "config", "split", "train_on",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
@@ -63,8 +63,11 @@ impl Format {
 pub struct DataEntry {
     /// Absolute files, folders or globs, or URLs, which may hold secrets.
     pub path: Vec<String>,
+    /// As it was given; `Job::source_names` fills in the rest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// Set on every entry of a job, or on none.
-    pub weight: Option<f64>,
+    pub weight: Option<Weight>,
     pub format: Format,
     /// With either of these, each path is a data set's folder, and they choose among its files.
     /// With `holdout`, the split is a side of that instead.
@@ -99,6 +102,11 @@ impl DataEntry {
             holdout: holdout.transpose()?,
             train_on: self.train_on,
         })
+    }
+
+    /// Whether it is a copy of a `datasets.Dataset` in a trainer's memory.
+    pub fn is_in_memory(&self) -> bool {
+        self.views.first().is_some_and(|view| view.name.is_some())
     }
 
     /// Sets what `values` say of the recipe, and keeps the rest.
@@ -148,6 +156,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         parse_keys(job)?.unwrap_or((TEXT_KEY.into(), ExampleKeys::default()));
     let defaults = DataEntry {
         path: Vec::new(),
+        name: None,
         weight: None,
         format: job.choice("format")?.unwrap_or(Format::Auto),
         config: job.text("config")?.map(str::to_owned),
@@ -168,6 +177,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
     entries.iter_mut().for_each(|entry| entry.train_on = entry.train_on.filter(|&it| it != of_job));
 
     url::check_distinct(entries.iter().flat_map(|entry| &entry.path))?;
+    names::check(&entries)?;
     if entries.iter().any(|entry| entry.weight.is_some()) {
         if let Some(entry) = entries.iter().find(|entry| entry.weight.is_none()) {
             let path = url::without_secrets(&entry.path[0]);
@@ -176,6 +186,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         if entries.len() > MAX_SOURCES {
             fail!(Settings, "data has {} weighted sources; the limit is {MAX_SOURCES}", data.len());
         }
+        weight::phases(&Vec::from_iter(entries.iter().flat_map(|entry| &entry.weight)))?;
     }
     Ok(entries)
 }
@@ -202,7 +213,8 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
     let entry = DataEntry {
         views: views.transpose()?.unwrap_or_default(),
         path: paths.iter().map(|path| parse_path(path, base)).collect::<Result<_>>()?,
-        weight: values.positive("weight")?,
+        name: values.text("name")?.map(str::to_owned),
+        weight: values.get("weight").map(Weight::parse).transpose()?,
         format: values.choice("format")?.unwrap_or(defaults.format),
         config: values.text("config")?.map(str::to_owned).or(defaults.config.clone()),
         split: values.text("split")?.map(str::to_owned).or(defaults.split.clone()),

@@ -8,12 +8,14 @@ mod data;
 mod field;
 mod fingerprint;
 mod launcher;
+mod names;
 mod placement;
 mod reader;
 mod recipe;
 pub mod url;
 mod values;
 mod version;
+mod weight;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -40,6 +42,7 @@ pub use reader::{Backing, ReaderSettings, StepSize};
 pub use recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
 pub use values::Settings;
 pub use version::StreamVersion;
+pub use weight::Weight;
 
 use crate::error::{Result, fail};
 use crate::frozen::{SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
@@ -211,6 +214,24 @@ impl Job {
     /// Whether the entries of `data` are separate sources, mixed by weight.
     pub fn is_mixture(&self) -> bool {
         self.data[0].weight.is_some()
+    }
+
+    /// The entries of each source: one each in a mixture, and else all together.
+    pub fn source_entries(&self) -> std::slice::Chunks<'_, DataEntry> {
+        self.data.chunks(if self.is_mixture() { 1 } else { self.data.len() })
+    }
+
+    /// A source of several entries has the name of its first.
+    pub fn source_names(&self) -> Vec<String> {
+        names::of(if self.is_mixture() { &self.data } else { &self.data[..1] })
+    }
+
+    /// The sources' weights over the stream, each from some number of its tokens on.
+    pub fn phase_weights(&self) -> impl Iterator<Item = (u64, Vec<f64>)> {
+        let weights = self.source_entries().map(|entries| entries[0].weight.as_ref());
+        let weights: Vec<_> = weights.map(|it| it.unwrap_or(&Weight::Constant(1.0))).collect();
+        let phases = weight::phases(&weights).expect("the weights were checked");
+        phases.into_iter().map(|phase| (phase.start, phase.weights))
     }
 
     /// Whether any of its data is at a URL.

@@ -52,9 +52,7 @@ impl<'a> Values<'a> {
     ) -> Result<Option<T>> {
         let wanted = format!("a whole number from {} to {}", range.start(), range.end());
         self.read(name, wanted, |value| {
-            // People write large counts as 1e9, which arrives as a float.
-            let whole = |x: &f64| x.fract() == 0.0 && (0.0..=(1u64 << 53) as f64).contains(x);
-            let number = value.as_u64().or(value.as_f64().filter(whole).map(|x| x as u64))?;
+            let number = whole_number(value)?;
             T::try_from(number).ok().filter(|_| range.contains(&number))
         })
     }
@@ -84,6 +82,12 @@ impl<'a> Values<'a> {
         let checked = |value| convert(value).ok_or_else(|| wrong_value(name, wanted, value));
         self.get(name).map(checked).transpose()
     }
+}
+
+/// People write large counts as 1e9, which arrives as a float.
+pub fn whole_number(value: &Value) -> Option<u64> {
+    let whole = |x: &f64| x.fract() == 0.0 && (0.0..=(1u64 << 53) as f64).contains(x);
+    value.as_u64().or(value.as_f64().filter(whole).map(|x| x as u64))
 }
 
 /// The variant of `T` that is spelled `text`.

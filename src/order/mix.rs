@@ -3,46 +3,87 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use crate::frozen::WEIGHT_SCALE;
+use super::Phases;
 
-/// Weights as parts of about 2^32, so that everything after this is exact integer arithmetic.
-pub fn integer_weights(weights: &[f64]) -> Vec<u64> {
-    // Dividing by the largest first keeps the sum finite.
-    let largest = weights.iter().copied().fold(0.0, f64::max);
-    let total: f64 = weights.iter().map(|weight| weight / largest).sum();
-    let part = |weight: &f64| (weight / largest / total * WEIGHT_SCALE).round().max(1.0) as u64;
-    weights.iter().map(part).collect()
+/// The point from which shares are counted: an epoch's start, or a replan.
+pub struct Outset {
+    /// The tokens of the whole stream before it.
+    pub clock: u64,
+    /// What each source's count of tokens stood at.
+    pub tokens: Vec<u64>,
 }
 
-/// Sources by tokens given over weight, lowest first, ties to the earlier source.
+/// Sources by the tokens given in this phase over their weight, lowest first, ties to the earlier.
 ///
-/// It is rebuilt from the token counts alone, so a position needs to hold nothing else.
-pub struct Schedule {
-    weights: Vec<u64>,
-    queue: BinaryHeap<Reverse<(u128, usize)>>,
+/// It is rebuilt from the token counts alone, so a position needs to hold nothing else. That is why a
+/// phase counts from what each source was due by its start, and not from what it had really given.
+pub struct Schedule<'a> {
+    phases: &'a Phases,
+    outset: Outset,
+    tokens: Vec<u64>,
+    clock: u64,
+    phase: usize,
+    phase_end: u64,
+    /// What each source's count would have stood at, at the phase's start, with exact shares.
+    bases: Vec<u64>,
+    /// The sources that have a weight in this phase.
+    queue: BinaryHeap<Reverse<(i128, usize)>>,
 }
 
-impl Schedule {
-    pub fn new(weights: Vec<u64>, tokens: impl IntoIterator<Item = u64>) -> Self {
-        let entry = |(source, tokens)| Reverse((progress(tokens, weights[source]), source));
-        let queue = tokens.into_iter().enumerate().map(entry).collect();
-        Self { weights, queue }
+impl<'a> Schedule<'a> {
+    pub fn new(phases: &'a Phases, outset: Outset, tokens: Vec<u64>) -> Self {
+        let given = tokens.iter().zip(&outset.tokens).map(|(now, then)| now.saturating_sub(*then));
+        let clock = outset.clock + given.sum::<u64>();
+        let (bases, queue) = Default::default();
+        let mut schedule =
+            Self { phases, outset, tokens, clock, phase: 0, phase_end: 0, bases, queue };
+        schedule.enter_phase();
+        schedule
     }
 
     /// The source whose turn it is.
     pub fn due(&self) -> usize {
-        self.queue.peek().expect("a job has a source").0.1
+        self.queue.peek().expect("a phase has a weight").0.1
     }
 
-    /// Records that the due source has now given `tokens` in all.
+    /// The tokens that the whole stream has given.
+    pub fn clock(&self) -> u64 {
+        self.clock
+    }
+
+    /// A source's share of the tokens in this phase.
+    pub fn share(&self, source: usize) -> f64 {
+        self.phases[self.phase].share(source)
+    }
+
+    /// Records that the due source has given `tokens` more.
     pub fn advance(&mut self, tokens: u64) {
-        let mut due = self.queue.peek_mut().expect("a job has a source");
-        due.0.0 = progress(tokens, self.weights[due.0.1]);
+        let source = self.due();
+        self.tokens[source] += tokens;
+        self.clock += tokens;
+        if self.clock >= self.phase_end {
+            self.enter_phase();
+        } else if self.queue.len() > 1 {
+            let progress = self.progress(source);
+            self.queue.peek_mut().expect("a phase has a weight").0.0 = progress;
+        }
     }
-}
 
-fn progress(tokens: u64, weight: u64) -> u128 {
-    (u128::from(tokens) << 64) / u128::from(weight)
+    fn enter_phase(&mut self) {
+        self.phase = self.phases.index_at(self.clock);
+        self.phase_end = self.phases.end_of(self.phase);
+        let earlier = self.outset.clock..self.phases[self.phase].start;
+        let due = self.phases.tokens_due(earlier).into_iter().zip(&self.outset.tokens);
+        self.bases = due.map(|(due, then)| then + due).collect();
+        let weights = &self.phases[self.phase].weights;
+        let weighted = (0..weights.len()).filter(|&source| weights[source] > 0);
+        self.queue = weighted.map(|source| Reverse((self.progress(source), source))).collect();
+    }
+
+    fn progress(&self, source: usize) -> i128 {
+        let given = i128::from(self.tokens[source]) - i128::from(self.bases[source]);
+        (given << 64) / i128::from(self.phases[self.phase].weights[source])
+    }
 }
 
 #[cfg(test)]
@@ -51,25 +92,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_source_leads_its_share_by_more_than_one_document() {
+    fn each_source_stays_near_its_due_through_every_phase_and_any_count_resumes() {
         const LONGEST: u64 = 300;
-        let shares = [0.001, 0.2, 0.3, 0.499];
-        let mut tokens = [0; 4];
-        let mut schedule = Schedule::new(integer_weights(&shares), tokens);
+        let phases = Phases::new([
+            (0, vec![0.001, 0.2, 0.3, 0.499]),
+            (700_000, vec![5.0, 0.0, 1.0, 0.0]),
+            (700_100, vec![5.0, 0.0, 1.0, 1.0]),
+            (2_000_000, vec![0.0, 1.0, 0.0, 1.0]),
+        ]);
+        let outset = || Outset { clock: 50_000, tokens: vec![0, 9_000, 0, 77] };
+        let mut tokens = outset().tokens;
+        let mut schedule = Schedule::new(&phases, outset(), tokens.clone());
         let mut rng = Rng::new(0, Purpose::Documents, &[]);
         for _ in 0..20_000 {
-            let source = schedule.due();
-            assert_eq!(Schedule::new(integer_weights(&shares), tokens).due(), source);
-            tokens[source] += 1 + rng.below(LONGEST);
-            schedule.advance(tokens[source]);
-            let total = tokens.iter().sum::<u64>() as f64;
-            assert!(tokens[source] as f64 <= shares[source] * total + LONGEST as f64 + 1.0);
+            let (source, len) = (schedule.due(), 1 + rng.below(LONGEST));
+            assert_eq!(Schedule::new(&phases, outset(), tokens.clone()).due(), source);
+            assert!(schedule.share(source) > 0.0);
+            tokens[source] += len;
+            schedule.advance(len);
+            for (source, due) in phases.tokens_due(50_000..schedule.clock()).into_iter().enumerate()
+            {
+                assert!((tokens[source] - outset().tokens[source]).abs_diff(due) < 4 * LONGEST);
+            }
         }
-    }
-
-    #[test]
-    fn only_the_ratio_of_weights_matters() {
-        assert_eq!(integer_weights(&[1.0, 3.0]), [1 << 30, 3 << 30]);
-        assert_eq!(integer_weights(&[f64::MAX, f64::MAX, 1.0]), [1 << 31, 1 << 31, 1]);
     }
 }

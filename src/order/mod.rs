@@ -5,13 +5,15 @@
 
 mod mix;
 mod permutation;
+mod phases;
 mod position;
 mod random;
 
 #[cfg(feature = "daemon")]
 pub use {
-    mix::{Schedule, integer_weights},
+    mix::{Outset, Schedule},
     permutation::Permutation,
+    phases::{Phases, integer_weights},
     random::{Purpose, Rng},
 };
 

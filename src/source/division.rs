@@ -1,12 +1,12 @@
 //! How a source's files divide into blocks that can be read alone, and into runs or strands.
 
+use super::Listing;
 use super::groups::Run;
 use super::opening::Layouts;
 use super::strands::{Shard, Strands, lanes_filled};
-use super::{Listing, Part};
 use crate::error::Result;
 use crate::format::{self, Guess, Layout};
-use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, MAX_TOTAL_WIDTH, MAX_WIDTH};
+use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK};
 use crate::job::Job;
 
 /// What is not read in blocks that stand alone.
@@ -25,18 +25,18 @@ pub fn divide(
     listing: &Listing,
     layouts: &mut Layouts,
     job: &Job,
-    part: Part,
+    width: u64,
 ) -> Result<(Division, Vec<u64>)> {
     if !job.version().slices_shards() || job.opens_every_file {
         layouts.open(0..listing.files.len())?;
     }
     match job.version().slices_shards() {
-        true => into_strands(listing, layouts, job, part),
-        false => Ok(into_runs(layouts, part)),
+        true => into_strands(listing, layouts, width),
+        false => Ok(into_runs(layouts, width)),
     }
 }
 
-fn into_runs(layouts: &Layouts, part: Part) -> (Division, Vec<u64>) {
+fn into_runs(layouts: &Layouts, width: u64) -> (Division, Vec<u64>) {
     let (mut first_blocks, mut runs) = (vec![0], Vec::new());
     for (at, layout) in layouts.opened.iter().filter_map(|&at| layouts.known(at)).enumerate() {
         runs.extend((0..).zip(layout.runs()).map(|(row_group, bytes)| Run {
@@ -48,15 +48,13 @@ fn into_runs(layouts: &Layouts, part: Part) -> (Division, Vec<u64>) {
         }));
         first_blocks.push(first_blocks[at] + blocks_of(layout));
     }
-    let width = (MAX_TOTAL_WIDTH / part.sources).clamp(1, MAX_WIDTH) as u64;
     (Division::Runs { runs, width }, first_blocks)
 }
 
 fn into_strands(
     listing: &Listing,
     layouts: &mut Layouts,
-    job: &Job,
-    part: Part,
+    width: u64,
 ) -> Result<(Division, Vec<u64>)> {
     let guesses: Vec<_> = listing.files.iter().map(|file| format::guess(file)).collect();
     layouts.open_sample(&guesses)?;
@@ -75,8 +73,6 @@ fn into_strands(
         }));
         first_blocks.push(first_blocks[at] + blocks.unwrap_or(0));
     }
-    let width =
-        if job.shuffle { (job.shuffle_files * part.weight).div_ceil(part.all_weights) } else { 1 };
     // A table that would fill several lanes is divided among them. Fewer than `width` are so large.
     let all_bytes = shards.iter().map(|shard| shard.bytes).sum();
     let is_divided = |shard: &Shard| {

@@ -28,6 +28,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result, error};
 use crate::format::{Endings, Layout, Lookup, Reading};
+use crate::frozen::{MAX_TOTAL_WIDTH, MAX_WIDTH};
 use crate::job::{Job, OnError};
 pub use budget::Budget;
 use division::Division;
@@ -63,6 +64,17 @@ pub struct Part {
     pub all_weights: u64,
 }
 
+impl Part {
+    /// The most runs or lanes that the source reads side by side.
+    pub fn width(self, job: &Job) -> u64 {
+        match (job.version().slices_shards(), job.shuffle) {
+            (false, _) => (MAX_TOTAL_WIDTH / self.sources).clamp(1, MAX_WIDTH) as u64,
+            (true, true) => (job.shuffle_files * self.weight).div_ceil(self.all_weights).max(1),
+            (true, false) => 1,
+        }
+    }
+}
+
 /// Where a record is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Locator {
@@ -80,7 +92,7 @@ pub struct BadRecord {
 }
 
 impl Source {
-    pub fn open(listing: Arc<Listing>, job: &Job, part: Part, budget: Arc<Budget>) -> Result<Self> {
+    pub fn open(listing: Arc<Listing>, job: &Job, width: u64, budget: Arc<Budget>) -> Result<Self> {
         let reading = Reading {
             prefer_ids: job.tokenizer.is_none(),
             text_only: job.text_only,
@@ -88,7 +100,7 @@ impl Source {
             endings: Arc::default(),
         };
         let mut layouts = Layouts::new(listing.clone(), reading);
-        let (division, first_blocks) = division::divide(&listing, &mut layouts, job, part)?;
+        let (division, first_blocks) = division::divide(&listing, &mut layouts, job, width)?;
         let mut first_documents = vec![0];
         for at in 0..listing.files.len() {
             let documents = layouts.stored_tokens(at).map_or(0, |tokens| tokens.documents());
@@ -109,7 +121,12 @@ impl Source {
     /// All of a job's files as one source.
     pub fn of_job(job: &Job) -> Result<Self> {
         let whole = Part { sources: 1, weight: 1, all_weights: 1 };
-        Self::open(Listing::of(&job.data)?.into(), job, whole, Budget::new(u64::MAX).into())
+        Self::open(
+            Listing::of(&job.data)?.into(),
+            job,
+            whole.width(job),
+            Budget::new(u64::MAX).into(),
+        )
     }
 
     /// Says where flat token files are cut, before any block is read. With `allows_none`, a file

@@ -11,15 +11,16 @@ use super::shared::{self, Patience, Promise};
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
 use crate::ledger::{Counts, Ledger};
-use crate::order::{Schedule, SourceCursor, WindowStart};
+use crate::order::{Outset, Position, Schedule, SourceCursor, WindowStart};
 
 pub struct Draw<'a> {
     stream: &'a Arc<Stream>,
     patience: Patience<'a>,
     taps: Vec<Tap<'a>>,
-    schedule: Schedule,
-    /// The sum of the cursors' tokens.
-    tokens: u64,
+    schedule: Schedule<'a>,
+    /// The stream's tokens at which the epoch and the window must end.
+    epoch_end: u64,
+    window_end: u64,
     /// The blocks that documents were taken from, and the counts of those left behind.
     blocks: Vec<Arc<Promise<Block>>>,
     ledger: Ledger,
@@ -61,7 +62,12 @@ impl<'a> Draw<'a> {
         patience: Patience<'a>,
     ) -> Result<Self> {
         stream.check_decoders_fit()?;
-        let total_weight = stream.weights.iter().sum::<u64>() as f64;
+        let epoch_tokens = stream.job.epoch_tokens;
+        let clock = start.epoch.saturating_mul(epoch_tokens.unwrap_or(0)).min(Position::MAX_COUNT);
+        let epoch_end = epoch_tokens.map_or(u64::MAX, |tokens| clock + tokens);
+        let outset = Outset { clock, tokens: vec![0; start.sources.len()] };
+        let tokens = start.sources.iter().map(|cursor| cursor.tokens).collect();
+        let schedule = Schedule::new(&stream.phases, outset, tokens);
         // Sources start again when they end, unless that is what ends the epoch.
         let cycles = stream.job.is_mixture() || stream.job.epoch_tokens.is_some();
         let tap = |(source, &cursor): (usize, &SourceCursor)| {
@@ -72,7 +78,7 @@ impl<'a> Draw<'a> {
             if let Some(leftover) = asked_for.get(source).filter(|_| start.index > 0) {
                 feed.take_over(leftover);
             }
-            let lead = blocks_ahead(stream, source) * stream.weights[source] as f64 / total_weight;
+            let lead = blocks_ahead(stream, source) * schedule.share(source);
             let mut tap = Tap { cursor, first_pass: cursor.pass, feed, lead, kept_as: None };
             tap.read_ahead();
             let place = tap.feed.current().map(|queued| (queued.pass, queued.place));
@@ -81,13 +87,13 @@ impl<'a> Draw<'a> {
             }
             Ok(tap)
         };
-        let tokens = start.sources.iter().map(|cursor| cursor.tokens);
         Ok(Self {
             stream,
             patience,
             taps: start.sources.iter().enumerate().map(tap).collect::<Result<_>>()?,
-            schedule: Schedule::new(stream.weights.clone(), tokens.clone()),
-            tokens: tokens.sum(),
+            epoch_end,
+            window_end: stream.phases.window_end(schedule.clock(), None),
+            schedule,
             blocks: Vec::new(),
             ledger: Ledger::default(),
             origins: Vec::new(),
@@ -150,7 +156,7 @@ impl<'a> Draw<'a> {
 
 impl Documents for Draw<'_> {
     fn peek(&mut self) -> Result<Option<Document>> {
-        if self.stream.job.epoch_tokens.is_some_and(|limit| self.tokens >= limit) {
+        if self.schedule.clock() >= self.epoch_end {
             return Ok(None);
         }
         let source = self.schedule.due();
@@ -184,6 +190,10 @@ impl Documents for Draw<'_> {
         }
     }
 
+    fn ends_window(&self) -> bool {
+        self.schedule.clock() >= self.window_end
+    }
+
     fn origins(&self) -> &[Origin] {
         &self.origins
     }
@@ -192,8 +202,7 @@ impl Documents for Draw<'_> {
         let cursor = &mut self.taps[self.schedule.due()].cursor;
         cursor.document += 1;
         cursor.tokens += u64::from(kept_tokens);
-        self.tokens += u64::from(kept_tokens);
-        self.schedule.advance(cursor.tokens);
+        self.schedule.advance(kept_tokens.into());
     }
 }
 

@@ -17,9 +17,7 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn find(job: &Job) -> Result<Self> {
-        let entries_each = if job.is_mixture() { 1 } else { job.data.len() };
-        let listings =
-            job.data.chunks(entries_each).map(|entries| Listing::of(entries).map(Arc::new));
+        let listings = job.source_entries().map(|entries| Listing::of(entries).map(Arc::new));
         Ok(Self { listings: listings.collect::<Result<_>>()?, tokenizer: Definition::of_job(job)? })
     }
 

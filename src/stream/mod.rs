@@ -38,7 +38,7 @@ use crate::error::{Result, contain_panic, error};
 use crate::format::Lookup;
 use crate::job::{Eos, Fingerprint, Job};
 use crate::ledger::Stage;
-use crate::order::{WindowStart, integer_weights};
+use crate::order::{Phases, WindowStart};
 use crate::source::{BlockId, Budget, Listing, Part, Request, Source, Warning};
 use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
@@ -57,7 +57,7 @@ pub struct Stream {
     pub has_examples: bool,
     /// What samples of the records have shown.
     pub record_warnings: Vec<Warning>,
-    weights: Vec<u64>,
+    pub phases: Phases,
     budget: Arc<Budget>,
     pool: Pool,
     /// For remote data: the threads that wait for the network, so that no worker does.
@@ -69,16 +69,14 @@ pub struct Stream {
 impl Stream {
     pub fn open(job: Job, inputs: &Inputs) -> Result<Arc<Self>> {
         let count = inputs.listings.len();
-        let weights = job.data.iter().take(count).map(|entry| entry.weight.unwrap_or(1.0));
-        let weights = integer_weights(&weights.collect::<Vec<_>>());
-        let (budget, all_weights) =
-            (Arc::new(Budget::new(crate::ring::limit_bytes())), weights.iter().sum());
-        let open = |(listing, &weight): (&Arc<Listing>, _)| {
-            let part = Part { sources: count, weight, all_weights };
-            Source::open(listing.clone(), &job, part, budget.clone()).map(Arc::new)
+        let phases = Phases::new(job.phase_weights());
+        let budget = Arc::new(Budget::new(crate::ring::limit_bytes()));
+        let open = |(source, listing): (usize, &Arc<Listing>)| {
+            let width = usual_width(&job, &phases, source);
+            Source::open(listing.clone(), &job, width, budget.clone()).map(Arc::new)
         };
         let sources: Vec<_> =
-            inputs.listings.iter().zip(&weights).map(open).collect::<Result<_>>()?;
+            inputs.listings.iter().enumerate().map(open).collect::<Result<_>>()?;
         for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
             if let Some(text) = source.first_text()? {
                 return Err(tokenize::missing(&source.describe(text, Lookup::IfNear)));
@@ -91,7 +89,7 @@ impl Stream {
             source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
             record_warnings.extend(contain_panic(|| trial::run(&job, source, count, &tokenizer))?);
         }
-        let data = saved_data::describe(&job, &sources, &weights);
+        let data = saved_data::describe(&job, &sources, &phases);
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -110,7 +108,7 @@ impl Stream {
             windows: Registry::default(),
             job,
             tokenizer,
-            weights,
+            phases,
             budget,
         }))
     }
@@ -216,4 +214,13 @@ impl Stream {
             None => {}
         });
     }
+}
+
+/// How many shards a source reads side by side: as many as its largest share calls for.
+fn usual_width(job: &Job, phases: &Phases, source: usize) -> u64 {
+    let widths = phases.iter().map(|phase| {
+        let (sources, all_weights) = (phase.weights.len(), phase.all_weights);
+        Part { sources, weight: phase.weights[source], all_weights }.width(job)
+    });
+    widths.max().expect("there is a first phase")
 }

@@ -36,6 +36,11 @@ pub trait Documents {
     /// Moves past the document just peeked, of which the window keeps `kept_tokens`.
     fn advance(&mut self, kept_tokens: u32);
 
+    /// Whether the weights have changed, or have just settled, so that the window must end here.
+    fn ends_window(&self) -> bool {
+        false
+    }
+
     /// For each block that documents have come from; or none, if all are of one pass.
     fn origins(&self) -> &[Origin] {
         &[]
@@ -94,7 +99,9 @@ struct Builder<'a, D> {
 impl<D: Documents> Builder<'_, D> {
     fn gather(&mut self) -> Result<()> {
         let max_documents = DOCUMENT_LIMIT.max(self.job.shuffle_tokens / TOKENS_A_DOCUMENT);
-        while self.ledger.tokens < self.job.shuffle_tokens && self.ledger.documents < max_documents
+        while self.ledger.tokens < self.job.shuffle_tokens
+            && self.ledger.documents < max_documents
+            && !self.draw.ends_window()
         {
             let Some(document) = self.peek()? else { break };
             self.consume(document);

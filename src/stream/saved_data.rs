@@ -14,6 +14,7 @@ use super::Stream;
 use crate::error::Result;
 use crate::format::DataFile;
 use crate::job::{DataPart, Fingerprint, Job};
+use crate::order::Phases;
 use crate::source::{Naming, Source};
 use crate::text::digest;
 
@@ -33,9 +34,9 @@ struct FileId {
 }
 
 /// The fingerprint's part for the data.
-pub fn describe(job: &Job, sources: &[Arc<Source>], weights: &[u64]) -> DataPart {
+pub fn describe(job: &Job, sources: &[Arc<Source>], phases: &Phases) -> DataPart {
     let mut part = DataPart {
-        digest: digest_with(job, sources, weights, |_, size| Some(size)),
+        digest: digest_with(job, sources, phases, |_, size| Some(size)),
         ..DataPart::default()
     };
     if !job.version().slices_shards() {
@@ -62,16 +63,23 @@ pub fn describe(job: &Job, sources: &[Arc<Source>], weights: &[u64]) -> DataPart
 fn digest_with(
     job: &Job,
     sources: &[Arc<Source>],
-    weights: &[u64],
+    phases: &Phases,
     size_of: impl Fn(FileId, u64) -> Option<u64>,
 ) -> String {
-    let naming = if job.version().slices_shards() { Naming::Given } else { Naming::Found };
-    digest(sources.iter().zip(weights).enumerate().map(|(source, (files, weight))| {
-        format!(
-            "{} {weight}",
-            files.digest(naming, |file, size| size_of(FileId { source, file }, size))
-        )
+    digest(sources.iter().enumerate().map(|(source, files)| {
+        let files = files.digest(naming(job), |file, size| size_of(FileId { source, file }, size));
+        let later = phases[1..].iter().map(|it| format!(" {}:{}", it.start, it.weights[source]));
+        weighted(&files, phases[0].weights[source]) + &later.collect::<String>()
     }))
+}
+
+pub fn naming(job: &Job) -> Naming {
+    if job.version().slices_shards() { Naming::Given } else { Naming::Found }
+}
+
+/// What one source adds to the data's digest, from the digest of its files and its first weight.
+pub fn weighted(files: &str, weight: u64) -> String {
+    format!("{files} {weight}")
 }
 
 fn tag(path: &Path) -> Tag {
@@ -167,7 +175,7 @@ impl Stream {
     }
 
     fn digest_if(&self, size_of: impl Fn(FileId, u64) -> Option<u64>) -> String {
-        digest_with(&self.job, &self.sources, &self.weights, size_of)
+        digest_with(&self.job, &self.sources, &self.phases, size_of)
     }
 
     fn say_added(&self, added: &BTreeSet<FileId>) -> String {
