@@ -74,6 +74,11 @@ macro_rules! fail {
 
 pub(crate) use {error, fail};
 
+/// The error for a saved state that cannot be understood.
+pub fn damaged_state(cause: &dyn Display) -> Error {
+    error!(State, "this is not a state that batchring saved, or it is damaged: {cause}")
+}
+
 /// Turns a panic into an error, so that whoever waits for `work` hears of it instead of hanging.
 pub fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {

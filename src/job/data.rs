@@ -104,6 +104,21 @@ impl DataEntry {
         })
     }
 
+    /// What finds its records again, without secrets and defaults. A Dataset's rows would be too many.
+    #[cfg(feature = "daemon")]
+    pub fn for_a_state(&self) -> Option<Value> {
+        let path = self.path.iter().map(|path| url::without_secrets(path).into_owned()).collect();
+        let mut keys =
+            super::values::to_settings(&Self { path, name: None, weight: None, ..self.clone() });
+        keys.retain(|key, value| {
+            !matches!(
+                (&**key, value.as_str()),
+                ("format", Some("auto")) | ("text_key", Some(TEXT_KEY))
+            ) && !value.is_null()
+        });
+        self.views.is_empty().then_some(keys.into())
+    }
+
     /// Whether it is a copy of a `datasets.Dataset` in a trainer's memory.
     pub fn is_in_memory(&self) -> bool {
         self.views.first().is_some_and(|view| view.name.is_some())

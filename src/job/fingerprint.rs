@@ -25,7 +25,17 @@ const ROW_SETTINGS: [&str; 9] = [
     "shuffle_tokens",
 ];
 
-/// Equal fingerprints mean equal rows.
+/// Those of them that decide the order of a source's documents. A replan may change the others.
+const ORDER_SETTINGS: [&str; 2] = ["seed", "shuffle"];
+
+/// A sentence on what has happened to a state's data.
+pub struct DataChange {
+    pub sentence: String,
+    /// Whether a replan may get past it.
+    pub is_of_plan: bool,
+}
+
+/// Equal fingerprints mean equal rows, in runs that have had no replan.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub stream_version: u32,
@@ -103,19 +113,39 @@ impl Fingerprint {
         digest(head.into_iter().chain(settings))
     }
 
-    /// Fails unless a state with the fingerprint `saved` belongs here. `detail` is a sentence on
-    /// what has happened to the data.
-    pub fn check_state(&self, saved: &Self, detail: Option<String>) -> Result<()> {
-        let changes = self.changes_since(saved);
-        if changes.is_empty() {
+    /// Fails unless a state with the fingerprint `saved` belongs here, and its data has not changed.
+    pub fn check_state(&self, saved: &Self, data: Option<DataChange>) -> Result<()> {
+        let mut changes = self.changes_since(saved);
+        if changes.is_empty() && data.is_none() {
             return Ok(());
         }
+        changes.extend(changes.is_empty().then(|| "the sources differ".into()));
+        let is_of_plan = self.changes_of_order(saved).is_empty()
+            && data.as_ref().map_or(self.tokenizer == saved.tokenizer, |data| data.is_of_plan);
         fail!(
             State,
-            "the state belongs to another stream: {}. {}Restore that, or start without the state",
+            "the state belongs to another stream: {}. {}Restore that, or start without the state{}",
             changes.join("; "),
-            detail.map_or(String::new(), |detail| detail + ". ")
+            data.map_or(String::new(), |data| data.sentence + ". "),
+            if is_of_plan {
+                ", or load it with replan=True to go on under the new plan"
+            } else {
+                ""
+            }
         )
+    }
+
+    /// Those of the changes since `before` that put a source's documents in another order.
+    pub fn changes_of_order(&self, before: &Self) -> Vec<String> {
+        let [is, mut was] = [self, before].map(|it| DataPart::parse(&it.data));
+        was.facts.retain(|name, _| name == "shuffle_files" && is.facts.contains_key(name));
+        let data = DataPart { facts: is.facts.into_iter().chain(was.facts).collect(), ..is };
+        let mut earlier =
+            Self { stream_version: before.stream_version, data: data.to_string(), ..self.clone() };
+        for name in ORDER_SETTINGS {
+            earlier.settings[name] = before.settings.get(name).cloned().unwrap_or_default();
+        }
+        self.changes_since(&earlier)
     }
 
     /// What is different now from `before`, in words. Empty if nothing is.

@@ -31,7 +31,7 @@ pub use data::DataEntry;
 pub use data::{ExampleKeys, Format, TEXT_KEY};
 pub use field::{BLOCK_TABLES, Dtype, Field, Form, IGNORED_LABEL};
 #[cfg(feature = "daemon")]
-pub use fingerprint::DataPart;
+pub use fingerprint::{DataChange, DataPart};
 pub use fingerprint::{Fingerprint, Stamp};
 pub use launcher::Place;
 pub use placement::{Device, ExpandOn, Placement};
@@ -53,7 +53,7 @@ use values::Values;
 pub const BUILTIN_TOKENIZER: &str = "builtin";
 
 pub const MAX_SEQ_LEN: u64 = 1 << 24;
-const MAX_SHUFFLE_FILES: u64 = 4096;
+pub const MAX_SHUFFLE_FILES: u64 = 4096;
 const MAX_TOKEN_ID: u64 = i32::MAX as u64;
 
 /// How documents become rows.

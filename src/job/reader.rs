@@ -256,3 +256,14 @@ fn parse_form(values: &Values, cp_size: u32) -> Result<Form> {
     }
     Ok(form)
 }
+
+impl StepSize {
+    /// The rows of a step, if they are full.
+    #[cfg(feature = "daemon")]
+    pub fn usual_rows(self, seq_len: u32) -> u32 {
+        match self {
+            Self::Rows(rows) => rows,
+            Self::Tokens(tokens) => tokens.div_ceil(seq_len),
+        }
+    }
+}

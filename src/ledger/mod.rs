@@ -55,4 +55,5 @@ ledger!(
     filtered_records,
     held_out_records,
     rejected_records,
+    continued_documents,
 );

@@ -14,17 +14,28 @@ pub struct SourceCursor {
     pub document: u64,
     /// The tokens that the source has given, less those cut or dropped.
     pub tokens: u64,
+    /// How far the source is through the backlog that a replan has left it.
+    pub backlog: u64,
 }
+
+/// A saved cursor has four numbers, so `backlog` is kept above these bits of `document`.
+const DOCUMENT_BITS: u32 = 32;
 
 impl From<[u64; 4]> for SourceCursor {
     fn from([pass, block, document, tokens]: [u64; 4]) -> Self {
-        Self { pass, block, document, tokens }
+        let backlog = document >> DOCUMENT_BITS;
+        Self { pass, block, document: document - (backlog << DOCUMENT_BITS), tokens, backlog }
     }
 }
 
 impl From<SourceCursor> for [u64; 4] {
     fn from(cursor: SourceCursor) -> Self {
-        [cursor.pass, cursor.block, cursor.document, cursor.tokens]
+        [
+            cursor.pass,
+            cursor.block,
+            cursor.document + (cursor.backlog << DOCUMENT_BITS),
+            cursor.tokens,
+        ]
     }
 }
 
@@ -40,6 +51,13 @@ pub struct WindowStart {
 }
 
 impl WindowStart {
+    /// Windows are numbered from here on between a replan and its epoch's end.
+    pub const AFTER_REPLAN: u64 = 1 << 40;
+
+    pub fn follows_replan(&self) -> bool {
+        self.index >= Self::AFTER_REPLAN
+    }
+
     pub fn of_epoch(epoch: u64, sources: usize) -> Self {
         Self { epoch, index: 0, carried: 0, sources: vec![SourceCursor::default(); sources] }
     }

@@ -83,6 +83,11 @@ impl Rows {
         self.segments.extend(other.segments);
     }
 
+    /// Adds to each segment's start the offset of its document.
+    pub fn shift(&mut self, offset: impl Fn(u32) -> u32) {
+        self.segments.iter_mut().for_each(|segment| segment.start += offset(segment.document));
+    }
+
     /// A stable sort, by a key of each row's first segment.
     pub fn sort_by_first(&mut self, key: impl Fn(&Segment) -> usize) {
         self.rows.sort_by_cached_key(|row| key(&self.segments[row.start]));

@@ -8,7 +8,7 @@ use crate::batch::{Header, Note};
 use crate::error::{Result, fail};
 use crate::job::{ReaderSettings, Tail};
 use crate::ledger::Ledger;
-use crate::order::{Position, WindowStart};
+use crate::order::Position;
 use crate::pack::{Deal, attention_cost};
 
 pub struct Dealer {
@@ -157,18 +157,25 @@ impl Dealer {
     }
 }
 
-/// The steps in an epoch and one rank's batches in them, found by packing all of it.
+/// The steps in an epoch and one rank's batches in them, found by packing all of it. If it
+/// `follows_replan`, the steps before the replan count as if they had this reader's size.
 pub fn count_steps(
     stream: Arc<Stream>,
     reader: &ReaderSettings,
     epoch: u64,
+    follows_replan: bool,
     patience: Patience,
 ) -> Result<[u64; 2]> {
     if stream.job.repeat {
         fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
     }
-    let start = WindowStart::of_epoch(epoch, stream.sources.len());
-    let (mut cursor, mut steps, mut batches) = (Cursor::new(stream, start, 0), 0, 0);
+    let start = match follows_replan {
+        true => stream.replan.position(),
+        false => Position::of_epoch(epoch, stream.sources.len()),
+    };
+    let usual_batches = reader.micro_steps(reader.step_size.usual_rows(stream.job.seq_len));
+    let (mut steps, mut batches) = (start.step, start.step * u64::from(usual_batches));
+    let mut cursor = Cursor::new(stream, start.window, 0);
     loop {
         let rows = cursor.take(reader.step_size, patience)?;
         if !is_step(&rows, reader) {

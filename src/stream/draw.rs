@@ -7,11 +7,12 @@ use super::Stream;
 use super::block::Block;
 use super::feed::{End, Feed, Leftover, Queued, blocks_ahead};
 use super::plan::{Document, Documents, Origin};
+use super::replan::Owed;
 use super::shared::{self, Patience, Promise};
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
 use crate::ledger::{Counts, Ledger};
-use crate::order::{Outset, Position, Schedule, SourceCursor, WindowStart};
+use crate::order::{Schedule, SourceCursor, WindowStart};
 
 pub struct Draw<'a> {
     stream: &'a Arc<Stream>,
@@ -36,6 +37,11 @@ pub struct Draw<'a> {
 struct Tap<'a> {
     cursor: SourceCursor,
     first_pass: u64,
+    /// What a replan has left the source to deliver, of the documents that had been drawn.
+    backlog: &'a [Owed],
+    /// A source whose tokens still stand at this after this pass gives none.
+    outset_tokens: u64,
+    clear_pass: u64,
     feed: Feed<'a>,
     /// Its share of the read-ahead, in blocks; often a small fraction of one.
     lead: f64,
@@ -62,27 +68,40 @@ impl<'a> Draw<'a> {
         patience: Patience<'a>,
     ) -> Result<Self> {
         stream.check_decoders_fit()?;
-        let epoch_tokens = stream.job.epoch_tokens;
-        let clock = start.epoch.saturating_mul(epoch_tokens.unwrap_or(0)).min(Position::MAX_COUNT);
-        let epoch_end = epoch_tokens.map_or(u64::MAX, |tokens| clock + tokens);
-        let outset = Outset { clock, tokens: vec![0; start.sources.len()] };
+        let (outset, epoch_tokens) = stream.replan.outset(&stream.job, start);
+        let epoch_end = stream
+            .job
+            .epoch_tokens
+            .map_or(u64::MAX, |all| outset.clock + all.saturating_sub(epoch_tokens));
+        let replanned = (start.follows_replan() && stream.job.is_mixture()).then_some(outset.clock);
         let tokens = start.sources.iter().map(|cursor| cursor.tokens).collect();
         let schedule = Schedule::new(&stream.phases, outset, tokens);
         // Sources start again when they end, unless that is what ends the epoch.
         let cycles = stream.job.is_mixture() || stream.job.epoch_tokens.is_some();
         let tap = |(source, &cursor): (usize, &SourceCursor)| {
-            let at = [start.epoch, cursor.pass, cursor.block];
             let mut feed =
-                Feed::new(stream, source, at, if cycles { End::Never } else { End::Pass })?;
+                Feed::new(stream, source, start, if cycles { End::Never } else { End::Pass })?;
             // A new epoch starts elsewhere, and needs none of the last one's decoders.
             if let Some(leftover) = asked_for.get(source).filter(|_| start.index > 0) {
                 feed.take_over(leftover);
             }
             let lead = blocks_ahead(stream, source) * schedule.share(source);
-            let mut tap = Tap { cursor, first_pass: cursor.pass, feed, lead, kept_as: None };
+            let bookmark =
+                Some(&stream.replan.bookmarks[source]).filter(|_| start.follows_replan());
+            let mut tap = Tap {
+                cursor,
+                first_pass: cursor.pass,
+                backlog: bookmark.map_or(&[], |it| &it.backlog.0),
+                outset_tokens: bookmark.map_or(0, |it| it.cursor.tokens),
+                clear_pass: bookmark.map_or(0, |it| it.clear_pass),
+                feed,
+                lead,
+                kept_as: None,
+            };
             tap.read_ahead();
             let place = tap.feed.current().map(|queued| (queued.pass, queued.place));
-            if cursor.document > 0 && place != Some((cursor.pass, cursor.block)) {
+            let is_astray = cursor.document > 0 && place != Some((cursor.pass, cursor.block));
+            if is_astray || cursor.backlog > tap.backlog.len() as u64 {
                 return Err(outside_the_data());
             }
             Ok(tap)
@@ -92,7 +111,7 @@ impl<'a> Draw<'a> {
             patience,
             taps: start.sources.iter().enumerate().map(tap).collect::<Result<_>>()?,
             epoch_end,
-            window_end: stream.phases.window_end(schedule.clock(), None),
+            window_end: stream.phases.window_end(schedule.clock(), replanned),
             schedule,
             blocks: Vec::new(),
             ledger: Ledger::default(),
@@ -100,6 +119,15 @@ impl<'a> Draw<'a> {
             empty: HashMap::new(),
             first_skipped: None,
         })
+    }
+
+    /// The source that the next document comes from.
+    pub fn due(&self) -> usize {
+        self.schedule.due()
+    }
+
+    pub fn cursor(&self, source: usize) -> SourceCursor {
+        self.taps[source].cursor
     }
 
     pub fn finish(self) -> Drawn {
@@ -162,8 +190,7 @@ impl Documents for Draw<'_> {
         let source = self.schedule.due();
         loop {
             let tap = &mut self.taps[source];
-            let current = tap.feed.current();
-            if tap.cursor.tokens == 0 && current.is_none_or(|at| at.pass != tap.cursor.pass) {
+            if tap.is_barren() {
                 return Err(self.nothing_in(source));
             }
             tap.feed.wait(self.patience)?;
@@ -177,16 +204,29 @@ impl Documents for Draw<'_> {
                 self.leave_block(source)?;
                 continue;
             }
-            let len = block.document_len(index);
-            let first_target =
-                self.stream.has_examples.then(|| block.first_target(index)).flatten();
+            let whole = block.document_len(index);
+            let (start, len, first_target) = match tap.owed() {
+                Owed::Whole => (
+                    0,
+                    whole,
+                    self.stream.has_examples.then(|| block.first_target(index)).flatten(),
+                ),
+                Owed::Nothing => {
+                    tap.step();
+                    continue;
+                }
+                Owed::Part { start, end, .. } => match end.unwrap_or(whole) {
+                    end if start < end && end <= whole => (start, end - start, None),
+                    _ => return Err(outside_the_data()),
+                },
+            };
             let block = *tap.kept_as.get_or_insert_with(|| {
                 self.blocks.push(promise.clone());
                 self.origins.push(Origin { source, pass: *pass });
                 self.blocks.len() as u32 - 1
             });
             tap.read_ahead();
-            return Ok(Some(Document { block, index: index as u32, len, first_target }));
+            return Ok(Some(Document { block, index: index as u32, start, len, first_target }));
         }
     }
 
@@ -199,14 +239,34 @@ impl Documents for Draw<'_> {
     }
 
     fn advance(&mut self, kept_tokens: u32) {
-        let cursor = &mut self.taps[self.schedule.due()].cursor;
-        cursor.document += 1;
-        cursor.tokens += u64::from(kept_tokens);
+        let tap = &mut self.taps[self.schedule.due()];
+        self.ledger.continued_documents +=
+            u64::from(matches!(tap.owed(), Owed::Part { is_last: true, .. }));
+        tap.step();
+        tap.cursor.tokens += u64::from(kept_tokens);
         self.schedule.advance(kept_tokens.into());
     }
 }
 
 impl Tap<'_> {
+    /// Of the document at the cursor.
+    fn owed(&self) -> Owed {
+        self.backlog.get(self.cursor.backlog as usize).copied().unwrap_or(Owed::Whole)
+    }
+
+    /// Moves past what is owed at the cursor, which may be one of several parts of a document.
+    fn step(&mut self) {
+        self.cursor.document += u64::from(!self.owed().goes_on());
+        self.cursor.backlog = (self.cursor.backlog + 1).min(self.backlog.len() as u64);
+    }
+
+    /// Whether a whole pass has given no token.
+    fn is_barren(&self) -> bool {
+        let has_passed = |at: &Queued| at.pass > self.clear_pass;
+        self.cursor.tokens == self.outset_tokens
+            && self.feed.current().map_or(self.cursor.tokens == 0, has_passed)
+    }
+
     /// Asks for the next blocks, further as more of the current one is used.
     fn read_ahead(&mut self) {
         self.feed.fill(0.0);

@@ -10,6 +10,7 @@ use super::draw::outside_the_data;
 use super::shared::{self, Patience, Promise};
 use crate::error::{Result, fail};
 use crate::job::OnError;
+use crate::order::WindowStart;
 use crate::source::{Pass, Shuffle, Visit};
 
 /// Blocks in flight for each worker, over all sources.
@@ -34,10 +35,10 @@ pub enum End {
 pub struct Feed<'a> {
     stream: &'a Arc<Stream>,
     source: usize,
-    epoch: u64,
+    /// With the pass that the read-ahead has reached.
+    order: Shuffle,
     end: End,
-    /// The pass that the read-ahead has reached, and the rest of it, if it goes on.
-    pass: u64,
+    /// The rest of that pass, if the feed goes on.
     visits: Option<Pass<'a>>,
     part_stride: u64,
     /// The block in use, and those after it.
@@ -83,16 +84,17 @@ impl<'a> Feed<'a> {
     pub fn new(
         stream: &'a Arc<Stream>,
         source: usize,
-        [epoch, pass, place]: [u64; 3],
+        start: &WindowStart,
         end: End,
     ) -> Result<Self> {
-        let visits = start_pass(stream, source, epoch, pass, place).ok_or_else(outside_the_data)?;
+        let order = stream.replan.shuffle(&stream.job, source, start);
+        let visits = start_pass(stream, source, order, start.sources[source].block)
+            .ok_or_else(outside_the_data)?;
         Ok(Self {
             stream,
             source,
-            epoch,
+            order,
             end,
-            pass,
             part_stride: visits.part_stride,
             visits: Some(visits),
             queue: VecDeque::new(),
@@ -128,15 +130,15 @@ impl<'a> Feed<'a> {
         let Some(visits) = &mut self.visits else { return false };
         let mut next = visits.next();
         if next.is_none() && self.end == End::Never {
-            self.pass += 1;
-            self.visits = start_pass(self.stream, self.source, self.epoch, self.pass, 0);
+            self.order.pass += 1;
+            self.visits = start_pass(self.stream, self.source, self.order, 0);
             next = self.visits.as_mut().and_then(Iterator::next);
         }
         let Some(visit) = next.filter(|visit| self.end != End::Place(visit.place)) else {
             self.visits = None;
             return false;
         };
-        self.enqueue(self.queue.len(), self.pass, visit);
+        self.enqueue(self.queue.len(), self.order.pass, visit);
         true
     }
 
@@ -218,39 +220,46 @@ impl<'a> Feed<'a> {
     }
 }
 
-fn start_pass(
-    stream: &Stream,
-    source: usize,
-    epoch: u64,
-    pass: u64,
-    place: u64,
-) -> Option<Pass<'_>> {
-    let (seed, has_short_epochs) = (stream.job.seed, stream.job.epoch_tokens.is_some());
-    let shuffle = Shuffle { seed, epoch, source: source as u64, pass, has_short_epochs };
-    stream.sources[source].pass(stream.job.shuffle.then_some(shuffle), place)
+fn start_pass(stream: &Stream, source: usize, order: Shuffle, place: u64) -> Option<Pass<'_>> {
+    stream.sources[source].pass(stream.job.shuffle.then_some(order), place)
 }
 
-/// The first source's blocks, tokenized by the workers, for those who want documents and not rows.
+/// One source's blocks, tokenized by the workers, for those who want documents and not rows.
 pub struct Scan<'a> {
     feed: Feed<'a>,
     current: Option<Arc<Promise<Block>>>,
 }
 
 impl<'a> Scan<'a> {
-    /// The first epoch's first pass, which without `shuffle` is in file order.
+    /// The first source's first pass in the first epoch, which without `shuffle` is in file order.
     pub fn new(stream: &'a Arc<Stream>) -> Self {
-        Self::between(stream, 0, None).expect("every pass has a start")
+        Self::of_source(stream, 0)
     }
 
-    /// The part of it from one place up to another.
+    pub fn of_source(stream: &'a Arc<Stream>, source: usize) -> Self {
+        Self::part_of(stream, source, 0, None).expect("every pass has a start")
+    }
+
+    /// The part of the first source's pass from one place up to another.
     pub fn between(stream: &'a Arc<Stream>, start: u64, end: Option<u64>) -> Result<Self> {
-        let feed = Feed::new(stream, 0, [0, 0, start], end.map_or(End::Pass, End::Place))?;
+        Self::part_of(stream, 0, start, end)
+    }
+
+    fn part_of(
+        stream: &'a Arc<Stream>,
+        source: usize,
+        start: u64,
+        end: Option<u64>,
+    ) -> Result<Self> {
+        let mut window = WindowStart::of_epoch(0, stream.sources.len());
+        window.sources[source].block = start;
+        let feed = Feed::new(stream, source, &window, end.map_or(End::Pass, End::Place))?;
         Ok(Self { feed, current: None })
     }
 
     /// The next block, or the error with which it stops the job.
     pub fn next(&mut self, patience: Patience) -> Result<Option<&Block>> {
-        self.feed.fill(blocks_ahead(self.feed.stream, 0));
+        self.feed.fill(blocks_ahead(self.feed.stream, self.feed.source));
         self.feed.wait(patience)?;
         self.current = self.feed.pop();
         self.feed.fill(0.0);

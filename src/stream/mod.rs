@@ -15,6 +15,7 @@ mod memory;
 mod plan;
 mod pool;
 mod remote;
+mod replan;
 mod saved_data;
 mod sections;
 mod shared;
@@ -31,7 +32,8 @@ pub use dealer::count_steps;
 pub use feed::Scan;
 pub use inputs::Inputs;
 pub use plan::{Document, Documents, Plan};
-pub use shared::{Patience, Promise};
+pub use replan::{Continuation, Replan};
+pub use shared::{Patience, Promise, Registry};
 pub use window::Window;
 
 use crate::error::{Result, contain_panic, error};
@@ -39,12 +41,11 @@ use crate::format::Lookup;
 use crate::job::{Eos, Fingerprint, Job};
 use crate::ledger::Stage;
 use crate::order::{Phases, WindowStart};
-use crate::source::{BlockId, Budget, Listing, Part, Request, Source, Warning};
+use crate::source::{BlockId, Budget, Listing, Request, Source, Warning};
 use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
 use effort::Effort;
 use pool::{Pool, Turn};
-use shared::Registry;
 
 /// One job's rows, for any number of readers at any positions.
 pub struct Stream {
@@ -58,6 +59,8 @@ pub struct Stream {
     /// What samples of the records have shown.
     pub record_warnings: Vec<Warning>,
     pub phases: Phases,
+    /// The last replan of the run that it goes on from, or what stands in for one.
+    replan: Replan,
     budget: Arc<Budget>,
     pool: Pool,
     /// For remote data: the threads that wait for the network, so that no worker does.
@@ -68,11 +71,17 @@ pub struct Stream {
 
 impl Stream {
     pub fn open(job: Job, inputs: &Inputs) -> Result<Arc<Self>> {
+        Self::open_after(job, inputs, None)
+    }
+
+    /// The stream of a run that has been replanned to this job.
+    pub fn open_after(job: Job, inputs: &Inputs, replan: Option<Replan>) -> Result<Arc<Self>> {
         let count = inputs.listings.len();
         let phases = Phases::new(job.phase_weights());
+        let replan = replan.unwrap_or_else(|| Replan::none(&job, &phases));
         let budget = Arc::new(Budget::new(crate::ring::limit_bytes()));
         let open = |(source, listing): (usize, &Arc<Listing>)| {
-            let width = usual_width(&job, &phases, source);
+            let width = replan.bookmarks[source].width;
             Source::open(listing.clone(), &job, width, budget.clone()).map(Arc::new)
         };
         let sources: Vec<_> =
@@ -109,6 +118,7 @@ impl Stream {
             job,
             tokenizer,
             phases,
+            replan,
             budget,
         }))
     }
@@ -214,13 +224,4 @@ impl Stream {
             None => {}
         });
     }
-}
-
-/// How many shards a source reads side by side: as many as its largest share calls for.
-fn usual_width(job: &Job, phases: &Phases, source: usize) -> u64 {
-    let widths = phases.iter().map(|phase| {
-        let (sources, all_weights) = (phase.weights.len(), phase.all_weights);
-        Part { sources, weight: phase.weights[source], all_weights }.width(job)
-    });
-    widths.max().expect("there is a first phase")
 }

@@ -16,9 +16,26 @@ use crate::pack::{Concat, Rows, Segment};
 pub struct Document {
     pub block: u32,
     pub index: u32,
+    /// Above 0 only if a replan has left a part of the document to deliver. `len` is the part's.
+    pub start: u32,
     pub len: u32,
     /// Only a conversation or a completion has it. It is `len` if nothing is trained on.
     pub first_target: Option<NonZeroU32>,
+}
+
+impl Document {
+    /// How many of its tokens are delivered.
+    pub fn kept(&self, job: &Job) -> u32 {
+        let (fits, target) = (self.len.min(job.seq_len), self.first_target.map(u32::from));
+        match (job.packing, job.overflow, target) {
+            (.., Some(target)) if target >= self.len => 0,
+            (Packing::Crop, ..) | (_, Overflow::Truncate, None) => fits,
+            (_, Overflow::Auto | Overflow::Truncate, Some(target)) if target < fits => fits,
+            (_, Overflow::Auto | Overflow::Truncate, Some(_)) => 0,
+            (_, Overflow::Drop, _) if self.len > fits => 0,
+            _ => self.len,
+        }
+    }
 }
 
 /// The source of a block, and the pass over it in which the block was drawn.
@@ -80,6 +97,9 @@ impl Plan {
         }
         sections.put_in_order(&mut rows);
         builder.count_cuts(&rows);
+        if start.follows_replan() {
+            rows.shift(|document| builder.documents[document as usize].start);
+        }
         let Builder { documents, ledger, ends_epoch, carried, .. } = builder;
         Ok(Self { documents, rows, ledger, ends_epoch, carried })
     }
@@ -115,23 +135,9 @@ impl<D: Documents> Builder<'_, D> {
         Ok(document)
     }
 
-    /// How many of a document's tokens are delivered.
-    fn kept(&self, document: &Document) -> u32 {
-        let len = document.len;
-        let (fits, target) = (len.min(self.job.seq_len), document.first_target.map(u32::from));
-        match (self.job.packing, self.job.overflow, target) {
-            (.., Some(target)) if target >= len => 0,
-            (Packing::Crop, ..) | (_, Overflow::Truncate, None) => fits,
-            (_, Overflow::Auto | Overflow::Truncate, Some(target)) if target < fits => fits,
-            (_, Overflow::Auto | Overflow::Truncate, Some(_)) => 0,
-            (_, Overflow::Drop, _) if len > fits => 0,
-            _ => len,
-        }
-    }
-
     /// Moves past the peeked document, and enters it in the ledger.
     fn consume(&mut self, document: Document) {
-        let (len, kept) = (u64::from(document.len), self.kept(&document));
+        let (len, kept) = (u64::from(document.len), document.kept(self.job));
         let ledger = &mut self.ledger;
         ledger.documents += 1;
         ledger.tokens += len;
@@ -154,26 +160,24 @@ impl<D: Documents> Builder<'_, D> {
         if !(self.job.is_mixture() && self.job.version().keeps_passes_apart()) {
             return Sections::default();
         }
-        let mut documents = std::mem::take(&mut self.documents);
-        let sections = Sections::cut(
-            &mut documents,
+        Sections::cut(
+            &mut self.documents,
             self.draw.origins(),
-            |it| self.kept(it),
+            |it| it.kept(self.job),
             self.job.seq_len,
-        );
-        self.documents = documents;
-        sections
+        )
     }
 
     /// The documents, in pieces that each fit a row.
     fn pieces(&self) -> Vec<Segment> {
-        let whole = (0..).zip(&self.documents).map(|(at, doc)| Segment::new(at, 0, self.kept(doc)));
+        let whole =
+            (0..).zip(&self.documents).map(|(at, doc)| Segment::new(at, 0, doc.kept(self.job)));
         whole.flat_map(|segment| segment.split(self.job.seq_len, self.job.overlap)).collect()
     }
 
     fn crops(&self, mut rng: Rng) -> Vec<Segment> {
         let crop = |(index, document): (u32, &Document)| {
-            let kept = self.kept(document);
+            let kept = document.kept(self.job);
             let starts = u64::from(document.len - kept) + 1;
             Segment::new(index, rng.below(starts) as u32, kept)
         };
@@ -183,18 +187,19 @@ impl<D: Documents> Builder<'_, D> {
     /// The documents end to end. Those that follow in source order complete the last row, so that
     /// only an epoch's last row is padded.
     fn concatenate(&mut self, already_taken: u32) -> Result<Rows> {
-        if already_taken > 0 && self.documents.first().is_none_or(|d| self.kept(d) <= already_taken)
+        if already_taken > 0
+            && self.documents.first().is_none_or(|d| d.kept(self.job) <= already_taken)
         {
             return Err(outside_the_data());
         }
         let mut concat = Concat::new(self.job.seq_len, self.job.overlap);
         for (index, document) in (0..).zip(&self.documents) {
-            concat.push(index, if index == 0 { already_taken } else { 0 }, self.kept(document));
+            concat.push(index, if index == 0 { already_taken } else { 0 }, document.kept(self.job));
         }
         while concat.room() > 0
             && let Some(document) = self.peek()?
         {
-            let (kept, room) = (self.kept(&document), concat.room());
+            let (kept, room) = (document.kept(self.job), concat.room());
             concat.push(self.documents.len() as u32, 0, kept.min(room));
             if kept <= room {
                 self.consume(document);
@@ -209,7 +214,7 @@ impl<D: Documents> Builder<'_, D> {
     fn count_cuts(&mut self, rows: &Rows) {
         for segment in rows.segments() {
             let is_first = segment.start == 0 && segment.repeated == 0;
-            let kept = self.kept(&self.documents[segment.document as usize]);
+            let kept = self.documents[segment.document as usize].kept(self.job);
             self.ledger.split_documents += u64::from(is_first && segment.len < kept);
             self.ledger.repeated_tokens += u64::from(segment.repeated);
         }

@@ -11,16 +11,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Stream;
+use super::replan::roster;
 use crate::error::Result;
 use crate::format::DataFile;
-use crate::job::{DataPart, Fingerprint, Job};
+use crate::job::{DataChange, DataPart, Job};
 use crate::order::Phases;
+use crate::ring::Saved;
 use crate::source::{Naming, Source};
 use crate::text::digest;
 
 /// The guesses together may hash this many files' names and sizes, which takes a second or two.
 const FILES_HASHED: usize = 2_000_000;
 const FILES_NAMED: usize = 3;
+const CHANGES_NAMED: usize = 6;
 
 /// The end of a file's name and a byte that checks it. The XOR of all files' tags is in the state, so
 /// the tag of a single file that has gone is the difference.
@@ -110,15 +113,42 @@ fn odd_name(one: &DataPart, other: &DataPart) -> Option<String> {
 }
 
 impl Stream {
-    /// Fails unless a state with the fingerprint `saved` belongs to this stream.
-    pub fn check_state(&self, saved: &Fingerprint) -> Result<()> {
-        let [was, is] = [saved, &self.fingerprint].map(|it| DataPart::parse(&it.data));
-        let has_other_data =
-            saved.stream_version == self.fingerprint.stream_version && was.digest != is.digest;
-        self.fingerprint.check_state(saved, has_other_data.then(|| self.data_change(&was, &is)))
+    /// Fails unless a state belongs to this stream's job.
+    pub fn check_state(&self, saved: &Saved) -> Result<()> {
+        let is_comparable = saved.fingerprint.stream_version == self.fingerprint.stream_version;
+        let change = if is_comparable { self.change_of_data(saved)? } else { None };
+        self.fingerprint.check_state(&saved.fingerprint, change)
     }
 
-    fn data_change(&self, was: &DataPart, is: &DataPart) -> String {
+    fn change_of_data(&self, saved: &Saved) -> Result<Option<DataChange>> {
+        let [was, is] = [&saved.fingerprint, &self.fingerprint].map(|it| DataPart::parse(&it.data));
+        let of_files = |is_of_plan| {
+            (was.digest != is.digest)
+                .then(|| DataChange { sentence: self.change_of_files(&was, &is), is_of_plan })
+        };
+        let Some(known) = roster::of_state(saved)? else {
+            return Ok(of_files(self.job.is_mixture() || saved.position.window.sources.len() > 1));
+        };
+        let present = self.members();
+        let Ok(pairs) = roster::pair(&Vec::from_iter(&known), &present) else {
+            return Ok(of_files(false));
+        };
+        // Equal digests let data be moved and renamed, but sources with equal sizes not change places.
+        let stays = |(index, pair): (usize, &Option<usize>)| pair.is_none_or(|at| at == index);
+        let is_same_kind = known[0].weight.is_some() == self.job.is_mixture();
+        if was.digest == is.digest && is_same_kind && pairs.iter().enumerate().all(stays) {
+            return Ok(None);
+        }
+        let mut changes = roster::changes(&known, &present, &pairs);
+        let more = changes.split_off(changes.len().min(CHANGES_NAMED)).len();
+        changes.extend((more > 0).then(|| format!("and {more} more changes")));
+        Ok(Some(DataChange {
+            sentence: format!("Of the sources, {}", changes.join("; ")),
+            is_of_plan: true,
+        }))
+    }
+
+    fn change_of_files(&self, was: &DataPart, is: &DataPart) -> String {
         let of_source = |source: usize| {
             (0..self.sources[source].file_count()).map(move |file| FileId { source, file })
         };

@@ -193,7 +193,13 @@ struct Surveyed<'a> {
 impl Documents for Surveyed<'_> {
     fn peek(&mut self) -> Result<Option<Document>> {
         let first_target = self.first_targets.first().copied().flatten();
-        Ok(self.lengths.first().map(|&len| Document { block: 0, index: 0, len, first_target }))
+        Ok(self.lengths.first().map(|&len| Document {
+            block: 0,
+            index: 0,
+            start: 0,
+            len,
+            first_target,
+        }))
     }
 
     fn advance(&mut self, _: u32) {

@@ -1,0 +1,126 @@
+//! Opening again the stream that a state was saved in, to find what it had delivered.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::record::{Replan, Run};
+use super::roster::Member;
+use super::settle::{Settled, settle};
+use crate::error::{Error, Result, damaged_state, error};
+use crate::job::{DataEntry, Job, OnError, Weight};
+use crate::order::Phases;
+use crate::source::Listing;
+use crate::stream::{Inputs, Patience, Stream};
+
+/// A source of the former stream, and its index in the present one if it is there.
+pub type Former<'a> = (&'a Member, Option<usize>);
+
+impl Stream {
+    /// Where `run` stood. Its sources are read where this stream has them, or else where they were.
+    pub(super) fn settle_former(
+        &self,
+        inputs: &Inputs,
+        run: &Run,
+        sources: &[Former],
+        patience: Patience,
+    ) -> Result<Settled> {
+        let (mut entries, mut listings) = (Vec::new(), Vec::new());
+        let present: Vec<_> = self.job.source_entries().collect();
+        for &(member, index) in sources {
+            let (own, listing) = match index {
+                Some(index) => (present[index].to_vec(), inputs.listings[index].clone()),
+                None => self.find_removed(member)?,
+            };
+            // A mixture has one entry for each source. The listing has all the files regardless.
+            let own = own.into_iter().take(if member.weight.is_some() { 1 } else { usize::MAX });
+            entries.extend(own.map(|entry| DataEntry {
+                name: None,
+                weight: member.weight.clone(),
+                ..entry
+            }));
+            listings.push(listing);
+        }
+        let job = self.former_job(run, &entries)?;
+        let inputs = Inputs { listings, tokenizer: inputs.tokenizer.clone() };
+        let former = Stream::open_after(job, &inputs, run.replan.clone())?;
+
+        let mut members = sources.iter().zip(former.members());
+        if let Some(((member, _), _)) = members.find(|((was, _), is)| was.files != is.files) {
+            return Err(needs_removed(member, &"they have changed"));
+        }
+        // The digest covers the chat template only in a job that has conversations.
+        let digests = [former.tokenizer.digest(), self.tokenizer.digest()];
+        let is_comparable = former.has_examples == self.has_examples;
+        if !digests.contains(&&*run.tokenizer) || (is_comparable && digests[0] != digests[1]) {
+            return Err(super::other_tokenizer());
+        }
+        settle(&former, &run.position, patience)
+    }
+
+    pub(super) fn former_job(&self, run: &Run, entries: &[DataEntry]) -> Result<Job> {
+        let mut settings = self.job.to_settings();
+        settings.extend(run.settings.clone());
+        settings["data"] = json!(entries);
+        let job = Job::parse(&settings, Path::new("/")).map_err(|cause| damaged_state(&cause))?;
+        // A window that gave rows had no bad record, or skipped it.
+        Ok(Job { on_error: OnError::Skip, ..job })
+    }
+
+    /// Those of a run that has had no replan. They depend on all its sources, even the idle ones.
+    pub(super) fn first_bookmarks(&self, run: &Run, sources: &[Former]) -> Result<Replan> {
+        let entry = |(member, _): &Former| DataEntry {
+            name: None,
+            weight: member.weight.clone(),
+            ..self.job.data[0].clone()
+        };
+        let job = self.former_job(run, &Vec::from_iter(sources.iter().map(entry)))?;
+        Ok(Replan::none(&job, &Phases::new(job.phase_weights())))
+    }
+
+    fn find_removed(&self, member: &Member) -> Result<(Vec<DataEntry>, Arc<Listing>)> {
+        let Some(entry) = &member.entry else {
+            return Err(needs_removed(member, &"the state does not say where they are"));
+        };
+        let mut settings = self.job.to_settings();
+        settings["data"] = json!([entry]);
+        let found = Job::parse(&settings, Path::new("/"))
+            .and_then(|job| Ok((Listing::of(&job.data)?, job.data)));
+        let (listing, entries) = found.map_err(|cause| needs_removed(member, &cause))?;
+        Ok((entries, Arc::new(listing)))
+    }
+}
+
+impl Run {
+    /// The run without the sources that `is_left_out`. They must have had no part in its windows.
+    pub(super) fn without(&self, is_left_out: &[bool]) -> Self {
+        fn retain<T>(items: &mut Vec<T>, is_left_out: &[bool]) {
+            let mut is_left_out = is_left_out.iter();
+            items.retain(|_| is_left_out.next() != Some(&true));
+        }
+        let mut run = self.clone();
+        retain(&mut run.position.window.sources, is_left_out);
+        if let Some(Replan { bookmarks, .. }) = &mut run.replan {
+            retain(bookmarks, is_left_out);
+        }
+        run
+    }
+}
+
+impl Member {
+    /// Whether the other sources' windows are the same without it.
+    pub(super) fn is_idle(&self) -> bool {
+        self.weight.as_ref().is_some_and(Weight::is_zero)
+    }
+}
+
+fn needs_removed(member: &Member, cause: &dyn std::fmt::Display) -> Error {
+    error!(
+        State,
+        "the source {:?} is not in this job, but its files are needed once more, to tell which \
+         documents shared rows with them, and {cause}. Keep its entry, with the files as they were \
+         and a weight of 0, for this replan. The next can remove it without its files",
+        member.name
+    )
+}
