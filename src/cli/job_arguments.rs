@@ -98,7 +98,7 @@ fn given(matches: &ArgMatches, table: &[Setting]) -> Settings {
 }
 
 /// Paths in the file are relative to the file, so they are made absolute here.
-fn read_job_file(path: &Path) -> Result<Settings> {
+pub fn read_job_file(path: &Path) -> Result<Settings> {
     let failed = |cause: &dyn std::fmt::Display| error!(Settings, "{}: {cause}", path.display());
     if path.metadata().is_ok_and(|file| file.len() > MAX_JOB_FILE_BYTES) {
         return Err(failed(&"it is too large to be a job file"));

@@ -12,6 +12,7 @@ mod serve;
 mod status;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -63,6 +64,11 @@ enum Command {
     /// What a client runs when its daemon is in another container
     #[command(hide = true)]
     Survey,
+    /// What a client runs to read a job file
+    #[command(hide = true)]
+    JobFile {
+        path: PathBuf,
+    },
 }
 
 /// Runs the command line. Exits with 2 for wrong usage or settings, and 1 for other failures.
@@ -79,6 +85,9 @@ pub unsafe fn run() -> ExitCode {
         Command::Demo => demo::run(),
         Command::Inspect(arguments) => inspect::run(arguments),
         Command::Prepare(arguments) => prepare::run(arguments),
+        Command::JobFile { path } => {
+            print(&serde_json::json!(job_arguments::read_job_file(&path)).to_string())
+        }
         Command::Doctor => doctor::run(),
         Command::Preview(arguments) => preview::run(arguments),
         Command::Serve(arguments) => serve::run(arguments),

@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use super::job_arguments::JobArguments;
 use super::rows::{self, FIELDS, LEGEND, Row};
 use crate::batch::{Header, expand};
-use crate::client::{State, parse_state, position_of_state};
+use crate::client::{State, parse_state};
 use crate::error::{Result, error, fail};
 use crate::format::Lookup;
 use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
 use crate::ledger::{Ledger, RespellingCounts};
 use crate::order::Position;
-use crate::stream::{Batches, Inputs, Scan, Stream};
+use crate::stream::{Batches, Inputs, Replan, Scan, Stream};
 use crate::text::without_bom;
 
 /// Short enough to read. Give the job's own `--seq-len` to see the very rows that it trains on.
@@ -90,10 +90,18 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     let mut job = Job { names_lines: true, ..Job::parse(&settings, &job::working_folder())? };
     let state = run.state.as_deref().map(|file| parse_state(&read_state(file)?)).transpose()?;
     job.stream_version =
-        Some(state.as_ref().map_or(job.version(), |it| job.version_for(&it.fingerprint)));
+        Some(state.as_ref().map_or(job.version(), |it| job.version_for(&it.saved.fingerprint)));
     let reader = run.reader(rows.or((!is_traced).then_some(DEFAULT_ROWS)))?;
     let inputs = Inputs::find(&job)?;
-    let stream = Stream::open(job, &inputs)?;
+    let replan = state.as_ref().map(|state| &state.saved).and_then(|saved| {
+        // A state of another job is refused below, with the reason.
+        let text = saved
+            .replan
+            .as_ref()
+            .filter(|_| saved.position.window.sources.len() == inputs.listings.len())?;
+        Some(Replan::parse(text, inputs.listings.len()))
+    });
+    let stream = Stream::open_after(job, &inputs, replan.transpose()?)?;
     let (start, step) = run.start(&stream, &reader, state)?;
     let Shown { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
     let spellings: Vec<_> =
@@ -163,8 +171,9 @@ impl Run {
         }
         let start = match state {
             Some(state) => {
-                stream.check_state(&state.fingerprint)?;
-                position_of_state(&state, sources, reader)?
+                stream.check_state(&state.saved)?;
+                state.check(&state.saved.position, sources, reader)?;
+                state.saved.position
             }
             None => Position::of_epoch(self.epoch.unwrap_or(0), sources),
         };

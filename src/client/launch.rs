@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use nix::libc::{self, SIGKILL, SIGTERM};
 
 use crate::error::{Result, error, fail};
-use crate::job::Job;
+use crate::job::{Job, Settings};
 use crate::ring::{Access, Address, Channel, own_view};
 
 /// How long a client waits for a socket to appear, so that `batchring serve &` can be followed at
@@ -183,6 +183,26 @@ fn start(
         return Err(cannot(&format_args!("{status} {}", said.trim())));
     }
     Ok(())
+}
+
+/// A job file's settings. The executable reads it, as a TOML parser would be much of this library.
+pub fn read_job_file(path: &Path) -> Result<Settings> {
+    let executable = installed_executable();
+    let cannot = |cause: &dyn std::fmt::Display| {
+        error!(
+            DaemonLost,
+            "cannot run {}: {cause}; install batchring, or set BATCHRING_DAEMON to the executable",
+            executable.display()
+        )
+    };
+    let mut command = Command::new(&executable);
+    command.args(["job-file", "--"]).arg(path).stdin(Stdio::null()).stdout(Stdio::piped());
+    let mut child = command.spawn().map_err(|cause| cannot(&cause))?;
+    let answer =
+        serde_json::from_reader(std::io::BufReader::new(child.stdout.take().expect("it is piped")));
+    // `wait` fails in a process that ignores SIGCHLD, and the answer says how it went.
+    let _ = child.wait();
+    answer.map_err(|cause| cannot(&cause))?
 }
 
 /// The executable that was installed with this library, or else the one on `PATH`.

@@ -18,10 +18,11 @@ mod stats;
 mod terms;
 
 pub use batch::{Batch, Location};
+pub use launch::read_job_file;
 pub use opening::{Counting, Host, Opening};
 pub use reader::{Next, Reader, WhenFull};
 #[cfg(feature = "daemon")]
-pub(crate) use state::{State, parse as parse_state, position as position_of_state};
+pub(crate) use state::{State, parse as parse_state};
 pub use terms::Terms;
 
 pub use crate::batch::{Array, Header, Shape};

@@ -13,10 +13,10 @@ use super::{Batch, Counting, state};
 use crate::batch::{Array, HEADER_BYTES, Header, Shape};
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::gpu::StreamId;
-use crate::job::StepSize;
+use crate::job::{Fingerprint, StepSize, StreamVersion};
 use crate::ledger::Stage;
 use crate::order::{Position, WindowStart};
-use crate::ring::{Identity, Process, Wait, Want};
+use crate::ring::{About, Identity, Process, Resumable, Saved, Wait, Want};
 use crate::text::printable;
 
 /// One attached client.
@@ -33,6 +33,8 @@ pub struct Reader {
     before: Option<(u64, u64, u32, Option<WindowStart>)>,
     /// A state that the daemon has been asked about.
     loading: Option<Box<Loading>>,
+    /// Whether states name their sources even in a stream version that does not by itself.
+    names_sources: bool,
     /// Of daemons, since the last batch.
     deaths: u32,
     stats: Stats,
@@ -86,6 +88,7 @@ impl Reader {
             position: Position::of_epoch(0, attachment.about.sources.len()),
             before: None,
             loading: None,
+            names_sources: false,
             deaths: 0,
             stats: Stats::new(),
             stopwatch: Stopwatch::new(attachment.plan.settings.timeout()),
@@ -191,9 +194,25 @@ impl Reader {
         self.seek(Position::of_epoch(epoch, self.setup.about.sources.len()))
     }
 
-    /// Goes to the start of this epoch.
+    /// Goes to the start of this epoch. If a replan was made in it, the job runs as if it were new.
     pub fn rewind(&mut self) -> Result<()> {
-        self.seek(Position::of_epoch(self.position.window.epoch, self.setup.about.sources.len()))
+        let WindowStart { epoch, .. } = self.position.window;
+        match self.position.window.follows_replan() {
+            true => self.start_afresh(epoch),
+            false => self.seek(Position::of_epoch(epoch, self.setup.about.sources.len())),
+        }
+    }
+
+    /// Goes to the start of an epoch as a new reader would find it, without any replan.
+    pub fn start_afresh(&mut self, epoch: u64) -> Result<()> {
+        self.check_process()?;
+        let start = Position::of_epoch(epoch, self.setup.about.sources.len());
+        if self.setup.about.identity.replan.is_none() {
+            return self.seek(start);
+        }
+        self.seek_in(Identity { replan: None, ..self.setup.about.identity.clone() }, start)?;
+        self.setup.about.identity.replan = None;
+        Ok(())
     }
 
     /// Passes over `steps` steps, counting one that is begun. It stops at an epoch's end.
@@ -223,35 +242,63 @@ impl Reader {
     /// Starts a count of this epoch's steps, which reads the whole epoch.
     pub fn count_steps(&self) -> Result<Counting> {
         self.check_process()?;
-        let want = Want::StepCount { epoch: self.position.window.epoch };
+        let window = &self.position.window;
+        let want = Want::StepCount { epoch: window.epoch, follows_replan: window.follows_replan() };
         self.plan.call(Some(&self.setup.about.identity), want).map(Counting)
     }
 
     /// The state to resume from. It needs no daemon.
     pub fn save_state(&self) -> Value {
-        state::save(&self.setup.about.identity.fingerprint, &self.plan.settings, &self.position)
+        let About { identity: Identity { fingerprint, replan, .. }, roster, .. } =
+            &self.setup.about;
+        let version = StreamVersion::new(fingerprint.stream_version);
+        let names_sources = self.names_sources || version.is_none_or(StreamVersion::names_sources);
+        let saved = Saved {
+            fingerprint: fingerprint.clone(),
+            roster: roster.clone().filter(|_| names_sources),
+            replan: replan.clone(),
+            position: self.position.clone(),
+        };
+        state::save(saved, &self.plan.settings)
     }
 
     /// Goes on from a saved state, unless `wait` ends first. A state that is refused changes nothing.
-    pub fn load_state(&mut self, saved: &str, wait: Wait) -> Result<Option<()>> {
+    /// If it `may_replan`, the state may be of a job with another plan.
+    pub fn load_state(&mut self, text: &str, may_replan: bool, wait: Wait) -> Result<Option<()>> {
         self.check_process()?;
-        let (state, identity) = (state::parse(saved)?, &self.setup.about.identity);
-        let position =
-            || state::position(&state, self.setup.about.sources.len(), &self.plan.settings);
-        if identity.fingerprint.changes_since(&state.fingerprint).is_empty() {
-            return self.seek(position()?).map(Some);
+        let (state, about) = (state::parse(text)?, &self.setup.about);
+        let (saved, sources) = (&state.saved, about.sources.len());
+        if about.identity.fingerprint.changes_since(&saved.fingerprint).is_empty()
+            && saved.replan == about.identity.replan
+            && (saved.roster.is_none() || saved.roster == about.roster)
+        {
+            state.check(&saved.position, sources, &self.plan.settings)?;
+            self.seek(saved.position.clone())?;
+        } else {
+            let begun =
+                self.loading.take().filter(|it| it.saved == *saved && it.may_replan == may_replan);
+            let begin = || {
+                Loading::begin(&self.plan, &about.identity, saved.clone(), may_replan).map(Box::new)
+            };
+            let mut loading = begun.map_or_else(begin, Ok)?;
+            let Some(Resumable { about, position, warnings }) = loading.poll(wait)? else {
+                self.loading = Some(loading);
+                return Ok(None);
+            };
+            state.check(&position, sources, &self.plan.settings)?;
+            self.seek_in(about.identity.clone(), position)?;
+            let before = std::mem::replace(&mut self.setup.about, about);
+            self.warn_of_the_job(&before.warnings);
+            self.warnings
+                .extend(warnings.into_iter().filter(|_| self.plan.settings.is_first_rank()));
         }
-        let begun = self.loading.take().filter(|loading| loading.saved == state.fingerprint);
-        let begin = || Loading::begin(&self.plan, identity, &state.fingerprint).map(Box::new);
-        let mut loading = begun.map_or_else(begin, Ok)?;
-        let Some(about) = loading.poll(wait)? else {
-            self.loading = Some(loading);
-            return Ok(None);
-        };
-        self.seek_in(about.identity.clone(), position()?)?;
-        let before = std::mem::replace(&mut self.setup.about, about);
-        self.warn_of_the_job(&before.warnings);
+        self.names_sources = may_replan || saved.roster.is_some();
         Ok(Some(()))
+    }
+
+    /// What identifies the reader's job.
+    pub(super) fn fingerprint(&self) -> &Fingerprint {
+        &self.setup.about.identity.fingerprint
     }
 
     /// What was delivered, and what the settings did on the way. It needs no daemon.
@@ -278,7 +325,7 @@ impl Reader {
     /// Queues the daemon's warnings that were not among those `before`. Every rank has the same
     /// ones, so one rank gives them.
     fn warn_of_the_job(&mut self, before: &[String]) {
-        if (self.plan.settings.rank, self.plan.settings.cp_rank) == (0, 0) {
+        if self.plan.settings.is_first_rank() {
             let new = self.setup.about.warnings.iter().filter(|it| !before.contains(it));
             self.warnings.extend(new.cloned());
         }

@@ -6,16 +6,23 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::{Error, Result, error, fail};
+use crate::error::{Error, Result, damaged_state, fail};
 use crate::job::{Fingerprint, ReaderSettings, StepSize};
 use crate::order::{Position, WindowStart};
+use crate::ring::Saved;
 
 const STATE_VERSION: u64 = 1;
 
-#[derive(Serialize, Deserialize)]
 pub struct State {
+    pub saved: Saved,
+    deal: [u32; 5],
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
     version: u64,
-    pub fingerprint: Fingerprint,
+    /// Its `data` may have two more lines: the roster, and the last replan.
+    fingerprint: Fingerprint,
     epoch: u64,
     step: u64,
     micro_step: u32,
@@ -37,11 +44,16 @@ fn deal(reader: &ReaderSettings) -> [u32; 5] {
     [reader.micro_batch_size, rows, tokens, reader.world_size, balanced.into()]
 }
 
-pub fn save(fingerprint: &Fingerprint, reader: &ReaderSettings, position: &Position) -> Value {
-    let Position { window, row, step, micro_step } = position.clone();
-    let state = State {
+/// The state of a reader with these settings.
+pub fn save(saved: Saved, reader: &ReaderSettings) -> Value {
+    let Saved { mut fingerprint, roster, replan, position } = saved;
+    let Position { window, row, step, micro_step } = position;
+    fingerprint.data =
+        Vec::from_iter([Some(fingerprint.data), roster, replan].into_iter().map_while(|it| it))
+            .join("\n");
+    let state = Stored {
         version: STATE_VERSION,
-        fingerprint: fingerprint.clone(),
+        fingerprint,
         epoch: window.epoch,
         step,
         micro_step,
@@ -54,49 +66,66 @@ pub fn save(fingerprint: &Fingerprint, reader: &ReaderSettings, position: &Posit
     serde_json::to_value(state).expect("a state is plain data")
 }
 
-fn damaged(cause: &dyn std::fmt::Display) -> Error {
-    error!(State, "this is not a state that batchring saved, or it is damaged: {cause}")
-}
-
-pub fn parse(saved: &str) -> Result<State> {
-    let saved: Value = serde_json::from_str(saved).map_err(|cause| damaged(&cause))?;
-    match saved["version"].as_u64() {
+pub fn parse(text: &str) -> Result<State> {
+    let value: Value = serde_json::from_str(text).map_err(|cause| damaged_state(&cause))?;
+    match value["version"].as_u64() {
         Some(STATE_VERSION) => {}
         Some(version) if version > STATE_VERSION => fail!(
             State,
             "the state has version {version}, and this batchring reads up to {STATE_VERSION}: \
              upgrade batchring"
         ),
-        _ => return Err(damaged(&"it has no version")),
+        _ => return Err(damaged_state(&"it has no version")),
     }
-    serde_json::from_value(saved).map_err(|cause| damaged(&cause))
+    let Stored {
+        mut fingerprint,
+        epoch,
+        step,
+        micro_step,
+        window,
+        row,
+        carried,
+        sources,
+        deal,
+        ..
+    } = serde_json::from_value(value).map_err(|cause| damaged_state(&cause))?;
+    let (cursors, []) = sources.as_chunks::<4>() else { return Err(impossible()) };
+    let sources = cursors.iter().map(|&numbers| numbers.into()).collect();
+    let window = WindowStart { epoch, index: window, carried, sources };
+    let mut lines = fingerprint.data.splitn(3, '\n').map(str::to_owned);
+    let (data, roster, replan) = (lines.next().unwrap_or_default(), lines.next(), lines.next());
+    fingerprint.data = data;
+    let position = Position { window, row, step, micro_step };
+    Ok(State { saved: Saved { fingerprint, roster, replan, position }, deal })
 }
 
-/// Where a state goes on in the stream that it belongs to, which has this many `sources`.
-pub fn position(state: &State, sources: usize, reader: &ReaderSettings) -> Result<Position> {
-    if state.micro_step > 0 && state.deal != deal(reader) {
-        let [micro, rows, tokens, world, balanced] = state.deal;
-        let (unit, size) = if tokens > 0 { ("tokens", tokens) } else { ("size", rows) };
-        fail!(
-            State,
-            "the state was saved inside a step, so it resumes only with micro_batch_size {micro}, \
-             global_batch_{unit} {size}, world_size {world} and balance {}. \
-             A state saved when batch.ends_step is true resumes with any",
-            balanced != 0 || world == 1
-        );
+impl State {
+    /// Fails unless this reader can go on from `position`, where the state lies in a stream of this
+    /// many `sources`.
+    pub fn check(
+        &self,
+        position: &Position,
+        sources: usize,
+        reader: &ReaderSettings,
+    ) -> Result<()> {
+        if position.micro_step > 0 && self.deal != deal(reader) {
+            let [micro, rows, tokens, world, balanced] = self.deal;
+            let (unit, size) = if tokens > 0 { ("tokens", tokens) } else { ("size", rows) };
+            fail!(
+                State,
+                "the state was saved inside a step, so it resumes only with micro_batch_size {micro}, \
+                 global_batch_{unit} {size}, world_size {world} and balance {}. \
+                 A state saved when batch.ends_step is true resumes with any",
+                balanced != 0 || world == 1
+            );
+        }
+        position
+            .is_plausible(sources, reader.max_micro_steps())
+            .then_some(())
+            .ok_or_else(impossible)
     }
-    let (cursors, rest) = state.sources.as_chunks::<4>();
-    let cursors = cursors.iter().map(|&numbers| numbers.into()).collect();
-    let window = WindowStart {
-        epoch: state.epoch,
-        index: state.window,
-        carried: state.carried,
-        sources: cursors,
-    };
-    let position =
-        Position { window, row: state.row, step: state.step, micro_step: state.micro_step };
-    if !rest.is_empty() || !position.is_plausible(sources, reader.max_micro_steps()) {
-        return Err(damaged(&"its position is impossible"));
-    }
-    Ok(position)
+}
+
+fn impossible() -> Error {
+    damaged_state(&"its position is impossible")
 }

@@ -121,8 +121,12 @@ impl Stats {
             "network": self.traffic.report(),
             "commits": about.identity.commits,
         });
-        let counts =
-            self.tally.report(&about.sources, self.waits, self.opened.elapsed().as_secs_f64());
+        let counts = self.tally.report(
+            &about.sources,
+            &about.names,
+            self.waits,
+            self.opened.elapsed().as_secs_f64(),
+        );
         counts.into_iter().for_each(|(name, value)| report[name] = value);
         report
     }

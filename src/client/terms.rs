@@ -37,8 +37,7 @@ pub struct Terms {
 impl Terms {
     /// The reader's terms as they are now.
     pub fn of(reader: &Reader) -> Self {
-        let mut fingerprint = Fingerprint::deserialize(&reader.save_state()["fingerprint"])
-            .expect("a state has a fingerprint");
+        let mut fingerprint = reader.fingerprint().clone();
         let settings = &reader.describe()["settings"];
         fingerprint
             .settings

@@ -37,7 +37,9 @@ struct Watched {
 struct Reader {
     /// What never changes.
     facts: Value,
-    sources: Vec<String>,
+    /// Each source's path, and its name.
+    paths: Vec<String>,
+    names: Vec<String>,
     ring: Arc<Memory>,
     attached: Instant,
     /// With the epoch and the step of the last batch.
@@ -89,9 +91,10 @@ impl Monitor {
             "expand_on": settings.placement.expand_on,
             "slots": ring.spec.slots,
         });
-        let sources = stream.sources.iter().map(|source| source.name().to_owned()).collect();
+        let paths = stream.sources.iter().map(|source| source.name().to_owned()).collect();
+        let names = stream.job.source_names();
         let (attached, progress) = (Instant::now(), Mutex::default());
-        let reader = Arc::new(Reader { facts, sources, ring, attached, progress });
+        let reader = Arc::new(Reader { facts, paths, names, ring, attached, progress });
         watched.readers.retain(|reader| reader.strong_count() > 0);
         watched.readers.push(Arc::downgrade(&reader));
         let reads_late = stream.sources.iter().any(|source| source.has_stored_documents());
@@ -141,7 +144,7 @@ impl Reader {
         let (tally, [epoch, step]) = &*progress;
         let seconds = self.attached.elapsed().as_secs_f64();
         let mut report = self.facts.clone();
-        let counts = tally.report(&self.sources, Waits(control.waits()), seconds);
+        let counts = tally.report(&self.paths, &self.names, Waits(control.waits()), seconds);
         counts.into_iter().for_each(|(name, value)| report[name] = value);
         (report["epoch"], report["step"]) = ((*epoch).into(), (*step).into());
         report["ready"] = control.ready().into();

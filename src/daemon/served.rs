@@ -9,14 +9,22 @@ use crate::job::{Job, ReaderSettings, StreamVersion};
 use crate::order::WindowStart;
 use crate::ring::{About, Identity};
 use crate::storage::{self, Version};
-use crate::stream::{Inputs, Patience, Promise, Stream, Window};
+use crate::stream::{Inputs, Patience, Promise, Replan, Stream, Window};
 use crate::sync::Unpoisoned;
 
 type HeadStart = Option<Arc<Promise<Result<Arc<Window>>>>>;
 
+/// What sets a stream apart from the others of one job over the same files.
+#[derive(Clone, PartialEq)]
+pub struct Variant {
+    pub version: StreamVersion,
+    /// The text of the replan that it goes on from.
+    pub replan: Option<String>,
+}
+
 pub struct Served {
     pub inputs: Arc<Inputs>,
-    pub version: StreamVersion,
+    pub variant: Variant,
     opened: Arc<Promise<Result<Opened>>>,
     /// For each number of ranks, a token that lives while a run of that many reads the stream.
     runs: Mutex<HashMap<u64, Weak<()>>>,
@@ -43,12 +51,14 @@ pub struct Grant {
 
 impl Served {
     /// Opens it in the background.
-    pub fn open(job: &Job, version: StreamVersion, inputs: Arc<Inputs>) -> Arc<Self> {
-        let (job, listed) = (Job { stream_version: Some(version), ..job.clone() }, inputs.clone());
-        let opened = Promise::spawn("opening", move || Opened::new(job, &listed));
+    pub fn open(job: &Job, variant: Variant, inputs: Arc<Inputs>) -> Arc<Self> {
+        let (job, listed) =
+            (Job { stream_version: Some(variant.version), ..job.clone() }, inputs.clone());
+        let replan = variant.replan.clone();
+        let opened = Promise::spawn("opening", move || Opened::new(job, &listed, replan));
         Arc::new(Self {
             inputs,
-            version,
+            variant,
             opened,
             runs: Mutex::default(),
             head_start: Mutex::default(),
@@ -113,10 +123,11 @@ impl Drop for Grant {
 }
 
 impl Opened {
-    fn new(job: Job, inputs: &Inputs) -> Result<Self> {
+    fn new(job: Job, inputs: &Inputs, replan: Option<String>) -> Result<Self> {
         let (files, tokenizer) = (inputs.file_count(), job.tokenizer.as_deref().unwrap_or("none"));
         tracing::info!(files, ?tokenizer, "opening the job");
-        let stream = Stream::open(job, inputs)?;
+        let parsed = replan.as_deref().map(|text| Replan::parse(text, inputs.listings.len()));
+        let stream = Stream::open_after(job, inputs, parsed.transpose()?)?;
         let warnings: Vec<_> = stream.warnings().into_iter().map(|it| it.message).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         tracing::info!(workers = stream.workers(), fingerprint = stream.fingerprint.id(), "ready");
@@ -129,11 +140,14 @@ impl Opened {
                 fingerprint,
                 files: Version::stamp(inputs.versions()),
                 commits: storage::commits(),
+                replan,
             },
             seq_len: stream.job.seq_len,
             vocab_size: stream.tokenizer.vocab_size(),
             pad_id: stream.tokenizer.pad_id(),
             sources: sources().map(|source| source.name().to_owned()).collect(),
+            names: stream.job.source_names(),
+            roster: Some(stream.roster()),
             files,
             files_passed_over: sources().map(|source| source.passed_over()).sum(),
             warnings,

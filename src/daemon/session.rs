@@ -13,8 +13,8 @@ use super::streams::{Answer, Streams};
 use crate::error::{Result, contain_panic, error, fail};
 use crate::job::ReaderSettings;
 use crate::order::Position;
-use crate::ring::{About, Channel, Event, PROTOCOL_VERSION, Reply, Request, Wait, Want};
-use crate::stream::{Batches, count_steps};
+use crate::ring::{About, Channel, Event, PROTOCOL_VERSION, Reply, Request, Resumable, Wait, Want};
+use crate::stream::{Batches, Continuation, count_steps};
 
 /// A connection that says nothing must not keep a daemon alive.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -66,13 +66,18 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
             grant.head_start = None;
             deliver(channel, &grant, batches, &reader, &request, monitor)
         }
-        Want::StepCount { epoch } => {
-            let counts = count_steps(grant.stream.clone(), &reader, epoch, &|| channel.is_open())?;
+        Want::StepCount { epoch, follows_replan } => {
+            let counts =
+                count_steps(grant.stream.clone(), &reader, epoch, follows_replan, &|| {
+                    channel.is_open()
+                })?;
             channel.send(&Reply::StepCount(counts), &[])
         }
-        Want::Resume { fingerprint } => {
-            let grant = streams.resume(grant, &fingerprint, &reader, &|| channel.is_open())?;
-            channel.send(&Reply::Resumable(Box::new(About::clone(&grant.about))), &[])
+        Want::Resume { saved, may_replan } => {
+            let (grant, Continuation { position, warnings, .. }) =
+                streams.resume(grant, *saved, may_replan, &reader, &|| channel.is_open())?;
+            let about = About::clone(&grant.about);
+            channel.send(&Reply::Resumable(Box::new(Resumable { about, position, warnings })), &[])
         }
     }
 }

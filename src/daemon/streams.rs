@@ -7,12 +7,12 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::listings::Listings;
-use super::served::{Grant, Served};
-use crate::error::{Result, fail};
-use crate::job::{Fingerprint, Job, ReaderSettings, StreamVersion};
-use crate::ring::{Identity, Reply, Request, own_view};
+use super::served::{Grant, Served, Variant};
+use crate::error::{Result, contain_panic, error, fail};
+use crate::job::{Job, ReaderSettings};
+use crate::ring::{Identity, Reply, Request, Saved, own_view};
 use crate::storage;
-use crate::stream::{Inputs, Patience};
+use crate::stream::{Continuation, Inputs, Patience, Registry};
 use crate::sync::Unpoisoned;
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Streams {
     fixed: Option<Arc<Inputs>>,
     listings: Arc<Listings>,
     table: Mutex<Table>,
+    /// The replans under way, by their stream and state, so that a machine's ranks share the work.
+    replans: Registry<(usize, String), Result<Continuation>>,
 }
 
 #[derive(Default)]
@@ -43,7 +45,11 @@ impl Streams {
     pub fn fixed(job: Job, inputs: Arc<Inputs>) -> (Self, Arc<Served>) {
         let (job, fixed) = (Arc::new(job), Some(inputs.clone()));
         let streams = Self { job: job.clone().into(), fixed, ..Self::default() };
-        let served = streams.table.lock().unpoisoned().open(&job, job.version(), inputs);
+        let served = streams.table.lock().unpoisoned().open(
+            &job,
+            Variant { version: job.version(), replan: None },
+            inputs,
+        );
         (streams, served)
     }
 
@@ -76,27 +82,54 @@ impl Streams {
             (false, _, None) => self.listings.find(job, patience)?,
         };
         let version = before.map_or(job.version(), |before| job.version_for(&before.fingerprint));
+        let variant = Variant { version, replan: before.and_then(|before| before.replan.clone()) };
         let inputs =
             self.table.lock().unpoisoned().inputs_of_run(&inputs, reader).unwrap_or(inputs);
-        let grant = self.grant(job, version, inputs, reader, patience)?;
+        let grant = self.grant(job, variant, inputs, reader, patience)?;
         before.map_or(Ok(()), |before| check_unchanged(&grant.about.identity, before))?;
         Ok(Answer::Granted(grant))
     }
 
-    /// The stream over the same files as `grant` in which a saved state goes on.
+    /// The stream over the same files as `grant` in which a saved state goes on, and where.
     pub fn resume(
         &self,
         grant: Grant,
-        saved: &Fingerprint,
+        saved: Saved,
+        may_replan: bool,
         reader: &ReaderSettings,
         patience: Patience,
-    ) -> Result<Grant> {
+    ) -> Result<(Grant, Continuation)> {
         let job = self.job.get().expect("a stream has been granted");
-        let grant = match job.version_for(saved) {
-            version if version == grant.served.version => grant,
-            version => self.grant(job, version, grant.served.inputs.clone(), reader, patience)?,
+        let (version, inputs) = (job.version_for(&saved.fingerprint), grant.served.inputs.clone());
+        let change = |grant: Grant, replan| match (Variant { version, replan }) {
+            variant if variant == grant.served.variant => Ok(grant),
+            variant => self.grant(job, variant, inputs.clone(), reader, patience),
         };
-        grant.stream.check_state(saved).map(|()| grant)
+        let grant =
+            if version == grant.served.variant.version { grant } else { change(grant, None)? };
+        let continuation = match may_replan {
+            true => self.replan(&grant, saved, patience)?,
+            false => grant.stream.check_state(&saved).map(|()| Continuation::unchanged(&saved))?,
+        };
+        Ok((change(grant, continuation.replan.clone())?, continuation))
+    }
+
+    fn replan(&self, grant: &Grant, saved: Saved, patience: Patience) -> Result<Continuation> {
+        let key = (Arc::as_ptr(&grant.served).addr(), serde_json::json!(saved).to_string());
+        let promise = self.replans.get_or_start(key, |promise| {
+            let (stream, served, wanted) =
+                (grant.stream.clone(), grant.served.clone(), Arc::downgrade(promise));
+            let work = move || {
+                let found = contain_panic(|| {
+                    stream.replan(&served.inputs, &saved, &|| wanted.strong_count() > 0)
+                });
+                wanted.upgrade().inspect(|promise| promise.keep(found));
+            };
+            if let Err(cause) = std::thread::Builder::new().name("replan".into()).spawn(work) {
+                promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
+            }
+        });
+        promise.wait(patience)?.clone()
     }
 
     fn job_of(&self, request: &Request, reader: &ReaderSettings) -> Result<&Arc<Job>> {
@@ -114,15 +147,15 @@ impl Streams {
     fn grant(
         &self,
         job: &Job,
-        version: StreamVersion,
+        variant: Variant,
         inputs: Arc<Inputs>,
         reader: &ReaderSettings,
         patience: Patience,
     ) -> Result<Grant> {
         loop {
             let mut table = self.table.lock().unpoisoned();
-            let Some(served) = table.serving(version, &inputs) else {
-                let served = table.open(job, version, inputs);
+            let Some(served) = table.serving(&variant, &inputs) else {
+                let served = table.open(job, variant, inputs);
                 drop(table);
                 return served.grant(reader, patience);
             };
@@ -149,13 +182,13 @@ impl Table {
         runs.find(|served| served.inputs.is_readable_in(now)).map(|served| served.inputs.clone())
     }
 
-    fn serving(&self, version: StreamVersion, inputs: &Inputs) -> Option<Arc<Served>> {
-        let mut usable = self.live().filter(|it| it.version == version && it.takes_new_readers());
+    fn serving(&self, variant: &Variant, inputs: &Inputs) -> Option<Arc<Served>> {
+        let mut usable = self.live().filter(|it| it.variant == *variant && it.takes_new_readers());
         usable.find(|served| served.inputs.is_unchanged_in(inputs))
     }
 
-    fn open(&mut self, job: &Job, version: StreamVersion, inputs: Arc<Inputs>) -> Arc<Served> {
-        let served = Served::open(job, version, inputs);
+    fn open(&mut self, job: &Job, variant: Variant, inputs: Arc<Inputs>) -> Arc<Served> {
+        let served = Served::open(job, variant, inputs);
         self.all.retain(|earlier| earlier.strong_count() > 0);
         self.all.push(Arc::downgrade(&served));
         self.newest.insert(served).clone()

@@ -267,3 +267,10 @@ impl StepSize {
         }
     }
 }
+
+impl ReaderSettings {
+    /// Whether it is the one reader of a run that passes on what all would hear.
+    pub fn is_first_rank(&self) -> bool {
+        (self.rank, self.cp_rank) == (0, 0)
+    }
+}

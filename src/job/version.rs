@@ -29,6 +29,11 @@ impl StreamVersion {
         self != Self::FIRST
     }
 
+    /// Whether every state names its sources. Otherwise only those do that follow a replan.
+    pub fn names_sources(self) -> bool {
+        self != Self::FIRST
+    }
+
     /// Whether a window delivers the passes over a weighted source one after another.
     pub fn keeps_passes_apart(self) -> bool {
         self != Self::FIRST

@@ -59,14 +59,20 @@ impl Tally {
     }
 
     /// The keys that `stats()` and `batchring status` share; docs/monitoring.md defines them.
-    pub fn report(&self, sources: &[String], waits: Waits, seconds: f64) -> Map<String, Value> {
+    pub fn report(
+        &self,
+        paths: &[String],
+        names: &[String],
+        waits: Waits,
+        seconds: f64,
+    ) -> Map<String, Value> {
         let ratio = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
         let all_sources = self.sources.iter().map(|cursor| cursor.tokens).sum();
         let source = |(index, path): (usize, &String)| {
             let SourceCursor { tokens, pass, .. } =
                 self.sources.get(index).copied().unwrap_or_default();
             let share = ratio(tokens, all_sources);
-            json!({"path": path, "tokens": tokens, "share": share, "passes": pass})
+            json!({"name": names.get(index), "path": path, "tokens": tokens, "share": share, "passes": pass})
         };
         let mut read = json!(self.ledger);
         read["delivered_tokens"] = self.delivered_tokens.into();
@@ -86,7 +92,7 @@ impl Tally {
             ("wait_s_by_stage", by_stage.collect()),
             ("held_up_by", waits.worst().map(Stage::name).into()),
             ("read", read),
-            ("sources", sources.iter().enumerate().map(source).collect()),
+            ("sources", paths.iter().enumerate().map(source).collect()),
         ];
         entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Saved;
 use super::memory::RingSpec;
 use crate::error::Error;
 use crate::job::{Fingerprint, Settings, Stamp};
@@ -36,16 +37,15 @@ pub struct Request {
 #[serde(rename_all = "snake_case")]
 pub enum Want {
     /// A ring of batches from a position, or from the start. To seek is to ask again.
-    Batches {
-        from: Option<Position>,
-    },
+    Batches { from: Option<Position> },
     StepCount {
         epoch: u64,
+        /// Whether to count the epoch as it goes on after the reader's replan.
+        #[serde(default)]
+        follows_replan: bool,
     },
-    /// To go on from a state whose fingerprint is not the reader's, or to hear what differs.
-    Resume {
-        fingerprint: Fingerprint,
-    },
+    /// To go on from a state that is not plainly of the reader's stream, or to hear what differs.
+    Resume { saved: Box<Saved>, may_replan: bool },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,8 +64,7 @@ pub enum Reply {
     /// The ring will have a name, so it is made only when a bell says that the client is waiting.
     Cue,
     Attached(Box<Attached>),
-    /// The stream that the state belongs to.
-    Resumable(Box<About>),
+    Resumable(Box<Resumable>),
     /// The steps, and the batches that one rank gets in them.
     StepCount([u64; 2]),
     /// May also follow `Attached`; it then stands after the last slot published.
@@ -78,6 +77,14 @@ pub struct Attached {
     /// If there are any, their descriptor follows the ring's.
     pub device_slots: Option<DeviceSlots>,
     pub about: About,
+}
+
+/// The stream in which a state goes on, and where.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resumable {
+    pub about: About,
+    pub position: Position,
+    pub warnings: Vec<String>,
 }
 
 /// Device memory of `bytes` bytes, in which slot n's arrays start at `offset + n * stride`.
@@ -97,6 +104,9 @@ pub struct Identity {
     /// The commit of each data set on the hub.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub commits: BTreeMap<String, String>,
+    /// The run's last replan, as a state has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replan: Option<String>,
 }
 
 /// What a client can tell its user about the daemon and the stream.
@@ -109,7 +119,13 @@ pub struct About {
     pub seq_len: u32,
     pub vocab_size: u32,
     pub pad_id: u32,
+    /// Each source's path, and its name.
     pub sources: Vec<String>,
+    #[serde(default)]
+    pub names: Vec<String>,
+    /// What a state says of the sources.
+    #[serde(default)]
+    pub roster: Option<String>,
     pub files: usize,
     pub files_passed_over: usize,
     /// Why the job may not train on what its user means.

@@ -14,6 +14,7 @@ mod memory;
 mod message;
 mod process;
 mod reader;
+mod saved;
 mod view;
 mod writer;
 
@@ -21,9 +22,12 @@ pub use access::Access;
 pub use address::Address;
 pub use channel::{Channel, Event, Wait};
 pub use memory::{Memory, RingSpec};
-pub use message::{About, Attached, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, Want};
+pub use message::{
+    About, Attached, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, Resumable, Want,
+};
 pub use process::Process;
 pub use reader::{HeldSlot, RingReader};
+pub use saved::Saved;
 pub use view::own_view;
 #[cfg(feature = "daemon")]
 pub use {

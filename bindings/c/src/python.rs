@@ -3,12 +3,14 @@
 //! Python must get control back to run its signal handlers, so every wait here is a slice that a
 //! signal ends, and gives [`AGAIN`] when nothing has come.
 
-use std::ffi::{c_char, c_int};
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
 use std::mem::offset_of;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, Counting, Header, Host, Location, Next, Opening, StreamId, Wait, WhenFull,
+    Array, Counting, Header, Host, Location, Next, Opening, StreamId, Wait, WhenFull, read_job_file,
 };
 
 use crate::batch::{batchring_batch, hand_over, take_back};
@@ -107,14 +109,39 @@ pub unsafe extern "C" fn batchring_py_count(
 pub unsafe extern "C" fn batchring_py_state_load(
     reader: *mut batchring_reader,
     json: *const c_char,
+    may_replan: bool,
 ) -> batchring_status {
     // SAFETY: the package passes an open reader and a C string.
     unsafe {
         with_reader(reader, |inner| {
-            let loaded = inner.reader.load_state(string(json, "json")?, slice())?;
+            let loaded = inner.reader.load_state(string(json, "json")?, may_replan, slice())?;
             Ok(loaded.map_or(AGAIN, |()| BATCHRING_OK))
         })
     }
+}
+
+/// Goes to the start of epoch 0, as a new reader has it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_reset(reader: *mut batchring_reader) -> batchring_status {
+    // SAFETY: the package passes an open reader.
+    unsafe { with_reader(reader, |inner| inner.reader.start_afresh(0).map(|()| BATCHRING_OK)) }
+}
+
+/// A job file's settings, as JSON that is valid until this thread's next call of this function.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_job_file(
+    path: *const c_char,
+    json: *mut *const c_char,
+) -> batchring_status {
+    thread_local!(static TEXT: RefCell<CString> = RefCell::default());
+    // SAFETY: the package passes a C string and a writable pointer.
+    guard(|| unsafe {
+        let settings = read_job_file(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).as_ref())?;
+        TEXT.set(
+            CString::new(serde_json::Value::from(settings).to_string()).expect("JSON escapes NUL"),
+        );
+        put(json, "json", TEXT.with_borrow(|text| text.as_ptr()))
+    })
 }
 
 /// Waits one slice for a task's result: a reader's address, or the steps and the batches.

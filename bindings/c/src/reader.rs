@@ -195,14 +195,19 @@ pub unsafe extern "C" fn batchring_state_load(
     reader: *mut batchring_reader,
     json: *const c_char,
 ) -> batchring_status {
-    let body = |inner: &mut Inner| {
-        // SAFETY: the caller passes a C string.
-        let saved = unsafe { string(json, "json") }?;
-        while inner.reader.load_state(saved, Wait::FOREVER)?.is_none() {}
-        Ok(BATCHRING_OK)
-    };
-    // SAFETY: the caller passes an open reader.
-    unsafe { with_reader(reader, body) }
+    // SAFETY: the caller passes an open reader and a C string.
+    unsafe { with_reader(reader, |it| load(&mut it.reader, string(json, "json")?, false)) }
+}
+
+/// As batchring_state_load(), but the state may be of a job with other weights, sources or seq_len.
+/// Each source goes on where it was, and no token is lost or repeated.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_state_replan(
+    reader: *mut batchring_reader,
+    json: *const c_char,
+) -> batchring_status {
+    // SAFETY: the caller passes an open reader and a C string.
+    unsafe { with_reader(reader, |it| load(&mut it.reader, string(json, "json")?, true)) }
 }
 
 /// Goes to the start of `epoch`, unless the reader is inside it.
@@ -282,6 +287,11 @@ fn finish(opening: Opening) -> Result<*mut batchring_reader> {
     let mut reader = opening.finish()?;
     print_warnings(&mut reader);
     Ok(batchring_reader::boxed(reader))
+}
+
+fn load(reader: &mut Reader, saved: &str, may_replan: bool) -> Result<batchring_status> {
+    while reader.load_state(saved, may_replan, Wait::FOREVER)?.is_none() {}
+    Ok(BATCHRING_OK)
 }
 
 fn print_warnings(reader: &mut Reader) {

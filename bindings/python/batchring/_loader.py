@@ -69,6 +69,12 @@ class Loader:
         self._open(None, {"data": data, **settings})
 
     @classmethod
+    def from_job(cls, path: _settings.Path, **settings: Unpack[_settings.Settings]) -> Self:
+        """A loader for a TOML job file. `settings` add the reader's, and override the file's."""
+        job = {**_native.read_json(_native.job_file, os.fsencode(path)), **settings}
+        return cls(job.pop("data", None), **job)
+
+    @classmethod
     def attach(cls, socket: _settings.Path, **settings: Unpack[_settings.ReaderSettings]) -> Self:
         """Join a daemon started with `batchring serve`, at its path or "@name"."""
         loader = cls.__new__(cls)
@@ -187,13 +193,17 @@ class Loader:
         """The position after the last batch returned, as plain JSON values. It needs no daemon."""
         return self._report("state_save")
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state, or raise `StateError` and change nothing."""
+    def load_state_dict(self, state: Mapping[str, Any], *, replan: bool = False) -> None:
+        """Go on from a saved state, or raise `StateError` and change nothing.
+
+        With `replan`, the state may be of a job with other weights, sources or `seq_len`. Each
+        source goes on where it was, and no token is lost or repeated.
+        """
         try:
             text = json.dumps(state, default=_settings.plain)
         except (TypeError, ValueError) as cause:
             raise StateError(f"this is not a state that batchring saved: {cause}") from None
-        self._move(_native.state_load, text.encode())
+        self._move(_native.state_load, text.encode(), bool(replan))
         self._member.renew(self._terms())
 
     def set_epoch(self, epoch: int) -> None:
@@ -206,6 +216,10 @@ class Loader:
             if self._loops.passed_epoch is not None:
                 self.set_epoch(self._loops.passed_epoch)
             self._move(_native.rewind)
+
+    def reset(self) -> None:
+        """Go to the start of epoch 0, so that every evaluation sees the same batches."""
+        self._move(_native.reset)
 
     def skip_steps(self, steps: int) -> None:
         """Pass over optimizer steps, counting one that is begun. It stops at an epoch's end."""
@@ -283,6 +297,11 @@ class Loader:
     def fingerprint(self) -> str:
         """A digest of the files' names and sizes, the tokenizer, and the settings of the rows."""
         return str(self.stats()["fingerprint"])
+
+    @property
+    def sources(self) -> list[str]:
+        """The sources' names, in the order that the field `source_ids` counts them."""
+        return [source["name"] for source in self.stats()["sources"]]
 
     @property
     def vocab_size(self) -> int:

@@ -46,10 +46,12 @@ terms = _bind(_instant, "terms", c_void_p, c_void_p)
 terms_compare = _bind(_instant, "terms_compare", c_void_p, c_char_p)
 stats = _bind(_instant, "stats", c_void_p, c_void_p)
 state_save = _bind(_instant, "state_save", c_void_p, c_void_p)
-state_load = _bind(_blocking, "py_state_load", c_void_p, c_char_p)
+state_load = _bind(_blocking, "py_state_load", c_void_p, c_char_p, ctypes.c_bool)
+job_file = _bind(_blocking, "py_job_file", c_char_p, c_void_p)
 set_epoch = _bind(_blocking, "set_epoch", c_void_p, c_uint64)
 skip_steps = _bind(_blocking, "skip_steps", c_void_p, c_uint64)
 rewind = _bind(_blocking, "rewind", c_void_p)
+reset = _bind(_blocking, "py_reset", c_void_p)
 close = _bind(_blocking, "close", c_void_p, result=None)
 _poll = _bind(_blocking, "py_poll", c_void_p, c_void_p)
 _end = _bind(_instant, "py_end", c_void_p, result=None)
@@ -89,7 +91,7 @@ def next_capsule(reader: c_void_p) -> object:
     return _capsule(reader, _CAPSULE_FUNCTIONS)
 
 
-def read_json(function: Any, reader: c_void_p) -> Any:
+def read_json(function: Any, subject: c_void_p | bytes) -> Any:
     text = c_char_p()
-    check(function(reader, byref(text)))
+    check(function(subject, byref(text)))
     return json.loads(text.value or b"")

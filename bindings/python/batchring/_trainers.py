@@ -16,12 +16,6 @@ def is_endless(loader: Loader) -> bool:
     return bool(job_settings(loader)["repeat"])
 
 
-def restart(loader: Loader) -> None:
-    """Goes to the start of the first epoch, so that every evaluation sees the same batches."""
-    loader.set_epoch(0)
-    loader.rewind()
-
-
 def check_rank(loader: Loader, rank: int, world_size: int) -> None:
     found = loader._reader_settings["rank"], loader._reader_settings["world_size"]
     if found != (rank, world_size):

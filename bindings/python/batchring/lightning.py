@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ._batch import Batch
 from ._errors import SettingsError, StateError
 from ._loader import Loader
-from ._trainers import check_rank, is_endless, restart
+from ._trainers import check_rank, is_endless
 from ._versions import require
 
 require("batchring.lightning", "lightning", "2.6", "3")
@@ -190,7 +190,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def _validation_batches(self) -> Iterator[Batch]:
         loader = self._loader("validation")
-        restart(loader)
+        loader.reset()
         yield from loader
 
 

@@ -30,7 +30,8 @@ const OF_READER: [(&str, Metric); 7] = [
     ("epoch", ("reader_epoch", "The epoch of the last batch built")),
     ("step", ("reader_step", "The step of the last batch built")),
 ];
-const OF_SOURCE: [(&str, Metric); 2] = [
+const OF_SOURCE: [(&str, Metric); 3] = [
+    ("tokens", ("source_tokens", "Tokens that a source has given in this epoch")),
     ("share", ("source_share_ratio", "A source's share of this epoch's tokens")),
     ("passes", ("source_passes", "Completed passes over a source in this epoch")),
 ];
@@ -60,8 +61,8 @@ pub fn render(daemons: &[Value]) -> String {
             samples.add_each(WAIT, &labels, "stage", &reader["wait_s_by_stage"]);
             samples.add_each(LEDGER, &labels, "count", &reader["read"]);
             for (index, source) in list(&reader["sources"]).iter().enumerate() {
-                let labels =
-                    format!("{labels},source=\"{index}\",{}", label("path", &source["path"]));
+                let own = ["name", "path"].map(|key| label(key, &source[key])).join(",");
+                let labels = format!("{labels},source=\"{index}\",{own}");
                 samples.add_keys(&OF_SOURCE, &labels, source);
             }
         }

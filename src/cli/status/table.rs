@@ -56,8 +56,9 @@ fn lines(daemon: &Value) -> Vec<String> {
     };
     let sources = list(&first["sources"]);
     lines.extend(sources.iter().take(MAX_SOURCES).map(|source| {
-        let (path, share) = (text(&source["path"]), 100.0 * number(&source["share"]));
-        format!("  data    {path}: {share:.1}% of the tokens, {} passes", source["passes"])
+        let ([name, path], share) = (["name", "path"].map(|key| text(&source[key])), 100.0 * number(&source["share"]));
+        let (tokens, passes) = (&source["tokens"], &source["passes"]);
+        format!("  data    {path}: {share:.1}% of the tokens, {passes} passes, {tokens} tokens, as {name}")
     }));
     if sources.len() > MAX_SOURCES {
         lines.push(format!("          and {} more; see --json", sources.len() - MAX_SOURCES));

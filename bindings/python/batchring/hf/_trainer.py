@@ -20,7 +20,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from .._batch import Batch
 from .._errors import SettingsError, StateError
 from .._loader import Loader
-from .._trainers import check_rank, is_endless, restart
+from .._trainers import check_rank, is_endless
 from ._prepare import Unchecked, packs_rows, prepare
 
 # Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and
@@ -252,7 +252,7 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
                 "batch_eval_metrics is not supported with a Loader: "
                 "shrink the logits with preprocess_logits_for_metrics instead"
             )
-        restart(loader)
+        loader.reset()
         return _Feed(loader, self._flatten)
 
     def evaluation_loop(
