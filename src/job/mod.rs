@@ -221,9 +221,10 @@ impl Job {
         self.data.chunks(if self.is_mixture() { 1 } else { self.data.len() })
     }
 
-    /// A source of several entries has the name of its first.
+    /// A source of several entries has the name that one of them gives, or else that of its first.
     pub fn source_names(&self) -> Vec<String> {
-        names::of(if self.is_mixture() { &self.data } else { &self.data[..1] })
+        let named = self.data.iter().position(|entry| entry.name.is_some()).unwrap_or(0);
+        names::of(if self.is_mixture() { &self.data } else { &self.data[named..=named] })
     }
 
     /// The sources' weights over the stream, each from some number of its tokens on.

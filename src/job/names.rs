@@ -23,6 +23,13 @@ pub fn check(entries: &[DataEntry]) -> Result<()> {
             fail!(Settings, "data: two entries have the name {shown:?}; give each its own");
         }
     }
+    if seen.len() > 1 && entries.iter().all(|entry| entry.weight.is_none()) {
+        fail!(
+            Settings,
+            "data: entries without weights are one source, which can have only one name. Give every \
+             entry a weight to make each a source of its own"
+        );
+    }
     Ok(())
 }
 
