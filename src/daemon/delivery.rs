@@ -7,7 +7,7 @@ use super::monitor::Monitor;
 use super::served::Grant;
 use crate::batch::{Flat, HEADER_BYTES, Shape, expand, slot_bytes};
 use crate::error::{Result, fail};
-use crate::job::{ExpandOn, Job, ReaderSettings, StepSize};
+use crate::job::{ExpandOn, Job, ReaderSettings};
 use crate::ring::{About, Attached, Channel, Event, Memory, Reply, Request, RingWriter, Wait};
 use crate::stream::{Batches, Delivery};
 
@@ -124,10 +124,7 @@ fn wait_for_cue(channel: &mut Channel) -> Result<()> {
 /// The ranks of a run step together, but their rings fill at different times. They share their
 /// windows only if each keeps those that its ring spans, so that span must be small.
 fn lead(reader: &ReaderSettings, job: &Job, slots: usize) -> (u64, u64) {
-    let rows = match reader.step_size {
-        StepSize::Rows(rows) => rows,
-        StepSize::Tokens(tokens) => tokens.div_ceil(job.seq_len),
-    };
+    let rows = reader.step_size.usual_rows(job.seq_len);
     let (batches, tokens) =
         (u64::from(reader.micro_steps(rows)), u64::from(rows) * u64::from(job.seq_len));
     let affordable = (job.shuffle_tokens.max(LEAD_TOKENS) / tokens).max(LEAD_STEPS);

@@ -131,7 +131,7 @@ impl Stream {
         if !changes.is_empty() {
             fail!(
                 State,
-                "the state cannot be replanned, as its places lie in another order of the documents: \
+                "the state cannot be replanned, as its positions lie in another order of the documents: \
                  {}. Restore that, or start without the state",
                 changes.join("; ")
             );
@@ -214,7 +214,7 @@ fn other_tokenizer() -> Error {
     error!(
         State,
         "the state cannot be replanned, as the tokenizer differs (its files, eos, pad_id, \
-         split_special_tokens, chat_template or train_on), and its places count the old one's tokens. \
+         split_special_tokens, chat_template or train_on), and its positions count the old one's tokens. \
          Restore that, or start without the state"
     )
 }

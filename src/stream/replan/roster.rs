@@ -90,7 +90,7 @@ impl Stream {
 /// For each of the `present` sources, which of the `known` ones it is.
 ///
 /// Names decide. But a default name changes when a path with the same end is added, so equal files at
-/// the same place are the same source too.
+/// the same path are the same source too.
 pub fn pair(known: &[&Member], present: &[Member]) -> Result<Vec<Option<usize>>> {
     let (mut pairs, mut is_taken) = (vec![None; present.len()], vec![false; known.len()]);
     let by_name = |was: &Member, is: &Member| was.name == is.name;
@@ -123,7 +123,7 @@ pub fn pair(known: &[&Member], present: &[Member]) -> Result<Vec<Option<usize>>>
             fail!(
                 State,
                 "the source {:?} has other files than when the state was saved (their names, sizes, \
-                 format, keys or recipe), so its place means nothing in them. Restore its files and \
+                 format, keys or recipe), so its position means nothing in them. Restore its files and \
                  add new ones as a weighted source of their own, or give it a new name to start it afresh",
                 was.name
             );

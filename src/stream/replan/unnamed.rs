@@ -78,25 +78,30 @@ fn list_orders(begun: &mut Vec<usize>, count: usize, sources: usize, orders: &mu
     }
 }
 
-/// Those near the tokens' shares, and then all small whole numbers, the smallest first.
+/// Those near the tokens' shares, then percentages and thousandths, then all small whole numbers.
 fn likely_weights(tokens: &[u64]) -> impl Iterator<Item = Vec<f64>> {
     let (all, count) = (tokens.iter().sum::<u64>(), tokens.len() as u32);
     let near = (1..=LARGEST_SUM).filter(move |_| all > 0).map(move |sum| {
-        tokens
-            .iter()
-            .map(|&given| (given as f64 / all as f64 * sum as f64).round().max(1.0))
-            .collect()
+        let part = |&given: &u64| (given as f64 / all as f64 * sum as f64).round() as u64;
+        tokens.iter().map(|given| part(given).max(1)).collect()
     });
-    let with_largest = move |largest: u64| {
-        let digits = move |number: u64| {
-            (0..count).scan(number, move |rest, _| {
-                Some(std::mem::replace(rest, *rest / largest) % largest + 1)
+    let sums = [100u64, 1000].into_iter();
+    let decimal =
+        sums.filter(move |sum| sum.saturating_pow(count - 1) <= LARGEST_SUM).flat_map(move |sum| {
+            lists_up_to(sum, count - 1).filter_map(move |mut weights| {
+                weights.push(sum.checked_sub(weights.iter().sum()).filter(|&rest| rest > 0)?);
+                Some(weights)
             })
-        };
-        let numbers = 0..largest.saturating_pow(count);
-        numbers
-            .filter(move |&it| digits(it).any(|digit| digit == largest))
-            .map(move |it| digits(it).map(|digit| digit as f64).collect())
-    };
-    near.chain((1..=if count > 1 { LARGEST_SUM } else { 1 }).flat_map(with_largest))
+        });
+    let small = (1..=if count > 1 { LARGEST_SUM } else { 1 }).flat_map(move |largest| {
+        lists_up_to(largest, count).filter(move |it| it.contains(&largest))
+    });
+    near.chain(decimal).chain(small).map(|it| it.into_iter().map(|weight| weight as f64).collect())
+}
+
+/// Every list of `count` numbers from 1 to `largest`.
+fn lists_up_to(largest: u64, count: u32) -> impl Iterator<Item = Vec<u64>> {
+    let digit =
+        move |rest: &mut u64, _| Some(std::mem::replace(rest, *rest / largest) % largest + 1);
+    (0..largest.saturating_pow(count)).map(move |number| (0..count).scan(number, digit).collect())
 }
