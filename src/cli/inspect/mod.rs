@@ -1,10 +1,12 @@
 //! `batchring inspect`
 
+mod forecast;
 mod render;
 mod report;
 mod warnings;
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use super::job_arguments::JobArguments;
 use super::print;
@@ -13,7 +15,8 @@ use crate::error::Result;
 use crate::job::{Job, OnError};
 use crate::ledger::{Counts, RespellingCounts};
 use crate::source::BadRecord;
-use crate::stream::{Inputs, Scan, Stream};
+use crate::stream::{Document, Inputs, Scan, Stream};
+use forecast::Forecast;
 use report::Report;
 
 /// Each costs reading its file up to it, to find its line.
@@ -25,6 +28,7 @@ const BAD_RECORDS_SHOWN: usize = 5;
 Examples:
   batchring inspect data --tokenizer openai-community/gpt2 --seq-len 4096 --global-batch-size 256
   batchring inspect job.toml --sample 0.01 --json
+  batchring inspect job.toml --sample 1% --tokens 2e12
 
 --seq-len is 2048 here unless it is given.")]
 pub struct Arguments {
@@ -34,6 +38,9 @@ pub struct Arguments {
     /// Read about this share of the bytes, such as 0.01 or 1%, and estimate the rest
     #[arg(long, value_name = "SHARE", default_value = "1", value_parser = parse_share)]
     sample: f64,
+    /// Also show what a run of this many tokens, such as 2e12, takes from each source
+    #[arg(long, value_name = "N", value_parser = parse_tokens)]
+    tokens: Option<u64>,
     /// Print one JSON object instead
     #[arg(long)]
     json: bool,
@@ -45,6 +52,12 @@ fn parse_share(text: &str) -> Result<f64, &'static str> {
     let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
     let share = number.parse::<f64>().ok().map(|number| number / whole);
     share.filter(|&share| share > 0.0 && share <= 1.0).ok_or("give a share above 0 and up to 1")
+}
+
+fn parse_tokens(text: &str) -> Result<u64, &'static str> {
+    let tokens =
+        text.parse::<f64>().ok().filter(|it| it.fract() == 0.0 && (1.0..=1e18).contains(it));
+    tokens.map(|it| it as u64).ok_or("give a whole number from 1 to 1e18, such as 5000000 or 2e12")
 }
 
 /// What one reading of the data, or of a sample, has found.
@@ -63,24 +76,58 @@ struct Survey {
 pub fn run(arguments: Arguments) -> Result<()> {
     let asked = arguments.job.job_with_any_rows()?;
     let shuffle = asked.shuffle || arguments.sample < 1.0;
-    let mut job = Job { on_error: OnError::Skip, shuffle, ..asked.clone() };
-    job.data.iter_mut().for_each(|entry| entry.weight = None);
-    let inputs = Inputs::find(&job)?;
-    let stream = Stream::open(job, &inputs)?;
+    let lenient = Job { on_error: OnError::Skip, shuffle, ..asked.clone() };
+    let mut as_one_source = lenient.clone();
+    for entry in &mut as_one_source.data {
+        (entry.name, entry.weight) = (None, None);
+    }
+    let stream = open(as_one_source)?;
 
     let files = stream.sources[0].opened_files()?;
-    let survey = survey(&stream, arguments.sample)?;
-    let report = Report::new(&asked, &stream, files, survey, arguments.global_batch_size)?;
+    let survey = survey(&stream, 0, arguments.sample)?;
+    let forecast = arguments.tokens.map(|tokens| {
+        let pass_tokens = match asked.is_mixture() {
+            true => pass_tokens_of_each(lenient, arguments.sample),
+            false => Ok(vec![survey.pass_tokens(&asked)]),
+        };
+        pass_tokens.map(|pass_tokens| Forecast::new(&asked, &pass_tokens, tokens))
+    });
+    let (forecast, step_rows) = (forecast.transpose()?, arguments.global_batch_size);
+    let report = Report::new(&asked, &stream, files, survey, forecast, step_rows)?;
     match arguments.json {
         true => print(&format!("{}\n", serde_json::to_string(&report).expect("it is plain data"))),
         false => print(&render::render(&report)),
     }
 }
 
-fn survey(stream: &std::sync::Arc<Stream>, sample: f64) -> Result<Survey> {
-    let all_bytes = stream.sources[0].bytes();
+fn open(job: Job) -> Result<Arc<Stream>> {
+    let inputs = Inputs::find(&job)?;
+    Stream::open(job, &inputs)
+}
+
+/// Each source is sampled by itself, as a sample of all files may miss a small one.
+fn pass_tokens_of_each(job: Job, sample: f64) -> Result<Vec<u64>> {
+    let stream = open(job)?;
+    let of_source = |source| Ok(survey(&stream, source, sample)?.pass_tokens(&stream.job));
+    (0..stream.sources.len()).map(of_source).collect()
+}
+
+impl Survey {
+    /// The tokens that a job keeps of one pass.
+    fn pass_tokens(&self, job: &Job) -> u64 {
+        let kept = self.lengths.iter().enumerate().map(|(at, &len)| {
+            let first_target = self.first_targets.get(at).copied().flatten();
+            u64::from(Document { block: 0, index: 0, start: 0, len, first_target }.kept(job))
+        });
+        (kept.sum::<u64>() as f64 / self.share_read).round() as u64
+    }
+}
+
+fn survey(stream: &Arc<Stream>, source: usize, sample: f64) -> Result<Survey> {
+    let all_bytes = stream.sources[source].bytes();
     let enough = (all_bytes as f64 * sample).ceil() as u64;
-    let (mut scan, mut progress, mut bytes) = (Scan::new(stream), Progress::new(0, enough), 0);
+    let (mut scan, mut progress, mut bytes) =
+        (Scan::of_source(stream, source), Progress::new(0, enough), 0);
     let (mut lengths, mut counts, mut bad) = (Vec::new(), Counts::default(), Vec::new());
     let (mut first_targets, mut respellings) = (Vec::new(), RespellingCounts::default());
     while let Some(block) = scan.next(&|| true)? {

@@ -2,6 +2,7 @@
 
 use indicatif::{DecimalBytes, HumanCount};
 
+use super::forecast::Forecast;
 use super::report::{Lengths, Report};
 use crate::cli::rows;
 use crate::text::printable;
@@ -15,6 +16,9 @@ pub fn render(report: &Report) -> String {
     let mut sections = vec![files(report), totals(report), rows::spellings(&report.spellings)];
     if let Some(lengths) = &report.lengths {
         sections.extend([histogram(report, lengths), packings(report)]);
+    }
+    if let Some(forecast) = &report.forecast {
+        sections.extend([phases(forecast), source_uses(forecast)]);
     }
     sections.extend([bad.collect(), warnings.collect()]);
     sections.retain(|lines| !lines.is_empty());
@@ -105,9 +109,40 @@ fn packings(Report { packings, seq_len, global_batch_size, .. }: &Report) -> Vec
     std::iter::once(title).chain(table(rows)).collect()
 }
 
+fn phases(Forecast { tokens, phases, sources }: &Forecast) -> Vec<String> {
+    let lines = phases.iter().map(|phase| {
+        let shares = sources.iter().zip(&phase.shares).filter(|(_, share)| **share > 0.0);
+        let shares =
+            shares.map(|(it, share)| format!("{} {}", printable(&it.name), percent(*share)));
+        format!("  from {}: {}", count(phase.start), Vec::from_iter(shares).join(", "))
+    });
+    std::iter::once(format!("A run of {} tokens:", count(*tokens))).chain(lines).collect()
+}
+
+/// With enough digits that a small share does not look like none.
+fn percent(share: f64) -> String {
+    let decimals = (-(100.0 * share).log10().floor()).max(1.0) as usize;
+    format!("{:.decimals$}%", 100.0 * share)
+}
+
+fn source_uses(forecast: &Forecast) -> Vec<String> {
+    let mut rows = vec![["source", "has", "gives", "passes", "runs out at"].map(String::from)];
+    rows.extend(forecast.sources.iter().map(|source| {
+        [
+            printable(&source.name),
+            count(source.pass_tokens),
+            count(source.tokens),
+            source.passes.map_or("-".into(), |passes| format!("{passes:.2}")),
+            source.runs_out_at.map_or("-".into(), count),
+        ]
+    }));
+    table(rows)
+}
+
 /// The first column is set to the left, and the others to the right.
 fn table<const COLUMNS: usize>(rows: Vec<[String; COLUMNS]>) -> Vec<String> {
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let cell = |(column, text): (usize, &String)| match column {
         0 => format!("{text:<0$}", width(0)),
         _ => format!("  {text:>0$}", width(column)),

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use serde::Serialize;
 
 use super::Survey;
+use super::forecast::Forecast;
 use super::warnings::warnings;
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
@@ -30,6 +31,8 @@ pub struct Report {
     pub seq_len: u32,
     pub global_batch_size: u64,
     pub packings: Vec<Packed>,
+    #[serde(rename = "plan", skip_serializing_if = "Option::is_none")]
+    pub forecast: Option<Forecast>,
     pub bad_record_messages: Vec<String>,
     pub warnings: Vec<Warning>,
 }
@@ -80,6 +83,7 @@ impl Report {
         stream: &Stream,
         files: Vec<FileSummary>,
         survey: Survey,
+        forecast: Option<Forecast>,
         global_batch_size: u64,
     ) -> Result<Self> {
         let source = &stream.sources[0];
@@ -113,7 +117,8 @@ impl Report {
             global_batch_size,
             packings: packings.into_iter().collect::<Result<_>>()?,
             bad_record_messages: bad.iter().map(example).collect(),
-            warnings: warnings(job, stream, &counts),
+            warnings: warnings(job, stream, &counts, forecast.as_ref()),
+            forecast,
         })
     }
 }

@@ -1,11 +1,17 @@
 //! What a loader would warn of, and what only reading all records shows.
 
+use super::forecast::Forecast;
 use crate::job::{Job, OnError};
 use crate::ledger::Counts;
 use crate::source::Warning;
 use crate::stream::Stream;
 
-pub fn warnings(job: &Job, stream: &Stream, counts: &Counts) -> Vec<Warning> {
+pub fn warnings(
+    job: &Job,
+    stream: &Stream,
+    counts: &Counts,
+    forecast: Option<&Forecast>,
+) -> Vec<Warning> {
     let mut warnings = Vec::new();
     if counts.documents == 0 {
         let message = "no record gives any tokens, so a job on this data fails";
@@ -18,9 +24,11 @@ pub fn warnings(job: &Job, stream: &Stream, counts: &Counts) -> Vec<Warning> {
     warnings.extend(stream.tokenizer_warnings());
     warnings.extend(stream.record_warnings.iter().cloned());
     warnings.extend(stream.sources[0].warnings(job, Some(counts.tokens)));
-    if job.is_mixture() || job.epoch_tokens.is_some() {
+    if let Some(forecast) = forecast {
+        warnings.extend(forecast.warnings(job));
+    } else if job.is_mixture() || job.epoch_tokens.is_some() {
         let message = "these figures are for one pass over all files, without weights or \
-                       epoch_tokens: inspect each source alone for its own";
+                       epoch_tokens: add --tokens to see what a run takes from each source";
         warnings.push(Warning::new("one-pass", message));
     }
     warnings
