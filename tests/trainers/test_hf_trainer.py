@@ -122,6 +122,28 @@ def test_it_resumes_without_replay(tmp_path, job, expected):
         make_trainer(job, tmp_path / "again").train(str(saved.parent))
 
 
+def test_it_replans_a_checkpoint_and_resumes_plainly_after_that(tmp_path, job):
+    def train(job, folder, checkpoint=None, **options):
+        trainer, steps = make_trainer(job, tmp_path / folder, options=options), {}
+
+        def record(model, _, inputs):
+            words = [it for it in inputs["input_ids"].ravel().tolist() if it >= support.FIRST_WORD]
+            steps.setdefault(trainer.state.global_step, []).extend(words)
+
+        trainer.model.register_forward_pre_hook(record, with_kwargs=True)
+        trainer.train(checkpoint and str(tmp_path / checkpoint))
+        assert (trainer.state.global_step, round(trainer.state.epoch)) == (max(steps) + 1, EPOCHS)
+        return list(steps.values())
+
+    old, longer = train(job | {"seq_len": 8}, "old"), job | {"seq_len": 12}
+    with pytest.raises(batchring.StateError, match="replan=True"):
+        train(longer, "refused", "old/checkpoint-2")
+    new = train(longer, "new", "old/checkpoint-2", replan=True)
+    assert sorted(itertools.chain(*old[:2], *new)) == sorted(itertools.chain(*old))
+    for step in (3, len(new) + 1):
+        assert train(longer, "again", f"new/checkpoint-{step}") == new[step - 2 :]
+
+
 def test_a_checkpoint_of_stream_version_1_goes_on_in_it(tmp_path, job):
     lines = Path(job["data"]).read_bytes().splitlines(True)
     for at in range(6):

@@ -25,8 +25,8 @@ _LOADERS_PART = {
 class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
     """A `trl.SFTTrainer` whose `train_dataset` and `eval_dataset` may be Loaders.
 
-    The loaders render, tokenize and pack, and the loss is TRL's. `flatten` and `prepare_model` are
-    those of `batchring.hf.Trainer`.
+    The loaders render, tokenize and pack, and the loss is TRL's. `flatten`, `prepare_model`
+    and `replan` are those of `batchring.hf.Trainer`.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
         *others: Any,
         flatten: bool = False,
         prepare_model: bool = True,
+        replan: bool = False,
         **options: Any,
     ) -> None:
         self._placeholder = None
@@ -53,7 +54,7 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
             self.loss_is_scaled_for_ga = True
         shown = self._placeholder or train_dataset
         super().__init__(model, args, data_collator, shown, *others, **options)
-        self._adopt(train_dataset, flatten, prepare_model)
+        self._adopt(train_dataset, flatten, prepare_model, replan)
 
     def _prepare_dataset(self, dataset: Any, *others: Any, **options: Any) -> Any:
         if isinstance(dataset, Loader) or dataset is self._placeholder:

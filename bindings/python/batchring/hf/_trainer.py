@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -56,69 +56,81 @@ class _Feed:
         return inputs
 
 
-class _Place(transformers.TrainerCallback):  # type: ignore[misc]
-    """Keeps the loader's place in the Trainer's state, so that the two are saved as one."""
+class _Start(NamedTuple):
+    """Where a call of `train` starts, the Trainer's steps until then, and where its run began."""
 
-    def __init__(self, loader: Loader) -> None:
-        self.loader, self.start = loader, loader.state_dict()
-        self.steps_by_epoch: dict[int, int] = {}
-        if self.start["step"] > 0:
+    state: dict[str, Any]
+    steps_before: int
+    first_state: dict[str, Any]
+
+
+class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
+    """Keeps the loader's position in the Trainer's state, so that the two are saved as one."""
+
+    def __init__(self, loader: Loader, replan: bool) -> None:
+        self.loader, self.replan, self.own_start = loader, replan, loader.state_dict()
+        if self.own_start["step"] > 0:
             # A loader that has given its epoch's last batch starts a new run in the next epoch.
             if next(iter(loader), None) is None:
-                self.start = loader.state_dict()
-            loader.load_state_dict(self.start)
+                self.own_start = loader.state_dict()
+            loader.load_state_dict(self.own_start)
+        self.start = _Start(self.own_start, 0, self.own_start)
+        self.steps_by_epoch: dict[int, int] = {}
 
-    def resume(self, checkpoint: Path) -> None:
-        file = checkpoint / "trainer_state.json"
-        if file.exists():
-            saved = json.loads(file.read_text()).get("stateful_callbacks", {})
-            self.start = saved.get(_START_KEY, self.start)
-            # A state brings its stream's version, by which the epochs must be counted.
-            self.loader.load_state_dict(self.start)
-            self.steps_by_epoch.clear()
+    def prepare(self, checkpoint: Path | None) -> None:
+        """Chooses where `train` starts. A checkpoint's state is replanned here, and only here."""
+        start = _Start(self.own_start, 0, self.own_start)
+        file = checkpoint and checkpoint / "trainer_state.json"
+        saved = json.loads(file.read_text()) if file and file.exists() else {}
+        if _STATE_KEY in (states := saved.get("stateful_callbacks", {})):
+            self.loader.load_state_dict(states[_STATE_KEY], replan=self.replan)
+            first = states.get(_START_KEY, self.own_start)
+            start = _Start(self.loader.state_dict(), saved["global_step"], first)
+        if start != self.start:
+            # Another stream version, or a replan, gives the epochs other lengths.
+            self.start, self.steps_by_epoch = start, {}
 
     def count_steps(self, epochs: float) -> int:
-        """The steps in that many epochs. Each is packed anew, so each is counted."""
-        total = 0
-        for passed in range(math.ceil(epochs)):
-            epoch = self.start["epoch"] + passed
+        """The steps in a run of that many epochs. Each is packed anew, so each is counted."""
+        state, first_epoch, total = self.start.state, self.start.first_state["epoch"], 0
+        self.loader.load_state_dict(state)
+        for epoch in range(state["epoch"], first_epoch + math.ceil(epochs)):
             if epoch not in self.steps_by_epoch:
                 self.loader.set_epoch(epoch)
                 self.steps_by_epoch[epoch] = self.loader.count_steps()
-            total += math.ceil(self.steps_by_epoch[epoch] * min(epochs - passed, 1))
-        return max(total - int(self.start["step"]), 0)
+            total += math.ceil(self.steps_by_epoch[epoch] * min(first_epoch + epochs - epoch, 1))
+        return self.start.steps_before + max(total - int(state["step"]), 0)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step == 0 or args.ignore_data_skip:
-            state.stateful_callbacks[_STATE_KEY] = self.start
-        state.stateful_callbacks[_START_KEY] = self.start
-        if _STATE_KEY not in state.stateful_callbacks:
+        is_resumed = state.global_step > 0 and not args.ignore_data_skip
+        if is_resumed and _STATE_KEY not in state.stateful_callbacks:
             raise StateError(
-                "this checkpoint has no loader's state, so its place in the data is unknown: "
-                "set ignore_data_skip=True to go on from the loader's own place"
+                "this checkpoint has no loader's state, so its position in the data is unknown: "
+                "set ignore_data_skip=True to go on from where the loader is"
             )
-        self.loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+        state.stateful_callbacks[_STATE_KEY] = self.start.state
+        state.stateful_callbacks[_START_KEY] = self.start.first_state
+        self.loader.load_state_dict(self.start.state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        place = state.stateful_callbacks[_STATE_KEY] = self.loader.state_dict()
-        state.epoch = place["epoch"] + place["step"] / self.steps_by_epoch.get(
-            place["epoch"], math.inf
-        )
+        saved = state.stateful_callbacks[_STATE_KEY] = self.loader.state_dict()
+        epoch_steps = self.steps_by_epoch.get(saved["epoch"], math.inf)
+        state.epoch = saved["epoch"] + saved["step"] / epoch_steps
 
 
 class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
     """What lets a Trainer read from Loaders. A subclass calls `_adopt` once it is made."""
 
-    def _adopt(self, train_dataset: Any, flatten: bool, prepare_model: bool) -> None:
+    def _adopt(self, train_dataset: Any, flatten: bool, prepare_model: bool, replan: bool) -> None:
         self._flatten, self._prepares_model = flatten, prepare_model
         # The model that was last prepared, and whether for packed rows.
         self._prepared: tuple[Any, bool] = None, False
-        self._place = None
+        self._progress = None
         if isinstance(train_dataset, Loader):
-            self.train_dataset, self._place = train_dataset, _Place(train_dataset)
+            self.train_dataset, self._progress = train_dataset, _Progress(train_dataset, replan)
             self._check_training(train_dataset)
             # First, so that other callbacks see the right epoch.
-            self.callback_handler.callbacks.insert(0, self._place)
+            self.callback_handler.callbacks.insert(0, self._progress)
         held_out = self.eval_dataset
         others = held_out.values() if isinstance(held_out, dict) else [held_out]
         if loaders := [it for it in (train_dataset, *others) if isinstance(it, Loader)]:
@@ -188,37 +200,38 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
-        if self._place and checkpoint and not self.args.ignore_data_skip:
-            self._place.resume(Path(checkpoint))
+        if self._progress:
+            is_resumed = checkpoint and not self.args.ignore_data_skip
+            self._progress.prepare(Path(checkpoint) if is_resumed else None)
         return super().train(resume_from_checkpoint, *others, **options)
 
     def get_train_dataloader(self) -> Any:
-        if self._place:
-            return _Feed(self._place.loader, self._flatten)
+        if self._progress:
+            return _Feed(self._progress.loader, self._flatten)
         return super().get_train_dataloader()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """A loader has gone to its saved place, and skips nothing."""
-        if self._place:
+        """A loader has gone to its saved position, and skips nothing."""
+        if self._progress:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        if not self._place:
+        if not self._progress:
             return super().set_initial_training_values(args, dataloader)
         steps = args.max_steps
         if steps <= 0:
-            steps = self._place.count_steps(args.num_train_epochs)
+            steps = self._progress.count_steps(args.num_train_epochs)
         if steps == 0:
             raise SettingsError('the loader has no step to give: use more data, or tail="pad"')
-        step_rows = self._place.loader._reader_settings["global_batch_size"]
+        step_rows = self._progress.loader._reader_settings["global_batch_size"]
         rows, batches = steps * step_rows, steps * args.gradient_accumulation_steps
         # As for any data of unknown length: an epoch ends when its batches do.
         return sys.maxsize, steps, rows, rows, step_rows, batches, steps
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        """One step's batches and no more, so the loader's place is always the Trainer's."""
-        if not self._place:
+        """One step's batches and no more, so the loader's position is always the Trainer's."""
+        if not self._progress:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         is_done = self.state.global_step >= self.state.max_steps
         samples = list(itertools.islice(epoch_iterator, 0 if is_done else num_batches))
@@ -301,6 +314,7 @@ class Trainer(ReadsLoaders):
 
     The loaders set the batch sizes. `flatten` is passed to `Batch.for_transformers`. Without
     `prepare_model`, the model is neither switched to packed attention nor checked for leaks.
+    With `replan`, a checkpoint may be of a job with other weights, sources or `seq_len`.
     """
 
     def __init__(
@@ -312,6 +326,7 @@ class Trainer(ReadsLoaders):
         *others: Any,
         flatten: bool = False,
         prepare_model: bool = True,
+        replan: bool = False,
         **options: Any,
     ) -> None:
         is_ours = isinstance(train_dataset, Loader)
@@ -320,13 +335,13 @@ class Trainer(ReadsLoaders):
         # The base class would refuse a data set of unknown length.
         shown = None if is_ours else train_dataset
         super().__init__(model, args, data_collator, shown, *others, **options)
-        self._adopt(train_dataset, flatten, prepare_model)
+        self._adopt(train_dataset, flatten, prepare_model, replan)
         if not self.model_accepts_loss_kwargs:
             self._replace_mean_loss()
 
     def _replace_mean_loss(self) -> None:
         self.model_accepts_loss_kwargs = False
-        if self._place and self.compute_loss_func is None:
+        if self._progress and self.compute_loss_func is None:
             self.compute_loss_func: Any = partial(_summed_loss, self.args.label_smoothing_factor)
 
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
