@@ -53,6 +53,20 @@ def test_a_recorded_state_goes_on_with_the_recorded_rows(case):
         check_rows(loader, case["after"])
 
 
+@pytest.mark.parametrize("version", ["stream-v1", "stream-v2"])
+def test_recorded_replans_and_their_states_give_the_recorded_rows(data, monkeypatch, version):
+    monkeypatch.chdir(data)
+    case = json.loads((support.FIXTURES / version / "cases/small-source-repeats.json").read_text())
+    state = case["state"]
+    for plan in json.loads((support.FIXTURES / f"replan-v1/{version}.json").read_text()):
+        with batchring.Loader(**case["settings"] | plan["changes"], **READER) as loader:
+            loader.load_state_dict(state, replan=True)
+            check_rows(loader, plan["rows"])
+            state = json.loads(json.dumps(plan["state"]).replace("/data/", f"{data}/"))
+            loader.load_state_dict(state)
+            check_rows(loader, plan["after"])
+
+
 def test_a_state_of_version_1_needs_no_setting_in_c_serve_or_preview(data, tmp_path, spawn):
     case = json.loads((FIXTURE / "cases/plain-and-archives.json").read_text())
     job = case["settings"] | {"data": [str(data / it) for it in case["settings"]["data"]]}

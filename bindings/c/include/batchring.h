@@ -130,6 +130,10 @@ enum batchring_status batchring_state_save(struct batchring_reader *reader, cons
 // Goes on from a state saved here or in Python. A state that is refused changes nothing.
 enum batchring_status batchring_state_load(struct batchring_reader *reader, const char *json);
 
+// As batchring_state_load(), but the state may be of a job with other weights, sources or seq_len.
+// Each source goes on where it was, and no token is lost or repeated.
+enum batchring_status batchring_state_replan(struct batchring_reader *reader, const char *json);
+
 // Goes to the start of `epoch`, unless the reader is inside it.
 enum batchring_status batchring_set_epoch(struct batchring_reader *reader, uint64_t epoch);
 

@@ -1,0 +1,66 @@
+"""Random chains of replans, resumes and world sizes lose no token, and repeat none."""
+
+import random
+
+import pytest
+from stream import plans
+
+KINDS = list(plans.WRITERS)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """No chain uses up one of these."""
+    folder = tmp_path_factory.mktemp("sources")
+    return [plans.Source(folder / kind, number, kind) for number, kind in enumerate(KINDS)]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """One window may hold several passes of it, each in the order of its file."""
+    return plans.Source(tmp_path_factory.mktemp("tiny"), len(KINDS), documents=7, files=1)
+
+
+def random_weight(rng):
+    schedule = [[0, rng.choice([0, 1, 5])], [rng.randint(1, 3000), rng.choice([0, 0.5, 2])]]
+    return rng.choice([0, 0.3, 1, 4, schedule])
+
+
+def random_plan(rng, large, tiny):
+    first, *others = rng.sample(large, rng.randint(1, len(large)))
+    others += [tiny] * (rng.random() < 0.6)
+    data = [first.entry(rng.choice([0.2, 1, 3])), *(it.entry(random_weight(rng)) for it in others)]
+    rng.shuffle(data)
+    return {
+        "data": str(first.path) if rng.random() < 0.2 else data,
+        "seq_len": rng.choice([4, 7, 16, 33, 64]),
+        "packing": rng.choice(["best-fit", "best-fit", "concat", "pad"]),
+        "shuffle_tokens": rng.choice([64, 600, 2500]),
+    }
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_every_token_comes_once_in_its_pass(large, tiny, seed):
+    rng = random.Random(seed)
+    fixed = {"seed": seed, "shuffle": seed % 6 != 5, "stream_version": 1 if seed % 4 == 3 else 2}
+    job = random_plan(rng, large, tiny) | fixed
+    # This replan changes nothing, but makes states of stream version 1 name their sources.
+    delivered, state = plans.run(job, plans.run(job, steps=0)[1], rng.randint(0, 9))
+    for _ in range(8):
+        is_replan = rng.random() < 0.7
+        job = random_plan(rng, large, tiny) | fixed if is_replan else job
+        steps, world_size = rng.choice([0, 1, 1, 2, 3, 8]), rng.choice([1, 2, 3])
+        tokens, state = plans.run(job, state, steps, world_size, is_replan)
+        delivered += tokens
+
+    for source in large:
+        assert source.among(delivered + plans.rest_of(source, state, **fixed)) == source.tokens
+
+    # An epoch's end delivers all that was drawn, so then the source has given a prefix of its passes.
+    last = {"data": [tiny.entry(1)], "repeat": False, "epoch_tokens": len(delivered) + 8000}
+    counts = tiny.among(delivered + plans.run(last | fixed, state)[0])
+    by_document = [{counts[token] for token in document} for document in tiny.documents]
+    assert all(len(it) == 1 for it in by_document)
+    passes = [it.pop() for it in by_document]
+    assert passes == sorted(passes, reverse=True) and passes[0] - passes[-1] <= 1
