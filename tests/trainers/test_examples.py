@@ -2,13 +2,15 @@
 
 import itertools
 import re
+import runpy
 
 import accelerate
 import models
 import pytest
 import runs
+import support
 import transformers
-from launching import write_passages
+from launching import EXAMPLES, write_passages
 from numbered_chats import TEMPLATE, write_chats
 
 import batchring
@@ -54,6 +56,24 @@ def test_lightning_on_two_processes_trains_and_validates_as_on_one(tmp_path):
     assert example.run("alone", arguments) == pytest.approx(losses, rel=1e-4)
     assert len(resumed) > 1 and validations()[-len(resumed) :] == pytest.approx(resumed, rel=1e-4)
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_annealing_goes_on_with_longer_rows_and_learns_the_new_source(
+    tmp_path, capsys, monkeypatch
+):
+    sums = (f"{n} + {n} = {2 * n}. " * 3 for n in range(500))
+    data = [write_passages(tmp_path), support.write_jsonl(tmp_path / "sums.jsonl", sums)]
+    flags = ["--steps=12", "--anneal-steps=12", "--device=cpu"]
+    monkeypatch.setattr("sys.argv", ["anneal.py", *map(str, data), *flags])
+    runpy.run_path(EXAMPLES / "anneal.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    steps = re.findall(r"step (\d+): rows of (\d+)", printed)
+    assert steps == [(str(step), "64" if step < 12 else "256") for step in range(24)]
+    before, after = (
+        list(map(float, re.findall(r"quality loss (\S+)", half)))
+        for half in printed.split("step 12")
+    )
+    assert after[-1] < 0.9 * min(before)
 
 
 def test_accelerate_leaves_a_loader_unsharded(numbered):
