@@ -57,7 +57,7 @@ def test_every_token_comes_once_in_its_pass(large, tiny, seed):
     for source in large:
         assert source.among(delivered + plans.rest_of(source, state, **fixed)) == source.tokens
 
-    # An epoch's end delivers all that was drawn, so then the source has given a prefix of its passes.
+    # An epoch's end delivers all that was drawn, so the source has given a prefix of its passes.
     last = {"data": [tiny.entry(1)], "repeat": False, "epoch_tokens": len(delivered) + 8000}
     counts = tiny.among(delivered + plans.run(last | fixed, state)[0])
     by_document = [{counts[token] for token in document} for document in tiny.documents]
