@@ -13,9 +13,9 @@ pub struct CompactBatch {
     pub(super) width: usize,
     /// Whole rows, padding included.
     pub(super) ids: Vec<u32>,
-    /// They tile the rows. Only those of `fill_segments` are empty, and they come last.
+    /// The segments tile the rows. Only those of `fill_segments` are empty, and they come last.
     pub(super) segments: Vec<Span>,
-    /// The tokens to predict, in order. None includes a segment's first token.
+    /// The tokens to predict, in order. No run includes a segment's first token.
     pub(super) targets: Vec<Range<usize>>,
     /// The parts that this reader gets: everything, or its context-parallel chunks.
     pub(super) share: Vec<Range<usize>>,
@@ -38,7 +38,7 @@ impl Span {
 }
 
 impl CompactBatch {
-    /// Empties it for rows of `width` tokens, keeping its memory.
+    /// Empties the batch for rows of `width` tokens, keeping its memory.
     pub fn begin(&mut self, width: u32, pad_id: u32) {
         (self.width, self.pad_id, self.segments_in_row) = (width as usize, pad_id, 0);
         self.ids.clear();

@@ -7,7 +7,7 @@ use crate::job::{Field, Form};
 #[derive(Clone, Copy, Debug)]
 pub struct Flat {
     pub rows: u32,
-    /// Of whole rows, before a context-parallel share is cut from them.
+    /// The width of whole rows, before a context-parallel share is cut from them.
     pub width: u32,
     pub segments: u32,
     pub runs: u32,
@@ -26,7 +26,8 @@ impl Flat {
         Some(Self { runs: runs.try_into().ok()?, ..flat })
     }
 
-    /// The size that no batch of this shape exceeds. A run of targets follows a token that is none.
+    /// The size that no batch of this shape exceeds. Each run of targets follows a token that
+    /// is no target, so there is at most one run for two tokens.
     pub fn max_bytes(form: &Form, Shape { rows, width, boundaries }: Shape) -> usize {
         let has_sources = form.has(Field::SourceIds);
         Self { rows, width, segments: boundaries - 1, runs: rows * width / 2, has_sources }.bytes()
@@ -46,7 +47,7 @@ impl Flat {
 }
 
 impl CompactBatch {
-    /// Writes it to the start of `out`, which is aligned for words.
+    /// Writes the flat batch to the start of `out`, which is aligned for words.
     pub fn flatten(&self, form: &Form, out: &mut [u8]) -> Flat {
         let (segments, targets) = (&self.segments, &self.targets);
         let flat = Flat {

@@ -80,9 +80,9 @@ pub struct Note {
 /// One dense, row-major array of a batch.
 #[derive(Clone, Debug)]
 pub struct Array {
-    /// The field that it is, or is a part of.
+    /// The field that the array is, or is a part of.
     pub field: Field,
-    /// Which of the block mask's tables it is; else 0.
+    /// The array's index among the block mask's tables, and 0 for any other field.
     pub table: usize,
     /// The type of its elements.
     pub dtype: Dtype,

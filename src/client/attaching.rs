@@ -11,7 +11,7 @@ use super::reader::WhenFull;
 use super::remains::Remains;
 use crate::batch::{Flat, Shape};
 use crate::error::{ErrorKind, Result, fail};
-use crate::gpu::{Device, DeviceMemory, Gpu, Pinned, SelfCheck, Stream};
+use crate::gpu::{CudaStream, Device, DeviceMemory, Gpu, Pinned, SelfCheck};
 use crate::job::{self, Backing, ExpandOn, ReaderSettings};
 use crate::order::Position;
 use crate::ring::{
@@ -23,14 +23,14 @@ use crate::ring::{
 #[derive(Clone)]
 pub struct Plan {
     pub target: Target,
-    /// With one place to expand on, never `auto`.
+    /// `expand_on` is one mode here, never `auto`.
     pub settings: ReaderSettings,
     pub when_full: WhenFull,
-    /// The places to try next, last first.
+    /// The modes to fall back on. The last is tried first.
     fallbacks: Vec<ExpandOn>,
     /// The UUID of the reader's GPU, if either side uses one.
     uuid: Option<String>,
-    /// Set if this process uses it.
+    /// The reader's GPU, if this process uses it.
     pub gpu: Option<&'static Gpu>,
 }
 
@@ -126,7 +126,7 @@ impl Attaching {
         self.plan.call(self.reading.as_ref(), Want::Batches { from: self.from.clone() })
     }
 
-    /// `None` if it is worth asking again.
+    /// Maps the ring that the daemon has granted. `None` means that the request must be sent again.
     fn map(
         &mut self,
         attached: Attached,
@@ -155,8 +155,8 @@ impl Attaching {
             self.plan.gpu.map(|gpu| self.connect_gpu(gpu, &attached, &ring, descriptors.next()));
         let (gpu, plan) = (gpu.transpose()?, self.plan.clone());
         let warning = (!self.setbacks.is_empty()).then(|| {
-            let place = plan.settings.placement.expand_on.name();
-            format!("expand_on is {place:?}: {}", self.setbacks.join(", and "))
+            let mode = plan.settings.placement.expand_on.name();
+            format!("expand_on is {mode:?}: {}", self.setbacks.join(", and "))
         });
         Ok(Some(Attachment::new(plan, attached, channel, ring, gpu, remains, warning)))
     }
@@ -174,7 +174,7 @@ impl Attaching {
             ExpandOn::DaemonGpu => Some(import_slots(gpu, attached, exported)?),
             _ => self.check_and_allocate(gpu, attached)?,
         };
-        // Such a ring holds headers alone, which no GPU reads.
+        // A ring with device slots in the daemon holds headers alone, so pinning it gains nothing.
         let is_idle = placement.is_on_gpu() && placement.expand_on == ExpandOn::DaemonGpu;
         let pinned =
             (!is_idle && placement.pin != Some(false)).then(|| Pinned::new(gpu, ring.memory()));
@@ -187,7 +187,8 @@ impl Attaching {
             }
             pinned => pinned?,
         };
-        let owned = Owned { stream: Stream::new(gpu)?, slots, pinned, leaving: Default::default() };
+        let owned =
+            Owned { stream: CudaStream::new(gpu)?, slots, pinned, leaving: Default::default() };
         Ok(GpuRing::new(gpu, owned))
     }
 

@@ -22,11 +22,11 @@ pub struct Attachment {
     pub plan: Plan,
     pub about: About,
     pub spec: RingSpec,
-    /// What the user should hear of how it came about.
+    /// The fallbacks that attaching took, for the user.
     pub warning: Option<String>,
-    /// What stands after the slots that are already published.
+    /// The error to report once the published slots have been taken.
     pub end: Option<Error>,
-    /// Whether that is the daemon's death.
+    /// Whether `end` is the daemon's death.
     pub has_died: bool,
     pub remains: Remains,
     form: Arc<Form>,
@@ -80,7 +80,7 @@ impl Attachment {
         self.gpu.is_some() && self.ring.held() >= self.spec.slots
     }
 
-    /// What is ready, for use on `stream`, or on any if that is `None`.
+    /// Takes what is ready, for use on `stream`, or on any stream if that is `None`.
     pub fn next(&mut self, stream: Option<StreamId>) -> Result<(Next, Option<Progress>)> {
         let leaving = self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.release_passed())?;
         if self.taken.is_none() {
@@ -106,8 +106,8 @@ impl Attachment {
                 return Ok((Next::Batch(batch), Some(self.pass(true).1)));
             }
             None => Location::Host(taken.room()),
-            Some(gpu) => match gpu.place_of(&taken.slot).filter(|_| !copies) {
-                Some(place) => self.fill(gpu, taken, place, stream)?,
+            Some(gpu) => match gpu.device_slot(&taken.slot).filter(|_| !copies) {
+                Some(bounds) => self.fill(gpu, taken, bounds, stream)?,
                 None => {
                     let scratch_bytes = self.scratch_bytes(&header);
                     return Ok((Next::NeedsMemory { header, scratch_bytes }, None));
@@ -118,7 +118,7 @@ impl Attachment {
         let storage = match &self.gpu {
             Some(gpu) => {
                 // Python names no stream at the release, and a batch is often taken under a side
-                // stream and then trained on. In C an event on this one would stall all others.
+                // stream and then trained on. In C, an event on the default stream would stall others.
                 let default = (self.plan.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
                 Storage::Guarded(gpu.guard(slot, stream.into_iter().chain(default)))
             }
@@ -130,13 +130,13 @@ impl Attachment {
         ))
     }
 
-    /// Sends the batch that needed memory to `places`, one for each array.
+    /// Sends the batch that needed memory to `addresses`, one for each array.
     ///
     /// # Safety
     /// As for [`GpuRing::transfer`].
     pub unsafe fn place(
         &mut self,
-        places: &[DevicePointer],
+        addresses: &[DevicePointer],
         scratch: DevicePointer,
         stream: StreamId,
     ) -> Result<Progress> {
@@ -145,7 +145,7 @@ impl Attachment {
         };
         let reader = &self.plan.settings;
         // SAFETY: passed on from the caller; the slot is released only after the stream has passed.
-        unsafe { gpu.transfer(taken, reader, |index, _| places[index], scratch, stream) }?;
+        unsafe { gpu.transfer(taken, reader, |index, _| addresses[index], scratch, stream) }?;
         let (slot, progress) = self.pass(reader.placement.expand_on == ExpandOn::DaemonGpu);
         gpu.release_after(slot, stream);
         Ok(progress)
@@ -177,7 +177,7 @@ impl Attachment {
         Ok(Some(()))
     }
 
-    /// Brings a batch to its slot's place on the device, unless the daemon has built it there.
+    /// Brings a batch to its device slot, unless the daemon has built it there.
     fn fill(
         &self,
         gpu: &GpuRing,
@@ -192,7 +192,7 @@ impl Attachment {
         }
         if reader.placement.expand_on != ExpandOn::DaemonGpu {
             let on = stream.unwrap_or(gpu.own_stream().id);
-            // SAFETY: the place has room, and belongs to the slot, which is guarded on that stream.
+            // SAFETY: the device slot has room, and goes with the slot, which is guarded on `on`.
             unsafe {
                 gpu.transfer(taken, reader, |_, it| start + it.span.start as u64, scratch, on)
             }?;

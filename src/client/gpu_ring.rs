@@ -13,7 +13,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::batch::{Taken, damaged};
 use crate::batch::{Array, Flat};
 use crate::error::Result;
-use crate::gpu::{DeviceMemory, DevicePointer, Event, Gpu, Launch, Pinned, Stream, StreamId};
+use crate::gpu::{
+    CudaEvent, CudaStream, DeviceMemory, DevicePointer, Gpu, Launch, Pinned, StreamId,
+};
 use crate::job::{ExpandOn, ReaderSettings};
 use crate::ring::{DeviceSlots, HeldSlot, Process};
 use crate::sync::Unpoisoned;
@@ -26,9 +28,9 @@ pub struct GpuRing {
 }
 
 pub struct Owned {
-    /// For a caller that names no stream. First, so that it finishes before the memory goes.
-    pub stream: Stream,
-    /// A place on the device for each slot of the ring.
+    /// Serves a caller that names no stream. It is dropped first, so its work ends before the memory.
+    pub stream: CudaStream,
+    /// The device slots: device memory for the arrays of each slot of the ring.
     pub slots: Option<(DeviceMemory, DeviceSlots)>,
     pub pinned: Option<Pinned>,
     pub leaving: Mutex<Vec<Leaving>>,
@@ -39,7 +41,7 @@ pub struct Leaving {
     _slot: HeldSlot,
     /// The streams that may still use it and have no event yet.
     unmarked: Vec<StreamId>,
-    events: Vec<Event>,
+    events: Vec<CudaEvent>,
 }
 
 /// A held slot, which leaves by way of its ring when it is dropped.
@@ -60,12 +62,12 @@ impl GpuRing {
         self.owned.pinned.is_some()
     }
 
-    pub fn own_stream(&self) -> &Stream {
+    pub fn own_stream(&self) -> &CudaStream {
         &self.owned.stream
     }
 
-    /// Where a slot's place on the device starts and ends, if it has one.
-    pub fn place_of(&self, slot: &HeldSlot) -> Option<[DevicePointer; 2]> {
+    /// Where a slot's device slot starts and ends, if the ring has device slots.
+    pub fn device_slot(&self, slot: &HeldSlot) -> Option<[DevicePointer; 2]> {
         let (memory, DeviceSlots { offset, stride, .. }) = self.owned.slots.as_ref()?;
         Some([0, 1].map(|end| memory.start + (offset + (slot.index + end) * stride) as u64))
     }
@@ -105,16 +107,16 @@ impl GpuRing {
         self.owned.leaving.lock().unpoisoned()
     }
 
-    /// Puts on `stream` whatever brings a slot's batch to the device memory that `place` names.
+    /// Puts on `stream` whatever brings a slot's batch to the device memory that `address_of` names.
     ///
     /// # Safety
-    /// The places, and for a flat batch `scratch`, must have room, and stay valid until the stream
+    /// The addresses, and for a flat batch `scratch`, must have room, and stay valid until the stream
     /// has passed this. So must the slot stay held.
     pub unsafe fn transfer(
         &self,
         taken: &Taken,
         reader: &ReaderSettings,
-        place: impl Fn(usize, &Array) -> DevicePointer,
+        address_of: impl Fn(usize, &Array) -> DevicePointer,
         scratch: DevicePointer,
         stream: StreamId,
     ) -> Result<()> {
@@ -124,27 +126,28 @@ impl GpuRing {
             ExpandOn::TrainerGpu => {
                 let flat =
                     Flat::of(form, shape, reader.cp_size, taken.header.payload_bytes as usize);
-                let (flat, cp_place) =
+                let (flat, cp_share) =
                     (flat.ok_or_else(damaged)?, [reader.cp_rank, reader.cp_size]);
-                let launch = Launch { form, cp_place, shape, flat, source: taken.room(), scratch };
+                let launch = Launch { form, cp_share, shape, flat, staged: taken.room(), scratch };
                 // SAFETY: the daemon wrote a flat batch; the rest is passed on from the caller.
-                unsafe { launch.run(gpu, stream, place) }
+                unsafe { launch.run(gpu, stream, address_of) }
             }
             ExpandOn::DaemonGpu => arrays.try_for_each(|(index, array)| {
-                let [start, _] = self.place_of(&taken.slot).expect("the daemon's slots are mapped");
+                let [start, _] =
+                    self.device_slot(&taken.slot).expect("the daemon's slots are mapped");
                 let from = start + array.span.start as u64;
                 // SAFETY: passed on from the caller.
-                unsafe { gpu.copy(from, place(index, &array), array.span.len(), stream) }
+                unsafe { gpu.copy(from, address_of(index, &array), array.span.len(), stream) }
             }),
             _ => arrays.try_for_each(|(index, array)| {
                 // SAFETY: the slot is held, and the daemon has done with it.
                 let from = NonNull::from(unsafe { &taken.room().as_ref()[array.span.clone()] });
                 // SAFETY: passed on from the caller.
-                unsafe { gpu.upload(from, place(index, &array), stream) }
+                unsafe { gpu.upload(from, address_of(index, &array), stream) }
             }),
         };
         // After a failure the caller may drop the memory, so the part that was begun must end first.
-        outcome.inspect_err(|_| drop(Event::after(gpu, stream).and_then(|begun| begun.wait())))
+        outcome.inspect_err(|_| drop(CudaEvent::after(gpu, stream).and_then(|begun| begun.wait())))
     }
 }
 
@@ -156,7 +159,7 @@ impl Drop for GpuRing {
         for leaving in self.leaving().iter_mut() {
             // If these fail, the context is lost and runs nothing more.
             let _ = leaving.mark(self.gpu);
-            let _ = leaving.events.iter().try_for_each(Event::wait);
+            let _ = leaving.events.iter().try_for_each(CudaEvent::wait);
         }
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.owned) };
@@ -166,7 +169,7 @@ impl Drop for GpuRing {
 impl Leaving {
     fn mark(&mut self, gpu: &'static Gpu) -> Result<()> {
         while let Some(&stream) = self.unmarked.last() {
-            self.events.push(Event::after(gpu, stream)?);
+            self.events.push(CudaEvent::after(gpu, stream)?);
             self.unmarked.pop();
         }
         Ok(())

@@ -64,7 +64,7 @@ pub fn deliver(
     answer(attached, [descriptor, None])?;
     loop {
         let delivery = batches.next(&|| {
-            // It is asked before every wait for data.
+            // This runs before every wait for data, so the reader never sleeps beside a batch.
             ring.wake_reader();
             channel.is_open()
         })?;

@@ -12,7 +12,7 @@ use super::delivery::describe;
 use super::monitor::Monitored;
 use crate::batch::{CompactBatch, Flat, HEADER_BYTES, Shape};
 use crate::error::{Result, fail};
-use crate::gpu::{Device, DeviceMemory, Gpu, Launch, Pinned, SelfCheck, Staging, Stream};
+use crate::gpu::{CudaStream, Device, DeviceMemory, Gpu, Launch, Pinned, SelfCheck, Staging};
 use crate::job::ReaderSettings;
 use crate::ring::{Channel, ClaimedSlot, DeviceSlots, RingWriter};
 use crate::stream::Delivery;
@@ -52,7 +52,7 @@ impl Drop for Lease {
 }
 
 struct Lane {
-    stream: Stream,
+    stream: CudaStream,
     /// Not the ring's slot, because the kernels trust the flat batch and a reader could change it.
     staging: Staging,
     scratch: DeviceMemory,
@@ -91,7 +91,7 @@ impl<'a> Lanes<'a> {
         let lane = |_| {
             let (staging, scratch) =
                 (Staging::new(gpu, flat_bytes)?, DeviceMemory::private(gpu, flat_bytes)?);
-            Ok(Lane { stream: Stream::new(gpu)?, staging, scratch })
+            Ok(Lane { stream: CudaStream::new(gpu)?, staging, scratch })
         };
         let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
         let in_flight = VecDeque::new();
@@ -150,11 +150,11 @@ impl<'a> Lanes<'a> {
         let (Lane { stream, staging, scratch }, reader) = (&mut self.lanes[lane], self.reader);
         let launch = Launch {
             form: &reader.form,
-            cp_place: [reader.cp_rank, reader.cp_size],
+            cp_share: [reader.cp_rank, reader.cp_size],
             shape: batch.shape(),
             // SAFETY: the lane is free, so its stream has done with its staging memory.
             flat: batch.flatten(&reader.form, unsafe { staging.bytes.as_mut() }),
-            source: staging.bytes,
+            staged: staging.bytes,
             scratch: scratch.start,
         };
         // SAFETY: the lane and the slot are sized for the largest batch, and are not used again

@@ -4,18 +4,18 @@ use std::ptr::NonNull;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{DeviceMemory, Gpu, Launch, Stream};
+use super::{CudaStream, DeviceMemory, Gpu, Launch};
 use crate::batch::{CompactBatch, Flat, expand};
 use crate::error::{Error, Result, fail};
 use crate::job::{Field, Form};
 
-/// An odd width past two blocks, so that there are full blocks and unaligned lines.
+/// The width is odd and past two blocks, so that there are full blocks and unaligned lines.
 const WIDTH: u32 = 301;
 const ROWS: [&[u32]; 2] = [&[290, 1, 7], &[45, 256]];
 
 pub struct SelfCheck<'a> {
     gpu: &'static Gpu,
-    stream: Stream,
+    stream: CudaStream,
     /// Its first [`SelfCheck::BYTES`] are used: the arrays, and at the end the flat batch.
     memory: &'a DeviceMemory,
     batch: CompactBatch,
@@ -23,7 +23,7 @@ pub struct SelfCheck<'a> {
 }
 
 impl<'a> SelfCheck<'a> {
-    /// The device memory that it needs.
+    /// The device memory that a self-check needs.
     pub const BYTES: usize = 256 << 10;
 
     pub fn new(gpu: &'static Gpu, memory: &'a DeviceMemory) -> Result<Self> {
@@ -42,7 +42,7 @@ impl<'a> SelfCheck<'a> {
         }
         batch.finish(0, 1);
         let form = Form { sliding_window: Some(270), ..Form::of(&Field::ALL) };
-        Ok(Self { gpu, stream: Stream::new(gpu)?, memory, batch, form })
+        Ok(Self { gpu, stream: CudaStream::new(gpu)?, memory, batch, form })
     }
 
     /// Builds the arrays with the kernels, and compares.
@@ -52,13 +52,13 @@ impl<'a> SelfCheck<'a> {
         let flat = self.batch.flatten(&self.form, cast_slice_mut(&mut words));
         let scratch = Self::BYTES - flat.bytes();
         assert!(self.form.bytes(shape) <= scratch);
-        let source = NonNull::from(cast_slice::<_, u8>(&words));
+        let staged = NonNull::from(cast_slice::<_, u8>(&words));
         let launch = Launch {
             form: &self.form,
-            cp_place: [0, 1],
+            cp_share: [0, 1],
             shape,
             flat,
-            source,
+            staged,
             scratch: start + scratch as u64,
         };
         // SAFETY: everything fits the memory, and the stream finishes while `words` lives.
@@ -100,7 +100,7 @@ impl<'a> SelfCheck<'a> {
         Ok(())
     }
 
-    /// In words, for the alignment that the arrays need.
+    /// The CPU twin's arrays. They are held in words, for the alignment that they need.
     fn expected(&self) -> Vec<u64> {
         let mut words = vec![0; self.form.bytes(self.batch.shape()).div_ceil(8)];
         expand(&self.batch, &self.form, cast_slice_mut(&mut words));

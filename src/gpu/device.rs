@@ -21,9 +21,9 @@ const BUDGET_DIVISOR: usize = 4;
 #[derive(Clone, Debug)]
 pub struct Device {
     pub(super) handle: sys::CUdevice,
-    /// Its number in this process, which depends on `CUDA_VISIBLE_DEVICES`.
+    /// The device's number in this process, which depends on `CUDA_VISIBLE_DEVICES`.
     pub number: i32,
-    /// Its name in every process.
+    /// What names the device in every process.
     pub uuid: String,
     pub name: String,
     pub bytes: usize,
@@ -97,7 +97,7 @@ impl Device {
         Ok(())
     }
 
-    /// Its primary context, made if there is none.
+    /// Opens the device's primary context, which is made if there is none.
     pub fn open(self) -> Result<&'static Gpu> {
         let mut open = OPEN.lock().unpoisoned();
         if let Some((gpu, users)) = open.iter_mut().find(|it| it.0.device.handle == self.handle) {
@@ -143,7 +143,7 @@ impl Device {
 }
 
 impl Gpu {
-    /// Undoes one [`Device::open`]. The last frees the context's memory.
+    /// Undoes one [`Device::open`]. The last to close frees the context's memory.
     ///
     /// # Safety
     /// All that the caller made with it must be gone, and it must not use it again.

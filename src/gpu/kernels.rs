@@ -14,7 +14,7 @@ use crate::job::{Field, Form};
 const PTX: &str = concat!(include_str!("../../kernels/expand.ptx"), "\0");
 
 const THREADS: u32 = 256;
-/// Several waves on any card; larger work is done in strides.
+/// This many blocks fill any card several times over. The kernels do larger work in strides.
 const MAX_BLOCKS: usize = 8192;
 
 pub(super) struct Kernels {
@@ -27,7 +27,7 @@ pub(super) struct Kernels {
 struct BatchArgument {
     arrays: [DevicePointer; 4],
     sizes: [u32; 4],
-    cp_place: [u32; 2],
+    cp_share: [u32; 2],
     window: u32,
     unused: u32,
 }
@@ -38,39 +38,39 @@ const _: () = assert!(size_of::<BatchArgument>() == 64);
 pub struct Launch<'a> {
     pub form: &'a Form,
     /// `cp_rank` and `cp_size`.
-    pub cp_place: [u32; 2],
+    pub cp_share: [u32; 2],
     pub shape: Shape,
     pub flat: Flat,
-    /// Holds the flat batch at its start.
-    pub source: NonNull<[u8]>,
-    /// Room for it on the device.
+    /// Host memory that holds the flat batch at its start.
+    pub staged: NonNull<[u8]>,
+    /// Room for the flat batch on the device.
     pub scratch: DevicePointer,
 }
 
 impl Launch<'_> {
-    /// Puts the upload and the kernels on `stream`. `place` says where each array goes, given its
+    /// Puts the upload and the kernels on `stream`. `address_of` says where each array goes, given its
     /// index; that must be a multiple of 16.
     ///
     /// # Safety
-    /// The source must hold a flat batch of these sizes. It, the scratch and the places must stay
+    /// `staged` must hold a flat batch of these sizes. It, the scratch and the arrays must stay
     /// valid, and untouched by anyone else, until `stream` has passed the launch.
     pub unsafe fn run(
         &self,
         gpu: &Gpu,
         stream: StreamId,
-        place: impl Fn(usize, &Array) -> DevicePointer,
+        address_of: impl Fn(usize, &Array) -> DevicePointer,
     ) -> Result<()> {
         let (_entered, kernels) = (gpu.enter()?, Kernels::of(gpu)?);
         let (Flat { rows, width, segments, runs, .. }, offsets) = (self.flat, self.flat.offsets());
-        assert!(self.flat.bytes() <= self.source.len());
-        let source = NonNull::slice_from_raw_parts(self.source.cast(), self.flat.bytes());
+        assert!(self.flat.bytes() <= self.staged.len());
+        let staged = NonNull::slice_from_raw_parts(self.staged.cast(), self.flat.bytes());
         // SAFETY: passed on from the caller.
-        unsafe { gpu.upload(source, self.scratch, stream) }?;
+        unsafe { gpu.upload(staged, self.scratch, stream) }?;
 
         let batch = BatchArgument {
             arrays: std::array::from_fn(|array| self.scratch + offsets[array] as u64),
             sizes: [rows, width, segments, runs],
-            cp_place: self.cp_place,
+            cp_share: self.cp_share,
             window: self.form.window(),
             unused: 0,
         };
@@ -98,8 +98,8 @@ impl Launch<'_> {
 
         let (mut outputs, mut layers, mut most_bytes) = ([0; Array::MAX_COUNT - 1], 0, 0);
         for (index, array) in self.form.arrays(self.shape).enumerate() {
-            let out = place(index, &array);
-            assert!(out != 0 && out.is_multiple_of(16), "an array's place is not aligned");
+            let out = address_of(index, &array);
+            assert!(out != 0 && out.is_multiple_of(16), "an array's address is not aligned");
             if array.field == Field::DenseMask {
                 let ([seen, hidden], size) = (array.dtype.mask_words(), array.dtype.bytes() as u32);
                 let blocks = (rows * width).div_ceil(THREADS / 32) as usize;

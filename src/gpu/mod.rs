@@ -13,7 +13,7 @@ pub use check::SelfCheck;
 pub use device::{Device, Gpu};
 pub use kernels::Launch;
 pub use memory::{DeviceMemory, Pinned};
-pub use stream::{Event, Stream, StreamId};
+pub use stream::{CudaEvent, CudaStream, StreamId};
 #[cfg(feature = "daemon")]
 pub use {driver::version as driver_version, memory::Staging};
 

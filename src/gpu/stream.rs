@@ -13,19 +13,19 @@ use crate::error::Result;
 pub struct StreamId(pub usize);
 
 /// A stream of our own, which waits for no other.
-pub struct Stream {
+pub struct CudaStream {
     gpu: &'static Gpu,
     pub id: StreamId,
 }
 
 /// A point that a stream will pass.
-pub struct Event {
+pub struct CudaEvent {
     gpu: &'static Gpu,
     handle: sys::CUevent,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Event {}
+unsafe impl Send for CudaEvent {}
 
 impl StreamId {
     /// The legacy default stream, which is torch's too.
@@ -36,7 +36,7 @@ impl StreamId {
     }
 }
 
-impl Stream {
+impl CudaStream {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         let (_entered, mut handle) = (gpu.enter()?, null_mut());
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -47,12 +47,12 @@ impl Stream {
 
     /// Sleeps until all that was put on it is done.
     pub fn finish(&self) -> Result<()> {
-        Event::after(self.gpu, self.id)?.wait()
+        CudaEvent::after(self.gpu, self.id)?.wait()
     }
 }
 
 /// It finishes first, so a stream that is dropped before the memory it uses protects that memory.
-impl Drop for Stream {
+impl Drop for CudaStream {
     fn drop(&mut self) {
         let _ = self.finish();
         // SAFETY: the stream is ours, and is not used again.
@@ -60,7 +60,7 @@ impl Drop for Stream {
     }
 }
 
-impl Event {
+impl CudaEvent {
     /// The point after all that is on `stream` now.
     pub fn after(gpu: &'static Gpu, stream: StreamId) -> Result<Self> {
         let (_entered, mut handle) = (gpu.enter()?, null_mut());
@@ -91,7 +91,7 @@ impl Event {
     }
 }
 
-impl Drop for Event {
+impl Drop for CudaEvent {
     fn drop(&mut self) {
         // SAFETY: the event is ours, and is not used again.
         self.gpu.give_back(|| unsafe { call!(cuEventDestroy_v2(self.handle)) });

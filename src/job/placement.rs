@@ -13,7 +13,7 @@ pub enum Device {
     Cuda(Option<u16>),
 }
 
-/// The `expand_on` setting.
+/// The `expand_on` setting. Each value but `Auto` is called a mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ExpandOn {
@@ -48,7 +48,7 @@ impl Placement {
         self.device != Device::Host
     }
 
-    /// The places to try, in order.
+    /// The modes to try, in order.
     pub fn choices(&self) -> Vec<ExpandOn> {
         match self.expand_on {
             ExpandOn::Auto if self.is_on_gpu() => {
