@@ -6,7 +6,8 @@
  * - Every access by a kernel or a copy is checked when it runs: range, alignment, device, pinning.
  *
  * It has two devices. $STAND_IN_FAIL lists failures as [daemon/|trainer/]FUNCTION=CODE[@CALLS], where
- * CALLS calls succeed first. Its other variables are read through `setting`. */
+ * CALLS calls succeed first. In the folder $STAND_IN_TRACE, the files `daemon` and `trainer` get the name
+ * of each call. Its other variables are read through `setting`. */
 
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -86,8 +87,19 @@ static long setting(const char *name, long fallback) {
   return getenv(name) ? atol(getenv(name)) : fallback;
 }
 
+static int is_daemon(void) { return strcmp(program_invocation_short_name, "batchring") == 0; }
+
+static void trace(const char *function) {
+  char path[4096];
+  if (!getenv("STAND_IN_TRACE")) return;
+  snprintf(path, sizeof path, "%s/%s", getenv("STAND_IN_TRACE"), is_daemon() ? "daemon" : "trainer");
+  int fd = open(path, O_WRONLY | O_CREAT | O_APPEND, 0600);
+  dprintf(fd, "%s\n", function);
+  close(fd);
+}
+
 static CUresult injected(const char *function, long *calls) {
-  const char *role = strcmp(program_invocation_short_name, "batchring") ? "trainer/" : "daemon/";
+  const char *role = is_daemon() ? "daemon/" : "trainer/";
   const char *list = getenv("STAND_IN_FAIL") ?: "";
   for (const char *at = list; *at; at += strcspn(at, ","), at += *at == ',') {
     const char *name = strncmp(at, role, strlen(role)) ? at : at + strlen(role);
@@ -105,6 +117,7 @@ static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 #define BEGIN                                                                  \
   if (started_by && started_by != getpid()) misuse("%s after a fork", __func__); \
   __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock);       \
+  trace(__func__);                                                             \
   static long calls;                                                           \
   CUresult failure = injected(__func__, &calls);                               \
   if (failure) return failure
@@ -336,6 +349,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice n) {
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  trace(__func__);
   CUstreamCaptureMode before = capture_mode;
   capture_mode = *mode, *mode = before;
   return CUDA_SUCCESS;

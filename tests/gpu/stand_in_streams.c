@@ -136,6 +136,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   IN_CONTEXT;
   event->stream = stream_on(stream, event->device);
   event->mark = event->stream->queued;
+  event->refusals = 0;
   return CUDA_SUCCESS;
 }
 
