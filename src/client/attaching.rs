@@ -7,6 +7,7 @@ use super::attachment::Attachment;
 use super::call::{Call, out_of_turn};
 use super::gpu_ring::{GpuRing, Owned};
 use super::launch::Target;
+use super::leaving::Leaving;
 use super::reader::WhenFull;
 use super::remains::Remains;
 use crate::batch::{Flat, Shape};
@@ -187,9 +188,8 @@ impl Attaching {
             }
             pinned => pinned?,
         };
-        let owned =
-            Owned { stream: CudaStream::new(gpu)?, slots, pinned, leaving: Default::default() };
-        Ok(GpuRing::new(gpu, owned))
+        let leaving = Leaving::new(gpu, attached.ring.slots).into();
+        Ok(GpuRing::new(gpu, Owned { stream: CudaStream::new(gpu)?, slots, pinned, leaving }))
     }
 
     /// Runs the self-check, and makes device slots unless the caller has an allocator.

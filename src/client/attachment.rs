@@ -82,7 +82,8 @@ impl Attachment {
 
     /// Takes what is ready, for use on `stream`, or on any stream if that is `None`.
     pub fn next(&mut self, stream: Option<StreamId>) -> Result<(Next, Option<Progress>)> {
-        let leaving = self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.release_passed())?;
+        let leaving =
+            self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.release_passed(self.ring.ready()))?;
         if self.taken.is_none() {
             self.taken = self.ring.take().map(Taken::read).transpose()?;
         }
@@ -120,7 +121,7 @@ impl Attachment {
                 // Python names no stream at the release, and a batch is often taken under a side
                 // stream and then trained on. In C, an event on the default stream would stall others.
                 let default = (self.plan.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
-                Storage::Guarded(gpu.guard(slot, stream.into_iter().chain(default)))
+                Storage::Guarded(gpu.guard(slot, [stream, default]))
             }
             None => Storage::Slot(slot),
         };
@@ -143,7 +144,7 @@ impl Attachment {
         let (Some(gpu), Some(taken)) = (self.gpu.clone(), &self.taken) else {
             fail!(System, "no batch is waiting for memory");
         };
-        let reader = &self.plan.settings;
+        let (reader, _entered) = (&self.plan.settings, gpu.gpu.enter()?);
         // SAFETY: passed on from the caller; the slot is released only after the stream has passed.
         unsafe { gpu.transfer(taken, reader, |index, _| addresses[index], scratch, stream) }?;
         let (slot, progress) = self.pass(reader.placement.expand_on == ExpandOn::DaemonGpu);
@@ -156,7 +157,7 @@ impl Attachment {
         if !self.ring.may_sleep() {
             return Ok(Some(()));
         }
-        let watches_events = self.gpu.as_ref().is_some_and(|gpu| !gpu.leaving().is_empty());
+        let watches_events = self.gpu.as_ref().is_some_and(|gpu| gpu.leaving().count() > 0);
         let nap = if watches_events { wait.capped(EVENT_INTERVAL) } else { wait };
         self.end = match self.channel.receive(nap)? {
             Event::Nothing => return Ok((nap.is_over() && !wait.is_over()).then_some(())),
@@ -191,7 +192,7 @@ impl Attachment {
             return Err(damaged());
         }
         if reader.placement.expand_on != ExpandOn::DaemonGpu {
-            let on = stream.unwrap_or(gpu.own_stream().id);
+            let (on, _entered) = (stream.unwrap_or(gpu.own_stream().id), gpu.gpu.enter()?);
             // SAFETY: the device slot has room, and goes with the slot, which is guarded on `on`.
             unsafe {
                 gpu.transfer(taken, reader, |_, it| start + it.span.start as u64, scratch, on)

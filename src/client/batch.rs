@@ -17,7 +17,7 @@ pub(super) struct Taken {
     pub note: Option<Note>,
 }
 
-/// Its memory is valid and unchanged until it is dropped, whatever happens to reader or daemon.
+/// A batch's memory is valid and unchanged until it is dropped, whatever happens to reader or daemon.
 pub struct Batch {
     header: Header,
     form: Arc<Form>,
@@ -123,10 +123,10 @@ impl Batch {
         self.form.arrays(self.header.shape)
     }
 
-    /// Drops it. If a GPU can reach its slot, that is reused only after all that is on `stream` now.
-    pub fn release_after(mut self, stream: StreamId) -> Result<()> {
-        match &mut self.storage {
-            Storage::Guarded(slot) => slot.mark(stream),
+    /// Drops the batch. If a GPU can reach its slot, that is reused only after all that is on `stream` now.
+    pub fn release_after(self, stream: StreamId) -> Result<()> {
+        match self.storage {
+            Storage::Guarded(slot) => slot.release_after(stream),
             _ => Ok(()),
         }
     }

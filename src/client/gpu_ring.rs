@@ -2,7 +2,7 @@
 //! passed their last use.
 //!
 //! Dropping a slot calls no driver function, because finalizers run anywhere: on autograd's threads,
-//! during a graph capture, at exit. The next take puts events on the streams instead, which is later
+//! during a graph capture, at exit. A later take puts events on the streams instead, which is later
 //! than the last use and so just as safe. Only the very last slot of a ring that its reader has left
 //! waits for the streams, and gives the memory back.
 
@@ -11,6 +11,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::batch::{Taken, damaged};
+use super::leaving::Leaving;
 use crate::batch::{Array, Flat};
 use crate::error::Result;
 use crate::gpu::{
@@ -33,24 +34,18 @@ pub struct Owned {
     /// The device slots: device memory for the arrays of each slot of the ring.
     pub slots: Option<(DeviceMemory, DeviceSlots)>,
     pub pinned: Option<Pinned>,
-    pub leaving: Mutex<Vec<Leaving>>,
-}
-
-/// A slot that its holder has dropped.
-pub struct Leaving {
-    _slot: HeldSlot,
-    /// The streams that may still use it and have no event yet.
-    unmarked: Vec<StreamId>,
-    events: Vec<CudaEvent>,
+    pub leaving: Mutex<Leaving>,
 }
 
 /// A held slot, which leaves by way of its ring when it is dropped.
 pub struct GuardedSlot {
-    leaving: Option<Leaving>,
+    slot: Option<HeldSlot>,
+    /// The streams that the slot is known to be used on.
+    streams: [Option<StreamId>; 2],
     ring: Arc<GpuRing>,
 }
 
-// SAFETY: the driver's handles may be used from any thread, and the list is behind its lock.
+// SAFETY: the driver's handles may be used from any thread, and `leaving` is behind its lock.
 unsafe impl Sync for GpuRing {}
 
 impl GpuRing {
@@ -73,37 +68,25 @@ impl GpuRing {
     }
 
     /// Holds a slot that will be used on `streams`.
-    pub fn guard(
-        self: &Arc<Self>,
-        slot: HeldSlot,
-        streams: impl Iterator<Item = StreamId>,
-    ) -> GuardedSlot {
-        let mut unmarked: Vec<_> = streams.collect();
-        unmarked.dedup();
-        let leaving = Some(Leaving { _slot: slot, unmarked, events: Vec::new() });
-        GuardedSlot { leaving, ring: self.clone() }
+    pub fn guard(self: &Arc<Self>, slot: HeldSlot, streams: [Option<StreamId>; 2]) -> GuardedSlot {
+        GuardedSlot { slot: Some(slot), streams, ring: self.clone() }
     }
 
     /// Releases a slot once `stream` has passed what is on it now.
     pub fn release_after(&self, slot: HeldSlot, stream: StreamId) {
-        let mut leaving = Leaving { _slot: slot, unmarked: vec![stream], events: Vec::new() };
-        // A failure here comes again at the next take, which can report it.
-        let _ = leaving.mark(self.gpu);
-        self.leaving().push(leaving);
-    }
-
-    /// Releases the slots that their streams have passed, and returns how many still wait.
-    pub fn release_passed(&self) -> Result<usize> {
         let mut leaving = self.leaving();
-        for index in (0..leaving.len()).rev() {
-            if leaving[index].has_passed(self.gpu)? {
-                leaving.swap_remove(index);
-            }
-        }
-        Ok(leaving.len())
+        leaving.add(slot, [stream]);
+        // A failure here comes again at the next take, which can report it.
+        let _ = leaving.mark_side_streams();
     }
 
-    pub fn leaving(&self) -> MutexGuard<'_, Vec<Leaving>> {
+    /// Releases the slots that are due, and returns how many still wait.
+    pub fn release_passed(&self, ready: usize) -> Result<usize> {
+        let mut leaving = self.leaving();
+        leaving.release_passed(ready).map(|()| leaving.count())
+    }
+
+    pub fn leaving(&self) -> MutexGuard<'_, Leaving> {
         self.owned.leaving.lock().unpoisoned()
     }
 
@@ -147,7 +130,8 @@ impl GpuRing {
             }),
         };
         // After a failure the caller may drop the memory, so the part that was begun must end first.
-        outcome.inspect_err(|_| drop(CudaEvent::after(gpu, stream).and_then(|begun| begun.wait())))
+        let finish = |begun: CudaEvent| begun.record(stream).and_then(|()| begun.wait());
+        outcome.inspect_err(|_| drop(CudaEvent::new(gpu).and_then(finish)))
     }
 }
 
@@ -156,50 +140,30 @@ impl Drop for GpuRing {
         if self.process.has_forked() {
             return;
         }
-        for leaving in self.leaving().iter_mut() {
-            // If these fail, the context is lost and runs nothing more.
-            let _ = leaving.mark(self.gpu);
-            let _ = leaving.events.iter().try_for_each(CudaEvent::wait);
-        }
+        // If this fails, the context is lost and runs nothing more.
+        let _ = self.leaving().wait();
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.owned) };
     }
 }
 
-impl Leaving {
-    fn mark(&mut self, gpu: &'static Gpu) -> Result<()> {
-        while let Some(&stream) = self.unmarked.last() {
-            self.events.push(CudaEvent::after(gpu, stream)?);
-            self.unmarked.pop();
-        }
-        Ok(())
-    }
-
-    fn has_passed(&mut self, gpu: &'static Gpu) -> Result<bool> {
-        self.mark(gpu)?;
-        self.events.iter().try_fold(true, |all, event| Ok(event.has_passed()? && all))
-    }
-}
-
 impl GuardedSlot {
-    /// Marks the last use on `stream` too, and now, as the caller may destroy that stream next.
-    pub fn mark(&mut self, stream: StreamId) -> Result<()> {
-        match &mut self.leaving {
-            Some(leaving) if !self.ring.process.has_forked() => {
-                if !leaving.unmarked.contains(&stream) {
-                    leaving.unmarked.push(stream);
-                }
-                leaving.mark(self.ring.gpu)
-            }
-            _ => Ok(()),
-        }
+    /// Lets the slot leave after `stream` too. It marks the streams now, as the caller may destroy
+    /// them next.
+    pub fn release_after(mut self, stream: StreamId) -> Result<()> {
+        self.leave(Some(stream)).map_or(Ok(()), |mut leaving| leaving.mark_all())
+    }
+
+    fn leave(&mut self, last: Option<StreamId>) -> Option<MutexGuard<'_, Leaving>> {
+        let slot = self.slot.take().filter(|_| !self.ring.process.has_forked())?;
+        let mut leaving = self.ring.leaving();
+        leaving.add(slot, self.streams.into_iter().flatten().chain(last));
+        Some(leaving)
     }
 }
 
 impl Drop for GuardedSlot {
     fn drop(&mut self) {
-        if !self.ring.process.has_forked() {
-            self.ring.leaving().extend(self.leaving.take());
-        }
+        drop(self.leave(None));
     }
 }

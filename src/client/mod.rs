@@ -9,6 +9,7 @@ mod batch;
 mod call;
 mod gpu_ring;
 mod launch;
+mod leaving;
 mod loading;
 mod opening;
 mod reader;

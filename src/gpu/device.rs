@@ -1,7 +1,7 @@
 //! Devices, and the primary context of each, which is also the one that torch uses.
 
+use std::cell::Cell;
 use std::ffi::CStr;
-use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock};
 
@@ -42,9 +42,14 @@ pub struct Gpu {
 unsafe impl Sync for Gpu {}
 
 /// Keeps a context current on this thread, and then puts back the one that was.
-pub(super) struct Entered {
-    capture_mode: sys::CUstreamCaptureMode,
-    _on_one_thread: PhantomData<*const ()>,
+pub struct Entered {
+    /// The thread's earlier `ENTERED` and capture mode. `None` if the context was entered already.
+    before: Option<(sys::CUcontext, sys::CUstreamCaptureMode)>,
+}
+
+thread_local! {
+    /// The context that this thread is in by [`Gpu::enter`], or null.
+    static ENTERED: Cell<sys::CUcontext> = const { Cell::new(null_mut()) };
 }
 
 /// Each open GPU, and how often it was opened and not closed.
@@ -159,7 +164,12 @@ impl Gpu {
         });
     }
 
-    pub(super) fn enter(&self) -> Result<Entered> {
+    /// Makes the context current. That takes four driver calls, or none inside another `enter`, so a
+    /// caller with several things to do enters first.
+    pub fn enter(&self) -> Result<Entered> {
+        if ENTERED.get() == self.context {
+            return Ok(Entered { before: None });
+        }
         // In the usual mode, asking an event or freeing memory would spoil a graph capture that the
         // trainer has under way on any thread.
         let mut capture_mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -168,7 +178,7 @@ impl Gpu {
             call!(cuCtxPushCurrent_v2(self.context))?;
             let _ = call!(cuThreadExchangeStreamCaptureMode(&mut capture_mode));
         }
-        Ok(Entered { capture_mode, _on_one_thread: PhantomData })
+        Ok(Entered { before: Some((ENTERED.replace(self.context), capture_mode)) })
     }
 
     /// Gives something back to the driver. If that fails the context is lost, and took it along.
@@ -179,10 +189,12 @@ impl Gpu {
 
 impl Drop for Entered {
     fn drop(&mut self) {
+        let Some((context, mut capture_mode)) = self.before else { return };
+        ENTERED.set(context);
         let mut popped = null_mut();
         // SAFETY: `enter` pushed a context on this thread, and got this mode from it.
         unsafe {
-            let _ = call!(cuThreadExchangeStreamCaptureMode(&mut self.capture_mode));
+            let _ = call!(cuThreadExchangeStreamCaptureMode(&mut capture_mode));
             let _ = call!(cuCtxPopCurrent_v2(&mut popped));
         }
     }

@@ -16,6 +16,7 @@ pub struct StreamId(pub usize);
 pub struct CudaStream {
     gpu: &'static Gpu,
     pub id: StreamId,
+    end: CudaEvent,
 }
 
 /// A point that a stream will pass.
@@ -39,19 +40,21 @@ impl StreamId {
 impl CudaStream {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         let (_entered, mut handle) = (gpu.enter()?, null_mut());
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let (end, flags) = (CudaEvent::new(gpu)?, CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: it writes one handle.
         unsafe { call!(cuStreamCreate(&mut handle, flags)) }?;
-        Ok(Self { gpu, id: StreamId(handle.expose_provenance()) })
+        Ok(Self { gpu, id: StreamId(handle.expose_provenance()), end })
     }
 
-    /// Sleeps until all that was put on it is done.
+    /// Sleeps until all that was put on the stream is done.
     pub fn finish(&self) -> Result<()> {
-        CudaEvent::after(self.gpu, self.id)?.wait()
+        let _entered = self.gpu.enter()?;
+        self.end.record(self.id)?;
+        self.end.wait()
     }
 }
 
-/// It finishes first, so a stream that is dropped before the memory it uses protects that memory.
+/// Dropping a stream waits for its work. So drop it before the memory that the work uses.
 impl Drop for CudaStream {
     fn drop(&mut self) {
         let _ = self.finish();
@@ -61,18 +64,21 @@ impl Drop for CudaStream {
 }
 
 impl CudaEvent {
-    /// The point after all that is on `stream` now.
-    pub fn after(gpu: &'static Gpu, stream: StreamId) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
         let (_entered, mut handle) = (gpu.enter()?, null_mut());
         // Without the first flag, a wait would spin on a core that the tokenizer needs.
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: it writes one handle.
         unsafe { call!(cuEventCreate(&mut handle, flags)) }?;
-        let event = Self { gpu, handle };
-        // SAFETY: whoever names a stream keeps it alive.
-        unsafe { call!(cuEventRecord(handle, stream.handle())) }?;
-        Ok(event)
+        Ok(Self { gpu, handle })
+    }
+
+    /// Moves the event to the point after all that is on `stream` now.
+    pub fn record(&self, stream: StreamId) -> Result<()> {
+        let _entered = self.gpu.enter()?;
+        // SAFETY: the event is ours, and whoever names a stream keeps it alive.
+        unsafe { call!(cuEventRecord(self.handle, stream.handle())) }
     }
 
     pub fn has_passed(&self) -> Result<bool> {

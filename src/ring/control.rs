@@ -57,7 +57,7 @@ impl<W: Words> Control<W> {
     }
 
     fn free_slot(&self) -> Option<usize> {
-        // Acquire, with the store in `release`: the reader's last use comes before our writes.
+        // Acquire, with the store in `release_quietly`: the reader's last use comes before our writes.
         (0..self.slots).find(|&slot| self.words.load(self.busy(slot), Acquire) == 0)
     }
 
@@ -96,9 +96,14 @@ impl<W: Words> Control<W> {
     /// Frees a slot. Returns whether to ring, which waits until half the ring has drained: the
     /// writer then refills many slots for one system call.
     pub fn release(&self, slot: usize) -> bool {
+        self.release_quietly(slot);
+        self.ready() <= self.slots as u64 / 2 && self.must_wake(WRITER_ASLEEP)
+    }
+
+    /// Frees a slot, and leaves the bell to the next `release` or `reader_may_sleep`.
+    pub fn release_quietly(&self, slot: usize) {
         // Release, with the load in `free_slot`.
         self.words.store(self.busy(slot), 0, Release);
-        self.ready() <= self.slots as u64 / 2 && self.must_wake(WRITER_ASLEEP)
     }
 
     /// Announces that the reader will sleep until batch `number` is published.

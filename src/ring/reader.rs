@@ -25,6 +25,8 @@ pub struct HeldSlot {
     shared: Arc<Shared>,
     pub index: usize,
     bytes: NonNull<[u8]>,
+    /// Whether releasing the slot may wake the writer.
+    rings: bool,
 }
 
 // SAFETY: `bytes` points into the mapping that `shared` keeps alive, for any thread.
@@ -48,7 +50,13 @@ impl RingReader {
             bytes: self.shared.memory.slot(slot),
             shared: self.shared.clone(),
             index: slot,
+            rings: true,
         })
+    }
+
+    /// The slots that are published and not yet taken.
+    pub fn ready(&self) -> usize {
+        self.shared.memory.control().ready() as usize
     }
 
     /// The slots that were taken and are not yet released.
@@ -73,12 +81,26 @@ impl HeldSlot {
     pub fn bytes(&self) -> NonNull<[u8]> {
         self.bytes
     }
+
+    /// Releases slots of one ring, so that a writer that wakes for them finds them all free.
+    pub fn release_together(mut slots: Vec<Self>) {
+        let last = slots.pop();
+        slots.iter_mut().for_each(|slot| slot.rings = false);
+        drop(slots);
+        drop(last);
+    }
 }
 
 impl Drop for HeldSlot {
     fn drop(&mut self) {
         // A forked child has a copy of this value, but the slot is still its parent's.
-        if !self.shared.bell.is_inherited() && self.shared.memory.control().release(self.index) {
+        if self.shared.bell.is_inherited() {
+            return;
+        }
+        let control = self.shared.memory.control();
+        if !self.rings {
+            control.release_quietly(self.index);
+        } else if control.release(self.index) {
             self.shared.bell.ring();
         }
     }
