@@ -50,7 +50,7 @@ impl Plan {
     /// Opens the reader's GPU before the daemon can, in case it admits only one process.
     pub fn new(target: Target, mut settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
         let placement = &mut settings.placement;
-        let mut fallbacks = placement.choices();
+        let mut fallbacks = placement.choices(when_full == WhenFull::Copy);
         placement.expand_on = fallbacks.remove(0);
         fallbacks.reverse();
 

@@ -49,12 +49,15 @@ impl Placement {
     }
 
     /// The modes to try, in order.
-    pub fn choices(&self) -> Vec<ExpandOn> {
+    ///
+    /// `trainer-gpu` costs a step least, for a caller that always names its CUDA stream. A C program
+    /// need not, and then only `daemon-gpu` gives it a batch without waiting for the GPU.
+    pub fn choices(&self, names_streams: bool) -> Vec<ExpandOn> {
+        use ExpandOn::{Auto, Cpu, DaemonGpu, TrainerGpu};
         match self.expand_on {
-            ExpandOn::Auto if self.is_on_gpu() => {
-                vec![ExpandOn::DaemonGpu, ExpandOn::TrainerGpu, ExpandOn::Cpu]
-            }
-            ExpandOn::Auto => vec![ExpandOn::Cpu],
+            Auto if !self.is_on_gpu() => vec![Cpu],
+            Auto if names_streams => vec![TrainerGpu, DaemonGpu, Cpu],
+            Auto => vec![DaemonGpu, TrainerGpu, Cpu],
             named => vec![named],
         }
     }

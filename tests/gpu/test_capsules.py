@@ -9,7 +9,7 @@ def test_an_exception_between_capsules_leaks_no_device_slot(numbered, on_stand_i
     import gc, itertools, pytest, torch, torch_on_stand_in
 
     expected = [batch["input_ids"].tolist() for batch in batchring.Loader(**job)]
-    with batchring.Loader(**job, device="cuda") as loader:
+    with batchring.Loader(**job, device="cuda", expand_on="daemon-gpu") as loader:
         for failing in range(4):
             def from_dlpack(capsule, calls=itertools.count()):
                 if next(calls) == failing:

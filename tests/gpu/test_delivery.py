@@ -192,7 +192,7 @@ NO_KERNELS = "cuModuleLoadData=218"
         ({"STAND_IN_FAIL": f"{NO_KERNELS},cuMemHostRegister_v2=1"}, "cpu", "cannot be pinned"),
     ],
 )
-def test_auto_falls_back_with_one_warning(job, train, env, chosen, reason):
+def test_auto_in_c_falls_back_with_one_warning(job, train, env, chosen, reason):
     done = train(job, "r", env=env, device="cuda")
     assert_equal(done)
     assert done.stats["expand_on"] == chosen

@@ -39,7 +39,7 @@ def test_device_slots_and_failures_in_mid_take(run):
     expected = [batch["input_ids"].tolist() for batch in batchring.Loader(**job)]
 
     # Tensors view the few device slots, and nothing is copied.
-    with batchring.Loader(**job, device="cuda") as loader:
+    with batchring.Loader(**job, device="cuda", expand_on="daemon-gpu") as loader:
         assert len({batch["input_ids"].data_ptr() for batch in loader}) <= 3
         assert loader.stats()["copied_batches"] == 0
         kept = next(iter(loader))["input_ids"][1]
@@ -77,16 +77,30 @@ def test_device_slots_and_failures_in_mid_take(run):
     assert run(code).stderr == ""
 
 
-def test_a_fallback_is_one_python_warning_at_the_callers_line(run):
+@pytest.mark.parametrize(
+    ("variables", "chosen", "reason"),
+    [
+        ({}, "trainer-gpu", None),
+        ({"STAND_IN_MODE": 3}, "trainer-gpu", None),
+        ({"STAND_IN_FAIL": "trainer/cuModuleLoadData=218"}, "daemon-gpu", "cuModuleLoadData"),
+        ({"STAND_IN_FAIL": "cuModuleLoadData=218", "STAND_IN_MODE": 3}, "cpu", "no second process"),
+    ],
+)
+def test_auto_falls_back_with_one_warning_at_the_callers_line(run, variables, chosen, reason):
     code = """
-    loader = batchring.Loader(**job, device="cuda")
-    loader.set_epoch(2)
-    assert sum(1 for _ in loader) > 50 and loader.stats()["expand_on"] == "trainer-gpu"
+    twin, loader = batchring.Loader(**job), batchring.Loader(**job, device="cuda")
+    twin.set_epoch(2), loader.set_epoch(2)
+    assert [it["labels"].tolist() for it in loader] == [it["labels"].tolist() for it in twin]
+    stats = loader.stats()
+    print(stats["expand_on"], "libcuda" in open(f"/proc/{stats['daemon_pid']}/maps").read())
     """
-    [warning] = run(code, STAND_IN_MODE=3).stderr.splitlines()
-    assert (
-        warning.startswith("<string>:") and 'RuntimeWarning: expand_on is "trainer-gpu"' in warning
-    )
+    done = run(code, **variables)
+    assert done.stdout.split() == [chosen, str(chosen != "trainer-gpu")]
+    expected = f'RuntimeWarning: expand_on is "{chosen}"'
+    assert [
+        it.startswith("<string>:") and expected in it and reason in it
+        for it in done.stderr.splitlines()
+    ] == [True] * bool(reason)
 
 
 def test_a_host_reader_never_loads_the_driver(job, on_stand_in):

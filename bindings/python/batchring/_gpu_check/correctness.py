@@ -93,7 +93,7 @@ def kept_batches(job: Job, mode: dict[str, Any]) -> None:
 
 def auto_needs_no_fallback(job: Job, mode: dict[str, Any]) -> None:
     with job.open(**SMALL | mode) as loader:
-        if (place := loader.stats()["expand_on"]) != "daemon-gpu":
+        if (place := loader.stats()["expand_on"]) != "trainer-gpu":
             raise AssertionError(f"auto chose {place}")
 
 
