@@ -33,6 +33,13 @@ struct Outputs {
   u32 *array[ARRAYS];
 };
 
+// One array of one batch of a burst.
+struct Task {
+  Batch batch;
+  u32 *out;  // aligned to 16 bytes
+  u32 array, unused;
+};
+
 enum : int { IGNORED_LABEL = -100, FLOAT_ONE = 0x3f800000 };
 enum : u32 { BLOCK = 128 };
 
@@ -121,15 +128,8 @@ DEVICE int table_element(const Batch &batch, u32 table, u32 blocks, u64 index) {
   return at - begin < full ? full_begin + at - begin : end + at - begin - full;
 }
 
-// Everything but the dense mask, in one launch: blockIdx.y picks the array, and neighbouring threads
-// store neighbouring 16 bytes of it.
-extern "C" __global__ void expand_arrays(Batch batch, Outputs outputs) {
-  u32 array = blockIdx.y, *out = nullptr;
-  // Indexing a parameter by a variable would copy it to local memory.
-#pragma unroll
-  for (u32 each = 0; each < ARRAYS; each++) out = each == array ? outputs.array[each] : out;
-  if (!out) return;
-
+// Any array but the dense mask. Neighbouring threads store neighbouring 16 bytes of it.
+DEVICE void expand_array(const Batch &batch, u32 array, u32 *out) {
   u32 blocks = (batch.width + BLOCK - 1) / BLOCK, table = array - FIRST_TABLE;
   bool is_wide = array <= POSITION_IDS || array == SHIFT_LABELS || array == ATTENTION_MASK;
   u64 words = (u64)(batch.rows * batch.width / batch.cp_size) << is_wide;
@@ -151,6 +151,29 @@ extern "C" __global__ void expand_arrays(Batch batch, Outputs outputs) {
     }
     if (is_whole) *(uint4 *)(out + first) = vector;
   }
+}
+
+// Everything but the dense mask, in one launch: blockIdx.y picks the array.
+extern "C" __global__ void expand_arrays(Batch batch, Outputs outputs) {
+  u32 array = blockIdx.y, *out = nullptr;
+  // Indexing a parameter by a variable would copy it to local memory.
+#pragma unroll
+  for (u32 each = 0; each < ARRAYS; each++) out = each == array ? outputs.array[each] : out;
+  if (out) expand_array(batch, array, out);
+}
+
+// The compiler takes a parameter to point at global memory, but not a pointer that was loaded.
+template <class T> DEVICE T *global(T *pointer) {
+  return (T *)__cvta_global_to_generic((u64)pointer);
+}
+
+// The same for many batches: blockIdx.y picks the task.
+extern "C" __global__ void expand_burst(const Task *tasks) {
+  Task task = tasks[blockIdx.y];
+  Batch &batch = task.batch;
+  batch.ids = global(batch.ids), batch.bounds = global(batch.bounds);
+  batch.tags = global(batch.tags), batch.targets = global(batch.targets);
+  expand_array(batch, task.array, global(task.out));
 }
 
 // The bits of the word at byte `at` that lie before byte `limit`.

@@ -40,7 +40,7 @@ pub fn run() -> Result<()> {
         };
         let export = || {
             let (memory, descriptor) = DeviceMemory::exported(gpu()?, SelfCheck::BYTES)?;
-            SelfCheck::new(gpu()?, &memory)?.copies()?;
+            SelfCheck::new(gpu()?, &memory)?.burst()?;
             let mapped = DeviceMemory::imported(gpu()?, descriptor, memory.bytes)?;
             drop(memory);
             SelfCheck::new(gpu()?, &mapped)?.compare()

@@ -13,6 +13,8 @@ use crate::stream::{Batches, Delivery};
 
 /// The default ring is about this large, so that eight ranks' rings stay in the processor's cache.
 const RING_TARGET_BYTES: usize = 4 << 20;
+/// A GPU reader's is larger, as its slots come and go in groups, and a group has a fixed cost.
+const GPU_RING_TARGET_BYTES: usize = 24 << 20;
 const MAX_RING_BYTES: usize = 8 << 30;
 
 /// A rank's ring may always be this many tokens of the stream, and this many steps, ahead.
@@ -99,8 +101,10 @@ fn ring_size(reader: &ReaderSettings, largest: Shape, sources: usize) -> Result<
         ExpandOn::DaemonGpu if reader.placement.is_on_gpu() => 0,
         _ => arrays_bytes,
     };
+    let target_bytes =
+        if reader.placement.is_on_gpu() { GPU_RING_TARGET_BYTES } else { RING_TARGET_BYTES };
     let slot_bytes = slot_bytes(payload_bytes, sources);
-    let by_size = (RING_TARGET_BYTES / slot_bytes.max(arrays_bytes)).clamp(4, 64);
+    let by_size = (target_bytes / slot_bytes.max(arrays_bytes)).clamp(4, 64);
     let slots = reader.slots.unwrap_or(by_size);
     if slots.saturating_mul(slot_bytes) > MAX_RING_BYTES {
         let limit = format!("a ring's limit is {} MiB", MAX_RING_BYTES >> 20);

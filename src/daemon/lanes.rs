@@ -1,30 +1,40 @@
-//! `expand_on="daemon-gpu"`: batches go through the GPU on two streams in turn, so that one's copies
-//! overlap the other's kernels.
+//! `expand_on="daemon-gpu"`: batches go through the GPU in bursts, on two streams in turn, so that
+//! one's copies overlap the other's kernels.
+//!
+//! Work from this process makes the card leave the trainer's context. So a burst takes every slot
+//! that is free, and ends early only if the data is late or the reader has nothing left.
 //!
 //! A slot is published only when its stream is done, so a reader needs no event from this process.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
+use std::time::Instant;
 
 use super::delivery::describe;
 use super::monitor::Monitored;
-use crate::batch::{CompactBatch, Flat, HEADER_BYTES, Shape};
+use crate::batch::{HEADER_BYTES, Shape};
 use crate::error::{Result, fail};
-use crate::gpu::{CudaStream, Device, DeviceMemory, Gpu, Launch, Pinned, SelfCheck, Staging};
+use crate::gpu::{Burst, CudaStream, Device, DeviceMemory, DevicePointer, Gpu, Pinned, SelfCheck};
 use crate::job::ReaderSettings;
-use crate::ring::{Channel, ClaimedSlot, DeviceSlots, RingWriter};
+use crate::ring::{Channel, ClaimedSlot, DeviceSlots, LONGEST_BURST, RingWriter};
 use crate::stream::Delivery;
 
-const LANES: usize = 2;
+const MOST_BATCHES_A_BURST: usize = 64;
+/// A host reader's burst has at most this many bytes of results, unless one batch has more.
+const HOST_BURST_BYTES: usize = 4 << 20;
 
 pub struct Lanes<'a> {
-    /// First, so that their streams finish before the memory below is dropped.
-    lanes: Vec<Lane>,
-    /// The slots in flight, oldest first, each with its lane.
-    in_flight: VecDeque<(ClaimedSlot, usize)>,
-    /// The self-check's room, then a place for each slot of a GPU reader, or else for each lane.
+    /// The lane that takes batches. The lanes come first, so that their streams finish before the
+    /// memory below is dropped.
+    gathering: Lane,
+    /// The lane that the GPU works on.
+    flying: Lane,
+    batches_a_burst: usize,
+    /// When the gathering lane took its first slot.
+    burst_began: Instant,
+    /// The self-check's room, then a place for each slot of a GPU reader, or else for each batch of
+    /// each lane.
     results: DeviceMemory,
     stride: usize,
     /// Set for a host reader, whose slots the results are copied into.
@@ -53,9 +63,11 @@ impl Drop for Lease {
 
 struct Lane {
     stream: CudaStream,
-    /// Not the ring's slot, because the kernels trust the flat batch and a reader could change it.
-    staging: Staging,
-    scratch: DeviceMemory,
+    burst: Burst,
+    slots: Vec<ClaimedSlot>,
+    /// For a host reader: the lane's first place, and the copies from its places into its slots.
+    first_place: usize,
+    downloads: Vec<(DevicePointer, NonNull<[u8]>)>,
 }
 
 impl<'a> Lanes<'a> {
@@ -70,14 +82,15 @@ impl<'a> Lanes<'a> {
         if !device.is_shared {
             fail!(Gpu, "the {} is in a compute mode that admits no second process", device.name);
         }
-        let is_on_gpu = reader.placement.is_on_gpu();
-        let places = if is_on_gpu { ring.memory.spec.slots } else { LANES };
+        let (is_on_gpu, slots) = (reader.placement.is_on_gpu(), ring.memory.spec.slots);
+        let stride = reader.form.bytes(largest).next_multiple_of(512);
+        let room = if is_on_gpu { slots } else { (HOST_BURST_BYTES / stride).min(slots / 2) };
+        let batches_a_burst = room.clamp(1, MOST_BATCHES_A_BURST);
+        let places = if is_on_gpu { slots } else { 2 * batches_a_burst };
         device.check_budget(&reader.form, largest, places)?;
 
         let lease = Lease(device.open()?);
-        let gpu = lease.0;
-        let stride = reader.form.bytes(largest).next_multiple_of(512);
-        let bytes = SelfCheck::BYTES + places * stride;
+        let (gpu, bytes) = (lease.0, SelfCheck::BYTES + places * stride);
         let (results, exported, pinned) = if is_on_gpu {
             let (results, exported) = DeviceMemory::exported(gpu, bytes)?;
             (results, Some(exported), None)
@@ -85,20 +98,28 @@ impl<'a> Lanes<'a> {
             (DeviceMemory::private(gpu, bytes)?, None, Some(Pinned::new(gpu, ring.memory.clone())?))
         };
         // A GPU reader compares the same bytes again, through its own mapping.
-        SelfCheck::new(gpu, &results)?.kernels()?;
+        SelfCheck::new(gpu, &results)?.burst()?;
 
-        let flat_bytes = Flat::max_bytes(&reader.form, largest);
-        let lane = |_| {
-            let (staging, scratch) =
-                (Staging::new(gpu, flat_bytes)?, DeviceMemory::private(gpu, flat_bytes)?);
-            Ok(Lane { stream: CudaStream::new(gpu)?, staging, scratch })
+        let lane = |first_place| -> Result<_> {
+            let cp_share = [reader.cp_rank, reader.cp_size];
+            let burst = Burst::new(gpu, &reader.form, cp_share, largest, batches_a_burst)?;
+            let stream = CudaStream::new(gpu)?;
+            Ok(Lane { stream, burst, slots: Vec::new(), first_place, downloads: Vec::new() })
         };
-        let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
-        let in_flight = VecDeque::new();
-        Ok((
-            Self { lanes, in_flight, results, stride, pinned, ring, gpu, reader, _lease: lease },
-            exported,
-        ))
+        let lanes = Self {
+            gathering: lane(0)?,
+            flying: lane(batches_a_burst)?,
+            batches_a_burst,
+            burst_began: Instant::now(),
+            results,
+            stride,
+            pinned,
+            ring,
+            gpu,
+            reader,
+            _lease: lease,
+        };
+        Ok((lanes, exported))
     }
 
     pub fn device_slots(&self) -> Option<DeviceSlots> {
@@ -108,75 +129,86 @@ impl<'a> Lanes<'a> {
 
     /// Delivers until that fails or the reader leaves.
     pub fn run(self, channel: &mut Channel, mut batches: Monitored) -> Result<()> {
-        let lanes = RefCell::new(self);
+        let (lanes, drained) = (RefCell::new(self), RefCell::new(Ok(())));
         loop {
             let slot = lanes.borrow_mut().claim(channel)?;
-            // Patience is asked before every wait for data, which must hold back no finished batch.
-            let delivery =
-                batches.next(&|| lanes.borrow_mut().drain().is_ok() && channel.is_open());
+            // Patience is asked before every wait for data, which must hold back no batch.
+            let delivery = batches.next(&|| {
+                let mut drained = drained.borrow_mut();
+                *drained = drained.clone().and_then(|()| lanes.borrow_mut().drain());
+                drained.is_ok() && channel.is_open()
+            });
+            // A burst that failed is lost, so nothing may be published after it.
+            drained.borrow().clone()?;
             match delivery {
-                Ok(delivery) => lanes.borrow_mut().start(slot, &delivery)?,
+                Ok(delivery) => lanes.borrow_mut().add(slot, &delivery)?,
                 Err(error) => return lanes.borrow_mut().drain().and(Err(error)),
             }
         }
     }
 
-    /// A free slot, at a time when a lane is free too.
     fn claim(&mut self, channel: &mut Channel) -> Result<ClaimedSlot> {
-        while !self.in_flight.is_empty() {
-            if self.in_flight.len() < LANES
-                && let Some(slot) = self.ring.try_claim()
-            {
-                return Ok(slot);
-            }
-            self.publish_oldest()?;
+        if let Some(slot) = self.ring.try_claim() {
+            return Ok(slot);
         }
+        self.drain()?;
         self.ring.claim(channel)
     }
 
-    fn start(&mut self, slot: ClaimedSlot, delivery: &Delivery) -> Result<()> {
-        let lane = self.in_flight.back().map_or(0, |(_, busy)| (busy + 1) % LANES);
-        let payload_bytes =
-            delivery.batch.map_or(Ok(0), |batch| self.launch(batch, &slot, lane))?;
-        describe(delivery, payload_bytes, self.ring.bytes(&slot));
-        self.in_flight.push_back((slot, lane));
-        Ok(())
-    }
-
-    /// Returns the size of the payload that the ring's slot will get.
-    fn launch(&mut self, batch: &CompactBatch, slot: &ClaimedSlot, lane: usize) -> Result<usize> {
-        let place = if self.pinned.is_some() { lane } else { slot.0 };
-        let results = self.results.start + (SelfCheck::BYTES + place * self.stride) as u64;
-        let (Lane { stream, staging, scratch }, reader) = (&mut self.lanes[lane], self.reader);
-        let launch = Launch {
-            form: &reader.form,
-            cp_share: [reader.cp_rank, reader.cp_size],
-            shape: batch.shape(),
-            // SAFETY: the lane is free, so its stream has done with its staging memory.
-            flat: batch.flatten(&reader.form, unsafe { staging.bytes.as_mut() }),
-            staged: staging.bytes,
-            scratch: scratch.start,
-        };
-        // SAFETY: the lane and the slot are sized for the largest batch, and are not used again
-        // until the stream has finished.
-        unsafe { launch.run(self.gpu, stream.id, |_, array| results + array.span.start as u64) }?;
-        if self.pinned.is_none() {
-            return Ok(0);
+    fn add(&mut self, slot: ClaimedSlot, delivery: &Delivery) -> Result<()> {
+        let (lane, mut payload_bytes) = (&mut self.gathering, 0);
+        if lane.slots.is_empty() {
+            self.burst_began = Instant::now();
         }
-        let payload = &mut self.ring.bytes(slot)[HEADER_BYTES..][..reader.form.bytes(launch.shape)];
-        // SAFETY: as above.
-        unsafe { self.gpu.download(results, NonNull::from(&mut *payload), stream.id) }?;
-        Ok(payload.len())
+        if let Some(batch) = delivery.batch {
+            let place =
+                if self.pinned.is_some() { lane.first_place + lane.slots.len() } else { slot.0 };
+            let results = self.results.start + (SelfCheck::BYTES + place * self.stride) as u64;
+            // SAFETY: a lane gathers only once its stream has finished.
+            unsafe { lane.burst.add(batch, results) };
+            if self.pinned.is_some() {
+                payload_bytes = self.reader.form.bytes(batch.shape());
+                let payload = &mut self.ring.bytes(&slot)[HEADER_BYTES..][..payload_bytes];
+                lane.downloads.push((results, NonNull::from(payload)));
+            }
+        }
+        describe(delivery, payload_bytes, self.ring.bytes(&slot));
+        lane.slots.push(slot);
+
+        let is_full = lane.slots.len() == self.batches_a_burst || lane.burst.is_full();
+        let is_awaited =
+            self.ring.memory.control().ready() == 0 && self.burst_began.elapsed() > LONGEST_BURST;
+        if is_full || is_awaited { self.turn() } else { Ok(()) }
     }
 
-    fn publish_oldest(&mut self) -> Result<()> {
-        self.lanes[self.in_flight[0].1].stream.finish()?;
-        let (slot, _) = self.in_flight.pop_front().expect("it was just looked at");
-        self.ring.publish(slot);
-        Ok(())
+    /// Launches the gathering lane, publishes the flying one, and lets the two change places.
+    fn turn(&mut self) -> Result<()> {
+        if self.gathering.slots.is_empty() && self.flying.slots.is_empty() {
+            return Ok(());
+        }
+        let _entered = self.gpu.enter()?;
+        let launched = self.gathering.launch(self.gpu);
+        if !self.flying.slots.is_empty() {
+            self.flying.stream.finish()?;
+            self.ring.publish_together(self.flying.slots.drain(..));
+        }
+        std::mem::swap(&mut self.gathering, &mut self.flying);
+        launched
     }
 
     fn drain(&mut self) -> Result<()> {
-        (0..self.in_flight.len()).try_for_each(|_| self.publish_oldest())
+        self.turn().and_then(|()| self.turn())
+    }
+}
+
+impl Lane {
+    fn launch(&mut self, gpu: &Gpu) -> Result<()> {
+        let stream = self.stream.id;
+        // SAFETY: places and slots are sized for the largest batch. They and the burst are not used
+        // again until the stream has finished.
+        unsafe {
+            self.burst.launch(stream)?;
+            self.downloads.drain(..).try_for_each(|(from, to)| gpu.download(from, to, stream))
+        }
     }
 }

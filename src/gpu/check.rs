@@ -69,6 +69,19 @@ impl<'a> SelfCheck<'a> {
         self.compare()
     }
 
+    /// Builds the arrays as the daemon does, in a burst, and compares.
+    #[cfg(feature = "daemon")]
+    pub fn burst(&self) -> Result<()> {
+        let mut burst = super::Burst::new(self.gpu, &self.form, [0, 1], self.batch.shape(), 1)?;
+        // SAFETY: the burst is new, the arrays fit the memory, and the stream finishes while both live.
+        let launched = unsafe {
+            burst.add(&self.batch, self.memory.start);
+            burst.launch(self.stream.id)
+        };
+        launched.and(self.stream.finish())?;
+        self.compare()
+    }
+
     /// Copies the CPU's arrays to the device, and compares.
     pub fn copies(&self) -> Result<()> {
         let expected = self.expected();

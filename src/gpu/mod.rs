@@ -2,6 +2,8 @@
 //!
 //! The daemon and the client share this module. Every call into the driver is in it.
 
+#[cfg(feature = "daemon")]
+mod burst;
 mod check;
 mod device;
 mod driver;
@@ -15,7 +17,7 @@ pub use kernels::Launch;
 pub use memory::{DeviceMemory, Pinned};
 pub use stream::{CudaEvent, CudaStream, StreamId};
 #[cfg(feature = "daemon")]
-pub use {driver::version as driver_version, memory::Staging};
+pub use {burst::Burst, driver::version as driver_version};
 
 /// An address in a device's memory.
 pub type DevicePointer = u64;

@@ -32,5 +32,5 @@ pub use view::own_view;
 #[cfg(feature = "daemon")]
 pub use {
     capacity::{kibibytes, limit_bytes},
-    writer::{ClaimedSlot, RingWriter},
+    writer::{ClaimedSlot, LONGEST_BURST, RingWriter},
 };

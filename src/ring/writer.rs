@@ -10,13 +10,15 @@ use super::{Channel, Event, Wait};
 use crate::error::{Result, fail};
 use crate::job::Backing;
 
-const LONGEST_BURST: Duration = Duration::from_millis(1);
+/// A reader that has no batch is left waiting for at most this long while a burst goes on.
+pub const LONGEST_BURST: Duration = Duration::from_millis(1);
 
 pub struct RingWriter {
     pub memory: Arc<Memory>,
-    /// No slot is claimed while this many batches wait for the reader.
+    /// No slot is claimed while this many are being filled or wait for the reader.
     pub most_ready: u64,
     bell: Bell,
+    claimed: u64,
     published: u64,
     burst_began: Instant,
 }
@@ -38,6 +40,7 @@ impl RingWriter {
                 memory: Arc::new(memory),
                 most_ready: u64::MAX,
                 bell: channel.bell(),
+                claimed: 0,
                 published: 0,
                 burst_began: Instant::now(),
             },
@@ -49,7 +52,7 @@ impl RingWriter {
         if self.is_far_enough_ahead() {
             None
         } else {
-            self.memory.control().claim().map(ClaimedSlot)
+            self.memory.control().claim().map(ClaimedSlot).inspect(|_| self.claimed += 1)
         }
     }
 
@@ -80,8 +83,8 @@ impl RingWriter {
         unsafe { self.memory.slot(slot.0).as_mut() }
     }
 
-    pub fn publish(&mut self, slot: ClaimedSlot) {
-        self.publish_quietly(slot);
+    pub fn publish_together(&mut self, slots: impl Iterator<Item = ClaimedSlot>) {
+        slots.for_each(|slot| self.publish_quietly(slot));
         self.wake_reader();
     }
 
@@ -104,7 +107,7 @@ impl RingWriter {
 
     fn is_far_enough_ahead(&self) -> bool {
         self.most_ready < self.memory.spec.slots as u64
-            && self.memory.control().ready() >= self.most_ready
+            && self.memory.control().ready() + (self.claimed - self.published) >= self.most_ready
     }
 
     fn publish_quietly(&mut self, slot: ClaimedSlot) {

@@ -222,7 +222,7 @@ def test_a_mode_asked_for_by_name_fails_with_its_reason(job, train, settings, en
 @pytest.mark.parametrize(
     ("mode", "failure"),
     [
-        ("daemon-gpu", "cuLaunchKernel=719@20"),
+        ("daemon-gpu", "cuLaunchKernel=719@9"),
         ("host-daemon-gpu", "daemon/cuMemcpyDtoHAsync_v2=719@20"),
         ("trainer-gpu", "cuLaunchKernel=719@20"),
         ("cpu", "cuMemcpyHtoDAsync_v2=719@100"),
