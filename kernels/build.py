@@ -1,4 +1,4 @@
-"""Compiles expand.cu to expand.ptx, or with --check tests that it is current and assembles.
+"""Compiles the kernels to expand.ptx, or with --check tests that it is current and assembles.
 
 It needs no GPU and no toolkit: pip fetches NVRTC and ptxas into ~/.cache/batchring.
 """
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
+SOURCES = ["expand.cu", "variants.cu"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchring"
 
 # A driver refuses PTX from a newer toolkit than its own, so the compiler is an old one.
@@ -62,7 +63,8 @@ def check(ptx: str) -> None:
 
 
 def main() -> None:
-    ptx = compile_to_ptx((FOLDER / "expand.cu").read_text())
+    sources = (f'#line 1 "{name}"\n{(FOLDER / name).read_text()}' for name in SOURCES)
+    ptx = compile_to_ptx("".join(sources))
     if sys.argv[1:] == ["--check"]:
         check(ptx)
     elif sys.argv[1:]:

@@ -96,9 +96,12 @@ DEVICE int token_element(const Batch &batch, u32 array, u32 index) {
 }
 
 // The blocks that one block meets are a run, and those that it meets in full are a run inside it.
-// A line of indices lists the blocks of its kind, then the others, both ascending, as torch does.
-DEVICE int table_element(const Batch &batch, u32 table, u32 blocks, u64 index) {
-  u32 line = table & INDICES ? index / blocks : index;
+struct Met {
+  u32 begin, end, full_begin, full, partial;
+};
+
+// `line` counts blocks over the flattened rows.
+DEVICE Met blocks_met(const Batch &batch, u32 table, u32 blocks, u32 line) {
   u32 block = line % blocks, row = line / blocks * batch.width;
   u32 first = row + block * BLOCK, last = min(first + BLOCK, row + batch.width) - 1;
 
@@ -114,10 +117,13 @@ DEVICE int table_element(const Batch &batch, u32 table, u32 blocks, u64 index) {
       full_begin = min(block, (first_key(batch, last) - row + BLOCK - 1) / BLOCK);
     }
   }
-  u32 full = full_end - full_begin, partial = end - begin - full;
-  if (!(table & INDICES)) return table & FULL ? full : partial;
+  u32 full = full_end - full_begin;
+  return {begin, end, full_begin, full, end - begin - full};
+}
 
-  u32 at = index - (u64)line * blocks;
+// A line of indices lists the blocks of its kind, then the others, both ascending, as torch does.
+DEVICE u32 block_at(const Met &met, u32 table, u32 at) {
+  auto [begin, end, full_begin, full, partial] = met;
   if (table & FULL) {
     if (at < full) return full_begin + at;
     return at - full < full_begin ? at - full : at;
@@ -126,6 +132,13 @@ DEVICE int table_element(const Batch &batch, u32 table, u32 blocks, u64 index) {
   at -= partial;
   if (at < begin) return at;
   return at - begin < full ? full_begin + at - begin : end + at - begin - full;
+}
+
+DEVICE int table_element(const Batch &batch, u32 table, u32 blocks, u64 index) {
+  u32 line = table & INDICES ? index / blocks : index;
+  Met met = blocks_met(batch, table, blocks, line);
+  if (!(table & INDICES)) return table & FULL ? met.full : met.partial;
+  return block_at(met, table, index - (u64)line * blocks);
 }
 
 // Any array but the dense mask. Neighbouring threads store neighbouring 16 bytes of it.

@@ -12,4 +12,4 @@ pub use expand::expand;
 pub use flat::Flat;
 #[cfg(feature = "daemon")]
 pub use layout::slot_bytes;
-pub use layout::{Array, HEADER_BYTES, Header, Note, Shape};
+pub use layout::{Array, BLOCK_TOKENS, HEADER_BYTES, Header, Note, Shape};

@@ -28,6 +28,6 @@ pub use terms::Terms;
 
 pub use crate::batch::{Array, Header, Shape};
 pub use crate::error::{Error, ErrorKind, Result, contain_panic};
-pub use crate::gpu::StreamId;
+pub use crate::gpu::{StreamId, Trial};
 pub use crate::job::{Dtype, Field, Place, Settings};
 pub use crate::ring::Wait;

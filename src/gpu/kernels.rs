@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 
 use super::driver::call;
+use super::trial::{Trial, Variants};
 use super::{DevicePointer, Gpu, StreamId};
 use crate::batch::{Array, Flat, Shape};
 use crate::error::Result;
@@ -14,7 +15,7 @@ use crate::job::{Dtype, Field, Form};
 
 const PTX: &str = concat!(include_str!("../../kernels/expand.ptx"), "\0");
 
-pub(super) const THREADS: usize = 256;
+const THREADS: usize = 256;
 pub(super) const WARP_THREADS: usize = 32;
 /// This many blocks fill any card several times over. The kernels do larger work in strides.
 const MAX_BLOCKS: usize = 8192;
@@ -23,6 +24,7 @@ pub(super) struct Kernels {
     expand_arrays: Kernel,
     pub expand_burst: Kernel,
     dense_mask: Kernel,
+    pub variants: Variants,
 }
 
 pub(super) struct Kernel(sys::CUfunction);
@@ -44,6 +46,7 @@ pub(super) struct BatchArgument {
 const _: () = assert!(size_of::<BatchArgument>() == 64);
 
 /// An array, and its address on the device.
+#[derive(Clone)]
 pub(super) struct Output {
     pub array: Array,
     pub start: DevicePointer,
@@ -84,7 +87,10 @@ impl Launch<'_> {
         // SAFETY: passed on from the caller.
         unsafe {
             gpu.upload(staged, self.scratch, stream)?;
-            kernels.expand(&batch, outputs, stream)
+            match Trial::current() {
+                None => kernels.expand(&batch, outputs, stream),
+                Some(trial) => trial.expand(kernels, &batch, outputs.collect(), stream),
+            }
         }
     }
 }
@@ -139,6 +145,7 @@ impl Kernels {
             expand_arrays: Kernel::find(module, c"expand_arrays")?,
             expand_burst: Kernel::find(module, c"expand_burst")?,
             dense_mask: Kernel::find(module, c"dense_mask")?,
+            variants: Variants::find(module)?,
         };
         Ok(gpu.kernels.get_or_init(|| kernels))
     }

@@ -10,12 +10,14 @@ mod driver;
 mod kernels;
 mod memory;
 mod stream;
+mod trial;
 
 pub use check::SelfCheck;
 pub use device::{Device, Gpu};
 pub use kernels::Launch;
 pub use memory::{DeviceMemory, Pinned};
 pub use stream::{CudaEvent, CudaStream, StreamId};
+pub use trial::Trial;
 #[cfg(feature = "daemon")]
 pub use {burst::Burst, driver::version as driver_version};
 

@@ -10,7 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, Counting, Header, Host, Location, Next, Opening, StreamId, Wait, WhenFull, read_job_file,
+    Array, Counting, Header, Host, Location, Next, Opening, StreamId, Trial, Wait, WhenFull,
+    read_job_file,
 };
 
 use crate::batch::{batchring_batch, hand_over, take_back};
@@ -296,4 +297,11 @@ pub unsafe extern "C" fn batchring_py_warning(
 ) -> batchring_status {
     // SAFETY: the package passes an open reader and a writable pointer.
     unsafe { put_json(reader, json, |reader| reader.take_warning().into()) }
+}
+
+/// For the check of a GPU: until a call with 0 `repeats`, this thread launches each batch's kernels,
+/// or their variants, that many times.
+#[unsafe(no_mangle)]
+pub extern "C" fn batchring_py_trial(runs_variants: bool, repeats: u32) {
+    Trial::set((repeats > 0).then_some(Trial { runs_variants, repeats }));
 }

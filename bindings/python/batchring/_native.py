@@ -40,6 +40,7 @@ next_waiting = _bind(_blocking, "py_next", c_void_p, c_int, c_void_p, c_uint64, 
 take_back = _bind(_blocking, "py_take_back", c_void_p, c_uint64)
 place = _bind(_blocking, "py_place", c_void_p, c_void_p, c_size_t, c_uint64)
 release = _bind(_instant, "py_release", c_void_p, result=None)
+trial = _bind(_instant, "py_trial", ctypes.c_bool, ctypes.c_uint32, result=None)
 warning = _bind(_instant, "py_warning", c_void_p, c_void_p)
 describe = _bind(_instant, "py_describe", c_void_p, c_void_p)
 terms = _bind(_instant, "terms", c_void_p, c_void_p)
