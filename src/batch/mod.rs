@@ -13,3 +13,6 @@ pub use flat::Flat;
 #[cfg(feature = "daemon")]
 pub use layout::slot_bytes;
 pub use layout::{Array, BLOCK_TOKENS, HEADER_BYTES, Header, Note, Shape};
+
+/// The most batches that a GPU reader takes from its ring before its trainer asks for them.
+pub const MOST_BATCHES_AHEAD: usize = 16;

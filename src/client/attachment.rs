@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ahead::{Ahead, Made};
 use super::attaching::Plan;
 use super::batch::{Batch, Location, Storage, Taken, damaged};
 use super::call;
 use super::gpu_ring::GpuRing;
-use super::reader::{Next, WhenFull};
+use super::reader::{Next, ToMake, WhenFull};
 use super::remains::Remains;
-use crate::batch::{Header, Note};
+use crate::batch::{Header, Note, Shape};
 use crate::error::{Error, Result, error, fail};
 use crate::gpu::{DevicePointer, StreamId};
 use crate::job::{ExpandOn, Form};
@@ -30,8 +31,11 @@ pub struct Attachment {
     pub has_died: bool,
     pub remains: Remains,
     form: Arc<Form>,
-    /// The next slot, while it waits for memory or after a failure. The position is still before it.
+    /// The next slot, while it waits for memory or after a failure. The position is before it.
     taken: Option<Taken>,
+    /// Whether the caller was last told to allocate for `taken`.
+    needs_memory: bool,
+    ahead: Ahead,
     gpu: Option<Arc<GpuRing>>,
     pub ring: RingReader,
     channel: Channel,
@@ -55,6 +59,8 @@ impl Attachment {
         warning: Option<String>,
     ) -> Self {
         let form = Arc::new(plan.settings.form.clone());
+        let ahead =
+            Ahead::new(spec.slots, form.bytes(Shape::largest(&plan.settings, about.seq_len)));
         Self {
             plan,
             about,
@@ -65,6 +71,8 @@ impl Attachment {
             remains,
             form,
             taken: None,
+            needs_memory: false,
+            ahead,
             gpu,
             ring,
             channel,
@@ -80,55 +88,73 @@ impl Attachment {
         self.gpu.is_some() && self.ring.held() >= self.spec.slots
     }
 
+    /// The batches that can be taken without a wait.
+    pub fn ready(&self) -> usize {
+        self.ring.ready() + self.ahead.count()
+    }
+
     /// Takes what is ready, for use on `stream`, or on any stream if that is `None`.
     pub fn next(&mut self, stream: Option<StreamId>) -> Result<(Next, Option<Progress>)> {
-        let leaving =
-            self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.release_passed(self.ring.ready()))?;
-        if self.taken.is_none() {
-            self.taken = self.ring.take().map(Taken::read).transpose()?;
+        if let Some(gpu) = &self.gpu {
+            gpu.leaving().release_passed(self.ready())?;
+            let stream = stream.unwrap_or(StreamId::DEFAULT);
+            if let Some(Made { progress, slot }) = self.ahead.hand_out(stream) {
+                slot.inspect(|&slot| gpu.leaving().note_use(slot, stream));
+                return Ok((Next::Made, Some(progress)));
+            }
         }
-        let holds_all = self.ring.held() - leaving >= self.spec.slots;
-        let Some(taken) = &self.taken else {
+        let (header, holds_all) = (self.look()?, self.holds_all());
+        let (Some(header), Some(taken)) = (header, &self.taken) else {
             let next = if holds_all { Next::SlotsHeld } else { Next::Pending };
             return self.end.clone().map_or(Ok((next, None)), Err);
         };
-        let (header, copies) = (taken.header, self.plan.when_full == WhenFull::Copy && holds_all);
         if header.ends_epoch != 0 {
             return Ok((Next::EndOfEpoch, Some(self.pass(false).1)));
         }
 
-        let placement = self.plan.settings.placement;
-        let location = match self.gpu.as_ref().filter(|_| placement.is_on_gpu()) {
+        let may_copy = self.plan.when_full == WhenFull::Copy;
+        let location = match self.gpu.as_ref().filter(|_| self.plan.settings.placement.is_on_gpu())
+        {
             None if self.form.bytes(header.shape) as u64 != header.payload_bytes => {
                 return Err(damaged());
             }
-            None if copies => {
+            None if may_copy && holds_all => {
                 let batch = Batch::new(header, self.form.clone(), taken.copy_out());
                 return Ok((Next::Batch(batch), Some(self.pass(true).1)));
             }
             None => Location::Host(taken.room()),
-            Some(gpu) => match gpu.device_slot(&taken.slot).filter(|_| !copies) {
-                Some(bounds) => self.fill(gpu, taken, bounds, stream)?,
-                None => {
-                    let scratch_bytes = self.scratch_bytes(&header);
-                    return Ok((Next::NeedsMemory { header, scratch_bytes }, None));
-                }
-            },
+            Some(_) if may_copy => return Ok((Next::Unmade, None)),
+            Some(gpu) => self.fill(gpu, taken, stream)?,
         };
-        let (slot, progress) = self.pass(false);
-        let storage = match &self.gpu {
-            Some(gpu) => {
-                // Python names no stream at the release, and a batch is often taken under a side
-                // stream and then trained on. In C, an event on the default stream would stall others.
-                let default = (self.plan.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
-                Storage::Guarded(gpu.guard(slot, [stream, default]))
-            }
-            None => Storage::Slot(slot),
+        let (batch, progress) = self.hold(location, stream);
+        Ok((Next::Batch(batch), Some(progress)))
+    }
+
+    /// The next batch for the caller to make tensors of, if it is ready and not too far ahead.
+    pub fn make_ahead(&mut self, stream: StreamId) -> Result<Option<ToMake>> {
+        self.needs_memory = false;
+        let header = if self.ahead.has_room(stream) { self.look()? } else { None };
+        let header = header.filter(|header| header.ends_epoch == 0);
+        let (Some(header), Some(taken), Some(gpu)) = (header, &self.taken, &self.gpu) else {
+            return Ok(None);
         };
-        Ok((
-            Next::Batch(Batch::new(header, self.form.clone(), (location, storage))),
-            Some(progress),
-        ))
+        let has_device_slot = gpu.device_slot(&taken.slot).is_some();
+        if has_device_slot && !self.holds_all() {
+            let (slot, location) = (Some(taken.slot.index), self.fill(gpu, taken, Some(stream))?);
+            let (batch, progress) = self.hold(location, None);
+            self.ahead.push(Made { progress, slot });
+            return Ok(Some(ToMake::View(batch)));
+        }
+        // The last device slot is copied only at its turn, as the caller may drop another by then.
+        self.needs_memory = !has_device_slot || self.ahead.count() == 0;
+        Ok(self
+            .needs_memory
+            .then(|| ToMake::Memory { header, scratch_bytes: self.scratch_bytes(&header) }))
+    }
+
+    /// The batches that were made ahead and are not yet handed out.
+    pub fn made(&self) -> usize {
+        self.ahead.count()
     }
 
     /// Sends the batch that needed memory to `addresses`, one for each array.
@@ -140,8 +166,9 @@ impl Attachment {
         addresses: &[DevicePointer],
         scratch: DevicePointer,
         stream: StreamId,
-    ) -> Result<Progress> {
-        let (Some(gpu), Some(taken)) = (self.gpu.clone(), &self.taken) else {
+    ) -> Result<()> {
+        let needs_memory = std::mem::take(&mut self.needs_memory);
+        let (true, Some(gpu), Some(taken)) = (needs_memory, self.gpu.clone(), &self.taken) else {
             fail!(System, "no batch is waiting for memory");
         };
         let (reader, _entered) = (&self.plan.settings, gpu.gpu.enter()?);
@@ -149,7 +176,8 @@ impl Attachment {
         unsafe { gpu.transfer(taken, reader, |index, _| addresses[index], scratch, stream) }?;
         let (slot, progress) = self.pass(reader.placement.expand_on == ExpandOn::DaemonGpu);
         gpu.release_after(slot, stream);
-        Ok(progress)
+        self.ahead.push(Made { progress, slot: None });
+        Ok(())
     }
 
     /// Waits for news. `None` if `wait` ends first.
@@ -178,14 +206,38 @@ impl Attachment {
         Ok(Some(()))
     }
 
+    /// The next slot's header, if that slot is published.
+    fn look(&mut self) -> Result<Option<Header>> {
+        if self.taken.is_none() {
+            self.taken = self.ring.take().map(Taken::read).transpose()?;
+        }
+        Ok(self.taken.as_ref().map(|taken| taken.header))
+    }
+
+    /// Whether the caller's batches and the next slot leave the daemon none.
+    fn holds_all(&self) -> bool {
+        let leaving = self.gpu.as_ref().map_or(0, |gpu| gpu.leaving().count());
+        self.ring.held() - leaving >= self.spec.slots
+    }
+
+    /// Turns the slot that was taken into a batch that holds it.
+    fn hold(&mut self, location: Location, stream: Option<StreamId>) -> (Batch, Progress) {
+        let (slot, progress) = self.pass(false);
+        let storage = match &self.gpu {
+            Some(gpu) => {
+                // Python names no stream at the release, and a batch is often taken under a side
+                // stream and then trained on. In C, an event on the default stream would stall others.
+                let default = (self.plan.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
+                Storage::Guarded(gpu.guard(slot, stream.into_iter().chain(default)))
+            }
+            None => Storage::Slot(slot),
+        };
+        (Batch::new(progress.header, self.form.clone(), (location, storage)), progress)
+    }
+
     /// Brings a batch to its device slot, unless the daemon has built it there.
-    fn fill(
-        &self,
-        gpu: &GpuRing,
-        taken: &Taken,
-        [start, end]: [DevicePointer; 2],
-        stream: Option<StreamId>,
-    ) -> Result<Location> {
+    fn fill(&self, gpu: &GpuRing, taken: &Taken, stream: Option<StreamId>) -> Result<Location> {
+        let [start, end] = gpu.device_slot(&taken.slot).expect("the ring has device slots");
         let (reader, header) = (&self.plan.settings, &taken.header);
         let scratch = start + self.form.bytes(header.shape).next_multiple_of(4) as u64;
         if scratch + self.scratch_bytes(header) > end {

@@ -40,8 +40,6 @@ pub struct Owned {
 /// A held slot, which leaves by way of its ring when it is dropped.
 pub struct GuardedSlot {
     slot: Option<HeldSlot>,
-    /// The streams that the slot is known to be used on.
-    streams: [Option<StreamId>; 2],
     ring: Arc<GpuRing>,
 }
 
@@ -68,22 +66,22 @@ impl GpuRing {
     }
 
     /// Holds a slot that will be used on `streams`.
-    pub fn guard(self: &Arc<Self>, slot: HeldSlot, streams: [Option<StreamId>; 2]) -> GuardedSlot {
-        GuardedSlot { slot: Some(slot), streams, ring: self.clone() }
+    pub fn guard(
+        self: &Arc<Self>,
+        slot: HeldSlot,
+        streams: impl Iterator<Item = StreamId>,
+    ) -> GuardedSlot {
+        let mut leaving = self.leaving();
+        streams.for_each(|stream| leaving.note_use(slot.index, stream));
+        GuardedSlot { slot: Some(slot), ring: self.clone() }
     }
 
     /// Releases a slot once `stream` has passed what is on it now.
     pub fn release_after(&self, slot: HeldSlot, stream: StreamId) {
         let mut leaving = self.leaving();
-        leaving.add(slot, [stream]);
+        leaving.add(slot, Some(stream));
         // A failure here comes again at the next take, which can report it.
         let _ = leaving.mark_side_streams();
-    }
-
-    /// Releases the slots that are due, and returns how many still wait.
-    pub fn release_passed(&self, ready: usize) -> Result<usize> {
-        let mut leaving = self.leaving();
-        leaving.release_passed(ready).map(|()| leaving.count())
     }
 
     pub fn leaving(&self) -> MutexGuard<'_, Leaving> {
@@ -157,7 +155,7 @@ impl GuardedSlot {
     fn leave(&mut self, last: Option<StreamId>) -> Option<MutexGuard<'_, Leaving>> {
         let slot = self.slot.take().filter(|_| !self.ring.process.has_forked())?;
         let mut leaving = self.ring.leaving();
-        leaving.add(slot, self.streams.into_iter().flatten().chain(last));
+        leaving.add(slot, last);
         Some(leaving)
     }
 }

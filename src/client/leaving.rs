@@ -15,6 +15,8 @@ pub const GROUPS_A_RING: usize = 4;
 pub struct Leaving {
     gpu: &'static Gpu,
     full_group: usize,
+    /// For each slot that is held, the streams that it is known to be used on.
+    uses: Vec<Vec<StreamId>>,
     /// The group that slots are joining.
     open: Group,
     /// The streams that the open group's slots were used on since their last event.
@@ -35,7 +37,16 @@ struct Group {
 impl Leaving {
     pub fn new(gpu: &'static Gpu, ring_slots: usize) -> Self {
         let (full_group, open) = ((ring_slots / GROUPS_A_RING).max(1), Group::default());
-        Self { gpu, full_group, open, unmarked: Vec::new(), closed: Vec::new(), spare: Vec::new() }
+        let uses = vec![Vec::new(); ring_slots];
+        Self {
+            gpu,
+            full_group,
+            uses,
+            open,
+            unmarked: Vec::new(),
+            closed: Vec::new(),
+            spare: Vec::new(),
+        }
     }
 
     /// The slots that have yet to go back.
@@ -43,14 +54,20 @@ impl Leaving {
         self.closed.iter().chain([&self.open]).map(|group| group.slots.len()).sum()
     }
 
-    /// Takes a slot whose last uses are on `streams` by now. It calls no driver function.
-    pub fn add(&mut self, slot: HeldSlot, streams: impl IntoIterator<Item = StreamId>) {
-        self.open.slots.push(slot);
-        for stream in streams {
+    /// Makes a slot that is held wait for `stream` when it leaves.
+    pub fn note_use(&mut self, slot: usize, stream: StreamId) {
+        self.uses[slot].push(stream);
+    }
+
+    /// Takes a slot whose last uses are by now on its streams, and on `last`. It calls no driver
+    /// function.
+    pub fn add(&mut self, slot: HeldSlot, last: Option<StreamId>) {
+        for stream in self.uses[slot.index].drain(..).chain(last) {
             if !self.unmarked.contains(&stream) {
                 self.unmarked.push(stream);
             }
         }
+        self.open.slots.push(slot);
     }
 
     /// Puts an event on each stream that needs one.

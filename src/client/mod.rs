@@ -3,6 +3,7 @@
 //! Every call that can block takes a [`Wait`], and returns `None` or [`Next::Pending`] when that
 //! ends first, with nothing lost. This is how Python gets to run its signal handlers.
 
+mod ahead;
 mod attaching;
 mod attachment;
 mod batch;
@@ -21,7 +22,7 @@ mod terms;
 pub use batch::{Batch, Location};
 pub use launch::read_job_file;
 pub use opening::{Counting, Host, Opening};
-pub use reader::{Next, Reader, WhenFull};
+pub use reader::{Next, Reader, ToMake, WhenFull};
 #[cfg(feature = "daemon")]
 pub(crate) use state::{State, parse as parse_state};
 pub use terms::Terms;

@@ -55,27 +55,38 @@ pub enum WhenFull {
     #[default]
     Report,
     /// Copy the batch that would take the last slot out of the ring. A GPU reader that chooses this
-    /// has an allocator of its own, and answers [`Next::NeedsMemory`].
+    /// has an allocator of its own, always names its stream, and answers [`Next::Unmade`].
     Copy,
 }
 
 /// What a reader gets.
+#[expect(clippy::large_enum_variant, reason = "nearly every value is a batch")]
 pub enum Next {
     /// The next batch.
     Batch(Batch),
-    /// The next batch goes to device memory of the caller's. Until [`Reader::place`], it stays next.
-    NeedsMemory {
-        /// Its shape, place and counts.
-        header: Header,
-        /// What it needs beside its arrays.
-        scratch_bytes: u64,
-    },
+    /// The next batch is ready, and the caller must first make it: see [`Reader::make_ahead`].
+    Unmade,
+    /// The next batch is the oldest of those that the caller has made.
+    Made,
     /// The epoch is over; the next call starts another.
     EndOfEpoch,
     /// The wait ended first.
     Pending,
     /// Nothing can come until a batch is dropped.
     SlotsHeld,
+}
+
+/// A GPU batch for the caller to make tensors of, and to keep until [`Next::Made`].
+pub enum ToMake {
+    /// Tensors that view its device slot.
+    View(Batch),
+    /// Tensors of the caller's own memory. Until [`Reader::place`], the batch is not made.
+    Memory {
+        /// Its shape, place and counts.
+        header: Header,
+        /// What it needs beside its arrays.
+        scratch_bytes: u64,
+    },
 }
 
 impl Reader {
@@ -146,7 +157,16 @@ impl Reader {
         }
     }
 
-    /// Answers [`Next::NeedsMemory`], with an address for each array, and moves past that batch.
+    /// The next batch to make, if one is ready and due, and how many are made before it. The caller
+    /// drops any others that it has, as a move has left those behind.
+    pub fn make_ahead(&mut self) -> Result<Option<(ToMake, usize)>> {
+        self.check_process()?;
+        let Link::Attached(attachment) = &mut self.link else { return Ok(None) };
+        let (before, stream) = (attachment.made(), self.stream.unwrap_or(StreamId::DEFAULT));
+        Ok(attachment.make_ahead(stream)?.map(|batch| (batch, before)))
+    }
+
+    /// Answers [`ToMake::Memory`], with an address for each array.
     ///
     /// # Safety
     /// Each address must be device memory with room for its array, and `scratch` for `scratch_bytes`.
@@ -158,7 +178,7 @@ impl Reader {
         };
         let stream = self.stream.unwrap_or(StreamId::DEFAULT);
         // SAFETY: passed on from the caller.
-        unsafe { attachment.place(places, scratch, stream) }.map(|progress| self.advance(progress))
+        unsafe { attachment.place(places, scratch, stream) }
     }
 
     /// Says that the caller has what was returned so far, so that it cannot be taken back.
@@ -167,8 +187,15 @@ impl Reader {
     }
 
     /// Makes the last batch or end of epoch come again, for a caller that was interrupted with it.
+    /// Those that it was making come again too.
     pub fn take_back(&mut self) -> Result<()> {
-        let Some((row, step, micro_step, window)) = self.before.take() else { return Ok(()) };
+        let Some((row, step, micro_step, window)) = self.before.take() else {
+            if !matches!(&self.link, Link::Attached(attachment) if attachment.made() > 0) {
+                return Ok(());
+            }
+            self.check_process()?;
+            return self.seek_in(self.setup.about.identity.clone(), self.position.clone());
+        };
         let window = window.unwrap_or_else(|| self.position.window.clone());
         self.seek(Position { window, row, step, micro_step })
     }
@@ -304,7 +331,7 @@ impl Reader {
     /// What was delivered, and what the settings did on the way. It needs no daemon.
     pub fn stats(&self) -> Value {
         let ready = match &self.link {
-            Link::Attached(attachment) => attachment.ring.memory().control().ready(),
+            Link::Attached(attachment) => attachment.ready() as u64,
             Link::Seeking(_) => 0,
         };
         self.stats.report(&self.setup, ready)

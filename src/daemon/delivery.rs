@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use super::lanes::Lanes;
 use super::monitor::Monitor;
 use super::served::Grant;
-use crate::batch::{Flat, HEADER_BYTES, Shape, expand, slot_bytes};
+use crate::batch::{Flat, HEADER_BYTES, MOST_BATCHES_AHEAD, Shape, expand, slot_bytes};
 use crate::error::{Result, fail};
 use crate::job::{ExpandOn, Job, ReaderSettings};
 use crate::ring::{About, Attached, Channel, Event, Memory, Reply, Request, RingWriter, Wait};
@@ -42,7 +42,12 @@ pub fn deliver(
         let (steps, most_ready) = lead(reader, &stream.job, slots);
         ring.most_ready = most_ready;
         // One step is being dealt, and the slowest rank may be one behind this one's trainer.
-        batches.keep_windows_for(steps + 2);
+        let taken_early = if reader.placement.is_on_gpu() {
+            most_ready.min(MOST_BATCHES_AHEAD as u64)
+        } else {
+            0
+        };
+        batches.keep_windows_for(steps + 2 + taken_early.div_ceil(most_ready / steps));
     }
     let mut batches =
         monitor.watch_reader(batches, stream, reader, channel.peer_pid(), ring.memory.clone());

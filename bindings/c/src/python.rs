@@ -10,8 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, Counting, Header, Host, Location, Next, Opening, StreamId, Trial, Wait, WhenFull,
-    read_job_file,
+    Array, Counting, Header, Host, Location, Next, Opening, StreamId, ToMake, Trial, Wait,
+    WhenFull, read_job_file,
 };
 
 use crate::batch::{batchring_batch, hand_over, take_back};
@@ -37,11 +37,11 @@ pub enum Task {
     Count(Box<Counting>),
 }
 
-/// A whole batch in one call, as 64-bit words in the order that `_batch.py` unpacks them.
+/// A whole batch in one call, as 64-bit words in the order that `_arrays.py` unpacks them.
 #[repr(C)]
 pub struct View {
     counts: batchring_batch,
-    /// A host batch, for `batchring_py_release`.
+    /// A host batch, for `batchring_py_release`; for a GPU batch, how many are made before it.
     handle: u64,
     /// A host batch's address; for one that needs memory, the bytes of its scratch.
     memory: u64,
@@ -176,6 +176,9 @@ pub unsafe extern "C" fn batchring_py_end(task: *mut Task) {
 
 /// The next batch. Unless `may_wait`, it looks only at the ring, so the caller can keep the GIL.
 /// A warning comes first, as [`AGAIN`], so that one raised as an exception loses no batch.
+///
+/// A GPU reader gets no view. Its batch is the oldest from [`batchring_py_make_ahead`], which it
+/// calls after [`AGAIN`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_next(
     reader: *mut batchring_reader,
@@ -184,35 +187,50 @@ pub unsafe extern "C" fn batchring_py_next(
     ticket: u64,
     view: *mut View,
 ) -> batchring_status {
-    let body = |Inner { reader, ticket: last_ticket, tensors, .. }: &mut Inner| {
+    let body = |Inner { reader, ticket: last_ticket, .. }: &mut Inner| {
         *last_ticket = ticket;
         reader.keep();
+        reader.set_stream(StreamId(stream));
         if reader.has_warning() {
             return Ok(AGAIN);
         }
-        reader.set_stream(StreamId(stream));
-        let next = if may_wait == 0 { reader.next_ready()? } else { reader.next(slice())? };
-        let filled = match next {
-            Next::Batch(batch) => match (batch.location(), *batch.header()) {
-                (Location::Host(bytes), header) => {
-                    let offsets = batch.arrays().map(|array| array.span.start);
-                    let view =
-                        View::new(&header, bytes.as_ptr().expose_provenance() as u64, offsets);
-                    View { handle: hand_over(batch) as u64, ..view }
-                }
-                (Location::Device(..), header) => {
-                    let view =
-                        View::new(&header, 0, batch.arrays().map(|it| batch.address_of(&it)));
-                    *tensors = dlpack::tensors(batch).into_iter();
-                    view
-                }
-            },
-            Next::NeedsMemory { header, scratch_bytes } => View::new(&header, scratch_bytes, []),
+        let batch = match if may_wait == 0 { reader.next_ready()? } else { reader.next(slice())? } {
+            Next::Batch(batch) => batch,
+            Next::Made => return Ok(BATCHRING_OK),
             Next::EndOfEpoch => return Ok(BATCHRING_END_OF_EPOCH),
-            Next::Pending | Next::SlotsHeld => return Ok(AGAIN),
+            Next::Unmade | Next::Pending | Next::SlotsHeld => return Ok(AGAIN),
+        };
+        let Location::Host(bytes) = batch.location() else {
+            unreachable!("a GPU reader's batches are made ahead")
+        };
+        let offsets = batch.arrays().map(|array| array.span.start);
+        let filled = View::new(batch.header(), bytes.as_ptr().expose_provenance() as u64, offsets);
+        // SAFETY: the package passes room for a view.
+        unsafe { put(view, "view", View { handle: hand_over(batch) as u64, ..filled }) }
+    };
+    // SAFETY: the package passes an open reader.
+    unsafe { with_reader(reader, body) }
+}
+
+/// A GPU batch to make tensors of, or [`AGAIN`] if none is due. It waits for nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_make_ahead(
+    reader: *mut batchring_reader,
+    view: *mut View,
+) -> batchring_status {
+    let body = |Inner { reader, tensors, .. }: &mut Inner| {
+        let Some((batch, before)) = reader.make_ahead()? else { return Ok(AGAIN) };
+        let filled = match batch {
+            ToMake::View(batch) => {
+                let addresses = batch.arrays().map(|array| batch.address_of(&array));
+                let filled = View::new(batch.header(), 0, addresses);
+                *tensors = dlpack::tensors(batch).into_iter();
+                filled
+            }
+            ToMake::Memory { header, scratch_bytes } => View::new(&header, scratch_bytes, []),
         };
         // SAFETY: the package passes room for a view.
-        unsafe { put(view, "view", filled) }
+        unsafe { put(view, "view", View { handle: before as u64, ..filled }) }
     };
     // SAFETY: the package passes an open reader.
     unsafe { with_reader(reader, body) }

@@ -145,7 +145,7 @@ pub unsafe extern "C" fn batchring_next(
         let next = inner.reader.next(timeout.map_or(Wait::FOREVER, Wait::at_most));
         print_warnings(&mut inner.reader);
         match next? {
-            Next::NeedsMemory { .. } => unreachable!("a C reader has device slots"),
+            Next::Unmade | Next::Made => unreachable!("a C reader has device slots"),
             Next::Batch(next) => set_batch(hand_over(next)),
             Next::EndOfEpoch => Ok(explained(BATCHRING_END_OF_EPOCH, "the epoch is over")),
             Next::Pending => Ok(explained(BATCHRING_TIMEOUT, "no batch came within timeout_ms")),

@@ -8,7 +8,6 @@ import itertools
 import json
 import operator
 import os
-import sys
 import threading
 import warnings
 import weakref
@@ -16,10 +15,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
-from . import _arrays, _dataset, _native, _ranks, _settings, _workers
+from . import _arrays, _cuda, _dataset, _native, _ranks, _settings, _workers
 from ._arrays import VIEW
 from ._batch import Batch
-from ._errors import Error, GpuError, SettingsError, StateError
+from ._errors import Error, SettingsError, StateError
 from ._loops import Count, Loop, Loops
 from ._native import AGAIN, END_OF_EPOCH, OK
 
@@ -87,7 +86,7 @@ class Loader:
         on_gpu = device.startswith("cuda")
         torch = _arrays.import_torch(device) if on_gpu or device == "cpu" else None
         if on_gpu:
-            settings = {**settings, "device": _arrays.start_cuda(torch, device)}
+            settings = {**settings, "device": _cuda.start_cuda(torch, device)}
         request = (socket, _settings.encode(settings), *_settings.distributed_place())
         address, _ = _native.finish(lambda task: _native.begin_open(*request, task))
         self._reader = ctypes.c_void_p(address)
@@ -104,10 +103,11 @@ class Loader:
         form = _native.read_json(_native.describe, self._reader)
         self._gpu: int | None = form["gpu"]
         self._reader_settings: Mapping[str, Any] = form["settings"]
-        self._is_on_gpu = on_gpu
+        self._ahead = _cuda.Ahead(form, torch, self._reader) if on_gpu else None
         if on_gpu:
-            self._make_batch = _arrays.device_maker(form, torch, self._reader)
+            self._current_stream = _cuda.stream_getter(torch, form["gpu"])
         else:
+            self._current_stream = partial(_cuda.stream_for_pinned, form["gpu"])
             self._make_batch = _arrays.host_maker(form, torch)
         _loaders.add(self)
         terms, world_size = self._terms(), self._reader_settings["world_size"]
@@ -152,13 +152,15 @@ class Loader:
             self._begin(loop, stacklevel + 1)
         # A call into the driver may block, so only a reader without a GPU keeps the GIL.
         may_wait, stream = (0, 0) if self._gpu is None else (1, self._current_stream())
-        ticket = next(_tickets)
+        ticket, ahead = next(_tickets), self._ahead
         try:
             while True:
                 with self._lock:
                     take = _native.next_waiting if may_wait else _native.next_ready
                     status = take(self._reader, may_wait, stream, ticket, self._view)
                     if status == OK:
+                        if ahead:
+                            return ahead.hand_out(stream)
                         return self._make_batch(VIEW.unpack(self._view))
                     if status == END_OF_EPOCH:
                         self._loops = Loops()
@@ -166,24 +168,14 @@ class Loader:
                     if status != AGAIN:
                         self._check(status)
                     self._warn(stacklevel + 1)
+                    if ahead:
+                        ahead.make(stream)
                 may_wait = 1
         except BaseException:
             # A signal handler may raise anywhere above, also when the reader has moved on.
             with self._lock:
                 _native.take_back(self._reader, ticket)
             raise
-
-    def _current_stream(self) -> int:
-        """The stream that the batch about to be taken will be used on."""
-        torch = sys.modules.get("torch")
-        if not (torch and torch.cuda.is_initialized()):
-            return 0
-        if not self._is_on_gpu and torch.cuda.current_device() != self._gpu:
-            raise GpuError(
-                f"this loader was pinned for cuda:{self._gpu}, and cannot see copies to another "
-                "GPU end: call torch.cuda.set_device before making it"
-            )
-        return int(torch.cuda.current_stream(self._gpu).cuda_stream)
 
     def _warn(self, stacklevel: int) -> None:
         while warning := _native.read_json(_native.warning, self._reader):
@@ -314,6 +306,8 @@ class Loader:
             try:
                 self._final = {name: self._report(name) for name in ("state_save", "stats")}
             finally:
+                if self._ahead:
+                    self._ahead.clear()
                 self._close_reader()
                 self._close_copies()
                 self._leave_ranks()

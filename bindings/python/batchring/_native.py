@@ -37,6 +37,7 @@ begin_open = _bind(_blocking, "py_open", c_char_p, c_char_p, c_uint64, c_uint64,
 begin_count = _bind(_blocking, "py_count", c_void_p, c_void_p)
 next_ready = _bind(_instant, "py_next", c_void_p, c_int, c_void_p, c_uint64, c_void_p)
 next_waiting = _bind(_blocking, "py_next", c_void_p, c_int, c_void_p, c_uint64, c_void_p)
+make_ahead = _bind(_instant, "py_make_ahead", c_void_p, c_void_p)
 take_back = _bind(_blocking, "py_take_back", c_void_p, c_uint64)
 place = _bind(_blocking, "py_place", c_void_p, c_void_p, c_size_t, c_uint64)
 release = _bind(_instant, "py_release", c_void_p, result=None)
