@@ -81,7 +81,7 @@ impl GpuRing {
         let mut leaving = self.leaving();
         leaving.add(slot, Some(stream));
         // A failure here comes again at the next take, which can report it.
-        let _ = leaving.mark_side_streams();
+        let _ = leaving.mark_due();
     }
 
     pub fn leaving(&self) -> MutexGuard<'_, Leaving> {

@@ -75,26 +75,28 @@ impl Leaving {
         self.mark(|_| true)
     }
 
-    /// Marks the streams that their owner may destroy. The default stream lasts, so its event can wait
-    /// for the rest of the group.
-    pub fn mark_side_streams(&mut self) -> Result<()> {
+    /// Closes the open group if it is full. Otherwise it marks only the streams that their owner may
+    /// destroy: the default stream lasts, so its event can wait for the rest of the group.
+    pub fn mark_due(&mut self) -> Result<()> {
+        if self.open.slots.len() >= self.full_group {
+            return self.close();
+        }
         self.mark(|stream| stream != StreamId::DEFAULT)
     }
 
     /// Releases the groups that their streams have passed. `ready` batches wait in the ring.
     pub fn release_passed(&mut self, ready: usize) -> Result<()> {
         if self.closed.is_empty() && !self.should_close(ready) {
-            return self.mark_side_streams();
+            return self.mark_due();
         }
         let _entered = self.gpu.enter()?;
         for index in (0..self.closed.len()).rev() {
             self.release_if_passed(index)?;
         }
         if !self.should_close(ready) {
-            return self.mark_side_streams();
+            return self.mark_due();
         }
-        self.mark_all()?;
-        self.closed.push(std::mem::take(&mut self.open));
+        self.close()?;
         self.release_if_passed(self.closed.len() - 1)
     }
 
@@ -110,6 +112,12 @@ impl Leaving {
     fn should_close(&self, ready: usize) -> bool {
         let size = self.open.slots.len();
         size >= self.full_group || (self.closed.is_empty() && size >= ready.max(1))
+    }
+
+    fn close(&mut self) -> Result<()> {
+        self.mark_all()?;
+        self.closed.push(std::mem::take(&mut self.open));
+        Ok(())
     }
 
     fn mark(&mut self, is_due: impl Fn(StreamId) -> bool) -> Result<()> {
