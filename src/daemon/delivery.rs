@@ -13,7 +13,8 @@ use crate::stream::{Batches, Delivery};
 
 /// The default ring is about this large, so that eight ranks' rings stay in the processor's cache.
 const RING_TARGET_BYTES: usize = 4 << 20;
-/// A GPU reader's is larger, as its slots come and go in groups, and a group has a fixed cost.
+/// A GPU reader's is larger, as its slots come and go in groups, and a group has a fixed cost. A named
+/// ring stays small, because a container's /dev/shm may have only 64 MiB for all ranks.
 const GPU_RING_TARGET_BYTES: usize = 24 << 20;
 const MAX_RING_BYTES: usize = 8 << 30;
 
@@ -106,8 +107,8 @@ fn ring_size(reader: &ReaderSettings, largest: Shape, sources: usize) -> Result<
         ExpandOn::DaemonGpu if reader.placement.is_on_gpu() => 0,
         _ => arrays_bytes,
     };
-    let target_bytes =
-        if reader.placement.is_on_gpu() { GPU_RING_TARGET_BYTES } else { RING_TARGET_BYTES };
+    let is_large = reader.placement.is_on_gpu() && !Memory::would_be_named(reader.ring_backing);
+    let target_bytes = if is_large { GPU_RING_TARGET_BYTES } else { RING_TARGET_BYTES };
     let slot_bytes = slot_bytes(payload_bytes, sources);
     let by_size = (target_bytes / slot_bytes.max(arrays_bytes)).clamp(4, 64);
     let slots = reader.slots.unwrap_or(by_size);

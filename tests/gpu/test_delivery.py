@@ -123,6 +123,12 @@ def test_a_slot_is_reused_only_after_the_trainers_stream_has_passed(job, train, 
 
 
 @every_mode
+@pytest.mark.parametrize("way", ["", "sr"])
+def test_slots_that_go_back_in_groups_wait_for_the_stream_too(job, train, mode, way):
+    assert_equal(train(job | {"slots": 16}, way, env={"STAND_IN_REFUSALS": 40}, **mode))
+
+
+@every_mode
 def test_a_release_that_comes_too_early_is_caught(job, train, mode):
     done = train(job, "e", **mode)
     with pytest.raises(AssertionError):
@@ -139,6 +145,12 @@ def test_an_unpinned_ring_and_a_named_one(job, train):
     assert_equal(done)
     assert not done.stats["pinned"]
     assert_equal(train(job, **MODES["daemon-gpu"], ring_backing="named"))
+
+
+@pytest.mark.parametrize(("backing", "slots"), [("memfd", 23), ("named", 4)])
+def test_a_gpu_readers_ring_is_large_unless_it_is_named(numbered, train, backing, slots):
+    job, _ = numbered([5], seq_len=1024, micro_batch_size=1, fields=["labels", "dense_mask"])
+    assert train(job, **MODES["cpu"], ring_backing=backing).stats["slots"] == slots
 
 
 @pytest.mark.parametrize("mode", ["daemon-gpu", "host-daemon-gpu"])
@@ -175,6 +187,8 @@ def test_waiting_for_the_trainers_own_stream_is_not_the_daemons_fault(numbered, 
 
 
 NO_KERNELS = "cuModuleLoadData=218"
+# The trainer's own allocation is the last that succeeds.
+FULL_CARD = "cuMemCreate=2,trainer/cuMemAlloc_v2=2@1"
 
 
 @pytest.mark.parametrize(
@@ -211,6 +225,7 @@ def test_auto_in_c_falls_back_with_one_warning(job, train, env, chosen, reason):
         (MODES["host-pinned"], {"STAND_IN_FAIL": "cuMemHostRegister_v2=1"}, "cuMemHostRegister"),
         ({"device": "cuda"}, {"STAND_IN_VERSION": 11040}, "is for CUDA 11.4: update it"),
         ({"device": "cuda"}, {"STAND_IN_FAIL": "cuInit=34@1"}, "stubs folder"),
+        ({"device": "cuda"}, {"STAND_IN_FAIL": FULL_CARD}, "free some memory"),
         ({"device": "cuda:2"}, {}, "there is no cuda:2"),
     ],
 )
