@@ -67,7 +67,7 @@ class Ahead:
         self._made: deque[tuple[Batch, list[Any], int, Any]] = deque()
 
     def make(self, handle: int) -> None:
-        """Make the batches that the core says are due, on the current stream, which has `handle`."""
+        """Make the batches that are due, on the current stream, which has `handle`."""
         torch, scratch = self._torch, None
         stream = torch.cuda.current_stream(self._gpu)
         # A batch that is made during an evaluation may be trained on.
