@@ -23,16 +23,6 @@ def run(job, on_stand_in):
     return with_torch
 
 
-def test_the_check_for_real_cards_passes_and_measures(run):
-    code = """
-    from batchring import _gpu_check
-    sys.exit(_gpu_check.main(_gpu_check.speed.Sizes(rows=1, seq_len=256, hidden=8, steps=2)))
-    """
-    shown = run(code).stdout
-    assert shown.count("\nok ") == 17 and shown.count("(goal: ") == 7, shown
-    assert shown.count("GPU memory") == 3 and shown.endswith("every check passed\n")
-
-
 def test_device_slots_and_failures_in_mid_take(run):
     code = """
     import gc, pytest

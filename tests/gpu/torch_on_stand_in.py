@@ -102,7 +102,7 @@ class OnStandIn(TorchFunctionMode):
             return copy(driver.cuMemcpyHtoDAsync_v2, *arguments)
         if name == "is_pinned":
             return bool(driver.stand_in_is_pinned(c_uint64(arguments[0].data_ptr())))
-        if name not in ("data_ptr", "__get__", "device", "view"):
+        if name not in ("data_ptr", "__get__", "device", "view", "numel"):
             synchronize()
         return function(*arguments, **options)
 
@@ -112,6 +112,7 @@ for name, replacement in {
     "is_initialized": lambda: True,
     "init": lambda: None,
     "current_device": lambda: 0,
+    "get_device_capability": lambda device=None: (8, 0),
     "get_device_name": lambda: "Stand-in",
     "current_stream": lambda device=None: current[-1],
     "default_stream": lambda device=None: current[0],
@@ -125,6 +126,7 @@ for name, replacement in {
     "mem_get_info": lambda: (0, 0),
 }.items():
     setattr(torch.cuda, name, replacement)
-torch.from_dlpack, torch.compile = from_dlpack, lambda function: function
+torch._C._cuda_getCurrentRawStream = lambda device: current[-1].cuda_stream
+torch.from_dlpack, torch.compile = from_dlpack, lambda function, **_: function
 torch.Tensor.record_stream = lambda _, stream: recorded.append(stream)
 OnStandIn().__enter__()

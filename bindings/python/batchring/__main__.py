@@ -17,8 +17,12 @@ choice.add_argument(
     action="store_true",
     help="check every GPU mode against the CPU, and time it; needs torch and an idle GPU",
 )
-if parser.parse_args().check_gpu:
+parser.add_argument("--json", action="store_true", help="with --check-gpu: a JSON object a result")
+arguments = parser.parse_args()
+if arguments.json and not arguments.check_gpu:
+    parser.error("--json goes with --check-gpu")
+if arguments.check_gpu:
     from ._gpu_check import main
 
-    sys.exit(main())
+    sys.exit(main(arguments.json))
 print(f"-I{FOLDER / 'include'} -L{FOLDER} -Wl,-rpath,{FOLDER} -lbatchring")

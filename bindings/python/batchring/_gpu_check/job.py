@@ -1,22 +1,71 @@
-"""What the checks share: the ways to a GPU, and a job made of random text."""
+"""What the checks share: the ways to a GPU, their sizes, and a job made of random text."""
 
+import contextlib
 import json
 import os
 import random
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
+from .. import _native
 from .._loader import Loader
 
+# The daemon's comes last, so that its context is not on the card while the others are measured.
 GPU_MODES: dict[str, dict[str, Any]] = {
-    place: {"device": "cuda", "expand_on": place} for place in ("daemon-gpu", "trainer-gpu", "cpu")
+    mode: {"device": "cuda", "expand_on": mode} for mode in ("trainer-gpu", "cpu", "daemon-gpu")
 }
 HOST_MODES: dict[str, dict[str, Any]] = {
     "pinned host": {"device": "cpu", "pin": True},
     "pinned host, daemon-gpu": {"device": "cpu", "pin": True, "expand_on": "daemon-gpu"},
 }
+# For `torch.cuda._sleep`. It is far longer than the daemon takes to refill a slot.
+CYCLES_IN_2_MS = 4_000_000
+
+# A batch's rows and their width.
+Shape: TypeAlias = tuple[int, int]
+
+
+class Sizes(NamedTuple):
+    """How much is checked and timed."""
+
+    # Batches of these shapes are held to the CPU twin.
+    checked: list[Shape]
+    # The batches that go through a ring of 8 slots behind slow streams.
+    stressed: int
+    # A timed step's batch, its matrices' side, its length, and the steps in a run.
+    step: Shape
+    hidden: int
+    step_s: float
+    steps: int
+    # Each timed kernel's field, mask type and shape; and how often it runs between two events.
+    kernels: list[tuple[str, str, Shape]]
+    repeats: int
+    # The batch on which attention and the block tables are compared with torch's own.
+    attention: Shape
+    # A figure is the median of this many.
+    runs: int
+
+
+FULL_SIZE = Sizes(
+    checked=[(2, 390), (16, 33), (1, 1024)],
+    stressed=40,
+    step=(4, 1024),
+    hidden=4096,
+    step_s=0.0025,
+    steps=200,
+    kernels=[
+        *(("default", "bool", it) for it in [(8, 2048), (8, 8192), (4, 131072)]),
+        *(("dense_mask", "bool", it) for it in [(8, 8192), (8, 2048), (8, 4095), (64, 512)]),
+        ("dense_mask", "bfloat16", (8, 8192)),
+        *(("block_mask", "bool", it) for it in [(8, 8192), (1, 131072)]),
+    ],
+    repeats=20,
+    attention=(8, 8192),
+    runs=5,
+)
 
 
 class Job:
@@ -26,9 +75,21 @@ class Job:
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         self.path = path
 
-    def open(self, **settings: Any) -> Loader:
-        fixed: Any = {"tokenizer": "builtin", "rank": 0, "world_size": 1, "timeout_s": 120}
+    def open(self, shape: Shape, **settings: Any) -> Loader:
+        """An endless loader. Those of one width share a daemon."""
+        fixed: Any = {"tokenizer": "builtin", "rank": 0, "world_size": 1, "timeout_s": 60}
+        fixed |= {"micro_batch_size": shape[0], "seq_len": shape[1], "overlap": 5, "repeat": True}
         return Loader(self.path, **fixed | settings)
+
+
+@contextlib.contextmanager
+def trial(runs_variants: bool, repeats: int = 1) -> Iterator[None]:
+    """Inside, `trainer-gpu` launches each batch's kernels, or their variants, `repeats` times."""
+    _native.trial(runs_variants, repeats)
+    try:
+        yield
+    finally:
+        _native.trial(False, 0)
 
 
 def kill_daemon(loader: Loader) -> None:

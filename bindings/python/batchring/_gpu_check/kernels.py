@@ -1,0 +1,151 @@
+"""Each kernel and its variant beside a plain fill, and beside what torch offers in their place."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._attention import fits_varlen
+from .._loader import Loader
+from . import attention
+from .delivery import spoil, tensors_of
+from .job import CYCLES_IN_2_MS, GPU_MODES, Job, Shape, Sizes, trial
+from .report import Report
+
+FILL_GOAL, TABLES_GOAL, ATTENTION_GOAL = 0.95, 20, 2.5
+
+
+def measure(report: Report, job: Job, sizes: Sizes) -> None:
+    for field, dtype, (rows, width) in sizes.kernels:
+        what = {"default": "default fields", "dense_mask": f"dense_mask of {dtype}"}.get(
+            field, field
+        )
+        report.measure(
+            f"{what}, {rows} x {width}", beside_a_fill, job, field, dtype, (rows, width), sizes
+        )
+    report.measure("packed attention", packed_attention, job, sizes)
+    # It compiles, and so takes longest.
+    report.measure("block_mask beside create_block_mask", beside_torch, job, sizes)
+
+
+def gpu_microseconds(work: Callable[[], object], runs: int) -> float:
+    """The GPU's time alone: it is kept busy while Python puts the work on its stream."""
+    times = []
+    work()
+    for _ in range(runs):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(5 * CYCLES_IN_2_MS)
+        start.record()
+        work()
+        end.record()
+        torch.cuda.synchronize()
+        times.append(start.elapsed_time(end) * 1000)
+    return float(statistics.median(times))
+
+
+def once_and_again(repeat: Callable[[int], object], sizes: Sizes) -> tuple[float, float]:
+    """The time of `repeat(1)`, and what each further repeat adds. That leaves out any upload."""
+    once = gpu_microseconds(lambda: repeat(1), sizes.runs)
+    often = gpu_microseconds(lambda: repeat(1 + sizes.repeats), sizes.runs)
+    # Noise may leave no difference. The mean, which errs on the slow side, then stands for it.
+    return once, (often - once) / sizes.repeats if often > once else often / (1 + sizes.repeats)
+
+
+def expansion(loader: Loader, runs_variants: bool, sizes: Sizes) -> tuple[float, float]:
+    """The kernels' time with their upload, and without."""
+
+    def repeat(count: int) -> None:
+        with trial(runs_variants, count):
+            next(loader)
+
+    return once_and_again(repeat, sizes)
+
+
+def open_for_timing(job: Job, shape: Shape, **settings: Any) -> Loader:
+    """With two slots, a take launches one batch's kernels and no more."""
+    return job.open(shape, **GPU_MODES["trainer-gpu"], slots=2, **settings)
+
+
+def expect_equal_variant(loader: Loader) -> None:
+    """The timed shapes are larger than the checked ones, and a wrong kernel must win no race."""
+    found = []
+    for runs_variants in (False, True):
+        loader.rewind()
+        with trial(runs_variants):
+            found.append(tensors_of(next(loader)))
+    is_equal = all(map(torch.equal, *found))
+    spoil(found)
+    if not is_equal:
+        raise AssertionError("the variant writes other bytes than the kernel in use")
+
+
+def beside_a_fill(
+    report: Report, name: str, job: Job, field: str, dtype: str, shape: Shape, sizes: Sizes
+) -> None:
+    form = {} if field == "default" else {"fields": [field], "mask_dtype": dtype}
+    with open_for_timing(job, shape, **form) as loader:
+        if form:
+            expect_equal_variant(loader)
+        size = sum(tensor.nbytes for tensor in tensors_of(next(loader)))
+        words = torch.empty(size // 4, dtype=torch.int32, device="cuda")
+        _, fill = once_and_again(lambda count: [words.zero_() for _ in range(count)], sizes)
+        for is_variant in (False, True) if form else (False,):
+            with_upload, alone = expansion(loader, is_variant, sizes)
+            text = f"{alone:.1f} µs, {fill / alone:.0%} of a fill's speed"
+            text += f"; {with_upload:.1f} µs with the upload"
+            values = {
+                "kernel_us": alone,
+                "fill_us": fill,
+                "with_upload_us": with_upload,
+                "bytes": size,
+            }
+            whose = name + ", variant" * is_variant
+            if field == "dense_mask":
+                report.hold(whose, text, f"{FILL_GOAL:.0%}", fill / alone >= FILL_GOAL, **values)
+            else:
+                report.add("measured", whose, text, **values)
+
+
+def beside_torch(report: Report, name: str, job: Job, sizes: Sizes) -> None:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    with open_for_timing(job, sizes.attention, fields=["segment_ids"]) as loader:
+        segments = next(loader)["segment_ids"]
+
+    def sees(row: Any, _: Any, query: Any, key: Any) -> Any:
+        return (key <= query) & (segments[row, query] == segments[row, key])
+
+    create, (rows, width) = torch.compile(create_block_mask), sizes.attention
+    with attention.compiling():
+        theirs = gpu_microseconds(
+            lambda: create(sees, rows, None, width, width, device="cuda"), sizes.runs
+        )
+    with open_for_timing(job, sizes.attention, fields=["block_mask"]) as loader:
+        for is_variant in (False, True):
+            with_upload, alone = expansion(loader, is_variant, sizes)
+            text = f"{theirs / with_upload:.1f} times as fast with the upload"
+            text += f", {theirs / alone:.1f} without"
+            values = {"kernel_us": alone, "with_upload_us": with_upload, "torch_us": theirs}
+            is_met = theirs / with_upload >= TABLES_GOAL
+            report.hold(
+                name + ", variant" * is_variant, text, f"{TABLES_GOAL} times", is_met, **values
+            )
+
+
+def packed_attention(report: Report, name: str, job: Job, sizes: Sizes) -> None:
+    """Forward and backward, beside `sdpa` under the dense mask."""
+    with open_for_timing(job, sizes.attention, fields=attention.FIELDS) as loader:
+        batch = next(loader)
+    inputs = attention.attention_inputs(sizes.attention, torch.bfloat16, 2, needs_grad=True)
+
+    def microseconds(adapter: attention.Adapter) -> float:
+        return gpu_microseconds(lambda: adapter(batch, None, inputs).sum().backward(), sizes.runs)
+
+    ours, theirs = microseconds(attention.packed), microseconds(attention.dense)
+    kernel = "varlen_attn" if fits_varlen(inputs[0], inputs[2]) else "sdpa over documents"
+    text = (
+        f"{ours / 1000:.2f} ms by {kernel}, {theirs / ours:.1f} times as fast as sdpa under a mask"
+    )
+    is_met = theirs / ours >= ATTENTION_GOAL
+    report.hold(name, text, f"{ATTENTION_GOAL} times", is_met, packed_us=ours, masked_us=theirs)
