@@ -5,7 +5,7 @@ import support
 # The stand-in is slow to start, so one process tries every mode.
 SETUP = """
     sys.path.insert(0, os.path.join(support.ROOT, "tests", "gpu"))
-    import itertools, random, time, warnings, torch, torch_on_stand_in
+    import itertools, random, time, warnings, pytest, torch, torch_on_stand_in
 
     MODES = ["trainer-gpu", "daemon-gpu", "cpu"]
 
@@ -48,7 +48,7 @@ RANDOM_MOVES = """
             if rng.random() < 0.03:
                 states.append(twin.state_dict())
                 moves = [("rewind",), ("skip_steps", 2), ("load_state_dict", rng.choice(states))]
-                move = rng.choice(moves)
+                move = rng.choice([*moves, ("reset",)])
                 for it in loader, twin:
                     getattr(it, move[0])(*move[1:])
             if number == 200:
@@ -107,9 +107,37 @@ ONE_OF_MANY_RANKS = """
     job = small
 """
 
-BAD_RECORD = """
-    import pytest
+REPLANS = """
+    def mixture(weight, **settings):
+        data = [{"path": job["data"], "weight": weight}, {"path": other, "weight": 1}]
+        settings |= {"fields": ["input_ids", "source_ids"], "repeat": True, "shuffle_tokens": 900}
+        return job | {"data": data} | settings
 
+    def go_on(until_ahead=3):
+        while len(loader._ahead._made) != until_ahead:
+            let_fill(loader)
+            assert lists(next(loader)) == lists(next(twin))
+            assert loader.state_dict() == twin.state_dict()
+
+    other = job["data"].replace("data.jsonl", "other.jsonl")
+    with batchring.Loader(**mixture(3, seq_len=8)) as earlier:
+        earlier.skip_steps(7)
+        next(earlier)
+        state = earlier.state_dict()
+    for mode in MODES:
+        loader = batchring.Loader(**mixture(0.5), device="cuda", expand_on=mode)
+        twin = batchring.Loader(**mixture(0.5))
+        go_on()
+        with pytest.raises(batchring.StateError, match="replan=True"):
+            loader.load_state_dict(state)
+        for move in [lambda it: it.load_state_dict(state, replan=True), batchring.Loader.reset] * 2:
+            go_on(0), go_on()
+            move(loader), move(twin)
+            assert lists(next(loader)) == lists(next(twin))
+        loader.close(), twin.close()
+"""
+
+BAD_RECORD = """
     with open(job["data"], "a") as file:
         print("[broken", file=file)
     job |= {"shuffle": False, "shuffle_tokens": 64}
@@ -126,6 +154,7 @@ BAD_RECORD = """
 
 def test_moves_streams_and_faults_leave_the_stream_as_it_is(numbered, on_stand_in):
     job, _ = numbered(support.random_lengths(0, 120, 30), slots=16, alignment=1)
-    code = SETUP + CHANGE_OF_STREAM + RANDOM_MOVES + INTERRUPTS + ONE_OF_MANY_RANKS + BAD_RECORD
-    command = support.python_command(code, job)
+    numbered(support.random_lengths(1, 60, 30), "other.jsonl", first=9000)
+    parts = [CHANGE_OF_STREAM, RANDOM_MOVES, INTERRUPTS, ONE_OF_MANY_RANKS, REPLANS, BAD_RECORD]
+    command = support.python_command(SETUP + "".join(parts), job)
     support.run(*command, env=on_stand_in(STAND_IN_VISIBLE=1))
