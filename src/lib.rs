@@ -24,6 +24,8 @@ pub mod cli;
 #[cfg(feature = "daemon")]
 pub mod compat;
 #[cfg(feature = "daemon")]
+mod cpu;
+#[cfg(feature = "daemon")]
 mod daemon;
 #[cfg(feature = "daemon")]
 mod format;

@@ -158,8 +158,9 @@ def test_tokenizing_in_the_callers_threads_leaves_no_pool_behind(tmp_path, byte_
         before = describe_heap().used
         for index in [0, 1] * 100:
             in_a_thread(index)
+        # A thread frees its buffers after `join` has returned.
+        support.wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads, seconds=20)
     grown = describe_heap().used - before
-    support.wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads, seconds=20)
     print(len(items), grown)
     """
     tokenizer = Tokenizer(models.BPE(*byte_vocabulary))

@@ -16,3 +16,8 @@ pub fn byte_of(char: char) -> u8 {
 pub fn fallback_byte(piece: &str) -> Option<u8> {
     u8::from_str_radix(piece.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }
+
+/// The bytes that UTF-8 text can have.
+pub fn utf8_bytes() -> impl Iterator<Item = u8> {
+    (0..=0xbf).chain(0xc2..=0xf4)
+}

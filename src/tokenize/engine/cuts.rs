@@ -38,12 +38,13 @@ impl Cuts {
         Some(cuts)
     }
 
-    /// Appends the parts of `word`.
-    pub fn cut(&self, word: &str, parts: &mut Vec<Span>) {
+    /// Appends the parts of a `word` of `text`.
+    pub fn cut(&self, text: &str, word: Span, parts: &mut Vec<Span>) {
         // A stretch at a time, with no branch on what its bytes are.
         const STRETCH: usize = 256;
-        let (bytes, mut start, mut ends) = (word.as_bytes(), 0, [0; STRETCH]);
-        for first in (0..bytes.len()).step_by(STRETCH) {
+        let (bytes, mut start, mut ends) =
+            (&text.as_bytes()[..word.end as usize], word.start, [0; STRETCH]);
+        for first in word.range().step_by(STRETCH) {
             let stretch = &bytes[first..bytes.len().min(first + STRETCH + 1)];
             let mut count = 0;
             for (end, pair) in (first as u32 + 1..).zip(stretch.array_windows()) {
@@ -53,6 +54,6 @@ impl Cuts {
             let part = |&end| Span { start: std::mem::replace(&mut start, end), end };
             parts.extend(ends[..count].iter().map(part));
         }
-        parts.push(Span { start, end: bytes.len() as u32 });
+        parts.push(Span { start, end: word.end });
     }
 }

@@ -9,63 +9,58 @@ use tokenizers::models::bpe::{BpeConfig, Merges, PipelineBPE, Vocab};
 use tokenizers::pipeline::{PipelineModel, PipelinePreTokenizer, PipelineTokenizer};
 
 use super::cuts::Cuts;
+use super::library_model::LibraryModel;
 use super::{alphabet, id};
 
-pub struct Parts {
-    /// For its added tokens, normalizers and pre-tokenizer.
-    pub front: PipelineTokenizer,
-    /// For its model and decoder.
-    pub back: PipelineTokenizer,
-    pub cuts: Option<Cuts>,
-    /// For a byte-level model that takes its words in its own alphabet, the steps that cut them then.
-    pub after_spelling: Option<PipelinePreTokenizer>,
-}
-
-impl Parts {
-    pub fn load(mut json: Value) -> Result<Self> {
-        let merges = json["model"].get_mut("merges").map(Value::take);
-        let later_steps = take_steps_after_byte_level(&mut json);
-        tokenizers::canonicalize_value(&mut json)?;
-        if json["model"]["type"] != "BPE" {
-            let whole = tokenizers::from_json(&json.to_string())?;
-            return Ok(Self {
-                front: whole.clone(),
-                back: whole,
-                cuts: None,
-                after_spelling: None,
-            });
-        }
-        let mut bpe = bpe_config(json["model"].take(), merges.unwrap_or_default())?;
-        let knows = |byte| bpe.vocab.contains_key(&alphabet::char_of(byte).to_string());
-        let lacks_bytes = bpe.byte_level && !(0..=0xbf).chain(0xc2..=0xf4).all(knows);
-        let is_plain = !lacks_bytes && later_steps.is_empty();
-        let cuts = is_plain.then(|| Cuts::of(&bpe)).flatten();
-
-        // The library is faster on raw bytes. But then it refuses a vocabulary that lacks some, as
-        // SmolLM2's does, and takes any character that is a token for that token, merged or not.
-        let is_spelled = bpe.byte_level && !(is_plain && bpe.ignore_merges);
-        bpe.byte_level &= !is_spelled;
-        let after_spelling = is_spelled.then(|| pre_tokenizer_of(later_steps)).transpose()?;
-
-        let added = added_ids(&json, &bpe.vocab);
-        json["model"] = stand_in_model(added);
-        let front = tokenizers::from_json(&json.to_string())?;
-        let back = PipelineTokenizer::from_parts(
-            front.get_added_vocabulary().clone(),
-            Vec::new(),
-            PipelinePreTokenizer::None,
-            PipelineModel::BPE(PipelineBPE::from_config(bpe)?),
-            Default::default(),
-            front.get_decoder().cloned(),
-            Default::default(),
-            None,
-            None,
-        );
-        Ok(Self { front, back, cuts, after_spelling })
+/// The front, which has the added tokens, normalizers and pre-tokenizer, and the library's model.
+pub fn front_and_model(mut json: Value) -> Result<(PipelineTokenizer, LibraryModel)> {
+    let merges = json["model"].get_mut("merges").map(Value::take);
+    let later_steps = take_steps_after_byte_level(&mut json);
+    tokenizers::canonicalize_value(&mut json)?;
+    if json["model"]["type"] != "BPE" {
+        let whole = tokenizers::from_json(&json.to_string())?;
+        let model = LibraryModel { tokenizer: whole.clone(), cuts: None, after_spelling: None };
+        return Ok((whole, model));
     }
+    let mut bpe = bpe_config(json["model"].take(), merges.unwrap_or_default())?;
+    let knows = |byte| bpe.vocab.contains_key(&alphabet::char_of(byte).to_string());
+    let lacks_bytes = bpe.byte_level && !alphabet::utf8_bytes().all(knows);
+    let is_plain = !lacks_bytes && later_steps.is_empty();
+    let cuts = is_plain.then(|| Cuts::of(&bpe)).flatten();
+
+    // The library is faster on raw bytes. But then it refuses a vocabulary that lacks some, and
+    // takes any character that is a token for that token, merged or not.
+    let is_spelled = bpe.byte_level && !(is_plain && bpe.ignore_merges);
+    bpe.byte_level &= !is_spelled;
+    let after_spelling = is_spelled.then(|| pre_tokenizer_of(later_steps)).transpose()?;
+
+    let front = front(json, bpe.vocab.len(), |token| bpe.vocab.get(token).copied())?;
+    let tokenizer = PipelineTokenizer::from_parts(
+        front.get_added_vocabulary().clone(),
+        Vec::new(),
+        PipelinePreTokenizer::None,
+        PipelineModel::BPE(PipelineBPE::from_config(bpe)?),
+        Default::default(),
+        front.get_decoder().cloned(),
+        Default::default(),
+        None,
+        None,
+    );
+    Ok((front, LibraryModel { tokenizer, cuts, after_spelling }))
 }
 
-/// Falcon's has some, which the library refuses.
+/// `id_of` looks a token up in the model's vocabulary of `token_count` tokens.
+fn front(
+    mut json: Value,
+    token_count: usize,
+    id_of: impl Fn(&str) -> Option<u32>,
+) -> Result<PipelineTokenizer> {
+    json["model"] = stand_in_model(added_ids(&json, token_count, id_of));
+    tokenizers::from_json(&json.to_string())
+}
+
+/// Removes and returns the pre-tokenizer's steps after `ByteLevel`. Falcon has such steps and the
+/// library refuses them, so we run them ourselves.
 fn take_steps_after_byte_level(json: &mut Value) -> Vec<Value> {
     let Some(Value::Array(steps)) = json.pointer_mut("/pre_tokenizer/pretokenizers") else {
         return Vec::new();
@@ -84,7 +79,7 @@ fn pre_tokenizer_of(steps: Vec<Value>) -> Result<PipelinePreTokenizer> {
     Ok(tokenizers::from_json(&json.to_string())?.get_pre_tokenizer().clone())
 }
 
-/// One that is never run, for the library to look added tokens up in.
+/// A model that is never run, for the library to look added tokens up in.
 fn stand_in_model(vocab: Map<String, Value>) -> Value {
     json!({"type": "WordLevel", "vocab": vocab, "unk_token": ""})
 }
@@ -125,15 +120,19 @@ fn merge(merge: Value) -> Option<(String, String)> {
     }
 }
 
-/// As Python's `tokenizers` numbers them, whatever the file says: by the vocabulary, and then on
-/// from its end.
-fn added_ids(json: &Value, vocab: &Vocab) -> Map<String, Value> {
+/// The added tokens as Python's `tokenizers` numbers them, whatever the file says: by the
+/// vocabulary, and then on from its end.
+fn added_ids(
+    json: &Value,
+    token_count: usize,
+    id_of: impl Fn(&str) -> Option<u32>,
+) -> Map<String, Value> {
     let mut added: Vec<_> = json["added_tokens"].as_array().into_iter().flatten().collect();
     added.sort_by_key(|token| id(&token["id"]));
-    let (mut ids, mut next) = (Map::new(), vocab.len() as u32);
+    let (mut ids, mut next) = (Map::new(), token_count as u32);
     for content in added.iter().filter_map(|token| token["content"].as_str()) {
         ids.entry(content).or_insert_with(|| {
-            let id = vocab.get(content).copied().unwrap_or(next);
+            let id = id_of(content).unwrap_or(next);
             next = next.max(id + u32::from(!content.is_empty()));
             id.into()
         });

@@ -1,15 +1,17 @@
-//! The libraries that tokenize, behind one interface.
+//! The libraries that tokenize and our own stages, behind one interface.
 //!
 //! The choice between them depends on the tokenizer's file alone, never on the machine, so that
 //! a fault in one cannot make two machines' streams differ.
 
 mod alphabet;
 mod cuts;
+mod library_model;
 mod load;
 mod numbering;
 mod stages;
 mod unicode;
 mod word_cache;
+mod words;
 
 use std::collections::HashMap;
 
@@ -20,6 +22,7 @@ use tokenizers::utils::{DEEPSEEK_PATTERNS, recognize};
 use super::confine::{as_rayon_pool, deny_fastokens_its_pool};
 use numbering::{TwoIds, tokens_with_two_ids};
 use stages::Stages;
+pub use words::IdLists;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
 pub const BUILTIN_EOS: &str = "<|endoftext|>";
@@ -40,7 +43,8 @@ pub struct Engine {
 
 enum Library {
     Bytes,
-    Tokenizers(Box<Stages>),
+    /// The stages of `tokenizers`, with our own in place of some.
+    Stages(Box<Stages>),
     /// For what `tokenizers` refuses, or would split slowly.
     Fastokens(Box<fastokens::Tokenizer>),
 }
@@ -65,6 +69,20 @@ impl Engine {
         json: Value,
         again: impl FnOnce() -> Result<Value, String>,
     ) -> Result<Self, String> {
+        let engine = Self::describe(&json)?;
+        let [first, second] = match suits_fastokens(&json) {
+            true => [load_fastokens, load_tokenizers],
+            false => [load_tokenizers, load_fastokens],
+        };
+        let library = as_rayon_pool(|| {
+            first(bare(json), engine.vocab_size)
+                .or_else(|refusal| second(bare(again()?), engine.vocab_size).map_err(|_| refusal))
+        })?;
+        Ok(Self { library, ..engine })
+    }
+
+    /// All but the library, which the caller sets.
+    fn describe(json: &Value) -> Result<Self, String> {
         if !json["model"].is_object() {
             return Err("it has no \"model\" section, so it is not a tokenizer.json".to_owned());
         }
@@ -83,20 +101,14 @@ impl Engine {
         let Some(highest) = highest.max(added_tokens.values().copied().max()) else {
             return Err("its vocabulary is empty".to_owned());
         };
-
-        let steps = steps_of(&json["pre_tokenizer"]);
-        let is_byte_level = steps.iter().any(|step| step["type"] == "ByteLevel");
-        let mut on_raw_text = steps.into_iter().take_while(|step| step["type"] != "ByteLevel");
-        let [first, second] = match is_byte_level && on_raw_text.any(needs_regex_engine) {
-            true => [load_fastokens, load_tokenizers],
-            false => [load_tokenizers, load_fastokens],
-        };
-        let (vocab_size, two_ids) = (highest + 1, tokens_with_two_ids(&json));
-        let library = as_rayon_pool(|| {
-            first(bare(json), vocab_size)
-                .or_else(|refusal| second(bare(again()?), vocab_size).map_err(|_| refusal))
-        })?;
-        Ok(Self { library, vocab_size, special_tokens, is_byte_level, added_tokens, two_ids })
+        Ok(Self {
+            library: Library::Bytes,
+            vocab_size: highest + 1,
+            is_byte_level: steps_of(&json["pre_tokenizer"]).into_iter().any(is_byte_level),
+            two_ids: tokens_with_two_ids(json),
+            special_tokens,
+            added_tokens,
+        })
     }
 
     /// Appends the ids of `text`, adding no special tokens.
@@ -106,19 +118,30 @@ impl Engine {
         split_special: bool,
         ids: &mut Vec<u32>,
     ) -> Result<(), String> {
-        match &self.library {
-            Library::Bytes => ids.extend(text.bytes().map(u32::from)),
-            Library::Tokenizers(stages) => stages.encode(text, split_special, ids)?,
-            Library::Fastokens(tokenizer) => {
-                let policy = match split_special {
-                    true => AddedTokenPolicy::SkipSpecial,
-                    false => AddedTokenPolicy::All,
-                };
-                let encode = || tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
-                let encoded =
-                    if text.len() < LONG_TEXT_BYTES { encode() } else { as_rayon_pool(encode) };
-                ids.extend(encoded.map_err(|cause| cause.to_string())?);
+        let mut lists = IdLists::default();
+        std::mem::swap(&mut lists.ids, ids);
+        let outcome = self.encode_each(std::iter::once(text), split_special, &mut lists);
+        *ids = lists.ids;
+        outcome
+    }
+
+    /// Adds a list of ids for each text, with no special tokens. Short texts go faster together.
+    /// An error does not say which text was refused.
+    pub fn encode_each<'a>(
+        &self,
+        texts: impl Iterator<Item = &'a str>,
+        split_special: bool,
+        lists: &mut IdLists,
+    ) -> Result<(), String> {
+        if let Library::Stages(stages) = &self.library {
+            return stages.encode(texts, split_special, lists);
+        }
+        for text in texts {
+            match &self.library {
+                Library::Fastokens(it) => lists.ids.extend(run_fastokens(it, text, split_special)?),
+                _ => lists.ids.extend(text.bytes().map(u32::from)),
             }
+            lists.end_list();
         }
         Ok(())
     }
@@ -149,9 +172,7 @@ impl Engine {
         let spell = |id| match &self.library {
             Library::Bytes => Some(vec![id as u8]),
             Library::Fastokens(it) => it.id_to_token(id).map(|piece| self.spell(piece)),
-            Library::Tokenizers(it) => {
-                it.tokenizer().get_model().id_to_token(id).map(|piece| self.spell(&piece))
-            }
+            Library::Stages(it) => it.token(id).map(|piece| self.spell(&piece)),
         };
         let mut all: Vec<Box<_>> =
             (0..self.vocab_size).map(|id| spell(id).unwrap_or_default().into()).collect();
@@ -179,9 +200,7 @@ impl Engine {
             Library::Fastokens(tokenizer) => {
                 tokenizer.decode(ids, false).map_err(|e| e.to_string())
             }
-            Library::Tokenizers(stages) => {
-                stages.tokenizer().decode(ids, false).map_err(|e| e.to_string())
-            }
+            Library::Stages(stages) => stages.decode(ids),
         };
         decoded.unwrap_or_else(|cause| format!("(cannot decode: {cause})"))
     }
@@ -191,9 +210,9 @@ impl Engine {
         let in_vocabulary = || match &self.library {
             Library::Bytes => None,
             Library::Fastokens(tokenizer) => tokenizer.token_to_id(token),
-            Library::Tokenizers(stages) => (0..self.vocab_size).find(|&id| {
-                stages.tokenizer().get_model().id_to_token(id).as_deref() == Some(token)
-            }),
+            Library::Stages(stages) => {
+                (0..self.vocab_size).find(|&id| stages.token(id).as_deref() == Some(token))
+            }
         };
         let as_text = || {
             let mut ids = Vec::new();
@@ -219,13 +238,35 @@ fn bare(mut json: Value) -> Value {
 }
 
 fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, String> {
-    Stages::load(json, vocab_size).map(|stages| Library::Tokenizers(Box::new(stages)))
+    let (front, model) = load::front_and_model(json).map_err(|cause| cause.to_string())?;
+    Ok(Library::Stages(Box::new(Stages::new(front, model, vocab_size)?)))
 }
 
 fn load_fastokens(json: Value, _: u32) -> Result<Library, String> {
     deny_fastokens_its_pool();
     let tokenizer = fastokens::Tokenizer::from_json(json).map_err(|e| e.to_string())?;
     Ok(Library::Fastokens(Box::new(tokenizer)))
+}
+
+fn run_fastokens(
+    tokenizer: &fastokens::Tokenizer,
+    text: &str,
+    split_special: bool,
+) -> Result<Vec<u32>, String> {
+    let policy = if split_special { AddedTokenPolicy::SkipSpecial } else { AddedTokenPolicy::All };
+    let encode = || tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
+    let encoded = if text.len() < LONG_TEXT_BYTES { encode() } else { as_rayon_pool(encode) };
+    encoded.map_err(|cause| cause.to_string())
+}
+
+fn suits_fastokens(json: &Value) -> bool {
+    let steps = steps_of(&json["pre_tokenizer"]);
+    let byte_level = steps.iter().position(|step| is_byte_level(step));
+    byte_level.is_some_and(|at| steps[..at].iter().any(|step| needs_regex_engine(step)))
+}
+
+fn is_byte_level(step: &Value) -> bool {
+    step["type"] == "ByteLevel"
 }
 
 fn steps_of(pre_tokenizer: &Value) -> Vec<&Value> {

@@ -1,55 +1,72 @@
-//! The stages of `tokenizers`, run one by one, with our cache between the words and the model.
+//! Texts to ids, stage by stage: added tokens, normalizers, words, the word cache, and the model.
+//!
+//! Several texts go through each stage together, so that short ones fill the cache's batches too.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use serde_json::Value;
 use tokenizers::pipeline::{
-    Model, PipelineModelScratch, PipelineNormalizer, PipelinePreTokenizer, PipelineToken,
-    PipelineTokenizer, PreTokenizer, PreTokenizerScratch, Segment, Span, SpecialSegmentIterator,
-    normalize_all,
+    PipelineNormalizer, PipelinePreTokenizer, PipelineTokenizer, PreTokenizer, PreTokenizerScratch,
+    Segment, Span, SpecialSegmentIterator, normalize_all,
 };
 use tokenizers::pre_tokenizers::split::SplitPattern;
 
-use super::load::Parts;
-use super::word_cache::{Table, WordCache};
-use super::{alphabet, unicode};
+use super::library_model::{LibraryModel, LibraryScratch};
+use super::unicode;
+use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
+use super::words::{IdLists, Words};
 
-/// After a longer text a thread gives back its buffers, which are several times the text's size.
+/// After more text than this a thread gives back its buffers, which are several times as large.
 const KEPT_TEXT_BYTES: usize = 1 << 20;
+/// A thread of the older interfaces may use several tokenizers in turn.
+const KEPT_SCRATCHES: usize = 4;
+/// A longer word is cut into pieces where its model allows, because pieces come again more often.
+const UNCUT_WORD_BYTES: usize = 15;
 
 pub struct Stages {
-    parts: Parts,
-    cache: WordCache,
+    /// Only its added tokens, normalizers and pre-tokenizer are used.
+    front: PipelineTokenizer,
     has_pattern: bool,
     has_digits_step: bool,
-    /// Tells whose a thread's scratch is, as some models keep words in it.
+    cache: WordCache,
+    model: LibraryModel,
+    /// Tells which tokenizer a thread's scratch holds words of.
     serial: u64,
 }
 
 #[derive(Default)]
 struct Scratch {
     owner: u64,
-    cutting: PreTokenizerScratch,
-    words: Vec<Span>,
-    pieces: Vec<Span>,
-    model: ModelScratch,
+    lookups: Lookups,
+    buffers: Buffers,
 }
 
 #[derive(Default)]
-struct ModelScratch {
-    own: PipelineModelScratch,
-    spelled: String,
+struct Buffers {
+    words: Words,
+    /// What is not a word, after the number of words that go before it.
+    marks: Vec<(usize, Mark)>,
     cutting: PreTokenizerScratch,
-    parts: Vec<Span>,
-    tokens: Vec<PipelineToken>,
+    spans: Vec<Span>,
+    pieces: Vec<Span>,
+    library_model: LibraryScratch,
+}
+
+#[derive(Clone, Copy)]
+enum Mark {
+    AddedToken(u32),
+    EndOfText,
 }
 
 impl Stages {
-    pub fn load(json: Value, vocab_size: u32) -> Result<Self, String> {
+    pub fn new(
+        front: PipelineTokenizer,
+        model: LibraryModel,
+        vocab_size: u32,
+    ) -> Result<Self, String> {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
-        let parts = Parts::load(json).map_err(|cause| cause.to_string())?;
-        let steps = match parts.front.get_pre_tokenizer() {
+        let steps = match front.get_pre_tokenizer() {
             PipelinePreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
             step => std::slice::from_ref(step),
         };
@@ -62,134 +79,154 @@ impl Stages {
             has_digits_step: steps.iter().any(|it| matches!(it, PipelinePreTokenizer::Digits(_))),
             cache: WordCache::new(vocab_size)?,
             serial: SERIALS.fetch_add(1, Relaxed),
-            parts,
+            front,
+            model,
         })
     }
 
-    /// For its vocabulary and its decoder.
-    pub fn tokenizer(&self) -> &PipelineTokenizer {
-        &self.parts.back
+    /// A token as the model's vocabulary spells it.
+    pub fn token(&self, id: u32) -> Option<Cow<'_, str>> {
+        self.model.tokenizer.get_model().id_to_token(id).map(Cow::from)
     }
 
-    pub fn encode(
-        &self,
-        text: &str,
-        split_special: bool,
-        ids: &mut Vec<u32>,
-    ) -> Result<(), String> {
-        thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
-        SCRATCH.with_borrow_mut(|scratch| {
-            if scratch.owner != self.serial {
-                (scratch.owner, scratch.model.own) =
-                    (self.serial, self.parts.back.get_model().init_scratch());
-            }
-            let outcome = self.encode_with(text, split_special, scratch, ids);
-            if text.len() > KEPT_TEXT_BYTES {
-                *scratch = Scratch::default();
-            }
-            outcome
-        })
+    pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
+        self.model.tokenizer.decode(ids, false).map_err(|cause| cause.to_string())
     }
 
-    fn encode_with(
+    /// Adds a list of ids for each text.
+    pub fn encode<'a>(
         &self,
-        text: &str,
+        texts: impl Iterator<Item = &'a str>,
         split_special: bool,
-        scratch: &mut Scratch,
-        ids: &mut Vec<u32>,
+        lists: &mut IdLists,
     ) -> Result<(), String> {
+        thread_local!(static KEPT: RefCell<Vec<Scratch>> = const { RefCell::new(Vec::new()) });
+        // The scratch is taken out, so that an error or a panic drops one that is half changed.
+        let ours =
+            |kept: &mut Vec<Scratch>| kept.extract_if(.., |it| it.owner == self.serial).next();
+        let new = || Scratch { owner: self.serial, ..Scratch::default() };
+        let mut scratch = KEPT.with_borrow_mut(ours).unwrap_or_else(new);
+        let (buffers, mut bytes) = (&mut scratch.buffers, 0);
+        buffers.words.clear();
+        buffers.marks.clear();
+        for text in texts {
+            self.find_words(text, split_special, buffers)?;
+            buffers.marks.push((buffers.words.count(), Mark::EndOfText));
+            bytes += text.len();
+        }
+        self.find_ids(&mut scratch, lists)?;
+        if bytes > KEPT_TEXT_BYTES {
+            scratch.buffers = Buffers::default();
+        }
+        KEPT.with_borrow_mut(|kept| {
+            kept.truncate(KEPT_SCRATCHES - 1);
+            kept.insert(0, scratch);
+        });
+        Ok(())
+    }
+
+    fn find_words(&self, text: &str, split_special: bool, to: &mut Buffers) -> Result<(), String> {
         // The library makes a normalizer of the pre-tokenizer `Metaspace`. Run with the others, it
         // would mark only the start of the text, and not that of each part between added tokens.
-        let all = self.parts.front.get_normalizers();
+        let all = self.front.get_normalizers();
         let marks_spaces = matches!(all.last(), Some(PipelineNormalizer::Metaspace(_)));
         let (normalizers, metaspace) = all.split_at(all.len() - usize::from(marks_spaces));
-        self.around_added(text, false, split_special, ids, |text, offset, ids| {
-            let normal = normalize_all(normalizers, text, offset).map_err(|it| it.to_string())?;
-            self.around_added(&normal, true, split_special, ids, |text, within, ids| {
-                let marked = normalize_all(metaspace, text, offset + within);
-                self.encode_plain(&marked.map_err(|it| it.to_string())?, scratch, ids)
+        self.around_added(text, false, split_special, to, |text, offset, to| {
+            let normal = normalized(normalizers, text, offset)?;
+            self.around_added(&normal, true, split_special, to, |text, within, to| {
+                self.split(&normalized(metaspace, text, offset + within)?, to)
             })
         })
     }
 
-    /// Appends the added tokens in `text`, and calls `between` with each other part and its offset.
-    /// Some are looked for in the raw text, and the rest once that `is_normal`.
+    /// Marks the added tokens in `text`, and calls `between` with each other part and its offset.
+    /// Some added tokens are looked for in the raw text, and the rest in text that `is_normal`.
     fn around_added(
         &self,
         text: &str,
         is_normal: bool,
         split_special: bool,
-        ids: &mut Vec<u32>,
-        mut between: impl FnMut(&str, usize, &mut Vec<u32>) -> Result<(), String>,
+        to: &mut Buffers,
+        mut between: impl FnMut(&str, usize, &mut Buffers) -> Result<(), String>,
     ) -> Result<(), String> {
-        let added = self.parts.front.get_added_vocabulary();
+        let added = self.front.get_added_vocabulary();
         for segment in SpecialSegmentIterator::new(text, added, is_normal, split_special) {
             match segment {
-                Segment::SpecialToken(id) => ids.push(id),
-                Segment::Text { text, input_offset } => between(text, input_offset, ids)?,
+                Segment::SpecialToken(id) => {
+                    to.marks.push((to.words.count(), Mark::AddedToken(id)))
+                }
+                Segment::Text { text, input_offset } => between(text, input_offset, to)?,
             }
         }
         Ok(())
     }
 
-    fn encode_plain(
-        &self,
-        text: &str,
-        Scratch { cutting, words, pieces, model, .. }: &mut Scratch,
-        ids: &mut Vec<u32>,
-    ) -> Result<(), String> {
-        if u32::try_from(text.len()).is_err() {
+    fn split(&self, text: &str, to: &mut Buffers) -> Result<(), String> {
+        let Buffers { words, cutting, spans, pieces, .. } = to;
+        if u32::try_from(words.byte_count() + text.len()).is_err() {
             return Err("it is over 4 GiB once it is normalized".to_owned());
         }
-        words.clear();
-        let mut cuts = self.parts.cuts.as_ref();
-        let pre_tokenizer = self.parts.front.get_pre_tokenizer();
-        if let Some(cuts) = cuts.take_if(|_| matches!(pre_tokenizer, PipelinePreTokenizer::None)) {
-            cuts.cut(text, words);
-        } else {
-            let seen = match self.has_pattern {
-                true => unicode::as_of_16(text, self.has_digits_step),
-                false => text.into(),
-            };
-            pre_tokenizer.pre_tokenize(&seen, cutting, words).map_err(|it| it.to_string())?;
-        }
-        self.cache.visit(words, |table: &Table, words| {
-            let mut run_model =
-                |word: &str, ids: &mut Vec<u32>| self.run_model(word, model, ids).map(|()| true);
-            // A new word's pieces are mostly known.
-            table.encode(text, words, ids, &mut |word: &str, ids: &mut Vec<u32>| {
-                pieces.clear();
-                cuts.inspect(|cuts| cuts.cut(word, pieces));
-                if pieces.len() <= 1 {
-                    return run_model(word, ids);
+        let seen = match self.has_pattern {
+            true => unicode::as_of_16(text, self.has_digits_step),
+            false => text.into(),
+        };
+        spans.clear();
+        let pre_tokenizer = self.front.get_pre_tokenizer();
+        pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(|cause| cause.to_string())?;
+        if let Some(cuts) = &self.model.cuts {
+            pieces.clear();
+            for &word in spans.iter() {
+                match word.range().len() <= UNCUT_WORD_BYTES {
+                    true => pieces.push(word),
+                    false => cuts.cut(text, word, pieces),
                 }
-                // Indents and rules come again. Phrases in scripts without spaces would fill the table.
-                table.encode(word, pieces, ids, &mut run_model).map(|()| word.is_ascii())
-            })
-        })
+            }
+            std::mem::swap(spans, pieces);
+        }
+        words.push_spans(text, spans);
+        Ok(())
     }
 
-    fn run_model(
-        &self,
-        word: &str,
-        ModelScratch { own, spelled, cutting, parts, tokens }: &mut ModelScratch,
-        ids: &mut Vec<u32>,
-    ) -> Result<(), String> {
-        let model = self.parts.back.get_model();
-        tokens.clear();
-        let outcome = match &self.parts.after_spelling {
-            None => model.tokenize_pipeline(word, own, tokens),
-            Some(steps) => {
-                spelled.clear();
-                spelled.extend(word.bytes().map(alphabet::char_of));
-                parts.clear();
-                steps.pre_tokenize(spelled, cutting, parts).and_then(|()| {
-                    let mut parts = parts.iter().map(|part| &spelled[part.range()]);
-                    parts.try_for_each(|part| model.tokenize_pipeline(part, own, tokens))
-                })
-            }
+    fn find_ids(&self, scratch: &mut Scratch, lists: &mut IdLists) -> Result<(), String> {
+        let Scratch { lookups, buffers, .. } = scratch;
+        let Buffers { words, marks, library_model, .. } = buffers;
+        let mut run_model = |indices: &[u32], lists: &mut IdLists| {
+            indices.iter().try_for_each(|&index| {
+                self.model.encode(words.word(index as usize), library_model, &mut lists.ids)?;
+                lists.end_list();
+                Ok(())
+            })
         };
-        ids.extend_from_slice(PipelineToken::cast_slice(tokens));
-        outcome.map_err(|cause| cause.to_string())
+        let (mut batch, mut next) = (0..0, 0);
+        for &(words_before, mark) in marks.iter() {
+            while next < words_before {
+                if next == batch.end {
+                    // Batches of equal size, because a small one hides less of the wait for memory.
+                    let left = words.count() - next;
+                    batch = next..next + left.div_ceil(left.div_ceil(WORDS_A_BATCH));
+                    self.cache.look_up(words, batch.clone(), lookups, &mut run_model)?;
+                }
+                let end = words_before.min(batch.end);
+                self.cache.append(lookups, next - batch.start..end - batch.start, &mut lists.ids);
+                next = end;
+            }
+            match mark {
+                Mark::AddedToken(id) => lists.ids.push(id),
+                Mark::EndOfText => lists.end_list(),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn normalized<'a>(
+    normalizers: &[PipelineNormalizer],
+    text: &'a str,
+    offset: usize,
+) -> Result<Cow<'a, str>, String> {
+    match normalizers {
+        [] => Ok(text.into()),
+        _ => normalize_all(normalizers, text, offset).map_err(|cause| cause.to_string()),
     }
 }

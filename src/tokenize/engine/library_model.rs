@@ -1,0 +1,57 @@
+//! A model of `tokenizers`, run on one word at a time.
+
+use tokenizers::pipeline::{
+    Model, PipelineModelScratch, PipelinePreTokenizer, PipelineToken, PipelineTokenizer,
+    PreTokenizer, PreTokenizerScratch, Span,
+};
+
+use super::alphabet;
+use super::cuts::Cuts;
+
+pub struct LibraryModel {
+    /// Only its model and its decoder are used.
+    pub tokenizer: PipelineTokenizer,
+    pub cuts: Option<Cuts>,
+    /// For a byte-level model that takes its words in its own alphabet, the steps that cut them then.
+    pub after_spelling: Option<PipelinePreTokenizer>,
+}
+
+#[derive(Default)]
+pub struct LibraryScratch {
+    model: Option<PipelineModelScratch>,
+    spelled: String,
+    cutting: PreTokenizerScratch,
+    parts: Vec<Span>,
+    tokens: Vec<PipelineToken>,
+}
+
+impl LibraryModel {
+    /// Appends the ids of one word. Some models keep words in `scratch`, so it serves one model only.
+    pub fn encode(
+        &self,
+        word: &[u8],
+        LibraryScratch { model: own, spelled, cutting, parts, tokens }: &mut LibraryScratch,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), String> {
+        let model = self.tokenizer.get_model();
+        let own = own.get_or_insert_with(|| model.init_scratch());
+        tokens.clear();
+        let outcome = match &self.after_spelling {
+            None => {
+                let word = str::from_utf8(word).expect("words are cut between characters");
+                model.tokenize_pipeline(word, own, tokens)
+            }
+            Some(steps) => {
+                spelled.clear();
+                spelled.extend(word.iter().map(|&byte| alphabet::char_of(byte)));
+                parts.clear();
+                steps.pre_tokenize(spelled, cutting, parts).and_then(|()| {
+                    let mut parts = parts.iter().map(|part| &spelled[part.range()]);
+                    parts.try_for_each(|part| model.tokenize_pipeline(part, own, tokens))
+                })
+            }
+        };
+        ids.extend_from_slice(PipelineToken::cast_slice(tokens));
+        outcome.map_err(|cause| cause.to_string())
+    }
+}

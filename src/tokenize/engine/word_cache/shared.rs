@@ -1,0 +1,161 @@
+//! The table of words that all threads share. It has no lock, and is never emptied.
+//!
+//! A word can be in one of two slots, and a new word replaces an old one there. Each slot has a
+//! version, which is odd while a thread writes it. A reader that sees the version change takes the
+//! word for absent, and a writer that finds the slot busy gives up, so no thread ever waits.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+
+use memmap2::{Advice, MmapMut, MmapRaw};
+
+use crate::cpu::prefetch;
+use crate::tokenize::engine::words::READABLE_BYTES;
+
+/// A table uses this share of its memory until it has had as many words as that holds, so a small
+/// job touches no more.
+const FIRST_SHARE: usize = 32;
+
+/// A header has the word's length plus one in its lowest byte, and then the number of ids.
+const COUNT_SHIFT: u32 = 8;
+/// In a header: the word has come again since it was stored.
+const WAS_FOUND: u64 = 1 << 16;
+/// The lowest bit of the version, which is the rest of the header.
+const IS_BUSY: u64 = 1 << 17;
+
+/// A slot is `CELLS` cells of 64 bits: a header, the word's bytes, and its packed ids.
+pub struct Table<const CELLS: usize> {
+    /// Threads write it through atomics, so it is never seen as a slice of bytes.
+    memory: MmapRaw,
+    /// The words that have been stored. They are counted only until all the memory is in use.
+    stored: AtomicUsize,
+}
+
+/// The slots of a table that are in use, in pairs.
+#[derive(Clone, Copy)]
+pub struct Slots<'a, const CELLS: usize> {
+    pairs: &'a [[[AtomicU64; CELLS]; 2]],
+    stored: Option<&'a AtomicUsize>,
+}
+
+/// Some bytes that may be read past the word, and the word's length.
+pub type Padded<'a> = (&'a [u8; READABLE_BYTES], usize);
+
+impl<const CELLS: usize> Table<CELLS> {
+    /// `bytes` is a power of two.
+    pub fn new(bytes: usize) -> std::io::Result<Self> {
+        let (memory, first) = (MmapMut::map_anon(bytes)?, bytes / FIRST_SHARE);
+        // With small pages nearly every look-up would also miss the processor's table of pages.
+        let _ = memory.advise_range(Advice::HugePage, first, bytes - first);
+        Ok(Self { memory: memory.into(), stored: AtomicUsize::new(0) })
+    }
+
+    #[inline(always)]
+    pub fn slots(&self) -> Slots<'_, CELLS> {
+        let all = self.memory.len() / size_of::<[[AtomicU64; CELLS]; 2]>();
+        let is_young = self.stored.load(Relaxed) < all / FIRST_SHARE;
+        let count = if is_young { all / FIRST_SHARE } else { all };
+        // SAFETY: the mapping starts on a page and has room for them, any bytes are valid atomics,
+        // and the mapping is reached only here.
+        let pairs = unsafe { std::slice::from_raw_parts(self.memory.as_mut_ptr().cast(), count) };
+        Slots { pairs, stored: is_young.then_some(&self.stored) }
+    }
+}
+
+impl<const CELLS: usize> Slots<'_, CELLS> {
+    #[inline(always)]
+    fn pair(&self, hash: u32) -> &[[AtomicU64; CELLS]; 2] {
+        &self.pairs[hash as usize & (self.pairs.len() - 1)]
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, hash: u32) {
+        self.pair(hash).as_flattened().iter().step_by(8).for_each(prefetch);
+    }
+
+    /// Copies the cells that follow the word, and returns the number of ids in them.
+    /// `KEY` cells must hold the word.
+    #[inline(always)]
+    pub fn get<const KEY: usize>(
+        &self,
+        hash: u32,
+        (bytes, len): Padded,
+        cells: &mut [u64; CELLS],
+    ) -> Option<usize> {
+        let (key, masks) = (cells_of::<KEY>(bytes), masks_of::<KEY>(len));
+        let differences = |slot: &[AtomicU64; CELLS], header: u64| {
+            let cell = |at: usize| (slot[1 + at].load(Relaxed) ^ key[at]) & masks[at];
+            (0..KEY).fold((header & (0xff | IS_BUSY)) ^ (len as u64 + 1), |all, at| all | cell(at))
+        };
+        let pair = self.pair(hash);
+        let slot = &pair[usize::from(differences(&pair[0], pair[0][0].load(Relaxed)) != 0)];
+        // Acquire, with the last store in `set`: the cells are at least as new as this header.
+        let header = slot[0].load(Acquire);
+        let differences = differences(slot, header);
+        let first = 1 + len.div_ceil(8);
+        for (at, cell) in cells.iter_mut().enumerate() {
+            *cell = slot[(first + at) % CELLS].load(Relaxed);
+        }
+        // With the fence in `set`: if a cell was a later writer's, the header is no longer the same.
+        fence(Acquire);
+        if differences != 0 || slot[0].load(Relaxed) != header {
+            return None;
+        }
+        if header & WAS_FOUND == 0 {
+            let _ = slot[0].compare_exchange(header, header | WAS_FOUND, Relaxed, Relaxed);
+        }
+        Some(usize::from((header >> COUNT_SHIFT) as u8))
+    }
+
+    /// Stores a word with its `count` ids, if they fit and no other thread is writing its slot.
+    #[inline(always)]
+    pub fn set(&self, hash: u32, (bytes, len): Padded, count: usize, packed: &[u64]) {
+        let key = &bytes.as_chunks().0[..len.div_ceil(8)];
+        if 1 + key.len() + packed.len() > CELLS {
+            return;
+        }
+        // Most words never come again, so those that have are replaced last. Among equals the lower
+        // version goes, which makes the slots take turns.
+        let [one, other] = self.pair(hash).each_ref().map(|slot| (slot, slot[0].load(Relaxed)));
+        let worth = |header: u64| (header & WAS_FOUND, header / IS_BUSY);
+        let (slot, header) = if worth(one.1) <= worth(other.1) { one } else { other };
+        let busy = header | IS_BUSY;
+        // Acquire, with the last store of the writer before: our cells replace that writer's.
+        if header == busy || slot[0].compare_exchange(header, busy, Acquire, Relaxed).is_err() {
+            return;
+        }
+        fence(Release);
+        let contents =
+            key.iter().map(|cell| u64::from_le_bytes(*cell)).chain(packed.iter().copied());
+        slot[1..].iter().zip(contents).for_each(|(cell, content)| cell.store(content, Relaxed));
+        let version = (busy & !(IS_BUSY - 1)).wrapping_add(IS_BUSY);
+        slot[0].store(version | (count as u64) << COUNT_SHIFT | (len as u64 + 1), Release);
+        if let Some(stored) = self.stored {
+            stored.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn cells_of<const KEY: usize>(bytes: &[u8]) -> [u64; KEY] {
+    let cells = &bytes.as_chunks().0[..KEY];
+    std::array::from_fn(|at| u64::from_le_bytes(cells[at]))
+}
+
+/// Cells that have ones in their first `len` bytes.
+#[inline(always)]
+pub fn masks_of<const KEY: usize>(len: usize) -> [u64; KEY] {
+    static ONES_THEN_ZEROS: [[u8; READABLE_BYTES]; 2] =
+        [[0xff; READABLE_BYTES], [0; READABLE_BYTES]];
+    cells_of(&ONES_THEN_ZEROS.as_flattened()[READABLE_BYTES - len.min(8 * KEY)..])
+}
+
+/// The hash of a word that `KEY` cells hold.
+#[inline(always)]
+pub fn hash_of<const KEY: usize>((bytes, len): Padded) -> u32 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let (key, masks) = (cells_of::<KEY>(bytes), masks_of::<KEY>(len));
+    let mix = |hash: u64, at: usize| (hash.rotate_left(29) ^ key[at] & masks[at]).wrapping_mul(ODD);
+    let hash = (0..KEY).fold((len as u64).wrapping_mul(ODD), mix);
+    ((hash ^ hash >> 32).wrapping_mul(ODD) >> 32) as u32
+}

@@ -1,0 +1,111 @@
+//! The words of one or more texts, side by side in one buffer.
+
+use std::ops::Range;
+
+use tokenizers::pipeline::Span;
+
+/// This many bytes can be read from the start of any word, whatever its length.
+pub const READABLE_BYTES: usize = 128;
+
+pub struct Words {
+    /// The words, and then at least `READABLE_BYTES` of no meaning.
+    bytes: Vec<u8>,
+    /// Zero, and then the end of each word. They never decrease.
+    bounds: Vec<u32>,
+}
+
+impl Default for Words {
+    fn default() -> Self {
+        Self { bytes: vec![0; READABLE_BYTES], bounds: vec![0] }
+    }
+}
+
+impl Words {
+    pub fn clear(&mut self) {
+        self.bounds.truncate(1);
+    }
+
+    pub fn count(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    pub fn byte_count(&self) -> usize {
+        self.bounds[self.count()] as usize
+    }
+
+    #[inline(always)]
+    pub fn word(&self, index: usize) -> &[u8] {
+        &self.bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
+    }
+
+    /// For each of some words, the bytes from its start on, and its length.
+    #[inline(always)]
+    pub fn padded(
+        &self,
+        indices: Range<usize>,
+    ) -> impl Iterator<Item = (&[u8; READABLE_BYTES], usize)> {
+        let bytes = self.bytes.as_ptr();
+        self.bounds[indices.start..=indices.end].array_windows().map(move |&[start, end]| {
+            // SAFETY: every bound was added after `append` had made room for this many bytes past it.
+            (unsafe { &*bytes.add(start as usize).cast() }, (end - start) as usize)
+        })
+    }
+
+    #[inline(always)]
+    pub fn padded_word(&self, index: usize) -> (&[u8; READABLE_BYTES], usize) {
+        self.padded(index..index + 1).next().expect("the range has one word")
+    }
+
+    /// Copies `bytes` to after the last word, and returns where they start.
+    #[inline(always)]
+    fn append(&mut self, bytes: &[u8]) -> u32 {
+        let (start, end) = (self.byte_count(), self.byte_count() + bytes.len());
+        assert!(u32::try_from(end).is_ok(), "the caller checks the size of its texts");
+        if self.bytes.len() < end + READABLE_BYTES {
+            self.bytes.resize(end + READABLE_BYTES, 0);
+        }
+        self.bytes[start..end].copy_from_slice(bytes);
+        start as u32
+    }
+
+    pub fn push(&mut self, word: &[u8]) {
+        let start = self.append(word);
+        self.bounds.push(start + word.len() as u32);
+    }
+
+    /// Adds the words that `spans` mark in `text`.
+    pub fn push_spans(&mut self, text: &str, spans: &[Span]) {
+        let (Some(first), Some(last)) = (spans.first(), spans.last()) else { return };
+        let touches = |[one, next]: &[Span; 2]| (one.start <= one.end) & (one.end == next.start);
+        if spans.array_windows().fold(last.start <= last.end, |all, pair| all & touches(pair)) {
+            let start = self.append(&text.as_bytes()[first.start as usize..last.end as usize]);
+            self.bounds.extend(spans.iter().map(|span| span.end - first.start + start));
+        } else {
+            spans.iter().for_each(|span| self.push(&text.as_bytes()[span.range()]));
+        }
+    }
+}
+
+/// The ids of several words or texts.
+#[derive(Default)]
+pub struct IdLists {
+    /// The ids of the ended lists, and then those of the list that is being written.
+    pub ids: Vec<u32>,
+    ends: Vec<usize>,
+}
+
+impl IdLists {
+    pub fn clear(&mut self) {
+        self.ids.clear();
+        self.ends.clear();
+    }
+
+    pub fn end_list(&mut self) {
+        self.ends.push(self.ids.len());
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &[u32]> {
+        let mut start = 0;
+        self.ends.iter().map(move |&end| &self.ids[std::mem::replace(&mut start, end)..end])
+    }
+}
