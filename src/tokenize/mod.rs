@@ -25,8 +25,8 @@ use chat::Chat;
 pub use chat::local_templates;
 use config::Config;
 pub use confine::confined;
-use engine::Engine;
 pub use engine::id as token_id;
+use engine::{Bpe, Engine};
 use files::Files;
 pub use files::{parse_json, read_local};
 use special::{Frame, Specials};
@@ -108,9 +108,22 @@ impl Definition {
         }
     }
 
+    /// `None` for a faulty file too. The libraries then say what is wrong with it.
+    fn to_own_model(&self) -> Option<(Value, Bpe)> {
+        engine::own_model(match &self.contents[..] {
+            [json] => serde_json::from_slice(json).ok()?,
+            _ => serde_json::from_value(self.to_json().ok()?).ok()?,
+        })
+    }
+
     fn to_engine(&self) -> Result<(Engine, Frame), String> {
         if self.contents.is_empty() {
             return Ok((Engine::bytes(), Frame::default()));
+        }
+        if let Some((json, model)) = self.to_own_model()
+            && let Some(engine) = Engine::with_own_model(&json, model)
+        {
+            return Ok((engine, Frame::of(&json)?));
         }
         let json = self.to_json()?;
         let frame = Frame::of(&json)?;

@@ -17,6 +17,11 @@ pub fn fallback_byte(piece: &str) -> Option<u8> {
     u8::from_str_radix(piece.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }
 
+/// Whether every character of `token` stands for a byte.
+pub fn can_spell(token: &str) -> bool {
+    token.chars().all(|char| char_of(byte_of(char)) == char)
+}
+
 /// The bytes that UTF-8 text can have.
 pub fn utf8_bytes() -> impl Iterator<Item = u8> {
     (0..=0xbf).chain(0xc2..=0xf4)

@@ -1,4 +1,4 @@
-//! A model of `tokenizers`, run on one word at a time.
+//! A model of `tokenizers`: WordPiece, Unigram, and the kinds of BPE that `bpe/` does not take.
 
 use tokenizers::pipeline::{
     Model, PipelineModelScratch, PipelinePreTokenizer, PipelineToken, PipelineTokenizer,

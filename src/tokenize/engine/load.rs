@@ -8,6 +8,7 @@ use tokenizers::Result;
 use tokenizers::models::bpe::{BpeConfig, Merges, PipelineBPE, Vocab};
 use tokenizers::pipeline::{PipelineModel, PipelinePreTokenizer, PipelineTokenizer};
 
+use super::bpe::Bpe;
 use super::cuts::Cuts;
 use super::library_model::LibraryModel;
 use super::{alphabet, id};
@@ -47,6 +48,14 @@ pub fn front_and_model(mut json: Value) -> Result<(PipelineTokenizer, LibraryMod
         None,
     );
     Ok((front, LibraryModel { tokenizer, cuts, after_spelling }))
+}
+
+/// The front for our own model. `None` unless `json` is of a byte-level BPE that the library takes,
+/// with `ByteLevel` as the last step of its pre-tokenizer.
+pub fn front_for(bpe: &Bpe, mut json: Value) -> Option<PipelineTokenizer> {
+    tokenizers::canonicalize_value(&mut json).ok()?;
+    let is_ours = json["model"]["type"] == "BPE" && json["model"]["byte_level"] == true;
+    is_ours.then(|| front(json, bpe.vocab.count(), |token| bpe.vocab.id(token)).ok())?
 }
 
 /// `id_of` looks a token up in the model's vocabulary of `token_count` tokens.

@@ -4,6 +4,7 @@
 //! a fault in one cannot make two machines' streams differ.
 
 mod alphabet;
+mod bpe;
 mod cuts;
 mod library_model;
 mod load;
@@ -20,8 +21,10 @@ use serde_json::Value;
 use tokenizers::utils::{DEEPSEEK_PATTERNS, recognize};
 
 use super::confine::{as_rayon_pool, deny_fastokens_its_pool};
+pub use bpe::Bpe;
+use bpe::BpeFile;
 use numbering::{TwoIds, tokens_with_two_ids};
-use stages::Stages;
+use stages::{Model, Stages};
 pub use words::IdLists;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
@@ -63,13 +66,23 @@ impl Engine {
         }
     }
 
+    /// Builds with our own model, from a file's `json` and the model that was taken out of it.
+    /// `None` leaves the file to [`Self::load`].
+    pub fn with_own_model(json: &Value, bpe: Bpe) -> Option<Self> {
+        let mut engine = Self::describe(json, Some(&bpe)).ok()?;
+        let front = as_rayon_pool(|| load::front_for(&bpe, bare(json.clone())))?;
+        let stages = Stages::new(front, Model::Own(bpe.into()), engine.vocab_size).ok()?;
+        engine.library = Library::Stages(Box::new(stages));
+        Some(engine)
+    }
+
     /// Builds from a `tokenizer.json`. Each library gets what the other refuses, read `again`,
     /// because keeping a copy for that rare case would slow every start.
     pub fn load(
         json: Value,
         again: impl FnOnce() -> Result<Value, String>,
     ) -> Result<Self, String> {
-        let engine = Self::describe(&json)?;
+        let engine = Self::describe(&json, None)?;
         let [first, second] = match suits_fastokens(&json) {
             true => [load_fastokens, load_tokenizers],
             false => [load_tokenizers, load_fastokens],
@@ -81,8 +94,8 @@ impl Engine {
         Ok(Self { library, ..engine })
     }
 
-    /// All but the library, which the caller sets.
-    fn describe(json: &Value) -> Result<Self, String> {
+    /// All but the library, which the caller sets. `own` is the model, if `json` is without it.
+    fn describe(json: &Value, own: Option<&Bpe>) -> Result<Self, String> {
         if !json["model"].is_object() {
             return Err("it has no \"model\" section, so it is not a tokenizer.json".to_owned());
         }
@@ -93,9 +106,10 @@ impl Engine {
         let added_tokens: HashMap<_, _> = added
             .filter_map(|token| Some((token["content"].as_str()?.to_owned(), id(&token["id"])?)))
             .collect();
-        let highest = match &json["model"]["vocab"] {
-            Value::Object(vocab) => vocab.values().filter_map(id).max(),
-            Value::Array(pieces) => (pieces.len() as u32).checked_sub(1),
+        let highest = match (own, &json["model"]["vocab"]) {
+            (Some(bpe), _) => Some(bpe.vocab.highest_id()),
+            (None, Value::Object(vocab)) => vocab.values().filter_map(id).max(),
+            (None, Value::Array(pieces)) => (pieces.len() as u32).checked_sub(1),
             _ => None,
         };
         let Some(highest) = highest.max(added_tokens.values().copied().max()) else {
@@ -105,7 +119,7 @@ impl Engine {
             library: Library::Bytes,
             vocab_size: highest + 1,
             is_byte_level: steps_of(&json["pre_tokenizer"]).into_iter().any(is_byte_level),
-            two_ids: tokens_with_two_ids(json),
+            two_ids: tokens_with_two_ids(json, own),
             special_tokens,
             added_tokens,
         })
@@ -239,7 +253,7 @@ fn bare(mut json: Value) -> Value {
 
 fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, String> {
     let (front, model) = load::front_and_model(json).map_err(|cause| cause.to_string())?;
-    Ok(Library::Stages(Box::new(Stages::new(front, model, vocab_size)?)))
+    Ok(Library::Stages(Box::new(Stages::new(front, Model::Library(model), vocab_size)?)))
 }
 
 fn load_fastokens(json: Value, _: u32) -> Result<Library, String> {
@@ -257,6 +271,15 @@ fn run_fastokens(
     let encode = || tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
     let encoded = if text.len() < LONG_TEXT_BYTES { encode() } else { as_rayon_pool(encode) };
     encoded.map_err(|cause| cause.to_string())
+}
+
+/// A file's JSON without its vocabulary and merges, and our own model of those, if it suits the file.
+pub fn own_model(file: BpeFile) -> Option<(Value, Bpe)> {
+    let (json, tokens, merges) = file.into_parts();
+    let ends_in_bytes = steps_of(&json["pre_tokenizer"]).pop().is_some_and(is_byte_level);
+    let suits = ends_in_bytes && !suits_fastokens(&json);
+    let bpe = suits.then(|| Bpe::new(&json["model"], tokens, merges))??;
+    Some((json, bpe))
 }
 
 fn suits_fastokens(json: &Value) -> bool {

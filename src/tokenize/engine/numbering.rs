@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
+use super::bpe::Bpe;
 use super::id;
 
 pub struct TwoIds {
@@ -16,13 +17,15 @@ pub struct TwoIds {
 }
 
 /// Python takes an added token's id from the vocabulary, or else counts on from the vocabulary's size.
-pub fn tokens_with_two_ids(json: &Value) -> Vec<TwoIds> {
+/// `own` is the model, if `json` is without its vocabulary.
+pub fn tokens_with_two_ids(json: &Value, own: Option<&Bpe>) -> Vec<TwoIds> {
     let added = json["added_tokens"].as_array().into_iter().flatten();
     let added = added.filter_map(|token| Some((token["content"].as_str()?, id(&token["id"])?)));
     let added = added.filter(|(token, _)| !token.is_empty());
 
     let vocab = &json["model"]["vocab"];
-    let mut known: HashMap<_, _> = added.clone().map(|it| (it.0, id(&vocab[it.0]))).collect();
+    let id_of = |token| own.map_or_else(|| id(&vocab[token]), |bpe| bpe.vocab.id(token));
+    let mut known: HashMap<_, _> = added.clone().map(|it| (it.0, id_of(it.0))).collect();
     let pieces = vocab.as_array().map_or(&[][..], Vec::as_slice);
     for (at, piece) in (0..).zip(pieces) {
         if let Some(found) = piece[0].as_str().and_then(|piece| known.get_mut(piece)) {
@@ -30,7 +33,8 @@ pub fn tokens_with_two_ids(json: &Value) -> Vec<TwoIds> {
         }
     }
 
-    let mut next = vocab.as_object().map_or(pieces.len(), |entries| entries.len()) as u32;
+    let listed = vocab.as_object().map_or(pieces.len(), |entries| entries.len());
+    let mut next = own.map_or(listed, |bpe| bpe.vocab.count()) as u32;
     let compare = |(token, in_file): (&str, u32)| {
         let in_python = *known.get_mut(token)?.get_or_insert(next);
         next = next.max(in_python + 1);

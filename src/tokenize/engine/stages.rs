@@ -12,10 +12,11 @@ use tokenizers::pipeline::{
 };
 use tokenizers::pre_tokenizers::split::SplitPattern;
 
+use super::bpe::{Bpe, BpeScratch};
 use super::library_model::{LibraryModel, LibraryScratch};
-use super::unicode;
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
+use super::{alphabet, unicode};
 
 /// After more text than this a thread gives back its buffers, which are several times as large.
 const KEPT_TEXT_BYTES: usize = 1 << 20;
@@ -24,13 +25,18 @@ const KEPT_SCRATCHES: usize = 4;
 /// A longer word is cut into pieces where its model allows, because pieces come again more often.
 const UNCUT_WORD_BYTES: usize = 15;
 
+pub enum Model {
+    Own(Box<Bpe>),
+    Library(LibraryModel),
+}
+
 pub struct Stages {
     /// Only its added tokens, normalizers and pre-tokenizer are used.
     front: PipelineTokenizer,
     has_pattern: bool,
     has_digits_step: bool,
     cache: WordCache,
-    model: LibraryModel,
+    model: Model,
     /// Tells which tokenizer a thread's scratch holds words of.
     serial: u64,
 }
@@ -50,6 +56,7 @@ struct Buffers {
     cutting: PreTokenizerScratch,
     spans: Vec<Span>,
     pieces: Vec<Span>,
+    own_model: BpeScratch,
     library_model: LibraryScratch,
 }
 
@@ -60,11 +67,7 @@ enum Mark {
 }
 
 impl Stages {
-    pub fn new(
-        front: PipelineTokenizer,
-        model: LibraryModel,
-        vocab_size: u32,
-    ) -> Result<Self, String> {
+    pub fn new(front: PipelineTokenizer, model: Model, vocab_size: u32) -> Result<Self, String> {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let steps = match front.get_pre_tokenizer() {
             PipelinePreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
@@ -86,11 +89,27 @@ impl Stages {
 
     /// A token as the model's vocabulary spells it.
     pub fn token(&self, id: u32) -> Option<Cow<'_, str>> {
-        self.model.tokenizer.get_model().id_to_token(id).map(Cow::from)
+        match &self.model {
+            Model::Own(bpe) => bpe.vocab.token(id).map(Cow::from),
+            Model::Library(model) => model.tokenizer.get_model().id_to_token(id).map(Cow::from),
+        }
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
-        self.model.tokenizer.decode(ids, false).map_err(|cause| cause.to_string())
+        if let Model::Library(model) = &self.model {
+            return model.tokenizer.decode(ids, false).map_err(|cause| cause.to_string());
+        }
+        let mut bytes = Vec::new();
+        for &id in ids {
+            match (self.front.get_added_vocabulary().simple_id_to_token(id), self.token(id)) {
+                (Some(added), _) => bytes.extend(added.bytes()),
+                (None, Some(token)) if !alphabet::can_spell(&token) => bytes.extend(token.bytes()),
+                (None, token) => {
+                    bytes.extend(token.unwrap_or_default().chars().map(alphabet::byte_of))
+                }
+            }
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// Adds a list of ids for each text.
@@ -173,7 +192,7 @@ impl Stages {
         spans.clear();
         let pre_tokenizer = self.front.get_pre_tokenizer();
         pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(|cause| cause.to_string())?;
-        if let Some(cuts) = &self.model.cuts {
+        if let Model::Library(LibraryModel { cuts: Some(cuts), .. }) = &self.model {
             pieces.clear();
             for &word in spans.iter() {
                 match word.range().len() <= UNCUT_WORD_BYTES {
@@ -189,13 +208,17 @@ impl Stages {
 
     fn find_ids(&self, scratch: &mut Scratch, lists: &mut IdLists) -> Result<(), String> {
         let Scratch { lookups, buffers, .. } = scratch;
-        let Buffers { words, marks, library_model, .. } = buffers;
-        let mut run_model = |indices: &[u32], lists: &mut IdLists| {
-            indices.iter().try_for_each(|&index| {
-                self.model.encode(words.word(index as usize), library_model, &mut lists.ids)?;
+        let Buffers { words, marks, own_model, library_model, .. } = buffers;
+        let mut run_model = |indices: &[u32], lists: &mut IdLists| match &self.model {
+            Model::Own(bpe) => {
+                bpe.encode(words, indices, own_model, lists);
+                Ok(())
+            }
+            Model::Library(model) => indices.iter().try_for_each(|&index| {
+                model.encode(words.word(index as usize), library_model, &mut lists.ids)?;
                 lists.end_list();
                 Ok(())
-            })
+            }),
         };
         let (mut batch, mut next) = (0..0, 0);
         for &(words_before, mark) in marks.iter() {

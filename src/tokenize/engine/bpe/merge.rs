@@ -1,0 +1,231 @@
+//! Merges the bytes of many words at once.
+//!
+//! Each merge in a word waits for two look-ups in a table that is larger than the processor's
+//! cache, and the next merge depends on them. So the words take turns: each makes one merge and asks
+//! for its look-ups, which have arrived when its turn comes again.
+//!
+//! A word is first cut into pieces between any two bytes that no merge joins; `cuts.rs` says why
+//! that changes no id.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hint::select_unpredictable;
+
+use super::Bpe;
+use super::pairs::{NO_RANK, NO_TOKEN, Pair};
+use crate::cpu::{ones, prefetch, vectorised};
+
+/// A position in a piece has this many bits, below the rank in a choice.
+const POSITION_BITS: u32 = 8;
+const NO_CHOICE: u32 = NO_RANK << POSITION_BITS;
+/// Pieces take turns with others of about their length. Longer ones go alone.
+const LONGEST: [usize; 4] = [8, 24, 64, 256];
+const PIECES_A_ROUND: usize = 32;
+
+/// The tokens of some words. Each list has an entry for each byte, and a token's is at its first.
+#[derive(Default)]
+pub struct Merger {
+    /// `NO_TOKEN` where a byte has been merged into the token before it.
+    tokens: Vec<u32>,
+    /// The rank of the merge with the next token, shifted by `POSITION_BITS`.
+    choices: Vec<u32>,
+    /// In bytes, the distance to the next token and to the one before. Only those within a piece count.
+    steps: Vec<[u8; 2]>,
+    bytes: Vec<u8>,
+    /// Each word's end.
+    ends: Vec<usize>,
+    /// Sorted as `LONGEST` says.
+    pieces: [Vec<Piece>; LONGEST.len() + 1],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Piece {
+    start: u32,
+    len: u32,
+}
+
+/// A merge that has been made, and the pairs that its token forms with its neighbours.
+#[derive(Clone, Copy, Default)]
+struct Merged {
+    piece: Piece,
+    positions: [u32; 2],
+    pairs: [Pair; 2],
+}
+
+impl Merger {
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.ends.clear();
+    }
+
+    pub fn push_word(&mut self, bpe: &Bpe, word: &[u8]) {
+        match bpe.has_all_bytes {
+            true => self.bytes.extend_from_slice(word),
+            // `tokenizers` leaves them out too, and merges their neighbours.
+            false => self.bytes.extend(word.iter().filter(|&&it| bpe.token_of(it) != NO_TOKEN)),
+        }
+        self.ends.push(self.bytes.len());
+    }
+
+    pub fn merge(&mut self, bpe: &Bpe) {
+        vectorised(
+            #[inline(always)]
+            |_| {
+                self.cut_into_pieces(bpe);
+                self.merge_in_turns::<{ LONGEST[0] }>(bpe, 0);
+                self.merge_in_turns::<{ LONGEST[1] }>(bpe, 1);
+                self.merge_in_turns::<{ LONGEST[2] }>(bpe, 2);
+                self.merge_in_turns::<{ LONGEST[3] }>(bpe, 3);
+            },
+        );
+        for piece in self.pieces[LONGEST.len()].drain(..) {
+            merge_alone(bpe, &mut self.tokens[piece.start as usize..][..piece.len as usize]);
+        }
+    }
+
+    /// Appends the ids of the word that was pushed at `index`, once all are merged.
+    pub fn append_ids(&self, index: usize, ids: &mut Vec<u32>) {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let (tokens, mut len) = (&self.tokens[start..self.ends[index]], ids.len());
+        ids.extend_from_slice(tokens);
+        for &token in tokens {
+            ids[len] = token;
+            len += usize::from(token != NO_TOKEN);
+        }
+        ids.truncate(len);
+    }
+
+    #[inline(always)]
+    fn cut_into_pieces(&mut self, bpe: &Bpe) {
+        let len = self.bytes.len();
+        self.tokens.clear();
+        self.tokens.extend(self.bytes.iter().map(|&byte| bpe.token_of(byte)));
+        self.choices.clear();
+        self.choices.extend(self.bytes.array_windows().map(|&pair| bpe.first_choice(pair)));
+        // The search for a piece's lowest rank reads as far as the longest piece would reach.
+        self.choices.resize(len + LONGEST[LONGEST.len() - 1], Bpe::CUT);
+        self.tokens.push(NO_TOKEN);
+        self.steps.clear();
+        self.steps.resize(len + 1, [1, 1]);
+        for &end in self.ends.iter().filter(|&&end| end > 0) {
+            self.choices[end - 1] = Bpe::CUT;
+        }
+        let mut start = 0;
+        for (first, choices) in (0..).step_by(64).zip(self.choices[..len].chunks(64)) {
+            let cuts =
+                choices.iter().rev().fold(0, |cuts, &it| cuts << 1 | u64::from(it == Bpe::CUT));
+            for end in ones(cuts).map(|at| first + at + 1) {
+                let piece = Piece { start: start as u32, len: (end - start) as u32 };
+                if piece.len > 1 {
+                    let class = LONGEST.iter().filter(|&&longest| end - start > longest).count();
+                    self.pieces[class].push(piece);
+                }
+                start = end;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn merge_in_turns<const MOST_BYTES: usize>(&mut self, bpe: &Bpe, class: usize) {
+        let (tokens, choices, steps) =
+            (&mut self.tokens[..], &mut self.choices[..], &mut self.steps[..]);
+        let (ranks, products) = (bpe.pairs.ranks(), &bpe.products[..]);
+        let mut waiting = &self.pieces[class][..];
+        let mut active = [Piece::default(); PIECES_A_ROUND];
+        let mut chosen = [(Piece::default(), 0); PIECES_A_ROUND];
+        let mut merged = [Merged::default(); PIECES_A_ROUND];
+        let mut count = 0;
+        while count > 0 || !waiting.is_empty() {
+            let joining;
+            (joining, waiting) = waiting.split_at(waiting.len().min(PIECES_A_ROUND - count));
+            active[count..count + joining.len()].copy_from_slice(joining);
+            let active_count = std::mem::take(&mut count) + joining.len();
+
+            for &piece in &active[..active_count] {
+                let choice = lowest::<MOST_BYTES>(&choices[piece.start as usize..], piece.len);
+                chosen[count % PIECES_A_ROUND] = (piece, choice);
+                prefetch(&products[((choice >> POSITION_BITS) as usize).min(products.len() - 1)]);
+                count += usize::from(choice < NO_CHOICE);
+            }
+            for (&(piece, choice), merged) in chosen[..count].iter().zip(&mut merged) {
+                let (start, end) = (piece.start as usize, (piece.start + piece.len) as usize);
+                let at = start + (choice % (1 << POSITION_BITS)) as usize;
+                let [forward, back] = steps[at].map(usize::from);
+                let gone = at + forward;
+                // A step of 256 bytes wraps to 0. It is the whole piece's, so it is never taken.
+                let next = gone + usize::from(steps[gone][0]);
+                let before = select_unpredictable(at > start, at.wrapping_sub(back), gone);
+                let token = products[(choice >> POSITION_BITS) as usize];
+                let pairs = [
+                    select_unpredictable(at > start, Pair::of(tokens[before], token), Pair::NONE),
+                    select_unpredictable(next < end, Pair::of(token, tokens[next]), Pair::NONE),
+                ];
+                ranks.prefetch(pairs[0]);
+                ranks.prefetch(pairs[1]);
+                (tokens[at], tokens[gone], choices[gone]) = (token, NO_TOKEN, NO_CHOICE);
+                (steps[at][0], steps[next][1]) = ((next - at) as u8, (next - at) as u8);
+                *merged = Merged { piece, positions: [before as u32, at as u32], pairs };
+            }
+            for (merged, active) in merged[..count].iter().zip(&mut active) {
+                for side in 0..2 {
+                    let choice = ranks.of(merged.pairs[side]) << POSITION_BITS;
+                    choices[merged.positions[side] as usize] = choice;
+                }
+                *active = merged.piece;
+            }
+        }
+        self.pieces[class].clear();
+    }
+}
+
+/// The lowest of the first `len` choices, with its position. Of equal ranks the leftmost is lowest.
+#[inline(always)]
+fn lowest<const MOST: usize>(choices: &[u32], len: u32) -> u32 {
+    let choices: &[u32; MOST] = choices.first_chunk().expect("the list is padded");
+    let mut lowest = u32::MAX;
+    for (at, &choice) in (0..MOST as u32).zip(choices) {
+        let past_end = ((len as i32 - 1 - at as i32) >> 31) as u32;
+        lowest = lowest.min(choice | at | past_end);
+    }
+    lowest
+}
+
+/// For a piece of any length, in time that grows little faster than the length.
+fn merge_alone(bpe: &Bpe, tokens: &mut [u32]) {
+    let (ranks, len) = (bpe.pairs.ranks(), tokens.len() as u32);
+    let mut nexts: Vec<u32> = (1..=len).collect();
+    let mut befores: Vec<u32> = (0..=len).map(|at| at.wrapping_sub(1)).collect();
+    let rank_at = |tokens: &[u32], nexts: &[u32], at: u32| {
+        let (left, right) = (*tokens.get(at as usize)?, *tokens.get(nexts[at as usize] as usize)?);
+        Some(ranks.of(Pair::of(left, right))).filter(|&rank| rank != NO_RANK)
+    };
+    // One number compares faster than a pair does.
+    let entry = |tokens: &[u32], nexts: &[u32], at| {
+        Some(Reverse(u64::from(rank_at(tokens, nexts, at)?) << 32 | u64::from(at)))
+    };
+    let mut queue: BinaryHeap<_> = (0..len).filter_map(|at| entry(tokens, &nexts, at)).collect();
+    while let Some(Reverse(lowest)) = queue.pop() {
+        let (rank, at) = ((lowest >> 32) as u32, lowest as u32);
+        // An earlier merge may have taken one of the pair.
+        if rank_at(tokens, &nexts, at) != Some(rank) {
+            continue;
+        }
+        let gone = nexts[at as usize] as usize;
+        (tokens[at as usize], tokens[gone]) = (bpe.products[rank as usize], NO_TOKEN);
+        (nexts[at as usize], befores[nexts[gone] as usize]) = (nexts[gone], at);
+        queue.extend(
+            [befores[at as usize], at].into_iter().filter_map(|at| entry(tokens, &nexts, at)),
+        );
+    }
+}
+
+impl Bpe {
+    /// In `first_choices`, for two bytes between which a word can be cut.
+    pub(super) const CUT: u32 = u32::MAX;
+
+    /// The entry of `first_choices` for two bytes that merge at `rank`, or with `NO_RANK` only as
+    /// the ends of longer tokens.
+    pub(super) fn choice_of(rank: u32) -> u32 {
+        rank << POSITION_BITS
+    }
+}

@@ -1,0 +1,87 @@
+//! The rank of the merge that joins two tokens. The lowest rank merges first.
+
+use memmap2::{Advice, MmapMut};
+
+const ID_BITS: u32 = 21;
+const RANK_BITS: u32 = 64 - 2 * ID_BITS;
+
+/// Higher than every id.
+pub const NO_TOKEN: u32 = (1 << ID_BITS) - 1;
+/// The rank of a pair that no merge joins.
+pub const NO_RANK: u32 = (1 << RANK_BITS) - 1;
+
+/// The entries of one cache line, filled from the first. An entry is a pair and its rank, inverted
+/// so that new memory is vacant.
+type Bucket = [u64; 8];
+/// At this load one bucket in fifty is full, and sends a search on to the next.
+const PAIRS_A_BUCKET: usize = 3;
+
+/// Two ids, shifted past a rank.
+#[derive(Clone, Copy, Default)]
+pub struct Pair(u64);
+
+impl Pair {
+    /// A pair that no merge joins.
+    pub const NONE: Self = Self::of(NO_TOKEN, NO_TOKEN);
+
+    #[inline(always)]
+    pub const fn of(left: u32, right: u32) -> Self {
+        Self(((left as u64) << ID_BITS | right as u64) << RANK_BITS)
+    }
+}
+
+pub struct PairTable(MmapMut);
+
+#[derive(Clone, Copy)]
+pub struct Ranks<'a>(&'a [Bucket]);
+
+impl PairTable {
+    pub fn with_room_for(pairs: usize) -> std::io::Result<Self> {
+        let memory = MmapMut::map_anon((pairs / PAIRS_A_BUCKET + 1) * size_of::<Bucket>())?;
+        // With small pages most look-ups would also miss the processor's table of pages.
+        let _ = memory.advise(Advice::HugePage);
+        Ok(Self(memory))
+    }
+
+    /// A pair that is listed twice has its later rank, as in `tokenizers`.
+    pub fn insert(&mut self, pair: Pair, rank: u32) {
+        let home = self.ranks().home(pair);
+        let entries: &mut [u64] = bytemuck::cast_slice_mut(&mut self.0);
+        let (before, from_home) = entries.split_at_mut(home * size_of::<Bucket>() / 8);
+        let is_free = |entry: &&mut u64| **entry == 0 || (!**entry ^ pair.0) >> RANK_BITS == 0;
+        let entry = from_home.iter_mut().chain(before).find(is_free).expect("there is room");
+        *entry = !(pair.0 | u64::from(rank));
+    }
+
+    pub fn ranks(&self) -> Ranks<'_> {
+        Ranks(bytemuck::cast_slice(&self.0))
+    }
+}
+
+impl Ranks<'_> {
+    /// The bucket at which the search for `pair` starts.
+    #[inline(always)]
+    fn home(self, pair: Pair) -> usize {
+        let hash = (pair.0 >> RANK_BITS).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        ((hash * self.0.len() as u64) >> 32) as usize
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self, pair: Pair) {
+        crate::cpu::prefetch(&self.0[self.home(pair)]);
+    }
+
+    #[inline(always)]
+    pub fn of(self, pair: Pair) -> u32 {
+        let mut at = self.home(pair);
+        loop {
+            let bucket = &self.0[at];
+            // An entry of this pair leaves its rank, and any other leaves more than a rank can be.
+            let least = bucket.iter().fold(u64::from(NO_RANK), |least, it| least.min(it ^ !pair.0));
+            if bucket[bucket.len() - 1] == 0 || least < u64::from(NO_RANK) {
+                return least as u32;
+            }
+            at = (at + 1) % self.0.len();
+        }
+    }
+}
