@@ -78,7 +78,7 @@ fn take_steps_after_byte_level(json: &mut Value) -> Vec<Value> {
     byte_level.map_or_else(Vec::new, |at| steps.split_off(at + 1))
 }
 
-fn pre_tokenizer_of(steps: Vec<Value>) -> Result<PipelinePreTokenizer> {
+pub fn pre_tokenizer_of(steps: Vec<Value>) -> Result<PipelinePreTokenizer> {
     if steps.is_empty() {
         return Ok(PipelinePreTokenizer::None);
     }

@@ -9,6 +9,7 @@ mod cuts;
 mod library_model;
 mod load;
 mod numbering;
+mod split;
 mod stages;
 mod unicode;
 mod word_cache;

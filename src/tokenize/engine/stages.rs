@@ -14,6 +14,7 @@ use tokenizers::pre_tokenizers::split::SplitPattern;
 
 use super::bpe::{Bpe, BpeScratch};
 use super::library_model::{LibraryModel, LibraryScratch};
+use super::split::{Pattern, Starts};
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
 use super::{alphabet, unicode};
@@ -33,6 +34,8 @@ pub enum Model {
 pub struct Stages {
     /// Only its added tokens, normalizers and pre-tokenizer are used.
     front: PipelineTokenizer,
+    /// It stands in for the pre-tokenizer, if that is a usual one.
+    own_pattern: Option<Pattern>,
     has_pattern: bool,
     has_digits_step: bool,
     cache: WordCache,
@@ -53,6 +56,7 @@ struct Buffers {
     words: Words,
     /// What is not a word, after the number of words that go before it.
     marks: Vec<(usize, Mark)>,
+    starts: Starts,
     cutting: PreTokenizerScratch,
     spans: Vec<Span>,
     pieces: Vec<Span>,
@@ -78,6 +82,7 @@ impl Stages {
             _ => false,
         };
         Ok(Self {
+            own_pattern: Pattern::of(steps),
             has_pattern: steps.iter().any(is_pattern),
             has_digits_step: steps.iter().any(|it| matches!(it, PipelinePreTokenizer::Digits(_))),
             cache: WordCache::new(vocab_size)?,
@@ -181,9 +186,13 @@ impl Stages {
     }
 
     fn split(&self, text: &str, to: &mut Buffers) -> Result<(), String> {
-        let Buffers { words, cutting, spans, pieces, .. } = to;
+        let Buffers { words, starts, cutting, spans, pieces, .. } = to;
         if u32::try_from(words.byte_count() + text.len()).is_err() {
             return Err("it is over 4 GiB once it is normalized".to_owned());
+        }
+        if let Some(pattern) = self.own_pattern {
+            pattern.split(text, starts, words);
+            return Ok(());
         }
         let seen = match self.has_pattern {
             true => unicode::as_of_16(text, self.has_digits_step),

@@ -12,14 +12,16 @@ use regex_syntax::hir::{Class, HirKind};
 /// It was a lower-case letter until Unicode 17 made it caseless.
 const RECLASSIFIED: char = '\u{295}';
 
+/// From here on no character is new, and none is a letter, a digit or whitespace.
+pub const FIRST_CLASSLESS: u32 = 0x40000;
+
 /// A bit for each code point that needs a stand-in.
 static IS_NEW: LazyLock<Vec<u64>> = LazyLock::new(|| {
     let newer = regex_syntax::parse(r"\P{Age=16.0}").map(|class| class.into_kind());
     let Ok(HirKind::Class(Class::Unicode(newer))) = newer else { unreachable!("it is a class") };
     let mut bits = vec![0; char::MAX as usize / 64 + 1];
-    // Later planes have nothing new, and most of a million code points.
-    let ranges = newer.iter().map(|range| range.start()..=range.end().min('\u{3ffff}'));
-    for code in ranges.flatten().chain([RECLASSIFIED]) {
+    let ranges = newer.iter().map(|it| it.start() as u32..FIRST_CLASSLESS.min(it.end() as u32 + 1));
+    for code in ranges.flatten().chain([RECLASSIFIED as u32]) {
         bits[code as usize / 64] |= 1 << (code as usize % 64);
     }
     bits

@@ -84,6 +84,43 @@ impl Words {
             spans.iter().for_each(|span| self.push(&text.as_bytes()[span.range()]));
         }
     }
+
+    /// Adds all of `text`, in which `starts` has a bit for each byte that starts a word.
+    #[inline(always)]
+    pub fn push_text(&mut self, text: &str, starts: &[u64]) {
+        const POSITIONS_OF_ONES: [[u8; 8]; 256] = {
+            let (mut table, mut byte) = ([[0; 8]; 256], 0);
+            while byte < 256 {
+                let (mut left, mut count) = (byte, 0);
+                while left != 0 {
+                    table[byte][count] = left.trailing_zeros() as u8;
+                    (left, count) = (left & (left - 1), count + 1);
+                }
+                byte += 1;
+            }
+            table
+        };
+        let start = self.append(text.as_bytes());
+        for (block, &bits) in starts[..text.len().div_ceil(64)].iter().enumerate() {
+            let in_text = u64::MAX >> (64 * (block + 1)).saturating_sub(text.len());
+            // The first word's start is a bound already.
+            let bits = bits & in_text & !u64::from(block == 0);
+            self.bounds.reserve(64);
+            let (bounds, mut len) = (self.bounds.as_mut_ptr(), self.bounds.len());
+            // Writing eight positions and keeping some takes no branch on their number.
+            for (eighth, byte) in (0..).zip(bits.to_le_bytes()) {
+                let first = start.wrapping_add(64 * block as u32 + 8 * eighth);
+                let positions = &POSITIONS_OF_ONES[usize::from(byte)];
+                let found = std::array::from_fn(|at| first.wrapping_add(positions[at].into()));
+                // SAFETY: there was room for 64, and each earlier byte has kept at most 8.
+                unsafe { bounds.add(len).cast::<[u32; 8]>().write_unaligned(found) };
+                len += byte.count_ones() as usize;
+            }
+            // SAFETY: all up to there were written.
+            unsafe { self.bounds.set_len(len) };
+        }
+        self.bounds.push(start + text.len() as u32);
+    }
 }
 
 /// The ids of several words or texts.
