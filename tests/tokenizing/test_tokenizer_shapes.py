@@ -6,6 +6,7 @@ and a word that is cut in the wrong place gets other ids.
 
 import json
 import random
+import unicodedata
 import warnings
 
 import pytest
@@ -99,6 +100,33 @@ def test_byte_level(tmp_path, byte_vocabulary, shape, ignore_merges):
     tokenizer.pre_tokenizer = BYTE_LEVEL[shape]
     tokenizer.add_tokens(ADDED)
     check(tmp_path, tokenizer, samples())
+
+
+def any_text(rng):
+    """Runs of awkward pieces, of combining marks, and of characters from all over Unicode."""
+    planes = [0x80, 0x800, 0xD800, 0x20000, 0x110000]
+    codes = [rng.randrange(rng.choice(planes)) for _ in range(20)]
+    chars = [chr(code) for code in codes if not 0xD800 <= code < 0xE000]
+    pieces = [*PIECES, *chars, *"\u0301\u0334\u05ae\u1100\u1161\u212b", "'", "'s", "'LL", "'ve"]
+    runs = rng.choices(pieces, k=rng.randint(1, 200))
+    return "".join(piece * rng.choices([1, 2, 4, 70], [90, 6, 3, 1])[0] for piece in runs)
+
+
+@pytest.mark.parametrize("shape", ["gpt-2", "starcoder", "llama-3", "qwen"])
+def test_our_own_stages_on_any_text(tmp_path, byte_vocabulary, shape):
+    tokenizer = Tokenizer(models.BPE(*byte_vocabulary, ignore_merges=shape == "llama-3"))
+    tokenizer.pre_tokenizer = BYTE_LEVEL[shape]
+    rng = random.Random(2)
+    check(tmp_path, tokenizer, [any_text(rng) for _ in range(500)])
+
+
+def test_normal_form_c_on_any_text_of_old_characters(tmp_path, byte_vocabulary):
+    """Python's `tokenizers` normalizes by Unicode 9, and does not know later marks."""
+    tokenizer = Tokenizer(models.BPE(*byte_vocabulary))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFC(), BYTE_LEVEL["qwen"]
+    rng, category = random.Random(3), unicodedata.ucd_3_2_0.category
+    documents = ["".join(it for it in any_text(rng) if category(it) != "Cn") for _ in range(500)]
+    check(tmp_path, tokenizer, documents)
 
 
 def test_bytes_that_the_vocabulary_lacks_are_left_out_before_merging(tmp_path):

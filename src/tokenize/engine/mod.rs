@@ -8,6 +8,7 @@ mod bpe;
 mod cuts;
 mod library_model;
 mod load;
+mod nfc;
 mod numbering;
 mod split;
 mod stages;

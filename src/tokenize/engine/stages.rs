@@ -17,7 +17,7 @@ use super::library_model::{LibraryModel, LibraryScratch};
 use super::split::{Pattern, Starts};
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
-use super::{alphabet, unicode};
+use super::{alphabet, nfc, unicode};
 
 /// After more text than this a thread gives back its buffers, which are several times as large.
 const KEPT_TEXT_BYTES: usize = 1 << 20;
@@ -259,6 +259,7 @@ fn normalized<'a>(
 ) -> Result<Cow<'a, str>, String> {
     match normalizers {
         [] => Ok(text.into()),
+        [PipelineNormalizer::NFC(_)] if nfc::is_surely_normal(text) => Ok(text.into()),
         _ => normalize_all(normalizers, text, offset).map_err(|cause| cause.to_string()),
     }
 }
