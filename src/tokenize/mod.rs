@@ -25,6 +25,7 @@ use chat::Chat;
 pub use chat::local_templates;
 use config::Config;
 pub use confine::confined;
+pub use engine::IdLists;
 pub use engine::id as token_id;
 use engine::{Bpe, Engine};
 use files::Files;
@@ -211,20 +212,43 @@ impl Tokenizer {
         self.encode_around(text, ids, &mut Respellings::default()).map(drop)
     }
 
-    /// Also returns where in `ids` the text's own tokens are.
+    /// As [`Self::encode`], and returns where in `ids` the text's own tokens are.
     pub fn encode_around(
         &self,
         text: &str,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,
     ) -> Result<Range<usize>, String> {
+        self.frame(ids, respellings, |ids| {
+            let encode = |engine: &Engine| engine.encode(text, self.split_special_tokens, ids);
+            self.engine.as_ref().map_or(Ok(()), encode)
+        })
+    }
+
+    /// Replaces `lists` by each text's own tokens, for [`Self::frame`]. Short texts go faster this
+    /// way. Returns false if the tokenizer refuses any; [`Self::encode_around`] then tells which.
+    pub fn encode_together<'a>(
+        &self,
+        texts: impl Iterator<Item = &'a str>,
+        lists: &mut IdLists,
+    ) -> bool {
+        lists.clear();
+        let encode = |engine: &Engine| engine.encode_each(texts, self.split_special_tokens, lists);
+        self.engine.as_ref().map(encode) == Some(Ok(()))
+    }
+
+    /// Puts a document's special tokens around the tokens that `append` adds, if it adds any.
+    /// Returns where in `ids` those are.
+    pub fn frame(
+        &self,
+        ids: &mut Vec<u32>,
+        respellings: &mut Respellings,
+        append: impl FnOnce(&mut Vec<u32>) -> Result<(), String>,
+    ) -> Result<Range<usize>, String> {
         let start = ids.len();
         ids.extend(&self.specials.prefix);
         let mut body = ids.len();
-        let outcome = self
-            .engine
-            .as_ref()
-            .map_or(Ok(()), |engine| engine.encode(text, self.split_special_tokens, ids));
+        let outcome = append(ids);
         if outcome.is_err() || ids.len() == body {
             ids.truncate(start);
             return outcome.map(|()| start..start).map_err(refused);
@@ -277,11 +301,11 @@ impl Tokenizer {
     }
 }
 
-/// For a job with no tokenizer that has met text at `place`.
-pub fn missing(place: &str) -> Error {
+/// For a job with no tokenizer that has met text in a `record`, which is named by its file and line.
+pub fn missing(record: &str) -> Error {
     error!(
         Settings,
-        "tokenizer is missing, and there is text in {place}: give a hub name such as \
+        "tokenizer is missing, and there is text in {record}: give a hub name such as \
          \"openai-community/gpt2\", a folder, a tokenizer.json, or \"{BUILTIN_TOKENIZER}\""
     )
 }

@@ -1,20 +1,20 @@
 //! A block of a file, tokenized.
 
+mod builder;
+
 use std::num::NonZeroU32;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Stream;
 use crate::error::{Error, Result, contain_panic, error};
 use crate::format::Lookup;
-use crate::job::OnError;
 use crate::ledger::{Ledger, RespellingCounts, Stage};
-use crate::record::ids::Ids as GivenIds;
-use crate::record::{Content, Record};
-use crate::source::{self, BadRecord, Item, Locator, Request, Source, Tape};
+use crate::source::{self, BadRecord, Locator, Request, Source, Tape};
 use crate::storage::Prefetched;
-use crate::tokenize::{self, Tokenizer};
+use crate::tokenize;
+use builder::ShortTexts;
 
 /// Ids that a worker keeps room for between blocks; a huge document's room is given back.
 const KEPT_CAPACITY: usize = 1 << 19;
@@ -24,6 +24,7 @@ const KEPT_CAPACITY: usize = 1 << 19;
 pub struct Scratch {
     source: source::Scratch,
     ids: Vec<u32>,
+    short_texts: ShortTexts,
 }
 
 /// The documents of a block, up to whatever stopped it.
@@ -47,9 +48,9 @@ pub struct Block {
     pub failure: Option<Error>,
     /// About how much of the source's files it stands for.
     pub source_bytes: u64,
-    /// Whether a further part follows it.
+    /// Whether a further part of its slice follows it.
     pub continues: bool,
-    /// Its decoder lives as long as a reader holds one of the blocks that came from it.
+    /// Keeps the decoder alive while a reader holds one of the blocks that came from it.
     _tape: Option<Arc<Tape>>,
 }
 
@@ -81,7 +82,8 @@ impl Default for Ids {
 impl Block {
     pub fn read(stream: &Stream, source: usize, request: &Request, scratch: &mut Scratch) -> Self {
         let (started, files) = (Instant::now(), &stream.sources[source]);
-        let block = contain_panic(|| Self::tokenize(stream, files, request, scratch));
+        let block = contain_panic(|| builder::build(stream, files, request, scratch));
+        scratch.short_texts.clear();
         scratch.ids.clear();
         scratch.ids.shrink_to(KEPT_CAPACITY);
         let block =
@@ -89,128 +91,6 @@ impl Block {
         stream.effort.add(Stage::Tokenize, block.tokenizing);
         stream.effort.add(Stage::Read, started.elapsed().saturating_sub(block.tokenizing));
         Self { source, _tape: request.tape(), ..block }
-    }
-
-    fn tokenize(
-        stream: &Stream,
-        source: &Arc<Source>,
-        request: &Request,
-        scratch: &mut Scratch,
-    ) -> Result<Self> {
-        let (mut block, ids, tokenizer) = (Self::default(), &mut scratch.ids, &stream.tokenizer);
-        let mut is_stored = false;
-        let outcome = source.read_block(request, &mut scratch.source, |locator, item| {
-            let parsed = Instant::now();
-            let added = item.and_then(|item| match item {
-                Item::Record(Record { left_out: Some(reason), .. }) => {
-                    reason.count_in(&mut block.ledger);
-                    Ok(())
-                }
-                Item::Record(Record { content: Content::Text(text), .. })
-                    if !tokenizer.has_engine() && !text.is_empty() =>
-                {
-                    block.failure =
-                        Some(tokenize::missing(&source.describe(locator, request.lookup(locator))));
-                    Ok(())
-                }
-                Item::Record(Record { content: Content::Example(_), .. })
-                    if !tokenizer.has_engine() =>
-                {
-                    block.failure =
-                        Some(tokenize::missing(&source.describe(locator, request.lookup(locator))));
-                    Ok(())
-                }
-                Item::Record(record) => block.add(locator, record, tokenizer, ids),
-                Item::Stored { first_token, len, untrained } => {
-                    is_stored = true;
-                    block.push(locator, first_token, len, untrained.iter().cloned());
-                    Ok(())
-                }
-            });
-            block.tokenizing += parsed.elapsed();
-            if let Err(cause) = added {
-                block.ledger.bad_records += 1;
-                let bad = || BadRecord { locator, lookup: request.lookup(locator), cause };
-                block.first_bad.get_or_insert_with(bad);
-            }
-            let is_stopped = block.first_bad.is_some() && stream.job.on_error == OnError::Fail;
-            match is_stopped || block.failure.is_some() {
-                true => ControlFlow::Break(()),
-                false => ControlFlow::Continue(()),
-            }
-        })?;
-        (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
-        block.ids = if is_stored {
-            Ids::Stored { source: source.clone(), limit: tokenizer.id_limit() }
-        } else if ids.iter().fold(0, |bits, id| bits | id) <= u32::from(u16::MAX) {
-            Ids::Narrow(ids.iter().map(|&id| id as u16).collect())
-        } else {
-            Ids::Wide(ids[..].into())
-        };
-        Ok(block)
-    }
-
-    /// An error is why the record is bad, and leaves `ids` as they were.
-    fn add(
-        &mut self,
-        locator: Locator,
-        record: Record,
-        tokenizer: &Tokenizer,
-        ids: &mut Vec<u32>,
-    ) -> Result<(), String> {
-        let (start, mut respellings) = (ids.len(), record.respellings);
-        match record.content {
-            Content::Blank => drop(self.first_blank.get_or_insert(locator)),
-            Content::Text(text) => {
-                tokenizer.encode_around(text, ids, &mut respellings)?;
-                self.push(locator, start as u64, length(start, ids), std::iter::empty());
-            }
-            Content::Example(example) => {
-                let untrained = tokenizer.encode_example(example, ids, &mut respellings)?;
-                self.push(locator, start as u64, length(start, ids), untrained.into_iter());
-            }
-            Content::Ids(given) => self.add_ids(locator, given, tokenizer, ids)?,
-        }
-        self.ledger.repaired_records += u64::from(record.repaired && ids.len() > start);
-        self.ledger.respelled_records += u64::from(!respellings.is_empty());
-        self.respellings.count(respellings);
-        Ok(())
-    }
-
-    fn add_ids(
-        &mut self,
-        locator: Locator,
-        given: GivenIds,
-        tokenizer: &Tokenizer,
-        ids: &mut Vec<u32>,
-    ) -> Result<(), String> {
-        tokenizer.check_vocabulary(given.ids)?;
-        for (document, untrained) in given.documents() {
-            let start = ids.len();
-            tokenizer.accept(document, given.takes_eos, ids);
-            let (given_len, len) = (document.len() as u32, length(start, ids));
-            // An added EOS is trained if the token before it is.
-            let extend =
-                |run: Range<u32>| run.start..if run.end == given_len { len } else { run.end };
-            self.push(locator, start as u64, len, untrained.map(extend));
-        }
-        Ok(())
-    }
-
-    fn push(
-        &mut self,
-        Locator { file, offset }: Locator,
-        start: u64,
-        len: u32,
-        untrained: impl Iterator<Item = Range<u32>>,
-    ) {
-        if len == 0 {
-            self.ledger.empty_documents += 1;
-            return;
-        }
-        let index = self.documents.len() as u32;
-        self.untrained.extend(untrained.map(|run| (index, run)));
-        self.documents.push(Entry { start, len, file, offset });
     }
 
     pub fn document_count(&self) -> usize {
@@ -230,7 +110,8 @@ impl Block {
         !self.untrained.is_empty()
     }
 
-    /// If a document has a loss mask, its first token that is trained on, or else its length.
+    /// `None` if the document has no loss mask. Otherwise the index of its first trained token, or
+    /// its length if none is trained.
     pub fn first_target(&self, index: usize) -> Option<NonZeroU32> {
         let run = self.untrained(index, 0).next()?;
         NonZeroU32::new(if run.start <= 1 { run.end } else { 1 })
@@ -263,7 +144,8 @@ impl Block {
         source.prefetch_stored(file, start + u64::from(tokens.start)..start + u64::from(tokens.end))
     }
 
-    /// Leaves it to the caller to check the file that they are [`Self::stored_in`], once for many.
+    /// As [`Self::append_ids`], but the caller checks that the file which they are
+    /// [`Self::stored_in`] has not changed. One check then serves many documents.
     pub(super) fn append_unchecked(
         &self,
         index: usize,
@@ -285,19 +167,14 @@ impl Block {
                     source.check_stored(locator.file)?;
                     let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
                     let cause = tokenize::outside_vocabulary((highest as i32).into(), *limit);
-                    let place = source.describe(locator, Lookup::IfNear);
+                    let record = source.describe(locator, Lookup::IfNear);
                     return Err(error!(
                         Data,
-                        "{place}: {cause}. It cannot be skipped, as other machines do not read it"
+                        "{record}: {cause}. It cannot be skipped, as other machines do not read it"
                     ));
                 }
             }
         }
         Ok(())
     }
-}
-
-/// Of the document that `ids` have from `start` on.
-fn length(start: usize, ids: &[u32]) -> u32 {
-    u32::try_from(ids.len() - start).expect("records have a limit")
 }
