@@ -12,7 +12,8 @@ use crate::format::megatron::{self, TokenType, untrained};
 use crate::ledger::Counts;
 use crate::stream::Block;
 
-const BUFFER_BYTES: usize = 1 << 20;
+/// Most blocks have more bytes of tokens than this, so those go to the file without a copy.
+const BUFFER_BYTES: usize = 64 << 10;
 
 /// A stored document is copied in pieces, as it may be larger than memory.
 const PIECE_TOKENS: u32 = 1 << 20;
@@ -20,7 +21,7 @@ const PIECE_TOKENS: u32 = 1 << 20;
 /// What a shard has safely on disk.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
-    /// Of the first block that is not written, if any is left.
+    /// The first block that is not written, if any is left.
     pub next_place: Option<u64>,
     pub source_bytes: u64,
     pub counts: Counts,
@@ -99,7 +100,7 @@ pub struct Part<'a> {
     files: &'a PartFiles,
     token_type: TokenType,
     tokens: Log,
-    /// Each document's, from which the `.idx` is made at the end.
+    /// Each document's length, from which the `.idx` is made at the end.
     lengths: Log,
     untrained: Log,
     /// What has been appended, which is a checkpoint once it is flushed and saved.
@@ -130,14 +131,9 @@ impl<'a> Part<'a> {
     }
 
     pub fn append(&mut self, block: &Block) -> Result<()> {
+        self.append_tokens(block)?;
         for index in 0..block.document_count() {
             let len = block.document_len(index);
-            for start in (0..len).step_by(PIECE_TOKENS as usize) {
-                self.ids.clear();
-                block.append_ids(index, start..len.min(start + PIECE_TOKENS), &mut self.ids)?;
-                self.token_type.narrow(&self.ids, &mut self.encoded);
-                self.tokens.write(&self.encoded)?;
-            }
             self.lengths.write(&len.to_le_bytes())?;
             for run in block.untrained(index, 0) {
                 if self.written.untrained_runs == 0 {
@@ -150,6 +146,26 @@ impl<'a> Part<'a> {
         }
         self.written.counts += Counts::of_records(&block.ledger);
         self.written.source_bytes += block.source_bytes;
+        Ok(())
+    }
+
+    /// This one thread writes what all the workers make, so it converts tokens only where it must.
+    fn append_tokens(&mut self, block: &Block) -> Result<()> {
+        const { assert!(cfg!(target_endian = "little")) };
+        match (self.token_type, block.narrow_ids(), block.wide_ids()) {
+            (TokenType::U16, Some(ids), _) => return self.tokens.write(bytemuck::cast_slice(ids)),
+            (TokenType::I32, _, Some(ids)) => return self.tokens.write(bytemuck::cast_slice(ids)),
+            _ => {}
+        }
+        for index in 0..block.document_count() {
+            let len = block.document_len(index);
+            for start in (0..len).step_by(PIECE_TOKENS as usize) {
+                self.ids.clear();
+                block.append_ids(index, start..len.min(start + PIECE_TOKENS), &mut self.ids)?;
+                self.token_type.narrow(&self.ids, &mut self.encoded);
+                self.tokens.write(&self.encoded)?;
+            }
+        }
         Ok(())
     }
 

@@ -217,6 +217,7 @@ impl Builder<'_> {
                 self.count_record(start, origin)
             }
             Err(cause) => {
+                // `Block::narrow_ids` and `wide_ids` must have the documents' tokens and no others.
                 self.ids.truncate(start);
                 self.note_bad(origin.locator, cause)
             }

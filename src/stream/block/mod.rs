@@ -131,6 +131,16 @@ impl Block {
         self.stored_in(index).map_or(Ok(()), |(source, file)| source.check_stored(file))
     }
 
+    /// All its documents' tokens in order, if it holds them as 16-bit numbers.
+    pub fn narrow_ids(&self) -> Option<&[u16]> {
+        if let Ids::Narrow(ids) = &self.ids { Some(ids) } else { None }
+    }
+
+    /// All its documents' tokens in order, if it holds them as 32-bit numbers.
+    pub fn wide_ids(&self) -> Option<&[u32]> {
+        if let Ids::Wide(ids) = &self.ids { Some(ids) } else { None }
+    }
+
     /// The source and the file of a stored document.
     pub(super) fn stored_in(&self, index: usize) -> Option<(&Source, u32)> {
         let Ids::Stored { source, .. } = &self.ids else { return None };
