@@ -60,6 +60,11 @@ impl Window {
         batch: &mut CompactBatch,
         files: &mut Vec<(&'a Source, u32)>,
     ) -> Result<()> {
+        // Short documents lie far apart in memory, and in this loop the waits for them overlap.
+        for segment in self.rows.row(row) {
+            let (block, index) = self.document_of(segment);
+            block.warm(index, segment.start..segment.start + segment.len);
+        }
         for segment in self.rows.row(row) {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;

@@ -19,6 +19,9 @@ use builder::ShortTexts;
 /// Ids that a worker keeps room for between blocks; a huge document's room is given back.
 const KEPT_CAPACITY: usize = 1 << 19;
 
+/// Cache lines of a document that are fetched early. The processor fetches the rest by itself.
+const WARMED_LINES: usize = 4;
+
 /// The buffers that a worker keeps from block to block.
 #[derive(Default)]
 pub struct Scratch {
@@ -139,6 +142,20 @@ impl Block {
     /// All its documents' tokens in order, if it holds them as 32-bit numbers.
     pub fn wide_ids(&self) -> Option<&[u32]> {
         if let Ids::Wide(ids) = &self.ids { Some(ids) } else { None }
+    }
+
+    /// Starts to bring the first of some tokens of a document into the processor's cache.
+    pub(super) fn warm(&self, index: usize, tokens: Range<u32>) {
+        fn warm<Id>(ids: &[Id], first: usize, count: usize) {
+            let lines = ids[first..first + count].iter().step_by(64 / size_of::<Id>());
+            lines.take(WARMED_LINES).for_each(crate::cpu::prefetch);
+        }
+        let first = self.documents[index].start as usize + tokens.start as usize;
+        match &self.ids {
+            Ids::Narrow(ids) => warm(ids, first, tokens.len()),
+            Ids::Wide(ids) => warm(ids, first, tokens.len()),
+            Ids::Stored { .. } => {}
+        }
     }
 
     /// The source and the file of a stored document.
