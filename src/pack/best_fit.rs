@@ -1,6 +1,6 @@
 //! Best-fit decreasing, in O(n log n).
 
-use std::collections::BTreeSet;
+use std::collections::BinaryHeap;
 
 use super::{Rows, Segment};
 
@@ -16,18 +16,15 @@ pub fn best_fit(segments: &[Segment], seq_len: u32) -> Rows {
 
     let mut row_of = vec![0; segments.len()];
     let mut row_sizes: Vec<usize> = Vec::new();
-    let mut open_by_room = BTreeSet::new();
+    let mut open = OpenRows::default();
     for (len, index) in longest_first.into_iter().map(unpair).map(|(len, index)| (!len, index)) {
-        let fullest = open_by_room.extract_if(pair(len, 0).., |_| true).next();
-        let (room, row) = fullest.map(unpair).unwrap_or_else(|| {
+        let (room, row) = open.take_fullest_for(len).unwrap_or_else(|| {
             row_sizes.push(0);
             (seq_len, row_sizes.len() as u32 - 1)
         });
         row_of[index as usize] = row as usize;
         row_sizes[row as usize] += 1;
-        if room > len {
-            open_by_room.insert(pair(room - len, row));
-        }
+        open.put_back(room - len, row, len);
     }
 
     // A row is given its place when its first segment comes.
@@ -43,6 +40,36 @@ pub fn best_fit(segments: &[Segment], seq_len: u32) -> Rows {
         *next += 1;
     }
     packed
+}
+
+/// The rows that have room left, each as the `pair` of its room and its number.
+///
+/// Segments come longest first. So a row that starts to fit is fuller than all that fitted before,
+/// and so is the row that has just been added to: the rows that fit form a stack.
+#[derive(Default)]
+struct OpenRows {
+    /// The fullest is last.
+    fitting: Vec<u64>,
+    too_full: BinaryHeap<u64>,
+}
+
+impl OpenRows {
+    /// The row's room and number. `len` never grows from one call to the next.
+    fn take_fullest_for(&mut self, len: u32) -> Option<(u32, u32)> {
+        while self.too_full.peek().is_some_and(|&emptiest| emptiest >= pair(len, 0)) {
+            self.fitting.extend(self.too_full.pop());
+        }
+        self.fitting.pop().map(unpair)
+    }
+
+    /// Returns the row that was taken for a segment of `len`, with the `room` that it has left.
+    fn put_back(&mut self, room: u32, row: u32, len: u32) {
+        if room >= len {
+            self.fitting.push(pair(room, row));
+        } else if room > 0 {
+            self.too_full.push(pair(room, row));
+        }
+    }
 }
 
 /// Orders as the tuple does, in one comparison. Every machine packs all ranks' rows, so on prepared

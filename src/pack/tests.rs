@@ -1,3 +1,5 @@
+use std::cmp::Reverse;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -30,16 +32,20 @@ fn all_tokens(lengths: &[u32]) -> Vec<(u32, u32)> {
     (0..).zip(lengths).flat_map(|(document, &len)| (0..len).map(move |at| (document, at))).collect()
 }
 
-/// The textbook algorithm, in quadratic time.
-fn naive_best_fit(mut lengths: Vec<u32>, seq_len: u32) -> Vec<u32> {
-    lengths.sort_by(|a, b| b.cmp(a));
-    let mut rows: Vec<u32> = Vec::new();
-    for len in lengths {
-        match rows.iter_mut().filter(|used| **used + len <= seq_len).max() {
-            Some(used) => *used += len,
-            None => rows.push(len),
+/// The textbook algorithm, in quadratic time. Each row is the indices of its pieces.
+fn naive_best_fit(pieces: &[Segment], seq_len: u32) -> Vec<Vec<usize>> {
+    let mut longest_first: Vec<_> = (0..pieces.len()).collect();
+    longest_first.sort_by_key(|&at| Reverse(pieces[at].len));
+    let mut rows: Vec<Vec<usize>> = Vec::new();
+    for at in longest_first {
+        let room = |row: &[usize]| seq_len - row.iter().map(|&it| pieces[it].len).sum::<u32>();
+        match rows.iter_mut().filter(|row| room(row) >= pieces[at].len).min_by_key(|row| room(row))
+        {
+            Some(row) => row.push(at),
+            None => rows.push(vec![at]),
         }
     }
+    rows.iter_mut().for_each(|row| row.sort());
     rows.sort();
     rows
 }
@@ -61,9 +67,9 @@ proptest! {
             prop_assert!(segment.len == len || len > seq_len);
             prop_assert!(segment.repeated < segment.len);
         }
-        let mut used = row_lengths(&rows);
-        used.sort();
-        prop_assert_eq!(used, naive_best_fit(pieces.iter().map(|s| s.len).collect(), seq_len));
+        let index = |segment| pieces.iter().position(|piece| piece == segment).unwrap();
+        let indices = (0..rows.len()).map(|row| Vec::from_iter(rows.row(row).iter().map(index)));
+        prop_assert_eq!(Vec::from_iter(indices), naive_best_fit(&pieces, seq_len));
     }
 
     #[test]
