@@ -140,7 +140,7 @@ def compare(data: Data, rounds: int, picture: Path | None) -> bool:
     ours, prepared = RAW[0].name, TOKENIZED[0].name
     cpu = beside(ours, column("memmap slices", "trainer_us"), "trainer_us")
     least = [
-        ("beside the hand-tuned loader", beside(ours, column("Hand-tuned NumPy")), 1.75),
+        ("beside the hand-tuned loader", beside(ours, column("Hand-tuned NumPy")), 2.5),
         ("beside bare tokenizing", beside(ours, bare), 0.85),
         ("prepared, beside LitData", beside(prepared, column("LitData")), 4),
     ]
@@ -155,6 +155,9 @@ def compare(data: Data, rounds: int, picture: Path | None) -> bool:
     met += [
         verdict(it, spread(of), f"{goal}", statistics.median(of) <= goal) for it, of, goal in most
     ]
+    shares = beside(prepared, column("memmap slices"))
+    what = "prepared, beside memmap slices"
+    met.append(verdict(what, spread(shares), "0.8 in every round", min(shares) >= 0.8))
     return all(met)
 
 

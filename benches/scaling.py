@@ -88,7 +88,7 @@ def main() -> None:
     corpus, rounds = options.corpus, range(options.rounds)
     print(f"{common.machine()}; medians and ranges")
     planning, reader = zip(*(serial_shares(corpus) for _ in rounds), strict=True)
-    met = [verdict("serial share, %", spread(planning), "2", statistics.median(planning) < 2)]
+    met = [verdict("serial share, %", spread(planning), "0.5", statistics.median(planning) <= 0.5)]
     print(f"       a reader's own thread, %: {spread(reader)}")
     for device in (None, "cpu"):
         found = spread([python_take(corpus, device) for _ in rounds], 1)

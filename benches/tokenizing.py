@@ -1,11 +1,13 @@
-"""Each kind of tokenizer: the whole job beside the engines alone, and all of its ids."""
+"""Each kind of tokenizer: the whole job beside the engines alone and the main job, and its ids."""
 
 import hashlib
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -19,7 +21,10 @@ from vocabularies import VOCABULARIES, tokenizer_json
 
 import batchring
 
-GOALS = {"GPT-2": 0.85, "Llama 3": 0.85}
+GOALS = {"Llama 3": 1.3}
+SHORT_CHARACTERS = 250
+SHORT = f"Documents of {SHORT_CHARACTERS} characters"
+SHARES_OF_MAIN_JOB = {SHORT: 0.8, "SmolLM2": 0.8}
 ENGINES = ("fastokens", "tokenizers", "gigatoken")
 
 
@@ -36,11 +41,11 @@ def time_batchring(corpus: Path, name: str) -> Run:
     started = time.perf_counter()
     loader = open_loader(corpus, name, device="cpu")
     batches = iter(loader)
-    next(batches)
+    tokens = next(batches).num_tokens
     run = {"first": time.perf_counter() - started}
-    for _ in batches:
-        pass
+    tokens += sum(batch.num_tokens for batch in batches)
     run["seconds"] = time.perf_counter() - started
+    run["rate"] = tokens / run["seconds"] / 1e6
     run["daemon_mb"] = common.peak_memory_mb(common.daemon_of(loader))
     common.stop_daemon(loader)
     return run
@@ -81,6 +86,34 @@ def check_speed(corpus: Path, name: str, rounds: int) -> bool:
     cells = [rates[0], engine, rates[1], spread(ratios), spread(first), f"{max(memory):.0f}"]
     print(f"| {name} | {' | '.join(cells)} |")
     return verdict(f"beside {engine}", spread(ratios), f"{goal}", statistics.median(ratios) >= goal)
+
+
+def write_short_documents(corpus: Path, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for text in common.texts_of(corpus):
+            for start in range(0, len(text), SHORT_CHARACTERS):
+                piece = text[start : start + SHORT_CHARACTERS]
+                print(json.dumps({"text": piece}, ensure_ascii=False), file=file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def check_shares(corpus: Path, rounds: int) -> list[bool]:
+    """Tokens a second beside the main job's, for the same text cut up or with another tokenizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_short_documents(corpus, short := Path(folder, "short.jsonl"))
+        jobs = {"The main job": (corpus, "GPT-2"), SHORT: (short, "GPT-2")}
+        jobs |= {name: (corpus, name) for name in ("SmolLM2", "Llama 3", "Qwen")}
+        turns = [*jobs.values()] * rounds
+        rates = [in_fresh_process(time_batchring, *job)["rate"] for job in turns]
+    table, met = np.reshape(rates, (rounds, -1)).T, []
+    for name, row in zip(jobs, table, strict=True):
+        shares = (row / table[0]).tolist()
+        print(f"| {name} | {spread(row.tolist(), 1)} M tokens/s | {spread(shares)} |")
+        if goal := SHARES_OF_MAIN_JOB.get(name):
+            is_met = statistics.median(shares) >= goal
+            met.append(verdict("beside the main job", spread(shares), f"{goal}", is_met))
+    return met
 
 
 def digest(ids: Any) -> bytes:
@@ -130,14 +163,17 @@ def check_ids(corpus: Path, name: str) -> bool:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--only", choices=["speed", "ids"])
+    parser.add_argument("--only", choices=["speed", "shares", "ids"])
+    parser.add_argument("--tokenizer", choices=VOCABULARIES, help="for speed and ids, only this")
     options = common.arguments(parser)
     print(f"{common.machine()}; MB/s with start-up; medians and ranges")
     met = []
-    for name in VOCABULARIES:
-        if options.only != "ids":
+    if options.only in (None, "shares"):
+        met += check_shares(options.corpus, options.rounds)
+    for name in [options.tokenizer] if options.tokenizer else VOCABULARIES:
+        if options.only in (None, "speed"):
             met.append(check_speed(options.corpus, name, options.rounds))
-        if options.only != "speed":
+        if options.only in (None, "ids"):
             met.append(check_ids(options.corpus, name))
     sys.exit(0 if all(met) else 1)
 

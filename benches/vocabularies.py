@@ -36,24 +36,37 @@ def starting_with(tokenizer: Tokenizer, bos: str, *others: str) -> Tokenizer:
     return tokenizer
 
 
-def llama_3() -> Tokenizer:
+def from_tiktoken(ranks: Path, pattern: str, ignore_merges: bool) -> Tokenizer:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    alphabet = bytes_to_unicode()
-    lines = map(str.split, packaged("llama_models", "llama3/tokenizer.model").open())
+    alphabet, lines = bytes_to_unicode(), map(str.split, ranks.read_text().splitlines())
     vocab = {"".join(map(alphabet.get, base64.b64decode(it))): int(rank) for it, rank in lines}
-    tokenizer = Tokenizer(
-        models.BPE(vocab, merges_of(vocab, vocab.__getitem__), ignore_merges=True)
-    )
+    merges = merges_of(vocab, vocab.__getitem__)
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=ignore_merges))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(LLAMA_3_PATTERN), "isolated"),
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def llama_3() -> Tokenizer:
+    ranks = packaged("llama_models", "llama3/tokenizer.model")
+    tokenizer = from_tiktoken(ranks, LLAMA_3_PATTERN, ignore_merges=True)
     reserved = (f"<|reserved_special_token_{number}|>" for number in range(254))
     return starting_with(tokenizer, "<|begin_of_text|>", "<|end_of_text|>", *reserved)
+
+
+def qwen() -> Tokenizer:
+    """The vocabulary of Qwen 1 to 3, with the rules of transformers' `Qwen2Tokenizer`."""
+    ranks = packaged("dashscope", "resources/qwen.tiktoken")
+    tokenizer = from_tiktoken(ranks, LLAMA_3_PATTERN.replace("{1,3}", ""), ignore_merges=False)
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    return tokenizer
 
 
 def mistral() -> Tokenizer:
@@ -81,6 +94,7 @@ def llama_2_style() -> Tokenizer:
 VOCABULARIES: dict[str, tuple[str | Callable[[], Tokenizer], str]] = {
     "GPT-2": ("openai-community/gpt2", "<|endoftext|>"),
     "Llama 3": (llama_3, "<|end_of_text|>"),
+    "Qwen": (qwen, "<|endoftext|>"),
     "Mistral": (mistral, "</s>"),
     "Llama 2 style": (llama_2_style, "</s>"),
     "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|endoftext|>"),
