@@ -16,15 +16,25 @@ from common import ROWS, SEQ_LEN, open_loader, spread, stop_daemon, verdict
 PARTS, STEP_ROWS, BUFFER = 16, 256, 10_000
 
 
-def seconds_to_first_batch(corpus: Path, state: dict[str, Any] | None) -> float:
+def seconds_to_first_batch(corpus: Path, state: dict[str, Any] | None, **changes: Any) -> float:
     started = time.perf_counter()
-    loader = open_loader(corpus)
+    loader = open_loader(corpus, **changes)
     if state:
-        loader.load_state_dict(state)
+        loader.load_state_dict(state, replan=bool(changes))
     next(iter(loader))
     seconds = time.perf_counter() - started
     stop_daemon(loader)
     return seconds
+
+
+def report_replans(corpus: Path, early: dict[str, Any], late: dict[str, Any], rounds: int) -> None:
+    runs = [
+        [seconds_to_first_batch(corpus, it, seq_len=4 * SEQ_LEN) for it in (early, late)]
+        for _ in range(rounds)
+    ]
+    at_10, at_90 = zip(*runs, strict=True)
+    print(f"first batch after a replan: at 10% {spread(at_10)} s, at 90% {spread(at_90)} s")
+    print(f"a late replan beside an early one: {spread(np.divide(at_90, at_10).tolist())}")
 
 
 def check_resume(corpus: Path, rounds: int) -> bool:
@@ -40,6 +50,7 @@ def check_resume(corpus: Path, rounds: int) -> bool:
     runs = [[seconds_to_first_batch(corpus, it) for it in (None, late)] for _ in range(rounds)]
     fresh, resumed = zip(*runs, strict=True)
     print(f"first batch: fresh {spread(fresh)} s, resumed at 90% {spread(resumed)} s")
+    report_replans(corpus, states[len(states) // 10], late, rounds)
     ratios = np.divide(resumed, fresh).tolist()
     return verdict("resuming beside starting", spread(ratios), "1.5", np.median(ratios) <= 1.5)
 
