@@ -102,7 +102,7 @@ def main() -> None:
         # One window holds all that is taken, so the daemon does not tokenize meanwhile.
         data = folder / "data.txt"
         data.write_text("".join("word " * (20 + it % 200) + "\n" for it in range(20_000)))
-        os.environ.update(LD_LIBRARY_PATH=name, STAND_IN_WORKS="8", STAND_IN_REFUSALS="0")
+        os.environ.update(LD_LIBRARY_PATH=name, STAND_IN_IDLE="1", STAND_IN_REFUSALS="0")
         print(f"{common.machine()}; 4 x 1024, default fields; µs and driver calls a batch")
         for mode in MODES:
             rounds = [common.in_fresh_process(take_times, data, mode) for _ in range(ROUNDS)]

@@ -29,9 +29,10 @@ static void run_until(CUstream stream, uint64_t mark) {
   for (running_on = stream->device; stream->done < mark; stream->done++) {
     struct work *work = stream->first;
     stream->first = work->next;
-    /* A benchmark of the host's time has only the self-check's work done. */
-    static long works;
-    int is_wanted = works++ < setting("STAND_IN_WORKS", INT64_MAX);
+    /* To time the host alone, only the first stream does its work. That is the self-check's. */
+    static CUstream first;
+    first = first ?: stream;
+    int is_wanted = stream == first || !setting("STAND_IN_IDLE", 0);
     if (is_wanted && work->kernel) {
       run_kernel(work);
     } else if (is_wanted) {
