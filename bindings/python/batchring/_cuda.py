@@ -66,9 +66,9 @@ class Ahead:
         # Each with the tensors that torch allocated for it, and the stream that it was made on.
         self._made: deque[tuple[Batch, list[Any], int, Any]] = deque()
 
-    def make(self, handle: int) -> None:
-        """Make the batches that are due, on the current stream, which has `handle`."""
-        torch, scratch = self._torch, None
+    def make(self, handle: int) -> bool:
+        """Make the due batches on the current stream, which has `handle`. False if none was due."""
+        torch, scratch, batch = self._torch, None, None
         stream = torch.cuda.current_stream(self._gpu)
         # A batch that is made during an evaluation may be trained on.
         is_evaluating = torch.is_inference_mode_enabled()
@@ -91,6 +91,7 @@ class Ahead:
                 self._made.append((batch, allocated, handle, stream))
         if status != _native.AGAIN:
             _native.check(status)
+        return batch is not None
 
     def hand_out(self, handle: int) -> Batch:
         """The oldest batch, ready on the current stream, which has `handle`."""

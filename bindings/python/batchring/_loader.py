@@ -167,9 +167,9 @@ class Loader:
                         return None
                     if status != AGAIN:
                         self._check(status)
-                    self._warn(stacklevel + 1)
-                    if ahead:
-                        ahead.make(stream)
+                    # A warning gives AGAIN until it is fetched, so making batches only delays it.
+                    if not (ahead and ahead.make(stream)):
+                        self._warn(stacklevel + 1)
                 may_wait = 1
         except BaseException:
             # A signal handler may raise anywhere above, also when the reader has moved on.
