@@ -9,7 +9,7 @@ use crate::batch::{Flat, HEADER_BYTES, MOST_BATCHES_AHEAD, Shape, expand, slot_b
 use crate::error::{Result, fail};
 use crate::job::{ExpandOn, Job, ReaderSettings};
 use crate::ring::{About, Attached, Channel, Event, Memory, Reply, Request, RingWriter, Wait};
-use crate::stream::{Batches, Delivery};
+use crate::stream::{Batches, Delivery, Waiter};
 
 /// The default ring is about this large, so that eight ranks' rings stay in the processor's cache.
 const RING_TARGET_BYTES: usize = 4 << 20;
@@ -71,11 +71,7 @@ pub fn deliver(
     }
     answer(attached, [descriptor, None])?;
     loop {
-        let delivery = batches.next(&|| {
-            // This runs before every wait for data, so the reader never sleeps beside a batch.
-            ring.wake_reader();
-            channel.is_open()
-        })?;
+        let delivery = batches.next(&Writing { ring: &ring, channel })?;
         let slot = ring.claim(channel)?;
         let payload = &mut ring.bytes(&slot)[HEADER_BYTES..];
         let payload_bytes = match (delivery.batch, reader.placement.expand_on) {
@@ -85,6 +81,24 @@ pub fn deliver(
         };
         describe(&delivery, payload_bytes, ring.bytes(&slot));
         ring.publish_in_burst(slot);
+    }
+}
+
+/// The reader's thread while it writes batches into the ring itself.
+struct Writing<'a> {
+    ring: &'a RingWriter,
+    channel: &'a Channel,
+}
+
+impl Waiter for Writing<'_> {
+    fn is_wanted(&self) -> bool {
+        self.channel.is_open()
+    }
+
+    /// A burst may have published batches without waking the reader.
+    fn before_wait(&self) -> Result<()> {
+        self.ring.wake_reader();
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@
 //!
 //! A slot is published only when its stream is done, so a reader needs no event from this process.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::time::Instant;
@@ -18,7 +18,7 @@ use crate::error::{Result, fail};
 use crate::gpu::{Burst, CudaStream, Device, DeviceMemory, DevicePointer, Gpu, Pinned, SelfCheck};
 use crate::job::ReaderSettings;
 use crate::ring::{Channel, ClaimedSlot, DeviceSlots, LONGEST_BURST, RingWriter};
-use crate::stream::Delivery;
+use crate::stream::{Delivery, Waiter};
 
 const MOST_BATCHES_A_BURST: usize = 64;
 /// A host reader's burst has at most this many bytes of results, unless one batch has more.
@@ -129,19 +129,14 @@ impl<'a> Lanes<'a> {
 
     /// Delivers until that fails or the reader leaves.
     pub fn run(self, channel: &mut Channel, mut batches: Monitored) -> Result<()> {
-        let (lanes, drained) = (RefCell::new(self), RefCell::new(Ok(())));
+        let lanes = RefCell::new(self);
         loop {
             let slot = lanes.borrow_mut().claim(channel)?;
-            // Patience is asked before every wait for data, which must hold back no batch.
-            let delivery = batches.next(&|| {
-                let mut drained = drained.borrow_mut();
-                *drained = drained.clone().and_then(|()| lanes.borrow_mut().drain());
-                drained.is_ok() && channel.is_open()
-            });
-            // A burst that failed is lost, so nothing may be published after it.
-            drained.borrow().clone()?;
-            match delivery {
+            let launching = Launching { lanes: &lanes, channel, has_failed: false.into() };
+            match batches.next(&launching) {
                 Ok(delivery) => lanes.borrow_mut().add(slot, &delivery)?,
+                // A burst that failed is lost, so nothing may be published after it.
+                Err(error) if launching.has_failed.get() => return Err(error),
                 Err(error) => return lanes.borrow_mut().drain().and(Err(error)),
             }
         }
@@ -210,5 +205,22 @@ impl Lane {
             self.burst.launch(stream)?;
             self.downloads.drain(..).try_for_each(|(from, to)| gpu.download(from, to, stream))
         }
+    }
+}
+
+/// The reader's thread while it has batches in flight on the GPU.
+struct Launching<'a, 'b> {
+    lanes: &'a RefCell<Lanes<'b>>,
+    channel: &'a Channel,
+    has_failed: Cell<bool>,
+}
+
+impl Waiter for Launching<'_, '_> {
+    fn is_wanted(&self) -> bool {
+        self.channel.is_open()
+    }
+
+    fn before_wait(&self) -> Result<()> {
+        self.lanes.borrow_mut().drain().inspect_err(|_| self.has_failed.set(true))
     }
 }

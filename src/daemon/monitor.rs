@@ -15,7 +15,7 @@ use crate::job::ReaderSettings;
 use crate::ledger::{Stage, Tally, Waits};
 use crate::network;
 use crate::ring::{Address, Memory};
-use crate::stream::{Batches, Delivery, Patience, Stream};
+use crate::stream::{Batches, Delivery, Patience, Stream, Waiter};
 use crate::sync::Unpoisoned;
 
 /// A batch that takes longer than this to gather was waiting for something.
@@ -155,12 +155,9 @@ impl Reader {
 impl Monitored<'_> {
     /// As [`Batches::next`], with the stage that the batch would be late for.
     pub fn next(&mut self, patience: Patience) -> Result<Delivery<'_>> {
-        let (started, has_waited) = (Instant::now(), Cell::new(false));
-        let mut delivery = self.batches.next(&|| {
-            has_waited.set(true);
-            patience()
-        })?;
-        let stage = match (started.elapsed() > SLOW, has_waited.get()) {
+        let (started, noting) = (Instant::now(), Noting { patience, has_waited: Cell::new(false) });
+        let mut delivery = self.batches.next(&noting)?;
+        let stage = match (started.elapsed() > SLOW, noting.has_waited.get()) {
             _ if !std::mem::replace(&mut self.has_begun, true) => Stage::Start,
             (true, true) => self.stream.effort.slowest(self.stream.workers()),
             (true, false) if self.reads_late => Stage::Read,
@@ -188,5 +185,26 @@ impl Monitored<'_> {
             }
         }
         Ok(delivery)
+    }
+}
+
+/// Passes each call on to `patience`, and notes whether the workers were waited for.
+struct Noting<'a> {
+    patience: Patience<'a>,
+    has_waited: Cell<bool>,
+}
+
+impl Waiter for Noting<'_> {
+    fn is_wanted(&self) -> bool {
+        self.patience.is_wanted()
+    }
+
+    fn before_wait(&self) -> Result<()> {
+        self.has_waited.set(true);
+        self.patience.before_wait()
+    }
+
+    fn before_read(&self) -> Result<()> {
+        self.patience.before_read()
     }
 }

@@ -74,7 +74,10 @@ impl Batches {
             && let Some(task) = self.tasks.pop_front()
         {
             self.deal_ahead(patience)?;
-            self.builder.finish(&task);
+            if task.built.get().is_none() {
+                patience.before_read()?;
+                self.builder.finish(&task);
+            }
             self.built.extend(task.built.wait(patience)?.lock().unpoisoned().drain(..));
         }
         let built = match self.built.pop_front() {
@@ -83,6 +86,9 @@ impl Batches {
                 let dealt = self.dealer.next(patience)?;
                 let _tokens = self.builder.prefetch(std::slice::from_ref(&dealt));
                 self.deal_ahead(patience)?;
+                if self.builder.reads_ahead {
+                    patience.before_read()?;
+                }
                 self.builder.build(dealt, spare)?
             }
         };

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::shared::{self, Patience, Promise};
+use super::shared::{Patience, Promise};
 use super::{Stream, Window};
 use crate::error::Result;
 use crate::job::StepSize;
@@ -123,7 +123,7 @@ impl Cursor {
                     break;
                 }
                 self.move_on(&window, self.row - len);
-                shared::check(patience)?;
+                patience.check()?;
             }
         }
         Ok(RowRun { is_short: missing > 0, ..run })

@@ -8,7 +8,7 @@ use super::block::Block;
 use super::feed::{End, Feed, Leftover, Queued, blocks_ahead};
 use super::plan::{Document, Documents, Origin};
 use super::replan::Owed;
-use super::shared::{self, Patience, Promise};
+use super::shared::{Patience, Promise};
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
 use crate::ledger::{Counts, Ledger};
@@ -154,7 +154,7 @@ impl<'a> Draw<'a> {
             if tap.cursor.pass > tap.first_pass + 1 {
                 self.empty.insert(Arc::as_ptr(&promise), promise.clone());
             }
-            shared::check(self.patience)?;
+            self.patience.check()?;
         }
         tap.read_ahead();
         Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Stream;
 use super::block::Block;
 use super::draw::outside_the_data;
-use super::shared::{self, Patience, Promise};
+use super::shared::{Patience, Promise};
 use crate::error::{Result, fail};
 use crate::job::OnError;
 use crate::order::WindowStart;
@@ -177,8 +177,7 @@ impl<'a> Feed<'a> {
             [BLOCKS_AHEAD_PER_WORKER, MOST_BLOCKS_AHEAD_PER_WORKER].map(|it| it * workers);
         let (in_flight, most) = (self.weight.min(usual), most.min(self.stream.budget.read_ahead()));
         while self.visits.is_some() && self.weight < most {
-            shared::check(patience)?;
-            if current.wait_at_most(SLOW_BLOCK).is_some() {
+            if current.wait_at_most(SLOW_BLOCK, patience)?.is_some() {
                 break;
             }
             let finished = self.queue.iter().filter(|queued| queued.block.get().is_some());

@@ -5,22 +5,12 @@ use std::hash::Hash;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use crate::error::{Result, contain_panic, error, fail};
+pub use super::patience::Patience;
+use crate::error::{Result, contain_panic, error};
 use crate::sync::Unpoisoned;
 
 /// How often a waiter asks whether it still has a reason to wait.
 const PATIENCE_INTERVAL: Duration = Duration::from_millis(200);
-
-/// Says whether the work is still wanted, for instance whether its reader is alive.
-pub type Patience<'a> = &'a dyn Fn() -> bool;
-
-/// Ends work that is no longer wanted. Nobody is left to see the error.
-pub fn check(patience: Patience) -> Result<()> {
-    if !patience() {
-        fail!(System, "the reader has left");
-    }
-    Ok(())
-}
 
 /// A value that is being made.
 pub struct Promise<T> {
@@ -62,18 +52,21 @@ impl<T> Promise<T> {
 
     pub fn wait(&self, patience: Patience) -> Result<&T> {
         loop {
-            if let Some(value) = self.get() {
+            if let Some(value) = self.wait_at_most(PATIENCE_INTERVAL, patience)? {
                 return Ok(value);
             }
-            check(patience)?;
-            self.wait_at_most(PATIENCE_INTERVAL);
         }
     }
 
-    pub(super) fn wait_at_most(&self, time: Duration) -> Option<&T> {
-        let lock = self.lock.lock().unpoisoned();
-        drop(self.kept.wait_timeout_while(lock, time, |()| self.get().is_none()));
-        self.get()
+    /// This is the pipeline's only sleep, so no caller can forget its patience.
+    pub(super) fn wait_at_most(&self, time: Duration, patience: Patience) -> Result<Option<&T>> {
+        if self.get().is_none() {
+            patience.before_wait()?;
+            patience.check()?;
+            let lock = self.lock.lock().unpoisoned();
+            drop(self.kept.wait_timeout_while(lock, time, |()| self.get().is_none()));
+        }
+        Ok(self.get())
     }
 }
 
@@ -128,5 +121,26 @@ mod tests {
     fn a_wait_ends_with_its_patience() {
         let never_kept = Registry::<_, ()>::default().get_or_start(0, |_| {});
         assert!(never_kept.wait(&|| false).is_err());
+    }
+
+    #[test]
+    fn a_waiter_is_told_before_it_sleeps_and_only_then() {
+        /// Keeps the promise when it is told of a wait, and counts how often that is.
+        struct Keeper<'a>(&'a Promise<()>, std::cell::Cell<u32>);
+        impl crate::stream::Waiter for Keeper<'_> {
+            fn is_wanted(&self) -> bool {
+                true
+            }
+            fn before_wait(&self) -> Result<()> {
+                self.0.keep(());
+                self.1.update(|count| count + 1);
+                Ok(())
+            }
+        }
+        let promise = Promise::default();
+        let keeper = Keeper(&promise, 0.into());
+        promise.wait(&keeper).unwrap();
+        promise.wait(&keeper).unwrap();
+        assert_eq!(keeper.1.get(), 1);
     }
 }
