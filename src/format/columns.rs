@@ -7,8 +7,8 @@ use crate::record::parser::Rules;
 /// What becomes of a struct's null members.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Nulls {
-    /// They are not written. A struct's type has the members of all rows, so null often means
-    /// absent.
+    /// Null members are not written. A struct's type has the members of all rows, so null often
+    /// means absent.
     LeftOut,
     Kept,
 }

@@ -44,13 +44,13 @@ const FAMILIES: [Family; 6] =
 /// How a file is expected to divide, before it has been opened.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Guess {
-    /// Into this many blocks that can be read alone.
+    /// The file has this many blocks that can be read alone.
     Blocks(u64),
-    /// It is a shard that is decoded from its start.
+    /// The file is a shard that is decoded from its start.
     Archive,
-    /// It is a shard that may have many runs.
+    /// The file is a shard that may have many runs.
     Table,
-    /// Only its content can tell.
+    /// Only the file's content can tell.
     Unknown,
 }
 

@@ -12,7 +12,7 @@ use crate::error::{Result, fail};
 const TRAIN_SPLIT: &str = "train";
 const VALIDATION_SPLIT: &str = "validation";
 
-/// As JSON it goes into fingerprints, so its form never changes.
+/// A recipe as its user wrote it. This goes into fingerprints as JSON, so its form never changes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct RecipeSettings {
     pub filter: Option<String>,

@@ -48,7 +48,7 @@ impl Counts {
         ]
     }
 
-    /// For a source that has given no tokens: why, if sound records were left out.
+    /// Why a source has given no tokens, if the reason is that sound records were left out.
     pub fn left_out_cause(&self) -> Option<String> {
         let causes = [
             (self.filtered_records, "do not pass where"),

@@ -40,7 +40,7 @@ respellings! {
     ZeroLabel: "zero-label", "\"label\" is 0, which may be a class, so the answer is trained on";
 }
 
-/// Those of one record.
+/// The kinds of respelling that one record needed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Respellings(u32);
 

@@ -28,7 +28,8 @@ const METADATA_SILENCE: Duration = Duration::from_secs(5);
 
 pub type Response = http::Response<Bytes>;
 
-/// It follows no redirect, because each caller has its own rule for the headers on the way.
+/// An HTTP client that follows no redirect, because each caller has its own rule for the headers
+/// on the way.
 #[derive(Clone, Debug)]
 pub struct Client {
     inner: reqwest::Client,
@@ -42,7 +43,8 @@ impl Client {
         Self::build(ClientBuilder::new().connect_timeout(CONNECT_TIMEOUT), tls, silence)
     }
 
-    /// For the service that gives a cloud's machine its credentials. No proxy may see those.
+    /// A client for the service that gives a cloud's machine its credentials, which no proxy may
+    /// see.
     pub fn for_metadata() -> Result<Self, String> {
         let builder = ClientBuilder::new().no_proxy().connect_timeout(METADATA_CONNECT_TIMEOUT);
         Self::build(builder, tls(RootCertStore::empty()), METADATA_SILENCE)
@@ -56,7 +58,7 @@ impl Client {
         Ok(Self { inner: builder.build().map_err(root_cause)?, silence })
     }
 
-    /// For requests that a library has made.
+    /// Sends a request that a library has built.
     pub async fn execute(&self, request: http::Request<Bytes>) -> Result<Response, Fault> {
         let (head, body) = request.into_parts();
         let url = Url::parse(&head.uri.to_string())

@@ -96,7 +96,7 @@ fn asked_pause(headers: &HeaderMap) -> Option<Duration> {
     values("retry-after").filter_map(time_until).chain(limits).max()
 }
 
-/// From a number of seconds, or a date.
+/// The pause that `Retry-After` asks for, as a number of seconds or a date.
 fn time_until(retry_after: &str) -> Option<Duration> {
     retry_after.parse().map(Duration::from_secs).ok().or_else(|| {
         let date = SystemTime::from(chrono::DateTime::parse_from_rfc2822(retry_after).ok()?);
@@ -104,7 +104,8 @@ fn time_until(retry_after: &str) -> Option<Duration> {
     })
 }
 
-/// From a limit such as `"resolvers";r=0;t=55`. Every response has one, so only `r=0` asks for a pause.
+/// The pause that a limit such as `"resolvers";r=0;t=55` asks for. Every response has a limit, so
+/// only `r=0` counts.
 fn time_to_reset(limit: &str) -> Option<Duration> {
     let number = |key| limit.split(';').find_map(|it| it.trim().strip_prefix(key)?.parse().ok());
     (number("r=")? == 0).then_some(Duration::from_secs(number("t=")?))

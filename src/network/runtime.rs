@@ -26,7 +26,7 @@ pub struct Network {
     pub metadata_client: Client,
     /// How long a request is tried again.
     pub(super) patience: Duration,
-    /// One for each request that may be under way.
+    /// One permit for each request that may be under way.
     pub(super) permits: Semaphore,
     pid: u32,
 }
@@ -115,7 +115,7 @@ pub fn waiting<T>(wait: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// This process's, so far.
+/// This process's use of the network so far.
 pub fn traffic() -> Traffic {
     let waits = COUNTERS.waits.lock().unpoisoned();
     let waited = waits.ended + waits.since.map_or(Duration::ZERO, |since| since.elapsed());

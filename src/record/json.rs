@@ -18,7 +18,7 @@ pub enum Parsed {
         had_surrogates: bool,
     },
     Ids,
-    /// With whether it had lone surrogates.
+    /// An example, and whether it had lone surrogates.
     Example(Normal, bool),
 }
 

@@ -28,11 +28,11 @@ pub struct Record<'a> {
 /// Why a sound record is not trained on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LeftOut {
-    /// It fails `where`, and its content is not read.
+    /// The record fails `where`, and its content is not read.
     Filtered,
-    /// `holdout` puts it in the other split.
+    /// `holdout` puts the record in the other split.
     HeldOut,
-    /// Its own label calls its answer a bad one.
+    /// The record's own label calls its answer a bad one.
     Rejected,
 }
 

@@ -179,7 +179,8 @@ impl Buffers {
         })
     }
 
-    /// For a record that is a text or ids alone. To a recipe, that is its one field.
+    /// Applies the recipe to a record that is a text or ids alone, which the recipe sees as its
+    /// one field.
     fn follow_recipe<'a>(
         &'a mut self,
         record: Record<'a>,

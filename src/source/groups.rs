@@ -18,7 +18,7 @@ pub struct Run {
     pub blocks_before: u64,
     /// A guess from its size, which sets its pace among other runs.
     pub estimated_blocks: u64,
-    /// Its number of blocks, or `u64::MAX` until the last has been decoded.
+    /// The run's number of blocks, or `u64::MAX` until the last has been decoded.
     pub blocks: AtomicU64,
 }
 

@@ -24,9 +24,9 @@ pub struct Walk<'a> {
 }
 
 struct Lane {
-    /// Each with the index in the lane at which it ends.
+    /// The lane's stretches, each with the index in the lane at which it ends.
     stretches: Vec<(u64, Stretch)>,
-    /// It starts this far into its stretches, and comes round to those before.
+    /// The lane starts this far into its stretches, and comes round to those before.
     rotation: u64,
     /// How far its turns are set back, in steps of one turn over `LAG_STEPS`.
     lag: u64,
@@ -61,7 +61,7 @@ impl<'a> Walk<'a> {
         }
         let (time, pace) = (lanes[number].time(index), u128::from(lanes[number].len().max(1)));
         for (at, lane) in lanes.iter_mut().enumerate() {
-            // Its first turn after that one. Of two at the same time, the earlier lane's comes first.
+            // Finds each lane's first turn after `time`. The earlier lane wins a tie.
             let due = time * u128::from(lane.len()) + u128::from(at < number);
             let steps = due.div_ceil(pace).saturating_sub(lane.lag.into());
             lane.next = steps.div_ceil(LAG_STEPS.into()) as u64;

@@ -25,7 +25,7 @@ pub struct Layouts {
     kept: Vec<OnceLock<Arc<Layout>>>,
     /// The files that were opened at the start, in order. Only these may shape the stream.
     pub opened: Vec<usize>,
-    /// One of those that was taken for token ids, or one that was taken for prose.
+    /// An opened file whose format was guessed from its content: as token ids, or as prose.
     guessed: Option<(usize, Syntax)>,
 }
 

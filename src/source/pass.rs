@@ -6,9 +6,9 @@ use crate::order::{Permutation, Purpose, Rng};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum BlockId {
-    /// One that can be read alone.
+    /// A block that can be read alone.
     Alone(u64),
-    /// One of documents that are shuffled one by one, and their order.
+    /// A block of documents that are shuffled one by one, and their order.
     Shuffled(u64, Permutation),
     /// Only version 1 has runs.
     InRun { run: u32, index: u64 },

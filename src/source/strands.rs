@@ -27,7 +27,7 @@ pub struct Shard {
 }
 
 pub struct Strands {
-    /// In file order.
+    /// The strands, in file order.
     pub all: Vec<Strand>,
     /// Each lane's range of `all`.
     pub lanes: Vec<Range<usize>>,
@@ -39,7 +39,7 @@ pub fn lanes_filled(bytes: u64, all_bytes: u64, width: u64) -> u64 {
 }
 
 impl Strands {
-    /// For at most `width` lanes.
+    /// Cuts the shards into strands, for at most `width` lanes.
     pub fn of(shards: &[Shard], width: u64) -> Self {
         let all_bytes: u64 = shards.iter().map(|shard| shard.bytes).sum();
         let slice_bytes = (all_bytes / width / SLICES_A_LANE).clamp(SLICE_BYTES[0], SLICE_BYTES[1]);

@@ -11,10 +11,11 @@ use crate::error::Error;
 /// A sequential read starts small, for those who want one record, and doubles.
 const FIRST_READ_BYTES: usize = 4 << 10;
 const LARGEST_READ_BYTES: usize = 256 << 10;
-/// One who has read this much of a remote file is taken to go on.
+/// A caller that has read this much of a remote file is expected to read on.
 const COMMITTED_BYTES: u64 = 128 << 10;
 
-/// It holds no descriptor between reads, so any number may be under way.
+/// Reads a file from front to back. It holds no descriptor between reads, so any number of files
+/// may be under way.
 ///
 /// Its errors wrap an [`Error`], which tells them from those of a decoder above it: see [`fatal`].
 pub struct Sequential {
@@ -38,7 +39,7 @@ impl Sequential {
         Self { file, position, buffer: Vec::new(), consumed: 0, span, ahead: None }
     }
 
-    /// For one who will read on, and so need not show that first.
+    /// Reads ahead from the start, for a caller that knows it will read on.
     pub fn reading_ahead(mut self) -> Self {
         self.start_reading_ahead();
         self

@@ -21,7 +21,8 @@ pub struct Version {
     pub(super) status_changed: (i64, i64),
 }
 
-/// It has no device number, because each container that mounts a file may give it another.
+/// A local file's identity. The device number is left out, because each container that mounts a
+/// file may give it another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Inode {
     pub(super) number: u64,

@@ -13,7 +13,7 @@ use crate::pack::Segment;
 
 type Promised = Arc<Promise<Result<Arc<Window>>>>;
 
-/// It holds the window that it is in, and has the next one built meanwhile.
+/// A cursor holds the window that it is in, and has the next one built meanwhile.
 pub struct Cursor {
     stream: Arc<Stream>,
     pub start: WindowStart,
@@ -23,7 +23,7 @@ pub struct Cursor {
     ahead: Option<Promised>,
     /// For how many steps a window is kept after it has been left, for ranks that are behind.
     pub kept_steps: u64,
-    /// Those windows, each with the value of `steps` at which it is let go.
+    /// The windows that are kept, each with the value of `steps` at which it is let go.
     behind: VecDeque<(u64, Promised)>,
     steps: u64,
     /// The counts of the windows entered, and the tokens in those of their rows that lay before the

@@ -9,7 +9,7 @@ use super::engine::{BUILTIN_EOS, Engine, id};
 use super::files::{Files, parse_json};
 use super::hub::Unreached;
 
-/// In the order in which they are believed.
+/// The files that may name special tokens. An earlier one overrides a later one.
 pub const CONFIG_FILES: [&str; 4] =
     ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"];
 
@@ -17,7 +17,7 @@ pub const CONFIG_FILES: [&str; 4] =
 pub struct Config {
     /// One value for each of [`CONFIG_FILES`]; null where the file is missing.
     files: [Value; 4],
-    /// Of all the files that were asked for, up to and including these.
+    /// Which of the tokenizer's files, these included, the hub could not be asked for.
     pub unreached: Unreached,
 }
 

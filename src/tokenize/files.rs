@@ -24,7 +24,7 @@ pub enum Files {
 }
 
 impl Files {
-    /// Those of the job's tokenizer, which is called `name`. The builtin one has none.
+    /// The files of the job's tokenizer, which is called `name`. The builtin one has none.
     pub fn of_job(name: &str, job: &Job) -> Result<Option<Self>, String> {
         match &job.inline_tokenizer {
             Some(inline) => Ok(Some(Self::Inline(inline.clone()))),

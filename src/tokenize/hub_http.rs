@@ -16,7 +16,8 @@ const MOST_TRIES: u32 = 6;
 
 pub struct Client {
     client: network::Client,
-    /// It runs on the caller's thread and ends with the download, so the process may fork after it.
+    /// The runtime uses the caller's thread and ends with the download, so the process may fork
+    /// afterwards.
     runtime: tokio::runtime::Runtime,
     endpoint: Endpoint,
 }

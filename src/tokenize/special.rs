@@ -27,7 +27,8 @@ pub struct Specials {
 }
 
 impl Frame {
-    /// It is applied here and not by the engines, so that both have the same one.
+    /// The frame of the tokenizer's post-processor. It is applied here and not by the engines, so
+    /// that all of them have the same one.
     pub fn of(json: &Value) -> Result<Self, String> {
         let mut processor = json["post_processor"].clone();
         tokenizers::canonicalize_post_processor(&mut processor).map_err(|e| e.to_string())?;
@@ -104,7 +105,8 @@ impl Specials {
             || (could_name("eos") && (job.eos == Eos::Auto || pads_with_own_eos()))
     }
 
-    /// For token ids with no tokenizer, which may have been `prepared` with one.
+    /// The special ids of a job that has token ids and no tokenizer. The data may have been
+    /// `prepared` with one.
     pub fn for_ids(job: &Job, prepared: Option<&Vocabulary>) -> Result<Self> {
         let eos = match &job.eos {
             Eos::Token(token) => fail!(Settings, "eos {token:?} needs a tokenizer: give its id"),

@@ -37,7 +37,7 @@ pub struct Folder {
     out: PathBuf,
     work: PathBuf,
     plan: Plan,
-    /// This process's, which keeps its temporary files apart from the others'.
+    /// The shard that this process writes. Its number keeps the processes' temporary files apart.
     shard: u32,
 }
 

@@ -127,7 +127,8 @@ impl Header {
         read().map(Some).ok_or((what, "save its ids as one, or convert it to Parquet"))
     }
 
-    /// For a file without a header. A wrong width would give plausible ids, so it is checked here.
+    /// The header that a file without one implies. A wrong width would give plausible ids, so the
+    /// width is checked here.
     fn for_bare(head: &[u8], width: u64) -> Result<Self, Verdict> {
         // No vocabulary has 2^20 ids, and in no text is every second id below 16.
         let words = head.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));

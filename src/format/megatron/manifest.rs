@@ -34,7 +34,7 @@ pub struct Manifest {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Vocabulary {
     pub name: String,
-    /// Of the tokenizer's files.
+    /// The digest of the tokenizer's files.
     pub digest: String,
     pub vocab_size: u32,
     pub eos_id: Option<u32>,

@@ -8,7 +8,7 @@ use crate::format::Extent;
 
 pub const EXTENSION: &str = "untrained";
 
-/// Its last byte is a version. It is as long as a run.
+/// The file's header is as long as one run, and its last byte is a version.
 pub const HEADER: &[u8; RUN_BYTES] = b"batchring-mask\0\x01";
 const RUN_BYTES: usize = 16;
 

@@ -95,7 +95,8 @@ impl DataSet {
         get(url, |url| self.endpoint.headers(url)).await
     }
 
-    /// It sends no `Range`, to which the hub would tie the link's signature.
+    /// The link from which a file is read. The request has no `Range`, to which the hub would tie
+    /// the link's signature.
     async fn resolve(&self, key: &str) -> Result<Url, Fault> {
         let Self { endpoint, id, commit, .. } = self;
         let path = utf8_percent_encode(key, ESCAPED_IN_PATHS);
@@ -216,7 +217,7 @@ fn error_code(fault: &Fault) -> Option<&str> {
     if let Fault::Status(response) = fault { header(response, "x-error-code") } else { None }
 }
 
-/// From `Link: <https://host/path?query>; rel="next"`.
+/// The query in `Link: <https://host/path?query>; rel="next"`.
 fn query_of_next_page(response: &Response) -> Option<String> {
     let mut links = header(response, "link")?.split('<').filter_map(|link| link.split_once('>'));
     let (url, _) = links.find(|(_, about)| about.replace('"', "").contains("rel=next"))?;

@@ -17,7 +17,7 @@ use crate::job::url::{Location, Scheme};
 use crate::network::{Fault, patiently};
 use crate::sync::Unpoisoned;
 
-/// By root. They last as long as the process, as its credentials do.
+/// The open sites, by root. They last as long as the process, as its credentials do.
 static SITES: Mutex<BTreeMap<String, Arc<OnceCell<Arc<Site>>>>> = Mutex::new(BTreeMap::new());
 
 pub struct Site {

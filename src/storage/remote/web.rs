@@ -37,7 +37,8 @@ pub struct Server {
 
 #[async_trait]
 impl Service for Server {
-    /// It asks for a byte, because a signed URL is for GET alone, and to learn of ranges early.
+    /// Asks for the first byte, because a signed URL is for GET alone. That also shows early
+    /// whether the server has ranges.
     async fn look_up(&self, key: &str) -> Result<Option<Entry>, Fault> {
         if key.is_empty() || key.contains('*') {
             return Err(Fault::Lasting(NO_LISTING.into()));

@@ -30,7 +30,7 @@ pub struct Answers<'a> {
     text: &'a str,
     /// How marks start. The text does not have it.
     stem: String,
-    /// With their marks, unless those change the text.
+    /// The messages with their marks, unless those change the text.
     messages: Vec<Value>,
     /// Each message's mark in `text`. Empty if there are none.
     marks: Vec<Option<usize>>,

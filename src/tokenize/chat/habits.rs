@@ -30,7 +30,7 @@ pub struct Habits {
     wants_parts: bool,
     wants_arguments_as_json: bool,
     wants_results_as_json: bool,
-    /// Also in a turn that only calls or thinks.
+    /// Whether the template needs `content` even in a turn that only calls or thinks.
     wants_content: bool,
 }
 
