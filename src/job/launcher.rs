@@ -3,10 +3,12 @@
 //! Launchers nest, and each leaves its variables to those inside it: torchrun or Lightning runs
 //! under mpirun, and that under Slurm. The innermost one counts.
 
+use serde::Deserialize;
+
 use super::Settings;
 use crate::error::{Error, Result, error, fail};
 
-/// The variables for a rank and a world size.
+/// The names of the variables for a rank and a world size.
 type Pair = [&'static str; 2];
 
 const TORCH: Pair = ["RANK", "WORLD_SIZE"];
@@ -27,8 +29,20 @@ const MACHINE_RANKS: [&str; 2] = ["NODE_RANK", "GROUP_RANK"];
 /// The `SLURM_STEP_ID` of the shell that salloc starts.
 const INTERACTIVE_STEP: u64 = 0xffff_fffa;
 
-/// A rank and a world size.
-pub type Place = [u64; 2];
+/// Where a process stands among those of its run.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+pub struct Place {
+    /// The process's number, from 0.
+    pub rank: u64,
+    /// The number of processes.
+    pub world_size: u64,
+}
+
+/// What `/proc` says of a process's job control.
+struct JobControl {
+    group: i64,
+    has_terminal: bool,
+}
 
 /// Completes `rank` and `world_size` from `known`, or else from the environment.
 ///
@@ -43,7 +57,8 @@ pub fn fill_in_place(settings: &mut Settings, known: Option<Place>) -> Result<()
     let Some(place) = known.map_or_else(from_environment, |place| Ok(Some(place)))? else {
         return Ok(());
     };
-    if given.iter().zip(place).any(|(given, announced)| given.is_some_and(|it| *it != announced)) {
+    let announced = [place.rank, place.world_size];
+    if given.iter().zip(announced).any(|(given, number)| given.is_some_and(|it| *it != number)) {
         return Ok(());
     }
     if settings.get("cp_size").and_then(|size| size.as_u64()).is_some_and(|size| size > 1) {
@@ -53,7 +68,7 @@ pub fn fill_in_place(settings: &mut Settings, known: Option<Place>) -> Result<()
              give rank and world_size"
         );
     }
-    settings.extend(NAMES.map(String::from).into_iter().zip(place.map(Into::into)));
+    settings.extend(NAMES.map(String::from).into_iter().zip(announced.map(Into::into)));
     Ok(())
 }
 
@@ -62,7 +77,7 @@ fn from_environment() -> Result<Option<Place>> {
         return check_torch(place).map(|()| Some(place));
     }
     let outer = from_mpi_or_slurm()?;
-    let outer_size = outer.map_or(1, |[_, size]| size);
+    let outer_size = outer.map_or(1, |outer| outer.world_size);
     match (number("WORLD_SIZE"), number("LOCAL_RANK")) {
         (Some(size), Some(local_rank)) if size > outer_size => {
             from_lightning(size, local_rank).map(Some)
@@ -76,7 +91,7 @@ fn from_environment() -> Result<Option<Place>> {
 }
 
 /// Refuses a `RANK` that was set once for several processes: by a batch script, or for a pod.
-fn check_torch(place @ [rank, size]: Place) -> Result<()> {
+fn check_torch(place @ Place { rank, world_size: size }: Place) -> Result<()> {
     // Lightning sets these two for its processes, and leaves their `RANK` as it was.
     if size > 1 && is_set("NODE_RANK") && number("LOCAL_RANK") > Some(rank) {
         return Err(contradiction());
@@ -85,10 +100,14 @@ fn check_torch(place @ [rank, size]: Place) -> Result<()> {
     if is_set("TORCHELASTIC_RUN_ID") || LOCAL_SIZES.into_iter().any(is_set) {
         return Ok(());
     }
-    let Ok(Some(outer @ [_, outer_size])) = from_mpi_or_slurm() else { return Ok(()) };
+    let Ok(Some(outer)) = from_mpi_or_slurm() else { return Ok(()) };
     // srun also starts tasks that have nothing to do with each other.
     let is_lone_task = size == 1 && matches!(from_mpi(), Ok(None));
-    if size > outer_size || place == outer || is_lone_task { Ok(()) } else { Err(contradiction()) }
+    if size > outer.world_size || place == outer || is_lone_task {
+        Ok(())
+    } else {
+        Err(contradiction())
+    }
 }
 
 /// Lightning does not say how many processes a machine has, only that all have equally many.
@@ -102,7 +121,11 @@ fn from_lightning(size: u64, local_rank: u64) -> Result<Place> {
         .filter(|&each| local_rank < each && size.is_multiple_of(each) && machine < size / each)
         .map(|each| machine * each + local_rank);
     let rank = ranks.next().ok_or_else(contradiction)?;
-    if ranks.all(|other| other == rank) { Ok([rank, size]) } else { Err(too_few()) }
+    if ranks.all(|other| other == rank) {
+        Ok(Place { rank, world_size: size })
+    } else {
+        Err(too_few())
+    }
 }
 
 fn from_mpi_or_slurm() -> Result<Option<Place>> {
@@ -111,7 +134,7 @@ fn from_mpi_or_slurm() -> Result<Option<Place>> {
     }
     let step = read_pair(SLURM)?;
     // Half a pair that says more than Slurm's step does comes from a launcher that is unknown here.
-    let [rank, size] = step.unwrap_or([0, 1]);
+    let (rank, size) = step.map_or((0, 1), |step| (step.rank, step.world_size));
     let pairs = [OPEN_MPI, MVAPICH, PMI, SLURM];
     let ranks = pairs.iter().map(|pair| pair[0]).chain(RANKS_WITHOUT_SIZE);
     if ranks.filter_map(number).any(|other| other != rank)
@@ -139,20 +162,18 @@ fn from_mpi() -> Result<Option<Place>> {
 /// trainer in a process group of its own.
 fn is_in_slurm_shell() -> bool {
     let is_shell = |task: u64| {
-        let ([task_group, terminal], [group, _]) =
-            (group_and_terminal(&task.to_string())?, group_and_terminal("self")?);
-        Some(terminal != 0 && group != task_group)
+        let (task, own) = (job_control(&task.to_string())?, job_control("self")?);
+        Some(task.has_terminal && own.group != task.group)
     };
     number("SLURM_STEP_ID") == Some(INTERACTIVE_STEP)
         || is_set("SLURM_PTY_PORT") && number("SLURM_TASK_PID").and_then(is_shell).unwrap_or(true)
 }
 
-/// A process's group, and its controlling terminal or 0.
-fn group_and_terminal(process: &str) -> Option<[i64; 2]> {
+fn job_control(process: &str) -> Option<JobControl> {
     let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-    Some([fields.get(2)?.parse().ok()?, fields.get(4)?.parse().ok()?])
+    Some(JobControl { group: fields.get(2)?.parse().ok()?, has_terminal: *fields.get(4)? != "0" })
 }
 
 /// The place in a pair of variables, if both are set.
@@ -166,7 +187,7 @@ fn read_pair(pair: Pair) -> Result<Option<Place>> {
         })
     });
     let (rank, size) = (rank?, size?);
-    if rank < size { Ok(Some([rank, size])) } else { Err(contradiction()) }
+    if rank < size { Ok(Some(Place { rank, world_size: size })) } else { Err(contradiction()) }
 }
 
 fn contradiction() -> Error {

@@ -1,4 +1,4 @@
-//! SplitMix64, seeded apart for each purpose and place.
+//! SplitMix64, seeded apart for each use.
 
 pub use crate::frozen::Purpose;
 use crate::frozen::{GOLDEN_GAMMA, SCRAMBLE_FACTORS, SCRAMBLE_SHIFTS};
@@ -13,10 +13,10 @@ pub fn scramble(mut x: u64) -> u64 {
 }
 
 impl Rng {
-    /// The generator for one purpose at one place, such as an epoch and a window.
-    pub fn new(seed: u64, purpose: Purpose, place: &[u64]) -> Self {
+    /// The generator for one purpose at some coordinates, such as an epoch and a window.
+    pub fn new(seed: u64, purpose: Purpose, coordinates: &[u64]) -> Self {
         let mut rng = Self(seed);
-        for &part in [purpose as u64].iter().chain(place) {
+        for &part in [purpose as u64].iter().chain(coordinates) {
             rng = Self(rng.next() ^ part);
         }
         rng

@@ -27,7 +27,7 @@ pub fn best_fit(segments: &[Segment], seq_len: u32) -> Rows {
         open.put_back(room - len, row, len);
     }
 
-    // A row is given its place when its first segment comes.
+    // A row is given its index when its first segment comes.
     let mut packed = Rows { segments: segments.to_vec(), rows: Vec::new() };
     let mut next_in_row = vec![None; row_sizes.len()];
     for (&segment, row) in segments.iter().zip(row_of) {

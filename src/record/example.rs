@@ -57,13 +57,13 @@ pub struct Message {
 
 /// The keys under which a record may hold an example.
 #[derive(Clone, Copy)]
-pub enum Place<'a> {
+pub enum KeySet<'a> {
     Messages(&'a str),
     Pair([&'a str; 2]),
 }
 
-impl<'a> Place<'a> {
-    /// All that a job looks under, best first. Keys that the user has set are the only ones.
+impl<'a> KeySet<'a> {
+    /// All the sets that a job looks under, best first. Keys that the user has set are the only ones.
     pub fn all(keys: &'a ExampleKeys) -> impl Iterator<Item = Self> {
         let ExampleKeys { messages_key, prompt_key, completion_key } = keys;
         let usual = MESSAGES_KEYS.into_iter().filter(|_| !keys.is_set());
@@ -102,8 +102,8 @@ impl Example {
     /// The example in a record of `bytes` bytes, if it has the keys of one, or why the record is
     /// bad.
     pub fn find(record: &Value, keys: &ExampleKeys, bytes: usize) -> Option<Result<Self, String>> {
-        Place::all(keys).find_map(|place| match place {
-            Place::Messages(key) => {
+        KeySet::all(keys).find_map(|set| match set {
+            KeySet::Messages(key) => {
                 let messages = look_up(record, key)?;
                 Some(read_messages(key, &messages, true).and_then(|mut messages| {
                     let system = field(record, "system").filter(|text| text.is_true());
@@ -116,7 +116,7 @@ impl Example {
                     conversation(record, messages, bytes).map(Self::Conversation)
                 }))
             }
-            Place::Pair(keys) => {
+            KeySet::Pair(keys) => {
                 // A null is found too, so that the error can name it.
                 let null = |key| record.get_attr(key).ok().filter(Value::is_none);
                 let [prompt, completion] =

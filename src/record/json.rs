@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::example::{Example, Place};
+use super::example::{Example, KeySet};
 use super::ids::{Columns, IDS_KEY, keys_beside};
 use super::normal::{self, Normal};
 use super::parser::{Rules, Syntax};
@@ -136,9 +136,9 @@ fn stray(key: &str, value: &str) -> String {
 
 /// What was looked for first, and the settings that name it.
 fn sought(rules: Rules) -> (String, &'static str) {
-    match (rules.keys().next(), Place::all(rules.example_keys).next()) {
-        (None, Some(Place::Messages(key))) => (format!("{key:?}"), "messages_key"),
-        (None, Some(Place::Pair([prompt, completion]))) => {
+    match (rules.keys().next(), KeySet::all(rules.example_keys).next()) {
+        (None, Some(KeySet::Messages(key))) => (format!("{key:?}"), "messages_key"),
+        (None, Some(KeySet::Pair([prompt, completion]))) => {
             (format!("{prompt:?} with {completion:?}"), "prompt_key and completion_key")
         }
         (key, _) => (format!("{:?}", key.unwrap_or_default()), "text_key"),

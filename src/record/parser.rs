@@ -1,6 +1,6 @@
 //! One record's bytes, through its recipe, to its content.
 
-use super::example::{Example, Place, SIDE_KEYS};
+use super::example::{Example, KeySet, SIDE_KEYS};
 use super::ids::{Columns, IDS_KEY, Marks};
 use super::json::{self, Parsed};
 use super::normal::{self, Normal};
@@ -74,8 +74,8 @@ impl<'a> Rules<'a> {
         if self.normalises {
             return normal::keys_read(self.example_keys, has);
         }
-        let places = Place::all(self.example_keys).filter(|at| at.keys().iter().all(|it| has(it)));
-        let keys: Vec<_> = places.flat_map(|place| place.keys().to_vec()).collect();
+        let sets = KeySet::all(self.example_keys).filter(|at| at.keys().iter().all(|it| has(it)));
+        let keys: Vec<_> = sets.flat_map(|set| set.keys().to_vec()).collect();
         (!keys.is_empty()).then(|| [&keys[..], &SIDE_KEYS].concat())
     }
 

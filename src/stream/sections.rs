@@ -15,7 +15,7 @@ use crate::pack::{Rows, Segment, best_fit};
 pub struct Sections(Vec<u32>);
 
 impl Sections {
-    /// Sorts each source's documents by pass, among the places that they have, and cuts where a pass
+    /// Sorts each source's documents by pass, among the indices that they have, and cuts where a pass
     /// begins. `tokens` gives a document's length as it is delivered.
     pub fn cut(
         documents: &mut [Document],
@@ -32,20 +32,20 @@ impl Sections {
             return Self::default();
         }
         let origin = |document: &Document| origins[document.block as usize];
-        let mut places: BTreeMap<_, Vec<usize>> =
+        let mut indices: BTreeMap<_, Vec<usize>> =
             passes.keys().map(|&source| (source, Vec::new())).collect();
         for (at, document) in documents.iter().enumerate() {
-            places.entry(origin(document).source).and_modify(|places| places.push(at));
+            indices.entry(origin(document).source).and_modify(|indices| indices.push(at));
         }
         let all_tokens: u64 = documents.iter().map(|it| u64::from(tokens(it))).sum();
         // For each document that begins a pass, the tokens that a section needs before it may end.
         let mut beginnings = BTreeMap::new();
-        for places in places.values() {
-            let mut own: Vec<_> = places.iter().map(|&at| documents[at]).collect();
+        for indices in indices.values() {
+            let mut own: Vec<_> = indices.iter().map(|&at| documents[at]).collect();
             own.sort_by_key(|document| origin(document).pass);
-            places.iter().zip(&own).for_each(|(&at, &document)| documents[at] = document);
+            indices.iter().zip(&own).for_each(|(&at, &document)| documents[at] = document);
             let begins = |&at: &usize| origin(&own[at]).pass != origin(&own[at - 1]).pass;
-            let begun: Vec<_> = (1..own.len()).filter(begins).map(|at| places[at]).collect();
+            let begun: Vec<_> = (1..own.len()).filter(begins).map(|at| indices[at]).collect();
             let least = all_tokens / SECTIONS_A_PASS / begun.len().max(1) as u64;
             beginnings.extend(
                 begun.into_iter().map(|at| (at, least.max(SECTION_ROWS * u64::from(seq_len)))),

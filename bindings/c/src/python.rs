@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, Counting, Header, Host, Location, Next, Opening, StreamId, ToMake, Trial, Wait,
+    Array, Counting, Header, Host, Location, Next, Opening, Place, StreamId, ToMake, Trial, Wait,
     WhenFull, read_job_file,
 };
 
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn batchring_py_open(
     world_size: u64,
     task: *mut *mut Task,
 ) -> batchring_status {
-    let place = (world_size > 0).then_some([rank, world_size]);
+    let place = (world_size > 0).then_some(Place { rank, world_size });
     let host = Host { executable: None, place, when_full: WhenFull::Copy };
     // SAFETY: the package passes C strings and a writable pointer.
     guard(|| unsafe {

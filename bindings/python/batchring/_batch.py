@@ -1,4 +1,4 @@
-"""A batch: its arrays, place and counts."""
+"""A batch: its arrays, position and counts."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from . import _adapters, _megatron
 # Lightning rebuilds a batch to cast its tensors. It can rebuild a dataclass, but not this mapping.
 @dataclass(slots=True, eq=False, repr=False)
 class Batch(Mapping[str, Any]):
-    """A mapping from field name to array, with the batch's place and counts as attributes.
+    """A mapping from field name to array, with the batch's position and counts as attributes.
 
     The arrays are views of shared memory. Any of them, or any slice of one, may be kept and
     written to: the daemon leaves the slot alone until the last is gone.

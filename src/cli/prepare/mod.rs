@@ -4,6 +4,7 @@ mod folder;
 mod part;
 
 use std::io::Write;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
@@ -26,7 +27,7 @@ use part::{Checkpoint, Part};
 const MAX_SHARDS: u32 = 100_000;
 
 /// A checkpoint follows each eighth more of output, but is this many bytes from the last.
-const CHECKPOINT_BYTES: [u64; 2] = [4 << 20, 256 << 20];
+const CHECKPOINT_BYTES: RangeInclusive<u64> = 4 << 20..=256 << 20;
 
 /// Tokenize data once, into Megatron files that then serve as `data` with no tokenizer
 #[derive(clap::Args)]
@@ -42,19 +43,29 @@ pub struct Arguments {
     out: PathBuf,
     /// Do part I of N, counted from 0; whichever ends last completes the folder
     #[arg(long, value_name = "I/N", default_value = "0/1", value_parser = parse_shard)]
-    shard: [u32; 2],
+    shard: Shard,
     #[command(flatten)]
     job: JobArguments,
 }
 
-fn parse_shard(text: &str) -> Result<[u32; 2], String> {
-    let numbers = text.split_once('/').and_then(|(i, n)| Some([i.parse().ok()?, n.parse().ok()?]));
-    numbers.filter(|&[index, count]| index < count && count <= MAX_SHARDS).ok_or_else(|| {
+/// Part `index` of `count`.
+#[derive(Clone, Copy)]
+struct Shard {
+    index: u32,
+    count: u32,
+}
+
+fn parse_shard(text: &str) -> Result<Shard, String> {
+    let parse =
+        |(i, n): (&str, &str)| Some(Shard { index: i.parse().ok()?, count: n.parse().ok()? });
+    let shard = text.split_once('/').and_then(parse);
+    shard.filter(|it| it.index < it.count && it.count <= MAX_SHARDS).ok_or_else(|| {
         format!("give I/N with I from 0 to N-1 and N at most {MAX_SHARDS}, such as 0/8")
     })
 }
 
-pub fn run(Arguments { out, shard: [shard, shards], job }: Arguments) -> Result<()> {
+pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
+    let Shard { index: shard, count: shards } = shard;
     let job = Job { shuffle: false, opens_every_file: true, ..job.job_with_any_rows()? };
     // A checkpoint's place means something only in the version that wrote it.
     let job = Job { stream_version: Folder::version_begun(&out)?.or(job.stream_version), ..job };
@@ -157,7 +168,7 @@ fn tokenize_into(
             part.append(block)?;
             part.written.next_place = scan.next_place();
             progress.set(part.written.source_bytes, part.written.counts.tokens);
-            let [least, most] = CHECKPOINT_BYTES;
+            let (least, most) = CHECKPOINT_BYTES.into_inner();
             if part.bytes() >= due.max(least) {
                 due = part.bytes() + (part.bytes() / 8).clamp(least, most);
                 if checkpoints.send(part.flush()?).is_err() {

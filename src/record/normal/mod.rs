@@ -9,7 +9,7 @@ mod message;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::example::{self, Example, Message, Place, decoded, describe, field, items, look_up};
+use super::example::{self, Example, KeySet, Message, decoded, describe, field, items, look_up};
 use crate::job::ExampleKeys;
 use crate::ledger::{Respelling, Respellings};
 
@@ -50,7 +50,7 @@ impl From<Example> for Normal {
 /// The keys to read from a table, or `None` if it holds no examples. `has` tells whether the table
 /// has a column.
 pub fn keys_read<'a>(keys: &'a ExampleKeys, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
-    let mut key_sets: Vec<Vec<&str>> = Place::all(keys).map(|it| it.keys().into()).collect();
+    let mut key_sets: Vec<Vec<&str>> = KeySet::all(keys).map(|it| it.keys().into()).collect();
     let prompt = keys.prompt_key.as_deref().unwrap_or(example::PROMPT_KEY);
     if keys.completion_key.is_none() && keys.messages_key.is_none() {
         key_sets.push(vec![prompt, CHOSEN]);
@@ -118,7 +118,7 @@ impl Reader<'_> {
             let messages = self.with_chosen(key, messages)?;
             return self.conversation(messages).map(Some);
         }
-        if let Some(Place::Pair(pair)) = Place::all(keys).last() {
+        if let Some(KeySet::Pair(pair)) = KeySet::all(keys).last() {
             let answers = [pair[1], CHOSEN];
             let answers = &answers[..if keys.completion_key.is_some() { 1 } else { 2 }];
             if let Some(example) = self.pair(pair[0], answers, false)? {

@@ -36,7 +36,7 @@ pub struct Answers<'a> {
     marks: Vec<Option<usize>>,
 }
 
-/// A render without its marks, and for each mark the message and the place.
+/// A render without its marks, and for each mark its message and its offset in the text.
 struct Render {
     text: String,
     marks: Vec<(usize, usize)>,
@@ -61,7 +61,7 @@ impl<'a> Answers<'a> {
             if let Some(render) = answers.render(&messages, false).ok().filter(|it| it.text == text)
             {
                 answers.marks = vec![None; messages.len()];
-                render.marks.iter().for_each(|&(at, place)| answers.marks[at] = Some(place));
+                render.marks.iter().for_each(|&(at, offset)| answers.marks[at] = Some(offset));
                 answers.messages = messages;
                 break;
             }
@@ -92,7 +92,7 @@ impl<'a> Answers<'a> {
         let mut turn = self.render(&context, false)?;
         let lost = || format!("the chat template does not show where message {} is", at + 1);
 
-        // Places from which the prompt, the turn and the text read alike.
+        // The offsets from which the prompt, the turn and the text read alike.
         let from = |render: &Render| anchor.map_or(Some(0), |_| render.mark(at - 1));
         let (from_prompt, from_turn) = from(&prompt).zip(from(&turn)).ok_or_else(lost)?;
         let (prompt, origin) = (prompt.text.split_off(from_prompt), anchor.unwrap_or(0));

@@ -37,7 +37,7 @@ impl SpecialTexts {
         starts.into_iter().any(|start| self.tokens.contains(&text.as_bytes()[start..]))
     }
 
-    /// The start of a special token that the place `at` would cut in two, or else `at`.
+    /// The start of a special token that the offset `at` would cut in two, or else `at`.
     pub fn start_of_any_around(&self, text: &str, at: usize) -> usize {
         let earliest = at.saturating_sub(self.lengths.first().copied().unwrap_or(0));
         let reaches = |start: &usize| {
@@ -70,12 +70,12 @@ impl Spellings {
             };
             return Ok(spans.iter().map(tokens).collect());
         }
-        // The tokenizer has changed or lost characters. The text up to a place has the ids of the
-        // whole but for its last few, and the lengths of those tell where the place is among them.
+        // The tokenizer has changed or lost characters. The text up to an offset has the ids of the
+        // whole but for its last few, and the lengths of those tell where the offset is among them.
         let (mut head, width) = (Vec::new(), |id: &u32| self.0[*id as usize].len());
-        let mut before = |place: usize| {
+        let mut before = |offset: usize| {
             head.clear();
-            engine.encode_rendered(&text[..place], &mut head)?;
+            engine.encode_rendered(&text[..offset], &mut head)?;
             let mut whole = head.iter().zip(ids).take_while(|(a, b)| a == b).count();
             let mut bytes: usize = head[whole..].iter().map(width).sum();
             while let Some(next) =
