@@ -78,6 +78,7 @@ static void it_moves_about(batchring_reader *reader) {
   expect_place(reader, 5, 0);
 }
 
+#if BATCHRING_VERSION >= 200
 static void ranks_compare_their_terms(const char *socket) {
   const char *settings[] = {
       "{\"micro_batch_size\": 1, \"rank\": 0, \"world_size\": 2}",
@@ -96,6 +97,7 @@ static void ranks_compare_their_terms(const char *socket) {
   EXPECT(batchring_terms_compare(ranks[0], NULL) == BATCHRING_ERROR);
   for (int at = 0; at < 3; at++) batchring_close(ranks[at]);
 }
+#endif
 
 static batchring_status drain(batchring_reader *reader, int64_t timeout_ms) {
   const batchring_batch *batch;
@@ -114,7 +116,9 @@ int main(int argc, char **argv) {
   EXPECT(argc == 3);
   the_abi_is_fixed();
   misuse_is_a_status();
+#if BATCHRING_VERSION >= 200
   ranks_compare_their_terms(argv[1]);
+#endif
   EXPECT(batchring_attach(argv[1], "{\"micro_batch_size\": 1, \"slots\": 2}", &reader) == 0);
   held_slots_are_reported(reader);
   it_moves_about(reader);

@@ -13,8 +13,11 @@ import pytest
 import support
 
 import batchring
+from batchring import _native
 
 LIBRARY = Path(batchring.__file__).with_name("libbatchring.so")
+HEADER = LIBRARY.with_name("include") / "batchring.h"
+FIRST_HEADER = support.ROOT / "tests/fixtures/header-v1/batchring.h"
 C99, CPP = ["gcc", "-std=c99"], ["g++", "-std=c++11", "-x", "c++"]
 VALGRIND = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full"]
 VALGRIND += ["--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no"]
@@ -68,6 +71,35 @@ def test_the_example_reports_an_error(tmp_path):
 
 @pytest.mark.parametrize("checker", CHECKERS)
 def test_the_headers_promises(tmp_path, numbered, spawn, checker):
+    check_contract(tmp_path, numbered, spawn, checker, C99)
+
+
+def test_a_program_built_with_the_first_header_runs_on_this_library(tmp_path, numbered, spawn):
+    # The first folder that has the header wins.
+    check_contract(tmp_path, numbered, spawn, [], [*C99, f"-I{FIRST_HEADER.parent}"])
+    assert b"batchring_terms" not in (tmp_path / "program").read_bytes()
+
+
+def test_all_that_the_first_header_declares_is_declared_alike_and_exported():
+    def declarations(header):
+        code = re.sub(r"(?s:/\*.*?\*/)|//.*|#.*", "", header.read_text())
+        return {" ".join(part.split()) for part in re.split(r"[;{}]|(?<=\d),", code)}
+
+    assert declarations(FIRST_HEADER) <= declarations(HEADER)
+    functions = set(re.findall(r"(batchring_\w+)\(", FIRST_HEADER.read_text()))
+    exported = support.run("nm", "--dynamic", "--defined-only", LIBRARY).stdout.split()
+    assert len(functions) == 14 and functions <= set(exported)
+
+
+def test_the_package_numbers_the_statuses_as_the_header_does():
+    statuses = re.findall(r"BATCHRING_(\w+) = (-?\d+)", HEADER.read_text().split("}")[0])
+    known = {name.replace("_", ""): int(number) for name, number in statuses}
+    errors = {error.__name__.upper(): number for number, error in _native._ERRORS.items()}
+    others = {"OK": _native.OK, "ENDOFEPOCH": _native.END_OF_EPOCH, "SLOTSHELD": _native.AGAIN}
+    assert known == errors | others | {"ERROR": -1}
+
+
+def check_contract(tmp_path, numbered, spawn, checker, compiler):
     job, _ = numbered([16] * 10, micro_batch_size=1)
     address = f"@batchring-test-{uuid.uuid4()}"
     flags = ["--tokenizer", job["tokenizer"], "--seq-len=16", "--socket", address]
@@ -75,7 +107,7 @@ def test_the_headers_promises(tmp_path, numbered, spawn, checker):
     loader = batchring.Loader(**job)
     loader.skip_steps(3)
 
-    program = support.build_c("tests/c/contract.c", tmp_path)
+    program = support.build_c("tests/c/contract.c", tmp_path, compiler)
     done = support.run(*checker, program, address, json.dumps(loader.state_dict()))
     state, ids = done.stdout.splitlines()
     assert list(map(int, ids.split())) == next(iter(loader))["input_ids"][0].tolist()
@@ -89,4 +121,4 @@ def test_the_library_is_small_and_exports_only_its_own_names():
     assert symbols and all(" batchring_" in symbol for symbol in symbols)
     # A crate that is linked leaves its paths in its panic messages.
     crates = set(re.findall(rb"/([a-z_-]+)-\d+\.\d+\.\d+[^/]*/src/", LIBRARY.read_bytes()))
-    assert b"serde_json" in crates and not crates & {b"fastokens", b"tk-encode", b"ureq"}
+    assert b"serde_json" in crates and not crates & {b"fastokens", b"tk-encode", b"reqwest", b"tokio", b"parquet"}

@@ -12,6 +12,9 @@
 
 #include <stdint.h>
 
+// This header's release, as major * 10000 + minor * 100 + patch. Release 0.1.0 has no such macro.
+#define BATCHRING_VERSION 200
+
 // The outcome of a call. Positive statuses are part of normal reading; negative ones are errors.
 typedef enum batchring_status {
   BATCHRING_OK = 0,

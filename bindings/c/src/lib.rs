@@ -13,9 +13,18 @@ mod python;
 mod reader;
 mod status;
 
+/// This header's release, as major * 10000 + minor * 100 + patch. Release 0.1.0 has no such macro.
+pub const BATCHRING_VERSION: u32 = 200;
+
 #[cfg(test)]
 mod tests {
     use std::path::Path;
+
+    #[test]
+    fn the_version_macro_is_the_crates_version() {
+        let parts = env!("CARGO_PKG_VERSION").split('.').map(|part| part.parse::<u32>().unwrap());
+        assert_eq!(super::BATCHRING_VERSION, parts.fold(0, |number, part| number * 100 + part));
+    }
 
     #[test]
     fn the_header_is_current() {
