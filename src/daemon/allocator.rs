@@ -1,4 +1,4 @@
-//! Has the C library's allocator give decoders' windows back to the system.
+//! Makes glibc's allocator give decoders' windows back to the system.
 
 /// Allocations from this size on get a mapping of their own. It is the window of zstd's default
 /// level.
@@ -16,5 +16,44 @@ pub fn map_large_allocations() {
     unsafe {
         nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, MAPPED_BYTES);
         nix::libc::mallopt(nix::libc::M_TRIM_THRESHOLD, KEPT_BYTES);
+    }
+}
+
+#[cfg(all(test, target_env = "gnu"))]
+mod tests {
+    use std::hint::black_box;
+    use std::process::Command;
+
+    /// Set for a process in which the test runs alone, as the allocator's settings are global.
+    const ARM_VARIABLE: &str = "BATCHRING_ALLOCATOR_TEST";
+
+    /// How many MiB stay resident when 16 windows of 4 MiB are freed, and a block after them is not.
+    fn mebibytes_kept() -> u64 {
+        let resident = || crate::ring::kibibytes("/proc/self/status", "VmRSS:").unwrap() >> 10;
+        let filled = |bytes| black_box(vec![1u8; bytes]);
+        drop(filled(8 << 20));
+        let before = resident();
+        let pairs = (0..16).map(|_| (filled(4 << 20), filled(64 << 10)));
+        let (windows, _blocks): (Vec<_>, Vec<_>) = pairs.unzip();
+        drop(windows);
+        resident().saturating_sub(before)
+    }
+
+    #[test]
+    fn freed_windows_go_back_to_the_system() {
+        if let Ok(arm) = std::env::var(ARM_VARIABLE) {
+            if arm == "tuned" {
+                super::map_large_allocations();
+            }
+            return eprint!("{}", mebibytes_kept());
+        }
+        let kept = |arm| -> u64 {
+            let mut alone = Command::new(std::env::current_exe().unwrap());
+            alone.args(["freed_windows_go_back_to_the_system", "--nocapture"]);
+            let said = alone.env(ARM_VARIABLE, arm).output().unwrap().stderr;
+            String::from_utf8(said).unwrap().parse().unwrap()
+        };
+        let (tuned, untuned) = (kept("tuned"), kept("untuned"));
+        assert!(tuned < 8 && untuned > 32, "{tuned} MiB when tuned, and {untuned} when not");
     }
 }
