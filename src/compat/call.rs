@@ -1,11 +1,10 @@
 //! The operations that Python asks for, and the function that each one goes to.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::Deserialize;
 use serde_json::json;
 
-use super::cancel::Cancel;
 use super::chunks;
 use super::dataset::{Dataset, Description, Items};
 use super::gpt1::sampling;
@@ -14,6 +13,7 @@ use super::lazy::Index;
 use super::reply::Reply;
 use crate::error::{Error, Result, error};
 use crate::job::{Place, ReaderSettings, Settings};
+use crate::stream::Patience;
 
 /// One call from Python.
 pub struct Call<'a> {
@@ -63,7 +63,7 @@ enum Operation {
 pub fn answer(call: Call) -> Result<Outcome> {
     let operation = serde_json::from_slice(call.operation)
         .map_err(|cause| error!(Settings, "an argument cannot be used: {cause}"))?;
-    let cancel = Cancel(call.cancelled);
+    let patience: Patience = &|| !call.cancelled.load(Relaxed);
     let reply = match (operation, call.inputs) {
         (Operation::Pack(packing), &[lengths, marked_rows, marked_columns]) => {
             packing.pack(&checked_lengths(lengths)?, marked_rows, marked_columns)
@@ -77,11 +77,11 @@ pub fn answer(call: Call) -> Result<Outcome> {
         (Operation::Chunk(chunking), &[lengths]) => {
             Ok(chunking.bounds(checked_lengths(lengths)?[0]))
         }
-        (Operation::ReadRows(dataset), []) => dataset.read(cancel),
+        (Operation::ReadRows(dataset), []) => dataset.read(patience),
         (Operation::Place { given, known }, []) => place(given, known),
         (Operation::Index(description), []) => {
             let dataset = Dataset::open(description)?;
-            return Ok(Outcome { reply: dataset.index(cancel)?, dataset: Some(dataset) });
+            return Ok(Outcome { reply: dataset.index(patience)?, dataset: Some(dataset) });
         }
         (Operation::Open(description), []) => {
             let dataset = Dataset::open(description)?;
@@ -90,7 +90,13 @@ pub fn answer(call: Call) -> Result<Outcome> {
         }
         (operation, &[files, offsets, first_items, ref inputs @ ..]) => {
             let dataset = call.subject.and_then(|it| it.dataset.as_ref()).ok_or_else(mismatch)?;
-            answer_about(dataset, Index { files, offsets, first_items }, operation, inputs, cancel)
+            answer_about(
+                dataset,
+                Index { files, offsets, first_items },
+                operation,
+                inputs,
+                patience,
+            )
         }
         _ => Err(mismatch()),
     };
@@ -102,14 +108,14 @@ fn answer_about(
     index: Index,
     operation: Operation,
     inputs: &[&[i64]],
-    cancel: Cancel,
+    patience: Patience,
 ) -> Result<Reply> {
     match (operation, items, inputs) {
         (Operation::Windows(pass), Items::Windows(windows), &[members, positions]) => {
             windows.read(files, index, &pass, members, positions)
         }
         (Operation::Subset(subset), Items::Windows(windows), &[members]) => {
-            windows.subset(files, index, &subset, members, cancel)
+            windows.subset(files, index, &subset, members, patience)
         }
         (Operation::Chunks {}, Items::Chunks(chunks), &[wanted]) => {
             chunks.read(files, index, wanted)

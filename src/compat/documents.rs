@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::cancel::Cancel;
 use crate::error::Result;
 use crate::job::{Job, Settings, StreamVersion};
 use crate::ledger::Ledger;
 use crate::source::Listing;
-use crate::stream::{Block, Inputs, Scan, Stream};
+use crate::stream::{Block, Inputs, Patience, Scan, Stream};
 use crate::tokenize::{Definition, confined};
 
 /// The job that reads `settings["data"]` in order as `format`. Relative names start at `folder`.
@@ -31,12 +30,12 @@ pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Stream>> {
 /// Calls `visit` with each block of documents. The ledger counts what was read and what was not.
 pub fn scan(
     stream: &Arc<Stream>,
-    cancel: Cancel,
+    patience: Patience,
     mut visit: impl FnMut(&Block, &mut Ledger) -> Result<()>,
 ) -> Result<Ledger> {
     let (mut scan, mut ledger) = (Scan::new(stream), Ledger::default());
-    while let Some(block) = scan.next(&|| cancel.check().is_ok())? {
-        cancel.check()?;
+    while let Some(block) = scan.next(patience)? {
+        patience.check()?;
         ledger += block.ledger;
         for index in 0..block.document_count() {
             ledger.documents += 1;

@@ -5,7 +5,6 @@
 //! which docs/compat.md describes. The other modules are shared among them.
 
 mod call;
-mod cancel;
 mod chunks;
 mod dataset;
 mod documents;

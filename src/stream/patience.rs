@@ -23,7 +23,7 @@ pub trait Waiter {
     /// Ends work that is no longer wanted. Nobody is left to see the error.
     fn check(&self) -> Result<()> {
         if !self.is_wanted() {
-            fail!(System, "the reader has left");
+            fail!(System, "the work is no longer wanted");
         }
         Ok(())
     }

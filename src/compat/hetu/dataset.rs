@@ -7,7 +7,6 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::vocabulary::Vocabulary;
-use crate::compat::cancel::Cancel;
 use crate::compat::documents;
 use crate::compat::reply::{Array, Reply};
 use crate::error::{Error, Result};
@@ -16,7 +15,7 @@ use crate::ledger::Ledger;
 use crate::pack::Segment;
 use crate::record::{Content, Record};
 use crate::source::{Locator, Source};
-use crate::stream::Block;
+use crate::stream::{Block, Patience};
 use crate::text::excerpt;
 
 const CUTS: [&str; 6] = [
@@ -38,7 +37,7 @@ pub struct HetuJson {
 
 impl HetuJson {
     /// Replies with all ids end to end, each row's start among them, and each row's length.
-    pub fn read(mut self, cancel: Cancel) -> Result<Reply> {
+    pub fn read(mut self, patience: Patience) -> Result<Reply> {
         // A job must name a tokenizer, but the definition below is the one that is used.
         self.job.insert("tokenizer".into(), BUILTIN_TOKENIZER.into());
         let job = documents::job_in_file_order(self.job, "json", Path::new("/"))?;
@@ -50,7 +49,7 @@ impl HetuJson {
         let (job, source) = (&stream.job, &stream.sources[0]);
 
         let (mut rows, mut ids) = (JoinedRows::new(numbering.highest_id()), Vec::new());
-        let ledger = documents::scan(&stream, cancel, |block, ledger| {
+        let ledger = documents::scan(&stream, patience, |block, ledger| {
             if job.on_error == OnError::Fail {
                 refuse_what_hetu_refuses(source, block)?;
             }
