@@ -137,12 +137,6 @@ impl Attaching {
         let mut descriptors = channel.take_descriptors().into_iter();
         let is_named = attached.ring.name.is_some();
         let descriptor = if is_named { None } else { descriptors.next() };
-        // A descriptor for which a process has no room is dropped without a word.
-        if descriptor.is_none()
-            && let Err(cause) = std::fs::File::open("/dev/null")
-        {
-            fail!(System, "cannot take the ring: {cause}; raise ulimit -n, or close other loaders");
-        }
         if !is_named && descriptor.is_none() && self.plan.settings.ring_backing == Backing::Auto {
             self.plan.settings.ring_backing = Backing::Named;
             return Ok(None);

@@ -9,7 +9,8 @@ use nix::unistd::{self, ForkResult, Pid};
 
 use crate::error::{Result, error};
 
-/// A pipe or lock of the trainer's that stayed open here would keep its launcher waiting.
+/// A pipe or lock of the trainer's that stayed open here would keep its launcher waiting. The
+/// descriptors are listed because `close_range` needs Linux 5.9, and RHEL 8 has 4.18.
 ///
 /// # Safety
 /// Nothing in the process may own a descriptor above 2.

@@ -14,7 +14,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{shm_open, shm_unlink};
 use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
-use shared_memory::{Shmem, ShmemConf};
+use shared_memory::{Shmem, ShmemConf, ShmemError};
 
 use super::control::{self, Control, Words};
 use crate::error::{Result, error, fail};
@@ -23,6 +23,7 @@ use crate::job::Backing;
 const MAGIC: u64 = u64::from_le_bytes(*b"BATCHRNG");
 const LAYOUT_VERSION: u64 = 1;
 const PAGE_BYTES: usize = 4096;
+const MORE_DESCRIPTORS: &str = "raise ulimit -n or close other loaders";
 
 /// A ring's size, and its name if it has one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -107,9 +108,17 @@ impl Memory {
         let opened = match (spec.name.clone(), fd) {
             (Some(name), _) => Self::open_named(spec, &name),
             (None, Some(fd)) => Self::open_sealed(spec, fd),
-            (None, None) => Err(io::Error::other("its descriptor did not arrive")),
+            (None, None) => fail!(
+                System,
+                "the ring's descriptor did not arrive: leave ring_backing out, or {MORE_DESCRIPTORS}"
+            ),
         };
-        let memory = opened.map_err(|cause| error!(System, "cannot map the ring: {cause}"))?;
+        let memory = opened.map_err(|cause| match cause.raw_os_error() {
+            Some(nix::libc::EMFILE) => {
+                error!(System, "cannot map the ring: {cause}; {MORE_DESCRIPTORS}")
+            }
+            _ => error!(System, "cannot map the ring: {cause}"),
+        })?;
         if [0, 1, 2, 3].map(|index| (&memory).load(index, Ordering::Relaxed))
             != memory.spec.description()
         {
@@ -178,7 +187,10 @@ impl Memory {
     }
 
     fn open_named(spec: RingSpec, name: &str) -> io::Result<Self> {
-        let segment = ShmemConf::new().os_id(name).open().map_err(io::Error::other)?;
+        let segment = ShmemConf::new().os_id(name).open().map_err(|cause| match cause {
+            ShmemError::MapOpenFailed(code) => io::Error::from_raw_os_error(code as i32),
+            other => io::Error::other(other),
+        })?;
         // Both ends have it mapped now, so not even SIGKILL can leave it behind.
         let _ = shm_unlink(name);
         Self::new(spec, segment.as_ptr(), segment.len(), Mapping::Named(segment))

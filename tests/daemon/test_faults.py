@@ -240,10 +240,12 @@ def test_a_window_past_the_memory_cap_says_so(tmp_path, daemons_run):
     assert "DaemonLost" in failure and "memory allocation of" in failure
 
 
-def test_a_reader_short_of_descriptors_gets_an_error(job):
-    code = """
-    import resource
-    resource.setrlimit(resource.RLIMIT_NOFILE, (40, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+@pytest.mark.parametrize("limit", [20, 21, 22])
+def test_a_reader_short_of_descriptors_gets_an_error(job, limit):
+    """Each limit is reached at another step of attaching."""
+    code = f"""
+    from resource import RLIMIT_NOFILE, getrlimit, setrlimit
+    setrlimit(RLIMIT_NOFILE, ({limit}, getrlimit(RLIMIT_NOFILE)[1]))
     loaders = []
     try:
         loaders.extend(batchring.Loader(**job) for _ in range(40))
