@@ -19,7 +19,7 @@ mod text;
 use std::sync::{Arc, OnceLock};
 
 use crate::record::parser::Rules;
-pub use arrow::is_beside_saved;
+pub use arrow::{is_beside_saved, is_cache_name};
 pub use chunk::{Chunk, Decoder, Entry, LineAndColumn};
 pub use file::DataFile;
 pub use flat::Endings;

@@ -59,7 +59,8 @@ pub fn role(path: &Path) -> Role {
     let is_notice = among(inner.file_stem(), NOTICES) && (is_prose || inner.extension().is_none());
     // Other tools keep an index beside a file of records, as `train.jsonl.idx`.
     let is_index = has_extension(path, &["idx"]) && !has_extension(&path.with_extension(""), JSON);
-    let is_beside_tokens = has_extension(&path.with_extension(""), &["ds"]);
+    let is_beside_tokens = has_extension(&path.with_extension(""), &["ds"])
+        && has_extension(path, &["index", "loss", "metadata"]);
     if is_notice
         || is_beside_tokens
         || is_from_prepare(path)

@@ -267,8 +267,10 @@ impl Finder {
         let Matches { paths, missing, forbidden } = glob::matches(pattern)?;
         missing.iter().try_for_each(|path| refuse_if_data(path))?;
         self.forbidden.extend(forbidden);
+        let asks_for_caches = format::is_cache_name(pattern);
         for path in paths {
-            let is_note = !is_named && names::role(&path) == Role::Metadata;
+            let is_note = (!is_named && names::role(&path) == Role::Metadata)
+                || (!asks_for_caches && format::is_beside_saved(&path)?);
             if is_note && storage::look_up(&path)? != Some(Kind::Folder) {
                 self.passed_over.push(path);
             } else {

@@ -45,6 +45,12 @@ def test_what_a_folder_leaves_out_is_counted(tree):
     assert (stats["files"], stats["files_passed_over"]) == (5, 1)
 
 
+def test_records_are_not_taken_for_a_companion_of_datatroves_tokens(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", ["a"])
+    write_jsonl(tmp_path / "b.ds.jsonl", ["b"])
+    assert read_documents(tmp_path) == read_documents(tmp_path / "*") == builtin_ids("ab")
+
+
 def test_a_name_with_glob_characters_is_a_name(tmp_path):
     file = write_jsonl(tmp_path / "run [1]" / "dätä *.jsonl", ["x"])
     assert read_documents(file) == read_documents(file.parent / "*.jsonl") == builtin_ids("x")

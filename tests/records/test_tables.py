@@ -168,6 +168,8 @@ def test_a_saved_data_set_has_its_splits_and_not_its_caches(saved):
     datasets.load_from_disk(saved)["test"].map(lambda it: {"text": "cached"})
     assert list(saved.glob("test/cache-*.arrow"))
     assert tables.texts(saved, split="test") == tables.texts(saved / "test") == HARD
+    assert tables.texts(saved / "test/*.arrow") == HARD
+    assert tables.texts(saved / "test/cache-*") == ["cached"] * len(HARD)
     assert tables.texts(saved, split="train") == MANY[:2500]
     parts = [tables.texts(saved, holdout=0.1, split=split) for split in ("train", "validation")]
     assert sorted(parts[0] + parts[1]) == sorted(MANY[:2500])

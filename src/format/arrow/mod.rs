@@ -23,7 +23,7 @@ use crate::record::ids::{Columns, keys_beside};
 use crate::record::parser::Rules;
 use crate::storage::Object;
 use messages::{CONTINUATION, FILE_SIGNATURE, Index};
-pub use saved::is_beside_saved;
+pub use saved::{is_beside_saved, is_cache_name};
 use view::{Column, Shown};
 
 pub(super) const FAMILY: Family = Family {
