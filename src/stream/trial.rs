@@ -9,8 +9,9 @@ use crate::record::{Content, LeftOut, Record};
 use crate::source::{Locator, Source, Warning};
 use crate::tokenize::Tokenizer;
 
-/// The records that a job's sources share, and the least that each gets.
-const RECORDS: [usize; 2] = [1000, 16];
+/// The sample has this many records over all of a job's sources.
+const RECORDS: usize = 1000;
+const LEAST_RECORDS_A_SOURCE: usize = 16;
 
 /// Only this many of a source's examples are rendered, as that is the slow part.
 const EXAMPLES: u64 = 200;
@@ -32,8 +33,8 @@ struct Trial {
     examples: u64,
     without_answer: u64,
     answer_cut_off: u64,
-    /// Something that the chat template leaves out, and where.
-    loss: Option<(Locator, String)>,
+    /// The first thing that the chat template leaves out, and the record that has it.
+    omission: Option<(Locator, String)>,
 }
 
 /// The warnings about a source, which is one of `sources`. A recipe that fits no record is an error.
@@ -49,13 +50,16 @@ pub fn run(
         return Ok(Vec::new());
     }
     let mut trial = Trial::default();
-    source.sample((RECORDS[0] / sources).max(RECORDS[1]), |locator, record| match record {
-        Ok(record) => trial.add(locator, record, job, tokenizer),
-        Err(cause) => {
-            (trial.records, trial.bad) = (trial.records + 1, trial.bad + 1);
-            trial.first_bad.get_or_insert((locator, cause));
-        }
-    })?;
+    source.sample(
+        (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE),
+        |locator, record| match record {
+            Ok(record) => trial.add(locator, record, job, tokenizer),
+            Err(cause) => {
+                (trial.records, trial.bad) = (trial.records + 1, trial.bad + 1);
+                trial.first_bad.get_or_insert((locator, cause));
+            }
+        },
+    )?;
     let at = |(locator, cause): &(Locator, String)| {
         format!("{}: {cause}", source.describe(*locator, Lookup::IfNear))
     };
@@ -74,10 +78,10 @@ pub fn run(
         warnings.push(Warning::new("strict-filter", message));
     }
     warnings.extend(trial.nothing_to_train(name, job));
-    warnings.extend(trial.loss.as_ref().map(|loss| {
+    warnings.extend(trial.omission.as_ref().map(|omission| {
         Warning::new(
             "template-drops",
-            format!("{}: set chat_template to one that writes it", at(loss)),
+            format!("{}: set chat_template to one that writes it", at(omission)),
         )
     }));
     let doubts = trial.respellings.met().filter(|met| DOUBTFUL.contains(&met.kind));
@@ -116,9 +120,10 @@ impl Trial {
         } else if truncates && first_target >= job.seq_len {
             self.answer_cut_off += 1;
         }
-        if let (Example::Conversation(conversation), None) = (example, &self.loss) {
-            let loss = tokenizer.left_out_of(conversation);
-            self.loss = loss.map(|it| (locator, format!("the chat template leaves out {it}")));
+        if let (Example::Conversation(conversation), None) = (example, &self.omission) {
+            let omission = tokenizer.first_omission(conversation);
+            self.omission =
+                omission.map(|it| (locator, format!("the chat template leaves out {it}")));
         }
     }
 

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::spelling::SpecialTexts;
+use super::offsets::SpecialTexts;
 use super::template::Template;
 use crate::record::example::{Conversation, Message, field, items, with_field};
 use crate::record::python::is_space;

@@ -1,15 +1,15 @@
 //! Examples to token ids, with the runs of them that get no loss; see docs/conversations.md.
 //!
 //! A conversation is rendered by its `template` and tokenized whole, so its ids are transformers'.
-//! The template's generation tags, or else `answers`, give the text to train on, and `spelling`
+//! The template's generation tags, or else `answers`, give the text to train on, and `offsets`
 //! turns that into tokens. From stream version 2 on, messages are first fitted to the template's
-//! `habits`, and its text is searched for `losses`.
+//! `habits`, and its text is searched for `omissions`.
 
 mod answers;
 mod habits;
-mod losses;
-mod sources;
-mod spelling;
+mod jinja;
+mod offsets;
+mod omissions;
 mod stop;
 mod template;
 
@@ -27,9 +27,9 @@ use crate::record::example::{Conversation, Example, Message, field};
 use crate::text::digest;
 use answers::Answers;
 use habits::Habits;
-use sources::Sources;
-pub use sources::local_templates;
-use spelling::{SpecialTexts, Spellings};
+use jinja::Jinja;
+pub use jinja::local_templates;
+use offsets::{SpecialTexts, TokenBytes};
 use stop::Stops;
 use template::Template;
 
@@ -49,15 +49,15 @@ const NEW_CONVERSATIONS: [Respelling; 7] = {
 
 /// What a job with examples needs beside its engine.
 pub struct Chat {
-    sources: Sources,
+    jinja: Jinja,
     usual: Option<Template>,
     for_tools: Option<Template>,
     /// Why no conversation can be read, if there is no `usual` template.
     refusal: String,
     train_on: TrainOn,
     specials: SpecialTexts,
-    spellings: Spellings,
-    /// Of all that decides an example's ids and loss, beside the tokenizer.
+    token_bytes: TokenBytes,
+    /// A digest of all that decides an example's ids and loss, beside the tokenizer.
     digest: String,
 }
 
@@ -68,8 +68,7 @@ impl Chat {
     fn build(job: &Job, engine: &Engine, config: &Config) -> Result<Self> {
         let name = job.tokenizer.as_deref().unwrap_or_default();
         let cannot_load = |cause| error!(Settings, "chat_template: {cause}");
-        let (sources, tokens) =
-            (Sources::read(job).map_err(cannot_load)?, config.named_tokens(engine));
+        let (jinja, tokens) = (Jinja::read(job).map_err(cannot_load)?, config.named_tokens(engine));
         let compile = |source: &Option<String>| {
             let template =
                 source.as_deref().map(|it| Template::compile(it, &tokens)).transpose()?;
@@ -82,10 +81,10 @@ impl Chat {
             Err("split_special_tokens would split the chat template's tokens too: leave it out"
                 .to_owned())
         } else {
-            let both = || Ok((compile(&sources.usual)?, compile(&sources.for_tools)?));
+            let both = || Ok((compile(&jinja.usual)?, compile(&jinja.for_tools)?));
             both().map_err(|cause: String| format!("{cause}: correct it, or set chat_template"))
         };
-        let no_template = match sources.unreached.describe(|_| true) {
+        let no_template = match jinja.unreached.describe(|_| true) {
             Some(cause) => format!("the chat template of {name:?} cannot be found: {cause}"),
             None => format!(
                 "the tokenizer {name:?} has no chat template: set chat_template to a Jinja file, or \
@@ -97,16 +96,16 @@ impl Chat {
             Ok(templates) => (templates, no_template),
             Err(refusal) => ((None, None), refusal),
         };
-        let choices = serde_json::json!([sources.usual, sources.for_tools, tokens, job.train_on]);
+        let choices = serde_json::json!([jinja.usual, jinja.for_tools, tokens, job.train_on]);
         Ok(Self {
             digest: digest([choices.to_string()]),
-            sources,
+            jinja,
             usual,
             for_tools,
             refusal,
             train_on: job.train_on,
             specials: SpecialTexts::of(engine),
-            spellings: Spellings::of(engine),
+            token_bytes: TokenBytes::of(engine),
         })
     }
 
@@ -166,7 +165,7 @@ impl Chat {
         spans.retain(|span| !span.is_empty());
         spans.sort_by_key(|span| span.start);
         if let Some(habits) = template.habits {
-            losses::check_roles(conversation, &text, |messages| {
+            omissions::check_roles(conversation, &text, |messages| {
                 let fitted: Result<Vec<_>, _> =
                     messages.iter().map(|it| habits.adapt(it)).collect();
                 template.render(conversation, &fitted?, false)
@@ -177,7 +176,7 @@ impl Chat {
                 true => text.clone(),
                 false => spans.iter().map(|span| &text[span.clone()]).collect(),
             };
-            losses::check_trained(conversation, &wanted, &trained)?;
+            omissions::check_trained(conversation, &wanted, &trained)?;
         }
         Ok((text, spans))
     }
@@ -216,7 +215,7 @@ impl Chat {
     }
 }
 
-/// Empty unless the message's content is text.
+/// The message's last word, or "" unless its content is text.
 fn last_word(message: &Message) -> String {
     let content = field(&message.fields, "content").unwrap_or_default();
     content.as_str().and_then(|text| text.split_whitespace().next_back()).unwrap_or("").to_owned()
@@ -228,7 +227,7 @@ fn whole(text: String) -> Spanned {
 }
 
 impl Tokenizer {
-    /// Makes it ready for data that starts with the example `first`.
+    /// Readies the tokenizer for data that starts with the example `first`.
     pub(super) fn learn_examples(
         &mut self,
         job: &Job,
@@ -257,7 +256,7 @@ impl Tokenizer {
             Example::Completion { .. } => None,
         };
         let of_tokens = config.unreached.describe(|file| config.could_name_tokens(file, engine));
-        let unreached = [of_tokens, chat.sources.unreached.describe(|_| true)];
+        let unreached = [of_tokens, chat.jinja.unreached.describe(|_| true)];
         for doubt in unreached.into_iter().flatten().map(super::may_differ).chain(of_stops) {
             self.warn(job.tokenizer.as_deref().unwrap_or_default(), &doubt);
         }
@@ -270,15 +269,15 @@ impl Tokenizer {
         self.chat.is_some()
     }
 
-    /// Whether the chat templates that it uses, if any, are still the job's.
+    /// Whether the chat templates in use, if any, are still the job's.
     pub fn has_current_templates(&self, job: &Job) -> bool {
-        let is_current = |chat: &Chat| Sources::read(job).is_ok_and(|now| now == chat.sources);
+        let is_current = |chat: &Chat| Jinja::read(job).is_ok_and(|now| now == chat.jinja);
         self.chat.as_deref().is_none_or(is_current)
     }
 
-    /// Something of a conversation that its template does not write, though it may mean not to.
-    pub fn left_out_of(&self, conversation: &Conversation) -> Option<String> {
-        losses::first_other_loss(conversation, &self.chat.as_ref()?.render(conversation).ok()?.0)
+    /// Names the first part of a conversation that its template leaves out, perhaps on purpose.
+    pub fn first_omission(&self, conversation: &Conversation) -> Option<String> {
+        omissions::first_other(conversation, &self.chat.as_ref()?.render(conversation).ok()?.0)
     }
 
     /// Appends an example's ids, and returns the runs of them that get no loss, in order. The first
@@ -300,7 +299,7 @@ impl Tokenizer {
             Example::Conversation(conversation) => {
                 let (text, spans) = chat.render_checked(conversation)?;
                 (engine.encode_rendered(&text, ids).map_err(super::refused))
-                    .and_then(|()| chat.spellings.tokens_in(engine, &text, &ids[start..], &spans))
+                    .and_then(|()| chat.token_bytes.tokens_in(engine, &text, &ids[start..], &spans))
             }
             Example::Completion { prompt, completion, train_on } => {
                 let [prompt, completion] =
@@ -320,7 +319,7 @@ impl Tokenizer {
         Ok(complement(&trained, ids.len() - start))
     }
 
-    /// The two are one text, with the special tokens of any document.
+    /// Encodes a prompt and its completion as one text, with the special tokens of any document.
     fn encode_completion(
         &self,
         engine: &Engine,
@@ -338,7 +337,7 @@ impl Tokenizer {
             _ => {
                 let span = prompt.len()..text.len();
                 let tokens =
-                    chat.spellings.tokens_in(engine, &text, &ids[body.clone()], &[span])?;
+                    chat.token_bytes.tokens_in(engine, &text, &ids[body.clone()], &[span])?;
                 body.start - start + tokens[0].start
             }
         };

@@ -3,18 +3,18 @@
 //! With a token added, the ids would no longer be transformers', so the user is warned instead.
 
 use super::Spanned;
-use super::spelling::SpecialTexts;
+use super::offsets::SpecialTexts;
 
 /// The tokens that can end generation.
 pub struct Stops<'a> {
     pub specials: &'a SpecialTexts,
-    /// A tokenizer need not mark it as special.
+    /// The EOS, which a tokenizer need not mark as special.
     pub eos: Option<&'a str>,
 }
 
 impl Stops<'_> {
-    /// If the last answer's loss has none, how to correct the template. `last_words` end the
-    /// answers of the rendered conversation.
+    /// Says how to correct the template, if the last answer's loss has no stop token. `last_words`
+    /// end the answers of the rendered conversation.
     pub fn warning(&self, (text, spans): &Spanned, last_words: &[String]) -> Option<String> {
         let (last_word, earlier_words) = last_words.split_last()?;
         let (span, at) = (spans.iter().rev())

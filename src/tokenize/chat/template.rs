@@ -21,11 +21,11 @@ const CLOSE: &str = "\u{fdd0})";
 
 pub struct Template {
     environment: Environment<'static>,
-    /// Whether it has `{% generation %}` blocks.
+    /// Whether the template has `{% generation %}` blocks.
     pub has_tags: bool,
-    /// Whether it can be asked for the header that opens an answer.
+    /// Whether the template can be asked for the header that opens an answer.
     pub writes_prompts: bool,
-    /// Stream version 1 gives it messages as they are.
+    /// `None` in stream version 1, which gives the template its messages as they are.
     pub habits: Option<Habits>,
 }
 

@@ -11,20 +11,20 @@ use crate::tokenize::hub::Unreached;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
-/// Older models have it in one of these, under `chat_template`.
+/// Older models have their template in one of these files, under `chat_template`.
 const JSON_FILES: [&str; 2] = ["tokenizer_config.json", "chat_template.json"];
 
 /// The text of the templates.
 #[derive(Debug, Default, PartialEq)]
-pub struct Sources {
+pub struct Jinja {
     pub usual: Option<String>,
-    /// For conversations with tools, where a model has a template of its own for them.
+    /// The template for conversations with tools, if the model has a separate one.
     pub for_tools: Option<String>,
     /// The files that could have held other templates.
     pub unreached: Unreached,
 }
 
-impl Sources {
+impl Jinja {
     /// Only jobs with conversations call this, so no other makes these requests to the hub.
     pub fn read(job: &Job) -> Result<Self, String> {
         let usual = match (job.chat_template.as_deref(), job.tokenizer.as_deref()) {
@@ -76,7 +76,7 @@ impl Sources {
 /// The job's templates as text, unless reading them would take requests to the hub.
 pub fn local_templates(job: &Job) -> Option<String> {
     let is_local = job.chat_template.is_some() || Path::new(job.tokenizer.as_ref()?).is_absolute();
-    is_local.then(|| format!("{:?}", Sources::read(job)))
+    is_local.then(|| format!("{:?}", Jinja::read(job)))
 }
 
 fn to_text(name: &str, bytes: Vec<u8>) -> Result<String, String> {

@@ -1,4 +1,4 @@
-//! How tokens are spelled, and so which of them lie in a range of text. The engines give no offsets.
+//! Which tokens lie in a range of text. The engines give no offsets, so the tokens' bytes tell.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
@@ -8,7 +8,7 @@ use crate::tokenize::engine::Engine;
 /// The special tokens, as text.
 pub struct SpecialTexts {
     tokens: HashSet<Box<[u8]>>,
-    /// Their distinct lengths in bytes, longest first.
+    /// The tokens' distinct lengths in bytes, longest first.
     lengths: Vec<usize>,
     first_bytes: [bool; 256],
 }
@@ -48,9 +48,9 @@ impl SpecialTexts {
 }
 
 /// The bytes that each id stands for.
-pub struct Spellings(Vec<Box<[u8]>>);
+pub struct TokenBytes(Vec<Box<[u8]>>);
 
-impl Spellings {
+impl TokenBytes {
     pub fn of(engine: &Engine) -> Self {
         Self(engine.spellings())
     }

@@ -67,8 +67,8 @@ pub fn check_roles(
     ))
 }
 
-/// Anything else that `text` lacks. A template may drop it on purpose, so it is only warned of.
-pub fn first_other_loss(conversation: &Conversation, text: &str) -> Option<String> {
+/// Names the first omission that the checks above allow, as a template may make it on purpose.
+pub fn first_other(conversation: &Conversation, text: &str) -> Option<String> {
     let lacks = |value: &Value| !text.contains(last_word(value, |c| c.is_alphanumeric()));
     let messages = &conversation.messages;
     let is_lost = |it: &&Message| !it.has_role("assistant") && !text.contains(&last_word_of(it));
@@ -85,7 +85,7 @@ pub fn first_other_loss(conversation: &Conversation, text: &str) -> Option<Strin
     lacks(&reasoning).then(|| "the last answer's reasoning".into())
 }
 
-/// Reasoning is left out, as templates drop that of earlier turns, and so is a switch for it.
+/// A message's last word, ignoring any reasoning and any switch for it, since templates drop those.
 fn last_word_of(message: &Message) -> String {
     let content = field(&message.fields, "content").unwrap_or_default();
     let text = content.as_str().unwrap_or_default();
@@ -94,7 +94,7 @@ fn last_word_of(message: &Message) -> String {
     last_word(&text.into(), |c| c.is_alphanumeric()).to_owned()
 }
 
-/// Empty unless the value is a string with a letter in it.
+/// The value's last run of letters, or "" unless it is a string with a letter in it.
 fn last_word(value: &Value, is_letter: fn(&char) -> bool) -> &str {
     let mut words = value.as_str().unwrap_or_default().rsplit(|c| !is_letter(&c));
     words.find(|word| !word.is_empty()).unwrap_or_default()
