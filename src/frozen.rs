@@ -60,7 +60,8 @@ pub const SAMPLED_FILES: usize = 32;
 
 /// A slice has about this many stored bytes: as many as give each lane `SLICES_A_LANE`, within these
 /// bounds.
-pub const SLICE_BYTES: [u64; 2] = [128, 32 << 10];
+pub const LEAST_SLICE_BYTES: u64 = 128;
+pub const MOST_SLICE_BYTES: u64 = 32 << 10;
 pub const SLICES_A_LANE: u64 = 64;
 
 /// A slice that decodes to more than this is delivered in parts.

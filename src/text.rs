@@ -38,7 +38,7 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
-/// Such as `["id", "text"]`, with the first few of many.
+/// Names as a message lists them, such as `["id", "text"]`. Of many, only the first few are shown.
 #[cfg(feature = "daemon")]
 pub fn quoted_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const MAX_NAMES: usize = 20;

@@ -131,7 +131,7 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     super::print(&format!("{rows}{LEGEND}\nRead for these rows: {}.\n{notes}", counts.join(", ")))
 }
 
-/// Those of the first blocks of the first source.
+/// The spellings that the records in the first blocks of the first source have.
 fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
     let (mut scan, mut counts, mut documents) = (Scan::new(stream), RespellingCounts::default(), 0);
     while documents < DOCUMENTS_FOR_SPELLINGS

@@ -11,7 +11,7 @@ type Listed = Arc<Promise<Result<Arc<Inputs>>>>;
 
 #[derive(Default)]
 pub struct Listings {
-    /// Held while a listing is under way.
+    /// The lock that a listing holds while it is under way.
     turn: Mutex<()>,
     /// The listing that waits for its turn.
     next: Mutex<Option<Listed>>,

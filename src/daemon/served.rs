@@ -43,14 +43,15 @@ pub struct Opened {
 pub struct Grant {
     pub stream: Arc<Stream>,
     pub about: Arc<About>,
-    /// To be dropped once the session's own cursor holds a window.
+    /// The first window, if it was built ahead. The session drops it once its own cursor holds a
+    /// window.
     pub head_start: HeadStart,
     pub served: Arc<Served>,
     _run: Arc<()>,
 }
 
 impl Served {
-    /// Opens it in the background.
+    /// Opens the stream in the background.
     pub fn open(job: &Job, variant: Variant, inputs: Arc<Inputs>) -> Arc<Self> {
         let (job, listed) =
             (Job { stream_version: Some(variant.version), ..job.clone() }, inputs.clone());
@@ -70,7 +71,7 @@ impl Served {
         self.opened.wait(patience)?.as_ref().map_err(Clone::clone)
     }
 
-    /// `None` while it is being opened, and if that has failed.
+    /// The stream's identity, or `None` while the stream is being opened and if that has failed.
     pub fn identity(&self) -> Option<&Identity> {
         Some(&self.opened.get()?.as_ref().ok()?.about.identity)
     }
@@ -79,7 +80,7 @@ impl Served {
         !self.is_retired.load(Relaxed) && self.opened.get().is_none_or(Result::is_ok)
     }
 
-    /// Keeps it for the readers that it has, and for no others.
+    /// Keeps the stream for the readers that it has, and gives it to no others.
     pub fn retire(&self) {
         self.is_retired.store(true, Relaxed);
     }
@@ -89,13 +90,13 @@ impl Served {
         *self.head_start.lock().unpoisoned() = Some(stream.window(&start));
     }
 
-    /// Whether other ranks of a run like this reader's are reading it.
+    /// Whether other ranks of a run like this reader's are reading the stream.
     pub fn has_peers_of(&self, reader: &ReaderSettings) -> bool {
         let runs = self.runs.lock().unpoisoned();
         reader.ranks() > 1 && runs.get(&reader.ranks()).is_some_and(|run| run.strong_count() > 0)
     }
 
-    /// Waits until it is open. The reader counts as a peer from the start of that wait.
+    /// Waits until the stream is open. The reader counts as a peer from the start of that wait.
     pub fn grant(self: Arc<Self>, reader: &ReaderSettings, patience: Patience) -> Result<Grant> {
         let mut runs = self.runs.lock().unpoisoned();
         runs.retain(|_, run| run.strong_count() > 0);

@@ -1,7 +1,8 @@
 //! Which stream a request gets.
 //!
-//! Its lock is held only to compare lists in memory. Listing and opening have threads of their own,
-//! so a slow disk holds up no reader that already has a stream, and any wait can be given up.
+//! The table's lock is held only to compare lists in memory. Listing and opening have threads of
+//! their own, so a slow disk holds up no reader that already has a stream, and any wait can be
+//! given up.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -29,7 +30,8 @@ pub struct Streams {
 
 #[derive(Default)]
 struct Table {
-    /// It stays without readers, so that a loader made anew finds the tokenizer loaded.
+    /// The newest stream stays even without readers, so that a loader made anew finds the tokenizer
+    /// loaded.
     newest: Option<Arc<Served>>,
     all: Vec<Weak<Served>>,
 }
@@ -41,7 +43,8 @@ pub enum Answer {
 }
 
 impl Streams {
-    /// For `serve`. It also gives the one stream.
+    /// The streams of `serve`, which keeps its `inputs`. Also returns the first stream, which is
+    /// being opened.
     pub fn fixed(job: Job, inputs: Arc<Inputs>) -> (Self, Arc<Served>) {
         let (job, fixed) = (Arc::new(job), Some(inputs.clone()));
         let streams = Self { job: job.clone().into(), fixed, ..Self::default() };

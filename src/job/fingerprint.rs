@@ -49,7 +49,7 @@ pub struct Fingerprint {
 /// What a fingerprint says of the data. As text it is the digest, then `name=value` for each fact.
 #[derive(Default, PartialEq)]
 pub struct DataPart {
-    /// Of relative paths, sizes, keys and weights.
+    /// A digest of the files' relative paths, sizes and keys, and of the weights.
     pub digest: String,
     /// Settings that act through the data, and what helps to tell how the files have changed.
     /// Version 1 has none.

@@ -90,9 +90,9 @@ pub enum TrainOn {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct InlineTokenizer {
-    /// What to call it in messages.
+    /// The tokenizer's name in messages.
     pub name: String,
-    /// The text of each file that its folder would have.
+    /// The text of each file that the tokenizer's folder would have.
     pub files: BTreeMap<String, String>,
 }
 
@@ -122,9 +122,9 @@ pub enum Eos {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Job {
     pub data: Vec<DataEntry>,
-    /// Token ids need none.
+    /// The tokenizer's hub name or path. A job of token ids needs none.
     pub tokenizer: Option<String>,
-    /// If there is one, `tokenizer` is only its name.
+    /// A tokenizer from the trainer's memory. With one, `tokenizer` is only its name.
     #[serde(skip)]
     pub inline_tokenizer: Option<Arc<InlineTokenizer>>,
     pub eos: Eos,
@@ -153,7 +153,8 @@ pub struct Job {
     /// Every file is opened at the start, and not just a sample. No setting gives this.
     #[serde(skip)]
     pub opens_every_file: bool,
-    /// Archives are decoded from their start, so that any record's line can be named. Likewise.
+    /// Archives are decoded from their start, so that any record's line can be named. No setting
+    /// gives this.
     #[serde(skip)]
     pub names_lines: bool,
 }

@@ -139,7 +139,7 @@ impl ReaderSettings {
         rows.div_ceil(self.micro_batch_size * self.world_size)
     }
 
-    /// The processes of its run that each get a share of their own.
+    /// The number of processes in the reader's run that each get a share of their own.
     pub fn ranks(&self) -> u64 {
         u64::from(self.world_size) * u64::from(self.cp_size)
     }

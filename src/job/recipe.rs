@@ -48,7 +48,7 @@ pub struct HoldoutSetting {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct View {
-    /// Stands for the file's name, if it is in memory and so has no lasting one.
+    /// The name that stands for a file in memory, whose path differs from process to process.
     pub name: Option<String>,
     /// For each column that is shown, its name in the file.
     pub columns: BTreeMap<String, String>,
@@ -64,7 +64,7 @@ impl RecipeSettings {
 }
 
 impl TemplateSetting {
-    /// Its Jinja sources, in the order in which they are rendered.
+    /// The template's Jinja strings, in the order in which they are rendered.
     pub fn strings(&self) -> Vec<&str> {
         match self {
             Self::Text(text) => vec![text],

@@ -36,7 +36,7 @@ impl<'a> Values<'a> {
         Ok(Self(settings))
     }
 
-    /// For a nested map, whose names the caller checks.
+    /// The values of a nested map, whose names the caller checks.
     pub fn unchecked(settings: &'a Settings) -> Self {
         Self(settings)
     }

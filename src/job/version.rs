@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-/// It rises whenever equal data and settings would give other rows; see docs/stream.md.
+/// The edition of the rules that give a job's rows. It rises whenever equal data and settings would
+/// give other rows; see docs/stream.md.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct StreamVersion(u32);
 

@@ -41,7 +41,7 @@ pub struct Conversation {
     /// The size of the record, which bounds what a template may make of it.
     pub bytes: usize,
     pub respellings: Respellings,
-    /// What its entry of `data` sets instead of the job's `train_on`.
+    /// The `train_on` of the conversation's entry of `data`, which replaces the job's.
     pub train_on: Option<TrainOn>,
 }
 
@@ -51,7 +51,8 @@ pub struct Message {
     pub fields: Value,
     /// Whether the message is the assistant's, and neither part of a prompt nor of weight 0.
     pub is_answer: bool,
-    /// Whether its role is none of the usual ones, so that a template may well pass over it.
+    /// Whether the role is none of the usual ones, so that a template may well pass over the
+    /// message.
     pub has_unknown_role: bool,
 }
 

@@ -41,7 +41,7 @@ pub struct Ids<'a> {
     pub ids: &'a [i64],
     /// The runs of ids that get no loss, in order.
     pub untrained: &'a [Range<u32>],
-    /// If the ids are several documents, where each but the first starts.
+    /// The start of each document but the first, if the ids are several documents.
     pub cuts: &'a [u32],
     /// Whether a named `eos` ends each document.
     pub takes_eos: bool,

@@ -41,7 +41,7 @@ pub struct Rules<'a> {
     pub example_keys: &'a ExampleKeys,
     /// The job has no tokenizer, so a record with both text and ids gives its ids.
     pub prefer_ids: bool,
-    /// No record gives ids.
+    /// Whether every record must give text, even if it has ids.
     pub text_only: bool,
     pub was_utf16: bool,
     /// Records in any usual spelling give what their clean twins do. Stream version 1 does without.
@@ -261,7 +261,7 @@ fn replace_lone_surrogates<'a>(bytes: &[u8], mended: &'a mut Vec<u8>) -> &'a [u8
     mended
 }
 
-/// Lines that end with a line feed alone, and start with no byte-order mark.
+/// `lines`, with each CRLF made a line feed and any byte-order mark at a line's start removed.
 fn tidy<'a>(lines: &'a str, buffer: &'a mut String) -> &'a str {
     if !lines.contains('\r') && !lines.contains(BYTE_ORDER_MARK) {
         return lines;

@@ -29,10 +29,10 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// Until there is something to report.
+    /// Waits until there is something to report.
     pub const FOREVER: Self = Self { deadline: None, ends_at_signal: false };
 
-    /// For at most `duration` from now.
+    /// Waits for at most `duration` from now.
     pub fn at_most(duration: Duration) -> Self {
         Self::FOREVER.capped(duration)
     }

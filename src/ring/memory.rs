@@ -53,7 +53,7 @@ pub struct Memory {
     _mapping: Mapping,
 }
 
-/// Held only to be unmapped on drop.
+/// A ring's mapping, which is held only to be unmapped on drop.
 #[expect(dead_code)]
 enum Mapping {
     Memfd(MmapRaw),

@@ -57,7 +57,7 @@ pub enum Reply {
     },
     /// The client has another view. It is to ask again, with the digest of its inputs.
     ShowInputs,
-    /// That digest, from a survey.
+    /// The digest of a job's inputs, as a survey found them.
     Inputs(String),
     /// The client sees other files, and needs a daemon of its own.
     OtherInputs,

@@ -16,7 +16,7 @@ pub struct Run {
     pub row_group: u32,
     /// The blocks that can be read alone, in the files before it.
     pub blocks_before: u64,
-    /// A guess from its size, which sets its pace among other runs.
+    /// The run's blocks as guessed from its size. This sets its pace among other runs.
     pub estimated_blocks: u64,
     /// The run's number of blocks, or `u64::MAX` until the last has been decoded.
     pub blocks: AtomicU64,
@@ -32,7 +32,7 @@ impl Run {
 /// What a pass goes over.
 #[derive(Clone, Copy)]
 pub struct Shape<'a> {
-    /// The number of those that can be read alone.
+    /// The number of blocks that can be read alone.
     pub blocks: u64,
     pub runs: &'a [Run],
     /// The most runs in a group.
@@ -50,7 +50,7 @@ pub struct Walk<'a> {
 }
 
 struct Lane {
-    /// Among the lanes of all groups.
+    /// The lane's number among the lanes of all groups.
     number: u64,
     course: Course,
     next: u64,

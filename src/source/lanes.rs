@@ -28,7 +28,7 @@ struct Lane {
     stretches: Vec<(u64, Stretch)>,
     /// The lane starts this far into its stretches, and comes round to those before.
     rotation: u64,
-    /// How far its turns are set back, in steps of one turn over `LAG_STEPS`.
+    /// How far the lane's turns are set back. `LAG_STEPS` would be a whole turn.
     lag: u64,
     next: u64,
 }

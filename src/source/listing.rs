@@ -19,7 +19,7 @@ use crate::storage::{
 
 /// A source's files as they are now. None has been opened.
 pub struct Listing {
-    /// What to call the source in a message.
+    /// The source's name in messages.
     pub name: String,
     /// The files in byte order of their paths, each once.
     pub files: Vec<Arc<DataFile>>,

@@ -48,7 +48,7 @@ pub struct Source {
     layouts: Layouts,
     /// For each file, then for the end: the blocks before it that can be read alone.
     first_blocks: Vec<u64>,
-    /// Likewise the documents of Megatron files.
+    /// For each file, then for the end: the stored documents before it.
     first_documents: Vec<u64>,
     division: Division,
     tapes: Tapes<Reel>,
@@ -79,7 +79,8 @@ impl Part {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Locator {
     pub file: u32,
-    /// From 0: its first byte in the decoded text, its Parquet row, or its Megatron document.
+    /// The record's first byte in the decoded text, its row in a table, or its number in an index.
+    /// All count from 0.
     pub offset: u64,
 }
 
@@ -145,7 +146,7 @@ impl Source {
         Ok(())
     }
 
-    /// What to call it in a message.
+    /// The source's name in messages.
     pub fn name(&self) -> &str {
         &self.listing.name
     }
@@ -159,7 +160,7 @@ impl Source {
         self.listing.passed_over.len()
     }
 
-    /// Whether any of its documents are Megatron's, which are read only when a row needs them.
+    /// Whether the source has stored documents, whose tokens are read only when a row needs them.
     pub fn has_stored_documents(&self) -> bool {
         self.first_documents[self.file_count()] > 0
     }
@@ -178,7 +179,7 @@ impl Source {
         within.map_or_else(|| path.to_string(), |within| format!("{path}, {within}"))
     }
 
-    /// It reads a text up to the record, to name its line.
+    /// An error that names the record's line, however much of its file must be read to find that.
     pub fn error_at(&self, locator: Locator, cause: &str) -> Error {
         error!(Data, "{}: {cause}", self.describe(locator, Lookup::Always))
     }

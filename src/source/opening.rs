@@ -79,7 +79,8 @@ impl Layouts {
         self.kept[file].get().map(Arc::as_ref)
     }
 
-    /// Such files are always opened at the start.
+    /// The file's tokens, if it is a Megatron or datatrove file. Those are always opened at the
+    /// start.
     pub fn stored_tokens(&self, file: usize) -> Option<&dyn StoredTokens> {
         self.known(file)?.tokens()
     }

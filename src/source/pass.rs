@@ -23,7 +23,7 @@ pub struct Visit {
     pub place: u64,
     /// The blocks of one lane come from one decoder after another.
     pub lane: usize,
-    /// The first part.
+    /// The block, or its first part if it has several.
     pub block: BlockId,
     pub part: u64,
 }

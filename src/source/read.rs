@@ -18,7 +18,8 @@ use crate::record::Record;
 use crate::record::parser::{Parser, Rules};
 use crate::storage::{Object, Prefetched};
 
-/// Few enough that their pages of the index stay in the processor's table of pages.
+/// The documents whose index entries are prefetched together. They are few enough for those pages
+/// to stay in the processor's TLB.
 const PREFETCHED_DOCUMENTS: usize = 64;
 
 /// The buffers that a worker keeps from block to block.
@@ -38,7 +39,8 @@ pub enum Reel {
 /// A block that is about to be read. Blocks of one run or strand must be requested in their order.
 pub struct Request {
     block: BlockId,
-    /// For a block that cannot be read alone, unless it is known to be past the end.
+    /// The claim on a decoder, for a block that cannot be read alone and may lie before its run's
+    /// end.
     ticket: Option<Ticket>,
     /// A remote block that can be read alone, once it has been fetched.
     fetched: Option<Result<Chunk>>,
@@ -47,13 +49,13 @@ pub struct Request {
 }
 
 impl Request {
-    /// How to find the line of a record of its block, once that has been read.
+    /// How to find the line of one of the block's records, once the block has been read.
     pub fn lookup(&self, locator: Locator) -> Lookup {
         let chunk = self.ticket.as_ref().and_then(|ticket| ticket.chunk().ok());
         chunk.map_or(Lookup::IfNear, |chunk| chunk.lookup(locator.offset))
     }
 
-    /// Holding it keeps the decoder that is just past this block.
+    /// The block's tape. Holding it keeps alive the decoder that is just past this block.
     pub fn tape(&self) -> Option<Arc<Tape>> {
         self.ticket.as_ref().map(|ticket| ticket.tape.clone())
     }
@@ -62,9 +64,9 @@ impl Request {
 /// What is known of a block once it has been read.
 #[derive(Default)]
 pub struct Outcome {
-    /// About how many of the source's bytes it stands for.
+    /// About how many of the source's stored bytes the block stands for.
     pub stored_bytes: u64,
-    /// Whether a further part follows it.
+    /// Whether a further part follows this one.
     pub continues: bool,
 }
 
@@ -112,7 +114,8 @@ impl Source {
         }
     }
 
-    /// Whether the block can be read now. If its decoder is far off, this goes a short way towards it.
+    /// Whether the block can be read now. If its decoder is far behind, this winds it a few chunks
+    /// on.
     pub fn approach(&self, request: &Request) -> bool {
         match (&request.block, &request.ticket) {
             (&BlockId::InRun { run, index }, Some(ticket)) => {

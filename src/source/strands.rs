@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::frozen::{SLICE_BYTES, SLICES_A_LANE};
+use crate::frozen::{LEAST_SLICE_BYTES, MOST_SLICE_BYTES, SLICES_A_LANE};
 use crate::order::portion;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +42,8 @@ impl Strands {
     /// Cuts the shards into strands, for at most `width` lanes.
     pub fn of(shards: &[Shard], width: u64) -> Self {
         let all_bytes: u64 = shards.iter().map(|shard| shard.bytes).sum();
-        let slice_bytes = (all_bytes / width / SLICES_A_LANE).clamp(SLICE_BYTES[0], SLICE_BYTES[1]);
+        let slice_bytes =
+            (all_bytes / width / SLICES_A_LANE).clamp(LEAST_SLICE_BYTES, MOST_SLICE_BYTES);
         let mut all = Vec::with_capacity(shards.len());
         for shard @ &Shard { file, .. } in shards {
             let mut add = |runs, bytes: u64| {

@@ -14,7 +14,7 @@ use crate::text::digest;
 pub struct FileSummary<'a> {
     pub path: &'a Path,
     pub bytes: u64,
-    /// Empty if the file has not been opened.
+    /// The format's name, or "" if the file has not been opened.
     pub format: String,
     /// For each part that must be read from its start, about how many bytes it decodes to.
     pub runs: Vec<u64>,
@@ -23,7 +23,7 @@ pub struct FileSummary<'a> {
 /// What stands for a file's format in a digest.
 #[derive(Clone, Copy)]
 pub enum Naming {
-    /// What it turned out to be. Every file must have been opened.
+    /// The format that the file turned out to have. Every file must have been opened.
     Found,
     /// The `format` setting, where that cuts a text in a way that content would not suggest.
     Given,
@@ -48,18 +48,19 @@ impl Source {
         self.layouts.opened.iter().filter_map(|&at| self.layouts.known(at)).map(Layout::name)
     }
 
-    /// The size of the files that hold its records.
+    /// The size of the files that hold the source's records.
     pub fn bytes(&self) -> u64 {
         self.listing.files.iter().map(|file| file.size()).sum()
     }
 
-    /// Likewise, of those whose tokens a window holds in memory.
+    /// The size of the files whose tokens a window holds in memory: all but those of stored
+    /// documents.
     pub fn bytes_to_tokenize(&self) -> u64 {
         let files = (0..self.file_count()).filter(|&at| self.layouts.stored_tokens(at).is_none());
         files.map(|at| self.listing.files[at].size()).sum()
     }
 
-    /// The number of shards that it reads at a time, from stream version 2 on.
+    /// The number of shards that the source reads at a time, from stream version 2 on.
     pub fn lanes(&self) -> usize {
         if let Division::Strands(strands) = &self.division { strands.lanes.len() } else { 0 }
     }

@@ -86,7 +86,8 @@ impl Object {
         outcome.map_err(|cause| self.read_error(cause))
     }
 
-    /// Call it after reading: bytes from a file that has changed would spoil the stream unseen.
+    /// Fails if the file has changed. Call this after reading, as bytes from a changed file would
+    /// spoil the stream unseen.
     pub fn check_unchanged(&self, handle: &dyn Handle) -> Result<()> {
         let now = handle.version().map_err(|cause| self.read_error(cause))?;
         let what = match now.change_since(&self.version) {

@@ -21,7 +21,8 @@ pub struct Cursor {
     pub row: u64,
     current: Promised,
     ahead: Option<Promised>,
-    /// For how many steps a window is kept after it has been left, for ranks that are behind.
+    /// The number of steps for which a window is kept after it has been left, for ranks that are
+    /// behind.
     pub kept_steps: u64,
     /// The windows that are kept, each with the value of `steps` at which it is let go.
     behind: VecDeque<(u64, Promised)>,
@@ -32,7 +33,7 @@ pub struct Cursor {
     pub passed_tokens: u64,
     /// The tokens in the current window's remaining rows.
     pub buffered_tokens: u64,
-    /// Each source at the end of the last window entered.
+    /// Each source's cursor at the end of the last window that was entered.
     pub sources: Vec<SourceCursor>,
 }
 
@@ -129,7 +130,7 @@ impl Cursor {
         Ok(RowRun { is_short: missing > 0, ..run })
     }
 
-    /// Whether a step would end inside the window that it is in.
+    /// Whether the next step would end inside the current window.
     pub fn has_more_than(&self, size: StepSize) -> bool {
         let Some(Ok(window)) = self.current.get().filter(|_| self.ahead.is_some()) else {
             return false;

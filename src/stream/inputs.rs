@@ -10,7 +10,7 @@ use crate::text::digest;
 use crate::tokenize::{self, Definition};
 
 pub struct Inputs {
-    /// One for each source.
+    /// A listing for each source.
     pub listings: Vec<Arc<Listing>>,
     pub tokenizer: Option<Definition>,
 }
@@ -39,7 +39,8 @@ impl Inputs {
         self.is_in(later, |it| matches!(it, Change::None | Change::Touched))
     }
 
-    /// Equal in two containers only if both see the very same files and the same tokenizer.
+    /// A digest that is equal in two containers only if both see the very same files and the same
+    /// tokenizer.
     pub fn digest(&self, job: &Job) -> String {
         let files = self.listings.iter().flat_map(|listing| &listing.files);
         let paths = files.clone().map(|file| file.path.as_os_str().as_encoded_bytes());

@@ -50,16 +50,14 @@ pub fn run(
         return Ok(Vec::new());
     }
     let mut trial = Trial::default();
-    source.sample(
-        (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE),
-        |locator, record| match record {
-            Ok(record) => trial.add(locator, record, job, tokenizer),
-            Err(cause) => {
-                (trial.records, trial.bad) = (trial.records + 1, trial.bad + 1);
-                trial.first_bad.get_or_insert((locator, cause));
-            }
-        },
-    )?;
+    let sampled = (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE);
+    source.sample(sampled, |locator, record| match record {
+        Ok(record) => trial.add(locator, record, job, tokenizer),
+        Err(cause) => {
+            (trial.records, trial.bad) = (trial.records + 1, trial.bad + 1);
+            trial.first_bad.get_or_insert((locator, cause));
+        }
+    })?;
     let at = |(locator, cause): &(Locator, String)| {
         format!("{}: {cause}", source.describe(*locator, Lookup::IfNear))
     };

@@ -13,7 +13,8 @@ use nix::unistd::Pid;
 
 use crate::sync::Unpoisoned;
 
-/// Shared by those inside an engine, and held alone across a fork.
+/// The lock that keeps a fork out of the engines. Threads inside an engine share it, and a fork
+/// holds it alone.
 static GATE: RwLock<()> = RwLock::new(());
 
 thread_local! {

@@ -23,7 +23,7 @@ pub struct Unreached {
 }
 
 impl Unreached {
-    /// Names those of the files that `matter`, if there are any, with the cause and the next step.
+    /// Names the unreached files that `matter`, if there are any, with the cause and the next step.
     pub fn describe(&self, matter: impl Fn(&str) -> bool) -> Option<String> {
         let files: Vec<_> = self.files.iter().map(String::as_str).filter(|it| matter(it)).collect();
         (!files.is_empty()).then(|| {

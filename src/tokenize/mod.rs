@@ -47,7 +47,7 @@ pub struct Tokenizer {
     split_special_tokens: bool,
     /// A text that spells the tokens which go before every document does not get them again.
     adds_prefix_once: bool,
-    /// Only a job whose data has conversations or completions has it.
+    /// The chat templates, if the job's data has conversations or completions.
     chat: Option<Box<Chat>>,
     digest: String,
     warnings: Vec<String>,
@@ -59,7 +59,7 @@ pub struct Definition {
     name: String,
     /// Empty for the builtin tokenizer; else `tokenizer.json`, or `vocab.json` and `merges.txt`.
     contents: Vec<Vec<u8>>,
-    /// Of the contents.
+    /// A digest of `contents`.
     digest: String,
     config: Config,
 }
@@ -163,7 +163,8 @@ impl Tokenizer {
         }
     }
 
-    /// Why its ids may not be those that the user means, or those that other machines get.
+    /// Why the tokenizer's ids may not be those that the user means, or those that other machines
+    /// get.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -189,7 +190,7 @@ impl Tokenizer {
         }
     }
 
-    /// Whether it can encode text.
+    /// Whether the tokenizer can encode text.
     pub fn has_engine(&self) -> bool {
         self.engine.is_some()
     }
@@ -282,7 +283,7 @@ impl Tokenizer {
         self.vocabulary().map_or(0, |vocabulary| vocabulary.vocab_size)
     }
 
-    /// Every id that it accepts is below this.
+    /// Every id that the tokenizer accepts is below this.
     pub fn id_limit(&self) -> u32 {
         self.vocabulary().map_or(ID_LIMIT, |vocabulary| vocabulary.vocab_size)
     }

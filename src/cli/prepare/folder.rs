@@ -22,7 +22,7 @@ const PLAN_NAME: &str = "plan.json";
 /// What all shards must agree on.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Plan {
-    /// The stream's.
+    /// The stream version.
     version: u32,
     input: String,
     shards: u32,

@@ -25,7 +25,7 @@ pub struct Indexed {
 /// The files beside a `.ds`.
 pub struct Companions {
     pub index: PathBuf,
-    /// This one need not exist.
+    /// The loss mask, which need not exist.
     pub loss: PathBuf,
 }
 

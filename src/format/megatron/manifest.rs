@@ -23,7 +23,7 @@ pub struct Manifest {
     pub input: String,
     /// Null if the input was token ids and no tokenizer was named.
     pub tokenizer: Option<Vocabulary>,
-    /// Whether its documents with a loss mask are conversations or completions.
+    /// Whether the folder's documents that have a loss mask are conversations or completions.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub examples: bool,
     pub counts: Counts,

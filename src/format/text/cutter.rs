@@ -50,10 +50,11 @@ pub struct Cutter {
 
 /// How the file is divided among chunks.
 enum Shares {
-    /// By bytes of text. The last share ended at `end`, and the next has `span` bytes.
+    /// Each chunk gets a span of the text. The last span ended at `end`, and the next has `span`
+    /// bytes.
     Text { end: u64, span: u64, stored: Arc<AtomicU64>, stored_before: u64 },
-    /// By slices of the stored bytes. `decoding` is the slice that the text's next piece belongs
-    /// to.
+    /// Each chunk gets a slice of the stored bytes. `decoding` is the slice that the text's next
+    /// piece belongs to.
     Slices { next: u64, decoding: Arc<AtomicU64> },
 }
 
