@@ -224,7 +224,11 @@ impl Channel {
 fn frame(message: &impl Serialize) -> Result<Vec<u8>> {
     let json = serde_json::to_vec(message).expect("messages are plain data");
     if json.len() > MAX_MESSAGE_BYTES {
-        fail!(Settings, "the job takes over {MAX_MESSAGE_BYTES} bytes: list folders or globs");
+        fail!(
+            Settings,
+            "the job's settings are longer than {} MiB: give folders or globs, not every file",
+            MAX_MESSAGE_BYTES >> 20
+        );
     }
     Ok([&(json.len() as u32).to_le_bytes()[..], &json].concat())
 }
