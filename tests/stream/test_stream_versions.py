@@ -8,7 +8,8 @@ import uuid
 
 import pytest
 import support
-from stream_v1 import FIXTURE, READER, digest_of_next, lay_out
+from stream_v1 import FIXTURE, READER, digest_of_next
+from stream_v2 import lay_out
 
 import batchring
 
