@@ -240,10 +240,10 @@ fn show(
         expand(batch, &form, payload);
         let mut more = rows::rows(payload, last.shape, |ids| stream.tokenizer.decode(ids));
         if is_traced {
-            let places = batches
+            let origins = batches
                 .origins()
                 .map(|(source, at)| stream.sources[source].describe(at, Lookup::Always));
-            rows::trace(&mut more, last.micro_step, places);
+            rows::trace(&mut more, last.micro_step, origins);
         }
         rows.extend(more);
         next_micro_step = last.next_micro_step;

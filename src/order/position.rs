@@ -1,4 +1,4 @@
-//! Places in a stream. They are small, and reaching one costs one window however far in it is.
+//! Positions in a stream. They are small, and reaching one costs one window however far in it is.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub struct SourceCursor {
     /// Whole passes over the source. Only mixtures and `epoch_tokens` make more than one an epoch.
     pub pass: u64,
-    /// A block's place in this pass's order; for plain lines, its index there.
+    /// The block's waypoint in this pass. For plain lines, that is its index in the pass's order.
     pub block: u64,
     /// The next document in that block.
     pub document: u64,

@@ -2,7 +2,7 @@
 //!
 //! A pass is a sequence of groups, and a group is some lanes that advance together: a stretch of
 //! the blocks that can be read alone, and whole runs. Each lane keeps a pace in proportion to its
-//! size, so a lane and an index in it say where all the others are, and a place is one number.
+//! size, so a lane and an index in it say where all the others are, and a waypoint is one number.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -63,11 +63,11 @@ enum Course {
 }
 
 impl<'a> Walk<'a> {
-    /// The walk from `place` on, if there can be such a place. `seeds` gives a shuffle's generators.
+    /// The walk from `waypoint` on, if there can be such a waypoint. `seeds` gives a shuffle's generators.
     pub fn new(
         shape: Shape<'a>,
         seeds: Option<&dyn Fn(Purpose) -> Rng>,
-        place: u64,
+        waypoint: u64,
     ) -> Option<Self> {
         let runs = shape.runs.len() as u64;
         let shuffle = seeds.map(|rng| {
@@ -79,7 +79,7 @@ impl<'a> Walk<'a> {
             None => (2 * runs + 1, 1),
         };
         let mut walk = Self { shape, shuffle, groups, lanes_a_group, group: 0, lanes: Vec::new() };
-        let (index, number) = (place / walk.lane_count(), place % walk.lane_count());
+        let (index, number) = (waypoint / walk.lane_count(), waypoint % walk.lane_count());
         walk.enter(number / lanes_a_group);
 
         let own = walk.lanes.iter().find(|lane| lane.number == number)?;
@@ -132,8 +132,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// The place without a shuffle of a `run`'s start, or of a `block` between it and the run before.
-pub fn place_in_file_order(runs: &[Run], run: usize, block: Option<u64>) -> u64 {
+/// The waypoint without a shuffle of a `run`'s start, or of a `block` between it and the run before.
+pub fn waypoint_in_file_order(runs: &[Run], run: usize, block: Option<u64>) -> u64 {
     let lane_count = 2 * runs.len() as u64 + 1;
     let first_block = run.checked_sub(1).map_or(0, |before| runs[before].blocks_before);
     2 * run as u64 + block.map_or(1, |block| (block - first_block) * lane_count)
@@ -168,9 +168,9 @@ impl Iterator for Walk<'_> {
                         BlockId::Alone(order.get(blocks.start + index))
                     }
                 };
-                let (place, lane) =
+                let (waypoint, lane) =
                     (index * lane_count + lane.number, lane.number % self.lanes_a_group);
-                return Some(Visit { place, lane: lane as usize, block, part: 0 });
+                return Some(Visit { waypoint, lane: lane as usize, block, part: 0 });
             }
             if self.group + 1 == self.groups {
                 return None;
@@ -193,7 +193,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn every_block_comes_once_and_any_place_resumes(
+        fn every_block_comes_once_and_any_waypoint_resumes(
             sizes in prop::collection::vec((0..3u64, 1..9u64, 1..9u64), 0..12),
             last_blocks in 0..20u64,
             width in 1..5u64,
@@ -207,15 +207,15 @@ mod tests {
             let runs: Vec<_> = sizes.iter().map(run).collect();
             let shape = Shape { blocks: blocks + last_blocks, runs: &runs, width };
             let rng = |purpose| Rng::new(seed.unwrap(), purpose, &[]);
-            let from = |place| Walk::new(shape, seed.map(|_| &rng as _), place).unwrap().map(|it| (it.place, it.block));
+            let from = |waypoint| Walk::new(shape, seed.map(|_| &rng as _), waypoint).unwrap().map(|it| (it.waypoint, it.block));
 
             let all: Vec<_> = from(0).collect();
             let distinct: HashSet<_> = all.iter().map(|(_, block)| block).collect();
             let expected = shape.blocks + sizes.iter().map(|size| size.2).sum::<u64>();
             prop_assert_eq!((all.len() as u64, distinct.len() as u64), (expected, expected));
-            for (at, (place, _)) in all.iter().enumerate() {
-                prop_assert_eq!(&from(*place).collect::<Vec<_>>(), &all[at..]);
-                prop_assert!(!runs.is_empty() || *place == at as u64);
+            for (at, (waypoint, _)) in all.iter().enumerate() {
+                prop_assert_eq!(&from(*waypoint).collect::<Vec<_>>(), &all[at..]);
+                prop_assert!(!runs.is_empty() || *waypoint == at as u64);
             }
         }
     }

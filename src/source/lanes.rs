@@ -1,7 +1,7 @@
 //! The order of a pass in stream version 2; docs/stream.md specifies it.
 //!
 //! Every lane's length is known from the listing, and all lanes start and end together. So a lane and
-//! an index in it say where all the others are, and a place is one number.
+//! an index in it say where all the others are, and a waypoint is one number.
 
 use std::ops::Range;
 
@@ -19,8 +19,8 @@ pub struct Walk<'a> {
     runs_seed: Option<u64>,
     /// The part of its slice with which the first visit starts.
     first_part: u64,
-    /// The number of places that are first parts.
-    pub places: u64,
+    /// The number of waypoints that are first parts.
+    pub waypoints: u64,
 }
 
 struct Lane {
@@ -39,13 +39,13 @@ enum Stretch {
 }
 
 impl<'a> Walk<'a> {
-    /// The walk from `place` on, if there is such a place. `first_blocks` has, for each file and then
+    /// The walk from `waypoint` on, if there is such a waypoint. `first_blocks` has, for each file and then
     /// for the end, the number of blocks before it that can be read alone.
     pub fn new(
         strands: &'a Strands,
         first_blocks: &[u64],
         shuffle: Option<Shuffle>,
-        place: u64,
+        waypoint: u64,
     ) -> Option<Self> {
         let blocks = first_blocks[first_blocks.len() - 1];
         let mut lanes = match shuffle {
@@ -53,10 +53,10 @@ impl<'a> Walk<'a> {
             None => vec![Lane::new(strands, in_file_order(strands, first_blocks))],
         };
         let count = lanes.len() as u64;
-        let places = count * lanes.iter().map(Lane::len).max()?.max(1);
+        let waypoints = count * lanes.iter().map(Lane::len).max()?.max(1);
         let (first_part, index, number) =
-            (place / places, place % places / count, (place % count) as usize);
-        if index >= lanes[number].len() && place > 0 {
+            (waypoint / waypoints, waypoint % waypoints / count, (waypoint % count) as usize);
+        if index >= lanes[number].len() && waypoint > 0 {
             return None;
         }
         let (time, pace) = (lanes[number].time(index), u128::from(lanes[number].len().max(1)));
@@ -72,12 +72,12 @@ impl<'a> Walk<'a> {
             strands,
             lanes,
             first_part,
-            places,
+            waypoints,
         })
     }
 }
 
-/// The first lane has the blocks that can be read alone, and no lag, so that place 0 is the start.
+/// The first lane has the blocks that can be read alone, and no lag, so that waypoint 0 is the start.
 fn shuffled_lanes(strands: &Strands, blocks: u64, shuffle: Shuffle) -> Vec<Lane> {
     let mut rng = shuffle.of_shards().rng(Purpose::Lanes);
     let lane = |range: &Range<usize>, rng: &mut Rng| {
@@ -175,8 +175,9 @@ impl Iterator for Walk<'_> {
                 BlockId::Slice { strand, order, slice, part: 0 }
             }
         };
-        let (place, part) = (index * count + number as u64, std::mem::take(&mut self.first_part));
-        Some(Visit { place, lane: number, block, part })
+        let (waypoint, part) =
+            (index * count + number as u64, std::mem::take(&mut self.first_part));
+        Some(Visit { waypoint, lane: number, block, part })
     }
 }
 
@@ -193,7 +194,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn every_slice_comes_once_and_any_place_resumes(
+        fn every_slice_comes_once_and_any_waypoint_resumes(
             files in prop::collection::vec((0..3u64, 1..900u64, prop::collection::vec(0..9u64, 0..5)), 0..9),
             width in 1..6u64,
             shuffle in any::<Option<(u64, bool)>>(),
@@ -206,9 +207,9 @@ mod tests {
             }
             let strands = Strands::of(&shards, width);
             let shuffle = shuffle.map(|(seed, has_short_epochs)| Shuffle { seed, epoch, source: 0, pass: 0, has_short_epochs });
-            let from = |place| {
-                let walk = Walk::new(&strands, &first_blocks, shuffle, place).unwrap();
-                walk.map(|visit| (visit.place, visit.block)).collect::<Vec<_>>()
+            let from = |waypoint| {
+                let walk = Walk::new(&strands, &first_blocks, shuffle, waypoint).unwrap();
+                walk.map(|visit| (visit.waypoint, visit.block)).collect::<Vec<_>>()
             };
             let all = from(0);
             let slices = strands.all.iter().map(|strand| strand.slices).sum::<u64>();
@@ -216,8 +217,8 @@ mod tests {
             let distinct: HashSet<_> = all.iter().map(|(_, block)| block).collect();
             prop_assert_eq!((all.len(), distinct.len()), (expected, expected));
             prop_assert!(strands.lanes.len() as u64 <= width);
-            for (at, (place, _)) in all.iter().enumerate() {
-                prop_assert_eq!(&from(*place), &all[at..]);
+            for (at, (waypoint, _)) in all.iter().enumerate() {
+                prop_assert_eq!(&from(*waypoint), &all[at..]);
             }
         }
     }

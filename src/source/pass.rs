@@ -19,8 +19,8 @@ pub enum BlockId {
 /// A pass's turn at a block. A block that turns out too large for memory goes on in further parts.
 #[derive(Clone)]
 pub struct Visit {
-    /// That of the block's first part.
-    pub place: u64,
+    /// The number from which a pass resumes at the block's first part.
+    pub waypoint: u64,
     /// The blocks of one lane come from one decoder after another.
     pub lane: usize,
     /// The block, or its first part if it has several.
@@ -60,13 +60,13 @@ pub struct Pass<'a> {
     walk: Box<dyn Iterator<Item = Visit> + 'a>,
     /// The order of all Megatron documents, under a shuffle.
     documents: Option<Permutation>,
-    /// What each further part of a block adds to its place. Every pass over a source has the same.
+    /// What each further part of a block adds to its waypoint. Every pass over a source has the same.
     pub part_stride: u64,
 }
 
 impl Source {
-    /// A pass from `place` on; `None` if there is no such place.
-    pub fn pass(&self, shuffle: Option<Shuffle>, place: u64) -> Option<Pass<'_>> {
+    /// A pass from `waypoint` on; `None` if there is no such waypoint.
+    pub fn pass(&self, shuffle: Option<Shuffle>, waypoint: u64) -> Option<Pass<'_>> {
         let (part_stride, walk): (_, Box<dyn Iterator<Item = Visit>>) = match &self.division {
             Division::Runs { runs, width } => {
                 let shape = groups::Shape {
@@ -75,11 +75,11 @@ impl Source {
                     width: *width,
                 };
                 let seeds = shuffle.map(|shuffle| move |purpose| shuffle.rng(purpose));
-                (0, Box::new(groups::Walk::new(shape, seeds.as_ref().map(|it| it as _), place)?))
+                (0, Box::new(groups::Walk::new(shape, seeds.as_ref().map(|it| it as _), waypoint)?))
             }
             Division::Strands(strands) => {
-                let walk = lanes::Walk::new(strands, &self.first_blocks, shuffle, place)?;
-                (walk.places, Box::new(walk))
+                let walk = lanes::Walk::new(strands, &self.first_blocks, shuffle, waypoint)?;
+                (walk.waypoints, Box::new(walk))
             }
         };
         let documents = self.first_documents[self.file_count()];

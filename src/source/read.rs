@@ -303,8 +303,8 @@ impl Source {
     ) -> impl Iterator<Item = Locator> {
         let start = self.first_documents[file] + index * DOCUMENTS_A_BLOCK;
         let end = self.first_documents[file + 1].min(start + DOCUMENTS_A_BLOCK);
-        (start..end).map(move |place| {
-            let document = order.map_or(place, |order| order.get(place));
+        (start..end).map(move |turn| {
+            let document = order.map_or(turn, |order| order.get(turn));
             let file = self.first_documents.partition_point(|&first| first <= document) - 1;
             Locator { file: file as u32, offset: document - self.first_documents[file] }
         })

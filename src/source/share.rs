@@ -1,14 +1,14 @@
 //! Divides a source, in file order, into stretches of about equal size.
 
-use super::groups::place_in_file_order;
+use super::groups::waypoint_in_file_order;
 use super::{Division, Source};
 use crate::order::portion;
 
 /// A stretch of an unshuffled pass.
 pub struct Share {
-    /// The place of its first block, or `None` if it is empty.
+    /// The waypoint of its first block, or `None` if it is empty.
     pub start: Option<u64>,
-    /// The place of the first block after it, if there is one.
+    /// The waypoint of the first block after it, if there is one.
     pub end: Option<u64>,
     pub bytes: u64,
 }
@@ -22,25 +22,26 @@ impl Source {
         };
         let (start, end) = (cut(index), cut(index + 1));
         let [from, to] = [start, end].map(|cut| cut.map_or(self.bytes(), |(_, offset)| offset));
-        let [start, end] = [start, end].map(|cut| cut.map(|(place, _)| place));
+        let [start, end] = [start, end].map(|cut| cut.map(|(waypoint, _)| waypoint));
         Share { start: start.filter(|_| start != end), end, bytes: to - from }
     }
 
-    /// The first place at which a share may start that is `offset` or more into the files, and its offset.
+    /// The first waypoint at which a share may start that is `offset` or more into the files, and its offset.
     fn first_from(&self, offset: u64) -> Option<(u64, u64)> {
-        let (mut before, mut places_before) = (0, 0);
+        let (mut before, mut waypoints_before) = (0, 0);
         for (at, file) in self.listing.files.iter().enumerate() {
-            let (parts, places) = self.cuts_in(at);
+            let (parts, waypoints) = self.cuts_in(at);
             if before + file.size() >= offset {
                 // A file's parts count as equally large.
                 let wanted = u128::from(offset.saturating_sub(before)) * u128::from(parts);
                 let part = wanted.div_ceil(file.size().max(1).into()) as u64;
                 if part < parts {
-                    let place = self.place_in_version_1(at, part).unwrap_or(places_before + part);
-                    return Some((place, before + portion(file.size(), part, parts)));
+                    let waypoint =
+                        self.waypoint_in_version_1(at, part).unwrap_or(waypoints_before + part);
+                    return Some((waypoint, before + portion(file.size(), part, parts)));
                 }
             }
-            (before, places_before) = (before + file.size(), places_before + places);
+            (before, waypoints_before) = (before + file.size(), waypoints_before + waypoints);
         }
         None
     }
@@ -57,12 +58,12 @@ impl Source {
         }
     }
 
-    fn place_in_version_1(&self, file: usize, part: u64) -> Option<u64> {
+    fn waypoint_in_version_1(&self, file: usize, part: u64) -> Option<u64> {
         let Division::Runs { runs, .. } = &self.division else { return None };
         let first_run = runs.partition_point(|run| (run.file as usize) < file);
         Some(match self.first_blocks[file + 1] > self.first_blocks[file] {
-            true => place_in_file_order(runs, first_run, Some(self.first_blocks[file] + part)),
-            false => place_in_file_order(runs, first_run + part as usize, None),
+            true => waypoint_in_file_order(runs, first_run, Some(self.first_blocks[file] + part)),
+            false => waypoint_in_file_order(runs, first_run + part as usize, None),
         })
     }
 }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Stream;
+use super::arrangement::{Document, Documents, Origin};
 use super::block::Block;
 use super::feed::{End, Feed, Leftover, Queued, blocks_ahead};
-use super::plan::{Document, Documents, Origin};
 use super::replan::Owed;
 use super::shared::{Patience, Promise};
 use crate::error::{Error, Result, error};
@@ -99,8 +99,8 @@ impl<'a> Draw<'a> {
                 kept_as: None,
             };
             tap.read_ahead();
-            let place = tap.feed.current().map(|queued| (queued.pass, queued.place));
-            let is_astray = cursor.document > 0 && place != Some((cursor.pass, cursor.block));
+            let found = tap.feed.current().map(|queued| (queued.pass, queued.waypoint));
+            let is_astray = cursor.document > 0 && found != Some((cursor.pass, cursor.block));
             if is_astray || cursor.backlog > tap.backlog.len() as u64 {
                 return Err(outside_the_data());
             }
@@ -194,10 +194,10 @@ impl Documents for Draw<'_> {
                 return Err(self.nothing_in(source));
             }
             tap.feed.wait(self.patience)?;
-            let Some(Queued { pass, place, block: promise, .. }) = tap.feed.current() else {
+            let Some(Queued { pass, waypoint, block: promise, .. }) = tap.feed.current() else {
                 return Ok(None);
             };
-            (tap.cursor.pass, tap.cursor.block) = (*pass, *place);
+            (tap.cursor.pass, tap.cursor.block) = (*pass, *waypoint);
             let block = promise.get().expect("it was waited for");
             let index = tap.cursor.document as usize;
             if index >= block.document_count() {

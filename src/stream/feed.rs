@@ -26,8 +26,8 @@ const SLOW_BLOCK: Duration = Duration::from_millis(5);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum End {
     Pass,
-    /// Before the block with this place.
-    Place(u64),
+    /// Before the block with this waypoint.
+    Waypoint(u64),
     /// The source starts again, in a new order.
     Never,
 }
@@ -43,7 +43,7 @@ pub struct Feed<'a> {
     part_stride: u64,
     /// The block in use, and those after it.
     queue: VecDeque<Queued>,
-    /// Of all in the queue.
+    /// The sum of the weights in the queue.
     weight: u64,
     latest: Latest,
 }
@@ -52,7 +52,7 @@ pub struct Feed<'a> {
 /// that the lane goes on with.
 type Latest = HashMap<(usize, bool), Arc<Promise<Block>>>;
 
-/// What a feed leaves to the one that goes on from its place.
+/// What a feed leaves to the one that goes on from its waypoint.
 #[derive(Default)]
 pub struct Leftover {
     _queue: Vec<Arc<Promise<Block>>>,
@@ -63,7 +63,7 @@ pub struct Leftover {
 
 pub struct Queued {
     pub pass: u64,
-    pub place: u64,
+    pub waypoint: u64,
     pub block: Arc<Promise<Block>>,
     visit: Visit,
     /// In ordinary blocks.
@@ -134,7 +134,7 @@ impl<'a> Feed<'a> {
             self.visits = start_pass(self.stream, self.source, self.order, 0);
             next = self.visits.as_mut().and_then(Iterator::next);
         }
-        let Some(visit) = next.filter(|visit| self.end != End::Place(visit.place)) else {
+        let Some(visit) = next.filter(|visit| self.end != End::Waypoint(visit.waypoint)) else {
             self.visits = None;
             return false;
         };
@@ -155,10 +155,11 @@ impl<'a> Feed<'a> {
 
     fn enqueue(&mut self, at: usize, pass: u64, visit: Visit) {
         let source = &self.stream.sources[self.source];
-        let (id, place) = (source.block_of(&visit), visit.place + visit.part * self.part_stride);
+        let (id, waypoint) =
+            (source.block_of(&visit), visit.waypoint + visit.part * self.part_stride);
         let (weight, block) = (source.weight_of(&id), self.stream.block(self.source, id));
         self.latest.insert((visit.lane, visit.part > 0), block.clone());
-        self.queue.insert(at, Queued { pass, place, block, visit, weight });
+        self.queue.insert(at, Queued { pass, waypoint, block, visit, weight });
         self.weight += weight;
     }
 
@@ -212,15 +213,15 @@ impl<'a> Feed<'a> {
             return Err(failure.clone());
         }
         if let (Some(bad), OnError::Fail) = (&block.first_bad, self.stream.job.on_error) {
-            let place = self.stream.sources[self.source].error_of(bad);
-            fail!(Data, "{place}. Correct it, or set on_error=\"skip\" to skip such records");
+            let error = self.stream.sources[self.source].error_of(bad);
+            fail!(Data, "{error}. Correct it, or set on_error=\"skip\" to skip such records");
         }
         Ok(())
     }
 }
 
-fn start_pass(stream: &Stream, source: usize, order: Shuffle, place: u64) -> Option<Pass<'_>> {
-    stream.sources[source].pass(stream.job.shuffle.then_some(order), place)
+fn start_pass(stream: &Stream, source: usize, order: Shuffle, waypoint: u64) -> Option<Pass<'_>> {
+    stream.sources[source].pass(stream.job.shuffle.then_some(order), waypoint)
 }
 
 /// One source's blocks, tokenized by the workers, for those who want documents and not rows.
@@ -239,7 +240,7 @@ impl<'a> Scan<'a> {
         Self::part_of(stream, source, 0, None).expect("every pass has a start")
     }
 
-    /// The part of the first source's pass from one place up to another.
+    /// The part of the first source's pass from one waypoint up to another.
     pub fn between(stream: &'a Arc<Stream>, start: u64, end: Option<u64>) -> Result<Self> {
         Self::part_of(stream, 0, start, end)
     }
@@ -252,7 +253,7 @@ impl<'a> Scan<'a> {
     ) -> Result<Self> {
         let mut window = WindowStart::of_epoch(0, stream.sources.len());
         window.sources[source].block = start;
-        let feed = Feed::new(stream, source, &window, end.map_or(End::Pass, End::Place))?;
+        let feed = Feed::new(stream, source, &window, end.map_or(End::Pass, End::Waypoint))?;
         Ok(Self { feed, current: None })
     }
 
@@ -266,8 +267,8 @@ impl<'a> Scan<'a> {
         self.feed.check(block).map(|()| Some(block))
     }
 
-    /// After `next`, the place from which a new scan would go on; `None` at the end.
-    pub fn next_place(&self) -> Option<u64> {
-        self.feed.current().map(|queued| queued.place)
+    /// After `next`, the waypoint from which a new scan would go on; `None` at the end.
+    pub fn next_waypoint(&self) -> Option<u64> {
+        self.feed.current().map(|queued| queued.waypoint)
     }
 }

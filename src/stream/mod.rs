@@ -1,8 +1,9 @@
 //! The pipeline: workers tokenize blocks, blocks fill windows, and windows give steps of rows.
 //!
-//! Blocks and windows are pure functions of their place in the stream. Whoever needs one asks for
-//! it by that place, and shares it with everyone else who holds it; nothing else is cached.
+//! Blocks and windows are pure functions of their position in the stream. Whoever needs one asks for
+//! it by that position, and shares it with everyone else who holds it; nothing else is cached.
 
+mod arrangement;
 mod batches;
 mod block;
 mod cursor;
@@ -13,7 +14,6 @@ mod feed;
 mod inputs;
 mod memory;
 mod patience;
-mod plan;
 mod pool;
 mod remote;
 mod replan;
@@ -27,13 +27,13 @@ use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+pub use arrangement::{Arrangement, Document, Documents};
 pub use batches::{Batches, Delivery};
 pub use block::Block;
 pub use dealer::count_steps;
 pub use feed::Scan;
 pub use inputs::Inputs;
 pub use patience::Waiter;
-pub use plan::{Document, Documents, Plan};
 pub use replan::{Continuation, Replan};
 pub use shared::{Patience, Promise, Registry};
 pub use window::Window;

@@ -29,7 +29,7 @@ const CHANGES_NAMED: usize = 6;
 /// the tag of a single file that has gone is the difference.
 type Tag = [u8; 32];
 
-/// A file of the job, by its source and its place there.
+/// A file of the job, by its source and its index there.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct FileId {
     source: usize,

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Stream;
+use super::arrangement::{Arrangement, Document};
 use super::block::Block;
 use super::draw::{Draw, Drawn, ReadAhead};
-use super::plan::{Document, Plan};
 use super::shared::{Patience, Promise};
 use crate::batch::CompactBatch;
 use crate::error::Result;
@@ -39,8 +39,8 @@ impl Window {
         wanted: Patience,
     ) -> Result<Self> {
         let mut draw = Draw::new(stream, &start, asked_for, wanted)?;
-        let Plan { documents, rows, mut ledger, ends_epoch, carried } =
-            Plan::make(&stream.job, &start, &mut draw)?;
+        let Arrangement { documents, rows, mut ledger, ends_epoch, carried } =
+            Arrangement::make(&stream.job, &start, &mut draw)?;
         let Drawn { blocks, read_ahead, cursors: sources, ledger: records } = draw.finish();
         ledger += records;
         let next = if ends_epoch {

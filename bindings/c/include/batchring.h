@@ -52,7 +52,7 @@ typedef enum batchring_dtype {
 // One attached client. Close it with batchring_close().
 typedef struct batchring_reader batchring_reader;
 
-// A batch's place and counts. The library allocates it; pass the same pointer to
+// A batch's position and counts. The library allocates it; pass the same pointer to
 // batchring_field() and batchring_release().
 typedef struct batchring_batch {
   int64_t epoch;

@@ -8,7 +8,7 @@ use client_core::client::{Batch, Dtype, Error, ErrorKind, Header, Location, Stre
 use crate::status::batchring_status::{self, BATCHRING_OK};
 use crate::status::{guard, required, string};
 
-/// A batch's place and counts. The library allocates it; pass the same pointer to
+/// A batch's position and counts. The library allocates it; pass the same pointer to
 /// batchring_field() and batchring_release().
 #[repr(C)]
 pub struct batchring_batch {

@@ -12,7 +12,7 @@ use crate::job::{Job, Overflow, Packing};
 use crate::ledger::{Counts, Ledger, Respelled};
 use crate::order::WindowStart;
 use crate::source::{BadRecord, FileSummary, Warning};
-use crate::stream::{Document, Documents, Plan, Stream};
+use crate::stream::{Arrangement, Document, Documents, Stream};
 
 const JSON_VERSION: u32 = 1;
 
@@ -166,13 +166,13 @@ fn pack(
     };
     let (mut start, mut rows, mut ledger) = (WindowStart::of_epoch(0, 0), 0, Ledger::default());
     loop {
-        let plan = Plan::make(&job, &start, &mut documents)?;
-        rows += plan.rows.len() as u64;
-        ledger += plan.ledger;
-        if plan.ends_epoch {
+        let arrangement = Arrangement::make(&job, &start, &mut documents)?;
+        rows += arrangement.rows.len() as u64;
+        ledger += arrangement.ledger;
+        if arrangement.ends_epoch {
             break;
         }
-        (start.index, start.carried) = (start.index + 1, plan.carried);
+        (start.index, start.carried) = (start.index + 1, arrangement.carried);
     }
     let lost = ledger.truncated_tokens + ledger.cropped_tokens + ledger.dropped_tokens;
     let cut = ledger.split_documents + ledger.truncated_documents + ledger.cropped_documents;

@@ -17,11 +17,11 @@ use crate::job::StreamVersion;
 use crate::ledger::Counts;
 use crate::stream::Stream;
 
-const PLAN_NAME: &str = "plan.json";
+const AGREEMENT_NAME: &str = "plan.json";
 
 /// What all shards must agree on.
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct Agreement {
     /// The stream version.
     version: u32,
     input: String,
@@ -36,20 +36,20 @@ pub enum Opened {
 pub struct Folder {
     out: PathBuf,
     work: PathBuf,
-    plan: Plan,
+    agreement: Agreement,
     /// The shard that this process writes. Its number keeps the processes' temporary files apart.
     shard: u32,
 }
 
-impl Plan {
+impl Agreement {
     pub fn new(version: StreamVersion, input: String, shards: u32) -> Self {
         Self { version: version.number(), input, shards }
     }
 }
 
 impl Folder {
-    pub fn open(out: &Path, plan: Plan, shard: u32) -> Result<Opened> {
-        let folder = Self { out: out.to_owned(), work: out.join(WORK_FOLDER), plan, shard };
+    pub fn open(out: &Path, agreement: Agreement, shard: u32) -> Result<Opened> {
+        let folder = Self { out: out.to_owned(), work: out.join(WORK_FOLDER), agreement, shard };
         fs::create_dir_all(out).map_err(cannot_write(out))?;
         // Looked at before the manifest, which another shard may write at any time.
         let mut names = fs::read_dir(out).map_err(cannot_write(out))?.flatten();
@@ -62,15 +62,15 @@ impl Folder {
         if is_foreign {
             fail!(Settings, "{} has other files in it: give --out a new folder", out.display());
         }
-        folder.agree_on_plan()?;
+        folder.agree()?;
         Ok(Opened::Unfinished(folder))
     }
 
     /// The stream version of the work that `out` holds, if any.
     pub fn version_begun(out: &Path) -> Result<Option<StreamVersion>> {
-        let path = out.join(WORK_FOLDER).join(PLAN_NAME);
-        let plan: Option<Plan> = if path.is_file() { read_json(&path)? } else { None };
-        Ok(plan.and_then(|plan| StreamVersion::new(plan.version)))
+        let path = out.join(WORK_FOLDER).join(AGREEMENT_NAME);
+        let agreement: Option<Agreement> = if path.is_file() { read_json(&path)? } else { None };
+        Ok(agreement.and_then(|agreement| StreamVersion::new(agreement.version)))
     }
 
     pub fn part_files(&self, shard: u32) -> PartFiles {
@@ -91,7 +91,7 @@ impl Folder {
 
     fn finished(&self) -> Result<Option<Counts>> {
         let Some(manifest) = Manifest::read(&self.out)? else { return Ok(None) };
-        if manifest.input != self.plan.input {
+        if manifest.input != self.agreement.input {
             return Err(self.made_otherwise("was prepared"));
         }
         manifest.files.iter().try_for_each(|listed| Manifest::check_file(&self.out, listed))?;
@@ -99,12 +99,12 @@ impl Folder {
         Ok(Some(manifest.counts))
     }
 
-    fn agree_on_plan(&self) -> Result<()> {
-        let path = self.work.join(PLAN_NAME);
+    fn agree(&self) -> Result<()> {
+        let path = self.work.join(AGREEMENT_NAME);
         if !path.exists() {
             fs::create_dir_all(&self.work).map_err(cannot_write(&self.work))?;
             let draft = self.draft();
-            write_json(&draft, &self.plan)?;
+            write_json(&draft, &self.agreement)?;
             // A link fails if another shard was first. Not every file system has links.
             match fs::hard_link(&draft, &path) {
                 Err(cause) if cause.kind() != ErrorKind::AlreadyExists => fs::rename(&draft, &path),
@@ -112,9 +112,9 @@ impl Folder {
             }
             .map_err(cannot_write(&path))?;
         }
-        match read_json::<Plan>(&path)? {
-            Some(plan) if plan == self.plan => Ok(()),
-            Some(Plan { shards, .. }) if shards != self.plan.shards => fail!(
+        match read_json::<Agreement>(&path)? {
+            Some(agreement) if agreement == self.agreement => Ok(()),
+            Some(Agreement { shards, .. }) if shards != self.agreement.shards => fail!(
                 Settings,
                 "{} was begun in {shards} shards: go on with --shard I/{shards}, or remove it",
                 self.out.display()
@@ -125,7 +125,7 @@ impl Folder {
 
     fn publish(&self, stream: &Stream) -> Result<()> {
         let (mut counts, mut files) = (Counts::default(), Vec::new());
-        for shard in 0..self.plan.shards {
+        for shard in 0..self.agreement.shards {
             let part = self.part_files(shard);
             let Some(done) = part.checkpoint()?.filter(|last| last.is_done) else { return Ok(()) };
             counts += done.counts;
@@ -146,7 +146,7 @@ impl Folder {
         }
         let manifest = Manifest {
             version: MANIFEST_VERSION,
-            input: self.plan.input.clone(),
+            input: self.agreement.input.clone(),
             tokenizer: stream.tokenizer.vocabulary().cloned(),
             examples: stream.has_examples,
             counts,

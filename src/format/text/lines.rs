@@ -121,8 +121,8 @@ mod tests {
                 for (offset, entry) in &chunk.entries {
                     let Entry::Bytes(line) = entry else { panic!("no line is too long") };
                     found.push(chunk.bytes[line.clone()].to_vec());
-                    let place = line_count::up_to(&file, Storage::default(), *offset).unwrap();
-                    prop_assert_eq!((place.line, place.column), (found.len() as u64, 1));
+                    let counted = line_count::up_to(&file, Storage::default(), *offset).unwrap();
+                    prop_assert_eq!((counted.line, counted.column), (found.len() as u64, 1));
                 }
             }
             prop_assert_eq!(found, lines);

@@ -11,9 +11,9 @@ use super::backlog::{Backlog, Owed};
 use super::record::Bookmark;
 use crate::error::Result;
 use crate::order::{Position, SourceCursor, WindowStart};
+use crate::stream::arrangement::Origin;
 use crate::stream::draw::Draw;
-use crate::stream::plan::Origin;
-use crate::stream::{Document, Documents, Patience, Plan, Stream};
+use crate::stream::{Arrangement, Document, Documents, Patience, Stream};
 
 /// A stream at a position.
 pub struct Settled {
@@ -62,11 +62,11 @@ pub fn settle(stream: &Arc<Stream>, position: &Position, patience: Patience) -> 
     }
     let logs = start.sources.iter().map(|&end| Log { documents: Vec::new(), end }).collect();
     let mut logged = Logged { draw: Draw::new(stream, &start, &Arc::default(), patience)?, logs };
-    let plan = Plan::make(&stream.job, &start, &mut logged)?;
+    let arrangement = Arrangement::make(&stream.job, &start, &mut logged)?;
     // The window has kept its blocks until now, so that they were not tokenized again.
     drop(promise);
 
-    let delivered = delivered(&plan, start.carried, row);
+    let delivered = delivered(&arrangement, start.carried, row);
     let bookmarks: Vec<_> = logged
         .logs
         .iter()
@@ -87,15 +87,17 @@ pub fn settle(stream: &Arc<Stream>, position: &Position, patience: Patience) -> 
     })
 }
 
-fn delivered(plan: &Plan, carried: u32, rows: u64) -> Delivered {
+fn delivered(arrangement: &Arrangement, carried: u32, rows: u64) -> Delivered {
     let mut delivered = Delivered::new();
-    if let Some(first) = plan.documents.first().filter(|_| carried > 0) {
+    if let Some(first) = arrangement.documents.first().filter(|_| carried > 0) {
         delivered.entry(first.into()).or_default().push(first.start..first.start + carried);
     }
-    for segment in (0..plan.rows.len().min(rows as usize)).flat_map(|row| plan.rows.row(row)) {
+    for segment in
+        (0..arrangement.rows.len().min(rows as usize)).flat_map(|row| arrangement.rows.row(row))
+    {
         let tokens = segment.start + segment.repeated..segment.start + segment.len;
         delivered
-            .entry((&plan.documents[segment.document as usize]).into())
+            .entry((&arrangement.documents[segment.document as usize]).into())
             .or_default()
             .push(tokens);
     }

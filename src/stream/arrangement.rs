@@ -64,7 +64,7 @@ pub trait Documents {
     }
 }
 
-pub struct Plan {
+pub struct Arrangement {
     /// Those that the rows' segments are of.
     pub documents: Vec<Document>,
     pub rows: Rows,
@@ -74,7 +74,7 @@ pub struct Plan {
     pub carried: u32,
 }
 
-impl Plan {
+impl Arrangement {
     pub fn make(job: &Job, start: &WindowStart, draw: &mut impl Documents) -> Result<Self> {
         let rng = |purpose| Rng::new(job.seed, purpose, &[start.epoch, start.index]);
         let (documents, ledger) = (Vec::new(), Ledger::default());
