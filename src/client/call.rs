@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::launch::Target;
 use super::remains::{MAX_DEATHS, Remains};
 use crate::error::{Error, Result, error, fail};
+use crate::order::EpochLength;
 use crate::ring::{Channel, Event, Reply, Request, Wait};
 
 /// A daemon whose queue of connections is full is tried again this often.
@@ -78,8 +79,8 @@ impl Call {
         Ok(call)
     }
 
-    /// The reply to a request for a count: the epoch's steps, and one rank's batches in them.
-    pub fn step_count(&mut self, wait: Wait) -> Result<Option<[u64; 2]>> {
+    /// The reply to a request for a count, unless `wait` ends first.
+    pub fn step_count(&mut self, wait: Wait) -> Result<Option<EpochLength>> {
         match self.reply(wait)? {
             Some((Reply::StepCount(counts), _)) => Ok(Some(counts)),
             Some(_) => Err(out_of_turn()),

@@ -8,6 +8,7 @@ use super::launch::Target;
 use super::reader::{Reader, WhenFull};
 use crate::error::Result;
 use crate::job::{self, Job, Place, ReaderSettings, Settings};
+use crate::order::EpochLength;
 use crate::ring::{Access, Address, Wait};
 
 /// What the calling program knows better than the environment does.
@@ -79,7 +80,7 @@ impl Opening {
 
 impl Counting {
     /// The steps and this rank's batches, unless `wait` ends first.
-    pub fn poll(&mut self, wait: Wait) -> Result<Option<[u64; 2]>> {
+    pub fn poll(&mut self, wait: Wait) -> Result<Option<EpochLength>> {
         self.0.step_count(wait)
     }
 }

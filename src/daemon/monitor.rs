@@ -42,8 +42,15 @@ struct Reader {
     names: Vec<String>,
     ring: Arc<Memory>,
     attached: Instant,
-    /// With the epoch and the step of the last batch.
-    progress: Mutex<(Tally, [u64; 2])>,
+    progress: Mutex<Progress>,
+}
+
+/// A reader's counts, and the epoch and the step of its last batch.
+#[derive(Default)]
+struct Progress {
+    tally: Tally,
+    epoch: u64,
+    step: u64,
 }
 
 /// A reader's batches, counted as they are made.
@@ -141,7 +148,7 @@ impl Monitor {
 impl Reader {
     fn report(&self) -> Value {
         let (control, progress) = (self.ring.control(), self.progress.lock().unpoisoned());
-        let (tally, [epoch, step]) = &*progress;
+        let Progress { tally, epoch, step } = &*progress;
         let seconds = self.attached.elapsed().as_secs_f64();
         let mut report = self.facts.clone();
         let counts = tally.report(&self.paths, &self.names, Waits(control.waits()), seconds);
@@ -167,9 +174,9 @@ impl Monitored<'_> {
         self.reader.ring.control().show_traffic(bytemuck::cast(network::traffic()));
 
         let (header, mut progress) = (&delivery.header, self.reader.progress.lock().unpoisoned());
-        progress.0.add(header, delivery.note.as_ref());
+        progress.tally.add(header, delivery.note.as_ref());
         if delivery.batch.is_some() {
-            progress.1 = [header.epoch, header.step];
+            (progress.epoch, progress.step) = (header.epoch, header.step);
         }
         if let Some(note) = &delivery.note {
             let (epoch, window, skipped) =

@@ -17,7 +17,7 @@ pub use {
     random::{Purpose, Rng},
 };
 
-pub use position::{Position, SourceCursor, WindowStart};
+pub use position::{EpochLength, Position, SourceCursor, WindowStart};
 
 /// `part` of `parts` equal shares of `whole`, rounded down.
 pub fn portion(whole: u64, part: u64, parts: u64) -> u64 {

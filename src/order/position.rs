@@ -104,3 +104,23 @@ impl Position {
             && counts.all(|count| count < Self::MAX_COUNT)
     }
 }
+
+/// An epoch's steps, and the batches that one rank gets in them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "[u64; 2]", into = "[u64; 2]")]
+pub struct EpochLength {
+    pub steps: u64,
+    pub batches: u64,
+}
+
+impl From<[u64; 2]> for EpochLength {
+    fn from([steps, batches]: [u64; 2]) -> Self {
+        Self { steps, batches }
+    }
+}
+
+impl From<EpochLength> for [u64; 2] {
+    fn from(length: EpochLength) -> Self {
+        [length.steps, length.batches]
+    }
+}

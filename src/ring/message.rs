@@ -8,7 +8,7 @@ use super::Saved;
 use super::memory::RingSpec;
 use crate::error::Error;
 use crate::job::{Fingerprint, Settings, Stamp};
-use crate::order::Position;
+use crate::order::{EpochLength, Position};
 
 /// Covers the messages and the slot layout. A daemon serves only clients of its own version.
 pub const PROTOCOL_VERSION: u32 = 1;
@@ -65,8 +65,7 @@ pub enum Reply {
     Cue,
     Attached(Box<Attached>),
     Resumable(Box<Resumable>),
-    /// The steps, and the batches that one rank gets in them.
-    StepCount([u64; 2]),
+    StepCount(EpochLength),
     /// May also follow `Attached`; it then stands after the last slot published.
     Failed(Error),
 }

@@ -8,7 +8,7 @@ use crate::batch::{Header, Note};
 use crate::error::{Result, fail};
 use crate::job::{ReaderSettings, Tail};
 use crate::ledger::Ledger;
-use crate::order::Position;
+use crate::order::{EpochLength, Position};
 use crate::pack::{Deal, attention_cost};
 
 pub struct Dealer {
@@ -165,7 +165,7 @@ pub fn count_steps(
     epoch: u64,
     follows_replan: bool,
     patience: Patience,
-) -> Result<[u64; 2]> {
+) -> Result<EpochLength> {
     if stream.job.repeat {
         fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
     }
@@ -179,7 +179,7 @@ pub fn count_steps(
     loop {
         let rows = cursor.take(reader.step_size, patience)?;
         if !is_step(&rows, reader) {
-            return Ok([steps, batches]);
+            return Ok(EpochLength { steps, batches });
         }
         steps += 1;
         batches += u64::from(reader.micro_steps(rows.len() as u32));

@@ -157,7 +157,7 @@ pub unsafe extern "C" fn batchring_py_poll(
             Task::Open(opening) => {
                 opening.poll(slice())?.map(|it| [batchring_reader::boxed(it) as u64, 0])
             }
-            Task::Count(counting) => counting.poll(slice())?,
+            Task::Count(counting) => counting.poll(slice())?.map(Into::into),
         };
         // SAFETY: the package passes a writable pointer.
         value.map_or(Ok(AGAIN), |value| unsafe { put(result, "result", value) })
