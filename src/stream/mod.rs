@@ -20,6 +20,7 @@ mod replan;
 mod saved_data;
 mod sections;
 mod shared;
+mod tokenizer;
 mod trial;
 mod window;
 
@@ -94,7 +95,7 @@ impl Stream {
             }
         }
         let tokenizer =
-            contain_panic(|| Tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
+            contain_panic(|| tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
         let mut record_warnings = Vec::new();
         for source in &sources {
             source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;

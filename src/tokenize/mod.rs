@@ -7,7 +7,6 @@ mod engine;
 mod files;
 mod hub;
 mod hub_http;
-mod prepared;
 mod special;
 mod vocab_merges;
 
@@ -156,6 +155,12 @@ impl Tokenizer {
         Ok(tokenizer)
     }
 
+    /// The tokenizer of a job of token ids, which has no engine. The data may have been `prepared`
+    /// with one.
+    pub fn for_ids(job: &Job, prepared: Option<&Vocabulary>) -> Result<Self> {
+        Ok(Self::assemble(None, prepared.cloned(), Specials::for_ids(job, prepared)?, job))
+    }
+
     fn warn(&mut self, name: &str, doubt: &str) {
         let warning = printable(&format!("the tokenizer {name:?} {doubt}"));
         if !self.warnings.contains(&warning) {
@@ -286,6 +291,11 @@ impl Tokenizer {
     /// Every id that the tokenizer accepts is below this.
     pub fn id_limit(&self) -> u32 {
         self.vocabulary().map_or(ID_LIMIT, |vocabulary| vocabulary.vocab_size)
+    }
+
+    /// The token that ends a record of ids, if the `eos` setting names one.
+    pub fn named_eos(&self) -> Option<u32> {
+        self.named_eos
     }
 
     pub fn endings(&self) -> Endings {

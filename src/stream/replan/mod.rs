@@ -19,7 +19,6 @@ use crate::error::{Error, Result, damaged_state, error, fail};
 use crate::job::{DataEntry, Fingerprint};
 use crate::order::{Position, WindowStart};
 use crate::ring::Saved;
-use crate::tokenize::Tokenizer;
 use former::Former;
 use record::{Absent, Bookmark, LeftAt, Run};
 use roster::Member;
@@ -180,7 +179,7 @@ impl Stream {
 
     /// Where a run stood whose only source is gone. Its rows in the last window count as full.
     fn estimate(&self, inputs: &Inputs, run: &Run) -> Result<Settled> {
-        let for_text = || Tokenizer::for_sources(inputs.tokenizer.as_ref(), &self.job, &[]);
+        let for_text = || super::tokenizer::for_sources(inputs.tokenizer.as_ref(), &self.job, &[]);
         if run.tokenizer != self.tokenizer.digest() && run.tokenizer != for_text()?.digest() {
             return Err(other_tokenizer());
         }

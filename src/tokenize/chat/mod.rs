@@ -17,9 +17,9 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::Tokenizer;
 use super::config::Config;
 use super::engine::Engine;
+use super::{Definition, Tokenizer};
 use crate::error::{Result, error, fail};
 use crate::job::{Job, TrainOn};
 use crate::ledger::{Respelling, Respellings};
@@ -228,10 +228,10 @@ fn whole(text: String) -> Spanned {
 
 impl Tokenizer {
     /// Readies the tokenizer for data that starts with the example `first`.
-    pub(super) fn learn_examples(
+    pub fn learn_examples(
         &mut self,
         job: &Job,
-        config: &Config,
+        Definition { config, .. }: &Definition,
         first: &Example,
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
