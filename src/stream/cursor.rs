@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::shared::{Patience, Promise};
+use super::patience::Patience;
+use super::shared::Promise;
 use super::{Stream, Window};
 use crate::error::Result;
 use crate::job::StepSize;

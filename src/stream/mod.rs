@@ -34,9 +34,9 @@ pub use block::Block;
 pub use dealer::count_steps;
 pub use feed::Scan;
 pub use inputs::Inputs;
-pub use patience::Waiter;
+pub use patience::{Patience, Waiter};
 pub use replan::{Continuation, Replan};
-pub use shared::{Patience, Promise, Registry};
+pub use shared::{Promise, Registry};
 pub use window::Window;
 
 use crate::error::{Result, contain_panic, error};

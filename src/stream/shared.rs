@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-pub use super::patience::Patience;
+use super::Patience;
 use crate::error::{Result, contain_panic, error};
 use crate::sync::Unpoisoned;
 
