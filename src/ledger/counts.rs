@@ -51,14 +51,14 @@ impl Counts {
     /// Why a source has given no tokens, if the reason is that sound records were left out.
     pub fn left_out_cause(&self) -> Option<String> {
         let causes = [
-            (self.filtered_records, "do not pass where"),
-            (self.held_out_records, "belong to the other split of holdout"),
-            (self.rejected_records, "are labelled as bad answers"),
+            (self.filtered_records, "filtered out by where"),
+            (self.held_out_records, "in the other split of holdout"),
+            (self.rejected_records, "labelled as bad answers"),
         ];
         let causes = causes.iter().filter(|(records, _)| *records > 0);
-        let causes: Vec<_> =
-            causes.map(|(records, cause)| format!("{records} records {cause}")).collect();
-        (!causes.is_empty()).then(|| format!("{}, and no other gives any", causes.join(", ")))
+        let causes: Vec<_> = causes.map(|(records, cause)| format!("{records} {cause}")).collect();
+        (!causes.is_empty())
+            .then(|| format!("its records are left out ({}) or have no tokens", causes.join(", ")))
     }
 }
 

@@ -112,10 +112,10 @@ def test_bad_recipes_are_refused(tmp_path, recipe, message):
 def test_a_filter_that_passes_nothing_is_no_endless_run(tmp_path):
     data = tables.write(tmp_path, "jsonl", RECORDS)
     warns = pytest.warns(RuntimeWarning, match="passes none of the first 300")
-    with warns, pytest.raises(batchring.DataError, match="300 records do not pass where"):
+    with warns, pytest.raises(batchring.DataError, match="300 filtered out by where"):
         tables.read(data, where="score > 99", repeat=True)
     job = [data, "--tokenizer=builtin", "--where=score > 99", "--out", tmp_path / "out"]
-    assert "do not pass where" in support.cli("prepare", *job, status=1).stderr
+    assert "filtered out by where" in support.cli("prepare", *job, status=1).stderr
 
 
 def test_examples_are_found_behind_many_filtered_records(tmp_path):
