@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::Phases;
+use super::phases::Phases;
 
 /// The point from which shares are counted: an epoch's start, or a replan.
 pub struct Outset {
