@@ -17,8 +17,8 @@ const OF_DAEMON: [(&str, Metric); 3] = [
 ];
 const OF_NETWORK: [(&str, Metric); 4] = [
     ("bytes", ("network_bytes_total", "Bytes that the daemon has downloaded")),
-    ("requests", ("network_requests_total", "Requests that it has made")),
-    ("retries", ("network_retries_total", "Those that were made again after a fault")),
+    ("requests", ("network_requests_total", "Requests that the daemon has made")),
+    ("retries", ("network_retries_total", "Requests that were made again after a fault")),
     ("wait_s", ("network_wait_seconds_total", "Time during which a read waited for the network")),
 ];
 const OF_READER: [(&str, Metric); 7] = [
