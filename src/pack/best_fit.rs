@@ -9,20 +9,15 @@ use super::{Rows, Segment};
 /// Ties go to the earlier segment and the earlier row. The result keeps the given order as far as
 /// it can: within a row, and among the rows' first segments.
 pub fn best_fit(segments: &[Segment], seq_len: u32) -> Rows {
-    let indices = 0..u32::try_from(segments.len()).expect("a window has fewer than 2^32 segments");
-    let by_length = indices.zip(segments).map(|(index, segment)| pair(!segment.len, index));
-    let mut longest_first: Vec<u64> = by_length.collect();
-    longest_first.sort_unstable();
-
     let mut row_of = vec![0; segments.len()];
     let mut row_sizes: Vec<usize> = Vec::new();
     let mut open = OpenRows::default();
-    for (len, index) in longest_first.into_iter().map(unpair).map(|(len, index)| (!len, index)) {
+    for (len, index) in longest_first(segments).into_iter().map(unpair) {
         let (room, row) = open.take_fullest_for(len).unwrap_or_else(|| {
             row_sizes.push(0);
             (seq_len, row_sizes.len() as u32 - 1)
         });
-        row_of[index as usize] = row as usize;
+        row_of[index as usize] = row;
         row_sizes[row as usize] += 1;
         open.put_back(room - len, row, len);
     }
@@ -31,15 +26,34 @@ pub fn best_fit(segments: &[Segment], seq_len: u32) -> Rows {
     let mut packed = Rows { segments: segments.to_vec(), rows: Vec::new() };
     let mut next_in_row = vec![None; row_sizes.len()];
     for (&segment, row) in segments.iter().zip(row_of) {
-        let next = next_in_row[row].get_or_insert_with(|| {
+        let next = next_in_row[row as usize].get_or_insert_with(|| {
             let start = packed.rows.last().map_or(0, |row| row.end);
-            packed.rows.push(start..start + row_sizes[row]);
+            packed.rows.push(start..start + row_sizes[row as usize]);
             start
         });
         packed.segments[*next] = segment;
         *next += 1;
     }
     packed
+}
+
+/// The `pair` of each segment's length and index, by a radix sort. Usual lengths are one digit.
+fn longest_first(segments: &[Segment]) -> Vec<u64> {
+    const DIGIT_BITS: u32 = 14;
+    let indices = 0..u32::try_from(segments.len()).expect("a window has fewer than 2^32 segments");
+    let mut sorted: Vec<_> = indices.zip(segments).map(|(index, it)| pair(it.len, index)).collect();
+    let longest = segments.iter().map(|segment| segment.len).max().unwrap_or(0);
+    for shift in (0..u32::BITS - longest.leading_zeros()).step_by(DIGIT_BITS as usize) {
+        let digit = |pair: u64| (unpair(pair).0 >> shift) as usize % (1 << DIGIT_BITS);
+        let mut places = vec![0; (1 << DIGIT_BITS).min((longest >> shift) as usize + 1)];
+        sorted.iter().for_each(|&pair| places[digit(pair)] += 1);
+        places.iter_mut().rfold(0, |before, place| before + std::mem::replace(place, before));
+        for pair in std::mem::replace(&mut sorted, vec![0; segments.len()]) {
+            sorted[places[digit(pair)]] = pair;
+            places[digit(pair)] += 1;
+        }
+    }
+    sorted
 }
 
 /// The rows that have room left, each as the `pair` of its room and its number.

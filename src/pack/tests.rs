@@ -73,6 +73,17 @@ proptest! {
     }
 
     #[test]
+    fn best_fit_is_the_textbooks_for_lengths_of_any_size(
+        lengths in prop::collection::vec((1..5u32, 0..30u32, 0..3u32), 0..60),
+    ) {
+        let lengths = Vec::from_iter(lengths.iter().map(|(top, shift, more)| (top << shift) + more));
+        let (pieces, seq_len) = (pieces(&lengths, u32::MAX, 0), 3 << 30);
+        let rows = best_fit(&pieces, seq_len);
+        let indices = |row| Vec::from_iter(rows.row(row).iter().map(|it| it.document as usize));
+        prop_assert_eq!(Vec::from_iter((0..rows.len()).map(indices)), naive_best_fit(&pieces, seq_len));
+    }
+
+    #[test]
     fn concat_keeps_order_and_fills_all_rows_but_the_last((seq_len, overlap, lengths) in cases()) {
         let mut concat = Concat::new(seq_len, overlap);
         (0..).zip(&lengths).for_each(|(document, &len)| concat.push(document, 0, len));
