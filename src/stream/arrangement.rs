@@ -214,8 +214,11 @@ impl<D: Documents> Builder<'_, D> {
     fn count_cuts(&mut self, rows: &Rows) {
         for segment in rows.segments() {
             let is_first = segment.start == 0 && segment.repeated == 0;
-            let kept = self.documents[segment.document as usize].kept(self.job);
-            self.ledger.split_documents += u64::from(is_first && segment.len < kept);
+            // Looking a document up waits for memory, and only `concat` cuts short of a whole row.
+            let may_be_cut = segment.len == self.job.seq_len || self.job.packing == Packing::Concat;
+            let kept = || self.documents[segment.document as usize].kept(self.job);
+            self.ledger.split_documents +=
+                u64::from(may_be_cut && is_first && segment.len < kept());
             self.ledger.repeated_tokens += u64::from(segment.repeated);
         }
     }

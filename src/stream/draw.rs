@@ -15,6 +15,9 @@ use crate::job::Overflow;
 use crate::ledger::{Counts, Ledger};
 use crate::order::{Schedule, SourceCursor, WindowStart};
 
+/// A source that is this many blocks ahead need not ask for more until it has finished one.
+const AMPLE_LEAD: f64 = 4.0;
+
 pub struct Draw<'a> {
     stream: &'a Arc<Stream>,
     patience: Patience<'a>,
@@ -191,10 +194,12 @@ impl Documents for Draw<'_> {
         let source = self.schedule.due();
         loop {
             let tap = &mut self.taps[source];
-            if tap.is_barren() {
-                return Err(self.nothing_in(source));
+            if tap.kept_as.is_none() {
+                if tap.is_barren() {
+                    return Err(self.nothing_in(source));
+                }
+                tap.feed.wait(self.patience)?;
             }
-            tap.feed.wait(self.patience)?;
             let Some(Queued { pass, waypoint, block: promise, .. }) = tap.feed.current() else {
                 return Ok(None);
             };
@@ -226,7 +231,9 @@ impl Documents for Draw<'_> {
                 self.origins.push(Origin { source, pass: *pass });
                 self.blocks.len() as u32 - 1
             });
-            tap.read_ahead();
+            if tap.lead < AMPLE_LEAD {
+                tap.read_ahead();
+            }
             return Ok(Some(Document { block, index: index as u32, start, len, first_target }));
         }
     }

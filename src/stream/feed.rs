@@ -175,6 +175,8 @@ impl<'a> Feed<'a> {
             return Ok(());
         };
         let (current, workers) = (current.block.clone(), self.stream.workers() as u64);
+        // Waking this thread costs more than its work on a block, so it sleeps until several are done.
+        self.queue[self.queue.len() / 3].block.wait_at_most(SLOW_BLOCK, patience)?;
         let [usual, most] =
             [BLOCKS_AHEAD_PER_WORKER, MOST_BLOCKS_AHEAD_PER_WORKER].map(|it| it * workers);
         let (in_flight, most) = (self.weight.min(usual), most.min(self.stream.budget.read_ahead()));
