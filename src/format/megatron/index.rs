@@ -5,6 +5,7 @@
 
 use std::io::{self, Write};
 
+use crate::cpu::vectorised;
 use crate::format::Extent;
 use crate::text::is_git_lfs_pointer;
 
@@ -48,7 +49,10 @@ impl TokenType {
     /// What no id can be comes out as 2^31 or more.
     pub fn widen(self, bytes: &[u8], out: &mut Vec<u32>) {
         fn each<const N: usize>(bytes: &[u8], out: &mut Vec<u32>, id: impl Fn([u8; N]) -> u32) {
-            out.extend(bytes.as_chunks().0.iter().map(|&token| id(token)));
+            vectorised(
+                #[inline(always)]
+                |_| out.extend(bytes.as_chunks().0.iter().map(|&token| id(token))),
+            );
         }
         match self {
             Self::U8 => each(bytes, out, |token| u8::from_le_bytes(token).into()),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Stream;
+use crate::cpu::{prefetch, vectorised};
 use crate::error::{Error, Result, contain_panic, error};
 use crate::format::Lookup;
 use crate::ledger::{Ledger, RespellingCounts, Stage};
@@ -148,7 +149,7 @@ impl Block {
     pub(super) fn warm(&self, index: usize, tokens: Range<u32>) {
         fn warm<Id>(ids: &[Id], first: usize, count: usize) {
             let lines = ids[first..first + count].iter().step_by(64 / size_of::<Id>());
-            lines.take(WARMED_LINES).for_each(crate::cpu::prefetch);
+            lines.take(WARMED_LINES).for_each(prefetch);
         }
         let first = self.documents[index].start as usize + tokens.start as usize;
         match &self.ids {
@@ -183,14 +184,21 @@ impl Block {
         let tokens = start + u64::from(tokens.start)..start + u64::from(tokens.end);
         let range = tokens.start as usize..tokens.end as usize;
         match &self.ids {
-            Ids::Narrow(ids) => out.extend(ids[range].iter().map(|&id| u32::from(id))),
+            Ids::Narrow(ids) => vectorised(
+                #[inline(always)]
+                |_| out.extend(ids[range].iter().map(|&id| u32::from(id))),
+            ),
             Ids::Wide(ids) => out.extend_from_slice(&ids[range]),
             Ids::Stored { source, limit } => {
                 let (locator, before) = (self.locator(index), out.len());
                 source.append_stored(locator.file, tokens, out)?;
                 // The sign bit tells, which vectorises better than a comparison does.
                 let signs = |signs, &id: &u32| signs | id | (limit - 1).wrapping_sub(id);
-                if (out[before..].iter().fold(0, signs) as i32) < 0 {
+                let signs = vectorised(
+                    #[inline(always)]
+                    |_| out[before..].iter().fold(0, signs),
+                );
+                if (signs as i32) < 0 {
                     source.check_stored(locator.file)?;
                     let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
                     let cause = tokenize::outside_vocabulary((highest as i32).into(), *limit);
