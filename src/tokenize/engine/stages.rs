@@ -34,6 +34,8 @@ pub enum Model {
 pub struct Stages {
     /// Only its added tokens, normalizers and pre-tokenizer are used.
     front: PipelineTokenizer,
+    /// The byte that every added token starts with, if there is one.
+    start_of_added: Option<u8>,
     /// It stands in for the pre-tokenizer, if that is a usual one.
     own_pattern: Option<Pattern>,
     has_pattern: bool,
@@ -82,6 +84,7 @@ impl Stages {
             _ => false,
         };
         Ok(Self {
+            start_of_added: start_of_added(&front),
             own_pattern: Pattern::of(steps),
             has_pattern: steps.iter().any(is_pattern),
             has_digits_step: steps.iter().any(|it| matches!(it, PipelinePreTokenizer::Digits(_))),
@@ -141,6 +144,7 @@ impl Stages {
         self.find_ids(&mut scratch, lists)?;
         if bytes > KEPT_TEXT_BYTES {
             scratch.buffers = Buffers::default();
+            scratch.lookups.shrink();
         }
         KEPT.with_borrow_mut(|kept| {
             kept.truncate(KEPT_SCRATCHES - 1);
@@ -173,6 +177,11 @@ impl Stages {
         to: &mut Buffers,
         mut between: impl FnMut(&str, usize, &mut Buffers) -> Result<(), String>,
     ) -> Result<(), String> {
+        // The library sets up a new search for each text, which takes longer than a short one does.
+        let is_lacking = |byte| memchr::memchr(byte, text.as_bytes()).is_none();
+        if !text.is_empty() && self.start_of_added.is_some_and(is_lacking) {
+            return between(text, 0, to);
+        }
         let added = self.front.get_added_vocabulary();
         for segment in SpecialSegmentIterator::new(text, added, is_normal, split_special) {
             match segment {
@@ -249,6 +258,14 @@ impl Stages {
         }
         Ok(())
     }
+}
+
+/// The library lists each token in the form that it looks for, normalized or not.
+fn start_of_added(front: &PipelineTokenizer) -> Option<u8> {
+    let added = front.get_added_vocabulary().get_vocab();
+    let mut starts = added.keys().map(|token| token.bytes().next());
+    let first = starts.next()?;
+    first.filter(|_| starts.all(|start| start == first))
 }
 
 #[inline(always)]

@@ -108,6 +108,13 @@ impl Default for Lookups {
     }
 }
 
+impl Lookups {
+    /// Gives back the room that huge words have taken.
+    pub fn shrink(&mut self) {
+        (self.spilled, self.new.ids, self.new.packed) = Default::default();
+    }
+}
+
 impl WordCache {
     pub fn new(vocab_size: u32) -> Result<Self, String> {
         Self::with_bytes(vocab_size, SHORT_TABLE_BYTES, LONG_TABLE_BYTES)
