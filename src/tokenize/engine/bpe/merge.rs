@@ -7,11 +7,10 @@
 //! A word is first cut into pieces between any two bytes that no merge joins; `cuts.rs` says why
 //! that changes no id.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::hint::select_unpredictable;
 
 use super::Bpe;
+use super::long_piece::merge_alone;
 use super::pairs::{NO_RANK, NO_TOKEN, Pair};
 use crate::cpu::{ones, prefetch, vectorised};
 
@@ -188,35 +187,6 @@ fn lowest<const MOST: usize>(choices: &[u32], len: u32) -> u32 {
         lowest = lowest.min(choice | at | past_end);
     }
     lowest
-}
-
-/// For a piece of any length, in time that grows little faster than the length.
-fn merge_alone(bpe: &Bpe, tokens: &mut [u32]) {
-    let (ranks, len) = (bpe.pairs.ranks(), tokens.len() as u32);
-    let mut nexts: Vec<u32> = (1..=len).collect();
-    let mut befores: Vec<u32> = (0..=len).map(|at| at.wrapping_sub(1)).collect();
-    let rank_at = |tokens: &[u32], nexts: &[u32], at: u32| {
-        let (left, right) = (*tokens.get(at as usize)?, *tokens.get(nexts[at as usize] as usize)?);
-        Some(ranks.of(Pair::of(left, right))).filter(|&rank| rank != NO_RANK)
-    };
-    // One number compares faster than a pair does.
-    let entry = |tokens: &[u32], nexts: &[u32], at| {
-        Some(Reverse(u64::from(rank_at(tokens, nexts, at)?) << 32 | u64::from(at)))
-    };
-    let mut queue: BinaryHeap<_> = (0..len).filter_map(|at| entry(tokens, &nexts, at)).collect();
-    while let Some(Reverse(lowest)) = queue.pop() {
-        let (rank, at) = ((lowest >> 32) as u32, lowest as u32);
-        // An earlier merge may have taken one of the pair.
-        if rank_at(tokens, &nexts, at) != Some(rank) {
-            continue;
-        }
-        let gone = nexts[at as usize] as usize;
-        (tokens[at as usize], tokens[gone]) = (bpe.products[rank as usize], NO_TOKEN);
-        (nexts[at as usize], befores[nexts[gone] as usize]) = (nexts[gone], at);
-        queue.extend(
-            [befores[at as usize], at].into_iter().filter_map(|at| entry(tokens, &nexts, at)),
-        );
-    }
 }
 
 impl Bpe {

@@ -4,6 +4,7 @@
 //! because the library merges one word at a time and takes a second to load a large vocabulary.
 
 mod file;
+mod long_piece;
 mod merge;
 mod pairs;
 mod strings;
