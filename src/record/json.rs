@@ -9,7 +9,7 @@ use super::example::{Example, KeySet};
 use super::ids::{Columns, IDS_KEY, keys_beside};
 use super::normal::{self, Normal};
 use super::parser::{Rules, Syntax};
-use super::repair;
+use super::{json_text, repair};
 use crate::text::{excerpt, quoted_list};
 
 /// Which of the buffers holds the record.
@@ -29,6 +29,10 @@ pub fn parse(
     text: &mut String,
     columns: &mut Columns,
 ) -> Result<Parsed, String> {
+    let best_key = rules.keys().next().filter(|&key| key != IDS_KEY);
+    if best_key.and_then(|key| json_text::read(record, key, text)).is_some() {
+        return Ok(Parsed::Text { had_surrogates: false });
+    }
     parse_strictly(record, None, rules, text, columns).unwrap_or_else(|_| {
         let (strict, had_surrogates) = repair::to_strict_json(record);
         let mended = Some(Mended { original: record, had_surrogates });

@@ -3,6 +3,7 @@
 pub mod example;
 pub mod ids;
 pub mod json;
+mod json_text;
 pub mod normal;
 pub mod parser;
 pub mod python;
