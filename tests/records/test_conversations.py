@@ -315,7 +315,7 @@ def test_settings_and_data_that_do_not_go_together(trained):
         trained({"messages": TALK}, tokenizer=None)
     with pytest.raises(batchring.SettingsError, match="split_special_tokens would split"):
         trained({"messages": TALK}, split_special_tokens=True)
-    with pytest.raises(batchring.DataError, match=r"line 2: .*in a file of their own"):
+    with pytest.raises(batchring.DataError, match=r"line 2: .*as an entry of data of their own"):
         trained({"text": "plain"}, {"messages": TALK})
 
 

@@ -289,8 +289,9 @@ impl Tokenizer {
         respellings: &mut Respellings,
     ) -> Result<Vec<Range<u32>>, String> {
         let (Some(engine), Some(chat)) = (&self.engine, &self.chat) else {
-            return Err("it is a conversation or a completion, and no file starts with one: \
-                        put such records in a file of their own"
+            return Err("it is a conversation or a completion, but none of the files that were \
+                        read at the start begins with one: put such records in files of their own, and \
+                        give those as an entry of data of their own"
                 .to_owned());
         };
         let start = ids.len();
