@@ -1,7 +1,8 @@
 //! One reader's batches, made compact from the rows that it is dealt.
 //!
-//! Tokens in memory are copied when they are needed. Stored ones cost a read for each segment, so
-//! the workers build those batches ahead, several at a time, and slow storage is waited for in parallel.
+//! Stored tokens cost a read for each segment, so the workers build those batches ahead, several at
+//! a time, and slow storage is waited for in parallel. Tokens in memory are copied when they are
+//! needed, unless there are so many workers that they would wait for the reader's thread to do that.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -22,6 +23,8 @@ use crate::sync::Unpoisoned;
 /// The batches of one task have about this many tokens, which makes handing it over cheap.
 const TOKENS_A_TASK: u64 = 1 << 17;
 const MOST_TASKS_AHEAD: usize = 8;
+/// About this many workers tokenize as fast as one thread copies and expands their tokens.
+const MANY_WORKERS: usize = 6;
 
 pub struct Batches {
     builder: Arc<Builder>,
@@ -43,7 +46,7 @@ pub struct Delivery<'a> {
 struct Builder {
     stream: Arc<Stream>,
     reader: ReaderSettings,
-    reads_ahead: bool,
+    has_stored: bool,
 }
 
 struct Built {
@@ -62,8 +65,8 @@ impl Batches {
     /// Starts to build the first window at once.
     pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
         let dealer = Dealer::new(stream.clone(), reader.clone(), position)?;
-        let reads_ahead = stream.sources.iter().any(|source| source.has_stored_documents());
-        let builder = Arc::new(Builder { stream, reader, reads_ahead });
+        let has_stored = stream.sources.iter().any(|source| source.has_stored_documents());
+        let builder = Arc::new(Builder { stream, reader, has_stored });
         Ok(Self { builder, dealer, last: None, built: VecDeque::new(), tasks: VecDeque::new() })
     }
 
@@ -74,10 +77,10 @@ impl Batches {
             && let Some(task) = self.tasks.pop_front()
         {
             self.deal_ahead(patience)?;
-            if task.built.get().is_none() {
+            if self.builder.has_stored && task.built.get().is_none() {
                 patience.before_read()?;
-                self.builder.finish(&task);
             }
+            self.builder.finish(&task);
             self.built.extend(task.built.wait(patience)?.lock().unpoisoned().drain(..));
         }
         let built = match self.built.pop_front() {
@@ -86,7 +89,7 @@ impl Batches {
                 let dealt = self.dealer.next(patience)?;
                 let _tokens = self.builder.prefetch(std::slice::from_ref(&dealt));
                 self.deal_ahead(patience)?;
-                if self.builder.reads_ahead {
+                if self.builder.has_stored {
                     patience.before_read()?;
                 }
                 self.builder.build(dealt, spare)?
@@ -109,10 +112,11 @@ impl Batches {
     }
 
     fn deal_ahead(&mut self, patience: Patience) -> Result<()> {
-        let Builder { stream, reader, reads_ahead } = &*self.builder;
+        let Builder { stream, reader, has_stored } = &*self.builder;
         let batch_tokens = u64::from(reader.micro_batch_size) * u64::from(stream.job.seq_len);
         let threads = stream.fetchers.as_ref().unwrap_or(&stream.pool);
-        let most = if *reads_ahead { (2 * threads.size()).min(MOST_TASKS_AHEAD) } else { 0 };
+        let builds_ahead = *has_stored || stream.workers() >= MANY_WORKERS;
+        let most = if builds_ahead { (2 * threads.size()).min(MOST_TASKS_AHEAD) } else { 0 };
         while self.tasks.len() < most && self.dealer.is_ready() {
             let mut dealt = Vec::new();
             while (dealt.len() as u64) * batch_tokens < TOKENS_A_TASK && self.dealer.is_ready() {
@@ -136,7 +140,7 @@ impl Batches {
 impl Builder {
     /// Asks for all of these batches' remote segments at once.
     fn prefetch(&self, dealt: &[Dealt]) -> Prefetched {
-        if !self.reads_ahead || self.stream.fetchers.is_none() {
+        if !self.has_stored || self.stream.fetchers.is_none() {
             return Prefetched::default();
         }
         let rows = dealt.iter().flat_map(|dealt| dealt.rows.iter().flatten());

@@ -110,7 +110,7 @@ def test_a_step_can_have_a_budget_of_tokens(job, world, tail):
 
 def test_twins_and_separate_daemons_get_the_same_bytes(job):
     place = {"rank": 1, "world_size": 3, "global_batch_size": 12}
-    loaders = [open_loader(job, **place, workers=workers) for workers in (1, 1, 3)]
+    loaders = [open_loader(job, **place, workers=workers) for workers in (1, 1, 7)]
     twin, other_twin, elsewhere = (loader.stats()["daemon_pid"] for loader in loaders)
     assert twin == other_twin != elsewhere
     for batches in zip(*loaders, strict=True):

@@ -82,7 +82,7 @@ def test_each_step_may_be_taken_by_another_world(job, repeat):
         world, micro, accumulate = rng.randint(1, 3), rng.randint(1, 2), rng.randint(1, 2)
         size = world * micro * accumulate
         deal = {"world_size": world, "micro_batch_size": micro, "global_batch_size": size}
-        deal |= {"workers": rng.randint(1, 3), "balance": rng.random() < 0.5}
+        deal |= {"workers": rng.choice([1, 2, 7]), "balance": rng.random() < 0.5}
         ranks = [resumed(job, state, rank=rank, **deal) for rank in range(world)]
         step = [row for it in ranks for b in itertools.islice(it, accumulate) for row in rows_of(b)]
         assert sorted(step) == sorted(rows[done : done + size])
