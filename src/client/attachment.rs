@@ -161,7 +161,7 @@ impl Attachment {
     ///
     /// # Safety
     /// As for [`GpuRing::transfer`].
-    pub unsafe fn place(
+    pub unsafe fn transfer(
         &mut self,
         addresses: &[DevicePointer],
         scratch: DevicePointer,

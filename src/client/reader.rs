@@ -80,9 +80,9 @@ pub enum Next {
 pub enum ToMake {
     /// Tensors that view its device slot.
     View(Batch),
-    /// Tensors of the caller's own memory. Until [`Reader::place`], the batch is not made.
+    /// Tensors of the caller's own memory. Until [`Reader::transfer`], the batch is not made.
     Memory {
-        /// Its shape, place and counts.
+        /// Its shape, step and counts.
         header: Header,
         /// What it needs beside its arrays.
         scratch_bytes: u64,
@@ -171,14 +171,14 @@ impl Reader {
     /// # Safety
     /// Each address must be device memory with room for its array, and `scratch` for `scratch_bytes`.
     /// All must stay valid until the reader's stream has passed this call.
-    pub unsafe fn place(&mut self, places: &[u64], scratch: u64) -> Result<()> {
+    pub unsafe fn transfer(&mut self, addresses: &[u64], scratch: u64) -> Result<()> {
         self.check_process()?;
         let Link::Attached(attachment) = &mut self.link else {
             fail!(System, "the reader was moved while a batch was being taken");
         };
         let stream = self.stream.unwrap_or(StreamId::DEFAULT);
         // SAFETY: passed on from the caller.
-        unsafe { attachment.place(places, scratch, stream) }
+        unsafe { attachment.transfer(addresses, scratch, stream) }
     }
 
     /// Says that the caller has what was returned so far, so that it cannot be taken back.

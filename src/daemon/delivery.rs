@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use super::lanes::Lanes;
+use super::gpu_delivery::GpuDelivery;
 use super::monitor::Monitor;
 use super::served::Grant;
 use crate::batch::{Flat, HEADER_BYTES, MOST_BATCHES_AHEAD, Shape, expand, slot_bytes};
@@ -63,11 +63,11 @@ pub fn deliver(
     };
 
     if reader.placement.expand_on == ExpandOn::DaemonGpu {
-        let (lanes, exported) =
-            Lanes::new(ring, reader, largest, request.gpu.as_deref().unwrap_or("none"))?;
-        attached.device_slots = lanes.device_slots();
+        let (on_gpu, exported) =
+            GpuDelivery::new(ring, reader, largest, request.gpu.as_deref().unwrap_or("none"))?;
+        attached.device_slots = on_gpu.device_slots();
         answer(attached, [descriptor, exported])?;
-        return lanes.run(channel, batches);
+        return on_gpu.run(channel, batches);
     }
     answer(attached, [descriptor, None])?;
     loop {

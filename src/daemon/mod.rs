@@ -3,7 +3,7 @@
 mod allocator;
 mod delivery;
 mod detach;
-mod lanes;
+mod gpu_delivery;
 mod listener;
 mod listings;
 mod log;

@@ -273,17 +273,19 @@ pub unsafe extern "C" fn batchring_py_take_back(
 
 /// Sends the batch that needs memory to `count` device addresses, one for each array.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn batchring_py_place(
+pub unsafe extern "C" fn batchring_py_transfer(
     reader: *mut batchring_reader,
-    places: *const u64,
+    addresses: *const u64,
     count: usize,
     scratch: u64,
 ) -> batchring_status {
     // SAFETY: the package passes an open reader, and the addresses of tensors that it has allocated
     // for the view's shape on the stream that it named.
     unsafe {
-        let places = std::slice::from_raw_parts(places, count);
-        with_reader(reader, |inner| inner.reader.place(places, scratch).map(|()| BATCHRING_OK))
+        let addresses = std::slice::from_raw_parts(addresses, count);
+        with_reader(reader, |inner| {
+            inner.reader.transfer(addresses, scratch).map(|()| BATCHRING_OK)
+        })
     }
 }
 

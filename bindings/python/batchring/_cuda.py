@@ -115,6 +115,6 @@ class Ahead:
             tensor.record_stream(self._torch.cuda.default_stream(self._gpu))
         self._addresses[:] = [tensor.data_ptr() for tensor in tensors]
         _native.check(
-            _native.place(self._reader, self._addresses, len(tensors), scratch.data_ptr())
+            _native.transfer(self._reader, self._addresses, len(tensors), scratch.data_ptr())
         )
         return tensors

@@ -39,7 +39,7 @@ next_ready = _bind(_instant, "py_next", c_void_p, c_int, c_void_p, c_uint64, c_v
 next_waiting = _bind(_blocking, "py_next", c_void_p, c_int, c_void_p, c_uint64, c_void_p)
 make_ahead = _bind(_instant, "py_make_ahead", c_void_p, c_void_p)
 take_back = _bind(_blocking, "py_take_back", c_void_p, c_uint64)
-place = _bind(_blocking, "py_place", c_void_p, c_void_p, c_size_t, c_uint64)
+transfer = _bind(_blocking, "py_transfer", c_void_p, c_void_p, c_size_t, c_uint64)
 release = _bind(_instant, "py_release", c_void_p, result=None)
 trial = _bind(_instant, "py_trial", ctypes.c_bool, ctypes.c_uint32, result=None)
 warning = _bind(_instant, "py_warning", c_void_p, c_void_p)

@@ -24,17 +24,17 @@ const MOST_BATCHES_A_BURST: usize = 64;
 /// A host reader's burst has at most this many bytes of results, unless one batch has more.
 const HOST_BURST_BYTES: usize = 4 << 20;
 
-pub struct Lanes<'a> {
-    /// The lane that takes batches. The lanes come first, so that their streams finish before the
-    /// memory below is dropped.
-    gathering: Lane,
-    /// The lane that the GPU works on.
-    flying: Lane,
+pub struct GpuDelivery<'a> {
+    /// The carrier that takes batches. The carriers come first, so that their streams finish before
+    /// the memory below is dropped.
+    gathering: Carrier,
+    /// The carrier that the GPU works on.
+    flying: Carrier,
     batches_a_burst: usize,
-    /// When the gathering lane took its first slot.
+    /// When the gathering carrier took its first slot.
     burst_began: Instant,
-    /// The self-check's room, then a place for each slot of a GPU reader, or else for each batch of
-    /// each lane.
+    /// The self-check's room, then an area for each slot of a GPU reader, or else for each batch of
+    /// each carrier.
     results: DeviceMemory,
     stride: usize,
     /// Set for a host reader, whose slots the results are copied into.
@@ -61,16 +61,17 @@ impl Drop for Lease {
     }
 }
 
-struct Lane {
+/// Takes one burst at a time through the GPU.
+struct Carrier {
     stream: CudaStream,
     burst: Burst,
     slots: Vec<ClaimedSlot>,
-    /// For a host reader: the lane's first place, and the copies from its places into its slots.
-    first_place: usize,
+    /// For a host reader: the carrier's first area, and the copies from its areas into its slots.
+    first_area: usize,
     downloads: Vec<(DevicePointer, NonNull<[u8]>)>,
 }
 
-impl<'a> Lanes<'a> {
+impl<'a> GpuDelivery<'a> {
     /// Also returns the descriptor of a GPU reader's device slots.
     pub fn new(
         ring: RingWriter,
@@ -86,11 +87,11 @@ impl<'a> Lanes<'a> {
         let stride = reader.form.bytes(largest).next_multiple_of(512);
         let room = if is_on_gpu { slots } else { (HOST_BURST_BYTES / stride).min(slots / 2) };
         let batches_a_burst = room.clamp(1, MOST_BATCHES_A_BURST);
-        let places = if is_on_gpu { slots } else { 2 * batches_a_burst };
-        device.check_budget(&reader.form, largest, places)?;
+        let areas = if is_on_gpu { slots } else { 2 * batches_a_burst };
+        device.check_budget(&reader.form, largest, areas)?;
 
         let lease = Lease(device.open()?);
-        let (gpu, bytes) = (lease.0, SelfCheck::BYTES + places * stride);
+        let (gpu, bytes) = (lease.0, SelfCheck::BYTES + areas * stride);
         let (results, exported, pinned) = if is_on_gpu {
             let (results, exported) = DeviceMemory::exported(gpu, bytes)?;
             (results, Some(exported), None)
@@ -100,15 +101,15 @@ impl<'a> Lanes<'a> {
         // A GPU reader compares the same bytes again, through its own mapping.
         SelfCheck::new(gpu, &results)?.burst()?;
 
-        let lane = |first_place| -> Result<_> {
+        let carrier = |first_area| -> Result<_> {
             let cp_share = [reader.cp_rank, reader.cp_size];
             let burst = Burst::new(gpu, &reader.form, cp_share, largest, batches_a_burst)?;
             let stream = CudaStream::new(gpu)?;
-            Ok(Lane { stream, burst, slots: Vec::new(), first_place, downloads: Vec::new() })
+            Ok(Carrier { stream, burst, slots: Vec::new(), first_area, downloads: Vec::new() })
         };
-        let lanes = Self {
-            gathering: lane(0)?,
-            flying: lane(batches_a_burst)?,
+        let on_gpu = Self {
+            gathering: carrier(0)?,
+            flying: carrier(batches_a_burst)?,
             batches_a_burst,
             burst_began: Instant::now(),
             results,
@@ -119,7 +120,7 @@ impl<'a> Lanes<'a> {
             reader,
             _lease: lease,
         };
-        Ok((lanes, exported))
+        Ok((on_gpu, exported))
     }
 
     pub fn device_slots(&self) -> Option<DeviceSlots> {
@@ -129,15 +130,15 @@ impl<'a> Lanes<'a> {
 
     /// Delivers until that fails or the reader leaves.
     pub fn run(self, channel: &mut Channel, mut batches: Monitored) -> Result<()> {
-        let lanes = RefCell::new(self);
+        let on_gpu = RefCell::new(self);
         loop {
-            let slot = lanes.borrow_mut().claim(channel)?;
-            let launching = Launching { lanes: &lanes, channel, has_failed: false.into() };
+            let slot = on_gpu.borrow_mut().claim(channel)?;
+            let launching = Launching { on_gpu: &on_gpu, channel, has_failed: false.into() };
             match batches.next(&launching) {
-                Ok(delivery) => lanes.borrow_mut().add(slot, &delivery)?,
+                Ok(delivery) => on_gpu.borrow_mut().add(slot, &delivery)?,
                 // A burst that failed is lost, so nothing may be published after it.
                 Err(error) if launching.has_failed.get() => return Err(error),
-                Err(error) => return lanes.borrow_mut().drain().and(Err(error)),
+                Err(error) => return on_gpu.borrow_mut().drain().and(Err(error)),
             }
         }
     }
@@ -151,32 +152,35 @@ impl<'a> Lanes<'a> {
     }
 
     fn add(&mut self, slot: ClaimedSlot, delivery: &Delivery) -> Result<()> {
-        let (lane, mut payload_bytes) = (&mut self.gathering, 0);
-        if lane.slots.is_empty() {
+        let (carrier, mut payload_bytes) = (&mut self.gathering, 0);
+        if carrier.slots.is_empty() {
             self.burst_began = Instant::now();
         }
         if let Some(batch) = delivery.batch {
-            let place =
-                if self.pinned.is_some() { lane.first_place + lane.slots.len() } else { slot.0 };
-            let results = self.results.start + (SelfCheck::BYTES + place * self.stride) as u64;
-            // SAFETY: a lane gathers only once its stream has finished.
-            unsafe { lane.burst.add(batch, results) };
+            let area = if self.pinned.is_some() {
+                carrier.first_area + carrier.slots.len()
+            } else {
+                slot.0
+            };
+            let results = self.results.start + (SelfCheck::BYTES + area * self.stride) as u64;
+            // SAFETY: a carrier gathers only once its stream has finished.
+            unsafe { carrier.burst.add(batch, results) };
             if self.pinned.is_some() {
                 payload_bytes = self.reader.form.bytes(batch.shape());
                 let payload = &mut self.ring.bytes(&slot)[HEADER_BYTES..][..payload_bytes];
-                lane.downloads.push((results, NonNull::from(payload)));
+                carrier.downloads.push((results, NonNull::from(payload)));
             }
         }
         describe(delivery, payload_bytes, self.ring.bytes(&slot));
-        lane.slots.push(slot);
+        carrier.slots.push(slot);
 
-        let is_full = lane.slots.len() == self.batches_a_burst || lane.burst.is_full();
+        let is_full = carrier.slots.len() == self.batches_a_burst || carrier.burst.is_full();
         let is_awaited =
             self.ring.memory.control().ready() == 0 && self.burst_began.elapsed() > LONGEST_BURST;
         if is_full || is_awaited { self.turn() } else { Ok(()) }
     }
 
-    /// Launches the gathering lane, publishes the flying one, and lets the two change places.
+    /// Launches the gathering carrier, publishes the flying one, and swaps the two.
     fn turn(&mut self) -> Result<()> {
         if self.gathering.slots.is_empty() && self.flying.slots.is_empty() {
             return Ok(());
@@ -196,10 +200,10 @@ impl<'a> Lanes<'a> {
     }
 }
 
-impl Lane {
+impl Carrier {
     fn launch(&mut self, gpu: &Gpu) -> Result<()> {
         let stream = self.stream.id;
-        // SAFETY: places and slots are sized for the largest batch. They and the burst are not used
+        // SAFETY: areas and slots are sized for the largest batch. They and the burst are not used
         // again until the stream has finished.
         unsafe {
             self.burst.launch(stream)?;
@@ -210,7 +214,7 @@ impl Lane {
 
 /// The reader's thread while it has batches in flight on the GPU.
 struct Launching<'a, 'b> {
-    lanes: &'a RefCell<Lanes<'b>>,
+    on_gpu: &'a RefCell<GpuDelivery<'b>>,
     channel: &'a Channel,
     has_failed: Cell<bool>,
 }
@@ -221,6 +225,6 @@ impl Waiter for Launching<'_, '_> {
     }
 
     fn before_wait(&self) -> Result<()> {
-        self.lanes.borrow_mut().drain().inspect_err(|_| self.has_failed.set(true))
+        self.on_gpu.borrow_mut().drain().inspect_err(|_| self.has_failed.set(true))
     }
 }
