@@ -6,7 +6,7 @@
 //!
 //! A slot is published only when its stream is done, so a reader needs no event from this process.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::time::Instant;
@@ -33,6 +33,8 @@ pub struct GpuDelivery<'a> {
     batches_a_burst: usize,
     /// When the gathering carrier took its first slot.
     burst_began: Instant,
+    /// A burst that failed is lost, so nothing may be published after it.
+    outcome: Result<()>,
     /// The self-check's room, then an area for each slot of a GPU reader, or else for each batch of
     /// each carrier.
     results: DeviceMemory,
@@ -112,6 +114,7 @@ impl<'a> GpuDelivery<'a> {
             flying: carrier(batches_a_burst)?,
             batches_a_burst,
             burst_began: Instant::now(),
+            outcome: Ok(()),
             results,
             stride,
             pinned,
@@ -133,11 +136,8 @@ impl<'a> GpuDelivery<'a> {
         let on_gpu = RefCell::new(self);
         loop {
             let slot = on_gpu.borrow_mut().claim(channel)?;
-            let launching = Launching { on_gpu: &on_gpu, channel, has_failed: false.into() };
-            match batches.next(&launching) {
+            match batches.next(&Launching { on_gpu: &on_gpu, channel }) {
                 Ok(delivery) => on_gpu.borrow_mut().add(slot, &delivery)?,
-                // A burst that failed is lost, so nothing may be published after it.
-                Err(error) if launching.has_failed.get() => return Err(error),
                 Err(error) => return on_gpu.borrow_mut().drain().and(Err(error)),
             }
         }
@@ -180,8 +180,13 @@ impl<'a> GpuDelivery<'a> {
         if is_full || is_awaited { self.turn() } else { Ok(()) }
     }
 
-    /// Launches the gathering carrier, publishes the flying one, and swaps the two.
     fn turn(&mut self) -> Result<()> {
+        self.outcome = self.outcome.clone().and_then(|()| self.launch_and_publish());
+        self.outcome.clone()
+    }
+
+    /// Launches the gathering carrier, publishes the flying one, and swaps the two.
+    fn launch_and_publish(&mut self) -> Result<()> {
         if self.gathering.slots.is_empty() && self.flying.slots.is_empty() {
             return Ok(());
         }
@@ -216,7 +221,6 @@ impl Carrier {
 struct Launching<'a, 'b> {
     on_gpu: &'a RefCell<GpuDelivery<'b>>,
     channel: &'a Channel,
-    has_failed: Cell<bool>,
 }
 
 impl Waiter for Launching<'_, '_> {
@@ -225,6 +229,6 @@ impl Waiter for Launching<'_, '_> {
     }
 
     fn before_wait(&self) -> Result<()> {
-        self.on_gpu.borrow_mut().drain().inspect_err(|_| self.has_failed.set(true))
+        self.on_gpu.borrow_mut().drain()
     }
 }
