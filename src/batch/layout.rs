@@ -45,7 +45,8 @@ pub struct Header {
     pub num_rows: u32,
     pub num_tokens: u32,
     pub num_targets: u32,
-    /// With `next_step`, `next_micro_step` and the last note's window: the position after this slot.
+    /// The position after this slot is this row, `next_step`, `next_micro_step` and the last note's
+    /// window.
     pub next_row: u64,
     pub next_step: u64,
     pub next_micro_step: u32,
@@ -88,9 +89,9 @@ pub struct Array {
     pub dtype: Dtype,
     /// The sizes of the first `ndim` dimensions; the others are 1.
     pub dims: [u32; 4],
-    /// Its number of dimensions.
+    /// The array's number of dimensions.
     pub ndim: usize,
-    /// Its bytes, from the start of the first array.
+    /// The array's bytes, counted from the start of the batch's first array.
     pub span: Range<usize>,
 }
 
@@ -106,7 +107,7 @@ impl Array {
     /// The most arrays that a batch has.
     pub const MAX_COUNT: usize = 18;
 
-    /// Its public name.
+    /// The array's public name.
     pub fn name(&self) -> &'static str {
         if self.field == Field::BlockMask { BLOCK_TABLES[self.table] } else { self.field.name() }
     }

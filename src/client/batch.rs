@@ -28,9 +28,9 @@ pub struct Batch {
 /// Where a batch's first array starts. The holder may read and write the arrays.
 #[derive(Clone, Copy)]
 pub enum Location {
-    /// With as many bytes as a slot's payload can have.
+    /// Host memory, with as many bytes as a slot's payload can have.
     Host(NonNull<[u8]>),
-    /// With the device's number in this process.
+    /// Device memory, and the device's number in this process.
     Device(DevicePointer, i32),
 }
 
@@ -99,12 +99,12 @@ impl Batch {
         Self { header, form, location, storage }
     }
 
-    /// Its shape, place and counts.
+    /// The batch's shape, position and counts.
     pub fn header(&self) -> &Header {
         &self.header
     }
 
-    /// Where its arrays are.
+    /// Where the batch's arrays are.
     pub fn location(&self) -> Location {
         self.location
     }
@@ -118,7 +118,7 @@ impl Batch {
         start + array.span.start
     }
 
-    /// Its arrays, in the order of the `fields` setting.
+    /// The batch's arrays, in the order of the `fields` setting.
     pub fn arrays(&self) -> impl Iterator<Item = Array> {
         self.form.arrays(self.header.shape)
     }

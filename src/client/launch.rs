@@ -42,7 +42,7 @@ pub enum Target {
 pub enum Circle {
     /// All who see the same files as the daemon does, in whatever container.
     SameFiles,
-    /// Those with this process's view, who see other files than the first daemon of the job.
+    /// The clients with this process's view, who see other files than the job's first daemon.
     OwnView,
 }
 

@@ -18,7 +18,7 @@ pub struct Host {
     pub executable: Option<PathBuf>,
     /// The process's place by torch.distributed, in place of the launcher's variables.
     pub place: Option<Place>,
-    /// What it wants when it holds every slot.
+    /// What the caller wants when it holds every slot.
     pub when_full: WhenFull,
 }
 

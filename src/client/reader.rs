@@ -35,7 +35,7 @@ pub struct Reader {
     loading: Option<Box<Loading>>,
     /// Whether states name their sources even in a stream version that does not by itself.
     names_sources: bool,
-    /// Of daemons, since the last batch.
+    /// How many daemons have died since the last batch.
     deaths: u32,
     stats: Stats,
     stopwatch: Stopwatch,

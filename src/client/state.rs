@@ -21,7 +21,7 @@ pub struct State {
 #[derive(Serialize, Deserialize)]
 struct Stored {
     version: u64,
-    /// Its `data` may have two more lines: the roster, and the last replan.
+    /// The fingerprint, whose `data` may have two more lines: the roster, and the last replan.
     fingerprint: Fingerprint,
     epoch: u64,
     step: u64,

@@ -46,7 +46,7 @@ pub struct Burst {
 struct Gathered {
     bytes: usize,
     tasks: Vec<Task>,
-    /// For the largest task.
+    /// The threads that the largest task needs.
     threads: usize,
     masks: Vec<(BatchArgument, Output)>,
 }

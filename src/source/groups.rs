@@ -63,7 +63,7 @@ enum Course {
 }
 
 impl<'a> Walk<'a> {
-    /// The walk from `waypoint` on, if there can be such a waypoint. `seeds` gives a shuffle's generators.
+    /// The walk from `waypoint` on, if a pass can have that. `seeds` gives a shuffle's generators.
     pub fn new(
         shape: Shape<'a>,
         seeds: Option<&dyn Fn(Purpose) -> Rng>,
@@ -132,7 +132,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// The waypoint without a shuffle of a `run`'s start, or of a `block` between it and the run before.
+/// The waypoint in file order of a `run`'s start, or of a `block` between that run and the one
+/// before.
 pub fn waypoint_in_file_order(runs: &[Run], run: usize, block: Option<u64>) -> u64 {
     let lane_count = 2 * runs.len() as u64 + 1;
     let first_block = run.checked_sub(1).map_or(0, |before| runs[before].blocks_before);

@@ -39,8 +39,8 @@ enum Stretch {
 }
 
 impl<'a> Walk<'a> {
-    /// The walk from `waypoint` on, if there is such a waypoint. `first_blocks` has, for each file and then
-    /// for the end, the number of blocks before it that can be read alone.
+    /// The walk from `waypoint` on, if the pass has that. `first_blocks` has, for each file and
+    /// then for the end, the number of blocks before it that can be read alone.
     pub fn new(
         strands: &'a Strands,
         first_blocks: &[u64],

@@ -6,9 +6,9 @@ use crate::order::portion;
 
 /// A stretch of an unshuffled pass.
 pub struct Share {
-    /// The waypoint of its first block, or `None` if it is empty.
+    /// The waypoint of the share's first block, or `None` if the share is empty.
     pub start: Option<u64>,
-    /// The waypoint of the first block after it, if there is one.
+    /// The waypoint of the first block after the share, if there is one.
     pub end: Option<u64>,
     pub bytes: u64,
 }
@@ -26,7 +26,8 @@ impl Source {
         Share { start: start.filter(|_| start != end), end, bytes: to - from }
     }
 
-    /// The first waypoint at which a share may start that is `offset` or more into the files, and its offset.
+    /// The first waypoint, `offset` or more into the files, at which a share may start; and its
+    /// offset.
     fn first_from(&self, offset: u64) -> Option<(u64, u64)> {
         let (mut before, mut waypoints_before) = (0, 0);
         for (at, file) in self.listing.files.iter().enumerate() {

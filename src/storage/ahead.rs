@@ -40,7 +40,7 @@ impl FromIterator<Self> for Prefetched {
 pub struct ReadAhead {
     file: Arc<Object>,
     unasked: Range<u64>,
-    /// Each with its end.
+    /// The ranges that have been asked for, each with its end.
     asked: VecDeque<(u64, Prefetched)>,
     /// The range's start, and how much the reader was sure to read from there.
     start: u64,

@@ -65,7 +65,7 @@ pub trait Documents {
 }
 
 pub struct Arrangement {
-    /// Those that the rows' segments are of.
+    /// The documents that the rows' segments refer to.
     pub documents: Vec<Document>,
     pub rows: Rows,
     pub ledger: Ledger,
@@ -108,7 +108,7 @@ impl Arrangement {
 struct Builder<'a, D> {
     job: &'a Job,
     draw: &'a mut D,
-    /// Those with tokens to deliver.
+    /// The documents that have tokens to deliver.
     documents: Vec<Document>,
     ledger: Ledger,
     ends_epoch: bool,

@@ -47,7 +47,7 @@ struct Tap<'a> {
     outset_tokens: u64,
     clear_pass: u64,
     feed: Feed<'a>,
-    /// Its share of the read-ahead, in blocks; often a small fraction of one.
+    /// The source's share of the read-ahead, in blocks. It is often a small fraction of one.
     lead: f64,
     /// The current block's index in `Draw::blocks`, once a document has been taken from it.
     kept_as: Option<u32>,
@@ -257,7 +257,7 @@ impl Documents for Draw<'_> {
 }
 
 impl Tap<'_> {
-    /// Of the document at the cursor.
+    /// What is still to be delivered of the document at the cursor.
     fn owed(&self) -> Owed {
         self.backlog.get(self.cursor.backlog as usize).copied().unwrap_or(Owed::Whole)
     }

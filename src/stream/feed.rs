@@ -36,7 +36,7 @@ pub enum End {
 pub struct Feed<'a> {
     stream: &'a Arc<Stream>,
     source: usize,
-    /// With the pass that the read-ahead has reached.
+    /// The seed's coordinates for the pass that the read-ahead has reached.
     order: Shuffle,
     end: End,
     /// The rest of that pass, if the feed goes on.

@@ -66,7 +66,7 @@ pub struct Stream {
     replan: Replan,
     budget: Arc<Budget>,
     pool: Pool,
-    /// For remote data: the threads that wait for the network, so that no worker does.
+    /// The threads that wait for remote data, so that no worker does.
     fetchers: Option<Pool>,
     blocks: Registry<(usize, BlockId), Block>,
     windows: Registry<WindowStart, Result<Arc<Window>>>,

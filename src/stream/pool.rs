@@ -11,7 +11,7 @@ use crate::tokenize::confined;
 
 type Task = Box<dyn FnOnce(&mut Scratch) + Send>;
 
-/// Its threads end when it is dropped.
+/// A pool's threads end when it is dropped.
 pub struct Pool {
     shared: Arc<Shared>,
     turns: AtomicU64,

@@ -22,7 +22,7 @@ pub struct Window {
     documents: Vec<Document>,
     /// Whether any document has tokens without loss.
     has_untrained: bool,
-    /// Held so that the next window finds them done.
+    /// The blocks that were read ahead, held so that the next window finds them done.
     pub(super) read_ahead: ReadAhead,
     pub(super) rows: Rows,
     pub(super) ledger: Ledger,

@@ -69,7 +69,7 @@ def shape_index(array: Mapping[str, Any]) -> int:
 
 
 def shapes_of(view: tuple[int, ...]) -> tuple[Any, ...]:
-    """Of `cu_seqlens`, the fields by token, the block counts, their indices, and the dense mask."""
+    """The shapes of `cu_seqlens`, a field by token, block counts and indices, and a dense mask."""
     rows, width, boundaries = view[SHAPE:ARRAYS]
     blocks = -(-width // BLOCK_TOKENS)
     tables = (rows, 1, blocks), (rows, 1, blocks, blocks)

@@ -123,5 +123,5 @@ class Batch(Mapping[str, Any]):
         return replace(self, _arrays={**self._arrays, name: array})
 
     def _averaged_over(self, batches: int) -> "Batch":
-        """For a trainer that divides each loss by the number of batches in a step."""
+        """This batch, for a trainer that divides each loss by the number of batches in a step."""
         return replace(self, _reader={**self._reader, "averaged_batches": batches})

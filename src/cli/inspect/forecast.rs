@@ -12,7 +12,7 @@ const MANY_PASSES: f64 = 4.0;
 #[derive(Serialize)]
 pub struct Forecast {
     pub tokens: u64,
-    /// Those that the run reaches.
+    /// The phases that the run reaches.
     pub phases: Vec<PhaseShares>,
     pub sources: Vec<SourceUse>,
 }

@@ -62,7 +62,7 @@ fn parse_tokens(text: &str) -> Result<u64, &'static str> {
 
 /// What one reading of the data, or of a sample, has found.
 struct Survey {
-    /// Of each document, in the order of the first epoch.
+    /// Each document's length, in the order of the first epoch.
     lengths: Vec<u32>,
     /// Beside each, if the data has examples.
     first_targets: Vec<Option<NonZeroU32>>,

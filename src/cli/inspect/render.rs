@@ -119,7 +119,7 @@ fn phases(Forecast { tokens, phases, sources }: &Forecast) -> Vec<String> {
     std::iter::once(format!("A run of {} tokens:", count(*tokens))).chain(lines).collect()
 }
 
-/// With enough digits that a small share does not look like none.
+/// A share with enough digits that a small one does not look like none.
 fn percent(share: f64) -> String {
     let decimals = (-(100.0 * share).log10().floor()).max(1.0) as usize;
     format!("{:.decimals$}%", 100.0 * share)

@@ -25,7 +25,7 @@ use crate::network::{Fault, Network, Response, env};
 const DEFAULT_REGION: &str = "us-east-1";
 /// Credentials are renewed this long before they expire.
 const MARGIN: Duration = Duration::from_secs(300);
-/// Those that name no end are read again this often, since tools rewrite their file.
+/// Credentials without an expiry are read again this often, since tools rewrite their file.
 const REREAD_AFTER: Duration = Duration::from_secs(60);
 /// Requests that wait together must not each ask for credentials.
 const LEAST_AGE: Duration = Duration::from_secs(1);
@@ -40,7 +40,7 @@ pub struct Settings {
 pub struct Credentials {
     context: Context,
     provider: DefaultCredentialProvider,
-    /// With the time when they were last asked for.
+    /// The credentials, and when they were last asked for.
     current: tokio::sync::Mutex<(Credential, Instant)>,
     lack: Option<String>,
 }

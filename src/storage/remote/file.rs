@@ -26,8 +26,8 @@ use crate::sync::Unpoisoned;
 pub const LARGEST_PART_BYTES: u64 = 8 << 20;
 /// A read that nobody announced fetches this much at least, since a round trip costs more.
 const SMALLEST_PART_BYTES: u64 = 64 << 10;
-/// Such parts are held until this much has come after them. A file's first bytes are read several
-/// times while it is opened.
+/// A part that nobody announced is held until this much has come after it, since a file's first
+/// bytes are read several times while it is opened.
 const RECENT_BYTES: u64 = 32 << 20;
 const PARTS_AT_ONCE: u64 = 8;
 /// Parts overlap only after a race or a failure, so the one with a byte starts just before it.

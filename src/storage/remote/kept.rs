@@ -15,7 +15,8 @@ use crate::network::Network;
 
 const BYTES_EARNED_BY_A_READ: u64 = 256 << 10;
 
-/// For all copies together. On a slow network the small requests then keep most of it.
+/// The requests under way for all copies together. They are few, so that a slow network is mostly
+/// left to the small requests.
 static PARTS_UNDER_WAY: Semaphore = Semaphore::const_new(16);
 
 pub struct Kept {

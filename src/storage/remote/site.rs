@@ -24,7 +24,7 @@ pub struct Site {
     service: Box<dyn Service>,
     has_answered: AtomicBool,
     catalog: Mutex<Catalog>,
-    /// Held while a folder is listed, so that those who want the same one share the requests.
+    /// The lock on listing a folder, so that those who want the same one share the requests.
     listing: tokio::sync::Mutex<()>,
 }
 

@@ -34,7 +34,7 @@ pub struct Scratch {
 /// The documents of a block, up to whatever stopped it.
 #[derive(Default)]
 pub struct Block {
-    /// Its source's index in the job.
+    /// The index of the block's source in the job.
     pub source: usize,
     /// The part of its time that went to the tokenizer.
     tokenizing: Duration,
@@ -42,13 +42,13 @@ pub struct Block {
     documents: Vec<Entry>,
     /// The runs of tokens that get no loss, each with its document's index, in order.
     untrained: Vec<(u32, Range<u32>)>,
-    /// Its records that gave no document, or were changed.
+    /// The counts of the block's records that gave no document, or were changed.
     pub ledger: Ledger,
     pub respellings: RespellingCounts,
     /// Under `on_error="fail"`, the documents end here.
     pub first_bad: Option<BadRecord>,
     pub first_blank: Option<Locator>,
-    /// Why it could not be read at all. This is not reported until a reader gets here.
+    /// Why the block could not be read at all. This is not reported until a reader gets here.
     pub failure: Option<Error>,
     /// About how much of the source's files it stands for.
     pub source_bytes: u64,
@@ -59,7 +59,7 @@ pub struct Block {
 }
 
 struct Entry {
-    /// Its first token among the block's ids, or in its file if it is stored.
+    /// The document's first token among the block's ids, or in its file if it is stored.
     start: u64,
     len: u32,
     file: u32,

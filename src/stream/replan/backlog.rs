@@ -21,8 +21,8 @@ pub enum Owed {
     },
 }
 
-/// Its entries go with the source's documents, in order, from the source's bookmark on. All documents
-/// after those are owed whole.
+/// What is owed of each of a source's documents, in order, from the source's bookmark on. All
+/// documents after those are owed whole.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Backlog(pub Vec<Owed>);
 

@@ -68,7 +68,8 @@ impl Stream {
         Ok(Job { on_error: OnError::Skip, ..job })
     }
 
-    /// Those of a run that has had no replan. They depend on all its sources, even the idle ones.
+    /// The bookmarks of a run that has had no replan. They depend on all its sources, even the idle
+    /// ones.
     pub(super) fn first_bookmarks(&self, run: &Run, sources: &[Former]) -> Result<Replan> {
         let entry = |(member, _): &Former| DataEntry {
             name: None,

@@ -65,7 +65,7 @@ pub struct Run {
     pub settings: Settings,
     pub tokenizer: String,
     pub position: Position,
-    /// Without its absent sources.
+    /// The run's own last replan, without its absent sources.
     pub replan: Option<Replan>,
 }
 

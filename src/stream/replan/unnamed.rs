@@ -78,7 +78,8 @@ fn list_orders(begun: &mut Vec<usize>, count: usize, sources: usize, orders: &mu
     }
 }
 
-/// Those near the tokens' shares, then percentages and thousandths, then all small whole numbers.
+/// The weights to try: those near the tokens' shares, then percentages and thousandths, then all
+/// small whole numbers.
 fn likely_weights(tokens: &[u64]) -> impl Iterator<Item = Vec<f64>> {
     let (all, count) = (tokens.iter().sum::<u64>(), tokens.len() as u32);
     let near = (1..=LARGEST_SUM).filter(move |_| all > 0).map(move |sum| {

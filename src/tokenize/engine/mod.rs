@@ -50,7 +50,7 @@ enum Library {
     Bytes,
     /// The stages of `tokenizers`, with our own in place of some.
     Stages(Box<Stages>),
-    /// For what `tokenizers` refuses, or would split slowly.
+    /// The engine for what `tokenizers` refuses, or would split slowly.
     Fastokens(Box<fastokens::Tokenizer>),
 }
 

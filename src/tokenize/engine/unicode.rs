@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use regex_syntax::hir::{Class, HirKind};
 
-/// It was a lower-case letter until Unicode 17 made it caseless.
+/// This character was a lower-case letter until Unicode 17 made it caseless.
 const RECLASSIFIED: char = '\u{295}';
 
 /// From here on no character is new, and none is a letter, a digit or whitespace.
