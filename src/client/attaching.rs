@@ -20,9 +20,9 @@ use crate::ring::{
     Want,
 };
 
-/// What a reader asks its daemon for, now and at every seek. A fallback changes it for good.
+/// What a reader asks its daemon for, now and at every seek. A fallback changes that for good.
 #[derive(Clone)]
-pub struct Plan {
+pub struct Wishes {
     pub target: Target,
     /// `expand_on` is one mode here, never `auto`.
     pub settings: ReaderSettings,
@@ -37,7 +37,7 @@ pub struct Plan {
 
 /// A request for a ring that the daemon has yet to answer.
 pub struct Attaching {
-    plan: Plan,
+    wishes: Wishes,
     reading: Option<Identity>,
     from: Option<Position>,
     /// `None` after a failure; to poll then is to ask again.
@@ -46,7 +46,7 @@ pub struct Attaching {
     setbacks: Vec<String>,
 }
 
-impl Plan {
+impl Wishes {
     /// Opens the reader's GPU before the daemon can, in case it admits only one process.
     pub fn new(target: Target, mut settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
         let placement = &mut settings.placement;
@@ -88,8 +88,12 @@ impl Plan {
 }
 
 impl Attaching {
-    pub fn begin(plan: Plan, reading: Option<Identity>, from: Option<Position>) -> Result<Self> {
-        let mut attaching = Self { plan, reading, from, call: None, setbacks: Vec::new() };
+    pub fn begin(
+        wishes: Wishes,
+        reading: Option<Identity>,
+        from: Option<Position>,
+    ) -> Result<Self> {
+        let mut attaching = Self { wishes, reading, from, call: None, setbacks: Vec::new() };
         attaching.call = Some(attaching.ask()?);
         Ok(attaching)
     }
@@ -104,7 +108,7 @@ impl Attaching {
                     return Ok(None);
                 }
                 Ok(Some((Reply::Attached(attached), channel))) => {
-                    self.plan.target = call.target;
+                    self.wishes.target = call.target;
                     self.map(*attached, channel, call.remains)
                 }
                 Ok(Some(_)) => Err(out_of_turn()),
@@ -113,9 +117,9 @@ impl Attaching {
             match outcome {
                 Ok(None) => {}
                 Err(error) if error.kind() == ErrorKind::Gpu => {
-                    let Some(next) = self.plan.fallbacks.pop() else { return Err(error) };
+                    let Some(next) = self.wishes.fallbacks.pop() else { return Err(error) };
                     let given_up =
-                        std::mem::replace(&mut self.plan.settings.placement.expand_on, next);
+                        std::mem::replace(&mut self.wishes.settings.placement.expand_on, next);
                     self.setbacks.push(format!("{} cannot be used ({error})", given_up.name()));
                 }
                 outcome => return outcome,
@@ -124,7 +128,7 @@ impl Attaching {
     }
 
     fn ask(&self) -> Result<Call> {
-        self.plan.call(self.reading.as_ref(), Want::Batches { from: self.from.clone() })
+        self.wishes.call(self.reading.as_ref(), Want::Batches { from: self.from.clone() })
     }
 
     /// Maps the ring that the daemon has granted. `None` means that the request must be sent again.
@@ -137,8 +141,8 @@ impl Attaching {
         let mut descriptors = channel.take_descriptors().into_iter();
         let is_named = attached.ring.name.is_some();
         let descriptor = if is_named { None } else { descriptors.next() };
-        if !is_named && descriptor.is_none() && self.plan.settings.ring_backing == Backing::Auto {
-            self.plan.settings.ring_backing = Backing::Named;
+        if !is_named && descriptor.is_none() && self.wishes.settings.ring_backing == Backing::Auto {
+            self.wishes.settings.ring_backing = Backing::Named;
             return Ok(None);
         }
         let ring = match RingReader::open(attached.ring.clone(), descriptor, channel.bell()) {
@@ -147,13 +151,13 @@ impl Attaching {
             ring => ring?,
         };
         let gpu =
-            self.plan.gpu.map(|gpu| self.connect_gpu(gpu, &attached, &ring, descriptors.next()));
-        let (gpu, plan) = (gpu.transpose()?, self.plan.clone());
+            self.wishes.gpu.map(|gpu| self.connect_gpu(gpu, &attached, &ring, descriptors.next()));
+        let (gpu, wishes) = (gpu.transpose()?, self.wishes.clone());
         let warning = (!self.setbacks.is_empty()).then(|| {
-            let mode = plan.settings.placement.expand_on.name();
+            let mode = wishes.settings.placement.expand_on.name();
             format!("expand_on is {mode:?}: {}", self.setbacks.join(", and "))
         });
-        Ok(Some(Attachment::new(plan, attached, channel, ring, gpu, remains, warning)))
+        Ok(Some(Attachment::new(wishes, attached, channel, ring, gpu, remains, warning)))
     }
 
     fn connect_gpu(
@@ -163,7 +167,7 @@ impl Attaching {
         ring: &RingReader,
         exported: Option<OwnedFd>,
     ) -> Result<Arc<GpuRing>> {
-        let placement = self.plan.settings.placement;
+        let placement = self.wishes.settings.placement;
         let slots = match placement.expand_on {
             _ if !placement.is_on_gpu() => None,
             ExpandOn::DaemonGpu => Some(import_slots(gpu, attached, exported)?),
@@ -177,7 +181,7 @@ impl Attaching {
             Err(error) if placement.pin.is_none() => {
                 self.setbacks
                     .push(format!("the ring cannot be pinned, so copies are slower ({error})"));
-                self.plan.settings.placement.pin = Some(false);
+                self.wishes.settings.placement.pin = Some(false);
                 None
             }
             pinned => pinned?,
@@ -192,7 +196,7 @@ impl Attaching {
         gpu: &'static Gpu,
         attached: &Attached,
     ) -> Result<Option<(DeviceMemory, DeviceSlots)>> {
-        let (reader, slots) = (&self.plan.settings, attached.ring.slots);
+        let (reader, slots) = (&self.wishes.settings, attached.ring.slots);
         let largest = Shape::largest(reader, attached.about.seq_len);
         gpu.device.check_budget(&reader.form, largest, slots)?;
 
@@ -200,7 +204,7 @@ impl Attaching {
         let scratch = if runs_kernels { Flat::max_bytes(&reader.form, largest) } else { 0 };
         let stride =
             (reader.form.bytes(largest).next_multiple_of(4) + scratch).next_multiple_of(512);
-        let has_slots = self.plan.when_full == WhenFull::Report;
+        let has_slots = self.wishes.when_full == WhenFull::Report;
         let bytes = if has_slots { SelfCheck::BYTES.max(slots * stride) } else { SelfCheck::BYTES };
         let memory = DeviceMemory::private(gpu, bytes)?;
         let check = SelfCheck::new(gpu, &memory)?;

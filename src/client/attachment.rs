@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ahead::{Ahead, Made};
-use super::attaching::Plan;
+use super::attaching::Wishes;
 use super::batch::{Batch, Location, Storage, Taken, damaged};
 use super::call;
 use super::gpu_ring::GpuRing;
@@ -20,7 +20,7 @@ use crate::ring::{About, Attached, Channel, Event, HeldSlot, RingReader, RingSpe
 const EVENT_INTERVAL: Duration = Duration::from_micros(500);
 
 pub struct Attachment {
-    pub plan: Plan,
+    pub wishes: Wishes,
     pub about: About,
     pub spec: RingSpec,
     /// The fallbacks that attaching took, for the user.
@@ -50,7 +50,7 @@ pub struct Progress {
 
 impl Attachment {
     pub fn new(
-        plan: Plan,
+        wishes: Wishes,
         Attached { ring: spec, about, .. }: Attached,
         channel: Channel,
         ring: RingReader,
@@ -58,11 +58,11 @@ impl Attachment {
         remains: Remains,
         warning: Option<String>,
     ) -> Self {
-        let form = Arc::new(plan.settings.form.clone());
+        let form = Arc::new(wishes.settings.form.clone());
         let ahead =
-            Ahead::new(spec.slots, form.bytes(Shape::largest(&plan.settings, about.seq_len)));
+            Ahead::new(spec.slots, form.bytes(Shape::largest(&wishes.settings, about.seq_len)));
         Self {
-            plan,
+            wishes,
             about,
             spec,
             warning,
@@ -112,20 +112,20 @@ impl Attachment {
             return Ok((Next::EndOfEpoch, Some(self.pass(false).1)));
         }
 
-        let may_copy = self.plan.when_full == WhenFull::Copy;
-        let location = match self.gpu.as_ref().filter(|_| self.plan.settings.placement.is_on_gpu())
-        {
-            None if self.form.bytes(header.shape) as u64 != header.payload_bytes => {
-                return Err(damaged());
-            }
-            None if may_copy && holds_all => {
-                let batch = Batch::new(header, self.form.clone(), taken.copy_out());
-                return Ok((Next::Batch(batch), Some(self.pass(true).1)));
-            }
-            None => Location::Host(taken.room()),
-            Some(_) if may_copy => return Ok((Next::Unmade, None)),
-            Some(gpu) => self.fill(gpu, taken, stream)?,
-        };
+        let may_copy = self.wishes.when_full == WhenFull::Copy;
+        let location =
+            match self.gpu.as_ref().filter(|_| self.wishes.settings.placement.is_on_gpu()) {
+                None if self.form.bytes(header.shape) as u64 != header.payload_bytes => {
+                    return Err(damaged());
+                }
+                None if may_copy && holds_all => {
+                    let batch = Batch::new(header, self.form.clone(), taken.copy_out());
+                    return Ok((Next::Batch(batch), Some(self.pass(true).1)));
+                }
+                None => Location::Host(taken.room()),
+                Some(_) if may_copy => return Ok((Next::Unmade, None)),
+                Some(gpu) => self.fill(gpu, taken, stream)?,
+            };
         let (batch, progress) = self.hold(location, stream);
         Ok((Next::Batch(batch), Some(progress)))
     }
@@ -171,7 +171,7 @@ impl Attachment {
         let (true, Some(gpu), Some(taken)) = (needs_memory, self.gpu.clone(), &self.taken) else {
             fail!(System, "no batch is waiting for memory");
         };
-        let (reader, _entered) = (&self.plan.settings, gpu.gpu.enter()?);
+        let (reader, _entered) = (&self.wishes.settings, gpu.gpu.enter()?);
         // SAFETY: passed on from the caller; the slot is released only after the stream has passed.
         unsafe { gpu.transfer(taken, reader, |index, _| addresses[index], scratch, stream) }?;
         let (slot, progress) = self.pass(reader.placement.expand_on == ExpandOn::DaemonGpu);
@@ -227,7 +227,8 @@ impl Attachment {
             Some(gpu) => {
                 // Python names no stream at the release, and a batch is often taken under a side
                 // stream and then trained on. In C, an event on the default stream would stall others.
-                let default = (self.plan.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
+                let default =
+                    (self.wishes.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
                 Storage::Guarded(gpu.guard(slot, stream.into_iter().chain(default)))
             }
             None => Storage::Slot(slot),
@@ -238,7 +239,7 @@ impl Attachment {
     /// Brings a batch to its device slot, unless the daemon has built it there.
     fn fill(&self, gpu: &GpuRing, taken: &Taken, stream: Option<StreamId>) -> Result<Location> {
         let [start, end] = gpu.device_slot(&taken.slot).expect("the ring has device slots");
-        let (reader, header) = (&self.plan.settings, &taken.header);
+        let (reader, header) = (&self.wishes.settings, &taken.header);
         let scratch = start + self.form.bytes(header.shape).next_multiple_of(4) as u64;
         if scratch + self.scratch_bytes(header) > end {
             return Err(damaged());
@@ -258,7 +259,7 @@ impl Attachment {
 
     /// The device memory that a batch needs beside its arrays.
     fn scratch_bytes(&self, header: &Header) -> u64 {
-        let is_flat = self.plan.settings.placement.expand_on == ExpandOn::TrainerGpu;
+        let is_flat = self.wishes.settings.placement.expand_on == ExpandOn::TrainerGpu;
         if is_flat { header.payload_bytes } else { 0 }
     }
 

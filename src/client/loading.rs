@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::attaching::Plan;
+use super::attaching::Wishes;
 use super::call::{Call, Stopwatch, out_of_turn};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ring::{Identity, Reply, Resumable, Saved, Wait, Want};
@@ -21,7 +21,12 @@ pub struct Loading {
 }
 
 impl Loading {
-    pub fn begin(plan: &Plan, reading: &Identity, saved: Saved, may_replan: bool) -> Result<Self> {
+    pub fn begin(
+        wishes: &Wishes,
+        reading: &Identity,
+        saved: Saved,
+        may_replan: bool,
+    ) -> Result<Self> {
         let (was, is) = (&saved.fingerprint, &reading.fingerprint);
         let is_comparable = was.stream_version == is.stream_version && !may_replan;
         let refusal = is.check_state(was, None).err().filter(|_| is_comparable);
@@ -29,10 +34,10 @@ impl Loading {
             return Err(refusal);
         }
         let limit =
-            plan.settings.timeout().into_iter().chain(refusal.as_ref().map(|_| EXPLANATION_WAIT));
+            wishes.settings.timeout().into_iter().chain(refusal.as_ref().map(|_| EXPLANATION_WAIT));
         let stopwatch = Stopwatch::new(limit.min());
         let call =
-            plan.call(Some(reading), Want::Resume { saved: Box::new(saved.clone()), may_replan });
+            wishes.call(Some(reading), Want::Resume { saved: Box::new(saved.clone()), may_replan });
         let call = call.map_err(|cause| refusal.clone().unwrap_or(cause))?;
         Ok(Self { saved, may_replan, call, stopwatch, refusal })
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::attaching::{Attaching, Plan};
+use super::attaching::{Attaching, Wishes};
 use super::call::{Call, Stopwatch};
 use super::launch::Target;
 use super::reader::{Reader, WhenFull};
@@ -58,7 +58,7 @@ impl Opening {
 
     fn begin(target: Target, settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
         let stopwatch = Stopwatch::new(settings.timeout());
-        let attaching = Attaching::begin(Plan::new(target, settings, when_full)?, None, None)?;
+        let attaching = Attaching::begin(Wishes::new(target, settings, when_full)?, None, None)?;
         Ok(Self { attaching, stopwatch })
     }
 
