@@ -1,4 +1,4 @@
-//! The limit for any loader on these engines: read, parse and tokenize on every core, and no more.
+//! What a library can do alone: read, parse and tokenize on every core, and no more.
 //!
 //! Usage: `bare fastokens|tokenizers TOKENIZER.json CORPUS.jsonl`. It prints the tokens, and the
 //! seconds with the tokenizer's loading.
