@@ -22,7 +22,7 @@ WEIGHTED = [{"path": "a", "weight": 1}, {"path": "b", "weight": 2}]
         ({"data": 7}, "data must be a path"),
         ({"data": [{"file": "a"}]}, 'unknown key "file"'),
         ({"data": [WEIGHTED[0], "b"], "repeat": True}, "has no weight"),
-        ({"data": [{"path": "a", "weight": 0}], "repeat": True}, "weight must be a number above 0"),
+        ({"data": [{"path": "a", "weight": 0}], "repeat": True}, "every weight is 0"),
         ({"data": WEIGHTED}, "set repeat to true, or give epoch_tokens"),
         ({"tokenizer": object()}, "tokenizer: a object cannot be used"),
         ({"seq_len": None}, "seq_len is missing"),
