@@ -51,8 +51,13 @@ def test_a_git_url(tmp_path):
     for command in [["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]]:
         run("git", *command, cwd=repository)
 
+    # This tests the packaging, so optimising the core again would only cost minutes. Cargo finds
+    # the setting in a folder above pip's clone.
+    (tmp_path / ".cargo").mkdir()
+    (tmp_path / ".cargo/config.toml").write_text("profile.release.package.batchring.opt-level = 0")
     compiled = os.environ.get("CARGO_TARGET_DIR", ROOT / "target")
-    install_and_run_the_readme(tmp_path, f"git+file://{repository}", CARGO_TARGET_DIR=compiled)
+    variables = {"CARGO_TARGET_DIR": compiled, "TMPDIR": tmp_path}
+    install_and_run_the_readme(tmp_path, f"git+file://{repository}", **variables)
 
 
 @pytest.mark.timeout(1800)
