@@ -214,8 +214,15 @@ def test_memory_and_descriptors_stay_flat(tmp_path):
 def test_under_a_cap_on_memory_readers_work_or_are_told_and_never_hang(job, daemons_run):
     expected, loaders = take(open_loader(job, workers=1), 9), []
     daemons_run("ulimit -v 900000; export RUST_BACKTRACE=1")
-    with pytest.raises(batchring.Error, match=r"memory|thread"):
+    loaders.append(open_loader(job, workers=2, timeout_s=30))
+    daemon = support.daemon_of(loaders[0])
+    try:
         loaders.extend(open_loader(job, workers=2, timeout_s=30) for _ in range(300))
+    except batchring.Error as error:
+        assert "memory" in str(error) or "thread" in str(error)
+    else:
+        # Where the cap stops an allocation and not a new thread, the daemon dies and is replaced.
+        assert support.has_ended(daemon)
     del loaders[1:]
     assert take(loaders[0], 9) == expected
 
