@@ -61,3 +61,9 @@ def test_without_a_gpu_the_check_says_so():
     command = [sys.executable, "-m", "batchring", "--check-gpu", "--json"]
     result = json.loads(support.run(*command, env={"CUDA_VISIBLE_DEVICES": "-1"}, status=1).stdout)
     assert result["status"] == "failed" and "no usable GPU" in result["text"]
+
+
+def test_without_torch_the_check_says_what_to_install():
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('batchring')"
+    said = support.run(sys.executable, "-c", code, "--check-gpu", status=1).stderr
+    assert said.startswith("--check-gpu needs torch: pip install torch")

@@ -1,6 +1,7 @@
 """What needs the installed Python package: the flags for C, and the check of a GPU."""
 
 import argparse
+import importlib.util
 import sys
 
 from ._native import FOLDER
@@ -22,6 +23,8 @@ arguments = parser.parse_args()
 if arguments.json and not arguments.check_gpu:
     parser.error("--json goes with --check-gpu")
 if arguments.check_gpu:
+    if importlib.util.find_spec("torch") is None:
+        sys.exit("--check-gpu needs torch: pip install torch, or run `batchring doctor` without it")
     from ._gpu_check import main
 
     sys.exit(main(arguments.json))
