@@ -1,0 +1,95 @@
+//! A tokenizer's files, and the engine that is built from them.
+
+use serde_json::Value;
+
+use super::config::Config;
+use super::engine::{self, Bpe, Engine};
+use super::files::{self, Files};
+use super::special::Frame;
+use super::vocab_merges;
+use crate::error::{Error, Result, error};
+use crate::job::Job;
+use crate::text::digest;
+
+/// A tokenizer's files, read but not yet built. Reading is quick and building is not.
+#[derive(Clone)]
+pub struct Definition {
+    pub(super) name: String,
+    /// Empty for the builtin tokenizer; else `tokenizer.json`, or `vocab.json` and `merges.txt`.
+    pub(super) contents: Vec<Vec<u8>>,
+    /// A digest of `contents`.
+    pub(super) digest: String,
+    pub(super) config: Config,
+}
+
+impl Definition {
+    /// Reads a folder or a file, or downloads from the hub.
+    pub fn read(name: &str) -> Result<Self> {
+        Self::read_from(name, Files::locate(name))
+    }
+
+    /// The job's tokenizer, if it has one.
+    pub fn of_job(job: &Job) -> Result<Option<Self>> {
+        job.tokenizer
+            .as_deref()
+            .map(|name| Self::read_from(name, Files::of_job(name, job)))
+            .transpose()
+    }
+
+    fn read_from(name: &str, files: Result<Option<Files>, String>) -> Result<Self> {
+        let read = || {
+            let Some(mut files) = files? else { return Ok((Vec::new(), Config::builtin())) };
+            Ok((files.read_model()?, Config::read(&mut files)?))
+        };
+        let (contents, config) = read().map_err(|cause: String| load_error(name, &cause))?;
+        Ok(Self { config, ..Self::in_memory(name, contents) })
+    }
+
+    /// From the contents of `tokenizer.json`, or of `vocab.json` and `merges.txt`, with no config.
+    pub fn in_memory(name: &str, contents: Vec<Vec<u8>>) -> Self {
+        Self {
+            name: name.to_owned(),
+            digest: digest(&contents),
+            contents,
+            config: Config::default(),
+        }
+    }
+
+    /// A digest of all that was read, to tell whether a loaded tokenizer is still current.
+    pub fn stamp(&self) -> String {
+        digest([&self.digest, &self.config.to_string()])
+    }
+
+    fn to_json(&self) -> Result<Value, String> {
+        match &self.contents[..] {
+            [vocab, merges] => vocab_merges::to_tokenizer_json(vocab, merges, &self.config),
+            contents => files::parse_json("tokenizer.json", &contents[0]),
+        }
+    }
+
+    /// `None` for a faulty file too. The libraries then say what is wrong with it.
+    fn to_own_model(&self) -> Option<(Value, Bpe)> {
+        engine::own_model(match &self.contents[..] {
+            [json] => serde_json::from_slice(json).ok()?,
+            _ => serde_json::from_value(self.to_json().ok()?).ok()?,
+        })
+    }
+
+    pub(super) fn to_engine(&self) -> Result<(Engine, Frame), String> {
+        if self.contents.is_empty() {
+            return Ok((Engine::bytes(), Frame::default()));
+        }
+        if let Some((json, model)) = self.to_own_model()
+            && let Some(engine) = Engine::with_own_model(&json, model)
+        {
+            return Ok((engine, Frame::of(&json)?));
+        }
+        let json = self.to_json()?;
+        let frame = Frame::of(&json)?;
+        Ok((Engine::load(json, || self.to_json())?, frame))
+    }
+}
+
+pub(super) fn load_error(name: &str, cause: &str) -> Error {
+    error!(Settings, "cannot load the tokenizer {name:?}: {cause}")
+}

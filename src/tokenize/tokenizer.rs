@@ -1,0 +1,256 @@
+//! A job's tokenizer, which turns a text into a document of ids.
+
+use std::ops::Range;
+
+use super::chat::Chat;
+use super::definition::{Definition, load_error};
+use super::engine::{Engine, IdLists};
+use super::special::Specials;
+use super::vocab_merges;
+use crate::error::{Error, Result, error};
+use crate::format::Endings;
+use crate::format::megatron::Vocabulary;
+use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
+use crate::ledger::{Respelling, Respellings};
+use crate::text::{digest, excerpt, printable};
+
+/// Ids are 32-bit and signed in C, in the kernels and in Megatron's files.
+const ID_LIMIT: u32 = 1 << 31;
+
+/// An engine, and the special tokens that go around each document.
+pub struct Tokenizer {
+    /// A job of token ids may have none, and then perhaps no vocabulary either.
+    pub(super) engine: Option<Engine>,
+    vocabulary: Option<Vocabulary>,
+    specials: Specials,
+    /// What ends a record of ids. They are taken as they are unless `eos` names a token.
+    named_eos: Option<u32>,
+    split_special_tokens: bool,
+    /// A text that spells the tokens which go before every document does not get them again.
+    adds_prefix_once: bool,
+    /// The chat templates, if the job's data has conversations or completions.
+    pub(super) chat: Option<Box<Chat>>,
+    pub(super) digest: String,
+    warnings: Vec<String>,
+}
+
+impl Tokenizer {
+    pub fn build(definition: &Definition, job: &Job) -> Result<Self> {
+        let (engine, frame) =
+            definition.to_engine().map_err(|cause| load_error(&definition.name, &cause))?;
+        let usual_eos = (definition.contents.len() == 2).then_some(vocab_merges::END_OF_TEXT);
+        let Definition { name, config, .. } = definition;
+        let specials = Specials::choose(job, name, &engine, config, frame, usual_eos)?;
+        let vocabulary = Vocabulary {
+            name: name.clone(),
+            digest: definition.digest.clone(),
+            vocab_size: engine.vocab_size(),
+            eos_id: specials.eos,
+            pad_id: specials.pad,
+        };
+        // A pair of files is made into a tokenizer with the help of all the others.
+        let matters = |file: &str| {
+            usual_eos.is_some() || Specials::could_depend_on(file, job, &engine, config)
+        };
+        let doubts = [config.unreached.describe(matters).map(may_differ), two_ids(&engine)];
+        let mut tokenizer = Self::assemble(Some(engine), Some(vocabulary), specials, job);
+        doubts.iter().flatten().for_each(|doubt| tokenizer.warn(name, doubt));
+        Ok(tokenizer)
+    }
+
+    /// The tokenizer of a job of token ids, which has no engine. The data may have been `prepared`
+    /// with one.
+    pub fn for_ids(job: &Job, prepared: Option<&Vocabulary>) -> Result<Self> {
+        Ok(Self::assemble(None, prepared.cloned(), Specials::for_ids(job, prepared)?, job))
+    }
+
+    pub(super) fn warn(&mut self, name: &str, doubt: &str) {
+        let warning = printable(&format!("the tokenizer {name:?} {doubt}"));
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Why the tokenizer's ids may not be those that the user means, or those that other machines
+    /// get.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    fn assemble(
+        engine: Option<Engine>,
+        vocabulary: Option<Vocabulary>,
+        specials: Specials,
+        job: &Job,
+    ) -> Self {
+        let files = vocabulary.as_ref().map_or("none", |vocabulary| &vocabulary.digest);
+        let choices = format!("{} {}", specials.describe(), job.split_special_tokens);
+        Self {
+            digest: digest([files, &choices]),
+            named_eos: specials.eos.filter(|_| job.eos != Eos::Auto),
+            split_special_tokens: job.split_special_tokens,
+            adds_prefix_once: job.version().normalises_records(),
+            chat: None,
+            warnings: Vec::new(),
+            engine,
+            vocabulary,
+            specials,
+        }
+    }
+
+    /// Whether the tokenizer can encode text.
+    pub fn has_engine(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    pub fn check_vocabulary(&self, given: &[i64]) -> Result<(), String> {
+        let limit = self.id_limit();
+        let outside = given.iter().find(|id| !(0..i64::from(limit)).contains(id));
+        outside.map_or(Ok(()), |&id| Err(outside_vocabulary(id, limit)))
+    }
+
+    /// Appends a document of ids that have been checked.
+    pub fn accept(&self, given: &[i64], takes_eos: bool, ids: &mut Vec<u32>) {
+        ids.extend(given.iter().map(|&id| id as u32));
+        let is_lacking = |&eos: &u32| given.last().is_some_and(|&id| id != i64::from(eos));
+        ids.extend(self.named_eos.filter(|eos| takes_eos && is_lacking(eos)));
+    }
+
+    /// Appends a document with its special tokens, or nothing if the text has no tokens.
+    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), String> {
+        self.encode_around(text, ids, &mut Respellings::default()).map(drop)
+    }
+
+    /// As [`Self::encode`], and returns where in `ids` the text's own tokens are.
+    pub fn encode_around(
+        &self,
+        text: &str,
+        ids: &mut Vec<u32>,
+        respellings: &mut Respellings,
+    ) -> Result<Range<usize>, String> {
+        self.frame(ids, respellings, |ids| {
+            let encode = |engine: &Engine| engine.encode(text, self.split_special_tokens, ids);
+            self.engine.as_ref().map_or(Ok(()), encode)
+        })
+    }
+
+    /// Replaces `lists` by each text's own tokens, for [`Self::frame`]. Short texts go faster this
+    /// way. Returns false if the tokenizer refuses any; [`Self::encode_around`] then tells which.
+    pub fn encode_together<'a>(
+        &self,
+        texts: impl Iterator<Item = &'a str>,
+        lists: &mut IdLists,
+    ) -> bool {
+        lists.clear();
+        let encode = |engine: &Engine| engine.encode_each(texts, self.split_special_tokens, lists);
+        self.engine.as_ref().map(encode) == Some(Ok(()))
+    }
+
+    /// Puts a document's special tokens around the tokens that `append` adds, if it adds any.
+    /// Returns where in `ids` those are.
+    pub fn frame(
+        &self,
+        ids: &mut Vec<u32>,
+        respellings: &mut Respellings,
+        append: impl FnOnce(&mut Vec<u32>) -> Result<(), String>,
+    ) -> Result<Range<usize>, String> {
+        let start = ids.len();
+        ids.extend(&self.specials.prefix);
+        let mut body = ids.len();
+        let outcome = append(ids);
+        if outcome.is_err() || ids.len() == body {
+            ids.truncate(start);
+            return outcome.map(|()| start..start).map_err(refused);
+        }
+        if self.adds_prefix_once && body > start && ids[body..].starts_with(&self.specials.prefix) {
+            respellings.note(Respelling::Bos);
+            ids.drain(start..body);
+            body = start;
+        }
+        let body = body..ids.len();
+        ids.extend(&self.specials.suffix);
+        if let Some(eos) = self.specials.eos
+            && ids.last() != Some(&eos)
+        {
+            ids.push(eos);
+        }
+        Ok(body)
+    }
+
+    /// Text for people to read, with the special tokens spelled out.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.engine.as_ref().map_or_else(String::new, |engine| engine.decode(ids))
+    }
+
+    pub fn vocabulary(&self) -> Option<&Vocabulary> {
+        self.vocabulary.as_ref()
+    }
+
+    /// One more than the highest id, or 0 if nothing says what that is.
+    pub fn vocab_size(&self) -> u32 {
+        self.vocabulary().map_or(0, |vocabulary| vocabulary.vocab_size)
+    }
+
+    /// Every id that the tokenizer accepts is below this.
+    pub fn id_limit(&self) -> u32 {
+        self.vocabulary().map_or(ID_LIMIT, |vocabulary| vocabulary.vocab_size)
+    }
+
+    /// The token that ends a record of ids, if the `eos` setting names one.
+    pub fn named_eos(&self) -> Option<u32> {
+        self.named_eos
+    }
+
+    pub fn endings(&self) -> Endings {
+        Endings { eos: self.specials.eos, is_named: self.named_eos.is_some() }
+    }
+
+    pub fn pad_id(&self) -> u32 {
+        self.specials.pad
+    }
+
+    /// A digest of everything that decides the ids.
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+}
+
+/// For a job with no tokenizer that has met text in a `record`, which is named by its file and line.
+pub fn missing(record: &str) -> Error {
+    error!(
+        Settings,
+        "tokenizer is missing, and there is text in {record}: give a hub name such as \
+         \"openai-community/gpt2\", a folder, a tokenizer.json, or \"{BUILTIN_TOKENIZER}\""
+    )
+}
+
+pub fn outside_vocabulary(id: i64, limit: u32) -> String {
+    format!("the id {id} is outside the vocabulary, which is 0 to {}", limit - 1)
+}
+
+pub(super) fn may_differ(unreached: String) -> String {
+    format!("may differ from that of other machines: {unreached}")
+}
+
+fn two_ids(engine: &Engine) -> Option<String> {
+    let all = engine.tokens_with_two_ids();
+    let first = all.first()?;
+    Some(format!(
+        "has added tokens with two ids ({} in all), and either id may get into the rows: {:?} is {} \
+         in its file and {} for Python's tokenizers. To renumber them, load the tokenizer with \
+         transformers, call save_pretrained, and give that folder",
+        all.len(),
+        excerpt(&first.token),
+        first.in_file,
+        first.in_python
+    ))
+}
+
+pub(super) fn refused(cause: String) -> String {
+    format!("the tokenizer refuses this text: {cause}")
+}
+
+/// Decodes ids of the builtin tokenizer.
+pub fn decode_builtin(ids: &[u32]) -> String {
+    Engine::bytes().decode(ids)
+}
