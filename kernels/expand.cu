@@ -20,7 +20,7 @@ struct Batch {
   u32 unused;
 };
 
-// The order of `Outputs`. The eight tables follow BLOCK_TABLES in src/job/field.rs.
+// The order of `Outputs`. The eight tables follow BLOCK_TABLES in src/batch/field.rs.
 enum Array : u32 {
   INPUT_IDS, LABELS, POSITION_IDS, CU_SEQLENS, SHIFT_LABELS, LOSS_MASK, ATTENTION_MASK, SEGMENT_IDS,
   SOURCE_IDS, FIRST_TABLE, ARRAYS = FIRST_TABLE + 8,

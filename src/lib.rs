@@ -14,11 +14,18 @@ mod frozen;
 mod gpu;
 mod job;
 mod ledger;
-mod order;
+mod machine;
+
+mod protocol;
 mod ring;
+mod state;
 mod sync;
 mod text;
 
+#[cfg(feature = "daemon")]
+mod blocks;
+#[cfg(feature = "daemon")]
+mod catalog;
 #[cfg(feature = "daemon")]
 pub mod cli;
 #[cfg(feature = "daemon")]
@@ -32,11 +39,12 @@ mod format;
 #[cfg(feature = "daemon")]
 mod network;
 #[cfg(feature = "daemon")]
+mod order;
+#[cfg(feature = "daemon")]
 mod pack;
 #[cfg(feature = "daemon")]
 mod record;
-#[cfg(feature = "daemon")]
-mod source;
+
 #[cfg(feature = "daemon")]
 mod storage;
 #[cfg(feature = "daemon")]

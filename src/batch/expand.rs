@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice_mut};
 
+use super::field::{Field, Form, IGNORED_LABEL};
 use super::{CompactBatch, masks};
-use crate::job::{Field, Form, IGNORED_LABEL};
 
 /// Writes a batch's arrays to the start of `out`, which is aligned for them. Returns their bytes.
 pub fn expand(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
@@ -142,7 +142,7 @@ fn widen(ids: &[u32], out: &mut [i64]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::Dtype;
+    use crate::batch::field::Dtype;
 
     const X: i64 = IGNORED_LABEL;
 

@@ -1,7 +1,7 @@
 //! A compact batch as the kernels read it: four arrays of 32-bit words, end to end.
 
+use super::field::{Field, Form};
 use super::{CompactBatch, Shape};
-use crate::job::{Field, Form};
 
 /// The sizes of a flat batch. `struct Batch` in kernels/expand.cu says what its arrays hold.
 #[derive(Clone, Copy, Debug)]

@@ -6,9 +6,10 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use crate::job::{BLOCK_TABLES, Dtype, Field, Form, ReaderSettings};
+use super::field::{BLOCK_TABLES, Dtype, Field, Form};
+use crate::job::ReaderSettings;
 use crate::ledger::Ledger;
-use crate::order::{SourceCursor, WindowStart};
+use crate::state::{SourceCursor, WindowStart};
 
 /// Where a slot's payload starts.
 pub const HEADER_BYTES: usize = 128;

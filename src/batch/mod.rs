@@ -2,6 +2,7 @@
 
 mod compact;
 mod expand;
+mod field;
 mod flat;
 mod layout;
 mod masks;
@@ -9,6 +10,7 @@ mod tally;
 
 pub use compact::CompactBatch;
 pub use expand::expand;
+pub use field::{Dtype, Field, Form, IGNORED_LABEL};
 pub use flat::Flat;
 #[cfg(feature = "daemon")]
 pub use layout::slot_bytes;

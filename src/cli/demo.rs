@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use super::print;
 use super::rows::{self, FIELDS, LEGEND};
-use crate::client::{Batch, Host, Location, Next, Opening, Reader, Wait};
+use crate::client::{Batch, Host, Location, Next, Opening, Reader};
 use crate::error::{ErrorKind, Result, error};
 use crate::gpu::Device;
+use crate::protocol::Wait;
 use crate::tokenize::decode_builtin;
 
 /// One document a line.

@@ -6,7 +6,8 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use serde_json::Value;
 
 use crate::error::{Result, error, fail};
-use crate::job::{self, JOB_SETTINGS, Job, Kind, Setting, Settings};
+use crate::job;
+use crate::job::{JOB_SETTINGS, Job, Kind, Setting, Settings};
 use crate::text::without_bom;
 
 const JOB_FILE_VERSION: u64 = 1;

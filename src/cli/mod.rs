@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::error::{ErrorKind, Result, fail};
-use crate::ring::Address;
+use crate::protocol::Address;
 
 /// A loader daemon for language-model training: raw text in, packed batches out.
 #[derive(Parser)]

@@ -7,14 +7,16 @@ use serde_json::{Value, json};
 
 use super::job_arguments::JobArguments;
 use super::rows::{self, FIELDS, LEGEND, Row};
-use crate::batch::{Header, expand};
-use crate::client::{State, parse_state};
+use crate::batch::{Form, Header, expand};
+use crate::blocks::Scan;
+use crate::catalog::Inputs;
 use crate::error::{Result, error, fail};
 use crate::format::Lookup;
-use crate::job::{self, Form, Job, ReaderSettings, Settings, StepSize};
+use crate::job;
+use crate::job::{Job, ReaderSettings, Settings, StepSize};
 use crate::ledger::{Ledger, RespellingCounts};
-use crate::order::Position;
-use crate::stream::{Batches, Inputs, Replan, Scan, Stream};
+use crate::state::{Position, State, parse as parse_state};
+use crate::stream::{Batches, Replan, Stream};
 use crate::text::without_bom;
 
 /// Short enough to read. Give the job's own `--seq-len` to see the very rows that it trains on.

@@ -4,8 +4,7 @@ use std::fmt::Write;
 
 use serde::Serialize;
 
-use crate::batch::Shape;
-use crate::job::{Field, Form, IGNORED_LABEL};
+use crate::batch::{Field, Form, IGNORED_LABEL, Shape};
 use crate::ledger::Respelled;
 use crate::text::printable;
 

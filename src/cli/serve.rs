@@ -3,7 +3,7 @@
 use super::job_arguments::JobArguments;
 use crate::error::Result;
 use crate::job::{self, Job};
-use crate::ring::{Access, Address};
+use crate::protocol::{Access, Address};
 use crate::text::printable;
 
 /// Run a job's daemon in the foreground, until Ctrl-C or SIGTERM

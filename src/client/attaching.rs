@@ -14,11 +14,11 @@ use crate::batch::{Flat, Shape};
 use crate::error::{ErrorKind, Result, fail};
 use crate::gpu::{CudaStream, Device, DeviceMemory, Gpu, Pinned, SelfCheck};
 use crate::job::{self, Backing, ExpandOn, ReaderSettings};
-use crate::order::Position;
-use crate::ring::{
-    Attached, Channel, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, RingReader, Wait,
-    Want,
+use crate::protocol::{
+    Attached, Channel, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, Wait, Want,
 };
+use crate::ring::RingReader;
+use crate::state::Position;
 
 /// What a reader asks its daemon for, now and at every seek. A fallback changes that for good.
 #[derive(Clone)]

@@ -10,11 +10,12 @@ use super::call;
 use super::gpu_ring::GpuRing;
 use super::reader::{Next, ToMake, WhenFull};
 use super::remains::Remains;
-use crate::batch::{Header, Note, Shape};
+use crate::batch::{Form, Header, Note, Shape};
 use crate::error::{Error, Result, error, fail};
 use crate::gpu::{DevicePointer, StreamId};
-use crate::job::{ExpandOn, Form};
-use crate::ring::{About, Attached, Channel, Event, HeldSlot, RingReader, RingSpec, Wait};
+use crate::job::ExpandOn;
+use crate::protocol::{About, Attached, Channel, Event, Wait};
+use crate::ring::{HeldSlot, RingReader, RingSpec};
 
 /// An event cannot be waited for together with a socket, so it is asked this often.
 const EVENT_INTERVAL: Duration = Duration::from_micros(500);

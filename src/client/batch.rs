@@ -4,10 +4,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::gpu_ring::GuardedSlot;
-use crate::batch::{Array, HEADER_BYTES, Header, Note};
+use crate::batch::{Array, Form, HEADER_BYTES, Header, Note};
 use crate::error::{Error, Result, error};
 use crate::gpu::{DevicePointer, StreamId};
-use crate::job::{Form, MAX_SEQ_LEN};
+use crate::job::MAX_SEQ_LEN;
 use crate::ring::HeldSlot;
 
 /// A slot that has left the ring and that the caller has not seen.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::launch::Target;
 use super::remains::{MAX_DEATHS, Remains};
 use crate::error::{Error, Result, error, fail};
-use crate::order::EpochLength;
-use crate::ring::{Channel, Event, Reply, Request, Wait};
+use crate::protocol::{Channel, Event, Reply, Request, Wait};
+use crate::state::EpochLength;
 
 /// A daemon whose queue of connections is full is tried again this often.
 const CONNECT_INTERVAL: Duration = Duration::from_millis(10);

@@ -18,7 +18,8 @@ use crate::gpu::{
     CudaEvent, CudaStream, DeviceMemory, DevicePointer, Gpu, Launch, Pinned, StreamId,
 };
 use crate::job::{ExpandOn, ReaderSettings};
-use crate::ring::{DeviceSlots, HeldSlot, Process};
+use crate::protocol::{DeviceSlots, Process};
+use crate::ring::HeldSlot;
 use crate::sync::Unpoisoned;
 
 pub struct GpuRing {

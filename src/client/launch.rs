@@ -15,7 +15,7 @@ use nix::libc::{self, SIGKILL, SIGTERM};
 
 use crate::error::{Result, error, fail};
 use crate::job::{Job, Settings};
-use crate::ring::{Access, Address, Channel, own_view};
+use crate::protocol::{Access, Address, Channel, own_view};
 
 /// How long a client waits for a socket to appear, so that `batchring serve &` can be followed at
 /// once by the trainer.

@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::attaching::Wishes;
 use super::call::{Call, Stopwatch, out_of_turn};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ring::{Identity, Reply, Resumable, Saved, Wait, Want};
+use crate::protocol::{Identity, Reply, Resumable, Wait, Want};
+use crate::state::Saved;
 
 /// A refusal is not held up for longer than this by the search for its cause.
 const EXPLANATION_WAIT: Duration = Duration::from_secs(10);

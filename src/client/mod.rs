@@ -15,7 +15,7 @@ mod loading;
 mod opening;
 mod reader;
 mod remains;
-mod state;
+
 mod stats;
 mod terms;
 
@@ -23,12 +23,11 @@ pub use batch::{Batch, Location};
 pub use launch::read_job_file;
 pub use opening::{Counting, Host, Opening};
 pub use reader::{Next, Reader, ToMake, WhenFull};
-#[cfg(feature = "daemon")]
-pub(crate) use state::{State, parse as parse_state};
+
 pub use terms::Terms;
 
-pub use crate::batch::{Array, Header, Shape};
+pub use crate::batch::{Array, Dtype, Field, Header, Shape};
 pub use crate::error::{Error, ErrorKind, Result, contain_panic};
 pub use crate::gpu::{StreamId, Trial};
-pub use crate::job::{Dtype, Field, Place, Settings};
-pub use crate::ring::Wait;
+pub use crate::job::{Place, Settings};
+pub use crate::protocol::Wait;

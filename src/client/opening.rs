@@ -8,8 +8,8 @@ use super::launch::Target;
 use super::reader::{Reader, WhenFull};
 use crate::error::Result;
 use crate::job::{self, Job, Place, ReaderSettings, Settings};
-use crate::order::EpochLength;
-use crate::ring::{Access, Address, Wait};
+use crate::protocol::{Access, Address, Wait};
+use crate::state::EpochLength;
 
 /// What the calling program knows better than the environment does.
 #[derive(Default)]

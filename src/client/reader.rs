@@ -9,14 +9,14 @@ use super::launch::Target;
 use super::loading::Loading;
 use super::remains::MAX_DEATHS;
 use super::stats::{Setup, Stats};
-use super::{Batch, Counting, state};
+use super::{Batch, Counting};
 use crate::batch::{Array, HEADER_BYTES, Header, Shape};
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::gpu::StreamId;
-use crate::job::{Fingerprint, StepSize, StreamVersion};
+use crate::job::{StepSize, StreamVersion};
 use crate::ledger::Stage;
-use crate::order::{Position, WindowStart};
-use crate::ring::{About, Identity, Process, Resumable, Saved, Wait, Want};
+use crate::protocol::{About, Identity, Process, Resumable, Wait, Want};
+use crate::state::{self, Fingerprint, Position, Saved, WindowStart};
 use crate::text::printable;
 
 /// One attached client.

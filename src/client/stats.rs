@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::attachment::Attachment;
 use crate::job::ExpandOn;
 use crate::ledger::{Stage, Tally, Traffic, Waits};
-use crate::ring::{About, RingSpec};
+use crate::protocol::About;
+use crate::ring::RingSpec;
 
 /// A trainer is starved if within one period it waits this long, and a tenth of the time.
 const STARVED_AFTER: Duration = Duration::from_secs(5);

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Reader;
 use crate::error::{Result, error, fail};
-use crate::job::Fingerprint;
+use crate::state::Fingerprint;
 use crate::text::digest;
 
 /// The reader settings that decide which rank gets which tokens.

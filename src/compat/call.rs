@@ -13,7 +13,7 @@ use super::lazy::Index;
 use super::reply::Reply;
 use crate::error::{Error, Result, error};
 use crate::job::{Place, ReaderSettings, Settings};
-use crate::stream::Patience;
+use crate::sync::Patience;
 
 /// One call from Python.
 pub struct Call<'a> {

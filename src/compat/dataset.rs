@@ -10,10 +10,10 @@ use super::gpt1::windows::Windows;
 use super::lazy::LazyFiles;
 use super::reply::Reply;
 use super::streaming::{self, Chunks};
+use crate::blocks::Source;
 use crate::error::Result;
 use crate::job::Settings;
-use crate::source::Source;
-use crate::stream::Patience;
+use crate::sync::Patience;
 use crate::text::digest;
 
 /// All that is needed to open a dataset, in this process or another.

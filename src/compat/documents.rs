@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::blocks::{Block, Scan};
+use crate::catalog::{Inputs, Listing};
 use crate::error::Result;
 use crate::job::{Job, Settings, StreamVersion};
 use crate::ledger::Ledger;
-use crate::source::Listing;
-use crate::stream::{Block, Inputs, Patience, Scan, Stream};
+use crate::stream::Stream;
+use crate::sync::Patience;
 use crate::tokenize::{Definition, confined};
 
 /// The job that reads `settings["data"]` in order as `format`. Relative names start at `folder`.

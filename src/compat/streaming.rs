@@ -11,7 +11,7 @@ use super::reply::{Reply, room_for};
 use crate::error::Result;
 use crate::job::{Eos, Job, Settings};
 use crate::record::Content;
-use crate::stream::Patience;
+use crate::sync::Patience;
 use crate::text::printable;
 use crate::tokenize::{Definition, Tokenizer, confined};
 

@@ -29,7 +29,7 @@ mod tests {
 
     /// How many MiB stay resident when 16 windows of 4 MiB are freed, and a block after them is not.
     fn mebibytes_kept() -> u64 {
-        let resident = || crate::ring::kibibytes("/proc/self/status", "VmRSS:").unwrap() >> 10;
+        let resident = || crate::machine::kibibytes("/proc/self/status", "VmRSS:").unwrap() >> 10;
         let filled = |bytes| black_box(vec![1u8; bytes]);
         drop(filled(8 << 20));
         let before = resident();

@@ -8,8 +8,10 @@ use super::served::Grant;
 use crate::batch::{Flat, HEADER_BYTES, MOST_BATCHES_AHEAD, Shape, expand, slot_bytes};
 use crate::error::{Result, fail};
 use crate::job::{ExpandOn, Job, ReaderSettings};
-use crate::ring::{About, Attached, Channel, Event, Memory, Reply, Request, RingWriter, Wait};
-use crate::stream::{Batches, Delivery, Waiter};
+use crate::protocol::{About, Attached, Channel, Event, Reply, Request, Wait};
+use crate::ring::{Memory, RingWriter};
+use crate::stream::{Batches, Delivery};
+use crate::sync::Waiter;
 
 /// The default ring is about this large, so that eight ranks' rings stay in the processor's cache.
 const RING_TARGET_BYTES: usize = 4 << 20;

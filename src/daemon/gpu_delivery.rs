@@ -17,8 +17,10 @@ use crate::batch::{HEADER_BYTES, Shape};
 use crate::error::{Result, fail};
 use crate::gpu::{Burst, CudaStream, Device, DeviceMemory, DevicePointer, Gpu, Pinned, SelfCheck};
 use crate::job::ReaderSettings;
-use crate::ring::{Channel, ClaimedSlot, DeviceSlots, LONGEST_BURST, RingWriter};
-use crate::stream::{Delivery, Waiter};
+use crate::protocol::{Channel, DeviceSlots};
+use crate::ring::{ClaimedSlot, LONGEST_BURST, RingWriter};
+use crate::stream::Delivery;
+use crate::sync::Waiter;
 
 const MOST_BATCHES_A_BURST: usize = 64;
 /// A host reader's burst has at most this many bytes of results, unless one batch has more.

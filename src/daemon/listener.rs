@@ -11,7 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 
 use crate::error::{Result, error, fail};
-use crate::ring::{Address, Channel, Reply};
+use crate::protocol::{Address, Channel, Reply};
 
 pub struct Listener {
     socket: UnixListener,

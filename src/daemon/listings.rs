@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::Job;
-use crate::stream::{Inputs, Patience, Promise};
-use crate::sync::Unpoisoned;
+use crate::sync::{Patience, Promise, Unpoisoned};
 
 type Listed = Arc<Promise<Result<Arc<Inputs>>>>;
 

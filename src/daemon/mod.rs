@@ -20,10 +20,11 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use crate::catalog::Inputs;
 use crate::error::{Result, error, fail};
 use crate::job::Job;
-use crate::ring::{Address, Channel, Reply};
-use crate::stream::{Inputs, Stream};
+use crate::protocol::{Address, Channel, Reply};
+use crate::stream::Stream;
 use crate::sync::Unpoisoned;
 use listener::Listener;
 use monitor::Monitor;

@@ -14,9 +14,10 @@ use crate::error::Result;
 use crate::job::ReaderSettings;
 use crate::ledger::{Stage, Tally, Waits};
 use crate::network;
-use crate::ring::{Address, Memory};
-use crate::stream::{Batches, Delivery, Patience, Stream, Waiter};
-use crate::sync::Unpoisoned;
+use crate::protocol::Address;
+use crate::ring::Memory;
+use crate::stream::{Batches, Delivery, Stream};
+use crate::sync::{Patience, Unpoisoned, Waiter};
 
 /// A batch that takes longer than this to gather was waiting for something.
 const SLOW: Duration = Duration::from_millis(1);
@@ -130,7 +131,7 @@ impl Monitor {
             "socket": self.address.to_string(),
             "log": log::path(),
             "uptime_s": self.started.elapsed().as_secs_f64(),
-            "memory_bytes": crate::ring::kibibytes("/proc/self/status", "VmRSS:").map(|size| size << 10),
+            "memory_bytes": crate::machine::kibibytes("/proc/self/status", "VmRSS:").map(|size| size << 10),
             "network": network::traffic().report(),
             "readers": readers.iter().map(|reader| reader.report()).collect::<Value>(),
         });

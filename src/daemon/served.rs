@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
+use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::{Job, ReaderSettings, StreamVersion};
-use crate::order::WindowStart;
-use crate::ring::{About, Identity};
+use crate::protocol::{About, Identity};
+use crate::state::WindowStart;
 use crate::storage::{self, Version};
-use crate::stream::{Inputs, Patience, Promise, Replan, Stream, Window};
-use crate::sync::Unpoisoned;
+use crate::stream::{Replan, Stream, Window};
+use crate::sync::{Patience, Promise, Unpoisoned};
 
 type HeadStart = Option<Arc<Promise<Result<Arc<Window>>>>>;
 

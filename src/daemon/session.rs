@@ -12,8 +12,10 @@ use super::monitor::Monitor;
 use super::streams::{Answer, Streams};
 use crate::error::{Result, contain_panic, error, fail};
 use crate::job::ReaderSettings;
-use crate::order::Position;
-use crate::ring::{About, Channel, Event, PROTOCOL_VERSION, Reply, Request, Resumable, Wait, Want};
+use crate::protocol::{
+    About, Channel, Event, PROTOCOL_VERSION, Reply, Request, Resumable, Wait, Want,
+};
+use crate::state::Position;
 use crate::stream::{Batches, Continuation, count_steps};
 
 /// A connection that says nothing must not keep a daemon alive.

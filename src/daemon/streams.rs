@@ -9,12 +9,14 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::listings::Listings;
 use super::served::{Grant, Served, Variant};
+use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic, error, fail};
 use crate::job::{Job, ReaderSettings};
-use crate::ring::{Identity, Reply, Request, Saved, own_view};
+use crate::protocol::{Identity, Reply, Request, own_view};
+use crate::state::Saved;
 use crate::storage;
-use crate::stream::{Continuation, Inputs, Patience, Registry};
-use crate::sync::Unpoisoned;
+use crate::stream::Continuation;
+use crate::sync::{Patience, Registry, Unpoisoned};
 
 #[derive(Default)]
 pub struct Streams {

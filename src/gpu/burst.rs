@@ -10,9 +10,8 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 use super::kernels::{BatchArgument, Kernels, Output, by_address};
 use super::memory::Staging;
 use super::{DeviceMemory, DevicePointer, Gpu, StreamId};
-use crate::batch::{Array, CompactBatch, Flat, Shape};
+use crate::batch::{Array, CompactBatch, Field, Flat, Form, Shape};
 use crate::error::Result;
-use crate::job::{Field, Form};
 
 /// A burst takes no more batches once their flat forms have this many bytes.
 const FULL_BYTES: usize = 4 << 20;

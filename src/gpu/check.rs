@@ -5,9 +5,8 @@ use std::ptr::NonNull;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{CudaStream, DeviceMemory, Gpu, Launch};
-use crate::batch::{CompactBatch, Flat, expand};
+use crate::batch::{CompactBatch, Field, Flat, Form, expand};
 use crate::error::{Error, Result, fail};
-use crate::job::{Field, Form};
 
 /// The width is odd and past two blocks, so that there are full blocks and unaligned lines.
 const WIDTH: u32 = 301;

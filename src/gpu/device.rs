@@ -9,9 +9,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::driver::{self, call};
 use super::kernels::Kernels;
-use crate::batch::Shape;
+use crate::batch::{Form, Shape};
 use crate::error::{Result, fail};
-use crate::job::Form;
 use crate::sync::Unpoisoned;
 
 /// A reader's batches may take one part in this many of a device's memory.

@@ -9,9 +9,8 @@ use cudarc::driver::sys;
 use super::driver::call;
 use super::trial::{Trial, Variants};
 use super::{DevicePointer, Gpu, StreamId};
-use crate::batch::{Array, Flat, Shape};
+use crate::batch::{Array, Dtype, Field, Flat, Form, Shape};
 use crate::error::Result;
-use crate::job::{Dtype, Field, Form};
 
 const PTX: &str = concat!(include_str!("../../kernels/expand.ptx"), "\0");
 

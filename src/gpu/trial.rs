@@ -9,9 +9,8 @@ use super::StreamId;
 use super::kernels::{
     BatchArgument, Kernel, Kernels, Output, WARP_THREADS, by_address, mask_arguments,
 };
-use crate::batch::BLOCK_TOKENS;
+use crate::batch::{BLOCK_TOKENS, Field};
 use crate::error::Result;
-use crate::job::Field;
 
 /// A mask is cut into about this many tiles, which fill a large card twice.
 const TILES: usize = 1 << 14;

@@ -3,10 +3,9 @@
 //! Python keywords, the C API's JSON, job files and flags all become one [`Settings`] map, which
 //! is checked here and nowhere else.
 
-mod catalog;
 mod data;
-mod field;
-mod fingerprint;
+mod known;
+
 mod launcher;
 mod names;
 mod placement;
@@ -24,15 +23,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-#[cfg(feature = "daemon")]
-pub use catalog::{JOB_SETTINGS, Kind, Setting};
 pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
-pub use field::{BLOCK_TABLES, Dtype, Field, Form, IGNORED_LABEL};
 #[cfg(feature = "daemon")]
-pub use fingerprint::{DataChange, DataPart};
-pub use fingerprint::{Fingerprint, Stamp};
+pub use known::{JOB_SETTINGS, Kind, Setting};
+
+use crate::state::Fingerprint;
 pub use launcher::Place;
 pub use placement::{Device, ExpandOn, Placement};
 #[cfg(feature = "daemon")]
@@ -46,7 +43,7 @@ pub use weight::Weight;
 
 use crate::error::{Result, fail};
 use crate::frozen::{SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
-use catalog::Scope;
+use known::Scope;
 use values::Values;
 
 /// The name of the tokenizer that needs no files.
@@ -280,7 +277,7 @@ impl Job {
 pub fn split(settings: Settings) -> Result<(Settings, Settings)> {
     let (mut job, mut reader) = (Settings::new(), Settings::new());
     for (name, value) in settings {
-        match catalog::scope_of(&name)? {
+        match known::scope_of(&name)? {
             Scope::Job => job.insert(name, value),
             Scope::Reader => reader.insert(name, value),
         };

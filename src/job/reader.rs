@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::catalog::Scope;
+use super::known::Scope;
 use super::values::{self, Values, choose, one_or_many, wrong_value};
-use super::{Dtype, Field, Form, Place, Placement, Settings, launcher};
+use super::{Place, Placement, Settings, launcher};
+use crate::batch::{Dtype, Field, Form};
 use crate::error::{Result, fail};
 
 const MAX_STEP_ROWS: u64 = 1 << 24;

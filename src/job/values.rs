@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::catalog::{Scope, scope_of};
+use super::known::{Scope, scope_of};
 use crate::error::{Error, Result, error, fail};
 use crate::text::excerpt;
 

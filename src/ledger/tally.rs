@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Ledger;
-use crate::order::SourceCursor;
+use crate::state::SourceCursor;
 
 /// What a batch was late for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

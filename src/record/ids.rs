@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Content, Record};
-use crate::job::IGNORED_LABEL;
+use crate::batch::IGNORED_LABEL;
 use crate::ledger::{Respelling, Respellings};
 use crate::text::excerpt;
 

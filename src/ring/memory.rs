@@ -75,7 +75,7 @@ impl Memory {
     ) -> Result<(Self, Option<OwnedFd>)> {
         let spec = RingSpec { slots, slot_bytes, name: None };
         let mebibytes = spec.total_bytes().div_ceil(1 << 20);
-        let available = super::capacity::available_bytes();
+        let available = crate::machine::available_bytes();
         let created = match (backing != Backing::Named).then(memfd) {
             _ if spec.total_bytes() as u64 > available => {
                 Err(io::Error::other(format!("this process can have {} MiB", available >> 20)))

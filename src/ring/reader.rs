@@ -4,10 +4,10 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::channel::Bell;
 use super::control::BeforeSleep;
 use super::memory::{Memory, RingSpec};
 use crate::error::Result;
+use crate::protocol::Bell;
 
 pub struct RingReader {
     shared: Arc<Shared>,

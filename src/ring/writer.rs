@@ -4,11 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::channel::Bell;
 use super::memory::Memory;
-use super::{Channel, Event, Wait};
 use crate::error::{Result, fail};
 use crate::job::Backing;
+use crate::protocol::{Bell, Channel, Event, Wait};
 
 /// A reader that has no batch is left waiting for at most this long while a burst goes on.
 pub const LONGEST_BURST: Duration = Duration::from_millis(1);

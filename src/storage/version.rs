@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use super::remote::Facts;
-use crate::job::Stamp;
+use crate::state::Stamp;
 use crate::text::digest;
 
 /// What a store says of a file without reading it. Times are seconds and nanoseconds.

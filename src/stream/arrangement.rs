@@ -2,14 +2,14 @@
 
 use std::num::NonZeroU32;
 
-use super::draw::outside_the_data;
 use super::sections::Sections;
 use crate::error::Result;
 use crate::frozen::{DOCUMENT_LIMIT, TOKENS_A_DOCUMENT};
 use crate::job::{Job, Overflow, Packing};
 use crate::ledger::Ledger;
-use crate::order::{Purpose, Rng, WindowStart};
+use crate::order::{Purpose, Rng};
 use crate::pack::{Concat, Rows, Segment};
+use crate::state::{WindowStart, outside_the_data};
 
 /// A document of one of a window's blocks.
 #[derive(Clone, Copy)]

@@ -8,17 +8,17 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use super::Stream;
 use super::cursor::tokens_in;
 use super::dealer::{Dealer, Dealt};
-use super::{Patience, Promise, Stream};
 use crate::batch::{CompactBatch, Header, Note};
+use crate::blocks::Locator;
 use crate::error::{Result, contain_panic, fail};
 use crate::job::ReaderSettings;
 use crate::ledger::Stage;
-use crate::order::Position;
-use crate::source::Locator;
+use crate::state::Position;
 use crate::storage::Prefetched;
-use crate::sync::Unpoisoned;
+use crate::sync::{Patience, Promise, Unpoisoned};
 
 /// The batches of one task have about this many tokens, which makes handing it over cheap.
 const TOKENS_A_TASK: u64 = 1 << 17;

@@ -3,14 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::patience::Patience;
-use super::shared::Promise;
 use super::{Stream, Window};
 use crate::error::Result;
 use crate::job::StepSize;
 use crate::ledger::Ledger;
-use crate::order::{SourceCursor, WindowStart};
 use crate::pack::Segment;
+use crate::state::{SourceCursor, WindowStart};
+use crate::sync::{Patience, Promise};
 
 type Promised = Arc<Promise<Result<Arc<Window>>>>;
 

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use super::cursor::{Cursor, RowRun};
-use super::{Patience, Stream, Window};
+use super::{Stream, Window};
 use crate::batch::{Header, Note};
 use crate::error::{Result, fail};
 use crate::job::{ReaderSettings, Tail};
 use crate::ledger::Ledger;
-use crate::order::{EpochLength, Position};
 use crate::pack::{Deal, attention_cost};
+use crate::state::outside_the_data;
+use crate::state::{EpochLength, Position};
+use crate::sync::Patience;
 
 pub struct Dealer {
     reader: ReaderSettings,
@@ -47,7 +49,7 @@ impl Dealer {
         reader.check_against(stream.job.seq_len)?;
         stream.check_windows_fit()?;
         if !position.is_plausible(stream.sources.len(), reader.max_micro_steps()) {
-            return Err(super::draw::outside_the_data());
+            return Err(outside_the_data());
         }
         let cursor = Cursor::new(stream, position.window.clone(), position.row);
         Ok(Self { reader, cursor, position, step: None })
@@ -118,7 +120,7 @@ impl Dealer {
         }
         let micro_steps = reader.micro_steps(rows.len() as u32);
         if self.position.micro_step >= micro_steps {
-            return Err(super::draw::outside_the_data());
+            return Err(outside_the_data());
         }
         let deal = Deal {
             world_size: reader.world_size as usize,

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use super::Stream;
 use super::arrangement::{Document, Documents, Origin};
-use super::block::Block;
-use super::feed::{End, Feed, Leftover, Queued, blocks_ahead};
-use super::patience::Patience;
 use super::replan::Owed;
-use super::shared::Promise;
+use crate::blocks::{Block, End, Feed, Leftover, Queued, blocks_ahead};
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
 use crate::ledger::{Counts, Ledger};
-use crate::order::{Schedule, SourceCursor, WindowStart};
+use crate::order::Schedule;
+use crate::state::outside_the_data;
+use crate::state::{SourceCursor, WindowStart};
+use crate::sync::{Patience, Promise};
 
 /// A source that is this many blocks ahead need not ask for more until it has finished one.
 const AMPLE_LEAD: f64 = 4.0;
@@ -282,8 +282,4 @@ impl Tap<'_> {
         let documents = current.map_or(f64::INFINITY, |block| block.document_count().max(1) as f64);
         self.feed.fill((self.cursor.document as f64 / documents).min(1.0) + self.lead);
     }
-}
-
-pub fn outside_the_data() -> Error {
-    error!(State, "the saved position is not in this data: the state or the files were edited")
 }

@@ -5,23 +5,12 @@
 
 mod arrangement;
 mod batches;
-mod block;
 mod cursor;
 mod dealer;
 mod draw;
-mod effort;
-mod feed;
-mod inputs;
-mod memory;
-mod patience;
-mod pool;
-mod remote;
 mod replan;
 mod saved_data;
 mod sections;
-mod shared;
-mod tokenizer;
-mod trial;
 mod window;
 
 use std::collections::HashSet;
@@ -30,25 +19,25 @@ use std::time::Instant;
 
 pub use arrangement::{Arrangement, Document, Documents};
 pub use batches::{Batches, Delivery};
-pub use block::Block;
+
 pub use dealer::count_steps;
-pub use feed::Scan;
-pub use inputs::Inputs;
-pub use patience::{Patience, Waiter};
+
+use crate::blocks::{Block, effort, first_records, remote, tokenizer};
+use crate::catalog::Inputs;
+use crate::sync::{Promise, Registry};
 pub use replan::{Continuation, Replan};
-pub use shared::{Promise, Registry};
 pub use window::Window;
 
+use crate::blocks::{Budget, Effort, Pool, Request, Source, Turn, Warning};
+use crate::catalog::Listing;
 use crate::error::{Result, contain_panic, error};
 use crate::format::Lookup;
-use crate::job::{Eos, Fingerprint, Job};
+use crate::job::{Eos, Job};
 use crate::ledger::Stage;
-use crate::order::{Phases, WindowStart};
-use crate::source::{BlockId, Budget, Listing, Request, Source, Warning};
+use crate::order::{BlockId, Phases};
+use crate::state::{Fingerprint, WindowStart};
 use crate::tokenize::{self, Tokenizer};
 use draw::ReadAhead;
-use effort::Effort;
-use pool::{Pool, Turn};
 
 /// One job's rows, for any number of readers at any positions.
 pub struct Stream {
@@ -63,8 +52,8 @@ pub struct Stream {
     pub record_warnings: Vec<Warning>,
     pub phases: Phases,
     /// The last replan of the run that it goes on from, or what stands in for one.
-    replan: Replan,
-    budget: Arc<Budget>,
+    pub replan: Replan,
+    pub budget: Arc<Budget>,
     pool: Pool,
     /// The threads that wait for remote data, so that no worker does.
     fetchers: Option<Pool>,
@@ -82,7 +71,7 @@ impl Stream {
         let count = inputs.listings.len();
         let phases = Phases::new(job.phase_weights());
         let replan = replan.unwrap_or_else(|| Replan::none(&job, &phases));
-        let budget = Arc::new(Budget::new(crate::ring::limit_bytes()));
+        let budget = Arc::new(Budget::new(crate::machine::limit_bytes()));
         let open = |(source, listing): (usize, &Arc<Listing>)| {
             let width = replan.bookmarks[source].width;
             Source::open(listing.clone(), &job, width, budget.clone()).map(Arc::new)
@@ -99,7 +88,8 @@ impl Stream {
         let mut record_warnings = Vec::new();
         for source in &sources {
             source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
-            record_warnings.extend(contain_panic(|| trial::run(&job, source, count, &tokenizer))?);
+            record_warnings
+                .extend(contain_panic(|| first_records::run(&job, source, count, &tokenizer))?);
         }
         let data = saved_data::describe(&job, &sources, &phases);
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
@@ -178,7 +168,7 @@ impl Stream {
     }
 
     /// A source's block, tokenized by the pool unless everyone has let go of it by then.
-    fn block(self: &Arc<Self>, source: usize, block: BlockId) -> Arc<Promise<Block>> {
+    pub fn block(self: &Arc<Self>, source: usize, block: BlockId) -> Arc<Promise<Block>> {
         self.blocks.get_or_start((source, block.clone()), |promise| {
             let (request, wanted) = (self.sources[source].request(block), Arc::downgrade(promise));
             match self.fetchers.as_ref().filter(|_| self.sources[source].is_remote()) {

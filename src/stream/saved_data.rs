@@ -12,12 +12,12 @@ use std::sync::Arc;
 
 use super::Stream;
 use super::replan::roster;
+use crate::blocks::{Naming, Source};
 use crate::error::Result;
 use crate::format::DataFile;
-use crate::job::{DataChange, DataPart, Job};
+use crate::job::Job;
 use crate::order::Phases;
-use crate::ring::Saved;
-use crate::source::{Naming, Source};
+use crate::state::{DataChange, DataPart, Saved};
 use crate::text::digest;
 
 /// The guesses together may hash this many files' names and sizes, which takes a second or two.

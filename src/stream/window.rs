@@ -5,17 +5,15 @@ use std::sync::Arc;
 
 use super::Stream;
 use super::arrangement::{Arrangement, Document};
-use super::block::Block;
 use super::draw::{Draw, Drawn, ReadAhead};
-use super::patience::Patience;
-use super::shared::Promise;
 use crate::batch::CompactBatch;
+use crate::blocks::{Block, Locator, Source};
 use crate::error::Result;
 use crate::ledger::Ledger;
-use crate::order::{SourceCursor, WindowStart};
 use crate::pack::{Rows, Segment};
-use crate::source::{Locator, Source};
+use crate::state::{SourceCursor, WindowStart};
 use crate::storage::Prefetched;
+use crate::sync::{Patience, Promise};
 
 pub struct Window {
     blocks: Vec<Arc<Promise<Block>>>,

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
+use crate::blocks::Warning;
 use crate::job::Job;
 use crate::order::Phases;
-use crate::source::Warning;
 
 /// Repeated data is known to train about as well as new data for up to this many passes.
 const MANY_PASSES: f64 = 4.0;

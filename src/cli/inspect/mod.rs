@@ -11,11 +11,12 @@ use std::sync::Arc;
 use super::job_arguments::JobArguments;
 use super::print;
 use super::progress::Progress;
+use crate::blocks::{BadRecord, Scan};
+use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::{Job, OnError};
 use crate::ledger::{Counts, RespellingCounts};
-use crate::source::BadRecord;
-use crate::stream::{Document, Inputs, Scan, Stream};
+use crate::stream::{Document, Stream};
 use forecast::Forecast;
 use report::Report;
 

@@ -7,11 +7,11 @@ use serde::Serialize;
 use super::Survey;
 use super::forecast::Forecast;
 use super::warnings::warnings;
+use crate::blocks::{BadRecord, FileSummary, Warning};
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
 use crate::ledger::{Counts, Ledger, Respelled};
-use crate::order::WindowStart;
-use crate::source::{BadRecord, FileSummary, Warning};
+use crate::state::WindowStart;
 use crate::stream::{Arrangement, Document, Documents, Stream};
 
 const JSON_VERSION: u32 = 1;

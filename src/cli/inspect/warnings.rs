@@ -1,9 +1,9 @@
 //! What a loader would warn of, and what only reading all records shows.
 
 use super::forecast::Forecast;
+use crate::blocks::Warning;
 use crate::job::{Job, OnError};
 use crate::ledger::Counts;
-use crate::source::Warning;
 use crate::stream::Stream;
 
 pub fn warnings(

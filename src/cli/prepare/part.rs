@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::folder::{cannot_write, read_json, replace_json};
+use crate::blocks::Block;
 use crate::error::{Result, fail};
 use crate::format::megatron::{self, TokenType, untrained};
 use crate::ledger::Counts;
-use crate::stream::Block;
 
 /// Most blocks have more bytes of tokens than this, so those go to the file without a copy.
 const BUFFER_BYTES: usize = 64 << 10;

@@ -12,7 +12,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, soc
 use serde_json::{Value, json};
 
 use crate::error::{Result, fail};
-use crate::ring::{Address, Channel, Event, Wait};
+use crate::protocol::{Address, Channel, Event, Wait};
 
 const JSON_VERSION: u32 = 1;
 const ANSWER_WAIT: Duration = Duration::from_secs(2);

@@ -13,7 +13,7 @@ use crate::error::{Result, fail};
 use crate::order::Rng;
 use crate::record::Content;
 use crate::record::ids::Ids;
-use crate::stream::Patience;
+use crate::sync::Patience;
 
 /// A weighted draw reads this many lines between two checks for cancellation.
 const LINES_AT_ONCE: u64 = 1 << 14;

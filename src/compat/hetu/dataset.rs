@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::vocabulary::Vocabulary;
+use crate::blocks::{Block, Locator, Source};
 use crate::compat::documents;
 use crate::compat::reply::{Array, Reply};
 use crate::error::{Error, Result};
@@ -14,8 +15,7 @@ use crate::job::{BUILTIN_TOKENIZER, Eos, Job, OnError, Overflow, Settings};
 use crate::ledger::Ledger;
 use crate::pack::Segment;
 use crate::record::{Content, Record};
-use crate::source::{Locator, Source};
-use crate::stream::{Block, Patience};
+use crate::sync::Patience;
 use crate::text::excerpt;
 
 const CUTS: [&str; 6] = [

@@ -4,8 +4,8 @@
 //! by reading on from the entry before them. So the index is about 1% of the data, however short
 //! the lines are.
 
+use crate::blocks::Locator;
 use crate::compat::reply::Reply;
-use crate::source::Locator;
 
 /// A record that starts this far from the last entry gets one.
 const STRIDE_BYTES: u64 = 2 << 10;

@@ -5,9 +5,9 @@ mod index;
 use std::ops::{ControlFlow, Range};
 use std::sync::Mutex;
 
+use crate::blocks::Source;
 use crate::error::{Result, fail};
 use crate::record::Content;
-use crate::source::Source;
 use crate::text::digest;
 pub use index::{Index, IndexBuilder};
 

@@ -8,11 +8,12 @@ use serde_json::json;
 use super::record::{Replan, Run};
 use super::roster::Member;
 use super::settle::{Settled, settle};
+use crate::catalog::{Inputs, Listing};
 use crate::error::{Error, Result, damaged_state, error};
 use crate::job::{DataEntry, Job, OnError, Weight};
 use crate::order::Phases;
-use crate::source::Listing;
-use crate::stream::{Inputs, Patience, Stream};
+use crate::stream::Stream;
+use crate::sync::Patience;
 
 /// A source of the former stream, and its index in the present one if it is there.
 pub type Former<'a> = (&'a Member, Option<usize>);

@@ -14,11 +14,12 @@ mod unnamed;
 pub(super) use backlog::Owed;
 pub use record::Replan;
 
-use super::{Inputs, Patience, Stream};
+use super::Stream;
+use crate::catalog::Inputs;
 use crate::error::{Error, Result, damaged_state, error, fail};
-use crate::job::{DataEntry, Fingerprint};
-use crate::order::{Position, WindowStart};
-use crate::ring::Saved;
+use crate::job::DataEntry;
+use crate::state::{Fingerprint, Position, Saved, WindowStart};
+use crate::sync::Patience;
 use former::Former;
 use record::{Absent, Bookmark, LeftAt, Run};
 use roster::Member;
@@ -179,7 +180,8 @@ impl Stream {
 
     /// Where a run stood whose only source is gone. Its rows in the last window count as full.
     fn estimate(&self, inputs: &Inputs, run: &Run) -> Result<Settled> {
-        let for_text = || super::tokenizer::for_sources(inputs.tokenizer.as_ref(), &self.job, &[]);
+        let for_text =
+            || crate::blocks::tokenizer::for_sources(inputs.tokenizer.as_ref(), &self.job, &[]);
         if run.tokenizer != self.tokenizer.digest() && run.tokenizer != for_text()?.digest() {
             return Err(other_tokenizer());
         }

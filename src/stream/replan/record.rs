@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
 use super::roster::Member;
+use crate::blocks::Part;
 use crate::error::{Result, damaged_state};
 use crate::job::{Job, MAX_SHUFFLE_FILES, Settings};
-use crate::order::{Outset, Phases, Position, SourceCursor, WindowStart};
-use crate::source::{Part, Shuffle};
+use crate::order::{Outset, Phases, Shuffle};
+use crate::state::{Position, SourceCursor, WindowStart};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Replan {

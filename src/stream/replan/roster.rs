@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::error::{Result, damaged_state, fail};
-use crate::job::{DataEntry, DataPart, Weight};
+use crate::job::{DataEntry, Weight};
 use crate::order::integer_weights;
-use crate::ring::Saved;
+use crate::state::{DataPart, Saved};
 use crate::stream::{Stream, saved_data};
 use crate::text::digest;
 

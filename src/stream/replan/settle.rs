@@ -10,10 +10,11 @@ use std::sync::Arc;
 use super::backlog::{Backlog, Owed};
 use super::record::Bookmark;
 use crate::error::Result;
-use crate::order::{Position, SourceCursor, WindowStart};
+use crate::state::{Position, SourceCursor, WindowStart};
 use crate::stream::arrangement::Origin;
 use crate::stream::draw::Draw;
-use crate::stream::{Arrangement, Document, Documents, Patience, Stream};
+use crate::stream::{Arrangement, Document, Documents, Stream};
+use crate::sync::Patience;
 
 /// A stream at a position.
 pub struct Settled {

@@ -5,9 +5,9 @@
 
 use super::roster::Member;
 use crate::error::{Result, fail};
-use crate::job::{DataPart, Weight};
+use crate::job::Weight;
 use crate::order::integer_weights;
-use crate::ring::Saved;
+use crate::state::{DataPart, Saved};
 use crate::stream::{Stream, saved_data};
 use crate::text::digest;
 

@@ -1,0 +1,234 @@
+//! A block of a file, tokenized.
+
+use super::builder;
+
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::builder::ShortTexts;
+use super::decoders::Tape;
+use super::source;
+use super::source::Request;
+use super::source::{BadRecord, Locator, Source};
+use crate::cpu::{prefetch, vectorised};
+use crate::error::{Error, Result, contain_panic, error};
+use crate::format::Lookup;
+use crate::ledger::{Ledger, RespellingCounts, Stage};
+use crate::storage::Prefetched;
+use crate::stream::Stream;
+use crate::tokenize;
+
+/// Ids that a worker keeps room for between blocks; a huge document's room is given back.
+const KEPT_CAPACITY: usize = 1 << 19;
+
+/// Cache lines of a document that are fetched early. The processor fetches the rest by itself.
+const WARMED_LINES: usize = 4;
+
+/// The buffers that a worker keeps from block to block.
+#[derive(Default)]
+pub struct Scratch {
+    pub(super) source: source::Scratch,
+    pub(super) ids: Vec<u32>,
+    pub(super) short_texts: ShortTexts,
+}
+
+/// The documents of a block, up to whatever stopped it.
+#[derive(Default)]
+pub struct Block {
+    /// The index of the block's source in the job.
+    pub source: usize,
+    /// The part of its time that went to the tokenizer.
+    pub(super) tokenizing: Duration,
+    pub(super) ids: Ids,
+    documents: Vec<Entry>,
+    /// The runs of tokens that get no loss, each with its document's index, in order.
+    untrained: Vec<(u32, Range<u32>)>,
+    /// The counts of the block's records that gave no document, or were changed.
+    pub ledger: Ledger,
+    pub respellings: RespellingCounts,
+    /// Under `on_error="fail"`, the documents end here.
+    pub first_bad: Option<BadRecord>,
+    pub first_blank: Option<Locator>,
+    /// Why the block could not be read at all. This is not reported until a reader gets here.
+    pub failure: Option<Error>,
+    /// About how much of the source's files it stands for.
+    pub source_bytes: u64,
+    /// Whether a further part of its slice follows it.
+    pub continues: bool,
+    /// Keeps the decoder alive while a reader holds one of the blocks that came from it.
+    _tape: Option<Arc<Tape>>,
+}
+
+struct Entry {
+    /// The document's first token among the block's ids, or in its file if it is stored.
+    start: u64,
+    len: u32,
+    file: u32,
+    offset: u64,
+}
+
+/// Windows are most of the daemon's memory, so ids are kept as narrow as they allow.
+pub(super) enum Ids {
+    Narrow(Box<[u16]>),
+    Wide(Box<[u32]>),
+    /// Left in Megatron files, so that a machine reads only its own ranks' tokens.
+    Stored {
+        source: Arc<Source>,
+        limit: u32,
+    },
+}
+
+impl Default for Ids {
+    fn default() -> Self {
+        Self::Narrow(Box::default())
+    }
+}
+
+impl Block {
+    pub fn read(stream: &Stream, source: usize, request: &Request, scratch: &mut Scratch) -> Self {
+        let (started, files) = (Instant::now(), &stream.sources[source]);
+        let block = contain_panic(|| builder::build(stream, files, request, scratch));
+        scratch.short_texts.clear();
+        scratch.ids.clear();
+        scratch.ids.shrink_to(KEPT_CAPACITY);
+        let block =
+            block.unwrap_or_else(|failure| Self { failure: Some(failure), ..Self::default() });
+        stream.effort.add(Stage::Tokenize, block.tokenizing);
+        stream.effort.add(Stage::Read, started.elapsed().saturating_sub(block.tokenizing));
+        Self { source, _tape: request.tape(), ..block }
+    }
+
+    pub(super) fn push(
+        &mut self,
+        Locator { file, offset }: Locator,
+        start: u64,
+        len: u32,
+        untrained: impl Iterator<Item = Range<u32>>,
+    ) {
+        if len == 0 {
+            self.ledger.empty_documents += 1;
+            return;
+        }
+        let index = self.documents.len() as u32;
+        self.untrained.extend(untrained.map(|run| (index, run)));
+        self.documents.push(Entry { start, len, file, offset });
+    }
+
+    pub fn document_count(&self) -> usize {
+        self.documents.len()
+    }
+
+    pub fn document_len(&self, index: usize) -> u32 {
+        self.documents[index].len
+    }
+
+    pub fn locator(&self, index: usize) -> Locator {
+        let Entry { file, offset, .. } = self.documents[index];
+        Locator { file, offset }
+    }
+
+    pub fn has_untrained(&self) -> bool {
+        !self.untrained.is_empty()
+    }
+
+    /// `None` if the document has no loss mask. Otherwise the index of its first trained token, or
+    /// its length if none is trained.
+    pub fn first_target(&self, index: usize) -> Option<NonZeroU32> {
+        let run = self.untrained(index, 0).next()?;
+        NonZeroU32::new(if run.start <= 1 { run.end } else { 1 })
+    }
+
+    /// The runs of a document's tokens that get no loss and end after `from`, in order.
+    pub fn untrained(&self, index: usize, from: u32) -> impl Iterator<Item = Range<u32>> {
+        let index = index as u32;
+        let first = self.untrained.partition_point(|(at, run)| (*at, run.end) <= (index, from));
+        let runs = self.untrained[first..].iter().take_while(move |(at, _)| *at == index);
+        runs.map(|(_, run)| run.clone())
+    }
+
+    /// Appends some of a document's tokens. Only a stored document's can fail.
+    pub fn append_ids(&self, index: usize, tokens: Range<u32>, out: &mut Vec<u32>) -> Result<()> {
+        self.append_unchecked(index, tokens, out)?;
+        self.stored_in(index).map_or(Ok(()), |(source, file)| source.check_stored(file))
+    }
+
+    /// All its documents' tokens in order, if it holds them as 16-bit numbers.
+    pub fn narrow_ids(&self) -> Option<&[u16]> {
+        if let Ids::Narrow(ids) = &self.ids { Some(ids) } else { None }
+    }
+
+    /// All its documents' tokens in order, if it holds them as 32-bit numbers.
+    pub fn wide_ids(&self) -> Option<&[u32]> {
+        if let Ids::Wide(ids) = &self.ids { Some(ids) } else { None }
+    }
+
+    /// Starts to bring the first of some tokens of a document into the processor's cache.
+    pub fn warm(&self, index: usize, tokens: Range<u32>) {
+        fn warm<Id>(ids: &[Id], first: usize, count: usize) {
+            let lines = ids[first..first + count].iter().step_by(64 / size_of::<Id>());
+            lines.take(WARMED_LINES).for_each(prefetch);
+        }
+        let first = self.documents[index].start as usize + tokens.start as usize;
+        match &self.ids {
+            Ids::Narrow(ids) => warm(ids, first, tokens.len()),
+            Ids::Wide(ids) => warm(ids, first, tokens.len()),
+            Ids::Stored { .. } => {}
+        }
+    }
+
+    /// The source and the file of a stored document.
+    pub fn stored_in(&self, index: usize) -> Option<(&Source, u32)> {
+        let Ids::Stored { source, .. } = &self.ids else { return None };
+        Some((source, self.documents[index].file))
+    }
+
+    /// Starts to fetch some of a document's tokens, if they are stored in a remote file.
+    pub fn prefetch(&self, index: usize, tokens: Range<u32>) -> Prefetched {
+        let Some((source, file)) = self.stored_in(index) else { return Prefetched::default() };
+        let start = self.documents[index].start;
+        source.prefetch_stored(file, start + u64::from(tokens.start)..start + u64::from(tokens.end))
+    }
+
+    /// As [`Self::append_ids`], but the caller checks that the file which they are
+    /// [`Self::stored_in`] has not changed. One check then serves many documents.
+    pub fn append_unchecked(
+        &self,
+        index: usize,
+        tokens: Range<u32>,
+        out: &mut Vec<u32>,
+    ) -> Result<()> {
+        let start = self.documents[index].start;
+        let tokens = start + u64::from(tokens.start)..start + u64::from(tokens.end);
+        let range = tokens.start as usize..tokens.end as usize;
+        match &self.ids {
+            Ids::Narrow(ids) => vectorised(
+                #[inline(always)]
+                |_| out.extend(ids[range].iter().map(|&id| u32::from(id))),
+            ),
+            Ids::Wide(ids) => out.extend_from_slice(&ids[range]),
+            Ids::Stored { source, limit } => {
+                let (locator, before) = (self.locator(index), out.len());
+                source.append_stored(locator.file, tokens, out)?;
+                // The sign bit tells, which vectorises better than a comparison does.
+                let signs = |signs, &id: &u32| signs | id | (limit - 1).wrapping_sub(id);
+                let signs = vectorised(
+                    #[inline(always)]
+                    |_| out[before..].iter().fold(0, signs),
+                );
+                if (signs as i32) < 0 {
+                    source.check_stored(locator.file)?;
+                    let highest = out[before..].iter().fold(0, |highest, &id| id.max(highest));
+                    let cause = tokenize::outside_vocabulary((highest as i32).into(), *limit);
+                    let record = source.describe(locator, Lookup::IfNear);
+                    return Err(error!(
+                        Data,
+                        "{record}: {cause}. It cannot be skipped, as other machines do not read it"
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}

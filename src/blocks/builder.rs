@@ -1,0 +1,247 @@
+//! Turns the records of a block into its documents.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::block::{Block, Ids, Scratch};
+use super::source::{BadRecord, Locator, Source};
+use super::source::{Item, Request};
+use crate::cpu::vectorised;
+use crate::error::Result;
+use crate::job::OnError;
+use crate::ledger::Respellings;
+use crate::record::ids::Ids as GivenIds;
+use crate::record::{Content, Record};
+use crate::stream::Stream;
+use crate::tokenize::{self, IdLists, Tokenizer};
+
+/// Shorter texts wait until they are this many bytes together.
+const TOGETHER_BYTES: usize = 16 << 10;
+
+/// Texts that wait to be tokenized together.
+#[derive(Default)]
+pub struct ShortTexts {
+    joined: String,
+    records: Vec<(Range<usize>, Origin)>,
+    ids: IdLists,
+}
+
+/// What is known of a record besides its content.
+#[derive(Clone, Copy)]
+struct Origin {
+    locator: Locator,
+    repaired: bool,
+    respellings: Respellings,
+}
+
+struct Builder<'a> {
+    block: Block,
+    ids: &'a mut Vec<u32>,
+    is_stored: bool,
+    tokenizer: &'a Tokenizer,
+    source: &'a Source,
+    request: &'a Request,
+    stops_at_bad_records: bool,
+}
+
+impl ShortTexts {
+    pub fn clear(&mut self) {
+        self.joined.clear();
+        self.records.clear();
+    }
+}
+
+pub fn build(
+    stream: &Stream,
+    source: &Arc<Source>,
+    request: &Request,
+    Scratch { source: reading, ids, short_texts }: &mut Scratch,
+) -> Result<Block> {
+    let mut builder = Builder {
+        block: Block::default(),
+        is_stored: false,
+        tokenizer: &stream.tokenizer,
+        stops_at_bad_records: stream.job.on_error == OnError::Fail,
+        ids,
+        source,
+        request,
+    };
+    let outcome = source
+        .read_block(request, reading, |locator, item| builder.take(locator, item, short_texts))?;
+    let _ = builder.add_short_texts(short_texts);
+
+    let Builder { mut block, ids, is_stored, .. } = builder;
+    (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
+    block.ids = if is_stored {
+        Ids::Stored { source: source.clone(), limit: stream.tokenizer.id_limit() }
+    } else {
+        vectorised(
+            #[inline(always)]
+            |_| match ids.iter().fold(0, |bits, id| bits | id) <= u32::from(u16::MAX) {
+                true => Ids::Narrow(ids.iter().map(|&id| id as u16).collect()),
+                false => Ids::Wide(ids[..].into()),
+            },
+        )
+    };
+    Ok(block)
+}
+
+impl Builder<'_> {
+    fn take(
+        &mut self,
+        locator: Locator,
+        item: Result<Item, String>,
+        waiting: &mut ShortTexts,
+    ) -> ControlFlow<()> {
+        let record = match item {
+            Ok(Item::Record(record)) => record,
+            Ok(Item::Stored { first_token, len, untrained }) => {
+                self.is_stored = true;
+                self.block.push(locator, first_token, len, untrained.iter().cloned());
+                return ControlFlow::Continue(());
+            }
+            Err(cause) => {
+                self.add_short_texts(waiting)?;
+                return self.note_bad(locator, cause);
+            }
+        };
+        let origin = Origin { locator, repaired: record.repaired, respellings: record.respellings };
+        match record {
+            Record { left_out: Some(reason), .. } => reason.count_in(&mut self.block.ledger),
+            Record { content: Content::Text(text), .. }
+                if text.len() < TOGETHER_BYTES && self.tokenizer.has_engine() =>
+            {
+                let start = waiting.joined.len();
+                waiting.joined.push_str(text);
+                waiting.records.push((start..waiting.joined.len(), origin));
+                if waiting.joined.len() >= TOGETHER_BYTES {
+                    self.add_short_texts(waiting)?;
+                }
+            }
+            Record { content, .. } => {
+                self.add_short_texts(waiting)?;
+                let started = Instant::now();
+                let flow = self.add(content, origin);
+                self.block.tokenizing += started.elapsed();
+                flow?;
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn add_short_texts(&mut self, waiting: &mut ShortTexts) -> ControlFlow<()> {
+        if waiting.records.is_empty() {
+            return ControlFlow::Continue(());
+        }
+        let (started, ShortTexts { joined, records, ids: lists }) = (Instant::now(), &mut *waiting);
+        let texts = records.iter().map(|(span, _)| &joined[span.clone()]);
+        let origins = records.iter().map(|&(_, origin)| origin);
+        let flow = match self.tokenizer.encode_together(texts.clone(), lists) {
+            true => lists.iter().zip(origins).try_for_each(|(own, mut origin)| {
+                let start = self.ids.len();
+                let framed = self.tokenizer.frame(self.ids, &mut origin.respellings, |ids| {
+                    ids.extend_from_slice(own);
+                    Ok(())
+                });
+                self.end_record(start, origin, framed.map(|_| Vec::new()))
+            }),
+            false => {
+                texts.zip(origins).try_for_each(|(text, it)| self.add(Content::Text(text), it))
+            }
+        };
+        waiting.clear();
+        self.block.tokenizing += started.elapsed();
+        flow
+    }
+
+    fn add(&mut self, content: Content, mut origin: Origin) -> ControlFlow<()> {
+        let (start, locator) = (self.ids.len(), origin.locator);
+        let needs_engine = !matches!(content, Content::Blank | Content::Text("") | Content::Ids(_));
+        if needs_engine && !self.tokenizer.has_engine() {
+            let record = self.source.describe(locator, self.request.lookup(locator));
+            self.block.failure = Some(tokenize::missing(&record));
+            return ControlFlow::Break(());
+        }
+        let respellings = &mut origin.respellings;
+        let untrained = match content {
+            Content::Text(text) => {
+                self.tokenizer.encode_around(text, self.ids, respellings).map(|_| Vec::new())
+            }
+            Content::Example(example) => {
+                self.tokenizer.encode_example(example, self.ids, respellings)
+            }
+            Content::Blank => {
+                self.block.first_blank.get_or_insert(locator);
+                return self.count_record(start, origin);
+            }
+            Content::Ids(given) => {
+                return match self.add_ids(locator, given) {
+                    Ok(()) => self.count_record(start, origin),
+                    Err(cause) => self.note_bad(locator, cause),
+                };
+            }
+        };
+        self.end_record(start, origin, untrained)
+    }
+
+    /// A record of ids may hold several documents.
+    fn add_ids(&mut self, locator: Locator, given: GivenIds) -> Result<(), String> {
+        self.tokenizer.check_vocabulary(given.ids)?;
+        for (document, untrained) in given.documents() {
+            let start = self.ids.len();
+            self.tokenizer.accept(document, given.takes_eos, self.ids);
+            let (given_len, len) = (document.len() as u32, self.len_from(start));
+            // An added EOS is trained if the token before it is.
+            let extend =
+                |run: Range<u32>| run.start..if run.end == given_len { len } else { run.end };
+            self.block.push(locator, start as u64, len, untrained.map(extend));
+        }
+        Ok(())
+    }
+
+    /// Ends a record of one document, whose ids begin at `start`. An error is why the record is bad.
+    fn end_record(
+        &mut self,
+        start: usize,
+        origin: Origin,
+        untrained: Result<Vec<Range<u32>>, String>,
+    ) -> ControlFlow<()> {
+        match untrained {
+            Ok(runs) => {
+                self.block.push(
+                    origin.locator,
+                    start as u64,
+                    self.len_from(start),
+                    runs.into_iter(),
+                );
+                self.count_record(start, origin)
+            }
+            Err(cause) => {
+                // `Block::narrow_ids` and `wide_ids` must have the documents' tokens and no others.
+                self.ids.truncate(start);
+                self.note_bad(origin.locator, cause)
+            }
+        }
+    }
+
+    fn count_record(&mut self, start: usize, origin: Origin) -> ControlFlow<()> {
+        let Block { ledger, respellings, .. } = &mut self.block;
+        ledger.repaired_records += u64::from(origin.repaired && self.ids.len() > start);
+        ledger.respelled_records += u64::from(!origin.respellings.is_empty());
+        respellings.count(origin.respellings);
+        ControlFlow::Continue(())
+    }
+
+    fn note_bad(&mut self, locator: Locator, cause: String) -> ControlFlow<()> {
+        self.block.ledger.bad_records += 1;
+        let bad = || BadRecord { locator, lookup: self.request.lookup(locator), cause };
+        self.block.first_bad.get_or_insert_with(bad);
+        if self.stops_at_bad_records { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    /// The length of the document whose ids begin at `start`.
+    fn len_from(&self, start: usize) -> u32 {
+        u32::try_from(self.ids.len() - start).expect("records have a limit")
+    }
+}

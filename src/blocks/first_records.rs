@@ -1,0 +1,143 @@
+//! What a sample of a source's records shows before the first step.
+
+use super::source::Warning;
+use super::source::{Locator, Source};
+use crate::error::{Result, error};
+use crate::format::Lookup;
+use crate::job::{Job, Overflow};
+use crate::ledger::{Respelling, RespellingCounts};
+use crate::record::example::Example;
+use crate::record::{Content, LeftOut, Record};
+use crate::tokenize::Tokenizer;
+
+/// The sample has this many records over all of a job's sources.
+const RECORDS: usize = 1000;
+const LEAST_RECORDS_A_SOURCE: usize = 16;
+
+/// Only this many of a source's examples are rendered, as that is the slow part.
+const EXAMPLES: u64 = 200;
+
+/// Examples with nothing to train on are many if they are one in this number.
+const MANY: u64 = 10;
+
+/// The respellings that may not give what the user means.
+const DOUBTFUL: [Respelling; 3] =
+    [Respelling::UnknownRole, Respelling::UnusedWeight, Respelling::ZeroLabel];
+
+#[derive(Default)]
+struct Trial {
+    records: u64,
+    filtered: u64,
+    bad: u64,
+    first_bad: Option<(Locator, String)>,
+    respellings: RespellingCounts,
+    examples: u64,
+    without_answer: u64,
+    answer_cut_off: u64,
+    /// The first thing that the chat template leaves out, and the record that has it.
+    omission: Option<(Locator, String)>,
+}
+
+/// The warnings about a source, which is one of `sources`. A recipe that fits no record is an error.
+pub fn run(
+    job: &Job,
+    source: &Source,
+    sources: usize,
+    tokenizer: &Tokenizer,
+) -> Result<Vec<Warning>> {
+    let has_recipe = source.listing.files.iter().any(|it| it.recipe.steps().fields().count() > 0);
+    let checks_examples = tokenizer.reads_examples() && job.version().normalises_records();
+    if !has_recipe && !checks_examples {
+        return Ok(Vec::new());
+    }
+    let mut trial = Trial::default();
+    let sampled = (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE);
+    source.sample(sampled, |locator, record| match record {
+        Ok(record) => trial.add(locator, record, job, tokenizer),
+        Err(cause) => {
+            (trial.records, trial.bad) = (trial.records + 1, trial.bad + 1);
+            trial.first_bad.get_or_insert((locator, cause));
+        }
+    })?;
+    let at = |(locator, cause): &(Locator, String)| {
+        format!("{}: {cause}", source.describe(*locator, Lookup::IfNear))
+    };
+    let (name, Trial { records, filtered, bad, .. }) = (source.name(), &trial);
+    let mut warnings = Vec::new();
+    if has_recipe && *records > 0 && filtered + bad == *records {
+        let first_bad = trial.first_bad.as_ref().map(at);
+        if let Some(first_bad) = first_bad.as_ref().filter(|_| bad > filtered) {
+            return Err(error!(Data, "{first_bad}"));
+        }
+        let instance = first_bad.map_or(String::new(), |it| format!(" Some are bad, such as {it}"));
+        let message = format!(
+            "where passes none of the first {records} records of {name}, so the first batch may \
+             be long in coming: check the expression.{instance}"
+        );
+        warnings.push(Warning::new("strict-filter", message));
+    }
+    warnings.extend(trial.nothing_to_train(name, job));
+    warnings.extend(trial.omission.as_ref().map(|omission| {
+        Warning::new(
+            "template-drops",
+            format!("{}: set chat_template to one that writes it", at(omission)),
+        )
+    }));
+    let doubts = trial.respellings.met().filter(|met| DOUBTFUL.contains(&met.kind));
+    warnings.extend(doubts.map(|met| {
+        let message = format!(
+            "in {} of the first {records} records of {name}, {}: if that is not meant, correct \
+             them or leave them out with where",
+            met.records, met.meaning
+        );
+        Warning::new(met.name, message)
+    }));
+    Ok(warnings)
+}
+
+impl Trial {
+    fn add(&mut self, locator: Locator, record: Record, job: &Job, tokenizer: &Tokenizer) {
+        self.records +=
+            u64::from(record.left_out.is_some() || !matches!(record.content, Content::Blank));
+        self.filtered += u64::from(record.left_out == Some(LeftOut::Filtered));
+        self.respellings.count(record.respellings);
+        let Content::Example(example) = record.content else { return };
+        let mut ids = Vec::new();
+        if self.examples == EXAMPLES || record.left_out == Some(LeftOut::Rejected) {
+            return;
+        }
+        self.examples += 1;
+        // A bad record stops the job, or is counted, when the stream reaches it.
+        let Ok(untrained) = tokenizer.encode_example(example, &mut ids, &mut Default::default())
+        else {
+            return;
+        };
+        let first_target = untrained.first().map_or(0, |run| run.end);
+        let truncates = matches!(job.overflow, Overflow::Auto | Overflow::Truncate);
+        if first_target as usize == ids.len() {
+            self.without_answer += 1;
+        } else if truncates && first_target >= job.seq_len {
+            self.answer_cut_off += 1;
+        }
+        if let (Example::Conversation(conversation), None) = (example, &self.omission) {
+            let omission = tokenizer.first_omission(conversation);
+            self.omission =
+                omission.map(|it| (locator, format!("the chat template leaves out {it}")));
+        }
+    }
+
+    fn nothing_to_train(&self, name: &str, job: &Job) -> Option<Warning> {
+        let Self { examples, without_answer, answer_cut_off, .. } = *self;
+        let cause = match without_answer >= answer_cut_off {
+            true => {
+                "they have no answer that gets the loss. `batchring preview` shows the rest".into()
+            }
+            false => format!("their answers start past seq_len {}: raise it", job.seq_len),
+        };
+        let lost = without_answer + answer_cut_off;
+        let message = format!(
+            "{lost} of the first {examples} examples of {name} have nothing to train on, as {cause}"
+        );
+        (lost > 0 && lost * MANY >= examples).then(|| Warning::new("nothing-to-train", message))
+    }
+}

@@ -1,0 +1,227 @@
+//! One source's blocks in the order of the stream, asked for ahead of their use.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::block::Block;
+use super::source::Pass;
+use crate::error::{Result, fail};
+use crate::job::OnError;
+use crate::order::{Shuffle, Visit};
+use crate::state::{WindowStart, outside_the_data};
+use crate::stream::Stream;
+use crate::sync::{Patience, Promise};
+
+/// Blocks in flight for each worker, over all sources.
+const BLOCKS_AHEAD_PER_WORKER: u64 = 6;
+/// Behind a slow block a source may get this far ahead: 16 MiB of text for each worker.
+const MOST_BLOCKS_AHEAD_PER_WORKER: u64 = 64;
+/// Further parts of a large slice in flight for each worker.
+const PARTS_AHEAD_PER_WORKER: usize = 2;
+/// Longer than a block takes, and shorter than a worker's blocks in flight do.
+const SLOW_BLOCK: Duration = Duration::from_millis(5);
+
+/// Where a feed stops.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Pass,
+    /// Before the block with this waypoint.
+    Waypoint(u64),
+    /// The source starts again, in a new order.
+    Never,
+}
+
+pub struct Feed<'a> {
+    pub(super) stream: &'a Arc<Stream>,
+    pub(super) source: usize,
+    /// The seed's coordinates for the pass that the read-ahead has reached.
+    order: Shuffle,
+    end: End,
+    /// The rest of that pass, if the feed goes on.
+    visits: Option<Pass<'a>>,
+    part_stride: u64,
+    /// The block in use, and those after it.
+    queue: VecDeque<Queued>,
+    /// The sum of the weights in the queue.
+    weight: u64,
+    latest: Latest,
+}
+
+/// The block that each lane was last asked for, and its last further part. They hold the decoders
+/// that the lane goes on with.
+type Latest = HashMap<(usize, bool), Arc<Promise<Block>>>;
+
+/// What a feed leaves to the one that goes on from its waypoint.
+#[derive(Default)]
+pub struct Leftover {
+    _queue: Vec<Arc<Promise<Block>>>,
+    /// How many of the pass's visits are in the queue.
+    visits: usize,
+    latest: Latest,
+}
+
+pub struct Queued {
+    pub pass: u64,
+    pub waypoint: u64,
+    pub block: Arc<Promise<Block>>,
+    visit: Visit,
+    /// In ordinary blocks.
+    weight: u64,
+}
+
+/// The blocks that a source has in flight if it is the job's only one.
+pub fn blocks_ahead(stream: &Stream, source: usize) -> f64 {
+    let (source, workers) = (&stream.sources[source], stream.workers());
+    let is_all_stored = || source.has_stored_documents() && source.bytes_to_tokenize() == 0;
+    match source.is_remote() && !is_all_stored() {
+        true => super::remote::blocks_ahead(workers) as f64,
+        false => (BLOCKS_AHEAD_PER_WORKER * workers as u64) as f64,
+    }
+}
+
+impl<'a> Feed<'a> {
+    pub fn new(
+        stream: &'a Arc<Stream>,
+        source: usize,
+        start: &WindowStart,
+        end: End,
+    ) -> Result<Self> {
+        let order = stream.replan.shuffle(&stream.job, source, start);
+        let visits = start_pass(stream, source, order, start.sources[source].block)
+            .ok_or_else(outside_the_data)?;
+        Ok(Self {
+            stream,
+            source,
+            order,
+            end,
+            part_stride: visits.part_stride,
+            visits: Some(visits),
+            queue: VecDeque::new(),
+            weight: 0,
+            latest: Latest::new(),
+        })
+    }
+
+    /// Asks again for all that an earlier feed had asked for. A block that was dropped would have to
+    /// be decoded again from its file's start.
+    pub fn take_over(&mut self, leftover: &Leftover) {
+        self.latest.clone_from(&leftover.latest);
+        for _ in 0..leftover.visits {
+            self.ask();
+        }
+        self.ask_for_parts();
+    }
+
+    /// Asks for blocks until the queue weighs more than `weight`, or the feed ends. However large
+    /// the files that are one block, each worker gets one, as far as memory allows.
+    pub fn fill(&mut self, weight: f64) {
+        let most = self.stream.budget.read_ahead();
+        let capped =
+            |feed: &Self| feed.weight.min(feed.queue.len() as u64 * BLOCKS_AHEAD_PER_WORKER);
+        while capped(self) as f64 <= weight
+            && (self.weight < most || self.queue.len() < 2)
+            && self.ask()
+        {}
+    }
+
+    /// Asks for one more block, if there is one.
+    fn ask(&mut self) -> bool {
+        let Some(visits) = &mut self.visits else { return false };
+        let mut next = visits.next();
+        if next.is_none() && self.end == End::Never {
+            self.order.pass += 1;
+            self.visits = start_pass(self.stream, self.source, self.order, 0);
+            next = self.visits.as_mut().and_then(Iterator::next);
+        }
+        let Some(visit) = next.filter(|visit| self.end != End::Waypoint(visit.waypoint)) else {
+            self.visits = None;
+            return false;
+        };
+        self.enqueue(self.queue.len(), self.order.pass, visit);
+        true
+    }
+
+    /// If the current block goes on, asks for some further parts. Those that it lacks come out empty.
+    fn ask_for_parts(&mut self) {
+        let continues = |queued: &&Queued| queued.block.get().is_some_and(|block| block.continues);
+        let Some(Queued { pass, visit, .. }) = self.current().filter(continues) else { return };
+        let (pass, visit) = (*pass, visit.clone());
+        let asked = self.queue.iter().skip(1).take_while(|queued| queued.visit.part > 0).count();
+        for ahead in asked + 1..=PARTS_AHEAD_PER_WORKER * self.stream.workers() {
+            self.enqueue(ahead, pass, Visit { part: visit.part + ahead as u64, ..visit.clone() });
+        }
+    }
+
+    fn enqueue(&mut self, at: usize, pass: u64, visit: Visit) {
+        let source = &self.stream.sources[self.source];
+        let (id, waypoint) =
+            (source.block_of(&visit), visit.waypoint + visit.part * self.part_stride);
+        let (weight, block) = (source.weight_of(&id), self.stream.block(self.source, id));
+        self.latest.insert((visit.lane, visit.part > 0), block.clone());
+        self.queue.insert(at, Queued { pass, waypoint, block, visit, weight });
+        self.weight += weight;
+    }
+
+    pub fn current(&self) -> Option<&Queued> {
+        self.queue.front()
+    }
+
+    /// Waits for the current block. While that is slow, the workers are given more behind it.
+    pub fn wait(&mut self, patience: Patience) -> Result<()> {
+        let Some(current) = self.current().filter(|it| it.block.get().is_none()) else {
+            self.ask_for_parts();
+            return Ok(());
+        };
+        let (current, workers) = (current.block.clone(), self.stream.workers() as u64);
+        // Waking this thread costs more than its work on a block, so it sleeps until several are done.
+        self.queue[self.queue.len() / 3].block.wait_at_most(SLOW_BLOCK, patience)?;
+        let [usual, most] =
+            [BLOCKS_AHEAD_PER_WORKER, MOST_BLOCKS_AHEAD_PER_WORKER].map(|it| it * workers);
+        let (in_flight, most) = (self.weight.min(usual), most.min(self.stream.budget.read_ahead()));
+        while self.visits.is_some() && self.weight < most {
+            if current.wait_at_most(SLOW_BLOCK, patience)?.is_some() {
+                break;
+            }
+            let finished = self.queue.iter().filter(|queued| queued.block.get().is_some());
+            let finished = finished.map(|queued| queued.weight).sum::<u64>();
+            while self.weight < (finished + in_flight).min(most) && self.ask() {}
+        }
+        current.wait(patience)?;
+        self.ask_for_parts();
+        Ok(())
+    }
+
+    /// Moves past the current block.
+    pub fn pop(&mut self) -> Option<Arc<Promise<Block>>> {
+        let Queued { block, weight, .. } = self.queue.pop_front()?;
+        self.weight -= weight;
+        Some(block)
+    }
+
+    pub fn into_leftover(self) -> Leftover {
+        let later_parts = self.queue.iter().skip(1).filter(|queued| queued.visit.part > 0).count();
+        let (visits, latest) = (self.queue.len() - later_parts, self.latest);
+        Leftover {
+            _queue: self.queue.into_iter().map(|queued| queued.block).collect(),
+            visits,
+            latest,
+        }
+    }
+
+    /// The error with which a block stops the job, once its documents have been used.
+    pub fn check(&self, block: &Block) -> Result<()> {
+        if let Some(failure) = &block.failure {
+            return Err(failure.clone());
+        }
+        if let (Some(bad), OnError::Fail) = (&block.first_bad, self.stream.job.on_error) {
+            let error = self.stream.sources[self.source].error_of(bad);
+            fail!(Data, "{error}. Correct it, or set on_error=\"skip\" to skip such records");
+        }
+        Ok(())
+    }
+}
+
+fn start_pass(stream: &Stream, source: usize, order: Shuffle, waypoint: u64) -> Option<Pass<'_>> {
+    stream.sources[source].pass(stream.job.shuffle.then_some(order), waypoint)
+}

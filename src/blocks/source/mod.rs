@@ -1,0 +1,186 @@
+//! One source's blocks in order.
+//!
+//! `listing` finds the files, `opening` has their formats told, and `division` cuts them up. A `pass`
+//! orders the blocks, by `lanes` or in stream version 1 by `groups`. `read` reads each block, through
+//! a `tape` if it cannot be read alone.
+
+mod division;
+mod first_examples;
+#[cfg(test)]
+mod fuzz;
+mod in_order;
+mod opening;
+mod pass;
+mod read;
+mod sample;
+mod share;
+mod summary;
+mod warnings;
+
+use std::sync::Arc;
+
+use super::budget::Budget;
+use super::decoders::{Reel, Tapes};
+use crate::catalog::Listing;
+use crate::error::{Error, Result, error};
+use crate::format::{Endings, Layout, Lookup, Reading};
+use crate::frozen::{MAX_TOTAL_WIDTH, MAX_WIDTH};
+use crate::job::{Job, OnError};
+use division::Division;
+use opening::Layouts;
+pub use pass::Pass;
+pub use read::{Item, Request, Scratch};
+pub use summary::{FileSummary, Naming};
+
+pub use warnings::Warning;
+
+/// The files that are shuffled together: a whole job's, or one weighted entry's.
+pub struct Source {
+    pub listing: Arc<Listing>,
+    layouts: Layouts,
+    /// For each file, then for the end: the blocks before it that can be read alone.
+    first_blocks: Vec<u64>,
+    /// For each file, then for the end: the stored documents before it.
+    first_documents: Vec<u64>,
+    division: Division,
+    tapes: Tapes<Reel>,
+    stops_at_bad_records: bool,
+    names_lines: bool,
+}
+
+/// A source's part in its job, which decides how many files it may read at a time.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub sources: usize,
+    pub weight: u64,
+    pub all_weights: u64,
+}
+
+impl Part {
+    /// The most runs or lanes that the source reads side by side.
+    pub fn width(self, job: &Job) -> u64 {
+        match (job.version().slices_shards(), job.shuffle) {
+            (false, _) => (MAX_TOTAL_WIDTH / self.sources).clamp(1, MAX_WIDTH) as u64,
+            (true, true) => (job.shuffle_files * self.weight).div_ceil(self.all_weights).max(1),
+            (true, false) => 1,
+        }
+    }
+}
+
+/// Where a record is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Locator {
+    pub file: u32,
+    /// The record's first byte in the decoded text, its row in a table, or its number in an index.
+    /// All count from 0.
+    pub offset: u64,
+}
+
+/// A record that cannot be used.
+#[derive(Clone)]
+pub struct BadRecord {
+    pub locator: Locator,
+    pub lookup: Lookup,
+    pub cause: String,
+}
+
+impl Source {
+    pub fn open(listing: Arc<Listing>, job: &Job, width: u64, budget: Arc<Budget>) -> Result<Self> {
+        let reading = Reading {
+            prefer_ids: job.tokenizer.is_none(),
+            text_only: job.text_only,
+            normalises: job.version().normalises_records() && !job.text_only,
+            endings: Arc::default(),
+        };
+        let mut layouts = Layouts::new(listing.clone(), reading);
+        let (division, first_blocks) = division::divide(&listing, &mut layouts, job, width)?;
+        let mut first_documents = vec![0];
+        for at in 0..listing.files.len() {
+            let documents = layouts.stored_tokens(at).map_or(0, |tokens| tokens.documents());
+            first_documents.push(first_documents[at] + documents);
+        }
+        Ok(Self {
+            listing,
+            layouts,
+            first_blocks,
+            first_documents,
+            division,
+            tapes: Tapes::new(budget),
+            stops_at_bad_records: job.on_error == OnError::Fail,
+            names_lines: job.names_lines,
+        })
+    }
+
+    /// All of a job's files as one source.
+    pub fn of_job(job: &Job) -> Result<Self> {
+        let whole = Part { sources: 1, weight: 1, all_weights: 1 };
+        Self::open(
+            Listing::of(&job.data)?.into(),
+            job,
+            whole.width(job),
+            Budget::new(u64::MAX).into(),
+        )
+    }
+
+    /// Says where flat token files are cut, before any block is read. With `allows_none`, a file
+    /// that needs an `eos` and has none is cut into blocks.
+    pub fn learn_endings(&self, endings: Endings, allows_none: bool) -> Result<()> {
+        let is_bare = |name: &str| ["uint16", "uint32", "npy"].contains(&name);
+        if endings.eos.is_none() && !allows_none && self.formats().any(|name| is_bare(&name)) {
+            return Err(error!(
+                Settings,
+                "{} has flat token files, whose documents end at a token: give the tokenizer, or \
+                 set eos to that token's id, or to \"none\" if there is none",
+                self.name()
+            ));
+        }
+        let _ = self.layouts.reading.endings.set(endings);
+        Ok(())
+    }
+
+    /// The source's name in messages.
+    pub fn name(&self) -> &str {
+        &self.listing.name
+    }
+
+    pub fn file_count(&self) -> usize {
+        self.listing.files.len()
+    }
+
+    /// Files in the given folders whose names say that they are not data.
+    pub fn passed_over(&self) -> usize {
+        self.listing.passed_over.len()
+    }
+
+    /// Whether the source has stored documents, whose tokens are read only when a row needs them.
+    pub fn has_stored_documents(&self) -> bool {
+        self.first_documents[self.file_count()] > 0
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.listing.is_remote
+    }
+
+    /// Where a record is, as a message says it.
+    pub fn describe(&self, Locator { file, offset }: Locator, lookup: Lookup) -> String {
+        let path = self.listing.files[file as usize].path.display();
+        let within = self.layouts.get(file as usize).ok().and_then(|layout| match &*layout {
+            Layout::Records(records) => records.describe(offset, lookup),
+            Layout::Tokens(_) => Some(format!("document {}", offset + 1)),
+        });
+        within.map_or_else(|| path.to_string(), |within| format!("{path}, {within}"))
+    }
+
+    /// An error that names the record's line, however much of its file must be read to find that.
+    pub fn error_at(&self, locator: Locator, cause: &str) -> Error {
+        error!(Data, "{}: {cause}", self.describe(locator, Lookup::Always))
+    }
+
+    pub fn error_of(&self, bad: &BadRecord) -> Error {
+        error!(Data, "{}: {}", self.describe(bad.locator, bad.lookup), bad.cause)
+    }
+
+    fn file_of(&self, block: u64) -> usize {
+        self.first_blocks.partition_point(|&first| first <= block) - 1
+    }
+}

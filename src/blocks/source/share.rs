@@ -1,0 +1,71 @@
+//! Divides a source, in file order, into stretches of about equal size.
+
+use super::Source;
+use super::division::Division;
+use crate::order::portion;
+use crate::order::v1::waypoint_in_file_order;
+
+/// A stretch of an unshuffled pass.
+pub struct Share {
+    /// The waypoint of the share's first block, or `None` if the share is empty.
+    pub start: Option<u64>,
+    /// The waypoint of the first block after the share, if there is one.
+    pub end: Option<u64>,
+    pub bytes: u64,
+}
+
+impl Source {
+    /// Share `index` of `count`. Archives are not divided, so shares may be uneven, or empty.
+    pub fn share(&self, index: u32, count: u32) -> Share {
+        let cut = |index: u32| match index == count {
+            true => None,
+            false => self.first_from(portion(self.bytes(), index.into(), count.into())),
+        };
+        let (start, end) = (cut(index), cut(index + 1));
+        let [from, to] = [start, end].map(|cut| cut.map_or(self.bytes(), |(_, offset)| offset));
+        let [start, end] = [start, end].map(|cut| cut.map(|(waypoint, _)| waypoint));
+        Share { start: start.filter(|_| start != end), end, bytes: to - from }
+    }
+
+    /// The first waypoint, `offset` or more into the files, at which a share may start; and its
+    /// offset.
+    fn first_from(&self, offset: u64) -> Option<(u64, u64)> {
+        let (mut before, mut waypoints_before) = (0, 0);
+        for (at, file) in self.listing.files.iter().enumerate() {
+            let (parts, waypoints) = self.cuts_in(at);
+            if before + file.size() >= offset {
+                // A file's parts count as equally large.
+                let wanted = u128::from(offset.saturating_sub(before)) * u128::from(parts);
+                let part = wanted.div_ceil(file.size().max(1).into()) as u64;
+                if part < parts {
+                    let waypoint =
+                        self.waypoint_in_version_1(at, part).unwrap_or(waypoints_before + part);
+                    return Some((waypoint, before + portion(file.size(), part, parts)));
+                }
+            }
+            (before, waypoints_before) = (before + file.size(), waypoints_before + waypoints);
+        }
+        None
+    }
+
+    /// The number of a file's parts that can be entered without decoding all before them, and of
+    /// its blocks or slices.
+    fn cuts_in(&self, file: usize) -> (u64, u64) {
+        let blocks = self.first_blocks[file + 1] - self.first_blocks[file];
+        let runs = || self.layouts.known(file).map_or(0, |layout| layout.runs().len() as u64);
+        let Division::Strands(strands) = &self.division else { return (blocks + runs(), 0) };
+        match strands.all.binary_search_by_key(&file, |strand| strand.file as usize) {
+            Ok(at) => (if runs() > 1 { strands.all[at].slices } else { 1 }, strands.all[at].slices),
+            Err(_) => (blocks, blocks),
+        }
+    }
+
+    fn waypoint_in_version_1(&self, file: usize, part: u64) -> Option<u64> {
+        let Division::Runs { runs, .. } = &self.division else { return None };
+        let first_run = runs.partition_point(|run| (run.file as usize) < file);
+        Some(match self.first_blocks[file + 1] > self.first_blocks[file] {
+            true => waypoint_in_file_order(runs, first_run, Some(self.first_blocks[file] + part)),
+            false => waypoint_in_file_order(runs, first_run + part as usize, None),
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! What about a source's files would spoil or slow a run, and the cure for each.
+//!
+//! None of it needs the records, so a loader can tell its trainer at once.
+
+use std::path::Path;
+
+use indicatif::DecimalBytes;
+use serde::Serialize;
+
+use super::Source;
+use super::summary::FileSummary;
+use crate::job::Job;
+use crate::text::printable;
+
+/// Resuming decodes runs as far as the position: at this size, for many seconds.
+const SLOW_RUN_BYTES: u64 = 1 << 30;
+
+/// A run shuffles poorly if it is this much of the data and spans this many windows.
+const DOMINANT_SHARE: f64 = 0.25;
+const WINDOWS_SPANNED: f64 = 2.0;
+
+/// Usual for text, and the guess where the tokens have not been counted.
+const BYTES_A_TOKEN: u64 = 4;
+
+const HELD_OUT_SPLITS: [&str; 5] = ["test", "validation", "valid", "val", "dev"];
+
+#[derive(Clone, Serialize)]
+pub struct Warning {
+    pub kind: &'static str,
+    pub message: String,
+}
+
+impl Warning {
+    pub fn new(kind: &'static str, message: impl AsRef<str>) -> Self {
+        Self { kind, message: printable(message.as_ref()) }
+    }
+}
+
+impl Source {
+    /// `tokens` are those of one pass, if they have been counted.
+    pub fn warnings(&self, job: &Job, tokens: Option<u64>) -> Vec<Warning> {
+        let of_files = [self.several_splits(), self.same_data(), self.forbidden_folder()];
+        self.long_run(job, tokens).into_iter().chain(of_files).flatten().collect()
+    }
+
+    fn long_run(&self, job: &Job, tokens: Option<u64>) -> [Option<Warning>; 2] {
+        let longest_run = |file: &FileSummary| file.runs.iter().copied().max().unwrap_or(0);
+        let decoded = |file: FileSummary| {
+            if file.runs.is_empty() { file.bytes } else { file.runs.iter().sum() }
+        };
+        let Some(file) = self.files().max_by_key(longest_run) else { return [None, None] };
+        let (path, bytes) = (file.path.display(), longest_run(&file));
+        let (run, cure) = match file.format.as_str() {
+            "parquet" => (format!("a row group of {path}"), "write smaller row groups"),
+            "arrow" => (format!("a batch of {path}"), "write smaller batches"),
+            _ => (path.to_string(), "split it into smaller files, or save it as plain JSON Lines"),
+        };
+        let cure = format!("run `batchring prepare`, or {cure}");
+        let all_bytes = self.files().map(decoded).sum::<u64>().max(1);
+        let (share, tokens) =
+            (bytes as f64 / all_bytes as f64, tokens.unwrap_or(all_bytes / BYTES_A_TOKEN));
+        let windows = share * tokens as f64 / job.shuffle_tokens as f64;
+        let poor_shuffle = format!(
+            "{run} is {:.0}% of the data and can only be read from its start, so every epoch goes \
+             through it in the same order over about {windows:.0} windows: {cure}",
+            100.0 * share
+        );
+        let slow_resume = format!(
+            "{run} can only be read from its start, so a resume may decode about {} of it: {cure}",
+            DecimalBytes(bytes)
+        );
+        let shuffles_poorly = job.shuffle && share > DOMINANT_SHARE && windows > WINDOWS_SPANNED;
+        [
+            shuffles_poorly.then(|| Warning::new("poor-shuffle", poor_shuffle)),
+            (bytes > SLOW_RUN_BYTES).then(|| Warning::new("slow-resume", slow_resume)),
+        ]
+    }
+
+    fn several_splits(&self) -> Option<Warning> {
+        let root = self.listing.common_folder();
+        let named = |splits: &[&str]| {
+            self.listing.files.iter().map(|file| &file.path).find(|path| {
+                let relative = path.strip_prefix(root).unwrap_or(path).to_string_lossy();
+                let mut words = relative.split(|c: char| !c.is_alphabetic());
+                words.any(|word| splits.iter().any(|split| word.eq_ignore_ascii_case(split)))
+            })
+        };
+        let held_out = named(&["train"]).and_then(|_| named(&HELD_OUT_SPLITS))?.display();
+        let cure = "set split to \"train\", or give a glob that leaves it out";
+        let message = format!("{held_out} would be trained on with the training split: {cure}");
+        Some(Warning::new("several-splits", message))
+    }
+
+    fn same_data(&self) -> Option<Warning> {
+        let [one, other] = self.listing.twins()?.map(Path::display);
+        let message = format!(
+            "{one} and {other} look like the same data, which would come twice: \
+             give a glob that leaves one out"
+        );
+        Some(Warning::new("same-data", message))
+    }
+
+    fn forbidden_folder(&self) -> Option<Warning> {
+        let is_the_systems = |path: &&Path| path.iter().any(|part| part == "lost+found");
+        let path =
+            self.listing.forbidden.iter().map(|path| &**path).find(|it| !is_the_systems(it))?;
+        let message = format!(
+            "{} is left out, as this user may not look there: correct the permissions, or give a \
+             glob that does not reach it",
+            path.display()
+        );
+        Some(Warning::new("forbidden-folder", message))
+    }
+}

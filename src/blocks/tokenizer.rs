@@ -1,0 +1,59 @@
+//! A job's tokenizer, fitted to its data: to the examples in it, and to what was tokenized before.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::source::Source;
+use crate::error::{Result, fail};
+use crate::job::{Eos, Job};
+use crate::record::example::Example;
+use crate::tokenize::{Definition, Tokenizer};
+
+/// The tokenizer that is defined, or else what the manifests of prepared folders say of theirs.
+pub fn for_sources(
+    definition: Option<&Definition>,
+    job: &Job,
+    sources: &[Arc<Source>],
+) -> Result<Tokenizer> {
+    let prepared = || {
+        let manifests = sources.iter().flat_map(|source| &source.listing.prepared);
+        manifests.filter_map(|(folder, manifest)| Some((folder, manifest.tokenizer.as_ref()?)))
+    };
+    let tokenizer = match definition {
+        Some(definition) => {
+            let mut tokenizer = Tokenizer::build(definition, job)?;
+            let firsts: Vec<_> =
+                sources.iter().map(|it| it.first_example()).collect::<Result<_>>()?;
+            let is_completion = |it: &&Example| matches!(it, Example::Completion { .. });
+            if let Some(first) = firsts.iter().flatten().min_by_key(is_completion) {
+                tokenizer.learn_examples(job, definition, first)?;
+            }
+            tokenizer
+        }
+        None => Tokenizer::for_ids(job, prepared().next().map(|(_, vocabulary)| vocabulary))?,
+    };
+    for (folder, theirs) in prepared() {
+        let (folder, ours) = (folder.display(), tokenizer.vocabulary().unwrap_or(theirs));
+        if theirs.digest != ours.digest {
+            fail!(
+                Settings,
+                "{folder} was prepared with the tokenizer {:?}, whose files differ from those \
+                     of {:?}: use one tokenizer for all the data",
+                theirs.name,
+                ours.name
+            );
+        }
+        if job.eos != Eos::Auto && theirs.eos_id != tokenizer.named_eos() {
+            fail!(Settings, "{folder} was prepared with another eos: leave eos out");
+        }
+    }
+    let mut files = sources.iter().flat_map(|source| &source.listing.files);
+    let has_known_eos = |path: &Path| prepared().any(|(folder, _)| path.parent() == Some(folder));
+    if tokenizer.named_eos().is_some()
+        && let Some(file) = files.find(|file| file.index.is_some() && !has_known_eos(&file.path))
+    {
+        let path = file.path.display();
+        fail!(Settings, "{path} is a Megatron file, which is read as it is: leave eos out");
+    }
+    Ok(tokenizer)
+}

@@ -1,0 +1,62 @@
+//! A job's files and tokenizer as they are at one moment.
+
+use std::sync::Arc;
+
+use super::listing::Listing;
+use crate::error::Result;
+use crate::job::Job;
+use crate::storage::{Change, Version};
+use crate::text::digest;
+use crate::tokenize::{self, Definition};
+
+pub struct Inputs {
+    /// A listing for each source.
+    pub listings: Vec<Arc<Listing>>,
+    pub tokenizer: Option<Definition>,
+}
+
+impl Inputs {
+    pub fn find(job: &Job) -> Result<Self> {
+        let listings = job.source_entries().map(|entries| Listing::of(entries).map(Arc::new));
+        Ok(Self { listings: listings.collect::<Result<_>>()?, tokenizer: Definition::of_job(job)? })
+    }
+
+    pub fn file_count(&self) -> usize {
+        self.listings.iter().map(|listing| listing.files.len()).sum()
+    }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Version> + Clone {
+        self.listings.iter().flat_map(|listing| listing.versions())
+    }
+
+    /// Whether `later` has the same files, none of which has been so much as touched.
+    pub fn is_unchanged_in(&self, later: &Self) -> bool {
+        self.file_count() == later.file_count() && self.is_in(later, |it| it == Change::None)
+    }
+
+    /// Whether a run on these could go on in `later`, which may have more files.
+    pub fn is_readable_in(&self, later: &Self) -> bool {
+        self.is_in(later, |it| matches!(it, Change::None | Change::Touched))
+    }
+
+    /// A digest that is equal in two containers only if both see the very same files and the same
+    /// tokenizer.
+    pub fn digest(&self, job: &Job) -> String {
+        let files = self.listings.iter().flat_map(|listing| &listing.files);
+        let paths = files.clone().map(|file| file.path.as_os_str().as_encoded_bytes());
+        let sizes = files.map(|file| file.size().to_le_bytes());
+        let stamp = Version::stamp(self.versions());
+        let tokenizer = (self.tokenizer_stamp(), tokenize::local_templates(job));
+        digest([digest(paths), digest(sizes), format!("{stamp:?} {tokenizer:?}")])
+    }
+
+    fn is_in(&self, later: &Self, is_allowed: fn(Change) -> bool) -> bool {
+        let mut sources = self.listings.iter().zip(&later.listings);
+        sources.all(|(was, is)| was.is_part_of(is, is_allowed))
+            && self.tokenizer_stamp() == later.tokenizer_stamp()
+    }
+
+    fn tokenizer_stamp(&self) -> Option<String> {
+        self.tokenizer.as_ref().map(Definition::stamp)
+    }
+}

@@ -1,0 +1,146 @@
+//! Results that one thread makes and many use, alive for as long as anyone holds them.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use super::locks::Unpoisoned;
+use super::waiter::Patience;
+use crate::error::{Result, contain_panic, error};
+
+/// How often a waiter asks whether it still has a reason to wait.
+const PATIENCE_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A value that is being made.
+pub struct Promise<T> {
+    value: OnceLock<T>,
+    lock: Mutex<()>,
+    kept: Condvar,
+}
+
+impl<T> Default for Promise<T> {
+    fn default() -> Self {
+        Self { value: OnceLock::new(), lock: Mutex::new(()), kept: Condvar::new() }
+    }
+}
+
+impl<T: Send + Sync + 'static> Promise<Result<T>> {
+    /// Does `work` on a thread of its own, so that those who wait for it can give up.
+    pub fn spawn(name: &str, work: impl FnOnce() -> Result<T> + Send + 'static) -> Arc<Self> {
+        let promise = Arc::new(Self::default());
+        let kept = promise.clone();
+        let thread = std::thread::Builder::new().name(name.into());
+        if let Err(cause) = thread.spawn(move || kept.keep(contain_panic(work))) {
+            promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
+        }
+        promise
+    }
+}
+
+impl<T> Promise<T> {
+    pub fn keep(&self, value: T) {
+        let _ = self.value.set(value);
+        // A waiter holds the lock between its check and its sleep, so it cannot miss this.
+        drop(self.lock.lock());
+        self.kept.notify_all();
+    }
+
+    pub fn get(&self) -> Option<&T> {
+        self.value.get()
+    }
+
+    pub fn wait(&self, patience: Patience) -> Result<&T> {
+        loop {
+            if let Some(value) = self.wait_at_most(PATIENCE_INTERVAL, patience)? {
+                return Ok(value);
+            }
+        }
+    }
+
+    /// This is the pipeline's only sleep, so no caller can forget its patience.
+    pub fn wait_at_most(&self, time: Duration, patience: Patience) -> Result<Option<&T>> {
+        if self.get().is_none() {
+            patience.before_wait()?;
+            patience.check()?;
+            let lock = self.lock.lock().unpoisoned();
+            drop(self.kept.wait_timeout_while(lock, time, |()| self.get().is_none()));
+        }
+        Ok(self.get())
+    }
+}
+
+/// Finds the promises that someone still holds, by key.
+pub struct Registry<K, T>(Mutex<HashMap<K, Weak<Promise<T>>>>);
+
+impl<K, T> Default for Registry<K, T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, T> Registry<K, T> {
+    /// The live promise for `key`, or a new one, which `start` must see kept.
+    pub fn get_or_start(&self, key: K, start: impl FnOnce(&Arc<Promise<T>>)) -> Arc<Promise<T>> {
+        let mut promises = self.0.lock().unpoisoned();
+        if let Some(promise) = promises.get(&key).and_then(Weak::upgrade) {
+            return promise;
+        }
+        // Sweeping only when full, and leaving as much room as was kept, costs O(1) an entry.
+        if promises.len() == promises.capacity() {
+            promises.retain(|_, promise| promise.strong_count() > 0);
+            let live = promises.len();
+            promises.reserve(live);
+        }
+        let promise = Arc::default();
+        promises.insert(key, Arc::downgrade(&promise));
+        drop(promises);
+        start(&promise);
+        promise
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_is_shared_while_held_and_forgotten_after() {
+        let registry = Registry::default();
+        let held = registry.get_or_start(0, |promise| promise.keep("first"));
+        for key in 1..10_000 {
+            registry.get_or_start(key, |promise| promise.keep("passing"));
+        }
+        assert!(registry.0.lock().unwrap().capacity() < 64);
+        assert_eq!(registry.get_or_start(0, |promise| promise.keep("again")).get(), Some(&"first"));
+        drop(held);
+        assert_eq!(registry.get_or_start(0, |promise| promise.keep("again")).get(), Some(&"again"));
+    }
+
+    #[test]
+    fn a_wait_ends_with_its_patience() {
+        let never_kept = Registry::<_, ()>::default().get_or_start(0, |_| {});
+        assert!(never_kept.wait(&|| false).is_err());
+    }
+
+    #[test]
+    fn a_waiter_is_told_before_it_sleeps_and_only_then() {
+        /// Keeps the promise when it is told of a wait, and counts how often that is.
+        struct Keeper<'a>(&'a Promise<()>, std::cell::Cell<u32>);
+        impl crate::sync::Waiter for Keeper<'_> {
+            fn is_wanted(&self) -> bool {
+                true
+            }
+            fn before_wait(&self) -> Result<()> {
+                self.0.keep(());
+                self.1.update(|count| count + 1);
+                Ok(())
+            }
+        }
+        let promise = Promise::default();
+        let keeper = Keeper(&promise, 0.into());
+        promise.wait(&keeper).unwrap();
+        promise.wait(&keeper).unwrap();
+        assert_eq!(keeper.1.get(), 1);
+    }
+}
