@@ -1,38 +1,21 @@
 //! A block of a file, tokenized.
 
-use super::builder;
-
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::builder::ShortTexts;
 use super::decoders::Tape;
-use super::source;
-use super::source::Request;
 use super::source::{BadRecord, Locator, Source};
 use crate::cpu::{prefetch, vectorised};
-use crate::error::{Error, Result, contain_panic, error};
+use crate::error::{Error, Result, error};
 use crate::format::Lookup;
-use crate::ledger::{Ledger, RespellingCounts, Stage};
+use crate::ledger::{Ledger, RespellingCounts};
 use crate::storage::Prefetched;
-use crate::stream::Stream;
 use crate::tokenize;
-
-/// Ids that a worker keeps room for between blocks; a huge document's room is given back.
-const KEPT_CAPACITY: usize = 1 << 19;
 
 /// Cache lines of a document that are fetched early. The processor fetches the rest by itself.
 const WARMED_LINES: usize = 4;
-
-/// The buffers that a worker keeps from block to block.
-#[derive(Default)]
-pub struct Scratch {
-    pub(super) source: source::Scratch,
-    pub(super) ids: Vec<u32>,
-    pub(super) short_texts: ShortTexts,
-}
 
 /// The documents of a block, up to whatever stopped it.
 #[derive(Default)]
@@ -42,9 +25,9 @@ pub struct Block {
     /// The part of its time that went to the tokenizer.
     pub(super) tokenizing: Duration,
     pub(super) ids: Ids,
-    documents: Vec<Entry>,
+    pub(super) documents: Vec<Entry>,
     /// The runs of tokens that get no loss, each with its document's index, in order.
-    untrained: Vec<(u32, Range<u32>)>,
+    pub(super) untrained: Vec<(u32, Range<u32>)>,
     /// The counts of the block's records that gave no document, or were changed.
     pub ledger: Ledger,
     pub respellings: RespellingCounts,
@@ -58,10 +41,10 @@ pub struct Block {
     /// Whether a further part of its slice follows it.
     pub continues: bool,
     /// Keeps the decoder alive while a reader holds one of the blocks that came from it.
-    _tape: Option<Arc<Tape>>,
+    pub(super) _tape: Option<Arc<Tape>>,
 }
 
-struct Entry {
+pub(super) struct Entry {
     /// The document's first token among the block's ids, or in its file if it is stored.
     start: u64,
     len: u32,
@@ -87,19 +70,6 @@ impl Default for Ids {
 }
 
 impl Block {
-    pub fn read(stream: &Stream, source: usize, request: &Request, scratch: &mut Scratch) -> Self {
-        let (started, files) = (Instant::now(), &stream.sources[source]);
-        let block = contain_panic(|| builder::build(stream, files, request, scratch));
-        scratch.short_texts.clear();
-        scratch.ids.clear();
-        scratch.ids.shrink_to(KEPT_CAPACITY);
-        let block =
-            block.unwrap_or_else(|failure| Self { failure: Some(failure), ..Self::default() });
-        stream.effort.add(Stage::Tokenize, block.tokenizing);
-        stream.effort.add(Stage::Read, started.elapsed().saturating_sub(block.tokenizing));
-        Self { source, _tape: request.tape(), ..block }
-    }
-
     pub(super) fn push(
         &mut self,
         Locator { file, offset }: Locator,

@@ -4,24 +4,33 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::block::{Block, Ids, Scratch};
-use super::source::{BadRecord, Locator, Source};
-use super::source::{Item, Request};
+use super::block::{Block, Ids};
+use super::source::{self, BadRecord, Item, Locator, Request, Source};
+
 use crate::cpu::vectorised;
-use crate::error::Result;
-use crate::job::OnError;
+use crate::error::{Result, contain_panic};
 use crate::ledger::Respellings;
 use crate::record::ids::Ids as GivenIds;
 use crate::record::{Content, Record};
-use crate::stream::Stream;
 use crate::tokenize::{self, IdLists, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
 const TOGETHER_BYTES: usize = 16 << 10;
 
+/// Ids that a worker keeps room for between blocks; a huge document's room is given back.
+const KEPT_CAPACITY: usize = 1 << 19;
+
+/// The buffers that a worker keeps from block to block.
+#[derive(Default)]
+pub struct Scratch {
+    source: source::Scratch,
+    ids: Vec<u32>,
+    short_texts: ShortTexts,
+}
+
 /// Texts that wait to be tokenized together.
 #[derive(Default)]
-pub struct ShortTexts {
+struct ShortTexts {
     joined: String,
     records: Vec<(Range<usize>, Origin)>,
     ids: IdLists,
@@ -42,31 +51,39 @@ struct Builder<'a> {
     tokenizer: &'a Tokenizer,
     source: &'a Source,
     request: &'a Request,
-    stops_at_bad_records: bool,
 }
 
 impl ShortTexts {
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.joined.clear();
         self.records.clear();
     }
 }
 
+/// Reads and tokenizes a block. A failure is kept in the block, for the reader that reaches it.
 pub fn build(
-    stream: &Stream,
+    tokenizer: &Tokenizer,
+    source: &Arc<Source>,
+    request: &Request,
+    scratch: &mut Scratch,
+) -> Block {
+    let block = contain_panic(|| try_build(tokenizer, source, request, scratch));
+    scratch.short_texts.clear();
+    scratch.ids.clear();
+    scratch.ids.shrink_to(KEPT_CAPACITY);
+    let block =
+        block.unwrap_or_else(|failure| Block { failure: Some(failure), ..Block::default() });
+    Block { _tape: request.tape(), ..block }
+}
+
+fn try_build(
+    tokenizer: &Tokenizer,
     source: &Arc<Source>,
     request: &Request,
     Scratch { source: reading, ids, short_texts }: &mut Scratch,
 ) -> Result<Block> {
-    let mut builder = Builder {
-        block: Block::default(),
-        is_stored: false,
-        tokenizer: &stream.tokenizer,
-        stops_at_bad_records: stream.job.on_error == OnError::Fail,
-        ids,
-        source,
-        request,
-    };
+    let mut builder =
+        Builder { block: Block::default(), is_stored: false, tokenizer, ids, source, request };
     let outcome = source
         .read_block(request, reading, |locator, item| builder.take(locator, item, short_texts))?;
     let _ = builder.add_short_texts(short_texts);
@@ -74,7 +91,7 @@ pub fn build(
     let Builder { mut block, ids, is_stored, .. } = builder;
     (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
     block.ids = if is_stored {
-        Ids::Stored { source: source.clone(), limit: stream.tokenizer.id_limit() }
+        Ids::Stored { source: source.clone(), limit: tokenizer.id_limit() }
     } else {
         vectorised(
             #[inline(always)]
@@ -237,7 +254,11 @@ impl Builder<'_> {
         self.block.ledger.bad_records += 1;
         let bad = || BadRecord { locator, lookup: self.request.lookup(locator), cause };
         self.block.first_bad.get_or_insert_with(bad);
-        if self.stops_at_bad_records { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if self.source.stops_at_bad_records {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
     }
 
     /// The length of the document whose ids begin at `start`.

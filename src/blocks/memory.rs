@@ -1,7 +1,7 @@
 //! Refusing a job that cannot fit, before the kernel kills its daemon or its decoders crawl.
 
+use super::corpus::Corpus;
 use crate::error::{Result, fail};
-use crate::stream::Stream;
 
 /// A decoder that was dropped for want of memory decodes its file again. Up to this size that is
 /// merely slow.
@@ -10,7 +10,7 @@ const QUICK_SHARD_BYTES: u64 = 8 << 20;
 /// Few texts have fewer tokens than one for this many bytes.
 const BYTES_A_TOKEN: u64 = 4;
 
-impl Stream {
+impl Corpus {
     /// A reader holds the window that it is in, and the next.
     pub fn check_windows_fit(&self) -> Result<()> {
         let (tokens, limit) = (2 * self.job.shuffle_tokens, self.budget.limit_bytes);

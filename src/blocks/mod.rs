@@ -3,21 +3,21 @@
 mod block;
 mod budget;
 mod builder;
+mod corpus;
 mod decoders;
-pub mod effort;
-pub mod first_records;
+mod effort;
+mod first_records;
 mod memory;
 mod pool;
 mod reader;
-pub mod remote;
+mod remote;
 mod scan;
 mod source;
 pub mod tokenizer;
 
 pub use block::Block;
-pub use budget::Budget;
-pub use effort::Effort;
-pub use pool::{Pool, Turn};
+pub use corpus::Corpus;
+pub use effort::thread_time;
 pub use reader::{End, Feed, Leftover, Queued, blocks_ahead};
 pub use scan::Scan;
-pub use source::{BadRecord, FileSummary, Locator, Naming, Part, Request, Source, Warning};
+pub use source::{BadRecord, FileSummary, Locator, Naming, Source, Warning};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 
-use super::block::Scratch;
+use super::builder::Scratch;
 use crate::error::{Result, error};
 use crate::sync::Unpoisoned;
 use crate::tokenize::confined;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::block::Block;
+use super::corpus::Corpus;
 use super::source::Pass;
 use crate::error::{Result, fail};
 use crate::job::OnError;
 use crate::order::{Shuffle, Visit};
-use crate::state::{WindowStart, outside_the_data};
-use crate::stream::Stream;
+use crate::state::outside_the_data;
 use crate::sync::{Patience, Promise};
 
 /// Blocks in flight for each worker, over all sources.
@@ -33,7 +33,7 @@ pub enum End {
 }
 
 pub struct Feed<'a> {
-    pub(super) stream: &'a Arc<Stream>,
+    pub(super) corpus: &'a Arc<Corpus>,
     pub(super) source: usize,
     /// The seed's coordinates for the pass that the read-ahead has reached.
     order: Shuffle,
@@ -71,8 +71,8 @@ pub struct Queued {
 }
 
 /// The blocks that a source has in flight if it is the job's only one.
-pub fn blocks_ahead(stream: &Stream, source: usize) -> f64 {
-    let (source, workers) = (&stream.sources[source], stream.workers());
+pub fn blocks_ahead(corpus: &Corpus, source: usize) -> f64 {
+    let (source, workers) = (&corpus.sources[source], corpus.workers());
     let is_all_stored = || source.has_stored_documents() && source.bytes_to_tokenize() == 0;
     match source.is_remote() && !is_all_stored() {
         true => super::remote::blocks_ahead(workers) as f64,
@@ -81,17 +81,17 @@ pub fn blocks_ahead(stream: &Stream, source: usize) -> f64 {
 }
 
 impl<'a> Feed<'a> {
+    /// Starts at the block that has the waypoint `start`, in the pass that `order` names.
     pub fn new(
-        stream: &'a Arc<Stream>,
+        corpus: &'a Arc<Corpus>,
         source: usize,
-        start: &WindowStart,
+        order: Shuffle,
+        start: u64,
         end: End,
     ) -> Result<Self> {
-        let order = stream.replan.shuffle(&stream.job, source, start);
-        let visits = start_pass(stream, source, order, start.sources[source].block)
-            .ok_or_else(outside_the_data)?;
+        let visits = start_pass(corpus, source, order, start).ok_or_else(outside_the_data)?;
         Ok(Self {
-            stream,
+            corpus,
             source,
             order,
             end,
@@ -116,7 +116,7 @@ impl<'a> Feed<'a> {
     /// Asks for blocks until the queue weighs more than `weight`, or the feed ends. However large
     /// the files that are one block, each worker gets one, as far as memory allows.
     pub fn fill(&mut self, weight: f64) {
-        let most = self.stream.budget.read_ahead();
+        let most = self.corpus.budget.read_ahead();
         let capped =
             |feed: &Self| feed.weight.min(feed.queue.len() as u64 * BLOCKS_AHEAD_PER_WORKER);
         while capped(self) as f64 <= weight
@@ -131,7 +131,7 @@ impl<'a> Feed<'a> {
         let mut next = visits.next();
         if next.is_none() && self.end == End::Never {
             self.order.pass += 1;
-            self.visits = start_pass(self.stream, self.source, self.order, 0);
+            self.visits = start_pass(self.corpus, self.source, self.order, 0);
             next = self.visits.as_mut().and_then(Iterator::next);
         }
         let Some(visit) = next.filter(|visit| self.end != End::Waypoint(visit.waypoint)) else {
@@ -148,16 +148,16 @@ impl<'a> Feed<'a> {
         let Some(Queued { pass, visit, .. }) = self.current().filter(continues) else { return };
         let (pass, visit) = (*pass, visit.clone());
         let asked = self.queue.iter().skip(1).take_while(|queued| queued.visit.part > 0).count();
-        for ahead in asked + 1..=PARTS_AHEAD_PER_WORKER * self.stream.workers() {
+        for ahead in asked + 1..=PARTS_AHEAD_PER_WORKER * self.corpus.workers() {
             self.enqueue(ahead, pass, Visit { part: visit.part + ahead as u64, ..visit.clone() });
         }
     }
 
     fn enqueue(&mut self, at: usize, pass: u64, visit: Visit) {
-        let source = &self.stream.sources[self.source];
+        let source = &self.corpus.sources[self.source];
         let (id, waypoint) =
             (source.block_of(&visit), visit.waypoint + visit.part * self.part_stride);
-        let (weight, block) = (source.weight_of(&id), self.stream.block(self.source, id));
+        let (weight, block) = (source.weight_of(&id), self.corpus.block(self.source, id));
         self.latest.insert((visit.lane, visit.part > 0), block.clone());
         self.queue.insert(at, Queued { pass, waypoint, block, visit, weight });
         self.weight += weight;
@@ -173,12 +173,12 @@ impl<'a> Feed<'a> {
             self.ask_for_parts();
             return Ok(());
         };
-        let (current, workers) = (current.block.clone(), self.stream.workers() as u64);
+        let (current, workers) = (current.block.clone(), self.corpus.workers() as u64);
         // Waking this thread costs more than its work on a block, so it sleeps until several are done.
         self.queue[self.queue.len() / 3].block.wait_at_most(SLOW_BLOCK, patience)?;
         let [usual, most] =
             [BLOCKS_AHEAD_PER_WORKER, MOST_BLOCKS_AHEAD_PER_WORKER].map(|it| it * workers);
-        let (in_flight, most) = (self.weight.min(usual), most.min(self.stream.budget.read_ahead()));
+        let (in_flight, most) = (self.weight.min(usual), most.min(self.corpus.budget.read_ahead()));
         while self.visits.is_some() && self.weight < most {
             if current.wait_at_most(SLOW_BLOCK, patience)?.is_some() {
                 break;
@@ -214,14 +214,14 @@ impl<'a> Feed<'a> {
         if let Some(failure) = &block.failure {
             return Err(failure.clone());
         }
-        if let (Some(bad), OnError::Fail) = (&block.first_bad, self.stream.job.on_error) {
-            let error = self.stream.sources[self.source].error_of(bad);
+        if let (Some(bad), OnError::Fail) = (&block.first_bad, self.corpus.job.on_error) {
+            let error = self.corpus.sources[self.source].error_of(bad);
             fail!(Data, "{error}. Correct it, or set on_error=\"skip\" to skip such records");
         }
         Ok(())
     }
 }
 
-fn start_pass(stream: &Stream, source: usize, order: Shuffle, waypoint: u64) -> Option<Pass<'_>> {
-    stream.sources[source].pass(stream.job.shuffle.then_some(order), waypoint)
+fn start_pass(corpus: &Corpus, source: usize, order: Shuffle, waypoint: u64) -> Option<Pass<'_>> {
+    corpus.sources[source].pass(corpus.job.shuffle.then_some(order), waypoint)
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::block::Block;
+use super::corpus::Corpus;
 use super::reader::{End, Feed, blocks_ahead};
 use crate::error::Result;
-use crate::state::WindowStart;
-use crate::stream::Stream;
+use crate::order::Shuffle;
 use crate::sync::{Patience, Promise};
 
 /// One source's blocks, tokenized by the workers, for those who want documents and not rows.
@@ -17,34 +17,34 @@ pub struct Scan<'a> {
 
 impl<'a> Scan<'a> {
     /// The first source's first pass in the first epoch, which without `shuffle` is in file order.
-    pub fn new(stream: &'a Arc<Stream>) -> Self {
-        Self::of_source(stream, 0)
+    pub fn new(corpus: &'a Arc<Corpus>) -> Self {
+        Self::of_source(corpus, 0)
     }
 
-    pub fn of_source(stream: &'a Arc<Stream>, source: usize) -> Self {
-        Self::part_of(stream, source, 0, None).expect("every pass has a start")
+    pub fn of_source(corpus: &'a Arc<Corpus>, source: usize) -> Self {
+        Self::part_of(corpus, source, 0, None).expect("every pass has a start")
     }
 
     /// The part of the first source's pass from one waypoint up to another.
-    pub fn between(stream: &'a Arc<Stream>, start: u64, end: Option<u64>) -> Result<Self> {
-        Self::part_of(stream, 0, start, end)
+    pub fn between(corpus: &'a Arc<Corpus>, start: u64, end: Option<u64>) -> Result<Self> {
+        Self::part_of(corpus, 0, start, end)
     }
 
     fn part_of(
-        stream: &'a Arc<Stream>,
+        corpus: &'a Arc<Corpus>,
         source: usize,
         start: u64,
         end: Option<u64>,
     ) -> Result<Self> {
-        let mut window = WindowStart::of_epoch(0, stream.sources.len());
-        window.sources[source].block = start;
-        let feed = Feed::new(stream, source, &window, end.map_or(End::Pass, End::Waypoint))?;
+        let (seed, has_short_epochs) = (corpus.job.seed, corpus.job.epoch_tokens.is_some());
+        let order = Shuffle { seed, epoch: 0, source: source as u64, pass: 0, has_short_epochs };
+        let feed = Feed::new(corpus, source, order, start, end.map_or(End::Pass, End::Waypoint))?;
         Ok(Self { feed, current: None })
     }
 
     /// The next block, or the error with which it stops the job.
     pub fn next(&mut self, patience: Patience) -> Result<Option<&Block>> {
-        self.feed.fill(blocks_ahead(self.feed.stream, self.feed.source));
+        self.feed.fill(blocks_ahead(self.feed.corpus, self.feed.source));
         self.feed.wait(patience)?;
         self.current = self.feed.pop();
         self.feed.fill(0.0);

@@ -103,7 +103,7 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
             .filter(|_| saved.position.window.sources.len() == inputs.listings.len())?;
         Some(Replan::parse(text, inputs.listings.len()))
     });
-    let stream = Stream::open_after(job, &inputs, replan.transpose()?)?;
+    let stream = Stream::open(job, &inputs, replan.transpose()?)?;
     let (start, step) = run.start(&stream, &reader, state)?;
     let Shown { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
     let spellings: Vec<_> =
@@ -127,7 +127,8 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     let counts = json!(read);
     let counts = counts.as_object().into_iter().flatten().filter(|(_, count)| **count != 0);
     let counts: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
-    let warnings = stream.record_warnings.iter().map(|it| format!("warning: {}", it.message));
+    let warnings =
+        stream.corpus.record_warnings.iter().map(|it| format!("warning: {}", it.message));
     let notes: String =
         rows::spellings(&spellings).into_iter().chain(warnings).map(|it| it + "\n").collect();
     super::print(&format!("{rows}{LEGEND}\nRead for these rows: {}.\n{notes}", counts.join(", ")))
@@ -135,7 +136,8 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
 
 /// The spellings that the records in the first blocks of the first source have.
 fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
-    let (mut scan, mut counts, mut documents) = (Scan::new(stream), RespellingCounts::default(), 0);
+    let (mut scan, mut counts, mut documents) =
+        (Scan::new(&stream.corpus), RespellingCounts::default(), 0);
     while documents < DOCUMENTS_FOR_SPELLINGS
         && let Ok(Some(block)) = scan.next(&|| true)
     {
@@ -167,8 +169,8 @@ impl Run {
         reader: &ReaderSettings,
         state: Option<State>,
     ) -> Result<(Position, u64)> {
-        let sources = stream.sources.len();
-        if self.epoch.is_some() && stream.job.repeat {
+        let sources = stream.corpus.sources.len();
+        if self.epoch.is_some() && stream.corpus.job.repeat {
             fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
         }
         let start = match state {
@@ -216,8 +218,10 @@ fn show(
     step: u64,
     is_traced: bool,
 ) -> Result<Shown> {
-    let (batch_tokens, epoch) =
-        (u64::from(reader.micro_batch_size) * u64::from(stream.job.seq_len), start.window.epoch);
+    let (batch_tokens, epoch) = (
+        u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len),
+        start.window.epoch,
+    );
     let is_too_large = |batches: u32| batch_tokens * u64::from(batches) > MAX_TOKENS;
     let mut batches = Batches::new(stream.clone(), reader, start)?;
     let (form, mut rows, mut read) = (Form::of(&FIELDS), Vec::new(), Ledger::default());
@@ -240,11 +244,11 @@ fn show(
         let mut words = vec![0u64; form.bytes(last.shape).div_ceil(8)];
         let payload: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         expand(batch, &form, payload);
-        let mut more = rows::rows(payload, last.shape, |ids| stream.tokenizer.decode(ids));
+        let mut more = rows::rows(payload, last.shape, |ids| stream.corpus.tokenizer.decode(ids));
         if is_traced {
             let origins = batches
                 .origins()
-                .map(|(source, at)| stream.sources[source].describe(at, Lookup::Always));
+                .map(|(source, at)| stream.corpus.sources[source].describe(at, Lookup::Always));
             rows::trace(&mut more, last.micro_step, origins);
         }
         rows.extend(more);

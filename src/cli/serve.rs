@@ -30,8 +30,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         None => Address::of_job(&job, &Access::of(&job), None, 0),
     };
     crate::daemon::serve(job, &address, |stream| {
-        let files: usize = stream.sources.iter().map(|source| source.file_count()).sum();
-        let (workers, address) = (stream.workers(), printable(&address.to_string()));
+        let files: usize = stream.corpus.sources.iter().map(|source| source.file_count()).sum();
+        let (workers, address) = (stream.corpus.workers(), printable(&address.to_string()));
         // A daemon whose output has nowhere to go can still serve.
         let _ =
             super::print(&format!("files: {files}, workers: {workers}, listening on {address}\n"));

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::blocks::{Block, Scan};
+use crate::blocks::{Block, Corpus, Scan};
 use crate::catalog::{Inputs, Listing};
 use crate::error::Result;
 use crate::job::{Job, Settings, StreamVersion};
 use crate::ledger::Ledger;
-use crate::stream::Stream;
 use crate::sync::Patience;
 use crate::tokenize::{Definition, confined};
 
@@ -23,19 +22,19 @@ pub fn job_in_file_order(mut settings: Settings, format: &str, folder: &Path) ->
     Ok(Job { text_only: format != "ids", stream_version, ..Job::parse(&settings, folder)? })
 }
 
-pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Stream>> {
+pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Corpus>> {
     let inputs =
         Inputs { listings: vec![Listing::of(&job.data)?.into()], tokenizer: Some(tokenizer) };
-    confined(|| Stream::open(job, &inputs))
+    confined(|| Corpus::open(job, &inputs))
 }
 
 /// Calls `visit` with each block of documents. The ledger counts what was read and what was not.
 pub fn scan(
-    stream: &Arc<Stream>,
+    corpus: &Arc<Corpus>,
     patience: Patience,
     mut visit: impl FnMut(&Block, &mut Ledger) -> Result<()>,
 ) -> Result<Ledger> {
-    let (mut scan, mut ledger) = (Scan::new(stream), Ledger::default());
+    let (mut scan, mut ledger) = (Scan::new(corpus), Ledger::default());
     while let Some(block) = scan.next(patience)? {
         patience.check()?;
         ledger += block.ledger;

@@ -34,15 +34,15 @@ pub fn deliver(
     monitor: &Monitor,
 ) -> Result<()> {
     let stream = &*grant.stream;
-    let largest = Shape::largest(reader, stream.job.seq_len);
-    let (slots, slot_bytes) = ring_size(reader, largest, stream.sources.len())?;
+    let largest = Shape::largest(reader, stream.corpus.job.seq_len);
+    let (slots, slot_bytes) = ring_size(reader, largest, stream.corpus.sources.len())?;
     if request.takes_cues && Memory::would_be_named(reader.ring_backing) {
         wait_for_cue(channel)?;
     }
     let (mut ring, descriptor) =
         RingWriter::create(slots, slot_bytes, reader.ring_backing, channel)?;
     if reader.ranks() > 1 {
-        let (steps, most_ready) = lead(reader, &stream.job, slots);
+        let (steps, most_ready) = lead(reader, &stream.corpus.job, slots);
         ring.most_ready = most_ready;
         // One step is being dealt, and the slowest rank may be one behind this one's trainer.
         let taken_early = if reader.placement.is_on_gpu() {

@@ -99,13 +99,13 @@ impl Monitor {
             "expand_on": settings.placement.expand_on,
             "slots": ring.spec.slots,
         });
-        let paths = stream.sources.iter().map(|source| source.name().to_owned()).collect();
-        let names = stream.job.source_names();
+        let paths = stream.corpus.sources.iter().map(|source| source.name().to_owned()).collect();
+        let names = stream.corpus.job.source_names();
         let (attached, progress) = (Instant::now(), Mutex::default());
         let reader = Arc::new(Reader { facts, paths, names, ring, attached, progress });
         watched.readers.retain(|reader| reader.strong_count() > 0);
         watched.readers.push(Arc::downgrade(&reader));
-        let reads_late = stream.sources.iter().any(|source| source.has_stored_documents());
+        let reads_late = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
         Monitored { batches, stream, reader, reads_late, has_begun: false }
     }
 
@@ -136,11 +136,11 @@ impl Monitor {
             "readers": readers.iter().map(|reader| reader.report()).collect::<Value>(),
         });
         if let Some(stream) = stream {
-            report["data"] = stream.sources.iter().map(|source| source.name()).collect();
+            report["data"] = stream.corpus.sources.iter().map(|source| source.name()).collect();
             report["fingerprint"] = stream.fingerprint.id().into();
-            report["workers"] = stream.workers().into();
+            report["workers"] = stream.corpus.workers().into();
             report["work_s_by_stage"] =
-                stream.effort.seconds().map(|(it, s)| (it.name(), s)).collect();
+                stream.corpus.effort.seconds().map(|(it, s)| (it.name(), s)).collect();
         }
         report
     }
@@ -167,7 +167,7 @@ impl Monitored<'_> {
         let mut delivery = self.batches.next(&noting)?;
         let stage = match (started.elapsed() > SLOW, noting.has_waited.get()) {
             _ if !std::mem::replace(&mut self.has_begun, true) => Stage::Start,
-            (true, true) => self.stream.effort.slowest(self.stream.workers()),
+            (true, true) => self.stream.corpus.effort.slowest(self.stream.corpus.workers()),
             (true, false) if self.reads_late => Stage::Read,
             _ => Stage::Expand,
         };

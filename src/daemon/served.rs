@@ -87,7 +87,7 @@ impl Served {
     }
 
     pub fn start_first_window(&self, stream: &Arc<Stream>) {
-        let start = WindowStart::of_epoch(0, stream.sources.len());
+        let start = WindowStart::of_epoch(0, stream.corpus.sources.len());
         *self.head_start.lock().unpoisoned() = Some(stream.window(&start));
     }
 
@@ -129,26 +129,30 @@ impl Opened {
         let (files, tokenizer) = (inputs.file_count(), job.tokenizer.as_deref().unwrap_or("none"));
         tracing::info!(files, ?tokenizer, "opening the job");
         let parsed = replan.as_deref().map(|text| Replan::parse(text, inputs.listings.len()));
-        let stream = Stream::open_after(job, inputs, parsed.transpose()?)?;
-        let warnings: Vec<_> = stream.warnings().into_iter().map(|it| it.message).collect();
+        let stream = Stream::open(job, inputs, parsed.transpose()?)?;
+        let warnings: Vec<_> = stream.corpus.warnings().into_iter().map(|it| it.message).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        tracing::info!(workers = stream.workers(), fingerprint = stream.fingerprint.id(), "ready");
-        let (fingerprint, sources) = (stream.fingerprint.clone(), || stream.sources.iter());
+        tracing::info!(
+            workers = stream.corpus.workers(),
+            fingerprint = stream.fingerprint.id(),
+            "ready"
+        );
+        let (fingerprint, sources) = (stream.fingerprint.clone(), || stream.corpus.sources.iter());
         let about = About {
             daemon_pid: std::process::id(),
             log: super::log::path(),
-            workers: stream.workers(),
+            workers: stream.corpus.workers(),
             identity: Identity {
                 fingerprint,
                 files: Version::stamp(inputs.versions()),
                 commits: storage::commits(),
                 replan,
             },
-            seq_len: stream.job.seq_len,
-            vocab_size: stream.tokenizer.vocab_size(),
-            pad_id: stream.tokenizer.pad_id(),
+            seq_len: stream.corpus.job.seq_len,
+            vocab_size: stream.corpus.tokenizer.vocab_size(),
+            pad_id: stream.corpus.tokenizer.pad_id(),
             sources: sources().map(|source| source.name().to_owned()).collect(),
-            names: stream.job.source_names(),
+            names: stream.corpus.job.source_names(),
             roster: Some(stream.roster()),
             files,
             files_passed_over: sources().map(|source| source.passed_over()).sum(),

@@ -61,7 +61,8 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
     monitor.watch_stream(&grant.stream);
     match request.want.clone() {
         Want::Batches { from } => {
-            let from = from.unwrap_or_else(|| Position::of_epoch(0, grant.stream.sources.len()));
+            let from =
+                from.unwrap_or_else(|| Position::of_epoch(0, grant.stream.corpus.sources.len()));
             let (pid, rank, epoch) = (channel.peer_pid(), reader.rank, from.window.epoch);
             tracing::info!(pid, rank, epoch, step = from.step, "a reader attached");
             let batches = Batches::new(grant.stream.clone(), reader.clone(), from)?;

@@ -167,7 +167,7 @@ impl Streams {
             drop(table);
             let grant = served.grant(reader, patience)?;
             // Only the open stream knows whether the job reads a chat template.
-            if self.fixed.is_some() || grant.stream.tokenizer.has_current_templates(job) {
+            if self.fixed.is_some() || grant.stream.corpus.tokenizer.has_current_templates(job) {
                 return Ok(grant);
             }
             grant.served.retire();

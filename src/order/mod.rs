@@ -12,6 +12,7 @@ mod portion;
 mod random;
 mod strands;
 pub mod v1;
+mod width;
 
 pub use mix::{Outset, Schedule};
 pub use pass::{BlockId, Shuffle, Visit};
@@ -20,3 +21,4 @@ pub use phases::{Phases, integer_weights};
 pub use portion::{portion, portion_of};
 pub use random::{Purpose, Rng};
 pub use strands::{Shard, Strand, Strands, lanes_filled};
+pub use width::widths;

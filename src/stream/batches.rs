@@ -65,7 +65,7 @@ impl Batches {
     /// Starts to build the first window at once.
     pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
         let dealer = Dealer::new(stream.clone(), reader.clone(), position)?;
-        let has_stored = stream.sources.iter().any(|source| source.has_stored_documents());
+        let has_stored = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
         let builder = Arc::new(Builder { stream, reader, has_stored });
         Ok(Self { builder, dealer, last: None, built: VecDeque::new(), tasks: VecDeque::new() })
     }
@@ -113,9 +113,10 @@ impl Batches {
 
     fn deal_ahead(&mut self, patience: Patience) -> Result<()> {
         let Builder { stream, reader, has_stored } = &*self.builder;
-        let batch_tokens = u64::from(reader.micro_batch_size) * u64::from(stream.job.seq_len);
-        let threads = stream.fetchers.as_ref().unwrap_or(&stream.pool);
-        let builds_ahead = *has_stored || stream.workers() >= MANY_WORKERS;
+        let batch_tokens =
+            u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len);
+        let threads = stream.corpus.fetchers.as_ref().unwrap_or(&stream.corpus.pool);
+        let builds_ahead = *has_stored || stream.corpus.workers() >= MANY_WORKERS;
         let most = if builds_ahead { (2 * threads.size()).min(MOST_TASKS_AHEAD) } else { 0 };
         while self.tasks.len() < most && self.dealer.is_ready() {
             let mut dealt = Vec::new();
@@ -140,7 +141,7 @@ impl Batches {
 impl Builder {
     /// Asks for all of these batches' remote segments at once.
     fn prefetch(&self, dealt: &[Dealt]) -> Prefetched {
-        if !self.has_stored || self.stream.fetchers.is_none() {
+        if !self.has_stored || self.stream.corpus.fetchers.is_none() {
             return Prefetched::default();
         }
         let rows = dealt.iter().flat_map(|dealt| dealt.rows.iter().flatten());
@@ -152,19 +153,19 @@ impl Builder {
         let started = Instant::now();
         let build = |dealt| contain_panic(|| self.build(dealt, CompactBatch::default()));
         task.built.keep(Mutex::new(dealt.into_iter().map(build).collect()));
-        self.stream.effort.add(Stage::Read, started.elapsed());
+        self.stream.corpus.effort.add(Stage::Read, started.elapsed());
     }
 
     fn build(&self, mut dealt: Dealt, mut compact: CompactBatch) -> Result<Built> {
         if dealt.header.ends_epoch != 0 {
             return Ok(Built { dealt, compact });
         }
-        let width = self.reader.alignment.map_or(self.stream.job.seq_len, |alignment| {
+        let width = self.reader.alignment.map_or(self.stream.corpus.job.seq_len, |alignment| {
             let rows = dealt.rows.iter().flatten();
             let longest = rows.map(|(window, row)| tokens_in(window.rows.row(*row))).max();
             longest.unwrap_or(0).max(1).next_multiple_of(alignment)
         });
-        compact.begin(width, self.stream.tokenizer.pad_id());
+        compact.begin(width, self.stream.corpus.tokenizer.pad_id());
         compact.reserve(dealt.rows.len());
         let mut files = Vec::new();
         for row in &dealt.rows {

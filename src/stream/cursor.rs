@@ -120,7 +120,7 @@ impl Cursor {
                 self.row += 1;
             }
             if self.row >= len {
-                if window.next.epoch != self.start.epoch && !self.stream.job.repeat {
+                if window.next.epoch != self.start.epoch && !self.stream.corpus.job.repeat {
                     break;
                 }
                 self.move_on(&window, self.row - len);
@@ -138,7 +138,7 @@ impl Cursor {
         match size {
             StepSize::Rows(rows) => self.row + u64::from(rows) < window.rows.len() as u64,
             StepSize::Tokens(tokens) => {
-                self.buffered_tokens > u64::from(tokens) + u64::from(self.stream.job.seq_len)
+                self.buffered_tokens > u64::from(tokens) + u64::from(self.stream.corpus.job.seq_len)
             }
         }
     }

@@ -46,9 +46,9 @@ pub struct Dealt {
 impl Dealer {
     /// Starts to build the first window at once.
     pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
-        reader.check_against(stream.job.seq_len)?;
-        stream.check_windows_fit()?;
-        if !position.is_plausible(stream.sources.len(), reader.max_micro_steps()) {
+        reader.check_against(stream.corpus.job.seq_len)?;
+        stream.corpus.check_windows_fit()?;
+        if !position.is_plausible(stream.corpus.sources.len(), reader.max_micro_steps()) {
             return Err(outside_the_data());
         }
         let cursor = Cursor::new(stream, position.window.clone(), position.row);
@@ -168,14 +168,14 @@ pub fn count_steps(
     follows_replan: bool,
     patience: Patience,
 ) -> Result<EpochLength> {
-    if stream.job.repeat {
+    if stream.corpus.job.repeat {
         fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
     }
     let start = match follows_replan {
-        true => stream.replan.position(),
-        false => Position::of_epoch(epoch, stream.sources.len()),
+        true => stream.plan.replan.position(),
+        false => Position::of_epoch(epoch, stream.corpus.sources.len()),
     };
-    let usual_batches = reader.micro_steps(reader.step_size.usual_rows(stream.job.seq_len));
+    let usual_batches = reader.micro_steps(reader.step_size.usual_rows(stream.corpus.job.seq_len));
     let (mut steps, mut batches) = (start.step, start.step * u64::from(usual_batches));
     let mut cursor = Cursor::new(stream, start.window, 0);
     loop {

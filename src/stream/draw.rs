@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Stream;
-use super::arrangement::{Document, Documents, Origin};
+use super::document::{Document, Documents, Origin};
+use super::plan::Plan;
 use super::replan::Owed;
 use crate::blocks::{Block, End, Feed, Leftover, Queued, blocks_ahead};
 use crate::error::{Error, Result, error};
@@ -19,7 +19,7 @@ use crate::sync::{Patience, Promise};
 const AMPLE_LEAD: f64 = 4.0;
 
 pub struct Draw<'a> {
-    stream: &'a Arc<Stream>,
+    plan: &'a Plan,
     patience: Patience<'a>,
     taps: Vec<Tap<'a>>,
     schedule: Schedule<'a>,
@@ -66,32 +66,34 @@ pub struct Drawn {
 
 impl<'a> Draw<'a> {
     pub fn new(
-        stream: &'a Arc<Stream>,
+        plan: &'a Plan,
         start: &WindowStart,
         asked_for: &ReadAhead,
         patience: Patience<'a>,
     ) -> Result<Self> {
-        stream.check_decoders_fit()?;
-        let (outset, epoch_tokens) = stream.replan.outset(&stream.job, start);
-        let epoch_end = stream
+        plan.corpus.check_decoders_fit()?;
+        let (outset, epoch_tokens) = plan.replan.outset(&plan.corpus.job, start);
+        let epoch_end = plan
+            .corpus
             .job
             .epoch_tokens
             .map_or(u64::MAX, |all| outset.clock + all.saturating_sub(epoch_tokens));
-        let replanned = (start.follows_replan() && stream.job.is_mixture()).then_some(outset.clock);
+        let replanned =
+            (start.follows_replan() && plan.corpus.job.is_mixture()).then_some(outset.clock);
         let tokens = start.sources.iter().map(|cursor| cursor.tokens).collect();
-        let schedule = Schedule::new(&stream.phases, outset, tokens);
+        let schedule = Schedule::new(&plan.phases, outset, tokens);
         // Sources start again when they end, unless that is what ends the epoch.
-        let cycles = stream.job.is_mixture() || stream.job.epoch_tokens.is_some();
+        let cycles = plan.corpus.job.is_mixture() || plan.corpus.job.epoch_tokens.is_some();
         let tap = |(source, &cursor): (usize, &SourceCursor)| {
-            let mut feed =
-                Feed::new(stream, source, start, if cycles { End::Never } else { End::Pass })?;
+            let order = plan.replan.shuffle(&plan.corpus.job, source, start);
+            let end = if cycles { End::Never } else { End::Pass };
+            let mut feed = Feed::new(&plan.corpus, source, order, cursor.block, end)?;
             // A new epoch starts elsewhere, and needs none of the last one's decoders.
             if let Some(leftover) = asked_for.get(source).filter(|_| start.index > 0) {
                 feed.take_over(leftover);
             }
-            let lead = blocks_ahead(stream, source) * schedule.share(source);
-            let bookmark =
-                Some(&stream.replan.bookmarks[source]).filter(|_| start.follows_replan());
+            let lead = blocks_ahead(&plan.corpus, source) * schedule.share(source);
+            let bookmark = Some(&plan.replan.bookmarks[source]).filter(|_| start.follows_replan());
             let mut tap = Tap {
                 cursor,
                 first_pass: cursor.pass,
@@ -111,11 +113,11 @@ impl<'a> Draw<'a> {
             Ok(tap)
         };
         Ok(Self {
-            stream,
+            plan,
             patience,
             taps: start.sources.iter().enumerate().map(tap).collect::<Result<_>>()?,
             epoch_end,
-            window_end: stream.phases.window_end(schedule.clock(), replanned),
+            window_end: plan.phases.window_end(schedule.clock(), replanned),
             schedule,
             blocks: Vec::new(),
             ledger: Ledger::default(),
@@ -166,18 +168,18 @@ impl<'a> Draw<'a> {
 
     /// Without this error, an endless stream would search its files for ever.
     fn nothing_in(&self, source: usize) -> Error {
-        let files = &self.stream.sources[source];
+        let files = &self.plan.corpus.sources[source];
         let skipped = self.first_skipped.as_ref().filter(|skipped| skipped.0 == source);
         let example = skipped.and_then(|(_, promise)| promise.get()?.first_bad.as_ref());
         let cause = match example.map(|bad| files.error_of(bad)) {
             Some(bad) => format!("every record is bad, empty or dropped; for instance {bad}"),
             None if let Some(cause) = Counts::of_records(&self.ledger).left_out_cause() => cause,
-            None if self.stream.has_examples => {
+            None if self.plan.corpus.has_examples => {
                 "every example is dropped: none has an assistant's turn or a completion that fits \
                  in seq_len"
                     .to_owned()
             }
-            None if self.stream.job.overflow == Overflow::Drop => {
+            None if self.plan.corpus.job.overflow == Overflow::Drop => {
                 "every document is empty, or longer than seq_len and dropped".to_owned()
             }
             None => "it has no records, or only empty ones".to_owned(),
@@ -215,7 +217,7 @@ impl Documents for Draw<'_> {
                 Owed::Whole => (
                     0,
                     whole,
-                    self.stream.has_examples.then(|| block.first_target(index)).flatten(),
+                    self.plan.corpus.has_examples.then(|| block.first_target(index)).flatten(),
                 ),
                 Owed::Nothing => {
                     tap.step();

@@ -127,7 +127,9 @@ impl Stream {
                 .then(|| DataChange { sentence: self.change_of_files(&was, &is), is_of_plan })
         };
         let Some(known) = roster::of_state(saved)? else {
-            return Ok(of_files(self.job.is_mixture() || saved.position.window.sources.len() > 1));
+            return Ok(of_files(
+                self.corpus.job.is_mixture() || saved.position.window.sources.len() > 1,
+            ));
         };
         let present = self.members();
         let Ok(pairs) = roster::pair(&Vec::from_iter(&known), &present) else {
@@ -135,7 +137,7 @@ impl Stream {
         };
         // Equal digests let data be moved and renamed, but sources with equal sizes not change places.
         let stays = |(index, pair): (usize, &Option<usize>)| pair.is_none_or(|at| at == index);
-        let is_same_kind = known[0].weight.is_some() == self.job.is_mixture();
+        let is_same_kind = known[0].weight.is_some() == self.corpus.job.is_mixture();
         if was.digest == is.digest && is_same_kind && pairs.iter().enumerate().all(stays) {
             return Ok(None);
         }
@@ -150,9 +152,9 @@ impl Stream {
 
     fn change_of_files(&self, was: &DataPart, is: &DataPart) -> String {
         let of_source = |source: usize| {
-            (0..self.sources[source].file_count()).map(move |file| FileId { source, file })
+            (0..self.corpus.sources[source].file_count()).map(move |file| FileId { source, file })
         };
-        let mut newest: Vec<_> = (0..self.sources.len()).flat_map(of_source).collect();
+        let mut newest: Vec<_> = (0..self.corpus.sources.len()).flat_map(of_source).collect();
         newest.sort_by_key(|&id| Reverse(self.file(id).version.arrival()));
         let gained = |name| Some(i128::from(is.number(name)?) - i128::from(was.number(name)?));
         let has_same_names = was.facts.get("names") == is.facts.get("names");
@@ -205,7 +207,7 @@ impl Stream {
     }
 
     fn digest_if(&self, size_of: impl Fn(FileId, u64) -> Option<u64>) -> String {
-        digest_with(&self.job, &self.sources, &self.phases, size_of)
+        digest_with(&self.corpus.job, &self.corpus.sources, &self.plan.phases, size_of)
     }
 
     fn say_added(&self, added: &BTreeSet<FileId>) -> String {
@@ -219,6 +221,6 @@ impl Stream {
     }
 
     fn file(&self, id: FileId) -> &DataFile {
-        &self.sources[id.source].listing.files[id.file]
+        &self.corpus.sources[id.source].listing.files[id.file]
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::arrangement::{Document, Origin};
+use super::document::{Document, Origin};
 use crate::frozen::{SECTION_ROWS, SECTIONS_A_PASS};
 use crate::pack::{Rows, Segment, best_fit};
 

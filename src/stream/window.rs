@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Stream;
-use super::arrangement::{Arrangement, Document};
+use super::arrangement::Arrangement;
+use super::document::Document;
 use super::draw::{Draw, Drawn, ReadAhead};
+use super::plan::Plan;
 use crate::batch::CompactBatch;
 use crate::blocks::{Block, Locator, Source};
 use crate::error::Result;
@@ -32,14 +33,14 @@ pub struct Window {
 
 impl Window {
     pub(super) fn build(
-        stream: &Arc<Stream>,
+        plan: &Plan,
         start: WindowStart,
         asked_for: &ReadAhead,
         wanted: Patience,
     ) -> Result<Self> {
-        let mut draw = Draw::new(stream, &start, asked_for, wanted)?;
+        let mut draw = Draw::new(plan, &start, asked_for, wanted)?;
         let Arrangement { documents, rows, mut ledger, ends_epoch, carried } =
-            Arrangement::make(&stream.job, &start, &mut draw)?;
+            Arrangement::make(&plan.corpus.job, &start, &mut draw)?;
         let Drawn { blocks, read_ahead, cursors: sources, ledger: records } = draw.finish();
         ledger += records;
         let next = if ends_epoch {

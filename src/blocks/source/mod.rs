@@ -24,8 +24,8 @@ use super::decoders::{Reel, Tapes};
 use crate::catalog::Listing;
 use crate::error::{Error, Result, error};
 use crate::format::{Endings, Layout, Lookup, Reading};
-use crate::frozen::{MAX_TOTAL_WIDTH, MAX_WIDTH};
 use crate::job::{Job, OnError};
+use crate::order::widths;
 use division::Division;
 use opening::Layouts;
 pub use pass::Pass;
@@ -44,27 +44,8 @@ pub struct Source {
     first_documents: Vec<u64>,
     division: Division,
     tapes: Tapes<Reel>,
-    stops_at_bad_records: bool,
+    pub stops_at_bad_records: bool,
     names_lines: bool,
-}
-
-/// A source's part in its job, which decides how many files it may read at a time.
-#[derive(Clone, Copy)]
-pub struct Part {
-    pub sources: usize,
-    pub weight: u64,
-    pub all_weights: u64,
-}
-
-impl Part {
-    /// The most runs or lanes that the source reads side by side.
-    pub fn width(self, job: &Job) -> u64 {
-        match (job.version().slices_shards(), job.shuffle) {
-            (false, _) => (MAX_TOTAL_WIDTH / self.sources).clamp(1, MAX_WIDTH) as u64,
-            (true, true) => (job.shuffle_files * self.weight).div_ceil(self.all_weights).max(1),
-            (true, false) => 1,
-        }
-    }
 }
 
 /// Where a record is.
@@ -113,11 +94,10 @@ impl Source {
 
     /// All of a job's files as one source.
     pub fn of_job(job: &Job) -> Result<Self> {
-        let whole = Part { sources: 1, weight: 1, all_weights: 1 };
         Self::open(
             Listing::of(&job.data)?.into(),
             job,
-            whole.width(job),
+            widths(job)[0],
             Budget::new(u64::MAX).into(),
         )
     }

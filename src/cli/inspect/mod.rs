@@ -11,12 +11,12 @@ use std::sync::Arc;
 use super::job_arguments::JobArguments;
 use super::print;
 use super::progress::Progress;
-use crate::blocks::{BadRecord, Scan};
+use crate::blocks::{BadRecord, Corpus, Scan};
 use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::{Job, OnError};
 use crate::ledger::{Counts, RespellingCounts};
-use crate::stream::{Document, Stream};
+use crate::stream::Document;
 use forecast::Forecast;
 use report::Report;
 
@@ -82,10 +82,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     for entry in &mut as_one_source.data {
         (entry.name, entry.weight) = (None, None);
     }
-    let stream = open(as_one_source)?;
+    let corpus = open(as_one_source)?;
 
-    let files = stream.sources[0].opened_files()?;
-    let survey = survey(&stream, 0, arguments.sample)?;
+    let files = corpus.sources[0].opened_files()?;
+    let survey = survey(&corpus, 0, arguments.sample)?;
     let forecast = arguments.tokens.map(|tokens| {
         let pass_tokens = match asked.is_mixture() {
             true => pass_tokens_of_each(lenient, arguments.sample),
@@ -94,23 +94,23 @@ pub fn run(arguments: Arguments) -> Result<()> {
         pass_tokens.map(|pass_tokens| Forecast::new(&asked, &pass_tokens, tokens))
     });
     let (forecast, step_rows) = (forecast.transpose()?, arguments.global_batch_size);
-    let report = Report::new(&asked, &stream, files, survey, forecast, step_rows)?;
+    let report = Report::new(&asked, &corpus, files, survey, forecast, step_rows)?;
     match arguments.json {
         true => print(&format!("{}\n", serde_json::to_string(&report).expect("it is plain data"))),
         false => print(&render::render(&report)),
     }
 }
 
-fn open(job: Job) -> Result<Arc<Stream>> {
+fn open(job: Job) -> Result<Arc<Corpus>> {
     let inputs = Inputs::find(&job)?;
-    Stream::open(job, &inputs)
+    Corpus::open(job, &inputs)
 }
 
 /// Each source is sampled by itself, as a sample of all files may miss a small one.
 fn pass_tokens_of_each(job: Job, sample: f64) -> Result<Vec<u64>> {
-    let stream = open(job)?;
-    let of_source = |source| Ok(survey(&stream, source, sample)?.pass_tokens(&stream.job));
-    (0..stream.sources.len()).map(of_source).collect()
+    let corpus = open(job)?;
+    let of_source = |source| Ok(survey(&corpus, source, sample)?.pass_tokens(&corpus.job));
+    (0..corpus.sources.len()).map(of_source).collect()
 }
 
 impl Survey {
@@ -124,17 +124,17 @@ impl Survey {
     }
 }
 
-fn survey(stream: &Arc<Stream>, source: usize, sample: f64) -> Result<Survey> {
-    let all_bytes = stream.sources[source].bytes();
+fn survey(corpus: &Arc<Corpus>, source: usize, sample: f64) -> Result<Survey> {
+    let all_bytes = corpus.sources[source].bytes();
     let enough = (all_bytes as f64 * sample).ceil() as u64;
     let (mut scan, mut progress, mut bytes) =
-        (Scan::of_source(stream, source), Progress::new(0, enough), 0);
+        (Scan::of_source(corpus, source), Progress::new(0, enough), 0);
     let (mut lengths, mut counts, mut bad) = (Vec::new(), Counts::default(), Vec::new());
     let (mut first_targets, mut respellings) = (Vec::new(), RespellingCounts::default());
     while let Some(block) = scan.next(&|| true)? {
         let before = lengths.len();
         lengths.extend((0..block.document_count()).map(|index| block.document_len(index)));
-        if stream.has_examples {
+        if corpus.has_examples {
             first_targets
                 .extend((0..block.document_count()).map(|index| block.first_target(index)));
         }

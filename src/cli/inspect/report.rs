@@ -7,12 +7,12 @@ use serde::Serialize;
 use super::Survey;
 use super::forecast::Forecast;
 use super::warnings::warnings;
-use crate::blocks::{BadRecord, FileSummary, Warning};
+use crate::blocks::{BadRecord, Corpus, FileSummary, Warning};
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
 use crate::ledger::{Counts, Ledger, Respelled};
 use crate::state::WindowStart;
-use crate::stream::{Arrangement, Document, Documents, Stream};
+use crate::stream::{Arrangement, Document, Documents};
 
 const JSON_VERSION: u32 = 1;
 
@@ -80,13 +80,13 @@ pub struct Packed {
 impl Report {
     pub fn new(
         job: &Job,
-        stream: &Stream,
+        corpus: &Corpus,
         files: Vec<FileSummary>,
         survey: Survey,
         forecast: Option<Forecast>,
         global_batch_size: u64,
     ) -> Result<Self> {
-        let source = &stream.sources[0];
+        let source = &corpus.sources[0];
         let Survey { mut lengths, first_targets, mut counts, respellings, bad, share_read } =
             survey;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
@@ -117,7 +117,7 @@ impl Report {
             global_batch_size,
             packings: packings.into_iter().collect::<Result<_>>()?,
             bad_record_messages: bad.iter().map(example).collect(),
-            warnings: warnings(job, stream, &counts, forecast.as_ref()),
+            warnings: warnings(job, corpus, &counts, forecast.as_ref()),
             forecast,
         })
     }

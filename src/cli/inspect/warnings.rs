@@ -1,14 +1,13 @@
 //! What a loader would warn of, and what only reading all records shows.
 
 use super::forecast::Forecast;
-use crate::blocks::Warning;
+use crate::blocks::{Corpus, Warning};
 use crate::job::{Job, OnError};
 use crate::ledger::Counts;
-use crate::stream::Stream;
 
 pub fn warnings(
     job: &Job,
-    stream: &Stream,
+    corpus: &Corpus,
     counts: &Counts,
     forecast: Option<&Forecast>,
 ) -> Vec<Warning> {
@@ -21,9 +20,9 @@ pub fn warnings(
             "a job stops at the first bad record it meets: correct them, or set on_error=\"skip\"";
         warnings.push(Warning::new("bad-records", message));
     }
-    warnings.extend(stream.tokenizer_warnings());
-    warnings.extend(stream.record_warnings.iter().cloned());
-    warnings.extend(stream.sources[0].warnings(job, Some(counts.tokens)));
+    warnings.extend(corpus.tokenizer_warnings());
+    warnings.extend(corpus.record_warnings.iter().cloned());
+    warnings.extend(corpus.sources[0].warnings(job, Some(counts.tokens)));
     if let Some(forecast) = forecast {
         warnings.extend(forecast.warnings(job));
     } else if job.is_mixture() || job.epoch_tokens.is_some() {

@@ -11,11 +11,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::part::PartFiles;
+use crate::blocks::Corpus;
 use crate::error::{Error, Result, error, fail};
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER};
 use crate::job::StreamVersion;
 use crate::ledger::Counts;
-use crate::stream::Stream;
 
 const AGREEMENT_NAME: &str = "plan.json";
 
@@ -78,8 +78,8 @@ impl Folder {
     }
 
     /// Completes the folder if every shard is done, and gives the counts of all.
-    pub fn finish(&self, stream: &Stream) -> Result<Option<Counts>> {
-        let outcome = self.publish(stream);
+    pub fn finish(&self, corpus: &Corpus) -> Result<Option<Counts>> {
+        let outcome = self.publish(corpus);
         // Two shards may end together, and one then finds the other's work gone from under it.
         self.finished()?.map_or(outcome.map(|()| None), |counts| Ok(Some(counts)))
     }
@@ -123,7 +123,7 @@ impl Folder {
         }
     }
 
-    fn publish(&self, stream: &Stream) -> Result<()> {
+    fn publish(&self, corpus: &Corpus) -> Result<()> {
         let (mut counts, mut files) = (Counts::default(), Vec::new());
         for shard in 0..self.agreement.shards {
             let part = self.part_files(shard);
@@ -133,7 +133,7 @@ impl Folder {
         }
         if counts.documents == 0 {
             self.discard();
-            let input = stream.sources[0].name();
+            let input = corpus.sources[0].name();
             if let Some(cause) = counts.left_out_cause() {
                 fail!(Data, "{input} gives no tokens: {cause}");
             }
@@ -147,8 +147,8 @@ impl Folder {
         let manifest = Manifest {
             version: MANIFEST_VERSION,
             input: self.agreement.input.clone(),
-            tokenizer: stream.tokenizer.vocabulary().cloned(),
-            examples: stream.has_examples,
+            tokenizer: corpus.tokenizer.vocabulary().cloned(),
+            examples: corpus.has_examples,
             counts,
             files: files.iter().map(|file| self.move_out(file)).collect::<Result<_>>()?,
         };

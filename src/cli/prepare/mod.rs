@@ -14,13 +14,12 @@ use indicatif::HumanCount;
 use super::job_arguments::JobArguments;
 use super::print;
 use super::progress::Progress;
-use crate::blocks::{Naming, Scan};
+use crate::blocks::{Corpus, Naming, Scan};
 use crate::catalog::{Inputs, Listing};
 use crate::error::{Result, fail};
 use crate::format::megatron::TokenType;
 use crate::job::{self, Job};
 use crate::ledger::Counts;
-use crate::stream::Stream;
 use crate::text::{digest, printable};
 use folder::{Agreement, Folder, Opened};
 use part::{Checkpoint, Part};
@@ -78,16 +77,16 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     }
     refuse_output_among_input(&job, &out)?;
     let inputs = Inputs::find(&job)?;
-    let stream = Stream::open(job, &inputs)?;
+    let corpus = Corpus::open(job, &inputs)?;
     // The advice for slow resumes is this very command.
-    for warning in stream.warnings().iter().filter(|it| it.kind != "slow-resume") {
+    for warning in corpus.warnings().iter().filter(|it| it.kind != "slow-resume") {
         let _ = writeln!(std::io::stderr(), "warning: {}", warning.message);
     }
     let shown = printable(&out.display().to_string());
 
     let folder = match Folder::open(
         &out,
-        Agreement::new(stream.job.version(), input_digest(&stream), shards),
+        Agreement::new(corpus.job.version(), input_digest(&corpus), shards),
         shard,
     )? {
         Opened::Finished(counts) => {
@@ -95,8 +94,8 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
         }
         Opened::Unfinished(folder) => folder,
     };
-    let counts = write_shard(&stream, &folder, shard, shards)?;
-    match folder.finish(&stream)? {
+    let counts = write_shard(&corpus, &folder, shard, shards)?;
+    match folder.finish(&corpus)? {
         Some(counts) => print(&format!("Prepared {shown}: {}\n", describe(counts))),
         None => print(&format!(
             "Shard {shard}/{shards} is done: {}\n{shown} can be read once all shards are.\n",
@@ -122,19 +121,19 @@ fn refuse_output_among_input(job: &Job, out: &Path) -> Result<()> {
 }
 
 /// Unlike a fingerprint it has the files' times, so that an edit is never taken for finished work.
-fn input_digest(stream: &Stream) -> String {
-    let source = &stream.sources[0];
+fn input_digest(corpus: &Corpus) -> String {
+    let source = &corpus.sources[0];
     let times = source.listing.files.iter().map(|file| file.version.time());
     digest([
         source.digest(Naming::Found, |_, size| Some(size)),
         digest(times),
-        stream.tokenizer.digest().to_owned(),
+        corpus.tokenizer.digest().to_owned(),
     ])
 }
 
-fn write_shard(stream: &Arc<Stream>, folder: &Folder, shard: u32, shards: u32) -> Result<Counts> {
-    let share = stream.sources[0].share(shard, shards);
-    let is_narrow = stream.tokenizer.id_limit() <= 1 << 16;
+fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -> Result<Counts> {
+    let share = corpus.sources[0].share(shard, shards);
+    let is_narrow = corpus.tokenizer.id_limit() <= 1 << 16;
     let token_type = if is_narrow { TokenType::U16 } else { TokenType::I32 };
     let files = folder.part_files(shard);
     let _lock = files.lock()?;
@@ -143,7 +142,7 @@ fn write_shard(stream: &Arc<Stream>, folder: &Folder, shard: u32, shards: u32) -
         return Ok(counts);
     }
     let mut part = Part::open(&files, token_type, last.unwrap_or(Checkpoint::at(share.start)))?;
-    let outcome = tokenize_into(&mut part, stream, share.end, share.bytes);
+    let outcome = tokenize_into(&mut part, corpus, share.end, share.bytes);
     // With nothing to continue from, corrected data need not be told from the old.
     if outcome.is_err() && shards == 1 && files.checkpoint() == Ok(None) {
         folder.discard();
@@ -153,12 +152,12 @@ fn write_shard(stream: &Arc<Stream>, folder: &Folder, shard: u32, shards: u32) -
 
 fn tokenize_into(
     part: &mut Part,
-    stream: &Arc<Stream>,
+    corpus: &Arc<Corpus>,
     end: Option<u64>,
     bytes: u64,
 ) -> Result<()> {
     let Some(start) = part.written.next_waypoint else { return Ok(()) };
-    let (mut scan, saver) = (Scan::between(stream, start, end)?, part.saver()?);
+    let (mut scan, saver) = (Scan::between(corpus, start, end)?, part.saver()?);
     let mut progress = Progress::new(part.written.source_bytes, bytes);
     std::thread::scope(|scope| {
         // The disk is waited for on another thread, so that the workers do not run dry.

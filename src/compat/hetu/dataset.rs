@@ -45,11 +45,11 @@ impl HetuJson {
             Vocabulary::read(&self.vocab_file, &self.merge_file)?;
         let eos = if self.add_eos { Eos::Id(end_of_text) } else { Eos::None };
         let job = Job { eos, split_special_tokens: true, ..job };
-        let stream = documents::open_stream(job, definition)?;
-        let (job, source) = (&stream.job, &stream.sources[0]);
+        let corpus = documents::open_stream(job, definition)?;
+        let (job, source) = (&corpus.job, &corpus.sources[0]);
 
         let (mut rows, mut ids) = (JoinedRows::new(numbering.highest_id()), Vec::new());
-        let ledger = documents::scan(&stream, patience, |block, ledger| {
+        let ledger = documents::scan(&corpus, patience, |block, ledger| {
             if job.on_error == OnError::Fail {
                 refuse_what_hetu_refuses(source, block)?;
             }

@@ -11,7 +11,6 @@ use super::settle::{Settled, settle};
 use crate::catalog::{Inputs, Listing};
 use crate::error::{Error, Result, damaged_state, error};
 use crate::job::{DataEntry, Job, OnError, Weight};
-use crate::order::Phases;
 use crate::stream::Stream;
 use crate::sync::Patience;
 
@@ -28,7 +27,7 @@ impl Stream {
         patience: Patience,
     ) -> Result<Settled> {
         let (mut entries, mut listings) = (Vec::new(), Vec::new());
-        let present: Vec<_> = self.job.source_entries().collect();
+        let present: Vec<_> = self.corpus.job.source_entries().collect();
         for &(member, index) in sources {
             let (own, listing) = match index {
                 Some(index) => (present[index].to_vec(), inputs.listings[index].clone()),
@@ -45,15 +44,15 @@ impl Stream {
         }
         let job = self.former_job(run, &entries)?;
         let inputs = Inputs { listings, tokenizer: inputs.tokenizer.clone() };
-        let former = Stream::open_after(job, &inputs, run.replan.clone())?;
+        let former = Stream::open(job, &inputs, run.replan.clone())?;
 
         let mut members = sources.iter().zip(former.members());
         if let Some(((member, _), _)) = members.find(|((was, _), is)| was.files != is.files) {
             return Err(needs_removed(member, &"they have changed"));
         }
         // The digest covers the chat template only in a job that has conversations.
-        let digests = [former.tokenizer.digest(), self.tokenizer.digest()];
-        let is_comparable = former.has_examples == self.has_examples;
+        let digests = [former.corpus.tokenizer.digest(), self.corpus.tokenizer.digest()];
+        let is_comparable = former.corpus.has_examples == self.corpus.has_examples;
         if !digests.contains(&&*run.tokenizer) || (is_comparable && digests[0] != digests[1]) {
             return Err(super::other_tokenizer());
         }
@@ -61,7 +60,7 @@ impl Stream {
     }
 
     pub(super) fn former_job(&self, run: &Run, entries: &[DataEntry]) -> Result<Job> {
-        let mut settings = self.job.to_settings();
+        let mut settings = self.corpus.job.to_settings();
         settings.extend(run.settings.clone());
         settings["data"] = json!(entries);
         let job = Job::parse(&settings, Path::new("/")).map_err(|cause| damaged_state(&cause))?;
@@ -75,17 +74,17 @@ impl Stream {
         let entry = |(member, _): &Former| DataEntry {
             name: None,
             weight: member.weight.clone(),
-            ..self.job.data[0].clone()
+            ..self.corpus.job.data[0].clone()
         };
         let job = self.former_job(run, &Vec::from_iter(sources.iter().map(entry)))?;
-        Ok(Replan::none(&job, &Phases::new(job.phase_weights())))
+        Ok(Replan::none(&job))
     }
 
     fn find_removed(&self, member: &Member) -> Result<(Vec<DataEntry>, Arc<Listing>)> {
         let Some(entry) = &member.entry else {
             return Err(needs_removed(member, &"the state does not say where they are"));
         };
-        let mut settings = self.job.to_settings();
+        let mut settings = self.corpus.job.to_settings();
         settings["data"] = json!([entry]);
         let found = Job::parse(&settings, Path::new("/"))
             .and_then(|job| Ok((Listing::of(&job.data)?, job.data)));

@@ -18,6 +18,7 @@ use super::Stream;
 use crate::catalog::Inputs;
 use crate::error::{Error, Result, damaged_state, error, fail};
 use crate::job::DataEntry;
+use crate::order::widths;
 use crate::state::{Fingerprint, Position, Saved, WindowStart};
 use crate::sync::Patience;
 use former::Former;
@@ -90,8 +91,8 @@ impl Stream {
                 + 1,
             clock: settled.clock,
             epoch_tokens: settled.epoch_tokens,
-            bookmarks: (0..present.len())
-                .map(|at| Bookmark::fresh(&self.job, &self.phases, at, epoch))
+            bookmarks: (widths(&self.corpus.job).into_iter().enumerate())
+                .map(|(at, width)| Bookmark::fresh(&self.corpus.job, at, width, epoch))
                 .collect(),
             absent: Vec::new(),
         };
@@ -180,14 +181,16 @@ impl Stream {
 
     /// Where a run stood whose only source is gone. Its rows in the last window count as full.
     fn estimate(&self, inputs: &Inputs, run: &Run) -> Result<Settled> {
-        let for_text =
-            || crate::blocks::tokenizer::for_sources(inputs.tokenizer.as_ref(), &self.job, &[]);
-        if run.tokenizer != self.tokenizer.digest() && run.tokenizer != for_text()?.digest() {
+        let for_text = || {
+            crate::blocks::tokenizer::for_sources(inputs.tokenizer.as_ref(), &self.corpus.job, &[])
+        };
+        if run.tokenizer != self.corpus.tokenizer.digest() && run.tokenizer != for_text()?.digest()
+        {
             return Err(other_tokenizer());
         }
         let job =
-            self.former_job(run, &[DataEntry { weight: None, ..self.job.data[0].clone() }])?;
-        let (window, none) = (run.position.window.clone(), Replan::none(&self.job, &self.phases));
+            self.former_job(run, &[DataEntry { weight: None, ..self.corpus.job.data[0].clone() }])?;
+        let (window, none) = (run.position.window.clone(), Replan::none(&self.corpus.job));
         let (outset, epoch_tokens) = run.replan.as_ref().unwrap_or(&none).outset(&job, &window);
         let in_window =
             run.position.row.saturating_mul(job.seq_len.into()).min(Position::MAX_COUNT / 2);

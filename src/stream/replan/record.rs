@@ -6,10 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
 use super::roster::Member;
-use crate::blocks::Part;
 use crate::error::{Result, damaged_state};
 use crate::job::{Job, MAX_SHUFFLE_FILES, Settings};
-use crate::order::{Outset, Phases, Shuffle};
+use crate::order::{Outset, Shuffle, widths};
 use crate::state::{Position, SourceCursor, WindowStart};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -72,14 +71,10 @@ pub struct Run {
 
 impl Bookmark {
     /// The start of an epoch, for the job's source with this index.
-    pub fn fresh(job: &Job, phases: &Phases, source: usize, epoch: u64) -> Self {
-        let widths = phases.iter().map(|phase| {
-            let (sources, all_weights) = (phase.weights.len(), phase.all_weights);
-            Part { sources, weight: phase.weights[source], all_weights }.width(job)
-        });
+    pub fn fresh(job: &Job, source: usize, width: u64, epoch: u64) -> Self {
         Self {
             number: source as u64,
-            width: widths.max().expect("there is a first phase"),
+            width,
             epoch,
             is_short: job.epoch_tokens.is_some(),
             cursor: SourceCursor::default(),
@@ -96,9 +91,10 @@ impl Bookmark {
 
 impl Replan {
     /// What stands in for a replan in a run that has had none.
-    pub fn none(job: &Job, phases: &Phases) -> Self {
-        let sources = 0..job.source_entries().len();
-        let bookmarks = sources.map(|source| Bookmark::fresh(job, phases, source, 0)).collect();
+    pub fn none(job: &Job) -> Self {
+        let widths = widths(job).into_iter().enumerate();
+        let bookmarks =
+            widths.map(|(source, width)| Bookmark::fresh(job, source, width, 0)).collect();
         Self {
             epoch: 0,
             step: 0,

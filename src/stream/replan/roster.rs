@@ -62,12 +62,19 @@ pub fn of_state(saved: &Saved) -> Result<Option<Vec<Member>>> {
 impl Stream {
     /// The digest of each source's files.
     pub(super) fn file_digests(&self) -> impl Iterator<Item = String> {
-        self.sources.iter().map(|it| it.digest(saved_data::naming(&self.job), |_, size| Some(size)))
+        self.corpus
+            .sources
+            .iter()
+            .map(|it| it.digest(saved_data::naming(&self.corpus.job), |_, size| Some(size)))
     }
 
     pub(in crate::stream) fn members(&self) -> Vec<Member> {
-        let sources =
-            self.job.source_entries().zip(self.job.source_names()).zip(self.file_digests());
+        let sources = self
+            .corpus
+            .job
+            .source_entries()
+            .zip(self.corpus.job.source_names())
+            .zip(self.file_digests());
         let member = |((entries, name), files): ((&[DataEntry], _), String)| {
             let weight = entries[0].weight.clone();
             let entry = weight.as_ref().and_then(|_| entries[0].for_a_state());
@@ -79,9 +86,9 @@ impl Stream {
 
     /// What a state says of this stream's sources.
     pub fn roster(&self) -> String {
-        let stored = match self.job.is_mixture() {
+        let stored = match self.corpus.job.is_mixture() {
             true => Stored::Mixture(self.members()),
-            false => Stored::Only(self.job.source_names().remove(0)),
+            false => Stored::Only(self.corpus.job.source_names().remove(0)),
         };
         serde_json::to_string(&stored).expect("a roster is plain data")
     }

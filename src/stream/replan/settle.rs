@@ -11,7 +11,7 @@ use super::backlog::{Backlog, Owed};
 use super::record::Bookmark;
 use crate::error::Result;
 use crate::state::{Position, SourceCursor, WindowStart};
-use crate::stream::arrangement::Origin;
+use crate::stream::document::Origin;
 use crate::stream::draw::Draw;
 use crate::stream::{Arrangement, Document, Documents, Stream};
 use crate::sync::Patience;
@@ -56,14 +56,15 @@ pub fn settle(stream: &Arc<Stream>, position: &Position, patience: Patience) -> 
     loop {
         let window = promise.wait(patience)?.clone()?;
         let (rows, is_last) = (window.rows.len() as u64, window.next.epoch != start.epoch);
-        if row < rows || (is_last && !stream.job.repeat) {
+        if row < rows || (is_last && !stream.corpus.job.repeat) {
             break;
         }
         (start, row, promise) = (window.next.clone(), row - rows, stream.window_after(&window));
     }
     let logs = start.sources.iter().map(|&end| Log { documents: Vec::new(), end }).collect();
-    let mut logged = Logged { draw: Draw::new(stream, &start, &Arc::default(), patience)?, logs };
-    let arrangement = Arrangement::make(&stream.job, &start, &mut logged)?;
+    let mut logged =
+        Logged { draw: Draw::new(&stream.plan, &start, &Arc::default(), patience)?, logs };
+    let arrangement = Arrangement::make(&stream.corpus.job, &start, &mut logged)?;
     // The window has kept its blocks until now, so that they were not tokenized again.
     drop(promise);
 
@@ -74,7 +75,7 @@ pub fn settle(stream: &Arc<Stream>, position: &Position, patience: Patience) -> 
         .enumerate()
         .map(|(source, log)| bookmark(stream, &start, source, log, &delivered))
         .collect();
-    let (outset, epoch_tokens) = stream.replan.outset(&stream.job, &start);
+    let (outset, epoch_tokens) = stream.plan.replan.outset(&stream.corpus.job, &start);
     let given = bookmarks
         .iter()
         .zip(&outset.tokens)
@@ -113,7 +114,7 @@ fn bookmark(
     log: &Log,
     delivered: &Delivered,
 ) -> Bookmark {
-    let before = &stream.replan.bookmarks[source];
+    let before = &stream.plan.replan.bookmarks[source];
     let earlier = if start.follows_replan() { &before.backlog.0[..] } else { &[] };
     let mut tokens = start.sources[source].tokens;
     // The cursor at the first document of which anything is owed, and how much of `earlier` is used.
@@ -122,7 +123,7 @@ fn bookmark(
     for (cursor, document) in &log.documents {
         let runs = delivered.get(&document.into()).map_or(&[][..], Vec::as_slice);
         tokens += runs.iter().map(|run| run.len() as u64).sum::<u64>();
-        let gaps = gaps(document, document.kept(&stream.job), runs);
+        let gaps = gaps(document, document.kept(&stream.corpus.job), runs);
         match first_owed {
             None if gaps.is_empty() => continue,
             None => first_owed = Some(*cursor),
@@ -135,7 +136,7 @@ fn bookmark(
     backlog.extend(&earlier[used..]);
     while backlog.pop_if(|owed| *owed == Owed::Whole).is_some() {}
 
-    let shuffle = stream.replan.shuffle(&stream.job, source, start);
+    let shuffle = stream.plan.replan.shuffle(&stream.corpus.job, source, start);
     let clear_pass = if start.follows_replan() { before.clear_pass } else { 0 };
     let last_pass = log.documents.last().map_or(log.end.pass, |(cursor, _)| cursor.pass);
     Bookmark {

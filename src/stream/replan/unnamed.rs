@@ -25,7 +25,7 @@ pub fn guess(saved: &Saved, stream: &Stream) -> Result<Vec<Member>> {
     if (1..=files.len()).contains(&count) {
         list_orders(&mut Vec::new(), count, files.len(), &mut orders);
     }
-    let phases: Vec<_> = stream.job.phase_weights().map(|(_, weights)| weights).collect();
+    let phases: Vec<_> = stream.corpus.job.phase_weights().map(|(_, weights)| weights).collect();
     let of_this_job = phases.iter().flat_map(|weights| {
         orders
             .iter()
@@ -50,7 +50,7 @@ pub fn guess(saved: &Saved, stream: &Stream) -> Result<Vec<Member>> {
     };
     // One source has the same digest with a weight and without. Only with one does it make passes.
     let is_mixture = count > 1
-        || (stream.job.is_mixture() && files.len() == 1)
+        || (stream.corpus.job.is_mixture() && files.len() == 1)
         || (cursors[0].pass > 0
             && saved.fingerprint.settings.get("epoch_tokens").is_some_and(|it| it.is_null()));
     let present = stream.members();

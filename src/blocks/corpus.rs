@@ -1,0 +1,167 @@
+//! A job's opened sources, with the workers that turn a block's name into its documents.
+//!
+//! A block is a pure function of its name. Whoever asks for one shares it with everyone else who
+//! holds it, and nothing else is cached.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::block::Block;
+use super::budget::Budget;
+use super::builder::{self, Scratch};
+use super::effort::Effort;
+use super::pool::{Pool, Turn};
+use super::source::{Request, Source, Warning};
+use super::{first_records, remote, tokenizer};
+use crate::catalog::{Inputs, Listing};
+use crate::error::{Result, contain_panic};
+use crate::format::Lookup;
+use crate::job::{Eos, Job};
+use crate::ledger::Stage;
+use crate::order::{BlockId, widths};
+use crate::sync::{Promise, Registry};
+use crate::tokenize::{self, Tokenizer};
+
+pub struct Corpus {
+    pub job: Job,
+    pub sources: Vec<Arc<Source>>,
+    pub tokenizer: Tokenizer,
+    pub effort: Effort,
+    /// Whether the data has conversations or completions, raw or prepared.
+    pub has_examples: bool,
+    /// What samples of the records have shown.
+    pub record_warnings: Vec<Warning>,
+    pub pool: Pool,
+    /// The threads that wait for remote data, so that no worker does.
+    pub fetchers: Option<Pool>,
+    pub(super) budget: Arc<Budget>,
+    blocks: Registry<(usize, BlockId), Block>,
+}
+
+impl Corpus {
+    pub fn open(job: Job, inputs: &Inputs) -> Result<Arc<Self>> {
+        let widths = widths(&job);
+        Self::with_widths(job, inputs, &widths)
+    }
+
+    /// A source's width is the number of its shards that are read side by side. It shapes the
+    /// source's order, so a replanned run keeps the widths that it had.
+    pub fn with_widths(job: Job, inputs: &Inputs, widths: &[u64]) -> Result<Arc<Self>> {
+        let count = inputs.listings.len();
+        let budget = Arc::new(Budget::new(crate::machine::limit_bytes()));
+        let open = |(listing, &width): (&Arc<Listing>, &u64)| {
+            Source::open(listing.clone(), &job, width, budget.clone()).map(Arc::new)
+        };
+        let sources: Vec<_> =
+            inputs.listings.iter().zip(widths).map(open).collect::<Result<_>>()?;
+        for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
+            if let Some(text) = source.first_text()? {
+                return Err(tokenize::missing(&source.describe(text, Lookup::IfNear)));
+            }
+        }
+        let tokenizer =
+            contain_panic(|| tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
+        let mut record_warnings = Vec::new();
+        for source in &sources {
+            source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
+            record_warnings
+                .extend(contain_panic(|| first_records::run(&job, source, count, &tokenizer))?);
+        }
+        let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
+        let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = job.workers.unwrap_or_else(cores);
+        let fetchers = remote::fetchers(workers);
+        remote::share_out_memory(&sources, &budget);
+        Ok(Arc::new(Self {
+            has_examples,
+            record_warnings,
+            pool: Pool::new("worker", workers)?,
+            fetchers: job.is_remote().then(|| Pool::new("fetcher", fetchers)).transpose()?,
+            sources,
+            effort: Effort::default(),
+            blocks: Registry::default(),
+            job,
+            tokenizer,
+            budget,
+        }))
+    }
+
+    /// Why the job may not train on what its user means, as far as that is known without reading.
+    pub fn warnings(&self) -> Vec<Warning> {
+        let of_data = self.sources.iter().flat_map(|source| source.warnings(&self.job, None));
+        // One of each kind is enough to send the user to the data, however many sources have it.
+        let mut kinds = HashSet::new();
+        let of_data = of_data.chain(self.record_warnings.iter().cloned());
+        let of_data = of_data.filter(|warning| kinds.insert(warning.kind));
+        self.tokenizer_warnings().chain(of_data).collect()
+    }
+
+    pub fn tokenizer_warnings(&self) -> impl Iterator<Item = Warning> {
+        self.tokenizer.warnings().iter().map(|message| Warning::new("tokenizer", message))
+    }
+
+    pub fn workers(&self) -> usize {
+        self.pool.size()
+    }
+
+    /// A source's block, tokenized by the pool unless everyone has let go of it by then.
+    pub fn block(self: &Arc<Self>, source: usize, block: BlockId) -> Arc<Promise<Block>> {
+        self.blocks.get_or_start((source, block.clone()), |promise| {
+            let (request, wanted) = (self.sources[source].request(block), Arc::downgrade(promise));
+            match self.fetchers.as_ref().filter(|_| self.sources[source].is_remote()) {
+                Some(fetchers) => self.fetch_block(fetchers, source, request, wanted),
+                None => self.queue_block(self.pool.take_turn(), source, request, wanted),
+            }
+        })
+    }
+
+    /// Passes a remote block on to the workers once reading it needs no more waiting.
+    fn fetch_block(
+        self: &Arc<Self>,
+        fetchers: &Pool,
+        source: usize,
+        mut request: Request,
+        wanted: Weak<Promise<Block>>,
+    ) {
+        let (corpus, turn) = (self.clone(), self.pool.take_turn());
+        fetchers.run(move |_| {
+            let (files, started) = (&corpus.sources[source], Instant::now());
+            if wanted.strong_count() > 0 {
+                files.fetch(&mut request);
+            }
+            while wanted.strong_count() > 0 && !files.approach(&request) {}
+            // Fetchers wait side by side, and only a worker's share of that holds the stream up.
+            let side_by_side = corpus.fetchers.as_ref().map_or(1, Pool::size) / corpus.workers();
+            corpus.effort.add(Stage::Read, started.elapsed() / side_by_side.max(1) as u32);
+            corpus.queue_block(turn, source, request, wanted);
+        });
+    }
+
+    /// A block that is still far off after its turn goes to the back of the queue.
+    fn queue_block(
+        self: &Arc<Self>,
+        turn: Turn,
+        source: usize,
+        request: Request,
+        wanted: Weak<Promise<Block>>,
+    ) {
+        let corpus = self.clone();
+        self.pool.run_in_turn(turn, move |scratch| match wanted.upgrade() {
+            Some(promise) if corpus.sources[source].approach(&request) => {
+                promise.keep(corpus.read(source, &request, scratch));
+            }
+            Some(_) => corpus.queue_block(corpus.pool.take_turn(), source, request, wanted),
+            None => {}
+        });
+    }
+
+    fn read(&self, source: usize, request: &Request, scratch: &mut Scratch) -> Block {
+        let started = Instant::now();
+        let block = builder::build(&self.tokenizer, &self.sources[source], request, scratch);
+        self.effort.add(Stage::Tokenize, block.tokenizing);
+        self.effort.add(Stage::Read, started.elapsed().saturating_sub(block.tokenizing));
+        Block { source, ..block }
+    }
+}

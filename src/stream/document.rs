@@ -1,0 +1,59 @@
+//! A document as packing sees it: by its length alone.
+
+use std::num::NonZeroU32;
+
+use crate::error::Result;
+use crate::job::{Job, Overflow, Packing};
+
+/// A document of one of a window's blocks.
+#[derive(Clone, Copy)]
+pub struct Document {
+    pub block: u32,
+    pub index: u32,
+    /// Above 0 only if a replan has left a part of the document to deliver. `len` is the part's.
+    pub start: u32,
+    pub len: u32,
+    /// Only a conversation or a completion has it. It is `len` if nothing is trained on.
+    pub first_target: Option<NonZeroU32>,
+}
+
+impl Document {
+    /// How many of its tokens are delivered.
+    pub fn kept(&self, job: &Job) -> u32 {
+        let (fits, target) = (self.len.min(job.seq_len), self.first_target.map(u32::from));
+        match (job.packing, job.overflow, target) {
+            (.., Some(target)) if target >= self.len => 0,
+            (Packing::Crop, ..) | (_, Overflow::Truncate, None) => fits,
+            (_, Overflow::Auto | Overflow::Truncate, Some(target)) if target < fits => fits,
+            (_, Overflow::Auto | Overflow::Truncate, Some(_)) => 0,
+            (_, Overflow::Drop, _) if self.len > fits => 0,
+            _ => self.len,
+        }
+    }
+}
+
+/// The source of a block, and the pass over it in which the block was drawn.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub source: usize,
+    pub pass: u64,
+}
+
+/// An epoch's documents, in source order.
+pub trait Documents {
+    /// The next document, without moving on; `None` at the epoch's end.
+    fn peek(&mut self) -> Result<Option<Document>>;
+
+    /// Moves past the document just peeked, of which the window keeps `kept_tokens`.
+    fn advance(&mut self, kept_tokens: u32);
+
+    /// Whether the weights have changed, or have just settled, so that the window must end here.
+    fn ends_window(&self) -> bool {
+        false
+    }
+
+    /// For each block that documents have come from; or none, if all are of one pass.
+    fn origins(&self) -> &[Origin] {
+        &[]
+    }
+}
