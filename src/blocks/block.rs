@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::decoders::Tape;
+use super::decoders::SharedDecoder;
 use super::source::{BadRecord, Locator, Source};
 use crate::cpu::{prefetch, vectorised};
 use crate::error::{Error, Result, error};
@@ -24,8 +24,8 @@ pub struct Block {
     pub source: usize,
     /// The part of its time that went to the tokenizer.
     pub(super) tokenizing: Duration,
-    pub(super) ids: Ids,
-    pub(super) documents: Vec<Entry>,
+    pub(super) ids: BlockIds,
+    pub(super) documents: Vec<BlockDocument>,
     /// The runs of tokens that get no loss, each with its document's index, in order.
     pub(super) untrained: Vec<(u32, Range<u32>)>,
     /// The counts of the block's records that gave no document, or were changed.
@@ -41,10 +41,10 @@ pub struct Block {
     /// Whether a further part of its slice follows it.
     pub continues: bool,
     /// Keeps the decoder alive while a reader holds one of the blocks that came from it.
-    pub(super) _tape: Option<Arc<Tape>>,
+    pub(super) _decoder: Option<Arc<SharedDecoder>>,
 }
 
-pub(super) struct Entry {
+pub(super) struct BlockDocument {
     /// The document's first token among the block's ids, or in its file if it is stored.
     start: u64,
     len: u32,
@@ -53,7 +53,7 @@ pub(super) struct Entry {
 }
 
 /// Windows are most of the daemon's memory, so ids are kept as narrow as they allow.
-pub(super) enum Ids {
+pub(super) enum BlockIds {
     Narrow(Box<[u16]>),
     Wide(Box<[u32]>),
     /// Left in Megatron files, so that a machine reads only its own ranks' tokens.
@@ -63,7 +63,7 @@ pub(super) enum Ids {
     },
 }
 
-impl Default for Ids {
+impl Default for BlockIds {
     fn default() -> Self {
         Self::Narrow(Box::default())
     }
@@ -83,7 +83,7 @@ impl Block {
         }
         let index = self.documents.len() as u32;
         self.untrained.extend(untrained.map(|run| (index, run)));
-        self.documents.push(Entry { start, len, file, offset });
+        self.documents.push(BlockDocument { start, len, file, offset });
     }
 
     pub fn document_count(&self) -> usize {
@@ -95,7 +95,7 @@ impl Block {
     }
 
     pub fn locator(&self, index: usize) -> Locator {
-        let Entry { file, offset, .. } = self.documents[index];
+        let BlockDocument { file, offset, .. } = self.documents[index];
         Locator { file, offset }
     }
 
@@ -126,12 +126,12 @@ impl Block {
 
     /// All its documents' tokens in order, if it holds them as 16-bit numbers.
     pub fn narrow_ids(&self) -> Option<&[u16]> {
-        if let Ids::Narrow(ids) = &self.ids { Some(ids) } else { None }
+        if let BlockIds::Narrow(ids) = &self.ids { Some(ids) } else { None }
     }
 
     /// All its documents' tokens in order, if it holds them as 32-bit numbers.
     pub fn wide_ids(&self) -> Option<&[u32]> {
-        if let Ids::Wide(ids) = &self.ids { Some(ids) } else { None }
+        if let BlockIds::Wide(ids) = &self.ids { Some(ids) } else { None }
     }
 
     /// Starts to bring the first of some tokens of a document into the processor's cache.
@@ -142,15 +142,15 @@ impl Block {
         }
         let first = self.documents[index].start as usize + tokens.start as usize;
         match &self.ids {
-            Ids::Narrow(ids) => warm(ids, first, tokens.len()),
-            Ids::Wide(ids) => warm(ids, first, tokens.len()),
-            Ids::Stored { .. } => {}
+            BlockIds::Narrow(ids) => warm(ids, first, tokens.len()),
+            BlockIds::Wide(ids) => warm(ids, first, tokens.len()),
+            BlockIds::Stored { .. } => {}
         }
     }
 
     /// The source and the file of a stored document.
     pub fn stored_in(&self, index: usize) -> Option<(&Source, u32)> {
-        let Ids::Stored { source, .. } = &self.ids else { return None };
+        let BlockIds::Stored { source, .. } = &self.ids else { return None };
         Some((source, self.documents[index].file))
     }
 
@@ -173,12 +173,12 @@ impl Block {
         let tokens = start + u64::from(tokens.start)..start + u64::from(tokens.end);
         let range = tokens.start as usize..tokens.end as usize;
         match &self.ids {
-            Ids::Narrow(ids) => vectorised(
+            BlockIds::Narrow(ids) => vectorised(
                 #[inline(always)]
                 |_| out.extend(ids[range].iter().map(|&id| u32::from(id))),
             ),
-            Ids::Wide(ids) => out.extend_from_slice(&ids[range]),
-            Ids::Stored { source, limit } => {
+            BlockIds::Wide(ids) => out.extend_from_slice(&ids[range]),
+            BlockIds::Stored { source, limit } => {
                 let (locator, before) = (self.locator(index), out.len());
                 source.append_stored(locator.file, tokens, out)?;
                 // The sign bit tells, which vectorises better than a comparison does.

@@ -4,8 +4,8 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::block::{Block, Ids};
-use super::source::{self, BadRecord, Item, Locator, Request, Source};
+use super::block::{Block, BlockIds};
+use super::source::{BadRecord, BlockRequest, Item, Locator, ReadBuffers, Source};
 
 use crate::cpu::vectorised;
 use crate::error::{Result, contain_panic};
@@ -17,13 +17,13 @@ use crate::tokenize::{self, IdLists, Tokenizer};
 /// Shorter texts wait until they are this many bytes together.
 const TOGETHER_BYTES: usize = 16 << 10;
 
-/// Ids that a worker keeps room for between blocks; a huge document's room is given back.
+/// BlockIds that a worker keeps room for between blocks; a huge document's room is given back.
 const KEPT_CAPACITY: usize = 1 << 19;
 
 /// The buffers that a worker keeps from block to block.
 #[derive(Default)]
-pub struct Scratch {
-    source: source::Scratch,
+pub struct WorkerBuffers {
+    source: ReadBuffers,
     ids: Vec<u32>,
     short_texts: ShortTexts,
 }
@@ -32,25 +32,25 @@ pub struct Scratch {
 #[derive(Default)]
 struct ShortTexts {
     joined: String,
-    records: Vec<(Range<usize>, Origin)>,
+    records: Vec<(Range<usize>, RecordFacts)>,
     ids: IdLists,
 }
 
 /// What is known of a record besides its content.
 #[derive(Clone, Copy)]
-struct Origin {
+struct RecordFacts {
     locator: Locator,
     repaired: bool,
     respellings: Respellings,
 }
 
-struct Builder<'a> {
+struct BlockBuilder<'a> {
     block: Block,
     ids: &'a mut Vec<u32>,
     is_stored: bool,
     tokenizer: &'a Tokenizer,
     source: &'a Source,
-    request: &'a Request,
+    request: &'a BlockRequest,
 }
 
 impl ShortTexts {
@@ -64,47 +64,47 @@ impl ShortTexts {
 pub fn build(
     tokenizer: &Tokenizer,
     source: &Arc<Source>,
-    request: &Request,
-    scratch: &mut Scratch,
+    request: &BlockRequest,
+    buffers: &mut WorkerBuffers,
 ) -> Block {
-    let block = contain_panic(|| try_build(tokenizer, source, request, scratch));
-    scratch.short_texts.clear();
-    scratch.ids.clear();
-    scratch.ids.shrink_to(KEPT_CAPACITY);
+    let block = contain_panic(|| try_build(tokenizer, source, request, buffers));
+    buffers.short_texts.clear();
+    buffers.ids.clear();
+    buffers.ids.shrink_to(KEPT_CAPACITY);
     let block =
         block.unwrap_or_else(|failure| Block { failure: Some(failure), ..Block::default() });
-    Block { _tape: request.tape(), ..block }
+    Block { _decoder: request.decoder(), ..block }
 }
 
 fn try_build(
     tokenizer: &Tokenizer,
     source: &Arc<Source>,
-    request: &Request,
-    Scratch { source: reading, ids, short_texts }: &mut Scratch,
+    request: &BlockRequest,
+    WorkerBuffers { source: reading, ids, short_texts }: &mut WorkerBuffers,
 ) -> Result<Block> {
     let mut builder =
-        Builder { block: Block::default(), is_stored: false, tokenizer, ids, source, request };
+        BlockBuilder { block: Block::default(), is_stored: false, tokenizer, ids, source, request };
     let outcome = source
         .read_block(request, reading, |locator, item| builder.take(locator, item, short_texts))?;
     let _ = builder.add_short_texts(short_texts);
 
-    let Builder { mut block, ids, is_stored, .. } = builder;
+    let BlockBuilder { mut block, ids, is_stored, .. } = builder;
     (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
     block.ids = if is_stored {
-        Ids::Stored { source: source.clone(), limit: tokenizer.id_limit() }
+        BlockIds::Stored { source: source.clone(), limit: tokenizer.id_limit() }
     } else {
         vectorised(
             #[inline(always)]
             |_| match ids.iter().fold(0, |bits, id| bits | id) <= u32::from(u16::MAX) {
-                true => Ids::Narrow(ids.iter().map(|&id| id as u16).collect()),
-                false => Ids::Wide(ids[..].into()),
+                true => BlockIds::Narrow(ids.iter().map(|&id| id as u16).collect()),
+                false => BlockIds::Wide(ids[..].into()),
             },
         )
     };
     Ok(block)
 }
 
-impl Builder<'_> {
+impl BlockBuilder<'_> {
     fn take(
         &mut self,
         locator: Locator,
@@ -123,7 +123,8 @@ impl Builder<'_> {
                 return self.note_bad(locator, cause);
             }
         };
-        let origin = Origin { locator, repaired: record.repaired, respellings: record.respellings };
+        let facts =
+            RecordFacts { locator, repaired: record.repaired, respellings: record.respellings };
         match record {
             Record { left_out: Some(reason), .. } => reason.count_in(&mut self.block.ledger),
             Record { content: Content::Text(text), .. }
@@ -131,7 +132,7 @@ impl Builder<'_> {
             {
                 let start = waiting.joined.len();
                 waiting.joined.push_str(text);
-                waiting.records.push((start..waiting.joined.len(), origin));
+                waiting.records.push((start..waiting.joined.len(), facts));
                 if waiting.joined.len() >= TOGETHER_BYTES {
                     self.add_short_texts(waiting)?;
                 }
@@ -139,7 +140,7 @@ impl Builder<'_> {
             Record { content, .. } => {
                 self.add_short_texts(waiting)?;
                 let started = Instant::now();
-                let flow = self.add(content, origin);
+                let flow = self.add(content, facts);
                 self.block.tokenizing += started.elapsed();
                 flow?;
             }
@@ -153,18 +154,18 @@ impl Builder<'_> {
         }
         let (started, ShortTexts { joined, records, ids: lists }) = (Instant::now(), &mut *waiting);
         let texts = records.iter().map(|(span, _)| &joined[span.clone()]);
-        let origins = records.iter().map(|&(_, origin)| origin);
+        let all_facts = records.iter().map(|&(_, facts)| facts);
         let flow = match self.tokenizer.encode_together(texts.clone(), lists) {
-            true => lists.iter().zip(origins).try_for_each(|(own, mut origin)| {
+            true => lists.iter().zip(all_facts).try_for_each(|(own, mut facts)| {
                 let start = self.ids.len();
-                let framed = self.tokenizer.frame(self.ids, &mut origin.respellings, |ids| {
+                let framed = self.tokenizer.frame(self.ids, &mut facts.respellings, |ids| {
                     ids.extend_from_slice(own);
                     Ok(())
                 });
-                self.end_record(start, origin, framed.map(|_| Vec::new()))
+                self.end_record(start, facts, framed.map(|_| Vec::new()))
             }),
             false => {
-                texts.zip(origins).try_for_each(|(text, it)| self.add(Content::Text(text), it))
+                texts.zip(all_facts).try_for_each(|(text, it)| self.add(Content::Text(text), it))
             }
         };
         waiting.clear();
@@ -172,15 +173,15 @@ impl Builder<'_> {
         flow
     }
 
-    fn add(&mut self, content: Content, mut origin: Origin) -> ControlFlow<()> {
-        let (start, locator) = (self.ids.len(), origin.locator);
+    fn add(&mut self, content: Content, mut facts: RecordFacts) -> ControlFlow<()> {
+        let (start, locator) = (self.ids.len(), facts.locator);
         let needs_engine = !matches!(content, Content::Blank | Content::Text("") | Content::Ids(_));
         if needs_engine && !self.tokenizer.has_engine() {
             let record = self.source.describe(locator, self.request.lookup(locator));
             self.block.failure = Some(tokenize::missing(&record));
             return ControlFlow::Break(());
         }
-        let respellings = &mut origin.respellings;
+        let respellings = &mut facts.respellings;
         let untrained = match content {
             Content::Text(text) => {
                 self.tokenizer.encode_around(text, self.ids, respellings).map(|_| Vec::new())
@@ -190,16 +191,16 @@ impl Builder<'_> {
             }
             Content::Blank => {
                 self.block.first_blank.get_or_insert(locator);
-                return self.count_record(start, origin);
+                return self.count_record(start, facts);
             }
             Content::Ids(given) => {
                 return match self.add_ids(locator, given) {
-                    Ok(()) => self.count_record(start, origin),
+                    Ok(()) => self.count_record(start, facts),
                     Err(cause) => self.note_bad(locator, cause),
                 };
             }
         };
-        self.end_record(start, origin, untrained)
+        self.end_record(start, facts, untrained)
     }
 
     /// A record of ids may hold several documents.
@@ -221,32 +222,32 @@ impl Builder<'_> {
     fn end_record(
         &mut self,
         start: usize,
-        origin: Origin,
+        facts: RecordFacts,
         untrained: Result<Vec<Range<u32>>, String>,
     ) -> ControlFlow<()> {
         match untrained {
             Ok(runs) => {
                 self.block.push(
-                    origin.locator,
+                    facts.locator,
                     start as u64,
                     self.len_from(start),
                     runs.into_iter(),
                 );
-                self.count_record(start, origin)
+                self.count_record(start, facts)
             }
             Err(cause) => {
                 // `Block::narrow_ids` and `wide_ids` must have the documents' tokens and no others.
                 self.ids.truncate(start);
-                self.note_bad(origin.locator, cause)
+                self.note_bad(facts.locator, cause)
             }
         }
     }
 
-    fn count_record(&mut self, start: usize, origin: Origin) -> ControlFlow<()> {
+    fn count_record(&mut self, start: usize, facts: RecordFacts) -> ControlFlow<()> {
         let Block { ledger, respellings, .. } = &mut self.block;
-        ledger.repaired_records += u64::from(origin.repaired && self.ids.len() > start);
-        ledger.respelled_records += u64::from(!origin.respellings.is_empty());
-        respellings.count(origin.respellings);
+        ledger.repaired_records += u64::from(facts.repaired && self.ids.len() > start);
+        ledger.respelled_records += u64::from(!facts.respellings.is_empty());
+        respellings.count(facts.respellings);
         ControlFlow::Continue(())
     }
 

@@ -9,10 +9,10 @@ use std::time::Instant;
 
 use super::block::Block;
 use super::budget::Budget;
-use super::builder::{self, Scratch};
+use super::builder::{self, WorkerBuffers};
 use super::effort::Effort;
-use super::pool::{Pool, Turn};
-use super::source::{Request, Source, Warning};
+use super::pool::{Pool, Priority};
+use super::source::{BlockRequest, Source, Warning};
 use super::{first_records, remote, tokenizer};
 use crate::catalog::{Inputs, Listing};
 use crate::error::{Result, contain_panic};
@@ -122,7 +122,7 @@ impl Corpus {
         self: &Arc<Self>,
         fetchers: &Pool,
         source: usize,
-        mut request: Request,
+        mut request: BlockRequest,
         wanted: Weak<Promise<Block>>,
     ) {
         let (corpus, turn) = (self.clone(), self.pool.take_turn());
@@ -142,24 +142,24 @@ impl Corpus {
     /// A block that is still far off after its turn goes to the back of the queue.
     fn queue_block(
         self: &Arc<Self>,
-        turn: Turn,
+        turn: Priority,
         source: usize,
-        request: Request,
+        request: BlockRequest,
         wanted: Weak<Promise<Block>>,
     ) {
         let corpus = self.clone();
-        self.pool.run_in_turn(turn, move |scratch| match wanted.upgrade() {
+        self.pool.run_in_turn(turn, move |buffers| match wanted.upgrade() {
             Some(promise) if corpus.sources[source].approach(&request) => {
-                promise.keep(corpus.read(source, &request, scratch));
+                promise.keep(corpus.read(source, &request, buffers));
             }
             Some(_) => corpus.queue_block(corpus.pool.take_turn(), source, request, wanted),
             None => {}
         });
     }
 
-    fn read(&self, source: usize, request: &Request, scratch: &mut Scratch) -> Block {
+    fn read(&self, source: usize, request: &BlockRequest, buffers: &mut WorkerBuffers) -> Block {
         let started = Instant::now();
-        let block = builder::build(&self.tokenizer, &self.sources[source], request, scratch);
+        let block = builder::build(&self.tokenizer, &self.sources[source], request, buffers);
         self.effort.add(Stage::Tokenize, block.tokenizing);
         self.effort.add(Stage::Read, started.elapsed().saturating_sub(block.tokenizing));
         Block { source, ..block }

@@ -1,9 +1,9 @@
 //! Chunks that can only be decoded in order, for workers that come in any order.
 //!
-//! A tape is a decoder somewhere in a run or a strand, with the chunks that have been asked of it.
+//! A decoder is a decoder somewhere in a run or a strand, with the chunks that have been asked of it.
 //! Whichever worker holds it decodes forward and hands each of those over, so none is passed and
-//! lost. Readers at different positions get different tapes, and a tape lives only as long as a
-//! reader holds one of its blocks. Tapes only save time: any chunk can be had from a new one.
+//! lost. Readers at different positions get different decoders, and a decoder lives only as long as a
+//! reader holds one of its blocks. Decoders only save time: any chunk can be had from a new one.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -24,51 +24,51 @@ const FAR_SLICES: u64 = 16;
 
 type ChunkCell = OnceLock<Result<Chunk>>;
 
-/// What a tape decodes.
+/// What a decoder decodes.
 #[derive(PartialEq, Eq, Hash)]
-pub enum Reel {
+pub enum DecoderKey {
     Run(u32),
     Strand(Strand, Option<u64>),
 }
 
-/// A chunk's position on its tape. A run's chunks count as slices of one part.
+/// A chunk's position on its decoder. A run's chunks count as slices of one part.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ChunkId {
     pub slice: u64,
     pub part: u64,
 }
 
-/// A source's tapes, by what they decode.
-pub struct Tapes<K> {
-    tapes: Mutex<HashMap<K, Vec<Weak<Tape>>>>,
+/// A source's decoders, by what they decode.
+pub struct Decoders<K> {
+    decoders: Mutex<HashMap<K, Vec<Weak<SharedDecoder>>>>,
     budget: Arc<Budget>,
 }
 
-pub struct Tape {
-    requests: Mutex<Requests>,
-    head: Mutex<Head>,
+pub struct SharedDecoder {
+    requests: Mutex<ChunkQueue>,
+    head: Mutex<Reached>,
     has_failed: AtomicBool,
     budget: Arc<Budget>,
 }
 
 #[derive(Default)]
-struct Requests {
+struct ChunkQueue {
     waiting: VecDeque<(ChunkId, Weak<ChunkCell>)>,
     /// The first chunk that can still be asked for.
     free_from: ChunkId,
 }
 
 #[derive(Default)]
-struct Head {
-    state: State,
-    /// The slice that the tape was last wound towards.
+struct Reached {
+    state: Decoding,
+    /// The slice that the decoder was last wound towards.
     aim: u64,
     /// The memory that the budget has granted to the decoder.
     held_bytes: u64,
 }
 
 #[derive(Default)]
-enum State {
+enum Decoding {
     #[default]
     Unopened,
     At(ChunkId, Box<dyn Decoder>),
@@ -77,97 +77,98 @@ enum State {
 }
 
 /// A claim on one chunk.
-pub struct Ticket {
-    pub tape: Arc<Tape>,
+pub struct ChunkRequest {
+    pub shared: Arc<SharedDecoder>,
     cell: Arc<ChunkCell>,
 }
 
-impl<K: Hash + Eq> Tapes<K> {
+impl<K: Hash + Eq> Decoders<K> {
     pub fn new(budget: Arc<Budget>) -> Self {
-        Self { tapes: Mutex::default(), budget }
+        Self { decoders: Mutex::default(), budget }
     }
 
-    /// Claims a chunk on the nearest tape that has not passed it, or on a new one. It never waits
+    /// Claims a chunk on the nearest decoder that has not passed it, or on a new one. It never waits
     /// for a decoder.
-    pub fn request(&self, key: K, chunk: ChunkId) -> Ticket {
-        let mut all = self.tapes.lock().unpoisoned();
+    pub fn request(&self, key: K, chunk: ChunkId) -> ChunkRequest {
+        let mut all = self.decoders.lock().unpoisoned();
         // Sweeping only when full, and leaving as much room as was kept, costs O(1) an entry.
         if all.len() == all.capacity() {
-            all.retain(|_, tapes| tapes.iter().any(|tape| tape.strong_count() > 0));
+            all.retain(|_, decoders| decoders.iter().any(|shared| shared.strong_count() > 0));
             let live = all.len();
             all.reserve(live);
         }
-        let tapes = all.entry(key).or_default();
-        tapes.retain(|tape| tape.strong_count() > 0);
-        let sound = tapes
+        let decoders = all.entry(key).or_default();
+        decoders.retain(|shared| shared.strong_count() > 0);
+        let sound = decoders
             .iter()
             .filter_map(Weak::upgrade)
             .filter(|it| !it.has_failed.load(Ordering::Relaxed));
-        let free_from = |tape: &Arc<Tape>| tape.requests.lock().unpoisoned().free_from;
-        let nearest = sound.filter(|tape| free_from(tape) <= chunk).max_by_key(free_from);
-        let tape = nearest.unwrap_or_else(|| {
+        let free_from = |shared: &Arc<SharedDecoder>| shared.requests.lock().unpoisoned().free_from;
+        let nearest = sound.filter(|shared| free_from(shared) <= chunk).max_by_key(free_from);
+        let shared = nearest.unwrap_or_else(|| {
             let (requests, head, budget) =
                 (Mutex::default(), Mutex::default(), self.budget.clone());
-            let tape = Arc::new(Tape { requests, head, has_failed: false.into(), budget });
-            tapes.push(Arc::downgrade(&tape));
-            tape
+            let shared =
+                Arc::new(SharedDecoder { requests, head, has_failed: false.into(), budget });
+            decoders.push(Arc::downgrade(&shared));
+            shared
         });
-        let (cell, mut requests) = (Arc::default(), tape.requests.lock().unpoisoned());
+        let (cell, mut requests) = (Arc::default(), shared.requests.lock().unpoisoned());
         requests.free_from = ChunkId { part: chunk.part + 1, ..chunk };
         requests.waiting.push_back((chunk, Arc::downgrade(&cell)));
         drop(requests);
-        Ticket { tape, cell }
+        ChunkRequest { shared, cell }
     }
 }
 
-impl Ticket {
-    /// Decodes a few chunks towards this ticket's, and returns whether that has come. `open` gives
+impl ChunkRequest {
+    /// Decodes a few chunks towards this request's, and returns whether that has come. `open` gives
     /// a decoder at or before a slice, with the slice that it is at. `on_end` is told the last
     /// chunk's id.
-    pub fn wind(
+    pub fn decode_towards(
         &self,
         open: impl Fn(u64) -> Result<(u64, Box<dyn Decoder>)>,
         on_end: impl Fn(ChunkId),
     ) -> bool {
         for _ in 0..CHUNKS_A_TURN {
             // The lock is let go between chunks, so that a worker whose chunk has come can leave.
-            let head = self.cell.get().is_none().then(|| self.tape.head.lock().unpoisoned());
+            let head = self.cell.get().is_none().then(|| self.shared.head.lock().unpoisoned());
             let Some(mut head) = head.filter(|_| self.cell.get().is_none()) else { break };
             let state = std::mem::take(&mut head.state);
-            let first = self.tape.first_wanted().expect("this ticket is waiting").slice;
+            let first = self.shared.first_wanted().expect("this request is waiting").slice;
             let is_new_aim = std::mem::replace(&mut head.aim, first) != first;
             let opened = || open(first).map(|(slice, it)| (ChunkId { slice, part: 0 }, it));
             head.state = contain_panic(|| match state {
-                State::Unopened => opened().map(|(next, decoder)| State::At(next, decoder)),
+                Decoding::Unopened => opened().map(|(next, decoder)| Decoding::At(next, decoder)),
                 // A new decoder may start nearer, at a frame or a row group.
-                State::At(next, decoder) if is_new_aim && first > next.slice + FAR_SLICES => {
+                Decoding::At(next, decoder) if is_new_aim && first > next.slice + FAR_SLICES => {
                     let (next, decoder) =
                         std::cmp::max_by_key(opened()?, (next, decoder), |it| it.0);
-                    Ok(State::At(next, decoder))
+                    Ok(Decoding::At(next, decoder))
                 }
-                State::At(next, decoder) => self.advance(next, decoder, &on_end),
-                State::Spent(outcome) => {
+                Decoding::At(next, decoder) => self.advance(next, decoder, &on_end),
+                Decoding::Spent(outcome) => {
                     let _ = self.cell.set(outcome.clone().map(|()| Chunk::default()));
-                    Ok(State::Spent(outcome))
+                    Ok(Decoding::Spent(outcome))
                 }
             })
-            .unwrap_or_else(|failure| State::Spent(Err(failure)));
-            self.tape
+            .unwrap_or_else(|failure| Decoding::Spent(Err(failure)));
+            self.shared
                 .has_failed
-                .store(matches!(head.state, State::Spent(Err(_))), Ordering::Relaxed);
-            self.tape.keep_within_budget(&mut head);
+                .store(matches!(head.state, Decoding::Spent(Err(_))), Ordering::Relaxed);
+            self.shared.keep_within_budget(&mut head);
         }
         self.cell.get().is_some()
     }
 
-    /// Answers the ticket with an empty chunk, when that is known to lie past the end.
+    /// Answers the request with an empty chunk, when that is known to lie past the end.
     pub fn leave_empty(&self) {
         let _ = self.cell.set(Ok(Chunk::default()));
     }
 
-    /// The chunk, once `wind` has said that it has come.
+    /// The chunk, once `decode_towards` has said that it has come.
     pub fn chunk(&self) -> Result<&Chunk> {
-        self.cell.get().expect("the tape was wound to it").as_ref().map_err(Clone::clone)
+        self.cell.get().expect("the shared was wound to it").as_ref().map_err(Clone::clone)
     }
 
     fn advance(
@@ -175,12 +176,12 @@ impl Ticket {
         id: ChunkId,
         mut decoder: Box<dyn Decoder>,
         on_end: impl Fn(ChunkId),
-    ) -> Result<State> {
+    ) -> Result<Decoding> {
         // Parts are asked for before it is known how many a slice has. Those that the slice lacks
         // are answered first: decoding on for them would pass a chunk that is yet to be asked for.
-        self.tape.hand_over(id, None);
+        self.shared.hand_over(id, None);
         if self.cell.get().is_some() {
-            return Ok(State::At(id, decoder));
+            return Ok(Decoding::At(id, decoder));
         }
         let chunk = decoder.next_chunk()?;
         let next = match chunk.continues {
@@ -191,12 +192,12 @@ impl Ticket {
         if is_last {
             on_end(id);
         }
-        self.tape.hand_over(next, Some((id, chunk)));
-        Ok(if is_last { State::Spent(Ok(())) } else { State::At(next, decoder) })
+        self.shared.hand_over(next, Some((id, chunk)));
+        Ok(if is_last { Decoding::Spent(Ok(())) } else { Decoding::At(next, decoder) })
     }
 }
 
-impl Tape {
+impl SharedDecoder {
     fn first_wanted(&self) -> Option<ChunkId> {
         let waiting = &mut self.requests.lock().unpoisoned().waiting;
         let is_done =
@@ -217,10 +218,10 @@ impl Tape {
 
     /// A decoder that has no room is dropped once it is idle. The others then keep theirs, which
     /// under reads in rotation is better than dropping the one that was used longest ago.
-    fn keep_within_budget(&self, head: &mut Head) {
+    fn keep_within_budget(&self, head: &mut Reached) {
         let is_idle = self.first_wanted().is_none();
         let bytes =
-            if let State::At(_, decoder) = &head.state { decoder.memory_bytes() } else { 0 };
+            if let Decoding::At(_, decoder) = &head.state { decoder.memory_bytes() } else { 0 };
         if self.budget.try_hold(head.held_bytes, bytes) {
             head.held_bytes = bytes;
         } else if is_idle {
@@ -229,7 +230,7 @@ impl Tape {
     }
 }
 
-impl Drop for Tape {
+impl Drop for SharedDecoder {
     fn drop(&mut self) {
         self.budget.try_hold(self.head.lock().unpoisoned().held_bytes, 0);
     }
@@ -266,28 +267,28 @@ mod tests {
         }
     }
 
-    /// Winds to a ticket's chunk, and counts the decoders that this opens.
-    fn read(ticket: &Ticket, opened: &Cell<u32>) -> Vec<u8> {
+    /// Winds to a request's chunk, and counts the decoders that this opens.
+    fn read(request: &ChunkRequest, opened: &Cell<u32>) -> Vec<u8> {
         let open = |_| {
             opened.set(opened.get() + 1);
             Ok((0, Box::new(Counter(ChunkId::default())) as Box<dyn Decoder>))
         };
-        while !ticket.wind(open, |last| assert_eq!(last.slice, 9)) {}
-        ticket.chunk().unwrap().bytes.clone()
+        while !request.decode_towards(open, |last| assert_eq!(last.slice, 9)) {}
+        request.chunk().unwrap().bytes.clone()
     }
 
-    fn tapes(limit_bytes: u64) -> Tapes<u32> {
-        Tapes::new(Budget::new(limit_bytes).into())
+    fn decoders(limit_bytes: u64) -> Decoders<u32> {
+        Decoders::new(Budget::new(limit_bytes).into())
     }
 
     #[test]
     fn workers_in_any_order_and_readers_at_two_positions_need_one_decoder_each() {
-        let (tapes, opened) = (tapes(1 << 20), Cell::new(0));
-        let asked = [5, 0, 6, 1, 7, 2, 9, 10, 11];
-        let tickets = asked.map(|slice| tapes.request(0, ChunkId { slice, part: 0 }));
-        for (ticket, slice) in tickets.iter().zip(asked).rev() {
+        let (decoders, opened) = (decoders(1 << 20), Cell::new(0));
+        let slices = [5, 0, 6, 1, 7, 2, 9, 10, 11];
+        let requests = slices.map(|slice| decoders.request(0, ChunkId { slice, part: 0 }));
+        for (request, slice) in requests.iter().zip(slices).rev() {
             assert_eq!(
-                read(ticket, &opened),
+                read(request, &opened),
                 if slice < 10 { vec![slice as u8, 0] } else { vec![] }
             );
         }
@@ -296,9 +297,9 @@ mod tests {
 
     #[test]
     fn parts_that_a_slice_lacks_are_empty_and_pass_nothing() {
-        let (tapes, opened, mut held) = (tapes(1 << 20), Cell::new(0), Vec::new());
+        let (decoders, opened, mut held) = (decoders(1 << 20), Cell::new(0), Vec::new());
         for (slice, part) in [(3, 0), (3, 1), (3, 2), (3, 3), (4, 0), (4, 1), (5, 0)] {
-            held.push(tapes.request(0, ChunkId { slice, part }));
+            held.push(decoders.request(0, ChunkId { slice, part }));
             let exists = part == 0 || (slice, part) == (3, 1);
             let expected = if exists { vec![slice as u8, part as u8] } else { vec![] };
             assert_eq!(read(&held[held.len() - 1], &opened), expected);
@@ -309,15 +310,15 @@ mod tests {
     #[test]
     fn decoders_past_the_budget_are_opened_again_and_give_the_same() {
         // There is room for two of the three.
-        let (tapes, opened, mut held) = (tapes(4 * 250), Cell::new(0), Vec::new());
+        let (decoders, opened, mut held) = (decoders(4 * 250), Cell::new(0), Vec::new());
         for (slice, key) in (0..3).flat_map(|slice| (0..3).map(move |key| (slice, key))) {
-            held.push(tapes.request(key, ChunkId { slice, part: 0 }));
+            held.push(decoders.request(key, ChunkId { slice, part: 0 }));
             assert_eq!(read(&held[held.len() - 1], &opened), [slice as u8, 0]);
         }
         assert_eq!(opened.get(), 2 + 3);
         held.clear();
         assert!(
-            tapes.budget.try_hold(0, 200) && tapes.budget.try_hold(0, 50),
+            decoders.budget.try_hold(0, 200) && decoders.budget.try_hold(0, 50),
             "all was given back"
         );
     }

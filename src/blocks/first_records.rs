@@ -25,7 +25,7 @@ const DOUBTFUL: [Respelling; 3] =
     [Respelling::UnknownRole, Respelling::UnusedWeight, Respelling::ZeroLabel];
 
 #[derive(Default)]
-struct Trial {
+struct FirstRecords {
     records: u64,
     filtered: u64,
     bad: u64,
@@ -50,22 +50,22 @@ pub fn run(
     if !has_recipe && !checks_examples {
         return Ok(Vec::new());
     }
-    let mut trial = Trial::default();
+    let mut first = FirstRecords::default();
     let sampled = (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE);
     source.sample(sampled, |locator, record| match record {
-        Ok(record) => trial.add(locator, record, job, tokenizer),
+        Ok(record) => first.add(locator, record, job, tokenizer),
         Err(cause) => {
-            (trial.records, trial.bad) = (trial.records + 1, trial.bad + 1);
-            trial.first_bad.get_or_insert((locator, cause));
+            (first.records, first.bad) = (first.records + 1, first.bad + 1);
+            first.first_bad.get_or_insert((locator, cause));
         }
     })?;
     let at = |(locator, cause): &(Locator, String)| {
         format!("{}: {cause}", source.describe(*locator, Lookup::IfNear))
     };
-    let (name, Trial { records, filtered, bad, .. }) = (source.name(), &trial);
+    let (name, FirstRecords { records, filtered, bad, .. }) = (source.name(), &first);
     let mut warnings = Vec::new();
     if has_recipe && *records > 0 && filtered + bad == *records {
-        let first_bad = trial.first_bad.as_ref().map(at);
+        let first_bad = first.first_bad.as_ref().map(at);
         if let Some(first_bad) = first_bad.as_ref().filter(|_| bad > filtered) {
             return Err(error!(Data, "{first_bad}"));
         }
@@ -76,14 +76,14 @@ pub fn run(
         );
         warnings.push(Warning::new("strict-filter", message));
     }
-    warnings.extend(trial.nothing_to_train(name, job));
-    warnings.extend(trial.omission.as_ref().map(|omission| {
+    warnings.extend(first.nothing_to_train(name, job));
+    warnings.extend(first.omission.as_ref().map(|omission| {
         Warning::new(
             "template-drops",
             format!("{}: set chat_template to one that writes it", at(omission)),
         )
     }));
-    let doubts = trial.respellings.met().filter(|met| DOUBTFUL.contains(&met.kind));
+    let doubts = first.respellings.met().filter(|met| DOUBTFUL.contains(&met.kind));
     warnings.extend(doubts.map(|met| {
         let message = format!(
             "in {} of the first {records} records of {name}, {}: if that is not meant, correct \
@@ -95,7 +95,7 @@ pub fn run(
     Ok(warnings)
 }
 
-impl Trial {
+impl FirstRecords {
     fn add(&mut self, locator: Locator, record: Record, job: &Job, tokenizer: &Tokenizer) {
         self.records +=
             u64::from(record.left_out.is_some() || !matches!(record.content, Content::Blank));

@@ -18,6 +18,6 @@ pub mod tokenizer;
 pub use block::Block;
 pub use corpus::Corpus;
 pub use effort::thread_time;
-pub use reader::{End, Feed, Leftover, Queued, blocks_ahead};
+pub use reader::{End, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 pub use scan::Scan;
 pub use source::{BadRecord, FileSummary, Locator, Naming, Source, Warning};

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 
-use super::builder::Scratch;
+use super::builder::WorkerBuffers;
 use crate::error::{Result, error};
 use crate::sync::Unpoisoned;
 use crate::tokenize::confined;
 
-type Task = Box<dyn FnOnce(&mut Scratch) + Send>;
+type Work = Box<dyn FnOnce(&mut WorkerBuffers) + Send>;
 
 /// A pool's threads end when it is dropped.
 pub struct Pool {
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     turns: AtomicU64,
     size: usize,
 }
@@ -21,17 +21,17 @@ pub struct Pool {
 /// When a task was asked for. A block that the network delays keeps its turn, or its reader would
 /// wait for all the later blocks that have overtaken it.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn(u64);
+pub struct Priority(u64);
 
 #[derive(Default)]
-struct Shared {
-    queue: Mutex<Queue>,
+struct PoolState {
+    queue: Mutex<WorkQueue>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Queue {
-    tasks: BTreeMap<Turn, Task>,
+struct WorkQueue {
+    tasks: BTreeMap<Priority, Work>,
     is_closed: bool,
 }
 
@@ -41,9 +41,9 @@ impl Pool {
         for index in 0..size {
             let shared = pool.shared.clone();
             let work = move || {
-                let mut scratch = Scratch::default();
+                let mut buffers = WorkerBuffers::default();
                 while let Some(task) = shared.next_task() {
-                    confined(|| task(&mut scratch));
+                    confined(|| task(&mut buffers));
                 }
             };
             std::thread::Builder::new().name(format!("{name}-{index}")).spawn(work).map_err(
@@ -57,26 +57,30 @@ impl Pool {
         self.size
     }
 
-    pub fn take_turn(&self) -> Turn {
-        Turn(self.turns.fetch_add(1, Relaxed))
+    pub fn take_turn(&self) -> Priority {
+        Priority(self.turns.fetch_add(1, Relaxed))
     }
 
     /// `task` must not panic.
-    pub fn run(&self, task: impl FnOnce(&mut Scratch) + Send + 'static) {
+    pub fn run(&self, task: impl FnOnce(&mut WorkerBuffers) + Send + 'static) {
         self.run_in_turn(self.take_turn(), task);
     }
 
-    pub fn run_in_turn(&self, turn: Turn, task: impl FnOnce(&mut Scratch) + Send + 'static) {
+    pub fn run_in_turn(
+        &self,
+        turn: Priority,
+        task: impl FnOnce(&mut WorkerBuffers) + Send + 'static,
+    ) {
         let task = Box::new(task);
         self.shared.queue.lock().unpoisoned().tasks.insert(turn, task);
         self.shared.changed.notify_one();
     }
 }
 
-impl Shared {
+impl PoolState {
     /// `None` once the pool is dropped and no task is left.
-    fn next_task(&self) -> Option<Task> {
-        let is_idle = |queue: &mut Queue| queue.tasks.is_empty() && !queue.is_closed;
+    fn next_task(&self) -> Option<Work> {
+        let is_idle = |queue: &mut WorkQueue| queue.tasks.is_empty() && !queue.is_closed;
         let queue = self.changed.wait_while(self.queue.lock().unpoisoned(), is_idle);
         queue.unpoisoned().tasks.pop_first().map(|(_, task)| task)
     }

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::block::Block;
 use super::corpus::Corpus;
-use super::source::Pass;
+use super::source::SourcePass;
 use crate::error::{Result, fail};
 use crate::job::OnError;
-use crate::order::{Shuffle, Visit};
+use crate::order::{NumberedBlock, Shuffle};
 use crate::state::outside_the_data;
-use crate::sync::{Patience, Promise};
+use crate::sync::{Promise, Waiter};
 
 /// Blocks in flight for each worker, over all sources.
 const BLOCKS_AHEAD_PER_WORKER: u64 = 6;
@@ -22,27 +22,27 @@ const PARTS_AHEAD_PER_WORKER: usize = 2;
 /// Longer than a block takes, and shorter than a worker's blocks in flight do.
 const SLOW_BLOCK: Duration = Duration::from_millis(5);
 
-/// Where a feed stops.
+/// Where a reader stops.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum End {
     Pass,
-    /// Before the block with this waypoint.
-    Waypoint(u64),
+    /// Before the block with this block number.
+    Before(u64),
     /// The source starts again, in a new order.
     Never,
 }
 
-pub struct Feed<'a> {
+pub struct SourceReader<'a> {
     pub(super) corpus: &'a Arc<Corpus>,
     pub(super) source: usize,
     /// The seed's coordinates for the pass that the read-ahead has reached.
     order: Shuffle,
     end: End,
-    /// The rest of that pass, if the feed goes on.
-    visits: Option<Pass<'a>>,
+    /// The rest of that pass, if the reader goes on.
+    visits: Option<SourcePass<'a>>,
     part_stride: u64,
     /// The block in use, and those after it.
-    queue: VecDeque<Queued>,
+    queue: VecDeque<QueuedBlock>,
     /// The sum of the weights in the queue.
     weight: u64,
     latest: Latest,
@@ -52,20 +52,20 @@ pub struct Feed<'a> {
 /// that the lane goes on with.
 type Latest = HashMap<(usize, bool), Arc<Promise<Block>>>;
 
-/// What a feed leaves to the one that goes on from its waypoint.
+/// What a reader leaves to the one that goes on from its block number.
 #[derive(Default)]
-pub struct Leftover {
+pub struct QueuedBlocks {
     _queue: Vec<Arc<Promise<Block>>>,
     /// How many of the pass's visits are in the queue.
     visits: usize,
     latest: Latest,
 }
 
-pub struct Queued {
+pub struct QueuedBlock {
     pub pass: u64,
-    pub waypoint: u64,
+    pub block_number: u64,
     pub block: Arc<Promise<Block>>,
-    visit: Visit,
+    visit: NumberedBlock,
     /// In ordinary blocks.
     weight: u64,
 }
@@ -80,8 +80,8 @@ pub fn blocks_ahead(corpus: &Corpus, source: usize) -> f64 {
     }
 }
 
-impl<'a> Feed<'a> {
-    /// Starts at the block that has the waypoint `start`, in the pass that `order` names.
+impl<'a> SourceReader<'a> {
+    /// Starts at the block that has the block number `start`, in the pass that `order` names.
     pub fn new(
         corpus: &'a Arc<Corpus>,
         source: usize,
@@ -103,22 +103,22 @@ impl<'a> Feed<'a> {
         })
     }
 
-    /// Asks again for all that an earlier feed had asked for. A block that was dropped would have to
+    /// Asks again for all that an earlier reader had asked for. A block that was dropped would have to
     /// be decoded again from its file's start.
-    pub fn take_over(&mut self, leftover: &Leftover) {
-        self.latest.clone_from(&leftover.latest);
-        for _ in 0..leftover.visits {
+    pub fn take_over(&mut self, queued: &QueuedBlocks) {
+        self.latest.clone_from(&queued.latest);
+        for _ in 0..queued.visits {
             self.ask();
         }
         self.ask_for_parts();
     }
 
-    /// Asks for blocks until the queue weighs more than `weight`, or the feed ends. However large
+    /// Asks for blocks until the queue weighs more than `weight`, or the reader ends. However large
     /// the files that are one block, each worker gets one, as far as memory allows.
     pub fn fill(&mut self, weight: f64) {
         let most = self.corpus.budget.read_ahead();
         let capped =
-            |feed: &Self| feed.weight.min(feed.queue.len() as u64 * BLOCKS_AHEAD_PER_WORKER);
+            |reader: &Self| reader.weight.min(reader.queue.len() as u64 * BLOCKS_AHEAD_PER_WORKER);
         while capped(self) as f64 <= weight
             && (self.weight < most || self.queue.len() < 2)
             && self.ask()
@@ -134,7 +134,7 @@ impl<'a> Feed<'a> {
             self.visits = start_pass(self.corpus, self.source, self.order, 0);
             next = self.visits.as_mut().and_then(Iterator::next);
         }
-        let Some(visit) = next.filter(|visit| self.end != End::Waypoint(visit.waypoint)) else {
+        let Some(visit) = next.filter(|visit| self.end != End::Before(visit.block_number)) else {
             self.visits = None;
             return false;
         };
@@ -144,65 +144,72 @@ impl<'a> Feed<'a> {
 
     /// If the current block goes on, asks for some further parts. Those that it lacks come out empty.
     fn ask_for_parts(&mut self) {
-        let continues = |queued: &&Queued| queued.block.get().is_some_and(|block| block.continues);
-        let Some(Queued { pass, visit, .. }) = self.current().filter(continues) else { return };
+        let continues =
+            |queued: &&QueuedBlock| queued.block.get().is_some_and(|block| block.continues);
+        let Some(QueuedBlock { pass, visit, .. }) = self.current().filter(continues) else {
+            return;
+        };
         let (pass, visit) = (*pass, visit.clone());
         let asked = self.queue.iter().skip(1).take_while(|queued| queued.visit.part > 0).count();
         for ahead in asked + 1..=PARTS_AHEAD_PER_WORKER * self.corpus.workers() {
-            self.enqueue(ahead, pass, Visit { part: visit.part + ahead as u64, ..visit.clone() });
+            self.enqueue(
+                ahead,
+                pass,
+                NumberedBlock { part: visit.part + ahead as u64, ..visit.clone() },
+            );
         }
     }
 
-    fn enqueue(&mut self, at: usize, pass: u64, visit: Visit) {
+    fn enqueue(&mut self, at: usize, pass: u64, visit: NumberedBlock) {
         let source = &self.corpus.sources[self.source];
-        let (id, waypoint) =
-            (source.block_of(&visit), visit.waypoint + visit.part * self.part_stride);
+        let (id, block_number) =
+            (source.block_of(&visit), visit.block_number + visit.part * self.part_stride);
         let (weight, block) = (source.weight_of(&id), self.corpus.block(self.source, id));
         self.latest.insert((visit.lane, visit.part > 0), block.clone());
-        self.queue.insert(at, Queued { pass, waypoint, block, visit, weight });
+        self.queue.insert(at, QueuedBlock { pass, block_number, block, visit, weight });
         self.weight += weight;
     }
 
-    pub fn current(&self) -> Option<&Queued> {
+    pub fn current(&self) -> Option<&QueuedBlock> {
         self.queue.front()
     }
 
     /// Waits for the current block. While that is slow, the workers are given more behind it.
-    pub fn wait(&mut self, patience: Patience) -> Result<()> {
+    pub fn wait(&mut self, waiter: &dyn Waiter) -> Result<()> {
         let Some(current) = self.current().filter(|it| it.block.get().is_none()) else {
             self.ask_for_parts();
             return Ok(());
         };
         let (current, workers) = (current.block.clone(), self.corpus.workers() as u64);
         // Waking this thread costs more than its work on a block, so it sleeps until several are done.
-        self.queue[self.queue.len() / 3].block.wait_at_most(SLOW_BLOCK, patience)?;
+        self.queue[self.queue.len() / 3].block.wait_at_most(SLOW_BLOCK, waiter)?;
         let [usual, most] =
             [BLOCKS_AHEAD_PER_WORKER, MOST_BLOCKS_AHEAD_PER_WORKER].map(|it| it * workers);
         let (in_flight, most) = (self.weight.min(usual), most.min(self.corpus.budget.read_ahead()));
         while self.visits.is_some() && self.weight < most {
-            if current.wait_at_most(SLOW_BLOCK, patience)?.is_some() {
+            if current.wait_at_most(SLOW_BLOCK, waiter)?.is_some() {
                 break;
             }
             let finished = self.queue.iter().filter(|queued| queued.block.get().is_some());
             let finished = finished.map(|queued| queued.weight).sum::<u64>();
             while self.weight < (finished + in_flight).min(most) && self.ask() {}
         }
-        current.wait(patience)?;
+        current.wait(waiter)?;
         self.ask_for_parts();
         Ok(())
     }
 
     /// Moves past the current block.
     pub fn pop(&mut self) -> Option<Arc<Promise<Block>>> {
-        let Queued { block, weight, .. } = self.queue.pop_front()?;
+        let QueuedBlock { block, weight, .. } = self.queue.pop_front()?;
         self.weight -= weight;
         Some(block)
     }
 
-    pub fn into_leftover(self) -> Leftover {
+    pub fn into_queued(self) -> QueuedBlocks {
         let later_parts = self.queue.iter().skip(1).filter(|queued| queued.visit.part > 0).count();
         let (visits, latest) = (self.queue.len() - later_parts, self.latest);
-        Leftover {
+        QueuedBlocks {
             _queue: self.queue.into_iter().map(|queued| queued.block).collect(),
             visits,
             latest,
@@ -222,6 +229,11 @@ impl<'a> Feed<'a> {
     }
 }
 
-fn start_pass(corpus: &Corpus, source: usize, order: Shuffle, waypoint: u64) -> Option<Pass<'_>> {
-    corpus.sources[source].pass(corpus.job.shuffle.then_some(order), waypoint)
+fn start_pass(
+    corpus: &Corpus,
+    source: usize,
+    order: Shuffle,
+    block_number: u64,
+) -> Option<SourcePass<'_>> {
+    corpus.sources[source].pass(corpus.job.shuffle.then_some(order), block_number)
 }

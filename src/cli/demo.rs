@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::print;
 use super::rows::{self, FIELDS, LEGEND};
-use crate::client::{Batch, Host, Location, Next, Opening, Reader};
+use crate::client::{Batch, BatchLocation, Host, Next, Opening, Reader};
 use crate::error::{ErrorKind, Result, error};
 use crate::gpu::Device;
 use crate::protocol::Wait;
@@ -94,7 +94,9 @@ fn next(reader: &mut Reader) -> Result<Option<Batch>> {
 }
 
 fn to_rows(batch: &Batch) -> Vec<rows::Row> {
-    let Location::Host(payload) = batch.location() else { unreachable!("no device was asked for") };
+    let BatchLocation::Host(payload) = batch.location() else {
+        unreachable!("no device was asked for")
+    };
     // SAFETY: the batch is borrowed, so its memory is alive, and nothing here writes to it.
     rows::rows(unsafe { payload.as_ref() }, batch.header().shape, decode_builtin)
 }

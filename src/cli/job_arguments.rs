@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::error::{Result, error, fail};
 use crate::job;
-use crate::job::{JOB_SETTINGS, Job, Kind, Setting, Settings};
+use crate::job::{JOB_SETTINGS, Job, Setting, SettingKind, Settings};
 use crate::text::without_bom;
 
 const JOB_FILE_VERSION: u64 = 1;
@@ -73,10 +73,10 @@ impl clap::FromArgMatches for JobArguments {
 fn flag(&(name, kind, help): &Setting) -> Arg {
     let flag = Arg::new(name).long(name.replace('_', "-")).help(help);
     match kind {
-        Kind::Text => flag.value_name("TEXT"),
-        Kind::Number => flag.value_name("N").allow_negative_numbers(true),
-        Kind::Flag => flag.value_name("BOOL").num_args(0..=1).default_missing_value("true"),
-        Kind::List => flag.value_name("PATH").action(ArgAction::Append),
+        SettingKind::Text => flag.value_name("TEXT"),
+        SettingKind::Number => flag.value_name("N").allow_negative_numbers(true),
+        SettingKind::Flag => flag.value_name("BOOL").num_args(0..=1).default_missing_value("true"),
+        SettingKind::List => flag.value_name("PATH").action(ArgAction::Append),
     }
 }
 
@@ -85,9 +85,9 @@ fn given(matches: &ArgMatches, table: &[Setting]) -> Settings {
     let value = |&(name, kind, _): &Setting| {
         let mut texts = matches.get_many::<String>(name)?.map(String::as_str);
         let value = match kind {
-            Kind::List => texts.collect(),
-            Kind::Text => texts.next()?.into(),
-            Kind::Number | Kind::Flag => {
+            SettingKind::List => texts.collect(),
+            SettingKind::Text => texts.next()?.into(),
+            SettingKind::Number | SettingKind::Flag => {
                 let text = texts.next()?;
                 let typed = serde_json::from_str(&text.to_lowercase().replace('_', "")).ok();
                 typed.filter(|v: &Value| v.is_number() || v.is_boolean()).unwrap_or(text.into())

@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 
-use super::attachment::Progress;
-use super::leaving::GROUPS_A_RING;
+use super::attachment::SlotNews;
+use super::releases::GROUPS_A_RING;
 use crate::batch::MOST_BATCHES_AHEAD;
 use crate::gpu::StreamId;
 
@@ -23,7 +23,7 @@ pub struct Ahead {
 }
 
 pub struct Made {
-    pub progress: Progress,
+    pub progress: SlotNews,
     /// The slot whose device slot the tensors view, if they do.
     pub slot: Option<usize>,
 }

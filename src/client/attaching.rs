@@ -4,12 +4,12 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::attachment::Attachment;
-use super::call::{Call, out_of_turn};
+use super::call::{DaemonCall, out_of_turn};
+use super::daemon_log::DaemonLog;
 use super::gpu_ring::{GpuRing, Owned};
 use super::launch::Target;
-use super::leaving::Leaving;
 use super::reader::WhenFull;
-use super::remains::Remains;
+use super::releases::Releases;
 use crate::batch::{Flat, Shape};
 use crate::error::{ErrorKind, Result, fail};
 use crate::gpu::{CudaStream, Device, DeviceMemory, Gpu, Pinned, SelfCheck};
@@ -22,7 +22,7 @@ use crate::state::Position;
 
 /// What a reader asks its daemon for, now and at every seek. A fallback changes that for good.
 #[derive(Clone)]
-pub struct Wishes {
+pub struct ReaderOptions {
     pub target: Target,
     /// `expand_on` is one mode here, never `auto`.
     pub settings: ReaderSettings,
@@ -37,16 +37,16 @@ pub struct Wishes {
 
 /// A request for a ring that the daemon has yet to answer.
 pub struct Attaching {
-    wishes: Wishes,
+    options: ReaderOptions,
     reading: Option<Identity>,
     from: Option<Position>,
     /// `None` after a failure; to poll then is to ask again.
-    call: Option<Call>,
+    call: Option<DaemonCall>,
     /// Why each earlier choice was given up.
     setbacks: Vec<String>,
 }
 
-impl Wishes {
+impl ReaderOptions {
     /// Opens the reader's GPU before the daemon can, in case it admits only one process.
     pub fn new(target: Target, mut settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
         let placement = &mut settings.placement;
@@ -56,8 +56,8 @@ impl Wishes {
 
         let uses_gpu = placement.is_on_gpu() || placement.pin == Some(true);
         let number = match placement.device {
-            job::Device::Cuda(number) => number,
-            job::Device::Host => None,
+            job::DeviceSetting::Cuda(number) => number,
+            job::DeviceSetting::Host => None,
         };
         let is_needed = uses_gpu || placement.expand_on == ExpandOn::DaemonGpu;
         let device = is_needed.then(|| Device::choose(number)).transpose()?;
@@ -67,7 +67,7 @@ impl Wishes {
     }
 
     /// Connects, starting the daemon if need be, and sends a request.
-    pub fn call(&self, reading: Option<&Identity>, want: Want) -> Result<Call> {
+    pub fn call(&self, reading: Option<&Identity>, want: Want) -> Result<DaemonCall> {
         let job = match &self.target {
             Target::Job { job, .. } => Some(job.to_settings()),
             Target::Socket(_) => None,
@@ -83,17 +83,17 @@ impl Wishes {
             takes_cues: true,
             want,
         };
-        Call::begin(&self.target, request)
+        DaemonCall::begin(&self.target, request)
     }
 }
 
 impl Attaching {
     pub fn begin(
-        wishes: Wishes,
+        options: ReaderOptions,
         reading: Option<Identity>,
         from: Option<Position>,
     ) -> Result<Self> {
-        let mut attaching = Self { wishes, reading, from, call: None, setbacks: Vec::new() };
+        let mut attaching = Self { options, reading, from, call: None, setbacks: Vec::new() };
         attaching.call = Some(attaching.ask()?);
         Ok(attaching)
     }
@@ -108,8 +108,8 @@ impl Attaching {
                     return Ok(None);
                 }
                 Ok(Some((Reply::Attached(attached), channel))) => {
-                    self.wishes.target = call.target;
-                    self.map(*attached, channel, call.remains)
+                    self.options.target = call.target;
+                    self.map(*attached, channel, call.daemon_log)
                 }
                 Ok(Some(_)) => Err(out_of_turn()),
                 Err(error) => Err(error),
@@ -117,9 +117,9 @@ impl Attaching {
             match outcome {
                 Ok(None) => {}
                 Err(error) if error.kind() == ErrorKind::Gpu => {
-                    let Some(next) = self.wishes.fallbacks.pop() else { return Err(error) };
+                    let Some(next) = self.options.fallbacks.pop() else { return Err(error) };
                     let given_up =
-                        std::mem::replace(&mut self.wishes.settings.placement.expand_on, next);
+                        std::mem::replace(&mut self.options.settings.placement.expand_on, next);
                     self.setbacks.push(format!("{} cannot be used ({error})", given_up.name()));
                 }
                 outcome => return outcome,
@@ -127,8 +127,8 @@ impl Attaching {
         }
     }
 
-    fn ask(&self) -> Result<Call> {
-        self.wishes.call(self.reading.as_ref(), Want::Batches { from: self.from.clone() })
+    fn ask(&self) -> Result<DaemonCall> {
+        self.options.call(self.reading.as_ref(), Want::Batches { from: self.from.clone() })
     }
 
     /// Maps the ring that the daemon has granted. `None` means that the request must be sent again.
@@ -136,13 +136,14 @@ impl Attaching {
         &mut self,
         attached: Attached,
         mut channel: Channel,
-        remains: Remains,
+        daemon_log: DaemonLog,
     ) -> Result<Option<Attachment>> {
         let mut descriptors = channel.take_descriptors().into_iter();
         let is_named = attached.ring.name.is_some();
         let descriptor = if is_named { None } else { descriptors.next() };
-        if !is_named && descriptor.is_none() && self.wishes.settings.ring_backing == Backing::Auto {
-            self.wishes.settings.ring_backing = Backing::Named;
+        if !is_named && descriptor.is_none() && self.options.settings.ring_backing == Backing::Auto
+        {
+            self.options.settings.ring_backing = Backing::Named;
             return Ok(None);
         }
         let ring = match RingReader::open(attached.ring.clone(), descriptor, channel.bell()) {
@@ -151,13 +152,13 @@ impl Attaching {
             ring => ring?,
         };
         let gpu =
-            self.wishes.gpu.map(|gpu| self.connect_gpu(gpu, &attached, &ring, descriptors.next()));
-        let (gpu, wishes) = (gpu.transpose()?, self.wishes.clone());
+            self.options.gpu.map(|gpu| self.connect_gpu(gpu, &attached, &ring, descriptors.next()));
+        let (gpu, options) = (gpu.transpose()?, self.options.clone());
         let warning = (!self.setbacks.is_empty()).then(|| {
-            let mode = wishes.settings.placement.expand_on.name();
+            let mode = options.settings.placement.expand_on.name();
             format!("expand_on is {mode:?}: {}", self.setbacks.join(", and "))
         });
-        Ok(Some(Attachment::new(wishes, attached, channel, ring, gpu, remains, warning)))
+        Ok(Some(Attachment::new(options, attached, channel, ring, gpu, daemon_log, warning)))
     }
 
     fn connect_gpu(
@@ -167,7 +168,7 @@ impl Attaching {
         ring: &RingReader,
         exported: Option<OwnedFd>,
     ) -> Result<Arc<GpuRing>> {
-        let placement = self.wishes.settings.placement;
+        let placement = self.options.settings.placement;
         let slots = match placement.expand_on {
             _ if !placement.is_on_gpu() => None,
             ExpandOn::DaemonGpu => Some(import_slots(gpu, attached, exported)?),
@@ -181,13 +182,13 @@ impl Attaching {
             Err(error) if placement.pin.is_none() => {
                 self.setbacks
                     .push(format!("the ring cannot be pinned, so copies are slower ({error})"));
-                self.wishes.settings.placement.pin = Some(false);
+                self.options.settings.placement.pin = Some(false);
                 None
             }
             pinned => pinned?,
         };
-        let leaving = Leaving::new(gpu, attached.ring.slots).into();
-        Ok(GpuRing::new(gpu, Owned { stream: CudaStream::new(gpu)?, slots, pinned, leaving }))
+        let releases = Releases::new(gpu, attached.ring.slots).into();
+        Ok(GpuRing::new(gpu, Owned { stream: CudaStream::new(gpu)?, slots, pinned, releases }))
     }
 
     /// Runs the self-check, and makes device slots unless the caller has an allocator.
@@ -196,7 +197,7 @@ impl Attaching {
         gpu: &'static Gpu,
         attached: &Attached,
     ) -> Result<Option<(DeviceMemory, DeviceSlots)>> {
-        let (reader, slots) = (&self.wishes.settings, attached.ring.slots);
+        let (reader, slots) = (&self.options.settings, attached.ring.slots);
         let largest = Shape::largest(reader, attached.about.seq_len);
         gpu.device.check_budget(&reader.form, largest, slots)?;
 
@@ -204,7 +205,7 @@ impl Attaching {
         let scratch = if runs_kernels { Flat::max_bytes(&reader.form, largest) } else { 0 };
         let stride =
             (reader.form.bytes(largest).next_multiple_of(4) + scratch).next_multiple_of(512);
-        let has_slots = self.wishes.when_full == WhenFull::Report;
+        let has_slots = self.options.when_full == WhenFull::Report;
         let bytes = if has_slots { SelfCheck::BYTES.max(slots * stride) } else { SelfCheck::BYTES };
         let memory = DeviceMemory::private(gpu, bytes)?;
         let check = SelfCheck::new(gpu, &memory)?;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ahead::{Ahead, Made};
-use super::attaching::Wishes;
-use super::batch::{Batch, Location, Storage, Taken, damaged};
+use super::attaching::ReaderOptions;
+use super::batch::{Batch, BatchLocation, BatchMemory, Taken, damaged};
 use super::call;
+use super::daemon_log::DaemonLog;
 use super::gpu_ring::GpuRing;
 use super::reader::{Next, ToMake, WhenFull};
-use super::remains::Remains;
 use crate::batch::{Form, Header, Note, Shape};
 use crate::error::{Error, Result, error, fail};
 use crate::gpu::{DevicePointer, StreamId};
@@ -21,7 +21,7 @@ use crate::ring::{HeldSlot, RingReader, RingSpec};
 const EVENT_INTERVAL: Duration = Duration::from_micros(500);
 
 pub struct Attachment {
-    pub wishes: Wishes,
+    pub options: ReaderOptions,
     pub about: About,
     pub spec: RingSpec,
     /// The fallbacks that attaching took, for the user.
@@ -30,7 +30,7 @@ pub struct Attachment {
     pub end: Option<Error>,
     /// Whether `end` is the daemon's death.
     pub has_died: bool,
-    pub remains: Remains,
+    pub daemon_log: DaemonLog,
     form: Arc<Form>,
     /// The next slot, while it waits for memory or after a failure. The position is before it.
     taken: Option<Taken>,
@@ -43,7 +43,7 @@ pub struct Attachment {
 }
 
 /// What a slot tells the reader once the caller has its batch.
-pub struct Progress {
+pub struct SlotNews {
     pub header: Header,
     pub note: Option<Note>,
     pub was_copied: bool,
@@ -51,25 +51,25 @@ pub struct Progress {
 
 impl Attachment {
     pub fn new(
-        wishes: Wishes,
+        options: ReaderOptions,
         Attached { ring: spec, about, .. }: Attached,
         channel: Channel,
         ring: RingReader,
         gpu: Option<Arc<GpuRing>>,
-        remains: Remains,
+        daemon_log: DaemonLog,
         warning: Option<String>,
     ) -> Self {
-        let form = Arc::new(wishes.settings.form.clone());
+        let form = Arc::new(options.settings.form.clone());
         let ahead =
-            Ahead::new(spec.slots, form.bytes(Shape::largest(&wishes.settings, about.seq_len)));
+            Ahead::new(spec.slots, form.bytes(Shape::largest(&options.settings, about.seq_len)));
         Self {
-            wishes,
+            options,
             about,
             spec,
             warning,
             end: None,
             has_died: false,
-            remains,
+            daemon_log,
             form,
             taken: None,
             needs_memory: false,
@@ -95,12 +95,12 @@ impl Attachment {
     }
 
     /// Takes what is ready, for use on `stream`, or on any stream if that is `None`.
-    pub fn next(&mut self, stream: Option<StreamId>) -> Result<(Next, Option<Progress>)> {
+    pub fn next(&mut self, stream: Option<StreamId>) -> Result<(Next, Option<SlotNews>)> {
         if let Some(gpu) = &self.gpu {
-            gpu.leaving().release_passed(self.ready())?;
+            gpu.releases().release_passed(self.ready())?;
             let stream = stream.unwrap_or(StreamId::DEFAULT);
             if let Some(Made { progress, slot }) = self.ahead.hand_out(stream) {
-                slot.inspect(|&slot| gpu.leaving().note_use(slot, stream));
+                slot.inspect(|&slot| gpu.releases().note_use(slot, stream));
                 return Ok((Next::Made, Some(progress)));
             }
         }
@@ -113,9 +113,9 @@ impl Attachment {
             return Ok((Next::EndOfEpoch, Some(self.pass(false).1)));
         }
 
-        let may_copy = self.wishes.when_full == WhenFull::Copy;
+        let may_copy = self.options.when_full == WhenFull::Copy;
         let location =
-            match self.gpu.as_ref().filter(|_| self.wishes.settings.placement.is_on_gpu()) {
+            match self.gpu.as_ref().filter(|_| self.options.settings.placement.is_on_gpu()) {
                 None if self.form.bytes(header.shape) as u64 != header.payload_bytes => {
                     return Err(damaged());
                 }
@@ -123,7 +123,7 @@ impl Attachment {
                     let batch = Batch::new(header, self.form.clone(), taken.copy_out());
                     return Ok((Next::Batch(batch), Some(self.pass(true).1)));
                 }
-                None => Location::Host(taken.room()),
+                None => BatchLocation::Host(taken.room()),
                 Some(_) if may_copy => return Ok((Next::Unmade, None)),
                 Some(gpu) => self.fill(gpu, taken, stream)?,
             };
@@ -172,7 +172,7 @@ impl Attachment {
         let (true, Some(gpu), Some(taken)) = (needs_memory, self.gpu.clone(), &self.taken) else {
             fail!(System, "no batch is waiting for memory");
         };
-        let (reader, _entered) = (&self.wishes.settings, gpu.gpu.enter()?);
+        let (reader, _entered) = (&self.options.settings, gpu.gpu.enter()?);
         // SAFETY: passed on from the caller; the slot is released only after the stream has passed.
         unsafe { gpu.transfer(taken, reader, |index, _| addresses[index], scratch, stream) }?;
         let (slot, progress) = self.pass(reader.placement.expand_on == ExpandOn::DaemonGpu);
@@ -186,7 +186,7 @@ impl Attachment {
         if !self.ring.may_sleep() {
             return Ok(Some(()));
         }
-        let watches_events = self.gpu.as_ref().is_some_and(|gpu| gpu.leaving().count() > 0);
+        let watches_events = self.gpu.as_ref().is_some_and(|gpu| gpu.releases().count() > 0);
         let nap = if watches_events { wait.capped(EVENT_INTERVAL) } else { wait };
         self.end = match self.channel.receive(nap)? {
             Event::Nothing => return Ok((nap.is_over() && !wait.is_over()).then_some(())),
@@ -196,7 +196,7 @@ impl Attachment {
             }
             Event::Closed => {
                 self.has_died = true;
-                let (pid, last_words) = (self.about.daemon_pid, self.remains.last_words());
+                let (pid, last_words) = (self.about.daemon_pid, self.daemon_log.last_words());
                 Some(error!(
                     DaemonLost,
                     "the daemon (pid {pid}) has gone. Batches already returned are still valid, and \
@@ -217,30 +217,35 @@ impl Attachment {
 
     /// Whether the caller's batches and the next slot leave the daemon none.
     fn holds_all(&self) -> bool {
-        let leaving = self.gpu.as_ref().map_or(0, |gpu| gpu.leaving().count());
-        self.ring.held() - leaving >= self.spec.slots
+        let releases = self.gpu.as_ref().map_or(0, |gpu| gpu.releases().count());
+        self.ring.held() - releases >= self.spec.slots
     }
 
     /// Turns the slot that was taken into a batch that holds it.
-    fn hold(&mut self, location: Location, stream: Option<StreamId>) -> (Batch, Progress) {
+    fn hold(&mut self, location: BatchLocation, stream: Option<StreamId>) -> (Batch, SlotNews) {
         let (slot, progress) = self.pass(false);
         let storage = match &self.gpu {
             Some(gpu) => {
                 // Python names no stream at the release, and a batch is often taken under a side
                 // stream and then trained on. In C, an event on the default stream would stall others.
                 let default =
-                    (self.wishes.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
-                Storage::Guarded(gpu.guard(slot, stream.into_iter().chain(default)))
+                    (self.options.when_full == WhenFull::Copy).then_some(StreamId::DEFAULT);
+                BatchMemory::Guarded(gpu.guard(slot, stream.into_iter().chain(default)))
             }
-            None => Storage::Slot(slot),
+            None => BatchMemory::Slot(slot),
         };
         (Batch::new(progress.header, self.form.clone(), (location, storage)), progress)
     }
 
     /// Brings a batch to its device slot, unless the daemon has built it there.
-    fn fill(&self, gpu: &GpuRing, taken: &Taken, stream: Option<StreamId>) -> Result<Location> {
+    fn fill(
+        &self,
+        gpu: &GpuRing,
+        taken: &Taken,
+        stream: Option<StreamId>,
+    ) -> Result<BatchLocation> {
         let [start, end] = gpu.device_slot(&taken.slot).expect("the ring has device slots");
-        let (reader, header) = (&self.wishes.settings, &taken.header);
+        let (reader, header) = (&self.options.settings, &taken.header);
         let scratch = start + self.form.bytes(header.shape).next_multiple_of(4) as u64;
         if scratch + self.scratch_bytes(header) > end {
             return Err(damaged());
@@ -255,18 +260,18 @@ impl Attachment {
                 gpu.own_stream().finish()?;
             }
         }
-        Ok(Location::Device(start, gpu.gpu.device.number))
+        Ok(BatchLocation::Device(start, gpu.gpu.device.number))
     }
 
     /// The device memory that a batch needs beside its arrays.
     fn scratch_bytes(&self, header: &Header) -> u64 {
-        let is_flat = self.wishes.settings.placement.expand_on == ExpandOn::TrainerGpu;
+        let is_flat = self.options.settings.placement.expand_on == ExpandOn::TrainerGpu;
         if is_flat { header.payload_bytes } else { 0 }
     }
 
     /// Moves past the slot that was taken.
-    fn pass(&mut self, was_copied: bool) -> (HeldSlot, Progress) {
+    fn pass(&mut self, was_copied: bool) -> (HeldSlot, SlotNews) {
         let Taken { slot, header, note } = self.taken.take().expect("a slot was taken");
-        (slot, Progress { header, note, was_copied })
+        (slot, SlotNews { header, note, was_copied })
     }
 }

@@ -21,13 +21,13 @@ pub(super) struct Taken {
 pub struct Batch {
     header: Header,
     form: Arc<Form>,
-    location: Location,
-    storage: Storage,
+    location: BatchLocation,
+    storage: BatchMemory,
 }
 
 /// Where a batch's first array starts. The holder may read and write the arrays.
 #[derive(Clone, Copy)]
-pub enum Location {
+pub enum BatchLocation {
     /// Host memory, with as many bytes as a slot's payload can have.
     Host(NonNull<[u8]>),
     /// Device memory, and the device's number in this process.
@@ -36,7 +36,7 @@ pub enum Location {
 
 /// Keeps a batch's location alive.
 #[expect(dead_code)]
-pub(super) enum Storage {
+pub(super) enum BatchMemory {
     Slot(HeldSlot),
     Guarded(GuardedSlot),
     /// In words, for the alignment that the fields need.
@@ -79,14 +79,14 @@ impl Taken {
     }
 
     /// The payload in private memory.
-    pub fn copy_out(&self) -> (Location, Storage) {
+    pub fn copy_out(&self) -> (BatchLocation, BatchMemory) {
         let used = self.header.payload_bytes as usize;
         // As long as a slot's, so that views need only one length. The rest is never touched.
         let mut words = vec![0u64; self.room().len() / 8];
         let copy: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         // SAFETY: as in `read`.
         copy[..used].copy_from_slice(unsafe { &self.room().as_ref()[..used] });
-        (Location::Host(NonNull::from(copy)), Storage::Copy(words))
+        (BatchLocation::Host(NonNull::from(copy)), BatchMemory::Copy(words))
     }
 }
 
@@ -94,7 +94,7 @@ impl Batch {
     pub(super) fn new(
         header: Header,
         form: Arc<Form>,
-        (location, storage): (Location, Storage),
+        (location, storage): (BatchLocation, BatchMemory),
     ) -> Self {
         Self { header, form, location, storage }
     }
@@ -105,15 +105,15 @@ impl Batch {
     }
 
     /// Where the batch's arrays are.
-    pub fn location(&self) -> Location {
+    pub fn location(&self) -> BatchLocation {
         self.location
     }
 
     /// The address of one of its arrays, in host or device memory.
     pub fn address_of(&self, array: &Array) -> usize {
         let start = match self.location {
-            Location::Host(bytes) => bytes.as_ptr().expose_provenance(),
-            Location::Device(start, _) => start as usize,
+            BatchLocation::Host(bytes) => bytes.as_ptr().expose_provenance(),
+            BatchLocation::Device(start, _) => start as usize,
         };
         start + array.span.start
     }
@@ -126,7 +126,7 @@ impl Batch {
     /// Drops the batch. If a GPU can reach its slot, that is reused only after all that is on `stream` now.
     pub fn release_after(self, stream: StreamId) -> Result<()> {
         match self.storage {
-            Storage::Guarded(slot) => slot.release_after(stream),
+            BatchMemory::Guarded(slot) => slot.release_after(stream),
             _ => Ok(()),
         }
     }

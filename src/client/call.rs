@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::daemon_log::{DaemonLog, MAX_DEATHS};
 use super::launch::Target;
-use super::remains::{MAX_DEATHS, Remains};
 use crate::error::{Error, Result, error, fail};
 use crate::protocol::{Channel, Event, Reply, Request, Wait};
 use crate::state::EpochLength;
@@ -15,7 +15,7 @@ const CONNECT_INTERVAL: Duration = Duration::from_millis(10);
 /// that has asked for one waits this long for it, whatever its caller's patience.
 const NAMED_RING_WAIT: Duration = Duration::from_secs(1);
 
-pub struct Call {
+pub struct DaemonCall {
     /// Where the request goes. It remembers which of a job's daemons took the request.
     pub target: Target,
     request: Request,
@@ -25,7 +25,7 @@ pub struct Call {
     /// Whether the channel leads to a survey, and not to the daemon.
     is_surveying: bool,
     /// The process id and the log of the daemon that last took the request.
-    pub remains: Remains,
+    pub daemon_log: DaemonLog,
     deaths: u32,
 }
 
@@ -69,12 +69,12 @@ impl Stopwatch {
     }
 }
 
-impl Call {
+impl DaemonCall {
     /// Connects, starting the daemon if need be, and sends the request.
     pub fn begin(target: &Target, request: Request) -> Result<Self> {
-        let (target, remains) = (target.clone(), Remains::default());
+        let (target, daemon_log) = (target.clone(), DaemonLog::default());
         let mut call =
-            Self { target, request, channel: None, is_surveying: false, remains, deaths: 0 };
+            Self { target, request, channel: None, is_surveying: false, daemon_log, deaths: 0 };
         call.channel = call.send()?;
         Ok(call)
     }
@@ -113,7 +113,7 @@ impl Call {
                 Event::Closed => self.note_death().map(|()| None)?,
                 Event::Message(bytes) => match parse(&bytes)? {
                     Reply::Log { pid } => {
-                        self.remains = Remains::new(pid, channel.take_descriptors().pop());
+                        self.daemon_log = DaemonLog::new(pid, channel.take_descriptors().pop());
                         Some(channel)
                     }
                     Reply::ShowInputs => Some(self.survey()?),
@@ -159,13 +159,13 @@ impl Call {
     /// A closed socket is worth another try: a daemon that was started on demand may be leaving
     /// just as a client connects.
     fn note_death(&mut self) -> Result<()> {
-        self.remains.clear_up();
+        self.daemon_log.clear_up();
         self.deaths += 1;
         if self.request.job.is_none() {
-            let last_words = self.remains.last_words();
+            let last_words = self.daemon_log.last_words();
             fail!(DaemonLost, "the daemon went away before it answered. {last_words}");
         }
-        if self.deaths >= MAX_DEATHS { Err(self.remains.keeps_dying()) } else { Ok(()) }
+        if self.deaths >= MAX_DEATHS { Err(self.daemon_log.keeps_dying()) } else { Ok(()) }
     }
 }
 

@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::batch::{Taken, damaged};
-use super::leaving::Leaving;
+use super::releases::Releases;
 use crate::batch::{Array, Flat};
 use crate::error::Result;
 use crate::gpu::{
@@ -35,7 +35,7 @@ pub struct Owned {
     /// The device slots: device memory for the arrays of each slot of the ring.
     pub slots: Option<(DeviceMemory, DeviceSlots)>,
     pub pinned: Option<Pinned>,
-    pub leaving: Mutex<Leaving>,
+    pub releases: Mutex<Releases>,
 }
 
 /// A held slot, which leaves by way of its ring when it is dropped.
@@ -72,21 +72,21 @@ impl GpuRing {
         slot: HeldSlot,
         streams: impl Iterator<Item = StreamId>,
     ) -> GuardedSlot {
-        let mut leaving = self.leaving();
-        streams.for_each(|stream| leaving.note_use(slot.index, stream));
+        let mut releases = self.releases();
+        streams.for_each(|stream| releases.note_use(slot.index, stream));
         GuardedSlot { slot: Some(slot), ring: self.clone() }
     }
 
     /// Releases a slot once `stream` has passed what is on it now.
     pub fn release_after(&self, slot: HeldSlot, stream: StreamId) {
-        let mut leaving = self.leaving();
-        leaving.add(slot, Some(stream));
+        let mut releases = self.releases();
+        releases.add(slot, Some(stream));
         // A failure here comes again at the next take, which can report it.
-        let _ = leaving.mark_due();
+        let _ = releases.mark_due();
     }
 
-    pub fn leaving(&self) -> MutexGuard<'_, Leaving> {
-        self.owned.leaving.lock().unpoisoned()
+    pub fn releases(&self) -> MutexGuard<'_, Releases> {
+        self.owned.releases.lock().unpoisoned()
     }
 
     /// Puts on `stream` whatever brings a slot's batch to the device memory that `address_of` names.
@@ -140,7 +140,7 @@ impl Drop for GpuRing {
             return;
         }
         // If this fails, the context is lost and runs nothing more.
-        let _ = self.leaving().wait();
+        let _ = self.releases().wait();
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.owned) };
     }
@@ -150,14 +150,14 @@ impl GuardedSlot {
     /// Lets the slot leave after `stream` too. It marks the streams now, as the caller may destroy
     /// them next.
     pub fn release_after(mut self, stream: StreamId) -> Result<()> {
-        self.leave(Some(stream)).map_or(Ok(()), |mut leaving| leaving.mark_all())
+        self.leave(Some(stream)).map_or(Ok(()), |mut releases| releases.mark_all())
     }
 
-    fn leave(&mut self, last: Option<StreamId>) -> Option<MutexGuard<'_, Leaving>> {
+    fn leave(&mut self, last: Option<StreamId>) -> Option<MutexGuard<'_, Releases>> {
         let slot = self.slot.take().filter(|_| !self.ring.process.has_forked())?;
-        let mut leaving = self.ring.leaving();
-        leaving.add(slot, last);
-        Some(leaving)
+        let mut releases = self.ring.releases();
+        releases.add(slot, last);
+        Some(releases)
     }
 }
 

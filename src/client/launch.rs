@@ -32,14 +32,14 @@ pub enum Target {
         access: Access,
         executable: Option<PathBuf>,
         /// `None` until a daemon has been reached.
-        circle: Option<Circle>,
+        sharing: Option<Sharing>,
     },
     Socket(Address),
 }
 
 /// The clients that share one of a job's daemons.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Circle {
+pub enum Sharing {
     /// All who see the same files as the daemon does, in whatever container.
     SameFiles,
     /// The clients with this process's view, who see other files than the job's first daemon.
@@ -50,32 +50,32 @@ impl Target {
     /// A channel to a daemon of this user's, or `None` if its queue of connections is full just
     /// now.
     pub fn connect(&mut self) -> Result<Option<Channel>> {
-        let (job, access, executable, circle) = match self {
-            Self::Job { job, access, executable, circle } => {
-                (job, access, executable.as_deref(), circle)
+        let (job, access, executable, sharing) = match self {
+            Self::Job { job, access, executable, sharing } => {
+                (job, access, executable.as_deref(), sharing)
             }
             Self::Socket(address) => return connect_to_served(address),
         };
         let view = own_view();
         // A late rank must find its job's daemon even after the one that turned that job away has left.
-        if circle.is_none()
+        if sharing.is_none()
             && let Ok(Some(channel)) = connect(&Address::of_job(job, access, Some(&view), 0))
         {
-            *circle = Some(Circle::OwnView);
+            *sharing = Some(Sharing::OwnView);
             return Ok(Some(channel));
         }
-        let is_apart = *circle.get_or_insert(Circle::SameFiles) == Circle::OwnView;
+        let is_apart = *sharing.get_or_insert(Sharing::SameFiles) == Sharing::OwnView;
         connect_or_start(job, access, is_apart.then_some(&view), executable)
     }
 
     /// This process's view of the file system, unless the daemon is known to have the same.
     pub fn view(&self) -> Option<String> {
-        matches!(self, Self::Job { circle: Some(Circle::SameFiles), .. }).then(own_view)
+        matches!(self, Self::Job { sharing: Some(Sharing::SameFiles), .. }).then(own_view)
     }
 
     pub fn move_to_own_view(&mut self) {
-        if let Self::Job { circle, .. } = self {
-            *circle = Some(Circle::OwnView);
+        if let Self::Job { sharing, .. } = self {
+            *sharing = Some(Sharing::OwnView);
         }
     }
 

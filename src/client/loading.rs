@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use super::attaching::Wishes;
-use super::call::{Call, Stopwatch, out_of_turn};
+use super::attaching::ReaderOptions;
+use super::call::{DaemonCall, Stopwatch, out_of_turn};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Identity, Reply, Resumable, Wait, Want};
 use crate::state::Saved;
@@ -15,7 +15,7 @@ const EXPLANATION_WAIT: Duration = Duration::from_secs(10);
 pub struct Loading {
     pub saved: Saved,
     pub may_replan: bool,
-    call: Call,
+    call: DaemonCall,
     stopwatch: Stopwatch,
     /// What the reader can say by itself, if the state is sure to be refused.
     refusal: Option<Error>,
@@ -23,7 +23,7 @@ pub struct Loading {
 
 impl Loading {
     pub fn begin(
-        wishes: &Wishes,
+        options: &ReaderOptions,
         reading: &Identity,
         saved: Saved,
         may_replan: bool,
@@ -34,11 +34,14 @@ impl Loading {
         if let Some(refusal) = refusal.clone().filter(|_| was.data == is.data) {
             return Err(refusal);
         }
-        let limit =
-            wishes.settings.timeout().into_iter().chain(refusal.as_ref().map(|_| EXPLANATION_WAIT));
+        let limit = options
+            .settings
+            .timeout()
+            .into_iter()
+            .chain(refusal.as_ref().map(|_| EXPLANATION_WAIT));
         let stopwatch = Stopwatch::new(limit.min());
-        let call =
-            wishes.call(Some(reading), Want::Resume { saved: Box::new(saved.clone()), may_replan });
+        let call = options
+            .call(Some(reading), Want::Resume { saved: Box::new(saved.clone()), may_replan });
         let call = call.map_err(|cause| refusal.clone().unwrap_or(cause))?;
         Ok(Self { saved, may_replan, call, stopwatch, refusal })
     }

@@ -8,18 +8,18 @@ mod attaching;
 mod attachment;
 mod batch;
 mod call;
+mod daemon_log;
 mod gpu_ring;
 mod launch;
-mod leaving;
 mod loading;
 mod opening;
 mod reader;
-mod remains;
+mod releases;
 
 mod stats;
 mod terms;
 
-pub use batch::{Batch, Location};
+pub use batch::{Batch, BatchLocation};
 pub use launch::read_job_file;
 pub use opening::{Counting, Host, Opening};
 pub use reader::{Next, Reader, ToMake, WhenFull};

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::attaching::{Attaching, Wishes};
-use super::call::{Call, Stopwatch};
+use super::attaching::{Attaching, ReaderOptions};
+use super::call::{DaemonCall, Stopwatch};
 use super::launch::Target;
 use super::reader::{Reader, WhenFull};
 use crate::error::Result;
@@ -29,7 +29,7 @@ pub struct Opening {
 }
 
 /// A count of steps that the daemon is making.
-pub struct Counting(pub(super) Call);
+pub struct Counting(pub(super) DaemonCall);
 
 impl Opening {
     /// Joins the job's daemon, or starts it.
@@ -43,7 +43,7 @@ impl Opening {
                 access: Access::of(&job),
                 job: Box::new(job),
                 executable: host.executable,
-                circle: None,
+                sharing: None,
             },
             reader,
             host.when_full,
@@ -58,7 +58,8 @@ impl Opening {
 
     fn begin(target: Target, settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
         let stopwatch = Stopwatch::new(settings.timeout());
-        let attaching = Attaching::begin(Wishes::new(target, settings, when_full)?, None, None)?;
+        let attaching =
+            Attaching::begin(ReaderOptions::new(target, settings, when_full)?, None, None)?;
         Ok(Self { attaching, stopwatch })
     }
 

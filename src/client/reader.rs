@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::attaching::{Attaching, Wishes};
-use super::attachment::{Attachment, Progress};
+use super::attaching::{Attaching, ReaderOptions};
+use super::attachment::{Attachment, SlotNews};
 use super::call::Stopwatch;
+use super::daemon_log::MAX_DEATHS;
 use super::launch::Target;
 use super::loading::Loading;
-use super::remains::MAX_DEATHS;
 use super::stats::{Setup, Stats};
 use super::{Batch, Counting};
 use crate::batch::{Array, HEADER_BYTES, Header, Shape};
@@ -21,7 +21,7 @@ use crate::text::printable;
 
 /// One attached client.
 pub struct Reader {
-    wishes: Wishes,
+    options: ReaderOptions,
     setup: Setup,
     link: Link,
     /// The stream that the caller will use its next batches on.
@@ -92,7 +92,7 @@ pub enum ToMake {
 impl Reader {
     pub(super) fn new(mut attachment: Attachment) -> Self {
         let mut reader = Self {
-            wishes: attachment.wishes.clone(),
+            options: attachment.options.clone(),
             setup: Setup::of(&attachment),
             stream: None,
             warnings: attachment.warning.take().into_iter().collect(),
@@ -102,7 +102,7 @@ impl Reader {
             names_sources: false,
             deaths: 0,
             stats: Stats::new(),
-            stopwatch: Stopwatch::new(attachment.wishes.settings.timeout()),
+            stopwatch: Stopwatch::new(attachment.options.settings.timeout()),
             link: Link::Attached(Box::new(attachment)),
             process: Process::current(),
         };
@@ -247,7 +247,7 @@ impl Reader {
         if steps == 0 {
             return Ok(());
         }
-        let StepSize::Rows(rows) = self.wishes.settings.step_size else {
+        let StepSize::Rows(rows) = self.options.settings.step_size else {
             fail!(
                 Settings,
                 "steps of global_batch_tokens have no fixed number of rows, so they cannot be \
@@ -271,7 +271,7 @@ impl Reader {
         self.check_process()?;
         let window = &self.position.window;
         let want = Want::StepCount { epoch: window.epoch, follows_replan: window.follows_replan() };
-        self.wishes.call(Some(&self.setup.about.identity), want).map(Counting)
+        self.options.call(Some(&self.setup.about.identity), want).map(Counting)
     }
 
     /// The state to resume from. It needs no daemon.
@@ -286,7 +286,7 @@ impl Reader {
             replan: replan.clone(),
             position: self.position.clone(),
         };
-        state::save(saved, &self.wishes.settings)
+        state::save(saved, &self.options.settings)
     }
 
     /// Goes on from a saved state, unless `wait` ends first. A state that is refused changes nothing.
@@ -299,13 +299,13 @@ impl Reader {
             && saved.replan == about.identity.replan
             && (saved.roster.is_none() || saved.roster == about.roster)
         {
-            state.check(&saved.position, sources, &self.wishes.settings)?;
+            state.check(&saved.position, sources, &self.options.settings)?;
             self.seek(saved.position.clone())?;
         } else {
             let begun =
                 self.loading.take().filter(|it| it.saved == *saved && it.may_replan == may_replan);
             let begin = || {
-                Loading::begin(&self.wishes, &about.identity, saved.clone(), may_replan)
+                Loading::begin(&self.options, &about.identity, saved.clone(), may_replan)
                     .map(Box::new)
             };
             let mut loading = begun.map_or_else(begin, Ok)?;
@@ -313,12 +313,12 @@ impl Reader {
                 self.loading = Some(loading);
                 return Ok(None);
             };
-            state.check(&position, sources, &self.wishes.settings)?;
+            state.check(&position, sources, &self.options.settings)?;
             self.seek_in(about.identity.clone(), position)?;
             let before = std::mem::replace(&mut self.setup.about, about);
             self.warn_of_the_job(&before.warnings);
             self.warnings
-                .extend(warnings.into_iter().filter(|_| self.wishes.settings.is_first_rank()));
+                .extend(warnings.into_iter().filter(|_| self.options.settings.is_first_rank()));
         }
         self.names_sources = may_replan || saved.roster.is_some();
         Ok(Some(()))
@@ -343,29 +343,29 @@ impl Reader {
         let array =
             |array: Array| json!({"name": array.name(), "dtype": array.dtype, "ndim": array.ndim});
         json!({
-            "settings": self.wishes.settings,
-            "gpu": self.wishes.gpu.map(|gpu| gpu.device.number),
+            "settings": self.options.settings,
+            "gpu": self.options.gpu.map(|gpu| gpu.device.number),
             "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,
-            "arrays": self.wishes.settings.form.arrays(Shape::default()).map(array).collect::<Value>(),
+            "arrays": self.options.settings.form.arrays(Shape::default()).map(array).collect::<Value>(),
         })
     }
 
     /// Queues the daemon's warnings that were not among those `before`. Every rank has the same
     /// ones, so one rank gives them.
     fn warn_of_the_job(&mut self, before: &[String]) {
-        if self.wishes.settings.is_first_rank() {
+        if self.options.settings.is_first_rank() {
             let new = self.setup.about.warnings.iter().filter(|it| !before.contains(it));
             self.warnings.extend(new.cloned());
         }
     }
 
     fn adopt(&mut self, mut attachment: Attachment) {
-        (self.wishes, self.setup) = (attachment.wishes.clone(), Setup::of(&attachment));
+        (self.options, self.setup) = (attachment.options.clone(), Setup::of(&attachment));
         self.warnings.extend(attachment.warning.take());
         self.link = Link::Attached(Box::new(attachment));
     }
 
-    fn advance(&mut self, Progress { header, note, was_copied }: Progress) {
+    fn advance(&mut self, SlotNews { header, note, was_copied }: SlotNews) {
         self.stopwatch.restart();
         self.stats.tally.add(&header, note.as_ref());
         let window = note.map(|note| std::mem::replace(&mut self.position.window, note.window));
@@ -401,7 +401,7 @@ impl Reader {
 
     fn seek_in(&mut self, stream: Identity, position: Position) -> Result<()> {
         let attaching =
-            Attaching::begin(self.wishes.clone(), Some(stream), Some(position.clone()))?;
+            Attaching::begin(self.options.clone(), Some(stream), Some(position.clone()))?;
         (self.link, self.position) = (Link::Seeking(Box::new(attaching)), position);
         self.before = None;
         self.stats.tally.leave_ring();
@@ -413,16 +413,16 @@ impl Reader {
     fn can_restart(&self, error: &Error) -> bool {
         error.kind() == ErrorKind::DaemonLost
             && matches!(&self.link, Link::Attached(attachment) if attachment.has_died)
-            && matches!(self.wishes.target, Target::Job { .. })
+            && matches!(self.options.target, Target::Job { .. })
     }
 
     /// Goes on from the same position with a new daemon. It is called once the old ring is empty.
     fn restart(&mut self) -> Result<()> {
         let Link::Attached(attachment) = &self.link else { return Ok(()) };
         if self.deaths + 1 >= MAX_DEATHS {
-            return Err(attachment.remains.keeps_dying());
+            return Err(attachment.daemon_log.keeps_dying());
         }
-        let (pid, last_words) = (attachment.about.daemon_pid, attachment.remains.last_words());
+        let (pid, last_words) = (attachment.about.daemon_pid, attachment.daemon_log.last_words());
         self.seek(self.position.clone())?;
         if self.deaths == 0 {
             let Position { window, step, .. } = &self.position;

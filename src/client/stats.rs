@@ -40,7 +40,7 @@ impl Setup {
         Self {
             about: attachment.about.clone(),
             ring: attachment.spec.clone(),
-            expand_on: attachment.wishes.settings.placement.expand_on,
+            expand_on: attachment.options.settings.placement.expand_on,
             is_pinned: attachment.is_pinned(),
         }
     }

@@ -13,7 +13,7 @@ use super::lazy::Index;
 use super::reply::Reply;
 use crate::error::{Error, Result, error};
 use crate::job::{Place, ReaderSettings, Settings};
-use crate::sync::Patience;
+use crate::sync::Waiter;
 
 /// One call from Python.
 pub struct Call<'a> {
@@ -63,7 +63,7 @@ enum Operation {
 pub fn answer(call: Call) -> Result<Outcome> {
     let operation = serde_json::from_slice(call.operation)
         .map_err(|cause| error!(Settings, "an argument cannot be used: {cause}"))?;
-    let patience: Patience = &|| !call.cancelled.load(Relaxed);
+    let waiter: &dyn Waiter = &|| !call.cancelled.load(Relaxed);
     let reply = match (operation, call.inputs) {
         (Operation::Pack(packing), &[lengths, marked_rows, marked_columns]) => {
             packing.pack(&checked_lengths(lengths)?, marked_rows, marked_columns)
@@ -77,11 +77,11 @@ pub fn answer(call: Call) -> Result<Outcome> {
         (Operation::Chunk(chunking), &[lengths]) => {
             Ok(chunking.bounds(checked_lengths(lengths)?[0]))
         }
-        (Operation::ReadRows(dataset), []) => dataset.read(patience),
+        (Operation::ReadRows(dataset), []) => dataset.read(waiter),
         (Operation::Place { given, known }, []) => place(given, known),
         (Operation::Index(description), []) => {
             let dataset = Dataset::open(description)?;
-            return Ok(Outcome { reply: dataset.index(patience)?, dataset: Some(dataset) });
+            return Ok(Outcome { reply: dataset.index(waiter)?, dataset: Some(dataset) });
         }
         (Operation::Open(description), []) => {
             let dataset = Dataset::open(description)?;
@@ -90,13 +90,7 @@ pub fn answer(call: Call) -> Result<Outcome> {
         }
         (operation, &[files, offsets, first_items, ref inputs @ ..]) => {
             let dataset = call.subject.and_then(|it| it.dataset.as_ref()).ok_or_else(mismatch)?;
-            answer_about(
-                dataset,
-                Index { files, offsets, first_items },
-                operation,
-                inputs,
-                patience,
-            )
+            answer_about(dataset, Index { files, offsets, first_items }, operation, inputs, waiter)
         }
         _ => Err(mismatch()),
     };
@@ -108,14 +102,14 @@ fn answer_about(
     index: Index,
     operation: Operation,
     inputs: &[&[i64]],
-    patience: Patience,
+    waiter: &dyn Waiter,
 ) -> Result<Reply> {
     match (operation, items, inputs) {
         (Operation::Windows(pass), Items::Windows(windows), &[members, positions]) => {
             windows.read(files, index, &pass, members, positions)
         }
         (Operation::Subset(subset), Items::Windows(windows), &[members]) => {
-            windows.subset(files, index, &subset, members, patience)
+            windows.subset(files, index, &subset, members, waiter)
         }
         (Operation::Chunks {}, Items::Chunks(chunks), &[wanted]) => {
             chunks.read(files, index, wanted)

@@ -13,7 +13,7 @@ use super::streaming::{self, Chunks};
 use crate::blocks::Source;
 use crate::error::Result;
 use crate::job::Settings;
-use crate::sync::Patience;
+use crate::sync::Waiter;
 use crate::text::digest;
 
 /// All that is needed to open a dataset, in this process or another.
@@ -57,10 +57,10 @@ impl Dataset {
     }
 
     /// Reads every record. Gives the stamp, the number of items, the counts and the index.
-    pub fn index(&self, patience: Patience) -> Result<Reply> {
+    pub fn index(&self, waiter: &dyn Waiter) -> Result<Reply> {
         let (index, stats) = match &self.items {
-            Items::Windows(it) => it.index(&self.files, patience).map(|it| (it.0, json!(it.1)))?,
-            Items::Chunks(it) => it.index(patience).map(|it| (it.0, json!(it.1)))?,
+            Items::Windows(it) => it.index(&self.files, waiter).map(|it| (it.0, json!(it.1)))?,
+            Items::Chunks(it) => it.index(waiter).map(|it| (it.0, json!(it.1)))?,
         };
         let value = json!({"stamp": self.stamp(), "count": index.item_count, "stats": stats});
         Ok(index.add_to(Reply::of(value)))

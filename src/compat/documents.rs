@@ -10,7 +10,7 @@ use crate::catalog::{Inputs, Listing};
 use crate::error::Result;
 use crate::job::{Job, Settings, StreamVersion};
 use crate::ledger::Ledger;
-use crate::sync::Patience;
+use crate::sync::Waiter;
 use crate::tokenize::{Definition, confined};
 
 /// The job that reads `settings["data"]` in order as `format`. Relative names start at `folder`.
@@ -31,12 +31,12 @@ pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Corpus>> {
 /// Calls `visit` with each block of documents. The ledger counts what was read and what was not.
 pub fn scan(
     corpus: &Arc<Corpus>,
-    patience: Patience,
+    waiter: &dyn Waiter,
     mut visit: impl FnMut(&Block, &mut Ledger) -> Result<()>,
 ) -> Result<Ledger> {
     let (mut scan, mut ledger) = (Scan::new(corpus), Ledger::default());
-    while let Some(block) = scan.next(patience)? {
-        patience.check()?;
+    while let Some(block) = scan.next(waiter)? {
+        waiter.check()?;
         ledger += block.ledger;
         for index in 0..block.document_count() {
             ledger.documents += 1;

@@ -11,7 +11,7 @@ use super::reply::{Reply, room_for};
 use crate::error::Result;
 use crate::job::{Eos, Job, Settings};
 use crate::record::Content;
-use crate::sync::Patience;
+use crate::sync::Waiter;
 use crate::text::printable;
 use crate::tokenize::{Definition, Tokenizer, confined};
 
@@ -62,10 +62,10 @@ impl Chunks {
     }
 
     /// Tokenizes every record once, to index the chunks and count their tokens.
-    pub fn index(&self, patience: Patience) -> Result<(IndexBuilder, Settings)> {
+    pub fn index(&self, waiter: &dyn Waiter) -> Result<(IndexBuilder, Settings)> {
         let stream = documents::open_stream(self.job.clone(), self.definition.clone())?;
         let (mut index, mut padding) = (IndexBuilder::default(), 0);
-        let ledger = documents::scan(&stream, patience, |block, ledger| {
+        let ledger = documents::scan(&stream, waiter, |block, ledger| {
             for document in 0..block.document_count() {
                 let (len, mut count, mut end) = (block.document_len(document), 0, 0);
                 for chunk in self.chunking.of(len) {

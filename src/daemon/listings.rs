@@ -5,30 +5,30 @@ use std::sync::{Arc, Mutex};
 use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::Job;
-use crate::sync::{Patience, Promise, Unpoisoned};
+use crate::sync::{Promise, Unpoisoned, Waiter};
 
-type Listed = Arc<Promise<Result<Arc<Inputs>>>>;
+type PromisedInputs = Arc<Promise<Result<Arc<Inputs>>>>;
 
 #[derive(Default)]
 pub struct Listings {
     /// The lock that a listing holds while it is under way.
     turn: Mutex<()>,
     /// The listing that waits for its turn.
-    next: Mutex<Option<Listed>>,
+    next: Mutex<Option<PromisedInputs>>,
 }
 
 impl Listings {
     /// The inputs as they are now. A listing that is under way may have missed a new file, so
     /// readers that come meanwhile share the next one.
-    pub fn find(self: &Arc<Self>, job: &Arc<Job>, patience: Patience) -> Result<Arc<Inputs>> {
+    pub fn find(self: &Arc<Self>, job: &Arc<Job>, waiter: &dyn Waiter) -> Result<Arc<Inputs>> {
         let mut next = self.next.lock().unpoisoned();
         let waiting = next.take().filter(|listed| listed.get().is_none());
         let listed = next.insert(waiting.unwrap_or_else(|| self.start(job.clone()))).clone();
         drop(next);
-        listed.wait(patience)?.clone()
+        listed.wait(waiter)?.clone()
     }
 
-    fn start(self: &Arc<Self>, job: Arc<Job>) -> Listed {
+    fn start(self: &Arc<Self>, job: Arc<Job>) -> PromisedInputs {
         let listings = self.clone();
         Promise::spawn("listing", move || {
             let _turn = listings.turn.lock().unpoisoned();

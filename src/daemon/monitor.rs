@@ -17,7 +17,7 @@ use crate::network;
 use crate::protocol::Address;
 use crate::ring::Memory;
 use crate::stream::{Batches, Delivery, Stream};
-use crate::sync::{Patience, Unpoisoned, Waiter};
+use crate::sync::{Unpoisoned, Waiter};
 
 /// A batch that takes longer than this to gather was waiting for something.
 const SLOW: Duration = Duration::from_millis(1);
@@ -31,11 +31,11 @@ pub struct Monitor {
 #[derive(Default)]
 struct Watched {
     stream: Weak<Stream>,
-    readers: Vec<Weak<Reader>>,
+    readers: Vec<Weak<WatchedReader>>,
     readers_ever: u64,
 }
 
-struct Reader {
+struct WatchedReader {
     /// What never changes.
     facts: Value,
     /// Each source's path, and its name.
@@ -43,12 +43,12 @@ struct Reader {
     names: Vec<String>,
     ring: Arc<Memory>,
     attached: Instant,
-    progress: Mutex<Progress>,
+    progress: Mutex<ReaderProgress>,
 }
 
 /// A reader's counts, and the epoch and the step of its last batch.
 #[derive(Default)]
-struct Progress {
+struct ReaderProgress {
     tally: Tally,
     epoch: u64,
     step: u64,
@@ -58,7 +58,7 @@ struct Progress {
 pub struct Monitored<'a> {
     batches: Batches,
     stream: &'a Stream,
-    reader: Arc<Reader>,
+    reader: Arc<WatchedReader>,
     /// Whether tokens are read only when a batch needs them.
     reads_late: bool,
     has_begun: bool,
@@ -102,7 +102,7 @@ impl Monitor {
         let paths = stream.corpus.sources.iter().map(|source| source.name().to_owned()).collect();
         let names = stream.corpus.job.source_names();
         let (attached, progress) = (Instant::now(), Mutex::default());
-        let reader = Arc::new(Reader { facts, paths, names, ring, attached, progress });
+        let reader = Arc::new(WatchedReader { facts, paths, names, ring, attached, progress });
         watched.readers.retain(|reader| reader.strong_count() > 0);
         watched.readers.push(Arc::downgrade(&reader));
         let reads_late = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
@@ -146,10 +146,10 @@ impl Monitor {
     }
 }
 
-impl Reader {
+impl WatchedReader {
     fn report(&self) -> Value {
         let (control, progress) = (self.ring.control(), self.progress.lock().unpoisoned());
-        let Progress { tally, epoch, step } = &*progress;
+        let ReaderProgress { tally, epoch, step } = &*progress;
         let seconds = self.attached.elapsed().as_secs_f64();
         let mut report = self.facts.clone();
         let counts = tally.report(&self.paths, &self.names, Waits(control.waits()), seconds);
@@ -162,8 +162,8 @@ impl Reader {
 
 impl Monitored<'_> {
     /// As [`Batches::next`], with the stage that the batch would be late for.
-    pub fn next(&mut self, patience: Patience) -> Result<Delivery<'_>> {
-        let (started, noting) = (Instant::now(), Noting { patience, has_waited: Cell::new(false) });
+    pub fn next(&mut self, waiter: &dyn Waiter) -> Result<Delivery<'_>> {
+        let (started, noting) = (Instant::now(), Noting { waiter, has_waited: Cell::new(false) });
         let mut delivery = self.batches.next(&noting)?;
         let stage = match (started.elapsed() > SLOW, noting.has_waited.get()) {
             _ if !std::mem::replace(&mut self.has_begun, true) => Stage::Start,
@@ -196,23 +196,23 @@ impl Monitored<'_> {
     }
 }
 
-/// Passes each call on to `patience`, and notes whether the workers were waited for.
+/// Passes each call on to `waiter`, and notes whether the workers were waited for.
 struct Noting<'a> {
-    patience: Patience<'a>,
+    waiter: &'a dyn Waiter,
     has_waited: Cell<bool>,
 }
 
 impl Waiter for Noting<'_> {
     fn is_wanted(&self) -> bool {
-        self.patience.is_wanted()
+        self.waiter.is_wanted()
     }
 
     fn before_wait(&self) -> Result<()> {
         self.has_waited.set(true);
-        self.patience.before_wait()
+        self.waiter.before_wait()
     }
 
     fn before_read(&self) -> Result<()> {
-        self.patience.before_read()
+        self.waiter.before_read()
     }
 }

@@ -11,7 +11,7 @@ use crate::protocol::{About, Identity};
 use crate::state::WindowStart;
 use crate::storage::{self, Version};
 use crate::stream::{Replan, Stream, Window};
-use crate::sync::{Patience, Promise, Unpoisoned};
+use crate::sync::{Promise, Unpoisoned, Waiter};
 
 type HeadStart = Option<Arc<Promise<Result<Arc<Window>>>>>;
 
@@ -26,7 +26,7 @@ pub struct Variant {
 pub struct Served {
     pub inputs: Arc<Inputs>,
     pub variant: Variant,
-    opened: Arc<Promise<Result<Opened>>>,
+    opened: Arc<Promise<Result<OpenedStream>>>,
     /// For each number of ranks, a token that lives while a run of that many reads the stream.
     runs: Mutex<HashMap<u64, Weak<()>>>,
     /// The first window, built ahead of the first reader.
@@ -35,7 +35,7 @@ pub struct Served {
 }
 
 #[derive(Clone)]
-pub struct Opened {
+pub struct OpenedStream {
     pub stream: Arc<Stream>,
     pub about: Arc<About>,
 }
@@ -57,7 +57,7 @@ impl Served {
         let (job, listed) =
             (Job { stream_version: Some(variant.version), ..job.clone() }, inputs.clone());
         let replan = variant.replan.clone();
-        let opened = Promise::spawn("opening", move || Opened::new(job, &listed, replan));
+        let opened = Promise::spawn("opening", move || OpenedStream::new(job, &listed, replan));
         Arc::new(Self {
             inputs,
             variant,
@@ -68,8 +68,8 @@ impl Served {
         })
     }
 
-    pub fn wait(&self, patience: Patience) -> Result<&Opened> {
-        self.opened.wait(patience)?.as_ref().map_err(Clone::clone)
+    pub fn wait(&self, waiter: &dyn Waiter) -> Result<&OpenedStream> {
+        self.opened.wait(waiter)?.as_ref().map_err(Clone::clone)
     }
 
     /// The stream's identity, or `None` while the stream is being opened and if that has failed.
@@ -98,13 +98,13 @@ impl Served {
     }
 
     /// Waits until the stream is open. The reader counts as a peer from the start of that wait.
-    pub fn grant(self: Arc<Self>, reader: &ReaderSettings, patience: Patience) -> Result<Grant> {
+    pub fn grant(self: Arc<Self>, reader: &ReaderSettings, waiter: &dyn Waiter) -> Result<Grant> {
         let mut runs = self.runs.lock().unpoisoned();
         runs.retain(|_, run| run.strong_count() > 0);
         let run = runs.get(&reader.ranks()).and_then(Weak::upgrade).unwrap_or_default();
         runs.insert(reader.ranks(), Arc::downgrade(&run));
         drop(runs);
-        let Opened { stream, about } = self.wait(patience)?.clone();
+        let OpenedStream { stream, about } = self.wait(waiter)?.clone();
         let head_start = self.head_start.lock().unpoisoned().take();
         Ok(Grant { stream, about, head_start, served: self, _run: run })
     }
@@ -124,7 +124,7 @@ impl Drop for Grant {
     }
 }
 
-impl Opened {
+impl OpenedStream {
     fn new(job: Job, inputs: &Inputs, replan: Option<String>) -> Result<Self> {
         let (files, tokenizer) = (inputs.file_count(), job.tokenizer.as_deref().unwrap_or("none"));
         tracing::info!(files, ?tokenizer, "opening the job");

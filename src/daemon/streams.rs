@@ -16,7 +16,7 @@ use crate::protocol::{Identity, Reply, Request, own_view};
 use crate::state::Saved;
 use crate::storage;
 use crate::stream::Continuation;
-use crate::sync::{Patience, Registry, Unpoisoned};
+use crate::sync::{Registry, Unpoisoned, Waiter};
 
 #[derive(Default)]
 pub struct Streams {
@@ -25,13 +25,13 @@ pub struct Streams {
     /// its user, so a new loader must see the files as they are now.
     fixed: Option<Arc<Inputs>>,
     listings: Arc<Listings>,
-    table: Mutex<Table>,
+    table: Mutex<OpenStreams>,
     /// The replans under way, by their stream and state, so that a machine's ranks share the work.
     replans: Registry<(usize, String), Result<Continuation>>,
 }
 
 #[derive(Default)]
-struct Table {
+struct OpenStreams {
     /// The newest stream stays even without readers, so that a loader made anew finds the tokenizer
     /// loaded.
     newest: Option<Arc<Served>>,
@@ -66,31 +66,31 @@ impl Streams {
         &self,
         request: &Request,
         reader: &ReaderSettings,
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<Answer> {
         let (job, before) = (self.job_of(request, reader)?, request.reading.as_ref());
         let is_known = |served: &Arc<Served>| before.is_some() && served.identity() == before;
         let known = self.table.lock().unpoisoned().live().find(is_known);
         if let Some(served) = known {
-            return served.grant(reader, patience).map(Answer::Granted);
+            return served.grant(reader, waiter).map(Answer::Granted);
         }
         // A run stays on its commits, even if a branch has moved since its daemon died.
         before.inspect(|before| storage::pin(&before.commits));
         let has_other_view = request.view.as_ref().is_some_and(|view| *view != own_view());
         let inputs = match (has_other_view, &request.inputs, &self.fixed) {
             (true, None, _) => return Ok(Answer::Doubted(Reply::ShowInputs)),
-            (true, Some(theirs), _) => match self.listings.find(job, patience) {
+            (true, Some(theirs), _) => match self.listings.find(job, waiter) {
                 Ok(ours) if ours.digest(job) == *theirs => self.fixed.clone().unwrap_or(ours),
                 _ => return Ok(Answer::Doubted(Reply::OtherInputs)),
             },
             (false, _, Some(fixed)) => fixed.clone(),
-            (false, _, None) => self.listings.find(job, patience)?,
+            (false, _, None) => self.listings.find(job, waiter)?,
         };
         let version = before.map_or(job.version(), |before| job.version_for(&before.fingerprint));
         let variant = Variant { version, replan: before.and_then(|before| before.replan.clone()) };
         let inputs =
             self.table.lock().unpoisoned().inputs_of_run(&inputs, reader).unwrap_or(inputs);
-        let grant = self.grant(job, variant, inputs, reader, patience)?;
+        let grant = self.grant(job, variant, inputs, reader, waiter)?;
         before.map_or(Ok(()), |before| check_unchanged(&grant.about.identity, before))?;
         Ok(Answer::Granted(grant))
     }
@@ -102,24 +102,24 @@ impl Streams {
         saved: Saved,
         may_replan: bool,
         reader: &ReaderSettings,
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<(Grant, Continuation)> {
         let job = self.job.get().expect("a stream has been granted");
         let (version, inputs) = (job.version_for(&saved.fingerprint), grant.served.inputs.clone());
         let change = |grant: Grant, replan| match (Variant { version, replan }) {
             variant if variant == grant.served.variant => Ok(grant),
-            variant => self.grant(job, variant, inputs.clone(), reader, patience),
+            variant => self.grant(job, variant, inputs.clone(), reader, waiter),
         };
         let grant =
             if version == grant.served.variant.version { grant } else { change(grant, None)? };
         let continuation = match may_replan {
-            true => self.replan(&grant, saved, patience)?,
+            true => self.replan(&grant, saved, waiter)?,
             false => grant.stream.check_state(&saved).map(|()| Continuation::unchanged(&saved))?,
         };
         Ok((change(grant, continuation.replan.clone())?, continuation))
     }
 
-    fn replan(&self, grant: &Grant, saved: Saved, patience: Patience) -> Result<Continuation> {
+    fn replan(&self, grant: &Grant, saved: Saved, waiter: &dyn Waiter) -> Result<Continuation> {
         let key = (Arc::as_ptr(&grant.served).addr(), serde_json::json!(saved).to_string());
         let promise = self.replans.get_or_start(key, |promise| {
             let (stream, served, wanted) =
@@ -134,7 +134,7 @@ impl Streams {
                 promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
             }
         });
-        promise.wait(patience)?.clone()
+        promise.wait(waiter)?.clone()
     }
 
     fn job_of(&self, request: &Request, reader: &ReaderSettings) -> Result<&Arc<Job>> {
@@ -155,17 +155,17 @@ impl Streams {
         variant: Variant,
         inputs: Arc<Inputs>,
         reader: &ReaderSettings,
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<Grant> {
         loop {
             let mut table = self.table.lock().unpoisoned();
             let Some(served) = table.serving(&variant, &inputs) else {
                 let served = table.open(job, variant, inputs);
                 drop(table);
-                return served.grant(reader, patience);
+                return served.grant(reader, waiter);
             };
             drop(table);
-            let grant = served.grant(reader, patience)?;
+            let grant = served.grant(reader, waiter)?;
             // Only the open stream knows whether the job reads a chat template.
             if self.fixed.is_some() || grant.stream.corpus.tokenizer.has_current_templates(job) {
                 return Ok(grant);
@@ -175,7 +175,7 @@ impl Streams {
     }
 }
 
-impl Table {
+impl OpenStreams {
     /// The newest first.
     fn live(&self) -> impl Iterator<Item = Arc<Served>> {
         self.all.iter().rev().filter_map(Weak::upgrade)

@@ -12,7 +12,7 @@ pub enum Scope {
 
 /// How a flag's text becomes a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum SettingKind {
     Text,
     Number,
     Flag,
@@ -20,40 +20,40 @@ pub enum Kind {
 }
 
 /// A setting's name, kind and one line of help.
-pub type Setting = (&'static str, Kind, &'static str);
+pub type Setting = (&'static str, SettingKind, &'static str);
 
 #[rustfmt::skip]
 pub const JOB_SETTINGS: &[Setting] = &[
-    ("data", Kind::List, "Files, folders, globs or URLs"),
-    ("format", Kind::Text, "auto (default), jsonl, json, parquet, arrow, csv, tsv, megatron, ids, uint16, uint32, or plain text as text, lines or paragraphs"),
-    ("config", Kind::Text, "A data set's configuration (default: its card's)"),
-    ("split", Kind::Text, "A data set's split, or a side of holdout (default: train on the hub or with holdout, else every file)"),
-    ("text_key", Kind::Text, "The field that holds the text; dots go into nested objects (default: text)"),
-    ("messages_key", Kind::Text, "The field that holds a conversation (default: messages, then conversations)"),
-    ("prompt_key", Kind::Text, "The field that holds a prompt (default: prompt)"),
-    ("completion_key", Kind::Text, "The field that holds its completion (default: completion)"),
-    ("where", Kind::Text, "Keep the records for which this Jinja expression is true, such as 'score >= 3'"),
-    ("template", Kind::Text, "Jinja that makes a text from a record's fields; or, as JSON, messages or a prompt and a completion"),
-    ("holdout", Kind::Number, "The share of documents that is split validation, chosen by a hash of their content"),
-    ("tokenizer", Kind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),
-    ("eos", Kind::Number, "What ends a document: auto (default), none, a token or its id"),
-    ("pad_id", Kind::Number, "The id in padding (default: the tokenizer's, else EOS, else 0)"),
-    ("split_special_tokens", Kind::Flag, "Read special tokens spelled in the text as plain text"),
-    ("chat_template", Kind::Text, "A Jinja file or text that renders conversations (default: the tokenizer's)"),
-    ("train_on", Kind::Text, "What gets the loss in a conversation: assistant (default), last or all"),
-    ("seq_len", Kind::Number, "The length of a row in tokens"),
-    ("packing", Kind::Text, "best-fit (default), concat, pad or crop"),
-    ("overflow", Kind::Text, "For documents longer than a row: split, truncate or drop (default: split text, truncate conversations)"),
-    ("overlap", Kind::Number, "Tokens repeated between the pieces of a split document"),
-    ("shuffle", Kind::Flag, "Shuffle blocks, documents and rows (default: true)"),
-    ("seed", Kind::Number, "The seed of every random choice (default: 0)"),
-    ("shuffle_tokens", Kind::Number, "Tokens shuffled and packed together (default: 16 M or 256 rows)"),
-    ("shuffle_files", Kind::Number, "About how many compressed or Parquet files are read at a time (default: 64)"),
-    ("stream_version", Kind::Number, "1 repeats a run of the first release (default: the newest, or that of --state)"),
-    ("repeat", Kind::Flag, "Make the stream endless"),
-    ("epoch_tokens", Kind::Number, "End an epoch after this many tokens"),
-    ("on_error", Kind::Text, "For a bad record: fail (default) or skip"),
-    ("workers", Kind::Number, "Tokenizing threads (default: the usable cores)"),
+    ("data", SettingKind::List, "Files, folders, globs or URLs"),
+    ("format", SettingKind::Text, "auto (default), jsonl, json, parquet, arrow, csv, tsv, megatron, ids, uint16, uint32, or plain text as text, lines or paragraphs"),
+    ("config", SettingKind::Text, "A data set's configuration (default: its card's)"),
+    ("split", SettingKind::Text, "A data set's split, or a side of holdout (default: train on the hub or with holdout, else every file)"),
+    ("text_key", SettingKind::Text, "The field that holds the text; dots go into nested objects (default: text)"),
+    ("messages_key", SettingKind::Text, "The field that holds a conversation (default: messages, then conversations)"),
+    ("prompt_key", SettingKind::Text, "The field that holds a prompt (default: prompt)"),
+    ("completion_key", SettingKind::Text, "The field that holds its completion (default: completion)"),
+    ("where", SettingKind::Text, "Keep the records for which this Jinja expression is true, such as 'score >= 3'"),
+    ("template", SettingKind::Text, "Jinja that makes a text from a record's fields; or, as JSON, messages or a prompt and a completion"),
+    ("holdout", SettingKind::Number, "The share of documents that is split validation, chosen by a hash of their content"),
+    ("tokenizer", SettingKind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),
+    ("eos", SettingKind::Number, "What ends a document: auto (default), none, a token or its id"),
+    ("pad_id", SettingKind::Number, "The id in padding (default: the tokenizer's, else EOS, else 0)"),
+    ("split_special_tokens", SettingKind::Flag, "Read special tokens spelled in the text as plain text"),
+    ("chat_template", SettingKind::Text, "A Jinja file or text that renders conversations (default: the tokenizer's)"),
+    ("train_on", SettingKind::Text, "What gets the loss in a conversation: assistant (default), last or all"),
+    ("seq_len", SettingKind::Number, "The length of a row in tokens"),
+    ("packing", SettingKind::Text, "best-fit (default), concat, pad or crop"),
+    ("overflow", SettingKind::Text, "For documents longer than a row: split, truncate or drop (default: split text, truncate conversations)"),
+    ("overlap", SettingKind::Number, "Tokens repeated between the pieces of a split document"),
+    ("shuffle", SettingKind::Flag, "Shuffle blocks, documents and rows (default: true)"),
+    ("seed", SettingKind::Number, "The seed of every random choice (default: 0)"),
+    ("shuffle_tokens", SettingKind::Number, "Tokens shuffled and packed together (default: 16 M or 256 rows)"),
+    ("shuffle_files", SettingKind::Number, "About how many compressed or Parquet files are read at a time (default: 64)"),
+    ("stream_version", SettingKind::Number, "1 repeats a run of the first release (default: the newest, or that of --state)"),
+    ("repeat", SettingKind::Flag, "Make the stream endless"),
+    ("epoch_tokens", SettingKind::Number, "End an epoch after this many tokens"),
+    ("on_error", SettingKind::Text, "For a bad record: fail (default) or skip"),
+    ("workers", SettingKind::Number, "Tokenizing threads (default: the usable cores)"),
 ];
 
 const READER_SETTINGS: &[&str] = &[

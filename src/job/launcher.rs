@@ -9,16 +9,16 @@ use super::Settings;
 use crate::error::{Error, Result, error, fail};
 
 /// The names of the variables for a rank and a world size.
-type Pair = [&'static str; 2];
+type RankVariables = [&'static str; 2];
 
-const TORCH: Pair = ["RANK", "WORLD_SIZE"];
-const OPEN_MPI: Pair = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
-const MVAPICH: Pair = ["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"];
+const TORCH: RankVariables = ["RANK", "WORLD_SIZE"];
+const OPEN_MPI: RankVariables = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
+const MVAPICH: RankVariables = ["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"];
 /// Set by Hydra, which starts MPICH and Intel MPI, and by `srun --mpi=pmi2`.
-const PMI: Pair = ["PMI_RANK", "PMI_SIZE"];
+const PMI: RankVariables = ["PMI_RANK", "PMI_SIZE"];
 /// Not `SLURM_NTASKS`, because a batch script that runs one process has that too.
-const SLURM: Pair = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
-const PAIRS: [Pair; 5] = [TORCH, OPEN_MPI, MVAPICH, PMI, SLURM];
+const SLURM: RankVariables = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
+const PAIRS: [RankVariables; 5] = [TORCH, OPEN_MPI, MVAPICH, PMI, SLURM];
 
 /// PMIx, and PMI over a port, tell the world size only to a process that connects.
 const RANKS_WITHOUT_SIZE: [&str; 2] = ["PMIX_RANK", "PMI_ID"];
@@ -177,7 +177,7 @@ fn job_control(process: &str) -> Option<JobControl> {
 }
 
 /// The place in a pair of variables, if both are set.
-fn read_pair(pair: Pair) -> Result<Option<Place>> {
+fn read_pair(pair: RankVariables) -> Result<Option<Place>> {
     if !pair.into_iter().all(is_set) {
         return Ok(None);
     }

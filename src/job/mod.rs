@@ -27,11 +27,11 @@ pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
 #[cfg(feature = "daemon")]
-pub use known::{JOB_SETTINGS, Kind, Setting};
+pub use known::{JOB_SETTINGS, Setting, SettingKind};
 
 use crate::state::Fingerprint;
 pub use launcher::Place;
-pub use placement::{Device, ExpandOn, Placement};
+pub use placement::{DeviceSetting, ExpandOn, Placement};
 #[cfg(feature = "daemon")]
 pub use reader::Tail;
 pub use reader::{Backing, ReaderSettings, StepSize};

@@ -7,7 +7,7 @@ use crate::error::{Result, fail};
 
 /// The `device` setting. Whether host arrays are NumPy's or torch's is Python's affair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Device {
+pub enum DeviceSetting {
     Host,
     /// By the number that it has in the reader's process, or the reader's current one.
     Cuda(Option<u16>),
@@ -25,7 +25,7 @@ pub enum ExpandOn {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Placement {
-    pub device: Device,
+    pub device: DeviceSetting,
     pub expand_on: ExpandOn,
     pub pin: Option<bool>,
 }
@@ -33,7 +33,7 @@ pub struct Placement {
 impl Placement {
     pub(super) fn parse(values: &Values) -> Result<Self> {
         let placement = Self {
-            device: values.text("device")?.map_or(Ok(Device::Host), Device::parse)?,
+            device: values.text("device")?.map_or(Ok(DeviceSetting::Host), DeviceSetting::parse)?,
             expand_on: values.choice("expand_on")?.unwrap_or(ExpandOn::Auto),
             pin: values.flag("pin")?,
         };
@@ -45,7 +45,7 @@ impl Placement {
 
     /// Whether the reader finds its fields in device memory.
     pub fn is_on_gpu(&self) -> bool {
-        self.device != Device::Host
+        self.device != DeviceSetting::Host
     }
 
     /// The modes to try, in order.
@@ -74,7 +74,7 @@ impl ExpandOn {
     }
 }
 
-impl Device {
+impl DeviceSetting {
     fn parse(text: &str) -> Result<Self> {
         match (text, text.strip_prefix("cuda:").map(str::parse)) {
             ("cpu", _) => Ok(Self::Host),
@@ -89,7 +89,7 @@ impl Device {
     }
 }
 
-impl Serialize for Device {
+impl Serialize for DeviceSetting {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Host => serializer.serialize_str("cpu"),

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::phases::Phases;
 
 /// The point from which shares are counted: an epoch's start, or a replan.
-pub struct Outset {
+pub struct Baseline {
     /// The tokens of the whole stream before it.
     pub clock: u64,
     /// What each source's count of tokens stood at.
@@ -19,7 +19,7 @@ pub struct Outset {
 /// phase counts from what each source was due by its start, and not from what it had really given.
 pub struct Schedule<'a> {
     phases: &'a Phases,
-    outset: Outset,
+    baseline: Baseline,
     tokens: Vec<u64>,
     clock: u64,
     phase: usize,
@@ -31,12 +31,13 @@ pub struct Schedule<'a> {
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(phases: &'a Phases, outset: Outset, tokens: Vec<u64>) -> Self {
-        let given = tokens.iter().zip(&outset.tokens).map(|(now, then)| now.saturating_sub(*then));
-        let clock = outset.clock + given.sum::<u64>();
+    pub fn new(phases: &'a Phases, baseline: Baseline, tokens: Vec<u64>) -> Self {
+        let given =
+            tokens.iter().zip(&baseline.tokens).map(|(now, then)| now.saturating_sub(*then));
+        let clock = baseline.clock + given.sum::<u64>();
         let (bases, queue) = Default::default();
         let mut schedule =
-            Self { phases, outset, tokens, clock, phase: 0, phase_end: 0, bases, queue };
+            Self { phases, baseline, tokens, clock, phase: 0, phase_end: 0, bases, queue };
         schedule.enter_phase();
         schedule
     }
@@ -72,8 +73,8 @@ impl<'a> Schedule<'a> {
     fn enter_phase(&mut self) {
         self.phase = self.phases.index_at(self.clock);
         self.phase_end = self.phases.end_of(self.phase);
-        let earlier = self.outset.clock..self.phases[self.phase].start;
-        let due = self.phases.tokens_due(earlier).into_iter().zip(&self.outset.tokens);
+        let earlier = self.baseline.clock..self.phases[self.phase].start;
+        let due = self.phases.tokens_due(earlier).into_iter().zip(&self.baseline.tokens);
         self.bases = due.map(|(due, then)| then + due).collect();
         let weights = &self.phases[self.phase].weights;
         let weighted = (0..weights.len()).filter(|&source| weights[source] > 0);
@@ -100,19 +101,19 @@ mod tests {
             (700_100, vec![5.0, 0.0, 1.0, 1.0]),
             (2_000_000, vec![0.0, 1.0, 0.0, 1.0]),
         ]);
-        let outset = || Outset { clock: 50_000, tokens: vec![0, 9_000, 0, 77] };
-        let mut tokens = outset().tokens;
-        let mut schedule = Schedule::new(&phases, outset(), tokens.clone());
+        let baseline = || Baseline { clock: 50_000, tokens: vec![0, 9_000, 0, 77] };
+        let mut tokens = baseline().tokens;
+        let mut schedule = Schedule::new(&phases, baseline(), tokens.clone());
         let mut rng = Rng::new(0, Purpose::Documents, &[]);
         for _ in 0..20_000 {
             let (source, len) = (schedule.due(), 1 + rng.below(LONGEST));
-            assert_eq!(Schedule::new(&phases, outset(), tokens.clone()).due(), source);
+            assert_eq!(Schedule::new(&phases, baseline(), tokens.clone()).due(), source);
             assert!(schedule.share(source) > 0.0);
             tokens[source] += len;
             schedule.advance(len);
             for (source, due) in phases.tokens_due(50_000..schedule.clock()).into_iter().enumerate()
             {
-                assert!((tokens[source] - outset().tokens[source]).abs_diff(due) < 4 * LONGEST);
+                assert!((tokens[source] - baseline().tokens[source]).abs_diff(due) < 4 * LONGEST);
             }
         }
     }

@@ -14,8 +14,8 @@ mod strands;
 pub mod v1;
 mod width;
 
-pub use mix::{Outset, Schedule};
-pub use pass::{BlockId, Shuffle, Visit};
+pub use mix::{Baseline, Schedule};
+pub use pass::{BlockId, NumberedBlock, Shuffle};
 pub use permutation::Permutation;
 pub use phases::{Phases, integer_weights};
 pub use portion::{portion, portion_of};

@@ -18,9 +18,9 @@ pub enum BlockId {
 
 /// A pass's turn at a block. A block that turns out too large for memory goes on in further parts.
 #[derive(Clone)]
-pub struct Visit {
+pub struct NumberedBlock {
     /// The number from which a pass resumes at the block's first part.
-    pub waypoint: u64,
+    pub block_number: u64,
     /// The blocks of one lane come from one decoder after another.
     pub lane: usize,
     /// The block, or its first part if it has several.

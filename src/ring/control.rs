@@ -1,13 +1,13 @@
 //! Who may touch which slot, and who must be woken: the ring's ordering, and nothing else.
 //!
-//! The code is written over [`Words`], so that loom can run this very code on its own atomics.
+//! The code is written over [`ControlWords`], so that loom can run this very code on its own atomics.
 //!
 //! Sleep is Dekker's pattern. The sleeper sets its flag, fences, and looks for work once more; the
 //! other side makes work, fences, and looks at the flag. At least one of them sees the other.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-// Indices of 64-bit words. Words 0 to 7 describe the ring; each of the next four has a cache line.
+// Indices of 64-bit words. ControlWords 0 to 7 describe the ring; each of the next four has a cache line.
 /// Batches published so far. The writer stores it.
 const PUBLISHED: usize = 8;
 /// The daemon's traffic on the network. The writer stores these for people to look at.
@@ -23,7 +23,7 @@ const WRITER_ASLEEP: usize = 32;
 const ORDER: usize = 40;
 
 /// An array of atomic words.
-pub trait Words {
+pub trait ControlWords {
     fn load(&self, index: usize, order: Ordering) -> u64;
     fn store(&self, index: usize, value: u64, order: Ordering);
     /// Sets a word to 0, and returns whether it had another value.
@@ -50,7 +50,7 @@ pub struct BeforeSleep {
 }
 
 /// The writer's side. No value that it loads is used as an index, so a reader can harm only itself.
-impl<W: Words> Control<W> {
+impl<W: ControlWords> Control<W> {
     /// Takes a free slot to fill.
     pub fn claim(&self) -> Option<usize> {
         self.free_slot().inspect(|&slot| self.words.store(self.busy(slot), 1, Relaxed))
@@ -83,7 +83,7 @@ impl<W: Words> Control<W> {
 }
 
 /// The reader's side. `release` may run on any thread.
-impl<W: Words> Control<W> {
+impl<W: ControlWords> Control<W> {
     /// The slot of batch `number`, if it is published.
     pub fn take(&self, number: u64) -> Option<usize> {
         // Acquire, with the store in `publish`.
@@ -114,7 +114,7 @@ impl<W: Words> Control<W> {
     }
 }
 
-impl<W: Words> Control<W> {
+impl<W: ControlWords> Control<W> {
     /// The batches that are published and not yet taken.
     pub fn ready(&self) -> u64 {
         let taken = self.words.load(TAKEN, Relaxed);

@@ -7,7 +7,7 @@ use loom::thread;
 
 use super::*;
 
-impl Words for Vec<AtomicU64> {
+impl ControlWords for Vec<AtomicU64> {
     fn load(&self, index: usize, order: Ordering) -> u64 {
         self[index].load(order)
     }
@@ -27,9 +27,9 @@ impl Words for Vec<AtomicU64> {
 
 /// One direction of the socket: a ring is remembered until it is heard.
 #[derive(Default)]
-struct Bell(Mutex<bool>, Condvar);
+struct ModelBell(Mutex<bool>, Condvar);
 
-impl Bell {
+impl ModelBell {
     fn ring_if(&self, ring: bool) {
         if ring {
             *self.0.lock().unwrap() = true;
@@ -48,8 +48,8 @@ impl Bell {
 struct Ring {
     control: Control<Vec<AtomicU64>>,
     contents: Vec<UnsafeCell<u64>>,
-    to_reader: Bell,
-    to_writer: Bell,
+    to_reader: ModelBell,
+    to_writer: ModelBell,
 }
 
 impl Ring {
@@ -100,8 +100,8 @@ fn explore(slots: usize, batches: u64, preemptions: usize, read: fn(&Arc<Ring>))
         let ring = Arc::new(Ring {
             control: Control { words, slots },
             contents: (0..slots).map(|_| UnsafeCell::new(u64::MAX)).collect(),
-            to_reader: Bell::default(),
-            to_writer: Bell::default(),
+            to_reader: ModelBell::default(),
+            to_writer: ModelBell::default(),
         });
         let for_writer = ring.clone();
         let writer = thread::spawn(move || for_writer.write(batches));

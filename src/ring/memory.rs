@@ -16,7 +16,7 @@ use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 use shared_memory::{Shmem, ShmemConf, ShmemError};
 
-use super::control::{self, Control, Words};
+use super::control::{self, Control, ControlWords};
 use crate::error::{Result, error, fail};
 use crate::job::Backing;
 
@@ -230,7 +230,7 @@ fn reserve(fd: impl AsFd, spec: &RingSpec) -> io::Result<()> {
     Ok(posix_fallocate(fd, 0, spec.total_bytes() as i64)?)
 }
 
-impl Words for &Memory {
+impl ControlWords for &Memory {
     fn load(&self, index: usize, order: Ordering) -> u64 {
         self.word(index).load(order)
     }

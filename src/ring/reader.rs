@@ -10,19 +10,19 @@ use crate::error::Result;
 use crate::protocol::Bell;
 
 pub struct RingReader {
-    shared: Arc<Shared>,
+    shared: Arc<RingEnd>,
     taken: u64,
 }
 
 /// The reader and each held slot own one reference, so the mapping outlives the last of them.
-struct Shared {
+struct RingEnd {
     memory: Arc<Memory>,
     bell: Bell,
 }
 
 /// A published slot, which the daemon leaves alone until this is dropped.
 pub struct HeldSlot {
-    shared: Arc<Shared>,
+    shared: Arc<RingEnd>,
     pub index: usize,
     bytes: NonNull<[u8]>,
     /// Whether releasing the slot may wake the writer.
@@ -35,7 +35,7 @@ unsafe impl Send for HeldSlot {}
 impl RingReader {
     pub fn open(spec: RingSpec, fd: Option<OwnedFd>, bell: Bell) -> Result<Self> {
         let memory = Arc::new(Memory::open(spec, fd)?);
-        Ok(Self { shared: Arc::new(Shared { memory, bell }), taken: 0 })
+        Ok(Self { shared: Arc::new(RingEnd { memory, bell }), taken: 0 })
     }
 
     pub fn memory(&self) -> Arc<Memory> {

@@ -10,7 +10,7 @@ use crate::error::{Error, error};
 pub struct SourceCursor {
     /// Whole passes over the source. Only mixtures and `epoch_tokens` make more than one an epoch.
     pub pass: u64,
-    /// The block's waypoint in this pass. For plain lines, that is its index in the pass's order.
+    /// The block's block number in this pass. For plain lines, that is its index in the pass's order.
     pub block: u64,
     /// The next document in that block.
     pub document: u64,

@@ -24,34 +24,34 @@ impl Arrangement {
     pub fn make(job: &Job, start: &WindowStart, draw: &mut impl Documents) -> Result<Self> {
         let rng = |purpose| Rng::new(job.seed, purpose, &[start.epoch, start.index]);
         let (documents, ledger) = (Vec::new(), Ledger::default());
-        let mut builder = Builder { job, draw, documents, ledger, ends_epoch: false, carried: 0 };
-        builder.gather()?;
+        let mut arranger = Arranger { job, draw, documents, ledger, ends_epoch: false, carried: 0 };
+        arranger.gather()?;
         if job.shuffle {
             // A document that the last window began stays first, where a row starts.
-            let fixed = usize::from(start.carried > 0).min(builder.documents.len());
-            rng(Purpose::Documents).shuffle(&mut builder.documents[fixed..]);
+            let fixed = usize::from(start.carried > 0).min(arranger.documents.len());
+            rng(Purpose::Documents).shuffle(&mut arranger.documents[fixed..]);
         }
-        let sections = builder.sections();
+        let sections = arranger.sections();
         let mut rows = match job.packing {
-            Packing::BestFit => sections.best_fit(&builder.pieces(), job.seq_len),
-            Packing::Pad => Rows::one_each(builder.pieces()),
-            Packing::Crop => Rows::one_each(builder.crops(rng(Purpose::Crops))),
-            Packing::Concat => builder.concatenate(start.carried)?,
+            Packing::BestFit => sections.best_fit(&arranger.pieces(), job.seq_len),
+            Packing::Pad => Rows::one_each(arranger.pieces()),
+            Packing::Crop => Rows::one_each(arranger.crops(rng(Purpose::Crops))),
+            Packing::Concat => arranger.concatenate(start.carried)?,
         };
         if job.shuffle {
             rows.reorder(|rows| rng(Purpose::Rows).shuffle(rows));
         }
         sections.put_in_order(&mut rows);
-        builder.count_cuts(&rows);
+        arranger.count_cuts(&rows);
         if start.follows_replan() {
-            rows.shift(|document| builder.documents[document as usize].start);
+            rows.shift(|document| arranger.documents[document as usize].start);
         }
-        let Builder { documents, ledger, ends_epoch, carried, .. } = builder;
+        let Arranger { documents, ledger, ends_epoch, carried, .. } = arranger;
         Ok(Self { documents, rows, ledger, ends_epoch, carried })
     }
 }
 
-struct Builder<'a, D> {
+struct Arranger<'a, D> {
     job: &'a Job,
     draw: &'a mut D,
     /// The documents that have tokens to deliver.
@@ -62,7 +62,7 @@ struct Builder<'a, D> {
     carried: u32,
 }
 
-impl<D: Documents> Builder<'_, D> {
+impl<D: Documents> Arranger<'_, D> {
     fn gather(&mut self) -> Result<()> {
         let max_documents = DOCUMENT_LIMIT.max(self.job.shuffle_tokens / TOKENS_A_DOCUMENT);
         while self.ledger.tokens < self.job.shuffle_tokens

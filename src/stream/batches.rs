@@ -18,7 +18,7 @@ use crate::job::ReaderSettings;
 use crate::ledger::Stage;
 use crate::state::Position;
 use crate::storage::Prefetched;
-use crate::sync::{Patience, Promise, Unpoisoned};
+use crate::sync::{Promise, Unpoisoned, Waiter};
 
 /// The batches of one task have about this many tokens, which makes handing it over cheap.
 const TOKENS_A_TASK: u64 = 1 << 17;
@@ -27,12 +27,12 @@ const MOST_TASKS_AHEAD: usize = 8;
 const MANY_WORKERS: usize = 6;
 
 pub struct Batches {
-    builder: Arc<Builder>,
+    builder: Arc<BatchBuilder>,
     dealer: Dealer,
     /// The batch that was last returned, then those that are built, and then those that are dealt.
     last: Option<Built>,
     built: VecDeque<Result<Built>>,
-    tasks: VecDeque<Arc<Task>>,
+    tasks: VecDeque<Arc<BatchTask>>,
 }
 
 /// The contents of one slot.
@@ -43,7 +43,7 @@ pub struct Delivery<'a> {
     pub batch: Option<&'a CompactBatch>,
 }
 
-struct Builder {
+struct BatchBuilder {
     stream: Arc<Stream>,
     reader: ReaderSettings,
     has_stored: bool,
@@ -55,7 +55,7 @@ struct Built {
 }
 
 /// Whoever takes `dealt` first builds it, so a reader never waits for the workers to be free.
-struct Task {
+struct BatchTask {
     dealt: Mutex<Option<Vec<Dealt>>>,
     built: Promise<Mutex<Vec<Result<Built>>>>,
     _tokens: Prefetched,
@@ -66,31 +66,31 @@ impl Batches {
     pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
         let dealer = Dealer::new(stream.clone(), reader.clone(), position)?;
         let has_stored = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
-        let builder = Arc::new(Builder { stream, reader, has_stored });
+        let builder = Arc::new(BatchBuilder { stream, reader, has_stored });
         Ok(Self { builder, dealer, last: None, built: VecDeque::new(), tasks: VecDeque::new() })
     }
 
-    pub fn next(&mut self, patience: Patience) -> Result<Delivery<'_>> {
+    pub fn next(&mut self, waiter: &dyn Waiter) -> Result<Delivery<'_>> {
         // The last batch must not keep its window while the next one is built.
         let spare = self.last.take().map(|last| last.compact).unwrap_or_default();
         if self.built.is_empty()
             && let Some(task) = self.tasks.pop_front()
         {
-            self.deal_ahead(patience)?;
+            self.deal_ahead(waiter)?;
             if self.builder.has_stored && task.built.get().is_none() {
-                patience.before_read()?;
+                waiter.before_read()?;
             }
             self.builder.finish(&task);
-            self.built.extend(task.built.wait(patience)?.lock().unpoisoned().drain(..));
+            self.built.extend(task.built.wait(waiter)?.lock().unpoisoned().drain(..));
         }
         let built = match self.built.pop_front() {
             Some(built) => built?,
             None => {
-                let dealt = self.dealer.next(patience)?;
+                let dealt = self.dealer.next(waiter)?;
                 let _tokens = self.builder.prefetch(std::slice::from_ref(&dealt));
-                self.deal_ahead(patience)?;
+                self.deal_ahead(waiter)?;
                 if self.builder.has_stored {
-                    patience.before_read()?;
+                    waiter.before_read()?;
                 }
                 self.builder.build(dealt, spare)?
             }
@@ -111,8 +111,8 @@ impl Batches {
         rows.flat_map(|(window, row)| window.origins(*row))
     }
 
-    fn deal_ahead(&mut self, patience: Patience) -> Result<()> {
-        let Builder { stream, reader, has_stored } = &*self.builder;
+    fn deal_ahead(&mut self, waiter: &dyn Waiter) -> Result<()> {
+        let BatchBuilder { stream, reader, has_stored } = &*self.builder;
         let batch_tokens =
             u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len);
         let threads = stream.corpus.fetchers.as_ref().unwrap_or(&stream.corpus.pool);
@@ -121,11 +121,14 @@ impl Batches {
         while self.tasks.len() < most && self.dealer.is_ready() {
             let mut dealt = Vec::new();
             while (dealt.len() as u64) * batch_tokens < TOKENS_A_TASK && self.dealer.is_ready() {
-                dealt.push(self.dealer.next(patience)?);
+                dealt.push(self.dealer.next(waiter)?);
             }
             let _tokens = self.builder.prefetch(&dealt);
-            let task =
-                Arc::new(Task { dealt: Some(dealt).into(), built: Promise::default(), _tokens });
+            let task = Arc::new(BatchTask {
+                dealt: Some(dealt).into(),
+                built: Promise::default(),
+                _tokens,
+            });
             let (builder, wanted) = (self.builder.clone(), Arc::downgrade(&task));
             threads.run(move |_| {
                 if let Some(task) = wanted.upgrade() {
@@ -138,7 +141,7 @@ impl Batches {
     }
 }
 
-impl Builder {
+impl BatchBuilder {
     /// Asks for all of these batches' remote segments at once.
     fn prefetch(&self, dealt: &[Dealt]) -> Prefetched {
         if !self.has_stored || self.stream.corpus.fetchers.is_none() {
@@ -148,7 +151,7 @@ impl Builder {
         rows.flat_map(|(window, row)| window.prefetch_row(*row)).collect()
     }
 
-    fn finish(&self, task: &Task) {
+    fn finish(&self, task: &BatchTask) {
         let Some(dealt) = task.dealt.lock().unpoisoned().take() else { return };
         let started = Instant::now();
         let build = |dealt| contain_panic(|| self.build(dealt, CompactBatch::default()));

@@ -9,7 +9,7 @@ use crate::job::StepSize;
 use crate::ledger::Ledger;
 use crate::pack::Segment;
 use crate::state::{SourceCursor, WindowStart};
-use crate::sync::{Patience, Promise};
+use crate::sync::{Promise, Waiter};
 
 type Promised = Arc<Promise<Result<Arc<Window>>>>;
 
@@ -93,13 +93,13 @@ impl Cursor {
     }
 
     /// The next step's rows, or fewer at an epoch's end.
-    pub fn take(&mut self, size: StepSize, patience: Patience) -> Result<RowRun> {
+    pub fn take(&mut self, size: StepSize, waiter: &dyn Waiter) -> Result<RowRun> {
         self.steps += 1;
         while self.behind.pop_front_if(|(until, _)| *until <= self.steps).is_some() {}
         let mut run = RowRun::default();
         let (StepSize::Rows(mut missing) | StepSize::Tokens(mut missing)) = size;
         while missing > 0 {
-            let window = self.enter(patience)?;
+            let window = self.enter(waiter)?;
             let len = window.rows.len() as u64;
             if self.row < len {
                 if run.len() == 0 {
@@ -124,7 +124,7 @@ impl Cursor {
                     break;
                 }
                 self.move_on(&window, self.row - len);
-                patience.check()?;
+                waiter.check()?;
             }
         }
         Ok(RowRun { is_short: missing > 0, ..run })
@@ -144,14 +144,14 @@ impl Cursor {
     }
 
     /// Goes to the next epoch's start, after `take` has come up short.
-    pub fn next_epoch(&mut self, patience: Patience) -> Result<()> {
-        let window = self.enter(patience)?;
+    pub fn next_epoch(&mut self, waiter: &dyn Waiter) -> Result<()> {
+        let window = self.enter(waiter)?;
         self.move_on(&window, 0);
         Ok(())
     }
 
-    fn enter(&mut self, patience: Patience) -> Result<Arc<Window>> {
-        let window = self.current.wait(patience)?.clone()?;
+    fn enter(&mut self, waiter: &dyn Waiter) -> Result<Arc<Window>> {
+        let window = self.current.wait(waiter)?.clone()?;
         if self.ahead.is_none() {
             self.ahead = Some(self.stream.window_after(&window));
             self.sources.clone_from(&window.sources);

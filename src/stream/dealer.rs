@@ -11,7 +11,7 @@ use crate::ledger::Ledger;
 use crate::pack::{Deal, attention_cost};
 use crate::state::outside_the_data;
 use crate::state::{EpochLength, Position};
-use crate::sync::Patience;
+use crate::sync::Waiter;
 
 pub struct Dealer {
     reader: ReaderSettings,
@@ -19,11 +19,11 @@ pub struct Dealer {
     /// Where the next batch comes from. The cursor is already at the end of that step.
     position: Position,
     /// The step of the last batch.
-    step: Option<Step>,
+    step: Option<DealtStep>,
 }
 
 /// A step's rows, and which of them are this reader's.
-struct Step {
+struct DealtStep {
     rows: RowRun,
     /// Indices into `rows`, batch after batch. Those past its end are filler.
     mine: Vec<usize>,
@@ -32,7 +32,7 @@ struct Step {
 }
 
 /// A window, and the number of one of its rows.
-pub type Row = (Arc<Window>, usize);
+pub type WindowRow = (Arc<Window>, usize);
 
 /// A batch whose rows are chosen and not yet read, or the end of an epoch.
 pub struct Dealt {
@@ -40,7 +40,7 @@ pub struct Dealt {
     pub header: Header,
     pub note: Option<Note>,
     /// `None` is filler.
-    pub rows: Vec<Option<Row>>,
+    pub rows: Vec<Option<WindowRow>>,
 }
 
 impl Dealer {
@@ -55,10 +55,10 @@ impl Dealer {
         Ok(Self { reader, cursor, position, step: None })
     }
 
-    pub fn next(&mut self, patience: Patience) -> Result<Dealt> {
+    pub fn next(&mut self, waiter: &dyn Waiter) -> Result<Dealt> {
         let begun = self.step.take().filter(|_| self.position.micro_step > 0);
         let is_new = begun.is_none();
-        let step = if is_new { self.next_step(patience)? } else { begun };
+        let step = if is_new { self.next_step(waiter)? } else { begun };
         let is_batch = step.is_some();
         let (mut header, rows) = match &step {
             Some(step) => self.batch_of(step),
@@ -109,13 +109,13 @@ impl Dealer {
     }
 
     /// The next step, or `None` with the cursor moved to the next epoch.
-    fn next_step(&mut self, patience: Patience) -> Result<Option<Step>> {
+    fn next_step(&mut self, waiter: &dyn Waiter) -> Result<Option<DealtStep>> {
         let reader = &self.reader;
-        let rows = self.cursor.take(reader.step_size, patience)?;
+        let rows = self.cursor.take(reader.step_size, waiter)?;
         if !is_step(&rows, reader) {
             self.cursor.ledger.tail_rows += rows.len() as u64;
             self.cursor.ledger.tail_tokens += rows.tokens;
-            self.cursor.next_epoch(patience)?;
+            self.cursor.next_epoch(waiter)?;
             return Ok(None);
         }
         let micro_steps = reader.micro_steps(rows.len() as u32);
@@ -137,11 +137,11 @@ impl Dealer {
         };
         let located = (0..rows.len()).filter_map(|row| rows.locate(row));
         let targets = located.map(|(window, row)| window.count_targets(row)).sum();
-        Ok(Some(Step { rows, mine, micro_steps, targets }))
+        Ok(Some(DealtStep { rows, mine, micro_steps, targets }))
     }
 
     /// The header and the rows of the batch at the current position.
-    fn batch_of(&self, step: &Step) -> (Header, Vec<Option<Row>>) {
+    fn batch_of(&self, step: &DealtStep) -> (Header, Vec<Option<WindowRow>>) {
         let (micro_step, size) = (self.position.micro_step, self.reader.micro_batch_size as usize);
         let rows = step.mine[micro_step as usize * size..][..size].iter();
         let owned = |(window, row): (&Arc<Window>, usize)| (window.clone(), row);
@@ -166,7 +166,7 @@ pub fn count_steps(
     reader: &ReaderSettings,
     epoch: u64,
     follows_replan: bool,
-    patience: Patience,
+    waiter: &dyn Waiter,
 ) -> Result<EpochLength> {
     if stream.corpus.job.repeat {
         fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
@@ -179,7 +179,7 @@ pub fn count_steps(
     let (mut steps, mut batches) = (start.step, start.step * u64::from(usual_batches));
     let mut cursor = Cursor::new(stream, start.window, 0);
     loop {
-        let rows = cursor.take(reader.step_size, patience)?;
+        let rows = cursor.take(reader.step_size, waiter)?;
         if !is_step(&rows, reader) {
             return Ok(EpochLength { steps, batches });
         }

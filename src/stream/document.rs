@@ -34,7 +34,7 @@ impl Document {
 
 /// The source of a block, and the pass over it in which the block was drawn.
 #[derive(Clone, Copy)]
-pub struct Origin {
+pub struct BlockOrigin {
     pub source: usize,
     pub pass: u64,
 }
@@ -53,7 +53,7 @@ pub trait Documents {
     }
 
     /// For each block that documents have come from; or none, if all are of one pass.
-    fn origins(&self) -> &[Origin] {
+    fn origins(&self) -> &[BlockOrigin] {
         &[]
     }
 }

@@ -3,25 +3,25 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::document::{Document, Documents, Origin};
+use super::document::{BlockOrigin, Document, Documents};
 use super::plan::Plan;
 use super::replan::Owed;
-use crate::blocks::{Block, End, Feed, Leftover, Queued, blocks_ahead};
+use crate::blocks::{Block, End, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 use crate::error::{Error, Result, error};
 use crate::job::Overflow;
 use crate::ledger::{Counts, Ledger};
 use crate::order::Schedule;
 use crate::state::outside_the_data;
 use crate::state::{SourceCursor, WindowStart};
-use crate::sync::{Patience, Promise};
+use crate::sync::{Promise, Waiter};
 
 /// A source that is this many blocks ahead need not ask for more until it has finished one.
 const AMPLE_LEAD: f64 = 4.0;
 
 pub struct Draw<'a> {
     plan: &'a Plan,
-    patience: Patience<'a>,
-    taps: Vec<Tap<'a>>,
+    waiter: &'a dyn Waiter,
+    draws: Vec<SourceDraw<'a>>,
     schedule: Schedule<'a>,
     /// The stream's tokens at which the epoch and the window must end.
     epoch_end: u64,
@@ -30,7 +30,7 @@ pub struct Draw<'a> {
     blocks: Vec<Arc<Promise<Block>>>,
     ledger: Ledger,
     /// Beside each of those blocks.
-    origins: Vec<Origin>,
+    origins: Vec<BlockOrigin>,
     /// The empty blocks of sources that repeat, which their next passes would read again.
     empty: HashMap<*const Promise<Block>, Arc<Promise<Block>>>,
     /// The first record that was skipped, to explain a source that gives nothing.
@@ -38,15 +38,15 @@ pub struct Draw<'a> {
 }
 
 /// One source's cursor and its read-ahead.
-struct Tap<'a> {
+struct SourceDraw<'a> {
     cursor: SourceCursor,
     first_pass: u64,
     /// What a replan has left the source to deliver, of the documents that had been drawn.
     backlog: &'a [Owed],
     /// A source whose tokens still stand at this after this pass gives none.
-    outset_tokens: u64,
+    baseline_tokens: u64,
     clear_pass: u64,
-    feed: Feed<'a>,
+    reader: SourceReader<'a>,
     /// The source's share of the read-ahead, in blocks. It is often a small fraction of one.
     lead: f64,
     /// The current block's index in `Draw::blocks`, once a document has been taken from it.
@@ -54,12 +54,12 @@ struct Tap<'a> {
 }
 
 /// Each source's current block and those asked for after it, which the next window starts with.
-pub type ReadAhead = Arc<[Leftover]>;
+pub type Queues = Arc<[QueuedBlocks]>;
 
 /// What a finished draw leaves to its window.
 pub struct Drawn {
     pub blocks: Vec<Arc<Promise<Block>>>,
-    pub read_ahead: ReadAhead,
+    pub read_ahead: Queues,
     pub cursors: Vec<SourceCursor>,
     pub ledger: Ledger,
 }
@@ -68,54 +68,54 @@ impl<'a> Draw<'a> {
     pub fn new(
         plan: &'a Plan,
         start: &WindowStart,
-        asked_for: &ReadAhead,
-        patience: Patience<'a>,
+        asked_for: &Queues,
+        waiter: &'a dyn Waiter,
     ) -> Result<Self> {
         plan.corpus.check_decoders_fit()?;
-        let (outset, epoch_tokens) = plan.replan.outset(&plan.corpus.job, start);
+        let (baseline, epoch_tokens) = plan.replan.baseline(&plan.corpus.job, start);
         let epoch_end = plan
             .corpus
             .job
             .epoch_tokens
-            .map_or(u64::MAX, |all| outset.clock + all.saturating_sub(epoch_tokens));
+            .map_or(u64::MAX, |all| baseline.clock + all.saturating_sub(epoch_tokens));
         let replanned =
-            (start.follows_replan() && plan.corpus.job.is_mixture()).then_some(outset.clock);
+            (start.follows_replan() && plan.corpus.job.is_mixture()).then_some(baseline.clock);
         let tokens = start.sources.iter().map(|cursor| cursor.tokens).collect();
-        let schedule = Schedule::new(&plan.phases, outset, tokens);
+        let schedule = Schedule::new(&plan.phases, baseline, tokens);
         // Sources start again when they end, unless that is what ends the epoch.
         let cycles = plan.corpus.job.is_mixture() || plan.corpus.job.epoch_tokens.is_some();
-        let tap = |(source, &cursor): (usize, &SourceCursor)| {
+        let draw = |(source, &cursor): (usize, &SourceCursor)| {
             let order = plan.replan.shuffle(&plan.corpus.job, source, start);
             let end = if cycles { End::Never } else { End::Pass };
-            let mut feed = Feed::new(&plan.corpus, source, order, cursor.block, end)?;
+            let mut reader = SourceReader::new(&plan.corpus, source, order, cursor.block, end)?;
             // A new epoch starts elsewhere, and needs none of the last one's decoders.
-            if let Some(leftover) = asked_for.get(source).filter(|_| start.index > 0) {
-                feed.take_over(leftover);
+            if let Some(queued) = asked_for.get(source).filter(|_| start.index > 0) {
+                reader.take_over(queued);
             }
             let lead = blocks_ahead(&plan.corpus, source) * schedule.share(source);
             let bookmark = Some(&plan.replan.bookmarks[source]).filter(|_| start.follows_replan());
-            let mut tap = Tap {
+            let mut draw = SourceDraw {
                 cursor,
                 first_pass: cursor.pass,
                 backlog: bookmark.map_or(&[], |it| &it.backlog.0),
-                outset_tokens: bookmark.map_or(0, |it| it.cursor.tokens),
+                baseline_tokens: bookmark.map_or(0, |it| it.cursor.tokens),
                 clear_pass: bookmark.map_or(0, |it| it.clear_pass),
-                feed,
+                reader,
                 lead,
                 kept_as: None,
             };
-            tap.read_ahead();
-            let found = tap.feed.current().map(|queued| (queued.pass, queued.waypoint));
+            draw.read_ahead();
+            let found = draw.reader.current().map(|queued| (queued.pass, queued.block_number));
             let is_astray = cursor.document > 0 && found != Some((cursor.pass, cursor.block));
-            if is_astray || cursor.backlog > tap.backlog.len() as u64 {
+            if is_astray || cursor.backlog > draw.backlog.len() as u64 {
                 return Err(outside_the_data());
             }
-            Ok(tap)
+            Ok(draw)
         };
         Ok(Self {
             plan,
-            patience,
-            taps: start.sources.iter().enumerate().map(tap).collect::<Result<_>>()?,
+            waiter,
+            draws: start.sources.iter().enumerate().map(draw).collect::<Result<_>>()?,
             epoch_end,
             window_end: plan.phases.window_end(schedule.clock(), replanned),
             schedule,
@@ -133,36 +133,36 @@ impl<'a> Draw<'a> {
     }
 
     pub fn cursor(&self, source: usize) -> SourceCursor {
-        self.taps[source].cursor
+        self.draws[source].cursor
     }
 
     pub fn finish(self) -> Drawn {
-        let cursors = self.taps.iter().map(|tap| tap.cursor).collect();
-        let read_ahead = self.taps.into_iter().map(|tap| tap.feed.into_leftover()).collect();
+        let cursors = self.draws.iter().map(|draw| draw.cursor).collect();
+        let read_ahead = self.draws.into_iter().map(|draw| draw.reader.into_queued()).collect();
         Drawn { blocks: self.blocks, read_ahead, cursors, ledger: self.ledger }
     }
 
     fn leave_block(&mut self, source: usize) -> Result<()> {
-        let tap = &mut self.taps[source];
-        let promise = tap.feed.pop().expect("the cursor has a block");
+        let draw = &mut self.draws[source];
+        let promise = draw.reader.pop().expect("the cursor has a block");
         let block = promise.get().expect("it was waited for");
-        tap.feed.check(block)?;
+        draw.reader.check(block)?;
         if block.first_bad.is_some() {
             self.first_skipped.get_or_insert((source, promise.clone()));
         }
-        if tap.cursor.document > block.document_count() as u64 {
+        if draw.cursor.document > block.document_count() as u64 {
             return Err(outside_the_data());
         }
         self.ledger += block.ledger;
-        tap.cursor.document = 0;
+        draw.cursor.document = 0;
         // Work that never has to wait must still stop when its reader has gone.
-        if tap.kept_as.take().is_none() {
-            if tap.cursor.pass > tap.first_pass + 1 {
+        if draw.kept_as.take().is_none() {
+            if draw.cursor.pass > draw.first_pass + 1 {
                 self.empty.insert(Arc::as_ptr(&promise), promise.clone());
             }
-            self.patience.check()?;
+            self.waiter.check()?;
         }
-        tap.read_ahead();
+        draw.read_ahead();
         Ok(())
     }
 
@@ -195,32 +195,34 @@ impl Documents for Draw<'_> {
         }
         let source = self.schedule.due();
         loop {
-            let tap = &mut self.taps[source];
-            if tap.kept_as.is_none() {
-                if tap.is_barren() {
+            let draw = &mut self.draws[source];
+            if draw.kept_as.is_none() {
+                if draw.is_barren() {
                     return Err(self.nothing_in(source));
                 }
-                tap.feed.wait(self.patience)?;
+                draw.reader.wait(self.waiter)?;
             }
-            let Some(Queued { pass, waypoint, block: promise, .. }) = tap.feed.current() else {
+            let Some(QueuedBlock { pass, block_number, block: promise, .. }) =
+                draw.reader.current()
+            else {
                 return Ok(None);
             };
-            (tap.cursor.pass, tap.cursor.block) = (*pass, *waypoint);
+            (draw.cursor.pass, draw.cursor.block) = (*pass, *block_number);
             let block = promise.get().expect("it was waited for");
-            let index = tap.cursor.document as usize;
+            let index = draw.cursor.document as usize;
             if index >= block.document_count() {
                 self.leave_block(source)?;
                 continue;
             }
             let whole = block.document_len(index);
-            let (start, len, first_target) = match tap.owed() {
+            let (start, len, first_target) = match draw.owed() {
                 Owed::Whole => (
                     0,
                     whole,
                     self.plan.corpus.has_examples.then(|| block.first_target(index)).flatten(),
                 ),
                 Owed::Nothing => {
-                    tap.step();
+                    draw.step();
                     continue;
                 }
                 Owed::Part { start, end, .. } => match end.unwrap_or(whole) {
@@ -228,13 +230,13 @@ impl Documents for Draw<'_> {
                     _ => return Err(outside_the_data()),
                 },
             };
-            let block = *tap.kept_as.get_or_insert_with(|| {
+            let block = *draw.kept_as.get_or_insert_with(|| {
                 self.blocks.push(promise.clone());
-                self.origins.push(Origin { source, pass: *pass });
+                self.origins.push(BlockOrigin { source, pass: *pass });
                 self.blocks.len() as u32 - 1
             });
-            if tap.lead < AMPLE_LEAD {
-                tap.read_ahead();
+            if draw.lead < AMPLE_LEAD {
+                draw.read_ahead();
             }
             return Ok(Some(Document { block, index: index as u32, start, len, first_target }));
         }
@@ -244,21 +246,21 @@ impl Documents for Draw<'_> {
         self.schedule.clock() >= self.window_end
     }
 
-    fn origins(&self) -> &[Origin] {
+    fn origins(&self) -> &[BlockOrigin] {
         &self.origins
     }
 
     fn advance(&mut self, kept_tokens: u32) {
-        let tap = &mut self.taps[self.schedule.due()];
+        let draw = &mut self.draws[self.schedule.due()];
         self.ledger.continued_documents +=
-            u64::from(matches!(tap.owed(), Owed::Part { is_last: true, .. }));
-        tap.step();
-        tap.cursor.tokens += u64::from(kept_tokens);
+            u64::from(matches!(draw.owed(), Owed::Part { is_last: true, .. }));
+        draw.step();
+        draw.cursor.tokens += u64::from(kept_tokens);
         self.schedule.advance(kept_tokens.into());
     }
 }
 
-impl Tap<'_> {
+impl SourceDraw<'_> {
     /// What is still to be delivered of the document at the cursor.
     fn owed(&self) -> Owed {
         self.backlog.get(self.cursor.backlog as usize).copied().unwrap_or(Owed::Whole)
@@ -272,16 +274,16 @@ impl Tap<'_> {
 
     /// Whether a whole pass has given no token.
     fn is_barren(&self) -> bool {
-        let has_passed = |at: &Queued| at.pass > self.clear_pass;
-        self.cursor.tokens == self.outset_tokens
-            && self.feed.current().map_or(self.cursor.tokens == 0, has_passed)
+        let has_passed = |at: &QueuedBlock| at.pass > self.clear_pass;
+        self.cursor.tokens == self.baseline_tokens
+            && self.reader.current().map_or(self.cursor.tokens == 0, has_passed)
     }
 
     /// Asks for the next blocks, further as more of the current one is used.
     fn read_ahead(&mut self) {
-        self.feed.fill(0.0);
-        let current = self.feed.current().and_then(|queued| queued.block.get());
+        self.reader.fill(0.0);
+        let current = self.reader.current().and_then(|queued| queued.block.get());
         let documents = current.map_or(f64::INFINITY, |block| block.document_count().max(1) as f64);
-        self.feed.fill((self.cursor.document as f64 / documents).min(1.0) + self.lead);
+        self.reader.fill((self.cursor.document as f64 / documents).min(1.0) + self.lead);
     }
 }

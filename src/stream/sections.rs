@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::document::{Document, Origin};
+use super::document::{BlockOrigin, Document};
 use crate::frozen::{SECTION_ROWS, SECTIONS_A_PASS};
 use crate::pack::{Rows, Segment, best_fit};
 
@@ -19,12 +19,12 @@ impl Sections {
     /// begins. `tokens` gives a document's length as it is delivered.
     pub fn cut(
         documents: &mut [Document],
-        origins: &[Origin],
+        origins: &[BlockOrigin],
         tokens: impl Fn(&Document) -> u32,
         seq_len: u32,
     ) -> Self {
         let mut passes = BTreeMap::new();
-        for &Origin { source, pass } in origins {
+        for &BlockOrigin { source, pass } in origins {
             passes.entry(source).or_insert(pass..pass).end = pass;
         }
         passes.retain(|_, passes| !passes.is_empty());

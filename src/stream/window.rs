@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::arrangement::Arrangement;
 use super::document::Document;
-use super::draw::{Draw, Drawn, ReadAhead};
+use super::draw::{Draw, Drawn, Queues};
 use super::plan::Plan;
 use crate::batch::CompactBatch;
 use crate::blocks::{Block, Locator, Source};
@@ -14,7 +14,7 @@ use crate::ledger::Ledger;
 use crate::pack::{Rows, Segment};
 use crate::state::{SourceCursor, WindowStart};
 use crate::storage::Prefetched;
-use crate::sync::{Patience, Promise};
+use crate::sync::{Promise, Waiter};
 
 pub struct Window {
     blocks: Vec<Arc<Promise<Block>>>,
@@ -22,7 +22,7 @@ pub struct Window {
     /// Whether any document has tokens without loss.
     has_untrained: bool,
     /// The blocks that were read ahead, held so that the next window finds them done.
-    pub(super) read_ahead: ReadAhead,
+    pub(super) read_ahead: Queues,
     pub(super) rows: Rows,
     pub(super) ledger: Ledger,
     /// Each source at the window's end.
@@ -35,8 +35,8 @@ impl Window {
     pub(super) fn build(
         plan: &Plan,
         start: WindowStart,
-        asked_for: &ReadAhead,
-        wanted: Patience,
+        asked_for: &Queues,
+        wanted: &dyn Waiter,
     ) -> Result<Self> {
         let mut draw = Draw::new(plan, &start, asked_for, wanted)?;
         let Arrangement { documents, rows, mut ledger, ends_epoch, carried } =

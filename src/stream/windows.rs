@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::draw::ReadAhead;
+use super::draw::Queues;
 use super::plan::Plan;
 use super::replan::Replan;
 use super::window::Window;
@@ -53,7 +53,7 @@ impl Stream {
     fn window_holding(
         self: &Arc<Self>,
         start: &WindowStart,
-        read_ahead: ReadAhead,
+        read_ahead: Queues,
     ) -> Arc<Promise<Result<Arc<Window>>>> {
         self.windows.get_or_start(start.clone(), |promise| {
             let (stream, start, wanted) = (self.clone(), start.clone(), Arc::downgrade(promise));

@@ -10,5 +10,5 @@ pub use locks::Unpoisoned;
 #[cfg(feature = "daemon")]
 pub use {
     promise::{Promise, Registry},
-    waiter::{Patience, Waiter},
+    waiter::Waiter,
 };

@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use super::locks::Unpoisoned;
-use super::waiter::Patience;
+use super::waiter::Waiter;
 use crate::error::{Result, contain_panic, error};
 
 /// How often a waiter asks whether it still has a reason to wait.
@@ -50,19 +50,19 @@ impl<T> Promise<T> {
         self.value.get()
     }
 
-    pub fn wait(&self, patience: Patience) -> Result<&T> {
+    pub fn wait(&self, waiter: &dyn Waiter) -> Result<&T> {
         loop {
-            if let Some(value) = self.wait_at_most(PATIENCE_INTERVAL, patience)? {
+            if let Some(value) = self.wait_at_most(PATIENCE_INTERVAL, waiter)? {
                 return Ok(value);
             }
         }
     }
 
     /// This is the pipeline's only sleep, so no caller can forget its patience.
-    pub fn wait_at_most(&self, time: Duration, patience: Patience) -> Result<Option<&T>> {
+    pub fn wait_at_most(&self, time: Duration, waiter: &dyn Waiter) -> Result<Option<&T>> {
         if self.get().is_none() {
-            patience.before_wait()?;
-            patience.check()?;
+            waiter.before_wait()?;
+            waiter.check()?;
             let lock = self.lock.lock().unpoisoned();
             drop(self.kept.wait_timeout_while(lock, time, |()| self.get().is_none()));
         }

@@ -29,8 +29,6 @@ pub trait Waiter {
     }
 }
 
-pub type Patience<'a> = &'a dyn Waiter;
-
 /// A caller that holds nothing back needs only a function for `is_wanted`.
 impl<F: Fn() -> bool> Waiter for F {
     fn is_wanted(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use client_core::client::{Batch, Dtype, Error, ErrorKind, Header, Location, StreamId};
+use client_core::client::{Batch, BatchLocation, Dtype, Error, ErrorKind, Header, StreamId};
 
 use crate::status::batchring_status::{self, BATCHRING_OK};
 use crate::status::{guard, required, string};
@@ -126,8 +126,8 @@ pub unsafe extern "C" fn batchring_field(
                 Dtype::Float32 => batchring_dtype::BATCHRING_FLOAT32,
             },
             device: match batch.location() {
-                Location::Host(_) => -1,
-                Location::Device(_, number) => number,
+                BatchLocation::Host(_) => -1,
+                BatchLocation::Device(_, number) => number,
             },
         });
         Ok(BATCHRING_OK)

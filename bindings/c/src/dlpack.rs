@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
-use client_core::client::{Array, Batch, Dtype, Location, contain_panic};
+use client_core::client::{Array, Batch, BatchLocation, Dtype, contain_panic};
 
 const CUDA: i32 = 2;
 /// A consumer renames the capsule whose tensor it takes.
@@ -47,7 +47,7 @@ const _: () = assert!(std::mem::offset_of!(Tensor, deleter) == 56);
 
 /// One tensor for each array. The batch is dropped with the last of them.
 pub fn tensors(batch: Batch) -> Vec<Tensor> {
-    let Location::Device(_, device) = batch.location() else { return Vec::new() };
+    let BatchLocation::Device(_, device) = batch.location() else { return Vec::new() };
     let batch = Arc::new(batch);
     let tensor = |array: Array| {
         let shape = array.dims.map(i64::from);

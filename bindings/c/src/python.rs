@@ -10,8 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, Counting, Header, Host, Location, Next, Opening, Place, StreamId, ToMake, Trial, Wait,
-    WhenFull, read_job_file,
+    Array, BatchLocation, Counting, Header, Host, Next, Opening, Place, StreamId, ToMake, Trial,
+    Wait, WhenFull, read_job_file,
 };
 
 use crate::batch::{batchring_batch, hand_over, take_back};
@@ -200,7 +200,7 @@ pub unsafe extern "C" fn batchring_py_next(
             Next::EndOfEpoch => return Ok(BATCHRING_END_OF_EPOCH),
             Next::Unmade | Next::Pending | Next::SlotsHeld => return Ok(AGAIN),
         };
-        let Location::Host(bytes) = batch.location() else {
+        let BatchLocation::Host(bytes) = batch.location() else {
             unreachable!("a GPU reader's batches are made ahead")
         };
         let offsets = batch.arrays().map(|array| array.span.start);

@@ -16,7 +16,7 @@ use crate::record::parser::{Parser, Rules};
 use crate::record::recipe::Steps;
 
 /// What the first records of one file have shown.
-struct Search {
+struct FileStart {
     found: Option<Example>,
     /// Whether a record has told what the file holds, so that no later one would be read.
     is_decided: bool,
@@ -51,7 +51,7 @@ impl Source {
         Ok(self.search(file, unfiltered)?.found)
     }
 
-    fn search(&self, file: usize, rules: Rules) -> Result<Search> {
+    fn search(&self, file: usize, rules: Rules) -> Result<FileStart> {
         let (mut found, mut searched, mut parser) = (None, 0, Parser::default());
         let mut is_decided = false;
         self.chunks_from(Locator { file: file as u32, offset: 0 }, |chunk| {
@@ -71,6 +71,6 @@ impl Source {
             }
             ControlFlow::Continue(())
         })?;
-        Ok(Search { found, is_decided })
+        Ok(FileStart { found, is_decided })
     }
 }

@@ -23,7 +23,7 @@ const PIECES: &[&str] = &[
 ];
 const FORMATS: &[&str] = &["auto", "json", "text", "lines", "paragraphs", "ids"];
 
-type Found = Vec<(Locator, String)>;
+type Fuzzed = Vec<(Locator, String)>;
 
 fn text() -> impl Strategy<Value = String> {
     // The long ones straddle the reader's first buffers, and at times a block.
@@ -54,8 +54,8 @@ fn show(record: Result<Record, String>) -> Option<String> {
     }
 }
 
-fn in_order(source: &Source) -> Found {
-    let mut found = Found::new();
+fn in_order(source: &Source) -> Fuzzed {
+    let mut found = Fuzzed::new();
     let walked = source.for_each_record(|locator, record| {
         found.extend(show(record).map(|shown| (locator, shown)));
         Continue(())
@@ -63,9 +63,9 @@ fn in_order(source: &Source) -> Found {
     walked.map(|()| found).unwrap()
 }
 
-fn by_blocks(source: &Source) -> Found {
-    let (mut found, mut scratch) = (Found::new(), Scratch::default());
-    let mut _tape = None;
+fn by_blocks(source: &Source) -> Fuzzed {
+    let (mut found, mut scratch) = (Fuzzed::new(), Scratch::default());
+    let mut _decoder = None;
     for mut visit in source.pass(None, 0).unwrap() {
         loop {
             let request = source.request(source.block_of(&visit));
@@ -78,7 +78,7 @@ fn by_blocks(source: &Source) -> Found {
                 found.extend(show(record).map(|shown| (at, shown)));
                 Continue(())
             });
-            _tape = request.tape();
+            _decoder = request.tape();
             if !read.unwrap().continues {
                 break;
             }
@@ -142,8 +142,8 @@ proptest! {
         let (expected, sliced) = (in_order(&first), by_blocks(&second));
         prop_assert_eq!(&by_blocks(&first), &expected);
         // Slices give the text up to the damage, of which a buffered decoder loses some.
-        let is_damaged = |found: &Found| found.iter().any(|(_, shown)| shown.contains(" archive is "));
-        let sound_in = |found: &Found| found.len() - usize::from(is_damaged(found));
+        let is_damaged = |found: &Fuzzed| found.iter().any(|(_, shown)| shown.contains(" archive is "));
+        let sound_in = |found: &Fuzzed| found.len() - usize::from(is_damaged(found));
         // But they take zstd blocks whole, where a buffered decoder gives part of a raw one that is cut off.
         let is_cut_zstd = storage == 2 && is_damaged(&sliced);
         let sound = sound_in(&expected).min(if is_cut_zstd { sound_in(&sliced) } else { usize::MAX });

@@ -20,7 +20,7 @@ mod warnings;
 use std::sync::Arc;
 
 use super::budget::Budget;
-use super::decoders::{Reel, Tapes};
+use super::decoders::{DecoderKey, Decoders};
 use crate::catalog::Listing;
 use crate::error::{Error, Result, error};
 use crate::format::{Endings, Layout, Lookup, Reading};
@@ -28,8 +28,8 @@ use crate::job::{Job, OnError};
 use crate::order::widths;
 use division::Division;
 use opening::Layouts;
-pub use pass::Pass;
-pub use read::{Item, Request, Scratch};
+pub use pass::SourcePass;
+pub use read::{BlockRequest, Item, ReadBuffers};
 pub use summary::{FileSummary, Naming};
 
 pub use warnings::Warning;
@@ -43,7 +43,7 @@ pub struct Source {
     /// For each file, then for the end: the stored documents before it.
     first_documents: Vec<u64>,
     division: Division,
-    tapes: Tapes<Reel>,
+    decoders: Decoders<DecoderKey>,
     pub stops_at_bad_records: bool,
     names_lines: bool,
 }
@@ -86,7 +86,7 @@ impl Source {
             first_blocks,
             first_documents,
             division,
-            tapes: Tapes::new(budget),
+            decoders: Decoders::new(budget),
             stops_at_bad_records: job.on_error == OnError::Fail,
             names_lines: job.names_lines,
         })

@@ -2,40 +2,52 @@
 
 use super::Source;
 use super::division::Division;
-use crate::order::{BlockId, Permutation, Purpose, Shuffle, Strand, Visit, lanes, v1};
+use crate::order::{BlockId, NumberedBlock, Permutation, Purpose, Shuffle, Strand, lanes, v1};
 
-pub struct Pass<'a> {
+pub struct SourcePass<'a> {
     source: &'a Source,
-    walk: Box<dyn Iterator<Item = Visit> + 'a>,
+    walk: Box<dyn Iterator<Item = NumberedBlock> + 'a>,
     /// The order of all Megatron documents, under a shuffle.
     documents: Option<Permutation>,
-    /// What each further part of a block adds to its waypoint. Every pass over a source has the same.
+    /// What each further part of a block adds to its block number. Every pass over a source has the same.
     pub part_stride: u64,
 }
 
 impl Source {
-    /// A pass from `waypoint` on; `None` if there is no such waypoint.
-    pub fn pass(&self, shuffle: Option<Shuffle>, waypoint: u64) -> Option<Pass<'_>> {
-        let (part_stride, walk): (_, Box<dyn Iterator<Item = Visit>>) = match &self.division {
+    /// A pass from `block number` on; `None` if there is no such block number.
+    pub fn pass(&self, shuffle: Option<Shuffle>, block_number: u64) -> Option<SourcePass<'_>> {
+        let (part_stride, walk): (_, Box<dyn Iterator<Item = NumberedBlock>>) = match &self.division
+        {
             Division::Runs { runs, width } => {
-                let shape =
-                    v1::Shape { blocks: self.first_blocks[self.file_count()], runs, width: *width };
+                let shape = v1::BlocksAndRuns {
+                    blocks: self.first_blocks[self.file_count()],
+                    runs,
+                    width: *width,
+                };
                 let seeds = shuffle.map(|shuffle| move |purpose| shuffle.rng(purpose));
-                (0, Box::new(v1::Walk::new(shape, seeds.as_ref().map(|it| it as _), waypoint)?))
+                (
+                    0,
+                    Box::new(v1::GroupWalk::new(
+                        shape,
+                        seeds.as_ref().map(|it| it as _),
+                        block_number,
+                    )?),
+                )
             }
             Division::Strands(strands) => {
-                let walk = lanes::Walk::new(strands, &self.first_blocks, shuffle, waypoint)?;
-                (walk.waypoints, Box::new(walk))
+                let walk =
+                    lanes::LaneWalk::new(strands, &self.first_blocks, shuffle, block_number)?;
+                (walk.block_numbers, Box::new(walk))
             }
         };
         let documents = self.first_documents[self.file_count()];
         let documents =
             shuffle.map(|it| Permutation::new(documents, it.rng(Purpose::StoredDocuments)));
-        Some(Pass { source: self, walk, documents, part_stride })
+        Some(SourcePass { source: self, walk, documents, part_stride })
     }
 
     /// The block that a visit reads.
-    pub fn block_of(&self, visit: &Visit) -> BlockId {
+    pub fn block_of(&self, visit: &NumberedBlock) -> BlockId {
         match (visit.block.clone(), visit.part) {
             (BlockId::Slice { strand, order, slice, .. }, part) => {
                 BlockId::Slice { strand, order, slice, part }
@@ -52,10 +64,10 @@ impl Source {
     }
 }
 
-impl Iterator for Pass<'_> {
-    type Item = Visit;
+impl Iterator for SourcePass<'_> {
+    type Item = NumberedBlock;
 
-    fn next(&mut self) -> Option<Visit> {
+    fn next(&mut self) -> Option<NumberedBlock> {
         let mut visit = self.walk.next()?;
         if let (&BlockId::Alone(number), Some(order)) = (&visit.block, &self.documents)
             && self.source.layouts.stored_tokens(self.source.file_of(number)).is_some()

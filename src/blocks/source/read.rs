@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 
 use super::division::Division;
 use super::{Locator, Source};
-use crate::blocks::decoders::Reel;
-use crate::blocks::decoders::{ChunkId, Tape, Ticket};
+use crate::blocks::decoders::DecoderKey;
+use crate::blocks::decoders::{ChunkId, ChunkRequest, SharedDecoder};
 use crate::error::{Result, contain_panic};
 use crate::format::{
     Chunk, Decoder, Entry, Extent, Layout, Lookup, Records, Slicing, StoredTokens, names,
@@ -25,39 +25,39 @@ const PREFETCHED_DOCUMENTS: usize = 64;
 
 /// The buffers that a worker keeps from block to block.
 #[derive(Default)]
-pub struct Scratch {
+pub struct ReadBuffers {
     chunk: Chunk,
     parser: Parser,
 }
 
 /// A block that is about to be read. Blocks of one run or strand must be requested in their order.
-pub struct Request {
+pub struct BlockRequest {
     block: BlockId,
     /// The claim on a decoder, for a block that cannot be read alone and may lie before its run's
     /// end.
-    ticket: Option<Ticket>,
+    asked: Option<ChunkRequest>,
     /// A remote block that can be read alone, once it has been fetched.
     fetched: Option<Result<Chunk>>,
     /// For a remote block of stored documents: their loss masks.
     masks: Prefetched,
 }
 
-impl Request {
+impl BlockRequest {
     /// How to find the line of one of the block's records, once the block has been read.
     pub fn lookup(&self, locator: Locator) -> Lookup {
-        let chunk = self.ticket.as_ref().and_then(|ticket| ticket.chunk().ok());
+        let chunk = self.asked.as_ref().and_then(|asked| asked.chunk().ok());
         chunk.map_or(Lookup::IfNear, |chunk| chunk.lookup(locator.offset))
     }
 
     /// The block's tape. Holding it keeps alive the decoder that is just past this block.
-    pub fn tape(&self) -> Option<Arc<Tape>> {
-        self.ticket.as_ref().map(|ticket| ticket.tape.clone())
+    pub fn decoder(&self) -> Option<Arc<SharedDecoder>> {
+        self.asked.as_ref().map(|asked| asked.shared.clone())
     }
 }
 
 /// What is known of a block once it has been read.
 #[derive(Default)]
-pub struct Outcome {
+pub struct BlockRead {
     /// About how many of the source's stored bytes the block stands for.
     pub stored_bytes: u64,
     /// Whether a further part follows this one.
@@ -76,21 +76,22 @@ pub enum Item<'a> {
 }
 
 impl Source {
-    pub fn request(&self, block: BlockId) -> Request {
-        let ticket = match block {
+    pub fn request(&self, block: BlockId) -> BlockRequest {
+        let asked = match block {
             BlockId::InRun { run, index } if index < self.run(run).known_end() => {
-                Some(self.tapes.request(Reel::Run(run), ChunkId { slice: index, part: 0 }))
+                Some(self.decoders.request(DecoderKey::Run(run), ChunkId { slice: index, part: 0 }))
             }
             BlockId::Slice { ref strand, order, slice, part } => Some(
-                self.tapes.request(Reel::Strand(strand.clone(), order), ChunkId { slice, part }),
+                self.decoders
+                    .request(DecoderKey::Strand(strand.clone(), order), ChunkId { slice, part }),
             ),
             _ => None,
         };
-        Request { block, ticket, fetched: None, masks: Prefetched::default() }
+        BlockRequest { block, asked, fetched: None, masks: Prefetched::default() }
     }
 
     /// Reads a block that can be read alone, on a thread that has the time to wait for it.
-    pub fn fetch(&self, request: &mut Request) {
+    pub fn fetch(&self, request: &mut BlockRequest) {
         let (number, order) = match &request.block {
             BlockId::Alone(number) => (*number, None),
             BlockId::Shuffled(number, order) => (*number, Some(order)),
@@ -110,20 +111,22 @@ impl Source {
 
     /// Whether the block can be read now. If its decoder is far behind, this winds it a few chunks
     /// on.
-    pub fn approach(&self, request: &Request) -> bool {
-        match (&request.block, &request.ticket) {
-            (&BlockId::InRun { run, index }, Some(ticket)) => {
+    pub fn approach(&self, request: &BlockRequest) -> bool {
+        match (&request.block, &request.asked) {
+            (&BlockId::InRun { run, index }, Some(asked)) => {
                 let run = self.run(run);
                 if index >= run.known_end() {
-                    ticket.leave_empty();
+                    asked.leave_empty();
                 }
                 let layout =
                     self.layouts.known(run.file as usize).expect("version 1 opens every file");
                 let open = |_| Ok((0, records(layout).open_run(run.row_group as usize)?));
-                ticket.wind(open, |last| run.blocks.store(last.slice + 1, Ordering::Relaxed))
+                asked.decode_towards(open, |last| {
+                    run.blocks.store(last.slice + 1, Ordering::Relaxed)
+                })
             }
-            (BlockId::Slice { strand, order, .. }, Some(ticket)) => {
-                ticket.wind(|first| self.open_slices(strand, *order, first), drop)
+            (BlockId::Slice { strand, order, .. }, Some(asked)) => {
+                asked.decode_towards(|first| self.open_slices(strand, *order, first), drop)
             }
             _ => true,
         }
@@ -132,22 +135,22 @@ impl Source {
     /// Calls `visit` with each item of a block that has been approached, or the reason it is bad.
     pub fn read_block(
         &self,
-        request: &Request,
-        scratch: &mut Scratch,
+        request: &BlockRequest,
+        scratch: &mut ReadBuffers,
         visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
-    ) -> Result<Outcome> {
-        let (number, order) = match (&request.block, &request.ticket) {
+    ) -> Result<BlockRead> {
+        let (number, order) = match (&request.block, &request.asked) {
             (BlockId::Alone(number), _) => (*number, None),
             (BlockId::Shuffled(number, order), _) => (*number, Some(order)),
-            (_, None) => return Ok(Outcome::default()),
-            (&BlockId::InRun { run, .. }, Some(ticket)) => {
-                return Ok(self.visit_block(self.run(run).file, ticket.chunk()?, scratch, visit));
+            (_, None) => return Ok(BlockRead::default()),
+            (&BlockId::InRun { run, .. }, Some(asked)) => {
+                return Ok(self.visit_block(self.run(run).file, asked.chunk()?, scratch, visit));
             }
-            (BlockId::Slice { strand, slice, part, .. }, Some(ticket)) => {
+            (BlockId::Slice { strand, slice, part, .. }, Some(asked)) => {
                 let before = |slice| portion(strand.bytes, slice, strand.slices);
                 let stored_bytes = if *part == 0 { before(slice + 1) - before(*slice) } else { 0 };
-                let outcome = self.visit_block(strand.file, ticket.chunk()?, scratch, visit);
-                return Ok(Outcome { stored_bytes, ..outcome });
+                let outcome = self.visit_block(strand.file, asked.chunk()?, scratch, visit);
+                return Ok(BlockRead { stored_bytes, ..outcome });
             }
         };
         let at = self.file_of(number);
@@ -155,7 +158,7 @@ impl Source {
         if self.layouts.stored_tokens(at).is_some() {
             let locators: Vec<_> = self.stored_in_block(at, index, order).collect();
             let stored_bytes = self.visit_stored(&locators, visit)?;
-            return Ok(Outcome { stored_bytes, continues: false });
+            return Ok(BlockRead { stored_bytes, continues: false });
         }
         if let Some(fetched) = &request.fetched {
             let chunk = fetched.as_ref().map_err(Clone::clone)?;
@@ -263,16 +266,16 @@ impl Source {
         &self,
         file: u32,
         chunk: &Chunk,
-        scratch: &mut Scratch,
+        scratch: &mut ReadBuffers,
         mut visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
-    ) -> Outcome {
+    ) -> BlockRead {
         let _ = self.visit_chunk(file, chunk, &mut scratch.parser, |locator, record| {
             visit(locator, record.map(Item::Record))
         });
         if is_huge(chunk) {
             scratch.parser = Parser::default();
         }
-        Outcome { stored_bytes: chunk.stored_bytes, continues: chunk.continues }
+        BlockRead { stored_bytes: chunk.stored_bytes, continues: chunk.continues }
     }
 
     pub(super) fn visit_chunk(

@@ -3,13 +3,13 @@
 use super::Source;
 use super::division::Division;
 use crate::order::portion;
-use crate::order::v1::waypoint_in_file_order;
+use crate::order::v1::block_number_in_file_order;
 
 /// A stretch of an unshuffled pass.
 pub struct Share {
-    /// The waypoint of the share's first block, or `None` if the share is empty.
+    /// The block number of the share's first block, or `None` if the share is empty.
     pub start: Option<u64>,
-    /// The waypoint of the first block after the share, if there is one.
+    /// The block number of the first block after the share, if there is one.
     pub end: Option<u64>,
     pub bytes: u64,
 }
@@ -23,27 +23,29 @@ impl Source {
         };
         let (start, end) = (cut(index), cut(index + 1));
         let [from, to] = [start, end].map(|cut| cut.map_or(self.bytes(), |(_, offset)| offset));
-        let [start, end] = [start, end].map(|cut| cut.map(|(waypoint, _)| waypoint));
+        let [start, end] = [start, end].map(|cut| cut.map(|(block_number, _)| block_number));
         Share { start: start.filter(|_| start != end), end, bytes: to - from }
     }
 
-    /// The first waypoint, `offset` or more into the files, at which a share may start; and its
+    /// The first block number, `offset` or more into the files, at which a share may start; and its
     /// offset.
     fn first_from(&self, offset: u64) -> Option<(u64, u64)> {
-        let (mut before, mut waypoints_before) = (0, 0);
+        let (mut before, mut block_numbers_before) = (0, 0);
         for (at, file) in self.listing.files.iter().enumerate() {
-            let (parts, waypoints) = self.cuts_in(at);
+            let (parts, block_numbers) = self.cuts_in(at);
             if before + file.size() >= offset {
                 // A file's parts count as equally large.
                 let wanted = u128::from(offset.saturating_sub(before)) * u128::from(parts);
                 let part = wanted.div_ceil(file.size().max(1).into()) as u64;
                 if part < parts {
-                    let waypoint =
-                        self.waypoint_in_version_1(at, part).unwrap_or(waypoints_before + part);
-                    return Some((waypoint, before + portion(file.size(), part, parts)));
+                    let block_number = self
+                        .block_number_in_version_1(at, part)
+                        .unwrap_or(block_numbers_before + part);
+                    return Some((block_number, before + portion(file.size(), part, parts)));
                 }
             }
-            (before, waypoints_before) = (before + file.size(), waypoints_before + waypoints);
+            (before, block_numbers_before) =
+                (before + file.size(), block_numbers_before + block_numbers);
         }
         None
     }
@@ -60,12 +62,14 @@ impl Source {
         }
     }
 
-    fn waypoint_in_version_1(&self, file: usize, part: u64) -> Option<u64> {
+    fn block_number_in_version_1(&self, file: usize, part: u64) -> Option<u64> {
         let Division::Runs { runs, .. } = &self.division else { return None };
         let first_run = runs.partition_point(|run| (run.file as usize) < file);
         Some(match self.first_blocks[file + 1] > self.first_blocks[file] {
-            true => waypoint_in_file_order(runs, first_run, Some(self.first_blocks[file] + part)),
-            false => waypoint_in_file_order(runs, first_run + part as usize, None),
+            true => {
+                block_number_in_file_order(runs, first_run, Some(self.first_blocks[file] + part))
+            }
+            false => block_number_in_file_order(runs, first_run + part as usize, None),
         })
     }
 }

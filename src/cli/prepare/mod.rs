@@ -67,7 +67,7 @@ fn parse_shard(text: &str) -> Result<Shard, String> {
 pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     let Shard { index: shard, count: shards } = shard;
     let job = Job { shuffle: false, opens_every_file: true, ..job.job_with_any_rows()? };
-    // A checkpoint's waypoint means something only in the version that wrote it.
+    // A checkpoint's block number means something only in the version that wrote it.
     let job = Job { stream_version: Folder::version_begun(&out)?.or(job.stream_version), ..job };
     if job.is_mixture() {
         fail!(
@@ -156,7 +156,7 @@ fn tokenize_into(
     end: Option<u64>,
     bytes: u64,
 ) -> Result<()> {
-    let Some(start) = part.written.next_waypoint else { return Ok(()) };
+    let Some(start) = part.written.next_block_number else { return Ok(()) };
     let (mut scan, saver) = (Scan::between(corpus, start, end)?, part.saver()?);
     let mut progress = Progress::new(part.written.source_bytes, bytes);
     std::thread::scope(|scope| {
@@ -166,7 +166,7 @@ fn tokenize_into(
         let mut due = 0;
         while let Some(block) = scan.next(&|| true)? {
             part.append(block)?;
-            part.written.next_waypoint = scan.next_waypoint();
+            part.written.next_block_number = scan.next_block_number();
             progress.set(part.written.source_bytes, part.written.counts.tokens);
             let (least, most) = CHECKPOINT_BYTES.into_inner();
             if part.bytes() >= due.max(least) {

@@ -1,4 +1,4 @@
-//! One shard's files. They only grow, so a checkpoint is their sizes and a waypoint in the input.
+//! One shard's files. They only grow, so a checkpoint is their sizes and a block number in the input.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
@@ -21,9 +21,9 @@ const PIECE_TOKENS: u32 = 1 << 20;
 /// What a shard has safely on disk.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
-    /// The waypoint of the first block that is not written, if any is left.
+    /// The block number of the first block that is not written, if any is left.
     #[serde(rename = "next_place")]
-    pub next_waypoint: Option<u64>,
+    pub next_block_number: Option<u64>,
     pub source_bytes: u64,
     pub counts: Counts,
     untrained_runs: u64,
@@ -33,7 +33,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn at(start: Option<u64>) -> Self {
-        Self { next_waypoint: start, ..Self::default() }
+        Self { next_block_number: start, ..Self::default() }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::error::{Result, fail};
 use crate::order::Rng;
 use crate::record::Content;
 use crate::record::ids::Ids;
-use crate::sync::Patience;
+use crate::sync::Waiter;
 
 /// A weighted draw reads this many lines between two checks for cancellation.
 const LINES_AT_ONCE: u64 = 1 << 14;
@@ -71,7 +71,7 @@ impl Windows {
     pub fn index(
         &self,
         files: &LazyFiles,
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<(IndexBuilder, LineCounts)> {
         if self.map_to_unk && !self.knows(self.unk) {
             fail!(Settings, "map_to_unk needs an unk below vocab_size, and unk is {}", self.unk);
@@ -82,7 +82,7 @@ impl Windows {
         files.source.for_each_record(|locator, record| {
             let items = record.and_then(|record| self.enter(record.content, &mut ids, &mut counts));
             outcome = match items {
-                Ok(items) => patience.check().map(|()| index.push(locator, items)),
+                Ok(items) => waiter.check().map(|()| index.push(locator, items)),
                 Err(cause) => Err(files.source.error_at(locator, &cause)),
             };
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -123,7 +123,7 @@ impl Windows {
         index: Index,
         subset: &Subset,
         members: &[i64],
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<Reply> {
         let items: Vec<_> = if !subset.by_length {
             subset.in_turn().map(|at| member(members, at) as i64).collect()
@@ -132,7 +132,7 @@ impl Windows {
         } else {
             let mut race = subset.race();
             for start in (0..subset.count).step_by(LINES_AT_ONCE as usize) {
-                patience.check()?;
+                waiter.check()?;
                 let some = start..subset.count.min(start + LINES_AT_ONCE);
                 let items: Vec<_> = some.map(|at| member(members, at)).collect();
                 files

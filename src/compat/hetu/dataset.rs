@@ -15,7 +15,7 @@ use crate::job::{BUILTIN_TOKENIZER, Eos, Job, OnError, Overflow, Settings};
 use crate::ledger::Ledger;
 use crate::pack::Segment;
 use crate::record::{Content, Record};
-use crate::sync::Patience;
+use crate::sync::Waiter;
 use crate::text::excerpt;
 
 const CUTS: [&str; 6] = [
@@ -37,7 +37,7 @@ pub struct HetuJson {
 
 impl HetuJson {
     /// Replies with all ids end to end, each row's start among them, and each row's length.
-    pub fn read(mut self, patience: Patience) -> Result<Reply> {
+    pub fn read(mut self, waiter: &dyn Waiter) -> Result<Reply> {
         // A job must name a tokenizer, but the definition below is the one that is used.
         self.job.insert("tokenizer".into(), BUILTIN_TOKENIZER.into());
         let job = documents::job_in_file_order(self.job, "json", Path::new("/"))?;
@@ -49,7 +49,7 @@ impl HetuJson {
         let (job, source) = (&corpus.job, &corpus.sources[0]);
 
         let (mut rows, mut ids) = (JoinedRows::new(numbering.highest_id()), Vec::new());
-        let ledger = documents::scan(&corpus, patience, |block, ledger| {
+        let ledger = documents::scan(&corpus, waiter, |block, ledger| {
             if job.on_error == OnError::Fail {
                 refuse_what_hetu_refuses(source, block)?;
             }

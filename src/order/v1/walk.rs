@@ -2,12 +2,12 @@
 //!
 //! A pass is a sequence of groups, and a group is some lanes that advance together: a stretch of
 //! the blocks that can be read alone, and whole runs. Each lane keeps a pace in proportion to its
-//! size, so a lane and an index in it say where all the others are, and a waypoint is one number.
+//! size, so a lane and an index in it say where all the others are, and a block number is one number.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::order::pass::{BlockId, Visit};
+use crate::order::pass::{BlockId, NumberedBlock};
 use crate::order::{Permutation, Purpose, Rng, portion};
 
 /// A file or a row group that must be read from its start.
@@ -31,7 +31,7 @@ impl Run {
 
 /// What a pass goes over.
 #[derive(Clone, Copy)]
-pub struct Shape<'a> {
+pub struct BlocksAndRuns<'a> {
     /// The number of blocks that can be read alone.
     pub blocks: u64,
     pub runs: &'a [Run],
@@ -39,35 +39,35 @@ pub struct Shape<'a> {
     pub width: u64,
 }
 
-pub struct Walk<'a> {
-    shape: Shape<'a>,
+pub struct GroupWalk<'a> {
+    shape: BlocksAndRuns<'a>,
     /// The orders of the blocks and of the runs. Without them, each lane is a group, in file order.
     shuffle: Option<[Permutation; 2]>,
     groups: u64,
     lanes_a_group: u64,
     group: u64,
-    lanes: Vec<Lane>,
+    lanes: Vec<PacedLane>,
 }
 
-struct Lane {
+struct PacedLane {
     /// The lane's number among the lanes of all groups.
     number: u64,
-    course: Course,
+    content: LaneContent,
     next: u64,
     pace: u64,
 }
 
-enum Course {
+enum LaneContent {
     Blocks(Range<u64>),
     Run(u32),
 }
 
-impl<'a> Walk<'a> {
-    /// The walk from `waypoint` on, if a pass can have that. `seeds` gives a shuffle's generators.
+impl<'a> GroupWalk<'a> {
+    /// The walk from `block number` on, if a pass can have that. `seeds` gives a shuffle's generators.
     pub fn new(
-        shape: Shape<'a>,
+        shape: BlocksAndRuns<'a>,
         seeds: Option<&dyn Fn(Purpose) -> Rng>,
-        waypoint: u64,
+        block_number: u64,
     ) -> Option<Self> {
         let runs = shape.runs.len() as u64;
         let shuffle = seeds.map(|rng| {
@@ -79,11 +79,11 @@ impl<'a> Walk<'a> {
             None => (2 * runs + 1, 1),
         };
         let mut walk = Self { shape, shuffle, groups, lanes_a_group, group: 0, lanes: Vec::new() };
-        let (index, number) = (waypoint / walk.lane_count(), waypoint % walk.lane_count());
+        let (index, number) = (block_number / walk.lane_count(), block_number % walk.lane_count());
         walk.enter(number / lanes_a_group);
 
         let own = walk.lanes.iter().find(|lane| lane.number == number)?;
-        if matches!(own.course, Course::Blocks(_)) && index > own.end(shape) {
+        if matches!(own.content, LaneContent::Blocks(_)) && index > own.end(shape) {
             return None;
         }
         let own_pace = u128::from(own.pace);
@@ -103,75 +103,76 @@ impl<'a> Walk<'a> {
     }
 
     fn enter(&mut self, group: u64) {
-        let Shape { blocks, runs, .. } = self.shape;
-        let courses: Vec<_> = match &self.shuffle {
+        let BlocksAndRuns { blocks, runs, .. } = self.shape;
+        let contents: Vec<_> = match &self.shuffle {
             Some([_, order]) => {
                 let edge = |len, group| portion(len, group, self.groups);
                 let share = |len| edge(len, group)..edge(len, group + 1);
-                let runs = share(runs.len() as u64).map(|at| Course::Run(order.get(at) as u32));
-                std::iter::once(Course::Blocks(share(blocks))).chain(runs).collect()
+                let runs =
+                    share(runs.len() as u64).map(|at| LaneContent::Run(order.get(at) as u32));
+                std::iter::once(LaneContent::Blocks(share(blocks))).chain(runs).collect()
             }
-            None if group % 2 == 1 => vec![Course::Run((group / 2) as u32)],
+            None if group % 2 == 1 => vec![LaneContent::Run((group / 2) as u32)],
             None => {
                 let next_run = (group / 2) as usize;
                 let start = next_run.checked_sub(1).map_or(0, |run| runs[run].blocks_before);
-                vec![Course::Blocks(
+                vec![LaneContent::Blocks(
                     start..runs.get(next_run).map_or(blocks, |run| run.blocks_before),
                 )]
             }
         };
-        let lane = |(number, course)| {
-            let size = match &course {
-                Course::Blocks(blocks) => blocks.end - blocks.start,
-                Course::Run(run) => runs[*run as usize].estimated_blocks,
+        let lane = |(number, content)| {
+            let size = match &content {
+                LaneContent::Blocks(blocks) => blocks.end - blocks.start,
+                LaneContent::Run(run) => runs[*run as usize].estimated_blocks,
             };
-            Lane { number, course, next: 0, pace: size.max(1) }
+            PacedLane { number, content, next: 0, pace: size.max(1) }
         };
-        self.lanes = (group * self.lanes_a_group..).zip(courses).map(lane).collect();
+        self.lanes = (group * self.lanes_a_group..).zip(contents).map(lane).collect();
         self.group = group;
     }
 }
 
-/// The waypoint in file order of a `run`'s start, or of a `block` between that run and the one
+/// The block number in file order of a `run`'s start, or of a `block` between that run and the one
 /// before.
-pub fn waypoint_in_file_order(runs: &[Run], run: usize, block: Option<u64>) -> u64 {
+pub fn block_number_in_file_order(runs: &[Run], run: usize, block: Option<u64>) -> u64 {
     let lane_count = 2 * runs.len() as u64 + 1;
     let first_block = run.checked_sub(1).map_or(0, |before| runs[before].blocks_before);
     2 * run as u64 + block.map_or(1, |block| (block - first_block) * lane_count)
 }
 
-impl Lane {
-    fn end(&self, shape: Shape) -> u64 {
-        match &self.course {
-            Course::Blocks(blocks) => blocks.end - blocks.start,
-            Course::Run(run) => shape.runs[*run as usize].known_end(),
+impl PacedLane {
+    fn end(&self, shape: BlocksAndRuns) -> u64 {
+        match &self.content {
+            LaneContent::Blocks(blocks) => blocks.end - blocks.start,
+            LaneContent::Run(run) => shape.runs[*run as usize].known_end(),
         }
     }
 }
 
 /// Until a run's end is known, blocks past it come too, and are empty.
-impl Iterator for Walk<'_> {
-    type Item = Visit;
+impl Iterator for GroupWalk<'_> {
+    type Item = NumberedBlock;
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
             let (shape, lane_count) = (self.shape, self.lane_count());
             self.lanes.retain(|lane| lane.next < lane.end(shape));
-            let scaled = |a: &Lane, b: &Lane| u128::from(a.next) * u128::from(b.pace);
+            let scaled = |a: &PacedLane, b: &PacedLane| u128::from(a.next) * u128::from(b.pace);
             if let Some(lane) = self.lanes.iter_mut().min_by(|a, b| scaled(a, b).cmp(&scaled(b, a)))
             {
                 let index = lane.next;
                 lane.next += 1;
-                let block = match (&lane.course, &self.shuffle) {
-                    (&Course::Run(run), _) => BlockId::InRun { run, index },
-                    (Course::Blocks(blocks), None) => BlockId::Alone(blocks.start + index),
-                    (Course::Blocks(blocks), Some([order, _])) => {
+                let block = match (&lane.content, &self.shuffle) {
+                    (&LaneContent::Run(run), _) => BlockId::InRun { run, index },
+                    (LaneContent::Blocks(blocks), None) => BlockId::Alone(blocks.start + index),
+                    (LaneContent::Blocks(blocks), Some([order, _])) => {
                         BlockId::Alone(order.get(blocks.start + index))
                     }
                 };
-                let (waypoint, lane) =
+                let (block_number, lane) =
                     (index * lane_count + lane.number, lane.number % self.lanes_a_group);
-                return Some(Visit { waypoint, lane: lane as usize, block, part: 0 });
+                return Some(NumberedBlock { block_number, lane: lane as usize, block, part: 0 });
             }
             if self.group + 1 == self.groups {
                 return None;
@@ -194,7 +195,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn every_block_comes_once_and_any_waypoint_resumes(
+        fn every_block_comes_once_and_any_block_number_resumes(
             sizes in prop::collection::vec((0..3u64, 1..9u64, 1..9u64), 0..12),
             last_blocks in 0..20u64,
             width in 1..5u64,
@@ -206,17 +207,17 @@ mod tests {
                 Run { file: 0, row_group: 0, blocks_before: blocks, estimated_blocks, blocks: real.into() }
             };
             let runs: Vec<_> = sizes.iter().map(run).collect();
-            let shape = Shape { blocks: blocks + last_blocks, runs: &runs, width };
+            let shape = BlocksAndRuns { blocks: blocks + last_blocks, runs: &runs, width };
             let rng = |purpose| Rng::new(seed.unwrap(), purpose, &[]);
-            let from = |waypoint| Walk::new(shape, seed.map(|_| &rng as _), waypoint).unwrap().map(|it| (it.waypoint, it.block));
+            let from = |block_number| GroupWalk::new(shape, seed.map(|_| &rng as _), block_number).unwrap().map(|it| (it.block_number, it.block));
 
             let all: Vec<_> = from(0).collect();
             let distinct: HashSet<_> = all.iter().map(|(_, block)| block).collect();
             let expected = shape.blocks + sizes.iter().map(|size| size.2).sum::<u64>();
             prop_assert_eq!((all.len() as u64, distinct.len() as u64), (expected, expected));
-            for (at, (waypoint, _)) in all.iter().enumerate() {
-                prop_assert_eq!(&from(*waypoint).collect::<Vec<_>>(), &all[at..]);
-                prop_assert!(!runs.is_empty() || *waypoint == at as u64);
+            for (at, (block_number, _)) in all.iter().enumerate() {
+                prop_assert_eq!(&from(*block_number).collect::<Vec<_>>(), &all[at..]);
+                prop_assert!(!runs.is_empty() || *block_number == at as u64);
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::catalog::{Inputs, Listing};
 use crate::error::{Error, Result, damaged_state, error};
 use crate::job::{DataEntry, Job, OnError, Weight};
 use crate::stream::Stream;
-use crate::sync::Patience;
+use crate::sync::Waiter;
 
 /// A source of the former stream, and its index in the present one if it is there.
 pub type Former<'a> = (&'a Member, Option<usize>);
@@ -24,7 +24,7 @@ impl Stream {
         inputs: &Inputs,
         run: &Run,
         sources: &[Former],
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<Settled> {
         let (mut entries, mut listings) = (Vec::new(), Vec::new());
         let present: Vec<_> = self.corpus.job.source_entries().collect();
@@ -56,7 +56,7 @@ impl Stream {
         if !digests.contains(&&*run.tokenizer) || (is_comparable && digests[0] != digests[1]) {
             return Err(super::other_tokenizer());
         }
-        settle(&former, &run.position, patience)
+        settle(&former, &run.position, waiter)
     }
 
     pub(super) fn former_job(&self, run: &Run, entries: &[DataEntry]) -> Result<Job> {

@@ -20,7 +20,7 @@ use crate::error::{Error, Result, damaged_state, error, fail};
 use crate::job::DataEntry;
 use crate::order::widths;
 use crate::state::{Fingerprint, Position, Saved, WindowStart};
-use crate::sync::Patience;
+use crate::sync::Waiter;
 use former::Former;
 use record::{Absent, Bookmark, LeftAt, Run};
 use roster::Member;
@@ -52,7 +52,7 @@ impl Stream {
         &self,
         inputs: &Inputs,
         saved: &Saved,
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<Continuation> {
         let count = saved.position.window.sources.len();
         if count == 0 || !saved.position.is_plausible(count, u32::MAX) {
@@ -79,7 +79,7 @@ impl Stream {
         let index_now = |at: usize| pairs.iter().position(|&pair| pair == Some(at));
         let sources: Vec<_> =
             known.iter().enumerate().map(|(at, member)| (member, index_now(at))).collect();
-        let (settled, left_at) = self.settle_run(inputs, run, &sources, patience)?;
+        let (settled, left_at) = self.settle_run(inputs, run, &sources, waiter)?;
         let left_at = left_at.into_iter().chain(absent.iter().map(|it| Some(it.left_at.clone())));
 
         let epoch = settled.window.epoch;
@@ -105,7 +105,7 @@ impl Stream {
             replan.bookmarks[index] = match left_at {
                 LeftAt::Bookmark(bookmark) => bookmark,
                 LeftAt::Run(run) => self
-                    .settle_former(inputs, &run, &[(member, Some(index))], patience)?
+                    .settle_former(inputs, &run, &[(member, Some(index))], waiter)?
                     .bookmarks
                     .remove(0),
             };
@@ -153,7 +153,7 @@ impl Stream {
         inputs: &Inputs,
         run: Run,
         sources: &[Former],
-        patience: Patience,
+        waiter: &dyn Waiter,
     ) -> Result<(Settled, Vec<Option<LeftAt>>)> {
         let begun = |bookmark: Bookmark| bookmark.has_begun().then_some(LeftAt::Bookmark(bookmark));
         if let [(Member { weight: None, .. }, None)] = sources {
@@ -167,8 +167,7 @@ impl Stream {
             sources.iter().map(|(member, index)| index.is_none() && member.is_idle()).collect();
         let read: Vec<_> =
             sources.iter().zip(&is_left_out).filter(|(_, out)| !**out).map(|(&it, _)| it).collect();
-        let mut settled =
-            self.settle_former(inputs, &run.without(&is_left_out), &read, patience)?;
+        let mut settled = self.settle_former(inputs, &run.without(&is_left_out), &read, waiter)?;
         let mut bookmarks = std::mem::take(&mut settled.bookmarks).into_iter();
         let unmoved = run.replan.as_ref().filter(|_| settled.window.follows_replan());
         let left_at = is_left_out.iter().enumerate().map(|(at, &is_left_out)| match is_left_out {
@@ -191,13 +190,13 @@ impl Stream {
         let job =
             self.former_job(run, &[DataEntry { weight: None, ..self.corpus.job.data[0].clone() }])?;
         let (window, none) = (run.position.window.clone(), Replan::none(&self.corpus.job));
-        let (outset, epoch_tokens) = run.replan.as_ref().unwrap_or(&none).outset(&job, &window);
+        let (baseline, epoch_tokens) = run.replan.as_ref().unwrap_or(&none).baseline(&job, &window);
         let in_window =
             run.position.row.saturating_mul(job.seq_len.into()).min(Position::MAX_COUNT / 2);
-        let given = window.sources[0].tokens.saturating_sub(outset.tokens[0]) + in_window;
+        let given = window.sources[0].tokens.saturating_sub(baseline.tokens[0]) + in_window;
         Ok(Settled {
             window,
-            clock: outset.clock + given,
+            clock: baseline.clock + given,
             epoch_tokens: epoch_tokens + given,
             bookmarks: Vec::new(),
         })

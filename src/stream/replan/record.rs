@@ -8,7 +8,7 @@ use super::backlog::Backlog;
 use super::roster::Member;
 use crate::error::{Result, damaged_state};
 use crate::job::{Job, MAX_SHUFFLE_FILES, Settings};
-use crate::order::{Outset, Shuffle, widths};
+use crate::order::{Baseline, Shuffle, widths};
 use crate::state::{Position, SourceCursor, WindowStart};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -126,10 +126,10 @@ impl Replan {
     }
 
     /// The point from which a window's shares are counted, and the tokens of its epoch before that.
-    pub fn outset(&self, job: &Job, start: &WindowStart) -> (Outset, u64) {
+    pub fn baseline(&self, job: &Job, start: &WindowStart) -> (Baseline, u64) {
         if start.follows_replan() {
             let tokens = self.bookmarks.iter().map(|bookmark| bookmark.cursor.tokens).collect();
-            return (Outset { clock: self.clock, tokens }, self.epoch_tokens);
+            return (Baseline { clock: self.clock, tokens }, self.epoch_tokens);
         }
         let each = job.epoch_tokens.unwrap_or(0);
         let clock = match start.epoch.checked_sub(self.epoch + 1) {
@@ -137,7 +137,13 @@ impl Replan {
                 .saturating_add(between.saturating_mul(each)),
             None => start.epoch.saturating_mul(each),
         };
-        (Outset { clock: clock.min(Position::MAX_COUNT), tokens: vec![0; start.sources.len()] }, 0)
+        (
+            Baseline {
+                clock: clock.min(Position::MAX_COUNT),
+                tokens: vec![0; start.sources.len()],
+            },
+            0,
+        )
     }
 
     /// What a source's order comes from, in the pass in which a window starts.

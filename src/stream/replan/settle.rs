@@ -11,10 +11,10 @@ use super::backlog::{Backlog, Owed};
 use super::record::Bookmark;
 use crate::error::Result;
 use crate::state::{Position, SourceCursor, WindowStart};
-use crate::stream::document::Origin;
+use crate::stream::document::BlockOrigin;
 use crate::stream::draw::Draw;
 use crate::stream::{Arrangement, Document, Documents, Stream};
-use crate::sync::Patience;
+use crate::sync::Waiter;
 
 /// A stream at a position.
 pub struct Settled {
@@ -29,10 +29,10 @@ pub struct Settled {
 /// A draw that keeps a log.
 struct Logged<'a> {
     draw: Draw<'a>,
-    logs: Vec<Log>,
+    logs: Vec<DrawLog>,
 }
 
-struct Log {
+struct DrawLog {
     /// Each document that was peeked at, with the source's cursor at it.
     documents: Vec<(SourceCursor, Document)>,
     /// The cursor after the last document that was taken.
@@ -49,21 +49,21 @@ struct DocumentKey {
     start: u32,
 }
 
-pub fn settle(stream: &Arc<Stream>, position: &Position, patience: Patience) -> Result<Settled> {
+pub fn settle(stream: &Arc<Stream>, position: &Position, waiter: &dyn Waiter) -> Result<Settled> {
     let (mut start, mut row) = (position.window.clone(), position.row);
     let mut promise = stream.window(&start);
     // After skipped steps the row may lie in a later window.
     loop {
-        let window = promise.wait(patience)?.clone()?;
+        let window = promise.wait(waiter)?.clone()?;
         let (rows, is_last) = (window.rows.len() as u64, window.next.epoch != start.epoch);
         if row < rows || (is_last && !stream.corpus.job.repeat) {
             break;
         }
         (start, row, promise) = (window.next.clone(), row - rows, stream.window_after(&window));
     }
-    let logs = start.sources.iter().map(|&end| Log { documents: Vec::new(), end }).collect();
+    let logs = start.sources.iter().map(|&end| DrawLog { documents: Vec::new(), end }).collect();
     let mut logged =
-        Logged { draw: Draw::new(&stream.plan, &start, &Arc::default(), patience)?, logs };
+        Logged { draw: Draw::new(&stream.plan, &start, &Arc::default(), waiter)?, logs };
     let arrangement = Arrangement::make(&stream.corpus.job, &start, &mut logged)?;
     // The window has kept its blocks until now, so that they were not tokenized again.
     drop(promise);
@@ -75,15 +75,15 @@ pub fn settle(stream: &Arc<Stream>, position: &Position, patience: Patience) -> 
         .enumerate()
         .map(|(source, log)| bookmark(stream, &start, source, log, &delivered))
         .collect();
-    let (outset, epoch_tokens) = stream.plan.replan.outset(&stream.corpus.job, &start);
+    let (baseline, epoch_tokens) = stream.plan.replan.baseline(&stream.corpus.job, &start);
     let given = bookmarks
         .iter()
-        .zip(&outset.tokens)
+        .zip(&baseline.tokens)
         .map(|(it, then)| it.cursor.tokens.saturating_sub(*then));
     let given: u64 = given.sum();
     Ok(Settled {
         window: start,
-        clock: outset.clock + given,
+        clock: baseline.clock + given,
         epoch_tokens: epoch_tokens + given,
         bookmarks,
     })
@@ -111,7 +111,7 @@ fn bookmark(
     stream: &Stream,
     start: &WindowStart,
     source: usize,
-    log: &Log,
+    log: &DrawLog,
     delivered: &Delivered,
 ) -> Bookmark {
     let before = &stream.plan.replan.bookmarks[source];
@@ -203,7 +203,7 @@ impl Documents for Logged<'_> {
         self.draw.ends_window()
     }
 
-    fn origins(&self) -> &[Origin] {
+    fn origins(&self) -> &[BlockOrigin] {
         self.draw.origins()
     }
 }

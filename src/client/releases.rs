@@ -12,31 +12,31 @@ use crate::ring::HeldSlot;
 /// daemon refills a second, the trainer has a third, and a fourth is ready for it.
 pub const GROUPS_A_RING: usize = 4;
 
-pub struct Leaving {
+pub struct Releases {
     gpu: &'static Gpu,
     full_group: usize,
     /// For each slot that is held, the streams that it is known to be used on.
     uses: Vec<Vec<StreamId>>,
     /// The group that slots are joining.
-    open: Group,
+    open: SlotGroup,
     /// The streams that the open group's slots were used on since their last event.
     unmarked: Vec<StreamId>,
     /// The groups that have all their events.
-    closed: Vec<Group>,
+    closed: Vec<SlotGroup>,
     /// Events that have passed, to be used again.
     spare: Vec<CudaEvent>,
 }
 
 #[derive(Default)]
-struct Group {
+struct SlotGroup {
     slots: Vec<HeldSlot>,
     /// The events that are not yet known to have passed, oldest first.
     events: Vec<CudaEvent>,
 }
 
-impl Leaving {
+impl Releases {
     pub fn new(gpu: &'static Gpu, ring_slots: usize) -> Self {
-        let (full_group, open) = ((ring_slots / GROUPS_A_RING).max(1), Group::default());
+        let (full_group, open) = ((ring_slots / GROUPS_A_RING).max(1), SlotGroup::default());
         let uses = vec![Vec::new(); ring_slots];
         Self {
             gpu,

@@ -14,13 +14,13 @@ const TAIL_BYTES: u64 = 2048;
 const TAIL_LINES: usize = 4;
 
 #[derive(Default)]
-pub struct Remains {
+pub struct DaemonLog {
     pid: Option<u32>,
     /// A file without a name, which outlives the daemon for as long as a client holds it.
     log: Option<File>,
 }
 
-impl Remains {
+impl DaemonLog {
     pub fn new(pid: u32, log: Option<OwnedFd>) -> Self {
         Self { pid: Some(pid), log: log.map(File::from) }
     }
