@@ -3,17 +3,31 @@
 The cases were recorded with exactly these bytes, so what is here must never change.
 """
 
+import importlib.util
 import json
+import os
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import stream_v1
 import support
-from stream_v1 import id_lists, jsonl, sentences, texts
+from stream_v1 import conversations, id_lists, jsonl, sentences, texts
 
 FIXTURE = support.FIXTURES / "stream-v2"
 EOS = 50256
+# The families of templates, of those that TRL installs, and the special tokens that they write.
+TEMPLATES = {
+    "gemma3": "<start_of_turn> <end_of_turn>",
+    "glm4moe": "[gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>",
+    "gptoss": "<|start|> <|message|> <|channel|> <|end|> <|call|> <|return|>",
+    "llama3_1": "<|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|> <|python_tag|>",
+    "qwen2_5": "<|im_start|> <|im_end|>",
+    "qwen3": "",
+    "qwen3_training": "",
+    "deepseekv3": "<｜User｜> <｜Assistant｜> <｜end▁of▁sentence｜>",
+}
 
 
 def reviews(count):
@@ -72,6 +86,93 @@ def spelled_ids():
     return [spell(n, ids) for n, ids in enumerate(id_lists(400, 30))]
 
 
+def chats_with_tools():
+    """Plain turns, reasoning and calls, with arguments as an object and as a string."""
+    port = {"type": "string", "description": "Où <exactly>"}
+    parameters = {"type": "object", "properties": {"port": port}, "required": ["port"]}
+    tool = {"name": "tide", "description": "Tells it", "parameters": parameters}
+
+    def record(n, text):
+        question = {"role": "user", "content": f"q{n}"}
+        answer = {"role": "assistant", "content": f"{text} end"}
+        arguments = {"port": "Brest", "days": n}
+        function = {"name": "tide", "arguments": json.dumps(arguments) if n % 2 else arguments}
+        call = {"id": "call00001", "type": "function", "function": function}
+        calling = {"role": "assistant", "content": None if n % 4 < 2 else "", "tool_calls": [call]}
+        result = {"role": "tool", "name": "tide", "tool_call_id": "call00001", "content": "high"}
+        thinking = answer | {"reasoning_content": "so it is"}
+        return [
+            {"messages": [{"role": "system", "content": "Be brief."}, question, answer]},
+            {"messages": [question, answer | {"weight": 0}, question, answer]},
+            {"messages": [question, thinking, question, thinking], "enable_thinking": n % 2 == 0},
+            {"prompt": [question, answer, question], "completion": [answer]},
+            {
+                "messages": [question, calling, result, answer],
+                "tools": [{"type": "function", "function": tool}],
+            },
+        ][n % 5]
+
+    return [record(n, text) for n, text in enumerate(sentences(80))]
+
+
+def tokenizer_with_bos():
+    """The files of a tokenizer that adds a BOS, as Llama's does. Each byte is its own id."""
+    special = ["<s>", "</s>", *" ".join(TEMPLATES.values()).split()]
+    vocab = {
+        token: id for id, token in enumerate([*(f"<0x{n:02X}>" for n in range(256)), *special])
+    }
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    pieces = [
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
+    definition = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": vocab[it], "content": it, "special": True} | flags for it in special
+        ],
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": pieces,
+            "pair": [*pieces, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}},
+        },
+        "decoder": {"type": "ByteFallback"},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True},
+    }
+    return {
+        "with-bos/tokenizer.json": json.dumps(definition).encode(),
+        "with-bos/tokenizer_config.json": b'{"bos_token": "<s>", "eos_token": "</s>"}',
+    }
+
+
+def files_for_tokenizers():
+    """Some texts spell the special tokens that a tokenizer adds."""
+    starts, ends = (
+        ["", "<s>", "", "[CLS]", " <s>"],
+        ["", "</s>", "<|endoftext|>", "[SEP]", "", " ", ""],
+    )
+    marked = [starts[n % 5] + text + ends[n % 7] for n, text in enumerate(sentences(300))]
+    templates = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    return {
+        "marked.jsonl": jsonl({"text": text} for text in marked),
+        "marked-answers.jsonl": jsonl(
+            {"prompt": it[:15], "completion": it[15:] + "."} for it in marked
+        ),
+        "tools.jsonl": jsonl(chats_with_tools()),
+        **tokenizer_with_bos(),
+        **{f"trl/{it}.jinja": (templates / f"{it}.jinja").read_bytes() for it in TEMPLATES},
+    }
+
+
+def files_to_prepare():
+    chats = conversations(texts("", 90, 5))
+    return {
+        "raw/text.jsonl": jsonl({"text": text} for text in sentences(150)),
+        **{f"raw/chats/{n}.jsonl": jsonl({"messages": it} for it in chats[n::3]) for n in range(3)},
+    }
+
+
 def generated_files():
     documents, few = id_lists(3000, 200), id_lists(300, 40, first=5000)
     starting_with_eos = np.concatenate([[EOS, *ids] for ids in few]).astype("<u2")
@@ -88,6 +189,9 @@ def generated_files():
         "flat/trove.ds.index": np.cumsum([len(ids) + 1 for ids in few], dtype="<u8").tobytes(),
         "spelled-chats.jsonl": jsonl(spelled_chats()),
         "spelled-ids.jsonl": jsonl(spelled_ids()),
+        "books.jsonl": jsonl({"text": f"{n} " + "book " * (900 + 130 * n)} for n in range(12)),
+        **files_for_tokenizers(),
+        **files_to_prepare(),
     }
 
 
@@ -97,4 +201,6 @@ def lay_out(folder):
     for name, data in generated_files().items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
+        # A prepared folder remembers the times of its input.
+        os.utime(folder / name, (0, 0))
     return folder

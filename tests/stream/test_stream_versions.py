@@ -3,18 +3,33 @@
 The write.py beside each version's cases says how they were recorded.
 """
 
+import itertools
 import json
+import shutil
 import uuid
 
 import pytest
 import support
+from chats import TEMPLATE
 from stream_v1 import FIXTURE, READER, digest_of_next
 from stream_v2 import lay_out
 
 import batchring
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(only be read from its start|would come twice)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(only be read from its start|would come twice|template leaves out|no stop token)"
+)
 CASES = sorted(support.FIXTURES.glob("stream-v*/cases/*.json"))
+RUNS = {
+    it.stem: json.loads(it.read_text()) for it in sorted(support.FIXTURES.glob("states-*/*.json"))
+}
+STOPS = {f"{run}-{stop['name']}": stop for run, stops in RUNS.items() for stop in stops}
+REPLANS = {
+    f"{run}-{stop['name']}": (before, stop)
+    for run, stops in RUNS.items()
+    for before, stop in itertools.pairwise(stops)
+    if "replanned" in stop
+}
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +53,33 @@ def check_rows(loader, recorded):
     assert digest_of_next(loader, recorded["batches"]) == recorded["digest"]
 
 
+def open_at(stop):
+    return batchring.Loader(**READER | stop["settings"], timeout_s=120)
+
+
+def state_of(stop, data):
+    """A recorded state has /data for the folder that holds the data."""
+    return json.loads(json.dumps(stop["state"]).replace("/data/", f"{data}/"))
+
+
+def at_start(state):
+    """The state that the same release would have saved before the run's first batch."""
+    counts = dict.fromkeys(["carried", "epoch", "micro_step", "row", "step", "window"], 0)
+    return state | counts | {"sources": [0] * len(state["sources"])}
+
+
 def test_a_run_from_the_start_gives_the_recorded_rows(case):
-    version = case["state"]["fingerprint"]["stream_version"]
-    job = case["settings"] | READER | {"stream_version": version}
-    with batchring.Loader(**job, timeout_s=120) as loader:
+    with open_at(case) as loader:
+        # Version 1 starts no run. It only resumes.
+        if case["state"]["fingerprint"]["stream_version"] == 1:
+            loader.load_state_dict(at_start(case["state"]))
         assert loader.fingerprint == case["fingerprint"]
         check_rows(loader, case["before"])
         check_rows(loader, case["after"])
 
 
 def test_a_recorded_state_goes_on_with_the_recorded_rows(case):
-    with batchring.Loader(**case["settings"], **READER, timeout_s=120) as loader:
+    with open_at(case) as loader:
         loader.load_state_dict(case["state"])
         assert loader.fingerprint == case["fingerprint"]
         check_rows(loader, case["after"])
@@ -58,14 +89,77 @@ def test_a_recorded_state_goes_on_with_the_recorded_rows(case):
 def test_recorded_replans_and_their_states_give_the_recorded_rows(data, monkeypatch, version):
     monkeypatch.chdir(data)
     case = json.loads((support.FIXTURES / version / "cases/small-source-repeats.json").read_text())
-    state = case["state"]
+    # A replan needs a state that names its sources. This one is at the case's position.
+    state = state_of(STOPS["version-1-roster-named"] if version == "stream-v1" else case, data)
     for plan in json.loads((support.FIXTURES / f"replan-v1/{version}.json").read_text()):
         with batchring.Loader(**case["settings"] | plan["changes"], **READER) as loader:
             loader.load_state_dict(state, replan=True)
             check_rows(loader, plan["rows"])
-            state = json.loads(json.dumps(plan["state"]).replace("/data/", f"{data}/"))
+            state = state_of(plan, data)
             loader.load_state_dict(state)
             check_rows(loader, plan["after"])
+
+
+@pytest.mark.parametrize("stop", STOPS.values(), ids=STOPS)
+def test_a_state_of_0_2_goes_on_with_the_recorded_rows_even_if_saved_again(data, monkeypatch, stop):
+    monkeypatch.chdir(data)
+    with open_at(stop) as loader:
+        loader.load_state_dict(state_of(stop, data))
+        check_rows(loader, stop["next"])
+        saved = json.dumps(loader.state_dict())
+        check_rows(loader, stop["after"])
+    with open_at(stop) as loader:
+        loader.load_state_dict(json.loads(saved))
+        check_rows(loader, stop["after"])
+
+
+@pytest.mark.parametrize(("before", "stop"), REPLANS.values(), ids=REPLANS)
+def test_a_replan_of_a_state_of_0_2_gives_the_recorded_rows(data, monkeypatch, before, stop):
+    monkeypatch.chdir(data)
+    with open_at(stop) as loader:
+        loader.load_state_dict(state_of(before, data), replan=True)
+        for rows in "replanned", "next", "after":
+            check_rows(loader, stop[rows])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "stream-v1/cases/plain-and-archives.json",
+        "stream-v1/cases/small-source-repeats.json",
+        "stream-v2/cases/plain-and-archives.json",
+        "stream-v2/cases/small-source-repeats.json",
+        "version-1-roster-absent-bookmark",
+        "absent-sources-absent-bookmark",
+        "concat-carried-within-the-backlog",
+        "steps-of-rows-inside-after-a-replan",
+    ],
+)
+def test_a_recorded_state_loads_through_torchs_checkpoint(data, monkeypatch, tmp_path, name):
+    import torch.distributed.checkpoint as checkpoint
+
+    monkeypatch.chdir(data)
+    stop = STOPS.get(name) or json.loads((support.FIXTURES / name).read_text())
+    checkpoint.save({"data": state_of(stop, data)}, checkpoint_id=tmp_path)
+    with open_at(stop) as loader:
+        checkpoint.load({"data": loader}, checkpoint_id=tmp_path)
+        if "next" in stop:
+            check_rows(loader, stop["next"])
+        check_rows(loader, stop["after"])
+
+
+@pytest.mark.parametrize("name", ["shards", "unfinished"])
+def test_prepare_leaves_or_finishes_a_folder_of_0_2(data, tmp_path, name):
+    def files(folder):
+        return {it.name: it.read_bytes() for it in folder.glob("part-*")}
+
+    out = shutil.copytree(data / "prepared-0.2" / name, tmp_path / "out")
+    flags = ["--tokenizer", "builtin", "--chat-template", TEMPLATE, "--out", out]
+    for shard in "0/3", "2/3":
+        support.cli("prepare", data / "raw/chats", *flags, "--shard", shard)
+    assert (out / "batchring.json").exists()
+    assert files(out) == files(data / "prepared-0.2/shards")
 
 
 def test_a_state_of_version_1_needs_no_setting_in_c_serve_or_preview(data, tmp_path, spawn):
