@@ -24,7 +24,7 @@ import psutil
 import batchring
 
 STEP_ROWS = 12
-PATIENCE_S = 60
+PATIENCE_S = 240
 
 
 def write_job(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the tests share: corpora whose tokens can be told apart, and ways to look at batches."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -19,6 +20,9 @@ import batchring
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 EXECUTABLE = Path(sys.executable).with_name("batchring")
+
+# A deadline only turns a hang into a failure, so it leaves room for the busiest machine.
+DEADLINE_S = 240
 
 # The ids of the `numbers` tokenizer.
 PAD, EOS, UNKNOWN, FIRST_WORD, VOCAB_SIZE = 0, 1, 2, 3, 20_000
@@ -106,7 +110,7 @@ def rows_of(batch):
 
 def open_loader(job, **settings):
     """A loader with every field, which `rows_of` needs."""
-    return batchring.Loader(**{"fields": ALL_FIELDS, "timeout_s": 120, **job, **settings})
+    return batchring.Loader(**{"fields": ALL_FIELDS, "timeout_s": DEADLINE_S, **job, **settings})
 
 
 def read_rows(job, **settings):
@@ -159,7 +163,7 @@ def popen(*command, env=None, **options):
     return subprocess.Popen(list(map(str, command)), text=True, env=env, **pipes | options)
 
 
-def run(*command, status=0, timeout=240, **options):
+def run(*command, status=0, timeout=3 * DEADLINE_S, **options):
     """Runs a command to its end. `env` adds variables, and an empty value removes one."""
     with popen(*command, **options) as process:
         try:
@@ -235,13 +239,35 @@ def build_restriction(macro, folder):
     return library
 
 
-def wait_until(condition, seconds=60, pause=0.02):
+def wait_until(condition, seconds=DEADLINE_S, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)
 
 
+def is_asleep(process, watch_s=0.02):
+    """Whether no thread ran or was ready to run. One that is denied a core is not asleep."""
+
+    def look():
+        threads = [psutil.Process(thread.id) for thread in process.threads()]
+        return [(it.status(), it.num_ctx_switches()) for it in threads]
+
+    try:
+        before = look()
+        time.sleep(watch_s)
+        return look() == before and {status for status, _ in before} == {psutil.STATUS_SLEEPING}
+    except psutil.NoSuchProcess:
+        return False
+
+
+def is_polling(pid):
+    """Whether a process's main thread sleeps on a socket, as a reader does when it waits."""
+    return "poll" in Path(f"/proc/{pid}/wchan").read_text()
+
+
 def kill(process):
-    process.kill()
+    # A daemon without readers may have left by itself.
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
     wait_until(lambda: has_ended(process))

@@ -77,4 +77,4 @@ def test_a_closed_pipe_is_a_quiet_end(tmp_path, spawn):
     support.write_prose(tmp_path / "data.jsonl", 0, documents=2000)
     process = spawn(support.EXECUTABLE, "preview", tmp_path, "--tokenizer=builtin", "--rows=999")
     process.stdout.close()
-    assert process.wait(60) == 0 and process.stderr.read() == ""
+    assert process.wait() == 0 and process.stderr.read() == ""

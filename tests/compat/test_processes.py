@@ -119,7 +119,7 @@ def test_children_tokenize_whenever_they_are_forked_and_no_thread_is_left(tmp_pa
     try:
         for _ in range(5):
             if not (child := os.fork()):
-                signal.alarm(60)
+                signal.alarm(support.DEADLINE_S)
                 inherited = [int(item["input_ids"].numpy().sum()) for it in datasets for item in it]
                 os._exit(0 if inherited == read()[1] == expected else 1)
             assert os.waitpid(child, 0)[1] == 0
@@ -151,4 +151,4 @@ def test_ctrl_c_ends_a_long_scan(tmp_path, kind):
             TokenIDDataset(tmp_path / "*", 3, 9, 0)
         else:
             StreamingDataset(tmp_path / "*", "builtin")
-    support.wait_until(lambda: not is_scanning(), seconds=30)
+    support.wait_until(lambda: not is_scanning())

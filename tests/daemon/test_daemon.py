@@ -58,7 +58,7 @@ def test_serve_gives_what_a_loader_gets_and_cleans_up(tmp_path, job, serve):
     assert path.stat().st_mode & 0o777 == 0o600
     assert attached_digests(path) == attached_digests(path) == read_digests(job)
     daemon.send_signal(signal.SIGTERM)
-    assert daemon.wait(60) == 0 and not path.exists()
+    assert daemon.wait() == 0 and not path.exists()
 
 
 def test_a_loader_joins_the_served_daemon_of_its_job(job, serve):
@@ -68,7 +68,8 @@ def test_a_loader_joins_the_served_daemon_of_its_job(job, serve):
 
 def test_a_job_file_of_version_1(tmp_path, spawn, address):
     folder = shutil.copytree(support.FIXTURES / "job-v1", tmp_path / "moved")
-    spawn(EXECUTABLE, "serve", folder / "job.toml", "--seed", 4, "--socket", address, cwd="/")
+    flags = ["--seed", 4, "--socket", address]
+    spawn(EXECUTABLE, "serve", folder / "job.toml", *flags, cwd="/").stdout.readline()
     same = {
         "data": [
             {"path": folder / "tides.jsonl", "weight": 3},
@@ -153,7 +154,7 @@ def test_the_daemon_is_not_tied_to_the_rank_that_started_it(job, spawn):
     with open_loader(job) as loader:
         os.killpg(starter.pid, signal.SIGKILL)
         # This returns only once nobody holds the pipes.
-        starter.communicate(timeout=60)
+        starter.communicate()
         assert [digest(batch) for batch in loader] == read_digests(job)
         assert loader.stats()["daemon_pid"] == daemon.pid
         assert set(daemon.cpu_affinity()) >= os.sched_getaffinity(0)

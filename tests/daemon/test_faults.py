@@ -94,21 +94,15 @@ def test_every_rank_goes_on_with_one_new_daemon_and_one_warning(job, ending):
     assert len({loader.stats()["daemon_pid"] for loader in ranks} - {daemon.pid}) == 1
 
 
-def test_a_c_reader_goes_on_too(tmp_path, long_job, spawn):
+def test_a_c_reader_goes_on_too(tmp_path, long_job, daemons_run):
     program = support.build_c("examples/train.c", tmp_path)
-    job = json.dumps(long_job | {"slots": 2}, default=str)
-    expected = support.run(program, job).stdout
-    with open_loader(long_job) as bystander:
-        daemon = support.daemon_of(bystander)
-        rings = len(support.rings_of(daemon))
-        trainer = spawn(program, job)
-        wait_until(lambda: support.rings_of(trainer) or trainer.poll() is not None, pause=0)
-        trainer.send_signal(signal.SIGSTOP)
-        assert len(support.rings_of(daemon)) > rings
-        support.kill(daemon)
-        trainer.send_signal(signal.SIGCONT)
-    out, err = trainer.communicate(timeout=60)
-    assert out == expected and err.count("batchring: warning: the daemon") == 1
+    job = long_job | {"data": str(long_job["data"]), "slots": 2}
+    # Another number of workers gives the straight run a daemon of its own.
+    expected = support.run(program, json.dumps(job | {"workers": 2})).stdout
+    fault = support.build_restriction("DIE_AT=4000000", tmp_path)
+    daemons_run(f"mkdir {tmp_path}/first 2>/dev/null && export LD_PRELOAD={fault}")
+    done = support.run(program, json.dumps(job))
+    assert done.stdout == expected and done.stderr.count("batchring: warning: the daemon") == 1
 
 
 @pytest.mark.filterwarnings("ignore:the daemon")
@@ -129,7 +123,7 @@ def test_a_named_ring_of_a_daemon_that_dies_at_once_is_removed(tmp_path, job, da
     before = set(Path("/dev/shm").glob("batchring-*"))
     with pytest.raises(batchring.DaemonLost, match=r"died 5 times.*a reader attached"):
         open_loader(job, ring_backing="named")
-    wait_until(lambda: set(Path("/dev/shm").glob("batchring-*")) <= before, seconds=5)
+    wait_until(lambda: set(Path("/dev/shm").glob("batchring-*")) <= before)
 
 
 def test_a_panic_in_a_worker_is_an_error_for_its_readers(tmp_path, long_job, daemons_run):
@@ -168,7 +162,7 @@ def test_readers_that_die_or_never_release_give_their_memory_back(job, spawn):
             return len(support.rings_of(daemon)), daemon.num_fds()
 
         found = take(loader, 100)
-        wait_until(lambda: held()[0] == 1)
+        wait_until(lambda: support.is_asleep(daemon) and held()[0] == 1)
         before = held()
         others = [spawn(*support.python_command(code, job)) for _ in range(2)]
         assert [other.stdout.readline() for other in others] == ["holding\n"] * 2
@@ -185,6 +179,7 @@ def test_readers_that_attach_just_as_the_daemon_leaves(job):
     def come_back(seed):
         expected = take(loader := open_loader(job, seed=seed), 3)
         loader.close()
+        # The daemon leaves after 2 s. A reader that misses that moment must be served as well.
         time.sleep(1.994 + seed / 1000)
         return take(open_loader(job, seed=seed), 3) == expected
 
@@ -214,10 +209,10 @@ def test_memory_and_descriptors_stay_flat(tmp_path):
 def test_under_a_cap_on_memory_readers_work_or_are_told_and_never_hang(job, daemons_run):
     expected, loaders = take(open_loader(job, workers=1), 9), []
     daemons_run("ulimit -v 900000; export RUST_BACKTRACE=1")
-    loaders.append(open_loader(job, workers=2, timeout_s=30))
+    loaders.append(open_loader(job, workers=2))
     daemon = support.daemon_of(loaders[0])
     try:
-        loaders.extend(open_loader(job, workers=2, timeout_s=30) for _ in range(300))
+        loaders.extend(open_loader(job, workers=2) for _ in range(300))
     except batchring.Error as error:
         assert "memory" in str(error) or "thread" in str(error)
     else:

@@ -109,7 +109,7 @@ def test_ctrl_c_ends_the_wait_for_a_stopped_daemon_with_a_huge_request(tmp_path,
     try:
         print(file=trainer.stdin, flush=True)
         assert trainer.stdout.readline() == "waiting\n"
-        wait_until(lambda: "poll" in Path(f"/proc/{trainer.pid}/wchan").read_text())
+        wait_until(lambda: support.is_polling(trainer.pid))
         trainer.send_signal(signal.SIGINT)
         assert trainer.stdout.readline() == "interrupted\n"
     finally:

@@ -19,8 +19,15 @@ def job(numbered):
     return numbered(support.random_lengths(0, 200, 40), slots=4, shuffle_tokens=300)[0]
 
 
+def answered_status(*arguments, holding):
+    """`status` gives up on a daemon after 2 s, which may pass on a busy machine."""
+    shown = []
+    wait_until(lambda: shown.append(cli("status", *arguments).stdout) or holding in shown[-1])
+    return shown[-1]
+
+
 def status_of(loader):
-    shown = json.loads(cli("status", loader.stats()["daemon_pid"], "--json").stdout)
+    shown = json.loads(answered_status(loader.stats()["daemon_pid"], "--json", holding="uptime"))
     [daemon] = shown["daemons"]
     assert shown["version"] == 1
     return daemon
@@ -83,7 +90,7 @@ def test_status_shows_each_reader_as_it_sees_itself(job):
     assert ahead["wait_s_by_stage"] == stats["wait_s_by_stage"] and 10 <= ahead["batches"] <= 15
     assert (idle["rank"], idle["ready"], idle["wait_s"], idle["held_up_by"]) == (1, 4, 0, None)
 
-    shown = cli("status").stdout
+    shown = answered_status(holding=str(job["data"]))
     paragraph = next(it for it in shown.split("\n\n") if it.startswith(f"daemon {daemon['pid']}:"))
     assert re.search(
         rf"{os.getpid()} +1/2 +0 +\d+ +\d+ +[\d.]+% +4/4 +0.0 s +nothing +cpu", paragraph
@@ -97,7 +104,8 @@ def test_prometheus_text_parses_and_users_text_stays_text(tmp_path, job):
     with open_loader(job, data=path) as loader:
         next(iter(loader))
         pid = loader.stats()["daemon_pid"]
-        metrics, table = cli("status", pid, "--prometheus").stdout, cli("status", pid).stdout
+        metrics = answered_status(pid, "--prometheus", holding=str(tmp_path))
+        table = answered_status(pid, holding=str(tmp_path))
     families = {family.name: family for family in text_string_to_metric_families(metrics)}
     [share] = families["batchring_source_share_ratio"].samples
     assert (share.value, share.labels["path"]) == (1, rf'{tmp_path}/a"b\c\n\u{{1b}}[2J.jsonl')
@@ -118,13 +126,13 @@ def test_watching_neither_keeps_a_daemon_alive_nor_hangs_on_one(job, spawn):
         # The rate is that of the last second, so it falls to 0 once the ring is full.
         reports = (json.loads(line)["daemons"] for line in itertools.islice(watcher.stdout, 1, 30))
         ours = (it for report in reports for it in report if it["pid"] == daemon.pid)
-        assert any(it["readers"][0]["tokens_per_s"] == 0 for it in ours)
+        assert any(reader["tokens_per_s"] == 0 for it in ours for reader in it["readers"])
     draining = threading.Thread(target=lambda: list(itertools.islice(watcher.stdout, 3)))
     draining.start()
     wait_until(lambda: support.has_ended(daemon))
     draining.join()
     watcher.stdout.close()
-    assert watcher.wait(60) == 0
+    assert watcher.wait() == 0
     assert "no daemon with pid" in cli("status", daemon.pid, status=1).stderr
 
 

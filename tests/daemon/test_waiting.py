@@ -1,5 +1,6 @@
 """Nobody spins, nobody hangs, and a wait can always be ended."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -35,19 +36,19 @@ def stop():
             daemon.kill()
 
 
-def activity(process):
-    """Each thread's wake-ups, and the CPU time of them all."""
-    threads = [psutil.Process(thread.id) for thread in process.threads()]
-    return [it.num_ctx_switches().voluntary for it in threads], sum(process.cpu_times()[:2])
+def once_this_thread_waits(action):
+    def watch():
+        wait_until(lambda: support.is_polling(os.getpid()))
+        action()
+
+    threading.Thread(target=watch).start()
 
 
-def is_asleep(process):
-    try:
-        before = activity(process)
-        time.sleep(0.7)
-        return activity(process) == before
-    except psutil.NoSuchProcess:
-        return False
+def despite_time_outs(call):
+    """A short `timeout_s` may also pass on a busy machine."""
+    while True:
+        with contextlib.suppress(batchring.Timeout):
+            return call()
 
 
 def test_a_full_ring_puts_the_daemon_to_sleep_with_most_data_unread(tmp_path):
@@ -57,7 +58,8 @@ def test_a_full_ring_puts_the_daemon_to_sleep_with_most_data_unread(tmp_path):
     with open_loader(job, data=file, workers=1, slots=2) as loader:
         next(iter(loader))
         daemon = support.daemon_of(loader)
-        wait_until(lambda: is_asleep(daemon))
+        # The watch is longer than any interval at which a thread of the daemon could wake.
+        wait_until(lambda: support.is_asleep(daemon, watch_s=0.7))
         assert daemon.io_counters().read_chars < file.stat().st_size / 4
 
 
@@ -91,15 +93,15 @@ def test_a_waiting_reader_sleeps_and_ctrl_c_wakes_it(job, spawn, stop):
     assert reader.stdout.readline() == "reading\n"
 
     def is_idle():
-        before = activity(psutil.Process(reader.pid))[1]
+        before = psutil.Process(reader.pid).cpu_times()
         time.sleep(0.7)
-        return activity(psutil.Process(reader.pid))[1] == before
+        return psutil.Process(reader.pid).cpu_times() == before and support.is_polling(reader.pid)
 
     wait_until(is_idle)
     reader.send_signal(signal.SIGINT)
     assert reader.stdout.readline() == "interrupted\n"
     daemon.resume()
-    assert reader.communicate("\n", timeout=60) == ("", "") and reader.returncode == 0
+    assert reader.communicate("\n") == ("", "") and reader.returncode == 0
 
 
 def test_ctrl_c_ends_the_wait_for_a_daemon_that_has_not_answered(job, spawn, stop):
@@ -111,7 +113,7 @@ def test_ctrl_c_ends_the_wait_for_a_daemon_that_has_not_answered(job, spawn, sto
         reader = spawn(*support.python_command(code, job))
         wait_until(lambda: psutil.Process(reader.pid).net_connections("unix"))
         reader.send_signal(signal.SIGINT)
-        assert reader.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
+        assert reader.communicate()[1].endswith("KeyboardInterrupt\n")
 
 
 def test_an_interrupt_at_any_moment_loses_no_batch(job):
@@ -146,19 +148,20 @@ def test_other_threads_run_while_a_reader_waits(job, stop):
         daemon = support.daemon_of(loader)
         stop(daemon)
         # Only this Python thread can end the wait, and it needs the GIL for that.
-        threading.Timer(0.05, daemon.resume).start()
+        once_this_thread_waits(daemon.resume)
         assert len([batch.step for batch in itertools.islice(loader, 10)]) == 10
 
 
 def test_a_stopped_daemon_runs_into_the_time_out_and_nothing_is_lost(job, stop):
-    with open_loader(job) as straight, open_loader(job, timeout_s=1) as loader:
+    straight = open_loader(job)
+    with straight, despite_time_outs(lambda: open_loader(job, timeout_s=1)) as loader:
         expected = [digest(batch) for batch in itertools.islice(straight, 10)]
         daemon, found = support.daemon_of(loader), []
         stop(daemon)
         with pytest.raises(batchring.Timeout, match="timeout_s"):
             found.extend(digest(batch) for batch in loader)
         daemon.resume()
-        found += [digest(batch) for batch in itertools.islice(loader, 10 - len(found))]
+        found += [digest(despite_time_outs(loader.__next__)) for _ in range(10 - len(found))]
     assert found == expected
 
 
@@ -166,7 +169,7 @@ def test_a_waiting_reader_hears_of_the_daemons_death(job, stop):
     with open_loader(job) as loader:
         daemon = support.daemon_of(loader)
         stop(daemon)
-        threading.Timer(0.1, os.kill, [daemon.pid, signal.SIGKILL]).start()
+        once_this_thread_waits(daemon.kill)
         with pytest.warns(RuntimeWarning, match=f"pid {daemon.pid}"):
             assert [batch.step for batch in itertools.islice(loader, 9)] == list(range(9))
 

@@ -5,7 +5,7 @@ import support
 # The stand-in is slow to start, so one process tries every mode.
 SETUP = """
     sys.path.insert(0, os.path.join(support.ROOT, "tests", "gpu"))
-    import itertools, random, time, warnings, pytest, torch, torch_on_stand_in
+    import itertools, random, warnings, pytest, torch, torch_on_stand_in
 
     MODES = ["trainer-gpu", "daemon-gpu", "cpu"]
 
@@ -16,8 +16,7 @@ SETUP = """
         return batchring.Loader(**job, device="cuda", expand_on=mode), batchring.Loader(**job)
 
     def let_fill(loader):
-        while loader.stats()["ready"] < 5:
-            time.sleep(0.001)
+        support.wait_until(lambda: loader.stats()["ready"] >= 5, pause=0.001)
 """
 
 CHANGE_OF_STREAM = """
@@ -59,6 +58,8 @@ RANDOM_MOVES = """
                 batch, expected = next(loader, None), lists(next(twin, None))
             assert lists(batch) == expected and loader.state_dict() == twin.state_dict()
             assert loader.stats()["tokens"] == twin.stats()["tokens"]
+            if number < 30:
+                let_fill(loader)
             most_ahead = max(most_ahead, len(loader._ahead._made))
             if batch and rng.random() < 0.15:
                 assert not batch["labels"].is_inference()
@@ -127,6 +128,7 @@ REPLANS = """
     for mode in MODES:
         loader = batchring.Loader(**mixture(0.5), device="cuda", expand_on=mode)
         twin = batchring.Loader(**mixture(0.5))
+        assert lists(next(loader)) == lists(next(twin))
         go_on()
         with pytest.raises(batchring.StateError, match="replan=True"):
             loader.load_state_dict(state)

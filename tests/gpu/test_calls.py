@@ -13,9 +13,9 @@ TRAINER = """
 
     def take(loader, count):
         for _ in range(count):
-            while loader.stats()["ready"] < 5:
-                time.sleep(0.001)
             next(loader)
+            support.wait_until(lambda: loader.stats()["ready"] >= 5, pause=0.001)
+            # This stands for the trainer's step, which may take any time from here up.
             time.sleep(0.001)
 
     traces = pathlib.Path(os.environ["STAND_IN_TRACE"])

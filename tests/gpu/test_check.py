@@ -11,6 +11,7 @@ SMALL = """
     import torch, torch_on_stand_in
     from batchring import _gpu_check
 
+    _gpu_check.report.LAST_START_S = float("inf")
     kernels = [(field, "bool", (1, 130)) for field in ("default", "dense_mask", "block_mask")]
     sizes = _gpu_check.Sizes([(3, 33), (1, 132)], 12, (1, 256), 8, 1e-4, 2, kernels, 2, (1, 256), 1)
 """

@@ -4,7 +4,8 @@
  *   trainer FILE SETTINGS WAY ARRAY...
  *
  * WAY has letters: s names the stream to the reader; e releases as if no stream had used the batch;
- * r seeks in mid-epoch; k kills the daemon while batches are held. */
+ * r seeks in mid-epoch; k kills the daemon while batches are held; h lets the stream take
+ * hours, by this process's clock, over the first two batches. */
 
 #define _GNU_SOURCE
 #include <batchring.h>
@@ -13,12 +14,28 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
 enum { ROOM = 48 << 20 };
 
 static CUstream stream;
 static CUdeviceptr copies;
 static size_t copied;
+
+static int hours_left, hours_passed;
+
+/* While hours are left, one passes at each look at the clock. After the last, the stream goes on. */
+int clock_gettime(clockid_t clock, struct timespec *now) {
+  if (hours_left > 0) {
+    hours_passed++;
+    if (--hours_left == 0) unsetenv("STAND_IN_REFUSALS");
+  }
+  int status = syscall(SYS_clock_gettime, clock, now);
+  now->tv_sec += 3600 * hours_passed;
+  return status;
+}
 
 static void check(batchring_status status) {
   if (status != BATCHRING_OK) {
@@ -71,9 +88,11 @@ int main(int argc, char **argv) {
   batchring_status status;
   check(batchring_open(argv[2], &reader));
   if (strchr(way, 's')) check(batchring_set_stream(reader, stream));
+  if (strchr(way, 'h')) setenv("STAND_IN_REFUSALS", "1000000000", 1);
   while ((status = batchring_next(reader, -1, &batch)) == BATCHRING_OK) {
     if (strchr(way, 'r') && batch->step == 2) seek_back(reader);
     if (strchr(way, 'k') && batch->step == 2) break;
+    if (strchr(way, 'h') && batch->step == 1) hours_left = 100;
     train_on(batch, argv + 4);
     check(batchring_release(batch, strchr(way, 'e') ? NULL : stream));
   }

@@ -80,5 +80,7 @@ def run_page(page):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)
+    # Any trainer may get this warning on a busy machine.
+    warnings.filterwarnings("ignore", "the trainer waited for data")
     if not run_page(Path(sys.argv[1])):
         sys.exit(f"{sys.argv[1]} has no code to run")

@@ -8,7 +8,6 @@ name that exists as a path is a path. So models and tokenizers are folders under
 
 import json
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import pytest
 import support
 import zstandard
 from remote import corpora, servers
+from trainers.launching import free_port
 
 pytestmark = [pytest.mark.network, pytest.mark.slow]
 
@@ -59,8 +59,6 @@ def server(tmp_path):
 
 
 def environment(server, home):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     return servers.environment(server.url, home) | {
         "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
         "AWS_ACCESS_KEY_ID": "key",
@@ -69,7 +67,7 @@ def environment(server, home):
         "OMP_NUM_THREADS": 1,
         # torchrun reads its flags from these too.
         "PET_MASTER_ADDR": "127.0.0.1",
-        "PET_MASTER_PORT": port,
+        "PET_MASTER_PORT": free_port(),
     }
 
 

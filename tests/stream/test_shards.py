@@ -204,11 +204,12 @@ def many_shards(folder, count):
 def test_a_start_reads_no_more_for_ten_times_the_shards(tmp_path):
     found = []
     for count in 1000, 10_000:
-        with open_loader(
-            many_shards(tmp_path / str(count), count), shuffle_tokens=99_999, slots=2
-        ) as loader:
+        job = many_shards(tmp_path / str(count), count)
+        # How far several workers read ahead depends on which of them finishes first.
+        with open_loader(job, shuffle_tokens=99_999, slots=2, workers=1) as loader:
             next(loader)
             support.wait_until(lambda: loader.stats()["ready"] == 2)
+            support.wait_until(lambda: support.is_asleep(support.daemon_of(loader)))
             found.append(support.daemon_of(loader).io_counters().read_count)
             assert len(json.dumps(loader.state_dict())) < 700
     assert found[1] < 1.5 * found[0] < 3000
@@ -298,7 +299,7 @@ def test_a_resume_starts_at_a_frame(tmp_path, compress):
         steps = [(straight.state_dict(), digest(batch)) for batch in straight]
     with open_loader(job) as loader:
         daemon = support.daemon_of(loader)
-        support.wait_until(lambda: loader.stats()["ready"] == 2)
+        support.wait_until(lambda: support.is_asleep(daemon))
         before = daemon.io_counters().read_chars
         loader.load_state_dict(steps[-30][0])
         assert [digest(next(loader)) for _ in range(9)] == [it for _, it in steps[-29:-20]]
@@ -318,7 +319,7 @@ def test_a_resume_starts_at_a_row_group(tmp_path):
     with open_loader(job) as loader:
         steps = [(loader.state_dict(), digest(batch)) for batch in loader]
         daemon = support.daemon_of(loader)
-        support.wait_until(lambda: loader.stats()["ready"] == 2)
+        support.wait_until(lambda: support.is_asleep(daemon))
         before = daemon.io_counters().read_chars
         loader.load_state_dict(steps[-30][0])
         assert digest(next(loader)) == steps[-29][1]

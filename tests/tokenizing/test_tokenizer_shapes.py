@@ -187,7 +187,7 @@ def test_tokenizing_in_the_callers_threads_leaves_no_pool_behind(tmp_path, byte_
         for index in [0, 1] * 100:
             in_a_thread(index)
         # A thread frees its buffers after `join` has returned.
-        support.wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads, seconds=20)
+        support.wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads)
     grown = describe_heap().used - before
     print(len(items), grown)
     """

@@ -47,7 +47,7 @@ class Example:
             ranks[-1].start()
         try:
             for rank in ranks[: 1 if kill_after else None]:
-                rank.join(200)
+                rank.join()
                 assert rank.exitcode == (-signal.SIGKILL if kill_after else 0)
         finally:
             for rank in ranks:

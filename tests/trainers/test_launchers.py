@@ -14,6 +14,17 @@ from support import rings_of
 pytestmark = pytest.mark.slow
 
 STEPS = 12
+# The example, with a rank 0 that stands still once it has printed step 5. The others wait for it.
+UP_TO_STEP_5 = f"""
+import runpy, signal
+
+def print_and_stand(line, **options):
+    print(line, **options)
+    while line.startswith("step 5:"):
+        signal.pause()
+
+runpy.run_path({str(EXAMPLES / "train.py")!r}, {{"print": print_and_stand}}, "__main__")
+"""
 
 
 def losses_in(lines):
@@ -42,21 +53,21 @@ def test_two_machines_are_killed_and_another_world_goes_on(tmp_path, spawn, stra
     # Each machine has the data in a place of its own, and so a daemon of its own.
     copies = [write_passages(tmp_path / name) for name in ("first", "second")]
     options, port = ["--checkpoint", tmp_path / "run.pt", "--save-every", 4], free_port()
+    (tmp_path / "stands.py").write_text(UP_TO_STEP_5)
     launchers = [
         spawn(
             *TORCHRUN,
             *launch(port, machines=2, machine=machine, processes=2),
-            *[EXAMPLES / "train.py", data, *options, "--steps", 10**6],
+            *[tmp_path / "stands.py", data, *options, "--steps", 10**6],
             env=ON_CPU,
             stderr=None,
         )
         for machine, data in enumerate(copies)
     ]
     try:
-        before = losses_in(itertools.islice(launchers[0].stdout, 2))
+        before = losses_in(itertools.islice(launchers[0].stdout, 6))
         machines = [psutil.Process(launcher.pid).children() for launcher in launchers]
         daemons = [{daemon_serving(rank) for rank in ranks} for ranks in machines]
-        before |= losses_in(itertools.islice(launchers[0].stdout, 4))
     finally:
         for rank in [it for each in launchers for it in psutil.Process(each.pid).children()]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -67,8 +78,7 @@ def test_two_machines_are_killed_and_another_world_goes_on(tmp_path, spawn, stra
     script = [EXAMPLES / "train.py", copies[0], *options, "--steps", STEPS, "--micro-batch-size=4"]
     command = [*TORCHRUN, *launch(free_port(), processes=3), *script]
     after = losses_in(support.run(*command, env=ON_CPU).stdout)
-    assert min(after) in (4, 8)
-    assert after == pytest.approx({it: straight[it] for it in range(min(after), STEPS)}, rel=1e-4)
+    assert after == pytest.approx({it: straight[it] for it in range(4, STEPS)}, rel=1e-4)
 
 
 def test_without_a_launcher_it_is_one_rank(tmp_path, straight):
