@@ -11,11 +11,21 @@ use crate::cpu::{prefetch, vectorised};
 use crate::error::{Error, Result, error};
 use crate::format::Lookup;
 use crate::ledger::{Ledger, RespellingCounts};
+use crate::record::{Release, Revisions};
 use crate::storage::Prefetched;
 use crate::tokenize;
 
 /// Cache lines of a document that are fetched early. The processor fetches the rest by itself.
 const WARMED_LINES: usize = 4;
+
+/// A record that an older release read otherwise.
+#[derive(Clone, Copy, Debug)]
+pub struct ChangedRecord {
+    /// The number of the block's documents before the record.
+    pub document: u32,
+    /// Whether the record may have given another number of documents then.
+    pub may_shift: bool,
+}
 
 /// The documents of a block, up to whatever stopped it.
 #[derive(Default)]
@@ -28,6 +38,8 @@ pub struct Block {
     pub(super) documents: Vec<BlockDocument>,
     /// The runs of tokens that get no loss, each with its document's index, in order.
     pub(super) untrained: Vec<(u32, Range<u32>)>,
+    /// The records that needed rules which some release lacked, each with the range of its documents.
+    pub(super) revised: Vec<(Range<u32>, Revisions)>,
     /// The counts of the block's records that gave no document, or were changed.
     pub ledger: Ledger,
     pub respellings: RespellingCounts,
@@ -97,6 +109,21 @@ impl Block {
     pub fn locator(&self, index: usize) -> Locator {
         let BlockDocument { file, offset, .. } = self.documents[index];
         Locator { file, offset }
+    }
+
+    /// The records of which an older release made something else, in order.
+    pub fn read_otherwise(&self, by: Release) -> impl Iterator<Item = ChangedRecord> {
+        self.revised.iter().filter_map(move |(documents, revisions)| {
+            let may_shift = revisions.may_shift_since(by, !documents.is_empty())?;
+            Some(ChangedRecord { document: documents.start, may_shift })
+        })
+    }
+
+    /// Notes the rules that a record needed. Its documents, if any, are those from `first` on.
+    pub(super) fn note_revisions(&mut self, first: usize, revisions: Revisions) {
+        if !revisions.is_empty() {
+            self.revised.push((first as u32..self.documents.len() as u32, revisions));
+        }
     }
 
     pub fn has_untrained(&self) -> bool {

@@ -9,9 +9,9 @@ use super::source::{BadRecord, BlockRequest, Item, Locator, ReadBuffers, Source}
 
 use crate::cpu::vectorised;
 use crate::error::{Result, contain_panic};
-use crate::ledger::Respellings;
+use crate::ledger::{Respelling, Respellings};
 use crate::record::ids::Ids as GivenIds;
-use crate::record::{Content, Record};
+use crate::record::{Content, Record, RecordError, Revision, Revisions};
 use crate::tokenize::{self, IdLists, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
@@ -42,6 +42,7 @@ struct RecordFacts {
     locator: Locator,
     repaired: bool,
     respellings: Respellings,
+    revisions: Revisions,
 }
 
 struct BlockBuilder<'a> {
@@ -108,7 +109,7 @@ impl BlockBuilder<'_> {
     fn take(
         &mut self,
         locator: Locator,
-        item: Result<Item, String>,
+        item: Result<Item, RecordError>,
         waiting: &mut ShortTexts,
     ) -> ControlFlow<()> {
         let record = match item {
@@ -123,10 +124,16 @@ impl BlockBuilder<'_> {
                 return self.note_bad(locator, cause);
             }
         };
-        let facts =
-            RecordFacts { locator, repaired: record.repaired, respellings: record.respellings };
+        let Record { repaired, respellings, revisions, .. } = record;
+        let facts = RecordFacts { locator, repaired, respellings, revisions };
         match record {
-            Record { left_out: Some(reason), .. } => reason.count_in(&mut self.block.ledger),
+            Record { left_out: Some(reason), .. } => {
+                if !revisions.is_empty() {
+                    self.add_short_texts(waiting)?;
+                    self.block.note_revisions(self.block.document_count(), revisions);
+                }
+                reason.count_in(&mut self.block.ledger);
+            }
             Record { content: Content::Text(text), .. }
                 if text.len() < TOGETHER_BYTES && self.tokenizer.has_engine() =>
             {
@@ -162,7 +169,7 @@ impl BlockBuilder<'_> {
                     ids.extend_from_slice(own);
                     Ok(())
                 });
-                self.end_record(start, facts, framed.map(|_| Vec::new()))
+                self.end_record(start, facts, framed.map(|_| Vec::new()).map_err(Into::into))
             }),
             false => {
                 texts.zip(all_facts).try_for_each(|(text, it)| self.add(Content::Text(text), it))
@@ -183,20 +190,26 @@ impl BlockBuilder<'_> {
         }
         let respellings = &mut facts.respellings;
         let untrained = match content {
-            Content::Text(text) => {
-                self.tokenizer.encode_around(text, self.ids, respellings).map(|_| Vec::new())
-            }
+            Content::Text(text) => self
+                .tokenizer
+                .encode_around(text, self.ids, respellings)
+                .map(|_| Vec::new())
+                .map_err(Into::into),
             Content::Example(example) => {
-                self.tokenizer.encode_example(example, self.ids, respellings)
+                self.tokenizer.encode_example(example, self.ids, respellings, &mut facts.revisions)
             }
             Content::Blank => {
                 self.block.first_blank.get_or_insert(locator);
                 return self.count_record(start, facts);
             }
             Content::Ids(given) => {
+                let first = self.block.document_count();
                 return match self.add_ids(locator, given) {
-                    Ok(()) => self.count_record(start, facts),
-                    Err(cause) => self.note_bad(locator, cause),
+                    Ok(()) => {
+                        self.block.note_revisions(first, facts.revisions);
+                        self.count_record(start, facts)
+                    }
+                    Err(cause) => self.note_bad(locator, cause.by(facts.revisions.accepting())),
                 };
             }
         };
@@ -204,7 +217,7 @@ impl BlockBuilder<'_> {
     }
 
     /// A record of ids may hold several documents.
-    fn add_ids(&mut self, locator: Locator, given: GivenIds) -> Result<(), String> {
+    fn add_ids(&mut self, locator: Locator, given: GivenIds) -> Result<(), RecordError> {
         self.tokenizer.check_vocabulary(given.ids)?;
         for (document, untrained) in given.documents() {
             let start = self.ids.len();
@@ -222,23 +235,28 @@ impl BlockBuilder<'_> {
     fn end_record(
         &mut self,
         start: usize,
-        facts: RecordFacts,
-        untrained: Result<Vec<Range<u32>>, String>,
+        mut facts: RecordFacts,
+        untrained: Result<Vec<Range<u32>>, RecordError>,
     ) -> ControlFlow<()> {
         match untrained {
             Ok(runs) => {
+                let first = self.block.document_count();
                 self.block.push(
                     facts.locator,
                     start as u64,
                     self.len_from(start),
                     runs.into_iter(),
                 );
+                facts
+                    .revisions
+                    .note_if(facts.respellings.has(Respelling::Bos), Revision::SingleBos);
+                self.block.note_revisions(first, facts.revisions);
                 self.count_record(start, facts)
             }
             Err(cause) => {
                 // `Block::narrow_ids` and `wide_ids` must have the documents' tokens and no others.
                 self.ids.truncate(start);
-                self.note_bad(facts.locator, cause)
+                self.note_bad(facts.locator, cause.by(facts.revisions))
             }
         }
     }
@@ -251,7 +269,8 @@ impl BlockBuilder<'_> {
         ControlFlow::Continue(())
     }
 
-    fn note_bad(&mut self, locator: Locator, cause: String) -> ControlFlow<()> {
+    fn note_bad(&mut self, locator: Locator, cause: RecordError) -> ControlFlow<()> {
+        self.block.note_revisions(self.block.document_count(), cause.revisions);
         self.block.ledger.bad_records += 1;
         let bad = || BadRecord { locator, lookup: self.request.lookup(locator), cause };
         self.block.first_bad.get_or_insert_with(bad);

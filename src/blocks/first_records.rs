@@ -46,7 +46,7 @@ pub fn run(
     tokenizer: &Tokenizer,
 ) -> Result<Vec<Warning>> {
     let has_recipe = source.listing.files.iter().any(|it| it.recipe.steps().fields().count() > 0);
-    let checks_examples = tokenizer.reads_examples() && job.version().normalises_records();
+    let checks_examples = tokenizer.reads_examples();
     if !has_recipe && !checks_examples {
         return Ok(Vec::new());
     }
@@ -56,7 +56,7 @@ pub fn run(
         Ok(record) => first.add(locator, record, job, tokenizer),
         Err(cause) => {
             (first.records, first.bad) = (first.records + 1, first.bad + 1);
-            first.first_bad.get_or_insert((locator, cause));
+            first.first_bad.get_or_insert((locator, cause.to_string()));
         }
     })?;
     let at = |(locator, cause): &(Locator, String)| {
@@ -108,8 +108,12 @@ impl FirstRecords {
         }
         self.examples += 1;
         // A bad record stops the job, or is counted, when the stream reaches it.
-        let Ok(untrained) = tokenizer.encode_example(example, &mut ids, &mut Default::default())
-        else {
+        let Ok(untrained) = tokenizer.encode_example(
+            example,
+            &mut ids,
+            &mut Default::default(),
+            &mut Default::default(),
+        ) else {
             return;
         };
         let first_target = untrained.first().map_or(0, |run| run.end);

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::source::Source;
-use crate::error::{Result, fail};
+use crate::error::{Error, Result, fail};
 use crate::job::{Eos, Job};
 use crate::record::example::Example;
 use crate::tokenize::{Definition, Tokenizer};
@@ -25,8 +25,15 @@ pub fn for_sources(
             let firsts: Vec<_> =
                 sources.iter().map(|it| it.first_example()).collect::<Result<_>>()?;
             let is_completion = |it: &&Example| matches!(it, Example::Completion { .. });
-            if let Some(first) = firsts.iter().flatten().min_by_key(is_completion) {
-                tokenizer.learn_examples(job, definition, first)?;
+            let first = firsts.iter().flatten().min_by_key(is_completion);
+            let is_declared = match job.version().slices_shards() {
+                true => first.is_some(),
+                false => sources.iter().try_fold(false, |had, it| {
+                    Ok::<_, Error>(had || it.had_examples_in_version_1()?)
+                })?,
+            };
+            if first.is_some() || is_declared {
+                tokenizer.learn_examples(job, definition, first, is_declared)?;
             }
             tokenizer
         }

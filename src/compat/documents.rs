@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::blocks::{Block, Corpus, Scan};
 use crate::catalog::{Inputs, Listing};
 use crate::error::Result;
-use crate::job::{Job, Settings, StreamVersion};
+use crate::job::{Job, Settings};
 use crate::ledger::Ledger;
 use crate::sync::Waiter;
 use crate::tokenize::{Definition, confined};
@@ -17,9 +17,7 @@ use crate::tokenize::{Definition, confined};
 pub fn job_in_file_order(mut settings: Settings, format: &str, folder: &Path) -> Result<Job> {
     settings.entry("seq_len").or_insert(1.into());
     settings.extend([("format".into(), format.into()), ("shuffle".into(), Value::Bool(false))]);
-    // The older classes have no setting for a version, so they read records as they always have.
-    let stream_version = Some(StreamVersion::FIRST);
-    Ok(Job { text_only: format != "ids", stream_version, ..Job::parse(&settings, folder)? })
+    Ok(Job { text_only: format != "ids", opens_every_file: true, ..Job::parse(&settings, folder)? })
 }
 
 pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Corpus>> {

@@ -11,6 +11,7 @@ use super::reply::{Reply, room_for};
 use crate::error::Result;
 use crate::job::{Eos, Job, Settings};
 use crate::record::Content;
+use crate::record::error::RecordError;
 use crate::sync::Waiter;
 use crate::text::printable;
 use crate::tokenize::{Definition, Tokenizer, confined};
@@ -36,9 +37,9 @@ pub struct Chunks {
 }
 
 impl Itemize for Chunks {
-    fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), String> {
+    fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), RecordError> {
         let Content::Text(text) = content else { return Ok(()) };
-        confined(|| self.tokenizer.encode(text, ids))
+        Ok(confined(|| self.tokenizer.encode(text, ids))?)
     }
 
     fn count(&self, len: u32) -> u64 {

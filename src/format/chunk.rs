@@ -8,7 +8,7 @@ use crate::frozen::ID_BYTES;
 use crate::record::ids::Columns;
 use crate::record::parser::{self, Parser, Rules, Syntax};
 use crate::record::recipe::Steps;
-use crate::record::{Record, too_long};
+use crate::record::{Record, RecordError, Revisions, too_long};
 
 #[derive(Default)]
 pub struct Chunk {
@@ -46,7 +46,9 @@ pub enum Entry {
     Ids(Columns),
     /// A record over the size limit.
     TooLong,
-    Bad(String),
+    Bad(RecordError),
+    /// A table's row that an older release decoded otherwise.
+    Revised(Box<Entry>, Revisions),
     /// A table's row, with the JSON of the fields that `where` reads.
     WithFields(Box<Entry>, Range<usize>),
 }
@@ -64,7 +66,7 @@ impl Entry {
     pub fn bytes_of_ids(&self) -> usize {
         match self {
             Self::Ids(columns) => columns.ids.len() * ID_BYTES,
-            Self::WithFields(entry, _) => entry.bytes_of_ids(),
+            Self::WithFields(entry, _) | Self::Revised(entry, _) => entry.bytes_of_ids(),
             _ => 0,
         }
     }
@@ -96,7 +98,7 @@ impl Chunk {
         entry: &Entry,
         parser: &'a mut Parser,
         rules: Rules,
-    ) -> Result<Record<'a>, String> {
+    ) -> Result<Record<'a>, RecordError> {
         let as_syntax = |syntax| Rules { syntax, was_utf16: self.was_utf16, ..rules };
         match entry {
             Entry::Bytes(range) => parser.parse(&self.bytes[range.clone()], as_syntax(self.syntax)),
@@ -104,8 +106,14 @@ impl Chunk {
                 parser.parse(&self.bytes[range.clone()], as_syntax(Syntax::JsonLines))
             }
             Entry::Ids(columns) => parser.accept_ids(columns, rules),
-            Entry::TooLong => Err(too_long(self.syntax)),
+            Entry::TooLong => Err(too_long(self.syntax).into()),
             Entry::Bad(cause) => Err(cause.clone()),
+            Entry::Revised(entry, revisions) => {
+                let mut record =
+                    self.parse(entry, parser, rules).map_err(|it| it.by(*revisions))?;
+                record.revisions |= *revisions;
+                Ok(record)
+            }
             Entry::WithFields(entry, fields) => {
                 if !parser::passes(&self.bytes[fields.clone()], rules)? {
                     return Ok(Record::filtered());

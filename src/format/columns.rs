@@ -1,6 +1,6 @@
 //! What the formats of tables share: the choice of columns, and rows written as JSON.
 
-use crate::record::ids::keys_beside;
+use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::parser::Rules;
 
@@ -28,7 +28,7 @@ pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, String> {
     } else {
         let first = rules.keys().find_map(|key| Some((key, named(key)?)));
         let (key, at) = first.ok_or_else(|| missing_column(names, rules))?;
-        let beside = keys_beside(rules.normalises).iter().filter(|_| rules.may_hold_ids(key));
+        let beside = BESIDE_KEYS.iter().filter(|_| rules.may_hold_ids(key));
         std::iter::once(at).chain(beside.filter_map(|key| named(key))).collect()
     };
     let is_twice = |&&at: &&usize| names.iter().filter(|name| **name == names[at]).count() > 1;

@@ -65,7 +65,7 @@ impl DataFile {
             example_keys: &self.example_keys,
             prefer_ids: reading.prefer_ids,
             text_only: reading.text_only,
-            normalises: reading.normalises,
+
             steps: self.recipe.steps(),
             was_utf16: false,
         }

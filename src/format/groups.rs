@@ -45,6 +45,9 @@ pub trait ReadRows: Send {
     /// Appends the row's bytes to `out`. `None` is a row that is no part of the data.
     fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault>;
 
+    /// In stream version 1, what the row that was read last adds to its block's size.
+    fn bytes_in_version_1(&self) -> Option<usize>;
+
     /// Starts to fetch the group, if the file is remote. The first `sure` bytes of each column will
     /// be read.
     fn fetch(&self, _sure: u64) {}
@@ -138,7 +141,7 @@ impl<R: ReadRows> OpenGroup<R> {
 
     /// The bad record that stands for the rest of the group, once damage has been met.
     fn damage(&self) -> Option<(u64, Entry)> {
-        self.damage.clone().map(|(row, cause)| (row, Entry::Bad(cause)))
+        self.damage.clone().map(|(row, cause)| (row, Entry::Bad(cause.into())))
     }
 
     /// Moves up to `rows` rows into `chunk`, stops after the one that uses up `room`, and returns
@@ -152,7 +155,7 @@ impl<R: ReadRows> OpenGroup<R> {
                 Ok(None) => {}
                 Ok(Some(entry)) => {
                     let bytes = chunk.bytes.len() - bytes_before + entry.bytes_of_ids();
-                    *room -= (ROW_BYTES + bytes) as i64;
+                    *room -= (ROW_BYTES + self.reader.bytes_in_version_1().unwrap_or(bytes)) as i64;
                     chunk.entries.push((row, entry));
                 }
                 Err(Fault::Machine(error)) => return Err(error),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::{Chunk, Decoder, LineAndColumn};
 use crate::error::Result;
 use crate::frozen::BLOCK_BYTES;
+use crate::record::RecordError;
 use crate::record::parser::Syntax;
 use crate::storage::Prefetched;
 
@@ -114,7 +115,7 @@ pub trait StoredTokens: Send + Sync {
     fn prefetch(&self, documents: &mut dyn Iterator<Item = u64>) -> Result<()>;
 
     /// Where a document is, or why it is a bad record.
-    fn extent(&self, document: u64) -> Result<Result<Extent, String>>;
+    fn extent(&self, document: u64) -> Result<Result<Extent, RecordError>>;
 
     /// Appends each run of a document's tokens that has no loss, in order.
     fn untrained_runs(&self, extent: Extent, runs: &mut Vec<Range<u32>>) -> Result<()>;

@@ -15,6 +15,7 @@ pub mod names;
 mod parquet;
 mod refusal;
 mod text;
+mod version_1;
 
 use std::sync::{Arc, OnceLock};
 
@@ -63,10 +64,11 @@ pub fn guess(file: &DataFile) -> Guess {
 /// What a job decides about reading all of its files.
 #[derive(Clone)]
 pub struct Reading {
-    /// These three are as in [`Rules`].
+    /// These two are as in [`Rules`].
     pub prefer_ids: bool,
     pub text_only: bool,
-    pub normalises: bool,
+    /// Whether files are measured for the order of stream version 1. Records are read alike.
+    pub in_version_1: bool,
     pub endings: Arc<OnceLock<Endings>>,
 }
 

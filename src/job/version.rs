@@ -25,11 +25,6 @@ impl StreamVersion {
         self != Self::FIRST
     }
 
-    /// Whether a record in any usual spelling gives what its clean twin does.
-    pub fn normalises_records(self) -> bool {
-        self != Self::FIRST
-    }
-
     /// Whether every state names its sources. Otherwise only those do that follow a replan.
     pub fn names_sources(self) -> bool {
         self != Self::FIRST

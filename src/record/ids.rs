@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::error::{RecordError, bad};
+use super::revision::{Revision, Revisions};
 use super::{Content, Record};
 use crate::batch::IGNORED_LABEL;
 use crate::ledger::{Respelling, Respellings};
@@ -15,15 +17,20 @@ const POSITIONS_KEY: &str = "position_ids";
 
 /// The lists that are read beside ids. From the fifth on, a 0 leaves its token out of the loss.
 #[rustfmt::skip]
-const BESIDE_KEYS: [&str; 13] = [
+pub const BESIDE_KEYS: [&str; 13] = [
     LABELS_KEY, MASK_KEY, LENGTHS_KEY, POSITIONS_KEY,
     "assistant_masks", "assistant_mask", "assistant_tokens_mask", "completion_mask", "loss_mask",
     "loss_masks", "label_mask", "labels_mask", "train_mask",
 ];
 const LOSS_MASK_KEYS: &[&str] = BESIDE_KEYS.split_at(4).1;
 
-pub fn keys_beside(normalises: bool) -> &'static [&'static str] {
-    if normalises { &BESIDE_KEYS } else { &BESIDE_KEYS[..2] }
+/// Release 0.1 read no other lists beside ids.
+pub const OLDEST_BESIDE_KEYS: &[&str] = BESIDE_KEYS.split_at(2).0;
+
+/// The error of a record whose list under `key`, which stands beside its ids, is at fault.
+pub fn faulty_list(key: &str, mut error: RecordError) -> RecordError {
+    error.revisions.note_if(!OLDEST_BESIDE_KEYS.contains(&key), Revision::FaultyList);
+    error
 }
 
 /// A record's ids, and the lists beside them that say what to do with each.
@@ -71,7 +78,7 @@ impl<'a> Ids<'a> {
 impl Columns {
     /// Reads numbers separated by white space or commas, with or without brackets around them. A
     /// carriage return among them is refused, as it may be the end of a document.
-    pub fn read_line(&mut self, line: &[u8]) -> Result<(), String> {
+    pub fn read_line(&mut self, line: &[u8]) -> Result<(), RecordError> {
         let line = line.trim_ascii();
         let inside = line.strip_prefix(b"[").and_then(|rest| rest.strip_suffix(b"]"));
         let words =
@@ -81,7 +88,7 @@ impl Columns {
         for word in words.filter(|word| !word.is_empty()) {
             self.ids.push(integer(word).ok_or_else(|| {
                 let word = String::from_utf8_lossy(&word[..word.len().min(256)]);
-                format!("{:?} is not a token id", excerpt(&word))
+                bad!("{:?} is not a token id", excerpt(&word))
             })?);
         }
         Ok(())
@@ -92,15 +99,17 @@ impl Columns {
     pub fn record<'a>(
         &'a mut self,
         Marks { untrained, cuts }: &'a mut Marks,
-        normalises: bool,
-    ) -> Result<Record<'a>, String> {
+    ) -> Result<Record<'a>, RecordError> {
         for (key, list) in self.beside.iter().filter(|(key, _)| *key != LENGTHS_KEY) {
             let (found, ids) = (list.len(), self.ids.len());
             if found != ids {
-                return Err(format!("{key:?} has {found} values for {ids} token ids"));
+                return Err(faulty_list(
+                    key,
+                    bad!("{key:?} has {found} values for {ids} token ids"),
+                ));
             }
         }
-        let mut documents = if normalises { self.document_numbers()? } else { None };
+        let mut documents = self.document_numbers().map_err(|it| faulty_list(LENGTHS_KEY, it))?;
         if let Some(at) = self.beside.iter().position(|(key, _)| *key == MASK_KEY) {
             let mask = self.beside.remove(at).1;
             let beside = self.beside.iter_mut().map(|(_, list)| list);
@@ -112,11 +121,12 @@ impl Columns {
         cuts.clear();
         let pairs = documents.iter().flat_map(|numbers| numbers.windows(2));
         cuts.extend((1..).zip(pairs).filter(|(_, pair)| pair[0] != pair[1]).map(|(at, _)| at));
-        let mut respellings = Respellings::default();
+        let (mut respellings, mut revisions) = <(Respellings, Revisions)>::default();
         respellings.note_if(!cuts.is_empty(), Respelling::Packed);
-        respellings.note_if(self.find_untrained(untrained)?, Respelling::LossMask);
+        revisions.note_if(!cuts.is_empty(), Revision::Unpacked);
+        respellings.note_if(self.find_untrained(untrained, &mut revisions)?, Respelling::LossMask);
         let ids = Ids { ids: &self.ids, untrained, cuts, takes_eos: !self.is_flat };
-        Ok(Record { respellings, ..Content::Ids(ids).into() })
+        Ok(Record { respellings, revisions, ..Content::Ids(ids).into() })
     }
 
     fn list(&self, wanted: &str) -> Option<&[i64]> {
@@ -124,7 +134,7 @@ impl Columns {
     }
 
     /// If the ids were packed, a number for each id that changes where a new document starts.
-    fn document_numbers(&self) -> Result<Option<Vec<i64>>, String> {
+    fn document_numbers(&self) -> Result<Option<Vec<i64>>, RecordError> {
         let (len, mask) = (self.ids.len(), self.list(MASK_KEY));
         if let Some(lengths) = self.list(LENGTHS_KEY) {
             let add = |sum: usize, &len: &i64| sum.checked_add(len.try_into().ok()?);
@@ -134,7 +144,7 @@ impl Columns {
                 Some(sum) if sum == (0..len).filter(attended).count() => {
                     (0..len).filter(attended).collect()
                 }
-                _ => return Err(format!("{LENGTHS_KEY:?} does not add up to its {len} token ids")),
+                _ => return Err(bad!("{LENGTHS_KEY:?} does not add up to its {len} token ids")),
             };
             let mut numbers = vec![0; len];
             let each = (0..).zip(lengths).flat_map(|(at, &len)| (0..len).map(move |_| at));
@@ -154,7 +164,11 @@ impl Columns {
 
     /// Fills `untrained` with the runs that get no loss. Returns whether a loss mask left any id
     /// out.
-    fn find_untrained(&self, untrained: &mut Vec<Range<u32>>) -> Result<bool, String> {
+    fn find_untrained(
+        &self,
+        untrained: &mut Vec<Range<u32>>,
+        revisions: &mut Revisions,
+    ) -> Result<bool, RecordError> {
         untrained.clear();
         let labels = self.list(LABELS_KEY);
         let masks = self.beside.iter().filter(|(key, _)| LOSS_MASK_KEYS.contains(key));
@@ -163,7 +177,7 @@ impl Columns {
         for at in (0..self.ids.len()).take_while(|_| labels.is_some() || !masks.is_empty()) {
             let (id, label) = (self.ids[at], labels.map_or(self.ids[at], |labels| labels[at]));
             if label != id && label != IGNORED_LABEL {
-                return Err(format!(
+                return Err(bad!(
                     "label {at} is {label} for the token id {id}: a label must be its token's \
                      id or {IGNORED_LABEL}, and not shifted"
                 ));
@@ -173,9 +187,13 @@ impl Columns {
                 match mask[at] {
                     0 => (is_trained, is_masked) = (false, true),
                     1 => {}
-                    other => return Err(format!("{key:?} holds {other}, which is not 0 or 1")),
+                    other => {
+                        let error = bad!("{key:?} holds {other}, which is not 0 or 1");
+                        return Err(faulty_list(key, error));
+                    }
                 }
             }
+            revisions.note_if(label == id && !is_trained, Revision::LossMask);
             match untrained.last_mut() {
                 _ if is_trained => {}
                 Some(run) if run.end == at as u32 => run.end += 1,
@@ -225,7 +243,7 @@ mod tests {
             }
             let mut columns = Columns { ids: each(&|at, it| documents[at][it].0), beside, is_flat: false };
             let mut marks = Marks::default();
-            let Content::Ids(ids) = columns.record(&mut marks, true).unwrap().content else { panic!() };
+            let Content::Ids(ids) = columns.record(&mut marks).unwrap().content else { panic!() };
             let found = ids.documents().map(|(ids, runs)| {
                 let mut tokens: Vec<_> = ids.iter().map(|&id| (id, 1)).collect();
                 runs.flatten().for_each(|at| tokens[at as usize].1 = 0);

@@ -5,10 +5,12 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::example::{Example, KeySet};
-use super::ids::{Columns, IDS_KEY, keys_beside};
+use super::error::{RecordError, bad};
+use super::example::KeySet;
+use super::ids::{BESIDE_KEYS, Columns, IDS_KEY, OLDEST_BESIDE_KEYS, faulty_list};
 use super::normal::{self, Normal};
 use super::parser::{Rules, Syntax};
+use super::revision::{Revision, Revisions};
 use super::{json_text, repair};
 use crate::text::{excerpt, quoted_list};
 
@@ -17,18 +19,17 @@ pub enum Parsed {
     Text {
         had_surrogates: bool,
     },
-    Ids,
+    Ids(Revisions),
     /// An example, and whether it had lone surrogates.
     Example(Normal, bool),
 }
 
-/// An error is the cause, in words.
 pub fn parse(
     record: &str,
     rules: Rules,
     text: &mut String,
     columns: &mut Columns,
-) -> Result<Parsed, String> {
+) -> Result<Parsed, RecordError> {
     let best_key = rules.keys().next().filter(|&key| key != IDS_KEY);
     if best_key.and_then(|key| json_text::read(record, key, text)).is_some() {
         return Ok(Parsed::Text { had_surrogates: false });
@@ -40,12 +41,12 @@ pub fn parse(
     })
 }
 
-pub fn syntax_error(cause: &serde_json::Error) -> String {
+pub fn syntax_error(cause: &serde_json::Error) -> RecordError {
     let message = cause.to_string();
     let reason = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
     match (cause.line(), cause.column()) {
-        (1, column) => format!("invalid JSON at column {column}: {reason}"),
-        (line, _) => format!("invalid JSON in line {line} of this record: {reason}"),
+        (1, column) => bad!("invalid JSON at column {column}: {reason}"),
+        (line, _) => bad!("invalid JSON in line {line} of this record: {reason}"),
     }
 }
 
@@ -63,9 +64,9 @@ fn parse_strictly(
     rules: Rules,
     text: &mut String,
     columns: &mut Columns,
-) -> serde_json::Result<Result<Parsed, String>> {
+) -> serde_json::Result<Result<Parsed, RecordError>> {
     let had_surrogates = mended.is_some_and(|it| it.had_surrogates);
-    let is_messages = rules.normalises && rules.may_hold_examples() && holds_objects(record);
+    let is_messages = rules.may_hold_examples() && holds_objects(record);
     let is_bare =
         rules.syntax == Syntax::JsonArray && record.starts_with(['"', '[']) && !is_messages;
     let mut search = |key: &str, numbers: Option<&mut Vec<i64>>, takes_booleans| {
@@ -92,26 +93,33 @@ fn parse_strictly(
     }
     Ok(match found {
         (key, Found::Text) if key != IDS_KEY || is_bare => Ok(Parsed::Text { had_surrogates }),
-        (_, Found::Numbers) => {
+        (_, Found::Numbers { .. }) => {
             columns.beside.clear();
             let quotes: Vec<_> = memchr::memchr_iter(b'"', record.as_bytes()).collect();
             let is_named =
                 |key: &&&str| quotes.iter().any(|at| record[at + 1..].starts_with(**key));
-            for &key in keys_beside(rules.normalises).iter().filter(is_named) {
+            let mut revisions = Revisions::default();
+            for &key in BESIDE_KEYS.iter().filter(is_named) {
                 let mut numbers = Vec::with_capacity(columns.ids.len());
                 // A label that is no list belongs to the whole record, as a class does.
-                match search(key, Some(&mut numbers), rules.normalises && key.contains("mask"))? {
-                    Found::Numbers => columns.beside.push((key, numbers)),
-                    Found::Stray(value) => return Ok(Err(stray(key, &value))),
+                match search(key, Some(&mut numbers), key.contains("mask"))? {
+                    Found::Numbers { has_booleans } => {
+                        let was_refused = has_booleans && OLDEST_BESIDE_KEYS.contains(&key);
+                        revisions.note_if(was_refused, Revision::BooleanMask);
+                        columns.beside.push((key, numbers));
+                    }
+                    Found::Stray(value) => {
+                        return Ok(Err(faulty_list(key, stray(key, &value)).by(revisions)));
+                    }
                     _ => {}
                 }
             }
-            Ok(Parsed::Ids)
+            Ok(Parsed::Ids(revisions))
         }
         (key, Found::Stray(value)) => Err(stray(key, &value)),
-        (IDS_KEY, Found::Text) => Err(format!("{IDS_KEY:?} is a string, not a list of ids")),
-        (IDS_KEY, Found::Other(what)) => Err(format!("{IDS_KEY:?} is {what}, not a list of ids")),
-        (key, Found::Other(what)) => Err(format!("{key:?} is {what}, not a string")),
+        (IDS_KEY, Found::Text) => Err(bad!("{IDS_KEY:?} is a string, not a list of ids")),
+        (IDS_KEY, Found::Other(what)) => Err(bad!("{IDS_KEY:?} is {what}, not a list of ids")),
+        (key, Found::Other(what)) => Err(bad!("{key:?} is {what}, not a string")),
         _ => Err(missing_key(record, rules)),
     })
 }
@@ -124,18 +132,26 @@ fn find_example(
     record: &str,
     mended: Option<Mended>,
     rules: Rules,
-) -> serde_json::Result<Result<Option<Normal>, String>> {
-    let (keys, bytes) = (rules.example_keys, record.len());
-    if !rules.normalises {
-        let found = Example::find(&serde_json::from_str(record)?, keys, bytes);
-        return Ok(found.transpose().map(|found| found.map(Normal::from)));
+) -> serde_json::Result<Result<Option<Normal>, RecordError>> {
+    let find =
+        |json| Ok(normal::find(&serde_json::from_str(json)?, rules.example_keys, record.len()));
+    let Some(Mended { original, .. }) = mended else { return find(record) };
+    let with_nulls = repair::to_json_with_nulls(original);
+    let mut found = find(&with_nulls)?;
+    // `record` has a number for each NaN, so it tells whether any NaN lies within the example.
+    if with_nulls != record && find(record)? != found {
+        match &mut found {
+            Ok(Some(Normal { revisions, .. })) | Err(RecordError { revisions, .. }) => {
+                revisions.note(Revision::NanIsNull)
+            }
+            Ok(None) => {}
+        }
     }
-    let with_nulls = mended.map(|it| repair::to_json_with_nulls(it.original));
-    Ok(normal::find(&serde_json::from_str(with_nulls.as_deref().unwrap_or(record))?, keys, bytes))
+    Ok(found)
 }
 
-fn stray(key: &str, value: &str) -> String {
-    format!("{key:?} holds {value}, which is not a whole number")
+fn stray(key: &str, value: &str) -> RecordError {
+    bad!("{key:?} holds {value}, which is not a whole number")
 }
 
 /// What was looked for first, and the settings that name it.
@@ -155,19 +171,21 @@ pub fn missing_column(columns: impl IntoIterator<Item = impl AsRef<str>>, rules:
     format!("no column {key}; its columns are {} (see {setting})", quoted_list(columns))
 }
 
-fn missing_key(line: &str, rules: Rules) -> String {
+fn missing_key(line: &str, rules: Rules) -> RecordError {
     type Keys = std::collections::BTreeMap<String, IgnoredAny>;
     let Ok(found) = serde_json::from_str::<Keys>(line) else {
-        return format!("the record is not a JSON object: {}", excerpt(line.trim()));
+        return bad!("the record is not a JSON object: {}", excerpt(line.trim()));
     };
     let ((key, setting), keys) = (sought(rules), quoted_list(found.keys()));
-    format!("no key {key} in this record; its keys are {keys} (see {setting})")
+    bad!("no key {key} in this record; its keys are {keys} (see {setting})")
 }
 
 enum Found {
     Nothing,
     Text,
-    Numbers,
+    Numbers {
+        has_booleans: bool,
+    },
     /// The first element of a list of numbers that is not one.
     Stray(String),
     Other(&'static str),
@@ -248,6 +266,7 @@ impl<'de> Visitor<'de> for Search<'_> {
             return self.other("a list");
         };
         numbers.clear();
+        let mut has_booleans = false;
         while let Some(element) = list.next_element::<Value>()? {
             // pandas writes 5.0 for 5.
             let whole = || element.as_f64().filter(|number| number.fract() == 0.0);
@@ -260,9 +279,10 @@ impl<'de> Visitor<'de> for Search<'_> {
                     if element.is_f64() { "a fraction or NaN".into() } else { element.to_string() };
                 return Ok(Found::Stray(excerpt(&shown)));
             };
+            has_booleans |= element.is_boolean();
             numbers.push(number);
         }
-        Ok(Found::Numbers)
+        Ok(Found::Numbers { has_booleans })
     }
 
     fn visit_unit<E>(self) -> Result<Found, E> {
@@ -316,7 +336,7 @@ mod tests {
 
     use super::*;
 
-    fn text_of(line: &str, key: &str) -> Result<String, String> {
+    fn text_of(line: &str, key: &str) -> Result<String, RecordError> {
         let (syntax, example_keys) = (Syntax::JsonLines, &Default::default());
         let rules = Rules {
             syntax,
@@ -325,7 +345,7 @@ mod tests {
             prefer_ids: false,
             text_only: false,
             was_utf16: false,
-            normalises: true,
+
             steps: Default::default(),
         };
         let mut text = String::new();

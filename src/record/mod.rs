@@ -1,5 +1,6 @@
 //! A raw record to its text, its ids or a conversation, in the same way for every format.
 
+pub mod error;
 pub mod example;
 pub mod ids;
 pub mod json;
@@ -9,19 +10,23 @@ pub mod parser;
 pub mod python;
 pub mod recipe;
 mod repair;
+mod revision;
 
 use crate::frozen::MAX_RECORD_BYTES;
 use crate::ledger::{Ledger, Respellings};
+pub use error::RecordError;
 use example::Example;
 use ids::Ids;
 use parser::Syntax;
 pub use repair::to_strict_json;
+pub use revision::{Release, Revision, Revisions};
 
 pub struct Record<'a> {
     pub content: Content<'a>,
     /// Whether lone surrogates were replaced.
     pub repaired: bool,
     pub respellings: Respellings,
+    pub revisions: Revisions,
     /// Why the record gives no document, whatever its content.
     pub left_out: Option<LeftOut>,
 }
@@ -47,7 +52,8 @@ pub enum Content<'a> {
 
 impl<'a> From<Content<'a>> for Record<'a> {
     fn from(content: Content<'a>) -> Self {
-        Self { content, repaired: false, respellings: Respellings::default(), left_out: None }
+        let (respellings, revisions) = Default::default();
+        Self { content, repaired: false, respellings, revisions, left_out: None }
     }
 }
 

@@ -1,10 +1,12 @@
 //! One record's bytes, through its recipe, to its content.
 
-use super::example::{Example, KeySet, SIDE_KEYS};
+use super::error::{RecordError, bad};
+use super::example::Example;
 use super::ids::{Columns, IDS_KEY, Marks};
 use super::json::{self, Parsed};
 use super::normal::{self, Normal};
 use super::recipe::{Fields, Rendered, Steps, holdout};
+use super::revision::{Revision, Revisions};
 use super::{Content, LeftOut, Record, to_strict_json};
 use crate::job::{ExampleKeys, TEXT_KEY};
 use crate::text::BYTE_ORDER_MARK;
@@ -44,8 +46,6 @@ pub struct Rules<'a> {
     /// Whether every record must give text, even if it has ids.
     pub text_only: bool,
     pub was_utf16: bool,
-    /// Records in any usual spelling give what their clean twins do. Stream version 1 does without.
-    pub normalises: bool,
     pub steps: Steps<'a>,
 }
 
@@ -71,12 +71,7 @@ impl<'a> Rules<'a> {
         if !self.may_hold_examples() || self.keys().any(has) {
             return None;
         }
-        if self.normalises {
-            return normal::keys_read(self.example_keys, has);
-        }
-        let sets = KeySet::all(self.example_keys).filter(|at| at.keys().iter().all(|it| has(it)));
-        let keys: Vec<_> = sets.flat_map(|set| set.keys().to_vec()).collect();
-        (!keys.is_empty()).then(|| [&keys[..], &SIDE_KEYS].concat())
+        normal::keys_read(self.example_keys, has)
     }
 
     /// Whether a list under `key` is token ids, and not text of the wrong type.
@@ -104,18 +99,21 @@ struct Buffers {
 
 impl Parser {
     /// A record that a table gave as lists of numbers.
-    pub fn accept_ids(&mut self, columns: &Columns, rules: Rules) -> Result<Record<'_>, String> {
+    pub fn accept_ids(
+        &mut self,
+        columns: &Columns,
+        rules: Rules,
+    ) -> Result<Record<'_>, RecordError> {
         self.read.columns.clone_from(columns);
-        let record = self.read.columns.record(&mut self.read.marks, rules.normalises)?;
+        let record = self.read.columns.record(&mut self.read.marks)?;
         Ok(held_out(self.made.follow_recipe(record, rules)?, rules))
     }
 
-    /// An error is the cause, in words.
     pub fn parse<'a>(
         &'a mut self,
         mut bytes: &'a [u8],
         rules: Rules,
-    ) -> Result<Record<'a>, String> {
+    ) -> Result<Record<'a>, RecordError> {
         let Self { read, made, mended } = self;
         if rules.syntax != Syntax::Value {
             // Marks also stand mid-file, where files were joined with cat.
@@ -136,7 +134,7 @@ impl Parser {
             }
             Syntax::IdLines => {
                 read.columns.read_line(bytes)?;
-                let record = read.columns.record(&mut read.marks, rules.normalises)?;
+                let record = read.columns.record(&mut read.marks)?;
                 return Ok(held_out(made.follow_recipe(record, rules)?, rules));
             }
             Syntax::Value | Syntax::Flat => utf8(bytes)?,
@@ -155,7 +153,7 @@ impl Buffers {
         json: &str,
         repaired: bool,
         rules: Rules,
-    ) -> Result<Record<'_>, String> {
+    ) -> Result<Record<'_>, RecordError> {
         if !passes(json.as_bytes(), rules)? {
             return Ok(Record::filtered());
         }
@@ -165,8 +163,10 @@ impl Buffers {
             return Ok(Record { repaired, ..self.keep_rendered(made, json.len(), rules)? });
         }
         Ok(match json::parse(json, rules, &mut self.text, &mut self.columns)? {
-            Parsed::Ids => {
-                Record { repaired, ..self.columns.record(&mut self.marks, rules.normalises)? }
+            Parsed::Ids(mut revisions) => {
+                let record = self.columns.record(&mut self.marks).map_err(|it| it.by(revisions))?;
+                revisions |= record.revisions;
+                Record { repaired, revisions, ..record }
             }
             Parsed::Example(found, had_surrogates) => {
                 Record { repaired: repaired || had_surrogates, ..self.keep_example(found, rules) }
@@ -185,7 +185,7 @@ impl Buffers {
         &'a mut self,
         record: Record<'a>,
         rules: Rules,
-    ) -> Result<Record<'a>, String> {
+    ) -> Result<Record<'a>, RecordError> {
         let fields_of = |fields: &Fields| match record.content {
             Content::Text(text) => (fields.of_value(TEXT_KEY, text), text.len()),
             Content::Ids(found) => (fields.of_value(IDS_KEY, found.ids.to_vec()), found.ids.len()),
@@ -206,29 +206,38 @@ impl Buffers {
         rendered: Rendered,
         bytes: usize,
         rules: Rules,
-    ) -> Result<Record<'_>, String> {
+    ) -> Result<Record<'_>, RecordError> {
         match rendered {
             Rendered::Text(text) => {
                 self.text = text;
                 Ok(Content::Text(&self.text).into())
             }
             Rendered::Example(record) => {
+                // Every release that has templates has read their output alike.
+                let revisions = Revisions::default();
                 let found = normal::find(&record, &ExampleKeys::default(), bytes)?;
-                Ok(self.keep_example(found.expect("a template writes the usual keys"), rules))
+                let found = found.expect("a template writes the usual keys");
+                Ok(self.keep_example(Normal { revisions, ..found }, rules))
             }
         }
     }
 
     fn keep_example(&mut self, found: Normal, rules: Rules) -> Record<'_> {
-        let Normal { mut example, respellings, is_rejected } = found;
+        let Normal { mut example, respellings, mut revisions, is_rejected } = found;
+        revisions.note_if(is_rejected, Revision::BadAnswer);
         example.set_train_on(rules.steps.train_on);
         let left_out = is_rejected.then_some(LeftOut::Rejected);
-        Record { respellings, left_out, ..Content::Example(self.example.insert(example)).into() }
+        Record {
+            respellings,
+            revisions,
+            left_out,
+            ..Content::Example(self.example.insert(example)).into()
+        }
     }
 }
 
 /// Whether a record with the fields of this JSON object passes `where`, if there is one.
-pub fn passes(json: &[u8], rules: Rules) -> Result<bool, String> {
+pub fn passes(json: &[u8], rules: Rules) -> Result<bool, RecordError> {
     let Some(filter) = rules.steps.filter else { return Ok(true) };
     let json = utf8(json)?;
     filter.passes(&filter.fields.pick(json)?, Some(json), rules.syntax == Syntax::Cells)
@@ -243,12 +252,12 @@ fn held_out<'a>(record: Record<'a>, rules: Rules) -> Record<'a> {
     }
 }
 
-fn utf8(bytes: &[u8]) -> Result<&str, String> {
+fn utf8(bytes: &[u8]) -> Result<&str, RecordError> {
     simdutf8::compat::from_utf8(bytes).map_err(|cause| {
         let valid = &bytes[..cause.valid_up_to()];
         match memchr::memchr_iter(b'\n', valid).count() {
-            0 => format!("invalid UTF-8 at byte {}", valid.len() + 1),
-            before => format!("invalid UTF-8 in line {} of this document", before + 1),
+            0 => bad!("invalid UTF-8 at byte {}", valid.len() + 1),
+            before => bad!("invalid UTF-8 in line {} of this document", before + 1),
         }
     })
 }

@@ -6,6 +6,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter};
 
 use crate::frozen::{MAX_JSON_DEPTH, MAX_JSON_INDENT};
+use crate::record::error::{RecordError, bad};
 use crate::record::example::{items, pairs};
 
 /// `strftime_now` always gives this day, or the stream would change at midnight. It is the one that
@@ -87,10 +88,10 @@ fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, Erro
 }
 
 /// `json.dumps(value, ensure_ascii=False)`, for a value that was parsed from a record.
-pub fn dumps(value: &Value) -> Result<String, String> {
+pub fn dumps(value: &Value) -> Result<String, RecordError> {
     let (environment, options) =
         (Environment::empty(), Kwargs::from_iter::<[(&str, Value); 0]>([]));
-    to_json(&environment.empty_state(), value, options).map_err(|cause| cause.to_string())
+    to_json(&environment.empty_state(), value, options).map_err(|cause| bad!("{cause}"))
 }
 
 struct Json<'a> {

@@ -26,8 +26,6 @@ pub struct Tokenizer {
     /// What ends a record of ids. They are taken as they are unless `eos` names a token.
     named_eos: Option<u32>,
     split_special_tokens: bool,
-    /// A text that spells the tokens which go before every document does not get them again.
-    adds_prefix_once: bool,
     /// The chat templates, if the job's data has conversations or completions.
     pub(super) chat: Option<Box<Chat>>,
     pub(super) digest: String,
@@ -89,7 +87,7 @@ impl Tokenizer {
             digest: digest([files, &choices]),
             named_eos: specials.eos.filter(|_| job.eos != Eos::Auto),
             split_special_tokens: job.split_special_tokens,
-            adds_prefix_once: job.version().normalises_records(),
+
             chat: None,
             warnings: Vec::new(),
             engine,
@@ -162,7 +160,11 @@ impl Tokenizer {
             ids.truncate(start);
             return outcome.map(|()| start..start).map_err(refused);
         }
-        if self.adds_prefix_once && body > start && ids[body..].starts_with(&self.specials.prefix) {
+        // Without an EOS, the prefix is `Eos::Frame`'s, which adds just what the tokenizer's `encode` does.
+        if self.specials.eos.is_some()
+            && body > start
+            && ids[body..].starts_with(&self.specials.prefix)
+        {
             respellings.note(Respelling::Bos);
             ids.drain(start..body);
             body = start;

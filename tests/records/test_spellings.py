@@ -342,15 +342,12 @@ def test_the_loader_warns_of_what_may_not_be_meant(tmp_path, record, settings, m
         support.open_loader(job | settings, chat_template=chats.TEMPLATE).close()
 
 
-def test_a_state_of_version_1_keeps_its_reading_of_records(tmp_path):
+def test_a_system_prompt_beside_a_completion_needs_a_template(tmp_path):
     records = [{"system": "Be terse.", "prompt": f"{n}+1=", "completion": "more"} for n in range(4)]
     job = {"data": chats.write(tmp_path / "data.jsonl", records), "tokenizer": "builtin"}
     job |= {"seq_len": 16, "micro_batch_size": 1, "shuffle": False, "packing": "pad"}
-    with support.open_loader(job, stream_version=1) as loader:
-        next(loader)
-        state = loader.state_dict()
-    with pytest.warns(RuntimeWarning, match="no chat template"), support.open_loader(job) as loader:
-        with pytest.raises(batchring.DataError, match="set template to"):
-            next(loader)
-        loader.load_state_dict(state)
-        assert support.rows_of(next(loader)) == [support.builtin_ids(["1+1=more"])]
+    with pytest.raises(batchring.SettingsError, match="no chat template.*set template to"):
+        support.open_loader(job)
+    template = {"prompt": "{{ prompt }}", "completion": "{{ completion }}"}
+    with support.open_loader(job, template=template) as loader:
+        assert support.rows_of(next(loader)) == [support.builtin_ids(["0+1=more"])]

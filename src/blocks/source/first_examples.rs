@@ -26,18 +26,23 @@ impl Source {
     /// The first example of one of the files that were opened at the start. A conversation is
     /// preferred to a completion.
     pub fn first_example(&self) -> Result<Option<Example>> {
+        let files = self.files_for_examples();
+        let kinds = open_each(&files, self.is_remote(), |&file| {
+            Ok(self.example_at_start(file)?.map(|it| matches!(it, Example::Conversation(_))))
+        })?;
+        let first = |kind| kinds.iter().position(|&found| found == Some(kind));
+        first(true).or(first(false)).map_or(Ok(None), |at| self.example_at_start(files[at]))
+    }
+
+    /// The files that were opened at the start, and whose format and settings allow examples.
+    pub(super) fn files_for_examples(&self) -> Vec<usize> {
         let may_have_one = |&file: &usize| {
             let (rules, records) =
                 (self.rules(file), self.layouts.known(file).and_then(Layout::records));
             rules.steps.template.is_some()
                 || (rules.may_hold_examples() && records.is_some_and(|it| it.may_hold_examples()))
         };
-        let files: Vec<_> = self.layouts.opened.iter().copied().filter(may_have_one).collect();
-        let kinds = open_each(&files, self.is_remote(), |&file| {
-            Ok(self.example_at_start(file)?.map(|it| matches!(it, Example::Conversation(_))))
-        })?;
-        let first = |kind| kinds.iter().position(|&found| found == Some(kind));
-        first(true).or(first(false)).map_or(Ok(None), |at| self.example_at_start(files[at]))
+        self.layouts.opened.iter().copied().filter(may_have_one).collect()
     }
 
     /// If `where` passes none of the first records, those that it filters out stand for the rest.

@@ -13,6 +13,7 @@ use super::read::{Item, Scratch};
 use super::{Locator, Source};
 use crate::format::Lookup;
 use crate::job::Job;
+use crate::record::RecordError;
 use crate::record::{Content, Record};
 
 #[rustfmt::skip]
@@ -44,7 +45,7 @@ fn open(path: &Path, bytes: &[u8], format: &str, version: u32) -> Option<Source>
     Source::of_job(&Job::parse(job.as_object().unwrap(), path).unwrap()).ok()
 }
 
-fn show(record: Result<Record, String>) -> Option<String> {
+fn show(record: Result<Record, RecordError>) -> Option<String> {
     match record.map(|record| record.content) {
         Ok(Content::Blank) => None,
         Ok(Content::Text(text)) => Some(format!("text {text}")),

@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use super::{Locator, Source};
 use crate::error::Result;
 use crate::format::{Chunk, Layout};
+use crate::record::RecordError;
 use crate::record::parser::Parser;
 use crate::record::{Content, Record};
 
@@ -12,7 +13,7 @@ impl Source {
     /// Calls `visit` with every record, or the reason it is bad, in file order.
     pub fn for_each_record(
         &self,
-        mut visit: impl FnMut(Locator, Result<Record, String>) -> ControlFlow<()>,
+        mut visit: impl FnMut(Locator, Result<Record, RecordError>) -> ControlFlow<()>,
     ) -> Result<()> {
         let mut flow = ControlFlow::Continue(());
         for file in 0..self.file_count() as u32 {
@@ -36,11 +37,11 @@ impl Source {
     pub fn read_from(
         &self,
         start: Locator,
-        mut visit: impl FnMut(Locator, Result<Record, String>) -> ControlFlow<()>,
+        mut visit: impl FnMut(Locator, Result<Record, RecordError>) -> ControlFlow<()>,
     ) -> Result<()> {
         let mut parser = Parser::default();
         let mut from_start =
-            |locator: Locator, record: Result<Record, String>| match locator < start {
+            |locator: Locator, record: Result<Record, RecordError>| match locator < start {
                 true => ControlFlow::Continue(()),
                 false => visit(locator, record),
             };

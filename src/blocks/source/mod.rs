@@ -15,6 +15,7 @@ mod read;
 mod sample;
 mod share;
 mod summary;
+mod version_1;
 mod warnings;
 
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use crate::error::{Error, Result, error};
 use crate::format::{Endings, Layout, Lookup, Reading};
 use crate::job::{Job, OnError};
 use crate::order::widths;
+use crate::record::RecordError;
 use division::Division;
 use opening::Layouts;
 pub use pass::SourcePass;
@@ -62,7 +64,7 @@ pub struct Locator {
 pub struct BadRecord {
     pub locator: Locator,
     pub lookup: Lookup,
-    pub cause: String,
+    pub cause: RecordError,
 }
 
 impl Source {
@@ -70,7 +72,7 @@ impl Source {
         let reading = Reading {
             prefer_ids: job.tokenizer.is_none(),
             text_only: job.text_only,
-            normalises: job.version().normalises_records() && !job.text_only,
+            in_version_1: !job.version().slices_shards(),
             endings: Arc::default(),
         };
         let mut layouts = Layouts::new(listing.clone(), reading);
@@ -152,7 +154,7 @@ impl Source {
     }
 
     /// An error that names the record's line, however much of its file must be read to find that.
-    pub fn error_at(&self, locator: Locator, cause: &str) -> Error {
+    pub fn error_at(&self, locator: Locator, cause: impl std::fmt::Display) -> Error {
         error!(Data, "{}: {cause}", self.describe(locator, Lookup::Always))
     }
 

@@ -16,6 +16,7 @@ use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
 use crate::order::v1::Run;
 use crate::order::{BlockId, Permutation, Strand, portion};
 use crate::record::Record;
+use crate::record::RecordError;
 use crate::record::parser::{Parser, Rules};
 use crate::storage::{Object, Prefetched};
 
@@ -137,7 +138,7 @@ impl Source {
         &self,
         request: &BlockRequest,
         scratch: &mut ReadBuffers,
-        visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
+        visit: impl FnMut(Locator, Result<Item, RecordError>) -> ControlFlow<()>,
     ) -> Result<BlockRead> {
         let (number, order) = match (&request.block, &request.asked) {
             (BlockId::Alone(number), _) => (*number, None),
@@ -267,7 +268,7 @@ impl Source {
         file: u32,
         chunk: &Chunk,
         scratch: &mut ReadBuffers,
-        mut visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
+        mut visit: impl FnMut(Locator, Result<Item, RecordError>) -> ControlFlow<()>,
     ) -> BlockRead {
         let _ = self.visit_chunk(file, chunk, &mut scratch.parser, |locator, record| {
             visit(locator, record.map(Item::Record))
@@ -283,7 +284,7 @@ impl Source {
         file: u32,
         chunk: &Chunk,
         parser: &mut Parser,
-        mut visit: impl FnMut(Locator, Result<Record, String>) -> ControlFlow<()>,
+        mut visit: impl FnMut(Locator, Result<Record, RecordError>) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
         let rules = self.rules(file as usize);
         chunk.entries.iter().try_for_each(|(offset, entry)| {
@@ -310,7 +311,7 @@ impl Source {
     fn visit_stored(
         &self,
         locators: &[Locator],
-        mut visit: impl FnMut(Locator, Result<Item, String>) -> ControlFlow<()>,
+        mut visit: impl FnMut(Locator, Result<Item, RecordError>) -> ControlFlow<()>,
     ) -> Result<u64> {
         let (mut bytes, mut untrained) = (0, Vec::new());
         for (at, &locator) in locators.iter().enumerate() {
@@ -353,7 +354,7 @@ impl Decoder for Refused {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let is_bad = self.next == 0 || self.is_in_every_block;
         self.next += 1;
-        let entries = Vec::from_iter(is_bad.then(|| (0, Entry::Bad(self.cause.clone()))));
+        let entries = Vec::from_iter(is_bad.then(|| (0, Entry::Bad(self.cause.as_str().into()))));
         Ok(Chunk { entries, ..Chunk::default() })
     }
 }

@@ -6,6 +6,7 @@ use super::{Locator, Source};
 use crate::error::Result;
 use crate::format::{Entry, Layout};
 use crate::record::Record;
+use crate::record::RecordError;
 use crate::record::parser::Parser;
 
 const FILES: usize = 4;
@@ -16,7 +17,7 @@ impl Source {
     pub fn sample(
         &self,
         records: usize,
-        mut visit: impl FnMut(Locator, Result<Record, String>),
+        mut visit: impl FnMut(Locator, Result<Record, RecordError>),
     ) -> Result<()> {
         let has_records =
             |&&at: &&usize| self.layouts.known(at).and_then(Layout::records).is_some();

@@ -12,6 +12,7 @@ use crate::compat::reply::Reply;
 use crate::error::{Result, fail};
 use crate::order::Rng;
 use crate::record::Content;
+use crate::record::error::{RecordError, bad};
 use crate::record::ids::Ids;
 use crate::sync::Waiter;
 
@@ -39,10 +40,10 @@ enum ShortLines {
 }
 
 impl Itemize for Windows {
-    fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), String> {
+    fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), RecordError> {
         let Content::Ids(Ids { ids: found, .. }) = content else { return Ok(()) };
         match found.iter().find(|&&id| !self.knows(id)) {
-            Some(id) if !self.map_to_unk => Err(format!(
+            Some(id) if !self.map_to_unk => Err(bad!(
                 "the id {id} is outside the vocabulary of {}: \
                  check vocab_size, or replace such ids with map_to_unk=True",
                 self.vocab_size
@@ -149,7 +150,7 @@ impl Windows {
         line: Content,
         ids: &mut Vec<u32>,
         counts: &mut LineCounts,
-    ) -> Result<u64, String> {
+    ) -> Result<u64, RecordError> {
         let Content::Ids(Ids { ids: found, .. }) = line else {
             counts.blank_lines += 1;
             return Ok(0);
@@ -159,7 +160,7 @@ impl Windows {
         let (len, items) = (found.len() as u64, self.count(found.len() as u32));
         if items == 0 && self.short_lines == ShortLines::Fail {
             let size = self.size;
-            return Err(format!(
+            return Err(bad!(
                 "the line has {len} ids, and a window of {size} needs {}: lower window_size, \
                  or set short_lines to \"skip\" or \"shrink\"",
                 size + 1

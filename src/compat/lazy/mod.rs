@@ -8,13 +8,14 @@ use std::sync::Mutex;
 use crate::blocks::Source;
 use crate::error::{Result, fail};
 use crate::record::Content;
+use crate::record::error::RecordError;
 use crate::text::digest;
 pub use index::{Index, IndexBuilder};
 
 /// How records become items.
 pub trait Itemize {
     /// Puts a record's ids into the empty `ids`, or says why the record is bad.
-    fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), String>;
+    fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), RecordError>;
 
     /// The number of items that a record of `len` ids gives.
     fn count(&self, len: u32) -> u64;

@@ -15,11 +15,12 @@ use super::groups::{Groups, ReadRows};
 use super::guard::Fault;
 use super::names::has_extension;
 use super::refusal::{ANY_FORMAT, FETCH_AGAIN};
+use super::version_1::measured_columns;
 use super::{DataFile, Entry, Family, Guess, Layout, OpenError, Probe};
 use crate::error::Result;
 use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
 use crate::job::Format;
-use crate::record::ids::{Columns, keys_beside};
+use crate::record::ids::{BESIDE_KEYS, Columns};
 use crate::record::parser::Rules;
 use crate::storage::Object;
 use messages::{CONTINUATION, FILE_SIGNATURE, Index};
@@ -37,7 +38,8 @@ fn is_named(file: &DataFile) -> bool {
 }
 
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
-    let (file, rules, head) = (probe.file, probe.rules(), probe.head()?);
+    let (file, rules, in_version_1) = (probe.file, probe.rules(), probe.reading.in_version_1);
+    let head = probe.head()?;
     let is_stream = head.bytes.starts_with(CONTINUATION);
     let is_file = head.bytes.starts_with(FILE_SIGNATURE) && !head.is_printable();
     let verdict = match (is_stream || is_file, file.format) {
@@ -45,7 +47,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
             ("an Arrow file, compressed as a whole", "decompress it first")
         }
         (true, Format::Auto | Format::Arrow) => {
-            let table = Arc::new(Table::open(file, is_stream, rules)?);
+            let table = Arc::new(Table::open(file, is_stream, rules, in_version_1)?);
             return Ok(Some(Layout::Records(Box::new(table))));
         }
         (true, _) => ("an Arrow file", ANY_FORMAT),
@@ -69,6 +71,8 @@ struct Table {
     content: Vec<Column>,
     filter: Option<Vec<Column>>,
     kind: Kind,
+    /// In stream version 1, those of `content` that count towards a block's size.
+    measured: Option<Vec<Column>>,
 }
 
 /// What the first of the content's columns is expected to hold. A row that holds anything else is
@@ -79,14 +83,18 @@ enum Kind {
     /// Text or ids, as the column's type says.
     TextOrIds {
         is_ids_key: bool,
-        normalises: bool,
     },
     Example,
     TemplateFields,
 }
 
 impl Table {
-    fn open(file: &DataFile, is_stream: bool, rules: Rules) -> Result<Self, OpenError> {
+    fn open(
+        file: &DataFile,
+        is_stream: bool,
+        rules: Rules,
+        in_version_1: bool,
+    ) -> Result<Self, OpenError> {
         let mut index = Index::read(file, is_stream)
             .map_err(|fault| OpenError::of_table("an Arrow file", fault))?;
         let shown = Shown::of(file.view.as_deref(), &index).map_err(OpenError::Faulty)?;
@@ -109,10 +117,9 @@ impl Table {
         let first = content.first().map(|&at| names[at]);
         let kind = match rules.keys().find(|&key| Some(key) == first) {
             _ if rules.steps.template.is_some() => Kind::TemplateFields,
-            Some(key) if rules.may_hold_ids(key) => Kind::TextOrIds {
-                is_ids_key: key == crate::record::ids::IDS_KEY,
-                normalises: rules.normalises,
-            },
+            Some(key) if rules.may_hold_ids(key) => {
+                Kind::TextOrIds { is_ids_key: key == crate::record::ids::IDS_KEY }
+            }
             Some(_) => Kind::Text,
             None => Kind::Example,
         };
@@ -123,17 +130,37 @@ impl Table {
                 .map(|at| Column { name: names[at].to_owned(), index: index(at) })
                 .collect()
         };
+        let measured = in_version_1.then(|| {
+            let names: Vec<_> = content.iter().map(|&at| names[at]).collect();
+            let each = content.iter().zip(measured_columns(&names, kind == Kind::Example, rules));
+            among_decoded(each.filter_map(|(&at, is_measured)| is_measured.then_some(at)).collect())
+        });
         let (content, filter) = (among_decoded(content), among_decoded(filter));
         let filter = rules.steps.filter.map(|_| filter);
-        Ok(Self { file: file.object.clone(), index, shown, decoded, content, filter, kind })
+        Ok(Self {
+            file: file.object.clone(),
+            index,
+            shown,
+            decoded,
+            content,
+            filter,
+            kind,
+            measured,
+        })
     }
 
-    fn entry(&self, batch: &RecordBatch, row: usize, out: &mut Vec<u8>) -> Entry {
+    fn entry(
+        &self,
+        columns: &[Column],
+        batch: &RecordBatch,
+        row: usize,
+        out: &mut Vec<u8>,
+    ) -> Entry {
         let start = out.len();
-        let content = self.plain_entry(batch, row, out).unwrap_or_else(|| {
+        let content = self.plain_entry(columns, batch, row, out).unwrap_or_else(|| {
             let nulls =
                 if self.kind == Kind::TemplateFields { Nulls::Kept } else { Nulls::LeftOut };
-            Entry::Json(write_row(batch, &self.content, row, nulls, out))
+            Entry::Json(write_row(batch, columns, row, nulls, out))
         });
         if out.len() - start > MAX_RECORD_BYTES {
             out.truncate(start);
@@ -144,17 +171,23 @@ impl Table {
     }
 
     /// The row's entry if it is a string or lists of integers, which need not go through JSON.
-    fn plain_entry(&self, batch: &RecordBatch, row: usize, out: &mut Vec<u8>) -> Option<Entry> {
-        let (first, beside) = self.content.split_first()?;
+    fn plain_entry(
+        &self,
+        columns: &[Column],
+        batch: &RecordBatch,
+        row: usize,
+        out: &mut Vec<u8>,
+    ) -> Option<Entry> {
+        let (first, beside) = columns.split_first()?;
         let (field, column) = (batch.schema_ref().field(first.index), batch.column(first.index));
         match (self.kind, values::text(field, column, row)) {
             (Kind::Text | Kind::TextOrIds { is_ids_key: false, .. }, Some(text)) => {
                 out.extend_from_slice(text);
                 Some(Entry::Bytes(out.len() - text.len()..out.len()))
             }
-            (Kind::TextOrIds { normalises, .. }, None) => {
+            (Kind::TextOrIds { .. }, None) => {
                 let list = |Column { name, index }: &Column| {
-                    let key = keys_beside(normalises).iter().find(|key| **key == name)?;
+                    let key = BESIDE_KEYS.iter().find(|key| **key == name)?;
                     Some((*key, values::integers(batch.column(*index), row)?))
                 };
                 let (ids, beside) = (values::integers(column, row)?, beside.iter().map(list));
@@ -208,7 +241,7 @@ impl Groups for Table {
     }
 
     fn read(self: Arc<Self>, group: usize) -> BatchReader {
-        BatchReader { table: self, group, batch: None }
+        BatchReader { table: self, group, batch: None, measured_bytes: None }
     }
 }
 
@@ -216,17 +249,27 @@ struct BatchReader {
     table: Arc<Table>,
     group: usize,
     batch: Option<RecordBatch>,
+    measured_bytes: Option<usize>,
 }
 
 impl ReadRows for BatchReader {
     fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault> {
-        let Table { file, index, decoded, shown, .. } = &*self.table;
+        let Table { file, index, decoded, shown, content, measured, .. } = &*self.table;
         if !shown.has_row(row) {
             return Ok(None);
         }
         let listed = index.batches[self.group];
         let batch = self.batch.take().map_or_else(|| index.decode(file, listed, decoded), Ok)?;
-        Ok(Some(self.table.entry(self.batch.insert(batch), (row - listed.first_row) as usize, out)))
+        let (batch, row) = (&*self.batch.insert(batch), (row - listed.first_row) as usize);
+        self.measured_bytes = measured.as_ref().map(|columns| {
+            let mut bytes = Vec::new();
+            self.table.entry(columns, batch, row, &mut bytes).bytes_of_ids() + bytes.len()
+        });
+        Ok(Some(self.table.entry(content, batch, row, out)))
+    }
+
+    fn bytes_in_version_1(&self) -> Option<usize> {
+        self.measured_bytes
     }
 
     fn stored_bytes(&self) -> u64 {

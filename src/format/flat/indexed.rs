@@ -11,6 +11,7 @@ use super::{CHECK_WIDTH, IdLayout, append_ids};
 use crate::error::Result;
 use crate::format::names::has_extension;
 use crate::format::{DataFile, Extent, OpenError, StoredTokens};
+use crate::record::error::{RecordError, bad};
 use crate::storage::{Mapped, Object, Prefetched, exists};
 
 const END_BYTES: u64 = 8;
@@ -72,7 +73,7 @@ impl StoredTokens for Indexed {
         Ok(())
     }
 
-    fn extent(&self, document: u64) -> Result<Result<Extent, String>> {
+    fn extent(&self, document: u64) -> Result<Result<Extent, RecordError>> {
         let (first_token, end) = self.ends.read(|bytes| {
             let end_of = |document: u64| u64::from_le_bytes(bytes.as_chunks().0[document as usize]);
             (document.checked_sub(1).map_or(0, end_of), end_of(document))
@@ -81,7 +82,7 @@ impl StoredTokens for Indexed {
         match len.and_then(|len| i32::try_from(len).ok()) {
             Some(len) => Ok(Ok(Extent { first_token, len: len as u32 })),
             None => self.ends.file.check_path_unchanged().map(|()| {
-                Err(format!("the .index is inconsistent: it spans tokens {first_token} to {end}"))
+                Err(bad!("the .index is inconsistent: it spans tokens {first_token} to {end}"))
             }),
         }
     }

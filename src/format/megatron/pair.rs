@@ -14,6 +14,7 @@ use super::index::Header;
 use super::untrained;
 use crate::error::{Result, error, fail};
 use crate::format::{DataFile, Extent, StoredTokens};
+use crate::record::error::{RecordError, bad};
 use crate::storage::{Handle, Mapped, Object, Prefetched};
 
 /// The `.bin` files that are kept open, in all sources.
@@ -82,12 +83,12 @@ impl StoredTokens for Pair {
         })
     }
 
-    fn extent(&self, document: u64) -> Result<Result<Extent, String>> {
+    fn extent(&self, document: u64) -> Result<Result<Extent, RecordError>> {
         let extent = self.index.read(|bytes| self.header.extent(bytes, document as usize))?;
         if extent.is_err() {
             self.index.file.check_path_unchanged()?;
         }
-        Ok(extent.map_err(|cause| format!("the .idx is inconsistent: {cause}")))
+        Ok(extent.map_err(|cause| bad!("the .idx is inconsistent: {cause}")))
     }
 
     fn untrained_runs(&self, extent: Extent, runs: &mut Vec<Range<u32>>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -46,6 +46,7 @@ fn machine_fault(file: &Object, cause: &ParquetError) -> Option<Error> {
 pub struct Pages {
     pub file: Arc<Object>,
     largest_read: Arc<AtomicU64>,
+    met_empty: Arc<AtomicBool>,
     /// The column chunks of a remote file that are being read.
     fetching: Arc<Mutex<Vec<ColumnChunk>>>,
 }
@@ -57,7 +58,12 @@ struct ColumnChunk {
 
 impl Pages {
     pub fn new(file: &Arc<Object>) -> Self {
-        Self { file: file.clone(), largest_read: Arc::default(), fetching: Arc::default() }
+        Self {
+            file: file.clone(),
+            largest_read: Arc::default(),
+            met_empty: Arc::default(),
+            fetching: Arc::default(),
+        }
     }
 
     /// Starts to fetch these column chunks, unless fetching has begun or the file is local. The
@@ -89,10 +95,14 @@ impl Pages {
         &self,
         chunk: &ColumnChunkMetaData,
         rows: usize,
-        skips_empty: bool,
     ) -> Result<Box<dyn PageReader>, ParquetError> {
         let pages = SerializedPageReader::new(Arc::new(self.clone()), chunk, rows, None)?;
-        Ok(if skips_empty { Box::new(FullPages(pages)) } else { Box::new(pages) })
+        Ok(Box::new(FullPages(pages, self.met_empty.clone())))
+    }
+
+    /// Whether a page without values has been skipped. Release 0.1 lost all rows from there on.
+    pub fn met_empty(&self) -> bool {
+        self.met_empty.load(Relaxed)
     }
 
     /// The stored size of the largest page so far.
@@ -131,7 +141,7 @@ impl ChunkReader for Pages {
 
 /// Skips pages without values. pyarrow writes such pages, and the library takes one for its
 /// column's end.
-struct FullPages(SerializedPageReader<Pages>);
+struct FullPages(SerializedPageReader<Pages>, Arc<AtomicBool>);
 
 impl PageReader for FullPages {
     fn get_next_page(&mut self) -> Result<Option<Page>, ParquetError> {
@@ -142,7 +152,10 @@ impl PageReader for FullPages {
     fn peek_next_page(&mut self) -> Result<Option<PageMetadata>, ParquetError> {
         loop {
             match self.0.peek_next_page()? {
-                Some(page) if page.num_levels == Some(0) => self.0.skip_next_page()?,
+                Some(page) if page.num_levels == Some(0) => {
+                    self.1.store(true, Relaxed);
+                    self.0.skip_next_page()?;
+                }
                 page => return Ok(page),
             }
         }

@@ -39,7 +39,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
             ("a Parquet file, compressed as a whole", "decompress it first")
         }
         (true, Format::Auto | Format::Parquet) => {
-            let table = Arc::new(Table::open(&file.object, rules)?);
+            let table = Arc::new(Table::open(&file.object, rules, probe.reading.in_version_1)?);
             return Ok(Some(Layout::Records(Box::new(table))));
         }
         (true, _) => ("a Parquet file", ANY_FORMAT),

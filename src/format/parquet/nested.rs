@@ -1,5 +1,6 @@
 //! Columns that may nest, such as those of examples. Their rows are assembled and written as JSON.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use parquet::file::reader::RowGroupReader;
 use parquet::record::reader::{ReaderIter, RowIter, TreeBuilder};
 use parquet::record::{Field, Row};
-use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type};
+use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 
 use super::library::{Pages, guarded, too_few_rows};
 use crate::format::columns::{Nulls, write_all, write_json, write_key};
@@ -27,9 +28,8 @@ const BATCH_ROWS: usize = 16;
 pub struct Projection {
     pub schema: SchemaDescPtr,
     pub nulls: Nulls,
-    /// Whether two-level lists and empty pages are read correctly. Stream version 1 keeps its old
-    /// reading.
-    pub normalises: bool,
+    /// In stream version 1, whether each field counts towards a block's size.
+    pub measured: Option<Vec<bool>>,
 }
 
 impl Projection {
@@ -38,25 +38,54 @@ impl Projection {
         schema: &SchemaDescriptor,
         fields: &[usize],
         nulls: Nulls,
-        normalises: bool,
+        measured: Option<Vec<bool>>,
     ) -> (Self, Vec<usize>) {
         let kept = fields.iter().map(|&at| schema.root_schema().get_fields()[at].clone());
         let root = Type::group_type_builder(schema.name()).with_fields(kept.collect()).build();
         let root = Arc::new(root.expect("a root takes any fields"));
         let is_kept = |at: &usize| fields.contains(&schema.get_column_root_idx(*at));
         let columns = (0..schema.num_columns()).filter(is_kept).collect();
-        (Self { schema: Arc::new(SchemaDescriptor::new(root)), nulls, normalises }, columns)
+        (Self { schema: Arc::new(SchemaDescriptor::new(root)), nulls, measured }, columns)
+    }
+}
+
+/// Writes one row as JSON.
+struct RowWriter<'a> {
+    projection: &'a Projection,
+    /// The number of two-level lists that have been written.
+    two_level_lists: Cell<usize>,
+}
+
+impl RowWriter<'_> {
+    fn write_row(&self, row: &Row, schema: &Type, out: &mut Vec<u8>) {
+        self.write_members(row.get_column_iter().zip(schema.get_fields()), schema, out);
     }
 
-    fn write_row(&self, row: &Row, schema: &Type, out: &mut Vec<u8>) {
-        let is_top = std::ptr::eq(schema, self.schema.root_schema());
-        let keeps_nulls = self.nulls == Nulls::Kept || (is_top && self.normalises);
-        let columns = row.get_column_iter().zip(schema.get_fields());
-        let present = columns.filter(|((_, field), _)| keeps_nulls || **field != Field::Null);
+    /// Version 1 measures a row without nulls at its top, and a two-level list with two pairs of brackets.
+    fn bytes_in_version_1(&self, row: &Row, measured: &[bool]) -> usize {
+        let (Projection { schema, nulls, .. }, mut json) = (self.projection, Vec::new());
+        let members = row.get_column_iter().zip(schema.root_schema().get_fields()).zip(measured);
+        let members = members.filter_map(|(member, is_measured)| is_measured.then_some(member));
+        let members =
+            members.filter(|((_, field), _)| *nulls == Nulls::Kept || **field != Field::Null);
+        self.write_members(members, schema.root_schema(), &mut json);
+        json.len() + 2 * self.two_level_lists.take()
+    }
+
+    fn write_members<'a>(
+        &self,
+        members: impl Iterator<Item = ((&'a String, &'a Field), &'a TypePtr)>,
+        schema: &Type,
+        out: &mut Vec<u8>,
+    ) {
+        let Projection { schema: all, nulls, .. } = self.projection;
+        let is_top = std::ptr::eq(schema, all.root_schema());
+        let keeps_nulls = *nulls == Nulls::Kept || is_top;
+        let present = members.filter(|((_, field), _)| keeps_nulls || **field != Field::Null);
         write_all(present, *b"{}", out, |((name, field), schema), out| {
             write_key(name, out);
             // Of an example's media, all that counts is whether there are any.
-            let is_medium = is_top && self.nulls == Nulls::LeftOut && MEDIA_KEYS.contains(&&**name);
+            let is_medium = is_top && *nulls == Nulls::LeftOut && MEDIA_KEYS.contains(&&**name);
             match field {
                 Field::ListInternal(list) if is_medium => write_json(&list.len(), out),
                 Field::Group(_) | Field::Bytes(_) if is_medium => write_json(&1, out),
@@ -70,7 +99,8 @@ impl Projection {
             Field::Group(row) => self.write_row(row, schema, out),
             Field::ListInternal(list) => {
                 let elements = match list.elements() {
-                    [Field::ListInternal(inner)] if self.normalises && has_two_levels(schema) => {
+                    [Field::ListInternal(inner)] if has_two_levels(schema) => {
+                        self.two_level_lists.update(|count| count + 1);
                         inner.elements()
                     }
                     elements => elements,
@@ -112,6 +142,14 @@ impl Projection {
     }
 }
 
+/// How a row compares with what release 0.1 decoded.
+#[derive(Default)]
+pub struct RowNotes {
+    pub is_revised: bool,
+    /// What the row adds to a block's size. It is complete only in stream version 1.
+    pub bytes_in_version_1: usize,
+}
+
 /// A row group's rows under a projection, in order.
 pub struct JsonRows {
     file: Arc<Object>,
@@ -130,17 +168,26 @@ impl JsonRows {
         let (file, schema) = (&pages.file, &projection.schema);
         let metadata = RowGroupMetaData::builder(schema.clone()).set_num_rows(rows as i64);
         let metadata = guarded(file, || metadata.set_column_metadata(chunks).build())?;
-        let group = Group { pages: pages.clone(), metadata, skips_empty: projection.normalises };
+        let group = Group { pages: pages.clone(), metadata };
         let tree = TreeBuilder::new().with_batch_size(BATCH_ROWS);
         let rows = guarded(file, || tree.as_iter(schema.clone(), &group))?;
         Ok(Self { file: file.clone(), rows, projection: projection.clone() })
     }
 
     /// Appends the next row as a JSON object, and returns where that is.
-    pub fn write_next(&mut self, out: &mut Vec<u8>) -> Result<Range<usize>, Fault> {
+    pub fn write_next(
+        &mut self,
+        out: &mut Vec<u8>,
+        notes: &mut RowNotes,
+    ) -> Result<Range<usize>, Fault> {
         let row = guarded(&self.file, || self.rows.next().transpose())?.ok_or_else(too_few_rows)?;
         let start = out.len();
-        self.projection.write_row(&row, self.projection.schema.root_schema(), out);
+        let writer = RowWriter { projection: &self.projection, two_level_lists: Cell::new(0) };
+        if let Some(measured) = &self.projection.measured {
+            notes.bytes_in_version_1 += writer.bytes_in_version_1(&row, measured);
+        }
+        writer.write_row(&row, self.projection.schema.root_schema(), out);
+        notes.is_revised |= writer.two_level_lists.get() > 0;
         Ok(start..out.len())
     }
 }
@@ -178,7 +225,6 @@ pub fn is_json(schema: &Type) -> bool {
 struct Group {
     pages: Pages,
     metadata: RowGroupMetaData,
-    skips_empty: bool,
 }
 
 impl RowGroupReader for Group {
@@ -192,7 +238,7 @@ impl RowGroupReader for Group {
 
     fn get_column_page_reader(&self, at: usize) -> Result<Box<dyn PageReader>> {
         let (chunk, rows) = (self.metadata.column(at), self.metadata.num_rows() as usize);
-        self.pages.of_column(chunk, rows, self.skips_empty)
+        self.pages.of_column(chunk, rows)
     }
 
     fn get_column_bloom_filter(&self, _: usize) -> Option<&Sbbf> {

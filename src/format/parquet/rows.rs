@@ -8,16 +8,17 @@ use parquet::data_type::DataType;
 use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::library::{Pages, guarded, too_few_rows};
-use super::nested::{JsonRows, is_json};
+use super::nested::{JsonRows, RowNotes, is_json};
 use super::table::{Column, Table};
 use crate::format::Entry;
 use crate::format::groups::{Groups, ReadRows};
 use crate::format::guard::Fault;
 use crate::frozen::{BLOCK_BYTES, ID_BYTES, MAX_RECORD_BYTES};
 use crate::order::portion;
-use crate::record::ids::{Columns, keys_beside};
+use crate::record::error::bad;
+use crate::record::ids::{BESIDE_KEYS, Columns, faulty_list};
 use crate::record::parser::Syntax;
-use crate::record::too_long;
+use crate::record::{RecordError, Revision, too_long};
 use crate::storage::Object;
 
 pub struct GroupReader {
@@ -30,6 +31,8 @@ pub struct GroupReader {
     filter: Option<JsonRows>,
     pages: Pages,
     levels: Levels,
+    /// The notes on the row that was read last.
+    notes: RowNotes,
 }
 
 impl Groups for Table {
@@ -68,6 +71,7 @@ impl Groups for Table {
             filter: None,
             pages,
             levels,
+            notes: RowNotes::default(),
         }
     }
 }
@@ -77,8 +81,9 @@ impl ReadRows for GroupReader {
         if self.readers.is_empty() && self.content.is_none() {
             self.open()?;
         }
+        self.notes = RowNotes::default();
         let entry = match (&mut self.content, self.readers.first_mut()) {
-            (Some(content), _) => match content.write_next(out)? {
+            (Some(content), _) => match content.write_next(out, &mut self.notes)? {
                 json if json.len() > MAX_RECORD_BYTES => Entry::TooLong,
                 json => Entry::Json(json),
             },
@@ -89,8 +94,21 @@ impl ReadRows for GroupReader {
             }
             _ => self.read_ids()?,
         };
-        let fields = self.filter.as_mut().map(|filter| filter.write_next(out)).transpose()?;
-        Ok(Some(entry.with_fields(fields)))
+        let fields = self
+            .filter
+            .as_mut()
+            .map(|filter| filter.write_next(out, &mut self.notes))
+            .transpose()?;
+        Ok(Some(match self.notes.is_revised || self.pages.met_empty() {
+            true => {
+                Entry::Revised(entry.with_fields(fields).into(), Revision::ParquetEncoding.into())
+            }
+            false => entry.with_fields(fields),
+        }))
+    }
+
+    fn bytes_in_version_1(&self) -> Option<usize> {
+        self.table.in_version_1.then_some(self.notes.bytes_in_version_1)
     }
 
     fn fetch(&self, sure: u64) {
@@ -136,19 +154,22 @@ impl GroupReader {
             return Ok(());
         }
         for (column, chunk) in table.columns.iter().zip(chunks) {
-            let open = || self.pages.of_column(&chunk, group.rows as usize, table.normalises);
+            let open = || self.pages.of_column(&chunk, group.rows as usize);
             self.readers
                 .push(get_column_reader(column.descriptor.clone(), guarded(&table.file, open)?));
         }
         Ok(())
     }
 
-    fn text_entry(&self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Entry {
+    fn text_entry(&mut self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Entry {
         let Column { key, descriptor } = &self.table.columns[0];
-        let json = text.filter(|_| self.table.normalises && is_json(descriptor.self_type()));
+        let json = text.filter(|_| is_json(descriptor.self_type()));
         let decoded = json.and_then(|json| serde_json::from_slice::<Option<String>>(json).ok());
+        self.notes.is_revised |= decoded.is_some();
+        self.notes.bytes_in_version_1 +=
+            text.map(<[u8]>::len).filter(|&len| len <= MAX_RECORD_BYTES).unwrap_or(0);
         match decoded.as_ref().map_or(text, |string| string.as_deref().map(str::as_bytes)) {
-            None => Entry::Bad(format!("{key:?} is null, not a string")),
+            None => Entry::Bad(bad!("{key:?} is null, not a string")),
             Some(text) if text.len() > MAX_RECORD_BYTES => Entry::TooLong,
             Some(text) => {
                 out.extend_from_slice(text);
@@ -158,14 +179,16 @@ impl GroupReader {
     }
 
     fn read_ids(&mut self) -> Result<Entry, Fault> {
-        let (mut columns, mut fault) = (Columns::default(), None);
+        let (mut columns, mut fault) = (Columns::default(), None::<RecordError>);
+        let mut was_sound = true;
         let (file, levels) = (&*self.table.file, &mut self.levels);
         for (at, (reader, Column { key, descriptor })) in
             self.readers.iter_mut().zip(&self.table.columns).enumerate()
         {
+            let mut cause = None;
             let mut whole = |number: f64| {
                 if number.fract() != 0.0 {
-                    fault = Some(format!("{key:?} holds {number}, which is not a whole number"));
+                    cause = Some(format!("{key:?} holds {number}, which is not a whole number"));
                 }
                 number as i64
             };
@@ -185,22 +208,30 @@ impl GroupReader {
             match levels.definition[..] {
                 [level] if level < empty && at > 0 => continue,
                 [level] if level < empty => {
-                    fault = Some(format!("{key:?} is null, not a list of ids"))
+                    cause = Some(format!("{key:?} is null, not a list of ids"))
                 }
                 [level] if level == empty => {}
                 _ if list.len() * ID_BYTES > MAX_RECORD_BYTES => {
-                    fault = Some(too_long(Syntax::Value))
+                    cause = Some(too_long(Syntax::Value))
                 }
                 ref all if all.len() > list.len() => {
-                    fault = Some(format!("{key:?} holds null, which is not a whole number"))
+                    cause = Some(format!("{key:?} holds null, which is not a whole number"))
                 }
                 _ => {}
             }
-            match keys_beside(true).iter().find(|known| *known == key).filter(|_| at > 0) {
+            if let Some(cause) = cause {
+                let error = if at > 0 { faulty_list(key, cause.into()) } else { cause.into() };
+                if was_sound || error.revisions.is_empty() {
+                    was_sound &= !error.revisions.is_empty();
+                    fault = Some(error);
+                }
+            }
+            match BESIDE_KEYS.iter().find(|known| *known == key).filter(|_| at > 0) {
                 Some(key) => columns.beside.push((key, list)),
                 None => columns.ids = list,
             }
         }
+        self.notes.bytes_in_version_1 += usize::from(was_sound) * columns.ids.len() * ID_BYTES;
         Ok(fault.map_or(Entry::Ids(columns), Entry::Bad))
     }
 }

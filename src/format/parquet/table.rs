@@ -10,8 +10,9 @@ use super::library::{Pages, guarded};
 use super::nested::Projection;
 use crate::format::OpenError;
 use crate::format::columns::{self, Nulls, holds};
+use crate::format::version_1::measured_columns;
 use crate::frozen::ID_BYTES;
-use crate::record::ids::keys_beside;
+use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::parser::Rules;
 use crate::storage::Object;
@@ -25,7 +26,8 @@ pub struct Table {
     pub content: Option<Projection>,
     /// The fields that `where` reads.
     pub filter: Option<Projection>,
-    pub normalises: bool,
+    /// Whether sizes are measured for the order of stream version 1.
+    pub in_version_1: bool,
     /// The row groups that have rows.
     pub row_groups: Vec<RowGroup>,
     pub rows: u64,
@@ -54,7 +56,7 @@ pub struct ChunkExtent {
 }
 
 impl Table {
-    pub fn open(file: &Arc<Object>, rules: Rules) -> Result<Self, OpenError> {
+    pub fn open(file: &Arc<Object>, rules: Rules, in_version_1: bool) -> Result<Self, OpenError> {
         let read_footer = || ParquetMetaDataReader::new().parse_and_finish(&Pages::new(file));
         let footer = guarded(file, read_footer)
             .map_err(|fault| OpenError::of_table("a Parquet file", fault))?;
@@ -62,7 +64,15 @@ impl Table {
         let names = top_level_names(schema);
         columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
         let project = |fields: Vec<usize>, nulls| {
-            let (projection, columns) = Projection::of(schema, &fields, nulls, rules.normalises);
+            let measured = in_version_1.then(|| match nulls {
+                Nulls::Kept => vec![true; fields.len()],
+                Nulls::LeftOut => measured_columns(
+                    &Vec::from_iter(fields.iter().map(|&at| names[at])),
+                    true,
+                    rules,
+                ),
+            });
+            let (projection, columns) = Projection::of(schema, &fields, nulls, measured);
             (Some(projection), Vec::from_iter(columns.into_iter().map(|at| ("", at))))
         };
         let has_documents = rules.keys().any(|key| !columns_under(schema, key).is_empty());
@@ -83,7 +93,7 @@ impl Table {
             columns: Vec::new(),
             content,
             filter,
-            normalises: rules.normalises,
+            in_version_1,
             row_groups: Vec::new(),
             rows: 0,
         };
@@ -92,6 +102,14 @@ impl Table {
             |(key, at): (&str, usize)| Column { key: key.into(), descriptor: schema.column(at) };
         table.columns = columns.into_iter().map(column).collect();
         Ok(table)
+    }
+
+    /// Whether one of the `columns` counts towards a row group's size. In stream version 1, some do not.
+    fn is_measured(&self, column: usize) -> bool {
+        let Some(Projection { schema, measured: Some(measured), .. }) = &self.content else {
+            return true;
+        };
+        column >= schema.num_columns() || measured[schema.get_column_root_idx(column)]
     }
 
     fn note_row_groups(
@@ -117,7 +135,9 @@ impl Table {
             let first = group.column(columns[0].1);
             let bytes = match first.column_type() {
                 _ if self.content.is_some() => {
-                    let sizes = columns.iter().map(|&(_, at)| group.column(at).uncompressed_size());
+                    let measured =
+                        columns.iter().enumerate().filter(|(at, _)| self.is_measured(*at));
+                    let sizes = measured.map(|(_, &(_, at))| group.column(at).uncompressed_size());
                     sizes.fold(0, i64::saturating_add)
                 }
                 Type::BYTE_ARRAY => first.uncompressed_size(),
@@ -164,9 +184,9 @@ fn choose_columns<'a>(
             let column = schema.column(at);
             let is_number =
                 matches!(column.physical_type(), Type::FLOAT | Type::DOUBLE | Type::BOOLEAN);
-            (rules.normalises && is_number && column.max_rep_level() == 1).then_some((key, at))
+            (is_number && column.max_rep_level() == 1).then_some((key, at))
         };
-        let beside = keys_beside(rules.normalises).iter().copied().filter(is_list).map(|key| {
+        let beside = BESIDE_KEYS.iter().copied().filter(is_list).map(|key| {
             (list_of_integers(key).or_else(|| list_of_numbers(key)))
                 .ok_or(format!("the column {key:?} is not a list of integers: cast it to one"))
         });

@@ -129,7 +129,7 @@ impl Cutter {
             let text = match text {
                 _ if record.is_none() && self.shares.has_left_the_slice() => break,
                 Err(damage) => {
-                    record.unwrap_or(here).enter(chunk, Entry::Bad(damage));
+                    record.unwrap_or(here).enter(chunk, Entry::Bad(damage.into()));
                     chunk.is_last = !self.repeats_damage;
                     break;
                 }

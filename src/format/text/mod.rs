@@ -57,6 +57,9 @@ struct Text {
     syntax: Syntax,
     /// The size of the zstd window: how much of the text behind it a decoder keeps.
     window_bytes: u64,
+    /// Whether the file is named and divided as a JSON array, as stream version 1 does with lines
+    /// that are lists of messages.
+    counts_as_array: bool,
 }
 
 fn guess(file: &DataFile) -> Guess {
@@ -86,8 +89,10 @@ fn guess(file: &DataFile) -> Guess {
 fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     let head = std::mem::take(probe.head()?);
     let window_bytes = head.window_bytes;
-    let (storage, syntax) = sniff::sniff(probe.file, head, probe.rules())?;
-    let text = Text { file: probe.file.object.clone(), storage, syntax, window_bytes };
+    let (storage, syntax, is_bare_lists) = sniff::sniff(probe.file, head, probe.rules())?;
+    let counts_as_array = is_bare_lists && probe.reading.in_version_1;
+    let text =
+        Text { file: probe.file.object.clone(), storage, syntax, window_bytes, counts_as_array };
     if syntax != Syntax::Cells {
         return Ok(Some(Layout::Records(Box::new(text))));
     }
@@ -101,6 +106,7 @@ impl Text {
     fn is_plain_lines(&self) -> bool {
         matches!(self.syntax, Syntax::JsonLines | Syntax::IdLines | Syntax::Lines)
             && self.storage.is_plain()
+            && !self.counts_as_array
     }
 
     fn is_utf16(&self) -> bool {
@@ -134,8 +140,8 @@ impl Text {
 impl Records for Text {
     fn name(&self) -> String {
         let syntax = match self.syntax {
-            Syntax::JsonLines => "jsonl",
-            Syntax::JsonArray | Syntax::JsonValues => "json",
+            Syntax::JsonLines if !self.counts_as_array => "jsonl",
+            Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues => "json",
             Syntax::Cells => "csv",
             Syntax::IdLines | Syntax::Flat => "ids",
             Syntax::Lines => "lines",

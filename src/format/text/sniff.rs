@@ -57,7 +57,12 @@ impl Head {
     }
 }
 
-pub fn sniff(file: &DataFile, head: Head, rules: Rules) -> Result<(Storage, Syntax), OpenError> {
+/// The flag is whether the file starts like one array, but has a list of messages on each line.
+pub fn sniff(
+    file: &DataFile,
+    head: Head,
+    rules: Rules,
+) -> Result<(Storage, Syntax, bool), OpenError> {
     if file.format == Format::Megatron {
         return Err(LONE_BIN.into());
     }
@@ -107,16 +112,16 @@ pub fn sniff(file: &DataFile, head: Head, rules: Rules) -> Result<(Storage, Synt
         Format::Json | Format::Jsonl => head.json_syntax(),
         _ => head.syntax(file, rules.prefer_ids)?,
     };
-    let finds_messages =
-        rules.normalises && rules.may_hold_examples() && !rules.example_keys.is_set();
-    let is_bare_lists =
-        finds_messages && rules.steps.template.is_none() && head.has_message_lists();
-    let syntax =
-        if syntax == Syntax::JsonArray && is_bare_lists { Syntax::JsonLines } else { syntax };
+    let finds_messages = rules.may_hold_examples() && !rules.example_keys.is_set();
+    let is_bare_lists = syntax == Syntax::JsonArray
+        && finds_messages
+        && rules.steps.template.is_none()
+        && head.has_message_lists();
+    let syntax = if is_bare_lists { Syntax::JsonLines } else { syntax };
     if matches!(syntax, Syntax::Whole | Syntax::Lines | Syntax::Paragraphs) && head.is_wide_text() {
         return Err(("UTF-16 text without a byte-order mark, or binary data", RECODE).into());
     }
-    Ok((storage, syntax))
+    Ok((storage, syntax, is_bare_lists))
 }
 
 /// The first `bytes` of text after up to `blank_bytes` of white space. A damaged archive gives what

@@ -3,7 +3,9 @@
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::ledger::{Respelling, Respellings};
+use super::notes::Notes;
+use crate::ledger::Respelling;
+use crate::record::error::{RecordError, bad};
 use crate::record::example::{decoded, field, items, pairs, with_field};
 use crate::text::excerpt;
 
@@ -19,7 +21,7 @@ pub struct Written {
 }
 
 impl Written {
-    pub fn read(content: &Value) -> Result<Self, String> {
+    pub fn read(content: &Value) -> Result<Self, RecordError> {
         let Some(text) = content.as_str().map(str::trim) else {
             return Ok(Self { reasoning: None, words: String::new(), calls: content.clone() });
         };
@@ -47,17 +49,17 @@ impl Written {
 
 const NOT_JSON: &str = "is a tool call whose content is not JSON";
 
-fn one_or_many(value: Value) -> Vec<Value> {
+pub fn one_or_many(value: Value) -> Vec<Value> {
     if value.kind() == ValueKind::Seq { items(&value).collect() } else { vec![value] }
 }
 
 /// Rewrites each call as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
-pub fn clean_calls(calls: &Value, found: &mut Respellings) -> Result<Vec<Value>, String> {
+pub fn clean_calls(calls: &Value, found: &mut Notes) -> Result<Vec<Value>, RecordError> {
     found.note_if(calls.kind() != ValueKind::Seq, Respelling::Call);
     one_or_many(decoded(calls)).iter().map(|call| clean_call(&decoded(call), found)).collect()
 }
 
-fn clean_call(call: &Value, found: &mut Respellings) -> Result<Value, String> {
+fn clean_call(call: &Value, found: &mut Notes) -> Result<Value, RecordError> {
     let wrapped = field(call, "function").map(|function| decoded(&function));
     let function = wrapped.as_ref().unwrap_or(call);
     let name = field(function, "name").filter(|name| name.as_str().is_some());
@@ -70,7 +72,7 @@ fn clean_call(call: &Value, found: &mut Respellings) -> Result<Value, String> {
         found.note(Respelling::Arguments);
         let parsed = if json.trim().is_empty() { Ok(none()) } else { serde_json::from_str(json) };
         arguments = parsed.map_err(|_| {
-            format!("calls {name} with arguments that are not JSON: {:?}", excerpt(json))
+            bad!("calls {name} with arguments that are not JSON: {:?}", excerpt(json))
         })?;
     }
     if let Some(function) = wrapped {
@@ -90,7 +92,7 @@ fn clean_call(call: &Value, found: &mut Respellings) -> Result<Value, String> {
 }
 
 /// Wraps each bare schema as `{"type": "function", "function": ...}`.
-pub fn clean_tools(tools: &Value, found: &mut Respellings) -> Value {
+pub fn clean_tools(tools: &Value, found: &mut Notes) -> Value {
     let clean = |tool: Value| {
         let tool = decoded(&tool);
         let kind = field(&tool, "type");

@@ -4,9 +4,12 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::call;
-use crate::ledger::{Respelling, Respellings};
+use super::notes::Notes;
+use crate::ledger::Respelling;
+use crate::record::error::{RecordError, bad};
 use crate::record::example::{Message, REASONING_KEYS, decoded, describe, field, items, pairs};
 use crate::record::python::printed;
+use crate::record::revision::{Revision, Revisions};
 use crate::text::excerpt;
 
 pub const ONLY_TEXT: &str = "and only text can be trained on: leave such records out with where";
@@ -28,6 +31,18 @@ const ROLES: [(&str, &[&str]); 7] = [
     (CALL, &["function_call", "tool_calls"]),
 ];
 
+/// The names under `from` that release 0.1 gave their standard role.
+const OLDEST_SPEAKERS: [&str; 8] = [
+    "human",
+    "gpt",
+    "chatgpt",
+    "bot",
+    "model",
+    "function_call",
+    "observation",
+    "function_response",
+];
+
 /// The flags of a turn's loss, each with the value that leaves the turn out.
 #[rustfmt::skip]
 const LOSS_FLAGS: [(&str, bool); 10] = [
@@ -44,15 +59,16 @@ pub fn is_message(value: &Value) -> bool {
 }
 
 /// Reads the messages of a list. Errors refer to the list as `name`.
-pub fn read_all(name: &str, list: &Value, found: &mut Respellings) -> Result<Vec<Message>, String> {
+pub fn read_all(name: &str, list: &Value, found: &mut Notes) -> Result<Vec<Message>, RecordError> {
     let mut messages: Vec<Message> = Vec::new();
     for (number, given) in (1..).zip(elements(name, &decoded(list), found)?) {
         let given = decoded(&given);
         let exchange = exchange(&given);
         found.note_if(exchange.is_some(), Respelling::Exchanges);
+        found.revisions.note_if(exchange.is_some(), Revision::OtherShape);
         for given in exchange.unwrap_or_else(|| vec![given]) {
             let turn = Turn::read(&given, found);
-            let turn = turn.map_err(|cause| format!("message {number} of {name} {cause}"))?;
+            let turn = turn.map_err(|it| it.about(format_args!("message {number} of {name}")))?;
             match messages.last_mut() {
                 // Calls that follow the assistant's words, or each other, are one turn.
                 Some(last) if turn.is_only_calls && last.has_role("assistant") => {
@@ -60,6 +76,7 @@ pub fn read_all(name: &str, list: &Value, found: &mut Respellings) -> Result<Vec
                     let calls: Value = items(&calls).chain(turn.calls).collect();
                     last.fields = last.with("tool_calls", calls);
                     last.is_answer &= turn.is_trained;
+                    found.revisions.note(Revision::StandardSpelling);
                 }
                 _ => messages.push(turn.into_message(&given)),
             }
@@ -68,15 +85,16 @@ pub fn read_all(name: &str, list: &Value, found: &mut Respellings) -> Result<Vec
     Ok(messages)
 }
 
-fn elements(name: &str, list: &Value, found: &mut Respellings) -> Result<Vec<Value>, String> {
+fn elements(name: &str, list: &Value, found: &mut Notes) -> Result<Vec<Value>, RecordError> {
     let role = ROLE_KEYS.iter().find_map(|key| field(list, key));
+    found.revisions.note_if(list.kind() != ValueKind::Seq, Revision::OtherShape);
     match (list.kind(), role) {
         (ValueKind::Seq, _) => Ok(items(list).collect()),
         (ValueKind::Map, Some(roles)) if roles.kind() == ValueKind::Seq => {
             found.note(Respelling::ObjectOfLists);
             let lists: Vec<_> = pairs(list).filter(|(_, it)| it.kind() == ValueKind::Seq).collect();
             if let Some((key, _)) = lists.iter().find(|(_, it)| it.len() != roles.len()) {
-                return Err(format!("the list \"{key}\" of {name} is not as long as its roles"));
+                return Err(bad!("the list \"{key}\" of {name} is not as long as its roles"));
             }
             let message = |at| {
                 let member = |(key, list): &(Value, Value)| {
@@ -87,7 +105,7 @@ fn elements(name: &str, list: &Value, found: &mut Respellings) -> Result<Vec<Val
             Ok((0..roles.len().unwrap_or(0)).map(message).collect())
         }
         (ValueKind::Map, Some(_)) => Ok(vec![list.clone()]),
-        _ => Err(format!("{name} is {}, not a list of messages", describe(list))),
+        _ => Err(bad!("{name} is {}, not a list of messages", describe(list))),
     }
 }
 
@@ -132,9 +150,9 @@ struct Turn {
 }
 
 impl Turn {
-    fn read(given: &Value, found: &mut Respellings) -> Result<Self, String> {
+    fn read(given: &Value, found: &mut Notes) -> Result<Self, RecordError> {
         if given.kind() != ValueKind::Map {
-            return Err(format!("is {}, not an object with a role and a content", describe(given)));
+            return Err(bad!("is {}, not an object with a role and a content", describe(given)));
         }
         let first = |keys: [&'static str; 3]| {
             keys.into_iter().find_map(|key| Some((key, field(given, key)?)))
@@ -150,36 +168,110 @@ impl Turn {
         found.note_if(role.is_none(), Respelling::UnknownRole);
 
         let is_assistant = matches!(role, Some("assistant" | CALL));
-        let mut turn = Self {
+        let turn = Self {
             role: if is_assistant { "assistant".into() } else { role.map_or(name, Value::from) },
             reasoning: first(REASONING_KEYS).map(|(_, reasoning)| reasoning),
-            is_trained: is_assistant && is_trained(given, found)?,
+            is_trained: is_assistant,
             has_unknown_role: role.is_none(),
             role_key,
             content_key,
             ..Self::default()
         };
+        found.revisions.note_if(!turn.had_content(given), Revision::OtherShape);
+        let turn = turn.fill(given, content, role == Some(CALL), found);
+        let turn = turn.map_err(|it| it.by(Revision::DoubtfulExample))?;
+        turn.note_revisions(given, &mut found.revisions);
+        Ok(turn)
+    }
+
+    /// Adds the loss, the content and the calls. `is_call` is whether the role says that the content is calls.
+    fn fill(
+        mut self,
+        given: &Value,
+        content: Option<Value>,
+        is_call: bool,
+        found: &mut Notes,
+    ) -> Result<Self, RecordError> {
+        self.is_trained = self.is_trained && is_trained(given, found)?;
         match content {
-            Some(content) if role == Some(CALL) => turn.take_calls(&content, found)?,
-            Some(content) => turn.take_content(content, found)?,
+            Some(content) if is_call => self.take_calls(&content, found)?,
+            Some(content) => self.take_content(content, found)?,
             None => {}
         }
         for key in ["tool_calls", "function_call"] {
             if let Some(calls) = field(given, key).filter(Value::is_true) {
                 found.note_if(key == "function_call", Respelling::Call);
-                turn.calls.extend(call::clean_calls(&calls, found)?);
+                self.calls.extend(call::clean_calls(&calls, found)?);
             }
         }
-        match (&turn.content, &turn.reasoning) {
-            (None, None) if turn.calls.is_empty() && role_key == "from" => {
+        match (&self.content, &self.reasoning) {
+            (None, None) if self.calls.is_empty() && self.role_key == "from" => {
                 Err("has nothing under \"value\"".into())
             }
-            (None, None) if turn.calls.is_empty() => Err("has no content".into()),
-            _ => Ok(turn),
+            (None, None) if self.calls.is_empty() => Err("has no content".into()),
+            _ => Ok(self),
         }
     }
 
-    fn take_calls(&mut self, content: &Value, found: &mut Respellings) -> Result<(), String> {
+    /// Whether release 0.1 found a role and some content in the message that was `given`.
+    fn had_content(&self, given: &Value) -> bool {
+        match self.role_key {
+            "role" => {
+                self.reasoning.is_some()
+                    || ["content", "tool_calls"].iter().any(|key| field(given, key).is_some())
+            }
+            "from" => field(given, "value").is_some_and(|value| {
+                let is_call =
+                    field(given, "from").is_some_and(|it| it.as_str() == Some("function_call"));
+                !is_call || matches!(decoded(&value).kind(), ValueKind::Map | ValueKind::Seq)
+            }),
+            _ => false,
+        }
+    }
+
+    /// Notes where the turn differs from what release 0.1 made of the message that was `given`. That
+    /// release passed on a message with a `role` as it was, and took only the words from ShareGPT's.
+    fn note_revisions(&self, given: &Value, revisions: &mut Revisions) {
+        let had_weight = field(given, "weight").is_none_or(|weight| weight.is_true());
+        let is_assistant = self.role.as_str() == Some("assistant");
+        revisions.note_if(is_assistant && self.is_trained != had_weight, Revision::LossFlag);
+
+        let (name, is_sharegpt) =
+            (field(given, self.role_key).unwrap_or_default(), self.role_key == "from");
+        let content = field(given, if is_sharegpt { "value" } else { "content" });
+        let is_same_content = match content {
+            Some(calls) if is_sharegpt && name.as_str() == Some("function_call") => {
+                // Templates print the calls, so the order of their keys counts too.
+                let functions = self.calls.iter().filter_map(|call| field(call, "function"));
+                let before = Value::from(call::one_or_many(decoded(&calls)));
+                self.is_only_calls && functions.collect::<Value>().to_string() == before.to_string()
+            }
+            Some(parts) if self.content.as_ref().is_some_and(|text| is_only_part(&parts, text)) => {
+                revisions.note(Revision::SinglePart);
+                true
+            }
+            content => content == self.content,
+        };
+        let is_same_rest = if is_sharegpt {
+            // No template reads a flag of the loss.
+            let is_unread = |key: &str| LOSS_FLAGS.iter().any(|flag| flag.0 == key);
+            let was_read =
+                |key: &str| ["from", "value"].contains(&key) || REASONING_KEYS.contains(&key);
+            let mut members = pairs(given).filter(|(_, value)| !value.is_none());
+            members.all(|(key, _)| key.as_str().is_some_and(|key| was_read(key) || is_unread(key)))
+        } else {
+            let calls = field(given, "tool_calls");
+            revisions.note_if(calls.is_some() && self.calls.is_empty(), Revision::EmptyCalls);
+            let has_same_calls = self.calls.is_empty() || calls == Some(self.calls.clone().into());
+            has_same_calls && field(given, "function_call").is_none()
+        };
+        let was_renamed =
+            is_sharegpt && name.as_str().is_some_and(|it| OLDEST_SPEAKERS.contains(&it));
+        let is_same = (name == self.role || was_renamed) && is_same_content && is_same_rest;
+        revisions.note_if(!is_same, Revision::StandardSpelling);
+    }
+
+    fn take_calls(&mut self, content: &Value, found: &mut Notes) -> Result<(), RecordError> {
         found.note(Respelling::Call);
         let call::Written { reasoning, words, calls } = call::Written::read(content)?;
         self.calls = call::clean_calls(&calls, found)?;
@@ -193,7 +285,7 @@ impl Turn {
     }
 
     /// Content that is neither text nor parts is data, such as a tool's result, and stays as it is.
-    fn take_content(&mut self, content: Value, found: &mut Respellings) -> Result<(), String> {
+    fn take_content(&mut self, content: Value, found: &mut Notes) -> Result<(), RecordError> {
         let is_tool = self.role.as_str() == Some("tool");
         let is_part = |part: &Value| match field(part, "type") {
             Some(kind) if is_tool => kind.as_str().is_some_and(|it| it == "text" || is_media(it)),
@@ -214,7 +306,7 @@ impl Turn {
             let value = value.or_else(|| part.as_str().map(Value::from));
             let mut text = || match value.clone().map(|it| number_as_text(it, found)) {
                 Some(text) if text.as_str().is_some() => Ok(text.to_string()),
-                _ => Err(format!("has a part of type {kind:?} with no string under \"text\"")),
+                _ => Err(bad!("has a part of type {kind:?} with no string under \"text\"")),
             };
             match kind.as_str() {
                 "text" | "input_text" | "output_text" | "refusal" => joined += &text()?,
@@ -225,7 +317,7 @@ impl Turn {
                 "tool_call" | "tool_use" => {
                     self.calls.extend(call::clean_calls(value.as_ref().unwrap_or(&part), found)?);
                 }
-                _ => return Err(format!("has a part of type {:?}, {ONLY_TEXT}", excerpt(&kind))),
+                _ => return Err(bad!("has a part of type {:?}, {ONLY_TEXT}", excerpt(&kind))),
             }
         }
         self.content = Some(joined.into());
@@ -259,14 +351,23 @@ impl Turn {
     }
 }
 
+/// Whether `parts` is a list that holds `text` alone, in the spelling that templates know.
+fn is_only_part(parts: &Value, text: &Value) -> bool {
+    let is_it = |part: Value| {
+        field(&part, "type").is_some_and(|it| it.as_str() == Some("text"))
+            && field(&part, "text").as_ref() == Some(text)
+    };
+    parts.kind() == ValueKind::Seq && parts.len() == Some(1) && items(parts).all(is_it)
+}
+
 fn is_media(kind: &str) -> bool {
     ["image", "audio", "video"].iter().any(|medium| kind.contains(medium))
 }
 
-fn is_trained(given: &Value, found: &mut Respellings) -> Result<bool, String> {
+fn is_trained(given: &Value, found: &mut Notes) -> Result<bool, RecordError> {
     let is_given = |key: &&str| field(given, key).is_some_and(|it| it.is_true());
     if let Some(key) = PARTIAL_LOSS_KEYS.into_iter().find(is_given) {
-        return Err(format!(
+        return Err(bad!(
             "has {key:?}, and a turn is trained on as a whole or not at all: \
              give such records as \"input_ids\" with \"labels\", or leave them out with where"
         ));
@@ -290,7 +391,7 @@ pub fn truth(flag: &Value) -> Option<bool> {
     }
 }
 
-pub fn number_as_text(value: Value, found: &mut Respellings) -> Value {
+pub fn number_as_text(value: Value, found: &mut Notes) -> Value {
     let is_number = value.kind() == ValueKind::Number;
     found.note_if(is_number, Respelling::Number);
     if is_number { printed(&value).to_string().into() } else { value }

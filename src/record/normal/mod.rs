@@ -5,13 +5,20 @@
 
 mod call;
 mod message;
+mod notes;
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::example::{self, Example, KeySet, Message, decoded, describe, field, items, look_up};
+use super::example::{
+    self, COMPLETION_KEY, Example, KeySet, Message, PROMPT_KEY, decoded, describe, field, items,
+    look_up,
+};
+use super::revision::{Revision, Revisions};
 use crate::job::ExampleKeys;
 use crate::ledger::{Respelling, Respellings};
+use crate::record::error::{RecordError, bad};
+use notes::Notes;
 
 const MESSAGES_KEYS: [&str; 3] = ["messages", "conversations", "conversation"];
 const INSTRUCTION: &str = "instruction";
@@ -34,24 +41,20 @@ const OTHER_KEYS: [&str; 7] =
     [CHOSEN, "rejected", "history", "tools", "functions", "chat_template_kwargs", THINKING_SWITCH];
 const THINKING_SWITCH: &str = "enable_thinking";
 
+#[derive(PartialEq)]
 pub struct Normal {
     pub example: Example,
     pub respellings: Respellings,
+    pub revisions: Revisions,
     /// Whether the record says that its answer is a bad one.
     pub is_rejected: bool,
-}
-
-impl From<Example> for Normal {
-    fn from(example: Example) -> Self {
-        Self { example, respellings: Respellings::default(), is_rejected: false }
-    }
 }
 
 /// The keys to read from a table, or `None` if it holds no examples. `has` tells whether the table
 /// has a column.
 pub fn keys_read<'a>(keys: &'a ExampleKeys, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
     let mut key_sets: Vec<Vec<&str>> = KeySet::all(keys).map(|it| it.keys().into()).collect();
-    let prompt = keys.prompt_key.as_deref().unwrap_or(example::PROMPT_KEY);
+    let prompt = keys.prompt_key.as_deref().unwrap_or(PROMPT_KEY);
     if keys.completion_key.is_none() && keys.messages_key.is_none() {
         key_sets.push(vec![prompt, CHOSEN]);
     }
@@ -70,14 +73,19 @@ pub fn keys_read<'a>(keys: &'a ExampleKeys, has: &dyn Fn(&str) -> bool) -> Optio
 }
 
 /// The example in a record of `bytes` bytes, if it has the keys of one, or why the record is bad.
-pub fn find(record: &Value, keys: &ExampleKeys, bytes: usize) -> Result<Option<Normal>, String> {
-    let mut reader = Reader { record, keys, bytes, respellings: Respellings::default() };
-    let Some(mut example) = reader.example()? else { return Ok(None) };
-    let is_rejected = reader.is_rejected();
+pub fn find(
+    record: &Value,
+    keys: &ExampleKeys,
+    bytes: usize,
+) -> Result<Option<Normal>, RecordError> {
+    let mut reader = Reader { record, keys, bytes, notes: Notes::default() };
+    let found = reader.example().map_err(|it| it.by(reader.notes.revisions.accepting()))?;
+    let Some(mut example) = found else { return Ok(None) };
+    let (is_rejected, Notes { respellings, revisions }) = (reader.is_rejected(), reader.notes);
     if let Example::Conversation(conversation) = &mut example {
-        conversation.respellings = reader.respellings;
+        conversation.respellings = respellings;
     }
-    Ok(Some(Normal { example, respellings: reader.respellings, is_rejected }))
+    Ok(Some(Normal { example, respellings, revisions, is_rejected }))
 }
 
 /// Whether some JSON, which may be cut off, starts with a list of messages and not of records.
@@ -86,7 +94,7 @@ pub fn starts_message_list(json: &str) -> bool {
     match serde_json::Deserializer::from_str(first).into_iter::<Value>().next() {
         Some(Ok(first)) => {
             let is_record = |key: &&str| field(&first, key).is_some();
-            let record_keys = [crate::job::TEXT_KEY, super::ids::IDS_KEY, example::PROMPT_KEY];
+            let record_keys = [crate::job::TEXT_KEY, super::ids::IDS_KEY, PROMPT_KEY];
             message::is_message(&first) && !record_keys.iter().chain(&MESSAGES_KEYS).any(is_record)
         }
         _ => first.contains("\"content\"") && first.starts_with("{\"role\""),
@@ -97,26 +105,35 @@ struct Reader<'a> {
     record: &'a Value,
     keys: &'a ExampleKeys,
     bytes: usize,
-    respellings: Respellings,
+    notes: Notes,
 }
 
 impl Reader<'_> {
-    fn example(&mut self) -> Result<Option<Example>, String> {
+    fn example(&mut self) -> Result<Option<Example>, RecordError> {
         let (record, keys) = (self.record, self.keys);
         if record.kind() == ValueKind::Seq {
             if keys.is_set() || !items(record).next().is_some_and(|it| message::is_message(&it)) {
                 return Ok(None);
             }
-            self.respellings.note(Respelling::BareList);
+            self.notes.note(Respelling::BareList);
+            self.notes.revisions.note(Revision::OtherShape);
             let messages = self.messages("the list", record)?;
-            return self.conversation(messages).map(Some);
+            return self.conversation(messages, false).map(Some);
         }
         let usual = MESSAGES_KEYS.into_iter().filter(|_| !keys.is_set());
         let mut listed = keys.messages_key.as_deref().into_iter().chain(usual);
         if let Some((key, list)) = listed.find_map(|key| Some((key, look_up(record, key)?))) {
-            let messages = self.messages(&format!("{key:?}"), &list)?;
-            let messages = self.with_chosen(key, messages)?;
-            return self.conversation(messages).map(Some);
+            let read = |this: &mut Self| this.messages(&format!("{key:?}"), &list);
+            let is_new_key = key == MESSAGES_KEYS[2] && !keys.is_set();
+            let has_pair =
+                || [PROMPT_KEY, COMPLETION_KEY].iter().all(|it| field(record, it).is_some());
+            self.notes.revisions.note_if(is_new_key && !has_pair(), Revision::OtherShape);
+            self.notes.revisions.note_if(is_new_key, Revision::SideField);
+            let messages = if is_new_key { self.in_side_field(read)? } else { read(self)? };
+            let messages = self.in_side_field(|this| this.with_chosen(key, messages))?;
+            let is_changed = self.notes.respellings.has(Respelling::Chosen);
+            self.notes.revisions.note_if(is_changed, Revision::SideField);
+            return self.conversation(messages, key == MESSAGES_KEYS[1]).map(Some);
         }
         if let Some(KeySet::Pair(pair)) = KeySet::all(keys).last() {
             let answers = [pair[1], CHOSEN];
@@ -130,13 +147,14 @@ impl Reader<'_> {
         }
         for (question, answers, kind) in QUESTIONS {
             if let Some(example) = self.pair(question, answers, true)? {
-                self.respellings.note(kind);
+                self.notes.note(kind);
                 return Ok(Some(example));
             }
         }
         let Some(chosen) = field(record, CHOSEN) else { return Ok(None) };
+        self.notes.revisions.note(Revision::OtherShape);
         let messages = self.answered(Vec::new(), CHOSEN, &chosen)?;
-        self.conversation(messages).map(Some)
+        self.conversation(messages, false).map(Some)
     }
 
     /// The prompt under `key`, with the first of the `answers` that the record has. Two strings are
@@ -146,7 +164,7 @@ impl Reader<'_> {
         key: &str,
         answers: &[&str],
         is_turn: bool,
-    ) -> Result<Option<Example>, String> {
+    ) -> Result<Option<Example>, RecordError> {
         let record = self.record;
         // A null is found too, so that the error can name it.
         let null = |key| record.get_attr(key).ok().filter(Value::is_none);
@@ -161,29 +179,36 @@ impl Reader<'_> {
         if prompt.is_none() && answer.is_none() {
             return Ok(None);
         }
+        let is_new = |part: &Value| !matches!(part.kind(), ValueKind::String | ValueKind::Seq);
+        let is_new = is_turn || answer_key != answers[0] || is_new(&prompt) || is_new(&answer);
+        self.notes.revisions.note_if(is_new, Revision::OtherShape);
         let [mut prompt, answer] = [prompt, answer].map(|part| self.number_as_text(part));
         let chosen = field(record, CHOSEN).filter(|_| self.keys.completion_key.is_none());
         if chosen.is_some_and(|it| self.number_as_text(it) != answer) {
             return Err(two_answers(answer_key, "completion_key"));
         }
-        self.respellings.note_if(answer_key == CHOSEN, Respelling::Chosen);
+        self.notes.note_if(answer_key == CHOSEN, Respelling::Chosen);
         if key == INSTRUCTION {
             prompt = self.with_input(prompt, answer_key);
         }
         let is_side = |side: &&str| ![key, answer_key].contains(side);
         let has = |side: &&str| record.get_attr(side).is_ok_and(|it| !it.is_undefined());
         let has_system = SYSTEM_KEYS.iter().filter(|side| is_side(side)).any(has);
-        let mut messages = self.history()?;
+        let mut messages = self.in_side_field(Self::history)?;
+        self.notes.revisions.note_if(!messages.is_empty(), Revision::SideField);
         let is_plain = !is_turn && !has_system && messages.is_empty();
-        if is_plain && prompt.as_str().is_some() && answer.as_str().is_some() {
+        let are_strings = prompt.as_str().is_some() && answer.as_str().is_some();
+        if is_plain && are_strings {
             return Ok(Some(Example::Completion { prompt, completion: answer, train_on: None }));
         }
-        self.respellings.note_if(has_system, Respelling::System);
+        self.notes.note_if(has_system, Respelling::System);
+        self.notes.revisions.note_if(are_strings, Revision::SideField);
         let mut asked = self.part(key, &prompt, "user")?;
         asked.iter_mut().for_each(|message| message.is_answer = false);
+        self.notes.revisions.forget(Revision::LossFlag);
         messages.append(&mut asked);
         let messages = self.answered(messages, answer_key, &answer)?;
-        self.conversation(messages).map(Some)
+        self.conversation(messages, false).map(Some)
     }
 
     fn with_input(&mut self, instruction: Value, answer_key: &str) -> Value {
@@ -193,25 +218,26 @@ impl Reader<'_> {
         let Some(text) = instruction.as_str() else { return instruction };
         let mut parts: Vec<_> = inputs.iter().filter_map(Value::as_str).collect();
         parts.retain(|part| !part.is_empty());
-        self.respellings.note_if(!parts.is_empty(), Respelling::Alpaca);
+        self.notes.note_if(!parts.is_empty(), Respelling::Alpaca);
+        self.notes.revisions.note_if(!parts.is_empty(), Revision::SideField);
         parts.splice(..0, (!text.is_empty()).then_some(text));
         parts.join("\n").into()
     }
 
     /// The exchanges before a prompt. Their answers are trained on.
-    fn history(&mut self) -> Result<Vec<Message>, String> {
+    fn history(&mut self) -> Result<Vec<Message>, RecordError> {
         let history = field(self.record, "history").map(|it| decoded(&it));
         let history = history.filter(|it| it.kind() == ValueKind::Seq);
         history.map_or(Ok(Vec::new()), |list| self.messages("\"history\"", &list))
     }
 
     /// The messages of a prompt or an answer, which is a string, a message or a list of messages.
-    fn part(&mut self, key: &str, part: &Value, role: &str) -> Result<Vec<Message>, String> {
+    fn part(&mut self, key: &str, part: &Value, role: &str) -> Result<Vec<Message>, RecordError> {
         let name = format!("{key:?}");
         match part.kind() {
             ValueKind::String => Ok(vec![Message::new(role, part.clone())]),
             ValueKind::Map | ValueKind::Seq => self.messages(&name, part),
-            _ => Err(format!("{name} is {}, not a string or a list of messages", describe(part))),
+            _ => Err(bad!("{name} is {}, not a string or a list of messages", describe(part))),
         }
     }
 
@@ -221,26 +247,29 @@ impl Reader<'_> {
         mut prompt: Vec<Message>,
         key: &str,
         answer: &Value,
-    ) -> Result<Vec<Message>, String> {
+    ) -> Result<Vec<Message>, RecordError> {
         let mut answer = self.part(key, answer, "assistant")?;
         if key != CHOSEN {
             prompt.append(&mut answer);
             return Ok(prompt);
         }
-        self.respellings.note(Respelling::Chosen);
+        self.notes.note(Respelling::Chosen);
         let mut shared = 0;
         if answer.first().is_some_and(|first| !first.has_role("assistant")) {
             // The answer repeats its prompt, which is the part that it shares with the rejected
             // conversation.
+            self.notes.revisions.note(Revision::SideField);
             let rejected = field(self.record, "rejected");
-            let rejected = rejected.and_then(|it| self.part("rejected", &it, "assistant").ok());
+            let rejected = rejected.and_then(|it| {
+                self.in_side_field(|this| this.part("rejected", &it, "assistant")).ok()
+            });
             let is_shared = |(ours, theirs): &(&Message, &Message)| ours.fields == theirs.fields;
             shared = answer.iter().zip(rejected.iter().flatten()).take_while(is_shared).count();
             shared = shared.min(answer.len() - 1);
             prompt.truncate(usize::from(prompt.first().is_some_and(|it| it.has_role("system"))));
             prompt.retain(|_| !answer[0].has_role("system"));
         } else if prompt.is_empty() {
-            return Err(format!(
+            return Err(bad!(
                 "{CHOSEN:?} has no prompt beside it: set prompt_key to the field that holds it, \
                  or set text_key to {CHOSEN:?} to train on all of it"
             ));
@@ -251,7 +280,11 @@ impl Reader<'_> {
     }
 
     /// The messages under `key`, with the record's chosen answer if they end in a question.
-    fn with_chosen(&mut self, key: &str, messages: Vec<Message>) -> Result<Vec<Message>, String> {
+    fn with_chosen(
+        &mut self,
+        key: &str,
+        messages: Vec<Message>,
+    ) -> Result<Vec<Message>, RecordError> {
         let is_preference = ![CHOSEN, "rejected"].contains(&key);
         let chosen = field(self.record, CHOSEN).filter(|_| is_preference);
         let Some(chosen) = chosen.filter(|it| it.kind() != ValueKind::Bool) else {
@@ -270,54 +303,78 @@ impl Reader<'_> {
         }
     }
 
-    fn messages(&mut self, name: &str, list: &Value) -> Result<Vec<Message>, String> {
-        message::read_all(name, list, &mut self.respellings)
+    /// Reads a field that release 0.1 passed over, so that how it is spelled made no difference then.
+    fn in_side_field<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, RecordError>,
+    ) -> Result<T, RecordError> {
+        let before = self.notes.revisions;
+        let outcome = read(self);
+        self.notes.revisions = before;
+        outcome.map_err(|it| it.by(Revision::DoubtfulExample))
+    }
+
+    fn messages(&mut self, name: &str, list: &Value) -> Result<Vec<Message>, RecordError> {
+        message::read_all(name, list, &mut self.notes)
     }
 
     fn number_as_text(&mut self, value: Value) -> Value {
-        message::number_as_text(value, &mut self.respellings)
+        message::number_as_text(value, &mut self.notes)
     }
 
     /// Completes a conversation with what the record has beside its messages: a system prompt,
-    /// tools and the template's variables.
-    fn conversation(&mut self, mut messages: Vec<Message>) -> Result<Example, String> {
+    /// tools and the template's variables. `is_sharegpt` is whether the messages are under ShareGPT's key.
+    fn conversation(
+        &mut self,
+        mut messages: Vec<Message>,
+        is_sharegpt: bool,
+    ) -> Result<Example, RecordError> {
         let record = self.record;
-        self.refuse_media(&messages)?;
+        self.refuse_media(&messages).map_err(|it| it.by(Revision::DoubtfulExample))?;
         let is_free = |key: &&str| self.keys.prompt_key.as_deref() != Some(key);
         let mut systems =
             SYSTEM_KEYS.into_iter().filter(is_free).filter_map(|it| field(record, it));
         let system = systems.find(|text| text.as_str().is_some_and(|text| !text.is_empty()));
         let opens_with_system = |it: &Message| it.has_role("system") || it.has_role("developer");
-        if let Some(text) = system
-            && messages.first().is_some_and(|first| !opens_with_system(first))
-        {
-            self.respellings.note(Respelling::System);
+        let system = system.filter(|_| messages.first().is_some_and(|it| !opens_with_system(it)));
+        // Release 0.1 took only ShareGPT's system prompt.
+        let had_room = is_sharegpt && messages.first().is_some_and(|it| !it.has_role("system"));
+        let before = had_room.then(|| field(record, "system")).flatten().filter(Value::is_true);
+        self.notes.revisions.note_if(system != before, Revision::SideField);
+        if let Some(text) = system {
+            self.notes.note(Respelling::System);
             messages.insert(0, Message::new("system", text));
         }
         let mut conversation = example::conversation(record, messages, self.bytes)?;
         let variables = &mut conversation.variables;
         if let Some(switch) = field(record, THINKING_SWITCH).as_ref().and_then(message::truth) {
             variables.insert(0, (THINKING_SWITCH.into(), switch.into()));
+            self.notes.revisions.note(Revision::SideField);
         }
         let has_tools = variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
         let functions = field(record, "functions").map(|it| decoded(&it));
         let functions = functions.filter(|it| it.kind() == ValueKind::Seq && it.is_true());
-        variables.extend(functions.filter(|_| !has_tools).map(|it| ("tools".into(), it)));
-        for (_, tools) in variables.iter_mut().filter(|(name, _)| name.as_str() == Some("tools")) {
-            *tools = call::clean_tools(tools, &mut self.respellings);
+        if let Some(functions) = functions.filter(|_| !has_tools) {
+            variables.push(("tools".into(), functions));
+            self.notes.revisions.note(Revision::SideField);
         }
+        for (_, tools) in variables.iter_mut().filter(|(name, _)| name.as_str() == Some("tools")) {
+            *tools = call::clean_tools(tools, &mut self.notes);
+        }
+        let is_wrapped = self.notes.respellings.has(Respelling::Tools);
+        self.notes.revisions.note_if(is_wrapped, Revision::StandardSpelling);
         Ok(Example::Conversation(conversation))
     }
 
     /// A field named `image` alone proves nothing: it may name a container's image.
-    fn refuse_media(&self, messages: &[Message]) -> Result<(), String> {
+    fn refuse_media(&self, messages: &[Message]) -> Result<(), RecordError> {
         let is_given = |key: &&str| field(self.record, key).is_some_and(|it| it.is_true());
         let has_tag = |message: &Message| {
             let content = field(&message.fields, "content").unwrap_or_default();
             content.as_str().is_some_and(|text| MEDIA_TAGS.iter().any(|tag| text.contains(tag)))
         };
         match MEDIA_KEYS.into_iter().find(is_given).filter(|_| messages.iter().any(has_tag)) {
-            Some(key) => Err(format!("its messages refer to {key:?}, {}", message::ONLY_TEXT)),
+            Some(key) => Err(bad!("its messages refer to {key:?}, {}", message::ONLY_TEXT)),
             None => Ok(()),
         }
     }
@@ -330,13 +387,14 @@ impl Reader<'_> {
             return false;
         };
         let is_zero = label.is_number() || label.as_str().is_some_and(|it| it.starts_with('0'));
-        self.respellings.note_if(is_zero, Respelling::ZeroLabel);
+        self.notes.note_if(is_zero, Respelling::ZeroLabel);
         !is_zero
     }
 }
 
-fn two_answers(key: &str, setting: &str) -> String {
-    format!("{key:?} and {CHOSEN:?} give different answers: set {setting} to the one to train on")
+fn two_answers(key: &str, setting: &str) -> RecordError {
+    bad!("{key:?} and {CHOSEN:?} give different answers: set {setting} to the one to train on")
+        .by(Revision::DoubtfulExample)
 }
 
 #[cfg(test)]

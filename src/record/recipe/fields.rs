@@ -7,6 +7,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
+use crate::record::error::RecordError;
 use crate::record::example::{field, look_up, pairs};
 use crate::record::repair::to_json_with_nulls;
 use crate::text::quoted_list;
@@ -44,7 +45,7 @@ impl Fields {
     }
 
     /// Parses the named fields of a JSON object, or says why the record is bad.
-    pub fn pick(&self, json: &str) -> Result<Value, String> {
+    pub fn pick(&self, json: &str) -> Result<Value, RecordError> {
         let pick = |json: &str| {
             let mut parser = serde_json::Deserializer::from_str(json);
             let picked = parser.deserialize_map(self)?;

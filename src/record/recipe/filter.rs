@@ -5,6 +5,8 @@ use minijinja::{Environment, ErrorKind, Value};
 
 use super::comparisons::{Expected, expectations};
 use super::{Fields, describe, environment, fields_among};
+use crate::error::{Result, error, fail};
+use crate::record::error::{RecordError, bad};
 use crate::record::example::with_field;
 use crate::text::excerpt;
 
@@ -17,20 +19,26 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn compile(expression: &str) -> Result<Self, String> {
+    pub fn compile(expression: &str) -> Result<Self> {
         let mut environment = environment();
         let checked = environment.compile_expression_owned(expression.to_owned());
         let paths = checked.map(|it| it.undeclared_variables(true)).map_err(|cause| {
             let example = "score >= 3 and meta.lang == 'en'";
-            format!("{}. Give a Jinja expression, such as {example:?}", describe(&cause))
+            error!(
+                Settings,
+                "where: {}. Give a Jinja expression, such as {example:?}",
+                describe(&cause)
+            )
         })?;
         let fields = fields_among(&environment, expression, paths);
         if fields.paths().next().is_none() {
-            return Err(format!("{:?} names no field", excerpt(expression)));
+            fail!(Settings, "where: {:?} names no field", excerpt(expression));
         }
         // An environment keeps only templates, not expressions.
         let template = format!("{{% if ({expression}) %}}1{{% endif %}}");
-        environment.add_template_owned(NAME, template).map_err(|cause| describe(&cause))?;
+        environment
+            .add_template_owned(NAME, template)
+            .map_err(|cause| error!(Settings, "where: {}", describe(&cause)))?;
         let expectations = expectations(expression).into_iter();
         let expectations = expectations.filter(|(path, _)| fields.reads(&path[0])).collect();
         Ok(Self { environment, fields, expectations })
@@ -38,24 +46,29 @@ impl Filter {
 
     /// Whether a record passes. Its `json` is only for error messages. If it is a row of CSV
     /// `cells`, every value is a string, whatever it stands for.
-    pub fn passes(&self, given: &Value, json: Option<&str>, cells: bool) -> Result<bool, String> {
+    pub fn passes(
+        &self,
+        given: &Value,
+        json: Option<&str>,
+        cells: bool,
+    ) -> Result<bool, RecordError> {
         let mut record = given.clone();
         for (path, expected) in &self.expectations {
             let convert = |value: &Value| {
                 conform(value, *expected, cells).map_err(|wanted| {
                     let (path, value) = (path.join("."), excerpt(&format!("{value:?}")));
-                    format!("where compares {path:?} with {wanted}, and it is {value}")
+                    bad!("where compares {path:?} with {wanted}, and it is {value}")
                 })
             };
             record = replaced(&record, path, &convert)?.unwrap_or(record);
         }
         let template = self.environment.get_template(NAME).expect("it was added");
         template.render(record).map(|text| !text.is_empty()).map_err(|cause| match cause.kind() {
-            ErrorKind::UndefinedError => format!(
+            ErrorKind::UndefinedError => bad!(
                 "where: {}. To allow that, test it first, as in \"x is defined and x > 1\"",
                 self.fields.explain_undefined(given, json)
             ),
-            _ => format!("where fails: {}", describe(&cause)),
+            _ => bad!("where fails: {}", describe(&cause)),
         })
     }
 }
@@ -64,8 +77,8 @@ impl Filter {
 fn replaced(
     object: &Value,
     path: &[String],
-    convert: &dyn Fn(&Value) -> Result<Option<Value>, String>,
-) -> Result<Option<Value>, String> {
+    convert: &dyn Fn(&Value) -> Result<Option<Value>, RecordError>,
+) -> Result<Option<Value>, RecordError> {
     let Some((key, rest)) = path.split_first() else { return convert(object) };
     let Some(inner) = object.get_attr(key).ok().filter(|it| !it.is_undefined()) else {
         return Ok(None);

@@ -16,7 +16,7 @@ pub use filter::Filter;
 pub use template::{Rendered, Template};
 
 use super::python;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::frozen::TEMPLATE_FUEL;
 use crate::job::{HoldoutSetting, RecipeSettings, TrainOn};
 use crate::text::excerpt;
@@ -41,11 +41,9 @@ pub struct Steps<'a> {
 
 impl Recipe {
     pub fn compile(settings: &RecipeSettings) -> Result<Self> {
-        let filter = settings.filter.as_deref().map(Filter::compile).transpose();
-        let template = settings.template.as_ref().map(Template::compile).transpose();
         Ok(Self {
-            filter: filter.map_err(|cause| error!(Settings, "where: {cause}"))?,
-            template: template.map_err(|cause| error!(Settings, "template: {cause}"))?,
+            filter: settings.filter.as_deref().map(Filter::compile).transpose()?,
+            template: settings.template.as_ref().map(Template::compile).transpose()?,
             settings: settings.clone(),
         })
     }

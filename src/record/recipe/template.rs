@@ -5,8 +5,10 @@
 use minijinja::{Environment, Error, ErrorKind, Value, escape_formatter};
 
 use super::{Fields, describe, environment, fields_among};
+use crate::error::{Result, error, fail};
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_GROWTH};
 use crate::job::TemplateSetting;
+use crate::record::error::{RecordError, bad};
 use crate::record::example::{COMPLETION_KEY, PROMPT_KEY};
 use crate::record::python::printed;
 
@@ -24,7 +26,7 @@ pub enum Rendered {
 }
 
 impl Template {
-    pub fn compile(setting: &TemplateSetting) -> Result<Self, String> {
+    pub fn compile(setting: &TemplateSetting) -> Result<Self> {
         let mut environment = environment();
         // "None" in a text is never what was meant.
         environment.set_formatter(|out, state, value| match value.is_none() {
@@ -34,13 +36,16 @@ impl Template {
         let mut paths = Vec::new();
         for (at, source) in setting.strings().into_iter().enumerate() {
             let added = environment.add_template_owned(at.to_string(), source.to_owned());
-            added.map_err(|cause| describe(&cause))?;
+            added.map_err(|cause| error!(Settings, "template: {}", describe(&cause)))?;
             let template = environment.get_template(&at.to_string()).expect("it was added");
             paths.extend(template.undeclared_variables(true));
         }
         let fields = fields_among(&environment, &setting.strings().concat(), paths);
         if fields.paths().next().is_none() {
-            return Err("it names no field: write one in double braces, as in {{ title }}".into());
+            fail!(
+                Settings,
+                "template: it names no field: write one in double braces, as in {{{{ title }}}}"
+            );
         }
         Ok(Self { environment, setting: setting.clone(), fields })
     }
@@ -51,21 +56,21 @@ impl Template {
         record: &Value,
         json: Option<&str>,
         bytes: usize,
-    ) -> Result<Rendered, String> {
+    ) -> Result<Rendered, RecordError> {
         let (mut next, mut made) = (0.., 0);
         let mut render = || {
             let name = next.next().unwrap_or(0usize).to_string();
             let template = self.environment.get_template(&name).expect("it was added");
             let text = template.render(record.clone()).map_err(|cause| match cause.kind() {
-                ErrorKind::UndefinedError => format!(
+                ErrorKind::UndefinedError => bad!(
                     "template: {}. To allow that, give a default, as in {{{{ x | default('') }}}}",
                     self.fields.explain_undefined(record, json)
                 ),
-                _ => format!("template fails: {}", describe(&cause)),
+                _ => bad!("template fails: {}", describe(&cause)),
             })?;
             made += text.len();
             match made > TEMPLATE_FIXED_BYTES + TEMPLATE_GROWTH * bytes {
-                true => Err(format!("template passes its limit: {made} bytes from {bytes}")),
+                true => Err(bad!("template passes its limit: {made} bytes from {bytes}")),
                 false => Ok(text),
             }
         };

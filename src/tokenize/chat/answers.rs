@@ -14,6 +14,7 @@ use minijinja::Value;
 
 use super::offsets::SpecialTexts;
 use super::template::Template;
+use crate::record::error::{RecordError, bad};
 use crate::record::example::{Conversation, Message, field, items, with_field};
 use crate::record::python::is_space;
 
@@ -84,13 +85,13 @@ impl<'a> Answers<'a> {
     }
 
     /// The assistant's message `at`, from after its header through its end-of-turn token.
-    pub fn find(&self, at: usize) -> Result<Range<usize>, String> {
+    pub fn find(&self, at: usize) -> Result<Range<usize>, RecordError> {
         let anchor = at.checked_sub(1).and_then(|before| self.mark(before));
         let mut context = self.context(at, anchor.is_some());
         let mut prompt = self.prompt(&context, at)?;
         context.push(self.messages[at].clone());
         let mut turn = self.render(&context, false)?;
-        let lost = || format!("the chat template does not show where message {} is", at + 1);
+        let lost = || bad!("the chat template does not show where message {} is", at + 1);
 
         // The offsets from which the prompt, the turn and the text read alike.
         let from = |render: &Render| anchor.map_or(Some(0), |_| render.mark(at - 1));
@@ -117,7 +118,7 @@ impl<'a> Answers<'a> {
                 self.close(here, here + shared_bytes(&turn.text[there..], &self.text[here..]))
             }
             (None, _) if !has_calls && !self.marks.is_empty() && self.messages[at] != *message => {
-                return Err(format!("the chat template leaves out message {}", at + 1));
+                return Err(bad!("the chat template leaves out message {}", at + 1));
             }
             // With no mark to stop it, the search would run on to the end of a later turn.
             _ if self.marks.is_empty()
@@ -154,7 +155,7 @@ impl<'a> Answers<'a> {
 
     /// The text that precedes the answer `at` to `context`. A template that writes no prompts is
     /// given a stand-in for the answer, and its text is cut there.
-    fn prompt(&self, context: &[Value], at: usize) -> Result<Render, String> {
+    fn prompt(&self, context: &[Value], at: usize) -> Result<Render, RecordError> {
         let mut prompt = self.render(context, true);
         if self.template.writes_prompts && !context.is_empty() {
             return prompt;
@@ -213,7 +214,7 @@ impl<'a> Answers<'a> {
         self.specials.length_at_start(next).map_or(end, |len| self.text.len() - next.len() + len)
     }
 
-    fn render(&self, messages: &[Value], prompt: bool) -> Result<Render, String> {
+    fn render(&self, messages: &[Value], prompt: bool) -> Result<Render, RecordError> {
         Ok(self.take_marks(&self.template.render(self.conversation, messages, prompt)?))
     }
 

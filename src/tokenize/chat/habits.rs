@@ -6,8 +6,10 @@
 use minijinja::Value;
 
 use super::template::Template;
+use crate::record::error::RecordError;
 use crate::record::example::{Conversation, Message, field, items, with_field};
 use crate::record::python::dumps;
+use crate::record::{Revision, Revisions};
 
 const WITH_WORDS: &str = r#"[
     {"role": "user", "content": "When?"}, {"role": "assistant", "content": "Brest"}]"#;
@@ -25,6 +27,26 @@ const WITH_RESULT: &str = r#"[
         "function": {"name": "tide", "arguments": {}}}]},
     {"role": "tool", "name": "tide", "tool_call_id": "a1b2c3d4e", "content": {"port": "Brest"}}]"#;
 
+/// `REVISED` as it reads without a rule that most templates do not mind.
+const UNREVISED: [(Revision, &str); 2] = [
+    (
+        Revision::SinglePart,
+        r#"[
+        {"role": "system", "content": [{"type": "text", "text": " Be brief. "}]},
+        {"role": "user", "content": [{"type": "text", "text": " When? "}]},
+        {"role": "assistant", "content": [{"type": "text", "text": " Now "}]}]"#,
+    ),
+    (
+        Revision::EmptyCalls,
+        r#"[
+        {"role": "system", "content": " Be brief. ", "tool_calls": []},
+        {"role": "user", "content": " When? ", "tool_calls": []},
+        {"role": "assistant", "content": " Now ", "tool_calls": []}]"#,
+    ),
+];
+const REVISED: &str = r#"[{"role": "system", "content": " Be brief. "},
+    {"role": "user", "content": " When? "}, {"role": "assistant", "content": " Now "}]"#;
+
 #[derive(Clone, Copy, Default)]
 pub struct Habits {
     wants_parts: bool,
@@ -32,16 +54,20 @@ pub struct Habits {
     wants_results_as_json: bool,
     /// Whether the template needs `content` even in a turn that only calls or thinks.
     wants_content: bool,
+    /// The rules of reading that make no difference to the template's text.
+    pub ignored: Revisions,
 }
 
 impl Habits {
     pub fn of(template: &Template) -> Self {
-        let shows = |habits: Self, trial: &str| {
+        let render = |habits: Self, trial: &str| {
             let trial: Value = serde_json::from_str(trial).expect("the trials are JSON");
             let messages: Result<Vec<_>, _> = items(&trial).map(|it| habits.adapt(&it)).collect();
-            let text =
-                messages.and_then(|it| template.render(&Conversation::default(), &it, false));
-            text.is_ok_and(|text| text.contains("Brest") && !text.contains("'Brest'"))
+            messages.and_then(|it| template.render(&Conversation::default(), &it, false))
+        };
+        let shows = |habits, trial| {
+            render(habits, trial)
+                .is_ok_and(|text| text.contains("Brest") && !text.contains("'Brest'"))
         };
         let mut habits = Self::default();
         let mut try_out = |trial, change: fn(&mut Self)| {
@@ -55,17 +81,26 @@ impl Habits {
         try_out(WITH_CALL, |it| it.wants_arguments_as_json = true);
         try_out(WITH_BARE_CALL, |it| it.wants_content = true);
         try_out(WITH_RESULT, |it| it.wants_results_as_json = true);
+        let as_it_is = |trial: &str| {
+            let trial: Vec<Value> = serde_json::from_str(trial).expect("the trials are JSON");
+            template.render(&Conversation::default(), &trial, false).ok()
+        };
+        let revised = as_it_is(REVISED);
+        for (rule, trial) in UNREVISED {
+            habits.ignored.note_if(revised.is_some() && as_it_is(trial) == revised, rule);
+        }
         habits
     }
 
     /// The conversation as the template wants it.
-    pub fn apply(self, conversation: &Conversation) -> Result<Conversation, String> {
+    pub fn apply(self, conversation: &Conversation) -> Result<Conversation, RecordError> {
         let adapt = |it: &Message| Ok(Message { fields: self.adapt(&it.fields)?, ..*it });
-        let messages = conversation.messages.iter().map(adapt).collect::<Result<_, String>>()?;
+        let messages =
+            conversation.messages.iter().map(adapt).collect::<Result<_, RecordError>>()?;
         Ok(Conversation { messages, variables: conversation.variables.clone(), ..*conversation })
     }
 
-    pub fn adapt(self, message: &Value) -> Result<Value, String> {
+    pub fn adapt(self, message: &Value) -> Result<Value, RecordError> {
         let mut message = message.clone();
         if self.wants_content && field(&message, "content").is_none() {
             message = with_field(&message, "content", "".into());
@@ -88,7 +123,7 @@ impl Habits {
                 let json = dumps(&field(&function, "arguments").unwrap_or_default())?;
                 Ok(with_field(&call, "function", with_field(&function, "arguments", json.into())))
             };
-            let calls = items(&calls).map(adapt).collect::<Result<Value, String>>()?;
+            let calls = items(&calls).map(adapt).collect::<Result<Value, RecordError>>()?;
             message = with_field(&message, "tool_calls", calls);
         }
         Ok(message)

@@ -2,7 +2,7 @@
 //!
 //! A conversation is rendered by its `template` and tokenized whole, so its ids are transformers'.
 //! The template's generation tags, or else `answers`, give the text to train on, and `offsets`
-//! turns that into tokens. From stream version 2 on, messages are first fitted to the template's
+//! turns that into tokens. Messages are first fitted to the template's
 //! `habits`, and its text is searched for `omissions`.
 
 mod answers;
@@ -23,7 +23,9 @@ use super::{Definition, Tokenizer};
 use crate::error::{Result, error, fail};
 use crate::job::{Job, TrainOn};
 use crate::ledger::{Respelling, Respellings};
+
 use crate::record::example::{Conversation, Example, Message, field};
+use crate::record::{RecordError, Revision, Revisions};
 use crate::text::digest;
 use answers::Answers;
 use habits::Habits;
@@ -40,18 +42,17 @@ const TRIAL: [(&str, &str); 4] = [
     ("assistant", "Surely Baikal"),
 ];
 
-/// The spellings that stream version 1 may not take for conversations. A loader opens its job in the
-/// newest version before it is given a state, so these must not stop it from opening.
-const NEW_CONVERSATIONS: [Respelling; 7] = {
+/// The spellings whose records may as well be prompts and completions.
+const QUESTIONS_AND_ANSWERS: [Respelling; 4] = {
     use Respelling::*;
-    [Alpaca, Query, Exchanges, BareList, ObjectOfLists, Chosen, System]
+    [Alpaca, Query, Chosen, System]
 };
 
 /// What a job with examples needs beside its engine.
 pub struct Chat {
     jinja: Jinja,
-    usual: Option<Template>,
-    for_tools: Option<Template>,
+    usual: Option<(Template, Habits)>,
+    for_tools: Option<(Template, Habits)>,
     /// Why no conversation can be read, if there is no `usual` template.
     refusal: String,
     train_on: TrainOn,
@@ -59,30 +60,31 @@ pub struct Chat {
     token_bytes: TokenBytes,
     /// A digest of all that decides an example's ids and loss, beside the tokenizer.
     digest: String,
+    /// Whether fingerprints say that the job has examples. Only those of stream version 1 may not.
+    is_declared: bool,
 }
 
 /// A text, and the parts of it to train on, in order.
 type Spanned = (String, Vec<Range<usize>>);
 
 impl Chat {
-    fn build(job: &Job, engine: &Engine, config: &Config) -> Result<Self> {
+    fn build(job: &Job, engine: &Engine, config: &Config, is_declared: bool) -> Result<Self> {
         let name = job.tokenizer.as_deref().unwrap_or_default();
         let cannot_load = |cause| error!(Settings, "chat_template: {cause}");
         let (jinja, tokens) = (Jinja::read(job).map_err(cannot_load)?, config.named_tokens(engine));
         let compile = |source: &Option<String>| {
             let template =
                 source.as_deref().map(|it| Template::compile(it, &tokens)).transpose()?;
-            Ok::<_, String>(template.map(|mut template| {
-                template.habits = job.version().normalises_records().then(|| Habits::of(&template));
-                template
-            }))
+            let habits = template.as_ref().map(Habits::of);
+            Ok::<_, RecordError>(template.zip(habits))
         };
         let templates = if job.split_special_tokens {
             Err("split_special_tokens would split the chat template's tokens too: leave it out"
                 .to_owned())
         } else {
             let both = || Ok((compile(&jinja.usual)?, compile(&jinja.for_tools)?));
-            both().map_err(|cause: String| format!("{cause}: correct it, or set chat_template"))
+            both()
+                .map_err(|cause: RecordError| format!("{cause}: correct it, or set chat_template"))
         };
         let no_template = match jinja.unreached.describe(|_| true) {
             Some(cause) => format!("the chat template of {name:?} cannot be found: {cause}"),
@@ -99,6 +101,7 @@ impl Chat {
         let choices = serde_json::json!([jinja.usual, jinja.for_tools, tokens, job.train_on]);
         Ok(Self {
             digest: digest([choices.to_string()]),
+            is_declared,
             jinja,
             usual,
             for_tools,
@@ -127,8 +130,12 @@ impl Chat {
         })
     }
 
-    fn check(&self, conversation: &Conversation, stops: &Stops) -> Result<Option<String>, String> {
-        let rendered = self.render(conversation)?;
+    fn check(
+        &self,
+        conversation: &Conversation,
+        stops: &Stops,
+    ) -> Result<Option<String>, RecordError> {
+        let rendered = self.render(conversation, &mut Revisions::default())?;
         let answers = conversation.messages.iter().filter(|message| message.is_answer);
         let last_words: Vec<_> = answers.map(last_word).collect();
         let ((text, spans), word) = (&rendered, last_words.last().map_or("", String::as_str));
@@ -142,7 +149,10 @@ impl Chat {
         }
     }
 
-    fn template_for(&self, conversation: &Conversation) -> Result<&Template, String> {
+    fn template_for(
+        &self,
+        conversation: &Conversation,
+    ) -> Result<&(Template, Habits), RecordError> {
         let has_tools =
             conversation.variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
         let usual = self.usual.as_ref().ok_or_else(|| self.refusal.clone())?;
@@ -159,37 +169,47 @@ impl Chat {
     }
 
     /// Fails if the template has lost something that should be trained on.
-    fn render_checked(&self, conversation: &Conversation) -> Result<Spanned, String> {
-        let (template, (text, mut spans)) =
-            (self.template_for(conversation)?, self.render(conversation)?);
+    fn render_checked(
+        &self,
+        conversation: &Conversation,
+        revisions: &mut Revisions,
+    ) -> Result<Spanned, RecordError> {
+        let ((template, habits), (text, mut spans)) =
+            (self.template_for(conversation)?, self.render(conversation, revisions)?);
         spans.retain(|span| !span.is_empty());
         spans.sort_by_key(|span| span.start);
-        if let Some(habits) = template.habits {
-            omissions::check_roles(conversation, &text, |messages| {
-                let fitted: Result<Vec<_>, _> =
-                    messages.iter().map(|it| habits.adapt(it)).collect();
-                template.render(conversation, &fitted?, false)
-            })?;
-            let wanted = self.wanted(conversation);
-            // Generation tags may leave some answers out on purpose.
-            let trained: String = match template.has_tags && spans.len() < wanted.len() {
-                true => text.clone(),
-                false => spans.iter().map(|span| &text[span.clone()]).collect(),
-            };
-            omissions::check_trained(conversation, &wanted, &trained)?;
-        }
+        let roles = omissions::check_roles(conversation, &text, |messages| {
+            let fitted: Result<Vec<_>, _> = messages.iter().map(|it| habits.adapt(it)).collect();
+            template.render(conversation, &fitted?, false)
+        });
+        let wanted = self.wanted(conversation);
+        // Generation tags may leave some answers out on purpose.
+        let trained: String = match template.has_tags && spans.len() < wanted.len() {
+            true => text.clone(),
+            false => spans.iter().map(|span| &text[span.clone()]).collect(),
+        };
+        let checked =
+            roles.and_then(|()| omissions::check_trained(conversation, &wanted, &trained));
+        checked.map_err(|it| it.by(Revision::Omission))?;
         Ok((text, spans))
     }
 
-    fn render(&self, conversation: &Conversation) -> Result<Spanned, String> {
-        let template = self.template_for(conversation)?;
-        let fitted = template.habits.map(|habits| habits.apply(conversation)).transpose()?;
-        let conversation = fitted.as_ref().unwrap_or(conversation);
+    /// Brings `revisions` up to date with what the template needs and what it ignores.
+    fn render(
+        &self,
+        given: &Conversation,
+        revisions: &mut Revisions,
+    ) -> Result<Spanned, RecordError> {
+        let (template, habits) = self.template_for(given)?;
+        let conversation = &habits.apply(given).map_err(|it| it.by(Revision::Fitted))?;
+        revisions.note_if(conversation.messages != given.messages, Revision::Fitted);
+        revisions.forget(habits.ignored);
         let messages = &conversation.messages;
         let fields: Vec<Value> = messages.iter().map(|message| message.fields.clone()).collect();
         let text = template.render(conversation, &fields, false)?;
 
         if conversation.train_on.unwrap_or(self.train_on) == TrainOn::All {
+            revisions.forget(Revision::LossFlag);
             return Ok(whole(text));
         }
         let wanted = self.wanted(conversation);
@@ -227,46 +247,49 @@ fn whole(text: String) -> Spanned {
 }
 
 impl Tokenizer {
-    /// Readies the tokenizer for data that starts with the example `first`.
+    /// Readies the tokenizer for data that starts with the example `first`. Unless `is_declared`, the
+    /// job's fingerprint stays that of data without examples.
     pub fn learn_examples(
         &mut self,
         job: &Job,
         Definition { config, .. }: &Definition,
-        first: &Example,
+        first: Option<&Example>,
+        is_declared: bool,
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
-        let mut chat = Chat::build(job, engine, config)?;
+        let chat = Chat::build(job, engine, config, is_declared)?;
         let tokens = config.named_tokens(engine);
         let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
         let of_stops = match first {
-            Example::Conversation(first) => {
-                let is_new = NEW_CONVERSATIONS.iter().any(|&kind| first.respellings.has(kind));
-                match chat.try_out(first, &Stops { specials: &chat.specials, eos }) {
-                    Err(refusal) if is_new => {
-                        chat.refusal = format!(
-                            "{refusal}. To train on the fields without one, set template to \
-                             {{\"prompt\": ..., \"completion\": ...}}"
-                        );
-                        chat.usual = None;
-                        Some(format!("cannot serve this data: {}", chat.refusal))
-                    }
-                    outcome => outcome?,
-                }
+            Some(Example::Conversation(first)) => {
+                let has_fields =
+                    QUESTIONS_AND_ANSWERS.iter().any(|&kind| first.respellings.has(kind));
+                let stops = Stops { specials: &chat.specials, eos };
+                chat.try_out(first, &stops).map_err(|refusal| match has_fields {
+                    true => error!(
+                        Settings,
+                        "{refusal}. To train on the fields without one, set template to \
+             {{\"prompt\": ..., \"completion\": ...}}"
+                    ),
+                    false => refusal,
+                })?
             }
-            Example::Completion { .. } => None,
+            _ => None,
         };
         let of_tokens = config.unreached.describe(|file| config.could_name_tokens(file, engine));
         let unreached = [of_tokens, chat.jinja.unreached.describe(|_| true)];
         for doubt in unreached.into_iter().flatten().map(super::may_differ).chain(of_stops) {
             self.warn(job.tokenizer.as_deref().unwrap_or_default(), &doubt);
         }
-        self.digest = digest([&self.digest, &chat.digest]);
+        if is_declared {
+            self.digest = digest([&self.digest, &chat.digest]);
+        }
         self.chat = Some(Box::new(chat));
         Ok(())
     }
 
     pub fn reads_examples(&self) -> bool {
-        self.chat.is_some()
+        self.chat.as_ref().is_some_and(|chat| chat.is_declared)
     }
 
     /// Whether the chat templates in use, if any, are still the job's.
@@ -277,7 +300,10 @@ impl Tokenizer {
 
     /// Names the first part of a conversation that its template leaves out, perhaps on purpose.
     pub fn first_omission(&self, conversation: &Conversation) -> Option<String> {
-        omissions::first_other(conversation, &self.chat.as_ref()?.render(conversation).ok()?.0)
+        omissions::first_other(
+            conversation,
+            &self.chat.as_ref()?.render(conversation, &mut Revisions::default()).ok()?.0,
+        )
     }
 
     /// Appends an example's ids, and returns the runs of them that get no loss, in order. The first
@@ -287,19 +313,19 @@ impl Tokenizer {
         example: &Example,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,
-    ) -> Result<Vec<Range<u32>>, String> {
+        revisions: &mut Revisions,
+    ) -> Result<Vec<Range<u32>>, RecordError> {
         let (Some(engine), Some(chat)) = (&self.engine, &self.chat) else {
             return Err("it is a conversation or a completion, but none of the files that were \
                         read at the start begins with one: put such records in files of their own, and \
-                        give those as an entry of data of their own"
-                .to_owned());
+                        give those as an entry of data of their own".into());
         };
         let start = ids.len();
         let trained = match example {
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
-                let (text, spans) = chat.render_checked(conversation)?;
-                (engine.encode_rendered(&text, ids).map_err(super::refused))
+                let (text, spans) = chat.render_checked(conversation, revisions)?;
+                (engine.encode_rendered(&text, ids).map_err(|it| super::refused(it).into()))
                     .and_then(|()| chat.token_bytes.tokens_in(engine, &text, &ids[start..], &spans))
             }
             Example::Completion { prompt, completion, train_on } => {
@@ -329,7 +355,7 @@ impl Tokenizer {
         train_on: TrainOn,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,
-    ) -> Result<Vec<Range<usize>>, String> {
+    ) -> Result<Vec<Range<usize>>, RecordError> {
         let (start, text) = (ids.len(), [prompt, completion].concat());
         let body = self.encode_around(&text, ids, respellings)?;
         let first = match train_on {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 
+use crate::record::error::RecordError;
 use crate::tokenize::engine::Engine;
 
 /// The special tokens, as text.
@@ -62,7 +63,7 @@ impl TokenBytes {
         text: &str,
         ids: &[u32],
         spans: &[Range<usize>],
-    ) -> Result<Vec<Range<usize>>, String> {
+    ) -> Result<Vec<Range<usize>>, RecordError> {
         if let Some(ends) = self.ends(text, ids) {
             let tokens = |span: &Range<usize>| {
                 let last = ends.partition_point(|&end| end < span.end);
@@ -83,7 +84,7 @@ impl TokenBytes {
             {
                 (whole, bytes) = (whole + 1, bytes - next);
             }
-            Ok::<_, String>((whole, bytes > 0))
+            Ok::<_, RecordError>((whole, bytes > 0))
         };
         let tokens = |span: &Range<usize>| {
             let ((first, _), (whole, has_part)) = (before(span.start)?, before(span.end)?);

@@ -5,6 +5,7 @@
 
 use minijinja::Value;
 
+use crate::record::error::{RecordError, bad};
 use crate::record::example::{Conversation, Message, REASONING_KEYS, field, items, pairs};
 use crate::text::excerpt;
 
@@ -15,7 +16,7 @@ pub fn check_trained(
     conversation: &Conversation,
     wanted: &[usize],
     trained: &str,
-) -> Result<(), String> {
+) -> Result<(), RecordError> {
     let mut rest = trained;
     for &at in wanted {
         let (message, number) = (&conversation.messages[at], at + 1);
@@ -27,7 +28,7 @@ pub fn check_trained(
             // An escape may stand for any other letter.
             if !parts.all(|part| rest.contains(last_word(&part, char::is_ascii_alphanumeric))) {
                 let name = excerpt(&name.to_string());
-                return Err(format!(
+                return Err(bad!(
                     "the chat template drops or garbles the call of {name:?} in message {number}: \
                      {CURE}"
                 ));
@@ -37,7 +38,7 @@ pub fn check_trained(
         if !calls.is_true() {
             let word = last_word_of(message);
             let found = rest.find(&word).ok_or_else(|| {
-                format!("the chat template drops or garbles the answer in message {number}: {CURE}")
+                bad!("the chat template drops or garbles the answer in message {number}: {CURE}")
             })?;
             rest = &rest[found + word.len()..];
         }
@@ -49,8 +50,8 @@ pub fn check_trained(
 pub fn check_roles(
     conversation: &Conversation,
     text: &str,
-    render: impl Fn(&[Value]) -> Result<String, String>,
-) -> Result<(), String> {
+    render: impl Fn(&[Value]) -> Result<String, RecordError>,
+) -> Result<(), RecordError> {
     let messages = &conversation.messages;
     let Some(first) = messages.iter().position(|it| it.has_unknown_role) else { return Ok(()) };
     let known = messages.iter().filter(|it| !it.has_unknown_role).map(|it| it.fields.clone());
@@ -59,7 +60,7 @@ pub fn check_roles(
     let Some(at) = messages.iter().position(is_dropped).or(are_all_dropped.then_some(first)) else {
         return Ok(());
     };
-    Err(format!(
+    Err(bad!(
         "the chat template drops message {}, whose role is {:?}: name the role \"user\", \
          \"assistant\", \"system\" or \"tool\", or {CURE}",
         at + 1,

@@ -5,7 +5,8 @@ use std::ops::Range;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
-use super::habits::Habits;
+use crate::record::error::{RecordError, bad};
+
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_FUEL, TEMPLATE_GROWTH};
 use crate::record::example::Conversation;
 use crate::record::python;
@@ -25,13 +26,11 @@ pub struct Template {
     pub has_tags: bool,
     /// Whether the template can be asked for the header that opens an answer.
     pub writes_prompts: bool,
-    /// `None` in stream version 1, which gives the template its messages as they are.
-    pub habits: Option<Habits>,
 }
 
 impl Template {
     /// `tokens` are the special tokens, under names such as `bos_token`.
-    pub fn compile(source: &str, tokens: &[(String, String)]) -> Result<Self, String> {
+    pub fn compile(source: &str, tokens: &[(String, String)]) -> Result<Self, RecordError> {
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let with_filters = tags_to_filters(&source);
         let has_tags = with_filters != source;
@@ -52,7 +51,7 @@ impl Template {
             environment.add_global(name, ());
         }
         environment.add_template_owned(NAME, with_filters).map_err(|cause| describe(&cause))?;
-        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT), habits: None })
+        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT) })
     }
 
     /// The text of `messages`, with the conversation's tools. A `prompt` opens the next answer.
@@ -61,7 +60,7 @@ impl Template {
         conversation: &Conversation,
         messages: &[Value],
         prompt: bool,
-    ) -> Result<String, String> {
+    ) -> Result<String, RecordError> {
         self.render_with(conversation, messages, (PROMPT, prompt.into()))
     }
 
@@ -93,7 +92,7 @@ impl Template {
         conversation: &Conversation,
         messages: &[Value],
         switch: (&str, Value),
-    ) -> Result<String, String> {
+    ) -> Result<String, RecordError> {
         let own = [("messages", messages.into()), (PROMPT, false.into()), switch];
         let own = own.map(|(name, value)| (Value::from(name), value));
         let context = Value::from_pairs(conversation.variables.iter().cloned().chain(own));
@@ -101,20 +100,20 @@ impl Template {
         let text = template.render(context).map_err(|cause| describe(&cause))?;
         if text.len() > TEMPLATE_FIXED_BYTES + TEMPLATE_GROWTH * conversation.bytes {
             let (made, given) = (text.len(), conversation.bytes);
-            return Err(format!("the chat template passes its limit: {made} bytes from {given}"));
+            return Err(bad!("the chat template passes its limit: {made} bytes from {given}"));
         }
         Ok(text)
     }
 }
 
-fn describe(error: &minijinja::Error) -> String {
+fn describe(error: &minijinja::Error) -> RecordError {
     let line = error.line().map_or(String::new(), |line| format!(" in its line {line}"));
     match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => format!("the chat template passes its limit of work{line}"),
-        (kind, None) => format!("the chat template fails{line}: {kind}"),
+        (ErrorKind::OutOfFuel, _) => bad!("the chat template passes its limit of work{line}"),
+        (kind, None) => bad!("the chat template fails{line}: {kind}"),
         (_, Some(detail)) => {
             let (head, tail) = detail.split_at(detail.floor_char_boundary(200));
-            format!("the chat template fails{line}: {head}{}", excerpt(tail))
+            bad!("the chat template fails{line}: {head}{}", excerpt(tail))
         }
     }
 }

@@ -109,7 +109,7 @@ impl Table {
         }
         if row.len() < self.width || row.iter().skip(self.width).any(|cell| !cell.is_empty()) {
             let (cells, width) = (row.len(), self.width);
-            return Some(Entry::Bad(format!(
+            return Some(Entry::Bad(crate::record::error::bad!(
                 "the row has {cells} cells and the header {width}; a cell with {:?} or a line \
                  break in it needs quotes around it",
                 char::from(self.delimiter)
@@ -299,7 +299,9 @@ impl Decoder for RowDecoder {
                 }
                 Row::End => {
                     let damage = self.damage.clone();
-                    chunk.entries.extend(damage.map(|(line, cause)| (line, Entry::Bad(cause))));
+                    chunk
+                        .entries
+                        .extend(damage.map(|(line, cause)| (line, Entry::Bad(cause.into()))));
                     chunk.is_last = self.damage.is_none() || !self.repeats_damage;
                     self.waiting = Some((Row::End, progress));
                     break;

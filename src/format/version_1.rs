@@ -1,0 +1,27 @@
+//! What the order of stream version 1 needs to know of files, so that its states resume.
+//!
+//! That order measures a table by the columns which release 0.1 read. Today more columns are read,
+//! and they must move no block's end.
+
+use super::columns::holds;
+use crate::record::example::KeySet;
+use crate::record::ids::OLDEST_BESIDE_KEYS;
+use crate::record::parser::Rules;
+
+const EXAMPLE_SIDE_KEYS: [&str; 3] = ["tools", "system", "chat_template_kwargs"];
+
+/// For each column that a record's content is read from, whether version 1 measures it. Text or ids
+/// come first in `names`.
+pub fn measured_columns(names: &[&str], are_examples: bool, rules: Rules) -> Vec<bool> {
+    let has = |key: &&str| names.iter().any(|name| holds(name, key));
+    let sets = KeySet::all(rules.example_keys).filter(|set| set.keys().iter().all(has));
+    let keys: Vec<_> = sets.flat_map(|set| set.keys().to_vec()).collect();
+    let is_measured = |(at, name): (usize, &&str)| match are_examples {
+        _ if rules.steps.template.is_some() => true,
+        true => {
+            keys.is_empty() || keys.iter().chain(&EXAMPLE_SIDE_KEYS).any(|key| holds(name, key))
+        }
+        false => at == 0 || OLDEST_BESIDE_KEYS.contains(name),
+    };
+    names.iter().enumerate().map(is_measured).collect()
+}

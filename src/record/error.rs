@@ -1,0 +1,49 @@
+//! Why a record is bad.
+
+use std::fmt;
+
+use super::revision::Revisions;
+
+/// Why a record gives no document. Every machine finds the same, so the record may be skipped.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RecordError {
+    cause: String,
+    /// The added rules that led to the error. With none, every release found the record bad.
+    pub revisions: Revisions,
+}
+
+/// Makes a [`RecordError`] as `format!` makes a string.
+macro_rules! bad {
+    ($($cause:tt)+) => { $crate::record::error::RecordError::from(format!($($cause)+)) };
+}
+pub(crate) use bad;
+
+impl RecordError {
+    pub fn by(mut self, rules: impl Into<Revisions>) -> Self {
+        self.revisions |= rules.into();
+        self
+    }
+
+    /// The error as the end of a sentence that starts with `subject`.
+    pub fn about(self, subject: fmt::Arguments) -> Self {
+        Self { cause: format!("{subject} {}", self.cause), ..self }
+    }
+}
+
+impl From<String> for RecordError {
+    fn from(cause: String) -> Self {
+        Self { cause, revisions: Revisions::default() }
+    }
+}
+
+impl From<&str> for RecordError {
+    fn from(cause: &str) -> Self {
+        cause.to_owned().into()
+    }
+}
+
+impl fmt::Display for RecordError {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
