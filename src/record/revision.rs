@@ -7,20 +7,27 @@
 
 use std::ops::BitOrAssign;
 
-use serde::{Deserialize, Serialize};
-
 /// The releases that differ in how they read records, oldest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Release {
     /// Release 0.2 also read like this in stream version 1.
-    #[serde(rename = "0.1")]
     V0_1,
-    #[serde(rename = "0.2")]
+
     V0_2,
 }
 
 impl Release {
     pub const NEWEST: Self = Self::V0_2;
+    const NAMES: [(Self, &str); 2] = [(Self::V0_1, "0.1"), (Self::V0_2, "0.2")];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+
+    /// `None` for the name of a later release.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|it| it.1 == name).map(|it| it.0)
+    }
 }
 
 /// What a rule does to a record, compared with the releases before it.

@@ -3,7 +3,6 @@
 use super::Source;
 use super::division::Division;
 use crate::order::portion;
-use crate::order::v1::block_number_in_file_order;
 
 /// A stretch of an unshuffled pass.
 pub struct Share {
@@ -38,9 +37,7 @@ impl Source {
                 let wanted = u128::from(offset.saturating_sub(before)) * u128::from(parts);
                 let part = wanted.div_ceil(file.size().max(1).into()) as u64;
                 if part < parts {
-                    let block_number = self
-                        .block_number_in_version_1(at, part)
-                        .unwrap_or(block_numbers_before + part);
+                    let block_number = block_numbers_before + part;
                     return Some((block_number, before + portion(file.size(), part, parts)));
                 }
             }
@@ -55,21 +52,12 @@ impl Source {
     fn cuts_in(&self, file: usize) -> (u64, u64) {
         let blocks = self.first_blocks[file + 1] - self.first_blocks[file];
         let runs = || self.layouts.known(file).map_or(0, |layout| layout.runs().len() as u64);
-        let Division::Strands(strands) = &self.division else { return (blocks + runs(), 0) };
+        let Division::Strands(strands) = &self.division else {
+            unreachable!("no folder is prepared in stream version 1")
+        };
         match strands.all.binary_search_by_key(&file, |strand| strand.file as usize) {
             Ok(at) => (if runs() > 1 { strands.all[at].slices } else { 1 }, strands.all[at].slices),
             Err(_) => (blocks, blocks),
         }
-    }
-
-    fn block_number_in_version_1(&self, file: usize, part: u64) -> Option<u64> {
-        let Division::Runs { runs, .. } = &self.division else { return None };
-        let first_run = runs.partition_point(|run| (run.file as usize) < file);
-        Some(match self.first_blocks[file + 1] > self.first_blocks[file] {
-            true => {
-                block_number_in_file_order(runs, first_run, Some(self.first_blocks[file] + part))
-            }
-            false => block_number_in_file_order(runs, first_run + part as usize, None),
-        })
     }
 }

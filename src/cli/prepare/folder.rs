@@ -3,33 +3,34 @@
 //! Shards share nothing but this folder, and any may be killed at any moment. So every step is
 //! atomic and may be done twice, and readers refuse the folder until its manifest is there.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::disk::{cannot_write, read_json, replace_json, sync_folder, write_json};
 use super::part::PartFiles;
 use crate::blocks::Corpus;
 use crate::error::{Error, Result, error, fail};
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER};
 use crate::job::StreamVersion;
 use crate::ledger::Counts;
+use crate::record::Release;
 
 const AGREEMENT_NAME: &str = "plan.json";
 
 /// What all shards must agree on.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Agreement {
-    /// The stream version.
+    /// The stream version, in which the checkpoints number their blocks.
     version: u32,
     input: String,
     shards: u32,
 }
 
 pub enum Opened {
-    Finished(Counts),
+    Finished(Box<Manifest>),
     Unfinished(Folder),
 }
 
@@ -42,8 +43,8 @@ pub struct Folder {
 }
 
 impl Agreement {
-    pub fn new(version: StreamVersion, input: String, shards: u32) -> Self {
-        Self { version: version.number(), input, shards }
+    pub fn new(input: String, shards: u32) -> Self {
+        Self { version: StreamVersion::NEWEST.number(), input, shards }
     }
 }
 
@@ -56,21 +57,14 @@ impl Folder {
         let is_data = |name: &[u8]| !name.starts_with(b".") && name != b"lost+found";
         let is_used = names.any(|entry| is_data(entry.file_name().as_encoded_bytes()));
         let is_foreign = is_used && !folder.work.exists();
-        if let Some(counts) = folder.finished()? {
-            return Ok(Opened::Finished(counts));
+        if let Some(manifest) = folder.finished()? {
+            return Ok(Opened::Finished(manifest.into()));
         }
         if is_foreign {
             fail!(Settings, "{} has other files in it: give --out a new folder", out.display());
         }
         folder.agree()?;
         Ok(Opened::Unfinished(folder))
-    }
-
-    /// The stream version of the work that `out` holds, if any.
-    pub fn version_begun(out: &Path) -> Result<Option<StreamVersion>> {
-        let path = out.join(WORK_FOLDER).join(AGREEMENT_NAME);
-        let agreement: Option<Agreement> = if path.is_file() { read_json(&path)? } else { None };
-        Ok(agreement.and_then(|agreement| StreamVersion::new(agreement.version)))
     }
 
     pub fn part_files(&self, shard: u32) -> PartFiles {
@@ -81,7 +75,7 @@ impl Folder {
     pub fn finish(&self, corpus: &Corpus) -> Result<Option<Counts>> {
         let outcome = self.publish(corpus);
         // Two shards may end together, and one then finds the other's work gone from under it.
-        self.finished()?.map_or(outcome.map(|()| None), |counts| Ok(Some(counts)))
+        self.finished()?.map_or(outcome.map(|()| None), |manifest| Ok(Some(manifest.counts)))
     }
 
     /// Removes the work. Failing to does no harm: beside a manifest it is ignored.
@@ -89,14 +83,19 @@ impl Folder {
         let _ = fs::remove_dir_all(&self.work);
     }
 
-    fn finished(&self) -> Result<Option<Counts>> {
+    fn finished(&self) -> Result<Option<Manifest>> {
         let Some(manifest) = Manifest::read(&self.out)? else { return Ok(None) };
         if manifest.input != self.agreement.input {
-            return Err(self.made_otherwise("was prepared"));
+            // The digest has the chat template only if examples were found, and 0.1 found fewer.
+            let how = match manifest.reading {
+                Some(_) => "was prepared",
+                None => "was prepared by a release that misread the data, or",
+            };
+            return Err(self.made_otherwise(how));
         }
         manifest.files.iter().try_for_each(|listed| Manifest::check_file(&self.out, listed))?;
         self.discard();
-        Ok(Some(manifest.counts))
+        Ok(Some(manifest))
     }
 
     fn agree(&self) -> Result<()> {
@@ -114,6 +113,12 @@ impl Folder {
         }
         match read_json::<Agreement>(&path)? {
             Some(agreement) if agreement == self.agreement => Ok(()),
+            Some(Agreement { version, .. }) if version == StreamVersion::FIRST.number() => fail!(
+                Settings,
+                "{} was begun in stream version 1, which read some records otherwise: remove it and prepare \
+ the data again, or give --out a new folder",
+                self.out.display()
+            ),
             Some(Agreement { shards, .. }) if shards != self.agreement.shards => fail!(
                 Settings,
                 "{} was begun in {shards} shards: go on with --shard I/{shards}, or remove it",
@@ -147,6 +152,7 @@ impl Folder {
         let manifest = Manifest {
             version: MANIFEST_VERSION,
             input: self.agreement.input.clone(),
+            reading: Some(Release::NEWEST.name().into()),
             tokenizer: corpus.tokenizer.vocabulary().cloned(),
             examples: corpus.has_examples,
             counts,
@@ -178,44 +184,4 @@ impl Folder {
             self.out.display()
         )
     }
-}
-
-pub fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| {
-        let cure = match cause.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
-                ". Make room and run the same command, which continues"
-            }
-            _ => "",
-        };
-        error!(System, "cannot write {}: {cause}{cure}", path.display())
-    }
-}
-
-/// `None` if the file is missing, or is not what this version writes.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    match fs::read(path) {
-        Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        Err(cause) => fail!(System, "cannot read {}: {cause}", path.display()),
-    }
-}
-
-/// Writes `path` whole or not at all, by way of `draft`.
-pub fn replace_json(path: &Path, draft: &Path, value: &impl Serialize) -> Result<()> {
-    write_json(draft, value)?;
-    fs::rename(draft, path).map_err(cannot_write(path))?;
-    sync_folder(path.parent().expect("it is in a folder"));
-    Ok(())
-}
-
-fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value).expect("it is plain data") + "\n";
-    let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.sync_data());
-    File::create(path).and_then(write).map_err(cannot_write(path))
-}
-
-/// Makes renames last through a power cut, on the file systems that can.
-fn sync_folder(folder: &Path) {
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }

@@ -1,6 +1,8 @@
 //! `batchring prepare`
 
+mod disk;
 mod folder;
+mod misreading;
 mod part;
 
 use std::io::Write;
@@ -18,7 +20,7 @@ use crate::blocks::{Corpus, Naming, Scan};
 use crate::catalog::{Inputs, Listing};
 use crate::error::{Result, fail};
 use crate::format::megatron::TokenType;
-use crate::job::{self, Job};
+use crate::job::{self, Job, StreamVersion};
 use crate::ledger::Counts;
 use crate::text::{digest, printable};
 use folder::{Agreement, Folder, Opened};
@@ -67,8 +69,9 @@ fn parse_shard(text: &str) -> Result<Shard, String> {
 pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     let Shard { index: shard, count: shards } = shard;
     let job = Job { shuffle: false, opens_every_file: true, ..job.job_with_any_rows()? };
-    // A checkpoint's block number means something only in the version that wrote it.
-    let job = Job { stream_version: Folder::version_begun(&out)?.or(job.stream_version), ..job };
+    if job.version() != StreamVersion::NEWEST {
+        fail!(Settings, "stream_version 1 only resumes saved runs: leave it out");
+    }
     if job.is_mixture() {
         fail!(
             Settings,
@@ -84,12 +87,10 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     }
     let shown = printable(&out.display().to_string());
 
-    let folder = match Folder::open(
-        &out,
-        Agreement::new(corpus.job.version(), input_digest(&corpus), shards),
-        shard,
-    )? {
-        Opened::Finished(counts) => {
+    let folder = match Folder::open(&out, Agreement::new(input_digest(&corpus), shards), shard)? {
+        Opened::Finished(manifest) => {
+            misreading::refuse(&out, &manifest, &corpus.job, &inputs)?;
+            let counts = manifest.counts;
             return print(&format!("{shown} is already prepared: {}\n", describe(counts)));
         }
         Opened::Unfinished(folder) => folder,

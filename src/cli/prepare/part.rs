@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::{cannot_write, read_json, replace_json};
+use super::disk::{cannot_write, read_json, replace_json};
 use crate::blocks::Block;
 use crate::error::{Result, fail};
 use crate::format::megatron::{self, TokenType, untrained};

@@ -21,6 +21,9 @@ pub struct Manifest {
     pub version: u64,
     /// A digest of what it was made from, by which `prepare` knows its own work.
     pub input: String,
+    /// The release whose reading of records it holds. Releases 0.1 and 0.2 did not say.
+    #[serde(default)]
+    pub reading: Option<String>,
     /// Null if the input was token ids and no tokenizer was named.
     pub tokenizer: Option<Vocabulary>,
     /// Whether the folder's documents that have a loss mask are conversations or completions.

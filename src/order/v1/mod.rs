@@ -2,4 +2,4 @@
 
 mod walk;
 
-pub use walk::{BlocksAndRuns, GroupWalk, Run, block_number_in_file_order};
+pub use walk::{BlocksAndRuns, GroupWalk, Run};

@@ -133,14 +133,6 @@ impl<'a> GroupWalk<'a> {
     }
 }
 
-/// The block number in file order of a `run`'s start, or of a `block` between that run and the one
-/// before.
-pub fn block_number_in_file_order(runs: &[Run], run: usize, block: Option<u64>) -> u64 {
-    let lane_count = 2 * runs.len() as u64 + 1;
-    let first_block = run.checked_sub(1).map_or(0, |before| runs[before].blocks_before);
-    2 * run as u64 + block.map_or(1, |block| (block - first_block) * lane_count)
-}
-
 impl PacedLane {
     fn end(&self, shape: BlocksAndRuns) -> u64 {
         match &self.content {
