@@ -23,8 +23,9 @@ const WARMED_LINES: usize = 4;
 pub struct ChangedRecord {
     /// The number of the block's documents before the record.
     pub document: u32,
-    /// Whether the record may have given another number of documents then.
-    pub may_shift: bool,
+    /// The number of documents that the record gave then, or `None` if that is not sure.
+    pub documents_then: Option<u32>,
+    pub documents_now: u32,
 }
 
 /// The documents of a block, up to whatever stopped it.
@@ -43,6 +44,7 @@ pub struct Block {
     /// The counts of the block's records that gave no document, or were changed.
     pub ledger: Ledger,
     pub respellings: RespellingCounts,
+    pub(super) stops_at_bad_records: bool,
     /// Under `on_error="fail"`, the documents end here.
     pub first_bad: Option<BadRecord>,
     pub first_blank: Option<Locator>,
@@ -114,8 +116,14 @@ impl Block {
     /// The records of which an older release made something else, in order.
     pub fn read_otherwise(&self, by: Release) -> impl Iterator<Item = ChangedRecord> {
         self.revised.iter().filter_map(move |(documents, revisions)| {
-            let may_shift = revisions.may_shift_since(by, !documents.is_empty())?;
-            Some(ChangedRecord { document: documents.start, may_shift })
+            let (document, documents_now) = (documents.start, documents.len() as u32);
+            // A run that stops at bad records has got past none.
+            let was_sound = self.stops_at_bad_records;
+            revisions.changes(by, documents_now).then(|| ChangedRecord {
+                document,
+                documents_then: revisions.documents_in(by, documents_now, was_sound),
+                documents_now,
+            })
         })
     }
 

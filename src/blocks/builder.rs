@@ -90,6 +90,7 @@ fn try_build(
     let _ = builder.add_short_texts(short_texts);
 
     let BlockBuilder { mut block, ids, is_stored, .. } = builder;
+    block.stops_at_bad_records = source.stops_at_bad_records;
     (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
     block.ids = if is_stored {
         BlockIds::Stored { source: source.clone(), limit: tokenizer.id_limit() }

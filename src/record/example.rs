@@ -89,6 +89,15 @@ impl Example {
         *train_on = of_entry;
     }
 
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Completion { prompt, completion, .. } => {
+                !prompt.is_true() && !completion.is_true()
+            }
+            Self::Conversation(it) => it.messages.is_empty(),
+        }
+    }
+
     pub fn has_answer(&self) -> bool {
         match self {
             Self::Completion { .. } => true,

@@ -14,6 +14,10 @@ use crate::text::BYTE_ORDER_MARK;
 /// Stands for a lone surrogate of UTF-16 until the record is parsed. No UTF-8 has these bytes.
 pub const LONE_SURROGATE: [u8; 3] = [0xff; 3];
 
+/// The rules of reading that change what `holdout` hashes.
+const REWRITING: [Revision; 4] =
+    [Revision::SideField, Revision::StandardSpelling, Revision::SinglePart, Revision::NanIsNull];
+
 /// How text is cut into records, and what a record is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Syntax {
@@ -224,7 +228,7 @@ impl Buffers {
 
     fn keep_example(&mut self, found: Normal, rules: Rules) -> Record<'_> {
         let Normal { mut example, respellings, mut revisions, is_rejected } = found;
-        revisions.note_if(is_rejected, Revision::BadAnswer);
+        revisions.note_if(is_rejected && !example.is_empty(), Revision::BadAnswer);
         example.set_train_on(rules.steps.train_on);
         let left_out = is_rejected.then_some(LeftOut::Rejected);
         Record {
@@ -243,13 +247,16 @@ pub fn passes(json: &[u8], rules: Rules) -> Result<bool, RecordError> {
     filter.passes(&filter.fields.pick(json)?, Some(json), rules.syntax == Syntax::Cells)
 }
 
-fn held_out<'a>(record: Record<'a>, rules: Rules) -> Record<'a> {
-    match rules.steps.holdout {
-        Some(setting) if !holdout::keeps(setting, &record.content) => {
-            Record { left_out: Some(LeftOut::HeldOut), ..record }
-        }
-        _ => record,
+fn held_out<'a>(mut record: Record<'a>, rules: Rules) -> Record<'a> {
+    let Some(setting) = rules.steps.holdout else { return record };
+    let is_rewritten = REWRITING.iter().any(|&rule| record.revisions.has(rule));
+    record.revisions.note_if(is_rewritten, Revision::OtherHash);
+    if !holdout::keeps(setting, &record.content) {
+        record.left_out = Some(LeftOut::HeldOut);
+        record.revisions.forget(Revision::BadAnswer);
+        record.revisions.forget(Revision::Unpacked);
     }
+    record
 }
 
 fn utf8(bytes: &[u8]) -> Result<&str, RecordError> {

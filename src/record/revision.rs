@@ -30,67 +30,71 @@ impl Release {
     }
 }
 
-/// What a rule does to a record, compared with the releases before it.
-#[derive(Clone, Copy, PartialEq)]
-enum Effect {
-    /// The record was bad before.
-    Accepts,
-    /// The record is now bad or left out.
-    Refuses,
-    /// The record has other content, which a chat template may refuse in one reading only.
-    Rewrites,
-    /// The record gives as many documents as before, with other tokens or another loss.
-    Adjusts,
+/// What a record that needs a rule gave in the releases before that rule.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Before {
+    /// The record gave as many documents as today, with other tokens or another loss.
+    AsMany,
+    One,
+    /// The record gave one document, unless a chat template refused it.
+    OneOrBad,
+    Unknown,
+    /// The record was bad or empty, whatever other rules it needs.
+    Nothing,
 }
 
 macro_rules! revisions {
-    ($($(#[$doc:meta])+ $rule:ident: $release:ident, $effect:ident;)+) => {
+    ($($(#[$doc:meta])+ $rule:ident: $release:ident, $before:ident;)+) => {
         /// A rule of reading that a release added.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Revision {
             $($(#[$doc])+ $rule),+
         }
 
-        const RULES: &[(Revision, Release, Effect)] =
-            &[$((Revision::$rule, Release::$release, Effect::$effect)),+];
+        const RULES: &[(Revision, Release, Before)] =
+            &[$((Revision::$rule, Release::$release, Before::$before)),+];
     };
 }
 
 revisions! {
     /// An example may have other keys or another shape, such as Alpaca's.
-    OtherShape: V0_2, Accepts;
+    OtherShape: V0_2, Nothing;
     /// A mask may hold booleans.
-    BooleanMask: V0_2, Accepts;
+    BooleanMask: V0_2, Nothing;
     /// An example that is ambiguous, malformed or not all text is bad.
-    DoubtfulExample: V0_2, Refuses;
+    DoubtfulExample: V0_2, OneOrBad;
     /// An example is bad if the chat template loses a part of it.
-    Omission: V0_2, Refuses;
+    Omission: V0_2, OneOrBad;
     /// An example whose label is false is left out.
-    BadAnswer: V0_2, Refuses;
+    BadAnswer: V0_2, OneOrBad;
     /// More lists beside the ids are read, so they must be sound.
-    FaultyList: V0_2, Refuses;
+    FaultyList: V0_2, OneOrBad;
     /// Fields beside an example join it, such as `system`, `history` and `chosen`.
-    SideField: V0_2, Rewrites;
+    SideField: V0_2, One;
     /// Roles, contents, calls and tools get their standard spelling.
-    StandardSpelling: V0_2, Rewrites;
+    StandardSpelling: V0_2, OneOrBad;
     /// Content that is one part of text becomes that text.
-    SinglePart: V0_2, Rewrites;
+    SinglePart: V0_2, OneOrBad;
     /// An empty list of tool calls is removed.
-    EmptyCalls: V0_2, Rewrites;
+    EmptyCalls: V0_2, OneOrBad;
     /// `NaN` in an example is null.
-    NanIsNull: V0_2, Rewrites;
+    NanIsNull: V0_2, OneOrBad;
     /// Messages are fitted to what the chat template expects.
-    Fitted: V0_2, Rewrites;
+    Fitted: V0_2, OneOrBad;
     /// Packed ids are taken apart.
-    Unpacked: V0_2, Rewrites;
-    /// Parquet's two-level lists, empty pages and columns of JSON are decoded.
-    ParquetEncoding: V0_2, Rewrites;
+    Unpacked: V0_2, One;
+    /// Parquet's two-level lists and empty pages are decoded.
+    ParquetEncoding: V0_2, Unknown;
+    /// A text in a Parquet column of JSON is decoded.
+    JsonColumn: V0_2, One;
+    /// `holdout` judges an example by its rewritten content.
+    OtherHash: V0_2, Unknown;
     /// More flags leave an answer out of the loss.
-    LossFlag: V0_2, Adjusts;
+    LossFlag: V0_2, AsMany;
     /// A mask beside the ids leaves tokens out of the loss.
-    LossMask: V0_2, Adjusts;
+    LossMask: V0_2, AsMany;
     /// A text that starts with the tokenizer's BOS gets no second one.
-    SingleBos: V0_2, Adjusts;
+    SingleBos: V0_2, AsMany;
 }
 
 /// The added rules that one record needed.
@@ -119,29 +123,38 @@ impl Revisions {
         self.0 == 0
     }
 
-    /// Whether the record was bad for an older `release`.
-    pub fn was_bad_in(self, release: Release) -> bool {
-        self.effects_since(release).any(|effect| effect == Effect::Accepts)
+    /// Whether an older `release` got no document from the record.
+    pub fn gave_nothing_in(self, release: Release) -> bool {
+        self.before(release) == Some(Before::Nothing)
     }
 
-    /// `None` if an older `release` made the same of the record. Otherwise, whether the record may
-    /// have given another number of documents then.
-    pub fn may_shift_since(self, release: Release, gives_documents: bool) -> Option<bool> {
-        let may_shift =
-            self.effects_since(release).map(|effect| effect != Effect::Adjusts).max()?;
-        (gives_documents || (may_shift && !self.was_bad_in(release))).then_some(may_shift)
+    /// Whether an older `release` made something else of a record that gives `documents` today.
+    pub fn changes(self, release: Release, documents: u32) -> bool {
+        self.before(release)
+            .is_some_and(|it| documents > 0 || !matches!(it, Before::AsMany | Before::Nothing))
     }
 
-    /// Those of the rules that keep the record from being bad.
+    /// The number of documents that an older `release` got from a record that gives `documents`
+    /// today, if that is sure. `was_sound` is whether that release is known to have accepted it.
+    pub fn documents_in(self, release: Release, documents: u32, was_sound: bool) -> Option<u32> {
+        match self.before(release) {
+            None | Some(Before::AsMany) => Some(documents),
+            Some(Before::One) => (was_sound || documents > 0).then_some(1),
+            Some(Before::OneOrBad) => was_sound.then_some(1),
+            Some(Before::Unknown) => None,
+            Some(Before::Nothing) => Some(0),
+        }
+    }
+
+    /// Those of the rules without which the record gave no document.
     pub fn accepting(self) -> Self {
-        let rules = RULES.iter().filter(|(rule, _, it)| *it == Effect::Accepts && self.has(*rule));
+        let rules = RULES.iter().filter(|(rule, _, it)| *it == Before::Nothing && self.has(*rule));
         Self(rules.map(|&(rule, ..)| Self::from(rule).0).sum())
     }
 
-    fn effects_since(self, release: Release) -> impl Iterator<Item = Effect> {
-        let rules =
-            RULES.iter().filter(move |(rule, since, _)| *since > release && self.has(*rule));
-        rules.map(|&(.., effect)| effect)
+    fn before(self, release: Release) -> Option<Before> {
+        let rules = RULES.iter().filter(|(rule, since, _)| *since > release && self.has(*rule));
+        rules.map(|&(.., before)| before).max()
     }
 }
 

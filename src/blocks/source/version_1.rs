@@ -34,10 +34,10 @@ impl Source {
             for (_, entry) in &chunk.entries {
                 searched += 1;
                 verdict = match chunk.parse(entry, &mut parser, rules) {
-                    Ok(record) if record.revisions.was_bad_in(Release::V0_1) => None,
+                    Ok(record) if record.revisions.gave_nothing_in(Release::V0_1) => None,
                     Ok(record) if matches!(record.content, Content::Blank) => None,
                     Ok(record) => Some(matches!(record.content, Content::Example(_))),
-                    Err(error) if error.revisions.was_bad_in(Release::V0_1) => None,
+                    Err(error) if error.revisions.gave_nothing_in(Release::V0_1) => None,
                     Err(error) if error.revisions.has(Revision::DoubtfulExample) => Some(true),
                     Err(error) if error.revisions.has(Revision::FaultyList) => Some(false),
                     Err(_) => matches!(entry, Entry::TooLong).then_some(false),

@@ -18,6 +18,7 @@ use super::library::{Pages, guarded, too_few_rows};
 use crate::format::columns::{Nulls, write_all, write_json, write_key};
 use crate::format::guard::Fault;
 use crate::record::normal::MEDIA_KEYS;
+use crate::record::{Revision, Revisions};
 use crate::storage::Object;
 
 /// Rows decoded at a time. Each may be large, and a source reads many row groups at once.
@@ -145,7 +146,7 @@ impl RowWriter<'_> {
 /// How a row compares with what release 0.1 decoded.
 #[derive(Default)]
 pub struct RowNotes {
-    pub is_revised: bool,
+    pub revisions: Revisions,
     /// What the row adds to a block's size. It is complete only in stream version 1.
     pub bytes_in_version_1: usize,
 }
@@ -187,7 +188,7 @@ impl JsonRows {
             notes.bytes_in_version_1 += writer.bytes_in_version_1(&row, measured);
         }
         writer.write_row(&row, self.projection.schema.root_schema(), out);
-        notes.is_revised |= writer.two_level_lists.get() > 0;
+        notes.revisions.note_if(writer.two_level_lists.get() > 0, Revision::ParquetEncoding);
         Ok(start..out.len())
     }
 }

@@ -99,12 +99,9 @@ impl ReadRows for GroupReader {
             .as_mut()
             .map(|filter| filter.write_next(out, &mut self.notes))
             .transpose()?;
-        Ok(Some(match self.notes.is_revised || self.pages.met_empty() {
-            true => {
-                Entry::Revised(entry.with_fields(fields).into(), Revision::ParquetEncoding.into())
-            }
-            false => entry.with_fields(fields),
-        }))
+        let (entry, mut revisions) = (entry.with_fields(fields), self.notes.revisions);
+        revisions.note_if(self.pages.met_empty(), Revision::ParquetEncoding);
+        Ok(Some(if revisions.is_empty() { entry } else { Entry::Revised(entry.into(), revisions) }))
     }
 
     fn bytes_in_version_1(&self) -> Option<usize> {
@@ -165,7 +162,7 @@ impl GroupReader {
         let Column { key, descriptor } = &self.table.columns[0];
         let json = text.filter(|_| is_json(descriptor.self_type()));
         let decoded = json.and_then(|json| serde_json::from_slice::<Option<String>>(json).ok());
-        self.notes.is_revised |= decoded.is_some();
+        self.notes.revisions.note_if(decoded.is_some(), Revision::JsonColumn);
         self.notes.bytes_in_version_1 +=
             text.map(<[u8]>::len).filter(|&len| len <= MAX_RECORD_BYTES).unwrap_or(0);
         match decoded.as_ref().map_or(text, |string| string.as_deref().map(str::as_bytes)) {

@@ -128,11 +128,13 @@ impl Reader<'_> {
             let has_pair =
                 || [PROMPT_KEY, COMPLETION_KEY].iter().all(|it| field(record, it).is_some());
             self.notes.revisions.note_if(is_new_key && !has_pair(), Revision::OtherShape);
-            self.notes.revisions.note_if(is_new_key, Revision::SideField);
+            self.notes.revisions.note_if(is_new_key, Revision::StandardSpelling);
             let messages = if is_new_key { self.in_side_field(read)? } else { read(self)? };
+            let was_empty = messages.is_empty();
             let messages = self.in_side_field(|this| this.with_chosen(key, messages))?;
             let is_changed = self.notes.respellings.has(Respelling::Chosen);
             self.notes.revisions.note_if(is_changed, Revision::SideField);
+            self.notes.revisions.note_if(was_empty && is_changed, Revision::OtherShape);
             return self.conversation(messages, key == MESSAGES_KEYS[1]).map(Some);
         }
         if let Some(KeySet::Pair(pair)) = KeySet::all(keys).last() {
@@ -203,6 +205,8 @@ impl Reader<'_> {
         }
         self.notes.note_if(has_system, Respelling::System);
         self.notes.revisions.note_if(are_strings, Revision::SideField);
+        let was_empty = are_strings && !prompt.is_true() && !answer.is_true();
+        self.notes.revisions.note_if(was_empty, Revision::OtherShape);
         let mut asked = self.part(key, &prompt, "user")?;
         asked.iter_mut().for_each(|message| message.is_answer = false);
         self.notes.revisions.forget(Revision::LossFlag);

@@ -60,6 +60,7 @@ pub struct Chat {
     token_bytes: TokenBytes,
     /// A digest of all that decides an example's ids and loss, beside the tokenizer.
     digest: String,
+    digest_without_template: String,
     /// Whether fingerprints say that the job has examples. Only those of stream version 1 may not.
     is_declared: bool,
 }
@@ -98,9 +99,12 @@ impl Chat {
             Ok(templates) => (templates, no_template),
             Err(refusal) => ((None, None), refusal),
         };
-        let choices = serde_json::json!([jinja.usual, jinja.for_tools, tokens, job.train_on]);
+        let digest_with = |usual, for_tools| {
+            digest([serde_json::json!([usual, for_tools, tokens, job.train_on]).to_string()])
+        };
         Ok(Self {
-            digest: digest([choices.to_string()]),
+            digest: digest_with(&jinja.usual, &jinja.for_tools),
+            digest_without_template: digest_with(&None, &None),
             is_declared,
             jinja,
             usual,
@@ -257,7 +261,7 @@ impl Tokenizer {
         is_declared: bool,
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
-        let chat = Chat::build(job, engine, config, is_declared)?;
+        let mut chat = Chat::build(job, engine, config, is_declared)?;
         let tokens = config.named_tokens(engine);
         let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
         let of_stops = match first {
@@ -281,11 +285,18 @@ impl Tokenizer {
         for doubt in unreached.into_iter().flatten().map(super::may_differ).chain(of_stops) {
             self.warn(job.tokenizer.as_deref().unwrap_or_default(), &doubt);
         }
+        chat.digest_without_template = digest([&self.digest, &chat.digest_without_template]);
         if is_declared {
             self.digest = digest([&self.digest, &chat.digest]);
         }
         self.chat = Some(Box::new(chat));
         Ok(())
+    }
+
+    /// The tokenizer's digest if the job had examples and no chat template. Release 0.1 read some
+    /// records as completions that are conversations today, so its states may need a template added.
+    pub fn digest_without_template(&self) -> Option<&str> {
+        self.chat.as_ref().map(|chat| &*chat.digest_without_template)
     }
 
     pub fn reads_examples(&self) -> bool {
