@@ -26,7 +26,7 @@ pub use reader::{Next, Reader, ToMake, WhenFull};
 
 pub use terms::Terms;
 
-pub use crate::batch::{Array, Dtype, Field, Header, Shape};
+pub use crate::batch::{Array, BLOCK_TOKENS, Dtype, Field, Header, Shape};
 pub use crate::error::{Error, ErrorKind, Result, contain_panic};
 pub use crate::gpu::{StreamId, Trial};
 pub use crate::job::{Place, Settings};

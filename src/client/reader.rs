@@ -338,6 +338,11 @@ impl Reader {
         self.stats.report(&self.setup, ready)
     }
 
+    /// The arrays that a batch with this header has.
+    pub fn arrays_of(&self, header: &Header) -> impl Iterator<Item = Array> {
+        self.options.settings.form.arrays(header.shape)
+    }
+
     /// The form of this reader's batches.
     pub fn describe(&self) -> Value {
         let array =

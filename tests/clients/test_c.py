@@ -93,6 +93,7 @@ def test_all_that_the_first_header_declares_is_declared_alike_and_exported():
 
 def test_the_package_numbers_the_statuses_as_the_header_does():
     statuses = re.findall(r"BATCHRING_(\w+) = (-?\d+)", HEADER.read_text().split("}")[0])
+    assert _native.CONSTANTS["statuses"] == {f"BATCHRING_{name}": int(it) for name, it in statuses}
     known = {name.replace("_", ""): int(number) for name, number in statuses}
     errors = {error.__name__.upper(): number for number, error in _native._ERRORS.items()}
     others = {"OK": _native.OK, "ENDOFEPOCH": _native.END_OF_EPOCH, "SLOTSHELD": _native.AGAIN}

@@ -5,20 +5,23 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::iter::once;
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, BatchLocation, Counting, Header, Host, Next, Opening, Place, StreamId, ToMake, Trial,
-    Wait, WhenFull, read_job_file,
+    Array, BLOCK_TOKENS, BatchLocation, Counting, Header, Host, Next, Opening, Place, StreamId,
+    ToMake, Trial, Wait, WhenFull, read_job_file,
 };
+use serde_json::json;
 
 use crate::batch::{batchring_batch, hand_over, take_back};
 use crate::dlpack;
 use crate::reader::{Inner, batchring_reader, begin, put, put_json, with_reader};
 use crate::status::batchring_status::{self, *};
-use crate::status::{guard, required, string};
+use crate::status::{STATUSES, guard, required, string};
 
 /// `BATCHRING_TIMEOUT` stands for `timeout_s` here. Python copies batches out rather than hold
 /// every slot, which leaves this status free.
@@ -45,30 +48,42 @@ pub struct View {
     handle: u64,
     /// A host batch's address; for one that needs memory, the bytes of its scratch.
     memory: u64,
-    shape: [u64; 3],
-    /// Each array's offset in a host batch, or its device address; zeros for one that needs memory.
-    arrays: [u64; Array::MAX_COUNT],
+    /// For each array in turn, its place and then the sizes of its dimensions. The place is an offset
+    /// in a host batch, a device address, or 0 for a batch that needs memory.
+    arrays: [u64; Array::MAX_COUNT * 5],
 }
 
-/// The bytes before a view's `handle`, `memory`, `shape` and `arrays`, and in all of it. The package
-/// sizes and reads its buffer by these.
-#[unsafe(export_name = "batchring_py_view_layout")]
-static VIEW_LAYOUT: [usize; 5] = [
-    offset_of!(View, handle),
-    offset_of!(View, memory),
-    offset_of!(View, shape),
-    offset_of!(View, arrays),
-    size_of::<View>(),
-];
-
 impl View {
-    fn new(header: &Header, memory: u64, arrays: impl IntoIterator<Item = usize>) -> Self {
-        let shape = [header.shape.rows, header.shape.width, header.shape.boundaries].map(u64::from);
-        let mut view =
-            Self { counts: header.into(), handle: 0, memory, shape, arrays: Default::default() };
-        view.arrays.iter_mut().zip(arrays).for_each(|(out, array)| *out = array as u64);
+    fn new(header: &Header, memory: u64, arrays: impl Iterator<Item = (usize, Array)>) -> Self {
+        let mut view = Self { counts: header.into(), handle: 0, memory, arrays: [0; _] };
+        let mut words = view.arrays.iter_mut();
+        for (place, Array { dims, ndim, .. }) in arrays {
+            let sizes = dims[..ndim].iter().map(|&size| u64::from(size));
+            once(place as u64).chain(sizes).zip(&mut words).for_each(|(it, word)| *word = it);
+        }
         view
     }
+}
+
+/// The numbers that the package needs and must not repeat, as JSON that is valid for ever.
+#[unsafe(no_mangle)]
+pub extern "C" fn batchring_py_constants() -> *const c_char {
+    static TEXT: LazyLock<CString> = LazyLock::new(|| {
+        let statuses = STATUSES.iter().map(|&it| (format!("{it:?}"), json!(it as c_int)));
+        let constants = json!({
+            "statuses": statuses.collect::<serde_json::Map<_, _>>(),
+            "again": AGAIN as c_int,
+            "view_offsets": [
+                offset_of!(View, handle),
+                offset_of!(View, memory),
+                offset_of!(View, arrays),
+            ],
+            "view_bytes": size_of::<View>(),
+            "block_tokens": BLOCK_TOKENS,
+        });
+        CString::new(constants.to_string()).expect("JSON escapes NUL")
+    });
+    TEXT.as_ptr()
 }
 
 /// Begins to open a job, or to attach if `socket` is not NULL. A `world_size` of 0 means unknown.
@@ -203,7 +218,7 @@ pub unsafe extern "C" fn batchring_py_next(
         let BatchLocation::Host(bytes) = batch.location() else {
             unreachable!("a GPU reader's batches are made ahead")
         };
-        let offsets = batch.arrays().map(|array| array.span.start);
+        let offsets = batch.arrays().map(|array| (array.span.start, array));
         let filled = View::new(batch.header(), bytes.as_ptr().expose_provenance() as u64, offsets);
         // SAFETY: the package passes room for a view.
         unsafe { put(view, "view", View { handle: hand_over(batch) as u64, ..filled }) }
@@ -222,12 +237,14 @@ pub unsafe extern "C" fn batchring_py_make_ahead(
         let Some((batch, before)) = reader.make_ahead()? else { return Ok(AGAIN) };
         let filled = match batch {
             ToMake::View(batch) => {
-                let addresses = batch.arrays().map(|array| batch.address_of(&array));
+                let addresses = batch.arrays().map(|array| (batch.address_of(&array), array));
                 let filled = View::new(batch.header(), 0, addresses);
                 *tensors = dlpack::tensors(batch).into_iter();
                 filled
             }
-            ToMake::Memory { header, scratch_bytes } => View::new(&header, scratch_bytes, []),
+            ToMake::Memory { header, scratch_bytes } => {
+                View::new(&header, scratch_bytes, reader.arrays_of(&header).map(|array| (0, array)))
+            }
         };
         // SAFETY: the package passes room for a view.
         unsafe { put(view, "view", View { handle: before as u64, ..filled }) }

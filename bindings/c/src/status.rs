@@ -32,6 +32,20 @@ pub enum batchring_status {
 
 use batchring_status::*;
 
+/// Python takes the statuses' numbers from this list. A test holds it to the header.
+pub(crate) const STATUSES: &[batchring_status] = &[
+    BATCHRING_OK,
+    BATCHRING_END_OF_EPOCH,
+    BATCHRING_TIMEOUT,
+    BATCHRING_SLOTS_HELD,
+    BATCHRING_ERROR,
+    BATCHRING_SETTINGS_ERROR,
+    BATCHRING_DATA_ERROR,
+    BATCHRING_STATE_ERROR,
+    BATCHRING_DAEMON_LOST,
+    BATCHRING_GPU_ERROR,
+];
+
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }

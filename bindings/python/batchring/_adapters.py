@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ._errors import SettingsError
+from ._native import CONSTANTS
 
 if TYPE_CHECKING:
     from ._batch import Batch
 
 IGNORED_LABEL = -100
-BLOCK_TOKENS = 128
 _BY_TOKEN = ("input_ids", "labels", "position_ids")
 
 # The checked settings of the reader that a batch came from.
@@ -85,7 +85,7 @@ def for_flex(batch: Batch, reader: Reader) -> Any:
     return BlockMask(
         **{name: _tensor(table) for name, table in tables.items()},
         seq_lengths=(width, width),
-        BLOCK_SIZE=(BLOCK_TOKENS, BLOCK_TOKENS),
+        BLOCK_SIZE=(CONSTANTS["block_tokens"],) * 2,
         mask_mod=sees,
     )
 

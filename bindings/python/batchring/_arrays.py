@@ -4,18 +4,28 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from . import _native
-from ._adapters import BLOCK_TOKENS
 from ._batch import Batch
 from ._errors import SettingsError
 
-# The core's `View`, in words: the counts, the handle, the memory, the shape, and the arrays.
-HANDLE, MEMORY, SHAPE, ARRAYS, _WORDS = (offset // 8 for offset in _native.VIEW_LAYOUT)
-VIEW = struct.Struct(f"{_WORDS}q")
+# The indices of a view's words. The batch's counts come before them.
+HANDLE, MEMORY, ARRAYS = (offset // 8 for offset in _native.CONSTANTS["view_offsets"])
+
+
+class View:
+    """The buffer in which the core describes one batch: `View` in bindings/c/src/python.rs."""
+
+    def __init__(self, form: Mapping[str, Any]) -> None:
+        self.buffer = ctypes.create_string_buffer(_native.CONSTANTS["view_bytes"])
+        starts = list(accumulate((1 + array["ndim"] for array in form["arrays"]), initial=ARRAYS))
+        # For each array, which word has its place, and which words have its shape.
+        self.arrays = [(start, slice(start + 1, end)) for start, end in pairwise(starts)]
+        self.read = partial(struct.Struct(f"{starts[-1]}q").unpack_from, self.buffer)
 
 
 def import_torch(device: str) -> Any:
@@ -28,29 +38,28 @@ def import_torch(device: str) -> Any:
     return torch
 
 
-def host_maker(form: Mapping[str, Any], torch: Any) -> Callable[[tuple[int, ...]], Batch]:
-    """Makes batches of NumPy arrays, or with `torch` of tensors, that view a slot."""
+def host_maker(form: Mapping[str, Any], view: View, torch: Any) -> Callable[[], Batch]:
+    """Makes the batch that `view` describes, of NumPy arrays or with `torch` of tensors."""
     arrays = [
-        (array["name"], *_host_type(array["dtype"], torch), shape_index(array), ARRAYS + index)
-        for index, array in enumerate(form["arrays"])
+        (array["name"], *_host_type(array["dtype"], torch), *words)
+        for array, words in zip(form["arrays"], view.arrays, strict=True)
     ]
-    has_masks = any(array["ndim"] > 2 for array in form["arrays"])
+    is_nested, read = any("." in array["name"] for array in form["arrays"]), view.read
     # Every array refers to one such buffer, whose finalizer releases the slot. The finalizer is
     # stored for each buffer as a native call: one written in Python would swallow a Ctrl-C.
     base = ctypes.c_ubyte * form["payload_bytes"]
     slot_type: Any = type("Slot", (base,), {"__slots__": ("__del__",)})
     slot_at, release, ndarray = slot_type.from_address, _native.release, np.ndarray
 
-    def make(view: tuple[int, ...]) -> Batch:
-        handle, address, rows, width, boundaries = view[HANDLE:ARRAYS]
-        slot = slot_at(address)
-        slot.__del__ = partial(release, handle)
-        shapes = shapes_of(view) if has_masks else (boundaries, (rows, width))
+    def make() -> Batch:
+        words = read()
+        slot = slot_at(words[MEMORY])
+        slot.__del__ = partial(release, words[HANDLE])
         made = {}
-        for name, dtype, to_tensor, shape, offset in arrays:
-            array = ndarray(shapes[shape], dtype, slot, view[offset])
+        for name, dtype, to_tensor, offset, shape in arrays:
+            array = ndarray(words[shape], dtype, slot, words[offset])
             made[name] = to_tensor(array) if to_tensor else array
-        return Batch(nested(made) if has_masks else made, view[:HANDLE], form["settings"])
+        return Batch(nested(made) if is_nested else made, words[:HANDLE], form["settings"])
 
     return make
 
@@ -62,18 +71,6 @@ def _host_type(name: str, torch: Any) -> tuple[Any, Callable[[Any], Any] | None]
     if not torch:
         raise SettingsError('NumPy has no bfloat16: set device="cpu", or another mask_dtype')
     return np.dtype(np.int16), lambda array: torch.from_numpy(array).view(torch.bfloat16)
-
-
-def shape_index(array: Mapping[str, Any]) -> int:
-    return 4 if array["name"] == "dense_mask" else int(array["ndim"]) - 1
-
-
-def shapes_of(view: tuple[int, ...]) -> tuple[Any, ...]:
-    """The shapes of `cu_seqlens`, a field by token, block counts and indices, and a dense mask."""
-    rows, width, boundaries = view[SHAPE:ARRAYS]
-    blocks = -(-width // BLOCK_TOKENS)
-    tables = (rows, 1, blocks), (rows, 1, blocks, blocks)
-    return (boundaries,), (rows, width), *tables, (rows, 1, width, width)
 
 
 def nested(arrays: dict[str, Any]) -> dict[str, Any]:

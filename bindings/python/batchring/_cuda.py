@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from . import _native
-from ._arrays import ARRAYS, HANDLE, MEMORY, VIEW, nested, shape_index, shapes_of
+from ._arrays import ARRAYS, HANDLE, MEMORY, View, nested
 from ._batch import Batch
 from ._errors import GpuError
 
@@ -59,9 +59,12 @@ class Ahead:
         self._gpu, self._settings = form["gpu"], form["settings"]
         self._names = [array["name"] for array in form["arrays"]]
         self._is_nested = any("." in name for name in self._names)
-        self._kinds = [(shape_index(it), getattr(torch, it["dtype"])) for it in form["arrays"]]
+        self._view = View(form)
+        self._kinds = [
+            (shape, getattr(torch, array["dtype"]))
+            for array, (_, shape) in zip(form["arrays"], self._view.arrays, strict=True)
+        ]
         self._empty = partial(torch.empty, device=torch.device("cuda", self._gpu))
-        self._view = ctypes.create_string_buffer(VIEW.size)
         self._addresses = (ctypes.c_uint64 * len(self._names))()
         # Each with the tensors that torch allocated for it, and the stream that it was made on.
         self._made: deque[tuple[Batch, list[Any], int, Any]] = deque()
@@ -73,8 +76,8 @@ class Ahead:
         # A batch that is made during an evaluation may be trained on.
         is_evaluating = torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if is_evaluating else contextlib.nullcontext():
-            while (status := _native.make_ahead(self._reader, self._view)) == _native.OK:
-                view = VIEW.unpack(self._view)
+            while (status := _native.make_ahead(self._reader, self._view.buffer)) == _native.OK:
+                view = self._view.read()
                 if view[HANDLE] == 0:
                     self._made.clear()
                 if view[ARRAYS]:
@@ -108,8 +111,7 @@ class Ahead:
 
     def _fill(self, view: tuple[int, ...], scratch: Any, handle: int) -> list[Any]:
         # If torch runs out of memory here, the batch is still to come.
-        shapes, empty = shapes_of(view), self._empty
-        tensors = [empty(shapes[shape], dtype=dtype) for shape, dtype in self._kinds]
+        tensors = [self._empty(view[shape], dtype=dtype) for shape, dtype in self._kinds]
         # As a device slot does, these wait for the default stream as well as their own.
         for tensor in tensors if handle else ():
             tensor.record_stream(self._torch.cuda.default_stream(self._gpu))

@@ -16,7 +16,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 from . import _arrays, _cuda, _dataset, _native, _ranks, _settings, _workers
-from ._arrays import VIEW
 from ._batch import Batch
 from ._errors import Error, SettingsError, StateError
 from ._loops import Count, Loop, Loops
@@ -95,12 +94,13 @@ class Loader:
         self._close_reader.atexit = False
         # Reentrant, so that a signal handler can save the state while its thread waits for a batch.
         self._lock = threading.RLock()
-        self._view = ctypes.create_string_buffer(VIEW.size)
         self._loops = Loops()
         self._count: Count | None = None
         self._was_len_asked = False
         self._final: dict[str, dict[str, Any]] = {}
         form = _native.read_json(_native.describe, self._reader)
+        view = _arrays.View(form)
+        self._view = view.buffer
         self._gpu: int | None = form["gpu"]
         self._reader_settings: Mapping[str, Any] = form["settings"]
         self._ahead = _cuda.Ahead(form, torch, self._reader) if on_gpu else None
@@ -108,7 +108,7 @@ class Loader:
             self._current_stream = _cuda.stream_getter(torch, form["gpu"])
         else:
             self._current_stream = partial(_cuda.stream_for_pinned, form["gpu"])
-            self._make_batch = _arrays.host_maker(form, torch)
+            self._make_batch = _arrays.host_maker(form, view, torch)
         _loaders.add(self)
         terms, world_size = self._terms(), self._reader_settings["world_size"]
         is_place_given = any(settings.get(name) is not None for name in ("rank", "world_size"))
@@ -159,9 +159,7 @@ class Loader:
                     take = _native.next_waiting if may_wait else _native.next_ready
                     status = take(self._reader, may_wait, stream, ticket, self._view)
                     if status == OK:
-                        if ahead:
-                            return ahead.hand_out(stream)
-                        return self._make_batch(VIEW.unpack(self._view))
+                        return ahead.hand_out(stream) if ahead else self._make_batch()
                     if status == END_OF_EPOCH:
                         self._loops = Loops()
                         return None

@@ -11,16 +11,6 @@ from ._errors import DaemonLost, DataError, Error, GpuError, SettingsError, Stat
 
 FOLDER = Path(__file__).resolve().parent
 
-OK, END_OF_EPOCH, AGAIN = 0, 1, 3
-_ERRORS = {
-    2: Timeout,
-    -2: SettingsError,
-    -3: DataError,
-    -4: StateError,
-    -5: DaemonLost,
-    -6: GpuError,
-}
-
 # Calls through the first release the GIL. Those that never block keep it: winning it back from a
 # busy thread takes 5 ms.
 _blocking = ctypes.CDLL(str(FOLDER / "libbatchring.so"))
@@ -66,7 +56,18 @@ _CAPSULE_FUNCTIONS = (c_void_p * 3)(
     )
 )
 
-VIEW_LAYOUT: list[int] = list((c_size_t * 5).in_dll(_instant, "batchring_py_view_layout"))
+CONSTANTS: dict[str, Any] = json.loads(_bind(_instant, "py_constants", result=c_char_p)())
+_STATUSES: dict[str, int] = CONSTANTS["statuses"]
+OK, END_OF_EPOCH = _STATUSES["BATCHRING_OK"], _STATUSES["BATCHRING_END_OF_EPOCH"]
+AGAIN: int = CONSTANTS["again"]
+_ERRORS = {
+    _STATUSES["BATCHRING_TIMEOUT"]: Timeout,
+    _STATUSES["BATCHRING_SETTINGS_ERROR"]: SettingsError,
+    _STATUSES["BATCHRING_DATA_ERROR"]: DataError,
+    _STATUSES["BATCHRING_STATE_ERROR"]: StateError,
+    _STATUSES["BATCHRING_DAEMON_LOST"]: DaemonLost,
+    _STATUSES["BATCHRING_GPU_ERROR"]: GpuError,
+}
 
 
 def check(status: int) -> None:
