@@ -143,12 +143,7 @@ def test_for_megatron_with_masks_and_context_parallelism(numbered):
         assert_close(batch.for_megatron()["attention_mask"], ~whole["dense_mask"])
 
     [share] = batchring.Loader(**job, cp_rank=1, cp_size=2)
-    with pytest.warns(RuntimeWarning, match="Megatron cuts each document"):
-        cut_by_row = share.for_megatron()
-    for name, found in cut_by_row.items():
-        expected = whole.for_megatron()[name]
-        assert_close(found, expected if "seqlen" in name else expected[:, 4:12], msg=name)
-    for adapter in (share.for_transformers, share.for_varlen):
+    for adapter in (share.for_transformers, share.for_varlen, share.for_megatron):
         with pytest.raises(batchring.SettingsError, match="needs whole rows"):
             adapter()
 

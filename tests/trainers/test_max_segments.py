@@ -23,7 +23,6 @@ def read_counts(job):
     return [len(batch["cu_seqlens"]) - 1 for batch in support.open_loader(job)]
 
 
-@pytest.mark.filterwarnings("ignore:a loader with cp_size")
 @pytest.mark.parametrize("spare", [0, 1000])
 @pytest.mark.parametrize(
     "settings",
@@ -40,7 +39,8 @@ def test_cu_seqlens_is_filled_with_its_last(job, settings, spare):
         np.testing.assert_equal(support.arrays_of(fixed), expected)
         for count in ("max_seqlen", "num_rows", "num_tokens", "num_targets", "step_targets"):
             assert getattr(fixed, count) == getattr(plain, count)
-        assert_close(fixed.for_megatron(), plain.for_megatron())
+        if "cp_size" not in settings:
+            assert_close(fixed.for_megatron(), plain.for_megatron())
 
 
 def test_a_batch_with_more_is_an_error_that_a_higher_limit_resumes_from(job):

@@ -88,11 +88,14 @@ def test_the_shares_hold_every_target_once(job):
 @pytest.mark.parametrize(("rank", "size"), PLACES)
 def test_a_loaders_own_share_is_megatrons_for_rows_without_boundaries(job, rank, size):
     whole = next(batchring.Loader(**job)).for_megatron() | {"cu_seqlens": None}
-    share = next(batchring.Loader(**job, cp_rank=rank, cp_size=size))
-    with pytest.warns(RuntimeWarning, match="Megatron cuts each document"):
-        found = share.for_megatron() | {"cu_seqlens": None}
+    fields = ["input_ids", "position_ids", "shift_labels"]
+    share = next(batchring.Loader(**job, cp_rank=rank, cp_size=size, fields=fields))
     with cp_group(rank, size) as group:
-        assert_close(found, get_batch_on_this_cp_rank(whole, False, group))
+        expected = get_batch_on_this_cp_rank(whole, False, group)
+    assert share["input_ids"].tolist() == expected["tokens"].tolist()
+    assert share["position_ids"].tolist() == expected["position_ids"].tolist()
+    assert share["shift_labels"].clip(0).tolist() == expected["labels"].tolist()
+    assert (share["shift_labels"] >= 0).tolist() == expected["loss_mask"].bool().tolist()
     with pytest.raises(batchring.SettingsError, match="needs whole rows"):
         share.for_megatron(cp_rank=rank, cp_size=size)
 

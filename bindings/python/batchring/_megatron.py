@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from ._adapters import IGNORED_LABEL, Reader, need_whole_rows, shifted_labels, tensors
@@ -16,15 +15,13 @@ def by_row(batch: Batch, reader: Reader) -> dict[str, Any]:
     import torch
 
     if reader["cp_size"] > 1:
-        warnings.warn(
-            "a loader with cp_size cuts each row into shares, and Megatron cuts each document, so "
-            "this cu_seqlens is wrong for Megatron: make the loader without cp_size, and let "
-            "Megatron cut the batch or call for_megatron(cp_rank=..., cp_size=...)",
-            RuntimeWarning,
-            stacklevel=3,
+        raise SettingsError(
+            "for_megatron() needs whole rows, because a loader with cp_size cuts each row into "
+            "shares and Megatron cuts each document: make the loader without cp_size, and let "
+            "Megatron cut the batch or call for_megatron(cp_rank=..., cp_size=...)"
         )
     inputs, boundaries = _by_token(batch)
-    rows, width = inputs["tokens"].shape[0], inputs["tokens"].shape[1] * reader["cp_size"]
+    rows, width = inputs["tokens"].shape
     starts = boundaries[:-1]
     row = starts // width
     column = torch.arange(len(starts), device=row.device) - torch.searchsorted(row, row)
