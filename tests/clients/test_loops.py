@@ -8,7 +8,9 @@ import support
 from support import digest, open_loader
 from tqdm import tqdm
 
-pytestmark = pytest.mark.filterwarnings("error")
+from batchring import Error, Loader
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:the trainer waited")
 EPOCHS = 4
 
 
@@ -127,6 +129,14 @@ def test_a_resumed_loop_may_count_what_is_left(job, epochs):
     assert list(map(digest, sliced(loader))) == epochs[1]
 
 
+def test_a_resumed_loop_may_keep_the_length(job, epochs):
+    earlier, loader = open_loader(job), counted(job)
+    list(islice(earlier, 5))
+    loader.load_state_dict(earlier.state_dict())
+    for expected in [epochs[0][5:], *epochs[1:]]:
+        assert list(map(digest, islice(loader, len(expected)))) == expected
+
+
 def test_a_program_that_reads_in_pieces_sees_every_end(job, epochs):
     loader = counted(job)
     for epoch in epochs[:2]:
@@ -138,19 +148,95 @@ def test_a_program_that_reads_in_pieces_sees_every_end(job, epochs):
     found = [*islice(loader, 3), *islice(loader, len(epochs[2]) - 3)]
     assert list(map(digest, found)) == epochs[2] and list(loader) == []
 
-    loader = counted(job)
-    assert len(list(islice(loader, len(epochs[0])))) == len(epochs[0])
-    assert list(islice(loader, len(epochs[0]))) == []
+
+def test_pieces_of_one_iterator_end_with_the_epoch_whatever_their_size(job, epochs):
+    for make, size in itertools.product([open_loader, counted], [1, len(epochs[0])]):
+        with make(job) as loader:
+            for epoch in epochs[:2]:
+                batches, found = iter(loader), []
+                while piece := list(islice(batches, size)):
+                    found += map(digest, piece)
+                assert found == epoch
 
 
-@pytest.mark.parametrize("batches", [iter, lambda loader: loader], ids=["iterator", "loader"])
-def test_a_loop_that_comes_out_empty_after_a_stale_length_is_warned_of(job, epochs, batches):
-    loader = counted(job)
-    list(sliced(loader))
-    with pytest.warns(RuntimeWarning, match="this loop is empty") as caught:
-        assert next(batches(loader), None) is None
-    assert [it.filename for it in caught] == [__file__]
-    assert list(map(digest, loader)) == epochs[1]
+def in_a_slice(loader, length):
+    return islice(loader, length)
+
+
+def in_a_zip(loader, length):
+    return (batch for _, batch in zip(range(length), loader, strict=False))
+
+
+def with_a_break(loader, length):
+    for number, batch in enumerate(loader, 1):
+        yield batch
+        if number == length:
+            break
+
+
+def by_an_iterator(loader, length):
+    batches = iter(loader)
+    return filter(None, [next(batches, None) for _ in range(length)])
+
+
+KEEP_A_LENGTH = [in_a_slice, in_a_zip, with_a_break, by_an_iterator]
+
+
+@pytest.mark.parametrize("loop", KEEP_A_LENGTH)
+def test_a_kept_length_gives_whole_epochs_if_they_are_alike(numbered, loop):
+    job = numbered([16] * 20)[0]
+    with open_loader(job) as straight, counted(job) as loader:
+        length = len(loader)
+        for _ in range(3):
+            assert list(map(digest, loop(loader, length))) == list(map(digest, straight))
+
+
+@pytest.mark.parametrize("loop", KEEP_A_LENGTH)
+def test_a_kept_length_of_any_epoch_gives_each_batch_once_and_no_empty_loop(job, epochs, loop):
+    for length in set(map(len, epochs)):
+        expected = [it[at : at + length] for it in epochs for at in range(0, len(it), length)]
+        with counted(job) as loader:
+            assert [list(map(digest, loop(loader, length))) for _ in expected] == expected
+
+
+@pytest.mark.parametrize("asks_again", [False, True])
+def test_set_epoch_repeats_an_epoch_that_a_loop_has_ended(job, epochs, asks_again):
+    with counted(job) as loader:
+        for epoch in [0, 0, 1, 1, 0]:
+            loader.set_epoch(epoch)
+            length = len(loader) if asks_again else len(epochs[epoch])
+            assert list(map(digest, islice(loader, length))) == epochs[epoch]
+
+
+def test_set_epoch_leaves_a_loop_that_paused_or_still_runs_alone(job, epochs):
+    with counted(job) as loader:
+        found = list(islice(loader, 3))
+        for batch in loader:
+            loader.set_epoch(0)
+            found.append(batch)
+        assert list(map(digest, found)) == epochs[0]
+        assert [loader.set_epoch(1) or digest(batch) for batch in loader] == epochs[1]
+        for number, _ in enumerate(sliced(loader)):
+            if number == 0:
+                loader.set_epoch(2)
+        assert list(map(digest, loader)) == epochs[3]
+
+
+@pytest.mark.parametrize(
+    ("cure", "epoch"),
+    [(Loader.count_steps, 1), (lambda it: it.set_epoch(1), 1), (Loader.rewind, 0)],
+    ids=["count_steps", "set_epoch", "rewind"],
+)
+def test_without_a_count_a_loop_that_fits_is_not_guessed_at(job, epochs, cure, epoch):
+    with open_loader(job) as loader:
+        assert list(map(digest, islice(loader, len(epochs[0])))) == epochs[0]
+        state = loader.state_dict()
+        for _ in range(2):
+            with pytest.raises(Error, match="took a whole epoch"):
+                next(iter(loader))
+            assert loader.state_dict() == state
+        cure(loader)
+        assert list(map(digest, loader)) == epochs[epoch]
 
 
 def test_rewind_repeats_the_epoch_that_a_slice_gave(job, epochs):

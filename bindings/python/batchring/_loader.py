@@ -12,13 +12,14 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 from . import _arrays, _cuda, _dataset, _native, _ranks, _settings, _workers
 from ._batch import Batch
 from ._errors import Error, SettingsError, StateError
-from ._loops import Count, Loop, Loops
+from ._loops import NEXT, Count, Loop, Loops
 from ._native import AGAIN, END_OF_EPOCH, OK
 
 if TYPE_CHECKING:
@@ -96,7 +97,6 @@ class Loader:
         self._lock = threading.RLock()
         self._loops = Loops()
         self._count: Count | None = None
-        self._was_len_asked = False
         self._final: dict[str, dict[str, Any]] = {}
         form = _native.read_json(_native.describe, self._reader)
         view = _arrays.View(form)
@@ -126,30 +126,14 @@ class Loader:
 
     def __next__(self) -> Batch:
         """The next batch. An epoch's end raises `StopIteration` once; the next epoch follows."""
-        if (batch := self._next(Loop(), stacklevel=3)) is None:
+        if (batch := self._next(NEXT, stacklevel=3)) is None:
             raise StopIteration
         return batch
 
-    def _begin(self, loop: Loop, stacklevel: int) -> None:
-        """Before a loop's first batch, and when it goes on after a move or another loop."""
-        self._member.check(self._compare_terms, stacklevel)
-        with self._lock:
-            if self._loops.is_finished:
-                self._next(None)
-            elif self._was_len_asked and self._has_given_all():
-                self._was_len_asked = False
-                warnings.warn(
-                    "this loop is empty, as the one before stopped at its epoch's last batch. "
-                    "Epochs differ in length: ask for len(loader) before each, or call set_epoch",
-                    RuntimeWarning,
-                    stacklevel=stacklevel,
-                )
-            self._loops.add(loop)
-
-    def _next(self, loop: Loop | None, stacklevel: int = 2) -> Batch | None:
-        """A batch, or None for an epoch's end. Without a loop, it is known to be the end."""
-        if loop is not None and self._loops.last() is not loop:
-            self._begin(loop, stacklevel + 1)
+    def _next(self, loop: Loop, stacklevel: int = 2) -> Batch | None:
+        """A batch, or None for an epoch's end."""
+        if is_new := self._loops.last() is not loop:
+            self._member.check(self._compare_terms, stacklevel)
         # A call into the driver may block, so only a reader without a GPU keeps the GIL.
         may_wait, stream = (0, 0) if self._gpu is None else (1, self._current_stream())
         ticket, ahead = next(_tickets), self._ahead
@@ -159,10 +143,20 @@ class Loader:
                     take = _native.next_waiting if may_wait else _native.next_ready
                     status = take(self._reader, may_wait, stream, ticket, self._view)
                     if status == OK:
-                        return ahead.hand_out(stream) if ahead else self._make_batch()
+                        batch = ahead.hand_out(stream) if ahead else self._make_batch()
+                        if is_new:
+                            self._loops = self._loops.joined_by(loop, batch)
+                        self._loops.named_epoch = None
+                        return batch
                     if status == END_OF_EPOCH:
+                        loops = self._loops
+                        has_ended = is_new and loops.have_ended(loop, self._count is not None)
                         self._loops = Loops()
-                        return None
+                        if not has_ended:
+                            return None
+                        if loops.named_epoch is not None:
+                            self.set_epoch(loops.named_epoch)
+                        continue
                     if status != AGAIN:
                         self._check(status)
                     # A warning gives AGAIN until it is fetched, so making batches only delays it.
@@ -198,7 +192,13 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the loader is inside it."""
-        self._move(_native.set_epoch, _count("epoch", epoch))
+        with self._lock:
+            loops = self._loops
+            has_read_it = loops.count and self.state_dict()["epoch"] == epoch
+            self._move(_native.set_epoch, _count("epoch", epoch))
+            if has_read_it:
+                # Only the next take shows whether a loop has ended this epoch.
+                self._loops = replace(loops, named_epoch=epoch)
 
     def rewind(self) -> None:
         """Go to the start of this epoch."""
@@ -217,14 +217,8 @@ class Loader:
 
     def count_steps(self) -> int:
         """The optimizer steps in this epoch. It tokenizes the whole epoch, and makes `len` work."""
-
-        def begin(task: object) -> int:
-            self._call(_native.begin_count, task)
-            return OK
-
-        self._finish_epoch()
-        count = self._count = Count(self.state_dict(), *_native.finish(begin))
-        return count.steps
+        self._pass_end()
+        return self._counted(again=True).steps
 
     def __len__(self) -> int:
         """This rank's batches in the epoch that the running loop gives, or else the next loop.
@@ -233,28 +227,29 @@ class Loader:
         """
         if self._count is None:
             raise TypeError("the length is not known until count_steps() has read the data")
-        self._was_len_asked = True
-        if self._reader:
-            self._finish_epoch()
-            if not self._count.covers(self.state_dict()):
-                self.count_steps()
-        return self._count.batches
+        return (self._counted() if self._reader else self._count).batches
 
-    def _has_given_all(self) -> bool:
-        """Whether a single loop has read up to a counted epoch's last batch, and not its end."""
-        return bool(
-            self._loops.count == 1 and self._count and self._count.ends_at(self.state_dict())
-        )
+    def _counted(self, again: bool = False) -> Count:
+        def begin(task: object) -> int:
+            self._call(_native.begin_count, task)
+            return OK
 
-    def _finish_epoch(self) -> None:
-        """Keep the epoch's end from the next loop, if one has taken all the batches."""
+        if again or not (self._count and self._count.covers(self.state_dict())):
+            self._count = Count(self.state_dict(), *_native.finish(begin))
+        return self._counted() if self._pass_end() else self._count
+
+    def _pass_end(self) -> bool:
+        """Go to where the next loop begins, if one that is over has ended the counted epoch."""
         with self._lock:
-            if self._has_given_all():
-                self._loops.is_finished = True
-                if self._loops.last() is None:
-                    epoch = self.state_dict()["epoch"]
-                    self._next(None)
-                    self._loops.passed_epoch = epoch
+            loops, state = self._loops, self.state_dict()
+            if loops.count != 1 or loops.last() or not (self._count and self._count.ends_at(state)):
+                return False
+            self._next(NEXT)
+            if loops.named_epoch is None:
+                self._loops.passed_epoch = state["epoch"]
+            else:
+                self.set_epoch(loops.named_epoch)
+            return True
 
     def check_ranks(self, gather: Callable[[str], Iterable[str]]) -> None:
         """Raise `SettingsError` on every rank if they differ in data, tokenizer or settings.

@@ -1,9 +1,10 @@
-"""What tells a loop that has finished its epoch from one that has only paused.
+"""The rule for a loop that stops at an epoch's last batch.
 
-A reader reports the end of an epoch after its last batch, and `islice(loader, len(loader))` stops
-between the two. The next loop would then get that end and no batch. That is right for a program
-that reads in pieces until one comes out short, and after a state is loaded. So the end is skipped
-only if a single loop took all the batches, and `len` has been asked since the last batch.
+A reader reports an epoch's end after its last batch, and `islice(loader, len(loader))` stops
+between the two. Once the program has counted the steps, a loop that takes all the batches since the
+last end or move has ended the epoch, and the next loop begins another. Otherwise the next loop is
+told of the end, because a program that reads in pieces or has loaded a state has no other way to
+find it.
 """
 
 import weakref
@@ -11,25 +12,47 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ._batch import Batch
+from ._errors import Error
+
 
 class Loop:
-    """Stands for one iterator over a loader, and lives as long as that does."""
+    """Stands for one iterator over a loader. A loop runs for as long as this lives."""
 
 
-@dataclass
+# The calls of `next(loader)` are together one loop, which is told of every end.
+NEXT = Loop()
+
+
+@dataclass(slots=True)
 class Loops:
-    """The loops that have read since the loader's last move or end of epoch."""
+    """The loops that have taken a batch since the loader's last move or end of epoch."""
 
     count: int = 0
-    # The last of those loops, while its iterator lives.
+    # The last of those loops, while it runs.
     last: Callable[[], Loop | None] = lambda: None
-    # Whether `len` was asked inside the only loop, at the epoch's last batch.
-    is_finished: bool = False
-    # The epoch whose end `len` has skipped, until a loop begins. `rewind` still means that epoch.
+    # Whether that loop took the epoch's first batch.
+    began_epoch: bool = False
+    # The epoch that `set_epoch` has named since the last batch, with the loader inside it.
+    named_epoch: int | None = None
+    # The epoch whose end `len` has passed, before any loop. `rewind` still means that epoch.
     passed_epoch: int | None = None
 
-    def add(self, loop: Loop) -> None:
-        self.count, self.last, self.passed_epoch = self.count + 1, weakref.ref(loop), None
+    def joined_by(self, loop: Loop, first: Batch) -> "Loops":
+        return Loops(self.count + 1, weakref.ref(loop), first.step == first.micro_step == 0)
+
+    def have_ended(self, new: Loop, has_counted: bool) -> bool:
+        """Whether the end of an epoch, which is the first thing that `new` finds, is theirs."""
+        if self.count != 1 or new is NEXT:
+            return False
+        if self.began_epoch and not has_counted:
+            raise Error(
+                "the last loop took a whole epoch and stopped before its end, so this one may be "
+                "meant to read the next epoch or to find that end. For the next epoch, call "
+                "count_steps() before the first loop or set_epoch() before each; for the same one "
+                "again, rewind(). To read an epoch in pieces, take them all from one iter(loader)"
+            )
+        return has_counted
 
 
 class Count(NamedTuple):

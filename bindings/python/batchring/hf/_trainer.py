@@ -71,7 +71,7 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
         self.loader, self.replan, self.own_start = loader, replan, loader.state_dict()
         if self.own_start["step"] > 0:
             # A loader that has given its epoch's last batch starts a new run in the next epoch.
-            if next(iter(loader), None) is None:
+            if next(loader, None) is None:
                 self.own_start = loader.state_dict()
             loader.load_state_dict(self.own_start)
         self.start = _Start(self.own_start, 0, self.own_start)
