@@ -239,6 +239,17 @@ def test_without_a_count_a_loop_that_fits_is_not_guessed_at(job, epochs, cure, e
         assert list(map(digest, loader)) == epochs[epoch]
 
 
+def test_len_follows_a_replan_and_the_move_that_leaves_it(numbered):
+    job = numbered([8] * 40, packing="concat")[0]
+    with open_loader(job, seq_len=8) as earlier, counted(job) as loader:
+        list(islice(earlier, 6))
+        for leave in (Loader.rewind, Loader.reset):
+            loader.load_state_dict(earlier.state_dict(), replan=True)
+            assert len(loader) == 6 + 7
+            leave(loader)
+            assert len(loader) == 10
+
+
 def test_rewind_repeats_the_epoch_that_a_slice_gave(job, epochs):
     loader = counted(job)
     for _ in range(2):

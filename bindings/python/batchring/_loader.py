@@ -97,6 +97,7 @@ class Loader:
         self._lock = threading.RLock()
         self._loops = Loops()
         self._count: Count | None = None
+        self._has_loaded = settings.get("state") is not None
         self._final: dict[str, dict[str, Any]] = {}
         form = _native.read_json(_native.describe, self._reader)
         view = _arrays.View(form)
@@ -188,15 +189,19 @@ class Loader:
         except (TypeError, ValueError) as cause:
             raise StateError(f"this is not a state that batchring saved: {cause}") from None
         self._move(_native.state_load, text.encode(), bool(replan))
+        self._has_loaded = True
+        self._forget_count()
         self._member.renew(self._terms())
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the loader is inside it."""
         with self._lock:
             loops = self._loops
-            has_read_it = loops.count and self.state_dict()["epoch"] == epoch
+            is_inside = self.state_dict()["epoch"] == epoch
             self._move(_native.set_epoch, _count("epoch", epoch))
-            if has_read_it:
+            if not is_inside:
+                self._forget_count()
+            elif loops.count:
                 # Only the next take shows whether a loop has ended this epoch.
                 self._loops = replace(loops, named_epoch=epoch)
 
@@ -206,10 +211,13 @@ class Loader:
             if self._loops.passed_epoch is not None:
                 self.set_epoch(self._loops.passed_epoch)
             self._move(_native.rewind)
+            self._forget_count()
 
     def reset(self) -> None:
         """Go to the start of epoch 0, so that every evaluation sees the same batches."""
         self._move(_native.reset)
+        self._forget_count()
+        self._has_loaded = False
 
     def skip_steps(self, steps: int) -> None:
         """Pass over optimizer steps, counting one that is begun. It stops at an epoch's end."""
@@ -234,9 +242,15 @@ class Loader:
             self._call(_native.begin_count, task)
             return OK
 
-        if again or not (self._count and self._count.covers(self.state_dict())):
-            self._count = Count(self.state_dict(), *_native.finish(begin))
+        epoch = self.state_dict()["epoch"]
+        if again or not self._count or self._count.epoch != epoch:
+            self._count = Count(epoch, *_native.finish(begin))
         return self._counted() if self._pass_end() else self._count
+
+    def _forget_count(self) -> None:
+        """A move may bring a state's replan or leave it behind, and then `len` counts again."""
+        if self._count and self._has_loaded:
+            self._count = self._count._replace(epoch=None)
 
     def _pass_end(self) -> bool:
         """Go to where the next loop begins, if one that is over has ended the counted epoch."""

@@ -58,12 +58,10 @@ class Loops:
 class Count(NamedTuple):
     """The length of one epoch."""
 
-    state: dict[str, Any]
+    # None once a move may have changed the epoch's length.
+    epoch: int | None
     steps: int
     batches: int
 
-    def covers(self, state: dict[str, Any]) -> bool:
-        return all(state[key] == self.state[key] for key in ("epoch", "fingerprint"))
-
     def ends_at(self, state: dict[str, Any]) -> bool:
-        return self.covers(state) and state["step"] == self.steps
+        return (state["epoch"], state["step"]) == (self.epoch, self.steps)
