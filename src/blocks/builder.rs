@@ -10,7 +10,7 @@ use super::source::{BadRecord, BlockRequest, Item, Locator, ReadBuffers, Source}
 use crate::cpu::vectorised;
 use crate::error::{Result, contain_panic};
 use crate::ledger::{Respelling, Respellings};
-use crate::record::ids::Ids as GivenIds;
+use crate::record::Ids as GivenIds;
 use crate::record::{Content, Record, RecordError, Revision, Revisions};
 use crate::tokenize::{self, IdLists, Tokenizer};
 

@@ -8,7 +8,8 @@ use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::error::{Result, error, fail};
 use crate::format::is_beside_saved;
-use crate::format::names::{self, Role};
+use crate::format::names::{self};
+use crate::format::roles::{self, Role};
 use crate::storage::glob::is_glob;
 use crate::storage::{self, Kind, Listed, Object, Reach};
 use crate::text::without_bom;
@@ -204,7 +205,7 @@ fn matching(base: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
                 |folder: &std::ffi::OsStr| folder.as_encoded_bytes().starts_with(b"__");
             file.strip_prefix(base).is_ok_and(|relative| glob.is_match(relative))
                 && !below.is_some_and(|folders| folders.iter().any(is_special))
-                && matches!(names::role(file), Role::Records | Role::Text)
+                && matches!(roles::role(file), Role::Records | Role::Text)
         };
         match storage::look_up(&start)? {
             Some(Kind::Folder) => {

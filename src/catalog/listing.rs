@@ -7,7 +7,8 @@ use std::sync::Arc;
 use super::data_set;
 use crate::error::{Result, fail};
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
-use crate::format::names::{self, MegatronPair, Role};
+use crate::format::names::{self, MegatronPair};
+use crate::format::roles::{self, Role};
 use crate::format::{self, DataFile, flat};
 use crate::job::url::{Scheme, without_secrets};
 use crate::job::{DataEntry, ExampleKeys, Format, View};
@@ -238,7 +239,7 @@ impl Finder {
                 Listed::File(path) if format::is_beside_saved(&path)? => {
                     self.passed_over.push(path)
                 }
-                Listed::File(path) => files.push((names::role(&path), path)),
+                Listed::File(path) => files.push((roles::role(&path), path)),
                 Listed::Missing(path) => refuse_if_data(&path)?,
             }
         }
@@ -269,7 +270,7 @@ impl Finder {
         self.forbidden.extend(forbidden);
         let asks_for_caches = format::is_cache_name(pattern);
         for path in paths {
-            let is_note = (!is_named && names::role(&path) == Role::Metadata)
+            let is_note = (!is_named && roles::role(&path) == Role::Metadata)
                 || (!asks_for_caches && format::is_beside_saved(&path)?);
             if is_note && storage::look_up(&path)? != Some(Kind::Folder) {
                 self.passed_over.push(path);
@@ -283,7 +284,7 @@ impl Finder {
 
 /// A link to nothing is harmless only if its name says that it was not data.
 fn refuse_if_data(path: &Path) -> Result<()> {
-    let is_data = matches!(names::role(path), Role::Records | Role::Text);
+    let is_data = matches!(roles::role(path), Role::Records | Role::Text);
     match path.file_name().is_some_and(is_hidden) || (path.extension().is_some() && !is_data) {
         true => Ok(()),
         false => Err(storage::missing(path)),

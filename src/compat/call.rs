@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::chunks;
-use super::dataset::{Dataset, Description, Items};
+use super::dataset::{Dataset, DatasetDescription, Items};
 use super::gpt1::sampling;
 use super::hetu::{self, batches, bucket, planner};
-use super::lazy::Index;
-use super::reply::Reply;
+use super::lazy::ItemIndex;
+use super::reply::CompatReply;
 use crate::error::{Error, Result, error};
 use crate::job::{Place, ReaderSettings, Settings};
 use crate::sync::Waiter;
@@ -30,12 +30,12 @@ pub struct Call<'a> {
 /// A call's reply, and any dataset that the call has opened for later calls.
 pub struct Outcome {
     /// What goes back to Python.
-    pub reply: Reply,
+    pub reply: CompatReply,
     dataset: Option<Dataset>,
 }
 
-impl From<Reply> for Outcome {
-    fn from(reply: Reply) -> Self {
+impl From<CompatReply> for Outcome {
+    fn from(reply: CompatReply) -> Self {
         Self { reply, dataset: None }
     }
 }
@@ -50,8 +50,8 @@ enum Operation {
     Chunk(chunks::Chunking),
     ReadRows(hetu::dataset::HetuJson),
     Place { given: Settings, known: Option<Place> },
-    Index(Description),
-    Open(Description),
+    Index(DatasetDescription),
+    Open(DatasetDescription),
     // These read an open dataset, whose index is their first three arrays.
     Windows(sampling::Pass),
     Subset(sampling::Subset),
@@ -69,7 +69,7 @@ pub fn answer(call: Call) -> Result<Outcome> {
             packing.pack(&checked_lengths(lengths)?, marked_rows, marked_columns)
         }
         (Operation::PlanPacking(planner), &[lengths]) => planner.plan(&checked_lengths(lengths)?),
-        (Operation::UnpaddedLengths { pad }, &[tokens, widths]) => Ok(Reply::default()
+        (Operation::UnpaddedLengths { pad }, &[tokens, widths]) => Ok(CompatReply::default()
             .with(batches::unpadded_lengths(tokens, &checked_lengths(widths)?, pad))),
         (Operation::TokenBatches(budget), &[lengths]) => {
             Ok(budget.batches(&checked_lengths(lengths)?))
@@ -85,12 +85,18 @@ pub fn answer(call: Call) -> Result<Outcome> {
         }
         (Operation::Open(description), []) => {
             let dataset = Dataset::open(description)?;
-            let reply = Reply::of(json!({"stamp": dataset.stamp()}));
+            let reply = CompatReply::of(json!({"stamp": dataset.stamp()}));
             return Ok(Outcome { reply, dataset: Some(dataset) });
         }
         (operation, &[files, offsets, first_items, ref inputs @ ..]) => {
             let dataset = call.subject.and_then(|it| it.dataset.as_ref()).ok_or_else(mismatch)?;
-            answer_about(dataset, Index { files, offsets, first_items }, operation, inputs, waiter)
+            answer_about(
+                dataset,
+                ItemIndex { files, offsets, first_items },
+                operation,
+                inputs,
+                waiter,
+            )
         }
         _ => Err(mismatch()),
     };
@@ -99,11 +105,11 @@ pub fn answer(call: Call) -> Result<Outcome> {
 
 fn answer_about(
     Dataset { files, items }: &Dataset,
-    index: Index,
+    index: ItemIndex,
     operation: Operation,
     inputs: &[&[i64]],
     waiter: &dyn Waiter,
-) -> Result<Reply> {
+) -> Result<CompatReply> {
     match (operation, items, inputs) {
         (Operation::Windows(pass), Items::Windows(windows), &[members, positions]) => {
             windows.read(files, index, &pass, members, positions)
@@ -115,17 +121,17 @@ fn answer_about(
             chunks.read(files, index, wanted)
         }
         (Operation::Decode { ids }, Items::Chunks(chunks), []) => {
-            Ok(Reply::of(chunks.decode(&ids).into()))
+            Ok(CompatReply::of(chunks.decode(&ids).into()))
         }
         _ => Err(mismatch()),
     }
 }
 
 /// A rank and a world size, found as a loader finds them.
-fn place(mut given: Settings, known: Option<Place>) -> Result<Reply> {
+fn place(mut given: Settings, known: Option<Place>) -> Result<CompatReply> {
     given.insert("micro_batch_size".into(), 1.into());
     let reader = ReaderSettings::parse_in_trainer(given, known)?;
-    Ok(Reply::of(json!([reader.rank, reader.world_size])))
+    Ok(CompatReply::of(json!([reader.rank, reader.world_size])))
 }
 
 fn mismatch() -> Error {

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::reply::Reply;
+use super::reply::CompatReply;
 use crate::pack::Segment;
 
 #[derive(Clone, Copy, Deserialize)]
@@ -31,9 +31,9 @@ impl Chunking {
     }
 
     /// Replies with two arrays: where each chunk starts, and where it ends.
-    pub fn bounds(self, len: u32) -> Reply {
+    pub fn bounds(self, len: u32) -> CompatReply {
         let bounds = |chunk: Segment| (i64::from(chunk.start), i64::from(chunk.start + chunk.len));
         let (starts, ends): (Vec<_>, Vec<_>) = self.of(len).map(bounds).unzip();
-        Reply::default().with(starts).with(ends)
+        CompatReply::default().with(starts).with(ends)
     }
 }

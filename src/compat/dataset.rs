@@ -8,8 +8,8 @@ use serde_json::json;
 use super::documents::job_in_file_order;
 use super::gpt1::windows::Windows;
 use super::lazy::LazyFiles;
-use super::reply::Reply;
-use super::streaming::{self, Chunks};
+use super::reply::CompatReply;
+use super::streaming::{Chunks, ChunksDescription};
 use crate::blocks::Source;
 use crate::error::Result;
 use crate::job::Settings;
@@ -18,7 +18,7 @@ use crate::text::digest;
 
 /// All that is needed to open a dataset, in this process or another.
 #[derive(Deserialize)]
-pub struct Description {
+pub struct DatasetDescription {
     path: String,
     items: ItemsDescription,
 }
@@ -27,7 +27,7 @@ pub struct Description {
 #[serde(rename_all = "snake_case")]
 enum ItemsDescription {
     Windows(Windows),
-    Chunks(streaming::Description),
+    Chunks(ChunksDescription),
 }
 
 pub struct Dataset {
@@ -41,7 +41,7 @@ pub enum Items {
 }
 
 impl Dataset {
-    pub fn open(Description { path, items }: Description) -> Result<Self> {
+    pub fn open(DatasetDescription { path, items }: DatasetDescription) -> Result<Self> {
         let (source, items) = match items {
             ItemsDescription::Windows(windows) => {
                 let settings = Settings::from_iter([("data".into(), path.into())]);
@@ -57,13 +57,13 @@ impl Dataset {
     }
 
     /// Reads every record. Gives the stamp, the number of items, the counts and the index.
-    pub fn index(&self, waiter: &dyn Waiter) -> Result<Reply> {
+    pub fn index(&self, waiter: &dyn Waiter) -> Result<CompatReply> {
         let (index, stats) = match &self.items {
             Items::Windows(it) => it.index(&self.files, waiter).map(|it| (it.0, json!(it.1)))?,
             Items::Chunks(it) => it.index(waiter).map(|it| (it.0, json!(it.1)))?,
         };
         let value = json!({"stamp": self.stamp(), "count": index.item_count, "stats": stats});
-        Ok(index.add_to(Reply::of(value)))
+        Ok(index.add_to(CompatReply::of(value)))
     }
 
     /// A digest that changes when the dataset's files or its tokenizer do.

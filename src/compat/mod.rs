@@ -15,4 +15,4 @@ mod reply;
 mod streaming;
 
 pub use call::{Call, Outcome, answer};
-pub use reply::{Array, Reply};
+pub use reply::{CompatReply, NumpyArray};

@@ -6,21 +6,21 @@ use crate::error::{Error, Result, error};
 
 /// The result of one operation.
 #[derive(Default)]
-pub struct Reply {
+pub struct CompatReply {
     value: Value,
-    arrays: Vec<Array>,
+    arrays: Vec<NumpyArray>,
 }
 
 /// An array for NumPy.
 #[allow(missing_docs)]
-pub enum Array {
+pub enum NumpyArray {
     U16(Vec<u16>),
     I32(Vec<i32>),
     I64(Vec<i64>),
     F32(Vec<f32>),
 }
 
-impl Reply {
+impl CompatReply {
     /// A failure, as an object with the error's `kind` and `message`.
     pub fn of_error(error: &Error) -> Self {
         Self::of(json!(error))
@@ -32,7 +32,7 @@ impl Reply {
     }
 
     /// The reply's arrays, in the order that the operation documents.
-    pub fn arrays(&self) -> &[Array] {
+    pub fn arrays(&self) -> &[NumpyArray] {
         &self.arrays
     }
 
@@ -40,25 +40,25 @@ impl Reply {
         Self { value, arrays: Vec::new() }
     }
 
-    pub(super) fn with(mut self, array: impl Into<Array>) -> Self {
+    pub(super) fn with(mut self, array: impl Into<NumpyArray>) -> Self {
         self.arrays.push(array.into());
         self
     }
 }
 
-impl From<Vec<f32>> for Array {
+impl From<Vec<f32>> for NumpyArray {
     fn from(values: Vec<f32>) -> Self {
         Self::F32(values)
     }
 }
 
-impl From<Vec<i32>> for Array {
+impl From<Vec<i32>> for NumpyArray {
     fn from(values: Vec<i32>) -> Self {
         Self::I32(values)
     }
 }
 
-impl From<Vec<i64>> for Array {
+impl From<Vec<i64>> for NumpyArray {
     fn from(values: Vec<i64>) -> Self {
         Self::I64(values)
     }

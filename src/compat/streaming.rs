@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use super::chunks::Chunking;
 use super::documents;
-use super::lazy::{Index, IndexBuilder, Itemize, LazyFiles};
-use super::reply::{Reply, room_for};
+use super::lazy::{ItemIndex, ItemIndexBuilder, Itemize, LazyFiles};
+use super::reply::{CompatReply, room_for};
 use crate::error::Result;
 use crate::job::{Eos, Job, Settings};
 use crate::record::Content;
@@ -17,7 +17,7 @@ use crate::text::printable;
 use crate::tokenize::{Definition, Tokenizer, confined};
 
 #[derive(Deserialize)]
-pub struct Description {
+pub struct ChunksDescription {
     job: Settings,
     /// The folder that a tokenizer's relative path starts from.
     folder: PathBuf,
@@ -48,8 +48,9 @@ impl Itemize for Chunks {
 }
 
 impl Chunks {
-    pub fn open(path: String, description: Description) -> Result<Self> {
-        let Description { mut job, folder, tokenizer_json, chunking, padded, .. } = description;
+    pub fn open(path: String, description: ChunksDescription) -> Result<Self> {
+        let ChunksDescription { mut job, folder, tokenizer_json, chunking, padded, .. } =
+            description;
         job.insert("data".into(), path.into());
         let eos = if description.add_special_tokens { Eos::Frame } else { Eos::None };
         let job = Job { eos, ..documents::job_in_file_order(job, "json", &folder)? };
@@ -63,9 +64,9 @@ impl Chunks {
     }
 
     /// Tokenizes every record once, to index the chunks and count their tokens.
-    pub fn index(&self, waiter: &dyn Waiter) -> Result<(IndexBuilder, Settings)> {
+    pub fn index(&self, waiter: &dyn Waiter) -> Result<(ItemIndexBuilder, Settings)> {
         let stream = documents::open_stream(self.job.clone(), self.definition.clone())?;
-        let (mut index, mut padding) = (IndexBuilder::default(), 0);
+        let (mut index, mut padding) = (ItemIndexBuilder::default(), 0);
         let ledger = documents::scan(&stream, waiter, |block, ledger| {
             for document in 0..block.document_count() {
                 let (len, mut count, mut end) = (block.document_len(document), 0, 0);
@@ -85,7 +86,7 @@ impl Chunks {
     }
 
     /// Replies with the items' ids end to end, their masks end to end, and their sizes.
-    pub fn read(&self, files: &LazyFiles, index: Index, wanted: &[i64]) -> Result<Reply> {
+    pub fn read(&self, files: &LazyFiles, index: ItemIndex, wanted: &[i64]) -> Result<CompatReply> {
         let wanted: Vec<_> = wanted.iter().map(|&item| item as u64).collect();
         let mut chunks = vec![Vec::new(); wanted.len()];
         files.visit(self, index, &wanted, |at, document, nth| {
@@ -102,7 +103,7 @@ impl Chunks {
             ids.resize(end, self.tokenizer.pad_id().into());
             mask.resize(end, 0);
         }
-        Ok(Reply::default().with(ids).with(mask).with(sizes))
+        Ok(CompatReply::default().with(ids).with(mask).with(sizes))
     }
 
     /// The text of `ids`, safe to show in a terminal.

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::Lookup;
 use crate::error::Result;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::Columns;
-use crate::record::parser::{self, Parser, Rules, Syntax};
+use crate::record::parser::{self, Parser};
 use crate::record::recipe::Steps;
+use crate::record::rules::{Rules, Syntax};
 use crate::record::{Record, RecordError, Revisions, too_long};
 
 #[derive(Default)]
@@ -36,6 +36,20 @@ pub struct Chunk {
 pub struct LineAndColumn {
     pub line: u64,
     pub column: u64,
+}
+
+/// How a record's line is found.
+#[derive(Clone, Copy)]
+pub enum Lookup {
+    Known(LineAndColumn),
+    /// The line is unknown, as the record's offset counts from the zstd frame at this stored
+    /// offset.
+    InFrame(u64),
+    /// By reading up to the record, but only if that is quick, since trainers are waiting for the
+    /// error.
+    IfNear,
+    /// By reading up to the record, however far that is.
+    Always,
 }
 
 pub enum Entry {

@@ -2,7 +2,7 @@
 
 use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
-use crate::record::parser::Rules;
+use crate::record::rules::Rules;
 
 /// What becomes of a struct's null members.
 #[derive(Clone, Copy, PartialEq)]

@@ -2,12 +2,11 @@
 
 use std::ffi::OsStr;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::Reading;
 use crate::job::{ExampleKeys, Format, RecipeSettings, View};
-use crate::record::parser::{Rules, Syntax};
 use crate::record::recipe::Recipe;
+use crate::record::rules::{Rules, Syntax};
 use crate::storage::{Change, Object};
 
 pub struct DataFile {
@@ -21,6 +20,25 @@ pub struct DataFile {
     pub index: Option<Arc<Object>>,
     /// The file of its loss mask, if it has one.
     pub untrained: Option<Arc<Object>>,
+}
+
+/// What a job decides about reading all of its files.
+#[derive(Clone)]
+pub struct Reading {
+    /// These two are as in [`Rules`].
+    pub prefer_ids: bool,
+    pub text_only: bool,
+    /// Whether files are measured for the order of stream version 1. Records are read alike.
+    pub in_version_1: bool,
+    pub endings: Arc<OnceLock<Endings>>,
+}
+
+/// The job's token that a flat file may be cut at. It is known once the tokenizer has been loaded.
+#[derive(Clone, Copy, Default)]
+pub struct Endings {
+    pub eos: Option<u32>,
+    /// Whether the `eos` setting names that token, as opposed to the tokenizer.
+    pub is_named: bool,
 }
 
 /// Which of a file's records are read, and into what shape.

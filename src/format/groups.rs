@@ -9,7 +9,7 @@ use super::{Chunk, Decoder, Entry, Lookup, Records, Slicing};
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, PART_BYTES, ROW_BYTES};
 use crate::order::{Purpose, Rng, portion, portion_of};
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 use crate::storage::{Object, ReadAhead};
 
 /// In a remote file, up to this many groups are fetched before they are reached, starting with this
@@ -77,7 +77,7 @@ impl<T: Groups> Records for Arc<T> {
     }
 
     fn open_run(&self, group: usize) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(Blocks { table: self.clone(), groups: group..group + 1, rows: None }))
+        Ok(Box::new(BlockDecoder { table: self.clone(), groups: group..group + 1, rows: None }))
     }
 
     fn open_slices(&self, slicing: &Slicing) -> Result<(u64, Box<dyn Decoder>)> {
@@ -87,7 +87,7 @@ impl<T: Groups> Records for Arc<T> {
     /// Starts with the group that has `row`.
     fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {
         let first = (0..self.count()).take_while(|&group| self.rows(group).end <= row).count();
-        Ok(Box::new(Blocks { table: self.clone(), groups: first..self.count(), rows: None }))
+        Ok(Box::new(BlockDecoder { table: self.clone(), groups: first..self.count(), rows: None }))
     }
 
     fn describe(&self, row: u64, _: Lookup) -> Option<String> {
@@ -112,7 +112,7 @@ fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dyn De
     }
     let slice = portion_of(rows_done, rows, slicing.slices).min(slicing.first);
     let (table, &Slicing { slices, repeats_damage, .. }) = (table.clone(), slicing);
-    let slices = Slices {
+    let slices = SliceDecoder {
         table,
         waiting,
         upcoming: VecDeque::new(),
@@ -176,14 +176,14 @@ impl<R: ReadRows> OpenGroup<R> {
 }
 
 /// Gives groups in file order, in chunks of a block's size.
-struct Blocks<T: Groups> {
+struct BlockDecoder<T: Groups> {
     table: Arc<T>,
     /// The groups that have not been begun.
     groups: Range<usize>,
     rows: Option<OpenGroup<T::Reader>>,
 }
 
-impl<T: Groups> Decoder for Blocks<T> {
+impl<T: Groups> Decoder for BlockDecoder<T> {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let mut chunk = Chunk::default();
         let next = || self.groups.next().map(|group| OpenGroup::new(&self.table, group));
@@ -204,7 +204,7 @@ impl<T: Groups> Decoder for Blocks<T> {
 }
 
 /// Gives groups in a slicing's order, in a chunk for each slice or part of one.
-struct Slices<T: Groups> {
+struct SliceDecoder<T: Groups> {
     table: Arc<T>,
     /// The groups that have not been begun, the next at the back.
     waiting: Vec<usize>,
@@ -220,7 +220,7 @@ struct Slices<T: Groups> {
     repeats_damage: bool,
 }
 
-impl<T: Groups> Slices<T> {
+impl<T: Groups> SliceDecoder<T> {
     /// Each call may fetch one group further ahead, so a reader that stops early has wasted little.
     fn next_group(&mut self) -> OpenGroup<T::Reader> {
         let most = if self.table.file().is_remote() { MOST_GROUPS_AHEAD } else { 0 };
@@ -240,7 +240,7 @@ impl<T: Groups> Slices<T> {
     }
 }
 
-impl<T: Groups> Decoder for Slices<T> {
+impl<T: Groups> Decoder for SliceDecoder<T> {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let end = portion(self.rows, self.slice + 1, self.slices);
         let (mut chunk, mut room) = (Chunk::default(), PART_BYTES as i64);

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::{Chunk, Decoder, LineAndColumn};
+use super::{Chunk, Decoder, Lookup};
 use crate::error::Result;
 use crate::frozen::BLOCK_BYTES;
 use crate::record::RecordError;
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 use crate::storage::Prefetched;
 
 pub enum Layout {
@@ -85,20 +85,6 @@ pub struct Slicing {
     pub repeats_damage: bool,
     /// Whether what lies before `first` may be passed over undecoded, along with any damage in it.
     pub may_jump: bool,
-}
-
-/// How a record's line is found.
-#[derive(Clone, Copy)]
-pub enum Lookup {
-    Known(LineAndColumn),
-    /// The line is unknown, as the record's offset counts from the zstd frame at this stored
-    /// offset.
-    InFrame(u64),
-    /// By reading up to the record, but only if that is quick, since trainers are waiting for the
-    /// error.
-    IfNear,
-    /// By reading up to the record, however far that is.
-    Always,
 }
 
 /// A file of documents whose tokens stay in it until a row needs them.

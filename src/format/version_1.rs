@@ -6,7 +6,7 @@
 use super::columns::holds;
 use crate::record::example::KeySet;
 use crate::record::ids::OLDEST_BESIDE_KEYS;
-use crate::record::parser::Rules;
+use crate::record::rules::Rules;
 
 const EXAMPLE_SIDE_KEYS: [&str; 3] = ["tools", "system", "chat_template_kwargs"];
 

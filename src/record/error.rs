@@ -47,3 +47,12 @@ impl fmt::Display for RecordError {
         f.write_str(&self.cause)
     }
 }
+
+pub fn syntax_error(cause: &serde_json::Error) -> RecordError {
+    let message = cause.to_string();
+    let reason = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
+    match (cause.line(), cause.column()) {
+        (1, column) => format!("invalid JSON at column {column}: {reason}").into(),
+        (line, _) => format!("invalid JSON in line {line} of this record: {reason}").into(),
+    }
+}

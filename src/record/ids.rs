@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use super::content::{Content, Ids, Record};
 use super::error::{RecordError, bad};
 use super::revision::{Revision, Revisions};
-use super::{Content, Record};
 use crate::batch::IGNORED_LABEL;
 use crate::ledger::{Respelling, Respellings};
 use crate::text::excerpt;
@@ -42,37 +42,11 @@ pub struct Columns {
     pub is_flat: bool,
 }
 
-/// Ids that are not yet checked against a vocabulary.
-#[derive(Clone, Copy, Debug)]
-pub struct Ids<'a> {
-    pub ids: &'a [i64],
-    /// The runs of ids that get no loss, in order.
-    pub untrained: &'a [Range<u32>],
-    /// The start of each document but the first, if the ids are several documents.
-    pub cuts: &'a [u32],
-    /// Whether a named `eos` ends each document.
-    pub takes_eos: bool,
-}
-
 /// The buffers that [`Ids`] point into.
 #[derive(Default)]
-pub struct Marks {
+pub struct IdRanges {
     untrained: Vec<Range<u32>>,
     cuts: Vec<u32>,
-}
-
-impl<'a> Ids<'a> {
-    /// Each document's ids, and its runs that get no loss.
-    pub fn documents(self) -> impl Iterator<Item = (&'a [i64], impl Iterator<Item = Range<u32>>)> {
-        let starts = std::iter::once(0).chain(self.cuts.iter().copied());
-        let ends = self.cuts.iter().copied().chain([self.ids.len() as u32]);
-        starts.zip(ends).map(move |(start, end)| {
-            let first = self.untrained.partition_point(|run| run.end <= start);
-            let runs = self.untrained[first..].iter().take_while(move |run| run.start < end);
-            let runs = runs.map(move |run| run.start.max(start) - start..run.end.min(end) - start);
-            (&self.ids[start as usize..end as usize], runs)
-        })
-    }
 }
 
 impl Columns {
@@ -98,7 +72,7 @@ impl Columns {
     /// give.
     pub fn record<'a>(
         &'a mut self,
-        Marks { untrained, cuts }: &'a mut Marks,
+        IdRanges { untrained, cuts }: &'a mut IdRanges,
     ) -> Result<Record<'a>, RecordError> {
         for (key, list) in self.beside.iter().filter(|(key, _)| *key != LENGTHS_KEY) {
             let (found, ids) = (list.len(), self.ids.len());
@@ -242,7 +216,7 @@ mod tests {
                 _ => {}
             }
             let mut columns = Columns { ids: each(&|at, it| documents[at][it].0), beside, is_flat: false };
-            let mut marks = Marks::default();
+            let mut marks = IdRanges::default();
             let Content::Ids(ids) = columns.record(&mut marks).unwrap().content else { panic!() };
             let found = ids.documents().map(|(ids, runs)| {
                 let mut tokens: Vec<_> = ids.iter().map(|&id| (id, 1)).collect();

@@ -5,23 +5,23 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::error::{RecordError, bad};
+use super::error::{RecordError, bad, syntax_error};
 use super::example::KeySet;
 use super::ids::{BESIDE_KEYS, Columns, IDS_KEY, OLDEST_BESIDE_KEYS, faulty_list};
-use super::normal::{self, Normal};
-use super::parser::{Rules, Syntax};
+use super::normal::{self, CleanExample};
 use super::revision::{Revision, Revisions};
+use super::rules::{Rules, Syntax};
 use super::{json_text, repair};
 use crate::text::{excerpt, quoted_list};
 
 /// Which of the buffers holds the record.
-pub enum Parsed {
+pub enum ParsedJson {
     Text {
         had_surrogates: bool,
     },
     Ids(Revisions),
     /// An example, and whether it had lone surrogates.
-    Example(Normal, bool),
+    Example(CleanExample, bool),
 }
 
 pub fn parse(
@@ -29,25 +29,16 @@ pub fn parse(
     rules: Rules,
     text: &mut String,
     columns: &mut Columns,
-) -> Result<Parsed, RecordError> {
+) -> Result<ParsedJson, RecordError> {
     let best_key = rules.keys().next().filter(|&key| key != IDS_KEY);
     if best_key.and_then(|key| json_text::read(record, key, text)).is_some() {
-        return Ok(Parsed::Text { had_surrogates: false });
+        return Ok(ParsedJson::Text { had_surrogates: false });
     }
     parse_strictly(record, None, rules, text, columns).unwrap_or_else(|_| {
         let (strict, had_surrogates) = repair::to_strict_json(record);
         let mended = Some(Mended { original: record, had_surrogates });
         parse_strictly(&strict, mended, rules, text, columns).map_err(|it| syntax_error(&it))?
     })
-}
-
-pub fn syntax_error(cause: &serde_json::Error) -> RecordError {
-    let message = cause.to_string();
-    let reason = message.rsplit_once(" at line ").map_or(&*message, |parts| parts.0);
-    match (cause.line(), cause.column()) {
-        (1, column) => bad!("invalid JSON at column {column}: {reason}"),
-        (line, _) => bad!("invalid JSON in line {line} of this record: {reason}"),
-    }
 }
 
 /// What a record was before it was made strict JSON.
@@ -64,7 +55,7 @@ fn parse_strictly(
     rules: Rules,
     text: &mut String,
     columns: &mut Columns,
-) -> serde_json::Result<Result<Parsed, RecordError>> {
+) -> serde_json::Result<Result<ParsedJson, RecordError>> {
     let had_surrogates = mended.is_some_and(|it| it.had_surrogates);
     let is_messages = rules.may_hold_examples() && holds_objects(record);
     let is_bare =
@@ -72,28 +63,30 @@ fn parse_strictly(
     let mut search = |key: &str, numbers: Option<&mut Vec<i64>>, takes_booleans| {
         let mut parser = serde_json::Deserializer::from_str(record);
         let key = Some(key).filter(|_| !is_bare);
-        let found = Search { key, text, numbers, takes_booleans }.deserialize(&mut parser)?;
+        let found = KeySearch { key, text, numbers, takes_booleans }.deserialize(&mut parser)?;
         parser.end().map(|()| found)
     };
-    let mut found = ("", Found::Nothing);
+    let mut found = ("", FoundValue::Nothing);
     for key in rules.keys() {
         let holds_ids = rules.may_hold_ids(key) || (is_bare && !rules.text_only);
         found = (key, search(key, holds_ids.then_some(&mut columns.ids), false)?);
-        if !matches!(found.1, Found::Nothing) {
+        if !matches!(found.1, FoundValue::Nothing) {
             break;
         }
     }
-    let is_vacant = matches!(found.1, Found::Nothing | Found::Other("null"));
+    let is_vacant = matches!(found.1, FoundValue::Nothing | FoundValue::Other("null"));
     if is_vacant
         && rules.may_hold_examples()
         && !is_bare
         && let Some(found) = find_example(record, mended, rules)?.transpose()
     {
-        return Ok(found.map(|example| Parsed::Example(example, had_surrogates)));
+        return Ok(found.map(|example| ParsedJson::Example(example, had_surrogates)));
     }
     Ok(match found {
-        (key, Found::Text) if key != IDS_KEY || is_bare => Ok(Parsed::Text { had_surrogates }),
-        (_, Found::Numbers { .. }) => {
+        (key, FoundValue::Text) if key != IDS_KEY || is_bare => {
+            Ok(ParsedJson::Text { had_surrogates })
+        }
+        (_, FoundValue::Numbers { .. }) => {
             columns.beside.clear();
             let quotes: Vec<_> = memchr::memchr_iter(b'"', record.as_bytes()).collect();
             let is_named =
@@ -103,23 +96,23 @@ fn parse_strictly(
                 let mut numbers = Vec::with_capacity(columns.ids.len());
                 // A label that is no list belongs to the whole record, as a class does.
                 match search(key, Some(&mut numbers), key.contains("mask"))? {
-                    Found::Numbers { has_booleans } => {
+                    FoundValue::Numbers { has_booleans } => {
                         let was_refused = has_booleans && OLDEST_BESIDE_KEYS.contains(&key);
                         revisions.note_if(was_refused, Revision::BooleanMask);
                         columns.beside.push((key, numbers));
                     }
-                    Found::Stray(value) => {
+                    FoundValue::Stray(value) => {
                         return Ok(Err(faulty_list(key, stray(key, &value)).by(revisions)));
                     }
                     _ => {}
                 }
             }
-            Ok(Parsed::Ids(revisions))
+            Ok(ParsedJson::Ids(revisions))
         }
-        (key, Found::Stray(value)) => Err(stray(key, &value)),
-        (IDS_KEY, Found::Text) => Err(bad!("{IDS_KEY:?} is a string, not a list of ids")),
-        (IDS_KEY, Found::Other(what)) => Err(bad!("{IDS_KEY:?} is {what}, not a list of ids")),
-        (key, Found::Other(what)) => Err(bad!("{key:?} is {what}, not a string")),
+        (key, FoundValue::Stray(value)) => Err(stray(key, &value)),
+        (IDS_KEY, FoundValue::Text) => Err(bad!("{IDS_KEY:?} is a string, not a list of ids")),
+        (IDS_KEY, FoundValue::Other(what)) => Err(bad!("{IDS_KEY:?} is {what}, not a list of ids")),
+        (key, FoundValue::Other(what)) => Err(bad!("{key:?} is {what}, not a string")),
         _ => Err(missing_key(record, rules)),
     })
 }
@@ -132,7 +125,7 @@ fn find_example(
     record: &str,
     mended: Option<Mended>,
     rules: Rules,
-) -> serde_json::Result<Result<Option<Normal>, RecordError>> {
+) -> serde_json::Result<Result<Option<CleanExample>, RecordError>> {
     let find =
         |json| Ok(normal::find(&serde_json::from_str(json)?, rules.example_keys, record.len()));
     let Some(Mended { original, .. }) = mended else { return find(record) };
@@ -141,7 +134,7 @@ fn find_example(
     // `record` has a number for each NaN, so it tells whether any NaN lies within the example.
     if with_nulls != record && find(record)? != found {
         match &mut found {
-            Ok(Some(Normal { revisions, .. })) | Err(RecordError { revisions, .. }) => {
+            Ok(Some(CleanExample { revisions, .. })) | Err(RecordError { revisions, .. }) => {
                 revisions.note(Revision::NanIsNull)
             }
             Ok(None) => {}
@@ -180,7 +173,7 @@ fn missing_key(line: &str, rules: Rules) -> RecordError {
     bad!("no key {key} in this record; its keys are {keys} (see {setting})")
 }
 
-enum Found {
+enum FoundValue {
     Nothing,
     Text,
     Numbers {
@@ -192,7 +185,7 @@ enum Found {
 }
 
 /// Looks for `key` in a value; with no key left, the value itself is what was sought.
-struct Search<'a> {
+struct KeySearch<'a> {
     key: Option<&'a str>,
     text: &'a mut String,
     /// Where a list goes, if one will do.
@@ -201,43 +194,43 @@ struct Search<'a> {
     takes_booleans: bool,
 }
 
-impl Search<'_> {
-    fn other<E>(&self, what: &'static str) -> Result<Found, E> {
-        Ok(if self.key.is_none() { Found::Other(what) } else { Found::Nothing })
+impl KeySearch<'_> {
+    fn other<E>(&self, what: &'static str) -> Result<FoundValue, E> {
+        Ok(if self.key.is_none() { FoundValue::Other(what) } else { FoundValue::Nothing })
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Search<'_> {
-    type Value = Found;
+impl<'de> DeserializeSeed<'de> for KeySearch<'_> {
+    type Value = FoundValue;
 
-    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Found, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<FoundValue, D::Error> {
         parser.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Search<'_> {
-    type Value = Found;
+impl<'de> Visitor<'de> for KeySearch<'_> {
+    type Value = FoundValue;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a JSON value")
     }
 
-    fn visit_str<E>(self, value: &str) -> Result<Found, E> {
+    fn visit_str<E>(self, value: &str) -> Result<FoundValue, E> {
         if self.key.is_some() {
-            return Ok(Found::Nothing);
+            return Ok(FoundValue::Nothing);
         }
         self.text.clear();
         self.text.push_str(value);
-        Ok(Found::Text)
+        Ok(FoundValue::Text)
     }
 
     /// Of two equal keys the later counts, as in Python.
-    fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<Found, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<FoundValue, A::Error> {
         let Some(key) = self.key else {
             IgnoredAny.visit_map(object)?;
             return self.other("an object");
         };
-        let mut found = Found::Nothing;
+        let mut found = FoundValue::Nothing;
         while let Some(matched) = object.next_key_seed(KeyPrefix(key))? {
             let rest = match matched {
                 Some(len) => key[len..].strip_prefix('.'),
@@ -247,20 +240,20 @@ impl<'de> Visitor<'de> for Search<'_> {
                 }
             };
             let numbers = self.numbers.as_deref_mut();
-            match object.next_value_seed(Search {
+            match object.next_value_seed(KeySearch {
                 key: rest,
                 text: self.text,
                 numbers,
                 takes_booleans: self.takes_booleans,
             })? {
-                Found::Nothing => {}
+                FoundValue::Nothing => {}
                 something => found = something,
             }
         }
         Ok(found)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Found, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<FoundValue, A::Error> {
         let Some(numbers) = self.numbers.take().filter(|_| self.key.is_none()) else {
             IgnoredAny.visit_seq(list)?;
             return self.other("a list");
@@ -277,31 +270,31 @@ impl<'de> Visitor<'de> for Search<'_> {
                 IgnoredAny.visit_seq(list)?;
                 let shown =
                     if element.is_f64() { "a fraction or NaN".into() } else { element.to_string() };
-                return Ok(Found::Stray(excerpt(&shown)));
+                return Ok(FoundValue::Stray(excerpt(&shown)));
             };
             has_booleans |= element.is_boolean();
             numbers.push(number);
         }
-        Ok(Found::Numbers { has_booleans })
+        Ok(FoundValue::Numbers { has_booleans })
     }
 
-    fn visit_unit<E>(self) -> Result<Found, E> {
+    fn visit_unit<E>(self) -> Result<FoundValue, E> {
         self.other("null")
     }
 
-    fn visit_bool<E>(self, _: bool) -> Result<Found, E> {
+    fn visit_bool<E>(self, _: bool) -> Result<FoundValue, E> {
         self.other("a boolean")
     }
 
-    fn visit_u64<E>(self, _: u64) -> Result<Found, E> {
+    fn visit_u64<E>(self, _: u64) -> Result<FoundValue, E> {
         self.other("a number")
     }
 
-    fn visit_i64<E>(self, _: i64) -> Result<Found, E> {
+    fn visit_i64<E>(self, _: i64) -> Result<FoundValue, E> {
         self.other("a number")
     }
 
-    fn visit_f64<E>(self, _: f64) -> Result<Found, E> {
+    fn visit_f64<E>(self, _: f64) -> Result<FoundValue, E> {
         self.other("a number")
     }
 }

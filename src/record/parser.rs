@@ -2,11 +2,12 @@
 
 use super::error::{RecordError, bad};
 use super::example::Example;
-use super::ids::{Columns, IDS_KEY, Marks};
-use super::json::{self, Parsed};
-use super::normal::{self, Normal};
-use super::recipe::{Fields, Rendered, Steps, holdout};
+use super::ids::{Columns, IDS_KEY, IdRanges};
+use super::json::{self, ParsedJson};
+use super::normal::{self, CleanExample};
+use super::recipe::{Fields, Rendered, holdout};
 use super::revision::{Revision, Revisions};
+use super::rules::{Rules, Syntax};
 use super::{Content, LeftOut, Record, to_strict_json};
 use crate::job::{ExampleKeys, TEXT_KEY};
 use crate::text::BYTE_ORDER_MARK;
@@ -18,86 +19,20 @@ pub const LONE_SURROGATE: [u8; 3] = [0xff; 3];
 const REWRITING: [Revision; 4] =
     [Revision::SideField, Revision::StandardSpelling, Revision::SinglePart, Revision::NanIsNull];
 
-/// How text is cut into records, and what a record is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Syntax {
-    JsonLines,
-    JsonArray,
-    /// Objects one after another, each over any number of lines.
-    JsonValues,
-    IdLines,
-    Lines,
-    Paragraphs,
-    /// The file is one document.
-    Whole,
-    /// A JSON object made of a CSV row. Its values are strings, whatever they stand for.
-    Cells,
-    /// Ids that were cut out of a flat token file.
-    Flat,
-    /// A value of a table, which is taken exactly as it is.
-    #[default]
-    Value,
-}
-
-/// What is the same for all records of a file.
-#[derive(Clone, Copy)]
-pub struct Rules<'a> {
-    pub syntax: Syntax,
-    pub text_key: &'a str,
-    pub example_keys: &'a ExampleKeys,
-    /// The job has no tokenizer, so a record with both text and ids gives its ids.
-    pub prefer_ids: bool,
-    /// Whether every record must give text, even if it has ids.
-    pub text_only: bool,
-    pub was_utf16: bool,
-    pub steps: Steps<'a>,
-}
-
-impl<'a> Rules<'a> {
-    /// The keys to look under, best first. A `text_key` that the user set is the only one.
-    pub fn keys(self) -> impl Iterator<Item = &'a str> {
-        let keys = if self.prefer_ids { [IDS_KEY, TEXT_KEY] } else { [TEXT_KEY, IDS_KEY] };
-        let is_default = self.text_key == TEXT_KEY && !self.text_only;
-        (!is_default)
-            .then_some(self.text_key)
-            .into_iter()
-            .chain(keys.into_iter().filter(move |_| is_default))
-            .filter(move |_| !self.example_keys.is_set())
-    }
-
-    /// Whether a record with none of those keys may be a conversation or a completion.
-    pub fn may_hold_examples(self) -> bool {
-        self.text_key == TEXT_KEY && !self.text_only
-    }
-
-    /// The keys that examples are read from in a table that `has` some, unless it holds none.
-    pub fn example_columns(self, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
-        if !self.may_hold_examples() || self.keys().any(has) {
-            return None;
-        }
-        normal::keys_read(self.example_keys, has)
-    }
-
-    /// Whether a list under `key` is token ids, and not text of the wrong type.
-    pub fn may_hold_ids(self, key: &str) -> bool {
-        !self.text_only && (key == IDS_KEY || (self.prefer_ids && key != TEXT_KEY))
-    }
-}
-
 /// The buffers that records are parsed into.
 #[derive(Default)]
 pub struct Parser {
-    read: Buffers,
+    read: RecordBuffers,
     /// What a template makes of what was read.
-    made: Buffers,
+    made: RecordBuffers,
     mended: Vec<u8>,
 }
 
 #[derive(Default)]
-struct Buffers {
+struct RecordBuffers {
     text: String,
     columns: Columns,
-    marks: Marks,
+    marks: IdRanges,
     example: Option<Example>,
 }
 
@@ -151,7 +86,7 @@ impl Parser {
     }
 }
 
-impl Buffers {
+impl RecordBuffers {
     fn parse_json(
         &mut self,
         json: &str,
@@ -167,15 +102,15 @@ impl Buffers {
             return Ok(Record { repaired, ..self.keep_rendered(made, json.len(), rules)? });
         }
         Ok(match json::parse(json, rules, &mut self.text, &mut self.columns)? {
-            Parsed::Ids(mut revisions) => {
+            ParsedJson::Ids(mut revisions) => {
                 let record = self.columns.record(&mut self.marks).map_err(|it| it.by(revisions))?;
                 revisions |= record.revisions;
                 Record { repaired, revisions, ..record }
             }
-            Parsed::Example(found, had_surrogates) => {
+            ParsedJson::Example(found, had_surrogates) => {
                 Record { repaired: repaired || had_surrogates, ..self.keep_example(found, rules) }
             }
-            Parsed::Text { had_surrogates } => Record {
+            ParsedJson::Text { had_surrogates } => Record {
                 repaired: (repaired || had_surrogates)
                     && self.text.contains(char::REPLACEMENT_CHARACTER),
                 ..Content::Text(&self.text).into()
@@ -221,13 +156,13 @@ impl Buffers {
                 let revisions = Revisions::default();
                 let found = normal::find(&record, &ExampleKeys::default(), bytes)?;
                 let found = found.expect("a template writes the usual keys");
-                Ok(self.keep_example(Normal { revisions, ..found }, rules))
+                Ok(self.keep_example(CleanExample { revisions, ..found }, rules))
             }
         }
     }
 
-    fn keep_example(&mut self, found: Normal, rules: Rules) -> Record<'_> {
-        let Normal { mut example, respellings, mut revisions, is_rejected } = found;
+    fn keep_example(&mut self, found: CleanExample, rules: Rules) -> Record<'_> {
+        let CleanExample { mut example, respellings, mut revisions, is_rejected } = found;
         revisions.note_if(is_rejected && !example.is_empty(), Revision::BadAnswer);
         example.set_train_on(rules.steps.train_on);
         let left_out = is_rejected.then_some(LeftOut::Rejected);

@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::atomic::AtomicBool;
 
 use batchring::client::contain_panic;
-use batchring::compat::{self, Array, Call, Outcome};
+use batchring::compat::{self, Call, NumpyArray, Outcome};
 
 /// An array of `i64` that Python lends for one call.
 #[repr(C)]
@@ -27,7 +27,7 @@ pub struct Output {
 
 /// What a call gives. Python reads the first four fields.
 #[repr(C)]
-pub struct Reply {
+pub struct CompatReply {
     has_failed: bool,
     /// JSON: the reply's values, or the error's kind and message.
     text: *const c_char,
@@ -53,9 +53,9 @@ pub unsafe extern "C" fn batchring_compat_call(
     operation: *const c_char,
     inputs: *const Input,
     input_count: usize,
-    subject: Option<&Reply>,
+    subject: Option<&CompatReply>,
     cancelled: Option<&AtomicBool>,
-) -> Box<Reply> {
+) -> Box<CompatReply> {
     let result = contain_panic(|| {
         // SAFETY: these are the caller's promises.
         let (operation, inputs): (_, Vec<_>) = unsafe {
@@ -70,18 +70,18 @@ pub unsafe extern "C" fn batchring_compat_call(
         })
     });
     let has_failed = result.is_err();
-    let outcome = result.unwrap_or_else(|error| compat::Reply::of_error(&error).into());
+    let outcome = result.unwrap_or_else(|error| compat::CompatReply::of_error(&error).into());
     // JSON escapes every NUL.
     let text = CString::new(outcome.reply.json()).unwrap_or_default();
     let outputs = outcome.reply.arrays().iter().map(output).collect();
     let owned = Box::new(Owned { text, outputs, outcome });
     let (text, outputs) = (owned.text.as_ptr(), owned.outputs.as_ptr());
-    Box::new(Reply { has_failed, text, outputs, output_count: owned.outputs.len(), owned })
+    Box::new(CompatReply { has_failed, text, outputs, output_count: owned.outputs.len(), owned })
 }
 
 /// Frees a reply with its arrays and its dataset.
 #[unsafe(no_mangle)]
-pub extern "C" fn batchring_compat_free(reply: Option<Box<Reply>>) {
+pub extern "C" fn batchring_compat_free(reply: Option<Box<CompatReply>>) {
     let _ = contain_panic(|| {
         drop(reply);
         Ok(())
@@ -95,14 +95,14 @@ unsafe fn slice<'a, T>(data: *const T, len: usize) -> &'a [T] {
     if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } }
 }
 
-fn output(array: &Array) -> Output {
+fn output(array: &NumpyArray) -> Output {
     fn of<T>(values: &[T], dtype: &'static CStr) -> Output {
         Output { data: values.as_ptr().cast(), len: values.len(), dtype: dtype.as_ptr() }
     }
     match array {
-        Array::U16(values) => of(values, c"=u2"),
-        Array::F32(values) => of(values, c"=f4"),
-        Array::I32(values) => of(values, c"=i4"),
-        Array::I64(values) => of(values, c"=i8"),
+        NumpyArray::U16(values) => of(values, c"=u2"),
+        NumpyArray::F32(values) => of(values, c"=f4"),
+        NumpyArray::I32(values) => of(values, c"=i4"),
+        NumpyArray::I64(values) => of(values, c"=i8"),
     }
 }

@@ -12,8 +12,9 @@ use crate::format::{Entry, Layout};
 use crate::frozen::RECORDS_SEARCHED;
 use crate::record::Content;
 use crate::record::example::Example;
-use crate::record::parser::{Parser, Rules};
+use crate::record::parser::Parser;
 use crate::record::recipe::Steps;
+use crate::record::rules::Rules;
 
 /// What the first records of one file have shown.
 struct FileStart {

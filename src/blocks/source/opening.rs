@@ -9,7 +9,7 @@ use crate::format::{self, Guess, Layout, OpenError, Reading, StoredTokens};
 use crate::frozen::SAMPLED_FILES;
 use crate::job::Format;
 use crate::order::portion;
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 
 /// Files are opened this many at a time, because on a network the waiting is most of the cost.
 const OPENING_THREADS: usize = 8;

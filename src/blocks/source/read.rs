@@ -17,7 +17,8 @@ use crate::order::v1::Run;
 use crate::order::{BlockId, Permutation, Strand, portion};
 use crate::record::Record;
 use crate::record::RecordError;
-use crate::record::parser::{Parser, Rules};
+use crate::record::parser::Parser;
+use crate::record::rules::Rules;
 use crate::storage::{Object, Prefetched};
 
 /// The documents whose index entries are prefetched together. They are few enough for those pages

@@ -10,8 +10,9 @@ use super::{Locator, Source};
 use crate::error::Result;
 use crate::format::Entry;
 use crate::frozen::RECORDS_SEARCHED;
-use crate::record::parser::{Parser, Rules};
+use crate::record::parser::Parser;
 use crate::record::recipe::Steps;
+use crate::record::rules::Rules;
 use crate::record::{Content, Release, Revision};
 
 impl Source {

@@ -24,7 +24,7 @@ use crate::job::{self, Job, StreamVersion};
 use crate::ledger::Counts;
 use crate::text::{digest, printable};
 use folder::{Agreement, Folder, Opened};
-use part::{Checkpoint, Part};
+use part::{Checkpoint, PartWriter};
 
 const MAX_SHARDS: u32 = 100_000;
 
@@ -45,21 +45,21 @@ pub struct Arguments {
     out: PathBuf,
     /// Do part I of N, counted from 0; whichever ends last completes the folder
     #[arg(long, value_name = "I/N", default_value = "0/1", value_parser = parse_shard)]
-    shard: Shard,
+    shard: ShardNumber,
     #[command(flatten)]
     job: JobArguments,
 }
 
 /// Part `index` of `count`.
 #[derive(Clone, Copy)]
-struct Shard {
+struct ShardNumber {
     index: u32,
     count: u32,
 }
 
-fn parse_shard(text: &str) -> Result<Shard, String> {
+fn parse_shard(text: &str) -> Result<ShardNumber, String> {
     let parse =
-        |(i, n): (&str, &str)| Some(Shard { index: i.parse().ok()?, count: n.parse().ok()? });
+        |(i, n): (&str, &str)| Some(ShardNumber { index: i.parse().ok()?, count: n.parse().ok()? });
     let shard = text.split_once('/').and_then(parse);
     shard.filter(|it| it.index < it.count && it.count <= MAX_SHARDS).ok_or_else(|| {
         format!("give I/N with I from 0 to N-1 and N at most {MAX_SHARDS}, such as 0/8")
@@ -67,7 +67,7 @@ fn parse_shard(text: &str) -> Result<Shard, String> {
 }
 
 pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
-    let Shard { index: shard, count: shards } = shard;
+    let ShardNumber { index: shard, count: shards } = shard;
     let job = Job { shuffle: false, opens_every_file: true, ..job.job_with_any_rows()? };
     if job.version() != StreamVersion::NEWEST {
         fail!(Settings, "stream_version 1 only resumes saved runs: leave it out");
@@ -142,7 +142,8 @@ fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -
     if let Some(Checkpoint { is_done: true, counts, .. }) = last {
         return Ok(counts);
     }
-    let mut part = Part::open(&files, token_type, last.unwrap_or(Checkpoint::at(share.start)))?;
+    let mut part =
+        PartWriter::open(&files, token_type, last.unwrap_or(Checkpoint::at(share.start)))?;
     let outcome = tokenize_into(&mut part, corpus, share.end, share.bytes);
     // With nothing to continue from, corrected data need not be told from the old.
     if outcome.is_err() && shards == 1 && files.checkpoint() == Ok(None) {
@@ -152,7 +153,7 @@ fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -
 }
 
 fn tokenize_into(
-    part: &mut Part,
+    part: &mut PartWriter,
     corpus: &Arc<Corpus>,
     end: Option<u64>,
     bytes: u64,

@@ -97,7 +97,7 @@ impl Log {
     }
 }
 
-pub struct Part<'a> {
+pub struct PartWriter<'a> {
     files: &'a PartFiles,
     token_type: TokenType,
     tokens: Log,
@@ -110,7 +110,7 @@ pub struct Part<'a> {
     encoded: Vec<u8>,
 }
 
-impl<'a> Part<'a> {
+impl<'a> PartWriter<'a> {
     pub fn open(files: &'a PartFiles, token_type: TokenType, written: Checkpoint) -> Result<Self> {
         let open = |extension, bytes| Log::open(files.0.with_extension(extension), bytes);
         let Checkpoint { counts, untrained_runs: runs, .. } = written;

@@ -7,13 +7,13 @@ use serde_json::json;
 
 use super::sampling::{Pass, Subset};
 use crate::compat::chunks::Chunking;
-use crate::compat::lazy::{Index, IndexBuilder, Itemize, LazyFiles};
-use crate::compat::reply::Reply;
+use crate::compat::lazy::{ItemIndex, ItemIndexBuilder, Itemize, LazyFiles};
+use crate::compat::reply::CompatReply;
 use crate::error::{Result, fail};
 use crate::order::Rng;
 use crate::record::Content;
+use crate::record::Ids;
 use crate::record::error::{RecordError, bad};
-use crate::record::ids::Ids;
 use crate::sync::Waiter;
 
 /// A weighted draw reads this many lines between two checks for cancellation.
@@ -73,12 +73,12 @@ impl Windows {
         &self,
         files: &LazyFiles,
         waiter: &dyn Waiter,
-    ) -> Result<(IndexBuilder, LineCounts)> {
+    ) -> Result<(ItemIndexBuilder, LineCounts)> {
         if self.map_to_unk && !self.knows(self.unk) {
             fail!(Settings, "map_to_unk needs an unk below vocab_size, and unk is {}", self.unk);
         }
         let (mut index, mut counts, mut ids) =
-            (IndexBuilder::default(), LineCounts::default(), Vec::new());
+            (ItemIndexBuilder::default(), LineCounts::default(), Vec::new());
         let mut outcome = Ok(());
         files.source.for_each_record(|locator, record| {
             let items = record.and_then(|record| self.enter(record.content, &mut ids, &mut counts));
@@ -96,11 +96,11 @@ impl Windows {
     pub fn read(
         &self,
         files: &LazyFiles,
-        index: Index,
+        index: ItemIndex,
         pass: &Pass,
         members: &[i64],
         positions: &[i64],
-    ) -> Result<Reply> {
+    ) -> Result<CompatReply> {
         let items: Vec<_> = pass.items(positions).map(|at| member(members, at)).collect();
         let mut windows = vec![Vec::new(); items.len()];
         files.visit(self, index, &items, |at, line, nth| {
@@ -114,18 +114,18 @@ impl Windows {
         let (x, y) = (shifted(0), shifted(1));
         let ignore: Vec<f32> = x.iter().map(|&id| f32::from(id == self.unk)).collect();
         let sizes: Vec<_> = windows.iter().map(|window| window.len() as i64 - 1).collect();
-        Ok(Reply::default().with(x).with(y).with(ignore).with(sizes))
+        Ok(CompatReply::default().with(x).with(y).with(ignore).with(sizes))
     }
 
     /// Replies with a subset's items, drawn from `members`, or from all items if that is empty.
     pub fn subset(
         &self,
         files: &LazyFiles,
-        index: Index,
+        index: ItemIndex,
         subset: &Subset,
         members: &[i64],
         waiter: &dyn Waiter,
-    ) -> Result<Reply> {
+    ) -> Result<CompatReply> {
         let items: Vec<_> = if !subset.by_length {
             subset.in_turn().map(|at| member(members, at) as i64).collect()
         } else if self.cover {
@@ -141,7 +141,7 @@ impl Windows {
             }
             race.finish().into_iter().map(|item| item as i64).collect()
         };
-        Ok(Reply::of(json!({"seed": subset.next_seed()})).with(items))
+        Ok(CompatReply::of(json!({"seed": subset.next_seed()})).with(items))
     }
 
     /// Adds a line to `counts`, and returns the number of its windows.

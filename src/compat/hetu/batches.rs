@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::compat::reply::Reply;
+use crate::compat::reply::CompatReply;
 
 /// The length of each row up to its trailing pads. The rows lie end to end in `tokens`.
 pub fn unpadded_lengths(mut tokens: &[i64], widths: &[u32], pad: i64) -> Vec<i64> {
@@ -24,7 +24,7 @@ pub struct TokenBudget {
 impl TokenBudget {
     /// Replies with each batch's end row, the tokens that its last row keeps, and the counts of
     /// what is lost.
-    pub fn batches(&self, lengths: &[u32]) -> Reply {
+    pub fn batches(&self, lengths: &[u32]) -> CompatReply {
         let (mut ends, mut last_lengths) = (Vec::new(), Vec::new());
         let (mut rows, mut tokens, mut cut_rows, mut cut_tokens) = (0, 0, 0, 0);
         for (index, &len) in lengths.iter().enumerate() {
@@ -42,6 +42,6 @@ impl TokenBudget {
         let losses = json!({
             "cut_rows": cut_rows, "cut_tokens": cut_tokens, "tail_rows": rows, "tail_tokens": tokens,
         });
-        Reply::of(losses).with(ends).with(last_lengths)
+        CompatReply::of(losses).with(ends).with(last_lengths)
     }
 }

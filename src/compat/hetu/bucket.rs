@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Deserialize;
 
 use super::greedy::sweep;
-use crate::compat::reply::Reply;
+use crate::compat::reply::CompatReply;
 use crate::error::{Result, fail};
 
 #[derive(Deserialize)]
@@ -37,7 +37,7 @@ impl BucketPacking {
         lengths: &[u32],
         marked_rows: &[i64],
         marked_columns: &[i64],
-    ) -> Result<Reply> {
+    ) -> Result<CompatReply> {
         let groups = match self.grouping {
             Grouping::OneEach => {
                 self.check_lengths(lengths, 0)?;
@@ -131,7 +131,7 @@ impl BucketPacking {
         self.width(real) <= self.max_seqlen.into()
     }
 
-    fn lay_out(&self, packs: &[(u64, &Vec<usize>)], lengths: &[u32]) -> Reply {
+    fn lay_out(&self, packs: &[(u64, &Vec<usize>)], lengths: &[u32]) -> CompatReply {
         let mut boundaries: Vec<i32> = Vec::new();
         let [mut pieces, mut piece_counts, mut reals] = [const { Vec::new() }; 3];
         for &(real, group) in packs {
@@ -149,7 +149,7 @@ impl BucketPacking {
             piece_counts.push((pieces.len() - first_piece) as i64);
             reals.push(real as i64);
         }
-        Reply::default().with(pieces).with(piece_counts).with(boundaries).with(reals)
+        CompatReply::default().with(pieces).with(piece_counts).with(boundaries).with(reals)
     }
 }
 

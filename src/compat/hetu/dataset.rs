@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::vocabulary::Vocabulary;
+use super::vocabulary::HetuVocabulary;
 use crate::blocks::{Block, Locator, Source};
 use crate::compat::documents;
-use crate::compat::reply::{Array, Reply};
+use crate::compat::reply::{CompatReply, NumpyArray};
 use crate::error::{Error, Result};
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job, OnError, Overflow, Settings};
 use crate::ledger::Ledger;
@@ -37,12 +37,12 @@ pub struct HetuJson {
 
 impl HetuJson {
     /// Replies with all ids end to end, each row's start among them, and each row's length.
-    pub fn read(mut self, waiter: &dyn Waiter) -> Result<Reply> {
+    pub fn read(mut self, waiter: &dyn Waiter) -> Result<CompatReply> {
         // A job must name a tokenizer, but the definition below is the one that is used.
         self.job.insert("tokenizer".into(), BUILTIN_TOKENIZER.into());
         let job = documents::job_in_file_order(self.job, "json", Path::new("/"))?;
-        let Vocabulary { definition, end_of_text, doubt, numbering } =
-            Vocabulary::read(&self.vocab_file, &self.merge_file)?;
+        let HetuVocabulary { definition, end_of_text, doubt, numbering } =
+            HetuVocabulary::read(&self.vocab_file, &self.merge_file)?;
         let eos = if self.add_eos { Eos::Id(end_of_text) } else { Eos::None };
         let job = Job { eos, split_special_tokens: true, ..job };
         let corpus = documents::open_stream(job, definition)?;
@@ -72,13 +72,13 @@ impl HetuJson {
             "doubt": doubt,
             "stats": documents::stats(&ledger, &CUTS),
         });
-        Ok(Reply::of(value).with(rows.ids).with(rows.starts).with(rows.lengths))
+        Ok(CompatReply::of(value).with(rows.ids).with(rows.starts).with(rows.lengths))
     }
 }
 
 struct JoinedRows {
     /// The ids take 16 bits each if the vocabulary allows it.
-    ids: Array,
+    ids: NumpyArray,
     id_count: i64,
     starts: Vec<i64>,
     lengths: Vec<i64>,
@@ -87,7 +87,7 @@ struct JoinedRows {
 impl JoinedRows {
     fn new(highest_id: u32) -> Self {
         let is_narrow = u16::try_from(highest_id).is_ok();
-        let ids = if is_narrow { Array::U16(Vec::new()) } else { Array::I32(Vec::new()) };
+        let ids = if is_narrow { NumpyArray::U16(Vec::new()) } else { NumpyArray::I32(Vec::new()) };
         Self { ids, id_count: 0, starts: Vec::new(), lengths: Vec::new() }
     }
 
@@ -101,8 +101,8 @@ impl JoinedRows {
         ledger.split_documents += u64::from(whole.len > job.seq_len);
         self.id_count += i64::from(whole.len);
         match &mut self.ids {
-            Array::U16(ids) => ids.extend(document.iter().map(|&id| id as u16)),
-            Array::I32(ids) => ids.extend(document.iter().map(|&id| id as i32)),
+            NumpyArray::U16(ids) => ids.extend(document.iter().map(|&id| id as u16)),
+            NumpyArray::I32(ids) => ids.extend(document.iter().map(|&id| id as i32)),
             _ => unreachable!("ids are of the types that `new` chooses"),
         }
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use crate::compat::reply::Reply;
+use crate::compat::reply::CompatReply;
 use crate::error::{Result, fail};
 use crate::pack::{Deal, Segment, attention_cost, best_fit};
 
@@ -33,7 +33,7 @@ type Pack = Vec<Segment>;
 impl Planner {
     /// `lengths` are the rows' before the shift. Replies with each row's replica and micro-batch,
     /// or -1 for a row that has nothing to train on.
-    pub fn plan(&self, lengths: &[u32]) -> Result<Reply> {
+    pub fn plan(&self, lengths: &[u32]) -> Result<CompatReply> {
         let trainable = (0..).zip(lengths).filter(|&(_, &len)| len > 1);
         let sequences: Pack = trainable.map(|(row, &len)| Segment::new(row, 0, len - 1)).collect();
         if let Some(long) = sequences.iter().find(|sequence| sequence.len > self.capacity) {
@@ -66,7 +66,7 @@ impl Planner {
                 }
             }
         }
-        Ok(Reply::default().with(replica_of).with(pack_of))
+        Ok(CompatReply::default().with(replica_of).with(pack_of))
     }
 
     /// Evens out the replicas first, and then each one's packs.

@@ -14,7 +14,7 @@ use crate::tokenize::{Definition, END_OF_TEXT, parse_json, read_local, token_id}
 /// The characters that stand for the 256 bytes in GPT-2's files.
 const BYTE_ALPHABET: [std::ops::RangeInclusive<char>; 3] = ['!'..='~', '¡'..='¬', '®'..='\u{143}'];
 
-pub struct Vocabulary {
+pub struct HetuVocabulary {
     pub definition: Definition,
     /// The engine's id of [`END_OF_TEXT`].
     pub end_of_text: u32,
@@ -29,7 +29,7 @@ pub struct Numbering {
     missing: Vec<String>,
 }
 
-impl Vocabulary {
+impl HetuVocabulary {
     pub fn read(vocab_file: &Path, merge_file: &Path) -> Result<Self> {
         let entries = read_entries(vocab_file)?;
         let ids = entries.iter().map(|&(id, _)| id).collect();

@@ -5,7 +5,7 @@
 //! the lines are.
 
 use crate::blocks::Locator;
-use crate::compat::reply::Reply;
+use crate::compat::reply::CompatReply;
 
 /// A record that starts this far from the last entry gets one.
 const STRIDE_BYTES: u64 = 2 << 10;
@@ -13,13 +13,13 @@ const STRIDE_BYTES: u64 = 2 << 10;
 /// The entries, as three lists of one length. Python keeps the lists, so that pickling a dataset
 /// needs no format.
 #[derive(Clone, Copy)]
-pub struct Index<'a> {
+pub struct ItemIndex<'a> {
     pub files: &'a [i64],
     pub offsets: &'a [i64],
     pub first_items: &'a [i64],
 }
 
-impl Index<'_> {
+impl ItemIndex<'_> {
     /// The last entry at or before `item`: where its record is, and that record's first item.
     pub fn before(&self, item: u64) -> (Locator, u64) {
         let at = self.first_items.partition_point(|&first| first as u64 <= item) - 1;
@@ -29,7 +29,7 @@ impl Index<'_> {
 }
 
 #[derive(Default)]
-pub struct IndexBuilder {
+pub struct ItemIndexBuilder {
     files: Vec<i64>,
     offsets: Vec<i64>,
     first_items: Vec<i64>,
@@ -37,7 +37,7 @@ pub struct IndexBuilder {
     pub item_count: u64,
 }
 
-impl IndexBuilder {
+impl ItemIndexBuilder {
     /// Must be called for every record in file order, with the number of items that the record
     /// gives.
     pub fn push(&mut self, record: Locator, items: u64) {
@@ -52,7 +52,7 @@ impl IndexBuilder {
         self.item_count += items;
     }
 
-    pub fn add_to(self, reply: Reply) -> Reply {
+    pub fn add_to(self, reply: CompatReply) -> CompatReply {
         reply.with(self.files).with(self.offsets).with(self.first_items)
     }
 }

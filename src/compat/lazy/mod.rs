@@ -10,7 +10,7 @@ use crate::error::{Result, fail};
 use crate::record::Content;
 use crate::record::error::RecordError;
 use crate::text::digest;
-pub use index::{Index, IndexBuilder};
+pub use index::{ItemIndex, ItemIndexBuilder};
 
 /// How records become items.
 pub trait Itemize {
@@ -24,11 +24,11 @@ pub trait Itemize {
 pub struct LazyFiles {
     pub source: Source,
     /// The record read last, which is kept because a long one gives many items in a row.
-    last: Mutex<Parsed>,
+    last: Mutex<LastRecord>,
 }
 
 #[derive(Default)]
-struct Parsed {
+struct LastRecord {
     ids: Vec<u32>,
     items: Range<u64>,
 }
@@ -57,16 +57,16 @@ impl LazyFiles {
     pub fn visit(
         &self,
         rules: &impl Itemize,
-        index: Index,
+        index: ItemIndex,
         wanted: &[u64],
         mut visit: impl FnMut(usize, &[u32], u64),
     ) -> Result<()> {
         let mut pending: Vec<_> = wanted.iter().copied().zip(0..).collect();
         pending.sort_unstable_by(|a, b| b.cmp(a));
         // Never waits: a forked child may have inherited the lock from a thread that it lacks.
-        let (mut kept, mut own) = (self.last.try_lock().ok(), Parsed::default());
+        let (mut kept, mut own) = (self.last.try_lock().ok(), LastRecord::default());
         let record = kept.as_deref_mut().unwrap_or(&mut own);
-        let mut serve = |record: &Parsed| {
+        let mut serve = |record: &LastRecord| {
             while let Some((item, at)) = pending.pop_if(|next| record.items.contains(&next.0)) {
                 visit(at, &record.ids, item - record.items.start);
             }

@@ -24,48 +24,48 @@ pub const CONTINUATION: &[u8] = &[0xff; 4];
 /// Enough for the header of a batch of some twenty columns, which then takes one read.
 const USUAL_HEADER_BYTES: u64 = 2 << 10;
 
-pub struct Index {
+pub struct ArrowIndex {
     pub schema: SchemaRef,
     /// The batches that have rows.
-    pub batches: Vec<Batch>,
+    pub batches: Vec<ArrowBatch>,
     /// The offsets of the dictionary messages.
     dictionaries: Vec<u64>,
     is_stream: bool,
 }
 
 #[derive(Clone, Copy)]
-pub struct Batch {
+pub struct ArrowBatch {
     pub offset: u64,
     pub bytes: u64,
     pub first_row: u64,
     rows: u64,
 }
 
-impl Batch {
+impl ArrowBatch {
     pub fn rows(&self) -> Range<u64> {
         self.first_row..self.first_row + self.rows
     }
 }
 
-struct Header {
+struct ArrowHeader {
     bytes: Vec<u8>,
     body_offset: u64,
 }
 
-impl Index {
+impl ArrowIndex {
     pub fn read(file: &Object, is_stream: bool) -> Result<Self, Fault> {
         let (schema, offsets) = if is_stream { start_of_stream(file)? } else { footer(file)? };
         let mut index = Self { schema, batches: vec![], dictionaries: vec![], is_stream };
         let (mut offsets, mut rows) = (offsets.into_iter(), 0u64);
         let mut next = offsets.next();
         while let Some(offset) = next {
-            let Some(header) = Header::read(file, offset)? else { break };
+            let Some(header) = ArrowHeader::read(file, offset)? else { break };
             let (message, end) = (header.message()?, header.end(file)?);
             match message.header_as_record_batch().map(|batch| u32::try_from(batch.length())) {
                 Some(Ok(0)) => {}
                 Some(Ok(count)) => {
                     let (first_row, bytes) = (rows, end - offset);
-                    index.batches.push(Batch { offset, bytes, first_row, rows: count.into() });
+                    index.batches.push(ArrowBatch { offset, bytes, first_row, rows: count.into() });
                     rows += u64::from(count);
                 }
                 None if message.header_type() == MessageHeader::DictionaryBatch => {
@@ -83,19 +83,19 @@ impl Index {
     pub fn decode(
         &self,
         file: &Object,
-        batch: Batch,
+        batch: ArrowBatch,
         columns: &[usize],
     ) -> Result<RecordBatch, Fault> {
         let mut dictionaries = HashMap::new();
         for &offset in self.dictionaries.iter().filter(|&&it| !self.is_stream || it < batch.offset)
         {
-            let header = Header::read(file, offset)?.ok_or_else(changed)?;
+            let header = ArrowHeader::read(file, offset)?.ok_or_else(changed)?;
             let message = header.message()?;
             let words = message.header_as_dictionary_batch().ok_or_else(changed)?;
             let (body, by_id) = (header.body(file, words.data())?, &mut dictionaries);
             guarded(|| read_dictionary(&body, words, &self.schema, by_id, &message.version()))?;
         }
-        let header = Header::read(file, batch.offset)?.ok_or_else(changed)?;
+        let header = ArrowHeader::read(file, batch.offset)?.ok_or_else(changed)?;
         let message = header.message()?;
         let rows = message.header_as_record_batch().ok_or_else(changed)?;
         let (body, schema) = (header.body(file, Some(rows))?, self.schema.clone());
@@ -106,7 +106,7 @@ impl Index {
 
 /// A stream's schema, and the offset of the message after it.
 fn start_of_stream(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
-    let header = Header::read(file, 0)?.ok_or_else(|| damage("it has no schema"))?;
+    let header = ArrowHeader::read(file, 0)?.ok_or_else(|| damage("it has no schema"))?;
     Ok((schema(header.message()?.header_as_schema())?, vec![header.end(file)?]))
 }
 
@@ -134,7 +134,7 @@ fn schema(encoded: Option<arrow_ipc::Schema>) -> Result<SchemaRef, Fault> {
     guarded(|| try_fb_to_schema(encoded)).map(Arc::new)
 }
 
-impl Header {
+impl ArrowHeader {
     /// The header at `offset`, or `None` at the end of a stream.
     fn read(file: &Object, offset: u64) -> Result<Option<Self>, Fault> {
         let left = file.size().checked_sub(offset).ok_or_else(cut_off)?;

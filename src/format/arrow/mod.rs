@@ -21,11 +21,11 @@ use crate::error::Result;
 use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
 use crate::job::Format;
 use crate::record::ids::{BESIDE_KEYS, Columns};
-use crate::record::parser::Rules;
+use crate::record::rules::Rules;
 use crate::storage::Object;
-use messages::{CONTINUATION, FILE_SIGNATURE, Index};
+use messages::{ArrowIndex, CONTINUATION, FILE_SIGNATURE};
 pub use saved::{is_beside_saved, is_cache_name};
-use view::{Column, Shown};
+use view::{ArrowColumn, ArrowView};
 
 pub(super) const FAMILY: Family = Family {
     extensions: &["arrow", "arrows", "feather"],
@@ -47,7 +47,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
             ("an Arrow file, compressed as a whole", "decompress it first")
         }
         (true, Format::Auto | Format::Arrow) => {
-            let table = Arc::new(Table::open(file, is_stream, rules, in_version_1)?);
+            let table = Arc::new(ArrowTable::open(file, is_stream, rules, in_version_1)?);
             return Ok(Some(Layout::Records(Box::new(table))));
         }
         (true, _) => ("an Arrow file", ANY_FORMAT),
@@ -60,25 +60,25 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     Err(verdict.into())
 }
 
-struct Table {
+struct ArrowTable {
     file: Arc<Object>,
-    index: Index,
-    shown: Shown,
+    index: ArrowIndex,
+    shown: ArrowView,
     /// The indices of the file's columns that are decoded, in order.
     decoded: Vec<usize>,
     /// The columns that a record's content is read from, and those that `where` reads. Their
     /// indices count among the `decoded` columns.
-    content: Vec<Column>,
-    filter: Option<Vec<Column>>,
-    kind: Kind,
+    content: Vec<ArrowColumn>,
+    filter: Option<Vec<ArrowColumn>>,
+    kind: ContentKind,
     /// In stream version 1, those of `content` that count towards a block's size.
-    measured: Option<Vec<Column>>,
+    measured: Option<Vec<ArrowColumn>>,
 }
 
 /// What the first of the content's columns is expected to hold. A row that holds anything else is
 /// written as JSON, for the parser to judge.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum ContentKind {
     Text,
     /// Text or ids, as the column's type says.
     TextOrIds {
@@ -88,16 +88,16 @@ enum Kind {
     TemplateFields,
 }
 
-impl Table {
+impl ArrowTable {
     fn open(
         file: &DataFile,
         is_stream: bool,
         rules: Rules,
         in_version_1: bool,
     ) -> Result<Self, OpenError> {
-        let mut index = Index::read(file, is_stream)
+        let mut index = ArrowIndex::read(file, is_stream)
             .map_err(|fault| OpenError::of_table("an Arrow file", fault))?;
-        let shown = Shown::of(file.view.as_deref(), &index).map_err(OpenError::Faulty)?;
+        let shown = ArrowView::of(file.view.as_deref(), &index).map_err(OpenError::Faulty)?;
         index.batches.retain(|batch| batch.rows().any(|row| shown.has_row(row)));
         let names: Vec<_> = shown.columns.iter().map(|column| column.name.as_str()).collect();
         columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
@@ -116,23 +116,24 @@ impl Table {
         }
         let first = content.first().map(|&at| names[at]);
         let kind = match rules.keys().find(|&key| Some(key) == first) {
-            _ if rules.steps.template.is_some() => Kind::TemplateFields,
+            _ if rules.steps.template.is_some() => ContentKind::TemplateFields,
             Some(key) if rules.may_hold_ids(key) => {
-                Kind::TextOrIds { is_ids_key: key == crate::record::ids::IDS_KEY }
+                ContentKind::TextOrIds { is_ids_key: key == crate::record::ids::IDS_KEY }
             }
-            Some(_) => Kind::Text,
-            None => Kind::Example,
+            Some(_) => ContentKind::Text,
+            None => ContentKind::Example,
         };
         let among_decoded = |chosen: Vec<usize>| {
             let index = |at: usize| decoded.partition_point(|&it| it < shown.columns[at].index);
             chosen
                 .into_iter()
-                .map(|at| Column { name: names[at].to_owned(), index: index(at) })
+                .map(|at| ArrowColumn { name: names[at].to_owned(), index: index(at) })
                 .collect()
         };
         let measured = in_version_1.then(|| {
             let names: Vec<_> = content.iter().map(|&at| names[at]).collect();
-            let each = content.iter().zip(measured_columns(&names, kind == Kind::Example, rules));
+            let each =
+                content.iter().zip(measured_columns(&names, kind == ContentKind::Example, rules));
             among_decoded(each.filter_map(|(&at, is_measured)| is_measured.then_some(at)).collect())
         });
         let (content, filter) = (among_decoded(content), among_decoded(filter));
@@ -151,7 +152,7 @@ impl Table {
 
     fn entry(
         &self,
-        columns: &[Column],
+        columns: &[ArrowColumn],
         batch: &RecordBatch,
         row: usize,
         out: &mut Vec<u8>,
@@ -159,7 +160,7 @@ impl Table {
         let start = out.len();
         let content = self.plain_entry(columns, batch, row, out).unwrap_or_else(|| {
             let nulls =
-                if self.kind == Kind::TemplateFields { Nulls::Kept } else { Nulls::LeftOut };
+                if self.kind == ContentKind::TemplateFields { Nulls::Kept } else { Nulls::LeftOut };
             Entry::Json(write_row(batch, columns, row, nulls, out))
         });
         if out.len() - start > MAX_RECORD_BYTES {
@@ -173,7 +174,7 @@ impl Table {
     /// The row's entry if it is a string or lists of integers, which need not go through JSON.
     fn plain_entry(
         &self,
-        columns: &[Column],
+        columns: &[ArrowColumn],
         batch: &RecordBatch,
         row: usize,
         out: &mut Vec<u8>,
@@ -181,12 +182,12 @@ impl Table {
         let (first, beside) = columns.split_first()?;
         let (field, column) = (batch.schema_ref().field(first.index), batch.column(first.index));
         match (self.kind, values::text(field, column, row)) {
-            (Kind::Text | Kind::TextOrIds { is_ids_key: false, .. }, Some(text)) => {
+            (ContentKind::Text | ContentKind::TextOrIds { is_ids_key: false, .. }, Some(text)) => {
                 out.extend_from_slice(text);
                 Some(Entry::Bytes(out.len() - text.len()..out.len()))
             }
-            (Kind::TextOrIds { .. }, None) => {
-                let list = |Column { name, index }: &Column| {
+            (ContentKind::TextOrIds { .. }, None) => {
+                let list = |ArrowColumn { name, index }: &ArrowColumn| {
                     let key = BESIDE_KEYS.iter().find(|key| **key == name)?;
                     Some((*key, values::integers(batch.column(*index), row)?))
                 };
@@ -203,7 +204,7 @@ impl Table {
 
 fn write_row(
     batch: &RecordBatch,
-    columns: &[Column],
+    columns: &[ArrowColumn],
     row: usize,
     nulls: Nulls,
     out: &mut Vec<u8>,
@@ -215,13 +216,13 @@ fn write_row(
     start..out.len()
 }
 
-impl Groups for Table {
+impl Groups for ArrowTable {
     type Reader = BatchReader;
 
     const NAME: &str = "arrow";
 
     fn may_hold_examples(&self) -> bool {
-        matches!(self.kind, Kind::Example | Kind::TemplateFields)
+        matches!(self.kind, ContentKind::Example | ContentKind::TemplateFields)
     }
 
     fn file(&self) -> &Object {
@@ -246,7 +247,7 @@ impl Groups for Table {
 }
 
 struct BatchReader {
-    table: Arc<Table>,
+    table: Arc<ArrowTable>,
     group: usize,
     batch: Option<RecordBatch>,
     measured_bytes: Option<usize>,
@@ -254,7 +255,7 @@ struct BatchReader {
 
 impl ReadRows for BatchReader {
     fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault> {
-        let Table { file, index, decoded, shown, content, measured, .. } = &*self.table;
+        let ArrowTable { file, index, decoded, shown, content, measured, .. } = &*self.table;
         if !shown.has_row(row) {
             return Ok(None);
         }

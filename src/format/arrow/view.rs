@@ -4,32 +4,32 @@ use std::io::Read;
 
 use flate2::read::ZlibDecoder;
 
-use super::messages::Index;
+use super::messages::ArrowIndex;
 use crate::job::View;
 
-pub struct Shown {
+pub struct ArrowView {
     /// The columns, with their indices in the file's schema.
-    pub columns: Vec<Column>,
+    pub columns: Vec<ArrowColumn>,
     /// A bit for each row, lowest first, which is set if the row is shown. `None` shows all.
     rows: Option<Vec<u8>>,
 }
 
-pub struct Column {
+pub struct ArrowColumn {
     /// The name that a job knows the column by, which a view may have changed.
     pub name: String,
     pub index: usize,
 }
 
-impl Shown {
-    pub fn of(view: Option<&View>, index: &Index) -> Result<Self, String> {
+impl ArrowView {
+    pub fn of(view: Option<&View>, index: &ArrowIndex) -> Result<Self, String> {
         let Some(view) = view else {
             let names = index.schema.fields().iter().map(|field| field.name().clone());
-            let columns = names.zip(0..).map(|(name, index)| Column { name, index }).collect();
+            let columns = names.zip(0..).map(|(name, index)| ArrowColumn { name, index }).collect();
             return Ok(Self { columns, rows: None });
         };
         let stale = || "it is not the file that the Dataset was loaded from: load that again";
         let column = |(name, in_file): (&String, &String)| {
-            Some(Column { name: name.clone(), index: index.schema.index_of(in_file).ok()? })
+            Some(ArrowColumn { name: name.clone(), index: index.schema.index_of(in_file).ok()? })
         };
         let columns = view.columns.iter().map(column).collect::<Option<_>>().ok_or_else(stale)?;
         let rows = index.batches.last().map_or(0, |batch| batch.rows().end);

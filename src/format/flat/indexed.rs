@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{CHECK_WIDTH, IdLayout, append_ids};
+use super::ids::{CHECK_WIDTH, IdLayout, append_ids};
 use crate::error::Result;
 use crate::format::names::has_extension;
 use crate::format::{DataFile, Extent, OpenError, StoredTokens};

@@ -8,24 +8,25 @@
 //! | datatrove | nothing | are listed in an index: see `indexed` |
 
 mod cuts;
+mod ids;
 mod indexed;
 
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::names::has_extension;
 use super::refusal::Verdict;
 use super::{
-    Chunk, DataFile, Decoder, Entry, Family, Guess, Layout, Lookup, OpenError, Probe, Records,
-    Slicing,
+    Chunk, DataFile, Decoder, Endings, Entry, Family, Guess, Layout, Lookup, OpenError, Probe,
+    Records, Slicing,
 };
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, HEAD_BYTES};
 use crate::job::Format;
 use crate::record::ids::Columns;
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 use crate::storage::Object;
 use cuts::Separator;
+use ids::{CHECK_WIDTH, IdLayout, append_ids};
 pub use indexed::{Companions, companions};
 
 pub const EXTENSIONS: &[&str] = &["bin", "npy", "ds"];
@@ -35,14 +36,6 @@ const GPT2_END_OF_TEXT: u32 = 50256;
 const LLAMA3_BEGIN_OF_TEXT: u32 = 128_000;
 
 pub(super) const FAMILY: Family = Family { extensions: &["npy"], guess, open };
-
-/// The job's token that a flat file may be cut at. It is known once the tokenizer has been loaded.
-#[derive(Clone, Copy, Default)]
-pub struct Endings {
-    pub eos: Option<u32>,
-    /// Whether the `eos` setting names that token, as opposed to the tokenizer.
-    pub is_named: bool,
-}
 
 fn guess(file: &DataFile) -> Option<Guess> {
     match file.format.token_bytes() {
@@ -63,14 +56,14 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     }
     let mut head = vec![0; file.size().min(HEAD_BYTES) as usize];
     file.read_at(&mut head, 0)?;
-    let header = match (Header::of_llm_c(&head).or(Header::of_numpy(&head)?), asked) {
+    let header = match (FlatHeader::of_llm_c(&head).or(FlatHeader::of_numpy(&head)?), asked) {
         (Some(header), Some(width)) if header.width != width => {
             return Err(
                 ("a token file whose header gives another width", "leave format out").into()
             );
         }
         (Some(header), _) => header,
-        (None, Some(width)) => Header::for_bare(&head, width)?,
+        (None, Some(width)) => FlatHeader::for_bare(&head, width)?,
         // Anything may be named .bin.
         (None, None) if has_extension(&file.path, &["bin"]) => return Ok(None),
         (None, None) => return Err(NO_BARE_WIDTH.into()),
@@ -80,17 +73,20 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
         return Err(("a token file that is cut off, or of another width", CHECK_WIDTH).into());
     }
     let (tokens, endings) = (bytes / header.width, probe.reading.endings.clone());
-    Ok(Some(Layout::Records(Box::new(Flat { file: file.object.clone(), header, tokens, endings }))))
+    Ok(Some(Layout::Records(Box::new(FlatFile {
+        file: file.object.clone(),
+        header,
+        tokens,
+        endings,
+    }))))
 }
 
 const NO_BARE_WIDTH: Verdict = (
     "a flat token file that does not say how wide its ids are",
     "set format to \"uint16\" or \"uint32\"",
 );
-const CHECK_WIDTH: &str = "check format, or download or write it again";
-
 #[derive(Clone, Copy)]
-struct Header {
+struct FlatHeader {
     name: &'static str,
     bytes: u64,
     /// The bytes that each id takes.
@@ -98,7 +94,7 @@ struct Header {
     tokens: Option<u64>,
 }
 
-impl Header {
+impl FlatHeader {
     fn of_llm_c(head: &[u8]) -> Option<Self> {
         let words: Vec<_> =
             head.as_chunks().0.iter().take(3).map(|it| u32::from_le_bytes(*it)).collect();
@@ -148,14 +144,14 @@ impl Header {
 }
 
 #[derive(Clone)]
-struct Flat {
+struct FlatFile {
     file: Arc<Object>,
-    header: Header,
+    header: FlatHeader,
     tokens: u64,
     endings: Arc<OnceLock<Endings>>,
 }
 
-impl Flat {
+impl FlatFile {
     fn separator(&self) -> Separator {
         let Endings { eos, is_named } = self.endings.get().copied().unwrap_or_default();
         let first = match (self.header.name, self.header.width) {
@@ -171,31 +167,7 @@ impl Flat {
     }
 }
 
-/// Where a file's ids start, and the bytes that each takes.
-#[derive(Clone, Copy)]
-struct IdLayout {
-    start: u64,
-    width: u64,
-}
-
-/// Appends the ids of a range of the file's `tokens`.
-fn append_ids<Id: From<u32>>(
-    file: &Object,
-    IdLayout { start, width }: IdLayout,
-    tokens: Range<u64>,
-    out: &mut Vec<Id>,
-) -> Result<()> {
-    let mut bytes = vec![0; ((tokens.end - tokens.start) * width) as usize];
-    file.read_at(&mut bytes, start + tokens.start * width)?;
-    let narrow = |id: &[u8; 2]| u32::from(u16::from_le_bytes(*id)).into();
-    match width {
-        2 => out.extend(bytes.as_chunks().0.iter().map(narrow)),
-        _ => out.extend(bytes.as_chunks().0.iter().map(|id| u32::from_le_bytes(*id).into())),
-    }
-    Ok(())
-}
-
-impl Records for Flat {
+impl Records for FlatFile {
     fn name(&self) -> String {
         self.header.name.into()
     }
@@ -241,7 +213,7 @@ impl Records for Flat {
     }
 
     fn open_at(&self, token: u64) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(Blocks { flat: self.clone(), next: token / self.block_tokens() }))
+        Ok(Box::new(FlatDecoder { flat: self.clone(), next: token / self.block_tokens() }))
     }
 
     fn can_seek(&self) -> bool {
@@ -253,12 +225,12 @@ impl Records for Flat {
     }
 }
 
-struct Blocks {
-    flat: Flat,
+struct FlatDecoder {
+    flat: FlatFile,
     next: u64,
 }
 
-impl Decoder for Blocks {
+impl Decoder for FlatDecoder {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let mut chunk = Chunk::default();
         if self.next < self.flat.blocks() {

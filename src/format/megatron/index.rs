@@ -68,7 +68,7 @@ impl TokenType {
 }
 
 #[derive(Clone, Copy)]
-pub struct Header {
+pub struct IndexHeader {
     pub token_type: TokenType,
     pub sequences: usize,
     pub documents: usize,
@@ -77,7 +77,7 @@ pub struct Header {
     bin_bytes: u64,
 }
 
-impl Header {
+impl IndexHeader {
     pub fn read(bytes: &[u8], bin_bytes: u64) -> Result<Self, String> {
         if !bytes.starts_with(MAGIC) {
             return Err(match is_git_lfs_pointer(bytes) {
@@ -207,12 +207,12 @@ mod tests {
             byte in prop_oneof![0..12u8, any::<u8>()],
         ) {
             let (mut bytes, bin_bytes) = (index(&lengths), 2 * u64::from(lengths.iter().sum::<u32>()));
-            let header = Header::read(&bytes, bin_bytes).unwrap();
+            let header = IndexHeader::read(&bytes, bin_bytes).unwrap();
             let found = (0..lengths.len()).map(|document| header.extent(&bytes, document).unwrap().len);
             prop_assert_eq!(found.collect::<Vec<_>>(), lengths);
 
             *at.get_mut(&mut bytes) = byte;
-            let Ok(header) = Header::read(&bytes, bin_bytes) else { return Ok(()) };
+            let Ok(header) = IndexHeader::read(&bytes, bin_bytes) else { return Ok(()) };
             let mut done = 0;
             for extent in (0..header.documents).flat_map(|document| header.extent(&bytes, document)) {
                 prop_assert!(extent.len == 0 || extent.first_token >= done);

@@ -15,7 +15,7 @@ pub use manifest::{
 use super::refusal::ANY_FORMAT;
 use super::{Family, Guess, Layout, OpenError, Probe};
 use crate::job::Format;
-use pair::Pair;
+use pair::MegatronTokens;
 
 pub(super) const FAMILY: Family = Family {
     extensions: &["bin"],
@@ -28,5 +28,5 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
     if !matches!(probe.file.format, Format::Auto | Format::Megatron) {
         return Err(("a Megatron file", ANY_FORMAT).into());
     }
-    Ok(Some(Layout::Tokens(Box::new(Pair::open(probe.file, index)?))))
+    Ok(Some(Layout::Tokens(Box::new(MegatronTokens::open(probe.file, index)?))))
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::index::Header;
+use super::index::IndexHeader;
 use super::untrained;
 use crate::error::{Result, error, fail};
 use crate::format::{DataFile, Extent, StoredTokens};
@@ -20,21 +20,22 @@ use crate::storage::{Handle, Mapped, Object, Prefetched};
 /// The `.bin` files that are kept open, in all sources.
 static KEPT_OPEN: AtomicU64 = AtomicU64::new(0);
 
-pub struct Pair {
+pub struct MegatronTokens {
     tokens: Arc<Object>,
     index: Mapped,
     untrained: Option<Mapped>,
-    header: Header,
+    header: IndexHeader,
     /// `None` inside if too many files were open when it was first read.
     kept_open: OnceLock<Option<Arc<dyn Handle>>>,
 }
 
-impl Pair {
+impl MegatronTokens {
     pub fn open(file: &DataFile, index: &Arc<Object>) -> Result<Self> {
         let (tokens, index) = (file.object.clone(), Mapped::open(index)?);
-        let header = index.read(|bytes| Header::read(bytes, tokens.size()))?.map_err(|cause| {
-            error!(Data, "{}: {cause}. Copy or write the pair again", index.file.path.display())
-        })?;
+        let header =
+            index.read(|bytes| IndexHeader::read(bytes, tokens.size()))?.map_err(|cause| {
+                error!(Data, "{}: {cause}. Copy or write the pair again", index.file.path.display())
+            })?;
         let untrained = file.untrained.as_ref().map(Mapped::open).transpose()?;
         if let Some(runs) = &untrained
             && !runs.read(untrained::is_sound)?
@@ -59,7 +60,7 @@ impl Pair {
     }
 }
 
-impl StoredTokens for Pair {
+impl StoredTokens for MegatronTokens {
     fn name(&self) -> String {
         "megatron".into()
     }
@@ -129,7 +130,7 @@ impl StoredTokens for Pair {
     }
 }
 
-impl Drop for Pair {
+impl Drop for MegatronTokens {
     fn drop(&mut self) {
         if let Some(Some(_)) = self.kept_open.get() {
             KEPT_OPEN.fetch_sub(1, Ordering::Relaxed);

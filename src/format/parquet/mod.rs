@@ -12,7 +12,7 @@ use super::refusal::{ANY_FORMAT, FETCH_AGAIN};
 use super::{DataFile, Family, Guess, Layout, OpenError, Probe};
 use crate::error::Result;
 use crate::job::Format;
-use table::Table;
+use table::ParquetTable;
 
 const SIGNATURE: &[u8] = b"PAR1";
 /// This much of a remote file's end is fetched along with its start. It holds most footers.
@@ -39,7 +39,8 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
             ("a Parquet file, compressed as a whole", "decompress it first")
         }
         (true, Format::Auto | Format::Parquet) => {
-            let table = Arc::new(Table::open(&file.object, rules, probe.reading.in_version_1)?);
+            let table =
+                Arc::new(ParquetTable::open(&file.object, rules, probe.reading.in_version_1)?);
             return Ok(Some(Layout::Records(Box::new(table))));
         }
         (true, _) => ("a Parquet file", ANY_FORMAT),

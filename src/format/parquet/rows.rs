@@ -9,7 +9,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::library::{Pages, guarded, too_few_rows};
 use super::nested::{JsonRows, RowNotes, is_json};
-use super::table::{Column, Table};
+use super::table::{ParquetColumn, ParquetTable};
 use crate::format::Entry;
 use crate::format::groups::{Groups, ReadRows};
 use crate::format::guard::Fault;
@@ -17,12 +17,12 @@ use crate::frozen::{BLOCK_BYTES, ID_BYTES, MAX_RECORD_BYTES};
 use crate::order::portion;
 use crate::record::error::bad;
 use crate::record::ids::{BESIDE_KEYS, Columns, faulty_list};
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 use crate::record::{RecordError, Revision, too_long};
 use crate::storage::Object;
 
 pub struct GroupReader {
-    table: Arc<Table>,
+    table: Arc<ParquetTable>,
     row_group: usize,
     /// A reader for each column of text or numbers, once the first row has been asked for.
     readers: Vec<ColumnReader>,
@@ -35,7 +35,7 @@ pub struct GroupReader {
     notes: RowNotes,
 }
 
-impl Groups for Table {
+impl Groups for ParquetTable {
     type Reader = GroupReader;
 
     const NAME: &str = "parquet";
@@ -159,7 +159,7 @@ impl GroupReader {
     }
 
     fn text_entry(&mut self, text: Option<&[u8]>, out: &mut Vec<u8>) -> Entry {
-        let Column { key, descriptor } = &self.table.columns[0];
+        let ParquetColumn { key, descriptor } = &self.table.columns[0];
         let json = text.filter(|_| is_json(descriptor.self_type()));
         let decoded = json.and_then(|json| serde_json::from_slice::<Option<String>>(json).ok());
         self.notes.revisions.note_if(decoded.is_some(), Revision::JsonColumn);
@@ -179,7 +179,7 @@ impl GroupReader {
         let (mut columns, mut fault) = (Columns::default(), None::<RecordError>);
         let mut was_sound = true;
         let (file, levels) = (&*self.table.file, &mut self.levels);
-        for (at, (reader, Column { key, descriptor })) in
+        for (at, (reader, ParquetColumn { key, descriptor })) in
             self.readers.iter_mut().zip(&self.table.columns).enumerate()
         {
             let mut cause = None;

@@ -14,14 +14,14 @@ use crate::format::version_1::measured_columns;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
-use crate::record::parser::Rules;
+use crate::record::rules::Rules;
 use crate::storage::Object;
 
-pub struct Table {
+pub struct ParquetTable {
     pub file: Arc<Object>,
     /// The columns that are read: the text, or the ids and then the lists beside them, or the
     /// columns of `content`. Those of `filter` follow.
-    pub columns: Vec<Column>,
+    pub columns: Vec<ParquetColumn>,
     /// The fields that are read as JSON, if the rows are examples or go through a template.
     pub content: Option<Projection>,
     /// The fields that `where` reads.
@@ -33,7 +33,7 @@ pub struct Table {
     pub rows: u64,
 }
 
-pub struct Column {
+pub struct ParquetColumn {
     /// The record's key that the column holds. It is empty for the columns of a projection.
     pub key: String,
     pub descriptor: ColumnDescPtr,
@@ -55,7 +55,7 @@ pub struct ChunkExtent {
     pub codec: CompressionCodec,
 }
 
-impl Table {
+impl ParquetTable {
     pub fn open(file: &Arc<Object>, rules: Rules, in_version_1: bool) -> Result<Self, OpenError> {
         let read_footer = || ParquetMetaDataReader::new().parse_and_finish(&Pages::new(file));
         let footer = guarded(file, read_footer)
@@ -98,8 +98,10 @@ impl Table {
             rows: 0,
         };
         table.note_row_groups(&footer, &columns)?;
-        let column =
-            |(key, at): (&str, usize)| Column { key: key.into(), descriptor: schema.column(at) };
+        let column = |(key, at): (&str, usize)| ParquetColumn {
+            key: key.into(),
+            descriptor: schema.column(at),
+        };
         table.columns = columns.into_iter().map(column).collect();
         Ok(table)
     }

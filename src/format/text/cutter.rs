@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::format::{Chunk, Decoder, Entry, LineAndColumn, Slicing};
 use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES, PART_BYTES};
 use crate::order::portion;
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 
 /// Where a record starts.
 #[derive(Clone, Copy)]

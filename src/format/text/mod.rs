@@ -22,7 +22,7 @@ use super::{
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, USUAL_COMPRESSION};
 use crate::job::Format;
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 use crate::storage::{Object, failure};
 use cutter::Cutter;
 use decode::{Compression, Decoded, Encoding, Storage};

@@ -3,7 +3,7 @@
 use memchr::memchr;
 
 use super::json_values::JsonValues;
-use crate::record::parser::Syntax;
+use crate::record::rules::Syntax;
 use crate::text::BYTE_ORDER_MARK;
 
 /// What the first bytes of some text are, and how many of them.

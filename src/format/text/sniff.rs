@@ -12,7 +12,7 @@ use crate::format::{DataFile, OpenError};
 use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
 use crate::record::normal;
-use crate::record::parser::{Rules, Syntax};
+use crate::record::rules::{Rules, Syntax};
 use crate::storage::{Object, Sequential, failure};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
 

@@ -13,14 +13,14 @@ const ARGUMENTS_KEYS: [&str; 4] = ["arguments", "parameters", "input", "args"];
 const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
 /// The content of a message whose role says that it calls tools.
-pub struct Written {
+pub struct WrittenCalls {
     pub reasoning: Option<String>,
     /// What the assistant says before it calls.
     pub words: String,
     pub calls: Value,
 }
 
-impl Written {
+impl WrittenCalls {
     pub fn read(content: &Value) -> Result<Self, RecordError> {
         let Some(text) = content.as_str().map(str::trim) else {
             return Ok(Self { reasoning: None, words: String::new(), calls: content.clone() });

@@ -273,7 +273,7 @@ impl Turn {
 
     fn take_calls(&mut self, content: &Value, found: &mut Notes) -> Result<(), RecordError> {
         found.note(Respelling::Call);
-        let call::Written { reasoning, words, calls } = call::Written::read(content)?;
+        let call::WrittenCalls { reasoning, words, calls } = call::WrittenCalls::read(content)?;
         self.calls = call::clean_calls(&calls, found)?;
         if self.calls.is_empty() {
             return Err("has the role of a tool call, and no call".into());

@@ -42,7 +42,7 @@ const OTHER_KEYS: [&str; 7] =
 const THINKING_SWITCH: &str = "enable_thinking";
 
 #[derive(PartialEq)]
-pub struct Normal {
+pub struct CleanExample {
     pub example: Example,
     pub respellings: Respellings,
     pub revisions: Revisions,
@@ -77,15 +77,15 @@ pub fn find(
     record: &Value,
     keys: &ExampleKeys,
     bytes: usize,
-) -> Result<Option<Normal>, RecordError> {
-    let mut reader = Reader { record, keys, bytes, notes: Notes::default() };
+) -> Result<Option<CleanExample>, RecordError> {
+    let mut reader = ExampleReader { record, keys, bytes, notes: Notes::default() };
     let found = reader.example().map_err(|it| it.by(reader.notes.revisions.accepting()))?;
     let Some(mut example) = found else { return Ok(None) };
     let (is_rejected, Notes { respellings, revisions }) = (reader.is_rejected(), reader.notes);
     if let Example::Conversation(conversation) = &mut example {
         conversation.respellings = respellings;
     }
-    Ok(Some(Normal { example, respellings, revisions, is_rejected }))
+    Ok(Some(CleanExample { example, respellings, revisions, is_rejected }))
 }
 
 /// Whether some JSON, which may be cut off, starts with a list of messages and not of records.
@@ -101,14 +101,14 @@ pub fn starts_message_list(json: &str) -> bool {
     }
 }
 
-struct Reader<'a> {
+struct ExampleReader<'a> {
     record: &'a Value,
     keys: &'a ExampleKeys,
     bytes: usize,
     notes: Notes,
 }
 
-impl Reader<'_> {
+impl ExampleReader<'_> {
     fn example(&mut self) -> Result<Option<Example>, RecordError> {
         let (record, keys) = (self.record, self.keys);
         if record.kind() == ValueKind::Seq {

@@ -7,7 +7,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use crate::record::error::RecordError;
+use crate::record::error::{RecordError, syntax_error};
 use crate::record::example::{field, look_up, pairs};
 use crate::record::repair::to_json_with_nulls;
 use crate::text::quoted_list;
@@ -52,7 +52,7 @@ impl Fields {
             parser.end().map(|()| picked)
         };
         let picked = pick(json).or_else(|_| pick(&to_json_with_nulls(json)));
-        picked.map(|it| self.with_whole(it)).map_err(|it| crate::record::json::syntax_error(&it))
+        picked.map(|it| self.with_whole(it)).map_err(|it| syntax_error(&it))
     }
 
     /// The fields of a record that is one value, such as a line of text.

@@ -4,7 +4,8 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::comparisons::{Expected, expectations};
-use super::{Fields, describe, environment, fields_among};
+use super::environment::{describe, environment, fields_among};
+use super::fields::Fields;
 use crate::error::{Result, error, fail};
 use crate::record::error::{RecordError, bad};
 use crate::record::example::with_field;

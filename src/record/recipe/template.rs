@@ -4,7 +4,8 @@
 
 use minijinja::{Environment, Error, ErrorKind, Value, escape_formatter};
 
-use super::{Fields, describe, environment, fields_among};
+use super::environment::{describe, environment, fields_among};
+use super::fields::Fields;
 use crate::error::{Result, error, fail};
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_GROWTH};
 use crate::job::TemplateSetting;
@@ -12,7 +13,7 @@ use crate::record::error::{RecordError, bad};
 use crate::record::example::{COMPLETION_KEY, PROMPT_KEY};
 use crate::record::python::printed;
 
-pub struct Template {
+pub struct RecordTemplate {
     /// Holds each of the setting's strings as a template, named by its index.
     environment: Environment<'static>,
     setting: TemplateSetting,
@@ -25,7 +26,7 @@ pub enum Rendered {
     Example(Value),
 }
 
-impl Template {
+impl RecordTemplate {
     pub fn compile(setting: &TemplateSetting) -> Result<Self> {
         let mut environment = environment();
         // "None" in a text is never what was meant.

@@ -16,7 +16,7 @@ use crate::format::columns::{self, write_all, write_bytes, write_key};
 use crate::format::{Chunk, Decoder, Entry, Lookup, OpenError, Records, Slicing};
 use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
 use crate::job::TEXT_KEY;
-use crate::record::parser::{Rules, Syntax};
+use crate::record::rules::{Rules, Syntax};
 use crate::storage::failure;
 use crate::text::{BYTE_ORDER_MARK, without_bom};
 use cells::{Cells, Row};

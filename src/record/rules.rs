@@ -1,0 +1,82 @@
+//! How the records of one file are parsed.
+
+use super::ids::IDS_KEY;
+use super::normal;
+use super::recipe::Steps;
+use crate::frozen::MAX_RECORD_BYTES;
+use crate::job::{ExampleKeys, TEXT_KEY};
+
+/// How text is cut into records, and what a record is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Syntax {
+    JsonLines,
+    JsonArray,
+    /// Objects one after another, each over any number of lines.
+    JsonValues,
+    IdLines,
+    Lines,
+    Paragraphs,
+    /// The file is one document.
+    Whole,
+    /// A JSON object made of a CSV row. Its values are strings, whatever they stand for.
+    Cells,
+    /// Ids that were cut out of a flat token file.
+    Flat,
+    /// A value of a table, which is taken exactly as it is.
+    #[default]
+    Value,
+}
+
+/// What is the same for all records of a file.
+#[derive(Clone, Copy)]
+pub struct Rules<'a> {
+    pub syntax: Syntax,
+    pub text_key: &'a str,
+    pub example_keys: &'a ExampleKeys,
+    /// The job has no tokenizer, so a record with both text and ids gives its ids.
+    pub prefer_ids: bool,
+    /// Whether every record must give text, even if it has ids.
+    pub text_only: bool,
+    pub was_utf16: bool,
+    pub steps: Steps<'a>,
+}
+
+impl<'a> Rules<'a> {
+    /// The keys to look under, best first. A `text_key` that the user set is the only one.
+    pub fn keys(self) -> impl Iterator<Item = &'a str> {
+        let keys = if self.prefer_ids { [IDS_KEY, TEXT_KEY] } else { [TEXT_KEY, IDS_KEY] };
+        let is_default = self.text_key == TEXT_KEY && !self.text_only;
+        (!is_default)
+            .then_some(self.text_key)
+            .into_iter()
+            .chain(keys.into_iter().filter(move |_| is_default))
+            .filter(move |_| !self.example_keys.is_set())
+    }
+
+    /// Whether a record with none of those keys may be a conversation or a completion.
+    pub fn may_hold_examples(self) -> bool {
+        self.text_key == TEXT_KEY && !self.text_only
+    }
+
+    /// The keys that examples are read from in a table that `has` some, unless it holds none.
+    pub fn example_columns(self, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
+        if !self.may_hold_examples() || self.keys().any(has) {
+            return None;
+        }
+        normal::keys_read(self.example_keys, has)
+    }
+
+    /// Whether a list under `key` is token ids, and not text of the wrong type.
+    pub fn may_hold_ids(self, key: &str) -> bool {
+        !self.text_only && (key == IDS_KEY || (self.prefer_ids && key != TEXT_KEY))
+    }
+}
+
+pub fn too_long(syntax: Syntax) -> String {
+    let (what, cure) = match syntax {
+        Syntax::Whole => ("file", "; to divide it, set format to \"lines\" or \"paragraphs\""),
+        Syntax::JsonLines | Syntax::IdLines | Syntax::Lines => ("line", ""),
+        _ => ("record", ""),
+    };
+    format!("the {what} is longer than the limit of {} MiB{cure}", MAX_RECORD_BYTES >> 20)
+}
