@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::config::{CONFIG_FILES, Config};
-use super::engine::Engine;
+use super::engine::{Engine, with_one_section};
 use crate::error::{Result, fail};
 use crate::format::megatron::Vocabulary;
 use crate::job::{Eos, Job};
@@ -30,10 +30,9 @@ impl Frame {
     /// The frame of the tokenizer's post-processor. It is applied here and not by the engines, so
     /// that all of them have the same one.
     pub fn of(json: &Value) -> Result<Self, String> {
-        let mut processor = json["post_processor"].clone();
-        tokenizers::canonicalize_post_processor(&mut processor).map_err(|e| e.to_string())?;
-        let processor = tokenizers::post_processor_from_json(&processor.to_string());
-        let single = processor.map_err(|e| e.to_string())?.single;
+        let tokenizer = with_one_section("post_processor", json["post_processor"].clone());
+        let tokenizer = tokenizer.map_err(|e| e.to_string())?;
+        let single = tokenizer.get_post_processor().single();
         Ok(Self {
             prefix: single.prefix.iter().map(|(token, _)| token.id()).collect(),
             suffix: single.suffix.iter().map(|(token, _)| token.id()).collect(),

@@ -1,15 +1,35 @@
 //! How vocabularies spell bytes.
 
-use tokenizers::utils::byte_level::{BYTES_CHAR_LOOKUP, CHAR_BYTES_LOOKUP};
+/// A byte that prints stands for itself. The others are numbered on from U+0100.
+static CHARS: [char; 256] = {
+    let (mut chars, mut byte, mut next) = (['\0'; 256], 0, 0x100);
+    while byte < 256 {
+        let prints = matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
+        chars[byte] = char::from_u32(if prints { byte as u32 } else { next }).unwrap();
+        (byte, next) = (byte + 1, next + !prints as u32);
+    }
+    chars
+};
+
+const NO_BYTE: u8 = 0xff;
+
+static BYTES: [u8; CHARS[0xad] as usize + 1] = {
+    let (mut bytes, mut byte) = ([NO_BYTE; _], 0);
+    while byte < 256 {
+        bytes[CHARS[byte] as usize] = byte as u8;
+        byte += 1;
+    }
+    bytes
+};
 
 /// GPT-2's alphabet has a character that prints for each byte.
 pub fn char_of(byte: u8) -> char {
-    BYTES_CHAR_LOOKUP[usize::from(byte)]
+    CHARS[usize::from(byte)]
 }
 
 /// A character outside that alphabet, which no text can produce, gives a byte outside UTF-8.
 pub fn byte_of(char: char) -> u8 {
-    CHAR_BYTES_LOOKUP.get(char as usize).copied().flatten().unwrap_or(0xff)
+    BYTES.get(char as usize).copied().unwrap_or(NO_BYTE)
 }
 
 /// SentencePiece writes the bytes of a character that it lacks as `<0x0A>`.

@@ -1,8 +1,7 @@
 //! A model of `tokenizers`: WordPiece, Unigram, and the kinds of BPE that `bpe/` does not take.
 
 use tokenizers::pipeline::{
-    Model, PipelineModelScratch, PipelinePreTokenizer, PipelineToken, PipelineTokenizer,
-    PreTokenizer, PreTokenizerScratch, Span,
+    ModelScratch, PreTokenize, PreTokenizer, PreTokenizerScratch, Span, Token, Tokenize, Tokenizer,
 };
 
 use super::alphabet;
@@ -10,19 +9,19 @@ use super::cuts::Cuts;
 
 pub struct LibraryModel {
     /// Only its model and its decoder are used.
-    pub tokenizer: PipelineTokenizer,
+    pub tokenizer: Tokenizer,
     pub cuts: Option<Cuts>,
     /// For a byte-level model that takes its words in its own alphabet, the steps that cut them then.
-    pub after_spelling: Option<PipelinePreTokenizer>,
+    pub after_spelling: Option<PreTokenizer>,
 }
 
 #[derive(Default)]
 pub struct LibraryScratch {
-    model: Option<PipelineModelScratch>,
+    model: Option<ModelScratch>,
     spelled: String,
     cutting: PreTokenizerScratch,
     parts: Vec<Span>,
-    tokens: Vec<PipelineToken>,
+    tokens: Vec<Token>,
 }
 
 impl LibraryModel {
@@ -39,7 +38,7 @@ impl LibraryModel {
         let outcome = match &self.after_spelling {
             None => {
                 let word = str::from_utf8(word).expect("words are cut between characters");
-                model.tokenize_pipeline(word, own, tokens)
+                model.tokenize(word, own, tokens)
             }
             Some(steps) => {
                 spelled.clear();
@@ -47,11 +46,11 @@ impl LibraryModel {
                 parts.clear();
                 steps.pre_tokenize(spelled, cutting, parts).and_then(|()| {
                     let mut parts = parts.iter().map(|part| &spelled[part.range()]);
-                    parts.try_for_each(|part| model.tokenize_pipeline(part, own, tokens))
+                    parts.try_for_each(|part| model.tokenize(part, own, tokens))
                 })
             }
         };
-        ids.extend_from_slice(PipelineToken::cast_slice(tokens));
+        ids.extend(tokens.iter().map(|token| token.id()));
         outcome.map_err(|cause| cause.to_string())
     }
 }

@@ -5,19 +5,22 @@
 
 use serde_json::{Map, Value, json};
 use tokenizers::Result;
-use tokenizers::models::bpe::{BpeConfig, Merges, PipelineBPE, Vocab};
-use tokenizers::pipeline::{PipelineModel, PipelinePreTokenizer, PipelineTokenizer};
+use tokenizers::models::bpe::{BPE, BpeConfig, Merges, Vocab};
+use tokenizers::pipeline::{Model, PreTokenizer, Tokenizer};
 
 use super::bpe::Bpe;
 use super::cuts::Cuts;
 use super::library_model::LibraryModel;
 use super::{alphabet, id};
 
+/// The format that `tokenizers` 1.0 writes. It says in the model whether that is byte-level.
+pub const CANONICAL_VERSION: &str = "2.0";
+
 /// The front, which has the added tokens, normalizers and pre-tokenizer, and the library's model.
-pub fn front_and_model(mut json: Value) -> Result<(PipelineTokenizer, LibraryModel)> {
+pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
     let merges = json["model"].get_mut("merges").map(Value::take);
     let later_steps = take_steps_after_byte_level(&mut json);
-    tokenizers::canonicalize_value(&mut json)?;
+    canonicalize(&mut json)?;
     if json["model"]["type"] != "BPE" {
         let whole = tokenizers::from_json(&json.to_string())?;
         let model = LibraryModel { tokenizer: whole.clone(), cuts: None, after_spelling: None };
@@ -36,11 +39,12 @@ pub fn front_and_model(mut json: Value) -> Result<(PipelineTokenizer, LibraryMod
     let after_spelling = is_spelled.then(|| pre_tokenizer_of(later_steps)).transpose()?;
 
     let front = front(json, bpe.vocab.len(), |token| bpe.vocab.get(token).copied())?;
-    let tokenizer = PipelineTokenizer::from_parts(
+    let tokenizer = Tokenizer::from_parts(
         front.get_added_vocabulary().clone(),
         Vec::new(),
-        PipelinePreTokenizer::None,
-        PipelineModel::BPE(PipelineBPE::from_config(bpe)?),
+        None,
+        PreTokenizer::None,
+        Model::BPE(BPE::from_config(bpe)?),
         Default::default(),
         front.get_decoder().cloned(),
         Default::default(),
@@ -52,10 +56,26 @@ pub fn front_and_model(mut json: Value) -> Result<(PipelineTokenizer, LibraryMod
 
 /// The front for our own model. `None` unless `json` is of a byte-level BPE that the library takes,
 /// with `ByteLevel` as the last step of its pre-tokenizer.
-pub fn front_for(bpe: &Bpe, mut json: Value) -> Option<PipelineTokenizer> {
-    tokenizers::canonicalize_value(&mut json).ok()?;
+pub fn front_for(bpe: &Bpe, mut json: Value) -> Option<Tokenizer> {
+    canonicalize(&mut json).ok()?;
     let is_ours = json["model"]["type"] == "BPE" && json["model"]["byte_level"] == true;
     is_ours.then(|| front(json, bpe.vocab.count(), |token| bpe.vocab.id(token)).ok())?
+}
+
+/// Rewrites a file in the library's own format.
+fn canonicalize(json: &mut Value) -> Result<()> {
+    const READ: [&str; 5] = ["added_tokens", "normalizer", "pre_tokenizer", "model", "decoder"];
+    if json["version"] != CANONICAL_VERSION
+        && let Value::Object(sections) = json
+    {
+        // The library refuses a file with a key that it does not know.
+        sections.retain(|key, _| READ.contains(&key.as_str()));
+    }
+    // The library numbers added tokens in the order of this list; see `numbering.rs`.
+    if let Some(Value::Array(added)) = json.get_mut("added_tokens") {
+        added.sort_by_key(|token| id(&token["id"]));
+    }
+    Ok(tokenizers::canonicalize_value(json)?)
 }
 
 /// `id_of` looks a token up in the model's vocabulary of `token_count` tokens.
@@ -63,7 +83,7 @@ fn front(
     mut json: Value,
     token_count: usize,
     id_of: impl Fn(&str) -> Option<u32>,
-) -> Result<PipelineTokenizer> {
+) -> Result<Tokenizer> {
     json["model"] = stand_in_model(added_ids(&json, token_count, id_of));
     tokenizers::from_json(&json.to_string())
 }
@@ -78,14 +98,19 @@ fn take_steps_after_byte_level(json: &mut Value) -> Vec<Value> {
     byte_level.map_or_else(Vec::new, |at| steps.split_off(at + 1))
 }
 
-pub fn pre_tokenizer_of(steps: Vec<Value>) -> Result<PipelinePreTokenizer> {
+pub fn pre_tokenizer_of(steps: Vec<Value>) -> Result<PreTokenizer> {
     if steps.is_empty() {
-        return Ok(PipelinePreTokenizer::None);
+        return Ok(PreTokenizer::None);
     }
     let steps = json!({"type": "Sequence", "pretokenizers": steps});
-    let json =
-        json!({"version": "2.0", "pre_tokenizer": steps, "model": stand_in_model(Map::new())});
-    Ok(tokenizers::from_json(&json.to_string())?.get_pre_tokenizer().clone())
+    Ok(with_one_section("pre_tokenizer", steps)?.get_pre_tokenizer().clone())
+}
+
+/// A tokenizer that has only one `section` of a file.
+pub fn with_one_section(name: &str, section: Value) -> Result<Tokenizer> {
+    let mut json = json!({name: section, "model": stand_in_model(Map::new())});
+    tokenizers::canonicalize_value(&mut json)?;
+    tokenizers::from_json(&json.to_string())
 }
 
 /// A model that is never run, for the library to look added tokens up in.
@@ -104,19 +129,18 @@ fn bpe_config(mut model: Value, merges: Value) -> Result<BpeConfig> {
     let is_header = |merge: &Value| merge.as_str().is_some_and(|it| it.starts_with("#version"));
     let merges = merges.into_iter().filter(|merge| !is_header(merge)).map(merge);
     let text = |key: &str| model[key].as_str().map(str::to_owned);
-    Ok(BpeConfig {
-        vocab: vocab.into_iter().map(entry).collect::<std::result::Result<Vocab, _>>()?,
-        merges: merges.collect::<Option<Merges>>().ok_or("a merge is not a pair of tokens")?,
-        byte_level: model["byte_level"] == true,
-        unk_token: text("unk_token"),
-        continuing_subword_prefix: text("continuing_subword_prefix"),
-        end_of_word_suffix: text("end_of_word_suffix"),
-        fuse_unk: model["fuse_unk"] == true,
-        byte_fallback: model["byte_fallback"] == true,
-        ignore_merges: model["ignore_merges"] == true,
-        dropout: None,
-        cache_capacity: 0,
-    })
+    let mut bpe = BpeConfig::default();
+    bpe.vocab = vocab.into_iter().map(entry).collect::<std::result::Result<Vocab, _>>()?;
+    bpe.merges = merges.collect::<Option<Merges>>().ok_or("a merge is not a pair of tokens")?;
+    bpe.byte_level = model["byte_level"] == true;
+    bpe.unk_token = text("unk_token");
+    bpe.continuing_subword_prefix = text("continuing_subword_prefix");
+    bpe.end_of_word_suffix = text("end_of_word_suffix");
+    bpe.fuse_unk = model["fuse_unk"] == true;
+    bpe.byte_fallback = model["byte_fallback"] == true;
+    bpe.ignore_merges = model["ignore_merges"] == true;
+    bpe.cache_capacity = 0;
+    Ok(bpe)
 }
 
 /// Older files have `"a b"`, and newer ones `["a", "b"]`.
@@ -136,10 +160,9 @@ fn added_ids(
     token_count: usize,
     id_of: impl Fn(&str) -> Option<u32>,
 ) -> Map<String, Value> {
-    let mut added: Vec<_> = json["added_tokens"].as_array().into_iter().flatten().collect();
-    added.sort_by_key(|token| id(&token["id"]));
+    let added = json["added_tokens"].as_array().into_iter().flatten();
     let (mut ids, mut next) = (Map::new(), token_count as u32);
-    for content in added.iter().filter_map(|token| token["content"].as_str()) {
+    for content in added.filter_map(|token| token["content"].as_str()) {
         ids.entry(content).or_insert_with(|| {
             let id = id_of(content).unwrap_or(next);
             next = next.max(id + u32::from(!content.is_empty()));

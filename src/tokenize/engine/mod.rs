@@ -10,6 +10,8 @@ mod library_model;
 mod load;
 mod nfc;
 mod numbering;
+mod patterns;
+mod spaces;
 mod split;
 mod stages;
 mod unicode;
@@ -20,11 +22,11 @@ use std::collections::HashMap;
 
 use fastokens::AddedTokenPolicy;
 use serde_json::Value;
-use tokenizers::utils::{DEEPSEEK_PATTERNS, recognize};
 
 use super::confine::{as_rayon_pool, deny_fastokens_its_pool};
 pub use bpe::Bpe;
 use bpe::BpeFile;
+pub use load::with_one_section;
 use numbering::{TwoIds, tokens_with_two_ids};
 use stages::{Model, Stages};
 pub use words::IdLists;
@@ -72,7 +74,7 @@ impl Engine {
     /// `None` leaves the file to [`Self::load`].
     pub fn with_own_model(json: &Value, bpe: Bpe) -> Option<Self> {
         let mut engine = Self::describe(json, Some(&bpe)).ok()?;
-        let front = as_rayon_pool(|| load::front_for(&bpe, bare(json.clone())))?;
+        let front = load::front_for(&bpe, bare(json.clone()))?;
         let stages = Stages::new(front, Model::Own(bpe.into()), engine.vocab_size).ok()?;
         engine.library = Library::Stages(Box::new(stages));
         Some(engine)
@@ -89,10 +91,8 @@ impl Engine {
             true => [load_fastokens, load_tokenizers],
             false => [load_tokenizers, load_fastokens],
         };
-        let library = as_rayon_pool(|| {
-            first(bare(json), engine.vocab_size)
-                .or_else(|refusal| second(bare(again()?), engine.vocab_size).map_err(|_| refusal))
-        })?;
+        let library = first(bare(json), engine.vocab_size)
+            .or_else(|refusal| second(bare(again()?), engine.vocab_size).map_err(|_| refusal))?;
         Ok(Self { library, ..engine })
     }
 
@@ -120,7 +120,8 @@ impl Engine {
         Ok(Self {
             library: Library::Bytes,
             vocab_size: highest + 1,
-            is_byte_level: steps_of(&json["pre_tokenizer"]).into_iter().any(is_byte_level),
+            is_byte_level: json["model"]["byte_level"] == true
+                || steps_of(&json["pre_tokenizer"]).into_iter().any(is_byte_level),
             two_ids: tokens_with_two_ids(json, own),
             special_tokens,
             added_tokens,
@@ -259,8 +260,12 @@ fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, String> {
 }
 
 fn load_fastokens(json: Value, _: u32) -> Result<Library, String> {
+    if json["version"] == load::CANONICAL_VERSION {
+        return Err("fastokens would overlook what is new in this format".to_owned());
+    }
     deny_fastokens_its_pool();
-    let tokenizer = fastokens::Tokenizer::from_json(json).map_err(|e| e.to_string())?;
+    let tokenizer = as_rayon_pool(|| fastokens::Tokenizer::from_json(json));
+    let tokenizer = tokenizer.map_err(|e| e.to_string())?;
     Ok(Library::Fastokens(Box::new(tokenizer)))
 }
 
@@ -278,7 +283,8 @@ fn run_fastokens(
 /// A file's JSON without its vocabulary and merges, and our own model of those, if it suits the file.
 pub fn own_model(file: BpeFile) -> Option<(Value, Bpe)> {
     let (json, tokens, merges) = file.into_parts();
-    let ends_in_bytes = steps_of(&json["pre_tokenizer"]).pop().is_some_and(is_byte_level);
+    let ends_in_bytes = json["model"]["byte_level"] == true
+        || steps_of(&json["pre_tokenizer"]).pop().is_some_and(is_byte_level);
     let suits = ends_in_bytes && !suits_fastokens(&json);
     let bpe = suits.then(|| Bpe::new(&json["model"], tokens, merges))??;
     Some((json, bpe))
@@ -287,7 +293,9 @@ pub fn own_model(file: BpeFile) -> Option<(Value, Bpe)> {
 fn suits_fastokens(json: &Value) -> bool {
     let steps = steps_of(&json["pre_tokenizer"]);
     let byte_level = steps.iter().position(|step| is_byte_level(step));
-    byte_level.is_some_and(|at| steps[..at].iter().any(|step| needs_regex_engine(step)))
+    byte_level.is_some_and(|at| {
+        steps[at]["add_prefix_space"] == true || steps[..at].iter().any(|it| needs_regex_engine(it))
+    })
 }
 
 fn is_byte_level(step: &Value) -> bool {
@@ -303,9 +311,10 @@ fn steps_of(pre_tokenizer: &Value) -> Vec<&Value> {
 
 /// `tokenizers` has SIMD code for the usual patterns. For any other, fastokens' engines are faster.
 fn needs_regex_engine(step: &Value) -> bool {
-    let is_usual = |pattern| recognize(pattern).is_some() || DEEPSEEK_PATTERNS.contains(&pattern);
     let is_plain = step["behavior"] == "Isolated" && step["invert"] != true;
-    step["pattern"]["Regex"].as_str().is_some_and(|pattern| !(is_plain && is_usual(pattern)))
+    step["pattern"]["Regex"]
+        .as_str()
+        .is_some_and(|pattern| !(is_plain && patterns::is_usual(pattern)))
 }
 
 /// A token id in a JSON file.

@@ -1,20 +1,29 @@
 //! A quick test that a text is in Unicode's normal form C already, as nearly all text is.
 
-use tokenizers::normalizers::unicode::NFC;
-use tokenizers::pipeline::Normalizer;
+use std::borrow::Cow;
 
-/// The library's test takes one character at a time, so it gets only the stretches that need it.
-/// `false` means that the text may or may not be normal.
-pub fn is_surely_normal(text: &str) -> bool {
-    const STRETCH: usize = 64;
-    let stretches = (0usize..).step_by(STRETCH).zip(text.as_bytes().chunks(STRETCH));
+use tokenizers::normalizers::NFC;
+use tokenizers::pipeline::Normalize;
+
+/// The library's test takes one character at a time, so it gets only the parts that need it.
+pub fn is_normal(text: &str) -> bool {
+    const CHUNK: usize = 64;
     let is_suspect = |bytes: &[u8]| !bytes.iter().fold(true, |all, &byte| all & is_inert(byte));
-    stretches.filter(|(_, bytes)| is_suspect(bytes)).all(|(start, _)| {
-        // With the character before, because the order of two marks matters.
-        let first = text.floor_char_boundary(start.saturating_sub(1));
-        let stretch = &text[first..text.ceil_char_boundary(start + STRETCH)];
-        matches!(NFC.normalize(stretch, 0), Ok(std::borrow::Cow::Borrowed(_)))
-    })
+    let chunks = (0usize..).step_by(CHUNK).zip(text.as_bytes().chunks(CHUNK));
+    let mut suspects = chunks.filter(|(_, bytes)| is_suspect(bytes)).map(|it| it.0).peekable();
+    while let Some(start) = suspects.next() {
+        // A mark can combine with a character that is many marks back, so neighbouring chunks are
+        // tested together, and with the character before them.
+        let mut end = start + CHUNK;
+        while suspects.next_if_eq(&end).is_some() {
+            end += CHUNK;
+        }
+        let part = text.floor_char_boundary(start.saturating_sub(1))..text.ceil_char_boundary(end);
+        if !matches!(NFC.normalize(&text[part]), Ok(Cow::Borrowed(_))) {
+            return false;
+        }
+    }
+    true
 }
 
 /// Whether a byte can only be of a character that neither changes nor combines: one below U+0300,
@@ -30,19 +39,15 @@ mod tests {
     use super::*;
 
     fn is_unchanged(text: &str) -> bool {
-        NFC.normalize(text, 0).unwrap() == text
+        NFC.normalize(text).unwrap() == text
     }
 
     #[test]
     fn no_character_that_is_passed_over_changes_or_combines() {
         let mut passed = 0;
         for char in ('\0'..=char::MAX).filter(|char| char.to_string().bytes().all(is_inert)) {
-            // The library borrows only if the character is normal and has no combining class.
-            let text = format!("\u{5ae}{char}\u{334}");
-            assert!(
-                matches!(NFC.normalize(&text, 0), Ok(std::borrow::Cow::Borrowed(_))),
-                "{char:?}"
-            );
+            // These marks would change places with a character that has a combining class.
+            assert!(is_unchanged(&format!("\u{5ae}{char}\u{334}")), "{char:?}");
             passed += 1;
         }
         assert_eq!(passed, 0x300 + 0x80 + 0x6000);
@@ -52,17 +57,26 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn a_text_that_passes_is_normal(text in "x{56,64}[e語é\u{301}\u{5ae}\u{334}\u{1100}\u{1161}\u{212b}]{0,4}y{0,3}") {
-            prop_assert!(!is_surely_normal(&text) || is_unchanged(&text));
+        fn a_text_passes_if_it_is_normal(text in "x{56,64}[e語é\u{301}\u{5ae}\u{334}\u{1100}\u{1161}\u{212b}]{0,4}y{0,3}") {
+            prop_assert_eq!(is_normal(&text), is_unchanged(&text));
         }
     }
 
     #[test]
-    fn marks_in_the_wrong_order_are_seen_across_stretches() {
+    fn a_mark_is_seen_to_combine_across_any_number_of_others() {
+        for count in 0..100 {
+            let others = "\u{334}".repeat(count);
+            assert!(is_normal(&format!("x{others}\u{301}")));
+            assert!(!is_normal(&format!("e{others}\u{301}")));
+        }
+    }
+
+    #[test]
+    fn marks_in_the_wrong_order_are_seen_across_chunks() {
         for before in 56..70 {
             let filler = "x".repeat(before);
-            assert!(is_surely_normal(&format!("{filler}\u{334}\u{5ae}")));
-            assert!(!is_surely_normal(&format!("{filler}\u{5ae}\u{334}")));
+            assert!(is_normal(&format!("{filler}\u{334}\u{5ae}")));
+            assert!(!is_normal(&format!("{filler}\u{5ae}\u{334}")));
         }
     }
 }

@@ -7,17 +7,16 @@ use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokenizers::pipeline::{
-    PipelineNormalizer, PipelinePreTokenizer, PipelineTokenizer, PreTokenizer, PreTokenizerScratch,
-    Segment, Span, SpecialSegmentIterator, normalize_all,
+    DecodeOptions, Normalizer, PreTokenize, PreTokenizer, PreTokenizerScratch, Segment, Span,
+    SpecialSegmentIterator, Tokenizer, normalize_all,
 };
-use tokenizers::pre_tokenizers::split::SplitPattern;
 
 use super::bpe::{Bpe, BpeScratch};
 use super::library_model::{LibraryModel, LibraryScratch};
 use super::split::{Pattern, Starts};
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
-use super::{alphabet, nfc, unicode};
+use super::{alphabet, nfc, patterns, spaces, unicode};
 
 /// After more text than this a thread gives back its buffers, which are several times as large.
 const KEPT_TEXT_BYTES: usize = 1 << 20;
@@ -33,12 +32,13 @@ pub enum Model {
 
 pub struct Stages {
     /// Only its added tokens, normalizers and pre-tokenizer are used.
-    front: PipelineTokenizer,
+    front: Tokenizer,
     /// The byte that every added token starts with, if there is one.
     start_of_added: Option<u8>,
     /// It stands in for the pre-tokenizer, if that is a usual one.
     own_pattern: Option<Pattern>,
     has_pattern: bool,
+    has_usual_pattern: bool,
     has_digits_step: bool,
     cache: WordCache,
     model: Model,
@@ -73,21 +73,21 @@ enum Mark {
 }
 
 impl Stages {
-    pub fn new(front: PipelineTokenizer, model: Model, vocab_size: u32) -> Result<Self, String> {
+    pub fn new(front: Tokenizer, model: Model, vocab_size: u32) -> Result<Self, String> {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let steps = match front.get_pre_tokenizer() {
-            PipelinePreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
+            PreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
             step => std::slice::from_ref(step),
-        };
-        let is_pattern = |step: &PipelinePreTokenizer| match step {
-            PipelinePreTokenizer::Split(split) => matches!(split.pattern, SplitPattern::Regex(_)),
-            _ => false,
         };
         Ok(Self {
             start_of_added: start_of_added(&front),
             own_pattern: Pattern::of(steps),
-            has_pattern: steps.iter().any(is_pattern),
-            has_digits_step: steps.iter().any(|it| matches!(it, PipelinePreTokenizer::Digits(_))),
+            has_pattern: steps.iter().any(|step| patterns::regex_of(step).is_some()),
+            has_usual_pattern: steps
+                .iter()
+                .filter_map(patterns::regex_of_words)
+                .any(patterns::is_usual),
+            has_digits_step: steps.iter().any(|it| matches!(it, PreTokenizer::Digits(_))),
             cache: WordCache::new(vocab_size)?,
             serial: SERIALS.fetch_add(1, Relaxed),
             front,
@@ -99,17 +99,18 @@ impl Stages {
     pub fn token(&self, id: u32) -> Option<Cow<'_, str>> {
         match &self.model {
             Model::Own(bpe) => bpe.vocab.token(id).map(Cow::from),
-            Model::Library(model) => model.tokenizer.get_model().id_to_token(id).map(Cow::from),
+            Model::Library(model) => model.tokenizer.id_to_token(id).map(Cow::from),
         }
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
         if let Model::Library(model) = &self.model {
-            return model.tokenizer.decode(ids, false).map_err(|cause| cause.to_string());
+            let options = DecodeOptions::keep_specials();
+            return model.tokenizer.decode(ids, &options).map_err(|cause| cause.to_string());
         }
         let mut bytes = Vec::new();
         for &id in ids {
-            match (self.front.get_added_vocabulary().simple_id_to_token(id), self.token(id)) {
+            match (self.front.id_to_token(id), self.token(id)) {
                 (Some(added), _) => bytes.extend(added.bytes()),
                 (None, Some(token)) if !alphabet::can_spell(&token) => bytes.extend(token.bytes()),
                 (None, token) => {
@@ -154,15 +155,12 @@ impl Stages {
     }
 
     fn find_words(&self, text: &str, split_special: bool, to: &mut Buffers) -> Result<(), String> {
-        // The library makes a normalizer of the pre-tokenizer `Metaspace`. Run with the others, it
-        // would mark only the start of the text, and not that of each part between added tokens.
-        let all = self.front.get_normalizers();
-        let marks_spaces = matches!(all.last(), Some(PipelineNormalizer::Metaspace(_)));
-        let (normalizers, metaspace) = all.split_at(all.len() - usize::from(marks_spaces));
+        let (normalizers, spaces) =
+            (self.front.get_normalizers(), self.front.get_piece_normalizer());
         self.around_added(text, false, split_special, to, |text, offset, to| {
-            let normal = normalized(normalizers, text, offset)?;
+            let normal = normalized(normalizers, text)?;
             self.around_added(&normal, true, split_special, to, |text, within, to| {
-                self.split(&normalized(metaspace, text, offset + within)?, to)
+                self.split(&spaces::rewritten(spaces, text, offset + within == 0), to)
             })
         })
     }
@@ -207,6 +205,7 @@ impl Stages {
             true => unicode::as_of_16(text, self.has_digits_step),
             false => text.into(),
         };
+        let seen = if self.has_usual_pattern { unicode::without_long_s(seen) } else { seen };
         spans.clear();
         let pre_tokenizer = self.front.get_pre_tokenizer();
         pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(|cause| cause.to_string())?;
@@ -260,23 +259,20 @@ impl Stages {
     }
 }
 
-/// The library lists each token in the form that it looks for, normalized or not.
-fn start_of_added(front: &PipelineTokenizer) -> Option<u8> {
-    let added = front.get_added_vocabulary().get_vocab();
-    let mut starts = added.keys().map(|token| token.bytes().next());
+fn start_of_added(front: &Tokenizer) -> Option<u8> {
+    let mut starts = front.get_added_vocabulary().get_added_tokens_decoder().map(|(_, token)| {
+        let normalizers = if token.normalized { front.get_normalizers() } else { &[] };
+        normalized(normalizers, &token.content).ok()?.bytes().next()
+    });
     let first = starts.next()?;
     first.filter(|_| starts.all(|start| start == first))
 }
 
 #[inline(always)]
-fn normalized<'a>(
-    normalizers: &[PipelineNormalizer],
-    text: &'a str,
-    offset: usize,
-) -> Result<Cow<'a, str>, String> {
+fn normalized<'a>(normalizers: &[Normalizer], text: &'a str) -> Result<Cow<'a, str>, String> {
     match normalizers {
         [] => Ok(text.into()),
-        [PipelineNormalizer::NFC(_)] if nfc::is_surely_normal(text) => Ok(text.into()),
-        _ => normalize_all(normalizers, text, offset).map_err(|cause| cause.to_string()),
+        [Normalizer::NFC(_)] if nfc::is_normal(text) => Ok(text.into()),
+        _ => normalize_all(normalizers, text).map_err(|cause| cause.to_string()),
     }
 }

@@ -56,3 +56,12 @@ pub fn as_of_16(text: &str, keeps_digits: bool) -> Cow<'_, str> {
     };
     text.chars().map(stand_in).collect::<String>().into()
 }
+
+/// `text` with another lower-case letter for each long s that follows an apostrophe. The library's
+/// code for the usual patterns would take it for the contraction `'s`, and released streams do not.
+pub fn without_long_s(text: Cow<'_, str>) -> Cow<'_, str> {
+    match text.contains("'ſ") {
+        true => text.replace("'ſ", "'\u{250}").into(),
+        false => text,
+    }
+}

@@ -1,7 +1,5 @@
 //! Tokens by their spelling and by their id.
 
-use tokenizers::models::bpe::Vocab as LibraryVocab;
-
 use super::file::Tokens;
 use super::pairs::NO_TOKEN;
 use super::strings::Strings;
@@ -16,8 +14,7 @@ pub struct Vocab {
     by_id: Vec<u32>,
     /// A hash table of half of a token's hash and its index. It is at most half full.
     by_spelling: Vec<(u32, u32)>,
-    /// Only its hasher is used, which is quick and has a random seed.
-    hashing: LibraryVocab,
+    hasher: ahash::RandomState,
 }
 
 impl Vocab {
@@ -27,7 +24,7 @@ impl Vocab {
         let mut vocab = Self {
             by_id: vec![VACANT; highest as usize + 1],
             by_spelling: vec![(0, VACANT); (2 * ids.len()).next_power_of_two()],
-            hashing: LibraryVocab::default(),
+            hasher: ahash::RandomState::new(),
             tokens,
             ids,
         };
@@ -45,7 +42,7 @@ impl Vocab {
 
     #[inline]
     fn hash(&self, token: &[u8]) -> u64 {
-        self.hashing.hasher().hash_one(token)
+        self.hasher.hash_one(token)
     }
 
     /// The slot that has `token` or would get it, and the half of its hash that is kept there.

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use bitcannon::classify::{classify, in_mask, mask};
+use bitcannon::classify::{Atom, classify, in_mask, mask};
 
 use crate::cpu::{Avx2, ones};
 use crate::tokenize::engine::unicode::{FIRST_CLASSLESS, as_of_16};
@@ -41,11 +41,13 @@ pub static CHAR_TABLE: LazyLock<CharTable> = LazyLock::new(|| {
         classify(text.as_bytes(), &mut tags);
         tags
     });
+    const LETTERS: u16 = 1 << Atom::Letter as u16;
+    const NUMBERS: u16 = 1 << Atom::NumWord as u16 | 1 << Atom::NumOther as u16;
     let classes = |(at, _)| {
         let (tag, step_tag) = (for_patterns[at], for_step[at]);
-        (u8::from(in_mask(tag, mask::LETTER)) * LETTER)
+        (u8::from(in_mask(tag, LETTERS)) * LETTER)
             | (u8::from(in_mask(tag, mask::WS)) * WHITESPACE)
-            | (u8::from(in_mask(tag, mask::NUMBER)) * DIGIT)
+            | (u8::from(in_mask(tag, NUMBERS)) * DIGIT)
             | (u8::from(in_mask(step_tag, mask::NUMERIC)) * STEP_DIGIT)
     };
     CharTable(text.char_indices().map(classes).collect())

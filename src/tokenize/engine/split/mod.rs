@@ -9,10 +9,10 @@ mod classes;
 #[cfg(test)]
 mod tests;
 
-use tokenizers::SplitDelimiterBehavior::Isolated;
-use tokenizers::pipeline::PipelinePreTokenizer as Step;
-use tokenizers::utils::Grammar;
+use bitcannon::regexes::{CL100K, GPT2};
+use tokenizers::pipeline::PreTokenizer as Step;
 
+use super::patterns::{llama_3_with, regex_of_words};
 use super::words::Words;
 use crate::cpu::{Avx2, ones, vectorised};
 use classes::{CHAR_TABLE, CharTable, Classes, after, extended};
@@ -53,12 +53,12 @@ struct Masks {
 impl Pattern {
     /// The pattern that a pre-tokenizer of these steps cuts by, if it is one of ours.
     pub fn of(steps: &[Step]) -> Option<Self> {
-        let (Step::Split(split), before) = steps.split_last()? else { return None };
-        match (before, split.grammar().filter(|_| split.behavior == Isolated && !split.invert)?) {
-            ([], Grammar::Gpt2) => Some(Self::Gpt2),
-            ([Step::Digits(step)], Grammar::Gpt2) if step.individual_digits => Some(Self::SmolLm2),
-            ([], Grammar::Cl100k { digit_cap: 3 }) => Some(Self::Llama3),
-            ([], Grammar::Cl100k { digit_cap: 1 }) => Some(Self::Qwen),
+        let (last, before) = steps.split_last()?;
+        match (before, regex_of_words(last)?) {
+            ([], GPT2) => Some(Self::Gpt2),
+            ([Step::Digits(step)], GPT2) if step.individual_digits => Some(Self::SmolLm2),
+            ([], CL100K) => Some(Self::Llama3),
+            ([], regex) if regex == llama_3_with("") => Some(Self::Qwen),
             _ => None,
         }
     }

@@ -2,25 +2,20 @@
 
 use proptest::prelude::*;
 use serde_json::json;
-use tokenizers::pipeline::PreTokenizer;
+use tokenizers::pipeline::PreTokenize;
 
 use super::*;
 use crate::tokenize::engine::load::pre_tokenizer_of;
-use crate::tokenize::engine::unicode::as_of_16;
+use crate::tokenize::engine::unicode::{as_of_16, without_long_s};
 
 fn library_splitters() -> [(Pattern, Step); 4] {
     let split =
         |regex| json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated"});
-    let (gpt_2, llama_3) = (bitcannon::regexes::GPT2, bitcannon::regexes::CL100K);
-    let qwen = llama_3.replace("{1,3}", "");
     [
-        (Pattern::Gpt2, vec![split(gpt_2)]),
-        (
-            Pattern::SmolLm2,
-            vec![json!({"type": "Digits", "individual_digits": true}), split(gpt_2)],
-        ),
-        (Pattern::Llama3, vec![split(llama_3)]),
-        (Pattern::Qwen, vec![split(&qwen)]),
+        (Pattern::Gpt2, vec![split(GPT2)]),
+        (Pattern::SmolLm2, vec![json!({"type": "Digits", "individual_digits": true}), split(GPT2)]),
+        (Pattern::Llama3, vec![split(CL100K)]),
+        (Pattern::Qwen, vec![split(&llama_3_with(""))]),
     ]
     .map(|(pattern, steps)| (pattern, pre_tokenizer_of(steps).unwrap()))
 }
@@ -29,7 +24,8 @@ fn check(text: &str) {
     thread_local!(static LIBRARY: [(Pattern, Step); 4] = library_splitters());
     LIBRARY.with(|splitters| {
         for (pattern, library) in splitters {
-            let (seen, mut spans) = (as_of_16(text, *pattern == Pattern::SmolLm2), Vec::new());
+            let seen = without_long_s(as_of_16(text, *pattern == Pattern::SmolLm2));
+            let mut spans = Vec::new();
             library.pre_tokenize(&seen, &mut Default::default(), &mut spans).unwrap();
             let expected: Vec<_> = spans.iter().map(|span| &text[span.range()]).collect();
             for avx2 in [None, vectorised(|avx2| avx2)] {
