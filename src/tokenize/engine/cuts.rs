@@ -40,15 +40,15 @@ impl Cuts {
 
     /// Appends the parts of a `word` of `text`.
     pub fn cut(&self, text: &str, word: Span, parts: &mut Vec<Span>) {
-        // A stretch at a time, with no branch on what its bytes are.
-        const STRETCH: usize = 256;
+        // A chunk at a time, with no branch on what its bytes are.
+        const CHUNK: usize = 256;
         let (bytes, mut start, mut ends) =
-            (&text.as_bytes()[..word.end as usize], word.start, [0; STRETCH]);
-        for first in word.range().step_by(STRETCH) {
-            let stretch = &bytes[first..bytes.len().min(first + STRETCH + 1)];
+            (&text.as_bytes()[..word.end as usize], word.start, [0; CHUNK]);
+        for first in word.range().step_by(CHUNK) {
+            let chunk = &bytes[first..bytes.len().min(first + CHUNK + 1)];
             let mut count = 0;
-            for (end, pair) in (first as u32 + 1..).zip(stretch.array_windows()) {
-                ends[count % STRETCH] = end;
+            for (end, pair) in (first as u32 + 1..).zip(chunk.array_windows()) {
+                ends[count % CHUNK] = end;
                 count += usize::from(self.0[usize::from(u16::from_le_bytes(*pair))]);
             }
             let part = |&end| Span { start: std::mem::replace(&mut start, end), end };

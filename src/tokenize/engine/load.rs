@@ -8,10 +8,11 @@ use tokenizers::Result;
 use tokenizers::models::bpe::{BPE, BpeConfig, Merges, Vocab};
 use tokenizers::pipeline::{Model, PreTokenizer, Tokenizer};
 
+use super::alphabet;
 use super::bpe::Bpe;
 use super::cuts::Cuts;
 use super::library_model::LibraryModel;
-use super::{alphabet, id};
+use super::sections::id;
 
 /// The format that `tokenizers` 1.0 writes. It says in the model whether that is byte-level.
 pub const CANONICAL_VERSION: &str = "2.0";

@@ -11,6 +11,7 @@ mod load;
 mod nfc;
 mod numbering;
 mod patterns;
+mod sections;
 mod spaces;
 mod split;
 mod stages;
@@ -28,7 +29,9 @@ pub use bpe::Bpe;
 use bpe::BpeFile;
 pub use load::with_one_section;
 use numbering::{TwoIds, tokens_with_two_ids};
-use stages::{Model, Stages};
+pub use sections::id;
+use sections::{bare, is_byte_level, steps_of, suits_fastokens};
+use stages::{Stages, WordModel};
 pub use words::IdLists;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
@@ -75,7 +78,7 @@ impl Engine {
     pub fn with_own_model(json: &Value, bpe: Bpe) -> Option<Self> {
         let mut engine = Self::describe(json, Some(&bpe)).ok()?;
         let front = load::front_for(&bpe, bare(json.clone()))?;
-        let stages = Stages::new(front, Model::Own(bpe.into()), engine.vocab_size).ok()?;
+        let stages = Stages::new(front, WordModel::Own(bpe.into()), engine.vocab_size).ok()?;
         engine.library = Library::Stages(Box::new(stages));
         Some(engine)
     }
@@ -245,18 +248,9 @@ impl Engine {
     }
 }
 
-/// Leaves out what would make ids random, cut or pad documents, or add special tokens.
-fn bare(mut json: Value) -> Value {
-    json["model"].as_object_mut().and_then(|model| model.remove("dropout"));
-    for section in ["truncation", "padding", "post_processor"] {
-        json[section] = Value::Null;
-    }
-    json
-}
-
 fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, String> {
     let (front, model) = load::front_and_model(json).map_err(|cause| cause.to_string())?;
-    Ok(Library::Stages(Box::new(Stages::new(front, Model::Library(model), vocab_size)?)))
+    Ok(Library::Stages(Box::new(Stages::new(front, WordModel::Library(model), vocab_size)?)))
 }
 
 fn load_fastokens(json: Value, _: u32) -> Result<Library, String> {
@@ -288,36 +282,4 @@ pub fn own_model(file: BpeFile) -> Option<(Value, Bpe)> {
     let suits = ends_in_bytes && !suits_fastokens(&json);
     let bpe = suits.then(|| Bpe::new(&json["model"], tokens, merges))??;
     Some((json, bpe))
-}
-
-fn suits_fastokens(json: &Value) -> bool {
-    let steps = steps_of(&json["pre_tokenizer"]);
-    let byte_level = steps.iter().position(|step| is_byte_level(step));
-    byte_level.is_some_and(|at| {
-        steps[at]["add_prefix_space"] == true || steps[..at].iter().any(|it| needs_regex_engine(it))
-    })
-}
-
-fn is_byte_level(step: &Value) -> bool {
-    step["type"] == "ByteLevel"
-}
-
-fn steps_of(pre_tokenizer: &Value) -> Vec<&Value> {
-    match pre_tokenizer["pretokenizers"].as_array() {
-        Some(steps) => steps.iter().flat_map(steps_of).collect(),
-        None => vec![pre_tokenizer],
-    }
-}
-
-/// `tokenizers` has SIMD code for the usual patterns. For any other, fastokens' engines are faster.
-fn needs_regex_engine(step: &Value) -> bool {
-    let is_plain = step["behavior"] == "Isolated" && step["invert"] != true;
-    step["pattern"]["Regex"]
-        .as_str()
-        .is_some_and(|pattern| !(is_plain && patterns::is_usual(pattern)))
-}
-
-/// A token id in a JSON file.
-pub fn id(value: &Value) -> Option<u32> {
-    i32::try_from(value.as_u64()?).ok().map(|id| id as u32)
 }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::bpe::Bpe;
-use super::id;
+use super::sections::id;
 
 pub struct TwoIds {
     pub token: String,

@@ -25,7 +25,7 @@ const KEPT_SCRATCHES: usize = 4;
 /// A longer word is cut into pieces where its model allows, because pieces come again more often.
 const UNCUT_WORD_BYTES: usize = 15;
 
-pub enum Model {
+pub enum WordModel {
     Own(Box<Bpe>),
     Library(LibraryModel),
 }
@@ -41,23 +41,23 @@ pub struct Stages {
     has_usual_pattern: bool,
     has_digits_step: bool,
     cache: WordCache,
-    model: Model,
+    model: WordModel,
     /// Tells which tokenizer a thread's scratch holds words of.
     serial: u64,
 }
 
 #[derive(Default)]
-struct Scratch {
+struct ThreadScratch {
     owner: u64,
     lookups: Lookups,
-    buffers: Buffers,
+    buffers: StageBuffers,
 }
 
 #[derive(Default)]
-struct Buffers {
+struct StageBuffers {
     words: Words,
     /// What is not a word, after the number of words that go before it.
-    marks: Vec<(usize, Mark)>,
+    non_words: Vec<(usize, NonWord)>,
     starts: Starts,
     cutting: PreTokenizerScratch,
     spans: Vec<Span>,
@@ -67,13 +67,13 @@ struct Buffers {
 }
 
 #[derive(Clone, Copy)]
-enum Mark {
+enum NonWord {
     AddedToken(u32),
     EndOfText,
 }
 
 impl Stages {
-    pub fn new(front: Tokenizer, model: Model, vocab_size: u32) -> Result<Self, String> {
+    pub fn new(front: Tokenizer, model: WordModel, vocab_size: u32) -> Result<Self, String> {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let steps = match front.get_pre_tokenizer() {
             PreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
@@ -98,13 +98,13 @@ impl Stages {
     /// A token as the model's vocabulary spells it.
     pub fn token(&self, id: u32) -> Option<Cow<'_, str>> {
         match &self.model {
-            Model::Own(bpe) => bpe.vocab.token(id).map(Cow::from),
-            Model::Library(model) => model.tokenizer.id_to_token(id).map(Cow::from),
+            WordModel::Own(bpe) => bpe.vocab.token(id).map(Cow::from),
+            WordModel::Library(model) => model.tokenizer.id_to_token(id).map(Cow::from),
         }
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
-        if let Model::Library(model) = &self.model {
+        if let WordModel::Library(model) = &self.model {
             let options = DecodeOptions::keep_specials();
             return model.tokenizer.decode(ids, &options).map_err(|cause| cause.to_string());
         }
@@ -128,23 +128,24 @@ impl Stages {
         split_special: bool,
         lists: &mut IdLists,
     ) -> Result<(), String> {
-        thread_local!(static KEPT: RefCell<Vec<Scratch>> = const { RefCell::new(Vec::new()) });
+        thread_local!(static KEPT: RefCell<Vec<ThreadScratch>> = const { RefCell::new(Vec::new()) });
         // The scratch is taken out, so that an error or a panic drops one that is half changed.
-        let ours =
-            |kept: &mut Vec<Scratch>| kept.extract_if(.., |it| it.owner == self.serial).next();
-        let new = || Scratch { owner: self.serial, ..Scratch::default() };
+        let ours = |kept: &mut Vec<ThreadScratch>| {
+            kept.extract_if(.., |it| it.owner == self.serial).next()
+        };
+        let new = || ThreadScratch { owner: self.serial, ..ThreadScratch::default() };
         let mut scratch = KEPT.with_borrow_mut(ours).unwrap_or_else(new);
         let (buffers, mut bytes) = (&mut scratch.buffers, 0);
         buffers.words.clear();
-        buffers.marks.clear();
+        buffers.non_words.clear();
         for text in texts {
             self.find_words(text, split_special, buffers)?;
-            buffers.marks.push((buffers.words.count(), Mark::EndOfText));
+            buffers.non_words.push((buffers.words.count(), NonWord::EndOfText));
             bytes += text.len();
         }
         self.find_ids(&mut scratch, lists)?;
         if bytes > KEPT_TEXT_BYTES {
-            scratch.buffers = Buffers::default();
+            scratch.buffers = StageBuffers::default();
             scratch.lookups.shrink();
         }
         KEPT.with_borrow_mut(|kept| {
@@ -154,7 +155,12 @@ impl Stages {
         Ok(())
     }
 
-    fn find_words(&self, text: &str, split_special: bool, to: &mut Buffers) -> Result<(), String> {
+    fn find_words(
+        &self,
+        text: &str,
+        split_special: bool,
+        to: &mut StageBuffers,
+    ) -> Result<(), String> {
         let (normalizers, spaces) =
             (self.front.get_normalizers(), self.front.get_piece_normalizer());
         self.around_added(text, false, split_special, to, |text, offset, to| {
@@ -172,8 +178,8 @@ impl Stages {
         text: &str,
         is_normal: bool,
         split_special: bool,
-        to: &mut Buffers,
-        mut between: impl FnMut(&str, usize, &mut Buffers) -> Result<(), String>,
+        to: &mut StageBuffers,
+        mut between: impl FnMut(&str, usize, &mut StageBuffers) -> Result<(), String>,
     ) -> Result<(), String> {
         // The library sets up a new search for each text, which takes longer than a short one does.
         let is_lacking = |byte| memchr::memchr(byte, text.as_bytes()).is_none();
@@ -184,7 +190,7 @@ impl Stages {
         for segment in SpecialSegmentIterator::new(text, added, is_normal, split_special) {
             match segment {
                 Segment::SpecialToken(id) => {
-                    to.marks.push((to.words.count(), Mark::AddedToken(id)))
+                    to.non_words.push((to.words.count(), NonWord::AddedToken(id)))
                 }
                 Segment::Text { text, input_offset } => between(text, input_offset, to)?,
             }
@@ -192,8 +198,8 @@ impl Stages {
         Ok(())
     }
 
-    fn split(&self, text: &str, to: &mut Buffers) -> Result<(), String> {
-        let Buffers { words, starts, cutting, spans, pieces, .. } = to;
+    fn split(&self, text: &str, to: &mut StageBuffers) -> Result<(), String> {
+        let StageBuffers { words, starts, cutting, spans, pieces, .. } = to;
         if u32::try_from(words.byte_count() + text.len()).is_err() {
             return Err("it is over 4 GiB once it is normalized".to_owned());
         }
@@ -209,7 +215,7 @@ impl Stages {
         spans.clear();
         let pre_tokenizer = self.front.get_pre_tokenizer();
         pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(|cause| cause.to_string())?;
-        if let Model::Library(LibraryModel { cuts: Some(cuts), .. }) = &self.model {
+        if let WordModel::Library(LibraryModel { cuts: Some(cuts), .. }) = &self.model {
             pieces.clear();
             for &word in spans.iter() {
                 match word.range().len() <= UNCUT_WORD_BYTES {
@@ -223,22 +229,22 @@ impl Stages {
         Ok(())
     }
 
-    fn find_ids(&self, scratch: &mut Scratch, lists: &mut IdLists) -> Result<(), String> {
-        let Scratch { lookups, buffers, .. } = scratch;
-        let Buffers { words, marks, own_model, library_model, .. } = buffers;
+    fn find_ids(&self, scratch: &mut ThreadScratch, lists: &mut IdLists) -> Result<(), String> {
+        let ThreadScratch { lookups, buffers, .. } = scratch;
+        let StageBuffers { words, non_words, own_model, library_model, .. } = buffers;
         let mut run_model = |indices: &[u32], lists: &mut IdLists| match &self.model {
-            Model::Own(bpe) => {
+            WordModel::Own(bpe) => {
                 bpe.encode(words, indices, own_model, lists);
                 Ok(())
             }
-            Model::Library(model) => indices.iter().try_for_each(|&index| {
+            WordModel::Library(model) => indices.iter().try_for_each(|&index| {
                 model.encode(words.word(index as usize), library_model, &mut lists.ids)?;
                 lists.end_list();
                 Ok(())
             }),
         };
         let (mut batch, mut next) = (0..0, 0);
-        for &(words_before, mark) in marks.iter() {
+        for &(words_before, mark) in non_words.iter() {
             while next < words_before {
                 if next == batch.end {
                     // Batches of equal size, because a small one hides less of the wait for memory.
@@ -251,8 +257,8 @@ impl Stages {
                 next = end;
             }
             match mark {
-                Mark::AddedToken(id) => lists.ids.push(id),
-                Mark::EndOfText => lists.end_list(),
+                NonWord::AddedToken(id) => lists.ids.push(id),
+                NonWord::EndOfText => lists.end_list(),
             }
         }
         Ok(())

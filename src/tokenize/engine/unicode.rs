@@ -30,18 +30,18 @@ static IS_NEW: LazyLock<Vec<u64>> = LazyLock::new(|| {
 /// `text` with a stand-in of the same length for each new character. A step that sets digits apart
 /// has always had Rust's tables, so under one new digits stay.
 pub fn as_of_16(text: &str, keeps_digits: bool) -> Cow<'_, str> {
-    const STRETCH: usize = 64;
+    const CHUNK: usize = 64;
     let bits = &IS_NEW[..];
     let is_new = |char: char| {
         bits[char as usize / 64] >> (char as usize % 64) & 1 == 1
             && !(keeps_digits && char.is_numeric())
     };
-    let stretches = (0..).step_by(STRETCH).zip(text.as_bytes().chunks(STRETCH));
+    let chunks = (0..).step_by(CHUNK).zip(text.as_bytes().chunks(CHUNK));
     // By its first byte. Unicode 17 added nothing else below U+0800, and nothing to U+3000-9FFF.
     let may_be_new = |byte: u8| (byte == 0xca) | (byte >= 0xe0) & !(0xe3..=0xe9).contains(&byte);
     let is_suspect = |bytes: &[u8]| bytes.iter().fold(false, |is, &byte| is | may_be_new(byte));
-    let has_new = stretches.filter(|(_, bytes)| is_suspect(bytes)).any(|(start, _)| {
-        let [start, end] = [start, start + STRETCH].map(|at| text.ceil_char_boundary(at));
+    let has_new = chunks.filter(|(_, bytes)| is_suspect(bytes)).any(|(start, _)| {
+        let [start, end] = [start, start + CHUNK].map(|at| text.ceil_char_boundary(at));
         text[start..end].chars().any(is_new)
     });
     if !has_new {

@@ -13,13 +13,13 @@ use super::strings::Strings;
 
 #[derive(Deserialize)]
 pub struct BpeFile {
-    model: Model,
+    model: BpeSection,
     #[serde(flatten)]
     other_sections: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
-struct Model {
+struct BpeSection {
     vocab: Tokens,
     merges: Merges,
     #[serde(flatten)]
@@ -37,7 +37,7 @@ pub struct Merges(pub Strings);
 impl BpeFile {
     /// The JSON is the whole file, with an empty vocabulary and no merges.
     pub fn into_parts(self) -> (Value, Tokens, Merges) {
-        let (mut json, Model { vocab, merges, options }) =
+        let (mut json, BpeSection { vocab, merges, options }) =
             (Value::Object(self.other_sections), self.model);
         json["model"] = options.into();
         json["model"]["vocab"] = Map::new().into();

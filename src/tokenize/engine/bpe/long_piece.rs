@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
-use super::Bpe;
-use super::pairs::{NO_RANK, NO_TOKEN, Pair};
+use super::pairs::{NO_RANK, NO_TOKEN, TokenPair};
+use super::tables::MergeTables;
 
 /// A merge's rank, and the position of its left token.
 type Merge = (u32, u32);
@@ -14,23 +14,23 @@ type Merge = (u32, u32);
 /// The merges of one rank are mostly found from left to right, above all in a long run of one
 /// character. Those need no sorting, which in one large heap would take most of the time.
 #[derive(Default)]
-struct Queue {
+struct MergeQueue {
     /// For each rank, ascending positions. No list is empty.
     in_order: BTreeMap<u32, VecDeque<u32>>,
     others: BinaryHeap<Reverse<Merge>>,
 }
 
 /// `tokens` has one for each byte. Those that are merged into the token before become `NO_TOKEN`.
-pub fn merge_alone(bpe: &Bpe, tokens: &mut [u32]) {
-    let (ranks, len) = (bpe.pairs.ranks(), tokens.len() as u32);
+pub fn merge_alone(tables: &MergeTables, tokens: &mut [u32]) {
+    let (ranks, len) = (tables.pairs.ranks(), tokens.len() as u32);
     let mut nexts: Vec<u32> = (1..=len).collect();
     let mut befores: Vec<u32> = (0..=len).map(|at| at.wrapping_sub(1)).collect();
     let merge_at = |tokens: &[u32], nexts: &[u32], at: u32| {
         let left = *tokens.get(at as usize).filter(|&&left| left != NO_TOKEN)?;
-        let rank = ranks.of(Pair::of(left, *tokens.get(nexts[at as usize] as usize)?));
+        let rank = ranks.of(TokenPair::of(left, *tokens.get(nexts[at as usize] as usize)?));
         (rank != NO_RANK).then_some((rank, at))
     };
-    let mut queue = Queue::default();
+    let mut queue = MergeQueue::default();
     (0..len).filter_map(|at| merge_at(tokens, &nexts, at)).for_each(|merge| queue.push(merge));
     while let Some((rank, at)) = queue.pop() {
         // An earlier merge may have taken one of the pair.
@@ -38,14 +38,14 @@ pub fn merge_alone(bpe: &Bpe, tokens: &mut [u32]) {
             continue;
         }
         let gone = nexts[at as usize] as usize;
-        (tokens[at as usize], tokens[gone]) = (bpe.products[rank as usize], NO_TOKEN);
+        (tokens[at as usize], tokens[gone]) = (tables.products[rank as usize], NO_TOKEN);
         (nexts[at as usize], befores[nexts[gone] as usize]) = (nexts[gone], at);
         let new = [befores[at as usize], at].map(|at| merge_at(tokens, &nexts, at));
         new.into_iter().flatten().for_each(|merge| queue.push(merge));
     }
 }
 
-impl Queue {
+impl MergeQueue {
     fn push(&mut self, (rank, at): Merge) {
         let positions = self.in_order.entry(rank).or_default();
         match positions.back() {

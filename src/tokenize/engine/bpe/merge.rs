@@ -9,13 +9,11 @@
 
 use std::hint::select_unpredictable;
 
-use super::Bpe;
 use super::long_piece::merge_alone;
-use super::pairs::{NO_RANK, NO_TOKEN, Pair};
+use super::pairs::{NO_RANK, NO_TOKEN, TokenPair};
+use super::tables::{CUT, MergeTables, POSITION_BITS};
 use crate::cpu::{ones, prefetch, vectorised};
 
-/// A position in a piece has this many bits, below the rank in a choice.
-const POSITION_BITS: u32 = 8;
 const NO_CHOICE: u32 = NO_RANK << POSITION_BITS;
 /// Pieces take turns with others of about their length. Longer ones go alone.
 const LONGEST: [usize; 4] = [8, 24, 64, 256];
@@ -34,11 +32,11 @@ pub struct Merger {
     /// Each word's end.
     ends: Vec<usize>,
     /// Sorted as `LONGEST` says.
-    pieces: [Vec<Piece>; LONGEST.len() + 1],
+    pieces: [Vec<PieceBounds>; LONGEST.len() + 1],
 }
 
 #[derive(Clone, Copy, Default)]
-struct Piece {
+struct PieceBounds {
     start: u32,
     len: u32,
 }
@@ -46,9 +44,9 @@ struct Piece {
 /// A merge that has been made, and the pairs that its token forms with its neighbours.
 #[derive(Clone, Copy, Default)]
 struct Merged {
-    piece: Piece,
+    piece: PieceBounds,
     positions: [u32; 2],
-    pairs: [Pair; 2],
+    pairs: [TokenPair; 2],
 }
 
 impl Merger {
@@ -57,28 +55,28 @@ impl Merger {
         self.ends.clear();
     }
 
-    pub fn push_word(&mut self, bpe: &Bpe, word: &[u8]) {
-        match bpe.has_all_bytes {
+    pub fn push_word(&mut self, tables: &MergeTables, word: &[u8]) {
+        match tables.has_all_bytes {
             true => self.bytes.extend_from_slice(word),
             // `tokenizers` leaves them out too, and merges their neighbours.
-            false => self.bytes.extend(word.iter().filter(|&&it| bpe.token_of(it) != NO_TOKEN)),
+            false => self.bytes.extend(word.iter().filter(|&&it| tables.token_of(it) != NO_TOKEN)),
         }
         self.ends.push(self.bytes.len());
     }
 
-    pub fn merge(&mut self, bpe: &Bpe) {
+    pub fn merge(&mut self, tables: &MergeTables) {
         vectorised(
             #[inline(always)]
             |_| {
-                self.cut_into_pieces(bpe);
-                self.merge_in_turns::<{ LONGEST[0] }>(bpe, 0);
-                self.merge_in_turns::<{ LONGEST[1] }>(bpe, 1);
-                self.merge_in_turns::<{ LONGEST[2] }>(bpe, 2);
-                self.merge_in_turns::<{ LONGEST[3] }>(bpe, 3);
+                self.cut_into_pieces(tables);
+                self.merge_in_turns::<{ LONGEST[0] }>(tables, 0);
+                self.merge_in_turns::<{ LONGEST[1] }>(tables, 1);
+                self.merge_in_turns::<{ LONGEST[2] }>(tables, 2);
+                self.merge_in_turns::<{ LONGEST[3] }>(tables, 3);
             },
         );
         for piece in self.pieces[LONGEST.len()].drain(..) {
-            merge_alone(bpe, &mut self.tokens[piece.start as usize..][..piece.len as usize]);
+            merge_alone(tables, &mut self.tokens[piece.start as usize..][..piece.len as usize]);
         }
     }
 
@@ -95,26 +93,25 @@ impl Merger {
     }
 
     #[inline(always)]
-    fn cut_into_pieces(&mut self, bpe: &Bpe) {
+    fn cut_into_pieces(&mut self, tables: &MergeTables) {
         let len = self.bytes.len();
         self.tokens.clear();
-        self.tokens.extend(self.bytes.iter().map(|&byte| bpe.token_of(byte)));
+        self.tokens.extend(self.bytes.iter().map(|&byte| tables.token_of(byte)));
         self.choices.clear();
-        self.choices.extend(self.bytes.array_windows().map(|&pair| bpe.first_choice(pair)));
+        self.choices.extend(self.bytes.array_windows().map(|&pair| tables.first_choice(pair)));
         // The search for a piece's lowest rank reads as far as the longest piece would reach.
-        self.choices.resize(len + LONGEST[LONGEST.len() - 1], Bpe::CUT);
+        self.choices.resize(len + LONGEST[LONGEST.len() - 1], CUT);
         self.tokens.push(NO_TOKEN);
         self.steps.clear();
         self.steps.resize(len + 1, [1, 1]);
         for &end in self.ends.iter().filter(|&&end| end > 0) {
-            self.choices[end - 1] = Bpe::CUT;
+            self.choices[end - 1] = CUT;
         }
         let mut start = 0;
         for (first, choices) in (0..).step_by(64).zip(self.choices[..len].chunks(64)) {
-            let cuts =
-                choices.iter().rev().fold(0, |cuts, &it| cuts << 1 | u64::from(it == Bpe::CUT));
+            let cuts = choices.iter().rev().fold(0, |cuts, &it| cuts << 1 | u64::from(it == CUT));
             for end in ones(cuts).map(|at| first + at + 1) {
-                let piece = Piece { start: start as u32, len: (end - start) as u32 };
+                let piece = PieceBounds { start: start as u32, len: (end - start) as u32 };
                 if piece.len > 1 {
                     let class = LONGEST.iter().filter(|&&longest| end - start > longest).count();
                     self.pieces[class].push(piece);
@@ -125,13 +122,13 @@ impl Merger {
     }
 
     #[inline(always)]
-    fn merge_in_turns<const MOST_BYTES: usize>(&mut self, bpe: &Bpe, class: usize) {
+    fn merge_in_turns<const MOST_BYTES: usize>(&mut self, tables: &MergeTables, class: usize) {
         let (tokens, choices, steps) =
             (&mut self.tokens[..], &mut self.choices[..], &mut self.steps[..]);
-        let (ranks, products) = (bpe.pairs.ranks(), &bpe.products[..]);
+        let (ranks, products) = (tables.pairs.ranks(), &tables.products[..]);
         let mut waiting = &self.pieces[class][..];
-        let mut active = [Piece::default(); PIECES_A_ROUND];
-        let mut chosen = [(Piece::default(), 0); PIECES_A_ROUND];
+        let mut active = [PieceBounds::default(); PIECES_A_ROUND];
+        let mut chosen = [(PieceBounds::default(), 0); PIECES_A_ROUND];
         let mut merged = [Merged::default(); PIECES_A_ROUND];
         let mut count = 0;
         while count > 0 || !waiting.is_empty() {
@@ -156,8 +153,16 @@ impl Merger {
                 let before = select_unpredictable(at > start, at.wrapping_sub(back), gone);
                 let token = products[(choice >> POSITION_BITS) as usize];
                 let pairs = [
-                    select_unpredictable(at > start, Pair::of(tokens[before], token), Pair::NONE),
-                    select_unpredictable(next < end, Pair::of(token, tokens[next]), Pair::NONE),
+                    select_unpredictable(
+                        at > start,
+                        TokenPair::of(tokens[before], token),
+                        TokenPair::NONE,
+                    ),
+                    select_unpredictable(
+                        next < end,
+                        TokenPair::of(token, tokens[next]),
+                        TokenPair::NONE,
+                    ),
                 ];
                 ranks.prefetch(pairs[0]);
                 ranks.prefetch(pairs[1]);
@@ -187,15 +192,4 @@ fn lowest<const MOST: usize>(choices: &[u32], len: u32) -> u32 {
         lowest = lowest.min(choice | at | past_end);
     }
     lowest
-}
-
-impl Bpe {
-    /// In `first_choices`, for two bytes between which a word can be cut.
-    pub(super) const CUT: u32 = u32::MAX;
-
-    /// The entry of `first_choices` for two bytes that merge at `rank`, or with `NO_RANK` only as
-    /// the ends of longer tokens.
-    pub(super) fn choice_of(rank: u32) -> u32 {
-        rank << POSITION_BITS
-    }
 }

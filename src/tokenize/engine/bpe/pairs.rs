@@ -12,15 +12,15 @@ pub const NO_RANK: u32 = (1 << RANK_BITS) - 1;
 
 /// The entries of one cache line, filled from the first. An entry is a pair and its rank, inverted
 /// so that new memory is vacant.
-type Bucket = [u64; 8];
+type PairBucket = [u64; 8];
 /// At this load one bucket in fifty is full, and sends a search on to the next.
 const PAIRS_A_BUCKET: usize = 3;
 
 /// Two ids, shifted past a rank.
 #[derive(Clone, Copy, Default)]
-pub struct Pair(u64);
+pub struct TokenPair(u64);
 
-impl Pair {
+impl TokenPair {
     /// A pair that no merge joins.
     pub const NONE: Self = Self::of(NO_TOKEN, NO_TOKEN);
 
@@ -33,21 +33,21 @@ impl Pair {
 pub struct PairTable(MmapMut);
 
 #[derive(Clone, Copy)]
-pub struct Ranks<'a>(&'a [Bucket]);
+pub struct Ranks<'a>(&'a [PairBucket]);
 
 impl PairTable {
     pub fn with_room_for(pairs: usize) -> std::io::Result<Self> {
-        let memory = MmapMut::map_anon((pairs / PAIRS_A_BUCKET + 1) * size_of::<Bucket>())?;
+        let memory = MmapMut::map_anon((pairs / PAIRS_A_BUCKET + 1) * size_of::<PairBucket>())?;
         // With small pages most look-ups would also miss the processor's table of pages.
         let _ = memory.advise(Advice::HugePage);
         Ok(Self(memory))
     }
 
     /// A pair that is listed twice has its later rank, as in `tokenizers`.
-    pub fn insert(&mut self, pair: Pair, rank: u32) {
+    pub fn insert(&mut self, pair: TokenPair, rank: u32) {
         let home = self.ranks().home(pair);
         let entries: &mut [u64] = bytemuck::cast_slice_mut(&mut self.0);
-        let (before, from_home) = entries.split_at_mut(home * size_of::<Bucket>() / 8);
+        let (before, from_home) = entries.split_at_mut(home * size_of::<PairBucket>() / 8);
         let is_free = |entry: &&mut u64| **entry == 0 || (!**entry ^ pair.0) >> RANK_BITS == 0;
         let entry = from_home.iter_mut().chain(before).find(is_free).expect("there is room");
         *entry = !(pair.0 | u64::from(rank));
@@ -61,18 +61,18 @@ impl PairTable {
 impl Ranks<'_> {
     /// The bucket at which the search for `pair` starts.
     #[inline(always)]
-    fn home(self, pair: Pair) -> usize {
+    fn home(self, pair: TokenPair) -> usize {
         let hash = (pair.0 >> RANK_BITS).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         ((hash * self.0.len() as u64) >> 32) as usize
     }
 
     #[inline(always)]
-    pub fn prefetch(self, pair: Pair) {
+    pub fn prefetch(self, pair: TokenPair) {
         crate::cpu::prefetch(&self.0[self.home(pair)]);
     }
 
     #[inline(always)]
-    pub fn of(self, pair: Pair) -> u32 {
+    pub fn of(self, pair: TokenPair) -> u32 {
         let mut at = self.home(pair);
         loop {
             let bucket = &self.0[at];

@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 use serde_json::{Map, json};
 
+use super::pairs::NO_TOKEN;
 use super::*;
 use crate::tokenize::engine::{Engine, own_model};
 

@@ -85,7 +85,7 @@ impl Pattern {
             let classes = Classes::at(text, start, &previous.classes, chars, avx2);
             let in_text = u64::MAX >> (start + 64).saturating_sub(text.len());
             let symbols = in_text & !(classes.letters | classes.digits | classes.whitespace);
-            let mut step = Stretch { text, start, starts, previous: &previous, classes, symbols };
+            let mut step = Marker { text, start, starts, previous: &previous, classes, symbols };
             previous = match self {
                 Self::Gpt2 | Self::SmolLm2 => step.mark_as_gpt_2(self == Self::SmolLm2),
                 Self::Llama3 | Self::Qwen => step.mark_as_llama_3(self == Self::Qwen, table),
@@ -96,7 +96,7 @@ impl Pattern {
 }
 
 /// 64 bytes of a text, whose words' starts are being marked.
-struct Stretch<'a> {
+struct Marker<'a> {
     text: &'a str,
     start: usize,
     starts: &'a mut Starts,
@@ -105,7 +105,7 @@ struct Stretch<'a> {
     symbols: u64,
 }
 
-impl Stretch<'_> {
+impl Marker<'_> {
     #[inline(always)]
     fn mark_as_gpt_2(&mut self, has_single_digits: bool) -> Masks {
         let (it, was, symbols) = (self.classes, self.previous.classes, self.symbols);

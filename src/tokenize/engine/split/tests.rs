@@ -99,7 +99,7 @@ fn every_code_point_has_the_class_that_the_library_gives_it() {
 }
 
 #[test]
-fn any_three_pieces_are_cut_alike_across_the_end_of_a_stretch() {
+fn any_three_pieces_are_cut_alike_across_the_end_of_a_mask() {
     let mut text = String::new();
     for (at, (one, two)) in PIECES.iter().flat_map(|one| PIECES.map(|two| (one, two))).enumerate() {
         text.clear();

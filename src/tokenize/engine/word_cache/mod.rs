@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use super::words::{IdLists, Words};
 use crate::cpu::{ones, prefetch, vectorised};
-use shared::{Padded, Slots, Table, cells_of, hash_of, masks_of};
+use shared::{Padded, SharedTable, Slots, cells_of, hash_of, masks_of};
 
 pub const WORDS_A_BATCH: usize = 4096;
 
@@ -32,8 +32,8 @@ const LONG_TABLE_BYTES: usize = 16 << 20;
 const PREFETCHED_WORDS: usize = 12;
 
 pub struct WordCache {
-    short: Table<SHORT_CELLS>,
-    long: Table<LONG_CELLS>,
+    short: SharedTable<SHORT_CELLS>,
+    long: SharedTable<LONG_CELLS>,
     /// Whether every id fits 16 bits. A cell then holds four ids, and otherwise two.
     is_narrow: bool,
 }
@@ -42,7 +42,7 @@ pub struct WordCache {
 /// their number, and `SPILLED` in the top byte.
 #[derive(Clone, Copy, Default)]
 #[repr(align(16))]
-struct Found([u64; 2]);
+struct WordIds([u64; 2]);
 
 const SPILLED: u64 = 0xff;
 
@@ -51,7 +51,7 @@ const SPILLED: u64 = 0xff;
 struct OwnSlot {
     /// The word, with its length plus one in the top byte.
     key: [u64; 2],
-    found: Found,
+    found: WordIds,
 }
 
 /// A word that the thread's own table lacks.
@@ -65,8 +65,8 @@ struct Miss {
 /// One thread's own table for one cache, and what it has found of its last batch.
 pub struct Lookups {
     own: Box<[OwnSlot; OWN_SLOTS]>,
-    found: Box<[Found; WORDS_A_BATCH]>,
-    /// The packed ids of the words that have too many for a `Found`.
+    found: Box<[WordIds; WORDS_A_BATCH]>,
+    /// The packed ids of the words that have too many for a `WordIds`.
     spilled: Vec<u64>,
     short_misses: Vec<Miss>,
     long_misses: Vec<Miss>,
@@ -89,8 +89,8 @@ struct NewWords {
 }
 
 /// Adds a list of ids for each of the words that have these indices.
-pub trait Model: FnMut(&[u32], &mut IdLists) -> Result<(), String> {}
-impl<T: FnMut(&[u32], &mut IdLists) -> Result<(), String>> Model for T {}
+pub trait FindIds: FnMut(&[u32], &mut IdLists) -> Result<(), String> {}
+impl<T: FnMut(&[u32], &mut IdLists) -> Result<(), String>> FindIds for T {}
 
 impl Default for Lookups {
     fn default() -> Self {
@@ -123,7 +123,7 @@ impl WordCache {
 
     fn with_bytes(vocab_size: u32, short: usize, long: usize) -> std::io::Result<Self> {
         let is_narrow = vocab_size <= 1 << 16;
-        Ok(Self { short: Table::new(short)?, long: Table::new(long)?, is_narrow })
+        Ok(Self { short: SharedTable::new(short)?, long: SharedTable::new(long)?, is_narrow })
     }
 
     /// Finds the ids of a `batch` of at most `WORDS_A_BATCH` words, for [`Self::append`].
@@ -133,9 +133,10 @@ impl WordCache {
         words: &Words,
         batch: Range<usize>,
         lookups: &mut Lookups,
-        mut model: impl Model,
+        mut model: impl FindIds,
     ) -> Result<(), String> {
-        let mut search = Search { words, first: batch.start, is_narrow: self.is_narrow, lookups };
+        let mut search =
+            BatchSearch { words, first: batch.start, is_narrow: self.is_narrow, lookups };
         let (short, long) = (self.short.slots(), self.long.slots());
         vectorised(
             #[inline(always)]
@@ -175,7 +176,7 @@ impl WordCache {
 }
 
 /// The search for the ids of one batch.
-struct Search<'a> {
+struct BatchSearch<'a> {
     words: &'a Words,
     /// The batch's first word.
     first: usize,
@@ -183,7 +184,7 @@ struct Search<'a> {
     lookups: &'a mut Lookups,
 }
 
-impl Search<'_> {
+impl BatchSearch<'_> {
     #[inline(always)]
     fn in_own_table(&mut self, count: usize) {
         let Lookups { own, found, spilled, short_misses, long_misses, new } = self.lookups;
@@ -269,11 +270,11 @@ impl Search<'_> {
     fn note(&mut self, index: usize, word: Padded, packed: &[u64], count: usize) {
         let Lookups { own, found, spilled, .. } = self.lookups;
         if count > if self.is_narrow { 7 } else { 3 } {
-            found[index] = Found([spilled.len() as u64, count as u64 | SPILLED << 56]);
+            found[index] = WordIds([spilled.len() as u64, count as u64 | SPILLED << 56]);
             spilled.extend_from_slice(packed);
             return;
         }
-        let whole = Found([packed[0], packed[1] << 8 >> 8 | (count as u64) << 56]);
+        let whole = WordIds([packed[0], packed[1] << 8 >> 8 | (count as u64) << 56]);
         found[index] = whole;
         if word.1 <= OWN_WORD_BYTES {
             let (key, home) = own_key(word);
@@ -319,7 +320,7 @@ fn pack(ids: &[u32], bits: u32) -> u64 {
 }
 
 #[inline(always)]
-fn append<const IS_NARROW: bool>(found: &[Found], spilled: &[u64], ids: &mut Vec<u32>) {
+fn append<const IS_NARROW: bool>(found: &[WordIds], spilled: &[u64], ids: &mut Vec<u32>) {
     const { assert!(cfg!(target_endian = "little")) };
     /// Writes all the ids that two cells can hold. Keeping only some takes no branch on their number.
     ///
@@ -340,7 +341,7 @@ fn append<const IS_NARROW: bool>(found: &[Found], spilled: &[u64], ids: &mut Vec
     let ids_a_write = if IS_NARROW { 8 } else { 4 };
     ids.reserve(8 * found.len());
     let (mut start, mut len) = (ids.as_mut_ptr(), ids.len());
-    for Found(cells) in found {
+    for WordIds(cells) in found {
         let count = (cells[1] >> 56) as usize;
         if count < 8 {
             // SAFETY: each word has room for 8 ids, and those before it have used less.

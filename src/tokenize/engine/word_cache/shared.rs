@@ -24,7 +24,7 @@ const WAS_FOUND: u64 = 1 << 16;
 const IS_BUSY: u64 = 1 << 17;
 
 /// A slot is `CELLS` cells of 64 bits: a header, the word's bytes, and its packed ids.
-pub struct Table<const CELLS: usize> {
+pub struct SharedTable<const CELLS: usize> {
     /// Threads write it through atomics, so it is never seen as a slice of bytes.
     memory: MmapRaw,
     /// The words that have been stored. They are counted only until all the memory is in use.
@@ -41,7 +41,7 @@ pub struct Slots<'a, const CELLS: usize> {
 /// Some bytes that may be read past the word, and the word's length.
 pub type Padded<'a> = (&'a [u8; READABLE_BYTES], usize);
 
-impl<const CELLS: usize> Table<CELLS> {
+impl<const CELLS: usize> SharedTable<CELLS> {
     /// `bytes` is a power of two.
     pub fn new(bytes: usize) -> std::io::Result<Self> {
         let (memory, first) = (MmapMut::map_anon(bytes)?, bytes / FIRST_SHARE);

@@ -67,7 +67,7 @@ fn one_thread_finds_the_words_that_another_has_stored() {
 
 #[test]
 fn a_word_that_came_again_outlasts_any_number_that_did_not() {
-    let table = Table::<SHORT_CELLS>::new(4096).unwrap();
+    let table = SharedTable::<SHORT_CELLS>::new(4096).unwrap();
     let word = |byte| [byte; crate::tokenize::engine::words::READABLE_BYTES];
     let has =
         |byte| table.slots().get::<SHORT_KEY>(0, (&word(byte), 5), &mut [0; SHORT_CELLS]).is_some();

@@ -1,0 +1,70 @@
+//! A model's merges, in the forms in which they are looked up.
+
+use super::file::Merges;
+use super::pairs::{NO_RANK, NO_TOKEN, PairTable, TokenPair};
+use super::vocab::Vocab;
+use crate::tokenize::engine::alphabet;
+
+/// A choice is a merge's rank, above this many bits for its position in a piece.
+pub const POSITION_BITS: u32 = 8;
+/// This stands in place of a choice between two bytes that no merge joins.
+pub const CUT: u32 = u32::MAX;
+
+pub struct MergeTables {
+    pub pairs: PairTable,
+    /// For each rank, the token that its merge makes.
+    pub products: Vec<u32>,
+    /// For each byte, its token, or `NO_TOKEN` if the vocabulary lacks it.
+    byte_tokens: [u32; 256],
+    pub has_all_bytes: bool,
+    /// For two bytes as a little-endian number, the choice that merges them. Its rank is `NO_RANK` if
+    /// they merge only as the ends of longer tokens.
+    first_choices: Box<[u32; 1 << 16]>,
+}
+
+impl MergeTables {
+    /// Returns `None` if there are too many merges, or if the vocabulary lacks a token of one.
+    pub fn new(vocab: &Vocab, Merges(sides): Merges) -> Option<Self> {
+        let merge_count = sides.count() / 2;
+        if merge_count >= NO_RANK as usize {
+            return None;
+        }
+        let byte_tokens = std::array::from_fn(|byte| {
+            vocab.id(alphabet::char_of(byte as u8).encode_utf8(&mut [0; 4])).unwrap_or(NO_TOKEN)
+        });
+        let has_all_bytes =
+            alphabet::utf8_bytes().all(|it| byte_tokens[usize::from(it)] != NO_TOKEN);
+
+        let mut pairs = PairTable::with_room_for(merge_count).ok()?;
+        let products = vocab.ids_of(merge_count, |rank| sides.joined(2 * rank, 2));
+        let mut products: Vec<_> = products.collect::<Option<_>>()?;
+        let mut first_choices = vec![CUT; 1 << 16];
+        let ids_of_sides: Vec<_> =
+            vocab.ids_of(sides.count(), |at| sides.get(at)).collect::<Option<_>>()?;
+        for (rank, &ids) in ids_of_sides.as_chunks::<2>().0.iter().enumerate() {
+            let (left, right) = (sides.get_str(2 * rank), sides.get_str(2 * rank + 1));
+            pairs.insert(TokenPair::of(ids[0], ids[1]), rank as u32);
+
+            let bytes = [left.chars().next_back()?, right.chars().next()?].map(alphabet::byte_of);
+            let choice = &mut first_choices[usize::from(u16::from_le_bytes(bytes))];
+            *choice = match ids == bytes.map(|byte| byte_tokens[usize::from(byte)]) {
+                true => (rank as u32) << POSITION_BITS,
+                false => (NO_RANK << POSITION_BITS).min(*choice),
+            };
+        }
+        // The merger prefetches this entry for a piece that has no merge left.
+        products.push(NO_TOKEN);
+        let first_choices = first_choices.try_into().ok()?;
+        Some(Self { pairs, products, byte_tokens, has_all_bytes, first_choices })
+    }
+
+    #[inline(always)]
+    pub fn token_of(&self, byte: u8) -> u32 {
+        self.byte_tokens[usize::from(byte)]
+    }
+
+    #[inline(always)]
+    pub fn first_choice(&self, bytes: [u8; 2]) -> u32 {
+        self.first_choices[usize::from(u16::from_le_bytes(bytes))]
+    }
+}
