@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::kernels::{BatchArgument, Kernels, Output, by_address};
+use super::kernel::{BatchArgument, Output, by_address};
 use super::memory::Staging;
 use super::{DeviceMemory, DevicePointer, Gpu, StreamId};
 use crate::batch::{Array, CompactBatch, Field, Flat, Form, Shape};
@@ -114,7 +114,7 @@ impl Burst {
         // SAFETY: a batch was added, so the last launch has done with this memory.
         let staged = unsafe { &mut self.staging.bytes.as_mut()[..bytes + size_of_val(&tasks[..])] };
         staged[bytes..].copy_from_slice(cast_slice(&tasks));
-        let (_entered, kernels) = (self.gpu.enter()?, Kernels::of(self.gpu)?);
+        let (_entered, kernels) = (self.gpu.enter()?, self.gpu.kernels()?);
         let first_task = self.scratch.start + bytes as u64;
         // SAFETY: the scratch is as large as the staging memory; the rest is passed on from the caller.
         unsafe {

@@ -34,7 +34,7 @@ pub struct Device {
 pub struct Gpu {
     pub device: Device,
     context: sys::CUcontext,
-    pub(super) kernels: OnceLock<Kernels>,
+    kernels: OnceLock<Kernels>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -178,6 +178,15 @@ impl Gpu {
             let _ = call!(cuThreadExchangeStreamCaptureMode(&mut capture_mode));
         }
         Ok(Entered { before: Some((ENTERED.replace(self.context), capture_mode)) })
+    }
+
+    /// The kernels are loaded at their first use. The context must be current.
+    pub(super) fn kernels(&self) -> Result<&Kernels> {
+        if let Some(kernels) = self.kernels.get() {
+            return Ok(kernels);
+        }
+        let kernels = Kernels::load()?;
+        Ok(self.kernels.get_or_init(|| kernels))
     }
 
     /// Gives something back to the driver. If that fails the context is lost, and took it along.

@@ -10,6 +10,22 @@ use crate::error::{Result, error, fail};
 /// The version of CUDA that compiled the embedded PTX, as the driver counts.
 const OLDEST_VERSION: i32 = 11_080;
 
+/// An address in a device's memory.
+pub type DevicePointer = u64;
+
+/// A `CUstream`, which someone else may own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StreamId(pub usize);
+
+impl StreamId {
+    /// The legacy default stream, which is torch's too.
+    pub const DEFAULT: Self = Self(0);
+
+    pub(super) fn handle(self) -> sys::CUstream {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
 /// Calls a driver function: `call!(cuMemFree_v2(pointer))`. The driver must have been started.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {

@@ -7,19 +7,20 @@ mod burst;
 mod check;
 mod device;
 mod driver;
+mod kernel;
 mod kernels;
+mod launch;
 mod memory;
 mod stream;
 mod trial;
+mod variants;
 
 pub use check::SelfCheck;
 pub use device::{Device, Gpu};
-pub use kernels::Launch;
+pub use driver::{DevicePointer, StreamId};
+pub use launch::Launch;
 pub use memory::{DeviceMemory, Pinned};
-pub use stream::{CudaEvent, CudaStream, StreamId};
+pub use stream::{CudaEvent, CudaStream};
 pub use trial::Trial;
 #[cfg(feature = "daemon")]
 pub use {burst::Burst, driver::version as driver_version};
-
-/// An address in a device's memory.
-pub type DevicePointer = u64;

@@ -4,13 +4,9 @@ use std::ptr::{NonNull, null_mut};
 
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream_flags};
 
-use super::driver::{call, check, status};
-use super::{DevicePointer, Gpu};
+use super::device::Gpu;
+use super::driver::{DevicePointer, StreamId, call, check, status};
 use crate::error::Result;
-
-/// A `CUstream`, which someone else may own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StreamId(pub usize);
 
 /// A stream of our own, which waits for no other.
 pub struct CudaStream {
@@ -27,15 +23,6 @@ pub struct CudaEvent {
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for CudaEvent {}
-
-impl StreamId {
-    /// The legacy default stream, which is torch's too.
-    pub const DEFAULT: Self = Self(0);
-
-    pub(super) fn handle(self) -> sys::CUstream {
-        std::ptr::with_exposed_provenance_mut(self.0)
-    }
-}
 
 impl CudaStream {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
