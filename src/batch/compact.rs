@@ -14,7 +14,7 @@ pub struct CompactBatch {
     /// Whole rows, padding included.
     pub(super) ids: Vec<u32>,
     /// The segments tile the rows. Only those of `fill_segments` are empty, and they come last.
-    pub(super) segments: Vec<Span>,
+    pub(super) segments: Vec<BatchSegment>,
     /// The tokens to predict, in order. No run includes a segment's first token.
     pub(super) targets: Vec<Range<usize>>,
     /// The parts that this reader gets: everything, or its context-parallel chunks.
@@ -23,7 +23,7 @@ pub struct CompactBatch {
     segments_in_row: u32,
 }
 
-pub(super) struct Span {
+pub(super) struct BatchSegment {
     pub tokens: Range<usize>,
     /// The segment's number within its row.
     pub id: u32,
@@ -31,7 +31,7 @@ pub(super) struct Span {
     pub source: i32,
 }
 
-impl Span {
+impl BatchSegment {
     pub fn is_padding(&self) -> bool {
         self.source == NO_SOURCE
     }
@@ -85,7 +85,7 @@ impl CompactBatch {
             return Err(self.segments.len());
         }
         let end = self.ids.len();
-        let empty = || Span { tokens: end..end, id: 0, source: NO_SOURCE };
+        let empty = || BatchSegment { tokens: end..end, id: 0, source: NO_SOURCE };
         self.segments.resize_with(count as usize, empty);
         Ok(())
     }
@@ -119,7 +119,7 @@ impl CompactBatch {
     /// The share's tokens that are not padding.
     pub fn num_tokens(&self) -> u32 {
         let segments = self.share.iter().flat_map(|part| self.segments_in(part));
-        segments.filter(|(span, _)| !span.is_padding()).map(|(_, at)| at.len() as u32).sum()
+        segments.filter(|(segment, _)| !segment.is_padding()).map(|(_, at)| at.len() as u32).sum()
     }
 
     /// The share's tokens whose successor is a target.
@@ -131,11 +131,11 @@ impl CompactBatch {
     pub(super) fn segments_in(
         &self,
         part: &Range<usize>,
-    ) -> impl Iterator<Item = (&Span, Range<usize>)> {
-        let first = self.segments.partition_point(|span| span.tokens.end <= part.start);
+    ) -> impl Iterator<Item = (&BatchSegment, Range<usize>)> {
+        let first = self.segments.partition_point(|segment| segment.tokens.end <= part.start);
         let touching =
-            self.segments[first..].iter().take_while(|span| span.tokens.start < part.end);
-        touching.map(|span| (span, clip(&span.tokens, part)))
+            self.segments[first..].iter().take_while(|segment| segment.tokens.start < part.end);
+        touching.map(|segment| (segment, clip(&segment.tokens, part)))
     }
 
     /// The runs of `part` that are targets when moved `shift` tokens to the right.
@@ -152,7 +152,7 @@ impl CompactBatch {
 
     fn close_segment(&mut self, start: usize, source: i32) {
         let id = self.segments_in_row;
-        self.segments.push(Span { tokens: start..self.ids.len(), id, source });
+        self.segments.push(BatchSegment { tokens: start..self.ids.len(), id, source });
         self.segments_in_row += 1;
     }
 }

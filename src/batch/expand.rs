@@ -67,7 +67,7 @@ fn expand_portable(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
 fn per_token(batch: &CompactBatch, field: Field, out: &mut [u8]) {
     let part_bytes = out.len() / batch.share.len();
     for (part, out) in batch.share.iter().zip(out.chunks_exact_mut(part_bytes)) {
-        let mut out = Part { bytes: out, first: part.start };
+        let mut out = PartOutput { bytes: out, first: part.start };
         match field {
             Field::InputIds => widen(&batch.ids[part.clone()], out.at(part)),
             Field::Labels => labels(batch, part, 0, out),
@@ -109,12 +109,12 @@ fn per_token(batch: &CompactBatch, field: Field, out: &mut [u8]) {
 }
 
 /// The output for one part of the share, addressed by offsets in the whole batch.
-struct Part<'a> {
+struct PartOutput<'a> {
     bytes: &'a mut [u8],
     first: usize,
 }
 
-impl Part<'_> {
+impl PartOutput<'_> {
     #[inline(always)]
     fn at<T: Pod>(&mut self, tokens: &Range<usize>) -> &mut [T] {
         &mut cast_slice_mut(self.bytes)[tokens.start - self.first..tokens.end - self.first]
@@ -122,7 +122,7 @@ impl Part<'_> {
 }
 
 #[inline(always)]
-fn labels(batch: &CompactBatch, part: &Range<usize>, shift: usize, mut out: Part) {
+fn labels(batch: &CompactBatch, part: &Range<usize>, shift: usize, mut out: PartOutput) {
     let mut done = part.start;
     for run in batch.targets_in(part, shift) {
         out.at(&(done..run.start)).fill(IGNORED_LABEL);

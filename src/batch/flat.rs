@@ -60,10 +60,11 @@ impl CompactBatch {
         let words: &mut [u32] = bytemuck::cast_slice_mut(&mut out[..flat.bytes()]);
         let (ids, rest) = words.split_at_mut(self.ids.len());
         ids.copy_from_slice(&self.ids);
-        let bounds = [0].into_iter().chain(segments.iter().map(|span| span.tokens.end as u32));
-        let tags = segments.iter().map(|span| 2 * span.id + u32::from(span.is_padding()));
+        let bounds =
+            [0].into_iter().chain(segments.iter().map(|segment| segment.tokens.end as u32));
+        let tags = segments.iter().map(|segment| 2 * segment.id + u32::from(segment.is_padding()));
         let with_source = if flat.has_sources { &segments[..] } else { &[] };
-        let sources = with_source.iter().map(|span| span.source as u32);
+        let sources = with_source.iter().map(|segment| segment.source as u32);
         let targets = targets.iter().flat_map(|run| [run.start as u32, run.end as u32]);
         let words = bounds.chain(tags).chain(sources).chain(targets);
         rest.iter_mut().zip(words).for_each(|(out, word)| *out = word);

@@ -12,7 +12,7 @@ const BLOCK: usize = BLOCK_TOKENS as usize;
 /// Writes `seen` where a query attends to a key, and `hidden` elsewhere.
 #[inline(always)]
 pub fn dense<T: Pod>(batch: &CompactBatch, window: usize, [seen, hidden]: [T; 2], out: &mut [T]) {
-    let queries = batch.segments.iter().flat_map(|span| span.tokens.clone().enumerate());
+    let queries = batch.segments.iter().flat_map(|segment| segment.tokens.clone().enumerate());
     for ((earlier, query), line) in queries.zip(out.chunks_exact_mut(batch.width)) {
         let end = query % batch.width + 1;
         let start = end - window.min(earlier + 1);
@@ -54,7 +54,7 @@ fn reach(
     is_backward: bool,
 ) -> (Range<usize>, Range<usize>) {
     let segment_of = |column: usize| {
-        let index = batch.segments.partition_point(|span| span.tokens.end <= row + column);
+        let index = batch.segments.partition_point(|segment| segment.tokens.end <= row + column);
         let tokens = &batch.segments[index].tokens;
         tokens.start - row..tokens.end - row
     };

@@ -93,7 +93,7 @@ fn next(reader: &mut Reader) -> Result<Option<Batch>> {
     })
 }
 
-fn to_rows(batch: &Batch) -> Vec<rows::Row> {
+fn to_rows(batch: &Batch) -> Vec<rows::ShownRow> {
     let BatchLocation::Host(payload) = batch.location() else {
         unreachable!("no device was asked for")
     };

@@ -4,6 +4,7 @@ mod demo;
 mod doctor;
 mod inspect;
 mod job_arguments;
+mod output;
 mod prepare;
 mod preview;
 mod progress;
@@ -17,8 +18,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::error::{ErrorKind, Result, fail};
+use crate::error::ErrorKind;
 use crate::protocol::Address;
+use output::print;
 
 /// A loader daemon for language-model training: raw text in, packed batches out.
 #[derive(Parser)]
@@ -44,13 +46,13 @@ struct Cli {
 enum Command {
     /// Run a daemon and a reader on a built-in corpus; needs no network, GPU or Python
     Demo,
-    Inspect(inspect::Arguments),
+    Inspect(inspect::InspectArguments),
     Prepare(prepare::Arguments),
     /// Say what this machine offers: shared memory, the CUDA driver, and each GPU
     Doctor,
-    Preview(preview::Arguments),
-    Serve(serve::Arguments),
-    Status(status::Arguments),
+    Preview(preview::PreviewArguments),
+    Serve(serve::ServeArguments),
+    Status(status::StatusArguments),
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(batchring completions bash)")]
     Completions {
@@ -106,15 +108,4 @@ pub unsafe fn run() -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(io::stderr(), "error: {error}");
     ExitCode::from(if error.kind() == ErrorKind::Settings { 2 } else { 1 })
-}
-
-/// Writes to standard output. A closed pipe, as under `head`, is not a failure.
-fn print(text: &str) -> Result<()> {
-    let mut out = io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            fail!(System, "cannot write the output: {cause}")
-        }
-        _ => Ok(()),
-    }
 }

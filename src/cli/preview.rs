@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::job_arguments::JobArguments;
-use super::rows::{self, FIELDS, LEGEND, Row};
+use super::rows::{self, FIELDS, LEGEND, ShownRow};
 use crate::batch::{Form, Header, expand};
 use crate::blocks::Scan;
 use crate::catalog::Inputs;
@@ -36,7 +36,7 @@ Examples:
   batchring preview job.toml --step 4200 --rank 3 --world-size 8 --micro-batch-size 4
 
 Without --step or --state, --seq-len is 256 unless it is given.")]
-pub struct Arguments {
+pub struct PreviewArguments {
     /// How many rows to show (default: 4)
     #[arg(long, value_name = "N", conflicts_with = "micro_batch_size")]
     rows: Option<u64>,
@@ -44,14 +44,14 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    run: Run,
+    run: RunArguments,
     #[command(flatten)]
     job: JobArguments,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What a run saw, with the file and line of every segment")]
-struct Run {
+struct RunArguments {
     /// Show a rank's batches of this step
     #[arg(long, value_name = "N")]
     step: Option<u64>,
@@ -77,13 +77,13 @@ struct Run {
 }
 
 /// One rank's part of a step.
-struct Shown {
+struct ShownStep {
     last: Header,
-    rows: Vec<Row>,
+    rows: Vec<ShownRow>,
     read: Ledger,
 }
 
-pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
+pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Result<()> {
     let (mut settings, is_traced) = (job.settings()?, run.step.is_some() || run.state.is_some());
     // A default would show another stream than the run's, and look just as plausible.
     if !is_traced {
@@ -105,7 +105,7 @@ pub fn run(Arguments { rows, json, run, job }: Arguments) -> Result<()> {
     });
     let stream = Stream::open(job, &inputs, replan.transpose()?)?;
     let (start, step) = run.start(&stream, &reader, state)?;
-    let Shown { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
+    let ShownStep { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
     let spellings: Vec<_> =
         if is_traced { Vec::new() } else { respellings(&stream)?.met().collect() };
 
@@ -147,7 +147,7 @@ fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
     Ok(counts)
 }
 
-impl Run {
+impl RunArguments {
     fn reader(&self, rows: Option<u64>) -> Result<ReaderSettings> {
         let settings: [(&str, Value); 6] = [
             ("micro_batch_size", self.micro_batch_size.or(rows).into()),
@@ -217,7 +217,7 @@ fn show(
     start: Position,
     step: u64,
     is_traced: bool,
-) -> Result<Shown> {
+) -> Result<ShownStep> {
     let (batch_tokens, epoch) = (
         u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len),
         start.window.epoch,
@@ -254,7 +254,7 @@ fn show(
         rows.extend(more);
         next_micro_step = last.next_micro_step;
         if last.ends_step != 0 {
-            return Ok(Shown { last, rows, read });
+            return Ok(ShownStep { last, rows, read });
         }
     }
 }

@@ -17,17 +17,17 @@ pub const LEGEND: &str = "Attention stays inside a segment. Tokens in ‹ › ar
 const LINE_CHARS: usize = 88;
 
 #[derive(Serialize)]
-pub struct Row {
+pub struct ShownRow {
     #[serde(skip_serializing_if = "Option::is_none")]
     micro_step: Option<u32>,
     input_ids: Vec<i64>,
     labels: Vec<i64>,
-    segments: Vec<Segment>,
+    segments: Vec<ShownSegment>,
     padding: usize,
 }
 
 #[derive(Serialize)]
-struct Segment {
+struct ShownSegment {
     start: usize,
     length: usize,
     trained: usize,
@@ -41,12 +41,12 @@ struct Segment {
 }
 
 /// The rows of a batch that are not filler. `payload` holds the arrays of [`FIELDS`].
-pub fn rows(payload: &[u8], shape: Shape, decode: impl Fn(&[u32]) -> String) -> Vec<Row> {
+pub fn rows(payload: &[u8], shape: Shape, decode: impl Fn(&[u32]) -> String) -> Vec<ShownRow> {
     let bytes: Vec<_> = Form::of(&FIELDS).arrays(shape).map(|array| &payload[array.span]).collect();
     let width = shape.width as usize;
     let [ids, labels, real] = [0, 1, 2].map(|field| bytemuck::cast_slice::<u8, i64>(bytes[field]));
     let decode = |ids: &[i64]| decode(&ids.iter().map(|&id| id as u32).collect::<Vec<_>>());
-    let row = |(ids, labels): (&[i64], &[i64])| Row {
+    let row = |(ids, labels): (&[i64], &[i64])| ShownRow {
         micro_step: None,
         input_ids: ids.to_vec(),
         labels: labels.to_vec(),
@@ -72,7 +72,7 @@ pub fn rows(payload: &[u8], shape: Shape, decode: impl Fn(&[u32]) -> String) -> 
 }
 
 /// Says which batch of its step `rows` are, and where each of their segments comes from.
-pub fn trace(rows: &mut [Row], micro_step: u32, mut origins: impl Iterator<Item = String>) {
+pub fn trace(rows: &mut [ShownRow], micro_step: u32, mut origins: impl Iterator<Item = String>) {
     for row in rows {
         row.micro_step = Some(micro_step);
         row.segments.iter_mut().for_each(|segment| segment.origin = origins.next());
@@ -84,7 +84,7 @@ fn segment(
     ids: &[i64],
     labels: &[i64],
     decode: impl Fn(&[i64]) -> String,
-) -> Segment {
+) -> ShownSegment {
     let text = decode(ids);
     let (mut marked_text, mut marked_ids) = (String::new(), Vec::new());
     let (mut done, mut text_done) = (0, 0);
@@ -102,7 +102,7 @@ fn segment(
         text_done = text_end;
     }
     let trained = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
-    Segment {
+    ShownSegment {
         start,
         length: ids.len(),
         trained,
@@ -113,7 +113,7 @@ fn segment(
 }
 
 /// The rows as text for a terminal.
-pub fn render(rows: &[Row], with_ids: bool) -> String {
+pub fn render(rows: &[ShownRow], with_ids: bool) -> String {
     let mut out = String::new();
     for (number, row) in rows.iter().enumerate() {
         let (width, trained) = (row.input_ids.len(), row.segments.iter().map(|s| s.trained));
@@ -124,7 +124,7 @@ pub fn render(rows: &[Row], with_ids: bool) -> String {
             "row {number}{batch}: {tokens} tokens, {trained} trained, {} padding",
             row.padding
         );
-        for Segment { start, length, origin, marked: [text, ids], .. } in &row.segments {
+        for ShownSegment { start, length, origin, marked: [text, ids], .. } in &row.segments {
             let origin =
                 origin.as_ref().map_or(String::new(), |at| format!(" from {}", printable(at)));
             let _ = writeln!(out, "  segment {start}..{}{origin}", start + length);

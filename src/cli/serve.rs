@@ -14,7 +14,7 @@ Examples:
   batchring serve job.toml --socket @my-job
 
 Readers join with batchring.Loader.attach(SOCKET, ...) or batchring_attach().")]
-pub struct Arguments {
+pub struct ServeArguments {
     /// Where to listen: a path, or @NAME for a socket without a file
     /// (default: where a Loader with the same job looks)
     #[arg(long)]
@@ -23,7 +23,7 @@ pub struct Arguments {
     job: JobArguments,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(arguments: ServeArguments) -> Result<()> {
     let job = Job::parse(&arguments.job.settings()?, &job::working_folder())?;
     let address = match &arguments.socket {
         Some(socket) => Address::parse(socket)?,

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use serde::Serialize;
 
-use super::Survey;
+use super::findings::Findings;
 use super::forecast::Forecast;
 use super::warnings::warnings;
 use crate::blocks::{BadRecord, Corpus, FileSummary, Warning};
@@ -82,18 +82,18 @@ impl Report {
         job: &Job,
         corpus: &Corpus,
         files: Vec<FileSummary>,
-        survey: Survey,
+        findings: Findings,
         forecast: Option<Forecast>,
         global_batch_size: u64,
     ) -> Result<Self> {
         let source = &corpus.sources[0];
-        let Survey { mut lengths, first_targets, mut counts, respellings, bad, share_read } =
-            survey;
+        let Findings { mut lengths, first_targets, mut counts, respellings, bad, share_read } =
+            findings;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
         let packings = [Packing::BestFit, Packing::Concat, Packing::Pad, Packing::Crop];
-        let surveyed = Surveyed { lengths: &lengths, first_targets: &first_targets };
+        let unplanned = Unplanned { lengths: &lengths, first_targets: &first_targets };
         let packings =
-            packings.map(|packing| pack(job, packing, surveyed, global_batch_size, scale));
+            packings.map(|packing| pack(job, packing, unplanned, global_batch_size, scale));
         counts.each_mut().into_iter().for_each(|count| *count = scale(*count));
         let spellings = respellings.met().map(|it| Respelled { records: scale(it.records), ..it });
         lengths.sort_unstable();
@@ -156,7 +156,7 @@ fn histogram(mut sorted: &[u32], scale: impl Fn(u64) -> u64) -> Vec<Bin> {
 fn pack(
     job: &Job,
     packing: Packing,
-    mut documents: Surveyed,
+    mut documents: Unplanned,
     global_batch_size: u64,
     scale: impl Fn(u64) -> u64,
 ) -> Result<Packed> {
@@ -190,12 +190,12 @@ fn pack(
 
 /// The documents that are still to be planned.
 #[derive(Clone, Copy)]
-struct Surveyed<'a> {
+struct Unplanned<'a> {
     lengths: &'a [u32],
     first_targets: &'a [Option<NonZeroU32>],
 }
 
-impl Documents for Surveyed<'_> {
+impl Documents for Unplanned<'_> {
     fn peek(&mut self) -> Result<Option<Document>> {
         let first_target = self.first_targets.first().copied().flatten();
         Ok(self.lengths.first().map(|&len| Document {

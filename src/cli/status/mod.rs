@@ -2,6 +2,7 @@
 
 mod prometheus;
 mod table;
+mod values;
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsRawFd;
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Result, fail};
 use crate::protocol::{Address, Channel, Event, Wait};
+use values::{list, number};
 
 const JSON_VERSION: u32 = 1;
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
@@ -25,7 +27,7 @@ Examples:
   batchring status --watch
   batchring status 4711 --json
   batchring status --prometheus > metrics/batchring.prom")]
-pub struct Arguments {
+pub struct StatusArguments {
     /// Only the daemon with this process id
     pid: Option<u32>,
     /// Show it again every second, with the rates of that second
@@ -39,7 +41,7 @@ pub struct Arguments {
     prometheus: bool,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(arguments: StatusArguments) -> Result<()> {
     let mut before = Vec::new();
     loop {
         let mut daemons = ask_all(arguments.pid)?;
@@ -105,16 +107,4 @@ fn set_recent_rates(daemons: &mut [Value], before: &[Value]) {
             }
         }
     }
-}
-
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_default()
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{list, text};
+use super::values::{list, text};
 use crate::text::printable;
 
 /// A metric's name after `batchring_`, and its help. Those that end in `_total` are counters.

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{list, number, text};
+use super::values::{list, number, text};
 use crate::text::printable;
 
 const COLUMNS: [&str; 10] = [
