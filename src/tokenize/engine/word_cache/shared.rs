@@ -3,8 +3,14 @@
 //! A word can be in one of two slots, and a new word replaces an old one there. Each slot has a
 //! version, which is odd while a thread writes it. A reader that sees the version change takes the
 //! word for absent, and a writer that finds the slot busy gives up, so no thread ever waits.
+//!
+//! The code is written over [`AtomicCell`], so that loom can run this very code on its own atomics.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+#[cfg(test)]
+#[path = "shared_model.rs"]
+mod model;
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
 use memmap2::{Advice, MmapMut, MmapRaw};
@@ -32,10 +38,48 @@ pub struct SharedTable<const CELLS: usize> {
 }
 
 /// The slots of a table that are in use, in pairs.
-#[derive(Clone, Copy)]
-pub struct Slots<'a, const CELLS: usize> {
-    pairs: &'a [[[AtomicU64; CELLS]; 2]],
+pub struct Slots<'a, const CELLS: usize, C = AtomicU64> {
+    pairs: &'a [[[C; CELLS]; 2]],
     stored: Option<&'a AtomicUsize>,
+}
+
+impl<const CELLS: usize, C> Clone for Slots<'_, CELLS, C> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<const CELLS: usize, C> Copy for Slots<'_, CELLS, C> {}
+
+/// The atomic operations that the table makes on a cell.
+pub trait AtomicCell {
+    fn load(&self, order: Ordering) -> u64;
+    fn store(&self, value: u64, order: Ordering);
+    /// Sets the cell to `new` if it holds `old`, and returns whether it did.
+    fn replace(&self, old: u64, new: u64, order: Ordering) -> bool;
+    fn fence(&self, order: Ordering);
+}
+
+impl AtomicCell for AtomicU64 {
+    #[inline(always)]
+    fn load(&self, order: Ordering) -> u64 {
+        self.load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, value: u64, order: Ordering) {
+        self.store(value, order);
+    }
+
+    #[inline(always)]
+    fn replace(&self, old: u64, new: u64, order: Ordering) -> bool {
+        self.compare_exchange(old, new, order, Relaxed).is_ok()
+    }
+
+    #[inline(always)]
+    fn fence(&self, order: Ordering) {
+        fence(order);
+    }
 }
 
 /// Some bytes that may be read past the word, and the word's length.
@@ -62,9 +106,9 @@ impl<const CELLS: usize> SharedTable<CELLS> {
     }
 }
 
-impl<const CELLS: usize> Slots<'_, CELLS> {
+impl<const CELLS: usize, C: AtomicCell> Slots<'_, CELLS, C> {
     #[inline(always)]
-    fn pair(&self, hash: u32) -> &[[AtomicU64; CELLS]; 2] {
+    fn pair(&self, hash: u32) -> &[[C; CELLS]; 2] {
         &self.pairs[hash as usize & (self.pairs.len() - 1)]
     }
 
@@ -83,7 +127,7 @@ impl<const CELLS: usize> Slots<'_, CELLS> {
         cells: &mut [u64; CELLS],
     ) -> Option<usize> {
         let (key, masks) = (cells_of::<KEY>(bytes), masks_of::<KEY>(len));
-        let differences = |slot: &[AtomicU64; CELLS], header: u64| {
+        let differences = |slot: &[C; CELLS], header: u64| {
             let cell = |at: usize| (slot[1 + at].load(Relaxed) ^ key[at]) & masks[at];
             (0..KEY).fold((header & (0xff | IS_BUSY)) ^ (len as u64 + 1), |all, at| all | cell(at))
         };
@@ -97,12 +141,12 @@ impl<const CELLS: usize> Slots<'_, CELLS> {
             *cell = slot[(first + at) % CELLS].load(Relaxed);
         }
         // With the fence in `set`: if a cell was a later writer's, the header is no longer the same.
-        fence(Acquire);
+        slot[0].fence(Acquire);
         if differences != 0 || slot[0].load(Relaxed) != header {
             return None;
         }
         if header & WAS_FOUND == 0 {
-            let _ = slot[0].compare_exchange(header, header | WAS_FOUND, Relaxed, Relaxed);
+            slot[0].replace(header, header | WAS_FOUND, Relaxed);
         }
         Some(usize::from((header >> COUNT_SHIFT) as u8))
     }
@@ -121,10 +165,10 @@ impl<const CELLS: usize> Slots<'_, CELLS> {
         let (slot, header) = if worth(one.1) <= worth(other.1) { one } else { other };
         let busy = header | IS_BUSY;
         // Acquire, with the last store of the writer before: our cells replace that writer's.
-        if header == busy || slot[0].compare_exchange(header, busy, Acquire, Relaxed).is_err() {
+        if header == busy || !slot[0].replace(header, busy, Acquire) {
             return;
         }
-        fence(Release);
+        slot[0].fence(Release);
         let contents =
             key.iter().map(|cell| u64::from_le_bytes(*cell)).chain(packed.iter().copied());
         slot[1..].iter().zip(contents).for_each(|(cell, content)| cell.store(content, Relaxed));
