@@ -173,6 +173,47 @@ def files_to_prepare():
     }
 
 
+def stored_zstd(record, size):
+    """A zstd file of `size` bytes: one short record that is not compressed, and then no text."""
+    text = jsonl([record]).rjust(120)
+    block = (len(text) << 3 | 1).to_bytes(3, "little")
+    frame = struct.pack("<IBB", 0xFD2FB528, 0x20, len(text)) + block + text
+    room = size - len(frame) - 8
+    return frame + struct.pack("<II", 0x184D2A50, room) + bytes(room)
+
+
+def padded_parquet(size):
+    data = (stream_v1.FIXTURE / "data/groups.parquet").read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    return data[:footer] + bytes(size - len(data)) + data[footer:]
+
+
+def files_at_limits():
+    # So many lanes of one slice have lags that tie. The start opens the file in the middle.
+    lanes = [{"text": f"lane {n}"} for n in range(1000)]
+    lanes[500] = {"messages": conversations(["middle"])[0]}
+    return {
+        **{f"lanes/{n:03}.jsonl.zst": stored_zstd(it, 140) for n, it in enumerate(lanes)},
+        # Beside this file, a single lane has slices of the greatest size.
+        "heavy.jsonl.zst": stored_zstd({"input_ids": [1, 2, 3]}, 3 << 20),
+        # Lines start at the last byte of each block. In edges.txt they start at the first.
+        "limits/edges-less-1.txt": "".join(f"{n:<63}\n" for n in range(9000)).encode()[1:],
+        "strands/kept.parquet": padded_parquet((64 << 10) - 1),
+        "strands/shuffled.parquet": padded_parquet(64 << 10),
+    }
+
+
+def write_longest_arrow_header(path):
+    """The last batch has a header of exactly 64 MiB, most of which is a hole in the file."""
+    data, size = (FIXTURE / "data/arrow/a.arrow").read_bytes(), 64 << 20
+    start = data.rindex(b"\xff" * 4, 0, -8) + 4
+    end = start + 4 + int.from_bytes(data[start : start + 4], "little")
+    with path.open("wb") as file:
+        file.write(data[:start] + struct.pack("<I", size) + data[start + 4 : end])
+        file.seek(start + 4 + size)
+        file.write(data[end:])
+
+
 def generated_files():
     documents, few = id_lists(3000, 200), id_lists(300, 40, first=5000)
     starting_with_eos = np.concatenate([[EOS, *ids] for ids in few]).astype("<u2")
@@ -192,6 +233,7 @@ def generated_files():
         "books.jsonl": jsonl({"text": f"{n} " + "book " * (900 + 130 * n)} for n in range(12)),
         **files_for_tokenizers(),
         **files_to_prepare(),
+        **files_at_limits(),
     }
 
 
@@ -203,4 +245,5 @@ def lay_out(folder):
         (folder / name).write_bytes(data)
         # A prepared folder remembers the times of its input.
         os.utime(folder / name, (0, 0))
+    write_longest_arrow_header(folder / "longest-header.arrow")
     return folder
