@@ -18,6 +18,8 @@ pub enum ErrorKind {
     Settings,
     /// A data file is missing, unreadable, changed, or holds a bad record.
     Data,
+    /// A server or the network stayed out of service for too long. Nothing is wrong with the job.
+    Network,
     /// A saved state is damaged or belongs to another stream.
     State,
     /// The daemon cannot be started or reached, or has gone.
@@ -47,6 +49,11 @@ impl Error {
     /// Whose fault it is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The same error, after words that say what was being done.
+    pub fn within(self, what: impl Display) -> Self {
+        Self::new(self.kind, format_args!("{what}: {self}"))
     }
 }
 

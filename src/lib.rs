@@ -37,8 +37,6 @@ mod daemon;
 #[cfg(feature = "daemon")]
 mod format;
 #[cfg(feature = "daemon")]
-mod network;
-#[cfg(feature = "daemon")]
 mod order;
 #[cfg(feature = "daemon")]
 mod pack;

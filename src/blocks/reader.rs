@@ -75,7 +75,7 @@ pub fn blocks_ahead(corpus: &Corpus, source: usize) -> f64 {
     let (source, workers) = (&corpus.sources[source], corpus.workers());
     let is_all_stored = || source.has_stored_documents() && source.bytes_to_tokenize() == 0;
     match source.is_remote() && !is_all_stored() {
-        true => super::remote::blocks_ahead(workers) as f64,
+        true => super::remote::blocks_ahead(source, workers) as f64,
         false => (BLOCKS_AHEAD_PER_WORKER * workers as u64) as f64,
     }
 }

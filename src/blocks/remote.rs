@@ -5,8 +5,6 @@ use std::sync::Arc;
 use super::budget::Budget;
 use super::source::Source;
 use crate::frozen::BLOCK_BYTES;
-use crate::network::traffic;
-use crate::storage::ReadAhead;
 
 /// Blocks in flight for each worker at the start. More would make the first batch share the network
 /// with blocks that are far off.
@@ -21,9 +19,11 @@ const GROWTH: u64 = 4;
 const MOST_FETCHERS: u64 = 512;
 
 /// The blocks that a remote source has in flight if it is the job's only one.
-pub fn blocks_ahead(workers: usize) -> u64 {
+pub fn blocks_ahead(source: &Source, workers: usize) -> u64 {
     let most = (BLOCKS_PER_WORKER * workers as u64).min(ENOUGH_BLOCKS);
-    (GROWTH * traffic().bytes / BLOCK_BYTES).min(most).max(FIRST_BLOCKS_PER_WORKER * workers as u64)
+    (GROWTH * source.listing.storage.traffic().bytes / BLOCK_BYTES)
+        .min(most)
+        .max(FIRST_BLOCKS_PER_WORKER * workers as u64)
 }
 
 /// The number of threads that wait for blocks.
@@ -36,7 +36,7 @@ pub fn fetchers(workers: usize) -> usize {
 /// would save few requests.
 pub fn share_out_memory(sources: &[Arc<Source>], budget: &Budget) {
     let mut room = budget.read_ahead() * BLOCK_BYTES;
-    ReadAhead::limit_all(room);
+    sources[0].listing.storage.limit_prefetching(room);
     let bytes_of = |source: &Source| source.stored_remotely().map(|file| file.size()).sum::<u64>();
     let mut by_size: Vec<_> = sources.iter().map(|source| (bytes_of(source), source)).collect();
     by_size.sort_by_key(|(bytes, _)| *bytes);

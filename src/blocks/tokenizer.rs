@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::source::Source;
+use crate::catalog::read_templates;
 use crate::error::{Error, Result, fail};
 use crate::job::{Eos, Job};
 use crate::record::example::Example;
@@ -33,7 +34,8 @@ pub fn for_sources(
                 })?,
             };
             if first.is_some() || is_declared {
-                tokenizer.learn_examples(job, definition, first, is_declared)?;
+                let templates = read_templates(job, &sources[0].listing.storage)?;
+                tokenizer.learn_examples(job, definition, templates, first, is_declared)?;
             }
             tokenizer
         }

@@ -8,10 +8,9 @@ use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::error::{Result, error, fail};
 use crate::format::is_beside_saved;
-use crate::format::names::{self};
+use crate::format::names;
 use crate::format::roles::{self, Role};
-use crate::storage::glob::is_glob;
-use crate::storage::{self, Kind, Listed, Object, Reach};
+use crate::storage::{self, FolderEntry, PathKind, Reach, Storage, is_glob};
 use crate::text::without_bom;
 
 const CARD: &str = "README.md";
@@ -33,27 +32,32 @@ const SHARD: &str = "-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*.*"
 type Splits = BTreeMap<String, Vec<String>>;
 
 /// The files of a configuration's split, in the data set whose folder is `root`.
-pub fn files(root: &Path, config: Option<&str>, split: Option<&str>) -> Result<Vec<PathBuf>> {
+pub fn files(
+    storage: &Storage,
+    root: &Path,
+    config: Option<&str>,
+    split: Option<&str>,
+) -> Result<Vec<PathBuf>> {
     let (shown, split) = (root.display(), split.unwrap_or(TRAIN));
-    if storage::look_up(root)?.ok_or_else(|| storage::missing(root))? != Kind::Folder {
+    if storage.look_up(root)?.ok_or_else(|| storage::missing(root))? != PathKind::Folder {
         fail!(
             Settings,
             "config and split choose among a folder's files, and {shown} is a file. \
              To cut a split out of a file, set holdout"
         );
     }
-    refuse_script(root)?;
-    let config = choose_config(root, config)?;
+    refuse_script(storage, root)?;
+    let config = choose_config(storage, root, config)?;
     let base =
         config["data_dir"].as_str().map_or(root.to_owned(), |dir| root.join(path_within(dir)));
     let declared = declared_splits(&config["data_files"]);
     let is_declared = declared.is_some();
-    let splits = declared.map_or_else(|| splits_by_name(&base), Ok)?;
+    let splits = declared.map_or_else(|| splits_by_name(storage, &base), Ok)?;
     let Some(patterns) = splits.get(split) else {
         let known = listed(splits.keys().map(String::as_str));
         fail!(Settings, "{shown} has no split {split:?}: set split to one of {known}");
     };
-    let mut files = matching(&base, patterns)?;
+    let mut files = matching(storage, &base, patterns)?;
     if !is_declared {
         keep_commonest_kind(&mut files);
     }
@@ -70,24 +74,28 @@ pub fn files(root: &Path, config: Option<&str>, split: Option<&str>) -> Result<V
 
 /// The files that are named only for other splits, if `root` is a folder with files named for a
 /// training split.
-pub fn beside_training(root: &Path) -> Result<BTreeSet<PathBuf>> {
+pub fn beside_training(storage: &Storage, root: &Path) -> Result<BTreeSet<PathBuf>> {
     let mut others = BTreeSet::new();
-    if storage::look_up(root)? == Some(Kind::Folder) {
-        let mut splits = splits_by_name(root)?;
+    if storage.look_up(root)? == Some(PathKind::Folder) {
+        let mut splits = splits_by_name(storage, root)?;
         if let Some(training) = splits.remove(TRAIN) {
-            others.extend(matching(root, &splits.into_values().flatten().collect::<Vec<_>>())?);
-            matching(root, &training)?.iter().for_each(|file| _ = others.remove(file));
+            others.extend(matching(
+                storage,
+                root,
+                &splits.into_values().flatten().collect::<Vec<_>>(),
+            )?);
+            matching(storage, root, &training)?.iter().for_each(|file| _ = others.remove(file));
         }
     }
     Ok(others)
 }
 
 /// Refuses a data set with a loading script, whose files would be whatever the script downloads.
-fn refuse_script(root: &Path) -> Result<()> {
+fn refuse_script(storage: &Storage, root: &Path) -> Result<()> {
     let text = root.to_string_lossy();
     let set = text.split('@').next().unwrap_or_default();
     let script = format!("{}.py", set.rsplit('/').next().unwrap_or_default());
-    if storage::exists(&root.join(&script))? {
+    if storage.exists(&root.join(&script))? {
         fail!(
             Data,
             "{text} is made by a script, {script}, which batchring does not run: give a glob of \
@@ -99,8 +107,8 @@ fn refuse_script(root: &Path) -> Result<()> {
 }
 
 /// The card's entry for the configuration, or null if the card lists none.
-fn choose_config(root: &Path, wanted: Option<&str>) -> Result<Yaml> {
-    let (shown, card) = (root.display(), read_card(root)?);
+fn choose_config(storage: &Storage, root: &Path, wanted: Option<&str>) -> Result<Yaml> {
+    let (shown, card) = (root.display(), read_card(storage, root)?);
     let configs = card["configs"].as_vec().map_or(&[][..], Vec::as_slice);
     let name = |config: &Yaml| text_of(&config["config_name"]).unwrap_or(DEFAULT_CONFIG.into());
     if configs.is_empty() {
@@ -128,8 +136,8 @@ fn choose_config(root: &Path, wanted: Option<&str>) -> Result<Yaml> {
 }
 
 /// The YAML at the head of the card.
-fn read_card(root: &Path) -> Result<Yaml> {
-    let Some(file) = Object::find(root.join(CARD))? else { return Ok(Yaml::Null) };
+fn read_card(storage: &Storage, root: &Path) -> Result<Yaml> {
+    let Some(file) = storage.find(root.join(CARD))? else { return Ok(Yaml::Null) };
     let mut bytes = vec![0; file.size().min(MAX_CARD_BYTES) as usize];
     file.read_at(&mut bytes, 0)?;
     let text = String::from_utf8_lossy(&bytes);
@@ -164,10 +172,10 @@ fn declared_splits(data_files: &Yaml) -> Option<Splits> {
 
 /// Finds splits by the names of shards, or else of folders, or else of files. Without any such
 /// name, all files are for training.
-fn splits_by_name(base: &Path) -> Result<Splits> {
+fn splits_by_name(storage: &Storage, base: &Path) -> Result<Splits> {
     let everything = vec!["**".to_owned()];
     // One listing answers all the questions below.
-    let files = matching(base, &everything)?;
+    let files = matching(storage, base, &everything)?;
     let has_match = |pattern: &str| {
         let glob = matcher(pattern).expect("these patterns are valid");
         files.iter().filter(move |file| file.strip_prefix(base).is_ok_and(|it| glob.is_match(it)))
@@ -194,7 +202,7 @@ fn splits_by_name(base: &Path) -> Result<Splits> {
 }
 
 /// The data files under `base` that match any of `patterns`.
-fn matching(base: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
+fn matching(storage: &Storage, base: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
     let mut found = BTreeSet::new();
     for pattern in patterns {
         let plain: PathBuf = Path::new(pattern).iter().take_while(|it| !is_glob(it)).collect();
@@ -207,12 +215,12 @@ fn matching(base: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
                 && !below.is_some_and(|folders| folders.iter().any(is_special))
                 && matches!(roles::role(file), Role::Records | Role::Text)
         };
-        match storage::look_up(&start)? {
-            Some(Kind::Folder) => {
-                let files = storage::list(&start, Reach::Tree, false)?.into_iter();
+        match storage.look_up(&start)? {
+            Some(PathKind::Folder) => {
+                let files = storage.list(&start, Reach::Tree, false)?.into_iter();
                 let files = files.filter_map(|entry| match entry {
-                    Listed::File(path) | Listed::Missing(path) => Some(path),
-                    Listed::Folder(_) => None,
+                    FolderEntry::File(path) | FolderEntry::Missing(path) => Some(path),
+                    FolderEntry::Folder(_) => None,
                 });
                 found.extend(files.filter(is_match));
             }
@@ -222,7 +230,7 @@ fn matching(base: &Path, patterns: &[String]) -> Result<Vec<PathBuf>> {
             None => {}
         }
     }
-    let unless_cache = |file: PathBuf| Ok((!is_beside_saved(&file)?).then_some(file));
+    let unless_cache = |file: PathBuf| Ok((!is_beside_saved(storage, &file)?).then_some(file));
     found.into_iter().map(unless_cache).filter_map(Result::transpose).collect()
 }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::listing::Listing;
+use super::tokenizer::{local_templates, read_tokenizer};
 use crate::error::Result;
 use crate::job::Job;
-use crate::storage::{Change, Version};
+use crate::storage::{Change, Storage, Version};
 use crate::text::digest;
-use crate::tokenize::{self, Definition};
+use crate::tokenize::Definition;
 
 pub struct Inputs {
     /// A listing for each source.
@@ -16,9 +17,18 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    pub fn find(job: &Job) -> Result<Self> {
-        let listings = job.source_entries().map(|entries| Listing::of(entries).map(Arc::new));
-        Ok(Self { listings: listings.collect::<Result<_>>()?, tokenizer: Definition::of_job(job)? })
+    pub fn find(job: &Job, storage: &Storage) -> Result<Self> {
+        let listings =
+            job.source_entries().map(|entries| Listing::of(entries, storage).map(Arc::new));
+        Ok(Self {
+            listings: listings.collect::<Result<_>>()?,
+            tokenizer: read_tokenizer(job, storage)?,
+        })
+    }
+
+    /// The storage in which the inputs were found.
+    pub fn storage(&self) -> &Storage {
+        &self.listings[0].storage
     }
 
     pub fn file_count(&self) -> usize {
@@ -46,7 +56,7 @@ impl Inputs {
         let paths = files.clone().map(|file| file.path.as_os_str().as_encoded_bytes());
         let sizes = files.map(|file| file.size().to_le_bytes());
         let stamp = Version::stamp(self.versions());
-        let tokenizer = (self.tokenizer_stamp(), tokenize::local_templates(job));
+        let tokenizer = (self.tokenizer_stamp(), local_templates(job, self.storage()));
         digest([digest(paths), digest(sizes), format!("{stamp:?} {tokenizer:?}")])
     }
 

@@ -13,9 +13,9 @@ use crate::format::{self, DataFile, flat};
 use crate::job::url::{Scheme, without_secrets};
 use crate::job::{DataEntry, ExampleKeys, Format, View};
 use crate::record::recipe::Recipe;
-use crate::storage::glob::{self, Matches, is_glob};
+use crate::storage::glob::{self, Matches};
 use crate::storage::{
-    self, Change, Kind, Listed, Object, Reach, Version, exists, is_hidden, store_of,
+    self, Change, FolderEntry, Object, PathKind, Reach, Storage, Version, is_glob, is_hidden,
 };
 
 /// A source's files as they are now. None has been opened.
@@ -32,12 +32,15 @@ pub struct Listing {
     pub prepared: BTreeMap<PathBuf, Manifest>,
     /// Whether any file is at a URL.
     pub is_remote: bool,
+    /// The storage in which the files were found.
+    pub storage: Storage,
 }
 
 impl Listing {
-    pub fn of(entries: &[DataEntry]) -> Result<Self> {
-        let (mut files, mut finder) = (Vec::new(), Finder::default());
-        storage::survey(entries.iter().flat_map(|entry| &entry.path).map(String::as_str))?;
+    pub fn of(entries: &[DataEntry], storage: &Storage) -> Result<Self> {
+        let (mut files, mut finder) =
+            (Vec::new(), Finder { storage: storage.clone(), ..Finder::default() });
+        storage.begin_listing(entries.iter().flat_map(|entry| &entry.path).map(String::as_str))?;
         for entry in entries {
             (finder.format, finder.text_key) = (entry.format, entry.text_key.as_str().into());
             finder.example_keys = entry.example_keys.clone().into();
@@ -66,6 +69,7 @@ impl Listing {
             passed_over,
             forbidden,
             prepared,
+            storage: storage.clone(),
         })
     }
 
@@ -114,6 +118,7 @@ pub fn common_folder<'a>(first: &'a Path, last: &Path) -> &'a Path {
 
 #[derive(Default)]
 struct Finder {
+    storage: Storage,
     format: Format,
     text_key: Arc<str>,
     example_keys: Arc<ExampleKeys>,
@@ -135,13 +140,15 @@ impl Finder {
         if !is_on_hub && config.is_none() && split.is_none() {
             self.find(path)?;
             if entry.holdout.is_some() {
-                let others = data_set::beside_training(path)?;
+                let others = data_set::beside_training(&self.storage, path)?;
                 let others = self.found.extract_if(.., |file| others.contains(&file.path));
                 self.passed_over.extend(others.map(|file| file.path.clone()));
             }
             return Ok(());
         }
-        data_set::files(path, config, split)?.iter().try_for_each(|file| self.take(file))
+        data_set::files(&self.storage, path, config, split)?
+            .iter()
+            .try_for_each(|file| self.take(file))
     }
 
     /// A path that exists is taken as it is, even if it has a glob's characters in its name.
@@ -149,9 +156,9 @@ impl Finder {
         let shown = pattern.display();
         // Megatron names a pair by what its two files have in common.
         let pair = pattern.with_added_extension("bin");
-        if !exists(pattern)? && exists(&pair)? {
+        if !self.storage.exists(pattern)? && self.storage.exists(&pair)? {
             self.take(&pair)?;
-        } else if exists(pattern)? || !is_glob(pattern.as_os_str()) {
+        } else if self.storage.exists(pattern)? || !is_glob(pattern.as_os_str()) {
             self.take(pattern)?;
             if self.found.is_empty() {
                 fail!(
@@ -170,16 +177,16 @@ impl Finder {
     }
 
     fn take(&mut self, path: &Path) -> Result<()> {
-        let kind = storage::look_up(path)?.ok_or_else(|| storage::missing(path))?;
-        if kind == Kind::Folder {
+        let kind = self.storage.look_up(path)?.ok_or_else(|| storage::missing(path))?;
+        if kind == PathKind::Folder {
             return self.take_folder(path);
         }
-        let file = match names::megatron_pair(path)? {
+        let file = match names::megatron_pair(&self.storage, path)? {
             Some(MegatronPair { tokens, index }) => self.describe_pair(&tokens, &index)?,
-            None => self.describe(Object::of_kind(resolved(path), kind)?.into()),
+            None => self.describe(self.storage.object(resolved(path), kind)?.into()),
         };
-        let find = |path: &Path| Object::find(resolved(path)).map(|file| file.map(Arc::new));
-        let file = match flat::companions(path)? {
+        let find = |path: &Path| self.storage.find(resolved(path)).map(|file| file.map(Arc::new));
+        let file = match flat::companions(&self.storage, path)? {
             Some(flat::Companions { index, loss }) => {
                 DataFile { index: find(&index)?, untrained: find(&loss)?, ..file }
             }
@@ -200,7 +207,7 @@ impl Finder {
                 tokens.display()
             );
         }
-        let find = |path: &Path| Object::find(resolved(path)).map(|file| file.map(Arc::new));
+        let find = |path: &Path| self.storage.find(resolved(path)).map(|file| file.map(Arc::new));
         let require = |path: &Path| find(path)?.ok_or_else(|| storage::missing(path));
         let untrained = find(&tokens.with_extension(untrained::EXTENSION))?;
         Ok(DataFile { index: Some(require(index)?), untrained, ..self.describe(require(tokens)?) })
@@ -209,9 +216,12 @@ impl Finder {
     /// Refuses a prepared folder that is unfinished or lacks a file.
     fn note_manifest(&mut self, folder: &Path) -> Result<()> {
         if !self.prepared.contains_key(folder)
-            && let Some(manifest) = Manifest::of_finished(folder)?
+            && let Some(manifest) = Manifest::of_finished(&self.storage, folder)?
         {
-            manifest.files.iter().try_for_each(|listed| Manifest::check_file(folder, listed))?;
+            manifest
+                .files
+                .iter()
+                .try_for_each(|listed| Manifest::check_file(&self.storage, folder, listed))?;
             self.prepared.insert(folder.to_owned(), manifest);
         }
         Ok(())
@@ -233,14 +243,14 @@ impl Finder {
 
     fn take_folder(&mut self, folder: &Path) -> Result<()> {
         let mut files = Vec::new();
-        for entry in storage::list(folder, Reach::Tree, false)? {
+        for entry in self.storage.list(folder, Reach::Tree, false)? {
             match entry {
-                Listed::Folder(path) => self.note_manifest(&path)?,
-                Listed::File(path) if format::is_beside_saved(&path)? => {
+                FolderEntry::Folder(path) => self.note_manifest(&path)?,
+                FolderEntry::File(path) if format::is_beside_saved(&self.storage, &path)? => {
                     self.passed_over.push(path)
                 }
-                Listed::File(path) => files.push((roles::role(&path), path)),
-                Listed::Missing(path) => refuse_if_data(&path)?,
+                FolderEntry::File(path) => files.push((roles::role(&path), path)),
+                FolderEntry::Missing(path) => refuse_if_data(&path)?,
             }
         }
         // Text files beside records are notes about them, unless text is what was asked for.
@@ -265,14 +275,14 @@ impl Finder {
 
     fn take_matches(&mut self, pattern: &Path) -> Result<()> {
         let is_named = !pattern.file_name().is_some_and(is_glob);
-        let Matches { paths, missing, forbidden } = glob::matches(pattern)?;
+        let Matches { paths, missing, forbidden } = glob::matches(&self.storage, pattern)?;
         missing.iter().try_for_each(|path| refuse_if_data(path))?;
         self.forbidden.extend(forbidden);
         let asks_for_caches = format::is_cache_name(pattern);
         for path in paths {
             let is_note = (!is_named && roles::role(&path) == Role::Metadata)
-                || (!asks_for_caches && format::is_beside_saved(&path)?);
-            if is_note && storage::look_up(&path)? != Some(Kind::Folder) {
+                || (!asks_for_caches && format::is_beside_saved(&self.storage, &path)?);
+            if is_note && self.storage.look_up(&path)? != Some(PathKind::Folder) {
                 self.passed_over.push(path);
             } else {
                 self.take(&path)?;
@@ -294,10 +304,7 @@ fn refuse_if_data(path: &Path) -> Result<()> {
 /// Resolves `..`, so that two spellings of one file's path are equal. The file itself may be a link.
 fn resolved(path: &Path) -> PathBuf {
     let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
-    match (
-        path.parent().filter(|_| climbs).map(|folder| store_of(folder).resolve(folder)),
-        path.file_name(),
-    ) {
+    match (path.parent().filter(|_| climbs).map(storage::resolve), path.file_name()) {
         (Some(Ok(folder)), Some(name)) => folder.join(name),
         _ => path.to_owned(),
     }

@@ -3,6 +3,8 @@
 mod data_set;
 mod inputs;
 mod listing;
+mod tokenizer;
 
 pub use inputs::Inputs;
 pub use listing::{Listing, common_folder};
+pub use tokenizer::{read_templates, read_tokenizer};

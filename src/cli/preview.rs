@@ -16,6 +16,7 @@ use crate::job;
 use crate::job::{Job, ReaderSettings, Settings, StepSize};
 use crate::ledger::{Ledger, RespellingCounts};
 use crate::state::{Position, State, parse as parse_state};
+use crate::storage::Storage;
 use crate::stream::{Batches, Replan, Stream};
 use crate::text::without_bom;
 
@@ -94,7 +95,7 @@ pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Resul
     job.stream_version =
         Some(state.as_ref().map_or(job.version(), |it| job.version_for(&it.saved.fingerprint)));
     let reader = run.reader(rows.or((!is_traced).then_some(DEFAULT_ROWS)))?;
-    let inputs = Inputs::find(&job)?;
+    let inputs = Inputs::find(&job, &Storage::default())?;
     let replan = state.as_ref().map(|state| &state.saved).and_then(|saved| {
         // A state of another job is refused below, with the reason.
         let text = saved

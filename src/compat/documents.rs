@@ -10,6 +10,7 @@ use crate::catalog::{Inputs, Listing};
 use crate::error::Result;
 use crate::job::{Job, Settings};
 use crate::ledger::Ledger;
+use crate::storage::Storage;
 use crate::sync::Waiter;
 use crate::tokenize::{Definition, confined};
 
@@ -21,8 +22,10 @@ pub fn job_in_file_order(mut settings: Settings, format: &str, folder: &Path) ->
 }
 
 pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Corpus>> {
-    let inputs =
-        Inputs { listings: vec![Listing::of(&job.data)?.into()], tokenizer: Some(tokenizer) };
+    let inputs = Inputs {
+        listings: vec![Listing::of(&job.data, &Storage::default())?.into()],
+        tokenizer: Some(tokenizer),
+    };
     confined(|| Corpus::open(job, &inputs))
 }
 

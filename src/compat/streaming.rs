@@ -8,10 +8,12 @@ use super::chunks::Chunking;
 use super::documents;
 use super::lazy::{ItemIndex, ItemIndexBuilder, Itemize, LazyFiles};
 use super::reply::{CompatReply, room_for};
-use crate::error::Result;
+use crate::catalog::read_tokenizer;
+use crate::error::{Result, error};
 use crate::job::{Eos, Job, Settings};
 use crate::record::Content;
 use crate::record::error::RecordError;
+use crate::storage::Storage;
 use crate::sync::Waiter;
 use crate::text::printable;
 use crate::tokenize::{Definition, Tokenizer, confined};
@@ -57,7 +59,8 @@ impl Chunks {
         let name = job.tokenizer.as_deref().unwrap_or_default();
         let definition = match tokenizer_json {
             Some(json) => Definition::in_memory(name, vec![json.into()]),
-            None => Definition::read(name)?,
+            None => read_tokenizer(&job, &Storage::default())?
+                .ok_or_else(|| error!(Settings, "there is no tokenizer"))?,
         };
         let tokenizer = confined(|| Tokenizer::build(&definition, &job))?;
         Ok(Self { job, tokenizer, definition, chunking, padded })

@@ -24,6 +24,7 @@ use crate::catalog::Inputs;
 use crate::error::{Result, error, fail};
 use crate::job::Job;
 use crate::protocol::{Address, Channel, Reply};
+use crate::storage::Storage;
 use crate::stream::Stream;
 use crate::sync::Unpoisoned;
 use listener::Listener;
@@ -56,7 +57,7 @@ pub fn serve(job: Job, address: &Address, on_ready: impl FnOnce(&Stream)) -> Res
         fail!(Settings, "a daemon already listens on {address}: attach to it, or give --socket");
     };
     let monitor = begin(&listener, address, log::Stderr::Watched)?;
-    let inputs = Arc::new(Inputs::find(&job)?);
+    let inputs = Arc::new(Inputs::find(&job, &monitor.storage)?);
     let (streams, served) = Streams::fixed(job, inputs);
     let stream = &served.wait(&|| true)?.stream;
     served.start_first_window(stream);
@@ -78,7 +79,7 @@ pub unsafe fn start_on_demand(address: &Address) -> Result<()> {
     // SAFETY: passed on from the caller.
     unsafe { detach::go_to_background()? };
     let monitor = begin(&listener, address, log::Stderr::Unwatched)?;
-    let daemon = Daemon::new(Streams::default(), monitor);
+    let daemon = Daemon::new(Streams::new(monitor.storage.clone()), monitor);
     let watched = daemon.clone();
     spawn("linger", move || watched.exit_when_unused())?;
     daemon.accept_forever(&listener)
@@ -99,7 +100,7 @@ pub unsafe fn survey() -> Result<()> {
     let mut channel = Channel::new(socket.into());
     let settings = session::read_request(&mut channel)?.job.unwrap_or_default();
     let job = Job::parse(&settings, Path::new("/"))?;
-    channel.send(&Reply::Inputs(Inputs::find(&job)?.digest(&job)), &[])
+    channel.send(&Reply::Inputs(Inputs::find(&job, &Storage::default())?.digest(&job)), &[])
 }
 
 /// What every daemon does before it starts any other thread.
@@ -109,7 +110,7 @@ fn begin(listener: &Listener, address: &Address, stderr: log::Stderr) -> Result<
     log::start(stderr);
     tracing::info!(pid = std::process::id(), "batchring {} started", env!("CARGO_PKG_VERSION"));
     listener.exit_on_signals()?;
-    Ok(Monitor::start(address))
+    Ok(Monitor::start(address, Storage::default()))
 }
 
 impl Daemon {

@@ -13,9 +13,9 @@ use super::{log, session};
 use crate::error::Result;
 use crate::job::ReaderSettings;
 use crate::ledger::{Stage, Tally, Waits};
-use crate::network;
 use crate::protocol::Address;
 use crate::ring::Memory;
+use crate::storage::Storage;
 use crate::stream::{Batches, Delivery, Stream};
 use crate::sync::{Unpoisoned, Waiter};
 
@@ -25,6 +25,7 @@ const SLOW: Duration = Duration::from_millis(1);
 pub struct Monitor {
     address: Address,
     started: Instant,
+    pub storage: Storage,
     watched: Mutex<Watched>,
 }
 
@@ -58,6 +59,7 @@ struct ReaderProgress {
 pub struct Monitored<'a> {
     batches: Batches,
     stream: &'a Stream,
+    storage: Storage,
     reader: Arc<WatchedReader>,
     /// Whether tokens are read only when a batch needs them.
     reads_late: bool,
@@ -66,9 +68,9 @@ pub struct Monitored<'a> {
 
 impl Monitor {
     /// Answers in the background. A daemon that cannot be looked at still serves.
-    pub fn start(address: &Address) -> Arc<Self> {
+    pub fn start(address: &Address, storage: Storage) -> Arc<Self> {
         let (address, watched) = (address.clone(), Mutex::default());
-        let monitor = Arc::new(Self { address, started: Instant::now(), watched });
+        let monitor = Arc::new(Self { address, started: Instant::now(), storage, watched });
         let own = Address::of_monitor(RandomState::new().hash_one(()));
         if let Ok(listener) = own.to_socket_addr().and_then(|own| UnixListener::bind_addr(&own)) {
             let monitor = monitor.clone();
@@ -106,7 +108,14 @@ impl Monitor {
         watched.readers.retain(|reader| reader.strong_count() > 0);
         watched.readers.push(Arc::downgrade(&reader));
         let reads_late = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
-        Monitored { batches, stream, reader, reads_late, has_begun: false }
+        Monitored {
+            batches,
+            stream,
+            storage: self.storage.clone(),
+            reader,
+            reads_late,
+            has_begun: false,
+        }
     }
 
     fn answer_forever(&self, listener: &UnixListener) {
@@ -132,7 +141,7 @@ impl Monitor {
             "log": log::path(),
             "uptime_s": self.started.elapsed().as_secs_f64(),
             "memory_bytes": crate::machine::kibibytes("/proc/self/status", "VmRSS:").map(|size| size << 10),
-            "network": network::traffic().report(),
+            "network": self.storage.traffic().report(),
             "readers": readers.iter().map(|reader| reader.report()).collect::<Value>(),
         });
         if let Some(stream) = stream {
@@ -172,7 +181,7 @@ impl Monitored<'_> {
             _ => Stage::Expand,
         };
         delivery.header.stage = stage as u32;
-        self.reader.ring.control().show_traffic(bytemuck::cast(network::traffic()));
+        self.reader.ring.control().show_traffic(bytemuck::cast(self.storage.traffic()));
 
         let (header, mut progress) = (&delivery.header, self.reader.progress.lock().unpoisoned());
         progress.tally.add(header, delivery.note.as_ref());

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::job::{Job, ReaderSettings, StreamVersion};
 use crate::protocol::{About, Identity};
 use crate::state::WindowStart;
-use crate::storage::{self, Version};
+use crate::storage::Version;
 use crate::stream::{Replan, Stream, Window};
 use crate::sync::{Promise, Unpoisoned, Waiter};
 
@@ -145,7 +145,7 @@ impl OpenedStream {
             identity: Identity {
                 fingerprint,
                 files: Version::stamp(inputs.versions()),
-                commits: storage::commits(),
+                commits: inputs.storage().commits(),
                 replan,
             },
             seq_len: stream.corpus.job.seq_len,

@@ -9,12 +9,12 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::listings::Listings;
 use super::served::{Grant, Served, Variant};
-use crate::catalog::Inputs;
+use crate::catalog::{Inputs, read_templates};
 use crate::error::{Result, contain_panic, error, fail};
 use crate::job::{Job, ReaderSettings};
 use crate::protocol::{Identity, Reply, Request, own_view};
 use crate::state::Saved;
-use crate::storage;
+use crate::storage::Storage;
 use crate::stream::Continuation;
 use crate::sync::{Registry, Unpoisoned, Waiter};
 
@@ -45,11 +45,16 @@ pub enum Answer {
 }
 
 impl Streams {
+    pub fn new(storage: Storage) -> Self {
+        Self { listings: Listings::new(storage).into(), ..Self::default() }
+    }
+
     /// The streams of `serve`, which keeps its `inputs`. Also returns the first stream, which is
     /// being opened.
     pub fn fixed(job: Job, inputs: Arc<Inputs>) -> (Self, Arc<Served>) {
         let (job, fixed) = (Arc::new(job), Some(inputs.clone()));
-        let streams = Self { job: job.clone().into(), fixed, ..Self::default() };
+        let streams =
+            Self { job: job.clone().into(), fixed, ..Self::new(inputs.storage().clone()) };
         let served = streams.table.lock().unpoisoned().open(
             &job,
             Variant { version: job.version(), replan: None },
@@ -75,7 +80,7 @@ impl Streams {
             return served.grant(reader, waiter).map(Answer::Granted);
         }
         // A run stays on its commits, even if a branch has moved since its daemon died.
-        before.inspect(|before| storage::pin(&before.commits));
+        before.inspect(|before| self.listings.storage.pin(&before.commits));
         let has_other_view = request.view.as_ref().is_some_and(|view| *view != own_view());
         let inputs = match (has_other_view, &request.inputs, &self.fixed) {
             (true, None, _) => return Ok(Answer::Doubted(Reply::ShowInputs)),
@@ -167,7 +172,10 @@ impl Streams {
             drop(table);
             let grant = served.grant(reader, waiter)?;
             // Only the open stream knows whether the job reads a chat template.
-            if self.fixed.is_some() || grant.stream.corpus.tokenizer.has_current_templates(job) {
+            let templates = || read_templates(job, &self.listings.storage);
+            if self.fixed.is_some()
+                || grant.stream.corpus.tokenizer.has_current_templates(templates)
+            {
                 return Ok(grant);
             }
             grant.served.retire();

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, PART_BYTES, ROW_BYTES};
 use crate::order::{Purpose, Rng, portion, portion_of};
 use crate::record::rules::Syntax;
-use crate::storage::{Object, ReadAhead};
+use crate::storage::Object;
 
 /// In a remote file, up to this many groups are fetched before they are reached, starting with this
 /// many bytes of each column.
@@ -229,7 +229,7 @@ impl<T: Groups> SliceDecoder<T> {
             upcoming.iter().skip(1).map(|rows| rows.reader.stored_bytes()).sum()
         };
         while self.upcoming.len() < wanted
-            && ReadAhead::share() > later(&self.upcoming)
+            && self.table.file().prefetch_bytes() > later(&self.upcoming)
             && let Some(group) = self.waiting.pop()
         {
             let rows = OpenGroup::new(&self.table, group);

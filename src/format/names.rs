@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::megatron::{MANIFEST_NAME, untrained};
 use crate::error::Result;
-use crate::storage::exists;
+use crate::storage::Storage;
 
 const COMPRESSED: &[&str] = &["gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "br"];
 pub const JSON: &[&str] = &["jsonl", "ndjson", "jsonlines", "ldjson", "jl", "json"];
@@ -40,9 +40,10 @@ pub struct MegatronPair {
 }
 
 /// `None` unless `path` is one file of a pair, and the other is there too.
-pub fn megatron_pair(path: &Path) -> Result<Option<MegatronPair>> {
+pub fn megatron_pair(storage: &Storage, path: &Path) -> Result<Option<MegatronPair>> {
     let beside = |endings: [&str; 2]| {
-        let found = |other: PathBuf| exists(&other).map(|is_there| is_there.then_some(other));
+        let found =
+            |other: PathBuf| storage.exists(&other).map(|is_there| is_there.then_some(other));
         endings.into_iter().find_map(|it| found(path.with_extension(it)).transpose()).transpose()
     };
     Ok(if has_extension(path, &["bin"]) {

@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 
 use globset::GlobBuilder;
 
-use super::{Kind, Listed, Reach, is_hidden, list, location_of, look_up, store_of, unreadable};
+use super::failure::unreadable;
+use super::path::{FolderEntry, PathKind, Reach, is_glob, is_hidden, location_of};
+use super::stores::Storage;
 use crate::error::{Result, error};
-
-pub fn is_glob(pattern: &OsStr) -> bool {
-    pattern.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte))
-}
 
 /// What a pattern leads to.
 #[derive(Default)]
@@ -24,7 +22,7 @@ pub struct Matches {
 }
 
 /// Matches one level at a time, so that only folders which can hold a match are opened.
-pub fn matches(pattern: &Path) -> Result<Matches> {
+pub fn matches(storage: &Storage, pattern: &Path) -> Result<Matches> {
     // A user may have no right to list the top of a bucket, so a URL starts below it.
     let is_plain = |folder: &&Path| !is_glob(folder.as_os_str());
     let start = location_of(pattern).and_then(|_| pattern.ancestors().find(is_plain));
@@ -32,13 +30,13 @@ pub fn matches(pattern: &Path) -> Result<Matches> {
     if let Some(start) =
         start.filter(|&start| pattern.ancestors().nth(2).is_some_and(|it| it.starts_with(start)))
     {
-        list(start, Reach::Tree, false)?;
+        storage.list(start, Reach::Tree, false)?;
     }
     let start = start.unwrap_or(Path::new(""));
     let mut found = Matches { paths: vec![start.to_owned()], ..Matches::default() };
     for part in pattern.iter().skip(start.iter().count()) {
         for folder in std::mem::take(&mut found.paths) {
-            found.match_level(&folder, part)?;
+            found.match_level(storage, &folder, part)?;
         }
     }
     Ok(found)
@@ -52,12 +50,12 @@ pub fn would_match(pattern: &Path, file: &Path) -> bool {
 }
 
 impl Matches {
-    fn match_level(&mut self, folder: &Path, part: &OsStr) -> Result<()> {
+    fn match_level(&mut self, storage: &Storage, folder: &Path, part: &OsStr) -> Result<()> {
         let literal = folder.join(part);
-        match store_of(&literal).look_up(&literal) {
+        match storage.try_look_up(&literal) {
             Ok(Some(_)) => self.paths.push(literal),
-            Ok(None) if is_glob(part) && look_up(folder)? == Some(Kind::Folder) => {
-                self.match_entries(folder, part)?;
+            Ok(None) if is_glob(part) && storage.look_up(folder)? == Some(PathKind::Folder) => {
+                self.match_entries(storage, folder, part)?;
             }
             Ok(None) => {}
             // As in a shell, `*/train.jsonl` goes past another user's folder.
@@ -69,17 +67,17 @@ impl Matches {
         Ok(())
     }
 
-    fn match_entries(&mut self, folder: &Path, part: &OsStr) -> Result<()> {
+    fn match_entries(&mut self, storage: &Storage, folder: &Path, part: &OsStr) -> Result<()> {
         let glob = GlobBuilder::new(&part.to_string_lossy()).build();
         let glob = glob.map_err(|cause| error!(Settings, "data: {cause}"))?.compile_matcher();
         let reach = if part == "**" { Reach::Tree } else { Reach::Entries };
         // As in a shell, only a pattern that starts with a dot matches hidden names.
-        for entry in list(folder, reach, is_hidden(part))? {
+        for entry in storage.list(folder, reach, is_hidden(part))? {
             match (entry, reach) {
-                (Listed::Missing(path), _) => self.missing.push(path),
-                (Listed::Folder(path), Reach::Tree) => self.paths.push(path),
-                (Listed::File(_), Reach::Tree) => {}
-                (Listed::File(path) | Listed::Folder(path), Reach::Entries) => {
+                (FolderEntry::Missing(path), _) => self.missing.push(path),
+                (FolderEntry::Folder(path), Reach::Tree) => self.paths.push(path),
+                (FolderEntry::File(_), Reach::Tree) => {}
+                (FolderEntry::File(path) | FolderEntry::Folder(path), Reach::Entries) => {
                     if path.file_name().is_some_and(|name| glob.is_match(name)) {
                         self.paths.push(path);
                     }

@@ -12,7 +12,8 @@ use memmap2::Mmap;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-use super::Object;
+use super::failure::fatal;
+use super::object::Object;
 use crate::error::{Result, error, fail};
 
 thread_local!(static READING: Cell<*const Mapped> = const { Cell::new(std::ptr::null()) });
@@ -35,7 +36,10 @@ impl Mapped {
         });
         let opened = file.open()?;
         let map = opened.map().map_err(|cause| {
-            error!(System, "cannot map {}: {cause}; see vm.max_map_count", file.path.display())
+            let path = file.path.display();
+            fatal(&cause).unwrap_or_else(|| {
+                error!(System, "cannot map {path}: {cause}; see vm.max_map_count")
+            })
         })?;
         file.check_unchanged(&*opened)?;
         Ok(Self { file: file.clone(), map, lost_a_page: false.into() })
@@ -80,7 +84,7 @@ extern "C" fn on_bus_error(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void)
             return;
         }
     }
-    // Not ours: the fault happens again on return, and goes where it went before.
+    // The fault is not ours. It happens again on return, and then goes to the earlier handler.
     let default = SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty());
     let earlier = EARLIER_HANDLER.get().and_then(|earlier| earlier.as_ref().ok());
     // SAFETY: it restores a handler that the process had.
@@ -95,7 +99,7 @@ mod tests {
     fn a_file_that_shrinks_under_its_map_is_an_error() {
         let scratch = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&scratch, vec![7; 1 << 20]).unwrap();
-        let file = Object::find(scratch.path().into()).unwrap().unwrap();
+        let file = crate::storage::Storage::default().find(scratch.path().into()).unwrap().unwrap();
         let mapped = Mapped::open(&Arc::new(file)).unwrap();
         assert_eq!(mapped.read(|bytes| bytes[900_000]), Ok(7));
         scratch.as_file().set_len(10).unwrap();

@@ -1,12 +1,16 @@
 //! A file as it was when it was listed, and reads that notice if it no longer is.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use super::{Change, Handle, Kind, Prefetched, Version, location_of, store_of, unreadable};
+use super::failure::unreadable;
+use super::handle::Handle;
+use super::remote::{Prefetched, RemoteFile};
+use super::version::{Change, Version};
 use crate::error::{Error, Result, fail};
 
 /// This much of a file's start tells a write that hid its time from a harmless change of status.
@@ -18,22 +22,12 @@ pub struct Object {
     /// A hash of its start, from when it was first opened.
     sample: OnceLock<u64>,
     /// A remote file's handle holds no descriptor and knows what was prefetched, so all share one.
-    shared: OnceLock<Arc<dyn Handle>>,
+    pub(super) remote: Option<Arc<RemoteFile>>,
 }
 
 impl Object {
-    /// The file at `path` as it is now, or `None` if nothing is there.
-    pub fn find(path: PathBuf) -> Result<Option<Self>> {
-        let Some(kind) = super::look_up(&path)? else { return Ok(None) };
-        Self::of_kind(path, kind).map(Some)
-    }
-
-    /// The file that was just looked up.
-    pub fn of_kind(path: PathBuf, kind: Kind) -> Result<Self> {
-        let Kind::File(version) = kind else {
-            fail!(Data, "{} is a pipe or a device; save its data to a file", path.display());
-        };
-        Ok(Self { path, version, sample: OnceLock::new(), shared: OnceLock::new() })
+    pub(super) fn new(path: PathBuf, version: Version, remote: Option<RemoteFile>) -> Self {
+        Self { path, version, sample: OnceLock::new(), remote: remote.map(Arc::new) }
     }
 
     pub fn size(&self) -> u64 {
@@ -41,41 +35,35 @@ impl Object {
     }
 
     pub fn is_remote(&self) -> bool {
-        location_of(&self.path).is_some()
+        self.remote.is_some()
     }
 
     /// What is read through the handle counts only after [`Self::check_unchanged`].
     pub fn open(&self) -> Result<Arc<dyn Handle>> {
-        if let Some(shared) = self.shared.get() {
-            return Ok(shared.clone());
+        if let Some(remote) = &self.remote {
+            return Ok(remote.clone());
         }
-        let handle = store_of(&self.path).open(&self.path, &self.version);
-        let handle = handle.map_err(|cause| self.read_error(cause))?;
-        if self.is_remote() {
-            return Ok(self.shared.get_or_init(|| handle).clone());
-        }
+        let handle = File::open(&self.path).map_err(|cause| self.read_error(cause))?;
         if self.sample.get().is_none() {
             // The check that follows the caller's read explains a failure better.
-            let _ = self.take_sample(&*handle).map(|sample| self.sample.set(sample));
+            let _ = self.take_sample(&handle).map(|sample| self.sample.set(sample));
         }
-        Ok(handle)
+        Ok(Arc::new(handle))
     }
 
-    /// Starts to fetch a range that will be read. It is the read that reports a failure.
+    /// Starts to fetch a range that will be read, if the file is remote.
     pub fn prefetch(&self, range: Range<u64>) -> Prefetched {
-        self.remote_handle().map(|handle| handle.prefetch(range)).unwrap_or_default()
+        self.remote.as_ref().map(|remote| remote.prefetch(range)).unwrap_or_default()
     }
 
-    /// See [`Handle::keep_in_memory`].
+    /// What one [`Prefetcher`](super::Prefetcher) of this file may hold just now.
+    pub fn prefetch_bytes(&self) -> u64 {
+        self.remote.as_ref().map_or(u64::MAX, |remote| remote.memory.prefetcher_share())
+    }
+
+    /// Lets a remote file be copied to memory as ranges of it are prefetched.
     pub fn keep_in_memory(&self) {
-        self.remote_handle().inspect(|handle| handle.keep_in_memory());
-    }
-
-    fn remote_handle(&self) -> Option<&Arc<dyn Handle>> {
-        if self.shared.get().is_none() && self.is_remote() {
-            self.open().ok()?;
-        }
-        self.shared.get()
+        self.remote.iter().for_each(|remote| remote.keep_in_memory());
     }
 
     /// Fills `buffer` from `offset`, and holds nothing open afterwards.
@@ -115,6 +103,7 @@ impl Object {
         self.check_unchanged(&*self.open()?)
     }
 
+    /// Any error of a reader over this file, as one that stops the job.
     pub fn read_error(&self, cause: io::Error) -> Error {
         unreadable(&self.path, cause)
     }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Object, ReadAhead};
-use crate::error::Error;
+use super::ahead::Prefetcher;
+use super::object::Object;
 
-/// A sequential read starts small, for those who want one record, and doubles.
+/// A sequential read starts small, since some callers want only one record, and doubles.
 const FIRST_READ_BYTES: usize = 4 << 10;
 const LARGEST_READ_BYTES: usize = 256 << 10;
 /// A caller that has read this much of a remote file is expected to read on.
@@ -17,7 +17,7 @@ const COMMITTED_BYTES: u64 = 128 << 10;
 /// Reads a file from front to back. It holds no descriptor between reads, so any number of files
 /// may be under way.
 ///
-/// Its errors wrap an [`Error`], which tells them from those of a decoder above it: see [`fatal`].
+/// [`fatal`](super::fatal) tells its errors from those of a decoder above it.
 pub struct Sequential {
     file: Arc<Object>,
     /// The offset of the next byte to be consumed, shared with whoever follows the progress.
@@ -25,7 +25,7 @@ pub struct Sequential {
     buffer: Vec<u8>,
     consumed: usize,
     span: Range<u64>,
-    ahead: Option<ReadAhead>,
+    ahead: Option<Prefetcher>,
 }
 
 impl Sequential {
@@ -46,7 +46,7 @@ impl Sequential {
     }
 
     fn start_reading_ahead(&mut self) {
-        self.ahead = ReadAhead::start(&self.file, self.span.clone(), 2 * COMMITTED_BYTES);
+        self.ahead = Prefetcher::start(&self.file, self.span.clone(), 2 * COMMITTED_BYTES);
     }
 
     /// Moves the reader out from behind a reference, and leaves a new one.
@@ -91,15 +91,4 @@ impl Read for Sequential {
         self.consume(count);
         Ok(count)
     }
-}
-
-/// The failure to read the file, if that is what `cause` is. Such a failure differs from machine to
-/// machine, so it is never skipped as damaged content is.
-pub fn fatal(cause: &io::Error) -> Option<Error> {
-    cause.get_ref()?.downcast_ref().cloned()
-}
-
-/// Any error of a reader over `file`, as one that stops the job.
-pub fn failure(file: &Object, cause: io::Error) -> Error {
-    fatal(&cause).unwrap_or_else(|| file.read_error(cause))
 }

@@ -8,7 +8,6 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::time::SystemTime;
 
-use super::remote::Facts;
 use crate::state::Stamp;
 use crate::text::digest;
 
@@ -41,7 +40,7 @@ pub enum Change {
 
 impl Version {
     /// A remote file's tag stands in for the time of its last write, and its URL for its inode.
-    pub(super) fn of_remote(url: &Path, Facts { size, tag, written }: Facts) -> Self {
+    pub(super) fn of_remote(url: &Path, size: u64, tag: i64, written: i64) -> Self {
         let number = BuildHasherDefault::<DefaultHasher>::new().hash_one(url);
         let inode = Inode { number, created: None };
         Self { size, modified: (0, tag), inode, status_changed: (written, 0) }

@@ -6,8 +6,8 @@ use std::fmt;
 use serde_json::{Value, json};
 
 use super::engine::{BUILTIN_EOS, Engine, id};
-use super::files::{Files, parse_json};
-use super::hub::Unreached;
+use super::json::parse_json;
+use super::unreached::Unreached;
 
 /// The files that may name special tokens. An earlier one overrides a later one.
 pub const CONFIG_FILES: [&str; 4] =
@@ -36,16 +36,16 @@ impl Mention<'_> {
 }
 
 impl Config {
-    pub fn read(files: &mut Files) -> Result<Self, String> {
+    pub fn parse(files: Vec<Option<Vec<u8>>>, unreached: Unreached) -> Result<Self, String> {
         let mut config = Self::default();
-        for (name, value) in CONFIG_FILES.into_iter().zip(&mut config.files) {
-            if let Some(bytes) = files.read(name)? {
+        for ((name, bytes), value) in CONFIG_FILES.into_iter().zip(files).zip(&mut config.files) {
+            if let Some(bytes) = bytes {
                 // Python writes Infinity into some model configs.
                 let text = String::from_utf8_lossy(&bytes);
                 *value = parse_json(name, crate::record::to_strict_json(&text).0.as_bytes())?;
             }
         }
-        Ok(Self { unreached: files.unreached(), ..config })
+        Ok(Self { unreached, ..config })
     }
 
     pub fn builtin() -> Self {

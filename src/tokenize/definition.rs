@@ -4,11 +4,12 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::engine::{self, Bpe, Engine};
-use super::files::{self, Files};
+use super::json::parse_json;
 use super::special::Frame;
+use super::unreached::Unreached;
 use super::vocab_merges;
 use crate::error::{Error, Result, error};
-use crate::job::Job;
+use crate::job::BUILTIN_TOKENIZER;
 use crate::text::digest;
 
 /// A tokenizer's files, read but not yet built. Reading is quick and building is not.
@@ -23,26 +24,21 @@ pub struct Definition {
 }
 
 impl Definition {
-    /// Reads a folder or a file, or downloads from the hub.
-    pub fn read(name: &str) -> Result<Self> {
-        Self::read_from(name, Files::locate(name))
-    }
-
-    /// The job's tokenizer, if it has one.
-    pub fn of_job(job: &Job) -> Result<Option<Self>> {
-        job.tokenizer
-            .as_deref()
-            .map(|name| Self::read_from(name, Files::of_job(name, job)))
-            .transpose()
-    }
-
-    fn read_from(name: &str, files: Result<Option<Files>, String>) -> Result<Self> {
-        let read = || {
-            let Some(mut files) = files? else { return Ok((Vec::new(), Config::builtin())) };
-            Ok((files.read_model()?, Config::read(&mut files)?))
-        };
-        let (contents, config) = read().map_err(|cause: String| load_error(name, &cause))?;
+    /// `contents` is as for [`Self::in_memory`], and `configs` has an entry for each of
+    /// [`CONFIG_FILES`](super::CONFIG_FILES).
+    pub fn new(
+        name: &str,
+        contents: Vec<Vec<u8>>,
+        configs: Vec<Option<Vec<u8>>>,
+        unreached: Unreached,
+    ) -> Result<Self> {
+        let config =
+            Config::parse(configs, unreached).map_err(|cause| error!(Settings, "{cause}"))?;
         Ok(Self { config, ..Self::in_memory(name, contents) })
+    }
+
+    pub fn builtin() -> Self {
+        Self { config: Config::builtin(), ..Self::in_memory(BUILTIN_TOKENIZER, Vec::new()) }
     }
 
     /// From the contents of `tokenizer.json`, or of `vocab.json` and `merges.txt`, with no config.
@@ -63,7 +59,7 @@ impl Definition {
     fn to_json(&self) -> Result<Value, String> {
         match &self.contents[..] {
             [vocab, merges] => vocab_merges::to_tokenizer_json(vocab, merges, &self.config),
-            contents => files::parse_json("tokenizer.json", &contents[0]),
+            contents => parse_json("tokenizer.json", &contents[0]),
         }
     }
 

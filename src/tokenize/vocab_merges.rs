@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::config::{Config, Mention};
 use super::engine::id;
-use super::files::parse_json;
+use super::json::parse_json;
 use crate::text::without_bom;
 
 pub const END_OF_TEXT: &str = "<|endoftext|>";

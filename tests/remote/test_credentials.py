@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import json
 import os
+import re
 from pathlib import Path
 
 import corpora
@@ -142,12 +143,29 @@ def test_credentials_are_renewed_before_they_expire(server, setenv):
         keys = {"AccessKeyId": f"key{server.count('/role')}", "SecretAccessKey": "s", "Token": "t"}
         if request.path == "/role":
             return 200, {}, keys | {"Expiration": in_seconds(200)}
-        return (503, {"Retry-After": 1}) if len(server.requests) == 2 else None
+        # The pause makes the first credentials old enough to be renewed.
+        return (503, {"Retry-After": 1}) if server.count("/bucket") == 1 else None
 
     server.intercept = intercept
     stream("s3://bucket/txt")
     signed = [it.headers["Authorization"] for it in server.requests if it.path != "/role"]
-    assert "Credential=key1/" in signed[0] and "Credential=key1/" not in signed[-1]
+    first, last = (int(re.search(r"Credential=key(\d+)/", signed[it])[1]) for it in (0, -1))
+    assert first < last
+
+
+@pytest.mark.parametrize(
+    ("status", "error"), [(403, batchring.DataError), (503, batchring.NetworkError)]
+)
+def test_expired_credentials_are_an_outage_only_if_their_service_is_down(
+    status, error, server, setenv
+):
+    setenv(AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{server.url}/role", BATCHRING_NETWORK_PATIENCE_S=2)
+    keys = {"AccessKeyId": "k", "SecretAccessKey": "s", "Token": "t", "Expiration": in_seconds(-9)}
+    answers = iter([(200, {}, keys)])
+    server.intercept = lambda request: next(answers, (status, {}))
+    with pytest.raises(error, match="have expired") as caught:
+        stream("s3://bucket/txt")
+    assert caught.type is error
 
 
 def test_a_bucket_in_another_region(corpus, server, setenv):
@@ -213,7 +231,7 @@ def test_no_secret_is_shown(kind, tmp_path, corpus, server, setenv):
         shown += [support.daemon_of(loader).cmdline(), repr(loader), loader.stats()]
         echo = f"<Error><Code>Busy</Code><Message>{secret}</Message></Error>".encode()
         server.intercept = server.storage.intercept = lambda request: (503, {}, echo)
-        with pytest.raises(batchring.DataError, match="503") as caught:
+        with pytest.raises(batchring.NetworkError, match="503") as caught:
             sum(1 for _ in loader)
         shown += [caught.value, loader.state_dict(), Path(loader.stats()["log"]).read_text()]
     assert secret not in str(shown)

@@ -1,9 +1,11 @@
 """The network's faults change no token."""
 
 import collections
+import ctypes
 import itertools
 import json
 import time
+from pathlib import Path
 
 import corpora
 import pytest
@@ -13,18 +15,23 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import batchring
 
-MISHAPS = ["reset", "cut", (500, {}), (429, {"Retry-After": 0}), "cut", (503, {}), "stall"]
+MISHAPS = ["reset", (500, {}), (429, {"Retry-After": 0}), (503, {}), "cut", "cut"]
 
 
 def fail_first_tries(server, share):
-    """One in `share` of the requests meets a mishap, and the same request later does not."""
+    """The first requests meet a mishap, and then one in `share`. The same request later does not.
+
+    No batch comes without the first ones. How many others precede the last batch is left to chance.
+    """
     mishaps, count, seen = itertools.cycle(MISHAPS), itertools.count(), set()
 
     def intercept(request):
         key = (request.method, request.path, str(request.query), request.headers["Range"])
-        is_new = key not in seen
+        if key in seen:
+            return None
         seen.add(key)
-        return next(mishaps) if is_new and next(count) % share == 0 else None
+        number = next(count)
+        return next(mishaps) if number < len(MISHAPS) or number % share == 0 else None
 
     server.intercept = server.storage.intercept = intercept
 
@@ -40,12 +47,21 @@ def fail_first_tries(server, share):
     ],
 )
 def test_faults_are_never_bad_records(place, format, corpus, server, setenv):
-    setenv(BATCHRING_NETWORK_PATIENCE_S=6, AZURE_SKIP_SIGNATURE="true")
+    setenv(AZURE_SKIP_SIGNATURE="true")
     fail_first_tries(server, 15 if format == "prepared" else 3)
     settings = settings_for(format) | {"on_error": "skip"}
     found, stats = read(f"{place}/{format}", **settings)
     assert found == stream(corpus / format, **settings)
     assert stats["network"]["retries"] > 3 and stats["read"]["bad_records"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:the trainer waited")
+def test_an_answer_that_stalls_is_asked_for_again(corpus, server, setenv):
+    setenv(HF_HUB_DOWNLOAD_TIMEOUT=5)
+    mishaps = iter(["stall"])
+    server.storage.intercept = lambda request: next(mishaps, None)
+    found, stats = read("hf://datasets/lab/corpus/txt", on_error="skip")
+    assert found == stream(corpus / "txt") and stats["network"]["retries"] > 0
 
 
 def test_the_pause_that_a_server_asks_for_is_kept(corpus, server):
@@ -79,7 +95,8 @@ def test_an_outage_is_an_error_and_the_state_resumes(ending, tmp_path, server, s
     setenv(BATCHRING_NETWORK_PATIENCE_S=1)
     job, digests = write_many(tmp_path / "many", ending), []
     with support.open_loader(job, data="s3://many") as loader:
-        with pytest.raises(batchring.DataError, match=r"s3://many/\d+.jsonl.*503 after \d+ tries"):
+        words = r"s3://many/\d+.jsonl.*503 after \d+ tries"
+        with pytest.raises(batchring.NetworkError, match=words):
             for batch in loader:
                 digests.append(support.digest(batch))
                 server.intercept = lambda request: (503, {})
@@ -111,14 +128,56 @@ def test_an_object_that_changes_is_named(how, store, tmp_path, server, s3):
         else:
             file.unlink()
             s3.delete_file(key)
-        with pytest.raises(batchring.DataError, match=f"{url}: it was {how} after the job started"):
+        words = f"{url}: it was {how} after the job started"
+        with pytest.raises(batchring.DataError, match=words) as caught:
             collections.deque(itertools.islice(loader, 3000), 0)
+    assert caught.type is batchring.DataError
+
+
+OUTAGE = (503, {"Retry-After": 9000})
+
+
+@pytest.mark.parametrize(
+    ("format", "ending"),
+    [
+        *[
+            (it, f".{it}")
+            for it in ("jsonl", "zst", "gz", "parquet", "json", "txt", "csv", "arrow")
+        ],
+        *[("npy", ".npy"), ("ds", ".index"), ("ds", ".loss"), ("ds", ".ds")],
+        *[("prepared", ".json"), ("prepared", ".idx"), ("prepared", ".bin"), ("jsonl", "bucket")],
+    ],
+)
+def test_an_outage_is_told_from_bad_data_whatever_is_being_read(format, ending, server):
+    def intercept(request):
+        return OUTAGE if request.method == "GET" and request.path.endswith(ending) else None
+
+    server.intercept = intercept
+    with pytest.raises(batchring.NetworkError, match=r"s3://bucket/.*503 and asks for a pause"):
+        stream(f"s3://bucket/{format}", on_error="skip", **settings_for(format))
+
+
+@pytest.mark.parametrize(("status", "words"), [(403, "credentials"), (404, "no such bucket")])
+def test_a_refusal_is_no_outage(status, words, server):
+    server.intercept = lambda request: (status, {})
+    with pytest.raises(batchring.DataError, match=words) as caught:
+        stream("s3://bucket/jsonl")
+    assert caught.type is batchring.DataError
+
+
+def test_a_c_program_gets_a_status_for_an_outage(server):
+    server.intercept = lambda request: OUTAGE
+    library = ctypes.CDLL(str(Path(batchring.__file__).with_name("libbatchring.so")))
+    settings, reader = json.dumps(JOB | {"data": "s3://bucket/txt"}).encode(), ctypes.c_void_p()
+    assert library.batchring_open(settings, ctypes.byref(reader)) == -7
+    header = (support.ROOT / "bindings/c/include/batchring.h").read_text()
+    assert "BATCHRING_NETWORK_ERROR = -7" in header
 
 
 def test_a_server_that_never_answered_is_not_waited_for(server):
     server.close()
     with pytest.raises(
-        batchring.DataError, match=r"no connection to 127\.0\.0\.1.*Check the address"
+        batchring.NetworkError, match=r"no connection to 127\.0\.0\.1.*Check the address"
     ):
         stream(f"{server.url}/files/a.jsonl")
 
@@ -128,12 +187,18 @@ def test_status_and_metrics_show_the_traffic(server):
     with support.open_loader(JOB, data="s3://bucket/txt") as loader:
         list(loader)
         pid, own = loader.stats()["daemon_pid"], loader.stats()["network"]
-        daemons = json.loads(support.cli("status", "--json").stdout)["daemons"]
-        shown = next(it["network"] for it in daemons if it["pid"] == pid)
+
+        def traffic():
+            daemons = json.loads(support.cli("status", "--json").stdout)["daemons"]
+            return next(it["network"] for it in daemons if it["pid"] == pid)
+
+        # The daemon reads ahead into the next epoch, so some requests may be on their way.
+        support.wait_until(lambda: traffic()["requests"] == len(server.requests))
+        shown = traffic()
         families = text_string_to_metric_families(support.cli("status", "--prometheus").stdout)
         samples = [sample for family in families for sample in family.samples]
         metrics = {it.name: it.value for it in samples if it.labels["daemon"] == str(pid)}
         assert "1 retries" in support.cli("status").stdout
     assert own["retries"] == shown["retries"] == metrics["batchring_network_retries_total"] == 1
-    assert 0 < own["requests"] <= shown["requests"] == len(server.requests)
+    assert 0 < own["requests"] <= shown["requests"]
     assert own["bytes"] > 0 and own["wait_s"] >= 0.25

@@ -213,7 +213,7 @@ def test_a_hub_in_trouble_neither_changes_the_tokenizer_nor_spoils_the_cache(
     hub = start_hub()
     python_download(hub, environment)
     hub.fault = 429
-    assert "answers 429 after 6 tries" in preview(hub, status=2)
+    assert "answers 429 after 6 tries" in preview(hub, status=1)
     hub.fault = 404
     preview(hub)
     assert list(environment["HF_HOME"].glob("hub/*/.no_exist")) == []
@@ -242,7 +242,7 @@ def test_a_busy_hub_and_a_broken_connection_are_tried_again(start_hub, preview):
 def test_a_pause_that_is_too_long_is_not_waited_out(start_hub, preview, headers):
     hub = start_hub()
     hub.fault, hub.fault_headers = 429, headers
-    assert "answers 429 and asks for a pause of" in preview(hub, status=2)
+    assert "answers 429 and asks for a pause of" in preview(hub, status=1)
     assert len(hub.requests) == 1
 
 
@@ -258,7 +258,7 @@ def test_a_file_that_exists_and_does_not_arrive_is_not_taken_for_absent(
         storage.shutdown()
         storage.server_close()
     assert {404: "then answers 404", "no route": "cannot download"}[trouble] in preview(
-        hub, status=2
+        hub, status=1
     )
     assert list(environment["HF_HOME"].glob("hub/*/.no_exist/*/config.json")) == []
 
@@ -397,4 +397,48 @@ def test_a_wrong_name_and_a_hub_that_is_down(start_hub, preview):
     assert "not a hub name" in preview(hub, "lab/../../model", status=2)
     hub.shutdown()
     hub.server_close()
-    assert f"cannot download from {hub.url}" in preview(hub, status=2)
+    assert f"cannot download from {hub.url}" in preview(hub, status=1)
+
+
+def test_a_hub_that_is_down_is_an_outage_and_a_refusal_is_not(tmp_path, start_hub, environment):
+    data = support.write_jsonl(tmp_path / "data.jsonl", ["5 6"])
+    code = """
+    from batchring import compat
+    for start in (
+        lambda: batchring.Loader(**job),
+        lambda: compat.StreamingDataset(job["data"], job["tokenizer"], 16),
+    ):
+        try:
+            start()
+        except batchring.Error as error:
+            print(type(error).__name__)
+    """
+    for status, expected in [(503, "NetworkError"), (403, "SettingsError")]:
+        hub = start_hub()
+        hub.fault, hub.fault_headers = status, {"Retry-After": 9000}
+        job = {"data": data, "tokenizer": "lab/model", "seq_len": 16, "micro_batch_size": 1}
+        command = support.python_command(code, job | {"seed": status})
+        raised = support.run(*command, env=environment | {"HF_ENDPOINT": hub.url}).stdout
+        assert raised.split() == [expected] * 2
+
+
+def test_a_trainer_that_has_downloaded_may_fork_and_download_again(
+    tmp_path, start_hub, environment
+):
+    data = support.write_jsonl(tmp_path / "data.jsonl", ["5 6"])
+    code = """
+    import os
+    from batchring import compat
+    def first_ids(cache):
+        os.environ["HF_HUB_CACHE"] = f"{job['data']}.{cache}"
+        return compat.StreamingDataset(job["data"], "lab/model", 16)[0]["input_ids"].tolist()
+    ids = first_ids("parent")
+    assert ids[:2] == [5, 6]
+    if os.fork() == 0:
+        os._exit(first_ids("child") != ids)
+    assert os.wait()[1] == 0
+    """
+    hub = start_hub()
+    command = support.python_command(code, {"data": data})
+    support.run(*command, env=environment | {"HF_ENDPOINT": hub.url})
+    assert hub.requests.count(("HEAD", "/lab/model/resolve/main/tokenizer.json", None)) == 2

@@ -36,6 +36,8 @@ typedef enum batchring_status {
   BATCHRING_DAEMON_LOST = -5,
   // A GPU was asked for and cannot be used.
   BATCHRING_GPU_ERROR = -6,
+  // A server or the network stayed out of service. Resume from the state when it is back.
+  BATCHRING_NETWORK_ERROR = -7,
 } batchring_status;
 
 // The type of a field's elements.

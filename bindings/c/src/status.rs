@@ -28,6 +28,8 @@ pub enum batchring_status {
     BATCHRING_DAEMON_LOST = -5,
     /// A GPU was asked for and cannot be used.
     BATCHRING_GPU_ERROR = -6,
+    /// A server or the network stayed out of service. Resume from the state when it is back.
+    BATCHRING_NETWORK_ERROR = -7,
 }
 
 use batchring_status::*;
@@ -44,6 +46,7 @@ pub(crate) const STATUSES: &[batchring_status] = &[
     BATCHRING_STATE_ERROR,
     BATCHRING_DAEMON_LOST,
     BATCHRING_GPU_ERROR,
+    BATCHRING_NETWORK_ERROR,
 ];
 
 thread_local! {
@@ -69,6 +72,7 @@ pub fn guard(body: impl FnOnce() -> Result<batchring_status>) -> batchring_statu
         let status = match error.kind() {
             ErrorKind::Settings => BATCHRING_SETTINGS_ERROR,
             ErrorKind::Data => BATCHRING_DATA_ERROR,
+            ErrorKind::Network => BATCHRING_NETWORK_ERROR,
             ErrorKind::State => BATCHRING_STATE_ERROR,
             ErrorKind::DaemonLost => BATCHRING_DAEMON_LOST,
             ErrorKind::Gpu => BATCHRING_GPU_ERROR,

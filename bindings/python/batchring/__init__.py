@@ -7,7 +7,16 @@ with batchring.Loader("data/*.jsonl", tokenizer="openai-community/gpt2",
 """
 
 from ._batch import Batch
-from ._errors import DaemonLost, DataError, Error, GpuError, SettingsError, StateError, Timeout
+from ._errors import (
+    DaemonLost,
+    DataError,
+    Error,
+    GpuError,
+    NetworkError,
+    SettingsError,
+    StateError,
+    Timeout,
+)
 from ._isolation import Isolation, check_isolation
 from ._loader import Loader
 
@@ -19,6 +28,7 @@ __all__ = [
     "GpuError",
     "Isolation",
     "Loader",
+    "NetworkError",
     "SettingsError",
     "StateError",
     "Timeout",

@@ -13,6 +13,13 @@ class DataError(Error):
     """A data file is missing, unreadable or changed, or holds a bad record."""
 
 
+class NetworkError(DataError):
+    """A server or the network stayed out of service. Resume from the state when it is back.
+
+    It is a `DataError` too, so catch it first to tell an outage from damaged data.
+    """
+
+
 class StateError(Error):
     """A saved state is damaged or belongs to another stream."""
 

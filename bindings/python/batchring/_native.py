@@ -7,7 +7,16 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ._errors import DaemonLost, DataError, Error, GpuError, SettingsError, StateError, Timeout
+from ._errors import (
+    DaemonLost,
+    DataError,
+    Error,
+    GpuError,
+    NetworkError,
+    SettingsError,
+    StateError,
+    Timeout,
+)
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -67,6 +76,7 @@ _ERRORS = {
     _STATUSES["BATCHRING_STATE_ERROR"]: StateError,
     _STATUSES["BATCHRING_DAEMON_LOST"]: DaemonLost,
     _STATUSES["BATCHRING_GPU_ERROR"]: GpuError,
+    _STATUSES["BATCHRING_NETWORK_ERROR"]: NetworkError,
 }
 
 

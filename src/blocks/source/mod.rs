@@ -28,6 +28,7 @@ use crate::format::{Endings, Layout, Lookup, Reading};
 use crate::job::{Job, OnError};
 use crate::order::widths;
 use crate::record::RecordError;
+use crate::storage::Storage;
 use division::Division;
 use opening::Layouts;
 pub use pass::SourcePass;
@@ -97,7 +98,7 @@ impl Source {
     /// All of a job's files as one source.
     pub fn of_job(job: &Job) -> Result<Self> {
         Self::open(
-            Listing::of(&job.data)?.into(),
+            Listing::of(&job.data, &Storage::default())?.into(),
             job,
             widths(job)[0],
             Budget::new(u64::MAX).into(),

@@ -107,7 +107,8 @@ impl Source {
         } else {
             let mask = |at: Locator| self.pair(at.file as usize).prefetch_untrained(at.offset);
             request.masks = self.stored_in_block(file, index, order).map(mask).collect();
-            request.masks.wait();
+            // It is the read that reports a failure.
+            let _ = request.masks.wait(&|| true);
         }
     }
 

@@ -14,6 +14,7 @@ use crate::blocks::Corpus;
 use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::{Job, OnError};
+use crate::storage::Storage;
 use forecast::Forecast;
 use report::Report;
 
@@ -83,7 +84,7 @@ pub fn run(arguments: InspectArguments) -> Result<()> {
 }
 
 fn open(job: Job) -> Result<Arc<Corpus>> {
-    let inputs = Inputs::find(&job)?;
+    let inputs = Inputs::find(&job, &Storage::default())?;
     Corpus::open(job, &inputs)
 }
 

@@ -17,6 +17,7 @@ use crate::format::megatron::{ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manif
 use crate::job::StreamVersion;
 use crate::ledger::Counts;
 use crate::record::Release;
+use crate::storage::Storage;
 
 const AGREEMENT_NAME: &str = "plan.json";
 
@@ -84,7 +85,8 @@ impl Folder {
     }
 
     fn finished(&self) -> Result<Option<Manifest>> {
-        let Some(manifest) = Manifest::read(&self.out)? else { return Ok(None) };
+        let storage = &Storage::default();
+        let Some(manifest) = Manifest::read(storage, &self.out)? else { return Ok(None) };
         if manifest.input != self.agreement.input {
             // The digest has the chat template only if examples were found, and 0.1 found fewer.
             let how = match manifest.reading {
@@ -93,7 +95,10 @@ impl Folder {
             };
             return Err(self.made_otherwise(how));
         }
-        manifest.files.iter().try_for_each(|listed| Manifest::check_file(&self.out, listed))?;
+        manifest
+            .files
+            .iter()
+            .try_for_each(|listed| Manifest::check_file(storage, &self.out, listed))?;
         self.discard();
         Ok(Some(manifest))
     }

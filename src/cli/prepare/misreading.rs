@@ -29,7 +29,7 @@ pub fn refuse(out: &Path, manifest: &Manifest, job: &Job, inputs: &Inputs) -> Re
     let settings = [("data", data.into()), ("seq_len", 1.into()), ("shuffle", false.into())];
     let settings = Settings::from_iter(settings.map(|(name, value)| (name.to_owned(), value)));
     let folder = Job::parse(&settings, &job::working_folder())?;
-    let inputs = Inputs::find(&folder)?;
+    let inputs = Inputs::find(&folder, inputs.storage())?;
     if digest(folder, &inputs, |_| ())? != today {
         fail!(
             Data,

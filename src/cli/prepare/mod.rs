@@ -22,6 +22,7 @@ use crate::error::{Result, fail};
 use crate::format::megatron::TokenType;
 use crate::job::{self, Job, StreamVersion};
 use crate::ledger::Counts;
+use crate::storage::Storage;
 use crate::text::{digest, printable};
 use folder::{Agreement, Folder, Opened};
 use part::{Checkpoint, PartWriter};
@@ -79,7 +80,7 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
         );
     }
     refuse_output_among_input(&job, &out)?;
-    let inputs = Inputs::find(&job)?;
+    let inputs = Inputs::find(&job, &Storage::default())?;
     let corpus = Corpus::open(job, &inputs)?;
     // The advice for slow resumes is this very command.
     for warning in corpus.warnings().iter().filter(|it| it.kind != "slow-resume") {

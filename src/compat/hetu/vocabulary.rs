@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use crate::error::{Result, error, fail};
+use crate::storage::read_small;
 use crate::text::{excerpt, without_bom};
-use crate::tokenize::{Definition, END_OF_TEXT, parse_json, read_local, token_id};
+use crate::tokenize::{Definition, END_OF_TEXT, parse_json, token_id};
 
 /// The characters that stand for the 256 bytes in GPT-2's files.
 const BYTE_ALPHABET: [std::ops::RangeInclusive<char>; 3] = ['!'..='~', '¡'..='¬', '®'..='\u{143}'];
@@ -116,8 +117,7 @@ fn read_entries(path: &Path) -> Result<Vec<(u32, String)>> {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let contents = read_local(path).map_err(|cause| error!(Settings, "{cause}"))?;
-    contents.ok_or_else(|| error!(Settings, "there is no file {}", path.display()))
+    read_small(path)?.ok_or_else(|| error!(Settings, "there is no file {}", path.display()))
 }
 
 fn two_pieces(line: &str) -> Option<[&str; 2]> {

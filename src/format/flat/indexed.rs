@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::format::names::has_extension;
 use crate::format::{DataFile, Extent, OpenError, StoredTokens};
 use crate::record::error::{RecordError, bad};
-use crate::storage::{Mapped, Object, Prefetched, exists};
+use crate::storage::{Mapped, Object, Prefetched, Storage};
 
 const END_BYTES: u64 = 8;
 
@@ -31,9 +31,10 @@ pub struct Companions {
 }
 
 /// `None` unless `path` is a `.ds` that has an index.
-pub fn companions(path: &Path) -> Result<Option<Companions>> {
+pub fn companions(storage: &Storage, path: &Path) -> Result<Option<Companions>> {
     let [index, loss] = ["index", "loss"].map(|ending| path.with_added_extension(ending));
-    Ok((has_extension(path, &["ds"]) && exists(&index)?).then_some(Companions { index, loss }))
+    Ok((has_extension(path, &["ds"]) && storage.exists(&index)?)
+        .then_some(Companions { index, loss }))
 }
 
 impl Indexed {

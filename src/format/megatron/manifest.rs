@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::error::{Result, error, fail};
 use crate::ledger::Counts;
-use crate::storage::{Object, exists};
+use crate::storage::Storage;
 use crate::text::without_bom;
 
 pub const MANIFEST_NAME: &str = "batchring.json";
@@ -52,8 +52,8 @@ pub struct ListedFile {
 
 impl Manifest {
     /// The manifest of `folder`, if it has one.
-    pub fn read(folder: &Path) -> Result<Option<Self>> {
-        let Some(file) = Object::find(folder.join(MANIFEST_NAME))? else { return Ok(None) };
+    pub fn read(storage: &Storage, folder: &Path) -> Result<Option<Self>> {
+        let Some(file) = storage.find(folder.join(MANIFEST_NAME))? else { return Ok(None) };
         let mut bytes = vec![0; file.size() as usize];
         file.read_at(&mut bytes, 0)?;
         let path = file.path.display();
@@ -71,10 +71,10 @@ impl Manifest {
     }
 
     /// The manifest of a folder whose data is about to be read, which must then be finished.
-    pub fn of_finished(folder: &Path) -> Result<Option<Self>> {
+    pub fn of_finished(storage: &Storage, folder: &Path) -> Result<Option<Self>> {
         // In this order, because `prepare` writes the manifest before it removes its work.
-        let has_work = exists(&folder.join(WORK_FOLDER))?;
-        let manifest = Self::read(folder)?;
+        let has_work = storage.exists(&folder.join(WORK_FOLDER))?;
+        let manifest = Self::read(storage, folder)?;
         if has_work && manifest.is_none() {
             fail!(
                 Data,
@@ -86,9 +86,9 @@ impl Manifest {
     }
 
     /// Checks that `listed` is in `folder`, at its full size.
-    pub fn check_file(folder: &Path, listed: &ListedFile) -> Result<()> {
+    pub fn check_file(storage: &Storage, folder: &Path, listed: &ListedFile) -> Result<()> {
         let path = folder.join(&listed.name);
-        let found = match Object::find(path.clone())?.map(|file| file.size()) {
+        let found = match storage.find(path.clone())?.map(|file| file.size()) {
             Some(bytes) if bytes == listed.bytes => return Ok(()),
             Some(bytes) => format!("has {bytes} bytes"),
             None => "is missing".to_owned(),

@@ -14,7 +14,7 @@ use parquet::file::reader::{ChunkReader, Length, SerializedPageReader};
 use crate::error::{Error, Result};
 use crate::format::guard::{Fault, without_panic};
 use crate::format::refusal::no_memory;
-use crate::storage::{Object, ReadAhead, Sequential, fatal};
+use crate::storage::{Object, Prefetcher, Sequential, fatal};
 use crate::sync::Unpoisoned;
 
 pub fn too_few_rows() -> Fault {
@@ -53,7 +53,7 @@ pub struct Pages {
 
 struct ColumnChunk {
     range: Range<u64>,
-    ahead: ReadAhead,
+    ahead: Prefetcher,
 }
 
 impl Pages {
@@ -73,7 +73,7 @@ impl Pages {
         if fetching.is_empty() {
             fetching.extend(chunks.filter_map(|range| {
                 Some(ColumnChunk {
-                    ahead: ReadAhead::start(&self.file, range.clone(), sure)?,
+                    ahead: Prefetcher::start(&self.file, range.clone(), sure)?,
                     range,
                 })
             }));

@@ -10,7 +10,7 @@ use flate2::bufread::GzDecoder;
 use crate::error::Result;
 use crate::format::refusal::no_memory;
 use crate::record::parser::LONE_SURROGATE;
-use crate::storage::{Object, Sequential, failure, fatal};
+use crate::storage::{Object, Sequential, fatal};
 
 /// What `zstd --long=31` writes. The window's memory is touched only as far as the file fills it.
 pub const MAX_ZSTD_WINDOW_LOG: u32 = 31;
@@ -54,9 +54,9 @@ impl Storage {
         let (seek, skip) = if self.is_plain() { (offset, 0) } else { (0, offset) };
         let stored = Sequential::new(file.clone(), seek);
         let position = stored.position();
-        let mut text = self.decode(stored).map_err(|cause| failure(file, cause))?;
+        let mut text = self.decode(stored).map_err(|cause| file.read_error(cause))?;
         io::copy(&mut text.by_ref().take(skip), &mut io::sink())
-            .map_err(|cause| failure(file, cause))?;
+            .map_err(|cause| file.read_error(cause))?;
         Ok((text, position))
     }
 

@@ -113,7 +113,7 @@ mod tests {
             let step = step.max(content.len() as u64 / 200);
             let folder = tempfile::tempdir().unwrap();
             std::fs::write(folder.path().join("f"), &content).unwrap();
-            let file = std::sync::Arc::new(Object::find(folder.path().join("f")).unwrap().unwrap());
+            let file = std::sync::Arc::new(crate::storage::Storage::default().find(folder.path().join("f")).unwrap().unwrap());
 
             let (mut found, mut chunk) = (Vec::new(), Chunk::default());
             for start in (0..file.size()).step_by(step as usize) {

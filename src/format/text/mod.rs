@@ -23,7 +23,7 @@ use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, USUAL_COMPRESSION};
 use crate::job::Format;
 use crate::record::rules::Syntax;
-use crate::storage::{Object, failure};
+use crate::storage::Object;
 use cutter::Cutter;
 use decode::{Compression, Decoded, Encoding, Storage};
 pub(super) use sniff::Head;
@@ -117,7 +117,7 @@ impl Text {
     /// piece.
     fn open_sliced(&self, slices: u64, start: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
         let opened = sliced::Sliced::open(&self.file, self.storage.compression, slices, start);
-        let (text, slice) = opened.map_err(|cause| failure(&self.file, cause))?;
+        let (text, slice) = opened.map_err(|cause| self.file.read_error(cause))?;
         Ok((self.storage.recode(Box::new(text)), slice))
     }
 

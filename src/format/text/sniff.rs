@@ -13,7 +13,7 @@ use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
 use crate::record::normal;
 use crate::record::rules::{Rules, Syntax};
-use crate::storage::{Object, Sequential, failure};
+use crate::storage::{Object, Sequential};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
 
 const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
@@ -31,7 +31,7 @@ impl Head {
     /// Opens and reads the file just once, since a job of many small files waits for each.
     pub fn read(file: &Arc<Object>) -> Result<Self> {
         let mut stored = Sequential::new(file.clone(), 0);
-        let start = stored.fill_buf().map_err(|cause| failure(file, cause))?;
+        let start = stored.fill_buf().map_err(|cause| file.read_error(cause))?;
         let window_bytes = zstd_frames::first_window(start);
         let compression = match start {
             [0x1f, 0x8b, ..] => Compression::Gzip,
@@ -134,7 +134,7 @@ fn read_head(
     bytes: u64,
 ) -> Result<Vec<u8>> {
     let mut head = Vec::with_capacity(HEAD_BYTES.min(8 * file.size()) as usize);
-    let mut text = storage.decode(stored).map_err(|cause| failure(file, cause))?;
+    let mut text = storage.decode(stored).map_err(|cause| file.read_error(cause))?;
     let read = skip_blank(text.by_ref().take(blank_bytes))
         .and_then(|()| text.take(bytes).read_to_end(&mut head));
     if let Err(cause) = read {

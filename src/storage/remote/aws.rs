@@ -3,7 +3,7 @@
 //! `object_store` knows no profiles, so `reqsign` finds the credentials, with our I/O.
 
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -20,58 +20,69 @@ use reqsign_core::{
 };
 use ring::{digest, hmac};
 
-use crate::network::{Fault, Network, Response, env};
+use crate::storage::environment::env;
+use crate::storage::network::{Client, Network, RequestFault, Response};
+use crate::sync::Unpoisoned;
 
 const DEFAULT_REGION: &str = "us-east-1";
-/// Credentials are renewed this long before they expire.
+/// AwsCredentials are renewed this long before they expire.
 const MARGIN: Duration = Duration::from_secs(300);
-/// Credentials without an expiry are read again this often, since tools rewrite their file.
+/// AwsCredentials without an expiry are read again this often, since tools rewrite their file.
 const REREAD_AFTER: Duration = Duration::from_secs(60);
 /// Requests that wait together must not each ask for credentials.
 const LEAST_AGE: Duration = Duration::from_secs(1);
 
-pub struct Settings {
+pub struct AwsSettings {
     pub region: String,
     pub endpoint: Option<String>,
-    pub credentials: Credentials,
+    pub credentials: AwsCredentials,
 }
 
 #[derive(Debug)]
-pub struct Credentials {
+pub struct AwsCredentials {
     context: Context,
     provider: DefaultCredentialProvider,
     /// The credentials, and when they were last asked for.
     current: tokio::sync::Mutex<(Credential, Instant)>,
     lack: Option<String>,
+    /// See [`AwsSender::passing_fault`].
+    passing_fault: Arc<Mutex<Option<RequestFault>>>,
 }
 
-impl Settings {
-    pub async fn find() -> Result<Self, Fault> {
+impl AwsSettings {
+    pub async fn find(network: &Network) -> Result<Self, RequestFault> {
+        let sender = AwsSender {
+            client: network.client()?,
+            metadata_client: network.metadata_client()?,
+            passing_fault: Arc::default(),
+        };
+        let passing_fault = sender.passing_fault.clone();
         let context = Context::new()
             .with_env(OsEnv)
-            .with_file_read(Machine)
-            .with_http_send(Machine)
-            .with_command_execute(Machine)
-            .with_crypto(Machine);
+            .with_file_read(AwsEnvironment)
+            .with_http_send(sender)
+            .with_command_execute(AwsEnvironment)
+            .with_crypto(AwsEnvironment);
         let profile = SharedConfig::new().load(&context).await;
-        let profile = profile.map_err(|cause| Fault::Lasting(format!("{cause}: see ~/.aws")))?;
+        let profile =
+            profile.map_err(|cause| RequestFault::Lasting(format!("{cause}: see ~/.aws")))?;
         let provider = DefaultCredentialProvider::new();
         let found =
             match env("AWS_SKIP_SIGNATURE").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
-                true => Err("AWS_SKIP_SIGNATURE is set".to_owned()),
+                true => Err(RequestFault::Unsigned("AWS_SKIP_SIGNATURE is set".into())),
                 false => ask(&provider, &context).await,
             };
-        let lack = found.as_ref().err().cloned();
+        let lack = found.as_ref().err().map(ToString::to_string);
         let current = (found.unwrap_or_default(), Instant::now()).into();
         Ok(Self {
             region: profile.region().unwrap_or(DEFAULT_REGION).to_owned(),
             endpoint: profile.endpoint_url().map(str::to_owned),
-            credentials: Credentials { context, provider, current, lack },
+            credentials: AwsCredentials { context, provider, current, lack, passing_fault },
         })
     }
 }
 
-impl Credentials {
+impl AwsCredentials {
     /// Why there are none, if so. Requests then go unsigned, as a public bucket allows.
     pub fn lack(&self) -> Option<&str> {
         self.lack.as_deref()
@@ -79,7 +90,7 @@ impl Credentials {
 }
 
 #[async_trait]
-impl CredentialProvider for Credentials {
+impl CredentialProvider for AwsCredentials {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
@@ -87,6 +98,7 @@ impl CredentialProvider for Credentials {
         let is_due = !current.is_valid_at(Timestamp::now() + MARGIN)
             || (current.expires_in.is_none() && asked.elapsed() > REREAD_AFTER);
         if is_due && asked.elapsed() > LEAST_AGE {
+            self.passing_fault.lock().unpoisoned().take();
             match ask(&self.provider, &self.context).await {
                 Ok(renewed) => *current = renewed,
                 Err(cause) => tracing::warn!("cannot renew the AWS credentials: {cause}"),
@@ -95,7 +107,11 @@ impl CredentialProvider for Credentials {
         }
         if !current.is_valid_at(Timestamp::now()) {
             let cause = "the AWS credentials have expired and cannot be renewed";
-            return Err(store_error(Fault::Broken(cause.into())));
+            let fault = match &*self.passing_fault.lock().unpoisoned() {
+                Some(fault) => RequestFault::Broken(format!("{cause}, as {fault}")),
+                None => RequestFault::Unsigned(cause.into()),
+            };
+            return Err(object_store::Error::Generic { store: "batchring", source: fault.into() });
         }
         Ok(Arc::new(AwsCredential {
             key_id: current.access_key_id.clone(),
@@ -108,55 +124,70 @@ impl CredentialProvider for Credentials {
 async fn ask(
     provider: &DefaultCredentialProvider,
     context: &Context,
-) -> Result<Credential, String> {
-    let found = provider.provide_credential(context).await.map_err(|cause| cause.to_string())?;
-    found.ok_or_else(|| match env("AWS_PROFILE") {
-        Some(profile) => format!("the profile {profile:?} gives none"),
-        None => "none were found".to_owned(),
+) -> Result<Credential, RequestFault> {
+    let found = provider
+        .provide_credential(context)
+        .await
+        .map_err(|cause| RequestFault::Unsigned(cause.to_string()))?;
+    found.ok_or_else(|| {
+        RequestFault::Unsigned(match env("AWS_PROFILE") {
+            Some(profile) => format!("the profile {profile:?} gives none"),
+            None => "none were found".to_owned(),
+        })
     })
 }
 
-pub fn store_error(fault: Fault) -> object_store::Error {
-    object_store::Error::Generic { store: "batchring", source: Box::new(fault) }
-}
-
-/// This machine's files, network, programs and hashes, as `reqsign` asks for them.
+/// This machine's files, programs and hashes, as `reqsign` asks for them.
 #[derive(Debug)]
-struct Machine;
+struct AwsEnvironment;
 
-impl FileRead for Machine {
+impl FileRead for AwsEnvironment {
     async fn file_read(&self, path: &str) -> Result<Vec<u8>, Error> {
         Ok(std::fs::read(path)?)
     }
 }
 
-impl HttpSend for Machine {
+/// Sends the requests with which `reqsign` gets credentials.
+#[derive(Debug)]
+struct AwsSender {
+    client: Client,
+    metadata_client: Client,
+    /// A fault of the network in the latest renewal. It tells an outage from refused credentials,
+    /// which the library's errors do not.
+    passing_fault: Arc<Mutex<Option<RequestFault>>>,
+}
+
+impl HttpSend for AwsSender {
     async fn http_send(&self, mut request: http::Request<Bytes>) -> Result<Response, Error> {
-        let send = async {
-            let Network { client, metadata_client, .. } = Network::get()?;
-            if let Some(uri) = at_own_sts(request.uri())? {
-                *request.uri_mut() = uri;
-            }
-            // Only a machine's or a container's own service gives credentials without TLS.
-            let is_local = request.uri().scheme_str() == Some("http");
-            if is_local { metadata_client } else { client }.execute(request).await
-        };
-        send.await.map_err(|fault| Error::unexpected(fault.to_string()))
+        let unexpected = |fault: RequestFault| Error::unexpected(fault.to_string());
+        if let Some(uri) = at_own_sts(request.uri()).map_err(unexpected)? {
+            *request.uri_mut() = uri;
+        }
+        // Only a machine's or a container's own service gives credentials without TLS.
+        let is_local = request.uri().scheme_str() == Some("http");
+        let client = if is_local { &self.metadata_client } else { &self.client };
+        let outcome = client.execute(request).await;
+        let fault = outcome.clone().map_or_else(|fault| fault, RequestFault::from);
+        // Outside a cloud the local service never answers, and that is no outage.
+        if fault.may_pass() && !(is_local && fault.response().is_none()) {
+            *self.passing_fault.lock().unpoisoned() = Some(fault);
+        }
+        outcome.map_err(unexpected)
     }
 }
 
 /// A request to Amazon's STS at the endpoint that the environment names, if it does. `reqsign` heeds
 /// that for a web identity, but not for a profile's role. The signed `Host` header stays as it is.
-fn at_own_sts(uri: &Uri) -> Result<Option<Uri>, Fault> {
+fn at_own_sts(uri: &Uri) -> Result<Option<Uri>, RequestFault> {
     let is_sts = uri.host().is_some_and(|it| it.starts_with("sts.") && it.contains(".amazonaws."));
     let endpoint = env("AWS_ENDPOINT_URL_STS").or_else(|| env("AWS_ENDPOINT_URL"));
     let Some(endpoint) = endpoint.filter(|_| is_sts) else { return Ok(None) };
     let moved = format!("{}/?{}", endpoint.trim_end_matches('/'), uri.query().unwrap_or_default());
-    let invalid = |_| Fault::Lasting("the endpoint of STS is not a URL".into());
+    let invalid = |_| RequestFault::Lasting("the endpoint of STS is not a URL".into());
     moved.parse().map(Some).map_err(invalid)
 }
 
-impl CommandExecute for Machine {
+impl CommandExecute for AwsEnvironment {
     async fn command_execute(&self, program: &str, args: &[&str]) -> Result<CommandOutput, Error> {
         let mut command = Command::new(program);
         command.args(args).stdin(Stdio::null());
@@ -167,7 +198,7 @@ impl CommandExecute for Machine {
     }
 }
 
-impl CryptoProvider for Machine {
+impl CryptoProvider for AwsEnvironment {
     fn sha1(&self, input: &[u8]) -> Result<[u8; 20], Error> {
         Ok(array(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, input)))
     }

@@ -1,7 +1,7 @@
 //! S3, Google Cloud Storage and Azure, through `object_store`.
 //!
 //! The library signs requests and reads answers. It sends them through our client, and retries
-//! nothing itself, so that every service has the same patience, counters and messages.
+//! nothing itself, so that every store has the same patience, counters and messages.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -20,32 +20,34 @@ use object_store::{
     ObjectStoreExt, RetryConfig,
 };
 
-use super::catalog::prefix_of;
-use super::{Entry, Facts, Page, Piece, Reach, Service, aws};
-use crate::network::{Client, Fault, Network, env, header};
-use crate::storage::glob::is_glob;
+use super::aws::AwsSettings;
+use super::keys::prefix_of;
+use super::store::{FileFacts, KeyKind, ListingPage, RangeAnswer, Store};
+use crate::storage::environment::env;
+use crate::storage::network::{Client, Network, RequestFault, header};
+use crate::storage::path::{Reach, is_glob};
 use crate::sync::Unpoisoned;
 
-trait Objects: ObjectStore + PaginatedListStore {}
-impl<T: ObjectStore + PaginatedListStore> Objects for T {}
+trait ListableStore: ObjectStore + PaginatedListStore {}
+impl<T: ObjectStore + PaginatedListStore> ListableStore for T {}
 
-pub struct Bucket {
-    objects: Mutex<Arc<dyn Objects>>,
-    /// On S3: the way to another region, and the present one.
+pub struct CloudBucket {
+    objects: Mutex<Arc<dyn ListableStore>>,
+    /// An S3 bucket keeps its builder and its present region, as it may be sent to another.
     s3: Option<(AmazonS3Builder, Mutex<String>)>,
     /// What to do if access is denied.
     advice: String,
 }
 
-impl Bucket {
-    pub async fn on_s3(name: &str) -> Result<Self, Fault> {
-        let aws::Settings { region, endpoint, credentials } = aws::Settings::find().await?;
+impl CloudBucket {
+    pub async fn on_s3(network: &Network, name: &str) -> Result<Self, RequestFault> {
+        let AwsSettings { region, endpoint, credentials } = AwsSettings::find(network).await?;
         let mut builder = AmazonS3Builder::from_env()
             .with_bucket_name(name)
             .with_region(&region)
             .with_client_options(options())
             .with_retry(no_retries())
-            .with_http_connector(Connector)
+            .with_http_connector(StoreConnector::new(network)?)
             .with_skip_signature(credentials.lack().is_some());
         if let Some(endpoint) = endpoint {
             builder = builder.with_endpoint(endpoint);
@@ -59,12 +61,12 @@ impl Bucket {
         Ok(Self { s3: Some((builder, region.into())), ..Self::new(objects, advice) })
     }
 
-    pub async fn on_google(name: &str) -> Result<Self, Fault> {
+    pub async fn on_google(network: &Network, name: &str) -> Result<Self, RequestFault> {
         let builder = GoogleCloudStorageBuilder::from_env()
             .with_bucket_name(name)
             .with_client_options(options())
             .with_retry(no_retries())
-            .with_http_connector(Connector);
+            .with_http_connector(StoreConnector::new(network)?);
         let mut objects = builder.clone().build().map_err(fault_of)?;
         let lack = lack_of(&**objects.credentials(), "GOOGLE_SKIP_SIGNATURE").await;
         if lack.is_some() {
@@ -75,16 +77,18 @@ impl Bucket {
         Ok(Self::new(objects, advice(lack.as_deref(), cure)))
     }
 
-    pub async fn on_azure(name: &str) -> Result<Self, Fault> {
+    pub async fn on_azure(network: &Network, name: &str) -> Result<Self, RequestFault> {
         if env("AZURE_STORAGE_ACCOUNT_NAME").is_none() {
             let cure = "set AZURE_STORAGE_ACCOUNT_NAME";
-            return Err(Fault::Lasting(format!("the container's account is not known: {cure}")));
+            return Err(RequestFault::Lasting(format!(
+                "the container's account is not known: {cure}"
+            )));
         }
         let builder = MicrosoftAzureBuilder::from_env()
             .with_container_name(name)
             .with_client_options(options())
             .with_retry(no_retries())
-            .with_http_connector(Connector);
+            .with_http_connector(StoreConnector::new(network)?);
         let mut objects = builder.clone().build().map_err(fault_of)?;
         let lack = lack_of(&**objects.credentials(), "AZURE_SKIP_SIGNATURE").await;
         if lack.is_some() {
@@ -94,19 +98,19 @@ impl Bucket {
         Ok(Self::new(objects, advice(lack.as_deref(), cure)))
     }
 
-    fn new(objects: impl Objects, advice: String) -> Self {
+    fn new(objects: impl ListableStore, advice: String) -> Self {
         Self { objects: Mutex::new(Arc::new(objects)), s3: None, advice }
     }
 
     /// Makes a call, and once more if S3 answers that the bucket is in another region.
     async fn call<T, F: Future<Output = object_store::Result<T>>>(
         &self,
-        call: impl Fn(Arc<dyn Objects>) -> F,
-    ) -> Result<T, Fault> {
+        call: impl Fn(Arc<dyn ListableStore>) -> F,
+    ) -> Result<T, RequestFault> {
         let objects = || self.objects.lock().unpoisoned().clone();
         let first = objects();
         let outcome = call(first.clone()).await.map_err(fault_of);
-        if let (Err(Fault::Status(response)), Some((builder, region))) = (&outcome, &self.s3)
+        if let (Err(RequestFault::Status(response)), Some((builder, region))) = (&outcome, &self.s3)
             && let Some(named) = header(response, "x-amz-bucket-region")
             && let mut region = region.lock().unpoisoned()
             && *region != named
@@ -120,44 +124,51 @@ impl Bucket {
         }
     }
 
-    async fn page(&self, folder: &str, options: PaginatedListOptions) -> Result<Page, Fault> {
+    async fn page(
+        &self,
+        folder: &str,
+        options: PaginatedListOptions,
+    ) -> Result<ListingPage, RequestFault> {
         let (prefix, options) = (&prefix_of(folder), &options);
-        let list = |objects: Arc<dyn Objects>| async move {
+        let list = |objects: Arc<dyn ListableStore>| async move {
             let prefix = Some(prefix.as_str()).filter(|prefix| !prefix.is_empty());
             objects.list_paginated(prefix, options.clone()).await
         };
         let page = self.call(list).await.map_err(|fault| match fault.status() {
-            Some(404) => Fault::Lasting("there is no such bucket: check the spelling".into()),
+            Some(404) => {
+                RequestFault::Lasting("there is no such bucket: check the spelling".into())
+            }
             _ => self.explain(fault),
         })?;
-        let files = page.result.objects.iter().map(|it| (&it.location, Entry::File(facts_of(it))));
-        let folders = page.result.common_prefixes.iter().map(|folder| (folder, Entry::Folder));
+        let files =
+            page.result.objects.iter().map(|it| (&it.location, KeyKind::File(facts_of(it))));
+        let folders = page.result.common_prefixes.iter().map(|folder| (folder, KeyKind::Folder));
         // The empty object `folder/`, which consoles make, comes back as `folder`.
         let entries = files.chain(folders).map(|(key, entry)| match key.as_ref() == folder {
-            true => (key.to_string(), Entry::Folder),
+            true => (key.to_string(), KeyKind::Folder),
             false => (key.to_string(), entry),
         });
-        Ok(Page { entries: entries.collect(), next: page.page_token })
+        Ok(ListingPage { entries: entries.collect(), next: page.page_token })
     }
 
-    fn explain(&self, fault: Fault) -> Fault {
+    fn explain(&self, fault: RequestFault) -> RequestFault {
         // S3 answers 400 to a session that has expired.
         match fault.is_denial() || fault.status() == Some(400) {
-            true => Fault::Lasting(format!("{fault}: {}", self.advice)),
+            true => RequestFault::Lasting(format!("{fault}: {}", self.advice)),
             false => fault,
         }
     }
 }
 
 #[async_trait]
-impl Service for Bucket {
-    async fn look_up(&self, key: &str) -> Result<Option<Entry>, Fault> {
+impl Store for CloudBucket {
+    async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
         let (path, mut otherwise) = (&path_of(key)?, None);
         if !key.is_empty() {
             match self.call(|objects| async move { objects.head(path).await }).await {
-                Ok(found) if found.size > 0 => return Ok(Some(Entry::File(facts_of(&found)))),
+                Ok(found) if found.size > 0 => return Ok(Some(KeyKind::File(facts_of(&found)))),
                 // Some stores answer for a folder as for an empty file.
-                Ok(found) => otherwise = Some(Ok(Entry::File(facts_of(&found)))),
+                Ok(found) => otherwise = Some(Ok(KeyKind::File(facts_of(&found)))),
                 Err(fault) if fault.status() == Some(404) => {}
                 // S3 denies a missing key to one who may list only a part of the bucket.
                 Err(fault) if fault.is_denial() && is_glob(key.as_ref()) => {}
@@ -168,10 +179,15 @@ impl Service for Bucket {
         let one = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
         let page = self.page(key, one).await?;
         let is_folder = key.is_empty() || !page.entries.is_empty() || page.next.is_some();
-        if is_folder { Ok(Some(Entry::Folder)) } else { otherwise.transpose() }
+        if is_folder { Ok(Some(KeyKind::Folder)) } else { otherwise.transpose() }
     }
 
-    async fn list(&self, folder: &str, reach: Reach, page: Option<&str>) -> Result<Page, Fault> {
+    async fn list(
+        &self,
+        folder: &str,
+        reach: Reach,
+        page: Option<&str>,
+    ) -> Result<ListingPage, RequestFault> {
         let options = PaginatedListOptions {
             delimiter: (reach == Reach::Entries).then_some("/".into()),
             page_token: page.map(str::to_owned),
@@ -180,27 +196,27 @@ impl Service for Bucket {
         self.page(folder, options).await
     }
 
-    async fn read(&self, key: &str, range: Range<u64>) -> Result<Piece, Fault> {
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<RangeAnswer, RequestFault> {
         let (path, range) = (&path_of(key)?, &range);
-        let get = |objects: Arc<dyn Objects>| async move {
+        let get = |objects: Arc<dyn ListableStore>| async move {
             let options = GetOptions::new().with_range(Some(range.clone()));
             let answer = objects.get_opts(path, options).await?;
-            let Facts { size, tag, .. } = facts_of(&answer.meta);
-            Ok(Piece { bytes: answer.bytes().await?, size, tag: Some(tag) })
+            let FileFacts { size, tag, .. } = facts_of(&answer.meta);
+            Ok(RangeAnswer { bytes: answer.bytes().await?, size, tag: Some(tag) })
         };
         self.call(get).await.map_err(|fault| self.explain(fault))
     }
 }
 
-fn path_of(key: &str) -> Result<Path, Fault> {
+fn path_of(key: &str) -> Result<Path, RequestFault> {
     let invalid =
-        |_| Fault::Lasting("a key cannot have `.`, `..` or nothing between slashes".into());
+        |_| RequestFault::Lasting("a key cannot have `.`, `..` or nothing between slashes".into());
     Path::parse(key).map_err(invalid)
 }
 
-fn facts_of(object: &ObjectMeta) -> Facts {
+fn facts_of(object: &ObjectMeta) -> FileFacts {
     let etag = object.e_tag.as_deref().unwrap_or_default();
-    Facts::new(object.size, etag, object.last_modified.timestamp())
+    FileFacts::new(object.size, etag, object.last_modified.timestamp())
 }
 
 /// Why requests go unsigned, as a public bucket allows, if they do.
@@ -222,11 +238,11 @@ fn advice(lack: Option<&str>, cure: &str) -> String {
 }
 
 /// The fault of ours that `error` wraps. The library's own words for it would name the URL.
-fn fault_of(error: object_store::Error) -> Fault {
+fn fault_of(error: object_store::Error) -> RequestFault {
     let mut causes =
         std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-    let ours = causes.find_map(|cause| cause.downcast_ref::<Fault>());
-    ours.cloned().unwrap_or_else(|| Fault::Lasting(error.to_string()))
+    let ours = causes.find_map(|cause| cause.downcast_ref::<RequestFault>());
+    ours.cloned().unwrap_or_else(|| RequestFault::Lasting(error.to_string()))
 }
 
 fn no_retries() -> RetryConfig {
@@ -238,23 +254,31 @@ fn options() -> ClientOptions {
 }
 
 #[derive(Debug)]
-struct Connector;
+struct StoreConnector {
+    client: Client,
+    metadata_client: Client,
+}
 
-impl HttpConnector for Connector {
+impl StoreConnector {
+    fn new(network: &Network) -> Result<Self, RequestFault> {
+        Ok(Self { client: network.client()?, metadata_client: network.metadata_client()? })
+    }
+}
+
+impl HttpConnector for StoreConnector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         // The library puts a time-out into our options when it wants a metadata service.
         let is_for_metadata = options.get_config_value(&ClientConfigKey::ConnectTimeout).is_some();
-        let network = Network::get().map_err(aws::store_error)?;
-        let client = if is_for_metadata { &network.metadata_client } else { &network.client };
-        Ok(HttpClient::new(Transport(client)))
+        let client = if is_for_metadata { &self.metadata_client } else { &self.client };
+        Ok(HttpClient::new(StoreTransport(client.clone())))
     }
 }
 
 #[derive(Debug)]
-struct Transport(&'static Client);
+struct StoreTransport(Client);
 
 #[async_trait]
-impl HttpService for Transport {
+impl HttpService for StoreTransport {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let request = request.map(|body| body.as_bytes().cloned().unwrap_or_default());
         let fault = match self.0.execute(request).await {

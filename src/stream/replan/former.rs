@@ -9,7 +9,7 @@ use super::record::{Replan, Run};
 use super::roster::Member;
 use super::settle::{Settled, settle};
 use crate::catalog::{Inputs, Listing};
-use crate::error::{Error, Result, damaged_state, error};
+use crate::error::{Error, ErrorKind, Result, damaged_state, error};
 use crate::job::{DataEntry, Job, OnError, Weight};
 use crate::stream::Stream;
 use crate::sync::Waiter;
@@ -86,9 +86,13 @@ impl Stream {
         };
         let mut settings = self.corpus.job.to_settings();
         settings["data"] = json!([entry]);
+        let storage = &self.corpus.sources[0].listing.storage;
         let found = Job::parse(&settings, Path::new("/"))
-            .and_then(|job| Ok((Listing::of(&job.data)?, job.data)));
-        let (listing, entries) = found.map_err(|cause| needs_removed(member, &cause))?;
+            .and_then(|job| Ok((Listing::of(&job.data, storage)?, job.data)));
+        let (listing, entries) = found.map_err(|cause| match cause.kind() {
+            ErrorKind::Network => cause,
+            _ => needs_removed(member, &cause),
+        })?;
         Ok((entries, Arc::new(listing)))
     }
 }

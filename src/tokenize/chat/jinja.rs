@@ -1,13 +1,11 @@
 //! Where a job's chat templates come from, by the rules of transformers.
 
-use std::path::Path;
-
 use serde_json::Value;
 
-use crate::job::{Job, is_template_text};
+use crate::error::{Result, error};
 use crate::text::without_bom;
-use crate::tokenize::files::{Files, parse_json, read_local};
-use crate::tokenize::hub::Unreached;
+use crate::tokenize::json::parse_json;
+use crate::tokenize::unreached::Unreached;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
@@ -25,41 +23,33 @@ pub struct Jinja {
 }
 
 impl Jinja {
-    /// Only jobs with conversations call this, so no other makes these requests to the hub.
-    pub fn read(job: &Job) -> Result<Self, String> {
-        let usual = match (job.chat_template.as_deref(), job.tokenizer.as_deref()) {
-            (Some(text), _) if is_template_text(text) => text.to_owned(),
-            (Some(path), _) => {
-                let missing = || format!("{path} does not exist, and is not Jinja text either");
-                to_text(path, read_local(Path::new(path))?.ok_or_else(missing)?)?
-            }
-            (None, None) => return Ok(Self::default()),
-            (None, Some(name)) => {
-                let Some(mut files) = Files::of_job(name, job)? else { return Ok(Self::default()) };
-                let found = Self::of_model(&mut files)?;
-                return Ok(Self { unreached: files.unreached(), ..found });
-            }
-        };
-        Ok(Self { usual: Some(usual), ..Self::default() })
+    pub fn of_text(text: String) -> Self {
+        Self { usual: Some(text), ..Self::default() }
     }
 
-    fn of_model(files: &mut Files) -> Result<Self, String> {
-        // First, because a file found in the hub's cache lets the others be missing offline.
-        let config = files.read(JSON_FILES[0])?;
-        let mut read = |name| files.read(name)?.map(|bytes| to_text(name, bytes)).transpose();
+    pub fn of_file(name: &str, bytes: Vec<u8>) -> Result<Self> {
+        to_text(name, bytes).map(Self::of_text)
+    }
+
+    /// `file` gives the contents of one of the model's files, if the model has it.
+    pub fn of_model(mut file: impl FnMut(&str) -> Result<Option<Vec<u8>>>) -> Result<Self> {
+        // This is read first, because a file found in the hub's cache lets the others be missing offline.
+        let config = file(JSON_FILES[0])?;
+        let mut read = |name| file(name)?.map(|bytes| to_text(name, bytes)).transpose();
         if let usual @ Some(_) = read(TEMPLATE_FILE)? {
             return Ok(Self { usual, for_tools: read(TOOL_TEMPLATE_FILE)?, ..Self::default() });
         }
         match Self::in_json(JSON_FILES[0], config)? {
-            Self { usual: None, .. } => Self::in_json(JSON_FILES[1], files.read(JSON_FILES[1])?),
+            Self { usual: None, .. } => Self::in_json(JSON_FILES[1], file(JSON_FILES[1])?),
             found => Ok(found),
         }
     }
 
-    fn in_json(name: &str, bytes: Option<Vec<u8>>) -> Result<Self, String> {
+    fn in_json(name: &str, bytes: Option<Vec<u8>>) -> Result<Self> {
         let Some(bytes) = bytes else { return Ok(Self::default()) };
         let json = crate::record::to_strict_json(&String::from_utf8_lossy(&bytes)).0;
-        let given = &parse_json(name, json.as_bytes())?["chat_template"];
+        let given = &parse_json(name, json.as_bytes())
+            .map_err(|cause| error!(Settings, "{cause}"))?["chat_template"];
         let named = |name: &str| {
             let listed = given.as_array().and_then(|all| all.iter().find(|it| it["name"] == name));
             listed.map_or(&given[name], |entry| &entry["template"])
@@ -73,13 +63,7 @@ impl Jinja {
     }
 }
 
-/// The job's templates as text, unless reading them would take requests to the hub.
-pub fn local_templates(job: &Job) -> Option<String> {
-    let is_local = job.chat_template.is_some() || Path::new(job.tokenizer.as_ref()?).is_absolute();
-    is_local.then(|| format!("{:?}", Jinja::read(job)))
-}
-
-fn to_text(name: &str, bytes: Vec<u8>) -> Result<String, String> {
-    let text = String::from_utf8(bytes).map_err(|_| format!("{name} is not UTF-8"))?;
+fn to_text(name: &str, bytes: Vec<u8>) -> Result<String> {
+    let text = String::from_utf8(bytes).map_err(|_| error!(Settings, "{name} is not UTF-8"))?;
     Ok(without_bom(&text).to_owned())
 }

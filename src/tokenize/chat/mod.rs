@@ -29,8 +29,7 @@ use crate::record::{RecordError, Revision, Revisions};
 use crate::text::digest;
 use answers::Answers;
 use habits::Habits;
-use jinja::Jinja;
-pub use jinja::local_templates;
+pub use jinja::Jinja;
 use offsets::{SpecialTexts, TokenBytes};
 use stop::Stops;
 use template::Template;
@@ -69,10 +68,15 @@ pub struct Chat {
 type Spanned = (String, Vec<Range<usize>>);
 
 impl Chat {
-    fn build(job: &Job, engine: &Engine, config: &Config, is_declared: bool) -> Result<Self> {
+    fn build(
+        job: &Job,
+        engine: &Engine,
+        config: &Config,
+        jinja: Jinja,
+        is_declared: bool,
+    ) -> Result<Self> {
         let name = job.tokenizer.as_deref().unwrap_or_default();
-        let cannot_load = |cause| error!(Settings, "chat_template: {cause}");
-        let (jinja, tokens) = (Jinja::read(job).map_err(cannot_load)?, config.named_tokens(engine));
+        let tokens = config.named_tokens(engine);
         let compile = |source: &Option<String>| {
             let template =
                 source.as_deref().map(|it| Template::compile(it, &tokens)).transpose()?;
@@ -257,11 +261,12 @@ impl Tokenizer {
         &mut self,
         job: &Job,
         Definition { config, .. }: &Definition,
+        jinja: Jinja,
         first: Option<&Example>,
         is_declared: bool,
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
-        let mut chat = Chat::build(job, engine, config, is_declared)?;
+        let mut chat = Chat::build(job, engine, config, jinja, is_declared)?;
         let tokens = config.named_tokens(engine);
         let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
         let of_stops = match first {
@@ -304,8 +309,8 @@ impl Tokenizer {
     }
 
     /// Whether the chat templates in use, if any, are still the job's.
-    pub fn has_current_templates(&self, job: &Job) -> bool {
-        let is_current = |chat: &Chat| Jinja::read(job).is_ok_and(|now| now == chat.jinja);
+    pub fn has_current_templates(&self, read: impl FnOnce() -> Result<Jinja>) -> bool {
+        let is_current = |chat: &Chat| read().is_ok_and(|now| now == chat.jinja);
         self.chat.as_deref().is_none_or(is_current)
     }
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._errors import DataError, Error, SettingsError
+from .._errors import DataError, Error, NetworkError, SettingsError
 from .._settings import encode
 
 Ints: TypeAlias = NDArray[np.int64]
@@ -40,7 +40,7 @@ class _Reply(ctypes.Structure):
     )
 
 
-_ERRORS = {"settings": SettingsError, "data": BadData}
+_ERRORS = {"settings": SettingsError, "data": BadData, "network": NetworkError}
 
 _library = ctypes.CDLL(str(Path(__file__).resolve().with_name("libbatchring_compat.so")))
 _library.batchring_compat_call.argtypes = (c_char_p, c_void_p, c_size_t, c_void_p, c_void_p)

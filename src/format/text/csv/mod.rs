@@ -17,7 +17,6 @@ use crate::format::{Chunk, Decoder, Entry, Lookup, OpenError, Records, Slicing};
 use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
 use crate::job::TEXT_KEY;
 use crate::record::rules::{Rules, Syntax};
-use crate::storage::failure;
 use crate::text::{BYTE_ORDER_MARK, without_bom};
 use cells::{Cells, Row};
 
@@ -256,7 +255,7 @@ impl RowDecoder {
                 let offset = self.cells.offset();
                 Ok((row, self.cells.text().progress_at(offset)))
             }
-            Err(cause) if storage.is_plain() => Err(failure(file, cause)),
+            Err(cause) if storage.is_plain() => Err(file.read_error(cause)),
             Err(cause) => {
                 let progress = self.cells.text().progress.load(Relaxed);
                 self.damage = Some((self.cells.line(), storage.damage(file, &cause)?));

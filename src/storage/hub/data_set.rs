@@ -1,6 +1,6 @@
 //! A data set on the Hugging Face hub, at one commit.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -11,34 +11,19 @@ use reqwest::Url;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::web::{get, read_range, too_many_redirects};
-use super::{Entry, Facts, Page, Piece, Reach, Service};
-use crate::network::hub::{Endpoint, is_commit, is_plain_name, offline_variable, token};
-use crate::network::{Fault, MAX_REDIRECTS, Network, Response, header, redirect};
+use super::client::{Hub, HubClient};
+use super::settings::{is_commit, is_plain_name, offline_variable, token};
+use crate::storage::network::{RequestFault, Response, header};
+use crate::storage::path::Reach;
+use crate::storage::remote::{FileFacts, KeyKind, ListingPage, RangeAnswer, Store};
 use crate::sync::Unpoisoned;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const ESCAPED_IN_PATHS: &AsciiSet = &ESCAPED.remove(b'/');
 
-/// The commit of each `ORG/NAME[@REVISION]`. It holds for as long as the process lives.
-static COMMITS: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
-
-/// The commit at which each data set is read.
-pub fn commits() -> BTreeMap<String, String> {
-    COMMITS.lock().unpoisoned().clone()
-}
-
-/// Takes over the commits of an earlier daemon of the run, for data sets that are not yet open.
-pub fn pin(earlier: &BTreeMap<String, String>) {
-    let mut commits = COMMITS.lock().unpoisoned();
-    for (name, commit) in earlier {
-        commits.entry(name.clone()).or_insert_with(|| commit.clone());
-    }
-}
-
-pub struct DataSet {
-    endpoint: Endpoint,
-    /// `ORG/NAME`.
+pub struct HubDataSet {
+    client: HubClient,
+    /// The data set's `ORG/NAME`.
     id: String,
     commit: String,
     /// Where each file that has been reached is stored. The hub counts the requests that ask.
@@ -46,7 +31,7 @@ pub struct DataSet {
 }
 
 #[derive(Deserialize)]
-struct Revision {
+struct HubRevision {
     sha: String,
 }
 
@@ -60,62 +45,48 @@ struct TreeEntry {
     oid: String,
 }
 
-impl DataSet {
-    pub async fn open(name: &str) -> Result<Self, Fault> {
+impl HubDataSet {
+    pub async fn open(hub: &Hub, name: &str) -> Result<Self, RequestFault> {
         let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
         if let Some(variable) = offline_variable() {
             let cure = "unset it, or give the folder of a downloaded copy";
-            return Err(Fault::Lasting(format!("{variable} is set: {cure}")));
+            return Err(RequestFault::Lasting(format!("{variable} is set: {cure}")));
         }
         if !id.split('/').all(is_plain_name) {
-            return Err(Fault::Lasting(format!("{id:?} is not a data set's ORG/NAME")));
+            return Err(RequestFault::Lasting(format!("{id:?} is not a data set's ORG/NAME")));
         }
-        let (endpoint, links) = (Endpoint::from_env().map_err(Fault::Lasting)?, Mutex::default());
-        let mut set = Self { endpoint, id: id.to_owned(), commit: String::new(), links };
-        let pinned = COMMITS.lock().unpoisoned().get(name).cloned();
-        let commit = match pinned {
+        let (client, links) = (hub.client()?, Mutex::default());
+        let mut set = Self { client, id: id.to_owned(), commit: String::new(), links };
+        let commit = match hub.commits().remove(name) {
             Some(commit) => commit,
             None => set.commit_of(&percent_decode_str(revision).decode_utf8_lossy()).await?,
         };
-        set.commit = COMMITS.lock().unpoisoned().entry(name.into()).or_insert(commit).clone();
+        set.commit = hub.pin(name, &commit);
         Ok(set)
     }
 
-    async fn commit_of(&self, revision: &str) -> Result<String, Fault> {
+    async fn commit_of(&self, revision: &str) -> Result<String, RequestFault> {
         let revision = utf8_percent_encode(revision, ESCAPED);
-        let mut url = self.endpoint.url(&format!("api/datasets/{}/revision/{revision}", self.id));
+        let mut url =
+            self.client.endpoint.url(&format!("api/datasets/{}/revision/{revision}", self.id));
         // Without this, the answer names every file.
         url.set_query(Some("expand=sha"));
-        let response = self.get(url).await.map_err(|fault| self.explain(fault))?;
-        let Revision { sha } = self.parse(&response)?;
+        let response = self.client.get(url).await.map_err(|fault| self.explain(fault))?;
+        let HubRevision { sha } = self.parse(&response)?;
         is_commit(&sha).then_some(sha).ok_or_else(|| self.not_a_hub())
-    }
-
-    async fn get(&self, url: Url) -> Result<Response, Fault> {
-        get(url, |url| self.endpoint.headers(url)).await
     }
 
     /// The link from which a file is read. The request has no `Range`, to which the hub would tie
     /// the link's signature.
-    async fn resolve(&self, key: &str) -> Result<Url, Fault> {
-        let Self { endpoint, id, commit, .. } = self;
-        let path = utf8_percent_encode(key, ESCAPED_IN_PATHS);
-        let mut url = endpoint.url(&format!("datasets/{id}/resolve/{commit}/{path}"));
-        for _ in 0..=MAX_REDIRECTS {
-            let client = &Network::get()?.client;
-            let response = client.send(Method::HEAD, &url, endpoint.headers(&url)).await?;
-            match redirect(&url, &response) {
-                Some(to) if endpoint.serves(&to) => url = to,
-                Some(to) => return Ok(to),
-                None if response.status().is_success() => return Ok(url),
-                None => return Err(self.explain(response.into())),
-            }
-        }
-        Err(too_many_redirects())
+    async fn resolve(&self, key: &str) -> Result<Url, RequestFault> {
+        let (Self { id, commit, .. }, key) = (self, utf8_percent_encode(key, ESCAPED_IN_PATHS));
+        let path = format!("datasets/{id}/resolve/{commit}/{key}");
+        let file = self.client.file(Method::HEAD, &path, false).await?;
+        file.body().map(|_| file.url).map_err(|fault| self.explain(fault))
     }
 
     /// The link to a file, and whether it is new. A link that has `expired` is replaced.
-    async fn link(&self, key: &str, expired: Option<&Url>) -> Result<(Url, bool), Fault> {
+    async fn link(&self, key: &str, expired: Option<&Url>) -> Result<(Url, bool), RequestFault> {
         let link = self.links.lock().unpoisoned().entry(key.into()).or_default().clone();
         let mut link = link.lock().await;
         match link.as_ref().filter(|&link| Some(link) != expired) {
@@ -124,28 +95,28 @@ impl DataSet {
         }
     }
 
-    fn parse<T: DeserializeOwned>(&self, response: &Response) -> Result<T, Fault> {
+    fn parse<T: DeserializeOwned>(&self, response: &Response) -> Result<T, RequestFault> {
         serde_json::from_slice(response.body()).map_err(|cause| match cause.is_eof() {
-            true => Fault::Broken("the answer was cut short".into()),
+            true => RequestFault::Broken("the answer was cut short".into()),
             false => self.not_a_hub(),
         })
     }
 
-    fn not_a_hub(&self) -> Fault {
-        Fault::Lasting(format!(
+    fn not_a_hub(&self) -> RequestFault {
+        RequestFault::Lasting(format!(
             "{} does not answer as a hub does: check HF_ENDPOINT",
-            self.endpoint
+            self.client.endpoint
         ))
     }
 
     /// Gives a refusal of the hub its next step.
-    fn explain(&self, fault: Fault) -> Fault {
-        let Self { endpoint, id, .. } = self;
+    fn explain(&self, fault: RequestFault) -> RequestFault {
+        let Self { client: HubClient { endpoint, .. }, id, .. } = self;
         let log_in = match token() {
             Some(_) => "check that your token is valid and may read it",
             None => "set HF_TOKEN or run `hf auth login`",
         };
-        Fault::Lasting(match (error_code(&fault), fault.status()) {
+        RequestFault::Lasting(match (error_code(&fault), fault.status()) {
             (Some("GatedRepo"), _) => format!(
                 "the data set is gated: accept its terms at {endpoint}/datasets/{id}, and {log_in}"
             ),
@@ -163,45 +134,52 @@ impl DataSet {
 }
 
 #[async_trait]
-impl Service for DataSet {
+impl Store for HubDataSet {
     /// Every key but the root's is found in its folder's listing.
-    async fn look_up(&self, key: &str) -> Result<Option<Entry>, Fault> {
-        Ok(key.is_empty().then_some(Entry::Folder))
+    async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
+        Ok(key.is_empty().then_some(KeyKind::Folder))
     }
 
-    async fn list(&self, folder: &str, reach: Reach, page: Option<&str>) -> Result<Page, Fault> {
-        let Self { endpoint, id, commit, .. } = self;
+    async fn list(
+        &self,
+        folder: &str,
+        reach: Reach,
+        page: Option<&str>,
+    ) -> Result<ListingPage, RequestFault> {
+        let Self { client: HubClient { endpoint, .. }, id, commit, .. } = self;
         let path = format!("{commit}/{}", utf8_percent_encode(folder, ESCAPED_IN_PATHS));
         let mut url =
             endpoint.url(&format!("api/datasets/{id}/tree/{}", path.trim_end_matches('/')));
         // A mirror's link to the next page may name the hub itself, so only its query is taken.
         url.set_query(page.or((reach == Reach::Tree).then_some("recursive=true")));
-        let response = match self.get(url).await {
+        let response = match self.client.get(url).await {
             Err(fault) if page.is_none() && error_code(&fault) == Some("EntryNotFound") => {
-                return Ok(Page { entries: Vec::new(), next: None });
+                return Ok(ListingPage { entries: Vec::new(), next: None });
             }
             response => response.map_err(|fault| self.explain(fault))?,
         };
         let entry = |TreeEntry { r#type, path, size, oid }| match &*r#type {
-            "directory" => (path, Entry::Folder),
-            _ => (path, Entry::File(Facts::new(size, &oid, 0))),
+            "directory" => (path, KeyKind::Folder),
+            _ => (path, KeyKind::File(FileFacts::new(size, &oid, 0))),
         };
         let entries = self.parse::<Vec<_>>(&response)?.into_iter().map(entry).collect();
-        Ok(Page { entries, next: query_of_next_page(&response) })
+        Ok(ListingPage { entries, next: query_of_next_page(&response) })
     }
 
-    async fn read(&self, key: &str, range: Range<u64>) -> Result<Piece, Fault> {
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<RangeAnswer, RequestFault> {
         let mut expired = None;
         loop {
             let (link, is_new) = self.link(key, expired.as_ref()).await?;
-            match read_range(link.clone(), range.clone(), |url| self.endpoint.headers(url)).await {
-                Ok(piece) => return Ok(Piece { tag: None, ..piece }),
+            match self.client.read_range(link.clone(), range.clone()).await {
+                Ok(answer) => return Ok(RangeAnswer { tag: None, ..answer }),
                 Err(fault) if !matches!(fault.status(), Some(400..=404 | 410)) => {
                     return Err(fault);
                 }
                 Err(fault) if is_new => {
                     let cause = format!("the hub's storage refuses a new link, as {fault}");
-                    return Err(Fault::Lasting(format!("{cause}: check any proxy on the way")));
+                    return Err(RequestFault::Lasting(format!(
+                        "{cause}: check any proxy on the way"
+                    )));
                 }
                 Err(_) => expired = Some(link),
             }
@@ -213,8 +191,8 @@ impl Service for DataSet {
     }
 }
 
-fn error_code(fault: &Fault) -> Option<&str> {
-    if let Fault::Status(response) = fault { header(response, "x-error-code") } else { None }
+fn error_code(fault: &RequestFault) -> Option<&str> {
+    header(fault.response()?, "x-error-code")
 }
 
 /// The query in `Link: <https://host/path?query>; rel="next"`.

@@ -10,25 +10,22 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 
-use super::file::{LARGEST_PART_BYTES as PART_BYTES, Origin};
-use crate::network::Network;
+use super::memory::FetchMemory;
+use super::part::{LARGEST_PART_BYTES as PART_BYTES, RemoteKey};
 
 const BYTES_EARNED_BY_A_READ: u64 = 256 << 10;
 
-/// The requests under way for all copies together. They are few, so that a slow network is mostly
-/// left to the small requests.
-static PARTS_UNDER_WAY: Semaphore = Semaphore::const_new(16);
-
-pub struct Kept {
+pub struct MemoryCopy {
     /// A part that could not be fetched stays empty. It is the small requests that report a failure.
     parts: Arc<[OnceLock<Bytes>]>,
     earned_bytes: AtomicU64,
+    permits: Arc<Semaphore>,
 }
 
-impl Kept {
-    pub fn new(size: u64) -> Self {
+impl MemoryCopy {
+    pub fn new(size: u64, memory: &FetchMemory) -> Self {
         let parts = (0..size.div_ceil(PART_BYTES)).map(|_| OnceLock::new()).collect();
-        Self { parts, earned_bytes: 0.into() }
+        Self { parts, earned_bytes: 0.into(), permits: memory.copy_permits.clone() }
     }
 
     /// The bytes from `offset` to the end of their part, if that has come.
@@ -43,17 +40,20 @@ impl Kept {
     }
 
     /// Counts a read that needs a request, and starts to fetch the part that it has paid for, if any.
-    pub fn note_miss(&self, origin: &Arc<Origin>) {
+    pub fn note_miss(&self, key: &Arc<RemoteKey>) {
         let before = self.earned_bytes.fetch_add(BYTES_EARNED_BY_A_READ, Relaxed);
         let index = before / PART_BYTES;
-        let part = index * PART_BYTES..origin.size().min((index + 1) * PART_BYTES);
+        let part = index * PART_BYTES..key.version.size.min((index + 1) * PART_BYTES);
         let is_paid_for = before < part.end && part.end <= before + BYTES_EARNED_BY_A_READ;
-        let Some(network) = Network::get().ok().filter(|_| is_paid_for) else { return };
-        let (origin, parts) = (origin.clone(), Arc::downgrade(&self.parts));
-        network.runtime.spawn(async move {
-            let _turn = PARTS_UNDER_WAY.acquire().await;
+        if !is_paid_for {
+            return;
+        }
+        let (read, parts, permits) =
+            (key.clone(), Arc::downgrade(&self.parts), self.permits.clone());
+        let _ = key.network().spawn(async move {
+            let _permit = permits.acquire().await;
             if let Some(parts) = parts.upgrade()
-                && let Ok(bytes) = origin.read(part).await
+                && let Ok(bytes) = read.read(part).await
             {
                 let _ = parts[index as usize].set(bytes);
             }

@@ -2,22 +2,26 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use reqwest::Url;
 
-use super::env;
 use crate::job::url::without_secrets;
+use crate::storage::environment::{env, is_on};
+use crate::storage::network::RequestFault;
 
 pub struct Endpoint(Url);
 
 impl Endpoint {
-    pub fn from_env() -> Result<Self, String> {
+    pub fn from_env() -> Result<Self, RequestFault> {
         let text = env("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         match Url::parse(&text) {
             Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self(url)),
-            _ => Err("HF_ENDPOINT is not a URL: start it with https://".to_owned()),
+            _ => Err(RequestFault::Lasting(
+                "HF_ENDPOINT is not a URL: start it with https://".into(),
+            )),
         }
     }
 
@@ -55,9 +59,13 @@ pub fn token() -> Option<String> {
 
 /// The variable that forbids requests to the hub, if one does.
 pub fn offline_variable() -> Option<&'static str> {
-    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| {
-        env(name).is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()))
-    })
+    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| is_on(name))
+}
+
+/// How long the hub may send nothing, if the user has said.
+pub fn silence() -> Option<Duration> {
+    let seconds = env("HF_HUB_DOWNLOAD_TIMEOUT")?.parse::<u32>().ok()?;
+    Some(Duration::from_secs(seconds.into()))
 }
 
 pub fn cache_folder() -> PathBuf {
@@ -65,7 +73,7 @@ pub fn cache_folder() -> PathBuf {
     named.unwrap_or_else(|| hub_home().join("hub"))
 }
 
-/// Safe as one part of a path or a URL.
+/// Whether `name` is safe as one part of a path or a URL.
 pub fn is_plain_name(name: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     !name.is_empty() && !name.starts_with('.') && name.bytes().all(plain)

@@ -1,27 +1,28 @@
-//! What is known of a site's keys, so that listing a job asks nothing twice.
+//! What is known of a store's keys, so that listing a job asks nothing twice.
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::{Entry, Reach};
+use super::store::KeyKind;
+use crate::storage::path::Reach;
 
 #[derive(Default)]
-pub struct Catalog {
-    /// `None` for a key that was looked up and is not there.
-    entries: BTreeMap<String, Option<Entry>>,
+pub struct KnownKeys {
+    /// A key that was looked up and is not there has `None`.
+    entries: BTreeMap<String, Option<KeyKind>>,
     /// The folders whose own entries are all known.
     levels: HashSet<String>,
     /// The folders below which everything is known.
     trees: HashSet<String>,
 }
 
-impl Catalog {
+impl KnownKeys {
     /// What is at `key`, if that is known.
-    pub fn get(&self, key: &str) -> Option<Option<Entry>> {
+    pub fn get(&self, key: &str) -> Option<Option<KeyKind>> {
         let is_absent = || !key.is_empty() && self.has_listed(parent(key), Reach::Entries);
         self.entries.get(key).copied().or_else(|| is_absent().then_some(None))
     }
 
-    pub fn note(&mut self, key: &str, entry: Option<Entry>) {
+    pub fn note(&mut self, key: &str, entry: Option<KeyKind>) {
         self.entries.insert(key.to_owned(), entry);
     }
 
@@ -30,8 +31,8 @@ impl Catalog {
             || ancestors(folder).any(|above| self.trees.contains(above))
     }
 
-    pub fn note_listing(&mut self, folder: &str, reach: Reach, entries: Vec<(String, Entry)>) {
-        let is_flat = entries.iter().all(|(_, entry)| matches!(entry, Entry::File(_)));
+    pub fn note_listing(&mut self, folder: &str, reach: Reach, entries: Vec<(String, KeyKind)>) {
+        let is_flat = entries.iter().all(|(_, entry)| matches!(entry, KeyKind::File(_)));
         let listed =
             if reach == Reach::Tree || is_flat { &mut self.trees } else { &mut self.levels };
         listed.insert(folder.to_owned());
@@ -39,19 +40,19 @@ impl Catalog {
             // A bucket has no folders but those that its keys imply. Some tools mark one with an
             // empty file of its name.
             for above in ancestors(parent(&key)) {
-                if !matches!(self.entries.get(above), Some(Some(Entry::Folder))) {
-                    self.note(above, Some(Entry::Folder));
+                if !matches!(self.entries.get(above), Some(Some(KeyKind::Folder))) {
+                    self.note(above, Some(KeyKind::Folder));
                 }
             }
             let known = self.entries.entry(key).or_default();
-            if !matches!(known, Some(Entry::Folder)) {
+            if !matches!(known, Some(KeyKind::Folder)) {
                 *known = Some(entry);
             }
         }
     }
 
     /// What is in a folder that has been listed.
-    pub fn within(&self, folder: &str, reach: Reach) -> Vec<(String, Entry)> {
+    pub fn within(&self, folder: &str, reach: Reach) -> Vec<(String, KeyKind)> {
         let prefix = prefix_of(folder);
         let below = self.entries.range(prefix.clone()..);
         below

@@ -1,0 +1,55 @@
+//! Paths and URLs, and what can be found at one.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::version::Version;
+use crate::job::url::{Location, without_secrets};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum PathKind {
+    File(Version),
+    Folder,
+    /// A pipe or a device.
+    Special,
+}
+
+/// How far a listing goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// The folder's own entries. A link among them is not followed, and is listed as a file.
+    Entries,
+    /// The folder itself and everything below it, through links.
+    Tree,
+}
+
+pub enum FolderEntry {
+    File(PathBuf),
+    Folder(PathBuf),
+    /// A link to nothing, or an entry that vanished while it was listed.
+    Missing(PathBuf),
+}
+
+/// The parts of a URL, or `None` for a local path.
+pub fn location_of(path: &Path) -> Option<Location<'_>> {
+    Location::of(path.to_str()?)
+}
+
+/// The path by which the rest of the program knows a pattern of `data`.
+pub fn path_of(pattern: &str) -> PathBuf {
+    PathBuf::from(&*without_secrets(pattern))
+}
+
+/// The path without links and `..`. A URL has neither.
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    if location_of(path).is_some() { Ok(path.to_owned()) } else { path.canonicalize() }
+}
+
+pub fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".")
+}
+
+pub fn is_glob(pattern: &OsStr) -> bool {
+    pattern.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte))
+}

@@ -1,0 +1,120 @@
+//! A store with its retries, and with what is known of its keys.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+
+use super::keys::{KnownKeys, parent};
+use super::store::{KeyKind, Store};
+use crate::storage::network::{Network, RequestFault, Tries};
+use crate::storage::path::Reach;
+use crate::storage::version::Version;
+use crate::sync::Unpoisoned;
+
+/// A run that is under way has much to lose, so only the patience limits its tries.
+pub const TRIES: Tries = Tries { most: u32::MAX, to_reach: 3 };
+
+pub struct OpenStore {
+    pub network: Arc<Network>,
+    store: Box<dyn Store>,
+    has_answered: AtomicBool,
+    keys: Mutex<KnownKeys>,
+    /// The lock on listing a folder, so that callers who want the same one share the requests.
+    listing: tokio::sync::Mutex<()>,
+}
+
+impl OpenStore {
+    pub fn new(network: Arc<Network>, store: Box<dyn Store>, has_answered: AtomicBool) -> Self {
+        Self { network, store, has_answered, keys: Mutex::default(), listing: Default::default() }
+    }
+
+    /// Makes the next listing ask the store again, if its keys can have changed.
+    pub fn forget_keys(&self) {
+        if !self.store.is_frozen() {
+            *self.keys.lock().unpoisoned() = KnownKeys::default();
+        }
+    }
+
+    pub async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
+        // A listing that holds for ever is the cheapest way to all of a folder's files.
+        if self.store.is_frozen() && !key.is_empty() {
+            self.learn(parent(key), Reach::Entries, |_| ()).await?;
+        }
+        if let Some(known) = self.keys.lock().unpoisoned().get(key) {
+            return Ok(known);
+        }
+        let entry =
+            self.network.retrying(TRIES, &self.has_answered, || self.store.look_up(key)).await?;
+        self.keys.lock().unpoisoned().note(key, entry);
+        Ok(entry)
+    }
+
+    pub async fn list(
+        &self,
+        folder: &str,
+        reach: Reach,
+    ) -> Result<Vec<(String, KeyKind)>, RequestFault> {
+        self.learn(folder, reach, |keys| keys.within(folder, reach)).await
+    }
+
+    /// Lists `folder` unless that has been done, and then asks what is known.
+    async fn learn<T>(
+        &self,
+        folder: &str,
+        reach: Reach,
+        ask: impl FnOnce(&KnownKeys) -> T,
+    ) -> Result<T, RequestFault> {
+        let _turn = self.listing.lock().await;
+        if let keys = self.keys.lock().unpoisoned()
+            && keys.has_listed(folder, reach)
+        {
+            return Ok(ask(&keys));
+        }
+        let (mut entries, mut next) = (Vec::new(), None);
+        loop {
+            let list = || self.store.list(folder, reach, next.as_deref());
+            let page = self.network.retrying(TRIES, &self.has_answered, list).await?;
+            entries.extend(page.entries);
+            if page.next.is_none() {
+                break;
+            }
+            next = page.next;
+        }
+        let mut keys = self.keys.lock().unpoisoned();
+        keys.note_listing(folder, reach, entries);
+        Ok(ask(&keys))
+    }
+
+    /// Exactly these bytes of the file that was listed as `version`.
+    pub async fn read(
+        &self,
+        key: &str,
+        version: &Version,
+        range: Range<u64>,
+    ) -> Result<Bytes, RequestFault> {
+        let changed = |how: &str| {
+            RequestFault::Lasting(format!(
+                "it was {how} after the job started: keep data unchanged while it is read, and \
+                 start again"
+            ))
+        };
+        let read = || async {
+            let answer = self.store.read(key, range.clone()).await;
+            let answer = answer.map_err(|fault| match fault.status() {
+                Some(404) => changed("deleted"),
+                Some(416) => changed("modified"),
+                _ => fault,
+            })?;
+            if answer.size != version.size || answer.tag.is_some_and(|tag| tag != version.tag()) {
+                return Err(changed("modified"));
+            }
+            match answer.bytes.len() as u64 == range.end - range.start {
+                true => Ok(answer.bytes),
+                false => Err(RequestFault::Broken("the answer was cut short".into())),
+            }
+        };
+        self.network.retrying(TRIES, &self.has_answered, read).await
+    }
+}
