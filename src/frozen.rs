@@ -115,6 +115,11 @@ pub const WEIGHT_SCALE: f64 = (1u64 << 32) as f64;
 /// the new shares however large windows are.
 pub const SETTLING_TOKENS: u64 = 1_000_000;
 
+/// After a start, a document waits for its source's share to be due if it has more than
+/// `SHORT_DOCUMENT_TOKENS`, and more than one `LEAD_DIVISOR`th of what its source is to give.
+pub const SHORT_DOCUMENT_TOKENS: u64 = 512;
+pub const LEAD_DIVISOR: u64 = 8;
+
 // Random numbers.
 
 /// SplitMix64 adds this to its state for each number.
@@ -135,6 +140,7 @@ pub enum Purpose {
     StoredDocuments = 6,
     Lanes = 7,
     RowGroups = 8,
+    Waits = 9,
 }
 
 /// A permutation's Feistel network has this many rounds.
@@ -147,3 +153,11 @@ pub const MIN_HALF_BITS: u32 = 4;
 
 /// A digest is this many of the first bytes of a SHA-256.
 pub const DIGEST_BYTES: usize = 16;
+
+/// A source's content is told by about this many samples of this many bytes, and by two of each file
+/// that is sampled.
+pub const CONTENT_SAMPLES: u64 = 64;
+pub const CONTENT_SAMPLE_BYTES: u64 = 1 << 10;
+
+/// Beside the files that a start opens, up to this many files of several blocks are sampled.
+pub const CONTENT_FILES: usize = 256;

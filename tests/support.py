@@ -108,9 +108,23 @@ def rows_of(batch):
     return [row for row in rows if row]
 
 
+def in_format_1(state):
+    """What 0.1 would have saved at the same position. It has no checksum, so tests can edit it."""
+    data = json.loads(state["fingerprint"]["data"])["data"]
+    return state | {"version": 1, "fingerprint": state["fingerprint"] | {"data": data}}
+
+
+def new_loader(**settings):
+    """Stream version 1 starts no run, so a loader of that version resumes one at its very start."""
+    loader = batchring.Loader(**settings)
+    if settings.get("stream_version") == 1:
+        loader.load_state_dict(in_format_1(loader.state_dict()))
+    return loader
+
+
 def open_loader(job, **settings):
     """A loader with every field, which `rows_of` needs."""
-    return batchring.Loader(**{"fields": ALL_FIELDS, "timeout_s": DEADLINE_S, **job, **settings})
+    return new_loader(**{"fields": ALL_FIELDS, "timeout_s": DEADLINE_S, **job, **settings})
 
 
 def read_rows(job, **settings):

@@ -73,6 +73,8 @@ const _: () = {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Note {
     pub window: WindowStart,
+    /// The digest of that window, as a position has it.
+    pub digest: Option<u64>,
     /// Counts since the last note.
     pub ledger: Ledger,
     /// Each source at the end of the last window entered.
@@ -166,8 +168,8 @@ pub fn slot_bytes(payload_bytes: usize, sources: usize) -> usize {
 }
 
 fn note_bytes(sources: usize) -> usize {
-    // A note has two cursors a source, each of four numbers of at most 20 digits.
-    2048 + sources * 2 * (4 * 21 + 3)
+    // A note has two cursors a source, each of five numbers of at most 20 digits.
+    2048 + sources * 2 * (5 * 21 + 3)
 }
 
 #[cfg(test)]

@@ -62,6 +62,8 @@ pub(super) struct BlockDocument {
     /// The document's first token among the block's ids, or in its file if it is stored.
     start: u64,
     len: u32,
+    /// The sum of its ids, or the low bits of `start` if it is stored.
+    sum: u32,
     file: u32,
     offset: u64,
 }
@@ -97,7 +99,26 @@ impl Block {
         }
         let index = self.documents.len() as u32;
         self.untrained.extend(untrained.map(|run| (index, run)));
-        self.documents.push(BlockDocument { start, len, file, offset });
+        self.documents.push(BlockDocument { start, len, sum: start as u32, file, offset });
+    }
+
+    /// Takes the ids of all its documents, and keeps them as narrow as they allow.
+    pub(super) fn keep_ids(&mut self, ids: &[u32]) {
+        self.ids = vectorised(
+            #[inline(always)]
+            |_| {
+                let mut all_bits = 0;
+                for document in &mut self.documents {
+                    let own = &ids[document.start as usize..][..document.len as usize];
+                    let add = |(sum, bits): (u32, u32), &id| (sum.wrapping_add(id), bits | id);
+                    (document.sum, all_bits) = own.iter().fold((0, all_bits), add);
+                }
+                match all_bits <= u32::from(u16::MAX) {
+                    true => BlockIds::Narrow(ids.iter().map(|&id| id as u16).collect()),
+                    false => BlockIds::Wide(ids.into()),
+                }
+            },
+        );
     }
 
     pub fn document_count(&self) -> usize {
@@ -106,6 +127,12 @@ impl Block {
 
     pub fn document_len(&self, index: usize) -> u32 {
         self.documents[index].len
+    }
+
+    /// A number that is likely to differ between two documents, made of the length and the ids.
+    pub fn document_mark(&self, index: usize) -> u64 {
+        let BlockDocument { len, sum, .. } = self.documents[index];
+        u64::from(len) << 32 | u64::from(sum)
     }
 
     pub fn locator(&self, index: usize) -> Locator {

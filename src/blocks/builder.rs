@@ -7,7 +7,6 @@ use std::time::Instant;
 use super::block::{Block, BlockIds};
 use super::source::{BadRecord, BlockRequest, Item, Locator, ReadBuffers, Source};
 
-use crate::cpu::vectorised;
 use crate::error::{Result, contain_panic};
 use crate::ledger::{Respelling, Respellings};
 use crate::record::Ids as GivenIds;
@@ -92,17 +91,12 @@ fn try_build(
     let BlockBuilder { mut block, ids, is_stored, .. } = builder;
     block.stops_at_bad_records = source.stops_at_bad_records;
     (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
-    block.ids = if is_stored {
-        BlockIds::Stored { source: source.clone(), limit: tokenizer.id_limit() }
-    } else {
-        vectorised(
-            #[inline(always)]
-            |_| match ids.iter().fold(0, |bits, id| bits | id) <= u32::from(u16::MAX) {
-                true => BlockIds::Narrow(ids.iter().map(|&id| id as u16).collect()),
-                false => BlockIds::Wide(ids[..].into()),
-            },
-        )
-    };
+    match is_stored {
+        true => {
+            block.ids = BlockIds::Stored { source: source.clone(), limit: tokenizer.id_limit() }
+        }
+        false => block.keep_ids(ids),
+    }
     Ok(block)
 }
 

@@ -15,16 +15,15 @@ use crate::format::Lookup;
 use crate::job;
 use crate::job::{Job, ReaderSettings, Settings, StepSize};
 use crate::ledger::{Ledger, RespellingCounts};
-use crate::state::{Position, State, parse as parse_state};
+use crate::state::{MAX_STATE_BYTES, Position, State, parse as parse_state};
 use crate::storage::Storage;
-use crate::stream::{Batches, Replan, Stream};
+use crate::stream::{Batches, Continuation, Stream};
 use crate::text::without_bom;
 
 /// Short enough to read. Give the job's own `--seq-len` to see the very rows that it trains on.
 const DEFAULT_SEQ_LEN: u32 = 256;
 const DEFAULT_ROWS: u64 = 4;
 const MAX_TOKENS: u64 = 1 << 26;
-const MAX_STATE_BYTES: u64 = 16 << 20;
 const DOCUMENTS_FOR_SPELLINGS: usize = 1000;
 const JSON_VERSION: u32 = 1;
 
@@ -92,20 +91,21 @@ pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Resul
     }
     let mut job = Job { names_lines: true, ..Job::parse(&settings, &job::working_folder())? };
     let state = run.state.as_deref().map(|file| parse_state(&read_state(file)?)).transpose()?;
-    job.stream_version =
-        Some(state.as_ref().map_or(job.version(), |it| job.version_for(&it.saved.fingerprint)));
+    job.stream_version = Some(match &state {
+        Some(state) => state.fingerprint.version_under(&job),
+        None => job.version().check_starts_runs().map(|()| job.version())?,
+    });
     let reader = run.reader(rows.or((!is_traced).then_some(DEFAULT_ROWS)))?;
     let inputs = Inputs::find(&job, &Storage::default())?;
-    let replan = state.as_ref().map(|state| &state.saved).and_then(|saved| {
-        // A state of another job is refused below, with the reason.
-        let text = saved
-            .replan
-            .as_ref()
-            .filter(|_| saved.position.window.sources.len() == inputs.listings.len())?;
-        Some(Replan::parse(text, inputs.listings.len()))
-    });
-    let stream = Stream::open(job, &inputs, replan.transpose()?)?;
-    let (start, step) = run.start(&stream, &reader, state)?;
+    let history = state.as_ref().map(|state| state.history_under(&job)).unwrap_or_default();
+    let stream = Stream::open(job, &inputs, history)?;
+    let resume =
+        |state: State| state.check_deal(&reader).and_then(|()| stream.resume(&state, &|| true));
+    let resumed = state.map(resume).transpose()?;
+    if let Some(repeats) = resumed.as_ref().and_then(|it| it.repeats) {
+        eprintln!("batchring: warning: {repeats}");
+    }
+    let (start, step) = run.start(&stream, &reader, resumed.as_ref())?;
     let ShownStep { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
     let spellings: Vec<_> =
         if is_traced { Vec::new() } else { respellings(&stream)?.met().collect() };
@@ -168,18 +168,14 @@ impl RunArguments {
         &self,
         stream: &Stream,
         reader: &ReaderSettings,
-        state: Option<State>,
+        resumed: Option<&Continuation>,
     ) -> Result<(Position, u64)> {
         let sources = stream.corpus.sources.len();
         if self.epoch.is_some() && stream.corpus.job.repeat {
             fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
         }
-        let start = match state {
-            Some(state) => {
-                stream.check_state(&state.saved)?;
-                state.check(&state.saved.position, sources, reader)?;
-                state.saved.position
-            }
+        let start = match resumed {
+            Some(resumed) => resumed.position.clone(),
             None => Position::of_epoch(self.epoch.unwrap_or(0), sources),
         };
         let step = self.step.unwrap_or(start.step);
@@ -205,7 +201,7 @@ fn read_state(file: &Path) -> Result<String> {
     let failed = |cause: &dyn std::fmt::Display| {
         error!(State, "{}: {cause}; save json.dumps(loader.state_dict()) there", file.display())
     };
-    if file.metadata().is_ok_and(|file| file.len() > MAX_STATE_BYTES) {
+    if file.metadata().is_ok_and(|file| file.len() > MAX_STATE_BYTES as u64) {
         return Err(failed(&"it is too large to be a loader's state"));
     }
     let text = std::fs::read_to_string(file).map_err(|cause| failed(&cause))?;
@@ -224,7 +220,7 @@ fn show(
         start.window.epoch,
     );
     let is_too_large = |batches: u32| batch_tokens * u64::from(batches) > MAX_TOKENS;
-    let mut batches = Batches::new(stream.clone(), reader, start)?;
+    let mut batches = Batches::new(stream.clone(), reader, start, None)?;
     let (form, mut rows, mut read) = (Form::of(&FIELDS), Vec::new(), Ledger::default());
     let mut next_micro_step = 0;
     loop {

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::attachment::SlotNews;
+use super::next::SlotNews;
 use super::releases::GROUPS_A_RING;
 use crate::batch::MOST_BATCHES_AHEAD;
 use crate::gpu::StreamId;

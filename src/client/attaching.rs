@@ -7,93 +7,29 @@ use super::attachment::Attachment;
 use super::call::{DaemonCall, out_of_turn};
 use super::daemon_log::DaemonLog;
 use super::gpu_ring::{GpuRing, Owned};
-use super::launch::Target;
-use super::reader::WhenFull;
+use super::options::{ReaderOptions, WhenFull};
 use super::releases::Releases;
 use crate::batch::{Flat, Shape};
 use crate::error::{ErrorKind, Result, fail};
-use crate::gpu::{CudaStream, Device, DeviceMemory, Gpu, Pinned, SelfCheck};
-use crate::job::{self, Backing, ExpandOn, ReaderSettings};
-use crate::protocol::{
-    Attached, Channel, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, Wait, Want,
-};
+use crate::gpu::{CudaStream, DeviceMemory, Gpu, Pinned, SelfCheck};
+use crate::job::{Backing, ExpandOn};
+use crate::protocol::{Attached, Channel, DeviceSlots, Identity, Reply, Wait, Want};
 use crate::ring::RingReader;
-use crate::state::Position;
-
-/// What a reader asks its daemon for, now and at every seek. A fallback changes that for good.
-#[derive(Clone)]
-pub struct ReaderOptions {
-    pub target: Target,
-    /// `expand_on` is one mode here, never `auto`.
-    pub settings: ReaderSettings,
-    pub when_full: WhenFull,
-    /// The modes to fall back on. The last is tried first.
-    fallbacks: Vec<ExpandOn>,
-    /// The UUID of the reader's GPU, if either side uses one.
-    uuid: Option<String>,
-    /// The reader's GPU, if this process uses it.
-    pub gpu: Option<&'static Gpu>,
-}
 
 /// A request for a ring that the daemon has yet to answer.
 pub struct Attaching {
     options: ReaderOptions,
     reading: Option<Identity>,
-    from: Option<Position>,
+    want: Want,
     /// `None` after a failure; to poll then is to ask again.
     call: Option<DaemonCall>,
     /// Why each earlier choice was given up.
     setbacks: Vec<String>,
 }
 
-impl ReaderOptions {
-    /// Opens the reader's GPU before the daemon can, in case it admits only one process.
-    pub fn new(target: Target, mut settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
-        let placement = &mut settings.placement;
-        let mut fallbacks = placement.choices(when_full == WhenFull::Copy);
-        placement.expand_on = fallbacks.remove(0);
-        fallbacks.reverse();
-
-        let uses_gpu = placement.is_on_gpu() || placement.pin == Some(true);
-        let number = match placement.device {
-            job::DeviceSetting::Cuda(number) => number,
-            job::DeviceSetting::Host => None,
-        };
-        let is_needed = uses_gpu || placement.expand_on == ExpandOn::DaemonGpu;
-        let device = is_needed.then(|| Device::choose(number)).transpose()?;
-        let uuid = device.as_ref().map(|device| device.uuid.clone());
-        let gpu = device.filter(|_| uses_gpu).map(Device::open).transpose()?;
-        Ok(Self { target, settings, when_full, fallbacks, uuid, gpu })
-    }
-
-    /// Connects, starting the daemon if need be, and sends a request.
-    pub fn call(&self, reading: Option<&Identity>, want: Want) -> Result<DaemonCall> {
-        let job = match &self.target {
-            Target::Job { job, .. } => Some(job.to_settings()),
-            Target::Socket(_) => None,
-        };
-        let request = Request {
-            protocol: PROTOCOL_VERSION,
-            job,
-            reading: reading.cloned(),
-            reader: self.settings.to_settings(),
-            gpu: self.uuid.clone(),
-            view: None,
-            inputs: None,
-            takes_cues: true,
-            want,
-        };
-        DaemonCall::begin(&self.target, request)
-    }
-}
-
 impl Attaching {
-    pub fn begin(
-        options: ReaderOptions,
-        reading: Option<Identity>,
-        from: Option<Position>,
-    ) -> Result<Self> {
-        let mut attaching = Self { options, reading, from, call: None, setbacks: Vec::new() };
+    pub fn begin(options: ReaderOptions, reading: Option<Identity>, want: Want) -> Result<Self> {
+        let mut attaching = Self { options, reading, want, call: None, setbacks: Vec::new() };
         attaching.call = Some(attaching.ask()?);
         Ok(attaching)
     }
@@ -128,7 +64,7 @@ impl Attaching {
     }
 
     fn ask(&self) -> Result<DaemonCall> {
-        self.options.call(self.reading.as_ref(), Want::Batches { from: self.from.clone() })
+        self.options.call(self.reading.as_ref(), self.want.clone())
     }
 
     /// Maps the ring that the daemon has granted. `None` means that the request must be sent again.

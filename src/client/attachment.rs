@@ -4,18 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ahead::{Ahead, Made};
-use super::attaching::ReaderOptions;
 use super::batch::{Batch, BatchLocation, BatchMemory, Taken, damaged};
 use super::call;
 use super::daemon_log::DaemonLog;
 use super::gpu_ring::GpuRing;
-use super::reader::{Next, ToMake, WhenFull};
-use crate::batch::{Form, Header, Note, Shape};
+use super::next::{Next, SlotNews, ToMake};
+use super::options::{ReaderOptions, WhenFull};
+use crate::batch::{Form, Header, Shape};
 use crate::error::{Error, Result, error, fail};
 use crate::gpu::{DevicePointer, StreamId};
 use crate::job::ExpandOn;
+use crate::ledger::Repeats;
 use crate::protocol::{About, Attached, Channel, Event, Wait};
 use crate::ring::{HeldSlot, RingReader, RingSpec};
+use crate::state::Position;
 
 /// An event cannot be waited for together with a socket, so it is asked this often.
 const EVENT_INTERVAL: Duration = Duration::from_micros(500);
@@ -24,6 +26,9 @@ pub struct Attachment {
     pub options: ReaderOptions,
     pub about: About,
     pub spec: RingSpec,
+    /// Where its first batch comes from.
+    pub start: Position,
+    pub repeats: Option<Repeats>,
     /// The fallbacks that attaching took, for the user.
     pub warning: Option<String>,
     /// The error to report once the published slots have been taken.
@@ -32,6 +37,8 @@ pub struct Attachment {
     pub has_died: bool,
     pub daemon_log: DaemonLog,
     form: Arc<Form>,
+    /// Whether the daemon has been told to start.
+    has_asked: bool,
     /// The next slot, while it waits for memory or after a failure. The position is before it.
     taken: Option<Taken>,
     /// Whether the caller was last told to allocate for `taken`.
@@ -42,17 +49,10 @@ pub struct Attachment {
     channel: Channel,
 }
 
-/// What a slot tells the reader once the caller has its batch.
-pub struct SlotNews {
-    pub header: Header,
-    pub note: Option<Note>,
-    pub was_copied: bool,
-}
-
 impl Attachment {
     pub fn new(
         options: ReaderOptions,
-        Attached { ring: spec, about, .. }: Attached,
+        Attached { ring: spec, about, position, repeats, .. }: Attached,
         channel: Channel,
         ring: RingReader,
         gpu: Option<Arc<GpuRing>>,
@@ -66,6 +66,9 @@ impl Attachment {
             options,
             about,
             spec,
+            start: position,
+            repeats,
+            has_asked: false,
             warning,
             end: None,
             has_died: false,
@@ -209,6 +212,9 @@ impl Attachment {
 
     /// The next slot's header, if that slot is published.
     fn look(&mut self) -> Result<Option<Header>> {
+        if !std::mem::replace(&mut self.has_asked, true) {
+            self.channel.bell().ring();
+        }
         if self.taken.is_none() {
             self.taken = self.ring.take().map(Taken::read).transpose()?;
         }

@@ -79,15 +79,6 @@ impl DaemonCall {
         Ok(call)
     }
 
-    /// The reply to a request for a count, unless `wait` ends first.
-    pub fn step_count(&mut self, wait: Wait) -> Result<Option<EpochLength>> {
-        match self.reply(wait)? {
-            Some((Reply::StepCount(counts), _)) => Ok(Some(counts)),
-            Some(_) => Err(out_of_turn()),
-            None => Ok(None),
-        }
-    }
-
     /// The reply, and the channel that it came by, unless `wait` ends first.
     pub fn reply(&mut self, mut wait: Wait) -> Result<Option<(Reply, Channel)>> {
         loop {
@@ -121,7 +112,7 @@ impl DaemonCall {
                         self.target.move_to_own_view();
                         None
                     }
-                    Reply::Cue => {
+                    Reply::RingWhenReady => {
                         channel.bell().ring();
                         wait = wait.at_least(NAMED_RING_WAIT);
                         Some(channel)
@@ -166,6 +157,20 @@ impl DaemonCall {
             fail!(DaemonLost, "the daemon went away before it answered. {last_words}");
         }
         if self.deaths >= MAX_DEATHS { Err(self.daemon_log.keeps_dying()) } else { Ok(()) }
+    }
+}
+
+/// A count of steps that the daemon is making.
+pub struct Counting(pub(super) DaemonCall);
+
+impl Counting {
+    /// The steps and this rank's batches, unless `wait` ends first.
+    pub fn poll(&mut self, wait: Wait) -> Result<Option<EpochLength>> {
+        match self.0.reply(wait)? {
+            Some((Reply::StepCount(counts), _)) => Ok(Some(counts)),
+            Some(_) => Err(out_of_turn()),
+            None => Ok(None),
+        }
     }
 }
 

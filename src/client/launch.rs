@@ -57,7 +57,7 @@ impl Target {
             Self::Socket(address) => return connect_to_served(address),
         };
         let view = own_view();
-        // A late rank must find its job's daemon even after the one that turned that job away has left.
+        // This container's own daemon is tried first, because the shared one may have exited.
         if sharing.is_none()
             && let Ok(Some(channel)) = connect(&Address::of_job(job, access, Some(&view), 0))
         {
@@ -83,7 +83,10 @@ impl Target {
     /// it. The client library has no code for listing.
     pub fn survey(&self) -> Result<Channel> {
         let Self::Job { executable, access, .. } = self else {
-            return Err(super::call::out_of_turn());
+            fail!(
+                DaemonLost,
+                "the daemon asked for the inputs of a job that this reader does not have"
+            );
         };
         let (ours, theirs) =
             UnixStream::pair().map_err(|cause| error!(System, "cannot make a socket: {cause}"))?;

@@ -1,21 +1,23 @@
-//! A state that is not plainly of the reader's stream. Only the daemon can open the stream of another
-//! version or of a replan, and only it has the files to say why a state is refused.
+//! A state that the daemon has been asked to go on from. Only the daemon has the files to tell whether
+//! the state fits them, and why not.
 
 use std::time::Duration;
 
-use super::attaching::ReaderOptions;
-use super::call::{DaemonCall, Stopwatch, out_of_turn};
+use super::attaching::Attaching;
+use super::attachment::Attachment;
+use super::call::Stopwatch;
+use super::options::ReaderOptions;
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::{Identity, Reply, Resumable, Wait, Want};
-use crate::state::Saved;
+use crate::protocol::{Identity, Wait, Want};
+use crate::state::State;
 
 /// A refusal is not held up for longer than this by the search for its cause.
 const EXPLANATION_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Loading {
-    pub saved: Saved,
+    pub state: State,
     pub may_replan: bool,
-    call: DaemonCall,
+    attaching: Attaching,
     stopwatch: Stopwatch,
     /// What the reader can say by itself, if the state is sure to be refused.
     refusal: Option<Error>,
@@ -25,10 +27,10 @@ impl Loading {
     pub fn begin(
         options: &ReaderOptions,
         reading: &Identity,
-        saved: Saved,
+        state: State,
         may_replan: bool,
     ) -> Result<Self> {
-        let (was, is) = (&saved.fingerprint, &reading.fingerprint);
+        let (was, is) = (&state.fingerprint, &reading.fingerprint);
         let is_comparable = was.stream_version == is.stream_version && !may_replan;
         let refusal = is.check_state(was, None).err().filter(|_| is_comparable);
         if let Some(refusal) = refusal.clone().filter(|_| was.data == is.data) {
@@ -40,20 +42,19 @@ impl Loading {
             .into_iter()
             .chain(refusal.as_ref().map(|_| EXPLANATION_WAIT));
         let stopwatch = Stopwatch::new(limit.min());
-        let call = options
-            .call(Some(reading), Want::Resume { saved: Box::new(saved.clone()), may_replan });
-        let call = call.map_err(|cause| refusal.clone().unwrap_or(cause))?;
-        Ok(Self { saved, may_replan, call, stopwatch, refusal })
+        let want = Want::Resume { state: Box::new(state.clone()), may_replan };
+        let attaching = Attaching::begin(options.clone(), Some(reading.clone()), want);
+        let attaching = attaching.map_err(|cause| refusal.clone().unwrap_or(cause))?;
+        Ok(Self { state, may_replan, attaching, stopwatch, refusal })
     }
 
-    /// Where the state goes on, unless `wait` ends first.
-    pub fn poll(&mut self, wait: Wait) -> Result<Option<Resumable>> {
-        match self.stopwatch.time(wait, |wait| self.call.reply(wait)) {
-            Ok(None) => Ok(None),
-            Ok(Some((Reply::Resumable(resumable), _))) => Ok(Some(*resumable)),
-            Ok(Some(_)) => Err(out_of_turn()),
-            Err(error) if error.kind() == ErrorKind::State => Err(error),
-            Err(error) => Err(self.refusal.clone().unwrap_or(error)),
+    /// The ring in which the state goes on, unless `wait` ends first.
+    pub fn poll(&mut self, wait: Wait) -> Result<Option<Attachment>> {
+        match self.stopwatch.time(wait, |wait| self.attaching.poll(wait)) {
+            Err(error) if error.kind() != ErrorKind::State => {
+                Err(self.refusal.clone().unwrap_or(error))
+            }
+            outcome => outcome,
         }
     }
 }

@@ -12,18 +12,21 @@ mod daemon_log;
 mod gpu_ring;
 mod launch;
 mod loading;
+mod next;
 mod opening;
+mod options;
 mod reader;
 mod releases;
-
 mod stats;
 mod terms;
 
 pub use batch::{Batch, BatchLocation};
+pub use call::Counting;
 pub use launch::read_job_file;
-pub use opening::{Counting, Host, Opening};
-pub use reader::{Next, Reader, ToMake, WhenFull};
-
+pub use next::{Next, ToMake};
+pub use opening::{Host, Opening};
+pub use options::WhenFull;
+pub use reader::Reader;
 pub use terms::Terms;
 
 pub use crate::batch::{Array, BLOCK_TOKENS, Dtype, Field, Header, Shape};

@@ -1,15 +1,19 @@
-//! Requests that a caller polls until the daemon answers: a new reader, and a count of steps.
+//! A new reader, which its caller polls for until the daemon answers.
+
+use serde_json::Value;
 
 use std::path::PathBuf;
 
-use super::attaching::{Attaching, ReaderOptions};
-use super::call::{DaemonCall, Stopwatch};
+use super::attaching::Attaching;
+use super::call::Stopwatch;
 use super::launch::Target;
-use super::reader::{Reader, WhenFull};
-use crate::error::Result;
+use super::options::{ReaderOptions, WhenFull};
+use super::reader::Reader;
+use crate::error::{Result, fail};
 use crate::job::{self, Job, Place, ReaderSettings, Settings};
-use crate::protocol::{Access, Address, Wait};
-use crate::state::EpochLength;
+use crate::protocol::{Access, Address, Wait, Want};
+use crate::state;
+use crate::text::excerpt;
 
 /// What the calling program knows better than the environment does.
 #[derive(Default)]
@@ -26,14 +30,14 @@ pub struct Host {
 pub struct Opening {
     attaching: Attaching,
     stopwatch: Stopwatch,
+    /// Whether it opens at a state of a run that has begun.
+    is_resumed: bool,
 }
-
-/// A count of steps that the daemon is making.
-pub struct Counting(pub(super) DaemonCall);
 
 impl Opening {
     /// Joins the job's daemon, or starts it.
-    pub fn of_job(settings: Settings, host: Host) -> Result<Self> {
+    pub fn of_job(mut settings: Settings, host: Host) -> Result<Self> {
+        let want = take_start(&mut settings)?;
         let (job, reader) = job::split(settings)?;
         let job = Job::parse(&job, &job::working_folder())?;
         let reader = ReaderSettings::parse_in_trainer(reader, host.place)?;
@@ -47,26 +51,34 @@ impl Opening {
             },
             reader,
             host.when_full,
+            want,
         )
     }
 
     /// Joins a daemon started with `batchring serve`.
-    pub fn at_socket(socket: &str, settings: Settings, host: Host) -> Result<Self> {
+    pub fn at_socket(socket: &str, mut settings: Settings, host: Host) -> Result<Self> {
+        let want = take_start(&mut settings)?;
         let reader = ReaderSettings::parse_in_trainer(settings, host.place)?;
-        Self::begin(Target::Socket(Address::parse(socket)?), reader, host.when_full)
+        Self::begin(Target::Socket(Address::parse(socket)?), reader, host.when_full, want)
     }
 
-    fn begin(target: Target, settings: ReaderSettings, when_full: WhenFull) -> Result<Self> {
+    fn begin(
+        target: Target,
+        settings: ReaderSettings,
+        when_full: WhenFull,
+        want: Want,
+    ) -> Result<Self> {
+        let is_resumed = matches!(&want, Want::Resume { state, .. } if state.is_of_a_run());
         let stopwatch = Stopwatch::new(settings.timeout());
         let attaching =
-            Attaching::begin(ReaderOptions::new(target, settings, when_full)?, None, None)?;
-        Ok(Self { attaching, stopwatch })
+            Attaching::begin(ReaderOptions::new(target, settings, when_full)?, None, want)?;
+        Ok(Self { attaching, stopwatch, is_resumed })
     }
 
     /// The reader, unless `wait` ends first.
     pub fn poll(&mut self, wait: Wait) -> Result<Option<Reader>> {
         let attachment = self.stopwatch.time(wait, |wait| self.attaching.poll(wait))?;
-        Ok(attachment.map(Reader::new))
+        Ok(attachment.map(|attachment| Reader::new(attachment, self.is_resumed)))
     }
 
     /// The reader, however long it takes within `timeout_s`.
@@ -79,9 +91,19 @@ impl Opening {
     }
 }
 
-impl Counting {
-    /// The steps and this rank's batches, unless `wait` ends first.
-    pub fn poll(&mut self, wait: Wait) -> Result<Option<EpochLength>> {
-        self.0.step_count(wait)
-    }
+/// Takes `state` and `replan` out of the settings, and gives where they say to start.
+fn take_start(settings: &mut Settings) -> Result<Want> {
+    let may_replan = match settings.remove("replan").unwrap_or_default() {
+        Value::Null => false,
+        Value::Bool(flag) => flag,
+        other => {
+            fail!(Settings, "replan must be true or false, not {}", excerpt(&other.to_string()))
+        }
+    };
+    let state = match settings.remove("state").unwrap_or_default() {
+        Value::Null => return Ok(Want::Batches { from: None }),
+        Value::String(text) => state::parse(&text)?,
+        object => state::parse(&object.to_string())?,
+    };
+    Ok(Want::Resume { state: Box::new(state), may_replan })
 }

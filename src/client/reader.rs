@@ -2,21 +2,22 @@
 
 use serde_json::{Value, json};
 
-use super::attaching::{Attaching, ReaderOptions};
-use super::attachment::{Attachment, SlotNews};
-use super::call::Stopwatch;
+use super::attaching::Attaching;
+use super::attachment::Attachment;
+use super::call::{Counting, Stopwatch};
 use super::daemon_log::MAX_DEATHS;
 use super::launch::Target;
 use super::loading::Loading;
+use super::next::{Next, SlotNews, ToMake};
+use super::options::ReaderOptions;
 use super::stats::{Setup, Stats};
-use super::{Batch, Counting};
 use crate::batch::{Array, HEADER_BYTES, Header, Shape};
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::gpu::StreamId;
 use crate::job::{StepSize, StreamVersion};
-use crate::ledger::Stage;
-use crate::protocol::{About, Identity, Process, Resumable, Wait, Want};
-use crate::state::{self, Fingerprint, Position, Saved, WindowStart};
+use crate::ledger::{Repeats, Stage};
+use crate::protocol::{About, Identity, Process, Wait, Want};
+use crate::state::{self, Fingerprint, History, Position, SavedBy, SavedDeal, State, WindowStart};
 use crate::text::printable;
 
 /// One attached client.
@@ -29,17 +30,26 @@ pub struct Reader {
     warnings: Vec<String>,
     /// Follows what was returned, never what was prefetched.
     position: Position,
-    /// The position before the last slot, with its window if that changed, until the caller keeps it.
-    before: Option<(u64, u64, u32, Option<WindowStart>)>,
+    /// The position before the last slot, until the caller keeps that slot.
+    before: Option<EarlierPosition>,
     /// A state that the daemon has been asked about.
     loading: Option<Box<Loading>>,
-    /// Whether states name their sources even in a stream version that does not by itself.
-    names_sources: bool,
+    /// Why it gives no batch until it has loaded a state.
+    needs_state: Option<Error>,
     /// How many daemons have died since the last batch.
     deaths: u32,
     stats: Stats,
     stopwatch: Stopwatch,
     process: Process,
+}
+
+/// A position, with its window only if the next one has another. A copy of that would cost every take.
+struct EarlierPosition {
+    row: u64,
+    step: u64,
+    micro_step: u32,
+    digest: Option<u64>,
+    window: Option<WindowStart>,
 }
 
 enum Link {
@@ -48,58 +58,21 @@ enum Link {
     Attached(Box<Attachment>),
 }
 
-/// What to do when the reader's batches would take every slot.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum WhenFull {
-    /// Answer [`Next::SlotsHeld`] until one is released.
-    #[default]
-    Report,
-    /// Copy the batch that would take the last slot out of the ring. A GPU reader that chooses this
-    /// has an allocator of its own, always names its stream, and answers [`Next::Unmade`].
-    Copy,
-}
-
-/// What a reader gets.
-#[expect(clippy::large_enum_variant, reason = "nearly every value is a batch")]
-pub enum Next {
-    /// The next batch.
-    Batch(Batch),
-    /// The next batch is ready, and the caller must first make it: see [`Reader::make_ahead`].
-    Unmade,
-    /// The next batch is the oldest of those that the caller has made.
-    Made,
-    /// The epoch is over; the next call starts another.
-    EndOfEpoch,
-    /// The wait ended first.
-    Pending,
-    /// Nothing can come until a batch is dropped.
-    SlotsHeld,
-}
-
-/// A GPU batch for the caller to make tensors of, and to keep until [`Next::Made`].
-pub enum ToMake {
-    /// Tensors that view its device slot.
-    View(Batch),
-    /// Tensors of the caller's own memory. Until [`Reader::transfer`], the batch is not made.
-    Memory {
-        /// Its shape, step and counts.
-        header: Header,
-        /// What it needs beside its arrays.
-        scratch_bytes: u64,
-    },
-}
-
 impl Reader {
-    pub(super) fn new(mut attachment: Attachment) -> Self {
+    pub(super) fn new(mut attachment: Attachment, is_resumed: bool) -> Self {
+        let version = StreamVersion::new(attachment.about.identity.fingerprint.stream_version);
+        let repeats = attachment.repeats.take();
         let mut reader = Self {
             options: attachment.options.clone(),
             setup: Setup::of(&attachment),
             stream: None,
             warnings: attachment.warning.take().into_iter().collect(),
-            position: Position::of_epoch(0, attachment.about.sources.len()),
+            position: attachment.start.clone(),
             before: None,
             loading: None,
-            names_sources: false,
+            needs_state: version
+                .filter(|_| !is_resumed)
+                .and_then(|it| it.check_starts_runs().err()),
             deaths: 0,
             stats: Stats::new(),
             stopwatch: Stopwatch::new(attachment.options.settings.timeout()),
@@ -107,6 +80,7 @@ impl Reader {
             process: Process::current(),
         };
         reader.warn_of_the_job(&[]);
+        reader.note_repeats(repeats);
         reader
     }
 
@@ -119,6 +93,7 @@ impl Reader {
     /// What is ready in the ring. For a host reader it makes no system call, and reads no clock.
     pub fn next_ready(&mut self) -> Result<Next> {
         self.check_process()?;
+        self.needs_state.clone().map_or(Ok(()), Err)?;
         let Link::Attached(attachment) = &mut self.link else { return Ok(Next::Pending) };
         let (next, progress) = match attachment.next(self.stream) {
             Err(error) if self.can_restart(&error) => (Next::Pending, None),
@@ -189,7 +164,8 @@ impl Reader {
     /// Makes the last batch or end of epoch come again, for a caller that was interrupted with it.
     /// Those that it was making come again too.
     pub fn take_back(&mut self) -> Result<()> {
-        let Some((row, step, micro_step, window)) = self.before.take() else {
+        let Some(EarlierPosition { row, step, micro_step, digest, window }) = self.before.take()
+        else {
             if !matches!(&self.link, Link::Attached(attachment) if attachment.made() > 0) {
                 return Ok(());
             }
@@ -197,7 +173,7 @@ impl Reader {
             return self.seek_in(self.setup.about.identity.clone(), self.position.clone());
         };
         let window = window.unwrap_or_else(|| self.position.window.clone());
-        self.seek(Position { window, row, step, micro_step })
+        self.seek(Position { window, row, step, micro_step, digest })
     }
 
     /// Whether [`Self::take_warning`] has one.
@@ -218,7 +194,7 @@ impl Reader {
         if epoch == self.position.window.epoch {
             return Ok(());
         }
-        self.seek(Position::of_epoch(epoch, self.setup.about.sources.len()))
+        self.seek(Position::of_epoch(epoch, self.setup.about.paths.len()))
     }
 
     /// Goes to the start of this epoch. If a replan was made in it, the job runs as if it were new.
@@ -226,19 +202,21 @@ impl Reader {
         let WindowStart { epoch, .. } = self.position.window;
         match self.position.window.follows_replan() {
             true => self.start_afresh(epoch),
-            false => self.seek(Position::of_epoch(epoch, self.setup.about.sources.len())),
+            false => self.seek(Position::of_epoch(epoch, self.setup.about.paths.len())),
         }
     }
 
     /// Goes to the start of an epoch as a new reader would find it, without any replan.
     pub fn start_afresh(&mut self, epoch: u64) -> Result<()> {
         self.check_process()?;
-        let start = Position::of_epoch(epoch, self.setup.about.sources.len());
-        if self.setup.about.identity.replan.is_none() {
+        let start = Position::of_epoch(epoch, self.setup.about.paths.len());
+        if self.setup.about.identity.history.replan.is_none() {
             return self.seek(start);
         }
-        self.seek_in(Identity { replan: None, ..self.setup.about.identity.clone() }, start)?;
-        self.setup.about.identity.replan = None;
+        let identity =
+            Identity { history: History::default(), ..self.setup.about.identity.clone() };
+        self.seek_in(identity.clone(), start)?;
+        self.setup.about.identity = identity;
         Ok(())
     }
 
@@ -255,7 +233,7 @@ impl Reader {
             );
         };
         let to = self.position.after_steps(steps, rows);
-        if !to.is_plausible(self.setup.about.sources.len(), 1) {
+        if !to.is_plausible(self.setup.about.paths.len(), 1) {
             fail!(
                 Settings,
                 "cannot skip {steps} steps: the count must be 0 or more, and not absurd"
@@ -276,51 +254,48 @@ impl Reader {
 
     /// The state to resume from. It needs no daemon.
     pub fn save_state(&self) -> Value {
-        let About { identity: Identity { fingerprint, replan, .. }, roster, .. } =
+        state::save(self.state())
+    }
+
+    fn state(&self) -> State {
+        let About { identity: Identity { fingerprint, history, .. }, saved_sources, .. } =
             &self.setup.about;
-        let version = StreamVersion::new(fingerprint.stream_version);
-        let names_sources = self.names_sources || version.is_none_or(StreamVersion::names_sources);
-        let saved = Saved {
+        State {
+            saved_by: SavedBy::this_release(),
             fingerprint: fingerprint.clone(),
-            roster: roster.clone().filter(|_| names_sources),
-            replan: replan.clone(),
+            sources: saved_sources.clone(),
+            history: history.clone(),
             position: self.position.clone(),
-        };
-        state::save(saved, &self.options.settings)
+            deal: SavedDeal::at(&self.position, &self.options.settings),
+        }
     }
 
     /// Goes on from a saved state, unless `wait` ends first. A state that is refused changes nothing.
     /// If it `may_replan`, the state may be of a job with another plan.
     pub fn load_state(&mut self, text: &str, may_replan: bool, wait: Wait) -> Result<Option<()>> {
         self.check_process()?;
-        let (state, about) = (state::parse(text)?, &self.setup.about);
-        let (saved, sources) = (&state.saved, about.sources.len());
-        if about.identity.fingerprint.changes_since(&saved.fingerprint).is_empty()
-            && saved.replan == about.identity.replan
-            && (saved.roster.is_none() || saved.roster == about.roster)
-        {
-            state.check(&saved.position, sources, &self.options.settings)?;
-            self.seek(saved.position.clone())?;
-        } else {
-            let begun =
-                self.loading.take().filter(|it| it.saved == *saved && it.may_replan == may_replan);
-            let begin = || {
-                Loading::begin(&self.options, &about.identity, saved.clone(), may_replan)
-                    .map(Box::new)
-            };
-            let mut loading = begun.map_or_else(begin, Ok)?;
-            let Some(Resumable { about, position, warnings }) = loading.poll(wait)? else {
-                self.loading = Some(loading);
-                return Ok(None);
-            };
-            state.check(&position, sources, &self.options.settings)?;
-            self.seek_in(about.identity.clone(), position)?;
-            let before = std::mem::replace(&mut self.setup.about, about);
-            self.warn_of_the_job(&before.warnings);
-            self.warnings
-                .extend(warnings.into_iter().filter(|_| self.options.settings.is_first_rank()));
+        let state = state::parse(text)?;
+        if self.is_sound() && state == self.state() {
+            return Ok(Some(()));
         }
-        self.names_sources = may_replan || saved.roster.is_some();
+        let begun =
+            self.loading.take().filter(|it| it.state == state && it.may_replan == may_replan);
+        let begin = || {
+            Loading::begin(&self.options, &self.setup.about.identity, state, may_replan)
+                .map(Box::new)
+        };
+        let mut loading = begun.map_or_else(begin, Ok)?;
+        let Some(mut attachment) = loading.poll(wait)? else {
+            self.loading = Some(loading);
+            return Ok(None);
+        };
+        let (known_warnings, repeats) =
+            (std::mem::take(&mut self.setup.about.warnings), attachment.repeats.take());
+        self.move_to(attachment.start.clone());
+        self.adopt(attachment);
+        self.warn_of_the_job(&known_warnings);
+        self.note_repeats(repeats);
+        self.needs_state.take_if(|_| loading.state.is_of_a_run());
         Ok(Some(()))
     }
 
@@ -364,6 +339,14 @@ impl Reader {
         }
     }
 
+    fn note_repeats(&mut self, repeats: Option<Repeats>) {
+        if let Some(repeats) = repeats {
+            self.stats.repeats = self.stats.repeats + repeats;
+            self.warnings
+                .extend(self.options.settings.is_first_rank().then(|| repeats.to_string()));
+        }
+    }
+
     fn adopt(&mut self, mut attachment: Attachment) {
         (self.options, self.setup) = (attachment.options.clone(), Setup::of(&attachment));
         self.warnings.extend(attachment.warning.take());
@@ -373,9 +356,12 @@ impl Reader {
     fn advance(&mut self, SlotNews { header, note, was_copied }: SlotNews) {
         self.stopwatch.restart();
         self.stats.tally.add(&header, note.as_ref());
-        let window = note.map(|note| std::mem::replace(&mut self.position.window, note.window));
-        self.before =
-            Some((self.position.row, self.position.step, self.position.micro_step, window));
+        let Position { row, step, micro_step, digest, .. } = self.position;
+        let window = note.map(|note| {
+            self.position.digest = note.digest;
+            std::mem::replace(&mut self.position.window, note.window)
+        });
+        self.before = Some(EarlierPosition { row, step, micro_step, digest, window });
         self.position.row = header.next_row;
         self.position.step = header.next_step;
         self.position.micro_step = header.next_micro_step;
@@ -397,21 +383,32 @@ impl Reader {
     /// Asks for a new ring at `position`. Batches from the old one stay valid.
     fn seek(&mut self, position: Position) -> Result<()> {
         self.check_process()?;
-        let is_sound = matches!(&self.link, Link::Attached(attachment) if attachment.end.is_none());
-        if position == self.position && is_sound {
+        if position == self.position && self.is_sound() {
             return Ok(());
         }
         self.seek_in(self.setup.about.identity.clone(), position)
     }
 
     fn seek_in(&mut self, stream: Identity, position: Position) -> Result<()> {
-        let attaching =
-            Attaching::begin(self.options.clone(), Some(stream), Some(position.clone()))?;
-        (self.link, self.position) = (Link::Seeking(Box::new(attaching)), position);
-        self.before = None;
+        let attaching = Attaching::begin(
+            self.options.clone(),
+            Some(stream),
+            Want::Batches { from: Some(position.clone()) },
+        )?;
+        self.link = Link::Seeking(Box::new(attaching));
+        self.move_to(position);
+        Ok(())
+    }
+
+    fn move_to(&mut self, position: Position) {
+        (self.position, self.before) = (position, None);
         self.stats.tally.leave_ring();
         self.stopwatch.restart();
-        Ok(())
+    }
+
+    /// Whether its ring will go on delivering.
+    fn is_sound(&self) -> bool {
+        matches!(&self.link, Link::Attached(attachment) if attachment.end.is_none())
     }
 
     /// A daemon that a user started by hand is theirs to start again.

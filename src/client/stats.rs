@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::attachment::Attachment;
 use crate::job::ExpandOn;
-use crate::ledger::{Stage, Tally, Traffic, Waits};
+use crate::ledger::{Repeats, Stage, Tally, Traffic, Waits};
 use crate::protocol::About;
 use crate::ring::RingSpec;
 
@@ -29,6 +29,7 @@ pub struct Stats {
     pub traffic: Traffic,
     pub copied_batches: u64,
     pub skipped_steps: u64,
+    pub repeats: Repeats,
     pub restarts: u64,
     opened: Instant,
     /// This period's start and its waits; `None` once the user has been warned.
@@ -56,6 +57,7 @@ impl Stats {
             traffic: Traffic::default(),
             copied_batches: 0,
             skipped_steps: 0,
+            repeats: Repeats::default(),
             restarts: 0,
             opened,
             hunger,
@@ -118,13 +120,14 @@ impl Stats {
             "warnings": about.warnings,
             "copied_batches": self.copied_batches,
             "skipped_steps": self.skipped_steps,
-            "restarts": self.restarts,
+            "repeated_on_resume": self.repeats,
+        "restarts": self.restarts,
             "network": self.traffic.report(),
             "commits": about.identity.commits,
         });
         let counts = self.tally.report(
-            &about.sources,
-            &about.names,
+            &about.paths,
+            &Vec::from_iter(about.saved_sources.iter().map(|source| source.name.clone())),
             self.waits,
             self.opened.elapsed().as_secs_f64(),
         );

@@ -10,7 +10,7 @@ use crate::error::{Result, fail};
 use crate::job::{ExpandOn, Job, ReaderSettings};
 use crate::protocol::{About, Attached, Channel, Event, Reply, Request, Wait};
 use crate::ring::{Memory, RingWriter};
-use crate::stream::{Batches, Delivery};
+use crate::stream::{Batches, Continuation, Delivery};
 use crate::sync::Waiter;
 
 /// The default ring is about this large, so that eight ranks' rings stay in the processor's cache.
@@ -28,16 +28,21 @@ const LEAD_STEPS: u64 = 2;
 pub fn deliver(
     channel: &mut Channel,
     grant: &Grant,
-    mut batches: Batches,
+    from: Continuation,
     reader: &ReaderSettings,
     request: &Request,
     monitor: &Monitor,
 ) -> Result<()> {
     let stream = &*grant.stream;
+    let Continuation { position, repeats, window, .. } = from;
+    let mut batches = Batches::new(grant.stream.clone(), reader.clone(), position.clone(), window)?;
     let largest = Shape::largest(reader, stream.corpus.job.seq_len);
     let (slots, slot_bytes) = ring_size(reader, largest, stream.corpus.sources.len())?;
-    if request.takes_cues && Memory::would_be_named(reader.ring_backing) {
-        wait_for_cue(channel)?;
+    // A named ring outlives a daemon that is killed before its client has opened it, and a client that
+    // has asked to seek may not read for hours.
+    if Memory::would_be_named(reader.ring_backing) {
+        channel.send(&Reply::RingWhenReady, &[])?;
+        wait_for_bell(channel)?;
     }
     let (mut ring, descriptor) =
         RingWriter::create(slots, slot_bytes, reader.ring_backing, channel)?;
@@ -58,10 +63,14 @@ pub fn deliver(
         ring: ring.memory.spec.clone(),
         device_slots: None,
         about: About::clone(&grant.about),
+        position,
+        repeats,
     };
-    let answer = |attached, descriptors: [Option<OwnedFd>; 2]| {
+    // The first bell says that the reader wants a batch. Until then it may yet move, so nothing is read.
+    let mut answer = |attached, descriptors: [Option<OwnedFd>; 2]| {
         let descriptors: Vec<_> = descriptors.iter().flatten().map(AsFd::as_fd).collect();
-        channel.send(&Reply::Attached(Box::new(attached)), &descriptors)
+        channel.send(&Reply::Attached(Box::new(attached)), &descriptors)?;
+        wait_for_bell(channel)
     };
 
     if reader.placement.expand_on == ExpandOn::DaemonGpu {
@@ -135,10 +144,7 @@ fn ring_size(reader: &ReaderSettings, largest: Shape, sources: usize) -> Result<
     Ok((slots, slot_bytes))
 }
 
-/// A named ring outlives a daemon that is killed before its client has opened it, and a client that
-/// has asked to seek may not read for hours.
-fn wait_for_cue(channel: &mut Channel) -> Result<()> {
-    channel.send(&Reply::Cue, &[])?;
+fn wait_for_bell(channel: &mut Channel) -> Result<()> {
     match channel.receive(Wait::FOREVER)? {
         Event::Bell => Ok(()),
         _ => fail!(System, "the reader has left"),

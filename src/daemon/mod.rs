@@ -60,7 +60,7 @@ pub fn serve(job: Job, address: &Address, on_ready: impl FnOnce(&Stream)) -> Res
     let inputs = Arc::new(Inputs::find(&job, &monitor.storage)?);
     let (streams, served) = Streams::fixed(job, inputs);
     let stream = &served.wait(&|| true)?.stream;
-    served.start_first_window(stream);
+
     monitor.watch_stream(stream);
     let daemon = Daemon::new(streams, monitor);
     on_ready(stream);

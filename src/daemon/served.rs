@@ -8,29 +8,31 @@ use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::{Job, ReaderSettings, StreamVersion};
 use crate::protocol::{About, Identity};
-use crate::state::WindowStart;
+use crate::state::History;
 use crate::storage::Version;
-use crate::stream::{Replan, Stream, Window};
+use crate::stream::Stream;
 use crate::sync::{Promise, Unpoisoned, Waiter};
-
-type HeadStart = Option<Arc<Promise<Result<Arc<Window>>>>>;
 
 /// What sets a stream apart from the others of one job over the same files.
 #[derive(Clone, PartialEq)]
-pub struct Variant {
+pub struct StreamKey {
     pub version: StreamVersion,
-    /// The text of the replan that it goes on from.
-    pub replan: Option<String>,
+    pub history: History,
+}
+
+impl StreamKey {
+    /// The key of a new run.
+    pub fn of(job: &Job) -> Self {
+        Self { version: job.version(), history: History::default() }
+    }
 }
 
 pub struct Served {
     pub inputs: Arc<Inputs>,
-    pub variant: Variant,
+    pub key: StreamKey,
     opened: Arc<Promise<Result<OpenedStream>>>,
     /// For each number of ranks, a token that lives while a run of that many reads the stream.
     runs: Mutex<HashMap<u64, Weak<()>>>,
-    /// The first window, built ahead of the first reader.
-    head_start: Mutex<HeadStart>,
     is_retired: AtomicBool,
 }
 
@@ -44,28 +46,18 @@ pub struct OpenedStream {
 pub struct Grant {
     pub stream: Arc<Stream>,
     pub about: Arc<About>,
-    /// The first window, if it was built ahead. The session drops it once its own cursor holds a
-    /// window.
-    pub head_start: HeadStart,
     pub served: Arc<Served>,
     _run: Arc<()>,
 }
 
 impl Served {
     /// Opens the stream in the background.
-    pub fn open(job: &Job, variant: Variant, inputs: Arc<Inputs>) -> Arc<Self> {
+    pub fn open(job: &Job, key: StreamKey, inputs: Arc<Inputs>) -> Arc<Self> {
         let (job, listed) =
-            (Job { stream_version: Some(variant.version), ..job.clone() }, inputs.clone());
-        let replan = variant.replan.clone();
-        let opened = Promise::spawn("opening", move || OpenedStream::new(job, &listed, replan));
-        Arc::new(Self {
-            inputs,
-            variant,
-            opened,
-            runs: Mutex::default(),
-            head_start: Mutex::default(),
-            is_retired: false.into(),
-        })
+            (Job { stream_version: Some(key.version), ..job.clone() }, inputs.clone());
+        let history = key.history.clone();
+        let opened = Promise::spawn("opening", move || OpenedStream::new(job, &listed, history));
+        Arc::new(Self { inputs, key, opened, runs: Mutex::default(), is_retired: false.into() })
     }
 
     pub fn wait(&self, waiter: &dyn Waiter) -> Result<&OpenedStream> {
@@ -86,11 +78,6 @@ impl Served {
         self.is_retired.store(true, Relaxed);
     }
 
-    pub fn start_first_window(&self, stream: &Arc<Stream>) {
-        let start = WindowStart::of_epoch(0, stream.corpus.sources.len());
-        *self.head_start.lock().unpoisoned() = Some(stream.window(&start));
-    }
-
     /// Whether other ranks of a run like this reader's are reading the stream.
     pub fn has_peers_of(&self, reader: &ReaderSettings) -> bool {
         let runs = self.runs.lock().unpoisoned();
@@ -105,8 +92,8 @@ impl Served {
         runs.insert(reader.ranks(), Arc::downgrade(&run));
         drop(runs);
         let OpenedStream { stream, about } = self.wait(waiter)?.clone();
-        let head_start = self.head_start.lock().unpoisoned().take();
-        Ok(Grant { stream, about, head_start, served: self, _run: run })
+
+        Ok(Grant { stream, about, served: self, _run: run })
     }
 }
 
@@ -125,11 +112,11 @@ impl Drop for Grant {
 }
 
 impl OpenedStream {
-    fn new(job: Job, inputs: &Inputs, replan: Option<String>) -> Result<Self> {
+    fn new(job: Job, inputs: &Inputs, history: History) -> Result<Self> {
         let (files, tokenizer) = (inputs.file_count(), job.tokenizer.as_deref().unwrap_or("none"));
         tracing::info!(files, ?tokenizer, "opening the job");
-        let parsed = replan.as_deref().map(|text| Replan::parse(text, inputs.listings.len()));
-        let stream = Stream::open(job, inputs, parsed.transpose()?)?;
+
+        let stream = Stream::open(job, inputs, history.clone())?;
         let warnings: Vec<_> = stream.corpus.warnings().into_iter().map(|it| it.message).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         tracing::info!(
@@ -146,14 +133,14 @@ impl OpenedStream {
                 fingerprint,
                 files: Version::stamp(inputs.versions()),
                 commits: inputs.storage().commits(),
-                replan,
+                history,
             },
             seq_len: stream.corpus.job.seq_len,
             vocab_size: stream.corpus.tokenizer.vocab_size(),
             pad_id: stream.corpus.tokenizer.pad_id(),
-            sources: sources().map(|source| source.name().to_owned()).collect(),
-            names: stream.corpus.job.source_names(),
-            roster: Some(stream.roster()),
+            paths: sources().map(|source| source.name().to_owned()).collect(),
+
+            saved_sources: stream.saved_sources.clone(),
             files,
             files_passed_over: sources().map(|source| source.passed_over()).sum(),
             warnings,

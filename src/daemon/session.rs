@@ -12,11 +12,9 @@ use super::monitor::Monitor;
 use super::streams::{Answer, Streams};
 use crate::error::{Result, contain_panic, error, fail};
 use crate::job::ReaderSettings;
-use crate::protocol::{
-    About, Channel, Event, PROTOCOL_VERSION, Reply, Request, Resumable, Wait, Want,
-};
+use crate::protocol::{Channel, Event, PROTOCOL_VERSION, Reply, Request, Wait, Want};
 use crate::state::Position;
-use crate::stream::{Batches, Continuation, count_steps};
+use crate::stream::{Continuation, count_steps};
 
 /// A connection that says nothing must not keep a daemon alive.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,35 +52,33 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
         channel.send(&Reply::Log { pid: std::process::id() }, &[log.as_fd()])?;
     }
     let reader = ReaderSettings::parse(&request.reader)?;
-    let mut grant = match streams.answer(&request, &reader, &|| channel.is_open())? {
+    let grant = match streams.answer(&request, &reader, &|| channel.is_open())? {
         Answer::Granted(grant) => grant,
         Answer::Doubted(reply) => return channel.send(&reply, &[]),
     };
-    monitor.watch_stream(&grant.stream);
-    match request.want.clone() {
-        Want::Batches { from } => {
-            let from =
-                from.unwrap_or_else(|| Position::of_epoch(0, grant.stream.corpus.sources.len()));
-            let (pid, rank, epoch) = (channel.peer_pid(), reader.rank, from.window.epoch);
-            tracing::info!(pid, rank, epoch, step = from.step, "a reader attached");
-            let batches = Batches::new(grant.stream.clone(), reader.clone(), from)?;
-            grant.head_start = None;
-            deliver(channel, &grant, batches, &reader, &request, monitor)
-        }
+    let is_open = || channel.is_open();
+    let (grant, from) = match request.want.clone() {
         Want::StepCount { epoch, follows_replan } => {
+            monitor.watch_stream(&grant.stream);
             let counts =
-                count_steps(grant.stream.clone(), &reader, epoch, follows_replan, &|| {
-                    channel.is_open()
-                })?;
-            channel.send(&Reply::StepCount(counts), &[])
+                count_steps(grant.stream.clone(), &reader, epoch, follows_replan, &is_open)?;
+            return channel.send(&Reply::StepCount(counts), &[]);
         }
-        Want::Resume { saved, may_replan } => {
-            let (grant, Continuation { position, warnings, .. }) =
-                streams.resume(grant, *saved, may_replan, &reader, &|| channel.is_open())?;
-            let about = About::clone(&grant.about);
-            channel.send(&Reply::Resumable(Box::new(Resumable { about, position, warnings })), &[])
+        Want::Resume { state, may_replan } => {
+            state.check_plausible()?;
+            streams.resume(grant, &state, may_replan, &reader, &is_open)?
         }
-    }
+        Want::Batches { from } => {
+            let position = from.unwrap_or_else(|| Position::of_epoch(0, grant.about.paths.len()));
+            let history = grant.about.identity.history.clone();
+            (grant, Continuation { history, position, repeats: None, window: None })
+        }
+    };
+    monitor.watch_stream(&grant.stream);
+    let (pid, rank, Position { window, step, .. }) =
+        (channel.peer_pid(), reader.rank, &from.position);
+    tracing::info!(pid, rank, epoch = window.epoch, step, "a reader attached");
+    deliver(channel, &grant, from, &reader, &request, monitor)
 }
 
 pub fn read_request(channel: &mut Channel) -> Result<Request> {

@@ -8,12 +8,12 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::listings::Listings;
-use super::served::{Grant, Served, Variant};
+use super::served::{Grant, Served, StreamKey};
 use crate::catalog::{Inputs, read_templates};
 use crate::error::{Result, contain_panic, error, fail};
 use crate::job::{Job, ReaderSettings};
-use crate::protocol::{Identity, Reply, Request, own_view};
-use crate::state::Saved;
+use crate::protocol::{Identity, Reply, Request, Want, own_view};
+use crate::state::{History, State};
 use crate::storage::Storage;
 use crate::stream::Continuation;
 use crate::sync::{Registry, Unpoisoned, Waiter};
@@ -27,7 +27,7 @@ pub struct Streams {
     listings: Arc<Listings>,
     table: Mutex<OpenStreams>,
     /// The replans under way, by their stream and state, so that a machine's ranks share the work.
-    replans: Registry<(usize, String), Result<Continuation>>,
+    replans: Registry<(usize, String), Result<Option<Continuation>>>,
 }
 
 #[derive(Default)]
@@ -55,11 +55,7 @@ impl Streams {
         let (job, fixed) = (Arc::new(job), Some(inputs.clone()));
         let streams =
             Self { job: job.clone().into(), fixed, ..Self::new(inputs.storage().clone()) };
-        let served = streams.table.lock().unpoisoned().open(
-            &job,
-            Variant { version: job.version(), replan: None },
-            inputs,
-        );
+        let served = streams.table.lock().unpoisoned().open(&job, StreamKey::of(&job), inputs);
         (streams, served)
     }
 
@@ -91,47 +87,63 @@ impl Streams {
             (false, _, Some(fixed)) => fixed.clone(),
             (false, _, None) => self.listings.find(job, waiter)?,
         };
-        let version = before.map_or(job.version(), |before| job.version_for(&before.fingerprint));
-        let variant = Variant { version, replan: before.and_then(|before| before.replan.clone()) };
+        let key = match (before, &request.want) {
+            (Some(before), _) => StreamKey {
+                version: before.fingerprint.version_under(job),
+                history: before.history.clone(),
+            },
+            (None, Want::Resume { state, may_replan }) => first_key(job, state, *may_replan),
+            (None, _) => StreamKey::of(job),
+        };
         let inputs =
             self.table.lock().unpoisoned().inputs_of_run(&inputs, reader).unwrap_or(inputs);
-        let grant = self.grant(job, variant, inputs, reader, waiter)?;
+        let grant = self.grant(job, key, inputs, reader, waiter)?;
         before.map_or(Ok(()), |before| check_unchanged(&grant.about.identity, before))?;
         Ok(Answer::Granted(grant))
     }
 
-    /// The stream over the same files as `grant` in which a saved state goes on, and where.
+    /// The stream over the same files as `grant` in which a state goes on, and where.
     pub fn resume(
         &self,
         grant: Grant,
-        saved: Saved,
+        state: &State,
         may_replan: bool,
         reader: &ReaderSettings,
         waiter: &dyn Waiter,
     ) -> Result<(Grant, Continuation)> {
         let job = self.job.get().expect("a stream has been granted");
-        let (version, inputs) = (job.version_for(&saved.fingerprint), grant.served.inputs.clone());
-        let change = |grant: Grant, replan| match (Variant { version, replan }) {
-            variant if variant == grant.served.variant => Ok(grant),
-            variant => self.grant(job, variant, inputs.clone(), reader, waiter),
+        let (first, inputs) = (first_key(job, state, may_replan), grant.served.inputs.clone());
+        let version = first.version;
+        let change = |grant: Grant, history| match (StreamKey { version, history }) {
+            key if key == grant.served.key => Ok(grant),
+            key => self.grant(job, key, inputs.clone(), reader, waiter),
         };
+        // Any stream of the right version can tell whether the state fits the job.
         let grant =
-            if version == grant.served.variant.version { grant } else { change(grant, None)? };
-        let continuation = match may_replan {
-            true => self.replan(&grant, saved, waiter)?,
-            false => grant.stream.check_state(&saved).map(|()| Continuation::unchanged(&saved))?,
-        };
-        Ok((change(grant, continuation.replan.clone())?, continuation))
+            if version == grant.served.key.version { grant } else { change(grant, first.history)? };
+        if may_replan && let Some(mut found) = self.replan(&grant, state.clone(), waiter)? {
+            let grant = change(grant, found.history.clone())?;
+            return grant.stream.enter(&mut found, waiter).map(|()| (grant, found));
+        }
+        grant.stream.check_state(state)?;
+        state.check_deal(reader)?;
+        let grant = change(grant, state.history_under(job))?;
+        grant.stream.resume(state, waiter).map(|found| (grant, found))
     }
 
-    fn replan(&self, grant: &Grant, saved: Saved, waiter: &dyn Waiter) -> Result<Continuation> {
-        let key = (Arc::as_ptr(&grant.served).addr(), serde_json::json!(saved).to_string());
+    fn replan(
+        &self,
+        grant: &Grant,
+        state: State,
+        waiter: &dyn Waiter,
+    ) -> Result<Option<Continuation>> {
+        let key = (Arc::as_ptr(&grant.served).addr(), serde_json::json!(state).to_string());
         let promise = self.replans.get_or_start(key, |promise| {
             let (stream, served, wanted) =
                 (grant.stream.clone(), grant.served.clone(), Arc::downgrade(promise));
             let work = move || {
                 let found = contain_panic(|| {
-                    stream.replan(&served.inputs, &saved, &|| wanted.strong_count() > 0)
+                    stream.replan(&served.inputs, &state, &|| wanted.strong_count() > 0)
                 });
                 wanted.upgrade().inspect(|promise| promise.keep(found));
             };
@@ -157,15 +169,15 @@ impl Streams {
     fn grant(
         &self,
         job: &Job,
-        variant: Variant,
+        key: StreamKey,
         inputs: Arc<Inputs>,
         reader: &ReaderSettings,
         waiter: &dyn Waiter,
     ) -> Result<Grant> {
         loop {
             let mut table = self.table.lock().unpoisoned();
-            let Some(served) = table.serving(&variant, &inputs) else {
-                let served = table.open(job, variant, inputs);
+            let Some(served) = table.serving(&key, &inputs) else {
+                let served = table.open(job, key, inputs);
                 drop(table);
                 return served.grant(reader, waiter);
             };
@@ -195,17 +207,23 @@ impl OpenStreams {
         runs.find(|served| served.inputs.is_readable_in(now)).map(|served| served.inputs.clone())
     }
 
-    fn serving(&self, variant: &Variant, inputs: &Inputs) -> Option<Arc<Served>> {
-        let mut usable = self.live().filter(|it| it.variant == *variant && it.takes_new_readers());
+    fn serving(&self, key: &StreamKey, inputs: &Inputs) -> Option<Arc<Served>> {
+        let mut usable = self.live().filter(|it| it.key == *key && it.takes_new_readers());
         usable.find(|served| served.inputs.is_unchanged_in(inputs))
     }
 
-    fn open(&mut self, job: &Job, variant: Variant, inputs: Arc<Inputs>) -> Arc<Served> {
-        let served = Served::open(job, variant, inputs);
+    fn open(&mut self, job: &Job, key: StreamKey, inputs: Arc<Inputs>) -> Arc<Served> {
+        let served = Served::open(job, key, inputs);
         self.all.retain(|earlier| earlier.strong_count() > 0);
         self.all.push(Arc::downgrade(&served));
         self.newest.insert(served).clone()
     }
+}
+
+/// The stream to open first for a state. Unless the state is replanned, it is the one to go on in.
+fn first_key(job: &Job, state: &State, may_replan: bool) -> StreamKey {
+    let history = if may_replan { History::default() } else { state.history_under(job) };
+    StreamKey { version: state.fingerprint.version_under(job), history }
 }
 
 fn check_unchanged(now: &Identity, before: &Identity) -> Result<()> {

@@ -49,7 +49,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("seed", SettingKind::Number, "The seed of every random choice (default: 0)"),
     ("shuffle_tokens", SettingKind::Number, "Tokens shuffled and packed together (default: 16 M or 256 rows)"),
     ("shuffle_files", SettingKind::Number, "About how many compressed or Parquet files are read at a time (default: 64)"),
-    ("stream_version", SettingKind::Number, "1 repeats a run of the first release (default: the newest, or that of --state)"),
+    ("stream_version", SettingKind::Number, "The stream version that the run must have (default: the newest, or that of --state)"),
     ("repeat", SettingKind::Flag, "Make the stream endless"),
     ("epoch_tokens", SettingKind::Number, "End an epoch after this many tokens"),
     ("on_error", SettingKind::Text, "For a bad record: fail (default) or skip"),

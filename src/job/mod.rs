@@ -29,7 +29,6 @@ pub use data::{ExampleKeys, Format, TEXT_KEY};
 #[cfg(feature = "daemon")]
 pub use known::{JOB_SETTINGS, Setting, SettingKind};
 
-use crate::state::Fingerprint;
 pub use launcher::Place;
 pub use placement::{DeviceSetting, ExpandOn, Placement};
 #[cfg(feature = "daemon")]
@@ -202,11 +201,6 @@ impl Job {
 
     pub fn version(&self) -> StreamVersion {
         self.stream_version.unwrap_or(StreamVersion::NEWEST)
-    }
-
-    /// The version in which to go on from `saved`: its own, unless the job names one.
-    pub fn version_for(&self, saved: &Fingerprint) -> StreamVersion {
-        self.stream_version.or(StreamVersion::new(saved.stream_version)).unwrap_or(self.version())
     }
 
     /// Whether the entries of `data` are separate sources, mixed by weight.

@@ -55,8 +55,7 @@ pub struct ReaderSettings {
     pub cp_size: u32,
     pub tail: Tail,
     pub alignment: Option<u32>,
-    /// Left out when it is not set, so that a daemon that does not know it still serves.
-    #[serde(skip_serializing_if = "Option::is_none")]
+
     pub max_segments: Option<u32>,
     #[serde(flatten)]
     pub form: Form,

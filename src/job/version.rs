@@ -1,5 +1,7 @@
 //! What differs between the versions of the stream. Nothing else asks for a version's number.
 
+use crate::error::{Result, fail};
+
 use serde::Serialize;
 
 /// The edition of the rules that give a job's rows. It rises whenever equal data and settings would
@@ -15,6 +17,18 @@ impl StreamVersion {
         (Self::FIRST.0..=Self::NEWEST.0).contains(&number).then_some(Self(number))
     }
 
+    /// Fails if only a run that is resumed may have this version.
+    pub fn check_starts_runs(self) -> Result<()> {
+        if self == Self::FIRST {
+            fail!(
+                Settings,
+                "stream_version 1 starts no run: leave the setting out. A state of that version \
+                 still resumes, and needs no setting"
+            );
+        }
+        Ok(())
+    }
+
     pub fn number(self) -> u32 {
         self.0
     }
@@ -22,11 +36,6 @@ impl StreamVersion {
     /// Whether the order and the fingerprint come from the listing, with shards cut into slices.
     /// Otherwise every file is opened at the start, and runs are read in groups.
     pub fn slices_shards(self) -> bool {
-        self != Self::FIRST
-    }
-
-    /// Whether every state names its sources. Otherwise only those do that follow a replan.
-    pub fn names_sources(self) -> bool {
         self != Self::FIRST
     }
 

@@ -80,7 +80,6 @@ impl Weight {
     }
 
     /// Whether the source never gives a document.
-    #[cfg(feature = "daemon")]
     pub fn is_zero(&self) -> bool {
         self.starts().all(|start| self.at(start) == 0.0)
     }

@@ -7,6 +7,7 @@
 mod counts;
 mod entries;
 #[cfg(feature = "daemon")]
+mod repeats;
 mod respelling;
 mod tally;
 mod traffic;
@@ -14,6 +15,7 @@ mod traffic;
 #[cfg(feature = "daemon")]
 pub use counts::Counts;
 pub use entries::Ledger;
+pub use repeats::Repeats;
 #[cfg(feature = "daemon")]
 pub use respelling::{Respelled, Respelling, RespellingCounts, Respellings};
 pub use tally::{Stage, Tally, Waits};

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::phases::Phases;
+use super::portion::portion;
 
 /// The point from which shares are counted: an epoch's start, or a replan.
 pub struct Baseline {
@@ -28,6 +29,8 @@ pub struct Schedule<'a> {
     bases: Vec<u64>,
     /// The sources that have a weight in this phase.
     queue: BinaryHeap<Reverse<(i128, usize)>>,
+    /// Whether each source's next document has been postponed.
+    has_waited: Vec<bool>,
 }
 
 impl<'a> Schedule<'a> {
@@ -35,9 +38,18 @@ impl<'a> Schedule<'a> {
         let given =
             tokens.iter().zip(&baseline.tokens).map(|(now, then)| now.saturating_sub(*then));
         let clock = baseline.clock + given.sum::<u64>();
-        let (bases, queue) = Default::default();
-        let mut schedule =
-            Self { phases, baseline, tokens, clock, phase: 0, phase_end: 0, bases, queue };
+        let (bases, queue, has_waited) = Default::default();
+        let mut schedule = Self {
+            phases,
+            baseline,
+            tokens,
+            clock,
+            phase: 0,
+            phase_end: 0,
+            bases,
+            queue,
+            has_waited,
+        };
         schedule.enter_phase();
         schedule
     }
@@ -57,15 +69,39 @@ impl<'a> Schedule<'a> {
         self.phases[self.phase].share(source)
     }
 
+    /// A source's exact share of `tokens` in this phase, rounded down.
+    pub fn part_of(&self, tokens: u64, source: usize) -> u64 {
+        let phase = &self.phases[self.phase];
+        portion(tokens, phase.weights[source], phase.all_weights)
+    }
+
+    /// The tokens that a source has given since the baseline.
+    pub fn given(&self, source: usize) -> u64 {
+        self.tokens[source].saturating_sub(self.baseline.tokens[source])
+    }
+
+    /// Puts the due source's turn back until its share has grown by `tokens`, and returns true. If
+    /// that has been done for this turn already, it returns false.
+    pub fn postpone(&mut self, tokens: u64) -> bool {
+        let source = self.due();
+        if std::mem::replace(&mut self.has_waited[source], true) {
+            return false;
+        }
+        let progress = self.progress(source, tokens);
+        self.queue.peek_mut().expect("a phase has a weight").0.0 = progress;
+        true
+    }
+
     /// Records that the due source has given `tokens` more.
     pub fn advance(&mut self, tokens: u64) {
         let source = self.due();
         self.tokens[source] += tokens;
         self.clock += tokens;
+        self.has_waited[source] = false;
         if self.clock >= self.phase_end {
             self.enter_phase();
         } else if self.queue.len() > 1 {
-            let progress = self.progress(source);
+            let progress = self.progress(source, 0);
             self.queue.peek_mut().expect("a phase has a weight").0.0 = progress;
         }
     }
@@ -76,13 +112,15 @@ impl<'a> Schedule<'a> {
         let earlier = self.baseline.clock..self.phases[self.phase].start;
         let due = self.phases.tokens_due(earlier).into_iter().zip(&self.baseline.tokens);
         self.bases = due.map(|(due, then)| then + due).collect();
+        self.has_waited = vec![false; self.tokens.len()];
         let weights = &self.phases[self.phase].weights;
         let weighted = (0..weights.len()).filter(|&source| weights[source] > 0);
-        self.queue = weighted.map(|source| Reverse((self.progress(source), source))).collect();
+        self.queue = weighted.map(|source| Reverse((self.progress(source, 0), source))).collect();
     }
 
-    fn progress(&self, source: usize) -> i128 {
-        let given = i128::from(self.tokens[source]) - i128::from(self.bases[source]);
+    /// The source's key in the queue, if it had given `more` tokens.
+    fn progress(&self, source: usize, more: u64) -> i128 {
+        let given = i128::from(self.tokens[source] + more) - i128::from(self.bases[source]);
         (given << 64) / i128::from(self.phases[self.phase].weights[source])
     }
 }

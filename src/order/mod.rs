@@ -19,6 +19,6 @@ pub use pass::{BlockId, NumberedBlock, Shuffle};
 pub use permutation::Permutation;
 pub use phases::{Phases, integer_weights};
 pub use portion::{portion, portion_of};
-pub use random::{Purpose, Rng};
+pub use random::{Purpose, Rng, scramble};
 pub use strands::{Shard, Strand, Strands, lanes_filled};
 pub use width::widths;

@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::job::Settings;
+use crate::ledger::Repeats;
 use crate::ring::RingSpec;
-use crate::state::{EpochLength, Fingerprint, Position, Saved, Stamp};
+use crate::state::{EpochLength, Fingerprint, History, Position, SavedSource, Stamp, State};
 
 /// Covers the messages and the slot layout. A daemon serves only clients of its own version.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
@@ -26,9 +27,7 @@ pub struct Request {
     pub view: Option<String>,
     /// The digest of the job's inputs in that view, once the daemon has asked for it.
     pub inputs: Option<String>,
-    /// Whether the client answers [`Reply::Cue`].
-    #[serde(default)]
-    pub takes_cues: bool,
+
     pub want: Want,
 }
 
@@ -40,11 +39,10 @@ pub enum Want {
     StepCount {
         epoch: u64,
         /// Whether to count the epoch as it goes on after the reader's replan.
-        #[serde(default)]
         follows_replan: bool,
     },
-    /// To go on from a state that is not plainly of the reader's stream, or to hear what differs.
-    Resume { saved: Box<Saved>, may_replan: bool },
+    /// A ring of batches from where a saved state goes on.
+    Resume { state: Box<State>, may_replan: bool },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,9 +59,9 @@ pub enum Reply {
     /// The client sees other files, and needs a daemon of its own.
     OtherInputs,
     /// The ring will have a name, so it is made only when a bell says that the client is waiting.
-    Cue,
+    RingWhenReady,
     Attached(Box<Attached>),
-    Resumable(Box<Resumable>),
+
     StepCount(EpochLength),
     /// May also follow `Attached`; it then stands after the last slot published.
     Failed(Error),
@@ -75,14 +73,9 @@ pub struct Attached {
     /// If there are any, their descriptor follows the ring's.
     pub device_slots: Option<DeviceSlots>,
     pub about: About,
-}
-
-/// The stream in which a state goes on, and where.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Resumable {
-    pub about: About,
+    /// Where the ring's first batch comes from.
     pub position: Position,
-    pub warnings: Vec<String>,
+    pub repeats: Option<Repeats>,
 }
 
 /// Device memory of `bytes` bytes, in which slot n's arrays start at `offset + n * stride`.
@@ -97,14 +90,11 @@ pub struct DeviceSlots {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub fingerprint: Fingerprint,
-    #[serde(flatten)]
     pub files: Stamp,
     /// The commit of each data set on the hub.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub commits: BTreeMap<String, String>,
-    /// The run's last replan, as a state has it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub replan: Option<String>,
+
+    pub history: History,
 }
 
 /// What a client can tell its user about the daemon and the stream.
@@ -117,16 +107,13 @@ pub struct About {
     pub seq_len: u32,
     pub vocab_size: u32,
     pub pad_id: u32,
-    /// Each source's path, and its name.
-    pub sources: Vec<String>,
-    #[serde(default)]
-    pub names: Vec<String>,
+    /// Each source's path.
+    pub paths: Vec<String>,
+
     /// What a state says of the sources.
-    #[serde(default)]
-    pub roster: Option<String>,
+    pub saved_sources: Vec<SavedSource>,
     pub files: usize,
     pub files_passed_over: usize,
     /// Why the job may not train on what its user means.
-    #[serde(default)]
     pub warnings: Vec<String>,
 }

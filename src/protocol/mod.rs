@@ -10,8 +10,6 @@ mod view;
 pub use access::Access;
 pub use address::Address;
 pub use channel::{Bell, Channel, Event, Wait};
-pub use message::{
-    About, Attached, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, Resumable, Want,
-};
+pub use message::{About, Attached, DeviceSlots, Identity, PROTOCOL_VERSION, Reply, Request, Want};
 pub use process::Process;
 pub use view::own_view;

@@ -31,7 +31,7 @@ const ORDER_SETTINGS: [&str; 2] = ["seed", "shuffle"];
 /// A sentence on what has happened to a state's data.
 pub struct DataChange {
     pub sentence: String,
-    /// Whether a replan may get past it.
+    /// Whether `replan=True` would accept this change.
     pub is_of_plan: bool,
 }
 
@@ -39,15 +39,15 @@ pub struct DataChange {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub stream_version: u32,
-    /// A [`DataPart`] as text.
-    pub data: String,
+    pub data: DataPart,
     /// A digest of the tokenizer's files and of the special tokens in use.
     pub tokenizer: String,
     pub settings: Settings,
 }
 
 /// What a fingerprint says of the data. As text it is the digest, then `name=value` for each fact.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
 pub struct DataPart {
     /// A digest of the files' relative paths, sizes and keys, and of the weights.
     pub digest: String,
@@ -56,14 +56,22 @@ pub struct DataPart {
     pub facts: BTreeMap<String, String>,
 }
 
-impl DataPart {
-    pub fn parse(text: &str) -> Self {
-        let (digest, facts) = text.split_once(' ').unwrap_or((text, ""));
+impl From<DataPart> for String {
+    fn from(part: DataPart) -> Self {
+        part.to_string()
+    }
+}
+
+impl From<String> for DataPart {
+    fn from(text: String) -> Self {
+        let (digest, facts) = text.split_once(' ').unwrap_or((&text, ""));
         let facts = facts.split(' ').filter_map(|fact| fact.split_once('='));
         let facts = facts.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         Self { digest: digest.to_owned(), facts }
     }
+}
 
+impl DataPart {
     pub fn number(&self, name: &str) -> Option<u64> {
         self.facts.get(name)?.parse().ok()
     }
@@ -95,13 +103,18 @@ impl fmt::Display for DataPart {
 }
 
 impl Fingerprint {
+    /// The version in which `job` goes on from here: this one's, unless the job names another.
+    pub fn version_under(&self, job: &Job) -> StreamVersion {
+        job.stream_version.or(StreamVersion::new(self.stream_version)).unwrap_or(job.version())
+    }
+
     pub fn new(job: &Job, data: DataPart, tokenizer: String, has_examples: bool) -> Self {
         let mut settings = job.to_settings();
         settings.retain(|name, _| ROW_SETTINGS.contains(&name.as_str()));
         if job.overflow == Overflow::Auto && !has_examples {
             settings["overflow"] = "split".into();
         }
-        Self { stream_version: job.version().number(), data: data.to_string(), tokenizer, settings }
+        Self { stream_version: job.version().number(), data, tokenizer, settings }
     }
 
     /// The whole fingerprint as one string.
@@ -109,7 +122,7 @@ impl Fingerprint {
         let mut settings: Vec<_> =
             self.settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
         settings.sort();
-        let head = [self.stream_version.to_string(), self.data.clone(), self.tokenizer.clone()];
+        let head = [self.stream_version.to_string(), self.data.to_string(), self.tokenizer.clone()];
         digest(head.into_iter().chain(settings))
     }
 
@@ -137,11 +150,10 @@ impl Fingerprint {
 
     /// Those of the changes since `before` that put a source's documents in another order.
     pub fn changes_of_order(&self, before: &Self) -> Vec<String> {
-        let [is, mut was] = [self, before].map(|it| DataPart::parse(&it.data));
+        let [is, mut was] = [self, before].map(|it| it.data.clone());
         was.facts.retain(|name, _| name == "shuffle_files" && is.facts.contains_key(name));
         let data = DataPart { facts: is.facts.into_iter().chain(was.facts).collect(), ..is };
-        let mut earlier =
-            Self { stream_version: before.stream_version, data: data.to_string(), ..self.clone() };
+        let mut earlier = Self { stream_version: before.stream_version, data, ..self.clone() };
         for name in ORDER_SETTINGS {
             earlier.settings[name] = before.settings.get(name).cloned().unwrap_or_default();
         }
@@ -157,8 +169,7 @@ impl Fingerprint {
                 if was > StreamVersion::NEWEST.number() { " (upgrade batchring)" } else { "" };
             changes.push(format!("stream_version was {was} and is {is}{cure}"));
         } else {
-            changes
-                .extend(DataPart::parse(&self.data).changes_since(&DataPart::parse(&before.data)));
+            changes.extend(self.data.changes_since(&before.data));
         }
         if self.tokenizer != before.tokenizer {
             changes.push(
@@ -180,7 +191,6 @@ impl Fingerprint {
 
 /// Digests of the versions of a job's files. States leave it out, so that data can be copied.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Stamp {
     pub modified: String,
     pub inodes: String,

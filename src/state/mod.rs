@@ -1,15 +1,24 @@
-//! What is saved: a position, and what identifies the stream that it lies in.
+//! What is saved: a position, and all that identifies the stream in which it lies.
 
 mod fingerprint;
 mod position;
+mod replan;
 mod saved;
+mod source;
 mod stored;
+mod v1;
 
-#[cfg(feature = "daemon")]
-pub use fingerprint::{DataChange, DataPart};
 pub use fingerprint::{Fingerprint, Stamp};
 pub use position::{EpochLength, Position, SourceCursor, WindowStart};
-pub use saved::Saved;
+pub use replan::History;
+pub use saved::{SavedDeal, State};
+pub use source::{SavedBy, SavedSource};
 pub use stored::{parse, save};
 #[cfg(feature = "daemon")]
-pub use {position::outside_the_data, stored::State};
+pub use {
+    fingerprint::{DataChange, DataPart},
+    position::outside_the_data,
+    replan::{FormerRun, LeftAt, RemovedSource, Replan, SourceStart},
+    source::SavedEntry,
+    stored::MAX_STATE_BYTES,
+};

@@ -6,11 +6,11 @@ use crate::error::{Error, error};
 
 /// How far one source has been read in this epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "[u64; 4]", into = "[u64; 4]")]
+#[serde(from = "[u64; 5]", into = "[u64; 5]")]
 pub struct SourceCursor {
     /// Whole passes over the source. Only mixtures and `epoch_tokens` make more than one an epoch.
     pub pass: u64,
-    /// The block's block number in this pass. For plain lines, that is its index in the pass's order.
+    /// The block's number in this pass. For plain lines, that is its index in the pass's order.
     pub block: u64,
     /// The next document in that block.
     pub document: u64,
@@ -20,24 +20,15 @@ pub struct SourceCursor {
     pub backlog: u64,
 }
 
-/// A saved cursor has four numbers, so `backlog` is kept above these bits of `document`.
-const DOCUMENT_BITS: u32 = 32;
-
-impl From<[u64; 4]> for SourceCursor {
-    fn from([pass, block, document, tokens]: [u64; 4]) -> Self {
-        let backlog = document >> DOCUMENT_BITS;
-        Self { pass, block, document: document - (backlog << DOCUMENT_BITS), tokens, backlog }
+impl From<[u64; 5]> for SourceCursor {
+    fn from([pass, block, document, tokens, backlog]: [u64; 5]) -> Self {
+        Self { pass, block, document, tokens, backlog }
     }
 }
 
-impl From<SourceCursor> for [u64; 4] {
-    fn from(cursor: SourceCursor) -> Self {
-        [
-            cursor.pass,
-            cursor.block,
-            cursor.document + (cursor.backlog << DOCUMENT_BITS),
-            cursor.tokens,
-        ]
+impl From<SourceCursor> for [u64; 5] {
+    fn from(SourceCursor { pass, block, document, tokens, backlog }: SourceCursor) -> Self {
+        [pass, block, document, tokens, backlog]
     }
 }
 
@@ -74,6 +65,9 @@ pub struct Position {
     pub step: u64,
     /// The batches of this step that were already returned.
     pub micro_step: u32,
+    /// A digest of the window's documents, by which a resume knows that it finds the same ones. It
+    /// is `None` until an epoch's first step has ended, and if the window cannot be built.
+    pub digest: Option<u64>,
 }
 
 impl Position {
@@ -81,7 +75,13 @@ impl Position {
     pub const MAX_COUNT: u64 = 1 << 62;
 
     pub fn of_epoch(epoch: u64, sources: usize) -> Self {
-        Self { window: WindowStart::of_epoch(epoch, sources), row: 0, step: 0, micro_step: 0 }
+        let window = WindowStart::of_epoch(epoch, sources);
+        Self { window, row: 0, step: 0, micro_step: 0, digest: None }
+    }
+
+    /// Whether anything of its epoch lies before it.
+    pub fn is_inside_epoch(&self) -> bool {
+        self.window.index > 0 || self.row > 0 || self.micro_step > 0
     }
 
     /// The start of the step that is `steps` after this one's, where each has `rows`.
@@ -91,6 +91,7 @@ impl Position {
             row: self.row.saturating_add(steps.saturating_mul(rows.into())),
             step: self.step.saturating_add(steps),
             micro_step: 0,
+            digest: self.digest,
         }
     }
 
@@ -100,7 +101,7 @@ impl Position {
         let tokens = cursors.iter().fold(0, |sum: u64, cursor| sum.saturating_add(cursor.tokens));
         let counts = [self.window.epoch, self.window.index, self.row, self.step, tokens];
         let mut counts =
-            counts.into_iter().chain(cursors.iter().flat_map(|&c| <[u64; 4]>::from(c)));
+            counts.into_iter().chain(cursors.iter().flat_map(|&c| <[u64; 5]>::from(c)));
         cursors.len() == sources
             && self.micro_step < micro_steps
             && counts.all(|count| count < Self::MAX_COUNT)

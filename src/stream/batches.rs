@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::Stream;
 use super::cursor::tokens_in;
 use super::dealer::{Dealer, Dealt};
+use super::windows::{PromisedWindow, Stream};
 use crate::batch::{CompactBatch, Header, Note};
 use crate::blocks::Locator;
 use crate::error::{Result, contain_panic, fail};
@@ -62,9 +62,14 @@ struct BatchTask {
 }
 
 impl Batches {
-    /// Starts to build the first window at once.
-    pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
-        let dealer = Dealer::new(stream.clone(), reader.clone(), position)?;
+    /// Nothing is read until a batch is asked for. `window` is the position's, if it is built already.
+    pub fn new(
+        stream: Arc<Stream>,
+        reader: ReaderSettings,
+        position: Position,
+        window: Option<PromisedWindow>,
+    ) -> Result<Self> {
+        let dealer = Dealer::new(stream.clone(), reader.clone(), position, window)?;
         let has_stored = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
         let builder = Arc::new(BatchBuilder { stream, reader, has_stored });
         Ok(Self { builder, dealer, last: None, built: VecDeque::new(), tasks: VecDeque::new() })

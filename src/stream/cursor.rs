@@ -3,15 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Stream, Window};
+use super::window::Window;
+use super::windows::{PromisedWindow, Stream};
 use crate::error::Result;
 use crate::job::StepSize;
 use crate::ledger::Ledger;
 use crate::pack::Segment;
 use crate::state::{SourceCursor, WindowStart};
-use crate::sync::{Promise, Waiter};
-
-type Promised = Arc<Promise<Result<Arc<Window>>>>;
+use crate::sync::Waiter;
 
 /// A cursor holds the window that it is in, and has the next one built meanwhile.
 pub struct Cursor {
@@ -19,13 +18,14 @@ pub struct Cursor {
     pub start: WindowStart,
     /// Rows from `start`. It may point past the window, which is then walked over.
     pub row: u64,
-    current: Promised,
-    ahead: Option<Promised>,
+    /// It is `None` until rows are asked for, so that no window is built for a position never read.
+    pub current: Option<PromisedWindow>,
+    ahead: Option<PromisedWindow>,
     /// The number of steps for which a window is kept after it has been left, for ranks that are
     /// behind.
     pub kept_steps: u64,
     /// The windows that are kept, each with the value of `steps` at which it is let go.
-    behind: VecDeque<(u64, Promised)>,
+    behind: VecDeque<(u64, PromisedWindow)>,
     steps: u64,
     /// The counts of the windows entered, and the tokens in those of their rows that lay before the
     /// cursor, until someone takes them.
@@ -77,7 +77,7 @@ impl RowRun {
 impl Cursor {
     pub fn new(stream: Arc<Stream>, start: WindowStart, row: u64) -> Self {
         Self {
-            current: stream.window(&start),
+            current: None,
             ahead: None,
             kept_steps: 0,
             behind: VecDeque::new(),
@@ -132,7 +132,9 @@ impl Cursor {
 
     /// Whether the next step would end inside the current window.
     pub fn has_more_than(&self, size: StepSize) -> bool {
-        let Some(Ok(window)) = self.current.get().filter(|_| self.ahead.is_some()) else {
+        let Some(Ok(window)) =
+            self.ahead.as_ref().and(self.current.as_deref()).and_then(|it| it.get())
+        else {
             return false;
         };
         match size {
@@ -150,8 +152,20 @@ impl Cursor {
         Ok(())
     }
 
+    /// The digest that a position has at the cursor. At a window's very start that means a wait for it.
+    pub fn digest(&mut self, waiter: &dyn Waiter) -> Result<Option<u64>> {
+        if self.start.index == 0 && self.row == 0 {
+            return Ok(None);
+        }
+        Ok(self.built(waiter)?.as_ref().ok().map(|window| window.digest))
+    }
+
+    fn built(&mut self, waiter: &dyn Waiter) -> Result<&Result<Arc<Window>>> {
+        self.current.get_or_insert_with(|| self.stream.window(&self.start)).wait(waiter)
+    }
+
     fn enter(&mut self, waiter: &dyn Waiter) -> Result<Arc<Window>> {
-        let window = self.current.wait(waiter)?.clone()?;
+        let window = self.built(waiter)?.clone()?;
         if self.ahead.is_none() {
             self.ahead = Some(self.stream.window_after(&window));
             self.sources.clone_from(&window.sources);
@@ -171,10 +185,10 @@ impl Cursor {
 
     fn move_on(&mut self, window: &Window, row: u64) {
         let next = self.ahead.take().expect("entering a window asks for the next");
-        let left = std::mem::replace(&mut self.current, next);
+        let left = self.current.replace(next);
         // The windows that a resume or a skip walks over are no rank's next.
         if self.kept_steps > 0 && row == 0 {
-            self.behind.push_back((self.steps + self.kept_steps, left));
+            self.behind.extend(left.map(|left| (self.steps + self.kept_steps, left)));
         }
         self.start.clone_from(&window.next);
         self.row = row;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::cursor::{Cursor, RowRun};
-use super::{Stream, Window};
+use super::window::Window;
+use super::windows::{PromisedWindow, Stream};
 use crate::batch::{Header, Note};
 use crate::error::{Result, fail};
 use crate::job::{ReaderSettings, Tail};
@@ -29,6 +30,8 @@ struct DealtStep {
     mine: Vec<usize>,
     micro_steps: u32,
     targets: u64,
+    /// The digest of the position after it.
+    next_digest: Option<u64>,
 }
 
 /// A window, and the number of one of its rows.
@@ -36,7 +39,7 @@ pub type WindowRow = (Arc<Window>, usize);
 
 /// A batch whose rows are chosen and not yet read, or the end of an epoch.
 pub struct Dealt {
-    /// Without what only the tokens tell.
+    /// Its shape and its counts of tokens are filled in later.
     pub header: Header,
     pub note: Option<Note>,
     /// `None` is filler.
@@ -44,14 +47,20 @@ pub struct Dealt {
 }
 
 impl Dealer {
-    /// Starts to build the first window at once.
-    pub fn new(stream: Arc<Stream>, reader: ReaderSettings, position: Position) -> Result<Self> {
+    /// `window` is the position's, if it is being built already.
+    pub fn new(
+        stream: Arc<Stream>,
+        reader: ReaderSettings,
+        position: Position,
+        window: Option<PromisedWindow>,
+    ) -> Result<Self> {
         reader.check_against(stream.corpus.job.seq_len)?;
         stream.corpus.check_windows_fit()?;
         if !position.is_plausible(stream.corpus.sources.len(), reader.max_micro_steps()) {
             return Err(outside_the_data());
         }
-        let cursor = Cursor::new(stream, position.window.clone(), position.row);
+        let mut cursor = Cursor::new(stream, position.window.clone(), position.row);
+        cursor.current = window;
         Ok(Self { reader, cursor, position, step: None })
     }
 
@@ -73,13 +82,16 @@ impl Dealer {
         header.passed_tokens =
             std::mem::take(&mut self.cursor.passed_tokens) + dealt - header.delivered_tokens;
         header.buffered_tokens = self.cursor.buffered_tokens;
+        let digest = step.as_ref().and_then(|step| step.next_digest);
         self.step = step;
 
         let mut moved_window = false;
         if is_batch && header.ends_step == 0 {
             self.position.micro_step += 1;
         } else {
-            moved_window = self.position.window != self.cursor.start;
+            moved_window =
+                self.position.window != self.cursor.start || self.position.digest != digest;
+            self.position.digest = digest;
             self.position.window.clone_from(&self.cursor.start);
             self.position.row = self.cursor.row;
             self.position.step = if is_batch { self.position.step + 1 } else { 0 };
@@ -92,6 +104,7 @@ impl Dealer {
         let ledger = std::mem::take(&mut self.cursor.ledger);
         let note = (moved_window || ledger != Ledger::default()).then(|| Note {
             window: self.position.window.clone(),
+            digest: self.position.digest,
             ledger,
             sources: self.cursor.sources.clone(),
         });
@@ -137,7 +150,8 @@ impl Dealer {
         };
         let located = (0..rows.len()).filter_map(|row| rows.locate(row));
         let targets = located.map(|(window, row)| window.count_targets(row)).sum();
-        Ok(Some(DealtStep { rows, mine, micro_steps, targets }))
+        let next_digest = self.cursor.digest(waiter)?;
+        Ok(Some(DealtStep { rows, mine, micro_steps, targets, next_digest }))
     }
 
     /// The header and the rows of the batch at the current position.

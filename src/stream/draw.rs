@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::backlog::{Backlog, Owed};
 use super::document::{BlockOrigin, Document, Documents};
-use super::plan::Plan;
-use super::replan::Owed;
-use crate::blocks::{Block, End, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
+use super::plan::{Plan, baseline};
+use crate::blocks::{Block, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 use crate::error::{Error, Result, error};
+use crate::frozen::{LEAD_DIVISOR, SHORT_DOCUMENT_TOKENS};
 use crate::job::Overflow;
 use crate::ledger::{Counts, Ledger};
-use crate::order::Schedule;
+use crate::order::{Schedule, scramble};
 use crate::state::outside_the_data;
 use crate::state::{SourceCursor, WindowStart};
 use crate::sync::{Promise, Waiter};
@@ -26,6 +27,11 @@ pub struct Draw<'a> {
     /// The stream's tokens at which the epoch and the window must end.
     epoch_end: u64,
     window_end: u64,
+    /// The tokens of a whole epoch, or `None` if it was begun by a replan.
+    epoch_tokens: Option<u64>,
+    /// The mark of the document that was last peeked at, and a digest of those that were taken.
+    peeked: u64,
+    digest: u64,
     /// The blocks that documents were taken from, and the counts of those left behind.
     blocks: Vec<Arc<Promise<Block>>>,
     ledger: Ledger,
@@ -42,8 +48,10 @@ struct SourceDraw<'a> {
     cursor: SourceCursor,
     first_pass: u64,
     /// What a replan has left the source to deliver, of the documents that had been drawn.
-    backlog: &'a [Owed],
-    /// A source whose tokens still stand at this after this pass gives none.
+    backlog: &'a Backlog,
+    /// The part of a long document that it waits for, out of 2^64.
+    part_to_wait_for: Option<u64>,
+    /// A source is empty if its count still equals `baseline_tokens` after `clear_pass`.
     baseline_tokens: u64,
     clear_pass: u64,
     reader: SourceReader<'a>,
@@ -61,6 +69,8 @@ pub struct Drawn {
     pub blocks: Vec<Arc<Promise<Block>>>,
     pub read_ahead: Queues,
     pub cursors: Vec<SourceCursor>,
+    /// A digest of the documents that were taken, and of the one before each cursor.
+    pub digest: u64,
     pub ledger: Ledger,
 }
 
@@ -72,7 +82,7 @@ impl<'a> Draw<'a> {
         waiter: &'a dyn Waiter,
     ) -> Result<Self> {
         plan.corpus.check_decoders_fit()?;
-        let (baseline, epoch_tokens) = plan.replan.baseline(&plan.corpus.job, start);
+        let (baseline, epoch_tokens) = baseline(&plan.corpus.job, &plan.replan, start);
         let epoch_end = plan
             .corpus
             .job
@@ -82,24 +92,25 @@ impl<'a> Draw<'a> {
             (start.follows_replan() && plan.corpus.job.is_mixture()).then_some(baseline.clock);
         let tokens = start.sources.iter().map(|cursor| cursor.tokens).collect();
         let schedule = Schedule::new(&plan.phases, baseline, tokens);
-        // Sources start again when they end, unless that is what ends the epoch.
-        let cycles = plan.corpus.job.is_mixture() || plan.corpus.job.epoch_tokens.is_some();
+
         let draw = |(source, &cursor): (usize, &SourceCursor)| {
-            let order = plan.replan.shuffle(&plan.corpus.job, source, start);
-            let end = if cycles { End::Never } else { End::Pass };
-            let mut reader = SourceReader::new(&plan.corpus, source, order, cursor.block, end)?;
+            let order = plan.shuffle(source, start);
+
+            let mut reader =
+                SourceReader::new(&plan.corpus, source, order, cursor.block, plan.end())?;
             // A new epoch starts elsewhere, and needs none of the last one's decoders.
             if let Some(queued) = asked_for.get(source).filter(|_| start.index > 0) {
                 reader.take_over(queued);
             }
             let lead = blocks_ahead(&plan.corpus, source) * schedule.share(source);
-            let bookmark = Some(&plan.replan.bookmarks[source]).filter(|_| start.follows_replan());
+            let replanned_at = Some(&plan.replan.starts[source]).filter(|_| start.follows_replan());
             let mut draw = SourceDraw {
                 cursor,
                 first_pass: cursor.pass,
-                backlog: bookmark.map_or(&[], |it| &it.backlog.0),
-                baseline_tokens: bookmark.map_or(0, |it| it.cursor.tokens),
-                clear_pass: bookmark.map_or(0, |it| it.clear_pass),
+                backlog: plan.backlog(source, start),
+                part_to_wait_for: plan.part_to_wait_for(source, start),
+                baseline_tokens: replanned_at.map_or(0, |it| it.cursor.tokens),
+                clear_pass: replanned_at.map_or(0, |it| it.clear_pass),
                 reader,
                 lead,
                 kept_as: None,
@@ -107,7 +118,7 @@ impl<'a> Draw<'a> {
             draw.read_ahead();
             let found = draw.reader.current().map(|queued| (queued.pass, queued.block_number));
             let is_astray = cursor.document > 0 && found != Some((cursor.pass, cursor.block));
-            if is_astray || cursor.backlog > draw.backlog.len() as u64 {
+            if is_astray || cursor.backlog > draw.backlog.len() {
                 return Err(outside_the_data());
             }
             Ok(draw)
@@ -119,6 +130,9 @@ impl<'a> Draw<'a> {
             epoch_end,
             window_end: plan.phases.window_end(schedule.clock(), replanned),
             schedule,
+            epoch_tokens: plan.corpus.job.epoch_tokens.filter(|_| !start.follows_replan()),
+            peeked: 0,
+            digest: 0,
             blocks: Vec::new(),
             ledger: Ledger::default(),
             origins: Vec::new(),
@@ -136,10 +150,23 @@ impl<'a> Draw<'a> {
         self.draws[source].cursor
     }
 
-    pub fn finish(self) -> Drawn {
+    pub fn finish(mut self) -> Result<Drawn> {
+        // A source that gave nothing here has a cursor too, which must still mean the same document.
+        for (source, draw) in self.draws.iter().enumerate() {
+            let has_weight = self.plan.phases.iter().any(|phase| phase.weights[source] > 0);
+            if let Some(last) = draw.cursor.document.checked_sub(1).filter(|_| has_weight) {
+                self.digest = scramble(self.digest ^ draw.mark_at(last as usize, self.waiter)?);
+            }
+        }
         let cursors = self.draws.iter().map(|draw| draw.cursor).collect();
         let read_ahead = self.draws.into_iter().map(|draw| draw.reader.into_queued()).collect();
-        Drawn { blocks: self.blocks, read_ahead, cursors, ledger: self.ledger }
+        Ok(Drawn {
+            blocks: self.blocks,
+            read_ahead,
+            cursors,
+            digest: self.digest,
+            ledger: self.ledger,
+        })
     }
 
     fn leave_block(&mut self, source: usize) -> Result<()> {
@@ -193,8 +220,8 @@ impl Documents for Draw<'_> {
         if self.schedule.clock() >= self.epoch_end {
             return Ok(None);
         }
-        let source = self.schedule.due();
         loop {
+            let source = self.schedule.due();
             let draw = &mut self.draws[source];
             if draw.kept_as.is_none() {
                 if draw.is_barren() {
@@ -230,6 +257,16 @@ impl Documents for Draw<'_> {
                     _ => return Err(outside_the_data()),
                 },
             };
+            let document = Document { block: 0, index: index as u32, start, len, first_target };
+            if let Some(part) = draw.part_to_wait_for {
+                let kept = u64::from(document.kept(&self.plan.corpus.job));
+                let delay = ((u128::from(kept) * u128::from(part)) >> 64) as u64;
+                if is_long(kept, &self.schedule, self.epoch_tokens) && self.schedule.postpone(delay)
+                {
+                    continue;
+                }
+            }
+            self.peeked = block.document_mark(index);
             let block = *draw.kept_as.get_or_insert_with(|| {
                 self.blocks.push(promise.clone());
                 self.origins.push(BlockOrigin { source, pass: *pass });
@@ -238,7 +275,7 @@ impl Documents for Draw<'_> {
             if draw.lead < AMPLE_LEAD {
                 draw.read_ahead();
             }
-            return Ok(Some(Document { block, index: index as u32, start, len, first_target }));
+            return Ok(Some(Document { block, ..document }));
         }
     }
 
@@ -256,20 +293,40 @@ impl Documents for Draw<'_> {
             u64::from(matches!(draw.owed(), Owed::Part { is_last: true, .. }));
         draw.step();
         draw.cursor.tokens += u64::from(kept_tokens);
+        self.digest = scramble(self.digest ^ self.peeked).wrapping_add(kept_tokens.into());
         self.schedule.advance(kept_tokens.into());
     }
 }
 
+/// Whether `tokens` would take the due source well past its share. That is measured by its part of an
+/// epoch, or after a replan by what it has given since, as nobody knows when the next will come.
+fn is_long(tokens: u64, schedule: &Schedule, epoch_tokens: Option<u64>) -> bool {
+    let source = schedule.due();
+    let to_give =
+        || epoch_tokens.map_or(schedule.given(source), |all| schedule.part_of(all, source));
+    tokens > SHORT_DOCUMENT_TOKENS && tokens > to_give() / LEAD_DIVISOR
+}
+
 impl SourceDraw<'_> {
+    /// The mark of a document of the current block.
+    fn mark_at(&self, index: usize, waiter: &dyn Waiter) -> Result<u64> {
+        let block = self.reader.current().ok_or_else(outside_the_data)?.block.wait(waiter)?;
+        if index >= block.document_count() {
+            self.reader.check(block)?;
+            return Err(outside_the_data());
+        }
+        Ok(block.document_mark(index))
+    }
+
     /// What is still to be delivered of the document at the cursor.
     fn owed(&self) -> Owed {
-        self.backlog.get(self.cursor.backlog as usize).copied().unwrap_or(Owed::Whole)
+        self.backlog.get(self.cursor.backlog)
     }
 
     /// Moves past what is owed at the cursor, which may be one of several parts of a document.
     fn step(&mut self) {
         self.cursor.document += u64::from(!self.owed().goes_on());
-        self.cursor.backlog = (self.cursor.backlog + 1).min(self.backlog.len() as u64);
+        self.cursor.backlog = (self.cursor.backlog + 1).min(self.backlog.len());
     }
 
     /// Whether a whole pass has given no token.

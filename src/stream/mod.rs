@@ -4,14 +4,20 @@
 //! position, and shares it with everyone else who holds it.
 
 mod arrangement;
+mod backlog;
 mod batches;
+mod changed_files;
 mod cursor;
 mod dealer;
 mod document;
 mod draw;
+mod identity;
+mod misread;
+mod packed;
 mod plan;
 mod replan;
-mod saved_data;
+mod resume;
+mod same_job;
 mod sections;
 mod window;
 mod windows;
@@ -20,6 +26,5 @@ pub use arrangement::Arrangement;
 pub use batches::{Batches, Delivery};
 pub use dealer::count_steps;
 pub use document::{Document, Documents};
-pub use replan::{Continuation, Replan};
-pub use window::Window;
+pub use resume::Continuation;
 pub use windows::Stream;

@@ -1,14 +1,102 @@
-//! All that decides a stream's rows.
+//! All that decides a stream's rows: the job with its data, and what a replan has changed.
 
 use std::sync::Arc;
 
-use super::replan::Replan;
-use crate::blocks::Corpus;
-use crate::order::Phases;
+use super::backlog::Backlog;
+use crate::blocks::{Corpus, End};
+use crate::catalog::Inputs;
+use crate::error::Result;
+use crate::frozen::GOLDEN_GAMMA;
+use crate::job::Job;
+use crate::order::{Baseline, Phases, Purpose, Rng, Shuffle, widths};
+use crate::state::{History, Position, Replan, SourceCursor, SourceStart, WindowStart};
 
 pub struct Plan {
     pub corpus: Arc<Corpus>,
     pub phases: Phases,
     /// The run's last replan, or what stands in for one.
     pub replan: Replan,
+    /// Each source's backlog from that replan.
+    backlogs: Vec<Backlog>,
+    draws_at_once: bool,
+}
+
+impl Plan {
+    pub fn open(job: Job, inputs: &Inputs, history: History) -> Result<Self> {
+        let replan = history.replan.unwrap_or_else(|| no_replan(&job, 0));
+        let backlogs = Backlog::unpack_all(replan.starts.iter().map(|start| &*start.backlog))?;
+        let widths = Vec::from_iter(replan.starts.iter().map(|start| start.width));
+        let phases = Phases::new(job.phase_weights());
+        let corpus = Corpus::with_widths(job, inputs, &widths)?;
+        Ok(Self { corpus, phases, replan, backlogs, draws_at_once: history.draws_at_once })
+    }
+
+    /// A source starts again when it ends, unless that is what ends the epoch.
+    pub fn end(&self) -> End {
+        let job = &self.corpus.job;
+        if job.is_mixture() || job.epoch_tokens.is_some() { End::Never } else { End::Pass }
+    }
+
+    /// The backlog that a source has in the window at `start`.
+    pub fn backlog(&self, source: usize, start: &WindowStart) -> &Backlog {
+        if start.follows_replan() { &self.backlogs[source] } else { Backlog::NONE }
+    }
+
+    /// What a source's order comes from, in the pass in which a window starts.
+    pub fn shuffle(&self, source: usize, start: &WindowStart) -> Shuffle {
+        let (job, from) = (&self.corpus.job, &self.replan.starts[source]);
+        let (epoch, has_short_epochs) = match start.follows_replan() {
+            true => (from.epoch, from.is_short),
+            false => (start.epoch, job.epoch_tokens.is_some()),
+        };
+        let pass = start.sources[source].pass;
+        Shuffle { seed: job.seed, epoch, source: from.number, pass, has_short_epochs }
+    }
+
+    /// The part of a long document that must be due before it is drawn, out of 2^64; or `None` if
+    /// documents need not wait.
+    ///
+    /// Shares are counted anew at each epoch and replan, so a source that went first with a long
+    /// document would gain on its weight every time. An evenly spread part evens that out, and needs
+    /// nothing from the epochs before.
+    pub fn part_to_wait_for(&self, source: usize, start: &WindowStart) -> Option<u64> {
+        let job = &self.corpus.job;
+        let restarts = match start.follows_replan() {
+            true => self.replan.window,
+            false => job.epoch_tokens.map(|_| start.epoch)?,
+        };
+        let first = Rng::new(job.seed, Purpose::Waits, &[self.replan.starts[source].number]).next();
+        let part = first.wrapping_add(restarts.wrapping_mul(GOLDEN_GAMMA));
+        (start.sources.len() > 1 && !self.draws_at_once).then_some(part)
+    }
+}
+
+/// What stands in for a replan in a run that has had none: each source is at the start of `epoch`.
+pub fn no_replan(job: &Job, epoch: u64) -> Replan {
+    let start = |(number, width)| SourceStart {
+        number,
+        width,
+        epoch,
+        is_short: job.epoch_tokens.is_some(),
+        cursor: SourceCursor::default(),
+        clear_pass: 0,
+        backlog: String::new(),
+    };
+    let starts = (0..).zip(widths(job)).map(start).collect();
+    Replan { epoch, step: 0, window: 0, clock: 0, epoch_tokens: 0, starts, removed: Vec::new() }
+}
+
+/// The point from which a window's shares are counted, and the tokens of its epoch before that.
+pub fn baseline(job: &Job, replan: &Replan, start: &WindowStart) -> (Baseline, u64) {
+    if start.follows_replan() {
+        let tokens = replan.starts.iter().map(|start| start.cursor.tokens).collect();
+        return (Baseline { clock: replan.clock, tokens }, replan.epoch_tokens);
+    }
+    let each = job.epoch_tokens.unwrap_or(0);
+    let clock = match start.epoch.checked_sub(replan.epoch + 1) {
+        Some(between) => (replan.clock + each.saturating_sub(replan.epoch_tokens))
+            .saturating_add(between.saturating_mul(each)),
+        None => start.epoch.saturating_mul(each),
+    };
+    (Baseline { clock: clock.min(Position::MAX_COUNT), tokens: vec![0; start.sources.len()] }, 0)
 }

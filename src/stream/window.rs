@@ -25,6 +25,8 @@ pub struct Window {
     pub(super) read_ahead: Queues,
     pub(super) rows: Rows,
     pub(super) ledger: Ledger,
+    /// A digest of its documents' lengths and ids, which a state keeps.
+    pub(super) digest: u64,
     /// Each source at the window's end.
     pub(super) sources: Vec<SourceCursor>,
     /// The window after it, which may be the next epoch's first.
@@ -41,7 +43,8 @@ impl Window {
         let mut draw = Draw::new(plan, &start, asked_for, wanted)?;
         let Arrangement { documents, rows, mut ledger, ends_epoch, carried } =
             Arrangement::make(&plan.corpus.job, &start, &mut draw)?;
-        let Drawn { blocks, read_ahead, cursors: sources, ledger: records } = draw.finish();
+        let Drawn { blocks, read_ahead, cursors: sources, digest, ledger: records } =
+            draw.finish()?;
         ledger += records;
         let next = if ends_epoch {
             WindowStart::of_epoch(start.epoch + 1, sources.len())
@@ -50,7 +53,17 @@ impl Window {
         };
         let has_untrained =
             blocks.iter().any(|block| block.get().is_some_and(Block::has_untrained));
-        Ok(Self { blocks, documents, has_untrained, read_ahead, rows, ledger, sources, next })
+        Ok(Self {
+            blocks,
+            documents,
+            has_untrained,
+            read_ahead,
+            rows,
+            ledger,
+            digest,
+            sources,
+            next,
+        })
     }
 
     /// Adds one of its rows to a batch, and to `files` those that it read, which must be checked.

@@ -3,58 +3,57 @@
 use std::sync::Arc;
 
 use super::draw::Queues;
+use super::identity;
 use super::plan::Plan;
-use super::replan::Replan;
 use super::window::Window;
 use crate::blocks::{Corpus, thread_time};
 use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic, error};
 use crate::job::Job;
 use crate::ledger::Stage;
-use crate::order::Phases;
-use crate::state::{Fingerprint, WindowStart};
+
+use crate::state::{Fingerprint, History, SavedSource, WindowStart};
 use crate::sync::{Promise, Registry};
+
+pub type PromisedWindow = Arc<Promise<Result<Arc<Window>>>>;
 
 /// One job's rows, for any number of readers at any positions.
 pub struct Stream {
     pub corpus: Arc<Corpus>,
     pub fingerprint: Fingerprint,
+    /// What a state says of its sources.
+    pub saved_sources: Vec<SavedSource>,
     pub(super) plan: Plan,
     windows: Registry<WindowStart, Result<Arc<Window>>>,
 }
 
 impl Stream {
-    /// The stream of a run that may have been replanned to this job.
-    pub fn open(job: Job, inputs: &Inputs, replan: Option<Replan>) -> Result<Arc<Self>> {
-        let phases = Phases::new(job.phase_weights());
-        let replan = replan.unwrap_or_else(|| Replan::none(&job));
-        let widths = Vec::from_iter(replan.bookmarks.iter().map(|bookmark| bookmark.width));
-        let corpus = Corpus::with_widths(job, inputs, &widths)?;
-        let Corpus { job, sources, tokenizer, has_examples, .. } = &*corpus;
-        let data = super::saved_data::describe(job, sources, &phases);
+    pub fn open(job: Job, inputs: &Inputs, history: History) -> Result<Arc<Self>> {
+        let plan = Plan::open(job, inputs, history)?;
+        let Corpus { job, sources, tokenizer, has_examples, .. } = &*plan.corpus;
+        let data = identity::data_part(job, sources, &plan.phases);
         let fingerprint = Fingerprint::new(job, data, tokenizer.digest().to_owned(), *has_examples);
-        let plan = Plan { corpus: corpus.clone(), phases, replan };
-        Ok(Arc::new(Self { corpus, fingerprint, plan, windows: Registry::default() }))
+        let (corpus, saved_sources) = (plan.corpus.clone(), identity::saved_sources(job, sources));
+        Ok(Arc::new(Self {
+            corpus,
+            fingerprint,
+            saved_sources,
+            plan,
+            windows: Registry::default(),
+        }))
     }
 
     /// The window at `start`. It is built in the background, for as long as anyone holds the promise.
-    pub fn window(self: &Arc<Self>, start: &WindowStart) -> Arc<Promise<Result<Arc<Window>>>> {
+    pub fn window(self: &Arc<Self>, start: &WindowStart) -> PromisedWindow {
         self.window_holding(start, Arc::default())
     }
 
     /// The window that follows `before`, whose read-ahead is kept for it even if `before` is dropped.
-    pub(super) fn window_after(
-        self: &Arc<Self>,
-        before: &Window,
-    ) -> Arc<Promise<Result<Arc<Window>>>> {
+    pub(super) fn window_after(self: &Arc<Self>, before: &Window) -> PromisedWindow {
         self.window_holding(&before.next, before.read_ahead.clone())
     }
 
-    fn window_holding(
-        self: &Arc<Self>,
-        start: &WindowStart,
-        read_ahead: Queues,
-    ) -> Arc<Promise<Result<Arc<Window>>>> {
+    fn window_holding(self: &Arc<Self>, start: &WindowStart, read_ahead: Queues) -> PromisedWindow {
         self.windows.get_or_start(start.clone(), |promise| {
             let (stream, start, wanted) = (self.clone(), start.clone(), Arc::downgrade(promise));
             let build = move || {

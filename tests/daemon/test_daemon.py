@@ -186,9 +186,34 @@ def test_a_named_ring_is_the_fallback(tmp_path, job, serve, address, without):
         attached_digests(address, ring_backing="memfd")
 
 
-def test_protocol_1_and_ring_layout_1_are_as_written_down(serve, address, job):
+# A client cannot read a note that lacks a count, so to add one is to raise the protocol's number.
+LEDGER_KEYS = {
+    "documents",
+    "tokens",
+    "split_documents",
+    "repeated_tokens",
+    "truncated_documents",
+    "truncated_tokens",
+    "cropped_documents",
+    "cropped_tokens",
+    "dropped_documents",
+    "dropped_tokens",
+    "tail_rows",
+    "tail_tokens",
+    "empty_documents",
+    "bad_records",
+    "repaired_records",
+    "respelled_records",
+    "filtered_records",
+    "held_out_records",
+    "rejected_records",
+    "continued_documents",
+}
+
+
+def test_protocol_2_and_ring_layout_1_are_as_written_down(serve, address, job):
     serve("--socket", address, "--shuffle=false", "--packing=pad")
-    request = (support.FIXTURES / "request-v1.json").read_bytes()
+    request = (support.FIXTURES / "request-v2.json").read_bytes()
     with support.connect(address) as client:
         client.sendall(struct.pack("<I", len(request)) + request)
         reply, [ring] = support.receive_reply(client)
@@ -198,12 +223,19 @@ def test_protocol_1_and_ring_layout_1_are_as_written_down(serve, address, job):
             return struct.unpack(layout, os.pread(ring, struct.calcsize(layout), offset))
 
         assert read("<8s3Q", 0) == (b"BATCHRNG", 1, 2, slot_bytes)
+        client.sendall(struct.pack("<I", 0))
         wait_until(lambda: read("<Q", 64) == (2,))
         slot = 4096 + read("<Q", 320 + 8)[0] * slot_bytes
         batch = list(open_loader(job, shuffle=False, packing="pad", micro_batch_size=1))[1]
         assert read("<4I3Q", slot) == (0, 1, 16, len(batch["cu_seqlens"]), 0, 1, batch.num_targets)
         assert list(read("<16q", slot + 128)) == batch["input_ids"][0].tolist()
         assert list(read("<16q", slot + 256)) == batch["labels"][0].tolist()
+        first = 4096 + read("<Q", 320)[0] * slot_bytes
+        note_bytes, payload_bytes = read("<IQ", first + 84)
+        note = json.loads(os.pread(ring, note_bytes, first + 128 + payload_bytes))
+        assert note["window"] == {"epoch": 0, "index": 0, "carried": 0, "sources": [[0] * 5]}
+        assert set(note) == {"window", "digest", "ledger", "sources"}
+        assert set(note["ledger"]) == LEDGER_KEYS
         with pytest.raises(PermissionError):
             os.ftruncate(ring, 0)
         os.close(ring)
@@ -211,7 +243,8 @@ def test_protocol_1_and_ring_layout_1_are_as_written_down(serve, address, job):
 
 def test_other_versions_and_nonsense_are_refused_and_harm_nobody(serve, address, job):
     serve("--socket", address)
-    assert "speaks protocol 1" in exchange(address, b'{"protocol": 2}')[0]["failed"]["message"]
+    for request in (support.FIXTURES / "request-v1.json").read_bytes(), b'{"protocol": 3}':
+        assert "speaks protocol 2" in exchange(address, request)[0]["failed"]["message"]
     assert "malformed" in exchange(address, b"\xff nonsense")[0]["failed"]["message"]
     assert attached_digests(address) == read_digests(job)
 

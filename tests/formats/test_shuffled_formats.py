@@ -176,7 +176,7 @@ def test_a_mixture_of_formats_keeps_its_shares_over_many_passes_and_resumes(tmp_
 def test_a_place_past_an_archives_end_is_refused(tmp_path, version):
     job, _ = write(tmp_path, ["jsonl.gz"])
     with open_loader(job, stream_version=version) as loader:
-        state = loader.state_dict()
+        state = support.in_format_1(loader.state_dict())
         for place in 18 * 50 + 1 if version == 1 else 10**6, 2**61:
             with pytest.raises(batchring.StateError, match="not in this data"):
                 loader.load_state_dict(state | {"sources": [0, place, 1, 5]})

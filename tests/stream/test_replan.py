@@ -7,6 +7,7 @@ from collections import Counter
 import chats
 import numpy as np
 import pytest
+import support
 from stream import plans
 from stream.plans import open_rank, rest_of, run, take
 
@@ -56,7 +57,9 @@ def test_what_cannot_keep_the_promise_is_refused_and_moves_nothing(web, code, ch
         (code.path / "part-0.parquet").unlink()
         said = '"code" has other files'
     elif change == "inside a step":
-        state |= {"micro_step": 1}
+        with open_rank(mix((web, 3), (code, 1))) as loader:
+            next(loader)
+            state = loader.state_dict()
     else:
         state["fingerprint"]["data"] += '\n{"epoch": 0}'
         said = "not a state|damaged"
@@ -134,13 +137,6 @@ def test_a_source_that_returns_goes_on_where_it_was_even_after_a_move(web, code,
     assert code.among(first + second + third + rest) == code.tokens
 
 
-def test_a_source_under_a_new_name_is_warned_of(web, code, tmp_path):
-    _, state = run(mix((web, 1), (code, 1)), steps=9)
-    copy = {"path": str(shutil.copytree(code.path, tmp_path / "copy")), "weight": 1}
-    with pytest.warns(RuntimeWarning, match='"copy" starts afresh.*"name": "code"'):
-        run({"data": [web.entry(1), copy]}, state, 1)
-
-
 def test_a_removed_source_is_needed_once_unless_its_weight_was_0(web, code):
     before, state = run(mix((web, 1), (code, 1)), steps=9)
     between, idle = run(mix((web, 1), (code, 0)), state, 2)
@@ -150,23 +146,23 @@ def test_a_removed_source_is_needed_once_unless_its_weight_was_0(web, code):
     assert web.among(before + between + rest_of(web, idle)) == web.tokens
 
 
-@pytest.mark.parametrize("weights", [(3, 1), (0.65, 0.35), (0.999, 0.001)])
-@pytest.mark.parametrize("steps", [2, 60])
-def test_a_state_without_names_is_replanned_by_a_guess(web, code, math, weights, steps):
-    before, state = run(mix((web, weights[0]), (code, weights[1]), stream_version=1), steps=steps)
-    assert "\n" not in state["fingerprint"]["data"]
-    after, state = run(mix((math, 1), (code, 2), (web, 1), seq_len=32), state, 5)
+@pytest.mark.parametrize("kept", ["weights", "only source"])
+def test_a_state_of_0_1_is_replanned_if_its_digest_tells_its_sources(web, code, kept):
+    first = mix((web, 3), (code, 1)) if kept == "weights" else {"data": str(web.path)}
+    before, state = run(first | {"stream_version": 1}, steps=9)
+    after, state = run(mix((web, 3), (code, 1), seq_len=32), support.in_format_1(state), 5)
     assert state["fingerprint"]["stream_version"] == 1
-    for source in (web, code, math):
+    for source in (web, code):
         assert source.among(before + after + rest_of(source, state)) == source.tokens
 
 
-def test_a_state_without_names_says_what_it_needs(web, code):
-    job = mix((web, 1), (code, 1), stream_version=1)
-    before, state = run(job, steps=9)
+def test_any_other_state_of_0_1_says_what_it_needs(web, code):
+    before, state = run(mix((web, 1), (code, 1), stream_version=1), steps=9)
+    state = support.in_format_1(state)
     with pytest.raises(batchring.StateError, match="under the job that saved it, save it again"):
-        rest_of(web, state)
-    assert web.among(before + rest_of(web, run(job, state, 0)[1])) == web.tokens
+        run(mix((web, 2), (code, 1)), state, 1)
+    state = run(mix((web, 1), (code, 1)), state, 0, replan=False)[1]
+    assert web.among(before + rest_of(web, state)) == web.tokens
 
 
 def test_a_seventeenth_source_does_not_move_the_others(tmp_path):
@@ -192,12 +188,16 @@ def test_epochs_and_schedules_go_on_after_a_replan(web, code):
 
 
 def test_a_replan_far_into_a_run_reads_no_earlier_window(tmp_path):
-    source = plans.Source(tmp_path / "web", 0, documents=3000, files=12)
+    source = plans.Source(tmp_path / "web", 0, documents=12_000, files=12)
     job = {"data": str(source.path), "shuffle": False, "repeat": False}
-    before, state = run(job, steps=600)
-    first = source.path / "part-0.jsonl"
-    first.write_bytes(first.read_bytes()[:-3000] + b"!" * 3000)
-    assert Counter(before + run(job | {"seq_len": 32}, state)[0]) == source.tokens
+    with open_rank(job | {"micro_batch_size": 512, "global_batch_size": 512}) as loader:
+        before, state = take(loader, 28), loader.state_dict()
+        support.kill(support.daemon_of(loader))
+    with open_rank(job | {"seq_len": 32}) as loader:
+        loader.load_state_dict(state, replan=True)
+        read = support.daemon_of(loader).io_counters().read_chars
+        assert Counter(before + take(loader)) == source.tokens
+    assert read < sum(it.stat().st_size for it in source.path.iterdir()) / 2
 
 
 def test_a_state_stays_small_and_keeps_its_keys(tmp_path):

@@ -45,8 +45,7 @@ def test_every_token_comes_once_in_its_pass(large, tiny, seed):
     rng = random.Random(seed)
     fixed = {"seed": seed, "shuffle": seed % 6 != 5, "stream_version": 1 if seed % 4 == 3 else 2}
     job = random_plan(rng, large, tiny) | fixed
-    # This replan changes nothing, but makes states of stream version 1 name their sources.
-    delivered, state = plans.run(job, plans.run(job, steps=0)[1], rng.randint(0, 9))
+    delivered, state = plans.run(job, steps=rng.randint(0, 9))
     for _ in range(8):
         is_replan = rng.random() < 0.7
         job = random_plan(rng, large, tiny) | fixed if is_replan else job

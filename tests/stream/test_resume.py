@@ -120,7 +120,7 @@ def test_the_state_is_small_and_outlives_the_daemon_and_the_loader(job):
         found = take(loader, 5)
         support.kill(support.daemon_of(loader))
         state = loader.state_dict()
-    assert len(json.dumps(state)) < 600 and loader.state_dict() == state
+    assert len(json.dumps(state)) < 1000 and loader.state_dict() == state
     assert found + take(resumed(job, state), 15) == expected
 
 
@@ -165,12 +165,12 @@ def test_a_state_of_another_stream_says_what_changed(tmp_path, job, change, mess
     assert take(other, 3) == take(open_loader(job | change), 3)
 
 
-def test_a_damaged_state_is_an_error_or_a_place_and_never_a_hang(job):
+def test_a_damaged_state_of_format_1_is_an_error_or_a_place_and_never_a_hang(job):
     loader = open_loader(job, packing="concat")
     take(loader, 9)
-    state = loader.state_dict()
+    state = support.in_format_1(loader.state_dict())
     with pytest.raises(StateError, match="upgrade batchring"):
-        loader.load_state_dict(state | {"version": 2})
+        loader.load_state_dict(state | {"version": 3})
     for damaged in [None, [], {}, {"version": object()}, state | {"sources": []}]:
         with pytest.raises(StateError):
             loader.load_state_dict(damaged)
@@ -284,7 +284,7 @@ def test_states_of_version_1_go_on_with_the_same_bytes(tmp_path, monkeypatch, ca
 
 def test_a_state_with_a_setting_of_a_later_version_is_refused(job):
     with open_loader(job) as loader:
-        state = loader.state_dict()
+        state = support.in_format_1(loader.state_dict())
         state["fingerprint"]["settings"]["later_setting"] = 7
         with pytest.raises(StateError, match="later_setting was 7 and is null"):
             loader.load_state_dict(state)

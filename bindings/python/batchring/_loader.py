@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import ctypes
 import itertools
-import json
 import operator
 import os
 import threading
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 from . import _arrays, _cuda, _dataset, _native, _ranks, _settings, _workers
 from ._batch import Batch
-from ._errors import Error, SettingsError, StateError
+from ._errors import Error, SettingsError
 from ._loops import NEXT, Count, Loop, Loops
 from ._native import AGAIN, END_OF_EPOCH, OK
 
@@ -57,6 +56,7 @@ class Loader:
         repeat=False         True makes the stream endless.
         on_error="fail"      Or "skip", which counts a bad record and leaves it out.
         device=None          None gives NumPy arrays. "cpu" or "cuda" gives torch tensors.
+        state=None           A `state_dict()` to go on from. With `replan=True`, its job may differ.
 
     It raises `SettingsError` for a wrong setting, and `DataError` for data that cannot be read.
     """
@@ -87,6 +87,8 @@ class Loader:
         torch = _arrays.import_torch(device) if on_gpu or device == "cpu" else None
         if on_gpu:
             settings = {**settings, "device": _cuda.start_cuda(torch, device)}
+        if (state := settings.get("state")) is not None:
+            settings = {**settings, "state": _settings.state_text(state)}
         request = (socket, _settings.encode(settings), *_settings.distributed_place())
         address, _ = _native.finish(lambda task: _native.begin_open(*request, task))
         self._reader = ctypes.c_void_p(address)
@@ -184,14 +186,11 @@ class Loader:
         With `replan`, the state may be of a job with other weights, sources or `seq_len`. Each
         source goes on where it was, and no token is lost or repeated.
         """
-        try:
-            text = json.dumps(state, default=_settings.plain)
-        except (TypeError, ValueError) as cause:
-            raise StateError(f"this is not a state that batchring saved: {cause}") from None
-        self._move(_native.state_load, text.encode(), bool(replan))
+        self._move(_native.state_load, _settings.state_text(state).encode(), bool(replan))
         self._has_loaded = True
         self._forget_count()
         self._member.renew(self._terms())
+        self._warn(stacklevel=3)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the loader is inside it."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 import numpy as np
 
 from ._dataset import Dataset
-from ._errors import SettingsError
+from ._errors import SettingsError, StateError
 from ._tokenizer_object import TransformersTokenizer, is_tokenizer, to_files
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -38,6 +38,8 @@ class ReaderSettings(TypedDict, total=False):
     slots: int | None
     ring_backing: Literal["auto", "memfd", "named"]
     timeout_s: float | None
+    state: Mapping[str, object] | None
+    replan: bool
 
 
 class Settings(ReaderSettings, total=False):
@@ -84,6 +86,13 @@ def encode(settings: Mapping[str, object]) -> bytes:
         except (TypeError, ValueError) as cause:
             raise SettingsError(f"{name}: {cause}") from None
     return b"{" + b",".join(members) + b"}"
+
+
+def state_text(state: object) -> str:
+    try:
+        return json.dumps(state, default=plain)
+    except (TypeError, ValueError, RecursionError) as cause:
+        raise StateError(f"this is not a state that batchring saved: {cause}") from None
 
 
 def plain(value: object) -> object:

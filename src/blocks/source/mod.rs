@@ -4,6 +4,7 @@
 //! orders the blocks, by `lanes` or in stream version 1 by `groups`. `read` reads each block, through
 //! a `tape` if it cannot be read alone.
 
+mod content;
 mod division;
 mod first_examples;
 #[cfg(test)]

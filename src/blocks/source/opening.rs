@@ -114,7 +114,7 @@ impl Layouts {
     }
 
     /// Evenly spaced files, and the first of each family of names that differ only in their digits.
-    fn sample(&self) -> Vec<usize> {
+    pub fn sample(&self) -> Vec<usize> {
         let files = &self.listing.files;
         if files.len() <= 2 * SAMPLED_FILES {
             return (0..files.len()).collect();
@@ -132,12 +132,14 @@ impl Layouts {
             ))
         };
         let firsts: Vec<_> = (0..files.len()).filter(is_first).collect();
-        let spaced = |len: usize| {
-            (0..SAMPLED_FILES as u64)
-                .map(move |at| portion(len as u64, at, SAMPLED_FILES as u64) as usize)
-        };
+        let spaced = |len| evenly_spaced(len, SAMPLED_FILES);
         spaced(files.len()).chain(spaced(firsts.len()).map(|at| firsts[at])).collect()
     }
+}
+
+/// `count` indices into a list of `len`.
+pub fn evenly_spaced(len: usize, count: usize) -> impl Iterator<Item = usize> {
+    (0..count as u64).map(move |at| portion(len as u64, at, count as u64) as usize)
 }
 
 /// What `open` gives for each of `files`, in order, or the first error.

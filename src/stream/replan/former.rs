@@ -3,63 +3,67 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::record::{Replan, Run};
-use super::roster::Member;
 use super::settle::{Settled, settle};
 use crate::catalog::{Inputs, Listing};
 use crate::error::{Error, ErrorKind, Result, damaged_state, error};
-use crate::job::{DataEntry, Job, OnError, Weight};
-use crate::stream::Stream;
+use crate::job::{DataEntry, Job, OnError};
+use crate::state::{FormerRun, Replan, SavedBy, SavedSource};
+use crate::stream::plan::no_replan;
+use crate::stream::{Stream, identity};
 use crate::sync::Waiter;
 
 /// A source of the former stream, and its index in the present one if it is there.
-pub type Former<'a> = (&'a Member, Option<usize>);
+pub type Former<'a> = (&'a SavedSource, Option<usize>);
 
 impl Stream {
     /// Where `run` stood. Its sources are read where this stream has them, or else where they were.
     pub(super) fn settle_former(
         &self,
         inputs: &Inputs,
-        run: &Run,
+        saved_by: &SavedBy,
+        run: &FormerRun,
         sources: &[Former],
         waiter: &dyn Waiter,
     ) -> Result<Settled> {
         let (mut entries, mut listings) = (Vec::new(), Vec::new());
         let present: Vec<_> = self.corpus.job.source_entries().collect();
-        for &(member, index) in sources {
+        for &(source, index) in sources {
             let (own, listing) = match index {
                 Some(index) => (present[index].to_vec(), inputs.listings[index].clone()),
-                None => self.find_removed(member)?,
+                None => self.find_removed(source)?,
             };
             // A mixture has one entry for each source. The listing has all the files regardless.
-            let own = own.into_iter().take(if member.weight.is_some() { 1 } else { usize::MAX });
+            let own = own.into_iter().take(if source.weight.is_some() { 1 } else { usize::MAX });
             entries.extend(own.map(|entry| DataEntry {
                 name: None,
-                weight: member.weight.clone(),
+                weight: source.weight.clone(),
                 ..entry
             }));
             listings.push(listing);
         }
         let job = self.former_job(run, &entries)?;
         let inputs = Inputs { listings, tokenizer: inputs.tokenizer.clone() };
-        let former = Stream::open(job, &inputs, run.replan.clone())?;
+        let former = Stream::open(job, &inputs, run.history.clone())?;
 
-        let mut members = sources.iter().zip(former.members());
-        if let Some(((member, _), _)) = members.find(|((was, _), is)| was.files != is.files) {
-            return Err(needs_removed(member, &"they have changed"));
+        let mut members = sources.iter().zip(&former.saved_sources);
+        if let Some(((source, _), _)) =
+            members.find(|((was, _), is)| was.files != is.files || was.differs_in_content(is))
+        {
+            return Err(needs_removed(source, &"they have changed"));
         }
         // The digest covers the chat template only in a job that has conversations.
         let digests = [former.corpus.tokenizer.digest(), self.corpus.tokenizer.digest()];
         let is_comparable = former.corpus.has_examples == self.corpus.has_examples;
         if !digests.contains(&&*run.tokenizer) || (is_comparable && digests[0] != digests[1]) {
-            return Err(super::other_tokenizer());
+            return Err(other_tokenizer());
         }
-        settle(&former, &run.position, waiter)
+        let found = former.find_position(saved_by, &run.history, &run.position, waiter)?;
+        settle(&former, found, waiter)
     }
 
-    pub(super) fn former_job(&self, run: &Run, entries: &[DataEntry]) -> Result<Job> {
+    pub(super) fn former_job(&self, run: &FormerRun, entries: &[DataEntry]) -> Result<Job> {
         let mut settings = self.corpus.job.to_settings();
         settings.extend(run.settings.clone());
         settings["data"] = json!(entries);
@@ -68,36 +72,41 @@ impl Stream {
         Ok(Job { on_error: OnError::Skip, ..job })
     }
 
-    /// The bookmarks of a run that has had no replan. They depend on all its sources, even the idle
+    /// The starts of a run that has had no replan. They depend on all its sources, even the idle
     /// ones.
-    pub(super) fn first_bookmarks(&self, run: &Run, sources: &[Former]) -> Result<Replan> {
-        let entry = |(member, _): &Former| DataEntry {
+    pub(super) fn first_starts(&self, run: &FormerRun, sources: &[Former]) -> Result<Replan> {
+        let entry = |(source, _): &Former| DataEntry {
             name: None,
-            weight: member.weight.clone(),
+            weight: source.weight.clone(),
             ..self.corpus.job.data[0].clone()
         };
         let job = self.former_job(run, &Vec::from_iter(sources.iter().map(entry)))?;
-        Ok(Replan::none(&job))
+        Ok(no_replan(&job, 0))
     }
 
-    fn find_removed(&self, member: &Member) -> Result<(Vec<DataEntry>, Arc<Listing>)> {
-        let Some(entry) = &member.entry else {
-            return Err(needs_removed(member, &"the state does not say where they are"));
-        };
+    /// This stream's job, over other `data`.
+    pub(super) fn job_over(&self, data: Value) -> Result<Job> {
         let mut settings = self.corpus.job.to_settings();
-        settings["data"] = json!([entry]);
+        settings["data"] = data;
+        Job::parse(&settings, Path::new("/"))
+    }
+
+    fn find_removed(&self, source: &SavedSource) -> Result<(Vec<DataEntry>, Arc<Listing>)> {
+        let Some(data) = identity::data_of(source) else {
+            return Err(needs_removed(source, &"the state does not say where they are"));
+        };
         let storage = &self.corpus.sources[0].listing.storage;
-        let found = Job::parse(&settings, Path::new("/"))
-            .and_then(|job| Ok((Listing::of(&job.data, storage)?, job.data)));
+        let found =
+            self.job_over(data).and_then(|job| Ok((Listing::of(&job.data, storage)?, job.data)));
         let (listing, entries) = found.map_err(|cause| match cause.kind() {
             ErrorKind::Network => cause,
-            _ => needs_removed(member, &cause),
+            _ => needs_removed(source, &cause),
         })?;
         Ok((entries, Arc::new(listing)))
     }
 }
 
-impl Run {
+impl FormerRun {
     /// The run without the sources that `is_left_out`. They must have had no part in its windows.
     pub(super) fn without(&self, is_left_out: &[bool]) -> Self {
         fn retain<T>(items: &mut Vec<T>, is_left_out: &[bool]) {
@@ -106,26 +115,28 @@ impl Run {
         }
         let mut run = self.clone();
         retain(&mut run.position.window.sources, is_left_out);
-        if let Some(Replan { bookmarks, .. }) = &mut run.replan {
-            retain(bookmarks, is_left_out);
+        if let Some(Replan { starts, .. }) = &mut run.history.replan {
+            retain(starts, is_left_out);
         }
         run
     }
 }
 
-impl Member {
-    /// Whether the other sources' windows are the same without it.
-    pub(super) fn is_idle(&self) -> bool {
-        self.weight.as_ref().is_some_and(Weight::is_zero)
-    }
+pub fn other_tokenizer() -> Error {
+    error!(
+        State,
+        "the state cannot be replanned, as the tokenizer differs (its files, eos, pad_id, \
+         split_special_tokens, chat_template or train_on), and its positions count the old one's tokens. \
+         Restore that, or start without the state"
+    )
 }
 
-fn needs_removed(member: &Member, cause: &dyn std::fmt::Display) -> Error {
+fn needs_removed(source: &SavedSource, cause: &dyn std::fmt::Display) -> Error {
     error!(
         State,
         "the source {:?} is not in this job, but its files are needed once more, to tell which \
          documents shared rows with them, and {cause}. Keep its entry, with the files as they were \
          and a weight of 0, for this replan. The next can remove it without its files",
-        member.name
+        source.name
     )
 }

@@ -1,4 +1,4 @@
-//! From a position in a stream to a bookmark for each source.
+//! From a position in a stream to a start for each source.
 //!
 //! The position's window is drawn again, with a log of each source's documents. What the rows before
 //! the position have not delivered of those is the source's backlog.
@@ -7,13 +7,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::backlog::{Backlog, Owed};
-use super::record::Bookmark;
 use crate::error::Result;
-use crate::state::{Position, SourceCursor, WindowStart};
+use crate::ledger::Repeats;
+use crate::state::{SourceCursor, SourceStart, WindowStart};
+use crate::stream::backlog::{Backlog, Owed};
 use crate::stream::document::BlockOrigin;
 use crate::stream::draw::Draw;
-use crate::stream::{Arrangement, Document, Documents, Stream};
+use crate::stream::plan::baseline;
+use crate::stream::{Arrangement, Continuation, Document, Documents, Stream};
 use crate::sync::Waiter;
 
 /// A stream at a position.
@@ -23,7 +24,9 @@ pub struct Settled {
     /// The tokens that have been delivered, in the whole run and in this epoch.
     pub clock: u64,
     pub epoch_tokens: u64,
-    pub bookmarks: Vec<Bookmark>,
+    pub starts: Vec<SourceStart>,
+    /// What counts as not delivered, because the window had to start again.
+    pub repeats: Option<Repeats>,
 }
 
 /// A draw that keeps a log.
@@ -49,9 +52,10 @@ struct DocumentKey {
     start: u32,
 }
 
-pub fn settle(stream: &Arc<Stream>, position: &Position, waiter: &dyn Waiter) -> Result<Settled> {
-    let (mut start, mut row) = (position.window.clone(), position.row);
-    let mut promise = stream.window(&start);
+pub fn settle(stream: &Arc<Stream>, found: Continuation, waiter: &dyn Waiter) -> Result<Settled> {
+    let Continuation { position, window, repeats, .. } = found;
+    let (mut start, mut row) = (position.window, position.row);
+    let mut promise = window.unwrap_or_else(|| stream.window(&start));
     // After skipped steps the row may lie in a later window.
     loop {
         let window = promise.wait(waiter)?.clone()?;
@@ -69,23 +73,22 @@ pub fn settle(stream: &Arc<Stream>, position: &Position, waiter: &dyn Waiter) ->
     drop(promise);
 
     let delivered = delivered(&arrangement, start.carried, row);
-    let bookmarks: Vec<_> = logged
+    let starts: Vec<_> = logged
         .logs
         .iter()
         .enumerate()
-        .map(|(source, log)| bookmark(stream, &start, source, log, &delivered))
+        .map(|(source, log)| source_start(stream, &start, source, log, &delivered))
         .collect();
-    let (baseline, epoch_tokens) = stream.plan.replan.baseline(&stream.corpus.job, &start);
-    let given = bookmarks
-        .iter()
-        .zip(&baseline.tokens)
-        .map(|(it, then)| it.cursor.tokens.saturating_sub(*then));
+    let (base, epoch_tokens) = baseline(&stream.corpus.job, &stream.plan.replan, &start);
+    let given =
+        starts.iter().zip(&base.tokens).map(|(it, then)| it.cursor.tokens.saturating_sub(*then));
     let given: u64 = given.sum();
     Ok(Settled {
         window: start,
-        clock: baseline.clock + given,
+        clock: base.clock + given,
         epoch_tokens: epoch_tokens + given,
-        bookmarks,
+        starts,
+        repeats,
     })
 }
 
@@ -107,18 +110,18 @@ fn delivered(arrangement: &Arrangement, carried: u32, rows: u64) -> Delivered {
     delivered
 }
 
-fn bookmark(
+fn source_start(
     stream: &Stream,
     start: &WindowStart,
     source: usize,
     log: &DrawLog,
     delivered: &Delivered,
-) -> Bookmark {
-    let before = &stream.plan.replan.bookmarks[source];
-    let earlier = if start.follows_replan() { &before.backlog.0[..] } else { &[] };
+) -> SourceStart {
+    let before = &stream.plan.replan.starts[source];
+    let earlier = stream.plan.backlog(source, start);
     let mut tokens = start.sources[source].tokens;
     // The cursor at the first document of which anything is owed, and how much of `earlier` is used.
-    let (mut first_owed, mut used) = (None, log.end.backlog as usize);
+    let (mut first_owed, mut used) = (None, log.end.backlog);
     let mut backlog = Vec::new();
     for (cursor, document) in &log.documents {
         let runs = delivered.get(&document.into()).map_or(&[][..], Vec::as_slice);
@@ -127,29 +130,28 @@ fn bookmark(
         match first_owed {
             None if gaps.is_empty() => continue,
             None => first_owed = Some(*cursor),
-            Some(_) => backlog.extend(&earlier[used..cursor.backlog as usize]),
+            Some(_) => backlog.extend((used..cursor.backlog).map(|at| earlier.get(at))),
         }
-        let entry = earlier.get(cursor.backlog as usize).copied();
-        used = cursor.backlog as usize + usize::from(entry.is_some());
-        append(&mut backlog, entry.unwrap_or(Owed::Whole), document, &gaps);
+        used = (cursor.backlog + 1).min(earlier.len());
+        append(&mut backlog, earlier.get(cursor.backlog), document, &gaps);
     }
-    backlog.extend(&earlier[used..]);
-    while backlog.pop_if(|owed| *owed == Owed::Whole).is_some() {}
+    backlog.extend((used..earlier.len()).map(|at| earlier.get(at)));
 
-    let shuffle = stream.plan.replan.shuffle(&stream.corpus.job, source, start);
+    let shuffle = stream.plan.shuffle(source, start);
     let clear_pass = if start.follows_replan() { before.clear_pass } else { 0 };
     let last_pass = log.documents.last().map_or(log.end.pass, |(cursor, _)| cursor.pass);
-    Bookmark {
+    SourceStart {
         epoch: shuffle.epoch,
         is_short: shuffle.has_short_epochs,
         cursor: SourceCursor { tokens, backlog: 0, ..first_owed.unwrap_or(log.end) },
         clear_pass: clear_pass.max(last_pass + 1),
-        backlog: Backlog(backlog),
+        backlog: Backlog::pack(&backlog),
         ..*before
     }
 }
 
-/// The runs of a document that are still owed. What a job cuts off is owed only while all the rest is.
+/// The runs of a document that are still owed. A truncated tail is owed only if nothing of the document
+/// was delivered.
 fn gaps(document: &Document, kept: u32, delivered: &[Range<u32>]) -> Vec<Range<u32>> {
     let (start, given) = (document.start, delivered.iter().map(Range::len).sum::<usize>());
     if given > 0 && given == kept as usize {

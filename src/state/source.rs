@@ -1,0 +1,71 @@
+//! What a state says of each of its sources.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::job::Weight;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedSource {
+    pub name: String,
+    /// The digest that the data would have if this were the job's only source.
+    pub files: String,
+    /// A digest of samples of the files' bytes. Remote files and states of 0.2 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content: Option<String>,
+    /// Only a mixture's sources have a weight.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight: Option<Weight>,
+    /// A replan that removes the source finds its files by this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entry: Option<SavedEntry>,
+}
+
+/// A source's part of the `data` setting, without names, weights and secrets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum SavedEntry {
+    /// A long one, such as a list of many files, is compressed.
+    Packed(String),
+    Plain(Value),
+}
+
+/// The release that read the data up to a saved position. Another may read some records otherwise.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SavedBy {
+    /// This includes 0.2 in stream version 1, in which it read as 0.1 did.
+    #[serde(rename = "0.1")]
+    Release01,
+    #[serde(rename = "0.2")]
+    Release02,
+    /// A release that saves a digest of the window, by its version.
+    #[serde(untagged)]
+    Later(String),
+}
+
+impl SavedBy {
+    pub fn this_release() -> Self {
+        Self::Later(env!("CARGO_PKG_VERSION").into())
+    }
+}
+
+impl SavedSource {
+    /// Whether the other sources' windows are the same without it.
+    pub fn is_idle(&self) -> bool {
+        self.weight.as_ref().is_some_and(Weight::is_zero)
+    }
+
+    /// Whether the samples show that the two have other bytes.
+    pub fn differs_in_content(&self, other: &Self) -> bool {
+        self.content.as_ref().zip(other.content.as_ref()).is_some_and(|(was, is)| was != is)
+    }
+
+    /// Whether the samples show that the two have the same bytes.
+    pub fn agrees_in_content(&self, other: &Self) -> bool {
+        self.content.is_some() && self.content == other.content
+    }
+
+    pub(super) fn is_plausible(&self) -> bool {
+        self.weight.as_ref().is_none_or(|it| Weight::parse(&serde_json::json!(it)).is_ok())
+    }
+}

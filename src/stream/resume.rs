@@ -1,0 +1,139 @@
+//! Where a saved position goes on, once its window has been found to hold what it held.
+//!
+//! A position counts documents and rows, so it means the same only over the same documents. If the
+//! files have changed, the state is refused. If this release reads them otherwise than the one that
+//! saved it, the window starts again: that repeats some rows, and loses no document.
+
+use std::sync::Arc;
+
+use super::misread::OlderReading;
+use super::windows::{PromisedWindow, Stream};
+use crate::error::{ErrorKind, Result, fail};
+use crate::ledger::Repeats;
+use crate::record::Release;
+use crate::state::{History, Position, SavedBy, SourceCursor, State};
+use crate::sync::Waiter;
+
+/// Where a state goes on.
+#[derive(Clone)]
+pub struct Continuation {
+    pub history: History,
+    pub position: Position,
+    /// It is set if the window starts again.
+    pub repeats: Option<Repeats>,
+    /// The position's window, if it has been built. Holding it keeps it for the reader.
+    pub window: Option<PromisedWindow>,
+}
+
+impl Stream {
+    /// Where a state goes on in this stream, which must have the state's history.
+    pub fn resume(self: &Arc<Self>, state: &State, waiter: &dyn Waiter) -> Result<Continuation> {
+        self.check_state(state)?;
+        self.find_position(&state.saved_by, &state.history, &state.position, waiter)
+    }
+
+    pub(super) fn find_position(
+        self: &Arc<Self>,
+        saved_by: &SavedBy,
+        history: &History,
+        saved: &Position,
+        waiter: &dyn Waiter,
+    ) -> Result<Continuation> {
+        let (history, position) = (history.clone(), saved.clone());
+        let mut found = Continuation { history, position, repeats: None, window: None };
+
+        let starts_again = match (saved_by, saved.digest) {
+            _ if !saved.is_inside_epoch() => return Ok(found),
+            (SavedBy::Later(_), None) => return Ok(found),
+            (SavedBy::Later(_), Some(digest)) => {
+                self.differs(digest, saved_by, &mut found, waiter)?
+            }
+            (SavedBy::Release01, _) => self.was_misread(Release::V0_1, &mut found, waiter)?,
+            (SavedBy::Release02, _) => self.was_misread(Release::V0_2, &mut found, waiter)?,
+        };
+        if starts_again {
+            let position = &mut found.position;
+            (position.row, position.micro_step, position.window.carried) = (0, 0, 0);
+
+            let gone_back = |(was, is): (&SourceCursor, &SourceCursor)| {
+                was.document.saturating_sub(is.document) + is.backlog.saturating_sub(was.backlog)
+            };
+            let documents =
+                saved.window.sources.iter().zip(&position.window.sources).map(gone_back).sum();
+            found.repeats = Some(Repeats { rows: saved.row, documents });
+        }
+        self.enter(&mut found, waiter).map(|()| found)
+    }
+
+    /// Builds the window, and gives its digest to the position. A window that cannot be built has
+    /// none, and its reader gets the error with its next batch.
+    pub fn enter(self: &Arc<Self>, found: &mut Continuation, waiter: &dyn Waiter) -> Result<()> {
+        if found.position.is_inside_epoch() {
+            let window = found.window.insert(self.window(&found.position.window)).wait(waiter)?;
+            found.position.digest = match window {
+                Ok(window) => Some(window.digest),
+                Err(error) if error.kind() == ErrorKind::State => return Err(error.clone()),
+                Err(_) => None,
+            };
+        }
+        Ok(())
+    }
+
+    /// Whether an older release read anything otherwise that the position depends on.
+    fn was_misread(
+        self: &Arc<Self>,
+        release: Release,
+        found: &mut Continuation,
+        waiter: &dyn Waiter,
+    ) -> Result<bool> {
+        if release == Release::NEWEST {
+            return Ok(false);
+        }
+        let (older, position) =
+            (OlderReading { plan: &self.plan, release, waiter }, &mut found.position);
+        if older.renumber(&mut position.window)? {
+            return Ok(true);
+        }
+        let has_delivered =
+            position.row > 0 || position.micro_step > 0 || position.window.carried > 0;
+        match found.window.insert(self.window(&position.window)).wait(waiter)? {
+            Ok(window) => Ok(has_delivered && older.differs_in(window, &position.window)?),
+            // The document that two windows share may have become too short for that.
+            Err(error) if error.kind() == ErrorKind::State && position.window.carried > 0 => {
+                Ok(true)
+            }
+            Err(error) if has_delivered => Err(error.clone()),
+            Err(_) => Ok(false),
+        }
+    }
+
+    /// Whether the window lacks the digest that a state has. If so, any cursor may count other
+    /// documents, so each goes back to the start of its block and forgets its backlog.
+    fn differs(
+        self: &Arc<Self>,
+        digest: u64,
+        saved_by: &SavedBy,
+        found: &mut Continuation,
+        waiter: &dyn Waiter,
+    ) -> Result<bool> {
+        let start = &mut found.position.window;
+        match found.window.insert(self.window(start)).wait(waiter)? {
+            Ok(window) if window.digest == digest => return Ok(false),
+            Err(error) if error.kind() != ErrorKind::State => return Err(error.clone()),
+            _ => {}
+        }
+        if *saved_by == SavedBy::this_release() {
+            fail!(
+                State,
+                "the files have the names and sizes that they had when the state was saved, but other \
+                 documents lie at its position, so it means nothing in them. Restore the files, or \
+                 start without the state"
+            );
+        }
+        for source in 0..start.sources.len() {
+            start.sources[source].backlog = self.plan.backlog(source, start).len();
+            start.sources[source].document = 0;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,57 @@
+//! Whether a state belongs to a stream's job, and what differs if it does not.
+
+use super::replan::pairing;
+use super::windows::Stream;
+use crate::error::{Result, damaged_state};
+use crate::state::{DataChange, SavedBy, State};
+
+const CHANGES_NAMED: usize = 6;
+
+impl Stream {
+    /// Fails unless this stream's job is the one that saved the state.
+    pub fn check_state(&self, state: &State) -> Result<()> {
+        let is_comparable = state.fingerprint.stream_version == self.fingerprint.stream_version;
+        let change = is_comparable.then(|| self.change_of_data(state)).flatten();
+        let mut saved = state.fingerprint.clone();
+        // 0.1 needed no chat template for some records that need one now, so its states may gain one.
+        let lacked_template =
+            self.corpus.tokenizer.digest_without_template() == Some(&saved.tokenizer);
+        if lacked_template && state.saved_by == SavedBy::Release01 {
+            saved.tokenizer.clone_from(&self.fingerprint.tokenizer);
+        }
+        self.fingerprint.check_state(&saved, change)?;
+        let mut sources = state.sources.iter().zip(&self.saved_sources);
+        match sources.find(|(was, is)| was.differs_in_content(is)) {
+            Some((_, source)) => Err(pairing::rewritten(source)),
+            None if state.position.window.sources.len() == self.saved_sources.len() => Ok(()),
+            None => Err(damaged_state(&"its position is impossible")),
+        }
+    }
+
+    fn change_of_data(&self, state: &State) -> Option<DataChange> {
+        let (was, is_mixture) = (&state.fingerprint.data, self.corpus.job.is_mixture());
+        let has_same_digest = was.digest == self.fingerprint.data.digest;
+        let of_files = |is_of_plan| {
+            (!has_same_digest)
+                .then(|| DataChange { sentence: self.change_of_files(was), is_of_plan })
+        };
+        let (known, present) = (&state.sources, &self.saved_sources);
+        if known.is_empty() {
+            return of_files(is_mixture || state.position.window.sources.len() > 1);
+        }
+        let Ok(pairs) = pairing::pair(&Vec::from_iter(known), present) else {
+            return of_files(false);
+        };
+        // Equal digests let data be moved and renamed, but sources of equal sizes must not change places.
+        let stays = |(index, pair): (usize, &Option<usize>)| pair.is_none_or(|at| at == index);
+        let is_same_kind = known[0].weight.is_some() == is_mixture;
+        if has_same_digest && is_same_kind && pairs.iter().enumerate().all(stays) {
+            return None;
+        }
+        let mut changes = pairing::changes(known, present, &pairs);
+        let more = changes.split_off(changes.len().min(CHANGES_NAMED)).len();
+        changes.extend((more > 0).then(|| format!("and {more} more changes")));
+        let sentence = format!("Of the sources, {}", changes.join("; "));
+        Some(DataChange { sentence, is_of_plan: true })
+    }
+}

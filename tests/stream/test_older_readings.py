@@ -1,0 +1,111 @@
+"""A state goes on with the same rows, unless its release read its window otherwise."""
+
+import hashlib
+import itertools
+import json
+import re
+import warnings
+
+import pytest
+import support
+from stream import plans
+from stream_v1 import READER, digest_of_next
+
+import batchring
+
+FIXTURE = support.FIXTURES / "misread-v1"
+CASES = sorted(FIXTURE.glob("cases/*.json"))
+
+
+@pytest.fixture(params=CASES, ids=lambda path: path.stem)
+def case(request, monkeypatch):
+    monkeypatch.chdir(FIXTURE / "data")
+    return json.loads(request.param.read_text())
+
+
+def open_at(case, state=None, **changes):
+    """The loader, and the warnings that a window starts again."""
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        loader = batchring.Loader(**READER | case["settings"] | changes, state=state, timeout_s=120)
+    return loader, [it for it in said if "starts again" in str(it.message)]
+
+
+def documents(loader):
+    """The ids and labels of each document in the rest of the epoch, with its record's number."""
+    found = []
+    for batch in loader:
+        ids, labels = (batch[name].ravel().tolist() for name in ("input_ids", "labels"))
+        for start, end in itertools.pairwise(batch["cu_seqlens"].tolist()):
+            if batch["attention_mask"].ravel()[start]:
+                spelled = re.search(rb"#(\d+)#", bytes(it for it in ids[start:end] if it < 256))
+                number = int(spelled[1]) if spelled else (ids[start] - 1000) % 500
+                found.append((number, tuple(ids[start:end]), tuple(labels[start:end])))
+    return found
+
+
+@pytest.mark.parametrize("replan", [False, True])
+@pytest.mark.parametrize("stop", ["before", "holding", "past"])
+def test_no_document_is_lost_and_each_is_read_as_today(case, stop, replan):
+    fields = {"fields": support.ALL_FIELDS}
+    with open_at(case, **fields)[0] as loader:
+        today = set(documents(loader))
+    changes = {"replan": True, "seq_len": 2 * case["settings"]["seq_len"]} if replan else {}
+    loader, warned = open_at(case, case[stop]["state"], **fields, **changes)
+    with loader:
+        rest, repeated = documents(loader), loader.stats()["repeated_on_resume"]
+    window = case[stop]["state"]["window"]
+    # What 0.1 skipped in earlier windows was left out by the user's setting.
+    first = min(case["windows"][window])
+    owed = {it for it in today if it[0] >= first and it[0] not in case[stop]["delivered"]}
+    assert owed <= set(rest) <= today and len(rest) == len(set(rest))
+    if stop == "holding":
+        assert warned and repeated["rows"] == case[stop]["state"]["row"] > 0
+        again = {it[0] for it in rest} & set(case[stop]["delivered"])
+        assert len(again - set(case["windows"][window])) <= repeated["documents"]
+
+
+@pytest.mark.parametrize("stop", ["before", "past"])
+def test_a_window_that_was_read_alike_goes_on_with_the_same_rows(case, stop):
+    loader, warned = open_at(case, case[stop]["state"])
+    with loader:
+        assert not warned and loader.stats()["repeated_on_resume"]["rows"] == 0
+        for rows in ["rest_of_window", "rest_of_epoch"][: 1 + (stop == "past")]:
+            assert digest_of_next(loader, case[stop][rows]["batches"]) == case[stop][rows]["digest"]
+
+
+def test_a_window_starts_again_only_once(case):
+    with open_at(case, case["holding"]["state"])[0] as loader:
+        next(loader)
+        again, warned = open_at(case, loader.state_dict())
+        with again:
+            assert not warned and digest_of_next(again, 5) == digest_of_next(loader, 5)
+
+
+def as_if_saved_by(release, state, **changes):
+    """The state with another document, and the checksum that docs/resume.md specifies."""
+    document = json.loads(state["fingerprint"]["data"]) | {"saved_by": release} | changes
+    del document["checksum"]
+    fingerprint, compact = state["fingerprint"], {"separators": (",", ":")}
+    names = "epoch step micro_step window row carried sources deal".split()  # noqa: SIM905
+    keys = [fingerprint[name] for name in ("stream_version", "tokenizer", "settings")]
+    keys = json.dumps([*keys, [state[name] for name in names]], sort_keys=True, **compact)
+    members = json.dumps(document, **compact)[1:]
+    parts = (len(it).to_bytes(8, "little") + it.encode() for it in (keys, members))
+    checksum = hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+    return state | {"fingerprint": fingerprint | {"data": f'{{"checksum":"{checksum}",{members}'}}
+
+
+def test_a_later_release_goes_by_the_windows_digest(tmp_path):
+    source = plans.Source(tmp_path / "web", 0)
+    job = {"data": str(source.path), "repeat": False}
+    before, state = plans.run(job, steps=30)
+    assert state["row"] > 0
+    expected = plans.run(job, state, replan=False)[0]
+    assert plans.run(job, as_if_saved_by("0.2.9", state), replan=False)[0] == expected
+
+    with plans.open_rank(job) as loader:
+        with pytest.warns(RuntimeWarning, match="starts again"):
+            loader.load_state_dict(as_if_saved_by("0.2.9", state, window_digest=7))
+        assert loader.stats()["repeated_on_resume"]["rows"] == state["row"]
+        assert set(before + plans.take(loader)) == set(source.tokens)
