@@ -5,6 +5,10 @@ import tempfile
 
 import pytest
 
+# The models are tiny and the tests run side by side, so more threads would only spin. NumPy and
+# torch read this when they are imported.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 pytest.register_assert_rewrite("support")
 import support  # noqa: E402
 
@@ -19,6 +23,12 @@ for variable in [*filter(LAUNCHER_VARIABLE.fullmatch, os.environ), "BATCHRING_DA
 # A shell starts background jobs with Ctrl-C ignored, and they pass that on to their children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests come first, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session")

@@ -276,7 +276,7 @@ def is_asleep(process, watch_s=0.02):
 
 
 def is_polling(pid):
-    """Whether a process's main thread sleeps on a socket, as a reader does when it waits."""
+    """Whether a thread, or a process's main one, sleeps on a socket, as a waiting reader does."""
     return "poll" in Path(f"/proc/{pid}/wchan").read_text()
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import signal
 import threading
 import time
@@ -37,8 +36,10 @@ def stop():
 
 
 def once_this_thread_waits(action):
+    waiter = threading.get_native_id()
+
     def watch():
-        wait_until(lambda: support.is_polling(os.getpid()))
+        wait_until(lambda: support.is_polling(waiter))
         action()
 
     threading.Thread(target=watch).start()

@@ -39,6 +39,25 @@ def test_the_wheel(tmp_path):
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.skipif(not shutil.which("pkg-config"), reason="pkg-config is not installed")
+def test_the_c_library_without_python(tmp_path):
+    prefix = tmp_path / "a prefix"
+    run(ROOT / "scripts/install-c", prefix.name, cwd=tmp_path, timeout=1500)
+    found = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
+    flags = shlex.split(run("pkg-config", "--cflags", "--libs", "batchring", env=found).stdout)
+    run("cc", ROOT / "examples/train.c", *flags, "-lm", "-o", tmp_path / "train")
+
+    data = support.write_jsonl(tmp_path / "data.jsonl", TEXTS)
+    job = {"data": str(data), "tokenizer": "builtin", "seq_len": 256, "micro_batch_size": 8}
+    # The library must find the executable that was installed with it.
+    shown = run(tmp_path / "train", json.dumps(job), env={"PATH": "/usr/bin:/bin"}).stdout
+    assert "epoch 1" in shown
+    version = run("pkg-config", "--modversion", "batchring", env=found).stdout
+    assert run(prefix / "bin/batchring", "--version").stdout == f"batchring {version}"
+
+
+# This comes last, because it replaces the wheel's build, which the test above uses again.
+@pytest.mark.timeout(1800)
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_git_url(tmp_path):
     # A repository of its own, so that changes not yet committed are tested too.
@@ -58,21 +77,3 @@ def test_a_git_url(tmp_path):
     compiled = os.environ.get("CARGO_TARGET_DIR", ROOT / "target")
     variables = {"CARGO_TARGET_DIR": compiled, "TMPDIR": tmp_path}
     install_and_run_the_readme(tmp_path, f"git+file://{repository}", **variables)
-
-
-@pytest.mark.timeout(1800)
-@pytest.mark.skipif(not shutil.which("pkg-config"), reason="pkg-config is not installed")
-def test_the_c_library_without_python(tmp_path):
-    prefix = tmp_path / "a prefix"
-    run(ROOT / "scripts/install-c", prefix.name, cwd=tmp_path, timeout=1500)
-    found = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
-    flags = shlex.split(run("pkg-config", "--cflags", "--libs", "batchring", env=found).stdout)
-    run("cc", ROOT / "examples/train.c", *flags, "-lm", "-o", tmp_path / "train")
-
-    data = support.write_jsonl(tmp_path / "data.jsonl", TEXTS)
-    job = {"data": str(data), "tokenizer": "builtin", "seq_len": 256, "micro_batch_size": 8}
-    # The library must find the executable that was installed with it.
-    shown = run(tmp_path / "train", json.dumps(job), env={"PATH": "/usr/bin:/bin"}).stdout
-    assert "epoch 1" in shown
-    version = run("pkg-config", "--modversion", "batchring", env=found).stdout
-    assert run(prefix / "bin/batchring", "--version").stdout == f"batchring {version}"

@@ -53,5 +53,7 @@ def run_tests(overlay, file, tmp_path):
     options = ["-q", "-p", "no:cacheprovider", "-p", "timeout", f"--basetemp={tmp_path / 'inner'}"]
     # The newer hub client has a plugin, which the older one would be asked for.
     env = {"PYTHONPATH": install(overlay.pip_arguments), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    # An overlay is installed without bytecode, so the first run keeps that of what it imports.
+    env["PYTHONDONTWRITEBYTECODE"] = ""
     command = [sys.executable, "-c", program, *options, Path(__file__).with_name(file)]
     return support.run(*command, env=env).stdout
