@@ -65,7 +65,7 @@ enum Command {
     },
     /// What a client runs when its daemon is in another container
     #[command(hide = true)]
-    Survey,
+    ListInputs,
     /// What a client runs to read a job file
     #[command(hide = true)]
     JobFile {
@@ -103,7 +103,7 @@ pub unsafe fn run() -> ExitCode {
             // SAFETY: nothing so far has started a thread or kept a file open.
             .and_then(|address| unsafe { crate::daemon::start_on_demand(&address) }),
         // SAFETY: as above.
-        Command::Survey => unsafe { crate::daemon::survey() },
+        Command::ListInputs => unsafe { crate::daemon::list_inputs() },
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let _ = writeln!(io::stderr(), "error: {error}");

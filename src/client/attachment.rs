@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ahead::{Ahead, Made};
-use super::batch::{Batch, BatchLocation, BatchMemory, Taken, damaged};
+use super::batch::{Batch, BatchLocation, BatchMemory};
 use super::call;
 use super::daemon_log::DaemonLog;
 use super::gpu_ring::GpuRing;
 use super::next::{Next, SlotNews, ToMake};
 use super::options::{ReaderOptions, WhenFull};
+use super::slot::{Taken, damaged};
 use crate::batch::{Form, Header, Shape};
 use crate::error::{Error, Result, error, fail};
 use crate::gpu::{DevicePointer, StreamId};

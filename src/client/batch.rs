@@ -4,18 +4,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::gpu_ring::GuardedSlot;
-use crate::batch::{Array, Form, HEADER_BYTES, Header, Note};
-use crate::error::{Error, Result, error};
+use super::slot::Taken;
+use crate::batch::{Array, Form, Header};
+use crate::error::Result;
 use crate::gpu::{DevicePointer, StreamId};
-use crate::job::MAX_SEQ_LEN;
 use crate::ring::HeldSlot;
-
-/// A slot that has left the ring and that the caller has not seen.
-pub(super) struct Taken {
-    pub slot: HeldSlot,
-    pub header: Header,
-    pub note: Option<Note>,
-}
 
 /// A batch's memory is valid and unchanged until it is dropped, whatever happens to reader or daemon.
 pub struct Batch {
@@ -48,43 +41,14 @@ unsafe impl Send for Batch {}
 // SAFETY: a shared batch gives out only numbers and addresses.
 unsafe impl Sync for Batch {}
 
-pub(super) fn damaged() -> Error {
-    error!(System, "the ring is damaged: was a batch written past its end?")
-}
-
 impl Taken {
-    /// Reads a slot's header and note, and checks that its parts lie inside it.
-    pub fn read(slot: HeldSlot) -> Result<Self> {
-        // SAFETY: the slot is held, and nobody has been given a pointer into it yet.
-        let bytes = unsafe { slot.bytes().as_ref() };
-        let header: Header = bytemuck::pod_read_unaligned(&bytes[..size_of::<Header>()]);
-        let (rows, width) = (u64::from(header.shape.rows), u64::from(header.shape.width));
-        let is_possible = width <= MAX_SEQ_LEN && rows * width <= i32::MAX as u64;
-        let rest =
-            bytes[HEADER_BYTES..].get(header.payload_bytes as usize..).filter(|_| is_possible);
-        let note = match rest.and_then(|rest| rest.get(..header.note_bytes as usize)) {
-            None => return Err(damaged()),
-            Some([]) => None,
-            Some(json) => Some(serde_json::from_slice(json).map_err(|_| damaged())?),
-        };
-        Ok(Self { slot, header, note })
-    }
-
-    /// All of the slot after its header.
-    pub fn room(&self) -> NonNull<[u8]> {
-        let bytes = self.slot.bytes();
-        // SAFETY: a slot is at least a page, so it is longer than its header.
-        let start = unsafe { bytes.cast::<u8>().add(HEADER_BYTES) };
-        NonNull::slice_from_raw_parts(start, bytes.len() - HEADER_BYTES)
-    }
-
     /// The payload in private memory.
     pub fn copy_out(&self) -> (BatchLocation, BatchMemory) {
         let used = self.header.payload_bytes as usize;
         // As long as a slot's, so that views need only one length. The rest is never touched.
         let mut words = vec![0u64; self.room().len() / 8];
         let copy: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
-        // SAFETY: as in `read`.
+        // SAFETY: the slot is held, and nobody has been given a pointer into it yet.
         copy[..used].copy_from_slice(unsafe { &self.room().as_ref()[..used] });
         (BatchLocation::Host(NonNull::from(copy)), BatchMemory::Copy(words))
     }

@@ -22,8 +22,8 @@ pub struct DaemonCall {
     /// `None` once the channel has been handed over with a reply. Polling after a failure sends the
     /// request again.
     channel: Option<Channel>,
-    /// Whether the channel leads to a survey, and not to the daemon.
-    is_surveying: bool,
+    /// Whether the channel leads to the process that lists the inputs, and not to the daemon.
+    is_listing: bool,
     /// The process id and the log of the daemon that last took the request.
     pub daemon_log: DaemonLog,
     deaths: u32,
@@ -74,7 +74,7 @@ impl DaemonCall {
     pub fn begin(target: &Target, request: Request) -> Result<Self> {
         let (target, daemon_log) = (target.clone(), DaemonLog::default());
         let mut call =
-            Self { target, request, channel: None, is_surveying: false, daemon_log, deaths: 0 };
+            Self { target, request, channel: None, is_listing: false, daemon_log, deaths: 0 };
         call.channel = call.send()?;
         Ok(call)
     }
@@ -97,8 +97,8 @@ impl DaemonCall {
                     return Ok(None);
                 }
                 Event::Bell => Some(channel),
-                event if self.is_surveying => {
-                    self.note_survey(event);
+                event if self.is_listing => {
+                    self.note_inputs(event);
                     None
                 }
                 Event::Closed => self.note_death().map(|()| None)?,
@@ -107,7 +107,7 @@ impl DaemonCall {
                         self.daemon_log = DaemonLog::new(pid, channel.take_descriptors().pop());
                         Some(channel)
                     }
-                    Reply::ShowInputs => Some(self.survey()?),
+                    Reply::ShowInputs => Some(self.list_inputs()?),
                     Reply::OtherInputs => {
                         self.target.move_to_own_view();
                         None
@@ -124,7 +124,7 @@ impl DaemonCall {
     }
 
     fn send(&mut self) -> Result<Option<Channel>> {
-        self.is_surveying = false;
+        self.is_listing = false;
         let Some(channel) = self.target.connect()? else { return Ok(None) };
         self.request.view = self.target.view();
         channel.send_at_once(&self.request)?;
@@ -132,15 +132,15 @@ impl DaemonCall {
         Ok(Some(channel))
     }
 
-    fn survey(&mut self) -> Result<Channel> {
-        let channel = self.target.survey()?;
+    fn list_inputs(&mut self) -> Result<Channel> {
+        let channel = self.target.list_inputs()?;
         channel.send_at_once(&self.request)?;
-        self.is_surveying = true;
+        self.is_listing = true;
         Ok(channel)
     }
 
-    /// If the survey failed, a daemon with this view will meet the same fault and explain it.
-    fn note_survey(&mut self, event: Event) {
+    /// If the listing failed, a daemon with this view will meet the same fault and explain it.
+    fn note_inputs(&mut self, event: Event) {
         match if let Event::Message(bytes) = event { parse(&bytes).ok() } else { None } {
             Some(Reply::Inputs(digest)) => self.request.inputs = Some(digest),
             _ => self.target.move_to_own_view(),

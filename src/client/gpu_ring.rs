@@ -10,8 +10,8 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::batch::{Taken, damaged};
 use super::releases::Releases;
+use super::slot::{Taken, damaged};
 use crate::batch::{Array, Flat};
 use crate::error::Result;
 use crate::gpu::{

@@ -81,7 +81,7 @@ impl Target {
 
     /// Starts a process that lists a job's inputs as this one sees them, and returns a channel to
     /// it. The client library has no code for listing.
-    pub fn survey(&self) -> Result<Channel> {
+    pub fn list_inputs(&self) -> Result<Channel> {
         let Self::Job { executable, access, .. } = self else {
             fail!(
                 DaemonLost,
@@ -90,7 +90,7 @@ impl Target {
         };
         let (ours, theirs) =
             UnixStream::pair().map_err(|cause| error!(System, "cannot make a socket: {cause}"))?;
-        start(executable.as_deref(), access, &["survey"], OwnedFd::from(theirs).into())?;
+        start(executable.as_deref(), access, &["list-inputs"], OwnedFd::from(theirs).into())?;
         Ok(Channel::new(ours))
     }
 }

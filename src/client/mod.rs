@@ -17,6 +17,7 @@ mod opening;
 mod options;
 mod reader;
 mod releases;
+mod slot;
 mod stats;
 mod terms;
 

@@ -4,13 +4,14 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use super::gpu_delivery::GpuDelivery;
 use super::monitor::Monitor;
-use super::served::Grant;
+use super::served::StreamHold;
+use super::slot::describe;
 use crate::batch::{Flat, HEADER_BYTES, MOST_BATCHES_AHEAD, Shape, expand, slot_bytes};
 use crate::error::{Result, fail};
 use crate::job::{ExpandOn, Job, ReaderSettings};
 use crate::protocol::{About, Attached, Channel, Event, Reply, Request, Wait};
 use crate::ring::{Memory, RingWriter};
-use crate::stream::{Batches, Continuation, Delivery};
+use crate::stream::{Batches, Continuation};
 use crate::sync::Waiter;
 
 /// The default ring is about this large, so that eight ranks' rings stay in the processor's cache.
@@ -27,15 +28,15 @@ const LEAD_STEPS: u64 = 2;
 /// Answers with a ring, and fills it until that fails or the reader leaves.
 pub fn deliver(
     channel: &mut Channel,
-    grant: &Grant,
+    hold: &StreamHold,
     from: Continuation,
     reader: &ReaderSettings,
     request: &Request,
     monitor: &Monitor,
 ) -> Result<()> {
-    let stream = &*grant.stream;
+    let stream = &*hold.stream;
     let Continuation { position, repeats, window, .. } = from;
-    let mut batches = Batches::new(grant.stream.clone(), reader.clone(), position.clone(), window)?;
+    let mut batches = Batches::new(hold.stream.clone(), reader.clone(), position.clone(), window)?;
     let largest = Shape::largest(reader, stream.corpus.job.seq_len);
     let (slots, slot_bytes) = ring_size(reader, largest, stream.corpus.sources.len())?;
     // A named ring outlives a daemon that is killed before its client has opened it, and a client that
@@ -62,7 +63,7 @@ pub fn deliver(
     let mut attached = Attached {
         ring: ring.memory.spec.clone(),
         device_slots: None,
-        about: About::clone(&grant.about),
+        about: About::clone(&hold.about),
         position,
         repeats,
     };
@@ -111,18 +112,6 @@ impl Waiter for Writing<'_> {
         self.ring.wake_reader();
         Ok(())
     }
-}
-
-/// Writes a slot's header and note, around its payload.
-pub fn describe(delivery: &Delivery, payload_bytes: usize, slot: &mut [u8]) {
-    let mut header = delivery.header;
-    header.payload_bytes = payload_bytes as u64;
-    if let Some(note) = &delivery.note {
-        let json = serde_json::to_vec(note).expect("a note is plain data");
-        slot[HEADER_BYTES + payload_bytes..][..json.len()].copy_from_slice(&json);
-        header.note_bytes = json.len() as u32;
-    }
-    slot[..size_of_val(&header)].copy_from_slice(bytemuck::bytes_of(&header));
 }
 
 fn ring_size(reader: &ReaderSettings, largest: Shape, sources: usize) -> Result<(usize, usize)> {

@@ -11,8 +11,9 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::time::Instant;
 
-use super::delivery::describe;
 use super::monitor::Monitored;
+use super::served::LINGER;
+use super::slot::describe;
 use crate::batch::{HEADER_BYTES, Shape};
 use crate::error::{Result, fail};
 use crate::gpu::{Burst, CudaStream, Device, DeviceMemory, DevicePointer, Gpu, Pinned, SelfCheck};
@@ -20,7 +21,7 @@ use crate::job::ReaderSettings;
 use crate::protocol::{Channel, DeviceSlots};
 use crate::ring::{ClaimedSlot, LONGEST_BURST, RingWriter};
 use crate::stream::Delivery;
-use crate::sync::Waiter;
+use crate::sync::{Waiter, spawn};
 
 const MOST_BATCHES_A_BURST: usize = 64;
 /// A host reader's burst has at most this many bytes of results, unless one batch has more.
@@ -56,9 +57,9 @@ struct Lease(&'static Gpu);
 impl Drop for Lease {
     fn drop(&mut self) {
         let gpu = self.0;
-        let _ = super::spawn("gpu-linger", move || {
+        let _ = spawn("gpu-linger", move || {
             // A reader that seeks comes back at once.
-            std::thread::sleep(super::LINGER);
+            std::thread::sleep(LINGER);
             // SAFETY: the lease was dropped after all that was made with the context.
             unsafe { gpu.close() };
         });

@@ -12,6 +12,7 @@ use nix::sys::stat::{Mode, umask};
 
 use crate::error::{Result, error, fail};
 use crate::protocol::{Address, Channel, Reply};
+use crate::sync::spawn;
 
 pub struct Listener {
     socket: UnixListener,
@@ -47,7 +48,7 @@ impl Listener {
         SigSet::thread_set_mask(&signals)
             .map_err(|e| error!(System, "cannot block signals: {e}"))?;
         let file = self.file.clone();
-        super::spawn("signals", move || {
+        spawn("signals", move || {
             let signal = signals.wait().map_or("a signal", Signal::as_str);
             tracing::info!("leaving on {signal}");
             remove(file.as_deref());
@@ -109,4 +110,18 @@ fn remove_if_stale(path: &Path) -> Result<()> {
         remove(Some(path));
     }
     Ok(())
+}
+
+/// The channel, if the peer is the user who owns the daemon. Not even root is excepted.
+pub fn admit(socket: UnixStream) -> Option<Channel> {
+    let is_owner = Channel::is_own_user(&socket);
+    let mut channel = Channel::new(socket);
+    if !is_owner {
+        tracing::warn!(pid = channel.peer_pid(), "refused another user");
+        let refusal = error!(DaemonLost, "the daemon belongs to another user: start your own");
+        let _ = channel.send(&Reply::Failed(refusal), &[]);
+        return None;
+    }
+    channel.watch_peer();
+    Some(channel)
 }

@@ -10,6 +10,7 @@ mod log;
 mod monitor;
 mod served;
 mod session;
+mod slot;
 mod streams;
 
 use std::io::ErrorKind;
@@ -17,7 +18,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex};
-use std::thread;
 use std::time::Duration;
 
 use crate::catalog::Inputs;
@@ -26,17 +26,14 @@ use crate::job::Job;
 use crate::protocol::{Address, Channel, Reply};
 use crate::storage::Storage;
 use crate::stream::Stream;
-use crate::sync::Unpoisoned;
+use crate::sync::{Unpoisoned, spawn};
 use listener::Listener;
 use monitor::Monitor;
+use served::LINGER;
 use streams::Streams;
 
 /// How long a daemon started on demand waits for the client that started it.
 const FIRST_READER_WAIT: Duration = Duration::from_secs(10);
-
-/// How long a daemon stays after its last reader, so that a loader made anew finds the tokenizer
-/// loaded.
-const LINGER: Duration = Duration::from_secs(2);
 
 struct Daemon {
     streams: Streams,
@@ -90,7 +87,7 @@ pub unsafe fn start_on_demand(address: &Address) -> Result<()> {
 ///
 /// # Safety
 /// As for [`start_on_demand`].
-pub unsafe fn survey() -> Result<()> {
+pub unsafe fn list_inputs() -> Result<()> {
     // SAFETY: passed on from the caller.
     unsafe { detach::close_inherited_descriptors() };
     let socket = std::io::stdin().as_fd().try_clone_to_owned();
@@ -129,7 +126,7 @@ impl Daemon {
     }
 
     fn start_session(self: &Arc<Self>, socket: UnixStream) {
-        let Some(channel) = session::admit(socket) else { return };
+        let Some(channel) = listener::admit(socket) else { return };
         self.count(|connections| {
             connections.open += 1;
             connections.ever += 1;
@@ -169,9 +166,4 @@ impl Daemon {
             }
         }
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);
-    spawned.map(drop).map_err(|cause| error!(System, "cannot start a thread: {cause}"))
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::{log, session};
+use super::{listener, log};
 use crate::error::Result;
 use crate::job::ReaderSettings;
 use crate::ledger::{Stage, Tally, Waits};
@@ -17,7 +17,7 @@ use crate::protocol::Address;
 use crate::ring::Memory;
 use crate::storage::Storage;
 use crate::stream::{Batches, Delivery, Stream};
-use crate::sync::{Unpoisoned, Waiter};
+use crate::sync::{Unpoisoned, Waiter, spawn};
 
 /// A batch that takes longer than this to gather was waiting for something.
 const SLOW: Duration = Duration::from_millis(1);
@@ -74,7 +74,7 @@ impl Monitor {
         let own = Address::of_monitor(RandomState::new().hash_one(()));
         if let Ok(listener) = own.to_socket_addr().and_then(|own| UnixListener::bind_addr(&own)) {
             let monitor = monitor.clone();
-            let _ = super::spawn("monitor", move || monitor.answer_forever(&listener));
+            let _ = spawn("monitor", move || monitor.answer_forever(&listener));
         }
         monitor
     }
@@ -125,7 +125,7 @@ impl Monitor {
                 continue;
             };
             let _ = socket.set_write_timeout(Some(Duration::from_secs(1)));
-            let _ = session::admit(socket).map(|channel| channel.send(&self.report(), &[]));
+            let _ = listener::admit(socket).map(|channel| channel.send(&self.report(), &[]));
         }
     }
 

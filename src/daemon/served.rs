@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use crate::catalog::Inputs;
 use crate::error::Result;
@@ -11,7 +12,11 @@ use crate::protocol::{About, Identity};
 use crate::state::History;
 use crate::storage::Version;
 use crate::stream::Stream;
-use crate::sync::{Promise, Unpoisoned, Waiter};
+use crate::sync::{Promise, Unpoisoned, Waiter, spawn};
+
+/// How long a daemon stays after its last reader, so that a loader made anew finds the tokenizer
+/// loaded.
+pub const LINGER: Duration = Duration::from_secs(2);
 
 /// What sets a stream apart from the others of one job over the same files.
 #[derive(Clone, PartialEq)]
@@ -27,7 +32,7 @@ impl StreamKey {
     }
 }
 
-pub struct Served {
+pub struct ServedStream {
     pub inputs: Arc<Inputs>,
     pub key: StreamKey,
     opened: Arc<Promise<Result<OpenedStream>>>,
@@ -43,14 +48,14 @@ pub struct OpenedStream {
 }
 
 /// A session's hold on a stream.
-pub struct Grant {
+pub struct StreamHold {
     pub stream: Arc<Stream>,
     pub about: Arc<About>,
-    pub served: Arc<Served>,
+    pub served: Arc<ServedStream>,
     _run: Arc<()>,
 }
 
-impl Served {
+impl ServedStream {
     /// Opens the stream in the background.
     pub fn open(job: &Job, key: StreamKey, inputs: Arc<Inputs>) -> Arc<Self> {
         let (job, listed) =
@@ -85,7 +90,11 @@ impl Served {
     }
 
     /// Waits until the stream is open. The reader counts as a peer from the start of that wait.
-    pub fn grant(self: Arc<Self>, reader: &ReaderSettings, waiter: &dyn Waiter) -> Result<Grant> {
+    pub fn hold(
+        self: Arc<Self>,
+        reader: &ReaderSettings,
+        waiter: &dyn Waiter,
+    ) -> Result<StreamHold> {
         let mut runs = self.runs.lock().unpoisoned();
         runs.retain(|_, run| run.strong_count() > 0);
         let run = runs.get(&reader.ranks()).and_then(Weak::upgrade).unwrap_or_default();
@@ -93,18 +102,18 @@ impl Served {
         drop(runs);
         let OpenedStream { stream, about } = self.wait(waiter)?.clone();
 
-        Ok(Grant { stream, about, served: self, _run: run })
+        Ok(StreamHold { stream, about, served: self, _run: run })
     }
 }
 
 /// A reader that seeks may leave before its next request has been read. So a stream that nothing
 /// else holds stays for a moment.
-impl Drop for Grant {
+impl Drop for StreamHold {
     fn drop(&mut self) {
         if Arc::strong_count(&self.served) == 1 {
             let served = self.served.clone();
-            let _ = super::spawn("linger", move || {
-                std::thread::sleep(super::LINGER);
+            let _ = spawn("linger", move || {
+                std::thread::sleep(LINGER);
                 drop(served);
             });
         }

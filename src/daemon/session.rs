@@ -1,7 +1,6 @@
 //! One connection, on its own thread, so that no reader can hold up another.
 
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -18,20 +17,6 @@ use crate::stream::{Continuation, count_steps};
 
 /// A connection that says nothing must not keep a daemon alive.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// The channel, if the peer is the user who owns the daemon. Not even root is excepted.
-pub fn admit(socket: UnixStream) -> Option<Channel> {
-    let is_owner = Channel::is_own_user(&socket);
-    let mut channel = Channel::new(socket);
-    if !is_owner {
-        tracing::warn!(pid = channel.peer_pid(), "refused another user");
-        let refusal = error!(DaemonLost, "the daemon belongs to another user: start your own");
-        let _ = channel.send(&Reply::Failed(refusal), &[]);
-        return None;
-    }
-    channel.watch_peer();
-    Some(channel)
-}
 
 /// Answers the connection's request, until that fails or the client leaves.
 pub fn run(mut channel: Channel, streams: &Streams, monitor: &Monitor) {
@@ -52,33 +37,33 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
         channel.send(&Reply::Log { pid: std::process::id() }, &[log.as_fd()])?;
     }
     let reader = ReaderSettings::parse(&request.reader)?;
-    let grant = match streams.answer(&request, &reader, &|| channel.is_open())? {
-        Answer::Granted(grant) => grant,
+    let hold = match streams.answer(&request, &reader, &|| channel.is_open())? {
+        Answer::Stream(hold) => hold,
         Answer::Doubted(reply) => return channel.send(&reply, &[]),
     };
     let is_open = || channel.is_open();
-    let (grant, from) = match request.want.clone() {
+    let (hold, from) = match request.want.clone() {
         Want::StepCount { epoch, follows_replan } => {
-            monitor.watch_stream(&grant.stream);
+            monitor.watch_stream(&hold.stream);
             let counts =
-                count_steps(grant.stream.clone(), &reader, epoch, follows_replan, &is_open)?;
+                count_steps(hold.stream.clone(), &reader, epoch, follows_replan, &is_open)?;
             return channel.send(&Reply::StepCount(counts), &[]);
         }
         Want::Resume { state, may_replan } => {
             state.check_plausible()?;
-            streams.resume(grant, &state, may_replan, &reader, &is_open)?
+            streams.resume(hold, &state, may_replan, &reader, &is_open)?
         }
         Want::Batches { from } => {
-            let position = from.unwrap_or_else(|| Position::of_epoch(0, grant.about.paths.len()));
-            let history = grant.about.identity.history.clone();
-            (grant, Continuation { history, position, repeats: None, window: None })
+            let position = from.unwrap_or_else(|| Position::of_epoch(0, hold.about.paths.len()));
+            let history = hold.about.identity.history.clone();
+            (hold, Continuation { history, position, repeats: None, window: None })
         }
     };
-    monitor.watch_stream(&grant.stream);
+    monitor.watch_stream(&hold.stream);
     let (pid, rank, Position { window, step, .. }) =
         (channel.peer_pid(), reader.rank, &from.position);
     tracing::info!(pid, rank, epoch = window.epoch, step, "a reader attached");
-    deliver(channel, &grant, from, &reader, &request, monitor)
+    deliver(channel, &hold, from, &reader, &request, monitor)
 }
 
 pub fn read_request(channel: &mut Channel) -> Result<Request> {

@@ -8,9 +8,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::listings::Listings;
-use super::served::{Grant, Served, StreamKey};
+use super::served::{ServedStream, StreamHold, StreamKey};
 use crate::catalog::{Inputs, read_templates};
-use crate::error::{Result, contain_panic, error, fail};
+use crate::error::{Result, fail};
 use crate::job::{Job, ReaderSettings};
 use crate::protocol::{Identity, Reply, Request, Want, own_view};
 use crate::state::{History, State};
@@ -34,12 +34,12 @@ pub struct Streams {
 struct OpenStreams {
     /// The newest stream stays even without readers, so that a loader made anew finds the tokenizer
     /// loaded.
-    newest: Option<Arc<Served>>,
-    all: Vec<Weak<Served>>,
+    newest: Option<Arc<ServedStream>>,
+    all: Vec<Weak<ServedStream>>,
 }
 
 pub enum Answer {
-    Granted(Grant),
+    Stream(StreamHold),
     /// What to tell a client that may see other files.
     Doubted(Reply),
 }
@@ -51,7 +51,7 @@ impl Streams {
 
     /// The streams of `serve`, which keeps its `inputs`. Also returns the first stream, which is
     /// being opened.
-    pub fn fixed(job: Job, inputs: Arc<Inputs>) -> (Self, Arc<Served>) {
+    pub fn fixed(job: Job, inputs: Arc<Inputs>) -> (Self, Arc<ServedStream>) {
         let (job, fixed) = (Arc::new(job), Some(inputs.clone()));
         let streams =
             Self { job: job.clone().into(), fixed, ..Self::new(inputs.storage().clone()) };
@@ -70,10 +70,10 @@ impl Streams {
         waiter: &dyn Waiter,
     ) -> Result<Answer> {
         let (job, before) = (self.job_of(request, reader)?, request.reading.as_ref());
-        let is_known = |served: &Arc<Served>| before.is_some() && served.identity() == before;
+        let is_known = |served: &Arc<ServedStream>| before.is_some() && served.identity() == before;
         let known = self.table.lock().unpoisoned().live().find(is_known);
         if let Some(served) = known {
-            return served.grant(reader, waiter).map(Answer::Granted);
+            return served.hold(reader, waiter).map(Answer::Stream);
         }
         // A run stays on its commits, even if a branch has moved since its daemon died.
         before.inspect(|before| self.listings.storage.pin(&before.commits));
@@ -97,60 +97,51 @@ impl Streams {
         };
         let inputs =
             self.table.lock().unpoisoned().inputs_of_run(&inputs, reader).unwrap_or(inputs);
-        let grant = self.grant(job, key, inputs, reader, waiter)?;
-        before.map_or(Ok(()), |before| check_unchanged(&grant.about.identity, before))?;
-        Ok(Answer::Granted(grant))
+        let hold = self.hold(job, key, inputs, reader, waiter)?;
+        before.map_or(Ok(()), |before| check_unchanged(&hold.about.identity, before))?;
+        Ok(Answer::Stream(hold))
     }
 
-    /// The stream over the same files as `grant` in which a state goes on, and where.
+    /// The stream over the same files as `hold` in which a state goes on, and where.
     pub fn resume(
         &self,
-        grant: Grant,
+        hold: StreamHold,
         state: &State,
         may_replan: bool,
         reader: &ReaderSettings,
         waiter: &dyn Waiter,
-    ) -> Result<(Grant, Continuation)> {
-        let job = self.job.get().expect("a stream has been granted");
-        let (first, inputs) = (first_key(job, state, may_replan), grant.served.inputs.clone());
+    ) -> Result<(StreamHold, Continuation)> {
+        let job = self.job.get().expect("a stream has been opened");
+        let (first, inputs) = (first_key(job, state, may_replan), hold.served.inputs.clone());
         let version = first.version;
-        let change = |grant: Grant, history| match (StreamKey { version, history }) {
-            key if key == grant.served.key => Ok(grant),
-            key => self.grant(job, key, inputs.clone(), reader, waiter),
+        let change = |hold: StreamHold, history| match (StreamKey { version, history }) {
+            key if key == hold.served.key => Ok(hold),
+            key => self.hold(job, key, inputs.clone(), reader, waiter),
         };
         // Any stream of the right version can tell whether the state fits the job.
-        let grant =
-            if version == grant.served.key.version { grant } else { change(grant, first.history)? };
-        if may_replan && let Some(mut found) = self.replan(&grant, state.clone(), waiter)? {
-            let grant = change(grant, found.history.clone())?;
-            return grant.stream.enter(&mut found, waiter).map(|()| (grant, found));
+        let hold =
+            if version == hold.served.key.version { hold } else { change(hold, first.history)? };
+        if may_replan && let Some(mut found) = self.replan(&hold, state.clone(), waiter)? {
+            let hold = change(hold, found.history.clone())?;
+            return hold.stream.enter(&mut found, waiter).map(|()| (hold, found));
         }
-        grant.stream.check_state(state)?;
+        hold.stream.check_state(state)?;
         state.check_deal(reader)?;
-        let grant = change(grant, state.history_under(job))?;
-        grant.stream.resume(state, waiter).map(|found| (grant, found))
+        let hold = change(hold, state.history_under(job))?;
+        hold.stream.resume(state, waiter).map(|found| (hold, found))
     }
 
     fn replan(
         &self,
-        grant: &Grant,
+        hold: &StreamHold,
         state: State,
         waiter: &dyn Waiter,
     ) -> Result<Option<Continuation>> {
-        let key = (Arc::as_ptr(&grant.served).addr(), serde_json::json!(state).to_string());
-        let promise = self.replans.get_or_start(key, |promise| {
-            let (stream, served, wanted) =
-                (grant.stream.clone(), grant.served.clone(), Arc::downgrade(promise));
-            let work = move || {
-                let found = contain_panic(|| {
-                    stream.replan(&served.inputs, &state, &|| wanted.strong_count() > 0)
-                });
-                wanted.upgrade().inspect(|promise| promise.keep(found));
-            };
-            if let Err(cause) = std::thread::Builder::new().name("replan".into()).spawn(work) {
-                promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
-            }
-        });
+        let key = (Arc::as_ptr(&hold.served).addr(), serde_json::json!(state).to_string());
+        let (stream, inputs) = (hold.stream.clone(), hold.served.inputs.clone());
+        let promise = self
+            .replans
+            .get_or_spawn(key, "replan", move |waiter| stream.replan(&inputs, &state, waiter));
         promise.wait(waiter)?.clone()
     }
 
@@ -166,38 +157,37 @@ impl Streams {
         Ok(job)
     }
 
-    fn grant(
+    fn hold(
         &self,
         job: &Job,
         key: StreamKey,
         inputs: Arc<Inputs>,
         reader: &ReaderSettings,
         waiter: &dyn Waiter,
-    ) -> Result<Grant> {
+    ) -> Result<StreamHold> {
         loop {
             let mut table = self.table.lock().unpoisoned();
             let Some(served) = table.serving(&key, &inputs) else {
                 let served = table.open(job, key, inputs);
                 drop(table);
-                return served.grant(reader, waiter);
+                return served.hold(reader, waiter);
             };
             drop(table);
-            let grant = served.grant(reader, waiter)?;
+            let hold = served.hold(reader, waiter)?;
             // Only the open stream knows whether the job reads a chat template.
             let templates = || read_templates(job, &self.listings.storage);
-            if self.fixed.is_some()
-                || grant.stream.corpus.tokenizer.has_current_templates(templates)
+            if self.fixed.is_some() || hold.stream.corpus.tokenizer.has_current_templates(templates)
             {
-                return Ok(grant);
+                return Ok(hold);
             }
-            grant.served.retire();
+            hold.served.retire();
         }
     }
 }
 
 impl OpenStreams {
     /// The newest first.
-    fn live(&self) -> impl Iterator<Item = Arc<Served>> {
+    fn live(&self) -> impl Iterator<Item = Arc<ServedStream>> {
         self.all.iter().rev().filter_map(Weak::upgrade)
     }
 
@@ -207,13 +197,13 @@ impl OpenStreams {
         runs.find(|served| served.inputs.is_readable_in(now)).map(|served| served.inputs.clone())
     }
 
-    fn serving(&self, key: &StreamKey, inputs: &Inputs) -> Option<Arc<Served>> {
+    fn serving(&self, key: &StreamKey, inputs: &Inputs) -> Option<Arc<ServedStream>> {
         let mut usable = self.live().filter(|it| it.key == *key && it.takes_new_readers());
         usable.find(|served| served.inputs.is_unchanged_in(inputs))
     }
 
-    fn open(&mut self, job: &Job, key: StreamKey, inputs: Arc<Inputs>) -> Arc<Served> {
-        let served = Served::open(job, key, inputs);
+    fn open(&mut self, job: &Job, key: StreamKey, inputs: Arc<Inputs>) -> Arc<ServedStream> {
+        let served = ServedStream::open(job, key, inputs);
         self.all.retain(|earlier| earlier.strong_count() > 0);
         self.all.push(Arc::downgrade(&served));
         self.newest.insert(served).clone()

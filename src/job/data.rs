@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
 use super::values::{Values, one_or_many, wrong_value};
-use super::{TrainOn, Weight, names, url, weight};
+use super::{TrainOn, Weight, url, weight};
 use crate::error::{Result, error, fail};
 
 #[rustfmt::skip]
@@ -192,7 +192,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
     entries.iter_mut().for_each(|entry| entry.train_on = entry.train_on.filter(|&it| it != of_job));
 
     url::check_distinct(entries.iter().flat_map(|entry| &entry.path))?;
-    names::check(&entries)?;
+
     if entries.iter().any(|entry| entry.weight.is_some()) {
         if let Some(entry) = entries.iter().find(|entry| entry.weight.is_none()) {
             let path = url::without_secrets(&entry.path[0]);

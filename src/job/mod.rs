@@ -34,6 +34,7 @@ pub use placement::{DeviceSetting, ExpandOn, Placement};
 #[cfg(feature = "daemon")]
 pub use reader::Tail;
 pub use reader::{Backing, ReaderSettings, StepSize};
+pub use recipe::TrainOn;
 #[cfg(feature = "daemon")]
 pub use recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
 pub use values::Settings;
@@ -71,15 +72,6 @@ pub enum Overflow {
     Split,
     Truncate,
     Drop,
-}
-
-/// Which tokens of a conversation get the loss.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum TrainOn {
-    Assistant,
-    Last,
-    All,
 }
 
 /// A tokenizer that lives in a trainer's memory. It travels in the job, so that no file is left.
@@ -160,6 +152,7 @@ impl Job {
     pub fn parse(settings: &Settings, base: &Path) -> Result<Self> {
         let values = Values::new(settings, Scope::Job)?;
         let data = data::parse(&values, base)?;
+        names::check(&data)?;
         let (tokenizer, inline_tokenizer) = parse_tokenizer(&values, base)?;
         let Some(seq_len) = values.integer::<u32>("seq_len", 1..=MAX_SEQ_LEN)? else {
             fail!(Settings, "seq_len is missing: give the length of a row in tokens");

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::TrainOn;
 use super::values::{Values, wrong_value};
 use crate::error::{Result, fail};
 
@@ -111,4 +110,13 @@ impl HoldoutSetting {
         };
         Ok(Self { threshold: (share * 2f64.powi(64)) as u64, keeps_validation })
     }
+}
+
+/// Which tokens of a conversation get the loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TrainOn {
+    Assistant,
+    Last,
+    All,
 }

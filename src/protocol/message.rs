@@ -54,7 +54,7 @@ pub enum Reply {
     },
     /// The client has another view. It is to ask again, with the digest of its inputs.
     ShowInputs,
-    /// The digest of a job's inputs, as a survey found them.
+    /// The digest of a job's inputs, as `batchring list-inputs` found them.
     Inputs(String),
     /// The client sees other files, and needs a daemon of its own.
     OtherInputs,

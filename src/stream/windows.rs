@@ -8,7 +8,7 @@ use super::plan::Plan;
 use super::window::Window;
 use crate::blocks::{Corpus, thread_time};
 use crate::catalog::Inputs;
-use crate::error::{Result, contain_panic, error};
+use crate::error::Result;
 use crate::job::Job;
 use crate::ledger::Stage;
 
@@ -54,22 +54,11 @@ impl Stream {
     }
 
     fn window_holding(self: &Arc<Self>, start: &WindowStart, read_ahead: Queues) -> PromisedWindow {
-        self.windows.get_or_start(start.clone(), |promise| {
-            let (stream, start, wanted) = (self.clone(), start.clone(), Arc::downgrade(promise));
-            let build = move || {
-                let still_wanted = || wanted.strong_count() > 0;
-                let window = contain_panic(|| {
-                    Window::build(&stream.plan, start, &read_ahead, &still_wanted)
-                });
-                stream.corpus.effort.add(Stage::Pack, thread_time());
-                drop(read_ahead);
-                if let Some(promise) = wanted.upgrade() {
-                    promise.keep(window.map(Arc::new));
-                }
-            };
-            if let Err(cause) = std::thread::Builder::new().name("window".into()).spawn(build) {
-                promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
-            }
+        let (stream, at) = (self.clone(), start.clone());
+        self.windows.get_or_spawn(start.clone(), "window", move |waiter| {
+            let window = Window::build(&stream.plan, at, &read_ahead, waiter);
+            stream.corpus.effort.add(Stage::Pack, thread_time());
+            window.map(Arc::new)
         })
     }
 }

@@ -4,11 +4,14 @@ mod locks;
 #[cfg(feature = "daemon")]
 mod promise;
 #[cfg(feature = "daemon")]
+mod threads;
+#[cfg(feature = "daemon")]
 mod waiter;
 
 pub use locks::Unpoisoned;
 #[cfg(feature = "daemon")]
 pub use {
     promise::{Promise, Registry},
+    threads::spawn,
     waiter::Waiter,
 };

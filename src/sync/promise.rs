@@ -6,11 +6,12 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use super::locks::Unpoisoned;
+use super::threads::spawn;
 use super::waiter::Waiter;
-use crate::error::{Result, contain_panic, error};
+use crate::error::{Result, contain_panic};
 
 /// How often a waiter asks whether it still has a reason to wait.
-const PATIENCE_INTERVAL: Duration = Duration::from_millis(200);
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A value that is being made.
 pub struct Promise<T> {
@@ -30,9 +31,8 @@ impl<T: Send + Sync + 'static> Promise<Result<T>> {
     pub fn spawn(name: &str, work: impl FnOnce() -> Result<T> + Send + 'static) -> Arc<Self> {
         let promise = Arc::new(Self::default());
         let kept = promise.clone();
-        let thread = std::thread::Builder::new().name(name.into());
-        if let Err(cause) = thread.spawn(move || kept.keep(contain_panic(work))) {
-            promise.keep(Err(error!(System, "cannot start a thread: {cause}")));
+        if let Err(error) = spawn(name, move || kept.keep(contain_panic(work))) {
+            promise.keep(Err(error));
         }
         promise
     }
@@ -52,13 +52,13 @@ impl<T> Promise<T> {
 
     pub fn wait(&self, waiter: &dyn Waiter) -> Result<&T> {
         loop {
-            if let Some(value) = self.wait_at_most(PATIENCE_INTERVAL, waiter)? {
+            if let Some(value) = self.wait_at_most(CHECK_INTERVAL, waiter)? {
                 return Ok(value);
             }
         }
     }
 
-    /// This is the pipeline's only sleep, so no caller can forget its patience.
+    /// This is the pipeline's only sleep, so every wait can be given up.
     pub fn wait_at_most(&self, time: Duration, waiter: &dyn Waiter) -> Result<Option<&T>> {
         if self.get().is_none() {
             waiter.before_wait()?;
@@ -100,6 +100,28 @@ impl<K: Hash + Eq, T> Registry<K, T> {
     }
 }
 
+impl<K: Hash + Eq, T: Send + Sync + 'static> Registry<K, Result<T>> {
+    /// The live promise for `key`, or a new one that `work` keeps on a thread of its own. The work is
+    /// wanted for as long as anyone holds the promise.
+    pub fn get_or_spawn(
+        &self,
+        key: K,
+        name: &str,
+        work: impl FnOnce(&dyn Waiter) -> Result<T> + Send + 'static,
+    ) -> Arc<Promise<Result<T>>> {
+        self.get_or_start(key, |promise| {
+            let wanted = Arc::downgrade(promise);
+            let run = move || {
+                let outcome = contain_panic(|| work(&|| wanted.strong_count() > 0));
+                wanted.upgrade().inspect(|promise| promise.keep(outcome));
+            };
+            if let Err(error) = spawn(name, run) {
+                promise.keep(Err(error));
+            }
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -118,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wait_ends_with_its_patience() {
+    fn a_wait_ends_when_it_is_not_wanted() {
         let never_kept = Registry::<_, ()>::default().get_or_start(0, |_| {});
         assert!(never_kept.wait(&|| false).is_err());
     }
