@@ -1,9 +1,9 @@
 //! Chunks that can only be decoded in order, for workers that come in any order.
 //!
-//! A decoder is a decoder somewhere in a run or a strand, with the chunks that have been asked of it.
-//! Whichever worker holds it decodes forward and hands each of those over, so none is passed and
-//! lost. Readers at different positions get different decoders, and a decoder lives only as long as a
-//! reader holds one of its blocks. Decoders only save time: any chunk can be had from a new one.
+//! Workers share a decoder, and the chunks that they ask of it wait in a queue. Whichever worker
+//! holds it decodes forward and hands each of those over, so none is passed and lost. Readers at
+//! different positions get different decoders, and one lives only as long as a reader holds one of
+//! its blocks. Sharing only saves time: any chunk can be had from a new decoder.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -24,14 +24,14 @@ const FAR_SLICES: u64 = 16;
 
 type ChunkCell = OnceLock<Result<Chunk>>;
 
-/// What a decoder decodes.
+/// The strand that a decoder reads, with the seed of its row groups' order; or a run of version 1.
 #[derive(PartialEq, Eq, Hash)]
 pub enum DecoderKey {
     Run(u32),
     Strand(Strand, Option<u64>),
 }
 
-/// A chunk's position on its decoder. A run's chunks count as slices of one part.
+/// A chunk's position in its strand. A run's chunks count as slices of one part.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ChunkId {
     pub slice: u64,
@@ -61,7 +61,7 @@ struct ChunkQueue {
 #[derive(Default)]
 struct Reached {
     state: Decoding,
-    /// The slice that the decoder was last wound towards.
+    /// The slice that the decoder was last asked to reach.
     aim: u64,
     /// The memory that the budget has granted to the decoder.
     held_bytes: u64,
@@ -87,8 +87,8 @@ impl<K: Hash + Eq> Decoders<K> {
         Self { decoders: Mutex::default(), budget }
     }
 
-    /// Claims a chunk on the nearest decoder that has not passed it, or on a new one. It never waits
-    /// for a decoder.
+    /// Claims a chunk on the nearest decoder that has not passed it, or on a new one. It never
+    /// waits.
     pub fn request(&self, key: K, chunk: ChunkId) -> ChunkRequest {
         let mut all = self.decoders.lock().unpoisoned();
         // Sweeping only when full, and leaving as much room as was kept, costs O(1) an entry.
@@ -168,7 +168,7 @@ impl ChunkRequest {
 
     /// The chunk, once `decode_towards` has said that it has come.
     pub fn chunk(&self) -> Result<&Chunk> {
-        self.cell.get().expect("the shared was wound to it").as_ref().map_err(Clone::clone)
+        self.cell.get().expect("it has been decoded").as_ref().map_err(Clone::clone)
     }
 
     fn advance(
@@ -267,7 +267,7 @@ mod tests {
         }
     }
 
-    /// Winds to a request's chunk, and counts the decoders that this opens.
+    /// Decodes to a request's chunk, and counts the decoders that this opens.
     fn read(request: &ChunkRequest, opened: &Cell<u32>) -> Vec<u8> {
         let open = |_| {
             opened.set(opened.get() + 1);

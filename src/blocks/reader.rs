@@ -22,11 +22,11 @@ const PARTS_AHEAD_PER_WORKER: usize = 2;
 /// Longer than a block takes, and shorter than a worker's blocks in flight do.
 const SLOW_BLOCK: Duration = Duration::from_millis(5);
 
-/// Where a reader stops.
+/// Where a source's reader stops.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum End {
     Pass,
-    /// Before the block with this block number.
+    /// It stops before the block with this number.
     Before(u64),
     /// The source starts again, in a new order.
     Never,
@@ -39,7 +39,7 @@ pub struct SourceReader<'a> {
     order: Shuffle,
     end: End,
     /// The rest of that pass, if the reader goes on.
-    visits: Option<SourcePass<'a>>,
+    pass_left: Option<SourcePass<'a>>,
     part_stride: u64,
     /// The block in use, and those after it.
     queue: VecDeque<QueuedBlock>,
@@ -52,12 +52,12 @@ pub struct SourceReader<'a> {
 /// that the lane goes on with.
 type Latest = HashMap<(usize, bool), Arc<Promise<Block>>>;
 
-/// What a reader leaves to the one that goes on from its block number.
+/// The blocks that one window's reader has asked for, which the next window's takes over.
 #[derive(Default)]
 pub struct QueuedBlocks {
     _queue: Vec<Arc<Promise<Block>>>,
-    /// How many of the pass's visits are in the queue.
-    visits: usize,
+    /// How many of the pass's blocks are in the queue, not counting their further parts.
+    count: usize,
     latest: Latest,
 }
 
@@ -65,8 +65,8 @@ pub struct QueuedBlock {
     pub pass: u64,
     pub block_number: u64,
     pub block: Arc<Promise<Block>>,
-    visit: NumberedBlock,
-    /// In ordinary blocks.
+    name: NumberedBlock,
+    /// Its cost in time and memory, where an ordinary block has 1.
     weight: u64,
 }
 
@@ -81,7 +81,7 @@ pub fn blocks_ahead(corpus: &Corpus, source: usize) -> f64 {
 }
 
 impl<'a> SourceReader<'a> {
-    /// Starts at the block that has the block number `start`, in the pass that `order` names.
+    /// Starts at the block that has the number `start`, in the pass that `order` names.
     pub fn new(
         corpus: &'a Arc<Corpus>,
         source: usize,
@@ -89,14 +89,14 @@ impl<'a> SourceReader<'a> {
         start: u64,
         end: End,
     ) -> Result<Self> {
-        let visits = start_pass(corpus, source, order, start).ok_or_else(outside_the_data)?;
+        let pass_left = start_pass(corpus, source, order, start).ok_or_else(outside_the_data)?;
         Ok(Self {
             corpus,
             source,
             order,
             end,
-            part_stride: visits.part_stride,
-            visits: Some(visits),
+            part_stride: pass_left.part_stride,
+            pass_left: Some(pass_left),
             queue: VecDeque::new(),
             weight: 0,
             latest: Latest::new(),
@@ -107,7 +107,7 @@ impl<'a> SourceReader<'a> {
     /// be decoded again from its file's start.
     pub fn take_over(&mut self, queued: &QueuedBlocks) {
         self.latest.clone_from(&queued.latest);
-        for _ in 0..queued.visits {
+        for _ in 0..queued.count {
             self.ask();
         }
         self.ask_for_parts();
@@ -127,18 +127,18 @@ impl<'a> SourceReader<'a> {
 
     /// Asks for one more block, if there is one.
     fn ask(&mut self) -> bool {
-        let Some(visits) = &mut self.visits else { return false };
-        let mut next = visits.next();
+        let Some(pass_left) = &mut self.pass_left else { return false };
+        let mut next = pass_left.next();
         if next.is_none() && self.end == End::Never {
             self.order.pass += 1;
-            self.visits = start_pass(self.corpus, self.source, self.order, 0);
-            next = self.visits.as_mut().and_then(Iterator::next);
+            self.pass_left = start_pass(self.corpus, self.source, self.order, 0);
+            next = self.pass_left.as_mut().and_then(Iterator::next);
         }
-        let Some(visit) = next.filter(|visit| self.end != End::Before(visit.block_number)) else {
-            self.visits = None;
+        let Some(name) = next.filter(|name| self.end != End::Before(name.block_number)) else {
+            self.pass_left = None;
             return false;
         };
-        self.enqueue(self.queue.len(), self.order.pass, visit);
+        self.enqueue(self.queue.len(), self.order.pass, name);
         true
     }
 
@@ -146,27 +146,27 @@ impl<'a> SourceReader<'a> {
     fn ask_for_parts(&mut self) {
         let continues =
             |queued: &&QueuedBlock| queued.block.get().is_some_and(|block| block.continues);
-        let Some(QueuedBlock { pass, visit, .. }) = self.current().filter(continues) else {
+        let Some(QueuedBlock { pass, name, .. }) = self.current().filter(continues) else {
             return;
         };
-        let (pass, visit) = (*pass, visit.clone());
-        let asked = self.queue.iter().skip(1).take_while(|queued| queued.visit.part > 0).count();
+        let (pass, name) = (*pass, name.clone());
+        let asked = self.queue.iter().skip(1).take_while(|queued| queued.name.part > 0).count();
         for ahead in asked + 1..=PARTS_AHEAD_PER_WORKER * self.corpus.workers() {
             self.enqueue(
                 ahead,
                 pass,
-                NumberedBlock { part: visit.part + ahead as u64, ..visit.clone() },
+                NumberedBlock { part: name.part + ahead as u64, ..name.clone() },
             );
         }
     }
 
-    fn enqueue(&mut self, at: usize, pass: u64, visit: NumberedBlock) {
+    fn enqueue(&mut self, at: usize, pass: u64, name: NumberedBlock) {
         let source = &self.corpus.sources[self.source];
         let (id, block_number) =
-            (source.block_of(&visit), visit.block_number + visit.part * self.part_stride);
+            (source.block_of(&name), name.block_number + name.part * self.part_stride);
         let (weight, block) = (source.weight_of(&id), self.corpus.block(self.source, id));
-        self.latest.insert((visit.lane, visit.part > 0), block.clone());
-        self.queue.insert(at, QueuedBlock { pass, block_number, block, visit, weight });
+        self.latest.insert((name.lane, name.part > 0), block.clone());
+        self.queue.insert(at, QueuedBlock { pass, block_number, block, name, weight });
         self.weight += weight;
     }
 
@@ -186,7 +186,7 @@ impl<'a> SourceReader<'a> {
         let [usual, most] =
             [BLOCKS_AHEAD_PER_WORKER, MOST_BLOCKS_AHEAD_PER_WORKER].map(|it| it * workers);
         let (in_flight, most) = (self.weight.min(usual), most.min(self.corpus.budget.read_ahead()));
-        while self.visits.is_some() && self.weight < most {
+        while self.pass_left.is_some() && self.weight < most {
             if current.wait_at_most(SLOW_BLOCK, waiter)?.is_some() {
                 break;
             }
@@ -207,11 +207,11 @@ impl<'a> SourceReader<'a> {
     }
 
     pub fn into_queued(self) -> QueuedBlocks {
-        let later_parts = self.queue.iter().skip(1).filter(|queued| queued.visit.part > 0).count();
-        let (visits, latest) = (self.queue.len() - later_parts, self.latest);
+        let later_parts = self.queue.iter().skip(1).filter(|queued| queued.name.part > 0).count();
+        let (count, latest) = (self.queue.len() - later_parts, self.latest);
         QueuedBlocks {
             _queue: self.queue.into_iter().map(|queued| queued.block).collect(),
-            visits,
+            count,
             latest,
         }
     }

@@ -37,7 +37,7 @@ pub enum Target {
     Socket(Address),
 }
 
-/// The clients that share one of a job's daemons.
+/// Which clients share one of a job's daemons.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sharing {
     /// All who see the same files as the daemon does, in whatever container.

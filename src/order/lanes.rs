@@ -1,7 +1,7 @@
 //! The order of a pass in stream version 2; docs/stream.md specifies it.
 //!
 //! Every lane's length is known from the listing, and all lanes start and end together. So a lane and
-//! an index in it say where all the others are, and a block number is one number.
+//! an index in it say where all the others are, and one number names a block.
 
 use std::ops::Range;
 
@@ -17,9 +17,9 @@ pub struct LaneWalk<'a> {
     blocks: Option<Permutation>,
     /// Added to a strand's number, it seeds the order of the strand's row groups.
     runs_seed: Option<u64>,
-    /// The part of its slice with which the first visit starts.
+    /// The part of its slice with which the walk starts.
     first_part: u64,
-    /// The number of block numbers that are first parts.
+    /// The first parts of all blocks have numbers below this.
     pub block_numbers: u64,
 }
 
@@ -39,7 +39,7 @@ enum LaneItem {
 }
 
 impl<'a> LaneWalk<'a> {
-    /// The walk from `block number` on, if the pass has that. `first_blocks` has, for each file and
+    /// The walk from `block_number` on, if the pass has that. `first_blocks` has, for each file and
     /// then for the end, the number of blocks before it that can be read alone.
     pub fn new(
         strands: &'a Strands,
@@ -140,7 +140,8 @@ impl Lane {
     }
 
     /// Multiples of the golden ratio spread evenly however many are taken, so short epochs of any
-    /// length overlap little. A strand's start saves decoding, and serves while it is near enough.
+    /// length overlap little. The index is rounded down to a nearby strand's start, so that
+    /// no skipped data is decoded.
     fn rotation_in(&self, epoch: u64) -> u64 {
         let index =
             ((u128::from(epoch.wrapping_mul(GOLDEN_GAMMA)) * u128::from(self.len())) >> 64) as u64;

@@ -16,7 +16,7 @@ pub enum BlockId {
     Slice { strand: Strand, order: Option<u64>, slice: u64, part: u64 },
 }
 
-/// A pass's turn at a block. A block that turns out too large for memory goes on in further parts.
+/// A block as a pass gives it. A block that turns out too large for memory goes on in further parts.
 #[derive(Clone)]
 pub struct NumberedBlock {
     /// The number from which a pass resumes at the block's first part.

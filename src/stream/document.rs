@@ -10,7 +10,8 @@ use crate::job::{Job, Overflow, Packing};
 pub struct Document {
     pub block: u32,
     pub index: u32,
-    /// Above 0 only if a replan has left a part of the document to deliver. `len` is the part's.
+    /// It is above 0 only if a replan has left a part of the document to deliver. Then `len` is the
+    /// part's length.
     pub start: u32,
     pub len: u32,
     /// Only a conversation or a completion has it. It is `len` if nothing is trained on.
@@ -52,7 +53,7 @@ pub trait Documents {
         false
     }
 
-    /// For each block that documents have come from; or none, if all are of one pass.
+    /// The origin of each block that documents have come from. It may be empty if all are of one pass.
     fn origins(&self) -> &[BlockOrigin] {
         &[]
     }

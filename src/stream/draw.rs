@@ -35,7 +35,7 @@ pub struct Draw<'a> {
     /// The blocks that documents were taken from, and the counts of those left behind.
     blocks: Vec<Arc<Promise<Block>>>,
     ledger: Ledger,
-    /// Beside each of those blocks.
+    /// The origin of each of those blocks.
     origins: Vec<BlockOrigin>,
     /// The empty blocks of sources that repeat, which their next passes would read again.
     empty: HashMap<*const Promise<Block>, Arc<Promise<Block>>>,

@@ -27,7 +27,7 @@ pub struct Window {
     pub(super) ledger: Ledger,
     /// A digest of its documents' lengths and ids, which a state keeps.
     pub(super) digest: u64,
-    /// Each source at the window's end.
+    /// Each source's cursor at the window's end.
     pub(super) sources: Vec<SourceCursor>,
     /// The window after it, which may be the next epoch's first.
     pub(super) next: WindowStart,

@@ -1,8 +1,7 @@
-//! One source's blocks in order.
+//! One opened source.
 //!
-//! `listing` finds the files, `opening` has their formats told, and `division` cuts them up. A `pass`
-//! orders the blocks, by `lanes` or in stream version 1 by `groups`. `read` reads each block, through
-//! a `tape` if it cannot be read alone.
+//! `opening` finds out what its files are, and `division` cuts them into blocks. A `pass` gives the
+//! blocks in order, and `read` reads the records of each.
 
 mod content;
 mod division;

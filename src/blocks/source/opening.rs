@@ -60,7 +60,7 @@ impl Layouts {
     }
 
     /// Opens a sample of the files, so that a job on the wrong kind of data fails at once, and those
-    /// whose names leave open how they divide. If a name misleads, no name of that kind is believed.
+    /// whose names leave open how they divide. If one extension proves wrong, every plain text file is opened.
     pub fn open_sample(&mut self, guesses: &[Guess]) -> Result<()> {
         let unknown = (0..guesses.len()).filter(|&at| guesses[at] == Guess::Unknown);
         self.open(self.sample().into_iter().chain(unknown))?;

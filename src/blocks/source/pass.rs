@@ -9,12 +9,12 @@ pub struct SourcePass<'a> {
     walk: Box<dyn Iterator<Item = NumberedBlock> + 'a>,
     /// The order of all Megatron documents, under a shuffle.
     documents: Option<Permutation>,
-    /// What each further part of a block adds to its block number. Every pass over a source has the same.
+    /// What each further part of a block adds to the block's number. Every pass over a source has the same.
     pub part_stride: u64,
 }
 
 impl Source {
-    /// A pass from `block number` on; `None` if there is no such block number.
+    /// A pass from the block with this number on, or `None` if there is no such block.
     pub fn pass(&self, shuffle: Option<Shuffle>, block_number: u64) -> Option<SourcePass<'_>> {
         let (part_stride, walk): (_, Box<dyn Iterator<Item = NumberedBlock>>) = match &self.division
         {
@@ -46,7 +46,7 @@ impl Source {
         Some(SourcePass { source: self, walk, documents, part_stride })
     }
 
-    /// The block that a visit reads.
+    /// The block to read, which for a further part is not the one that the pass gave.
     pub fn block_of(&self, visit: &NumberedBlock) -> BlockId {
         match (visit.block.clone(), visit.part) {
             (BlockId::Slice { strand, order, slice, .. }, part) => {

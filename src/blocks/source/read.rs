@@ -51,7 +51,7 @@ impl BlockRequest {
         chunk.map_or(Lookup::IfNear, |chunk| chunk.lookup(locator.offset))
     }
 
-    /// The block's tape. Holding it keeps alive the decoder that is just past this block.
+    /// The block's decoder. Holding it keeps it alive for the next block.
     pub fn decoder(&self) -> Option<Arc<SharedDecoder>> {
         self.asked.as_ref().map(|asked| asked.shared.clone())
     }
@@ -112,8 +112,8 @@ impl Source {
         }
     }
 
-    /// Whether the block can be read now. If its decoder is far behind, this winds it a few chunks
-    /// on.
+    /// Whether the block can be read now. If its decoder is far behind, this decodes a few
+    /// chunks.
     pub fn approach(&self, request: &BlockRequest) -> bool {
         match (&request.block, &request.asked) {
             (&BlockId::InRun { run, index }, Some(asked)) => {
@@ -231,7 +231,7 @@ impl Source {
                 chunk.continues = false;
                 return records(&layout).read_block(index, chunk);
             }
-            // Its name misled, so all of it comes in parts behind its first block.
+            // The file cannot be read from the middle after all, so its first block delivers all of it.
             Ok(_) => Chunk { continues: index == 0, ..Chunk::default() },
             Err(cause) => self.refused(cause.into_cause()?, index).next_chunk()?,
         };

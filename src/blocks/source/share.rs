@@ -6,9 +6,9 @@ use crate::order::portion;
 
 /// A stretch of an unshuffled pass.
 pub struct Share {
-    /// The block number of the share's first block, or `None` if the share is empty.
+    /// The number of the share's first block, or `None` if the share is empty.
     pub start: Option<u64>,
-    /// The block number of the first block after the share, if there is one.
+    /// The number of the first block after the share, if there is one.
     pub end: Option<u64>,
     pub bytes: u64,
 }

@@ -2,7 +2,7 @@
 //!
 //! A pass is a sequence of groups, and a group is some lanes that advance together: a stretch of
 //! the blocks that can be read alone, and whole runs. Each lane keeps a pace in proportion to its
-//! size, so a lane and an index in it say where all the others are, and a block number is one number.
+//! size, so a lane and an index in it say where all the others are, and one number names a block.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -63,7 +63,7 @@ enum LaneContent {
 }
 
 impl<'a> GroupWalk<'a> {
-    /// The walk from `block number` on, if a pass can have that. `seeds` gives a shuffle's generators.
+    /// The walk from `block_number` on, if a pass can have that. `seeds` gives a shuffle's generators.
     pub fn new(
         shape: BlocksAndRuns<'a>,
         seeds: Option<&dyn Fn(Purpose) -> Rng>,
