@@ -84,7 +84,7 @@ def check_mixing(corpus: Path, scratch: Path, _: int) -> list[bool]:
         found = distance_loaded(save_shards(kind, texts, scratch / kind))
         met.append(verdict(f"mixing of {kind}", f"{found:.3f}", "0.25", found <= 0.25))
     shards = scratch / KINDS[0]
-    for settings in [{"shuffle_files": it} for it in (160, 16, 8, 4)] + [{"stream_version": 1}]:
+    for settings in [{"shuffle_files": it} for it in (160, 16, 8, 4)]:
         print(f"mixing, {settings}: {distance_loaded(shards, **settings):.3f}")
     order = np.random.default_rng(1).permutation(len(texts))
     print(f"mixing, a full shuffle: {distance_concatenated(texts[at] for at in order):.3f}")

@@ -77,6 +77,8 @@ def test_status_shows_each_reader_as_it_sees_itself(job):
     for _ in itertools.islice(first, 10):
         pass
     del _
+    assert status_of(first)["readers"][1]["batches"] == 0
+    next(second)
     wait_until(lambda: second.stats()["ready"] == 4)
     daemon, stats = status_of(first), first.stats()
     assert (daemon["fingerprint"], daemon["data"]) == (first.fingerprint, [str(job["data"])])
@@ -88,12 +90,13 @@ def test_status_shows_each_reader_as_it_sees_itself(job):
     ahead, idle = daemon["readers"]
     assert (ahead["pid"], ahead["rank"], ahead["expand_on"]) == (os.getpid(), 0, "cpu")
     assert ahead["wait_s_by_stage"] == stats["wait_s_by_stage"] and 10 <= ahead["batches"] <= 15
-    assert (idle["rank"], idle["ready"], idle["wait_s"], idle["held_up_by"]) == (1, 4, 0, None)
+    assert (idle["rank"], idle["ready"], idle["held_up_by"]) == (1, 4, None)
+    assert idle["wait_s"] == second.stats()["wait_s"]
 
     shown = answered_status(holding=str(job["data"]))
     paragraph = next(it for it in shown.split("\n\n") if it.startswith(f"daemon {daemon['pid']}:"))
     assert re.search(
-        rf"{os.getpid()} +1/2 +0 +\d+ +\d+ +[\d.]+% +4/4 +0.0 s +nothing +cpu", paragraph
+        rf"{os.getpid()} +1/2 +0 +\d+ +\d+ +[\d.]+% +4/4 +[\d.]+ s +nothing +cpu", paragraph
     )
     read, *fates = map(int, re.findall(r"\d+", re.search("tokens  (.*)", paragraph)[1]))
     assert read == sum(fates)
@@ -116,6 +119,7 @@ def test_prometheus_text_parses_and_users_text_stays_text(tmp_path, job):
 
 def test_watching_neither_keeps_a_daemon_alive_nor_hangs_on_one(job, spawn):
     with open_loader(job) as loader:
+        next(loader)
         daemon = support.daemon_of(loader)
         daemon.suspend()
         try:

@@ -177,6 +177,7 @@ def test_a_late_rank_shares_the_tokenizing(tmp_path):
     ranks = []
     for rank in range(4):
         ranks.append(open_loader(job, rank=rank))
+        next(ranks[-1])
         wait_until(lambda: ranks[-1].stats()["ready"] == ranks[-1].stats()["slots"])
     for _ in zip(*ranks, strict=True):
         pass

@@ -13,7 +13,7 @@ SOURCE = Path(__file__).parents[2] / "src"
 NOISE = re.compile(
     r'//[^\n]*|\bb?r(#*)".*?"\1|"(?:\\.|[^"\\])*"' + r"|'(?:\\.|[^'\\])'", flags=re.DOTALL
 )
-INLINE_TESTS = re.compile(r"#\[cfg\(test\)\]\s*mod \w+ \{.*", flags=re.DOTALL)
+INLINE_TESTS = re.compile(r"#\[cfg\((?:all\()?test[^]]*\]\s*mod \w+ \{.*", flags=re.DOTALL)
 USE = re.compile(r"\buse\s+([^;]+);")
 PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
 TYPE = re.compile(r"^(?:pub\S* (?:\S+\) )?)?(?:struct|enum|trait|type|union) (\w+)", re.MULTILINE)
