@@ -9,9 +9,9 @@ use super::error::{RecordError, bad, syntax_error};
 use super::example::KeySet;
 use super::ids::{BESIDE_KEYS, Columns, IDS_KEY, OLDEST_BESIDE_KEYS, faulty_list};
 use super::normal::{self, CleanExample};
+use super::repair;
 use super::revision::{Revision, Revisions};
 use super::rules::{Rules, Syntax};
-use super::{json_text, repair};
 use crate::text::{excerpt, quoted_list};
 
 /// Which of the buffers holds the record.
@@ -30,10 +30,6 @@ pub fn parse(
     text: &mut String,
     columns: &mut Columns,
 ) -> Result<ParsedJson, RecordError> {
-    let best_key = rules.keys().next().filter(|&key| key != IDS_KEY);
-    if best_key.and_then(|key| json_text::read(record, key, text)).is_some() {
-        return Ok(ParsedJson::Text { had_surrogates: false });
-    }
     parse_strictly(record, None, rules, text, columns).unwrap_or_else(|_| {
         let (strict, had_surrogates) = repair::to_strict_json(record);
         let mended = Some(Mended { original: record, had_surrogates });
@@ -357,6 +353,16 @@ mod tests {
         let line =
             r#"{"s": NaN, "l": [-Infinity, Infinity], "text": "NaN \\ud800 \ud83d\ude00 \udc00"}"#;
         assert_eq!(text_of(line, "text").unwrap(), "NaN \\ud800 😀 \u{fffd}");
+    }
+
+    #[test]
+    fn every_character_is_read_in_each_of_its_spellings() {
+        let all = String::from_iter('\0'..=char::MAX);
+        let numbered = String::from_iter(all.encode_utf16().map(|unit| format!("\\u{unit:04X}")));
+        for string in [Value::from(&*all).to_string(), format!("\"{numbered}\"")] {
+            assert!(text_of(&format!("{{\"text\": {string}}}"), "text").unwrap() == all);
+        }
+        assert!(text_of("{\"text\": \"a\tb\"}", "text").is_err());
     }
 
     #[test]

@@ -5,7 +5,7 @@ pub mod error;
 pub mod example;
 pub mod ids;
 pub mod json;
-mod json_text;
+
 pub mod normal;
 pub mod parser;
 pub mod python;
