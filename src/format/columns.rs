@@ -1,5 +1,6 @@
 //! What the formats of tables share: the choice of columns, and rows written as JSON.
 
+use super::refusal::OpenError;
 use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::rules::Rules;
@@ -19,7 +20,7 @@ pub fn holds(name: &str, key: &str) -> bool {
 }
 
 /// The indices of the columns that a record's content is read from, with any text or ids first.
-pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, String> {
+pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, OpenError> {
     let named = |key: &str| names.iter().position(|name| holds(name, key));
     let read = if let Some(template) = rules.steps.template {
         those(names, &|name| template.fields.reads(name))
@@ -27,13 +28,15 @@ pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, String> {
         those(names, &|name| keys.iter().any(|key| holds(name, key)))
     } else {
         let first = rules.keys().find_map(|key| Some((key, named(key)?)));
-        let (key, at) = first.ok_or_else(|| missing_column(names, rules))?;
+        let (key, at) = first.ok_or_else(|| OpenError::Faulty(missing_column(names, rules)))?;
         let beside = BESIDE_KEYS.iter().filter(|_| rules.may_hold_ids(key));
         std::iter::once(at).chain(beside.filter_map(|key| named(key))).collect()
     };
     let is_twice = |&&at: &&usize| names.iter().filter(|name| **name == names[at]).count() > 1;
     match read.iter().find(is_twice) {
-        Some(&at) => Err(format!("two columns are named {:?}: rename one", names[at])),
+        Some(&at) => {
+            Err(OpenError::Faulty(format!("two columns are named {:?}: rename one", names[at])))
+        }
         None => Ok(read),
     }
 }
@@ -48,12 +51,12 @@ pub fn those(names: &[&str], is_read: &dyn Fn(&str) -> bool) -> Vec<usize> {
 }
 
 /// Refuses a recipe that names a column which the table lacks.
-pub fn check_recipe(names: &[&str], rules: Rules) -> Result<(), String> {
+pub fn check_recipe(names: &[&str], rules: Rules) -> Result<(), OpenError> {
     match rules.steps.fields().find_map(|(step, it)| Some((step, it.missing_from(names)?))) {
-        Some((step, name)) => Err(format!(
+        Some((step, name)) => Err(OpenError::Faulty(format!(
             "no column {name:?}, which {step} names; its columns are {}",
             crate::text::quoted_list(names)
-        )),
+        ))),
         None => Ok(()),
     }
 }

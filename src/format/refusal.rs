@@ -5,6 +5,7 @@
 use std::path::Path;
 
 use super::guard::Fault;
+use crate::record::RecordError;
 
 use crate::error::{Error, error};
 use crate::storage::Object;
@@ -47,10 +48,10 @@ impl OpenError {
     }
 
     /// Why the file is a bad record, if it is found out only when the stream reaches it.
-    pub fn into_cause(self) -> Result<String, Error> {
+    pub fn into_cause(self) -> Result<RecordError, Error> {
         match self {
-            Self::Is { what, cure } => Ok(format!("it is {what}: {cure}")),
-            Self::Faulty(cause) => Ok(cause),
+            Self::Is { what, cure } => Ok(format!("it is {what}: {cure}").into()),
+            Self::Faulty(cause) => Ok(cause.into()),
             Self::Failed(error) => Err(error),
         }
     }

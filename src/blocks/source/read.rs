@@ -261,7 +261,7 @@ impl Source {
         }
     }
 
-    fn refused(&self, cause: String, next: u64) -> Refused {
+    fn refused(&self, cause: RecordError, next: u64) -> Refused {
         Refused { cause, next, is_in_every_block: self.stops_at_bad_records }
     }
 
@@ -347,7 +347,7 @@ impl Source {
 /// Stands in for a file that turned out not to be readable when it was reached. That is one bad
 /// record, which a job that stops at bad records meets wherever it enters the file.
 struct Refused {
-    cause: String,
+    cause: RecordError,
     next: u64,
     is_in_every_block: bool,
 }
@@ -356,7 +356,7 @@ impl Decoder for Refused {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let is_bad = self.next == 0 || self.is_in_every_block;
         self.next += 1;
-        let entries = Vec::from_iter(is_bad.then(|| (0, Entry::Bad(self.cause.as_str().into()))));
+        let entries = Vec::from_iter(is_bad.then(|| (0, Entry::Bad(self.cause.clone()))));
         Ok(Chunk { entries, ..Chunk::default() })
     }
 }

@@ -97,11 +97,11 @@ impl ArrowTable {
     ) -> Result<Self, OpenError> {
         let mut index = ArrowIndex::read(file, is_stream)
             .map_err(|fault| OpenError::of_table("an Arrow file", fault))?;
-        let shown = ArrowView::of(file.view.as_deref(), &index).map_err(OpenError::Faulty)?;
+        let shown = ArrowView::of(file.view.as_deref(), &index)?;
         index.batches.retain(|batch| batch.rows().any(|row| shown.has_row(row)));
         let names: Vec<_> = shown.columns.iter().map(|column| column.name.as_str()).collect();
-        columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
-        let content = columns::of_content(&names, rules).map_err(OpenError::Faulty)?;
+        columns::check_recipe(&names, rules)?;
+        let content = columns::of_content(&names, rules)?;
         let filter = columns::of_filter(&names, rules);
         let mut decoded: Vec<_> =
             content.iter().chain(&filter).map(|&at| shown.columns[at].index).collect();

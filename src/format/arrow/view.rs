@@ -5,6 +5,7 @@ use std::io::Read;
 use flate2::read::ZlibDecoder;
 
 use super::messages::ArrowIndex;
+use crate::format::OpenError;
 use crate::job::View;
 
 pub struct ArrowView {
@@ -21,13 +22,15 @@ pub struct ArrowColumn {
 }
 
 impl ArrowView {
-    pub fn of(view: Option<&View>, index: &ArrowIndex) -> Result<Self, String> {
+    pub fn of(view: Option<&View>, index: &ArrowIndex) -> Result<Self, OpenError> {
         let Some(view) = view else {
             let names = index.schema.fields().iter().map(|field| field.name().clone());
             let columns = names.zip(0..).map(|(name, index)| ArrowColumn { name, index }).collect();
             return Ok(Self { columns, rows: None });
         };
-        let stale = || "it is not the file that the Dataset was loaded from: load that again";
+        let stale = || {
+            OpenError::from(("not the file that the Dataset was loaded from", "load that again"))
+        };
         let column = |(name, in_file): (&String, &String)| {
             Some(ArrowColumn { name: name.clone(), index: index.schema.index_of(in_file).ok()? })
         };

@@ -7,11 +7,16 @@ use std::io::{self, Write};
 
 use crate::cpu::vectorised;
 use crate::format::Extent;
+use crate::record::RecordError;
 use crate::text::is_git_lfs_pointer;
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
 const INDEX_VERSION: u64 = 1;
 const HEADER_BYTES: usize = 34;
+
+/// Why a whole index cannot be used.
+#[derive(Debug)]
+pub struct BadIndex(pub String);
 
 /// How a token is stored. The numbers are Megatron's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,44 +83,46 @@ pub struct IndexHeader {
 }
 
 impl IndexHeader {
-    pub fn read(bytes: &[u8], bin_bytes: u64) -> Result<Self, String> {
+    pub fn read(bytes: &[u8], bin_bytes: u64) -> Result<Self, BadIndex> {
         if !bytes.starts_with(MAGIC) {
-            return Err(match is_git_lfs_pointer(bytes) {
+            return Err(BadIndex(match is_git_lfs_pointer(bytes) {
                 true => "it is a Git LFS pointer, and `git lfs pull` fetches the data".into(),
                 false => "it does not start as a Megatron index does".into(),
-            });
+            }));
         }
         if bytes.len() < HEADER_BYTES {
-            return Err("it is cut off".into());
+            return Err(BadIndex("it is cut off".into()));
         }
         let [version, sequences, boundaries] = [9, 18, 26].map(|at| number(bytes, at));
         if version != INDEX_VERSION {
-            return Err(format!("it has version {version}, and only {INDEX_VERSION} is read"));
+            return Err(BadIndex(format!(
+                "it has version {version}, and only {INDEX_VERSION} is read"
+            )));
         }
         let Some(&token_type) = TokenType::ALL.iter().find(|&&kind| kind as u8 == bytes[17]) else {
-            return Err(format!("its token type, {}, is not one of integers", bytes[17]));
+            return Err(BadIndex(format!("its token type, {}, is not one of integers", bytes[17])));
         };
         let expected =
             HEADER_BYTES as u128 + 12 * u128::from(sequences) + 8 * u128::from(boundaries);
         // A multimodal index ends with one more byte for each sequence.
         let sizes = [expected, expected + u128::from(sequences)];
         if boundaries == 0 || !sizes.contains(&(bytes.len() as u128)) {
-            return Err(format!(
+            return Err(BadIndex(format!(
                 "it has {} bytes, and its header asks for {expected}",
                 bytes.len()
-            ));
+            )));
         }
         let (sequences, lists_documents) = (sequences as usize, boundaries > 1);
         let documents = if lists_documents { boundaries as usize - 1 } else { sequences };
         let header = Self { token_type, sequences, documents, lists_documents, bin_bytes };
         if (header.boundary(bytes, 0), header.boundary(bytes, documents)) != (0, sequences as u64) {
-            return Err(format!("its documents do not cover its {sequences} sequences"));
+            return Err(BadIndex(format!("its documents do not cover its {sequences} sequences")));
         }
         let end = sequences.checked_sub(1).map_or(0, |last| header.end(bytes, last));
         if header.start(bytes, 0) != 0 || end != bin_bytes {
-            return Err(format!(
+            return Err(BadIndex(format!(
                 "it describes {end} bytes of tokens, and the .bin has {bin_bytes}"
-            ));
+            )));
         }
         Ok(header)
     }
@@ -142,24 +149,24 @@ impl IndexHeader {
         self.start(bytes, sequence).saturating_add(len * self.token_type.bytes())
     }
 
-    pub fn extent(&self, bytes: &[u8], document: usize) -> Result<Extent, &'static str> {
+    pub fn extent(&self, bytes: &[u8], document: usize) -> Result<Extent, RecordError> {
         // With its neighbours in order too, one wrong entry cannot deliver a sequence twice.
         let around =
             [document.max(1) - 1, document, document + 1, self.documents.min(document + 2)];
         let boundaries @ [_, first, last, _] = around.map(|at| self.boundary(bytes, at));
         if !boundaries.is_sorted() || last > self.sequences as u64 {
-            return Err("the documents' first sequences are out of order here");
+            return Err("the documents' first sequences are out of order here".into());
         }
         let (first, last, width) = (first as usize, last as usize, self.token_type.bytes());
         let (start, end) = (self.start(bytes, first), self.start(bytes, last));
         let adjoin = (first..last).all(|at| self.end(bytes, at) == self.start(bytes, at + 1));
         if !adjoin || start > end || end > self.bin_bytes || start & (width - 1) != 0 {
-            return Err("this document's length and offset disagree");
+            return Err("this document's length and offset disagree".into());
         }
         let shift = width.trailing_zeros();
         match i32::try_from((end - start) >> shift) {
             Ok(len) => Ok(Extent { first_token: start >> shift, len: len as u32 }),
-            Err(_) => Err("this document has 2^31 tokens or more"),
+            Err(_) => Err("this document has 2^31 tokens or more".into()),
         }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::index::IndexHeader;
+use super::index::{BadIndex, IndexHeader};
 use super::untrained;
 use crate::error::{Result, error, fail};
 use crate::format::{DataFile, Extent, StoredTokens};
@@ -32,10 +32,11 @@ pub struct MegatronTokens {
 impl MegatronTokens {
     pub fn open(file: &DataFile, index: &Arc<Object>) -> Result<Self> {
         let (tokens, index) = (file.object.clone(), Mapped::open(index)?);
-        let header =
-            index.read(|bytes| IndexHeader::read(bytes, tokens.size()))?.map_err(|cause| {
+        let header = index.read(|bytes| IndexHeader::read(bytes, tokens.size()))?.map_err(
+            |BadIndex(cause)| {
                 error!(Data, "{}: {cause}. Copy or write the pair again", index.file.path.display())
-            })?;
+            },
+        )?;
         let untrained = file.untrained.as_ref().map(Mapped::open).transpose()?;
         if let Some(runs) = &untrained
             && !runs.read(untrained::is_sound)?

@@ -62,7 +62,7 @@ impl ParquetTable {
             .map_err(|fault| OpenError::of_table("a Parquet file", fault))?;
         let schema = footer.file_metadata().schema_descr();
         let names = top_level_names(schema);
-        columns::check_recipe(&names, rules).map_err(OpenError::Faulty)?;
+        columns::check_recipe(&names, rules)?;
         let project = |fields: Vec<usize>, nulls| {
             let measured = in_version_1.then(|| match nulls {
                 Nulls::Kept => vec![true; fields.len()],
@@ -83,7 +83,7 @@ impl ParquetTable {
             (_, Some(keys)) if !has_documents => {
                 project(those(&|name| keys.iter().any(|key| holds(name, key))), Nulls::LeftOut)
             }
-            _ => (None, choose_columns(schema, rules).map_err(OpenError::Faulty)?),
+            _ => (None, choose_columns(schema, rules)?),
         };
         let for_filter = rules.steps.filter.map(|_| columns::of_filter(&names, rules));
         let (filter, more) = for_filter.map(|it| project(it, Nulls::Kept)).unwrap_or_default();
@@ -166,8 +166,9 @@ fn columns_under(schema: &SchemaDescriptor, key: &str) -> Vec<usize> {
 fn choose_columns<'a>(
     schema: &SchemaDescriptor,
     rules: Rules<'a>,
-) -> Result<Vec<(&'a str, usize)>, String> {
+) -> Result<Vec<(&'a str, usize)>, OpenError> {
     let under = |key: &str| columns_under(schema, key);
+    let faulty = |key: &str, how: &str| OpenError::Faulty(format!("the column {key:?} {how}"));
     let list_of_integers = |key: &'a str| {
         let [at] = under(key)[..] else { return None };
         let column = schema.column(at);
@@ -175,7 +176,7 @@ fn choose_columns<'a>(
         (is_integer && column.max_rep_level() == 1).then_some((key, at))
     };
     let Some(key) = rules.keys().find(|key| !under(key).is_empty()) else {
-        return Err(missing_column(top_level_names(schema), rules));
+        return Err(OpenError::Faulty(missing_column(top_level_names(schema), rules)));
     };
     if let Some(ids) = list_of_integers(key).filter(|_| rules.may_hold_ids(key)) {
         // A label that is no list belongs to the whole record, as a class does.
@@ -190,7 +191,7 @@ fn choose_columns<'a>(
         };
         let beside = BESIDE_KEYS.iter().copied().filter(is_list).map(|key| {
             (list_of_integers(key).or_else(|| list_of_numbers(key)))
-                .ok_or(format!("the column {key:?} is not a list of integers: cast it to one"))
+                .ok_or_else(|| faulty(key, "is not a list of integers: cast it to one"))
         });
         return std::iter::once(Ok(ids)).chain(beside).collect();
     }
@@ -202,8 +203,8 @@ fn choose_columns<'a>(
             Ok(vec![(key, at)])
         }
         Some((_, column)) => {
-            Err(format!("the column {key:?} holds {}, not strings", column.physical_type()))
+            Err(faulty(key, &format!("holds {}, not strings", column.physical_type())))
         }
-        None => Err(format!("the column {key:?} holds lists or structs, not strings or token ids")),
+        None => Err(faulty(key, "holds lists or structs, not strings or token ids")),
     }
 }

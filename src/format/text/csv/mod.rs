@@ -77,7 +77,7 @@ impl Table {
         let is_spaced = header.iter().skip(1).all(|name| name.starts_with(b" "));
         let names: Vec<_> = header.iter().map(String::from_utf8_lossy).collect();
         let names: Vec<_> = names.iter().map(|name| without_bom(name).trim()).collect();
-        let columns = Column::choose(&names, rules).map_err(OpenError::Faulty)?.into();
+        let columns = Column::choose(&names, rules)?.into();
         let delimiter = if names.len() == 1 && !is_tsv { NO_DELIMITER } else { delimiter };
         Ok(Self { text, delimiter, header_line, width: names.len(), is_spaced, columns })
     }
@@ -132,7 +132,7 @@ impl Table {
 }
 
 impl Column {
-    fn choose(names: &[&str], rules: Rules) -> Result<Vec<Self>, String> {
+    fn choose(names: &[&str], rules: Rules) -> Result<Vec<Self>, OpenError> {
         columns::check_recipe(names, rules)?;
         let mut read = columns::of_content(names, rules)?;
         let key = rules.keys().find(|key| names.contains(key)).unwrap_or(TEXT_KEY);
