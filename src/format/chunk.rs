@@ -129,11 +129,13 @@ impl Chunk {
                 Ok(record)
             }
             Entry::WithFields(entry, fields) => {
-                if !parser::passes(&self.bytes[fields.clone()], rules)? {
-                    return Ok(Record::filtered());
-                }
-                let steps = Steps { filter: None, ..rules.steps };
-                self.parse(entry, parser, Rules { steps, ..rules })
+                let (fields, steps) = (
+                    parser::utf8(&self.bytes[fields.clone()])?,
+                    Steps { filter: None, ..rules.steps },
+                );
+                parser::if_it_passes(fields, rules, || {
+                    self.parse(entry, parser, Rules { steps, ..rules })
+                })
             }
         }
     }

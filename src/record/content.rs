@@ -27,6 +27,7 @@ pub enum LeftOut {
     Rejected,
 }
 
+#[derive(Clone, Copy)]
 pub enum Content<'a> {
     Text(&'a str),
     Ids(Ids<'a>),

@@ -128,12 +128,18 @@ fn find_example(
     let with_nulls = repair::to_json_with_nulls(original);
     let mut found = find(&with_nulls)?;
     // `record` has a number for each NaN, so it tells whether any NaN lies within the example.
-    if with_nulls != record && find(record)? != found {
-        match &mut found {
-            Ok(Some(CleanExample { revisions, .. })) | Err(RecordError { revisions, .. }) => {
-                revisions.note(Revision::NanIsNull)
-            }
-            Ok(None) => {}
+    if with_nulls != record
+        && let with_numbers = find(record)?
+        && with_numbers != found
+    {
+        let before = with_numbers
+            .map_or_else(|it| it.revisions, |it| it.map(|it| it.revisions).unwrap_or_default());
+        if let Ok(Some(CleanExample { revisions, .. })) | Err(RecordError { revisions, .. }) =
+            &mut found
+        {
+            revisions.forget(revisions.accepting());
+            *revisions |= before.accepting();
+            revisions.note(Revision::NanIsNull);
         }
     }
     Ok(found)

@@ -69,7 +69,10 @@ impl Parser {
         }
         let text = match rules.syntax {
             Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues | Syntax::Cells => {
-                return Ok(held_out(read.parse_json(utf8(bytes)?, repaired, rules)?, rules));
+                let json = utf8(bytes)?;
+                return if_it_passes(json, rules, || {
+                    Ok(held_out(read.parse_json(json, repaired, rules)?, rules))
+                });
             }
             Syntax::IdLines => {
                 read.columns.read_line(bytes)?;
@@ -93,9 +96,6 @@ impl RecordBuffers {
         repaired: bool,
         rules: Rules,
     ) -> Result<Record<'_>, RecordError> {
-        if !passes(json.as_bytes(), rules)? {
-            return Ok(Record::filtered());
-        }
         if let Some(template) = rules.steps.template {
             let made = template.render(&template.fields.pick(json)?, Some(json), json.len())?;
             let repaired = repaired || (json.contains("\\u") && to_strict_json(json).1);
@@ -125,19 +125,21 @@ impl RecordBuffers {
         record: Record<'a>,
         rules: Rules,
     ) -> Result<Record<'a>, RecordError> {
-        let fields_of = |fields: &Fields| match record.content {
+        let content = record.content;
+        let fields_of = |fields: &Fields| match content {
             Content::Text(text) => (fields.of_value(TEXT_KEY, text), text.len()),
             Content::Ids(found) => (fields.of_value(IDS_KEY, found.ids.to_vec()), found.ids.len()),
             _ => unreachable!("only JSON holds examples"),
         };
-        if let Some(filter) = rules.steps.filter
-            && !filter.passes(&fields_of(&filter.fields).0, None, false)?
-        {
-            return Ok(Record::filtered());
-        }
-        let Some(template) = rules.steps.template else { return Ok(record) };
-        let (fields, bytes) = fields_of(&template.fields);
-        self.keep_rendered(template.render(&fields, None, bytes)?, bytes, rules)
+        let verdict = |revisions: &mut _| match rules.steps.filter {
+            Some(filter) => filter.passes(&fields_of(&filter.fields).0, None, false, revisions),
+            None => Ok(true),
+        };
+        after_filter(verdict, || {
+            let Some(template) = rules.steps.template else { return Ok(record) };
+            let (fields, bytes) = fields_of(&template.fields);
+            self.keep_rendered(template.render(&fields, None, bytes)?, bytes, rules)
+        })
     }
 
     fn keep_rendered(
@@ -175,11 +177,30 @@ impl RecordBuffers {
     }
 }
 
-/// Whether a record with the fields of this JSON object passes `where`, if there is one.
-pub fn passes(json: &[u8], rules: Rules) -> Result<bool, RecordError> {
-    let Some(filter) = rules.steps.filter else { return Ok(true) };
-    let json = utf8(json)?;
-    filter.passes(&filter.fields.pick(json)?, Some(json), rules.syntax == Syntax::Cells)
+/// The record that `read` gives, unless the fields of this JSON object fail `where`.
+pub fn if_it_passes<'a>(
+    json: &str,
+    rules: Rules,
+    read: impl FnOnce() -> Result<Record<'a>, RecordError>,
+) -> Result<Record<'a>, RecordError> {
+    let Some(filter) = rules.steps.filter else { return read() };
+    let are_cells = rules.syntax == Syntax::Cells;
+    after_filter(
+        |revisions| filter.passes(&filter.fields.pick(json)?, Some(json), are_cells, revisions),
+        read,
+    )
+}
+
+fn after_filter<'a>(
+    passes: impl FnOnce(&mut Revisions) -> Result<bool, RecordError>,
+    read: impl FnOnce() -> Result<Record<'a>, RecordError>,
+) -> Result<Record<'a>, RecordError> {
+    let mut revisions = Revisions::default();
+    let record = passes(&mut revisions)
+        .and_then(|passes| if passes { read() } else { Ok(Record::filtered()) });
+    let mut record = record.map_err(|it| it.by(revisions))?;
+    record.revisions |= revisions;
+    Ok(record)
 }
 
 fn held_out<'a>(mut record: Record<'a>, rules: Rules) -> Record<'a> {
@@ -194,7 +215,7 @@ fn held_out<'a>(mut record: Record<'a>, rules: Rules) -> Record<'a> {
     record
 }
 
-fn utf8(bytes: &[u8]) -> Result<&str, RecordError> {
+pub fn utf8(bytes: &[u8]) -> Result<&str, RecordError> {
     simdutf8::compat::from_utf8(bytes).map_err(|cause| {
         let valid = &bytes[..cause.valid_up_to()];
         match memchr::memchr_iter(b'\n', valid).count() {

@@ -14,11 +14,13 @@ pub enum Release {
     V0_1,
 
     V0_2,
+    V0_3,
 }
 
 impl Release {
-    pub const NEWEST: Self = Self::V0_2;
-    const NAMES: [(Self, &str); 2] = [(Self::V0_1, "0.1"), (Self::V0_2, "0.2")];
+    pub const NEWEST: Self = Self::V0_3;
+    const NAMES: [(Self, &str); 3] =
+        [(Self::V0_1, "0.1"), (Self::V0_2, "0.2"), (Self::V0_3, "0.3")];
 
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize].1
@@ -77,6 +79,12 @@ revisions! {
     SinglePart: V0_2, OneOrBad;
     /// An empty list of tool calls is removed.
     EmptyCalls: V0_2, OneOrBad;
+    /// ShareGPT's messages keep their other members.
+    OtherMembers: V0_2, OneOrBad;
+    /// Bare schemas and `functions` become tools.
+    Tools: V0_2, OneOrBad;
+    /// `enable_thinking` goes to the chat template.
+    ThinkingSwitch: V0_2, One;
     /// `NaN` in an example is null.
     NanIsNull: V0_2, OneOrBad;
     /// Messages are fitted to what the chat template expects.
@@ -95,6 +103,8 @@ revisions! {
     LossMask: V0_2, AsMany;
     /// A text that starts with the tokenizer's BOS gets no second one.
     SingleBos: V0_2, AsMany;
+    /// `where` takes a string for a number behind `default`, `get` and `or` too.
+    NumberInWhere: V0_3, Unknown;
 }
 
 /// The added rules that one record needed.

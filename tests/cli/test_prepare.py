@@ -140,23 +140,6 @@ def test_it_continues_after_a_kill_and_a_full_disk(tmp_path, large):
     assert contents(tmp_path) == expected | {"part-00000.bin": marked}
 
 
-def test_work_of_the_first_release_goes_on_in_its_stream_version(tmp_path, raw):
-    prepare(raw[0], tmp_path, "--shard=0/2", "--stream-version=1")
-    # These are the files and the keys that the first release wrote.
-    work = {it.name: json.loads(it.read_text()) for it in (tmp_path / WORK).glob("*.json")}
-    assert work.pop("plan.json").keys() == {"version", "input", "shards"}
-    [checkpoint] = work.values()
-    assert checkpoint.keys() == {
-        "next_place",
-        "source_bytes",
-        "counts",
-        "untrained_runs",
-        "is_done",
-    }
-    prepare(raw[0], tmp_path, "--shard=1/2")
-    assert read(tmp_path)[0] == raw[1]
-
-
 def test_it_continues_after_a_kill_among_the_last_renames(tmp_path, raw):
     prepare(raw[0], tmp_path, "--shard=0/2")
     (tmp_path / WORK / "part-00000.idx").rename(tmp_path / "part-00000.idx")

@@ -5,8 +5,10 @@ import pickle
 import random
 
 import pytest
+import stream_v2
 import support
 import torch
+from tokenizers import Tokenizer
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
@@ -144,3 +146,15 @@ def test_the_preview_shows_ids_and_escaped_text(tmp_path, capsys):
 def test_impossible_settings_are_refused(texts, arguments, message):
     with pytest.raises(SettingsError, match=message):
         StreamingDataset(**{"path": texts, "tokenizer": "builtin"} | arguments)
+
+
+def test_a_text_that_spells_the_first_special_token_gets_it_again_as_in_encode(tmp_path):
+    tokenizer = Tokenizer.from_str(
+        stream_v2.tokenizer_with_bos()["with-bos/tokenizer.json"].decode()
+    )
+    expected = tokenizer.encode("<s>a").ids
+    assert expected[0] == expected[1]
+    data = support.write_jsonl(tmp_path / "data.jsonl", ["<s>a"])
+    dataset = StreamingDataset(data, tokenizer, remainder="keep")
+    assert dataset[0]["input_ids"].tolist() == expected
+    assert dataset.stats()["tokens"] == len(expected)

@@ -29,6 +29,12 @@ FILTERS = {
     "score >= 3 and zip == '01234'": lambda it: it["score"] >= 3 and it["zip"] == "01234",
     "share is not none and share < 0.9": lambda it: (it["share"] or 1) < 0.9,
     "record['is ok'] and score in [2, 10]": lambda it: it["is ok"] and it["score"] in [2, 10],
+    "score | default(0) >= 3 and (share or 0) < 1": lambda it: (
+        it["score"] >= 3 and (it["share"] or 0) < 1
+    ),
+    "record.get('zip') > 1000 and 2 < score <= 7": lambda it: 2 < it["score"] <= 7,
+    "zip | default(0) == 1234 and score - 1 != -1": lambda it: it["score"] != 0,
+    "zip | default(0) < 1000 or score % 2 == 0": lambda it: it["score"] % 2 == 0,
     "text | length > 60 or text.startswith('7')": lambda it: (
         it["text"][60:] or it["text"][0] == "7"
     ),

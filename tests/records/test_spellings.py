@@ -346,7 +346,7 @@ def test_a_system_prompt_beside_a_completion_needs_a_template(tmp_path):
     records = [{"system": "Be terse.", "prompt": f"{n}+1=", "completion": "more"} for n in range(4)]
     job = {"data": chats.write(tmp_path / "data.jsonl", records), "tokenizer": "builtin"}
     job |= {"seq_len": 16, "micro_batch_size": 1, "shuffle": False, "packing": "pad"}
-    with pytest.raises(batchring.SettingsError, match="no chat template.*set template to"):
+    with pytest.raises(batchring.SettingsError, match=r"no chat template.*set template to"):
         support.open_loader(job)
     template = {"prompt": "{{ prompt }}", "completion": "{{ completion }}"}
     with support.open_loader(job, template=template) as loader:

@@ -22,12 +22,15 @@ use crate::storage::Storage;
 const AGREEMENT_NAME: &str = "plan.json";
 
 /// What all shards must agree on.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Agreement {
     /// The stream version, in which the checkpoints number their blocks.
     version: u32,
     input: String,
     shards: u32,
+    /// The release whose reading of records the work was begun in. Release 0.2 did not say.
+    #[serde(default)]
+    reading: Option<String>,
 }
 
 pub enum Opened {
@@ -41,17 +44,25 @@ pub struct Folder {
     agreement: Agreement,
     /// The shard that this process writes. Its number keeps the processes' temporary files apart.
     shard: u32,
+    /// The reading that the work was begun in.
+    pub reading: Release,
 }
 
 impl Agreement {
     pub fn new(input: String, shards: u32) -> Self {
-        Self { version: StreamVersion::NEWEST.number(), input, shards }
+        Self {
+            version: StreamVersion::NEWEST.number(),
+            input,
+            shards,
+            reading: Some(Release::NEWEST.name().into()),
+        }
     }
 }
 
 impl Folder {
     pub fn open(out: &Path, agreement: Agreement, shard: u32) -> Result<Opened> {
-        let folder = Self { out: out.to_owned(), work: out.join(WORK_FOLDER), agreement, shard };
+        let (work, reading) = (out.join(WORK_FOLDER), Release::NEWEST);
+        let folder = Self { out: out.to_owned(), work, agreement, shard, reading };
         fs::create_dir_all(out).map_err(cannot_write(out))?;
         // Looked at before the manifest, which another shard may write at any time.
         let mut names = fs::read_dir(out).map_err(cannot_write(out))?.flatten();
@@ -64,8 +75,7 @@ impl Folder {
         if is_foreign {
             fail!(Settings, "{} has other files in it: give --out a new folder", out.display());
         }
-        folder.agree()?;
-        Ok(Opened::Unfinished(folder))
+        Ok(Opened::Unfinished(Self { reading: folder.agree()?, ..folder }))
     }
 
     pub fn part_files(&self, shard: u32) -> PartFiles {
@@ -103,7 +113,8 @@ impl Folder {
         Ok(Some(manifest))
     }
 
-    fn agree(&self) -> Result<()> {
+    /// Returns the reading that the work was begun in.
+    fn agree(&self) -> Result<Release> {
         let path = self.work.join(AGREEMENT_NAME);
         if !path.exists() {
             fs::create_dir_all(&self.work).map_err(cannot_write(&self.work))?;
@@ -116,8 +127,20 @@ impl Folder {
             }
             .map_err(cannot_write(&path))?;
         }
+        let ours = &self.agreement;
         match read_json::<Agreement>(&path)? {
-            Some(agreement) if agreement == self.agreement => Ok(()),
+            Some(Agreement { version, input, shards, reading })
+                if (version, &input, shards) == (ours.version, &ours.input, ours.shards) =>
+            {
+                let reading = reading.as_deref().map_or(Some(Release::V0_2), Release::named);
+                reading.ok_or_else(|| {
+                    error!(
+                        Settings,
+                        "{} was begun by a later release: upgrade batchring",
+                        self.out.display()
+                    )
+                })
+            }
             Some(Agreement { version, .. }) if version == StreamVersion::FIRST.number() => fail!(
                 Settings,
                 "{} was begun in stream version 1, which read some records otherwise: remove it and prepare \
@@ -157,7 +180,7 @@ impl Folder {
         let manifest = Manifest {
             version: MANIFEST_VERSION,
             input: self.agreement.input.clone(),
-            reading: Some(Release::NEWEST.name().into()),
+            reading: Some(self.reading.name().into()),
             tokenizer: corpus.tokenizer.vocabulary().cloned(),
             examples: corpus.has_examples,
             counts,

@@ -18,10 +18,11 @@ use super::print;
 use super::progress::Progress;
 use crate::blocks::{Corpus, Naming, Scan};
 use crate::catalog::{Inputs, Listing};
-use crate::error::{Result, fail};
+use crate::error::{Result, error, fail};
 use crate::format::megatron::TokenType;
 use crate::job::{self, Job, StreamVersion};
 use crate::ledger::Counts;
+use crate::record::Release;
 use crate::storage::Storage;
 use crate::text::{digest, printable};
 use folder::{Agreement, Folder, Opened};
@@ -58,12 +59,12 @@ struct ShardNumber {
     count: u32,
 }
 
-fn parse_shard(text: &str) -> Result<ShardNumber, String> {
+fn parse_shard(text: &str) -> Result<ShardNumber> {
     let parse =
         |(i, n): (&str, &str)| Some(ShardNumber { index: i.parse().ok()?, count: n.parse().ok()? });
     let shard = text.split_once('/').and_then(parse);
     shard.filter(|it| it.index < it.count && it.count <= MAX_SHARDS).ok_or_else(|| {
-        format!("give I/N with I from 0 to N-1 and N at most {MAX_SHARDS}, such as 0/8")
+        error!(Settings, "give I/N with I from 0 to N-1 and N at most {MAX_SHARDS}, such as 0/8")
     })
 }
 
@@ -145,7 +146,7 @@ fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -
     }
     let mut part =
         PartWriter::open(&files, token_type, last.unwrap_or(Checkpoint::at(share.start)))?;
-    let outcome = tokenize_into(&mut part, corpus, share.end, share.bytes);
+    let outcome = tokenize_into(&mut part, corpus, folder.reading, share.end, share.bytes);
     // With nothing to continue from, corrected data need not be told from the old.
     if outcome.is_err() && shards == 1 && files.checkpoint() == Ok(None) {
         folder.discard();
@@ -156,6 +157,7 @@ fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -
 fn tokenize_into(
     part: &mut PartWriter,
     corpus: &Arc<Corpus>,
+    begun_in: Release,
     end: Option<u64>,
     bytes: u64,
 ) -> Result<()> {
@@ -168,6 +170,14 @@ fn tokenize_into(
         let saving = scope.spawn(move || queue.iter().try_for_each(|saved| saver.save(&saved)));
         let mut due = 0;
         while let Some(block) = scan.next(&|| true)? {
+            if block.read_otherwise(begun_in).next().is_some() {
+                fail!(
+                    Data,
+                    "the folder was begun by release {}, which misread some of the records: remove it and \
+ prepare the data again, or give --out a new folder",
+                    begun_in.name()
+                );
+            }
             part.append(block)?;
             part.written.next_block_number = scan.next_block_number();
             progress.set(part.written.source_bytes, part.written.counts.tokens);

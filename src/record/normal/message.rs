@@ -253,12 +253,12 @@ impl Turn {
             content => content == self.content,
         };
         let is_same_rest = if is_sharegpt {
-            // No template reads a flag of the loss.
-            let is_unread = |key: &str| LOSS_FLAGS.iter().any(|flag| flag.0 == key);
             let was_read =
                 |key: &str| ["from", "value"].contains(&key) || REASONING_KEYS.contains(&key);
             let mut members = pairs(given).filter(|(_, value)| !value.is_none());
-            members.all(|(key, _)| key.as_str().is_some_and(|key| was_read(key) || is_unread(key)))
+            let has_others = members.any(|(key, _)| !key.as_str().is_some_and(was_read));
+            revisions.note_if(has_others, Revision::OtherMembers);
+            self.content_key == "value"
         } else {
             let calls = field(given, "tool_calls");
             revisions.note_if(calls.is_some() && self.calls.is_empty(), Revision::EmptyCalls);

@@ -353,20 +353,20 @@ impl ExampleReader<'_> {
         let variables = &mut conversation.variables;
         if let Some(switch) = field(record, THINKING_SWITCH).as_ref().and_then(message::truth) {
             variables.insert(0, (THINKING_SWITCH.into(), switch.into()));
-            self.notes.revisions.note(Revision::SideField);
+            self.notes.revisions.note(Revision::ThinkingSwitch);
         }
         let has_tools = variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
         let functions = field(record, "functions").map(|it| decoded(&it));
         let functions = functions.filter(|it| it.kind() == ValueKind::Seq && it.is_true());
         if let Some(functions) = functions.filter(|_| !has_tools) {
             variables.push(("tools".into(), functions));
-            self.notes.revisions.note(Revision::SideField);
+            self.notes.revisions.note(Revision::Tools);
         }
         for (_, tools) in variables.iter_mut().filter(|(name, _)| name.as_str() == Some("tools")) {
             *tools = call::clean_tools(tools, &mut self.notes);
         }
         let is_wrapped = self.notes.respellings.has(Respelling::Tools);
-        self.notes.revisions.note_if(is_wrapped, Revision::StandardSpelling);
+        self.notes.revisions.note_if(is_wrapped, Revision::Tools);
         Ok(Example::Conversation(conversation))
     }
 

@@ -5,6 +5,10 @@
 
 use std::collections::BTreeMap;
 
+use minijinja::machinery::ast::{BinOpKind, CallArg, CompareOpKind, Expr, UnaryOpKind};
+use minijinja::machinery::parse_expr;
+use minijinja::value::ValueKind;
+
 /// What a field must be for its uses to make sense. If its uses differ, the later variant wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Expected {
@@ -14,133 +18,218 @@ pub enum Expected {
     /// The field is ordered against something that is not a literal, so it cannot be null.
     Ordered,
     Text,
+    /// A string that spells a number is that number, and any other value stays as it is.
+    NumberIfSpelled,
     /// The field is only tested for being equal to a number, which null simply is not.
     NumberOrNull,
     Number,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-enum Token<'a> {
-    /// The keys that lead to a field, or a keyword.
-    Path(Vec<&'a str>),
-    Number,
-    Text(&'a str),
-    Sign(&'a str),
+/// What an expression expects of each field, by the keys that lead to the field.
+#[derive(Default)]
+pub struct Expectations {
+    pub direct: BTreeMap<Vec<String>, Expected>,
+    /// The numbers that release 0.2 overlooked: behind `default`, `get` or `or`, and beside `== -1`.
+    pub overlooked: BTreeMap<Vec<String>, Expected>,
 }
 
-pub fn expectations(expression: &str) -> BTreeMap<Vec<String>, Expected> {
-    let tokens = tokens(expression);
-    let mut found = BTreeMap::new();
-    for (at, token) in tokens.iter().enumerate() {
-        let Token::Path(path) = token else { continue };
-        let (before, after) = (&tokens[..at], &tokens[at + 1..]);
-        let is_word = |token: Option<&Token>, word| token == Some(&Token::Path(vec![word]));
-        let is_call = after.first() == Some(&Token::Sign("("));
-        if matches!(before.last(), Some(Token::Sign("|" | "."))) || (is_call && path.len() == 1) {
-            continue;
-        }
-        let listed = after.strip_prefix(&[Token::Path(vec!["not"])]).unwrap_or(after);
-        let expected = match (before, after) {
-            (_, [Token::Sign("|" | "[" | "(" | "~"), ..]) => Expected::AsWritten,
-            _ if is_word(before.last(), "in") => Expected::AsWritten,
-            _ if is_word(listed.first(), "in") => match &listed[1..] {
-                [Token::Sign("[" | "("), first, ..] => compared("==", first),
-                _ => Expected::AsWritten,
-            },
-            (_, [Token::Sign(sign), other, ..]) if compared(sign, other) > Expected::Anything => {
-                compared(sign, other)
+impl Expectations {
+    pub fn of(expression: &str) -> Result<Self, minijinja::Error> {
+        let mut found = Self::default();
+        found.visit(&parse_expr(expression)?, Expected::Anything);
+        Ok(found)
+    }
+
+    /// `expected` is what the surrounding expression needs the value of `node` to be.
+    fn visit(&mut self, node: &Expr, expected: Expected) {
+        use Expected::{Anything, AsWritten};
+        if let Some(path) = path(node) {
+            if expected == Expected::NumberIfSpelled {
+                raise(&mut self.overlooked, path.clone(), expected);
+                return raise(&mut self.direct, path, Anything);
             }
-            ([.., other, Token::Sign(sign)], _) => compared(sign, other),
-            _ => Expected::Anything,
+            return raise(&mut self.direct, path, expected);
+        }
+        self.pass_on(node, expected);
+        match node {
+            Expr::Var(_) | Expr::Const(_) => {}
+            Expr::BinOp(it) => self.visit_operands(&it.op, [&it.left, &it.right], expected),
+            Expr::Compare(chain) => {
+                let lefts = std::iter::once(&chain.expr).chain(chain.ops.iter().map(|it| &it.expr));
+                for (left, right) in lefts.zip(&chain.ops) {
+                    let sign = match right.op {
+                        CompareOpKind::Eq | CompareOpKind::Ne => BinOpKind::Eq,
+                        CompareOpKind::In | CompareOpKind::NotIn => BinOpKind::In,
+                        _ => BinOpKind::Lt,
+                    };
+                    self.visit_operands(&sign, [left, &right.expr], Anything);
+                }
+            }
+            Expr::UnaryOp(it) if matches!(it.op, UnaryOpKind::Neg) => {
+                self.visit(&it.expr, expected)
+            }
+            Expr::UnaryOp(it) => self.visit(&it.expr, Anything),
+            Expr::IfExpr(it) => {
+                self.visit_all([&it.test_expr, &it.true_expr].into_iter().chain(&it.false_expr))
+            }
+            Expr::Test(it) => self.visit_all(arguments(&it.args).chain([&it.expr])),
+            Expr::Filter(it) => {
+                it.expr.iter().for_each(|subject| self.visit(subject, AsWritten));
+                self.visit_all(arguments(&it.args));
+            }
+            Expr::Call(it) => {
+                if let Expr::GetAttr(method) = &it.expr {
+                    self.visit(&method.expr, AsWritten);
+                }
+                self.visit_all(arguments(&it.args));
+            }
+            Expr::GetAttr(it) => self.visit(&it.expr, AsWritten),
+            Expr::GetItem(it) => {
+                self.visit(&it.expr, AsWritten);
+                self.visit(&it.subscript_expr, Anything);
+            }
+            Expr::Slice(it) => {
+                self.visit(&it.expr, AsWritten);
+                self.visit_all([&it.start, &it.stop, &it.step].into_iter().flatten());
+            }
+            Expr::List(it) => self.visit_all(&it.items),
+            Expr::Tuple(it) => self.visit_all(&it.items),
+            Expr::Map(it) => self.visit_all(it.keys.iter().chain(&it.values)),
+        }
+    }
+
+    fn visit_all<'a, 's: 'a>(&mut self, nodes: impl IntoIterator<Item = &'a Expr<'s>>) {
+        nodes.into_iter().for_each(|node| self.visit(node, Expected::Anything));
+    }
+
+    fn visit_operands(&mut self, sign: &BinOpKind, [left, right]: [&Expr; 2], result: Expected) {
+        use BinOpKind::*;
+        let of = |other: &Expr| match (sign, literal(other)) {
+            (Concat | In, _) => Expected::AsWritten,
+            (Eq | Ne, Some(ValueKind::Number)) if matches!(other, Expr::UnaryOp(_)) => {
+                Expected::NumberIfSpelled
+            }
+            (Eq | Ne, Some(ValueKind::Number)) => Expected::NumberOrNull,
+            (Eq | Ne | Lt | Lte | Gt | Gte, Some(ValueKind::String)) => Expected::Text,
+            (Lt | Lte | Gt | Gte | Add | Sub | Mul | Div, Some(ValueKind::Number)) => {
+                Expected::Number
+            }
+            (Lt | Lte | Gt | Gte, _) => Expected::Ordered,
+            (Eq | Ne | ScAnd | ScOr, _) => Expected::Anything,
+            (Add | Sub | Mul | Div | FloorDiv | Rem | Pow, _) => result,
         };
-        let keys = path[..path.len() - usize::from(is_call)].iter().map(|&key| key.to_owned());
-        let known = found.entry(keys.collect()).or_insert(expected);
-        *known = expected.max(*known);
-    }
-    found
-}
-
-fn compared(sign: &str, other: &Token) -> Expected {
-    match (sign, other) {
-        ("==" | "!=", Token::Number) => Expected::NumberOrNull,
-        ("==" | "!=" | "<" | "<=" | ">" | ">=", Token::Text(_)) => Expected::Text,
-        ("<" | "<=" | ">" | ">=" | "+" | "-" | "*" | "/", Token::Number | Token::Sign("-")) => {
-            Expected::Number
-        }
-        ("<" | "<=" | ">" | ">=", _) => Expected::Ordered,
-        _ => Expected::Anything,
-    }
-}
-
-fn tokens(mut rest: &str) -> Vec<Token<'_>> {
-    let mut tokens = Vec::new();
-    while let Some(first) = rest.chars().next() {
-        let is_in_word = |c: char| c.is_alphanumeric() || c == '_' || c == '.';
-        let word = &rest[..rest.find(|c| !is_in_word(c)).unwrap_or(rest.len())];
-        let (token, len) = match first {
-            '\'' | '"' => {
-                let mut is_escaped = false;
-                let end = rest[1..].find(|c| {
-                    let is_end = c == first && !is_escaped;
-                    is_escaped = c == '\\' && !is_escaped;
-                    is_end
-                });
-                let text = &rest[1..end.map_or(rest.len(), |end| end + 1)];
-                (Token::Text(text), rest.len().min(text.len() + 2))
-            }
-            '0'..='9' => (Token::Number, word.len()),
-            _ if first != '.' && is_in_word(first) => {
-                (Token::Path(word.split('.').collect()), word.len())
-            }
-            _ => {
-                let is_double = "<>=!".contains(first) && rest[1..].starts_with('=');
-                let len = first.len_utf8() + usize::from(is_double);
-                (Token::Sign(&rest[..len]), len)
-            }
+        let listed = match (sign, right) {
+            (In, Expr::List(list)) => list.items.first(),
+            (In, Expr::Tuple(list)) => list.items.first(),
+            _ => None,
         };
-        tokens.extend((!first.is_whitespace()).then_some(token));
-        rest = &rest[len..];
-        // `meta["lang"]` is a path too.
-        if let [.., Token::Path(path), Token::Sign("["), Token::Text(key), Token::Sign("]")] =
-            &mut tokens[..]
-            && path[..] != ["in"]
-        {
-            path.push(key);
-            tokens.truncate(tokens.len() - 3);
+        match listed {
+            Some(first) => self.visit_operands(&Eq, [left, first], Expected::Anything),
+            None => self.visit(left, of(right)),
+        }
+        self.visit(right, of(left));
+    }
+
+    /// Notes a comparison with a number for the field whose value `node` passes on, if it does.
+    fn pass_on(&mut self, node: &Expr, expected: Expected) {
+        // These forms are there to allow null. A word is simply not equal to a number.
+        let expected = match expected {
+            Expected::Number => Expected::NumberOrNull,
+            Expected::NumberOrNull | Expected::NumberIfSpelled => Expected::NumberIfSpelled,
+            _ => return,
+        };
+        if let Some(path) = passed_on(node) {
+            raise(&mut self.overlooked, path, expected);
         }
     }
-    tokens
+}
+
+fn raise(known: &mut BTreeMap<Vec<String>, Expected>, path: Vec<String>, expected: Expected) {
+    let known = known.entry(path).or_insert(expected);
+    *known = expected.max(*known);
+}
+
+/// The keys that lead to a field, if `node` is one, such as `meta.lang` or `meta["lang"]`.
+fn path(node: &Expr) -> Option<Vec<String>> {
+    match node {
+        Expr::Var(it) => Some(vec![it.id.to_owned()]),
+        Expr::GetAttr(it) => Some([path(&it.expr)?, vec![it.name.to_owned()]].concat()),
+        Expr::GetItem(it) => Some([path(&it.expr)?, vec![string(&it.subscript_expr)?]].concat()),
+        _ => None,
+    }
+}
+
+/// The field whose value `node` has, unless that field is missing.
+fn passed_on(node: &Expr) -> Option<Vec<String>> {
+    match node {
+        Expr::Filter(it) if ["default", "d"].contains(&it.name) => passed_on(it.expr.as_ref()?),
+        Expr::BinOp(it) if matches!(it.op, BinOpKind::ScOr) => passed_on(&it.left),
+        Expr::Call(it) => match &it.expr {
+            Expr::GetAttr(method) if method.name == "get" => Some(
+                [passed_on(&method.expr)?, vec![string(arguments(&it.args).next()?)?]].concat(),
+            ),
+            _ => None,
+        },
+        _ => path(node),
+    }
+}
+
+fn arguments<'a, 's>(given: &'a [CallArg<'s>]) -> impl Iterator<Item = &'a Expr<'s>> {
+    use CallArg::*;
+    given.iter().map(|(Pos(it) | Kwarg(_, it) | PosSplat(it) | KwargSplat(it))| it)
+}
+
+fn string(node: &Expr) -> Option<String> {
+    Some(node.as_const()?.as_str()?.to_owned())
+}
+
+/// The kind of a value that is written out, or of a sum or a product that starts with one.
+fn literal(node: &Expr) -> Option<ValueKind> {
+    use BinOpKind::{Add, Div, Mul, Sub};
+    match node {
+        Expr::UnaryOp(it) if matches!(it.op, UnaryOpKind::Neg) => Some(ValueKind::Number),
+        Expr::BinOp(it) if matches!(it.op, Add | Sub | Mul | Div) => literal(&it.left),
+        _ => node.as_const().map(|value| value.kind()),
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
 
     use super::*;
 
     #[test]
     fn each_use_of_a_field_is_told() {
-        let found = expectations(
+        let found = Expectations::of(
             r#"a.b >= 3 and 'x\' > 1' == c and record["d e"] < -1 and f not in [1, 2] and g < h
-               and i | length > 3 and j.startswith("1") and 'x' in k and l in ['m'] and n"#,
-        );
+               and i | length > 3 and j.startswith("1") and 'x' in k and l in ['m'] and n
+               and 1 < o <= p and q ~ r == 's'"#,
+        )
+        .unwrap()
+        .direct;
         let of = |path: &str| found[&path.split('.').map(String::from).collect::<Vec<_>>()];
         use Expected::*;
         assert_eq!(
-            ["a.b", "c", "record.d e", "f", "g", "h", "i", "j", "k", "l", "n"].map(of),
+            ["a.b", "c", "record.d e", "f", "g", "h", "i", "j", "k", "l", "n", "o", "p", "q", "r"]
+                .map(of),
             [Number, Text, Number, NumberOrNull, Ordered, Ordered]
                 .into_iter()
-                .chain([AsWritten, AsWritten, AsWritten, Text, Anything])
+                .chain([
+                    AsWritten, AsWritten, AsWritten, Text, Anything, Number, Ordered, AsWritten,
+                    AsWritten
+                ])
                 .collect::<Vec<_>>()[..]
         );
     }
 
-    proptest! {
-        #![proptest_config(crate::testing::seeded())]
-
-        #[test]
-        fn any_text_gives_only_paths_that_it_holds(text in r#"[aé1.'"\\\[\]()<=| ]{0,12}"#) {
-            prop_assert!(expectations(&text).keys().flatten().all(|key| text.contains(key)));
-        }
+    #[test]
+    fn a_comparison_reaches_through_what_passes_a_field_on() {
+        let expression = "a | default(0) >= 3 and b.get('c') == 1 and (d or 0) < 1 and e | int > 1";
+        let found = Expectations::of(expression).unwrap().overlooked;
+        let found =
+            Vec::from_iter(found.iter().map(|(path, expected)| (path.join("."), *expected)));
+        use Expected::*;
+        let expected = [("a", NumberOrNull), ("b.c", NumberIfSpelled), ("d", NumberOrNull)];
+        assert_eq!(found, expected.map(|(path, expected)| (path.to_owned(), expected)));
     }
 }

@@ -3,12 +3,13 @@
 use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
 
-use super::comparisons::{Expected, expectations};
+use super::comparisons::{Expectations, Expected};
 use super::environment::{describe, environment, fields_among};
 use super::fields::Fields;
 use crate::error::{Result, error, fail};
 use crate::record::error::{RecordError, bad};
 use crate::record::example::with_field;
+use crate::record::revision::{Revision, Revisions};
 use crate::text::excerpt;
 
 const NAME: &str = "where";
@@ -16,7 +17,8 @@ const NAME: &str = "where";
 pub struct Filter {
     environment: Environment<'static>,
     pub fields: Fields,
-    expectations: Vec<(Vec<String>, Expected)>,
+    /// The path of each field that is compared, what it must be, and whether only a newer release knows that.
+    expectations: Vec<(Vec<String>, Expected, bool)>,
 }
 
 impl Filter {
@@ -40,8 +42,13 @@ impl Filter {
         environment
             .add_template_owned(NAME, template)
             .map_err(|cause| error!(Settings, "where: {}", describe(&cause)))?;
-        let expectations = expectations(expression).into_iter();
-        let expectations = expectations.filter(|(path, _)| fields.reads(&path[0])).collect();
+        let Expectations { direct, mut overlooked } =
+            Expectations::of(expression).expect("it has been compiled");
+        overlooked.retain(|path, _| direct.get(path) != Some(&Expected::Text));
+        let direct = direct.into_iter().map(|(path, expected)| (path, expected, false));
+        let all =
+            direct.chain(overlooked.into_iter().map(|(path, expected)| (path, expected, true)));
+        let expectations = all.filter(|(path, ..)| fields.reads(&path[0])).collect();
         Ok(Self { environment, fields, expectations })
     }
 
@@ -52,16 +59,19 @@ impl Filter {
         given: &Value,
         json: Option<&str>,
         cells: bool,
+        revisions: &mut Revisions,
     ) -> Result<bool, RecordError> {
         let mut record = given.clone();
-        for (path, expected) in &self.expectations {
+        for (path, expected, is_new) in &self.expectations {
             let convert = |value: &Value| {
                 conform(value, *expected, cells).map_err(|wanted| {
                     let (path, value) = (path.join("."), excerpt(&format!("{value:?}")));
                     bad!("where compares {path:?} with {wanted}, and it is {value}")
                 })
             };
-            record = replaced(&record, path, &convert)?.unwrap_or(record);
+            let converted = replaced(&record, path, &convert);
+            revisions.note_if(*is_new && !matches!(converted, Ok(None)), Revision::NumberInWhere);
+            record = converted?.unwrap_or(record);
         }
         let template = self.environment.get_template(NAME).expect("it was added");
         template.render(record).map(|text| !text.is_empty()).map_err(|cause| match cause.kind() {
@@ -90,19 +100,20 @@ fn replaced(
 /// A replacement for a value that is not as `expected`, or an error that says what it should have
 /// been. An undefined value fails only if the expression gets as far as comparing it.
 fn conform(value: &Value, expected: Expected, cells: bool) -> Result<Option<Value>, &'static str> {
-    use Expected::{Anything, AsWritten, Number, NumberOrNull, Ordered, Text};
+    use Expected::{Anything, AsWritten, Number, NumberIfSpelled, NumberOrNull, Ordered, Text};
     let null = if matches!(expected, Number | Ordered) { Value::UNDEFINED } else { ().into() };
     match (value.kind(), expected) {
         (ValueKind::None, Number | Ordered) => Ok(Some(null)),
         (ValueKind::None, _) | (_, AsWritten) => Ok(None),
         (ValueKind::Number | ValueKind::Bool, Text) => Err("a string"),
         (ValueKind::String, Anything | Ordered) if !cells => Ok(None),
-        (ValueKind::String, Anything | Ordered | NumberOrNull | Number) => {
+        (ValueKind::String, Anything | Ordered | NumberIfSpelled | NumberOrNull | Number) => {
             let text = value.as_str().unwrap_or_default().trim();
             let number = text.parse::<i64>().map(Value::from).ok();
             let fraction = || text.parse().ok().filter(|it: &f64| !it.is_nan()).map(Value::from);
             match number.or_else(fraction) {
                 Some(number) => Ok(Some(number)),
+                None if expected == NumberIfSpelled && !(cells && text.is_empty()) => Ok(None),
                 None if text.is_empty() || text == "NaN" => Ok(Some(null)),
                 None if matches!(expected, Number | NumberOrNull) => Err("a number"),
                 None => Ok(text.to_ascii_lowercase().parse::<bool>().ok().map(Value::from)),

@@ -7,7 +7,7 @@ use minijinja::Value;
 
 use super::template::Template;
 use crate::record::error::RecordError;
-use crate::record::example::{Conversation, Message, field, items, with_field};
+use crate::record::example::{Conversation, Message, field, items, pairs, with_field};
 use crate::record::python::dumps;
 use crate::record::{Revision, Revisions};
 
@@ -27,8 +27,15 @@ const WITH_RESULT: &str = r#"[
         "function": {"name": "tide", "arguments": {}}}]},
     {"role": "tool", "name": "tide", "tool_call_id": "a1b2c3d4e", "content": {"port": "Brest"}}]"#;
 
-/// `REVISED` as it reads without a rule that most templates do not mind.
-const UNREVISED: [(Revision, &str); 2] = [
+/// `PLAIN`, changed in the way that a rule of reading may change a conversation.
+const VARIANTS: [(Revision, &str); 3] = [
+    (
+        Revision::OtherMembers,
+        r#"[
+        {"role": "system", "content": " Be brief. ", "port": "Brest"},
+        {"role": "user", "content": " When? ", "port": "Brest"},
+        {"role": "assistant", "content": " Now ", "port": "Brest"}]"#,
+    ),
     (
         Revision::SinglePart,
         r#"[
@@ -44,7 +51,7 @@ const UNREVISED: [(Revision, &str); 2] = [
         {"role": "assistant", "content": " Now ", "tool_calls": []}]"#,
     ),
 ];
-const REVISED: &str = r#"[{"role": "system", "content": " Be brief. "},
+const PLAIN: &str = r#"[{"role": "system", "content": " Be brief. "},
     {"role": "user", "content": " When? "}, {"role": "assistant", "content": " Now "}]"#;
 
 #[derive(Clone, Copy, Default)]
@@ -55,7 +62,7 @@ pub struct Habits {
     /// Whether the template needs `content` even in a turn that only calls or thinks.
     wants_content: bool,
     /// The rules of reading that make no difference to the template's text.
-    pub ignored: Revisions,
+    ignored: Revisions,
 }
 
 impl Habits {
@@ -85,11 +92,31 @@ impl Habits {
             let trial: Vec<Value> = serde_json::from_str(trial).expect("the trials are JSON");
             template.render(&Conversation::default(), &trial, false).ok()
         };
-        let revised = as_it_is(REVISED);
-        for (rule, trial) in UNREVISED {
-            habits.ignored.note_if(revised.is_some() && as_it_is(trial) == revised, rule);
+        let plain = as_it_is(PLAIN);
+        for (rule, trial) in VARIANTS {
+            habits.ignored.note_if(plain.is_some() && as_it_is(trial) == plain, rule);
         }
+        habits.ignored.note_if(!template.words.contains("tools"), Revision::Tools);
         habits
+            .ignored
+            .note_if(!template.words.contains("enable_thinking"), Revision::ThinkingSwitch);
+        habits
+    }
+
+    /// Takes back the rules of reading that make no difference to the `template`'s text.
+    pub fn forget_ignored(
+        self,
+        template: &Template,
+        conversation: &Conversation,
+        revisions: &mut Revisions,
+    ) {
+        let is_read =
+            |key: &str| !["role", "content"].contains(&key) && template.words.contains(key);
+        let mut keys = conversation.messages.iter().flat_map(|it| pairs(&it.fields));
+        let reads_others = revisions.has(Revision::OtherMembers)
+            && keys.any(|(key, _)| key.as_str().is_some_and(is_read));
+        revisions.forget(self.ignored);
+        revisions.note_if(reads_others, Revision::OtherMembers);
     }
 
     /// The conversation as the template wants it.

@@ -211,7 +211,7 @@ impl Chat {
         let (template, habits) = self.template_for(given)?;
         let conversation = &habits.apply(given).map_err(|it| it.by(Revision::Fitted))?;
         revisions.note_if(conversation.messages != given.messages, Revision::Fitted);
-        revisions.forget(habits.ignored);
+        habits.forget_ignored(template, given, revisions);
         let messages = &conversation.messages;
         let fields: Vec<Value> = messages.iter().map(|message| message.fields.clone()).collect();
         let text = template.render(conversation, &fields, false)?;

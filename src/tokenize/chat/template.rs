@@ -1,5 +1,6 @@
 //! One Jinja template, compiled as transformers compiles it, and rendered within limits.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use minijinja::syntax::SyntaxConfig;
@@ -26,6 +27,8 @@ pub struct Template {
     pub has_tags: bool,
     /// Whether the template can be asked for the header that opens an answer.
     pub writes_prompts: bool,
+    /// Every word of the template's source. It can read no variable or member by another name.
+    pub words: HashSet<String>,
 }
 
 impl Template {
@@ -51,7 +54,9 @@ impl Template {
             environment.add_global(name, ());
         }
         environment.add_template_owned(NAME, with_filters).map_err(|cause| describe(&cause))?;
-        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT) })
+        let words =
+            source.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from).collect();
+        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT), words })
     }
 
     /// The text of `messages`, with the conversation's tools. A `prompt` opens the next answer.
