@@ -280,6 +280,12 @@ def is_polling(pid):
     return "poll" in Path(f"/proc/{pid}/wchan").read_text()
 
 
+def suspend(process):
+    """Its other threads may run on until one has taken the signal."""
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
 def kill(process):
     # A daemon without readers may have left by itself.
     with contextlib.suppress(psutil.NoSuchProcess):

@@ -105,7 +105,7 @@ def test_ctrl_c_ends_the_wait_for_a_stopped_daemon_with_a_huge_request(tmp_path,
     job = JOB | {"data": write_jsonl(tmp_path / "a.jsonl", ["1234567"] * 5)}
     trainer = spawn(*support.python_command(code, job))
     daemon = psutil.Process(int(trainer.stdout.readline()))
-    daemon.suspend()
+    support.suspend(daemon)
     try:
         print(file=trainer.stdin, flush=True)
         assert trainer.stdout.readline() == "waiting\n"

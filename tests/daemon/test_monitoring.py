@@ -121,7 +121,7 @@ def test_watching_neither_keeps_a_daemon_alive_nor_hangs_on_one(job, spawn):
     with open_loader(job) as loader:
         next(loader)
         daemon = support.daemon_of(loader)
-        daemon.suspend()
+        support.suspend(daemon)
         try:
             assert "does not answer" in cli("status", daemon.pid).stdout
         finally:

@@ -26,8 +26,7 @@ def stop():
 
     def freeze(daemon):
         stopped.append(daemon)
-        daemon.suspend()
-        wait_until(lambda: daemon.status() == psutil.STATUS_STOPPED)
+        support.suspend(daemon)
 
     yield freeze
     for daemon in stopped:
