@@ -25,7 +25,7 @@ pub struct DataFile {
 /// What a job decides about reading all of its files.
 #[derive(Clone)]
 pub struct Reading {
-    /// These two are as in [`Rules`].
+    /// This field and the next are as in [`Rules`].
     pub prefer_ids: bool,
     pub text_only: bool,
     /// Whether files are measured for the order of stream version 1. Records are read alike.

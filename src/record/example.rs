@@ -60,7 +60,7 @@ pub enum KeySet<'a> {
 }
 
 impl<'a> KeySet<'a> {
-    /// All the sets that a job looks under, best first. Keys that the user has set are the only ones.
+    /// The sets that a job tries, best first. If the user has set keys, no others are tried.
     pub fn all(keys: &'a ExampleKeys) -> impl Iterator<Item = Self> {
         let ExampleKeys { messages_key, prompt_key, completion_key } = keys;
         let usual = MESSAGES_KEYS.into_iter().filter(|_| !keys.is_set());

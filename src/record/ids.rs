@@ -15,7 +15,7 @@ const MASK_KEY: &str = "attention_mask";
 const LENGTHS_KEY: &str = "seq_lengths";
 const POSITIONS_KEY: &str = "position_ids";
 
-/// The lists that are read beside ids. From the fifth on, a 0 leaves its token out of the loss.
+/// The lists that are read beside ids. All after the first four are masks of the loss.
 #[rustfmt::skip]
 pub const BESIDE_KEYS: [&str; 13] = [
     LABELS_KEY, MASK_KEY, LENGTHS_KEY, POSITIONS_KEY,

@@ -14,7 +14,7 @@ use super::revision::{Revision, Revisions};
 use super::rules::{Rules, Syntax};
 use crate::text::{excerpt, quoted_list};
 
-/// Which of the buffers holds the record.
+/// What a record turned out to be. Text and ids are left in the caller's buffers.
 pub enum ParsedJson {
     Text {
         had_surrogates: bool,
@@ -32,27 +32,27 @@ pub fn parse(
 ) -> Result<ParsedJson, RecordError> {
     parse_strictly(record, None, rules, text, columns).unwrap_or_else(|_| {
         let (strict, had_surrogates) = repair::to_strict_json(record);
-        let mended = Some(Mended { original: record, had_surrogates });
-        parse_strictly(&strict, mended, rules, text, columns).map_err(|it| syntax_error(&it))?
+        let repaired = Some(Repaired { original: record, had_surrogates });
+        parse_strictly(&strict, repaired, rules, text, columns).map_err(|it| syntax_error(&it))?
     })
 }
 
 /// What a record was before it was made strict JSON.
 #[derive(Clone, Copy)]
-struct Mended<'a> {
+struct Repaired<'a> {
     original: &'a str,
     had_surrogates: bool,
 }
 
-/// The outer error is one of syntax, which a repair may cure.
+/// The outer error is invalid JSON, which a repair may cure. The inner error is final.
 fn parse_strictly(
     record: &str,
-    mended: Option<Mended>,
+    repaired: Option<Repaired>,
     rules: Rules,
     text: &mut String,
     columns: &mut Columns,
 ) -> serde_json::Result<Result<ParsedJson, RecordError>> {
-    let had_surrogates = mended.is_some_and(|it| it.had_surrogates);
+    let had_surrogates = repaired.is_some_and(|it| it.had_surrogates);
     let is_messages = rules.may_hold_examples() && holds_objects(record);
     let is_bare =
         rules.syntax == Syntax::JsonArray && record.starts_with(['"', '[']) && !is_messages;
@@ -74,7 +74,7 @@ fn parse_strictly(
     if is_vacant
         && rules.may_hold_examples()
         && !is_bare
-        && let Some(found) = find_example(record, mended, rules)?.transpose()
+        && let Some(found) = find_example(record, repaired, rules)?.transpose()
     {
         return Ok(found.map(|example| ParsedJson::Example(example, had_surrogates)));
     }
@@ -119,12 +119,12 @@ fn holds_objects(record: &str) -> bool {
 
 fn find_example(
     record: &str,
-    mended: Option<Mended>,
+    repaired: Option<Repaired>,
     rules: Rules,
 ) -> serde_json::Result<Result<Option<CleanExample>, RecordError>> {
     let find =
         |json| Ok(normal::find(&serde_json::from_str(json)?, rules.example_keys, record.len()));
-    let Some(Mended { original, .. }) = mended else { return find(record) };
+    let Some(Repaired { original, .. }) = repaired else { return find(record) };
     let with_nulls = repair::to_json_with_nulls(original);
     let mut found = find(&with_nulls)?;
     // `record` has a number for each NaN, so it tells whether any NaN lies within the example.
@@ -149,7 +149,7 @@ fn stray(key: &str, value: &str) -> RecordError {
     bad!("{key:?} holds {value}, which is not a whole number")
 }
 
-/// What was looked for first, and the settings that name it.
+/// The key that is tried first, and the settings that choose it, for an error message.
 fn sought(rules: Rules) -> (String, &'static str) {
     match (rules.keys().next(), KeySet::all(rules.example_keys).next()) {
         (None, Some(KeySet::Messages(key))) => (format!("{key:?}"), "messages_key"),
@@ -190,7 +190,7 @@ enum FoundValue {
 struct KeySearch<'a> {
     key: Option<&'a str>,
     text: &'a mut String,
-    /// Where a list goes, if one will do.
+    /// The buffer for a list of numbers, if the value may be one.
     numbers: Option<&'a mut Vec<i64>>,
     /// Whether `true` and `false` in that list are 1 and 0.
     takes_booleans: bool,
@@ -226,7 +226,7 @@ impl<'de> Visitor<'de> for KeySearch<'_> {
         Ok(FoundValue::Text)
     }
 
-    /// Of two equal keys the later counts, as in Python.
+    /// If a key comes twice, its later value counts, as in Python.
     fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<FoundValue, A::Error> {
         let Some(key) = self.key else {
             IgnoredAny.visit_map(object)?;

@@ -23,9 +23,9 @@ const REWRITING: [Revision; 4] =
 #[derive(Default)]
 pub struct Parser {
     read: RecordBuffers,
-    /// What a template makes of what was read.
+    /// The output of a template, whose input still lies in `read`.
     made: RecordBuffers,
-    mended: Vec<u8>,
+    repaired_bytes: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -53,9 +53,9 @@ impl Parser {
         mut bytes: &'a [u8],
         rules: Rules,
     ) -> Result<Record<'a>, RecordError> {
-        let Self { read, made, mended } = self;
+        let Self { read, made, repaired_bytes } = self;
         if rules.syntax != Syntax::Value {
-            // Marks also stand mid-file, where files were joined with cat.
+            // A byte-order mark may start any record, because files get joined with `cat`.
             while let Some(rest) = bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()) {
                 bytes = rest;
             }
@@ -65,7 +65,7 @@ impl Parser {
         }
         let repaired = rules.was_utf16 && bytes.contains(&LONE_SURROGATE[0]);
         if repaired {
-            bytes = replace_lone_surrogates(bytes, mended);
+            bytes = replace_lone_surrogates(bytes, repaired_bytes);
         }
         let text = match rules.syntax {
             Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues | Syntax::Cells => {
@@ -225,12 +225,12 @@ pub fn utf8(bytes: &[u8]) -> Result<&str, RecordError> {
     })
 }
 
-fn replace_lone_surrogates<'a>(bytes: &[u8], mended: &'a mut Vec<u8>) -> &'a [u8] {
-    bytes.clone_into(mended);
+fn replace_lone_surrogates<'a>(bytes: &[u8], repaired_bytes: &'a mut Vec<u8>) -> &'a [u8] {
+    bytes.clone_into(repaired_bytes);
     for at in memchr::memmem::find_iter(bytes, &LONE_SURROGATE) {
-        char::REPLACEMENT_CHARACTER.encode_utf8(&mut mended[at..]);
+        char::REPLACEMENT_CHARACTER.encode_utf8(&mut repaired_bytes[at..]);
     }
-    mended
+    repaired_bytes
 }
 
 /// `lines`, with each CRLF made a line feed and any byte-order mark at a line's start removed.

@@ -13,7 +13,7 @@ pub fn to_strict_json(line: &str) -> (String, bool) {
 /// Like `to_strict_json`, for fields whose values matter. `NaN` becomes null, as it is how pandas
 /// writes a missing value.
 pub fn to_json_with_nulls(line: &str) -> String {
-    // JSON has this control character nowhere, so it can stand for a word of another length.
+    // Valid JSON has no NUL, so three of them can hold the place of the longer word `null`.
     mend(line, [("NaN", "\0\0\0"), ("Infinity", "1e308   ")]).0.replace("\0\0\0", "null")
 }
 

@@ -27,7 +27,7 @@ pub enum Syntax {
     Value,
 }
 
-/// What is the same for all records of a file.
+/// The settings by which all records of a file are parsed.
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {
     pub syntax: Syntax,
@@ -42,7 +42,7 @@ pub struct Rules<'a> {
 }
 
 impl<'a> Rules<'a> {
-    /// The keys to look under, best first. A `text_key` that the user set is the only one.
+    /// The keys that may hold text or ids, best first. If the user set `text_key`, no other is tried.
     pub fn keys(self) -> impl Iterator<Item = &'a str> {
         let keys = if self.prefer_ids { [IDS_KEY, TEXT_KEY] } else { [TEXT_KEY, IDS_KEY] };
         let is_default = self.text_key == TEXT_KEY && !self.text_only;

@@ -19,6 +19,6 @@ pub use engine::IdLists;
 pub use engine::id as token_id;
 pub use json::parse_json;
 pub use tokenizer::{Tokenizer, decode_builtin, missing, outside_vocabulary};
-use tokenizer::{may_differ, refused};
+
 pub use unreached::Unreached;
 pub use vocab_merges::END_OF_TEXT;

@@ -64,7 +64,7 @@ impl Folder {
         let (work, reading) = (out.join(WORK_FOLDER), Release::NEWEST);
         let folder = Self { out: out.to_owned(), work, agreement, shard, reading };
         fs::create_dir_all(out).map_err(cannot_write(out))?;
-        // Looked at before the manifest, which another shard may write at any time.
+        // The files are listed first, because another shard may write the manifest at any time.
         let mut names = fs::read_dir(out).map_err(cannot_write(out))?.flatten();
         let is_data = |name: &[u8]| !name.starts_with(b".") && name != b"lost+found";
         let is_used = names.any(|entry| is_data(entry.file_name().as_encoded_bytes()));
@@ -85,11 +85,11 @@ impl Folder {
     /// Completes the folder if every shard is done, and gives the counts of all.
     pub fn finish(&self, corpus: &Corpus) -> Result<Option<Counts>> {
         let outcome = self.publish(corpus);
-        // Two shards may end together, and one then finds the other's work gone from under it.
+        // If two shards end together, one may fail because the other has removed the work folder.
         self.finished()?.map_or(outcome.map(|()| None), |manifest| Ok(Some(manifest.counts)))
     }
 
-    /// Removes the work. Failing to does no harm: beside a manifest it is ignored.
+    /// Removes the work folder. A failure does no harm, since readers ignore it beside a manifest.
     pub fn discard(&self) {
         let _ = fs::remove_dir_all(&self.work);
     }

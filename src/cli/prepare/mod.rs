@@ -30,7 +30,7 @@ use part::{Checkpoint, PartWriter};
 
 const MAX_SHARDS: u32 = 100_000;
 
-/// A checkpoint follows each eighth more of output, but is this many bytes from the last.
+/// A checkpoint is saved whenever the output has grown by an eighth, within these limits.
 const CHECKPOINT_BYTES: RangeInclusive<u64> = 4 << 20..=256 << 20;
 
 /// Tokenize data once, into Megatron files that then serve as `data` with no tokenizer
@@ -83,7 +83,7 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     refuse_output_among_input(&job, &out)?;
     let inputs = Inputs::find(&job, &Storage::default())?;
     let corpus = Corpus::open(job, &inputs)?;
-    // The advice for slow resumes is this very command.
+    // The warning about slow resumes would only advise running this command.
     for warning in corpus.warnings().iter().filter(|it| it.kind != "slow-resume") {
         let _ = writeln!(std::io::stderr(), "warning: {}", warning.message);
     }
@@ -123,7 +123,7 @@ fn refuse_output_among_input(job: &Job, out: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Unlike a fingerprint it has the files' times, so that an edit is never taken for finished work.
+/// The digest includes the files' times, so that edited input is never taken for finished work.
 fn input_digest(corpus: &Corpus) -> String {
     let source = &corpus.sources[0];
     let times = source.listing.files.iter().map(|file| file.version.time());
@@ -147,7 +147,7 @@ fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -
     let mut part =
         PartWriter::open(&files, token_type, last.unwrap_or(Checkpoint::at(share.start)))?;
     let outcome = tokenize_into(&mut part, corpus, folder.reading, share.end, share.bytes);
-    // With nothing to continue from, corrected data need not be told from the old.
+    // No work was saved, so the folder is freed for a run on corrected data.
     if outcome.is_err() && shards == 1 && files.checkpoint() == Ok(None) {
         folder.discard();
     }

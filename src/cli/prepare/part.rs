@@ -189,7 +189,7 @@ impl<'a> PartWriter<'a> {
     /// Writes the `.idx`, and marks the shard as done.
     pub fn finish(mut self) -> Result<Counts> {
         let (written, saver) = (self.flush()?, self.saver()?);
-        // First, so that a disk that fills up now costs none of the tokens.
+        // The tokens are saved first, so that none are lost if the index fills the disk.
         saver.save(&written)?;
         let path = self.files.0.with_extension("idx");
         let write = || {

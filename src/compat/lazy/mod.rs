@@ -63,7 +63,7 @@ impl LazyFiles {
     ) -> Result<()> {
         let mut pending: Vec<_> = wanted.iter().copied().zip(0..).collect();
         pending.sort_unstable_by(|a, b| b.cmp(a));
-        // Never waits: a forked child may have inherited the lock from a thread that it lacks.
+        // The lock is only tried, because a forked child may have inherited it from a thread that it lacks.
         let (mut kept, mut own) = (self.last.try_lock().ok(), LastRecord::default());
         let record = kept.as_deref_mut().unwrap_or(&mut own);
         let mut serve = |record: &LastRecord| {

@@ -21,7 +21,7 @@ use crate::storage::Object;
 pub const FILE_SIGNATURE: &[u8] = b"ARROW1";
 pub const CONTINUATION: &[u8] = &[0xff; 4];
 
-/// Enough for the header of a batch of some twenty columns, which then takes one read.
+/// One read of this size gets the whole header of a batch of some twenty columns.
 const USUAL_HEADER_BYTES: u64 = 2 << 10;
 
 pub struct ArrowIndex {

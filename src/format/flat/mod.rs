@@ -64,7 +64,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
         }
         (Some(header), _) => header,
         (None, Some(width)) => FlatHeader::for_bare(&head, width)?,
-        // Anything may be named .bin.
+        // Other formats are named `.bin` too, so the next family is asked.
         (None, None) if has_extension(&file.path, &["bin"]) => return Ok(None),
         (None, None) => return Err(NO_BARE_WIDTH.into()),
     };

@@ -51,7 +51,7 @@ impl TokenType {
         }
     }
 
-    /// What no id can be comes out as 2^31 or more.
+    /// Appends stored ids. A negative or oversized value becomes 2^31 or more, which no vocabulary has.
     pub fn widen(self, bytes: &[u8], out: &mut Vec<u32>) {
         fn each<const N: usize>(bytes: &[u8], out: &mut Vec<u32>, id: impl Fn([u8; N]) -> u32) {
             vectorised(
@@ -150,7 +150,7 @@ impl IndexHeader {
     }
 
     pub fn extent(&self, bytes: &[u8], document: usize) -> Result<Extent, RecordError> {
-        // With its neighbours in order too, one wrong entry cannot deliver a sequence twice.
+        // The neighbours are checked too, so that one wrong entry cannot deliver a sequence twice.
         let around =
             [document.max(1) - 1, document, document + 1, self.documents.min(document + 2)];
         let boundaries @ [_, first, last, _] = around.map(|at| self.boundary(bytes, at));

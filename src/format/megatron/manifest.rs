@@ -72,7 +72,7 @@ impl Manifest {
 
     /// The manifest of a folder whose data is about to be read, which must then be finished.
     pub fn of_finished(storage: &Storage, folder: &Path) -> Result<Option<Self>> {
-        // In this order, because `prepare` writes the manifest before it removes its work.
+        // The work is looked for first, because `prepare` writes the manifest before it removes the work.
         let has_work = storage.exists(&folder.join(WORK_FOLDER))?;
         let manifest = Self::read(storage, folder)?;
         if has_work && manifest.is_none() {

@@ -25,7 +25,7 @@ pub struct MegatronTokens {
     index: Mapped,
     untrained: Option<Mapped>,
     header: IndexHeader,
-    /// `None` inside if too many files were open when it was first read.
+    /// The open `.bin`, or `None` if too many files were open when it was first read.
     kept_open: OnceLock<Option<Arc<dyn Handle>>>,
 }
 

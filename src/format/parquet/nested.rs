@@ -85,7 +85,7 @@ impl RowWriter<'_> {
         let present = members.filter(|((_, field), _)| keeps_nulls || **field != Field::Null);
         write_all(present, *b"{}", out, |((name, field), schema), out| {
             write_key(name, out);
-            // Of an example's media, all that counts is whether there are any.
+            // Only a count of an example's media is written, since nothing reads their bytes.
             let is_medium = is_top && *nulls == Nulls::LeftOut && MEDIA_KEYS.contains(&&**name);
             match field {
                 Field::ListInternal(list) if is_medium => write_json(&list.len(), out),

@@ -129,7 +129,7 @@ impl ReadRows for GroupReader {
 impl GroupReader {
     fn open(&mut self) -> Result<(), Fault> {
         let (table, group) = (&*self.table, &self.table.row_groups[self.row_group]);
-        // The library decodes a value whole, so this is the one chance to refuse it unread.
+        // The library decodes a value whole, so a huge one must be refused from the footer's sizes.
         if group.bytes / group.rows > MAX_RECORD_BYTES as u64 + BLOCK_BYTES {
             return Err(Fault::Damage(too_long(Syntax::Value)));
         }

@@ -1,4 +1,4 @@
-//! The little of a Parquet file's footer that reading it needs, and the choice of its columns.
+//! The parts of a Parquet file's footer that are kept for reading it, and the choice of its columns.
 
 use std::sync::Arc;
 

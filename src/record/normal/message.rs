@@ -67,7 +67,7 @@ pub fn read_all(name: &str, list: &Value, found: &mut Notes) -> Result<Vec<Messa
         found.note_if(exchange.is_some(), Respelling::Exchanges);
         found.revisions.note_if(exchange.is_some(), Revision::OtherShape);
         for given in exchange.unwrap_or_else(|| vec![given]) {
-            let turn = Turn::read(&given, found);
+            let turn = ParsedMessage::read(&given, found);
             let turn = turn.map_err(|it| it.about(format_args!("message {number} of {name}")))?;
             match messages.last_mut() {
                 // Calls that follow the assistant's words, or each other, are one turn.
@@ -136,7 +136,7 @@ fn known_role(name: &str) -> Option<&'static str> {
 
 /// What one message says.
 #[derive(Default)]
-struct Turn {
+struct ParsedMessage {
     role: Value,
     content: Option<Value>,
     reasoning: Option<Value>,
@@ -149,7 +149,7 @@ struct Turn {
     content_key: &'static str,
 }
 
-impl Turn {
+impl ParsedMessage {
     fn read(given: &Value, found: &mut Notes) -> Result<Self, RecordError> {
         if given.kind() != ValueKind::Map {
             return Err(bad!("is {}, not an object with a role and a content", describe(given)));
@@ -334,7 +334,7 @@ impl Turn {
             _ => Some((key, value)),
         };
         let mut fields: Vec<(Value, Value)> = pairs(given).filter_map(renamed).collect();
-        // Of equal keys, the first decides the order and the last decides the value.
+        // A key that comes twice keeps its first position and takes its last value.
         fields.push(("role".into(), self.role));
         fields.extend(self.content.map(|content| ("content".into(), content)));
         match self.calls.is_empty() {

@@ -168,7 +168,7 @@ impl ExampleReader<'_> {
         is_turn: bool,
     ) -> Result<Option<Example>, RecordError> {
         let record = self.record;
-        // A null is found too, so that the error can name it.
+        // A null counts as present, so that the error can name its key.
         let null = |key| record.get_attr(key).ok().filter(Value::is_none);
         let answer = (answers.iter().find_map(|&key| Some((key, look_up(record, key)?))))
             .or_else(|| answers.iter().find_map(|&key| Some((key, null(key)?))));
@@ -370,7 +370,7 @@ impl ExampleReader<'_> {
         Ok(Example::Conversation(conversation))
     }
 
-    /// A field named `image` alone proves nothing: it may name a container's image.
+    /// A message must refer to the medium, because a field `image` may just name a container's image.
     fn refuse_media(&self, messages: &[Message]) -> Result<(), RecordError> {
         let is_given = |key: &&str| field(self.record, key).is_some_and(|it| it.is_true());
         let has_tag = |message: &Message| {

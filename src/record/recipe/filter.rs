@@ -37,7 +37,7 @@ impl Filter {
         if fields.paths().next().is_none() {
             fail!(Settings, "where: {:?} names no field", excerpt(expression));
         }
-        // An environment keeps only templates, not expressions.
+        // An environment cannot store an expression, so the expression is wrapped in a template.
         let template = format!("{{% if ({expression}) %}}1{{% endif %}}");
         environment
             .add_template_owned(NAME, template)

@@ -29,7 +29,7 @@ pub enum Rendered {
 impl RecordTemplate {
     pub fn compile(setting: &TemplateSetting) -> Result<Self> {
         let mut environment = environment();
-        // "None" in a text is never what was meant.
+        // Printing a null is an error, because nobody means to train on the word "None".
         environment.set_formatter(|out, state, value| match value.is_none() {
             true => Err(Error::from(ErrorKind::UndefinedError)),
             false => escape_formatter(out, state, &printed(value)),
@@ -85,7 +85,7 @@ impl RecordTemplate {
                 let mut messages = Vec::new();
                 for _ in turns {
                     let (role, content) = (render()?, render()?);
-                    // An optional system prompt is the usual reason for an empty one.
+                    // An empty system message is left out, since it comes from a record without a prompt.
                     if role != "system" || !content.is_empty() {
                         messages.push(Value::from_pairs([("role", role), ("content", content)]));
                     }

@@ -13,7 +13,7 @@ use std::ops::Range;
 use minijinja::Value;
 
 use super::offsets::SpecialTexts;
-use super::template::Template;
+use super::template::ChatTemplate;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{Conversation, Message, field, items, with_field};
 use crate::record::python::is_space;
@@ -25,11 +25,11 @@ const MARK: &str = "Zq7batchring";
 const ENDING_BYTES: [usize; 4] = [256, 64, 24, 8];
 
 pub struct Answers<'a> {
-    template: &'a Template,
+    template: &'a ChatTemplate,
     specials: &'a SpecialTexts,
     conversation: &'a Conversation,
     text: &'a str,
-    /// How marks start. The text does not have it.
+    /// The prefix of every mark, which is chosen so that the text does not contain it.
     stem: String,
     /// The messages with their marks, unless those change the text.
     messages: Vec<Value>,
@@ -46,7 +46,7 @@ struct Render {
 impl<'a> Answers<'a> {
     /// `text` is the whole conversation, rendered.
     pub fn new(
-        template: &'a Template,
+        template: &'a ChatTemplate,
         specials: &'a SpecialTexts,
         conversation: &'a Conversation,
         text: &'a str,
@@ -56,7 +56,7 @@ impl<'a> Answers<'a> {
         let given = conversation.messages.iter().map(|message| message.fields.clone()).collect();
         let mut answers =
             Self { template, specials, conversation, text, stem, messages: given, marks: vec![] };
-        // A mark in a blank message, such as a command's empty output, is more likely to show.
+        // A mark in a blank message may change what the template writes, so a second try leaves those out.
         for marks_blank in [true, false] {
             let messages = answers.marked(marks_blank);
             if let Some(render) = answers.render(&messages, false).ok().filter(|it| it.text == text)
@@ -120,7 +120,7 @@ impl<'a> Answers<'a> {
             (None, _) if !has_calls && !self.marks.is_empty() && self.messages[at] != *message => {
                 return Err(bad!("the chat template leaves out message {}", at + 1));
             }
-            // With no mark to stop it, the search would run on to the end of a later turn.
+            // Without marks, the search could run on to the end of a later turn, so the turn must match whole.
             _ if self.marks.is_empty()
                 && at + 1 < self.messages.len()
                 && !self.text[start..].starts_with(body.trim_end_matches(is_space)) =>

@@ -25,7 +25,7 @@ pub fn check_trained(
             let name = field(&function, "name").unwrap_or_default();
             let arguments = field(&function, "arguments").unwrap_or_default();
             let mut parts = pairs(&arguments).map(|(_, value)| value).chain([name.clone()]);
-            // An escape may stand for any other letter.
+            // Only ASCII is compared, because the template may escape other letters.
             if !parts.all(|part| rest.contains(last_word(&part, char::is_ascii_alphanumeric))) {
                 let name = excerpt(&name.to_string());
                 return Err(bad!(

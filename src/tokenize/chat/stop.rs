@@ -1,9 +1,9 @@
 //! Whether a template's loss teaches a model to stop.
 //!
-//! With a token added, the ids would no longer be transformers', so the user is warned instead.
+//! Adding a stop token would make the ids differ from those of transformers, so the user is warned.
 
-use super::Spanned;
 use super::offsets::SpecialTexts;
+use super::template::TrainedText;
 
 /// The tokens that can end generation.
 pub struct Stops<'a> {
@@ -15,7 +15,7 @@ pub struct Stops<'a> {
 impl Stops<'_> {
     /// Says how to correct the template, if the last answer's loss has no stop token. `last_words`
     /// end the answers of the rendered conversation.
-    pub fn warning(&self, (text, spans): &Spanned, last_words: &[String]) -> Option<String> {
+    pub fn warning(&self, (text, spans): &TrainedText, last_words: &[String]) -> Option<String> {
         let (last_word, earlier_words) = last_words.split_last()?;
         let (span, at) = (spans.iter().rev())
             .find_map(|span| Some((span, span.start + text[span.clone()].rfind(last_word)?)))?;

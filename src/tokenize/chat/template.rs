@@ -21,7 +21,10 @@ const MARKS_BLOCKS: &str = "batchring_marks_blocks";
 const OPEN: &str = "\u{fdd0}(";
 const CLOSE: &str = "\u{fdd0})";
 
-pub struct Template {
+/// A text, and the parts of it to train on, in order.
+pub type TrainedText = (String, Vec<Range<usize>>);
+
+pub struct ChatTemplate {
     environment: Environment<'static>,
     /// Whether the template has `{% generation %}` blocks.
     pub has_tags: bool,
@@ -31,7 +34,7 @@ pub struct Template {
     pub words: HashSet<String>,
 }
 
-impl Template {
+impl ChatTemplate {
     /// `tokens` are the special tokens, under names such as `bos_token`.
     pub fn compile(source: &str, tokens: &[(String, String)]) -> Result<Self, RecordError> {
         let source = source.replace("\r\n", "\n").replace('\r', "\n");

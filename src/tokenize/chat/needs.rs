@@ -5,7 +5,7 @@
 
 use minijinja::Value;
 
-use super::template::Template;
+use super::template::ChatTemplate;
 use crate::record::error::RecordError;
 use crate::record::example::{Conversation, Message, field, items, pairs, with_field};
 use crate::record::python::dumps;
@@ -55,7 +55,7 @@ const PLAIN: &str = r#"[{"role": "system", "content": " Be brief. "},
     {"role": "user", "content": " When? "}, {"role": "assistant", "content": " Now "}]"#;
 
 #[derive(Clone, Copy, Default)]
-pub struct Habits {
+pub struct TemplateNeeds {
     wants_parts: bool,
     wants_arguments_as_json: bool,
     wants_results_as_json: bool,
@@ -65,23 +65,23 @@ pub struct Habits {
     ignored: Revisions,
 }
 
-impl Habits {
-    pub fn of(template: &Template) -> Self {
-        let render = |habits: Self, trial: &str| {
+impl TemplateNeeds {
+    pub fn of(template: &ChatTemplate) -> Self {
+        let render = |needs: Self, trial: &str| {
             let trial: Value = serde_json::from_str(trial).expect("the trials are JSON");
-            let messages: Result<Vec<_>, _> = items(&trial).map(|it| habits.adapt(&it)).collect();
+            let messages: Result<Vec<_>, _> = items(&trial).map(|it| needs.adapt(&it)).collect();
             messages.and_then(|it| template.render(&Conversation::default(), &it, false))
         };
-        let shows = |habits, trial| {
-            render(habits, trial)
+        let shows = |needs, trial| {
+            render(needs, trial)
                 .is_ok_and(|text| text.contains("Brest") && !text.contains("'Brest'"))
         };
-        let mut habits = Self::default();
+        let mut needs = Self::default();
         let mut try_out = |trial, change: fn(&mut Self)| {
-            let mut other = habits;
+            let mut other = needs;
             change(&mut other);
-            if !shows(habits, trial) && shows(other, trial) {
-                habits = other;
+            if !shows(needs, trial) && shows(other, trial) {
+                needs = other;
             }
         };
         try_out(WITH_WORDS, |it| it.wants_parts = true);
@@ -94,19 +94,19 @@ impl Habits {
         };
         let plain = as_it_is(PLAIN);
         for (rule, trial) in VARIANTS {
-            habits.ignored.note_if(plain.is_some() && as_it_is(trial) == plain, rule);
+            needs.ignored.note_if(plain.is_some() && as_it_is(trial) == plain, rule);
         }
-        habits.ignored.note_if(!template.words.contains("tools"), Revision::Tools);
-        habits
+        needs.ignored.note_if(!template.words.contains("tools"), Revision::Tools);
+        needs
             .ignored
             .note_if(!template.words.contains("enable_thinking"), Revision::ThinkingSwitch);
-        habits
+        needs
     }
 
     /// Takes back the rules of reading that make no difference to the `template`'s text.
     pub fn forget_ignored(
         self,
-        template: &Template,
+        template: &ChatTemplate,
         conversation: &Conversation,
         revisions: &mut Revisions,
     ) {
