@@ -138,7 +138,7 @@ impl CompactBatch {
         touching.map(|segment| (segment, clip(&segment.tokens, part)))
     }
 
-    /// The runs of `part` that are targets when moved `shift` tokens to the right.
+    /// The runs of tokens in `part` that have a target `shift` tokens to their right.
     pub(super) fn targets_in(
         &self,
         part: &Range<usize>,

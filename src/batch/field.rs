@@ -69,7 +69,7 @@ impl Form {
         self.fields.contains(&field)
     }
 
-    /// `sliding_window`, or one that hides nothing.
+    /// Returns `sliding_window`, or else a window so wide that it hides nothing.
     pub fn window(&self) -> u32 {
         self.sliding_window.unwrap_or(u32::MAX)
     }

@@ -16,7 +16,8 @@ pub struct Flat {
 }
 
 impl Flat {
-    /// The flat batch of `bytes` bytes behind a share of this shape, if there can be one.
+    /// Works out the sizes of a flat batch from its `bytes` and from the `shape` of one
+    /// context-parallel share of it. Returns `None` if they do not fit together.
     pub fn of(form: &Form, shape: Shape, cp_size: u32, bytes: usize) -> Option<Self> {
         let (width, segments) =
             (shape.width.checked_mul(cp_size)?, shape.boundaries.checked_sub(1)?);

@@ -44,8 +44,9 @@ pub fn block_table(batch: &CompactBatch, window: usize, table: usize, out: &mut 
     }
 }
 
-/// The key blocks that a block of queries meets, or backward the reverse, and among them those that
-/// it meets in full. Both are runs, because a later token never reaches further back.
+/// Returns the blocks of keys that a block of queries attends to, and among them those that it
+/// attends to in full. If `is_backward`, keys and queries change roles. Both results are ranges,
+/// because a later token never reaches further back than an earlier one.
 fn reach(
     batch: &CompactBatch,
     window: usize,

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use super::print;
+use super::output::print;
 use super::rows::{self, FIELDS, LEGEND};
 use crate::client::{Batch, BatchLocation, Host, Next, Opening, Reader};
 use crate::error::{ErrorKind, Result, error};

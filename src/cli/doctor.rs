@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::print;
+use super::output::print;
 use crate::error::{Result, fail};
 use crate::gpu::{Device, DeviceMemory, Pinned, SelfCheck, driver_version};
 use crate::job::Backing;

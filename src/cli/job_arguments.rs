@@ -21,14 +21,16 @@ pub struct JobArguments {
 }
 
 impl JobArguments {
-    /// The file's settings with the flags over them. Paths are relative to the working folder.
+    /// Returns the file's settings, overridden by the flags. Paths are relative to the working
+    /// folder.
     pub fn settings(self) -> Result<Settings> {
         let mut settings = self.file.as_deref().map(read_job_file).transpose()?.unwrap_or_default();
         settings.extend(self.flags);
         Ok(settings)
     }
 
-    /// The job, for a command that is of use before its user has chosen a `seq_len`.
+    /// Parses the job with a default `seq_len`, for a command that is useful before its user has
+    /// chosen one.
     pub fn job_with_any_rows(self) -> Result<Job> {
         let mut settings = self.settings()?;
         settings.entry("seq_len").or_insert(USUAL_SEQ_LEN.into());

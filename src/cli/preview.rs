@@ -20,7 +20,8 @@ use crate::storage::Storage;
 use crate::stream::{Batches, Continuation, Stream};
 use crate::text::without_bom;
 
-/// Short enough to read. Give the job's own `--seq-len` to see the very rows that it trains on.
+/// Rows of this length are short enough to read. The job's own `--seq-len` shows the very rows that
+/// it trains on.
 const DEFAULT_SEQ_LEN: u32 = 256;
 const DEFAULT_ROWS: u64 = 4;
 const MAX_TOKENS: u64 = 1 << 26;
@@ -116,11 +117,11 @@ pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Resul
         if !spellings.is_empty() {
             output["spellings"] = json!(spellings);
         }
-        return super::print(&format!("{output}\n"));
+        return super::output::print(&format!("{output}\n"));
     }
     let rows = rows::render(&rows, true);
     if is_traced {
-        return super::print(&format!(
+        return super::output::print(&format!(
             "epoch {}, step {}\n\n{rows}{LEGEND}\n",
             last.epoch, last.step
         ));
@@ -132,7 +133,10 @@ pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Resul
         stream.corpus.record_warnings.iter().map(|it| format!("warning: {}", it.message));
     let notes: String =
         rows::spellings(&spellings).into_iter().chain(warnings).map(|it| it + "\n").collect();
-    super::print(&format!("{rows}{LEGEND}\nRead for these rows: {}.\n{notes}", counts.join(", ")))
+    super::output::print(&format!(
+        "{rows}{LEGEND}\nRead for these rows: {}.\n{notes}",
+        counts.join(", ")
+    ))
 }
 
 /// The spellings that the records in the first blocks of the first source have.

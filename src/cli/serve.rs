@@ -33,7 +33,8 @@ pub fn run(arguments: ServeArguments) -> Result<()> {
         let files: usize = stream.corpus.sources.iter().map(|source| source.file_count()).sum();
         let (workers, address) = (stream.corpus.workers(), printable(&address.to_string()));
         // A daemon whose output has nowhere to go can still serve.
-        let _ =
-            super::print(&format!("files: {files}, workers: {workers}, listening on {address}\n"));
+        let _ = super::output::print(&format!(
+            "files: {files}, workers: {workers}, listening on {address}\n"
+        ));
     })
 }

@@ -32,7 +32,8 @@ const _: () = assert!(size_of::<Task>() == 80);
 
 pub struct Burst {
     gpu: &'static Gpu,
-    /// Not the ring's slots, because the kernels trust a flat batch and a reader could change it.
+    /// The batches are staged here and not in the ring's slots, because the kernels trust a flat
+    /// batch and a reader could change a slot.
     staging: Staging,
     scratch: DeviceMemory,
     form: Form,
@@ -51,7 +52,7 @@ struct Gathered {
 }
 
 impl Burst {
-    /// With room for at most `count` batches. `cp_share` is `cp_rank` and `cp_size`.
+    /// Makes a burst with room for `count` batches. `cp_share` is `cp_rank` and `cp_size`.
     pub fn new(
         gpu: &'static Gpu,
         form: &Form,

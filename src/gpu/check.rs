@@ -15,7 +15,8 @@ const ROWS: [&[u32]; 2] = [&[290, 1, 7], &[45, 256]];
 pub struct SelfCheck<'a> {
     gpu: &'static Gpu,
     stream: CudaStream,
-    /// Its first [`SelfCheck::BYTES`] are used: the arrays, and at the end the flat batch.
+    /// The check uses the first [`SelfCheck::BYTES`] of this memory. The arrays lie at their start,
+    /// and the flat batch at their end.
     memory: &'a DeviceMemory,
     batch: CompactBatch,
     form: Form,

@@ -16,7 +16,7 @@ use crate::sync::Unpoisoned;
 /// A reader's batches may take one part in this many of a device's memory.
 const BUDGET_DIVISOR: usize = 4;
 
-/// A GPU as this process sees it. Knowing of it takes none of its memory.
+/// A GPU as this process sees it. This value takes none of the GPU's memory, as it has no context.
 #[derive(Clone, Debug)]
 pub struct Device {
     pub(super) handle: sys::CUdevice,
@@ -63,7 +63,8 @@ impl Device {
         (0..count).map(Self::describe).collect()
     }
 
-    /// The device of that number; else the one that is current on this thread; else the first.
+    /// Chooses the device of that number. Without one it takes the device that is current on this
+    /// thread, or else the first.
     pub fn choose(number: Option<u16>) -> Result<Self> {
         let (all, mut current) = (Self::all()?, -1);
         // SAFETY: it writes one number, or fails because no context is current.
@@ -189,7 +190,8 @@ impl Gpu {
         Ok(self.kernels.get_or_init(|| kernels))
     }
 
-    /// Gives something back to the driver. If that fails the context is lost, and took it along.
+    /// Gives something back to the driver. A failure is ignored, because it means that the context
+    /// is lost with all that it held.
     pub(super) fn give_back(&self, free: impl FnOnce() -> Result<()>) {
         let _ = self.enter().and_then(|_entered| free());
     }

@@ -41,7 +41,7 @@ pub(super) struct Output {
 }
 
 impl BatchArgument {
-    /// For a flat batch that lies at `start` on the device.
+    /// Describes a flat batch that lies at `start` on the device.
     pub fn new(form: &Form, cp_share: [u32; 2], flat: Flat, start: DevicePointer) -> Self {
         let (Flat { rows, width, segments, runs, .. }, offsets) = (flat, flat.offsets());
         let arrays = std::array::from_fn(|array| start + offsets[array] as u64);

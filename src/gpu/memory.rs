@@ -46,8 +46,8 @@ impl DeviceMemory {
         Ok(Self { gpu, start, bytes, is_mapped: false })
     }
 
-    /// At least `bytes`, and a descriptor by which another process can map them. Unlike the older
-    /// IPC handles, this memory outlives the process that made it.
+    /// Allocates at least `bytes`, and returns a descriptor by which another process can map them.
+    /// Unlike that of the older IPC handles, this memory outlives the process that made it.
     pub fn exported(gpu: &'static Gpu, bytes: usize) -> Result<(Self, OwnedFd)> {
         let _entered = gpu.enter()?;
         let properties = sys::CUmemAllocationProp {

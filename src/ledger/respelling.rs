@@ -1,4 +1,4 @@
-//! The ways in which a record may differ from its clean twin, and how often each was met.
+//! The ways in which a record may differ from the standard spelling, and how often each was met.
 
 use std::ops::AddAssign;
 
@@ -62,7 +62,7 @@ impl Respellings {
     }
 }
 
-/// The records of each kind.
+/// For each kind of respelling, the number of records that needed it.
 #[derive(Clone, Copy, Default)]
 pub struct RespellingCounts([u64; KINDS.len()]);
 

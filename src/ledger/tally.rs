@@ -5,10 +5,11 @@ use serde_json::{Map, Value, json};
 use super::Ledger;
 use crate::state::SourceCursor;
 
-/// What a batch was late for.
+/// The stage that a late batch was waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// A ring's first batch, which also waits for the daemon and a whole window.
+    /// The batch was a ring's first, which also waits for the daemon to start and for a whole
+    /// window.
     Start,
     Read,
     Tokenize,
@@ -53,7 +54,8 @@ impl Waits {
 }
 
 impl Tally {
-    /// The next slots come from another ring, which reads its window anew.
+    /// Notes that the next slots come from another ring. That ring reads its window anew, so the
+    /// buffered tokens count as passed over.
     pub fn leave_ring(&mut self) {
         self.passed_tokens += std::mem::take(&mut self.buffered_tokens);
     }

@@ -37,7 +37,8 @@ pub fn best_fit(segments: &[Segment], seq_len: u32) -> Rows {
     packed
 }
 
-/// The `pair` of each segment's length and index, by a radix sort. Usual lengths are one digit.
+/// Returns the `pair` of each segment's length and index, longest first. It is a radix sort, in
+/// which the usual lengths have one digit.
 fn longest_first(segments: &[Segment]) -> Vec<u64> {
     const DIGIT_BITS: u32 = 14;
     let indices = 0..u32::try_from(segments.len()).expect("a window has fewer than 2^32 segments");
@@ -68,7 +69,7 @@ struct OpenRows {
 }
 
 impl OpenRows {
-    /// The row's room and number. `len` never grows from one call to the next.
+    /// Returns the row's room and number. `len` must never grow from one call to the next.
     fn take_fullest_for(&mut self, len: u32) -> Option<(u32, u32)> {
         while self.too_full.peek().is_some_and(|&emptiest| emptiest >= pair(len, 0)) {
             self.fitting.extend(self.too_full.pop());
@@ -86,8 +87,9 @@ impl OpenRows {
     }
 }
 
-/// Orders as the tuple does, in one comparison. Every machine packs all ranks' rows, so on prepared
-/// data this file is much of a daemon's work.
+/// Joins two numbers into one that orders as their tuple would, in one comparison. Speed matters
+/// here because every machine packs the rows of all ranks, which on prepared data is much of a
+/// daemon's work.
 fn pair(first: u32, second: u32) -> u64 {
     u64::from(first) << 32 | u64::from(second)
 }

@@ -43,16 +43,17 @@ impl Deal {
     }
 }
 
-/// Gives each row in turn to the lightest hand that is not yet full, so all get equally many.
-fn share_out(rows: &[usize], hands: usize, cost: impl Fn(usize) -> u64) -> Vec<Vec<usize>> {
-    let capacity = rows.len() / hands;
-    let mut dealt: Vec<_> = (0..hands).map(|_| Vec::with_capacity(capacity)).collect();
-    let mut lightest: BinaryHeap<_> = (0..hands).map(|hand| Reverse((0u128, hand))).collect();
+/// Shares rows out among ranks or batches. Each row in turn goes to the cheapest group that is not
+/// yet full, so all get equally many.
+fn share_out(rows: &[usize], groups: usize, cost: impl Fn(usize) -> u64) -> Vec<Vec<usize>> {
+    let capacity = rows.len() / groups;
+    let mut dealt: Vec<_> = (0..groups).map(|_| Vec::with_capacity(capacity)).collect();
+    let mut cheapest: BinaryHeap<_> = (0..groups).map(|group| Reverse((0u128, group))).collect();
     for &row in rows {
-        let Reverse((load, hand)) = lightest.pop().expect("the hands hold exactly the rows");
-        dealt[hand].push(row);
-        if dealt[hand].len() < capacity {
-            lightest.push(Reverse((load + u128::from(cost(row)), hand)));
+        let Reverse((load, group)) = cheapest.pop().expect("the groups hold exactly the rows");
+        dealt[group].push(row);
+        if dealt[group].len() < capacity {
+            cheapest.push(Reverse((load + u128::from(cost(row)), group)));
         }
     }
     dealt

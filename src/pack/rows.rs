@@ -17,7 +17,8 @@ impl Segment {
         Self { document, start, len, repeated: 0 }
     }
 
-    /// Leading tokens without loss: the repeated ones, or else the first, which nothing predicts.
+    /// Counts the leading tokens that get no loss. They are the repeated ones, or else the first,
+    /// which nothing predicts.
     pub fn untrained(&self) -> u32 {
         self.repeated.max(1)
     }
@@ -26,7 +27,8 @@ impl Segment {
         self.len - self.untrained()
     }
 
-    /// Cuts it into pieces of at most `seq_len`, each beginning with `overlap` tokens of the last.
+    /// Cuts the segment into pieces of at most `seq_len` tokens. Each later piece begins with the
+    /// last `overlap` tokens of the one before.
     pub fn split(self, seq_len: u32, overlap: u32) -> impl Iterator<Item = Self> {
         let end = self.start + self.len;
         let first = Self { len: self.len.min(seq_len), ..self };

@@ -67,9 +67,9 @@ extern "C" fn open_gate() {
     let _ = HELD_FOR_FORK.try_with(RefCell::take);
 }
 
-/// fastokens' pool would also fight ours for the cores. It is sized once, by an environment variable,
-/// which is not a library's to set, and by the cores of the thread that asks first. So the first to
-/// ask is a thread with one core.
+/// Keeps fastokens from starting its pool, which would also compete with our workers for the cores.
+/// The pool gets its size once, from an environment variable that a library must not set, or else
+/// from the cores of the first thread that asks. So a thread with one core asks first.
 pub fn deny_fastokens_its_pool() {
     let ask_with_one_core = || {
         let this_thread = Pid::from_raw(0);
@@ -78,7 +78,7 @@ pub fn deny_fastokens_its_pool() {
         one.set((0..CpuSet::count()).find(|&core| usable.is_set(core) == Ok(true)).unwrap_or(0))?;
         sched_setaffinity(this_thread, &one).map(|()| fastokens::fanout::threads())
     };
-    // Where this fails the pool starts, and a child does the pool's share of the work itself.
+    // If this fails, the pool starts. A forked child then does the pool's share of the work itself.
     if let Ok(thread) = std::thread::Builder::new().spawn(ask_with_one_core) {
         let _ = thread.join();
     }

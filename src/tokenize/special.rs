@@ -21,7 +21,7 @@ pub struct Frame {
 pub struct Specials {
     pub prefix: Vec<u32>,
     pub suffix: Vec<u32>,
-    /// Added unless the document already ends with it.
+    /// This token is added unless the document already ends with it.
     pub eos: Option<u32>,
     pub pad: u32,
 }
@@ -82,7 +82,8 @@ impl Specials {
         let pad = job.pad_id.or_else(|| configured("pad")).or(eos).or(own_eos).unwrap_or(0);
         let Frame { prefix, mut suffix } =
             if eos.is_some() || job.eos == Eos::Frame { frame } else { Frame::default() };
-        // Left to `eos`, so that a text that ends with it does not get a second.
+        // An EOS in the suffix is left to `eos`, so that a text that ends with it does not get a
+        // second.
         suffix.pop_if(|last| Some(*last) == eos);
         if let Some(id) = prefix.iter().chain(&suffix).find(|&&id| id >= vocab_size) {
             fail!(

@@ -19,11 +19,11 @@ const ID_LIMIT: u32 = 1 << 31;
 
 /// An engine, and the special tokens that go around each document.
 pub struct Tokenizer {
-    /// A job of token ids may have none, and then perhaps no vocabulary either.
+    /// A job of token ids may have no engine, and then perhaps no vocabulary either.
     pub(super) engine: Option<Engine>,
     vocabulary: Option<Vocabulary>,
     specials: Specials,
-    /// What ends a record of ids. They are taken as they are unless `eos` names a token.
+    /// The token that is added to a record of ids. There is one only if the `eos` setting names it.
     named_eos: Option<u32>,
     split_special_tokens: bool,
     /// The chat templates, if the job's data has conversations or completions.
@@ -46,7 +46,8 @@ impl Tokenizer {
             eos_id: specials.eos,
             pad_id: specials.pad,
         };
-        // A pair of files is made into a tokenizer with the help of all the others.
+        // Every config file matters to `vocab.json` and `merges.txt`, which get their added tokens
+        // from those.
         let matters = |file: &str| {
             usual_eos.is_some() || Specials::could_depend_on(file, job, &engine, config)
         };
@@ -217,7 +218,7 @@ impl Tokenizer {
     }
 }
 
-/// For a job with no tokenizer that has met text in a `record`, which is named by its file and line.
+/// The error of a job that has no tokenizer and has met text. `record` names the file and the line.
 pub fn missing(record: &str) -> Error {
     error!(
         Settings,

@@ -10,18 +10,18 @@ use crate::job::Job;
 use crate::ledger::{Counts, RespellingCounts};
 use crate::stream::Document;
 
-/// Each costs reading its file up to it, to find its line.
+/// Few are shown, because finding a bad record's line means reading its file up to it.
 const BAD_RECORDS_SHOWN: usize = 5;
 
 /// What one reading of the data, or of a sample, has found.
 pub struct Findings {
     /// Each document's length, in the order of the first epoch.
     pub lengths: Vec<u32>,
-    /// Beside each, if the data has examples.
+    /// Each document's first target. The list is empty unless the data has examples.
     pub first_targets: Vec<Option<NonZeroU32>>,
     pub counts: Counts,
     pub respellings: RespellingCounts,
-    /// The earliest in the files, of those that came first in their blocks.
+    /// A block tells only its first bad record. These are the earliest of those.
     pub bad: Vec<BadRecord>,
     pub share_read: f64,
 }

@@ -9,7 +9,7 @@ mod warnings;
 use std::sync::Arc;
 
 use super::job_arguments::JobArguments;
-use super::print;
+use super::output::print;
 use crate::blocks::Corpus;
 use crate::catalog::Inputs;
 use crate::error::Result;

@@ -14,7 +14,7 @@ use std::sync::mpsc::sync_channel;
 use indicatif::HumanCount;
 
 use super::job_arguments::JobArguments;
-use super::print;
+use super::output::print;
 use super::progress::Progress;
 use crate::blocks::{Corpus, Naming, Scan};
 use crate::catalog::{Inputs, Listing};

@@ -55,7 +55,7 @@ pub fn run(arguments: StatusArguments) -> Result<()> {
             format!("{}{}", if redraws { "\x1b[H\x1b[2J" } else { "" }, table::render(&daemons))
         };
         if !arguments.watch {
-            return super::print(&text);
+            return super::output::print(&text);
         }
         if io::stdout().write_all(text.as_bytes()).is_err() {
             return Ok(());
@@ -87,7 +87,8 @@ fn ask_all(only: Option<u32>) -> Result<Vec<Value>> {
     Ok(channels.into_iter().filter_map(answer).collect())
 }
 
-/// A stopped daemon's queue fills up with earlier looks, and an ordinary connect would then hang.
+/// Connects without waiting. A stopped daemon accepts nobody, so earlier runs of this command fill
+/// its queue, and an ordinary connect would then hang.
 fn connect_at_once(address: &Address) -> nix::Result<UnixStream> {
     let name = UnixAddr::new_abstract(&address.to_string().as_bytes()[1..])?;
     let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;

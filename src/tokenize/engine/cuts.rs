@@ -2,7 +2,7 @@
 //!
 //! BPE only ever joins two neighbours, by one of its merges. If no merge has a left side that ends
 //! in one byte and a right side that starts with another, nothing is ever joined across that pair,
-//! and each side merges as it would alone. The parts are shorter and come again more often. For
+//! and each side merges as it would alone. The pieces are shorter and come again more often. For
 //! Llama 2 and Mistral, whose one word is the whole document, this is all the cutting there is.
 
 use tokenizers::models::bpe::BpeConfig;
@@ -10,11 +10,11 @@ use tokenizers::pipeline::Span;
 
 use super::alphabet;
 
-/// By two bytes as a little-endian number, 1 if a cut between them is safe.
+/// For two bytes as a little-endian number, the entry is 1 if a cut between them is safe.
 pub struct Cuts(Box<[u8; 1 << 16]>);
 
 impl Cuts {
-    /// `None` if a word's ids depend on more than its merges.
+    /// Returns `None` if a word's ids depend on more than its merges.
     pub fn of(bpe: &BpeConfig) -> Option<Self> {
         let affixes = [&bpe.continuing_subword_prefix, &bpe.end_of_word_suffix];
         // An unknown character is left out, or fused with the next, which makes new neighbours.
@@ -38,9 +38,9 @@ impl Cuts {
         Some(cuts)
     }
 
-    /// Appends the parts of a `word` of `text`.
-    pub fn cut(&self, text: &str, word: Span, parts: &mut Vec<Span>) {
-        // A chunk at a time, with no branch on what its bytes are.
+    /// Appends the pieces of a `word` of `text`.
+    pub fn cut(&self, text: &str, word: Span, pieces: &mut Vec<Span>) {
+        // Each chunk is searched without a branch on what its bytes are.
         const CHUNK: usize = 256;
         let (bytes, mut start, mut ends) =
             (&text.as_bytes()[..word.end as usize], word.start, [0; CHUNK]);
@@ -51,9 +51,9 @@ impl Cuts {
                 ends[count % CHUNK] = end;
                 count += usize::from(self.0[usize::from(u16::from_le_bytes(*pair))]);
             }
-            let part = |&end| Span { start: std::mem::replace(&mut start, end), end };
-            parts.extend(ends[..count].iter().map(part));
+            let piece = |&end| Span { start: std::mem::replace(&mut start, end), end };
+            pieces.extend(ends[..count].iter().map(piece));
         }
-        parts.push(Span { start, end: word.end });
+        pieces.push(Span { start, end: word.end });
     }
 }

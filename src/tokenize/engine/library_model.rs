@@ -11,7 +11,8 @@ pub struct LibraryModel {
     /// Only its model and its decoder are used.
     pub tokenizer: Tokenizer,
     pub cuts: Option<Cuts>,
-    /// For a byte-level model that takes its words in its own alphabet, the steps that cut them then.
+    /// This is set if the model takes words that are spelled in the byte alphabet. It has the steps
+    /// that cut a word further once it is spelled.
     pub after_spelling: Option<PreTokenizer>,
 }
 

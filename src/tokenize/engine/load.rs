@@ -1,7 +1,9 @@
 //! A `tokenizer.json` as the parts of `tokenizers`.
 //!
-//! The library reads only its own JSON from a string, which for a BPE model would double the time
-//! to the first batch. So it gets the rest, and the model is built from what is already parsed.
+//! The *front* is a tokenizer of the library that has all the stages before the model: added
+//! tokens, normalizers and the pre-tokenizer. The library parses only strings, and a large BPE
+//! model in one would double the time to the first batch. So the front is parsed without the model,
+//! which is built from the JSON that we have parsed already.
 
 use serde_json::{Map, Value, json};
 use tokenizers::Result;
@@ -17,7 +19,7 @@ use super::sections::id;
 /// The format that `tokenizers` 1.0 writes. It says in the model whether that is byte-level.
 pub const CANONICAL_VERSION: &str = "2.0";
 
-/// The front, which has the added tokens, normalizers and pre-tokenizer, and the library's model.
+/// Builds the front and the library's own model.
 pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
     let merges = json["model"].get_mut("merges").map(Value::take);
     let later_steps = take_steps_after_byte_level(&mut json);
@@ -33,8 +35,8 @@ pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
     let is_plain = !lacks_bytes && later_steps.is_empty();
     let cuts = is_plain.then(|| Cuts::of(&bpe)).flatten();
 
-    // The library is faster on raw bytes. But then it refuses a vocabulary that lacks some, and
-    // takes any character that is a token for that token, merged or not.
+    // The library is faster on raw bytes, but it has been exact on them only for a model that has
+    // every byte and takes whole words. Other models get each word spelled in the byte alphabet.
     let is_spelled = bpe.byte_level && !(is_plain && bpe.ignore_merges);
     bpe.byte_level &= !is_spelled;
     let after_spelling = is_spelled.then(|| pre_tokenizer_of(later_steps)).transpose()?;
@@ -55,8 +57,8 @@ pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
     Ok((front, LibraryModel { tokenizer, cuts, after_spelling }))
 }
 
-/// The front for our own model. `None` unless `json` is of a byte-level BPE that the library takes,
-/// with `ByteLevel` as the last step of its pre-tokenizer.
+/// Builds the front for our own model. Returns `None` unless `json` is of a byte-level BPE that the
+/// library accepts, with `ByteLevel` as the last step of its pre-tokenizer.
 pub fn front_for(bpe: &Bpe, mut json: Value) -> Option<Tokenizer> {
     canonicalize(&mut json).ok()?;
     let is_ours = json["model"]["type"] == "BPE" && json["model"]["byte_level"] == true;
@@ -114,7 +116,7 @@ pub fn with_one_section(name: &str, section: Value) -> Result<Tokenizer> {
     tokenizers::from_json(&json.to_string())
 }
 
-/// A model that is never run, for the library to look added tokens up in.
+/// This model is never run. The library only looks up the ids of added tokens in it.
 fn stand_in_model(vocab: Map<String, Value>) -> Value {
     json!({"type": "WordLevel", "vocab": vocab, "unk_token": ""})
 }
@@ -154,8 +156,8 @@ fn merge(merge: Value) -> Option<(String, String)> {
     }
 }
 
-/// The added tokens as Python's `tokenizers` numbers them, whatever the file says: by the
-/// vocabulary, and then on from its end.
+/// Numbers the added tokens as Python's `tokenizers` does, whatever the file says. A token of the
+/// vocabulary has its id there, and the others count on from the vocabulary's end.
 fn added_ids(
     json: &Value,
     token_count: usize,

@@ -38,7 +38,8 @@ pub use words::IdLists;
 pub const BUILTIN_EOS: &str = "<|endoftext|>";
 const BUILTIN_EOS_ID: u32 = 256;
 
-/// fastokens uses rayon from 64 KiB of normalized text, which no shorter text than this grows to.
+/// fastokens uses rayon from 64 KiB of normalized text on. No normalizer makes that of a text
+/// shorter than this.
 const LONG_TEXT_BYTES: usize = 4 << 10;
 
 pub struct Engine {
@@ -73,8 +74,8 @@ impl Engine {
         }
     }
 
-    /// Builds with our own model, from a file's `json` and the model that was taken out of it.
-    /// `None` leaves the file to [`Self::load`].
+    /// Builds an engine from our own model and the `json` that it was taken out of. Returns `None`
+    /// if the file is one for [`Self::load`].
     pub fn with_own_model(json: &Value, bpe: Bpe) -> Option<Self> {
         let mut engine = Self::describe(json, Some(&bpe)).ok()?;
         let front = load::front_for(&bpe, bare(json.clone()))?;
@@ -83,8 +84,9 @@ impl Engine {
         Some(engine)
     }
 
-    /// Builds from a `tokenizer.json`. Each library gets what the other refuses, read `again`,
-    /// because keeping a copy for that rare case would slow every start.
+    /// Builds an engine from a `tokenizer.json`. If the first library refuses the file, the second
+    /// is tried. The file is then parsed `again`, because keeping a copy for that rare case would
+    /// slow every start.
     pub fn load(
         json: Value,
         again: impl FnOnce() -> Result<Value, String>,
@@ -99,7 +101,8 @@ impl Engine {
         Ok(Self { library, ..engine })
     }
 
-    /// All but the library, which the caller sets. `own` is the model, if `json` is without it.
+    /// Returns an engine that knows the facts of the file, and whose library the caller must still
+    /// set. `own` is the model, if that was taken out of `json`.
     fn describe(json: &Value, own: Option<&Bpe>) -> Result<Self, String> {
         if !json["model"].is_object() {
             return Err("it has no \"model\" section, so it is not a tokenizer.json".to_owned());
@@ -274,7 +277,8 @@ fn run_fastokens(
     encoded.map_err(|cause| cause.to_string())
 }
 
-/// A file's JSON without its vocabulary and merges, and our own model of those, if it suits the file.
+/// Returns the JSON of a file without its vocabulary and merges, and our own model of those.
+/// Returns `None` if that model does not suit the file.
 pub fn own_model(file: BpeFile) -> Option<(Value, Bpe)> {
     let (json, tokens, merges) = file.into_parts();
     let ends_in_bytes = json["model"]["byte_level"] == true

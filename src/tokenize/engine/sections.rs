@@ -37,7 +37,7 @@ pub fn steps_of(pre_tokenizer: &Value) -> Vec<&Value> {
     }
 }
 
-/// `tokenizers` has SIMD code for the usual patterns. For any other, fastokens' engines are faster.
+/// `tokenizers` has SIMD code for the usual patterns, and any other needs a regex engine.
 fn needs_regex_engine(step: &Value) -> bool {
     let is_plain = step["behavior"] == "Isolated" && step["invert"] != true;
     step["pattern"]["Regex"]

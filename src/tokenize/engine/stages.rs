@@ -18,9 +18,11 @@ use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
 use super::{alphabet, nfc, patterns, spaces, unicode};
 
-/// After more text than this a thread gives back its buffers, which are several times as large.
+/// After a call with more text than this, a thread frees its buffers, which are several times as
+/// large as the text.
 const KEPT_TEXT_BYTES: usize = 1 << 20;
-/// A thread of the older interfaces may use several tokenizers in turn.
+/// A thread keeps the scratch of this many tokenizers, because one of `compat` may use several in
+/// turn.
 const KEPT_SCRATCHES: usize = 4;
 /// A longer word is cut into pieces where its model allows, because pieces come again more often.
 const UNCUT_WORD_BYTES: usize = 15;
@@ -35,14 +37,14 @@ pub struct Stages {
     front: Tokenizer,
     /// The byte that every added token starts with, if there is one.
     start_of_added: Option<u8>,
-    /// It stands in for the pre-tokenizer, if that is a usual one.
+    /// Our own splitter replaces the pre-tokenizer, if it knows that one's pattern.
     own_pattern: Option<Pattern>,
     has_pattern: bool,
     has_usual_pattern: bool,
     has_digits_step: bool,
     cache: WordCache,
     model: WordModel,
-    /// Tells which tokenizer a thread's scratch holds words of.
+    /// This number tells which tokenizer's words a thread's scratch holds.
     serial: u64,
 }
 
@@ -56,7 +58,7 @@ struct ThreadScratch {
 #[derive(Default)]
 struct StageBuffers {
     words: Words,
-    /// What is not a word, after the number of words that go before it.
+    /// The added tokens and the ends of texts, each with the number of words that come before it.
     non_words: Vec<(usize, NonWord)>,
     starts: Starts,
     cutting: PreTokenizerScratch,
@@ -171,7 +173,7 @@ impl Stages {
         })
     }
 
-    /// Marks the added tokens in `text`, and calls `between` with each other part and its offset.
+    /// Notes the added tokens in `text`, and calls `between` with each other part and its offset.
     /// Some added tokens are looked for in the raw text, and the rest in text that `is_normal`.
     fn around_added(
         &self,
@@ -247,7 +249,8 @@ impl Stages {
         for &(words_before, mark) in non_words.iter() {
             while next < words_before {
                 if next == batch.end {
-                    // Batches of equal size, because a small one hides less of the wait for memory.
+                    // The batches get equal sizes, because a small last one would hide less of the
+                    // wait for memory.
                     let left = words.count() - next;
                     batch = next..next + left.div_ceil(left.div_ceil(WORDS_A_BATCH));
                     self.cache.look_up(words, batch.clone(), lookups, &mut run_model)?;

@@ -27,8 +27,8 @@ static IS_NEW: LazyLock<Vec<u64>> = LazyLock::new(|| {
     bits
 });
 
-/// `text` with a stand-in of the same length for each new character. A step that sets digits apart
-/// has always had Rust's tables, so under one new digits stay.
+/// Returns `text` with a stand-in of the same length for each new character. The `Digits`
+/// pre-tokenizer has always known the new digits, so a tokenizer with that step `keeps_digits`.
 pub fn as_of_16(text: &str, keeps_digits: bool) -> Cow<'_, str> {
     const CHUNK: usize = 64;
     let bits = &IS_NEW[..];
@@ -37,7 +37,8 @@ pub fn as_of_16(text: &str, keeps_digits: bool) -> Cow<'_, str> {
             && !(keeps_digits && char.is_numeric())
     };
     let chunks = (0..).step_by(CHUNK).zip(text.as_bytes().chunks(CHUNK));
-    // By its first byte. Unicode 17 added nothing else below U+0800, and nothing to U+3000-9FFF.
+    // A first byte rules out most characters: Unicode 17 changed only one below U+0800, and added
+    // none to U+3000-9FFF.
     let may_be_new = |byte: u8| (byte == 0xca) | (byte >= 0xe0) & !(0xe3..=0xe9).contains(&byte);
     let is_suspect = |bytes: &[u8]| bytes.iter().fold(false, |is, &byte| is | may_be_new(byte));
     let has_new = chunks.filter(|(_, bytes)| is_suspect(bytes)).any(|(start, _)| {
@@ -57,8 +58,9 @@ pub fn as_of_16(text: &str, keeps_digits: bool) -> Cow<'_, str> {
     text.chars().map(stand_in).collect::<String>().into()
 }
 
-/// `text` with another lower-case letter for each long s that follows an apostrophe. The library's
-/// code for the usual patterns would take it for the contraction `'s`, and released streams do not.
+/// Returns `text` with another lower-case letter for each long s that follows an apostrophe. The
+/// library's code for the usual patterns would take it for the contraction `'s`, and released
+/// streams do not.
 pub fn without_long_s(text: Cow<'_, str>) -> Cow<'_, str> {
     match text.contains("'ſ") {
         true => text.replace("'ſ", "'\u{250}").into(),

@@ -8,9 +8,9 @@ use tokenizers::pipeline::Span;
 pub const READABLE_BYTES: usize = 128;
 
 pub struct Words {
-    /// The words, and then at least `READABLE_BYTES` of no meaning.
+    /// The words, and after them at least `READABLE_BYTES` of padding.
     bytes: Vec<u8>,
-    /// Zero, and then the end of each word. They never decrease.
+    /// The first bound is zero, and each other is the end of a word.
     bounds: Vec<u32>,
 }
 

@@ -15,12 +15,13 @@ type Merge = (u32, u32);
 /// character. Those need no sorting, which in one large heap would take most of the time.
 #[derive(Default)]
 struct MergeQueue {
-    /// For each rank, ascending positions. No list is empty.
+    /// For each rank, the positions that came in ascending order. No list is empty.
     in_order: BTreeMap<u32, VecDeque<u32>>,
     others: BinaryHeap<Reverse<Merge>>,
 }
 
-/// `tokens` has one for each byte. Those that are merged into the token before become `NO_TOKEN`.
+/// `tokens` starts with a token for each byte. One that is merged into the token before it becomes
+/// `NO_TOKEN`.
 pub fn merge_alone(tables: &MergeTables, tokens: &mut [u32]) {
     let (ranks, len) = (tables.pairs.ranks(), tokens.len() as u32);
     let mut nexts: Vec<u32> = (1..=len).collect();

@@ -19,19 +19,22 @@ const NO_CHOICE: u32 = NO_RANK << POSITION_BITS;
 const LONGEST: [usize; 4] = [8, 24, 64, 256];
 const PIECES_A_ROUND: usize = 32;
 
-/// The tokens of some words. Each list has an entry for each byte, and a token's is at its first.
+/// The tokens of some words. `tokens`, `choices` and `steps` have an entry for each byte, and a
+/// token uses that of its first byte.
 #[derive(Default)]
 pub struct Merger {
-    /// `NO_TOKEN` where a byte has been merged into the token before it.
+    /// An entry is `NO_TOKEN` where its byte has been merged into the token before it.
     tokens: Vec<u32>,
     /// The rank of the merge with the next token, shifted by `POSITION_BITS`.
     choices: Vec<u32>,
-    /// In bytes, the distance to the next token and to the one before. Only those within a piece count.
+    /// The distances in bytes to the next token and to the one before. They are valid only within a
+    /// piece.
     steps: Vec<[u8; 2]>,
     bytes: Vec<u8>,
     /// Each word's end.
     ends: Vec<usize>,
-    /// Sorted as `LONGEST` says.
+    /// The pieces that are still to be merged, in a list for each limit of `LONGEST` and one for
+    /// the rest.
     pieces: [Vec<PieceBounds>; LONGEST.len() + 1],
 }
 

@@ -27,7 +27,8 @@ use vocab::Vocab;
 pub struct Bpe {
     pub vocab: Vocab,
     tables: MergeTables,
-    /// `ignore_merges`: a word that is in the vocabulary is that token, whatever it would merge to.
+    /// Under `ignore_merges`, a word that is in the vocabulary is that token, whatever it would
+    /// merge to.
     takes_whole_words: bool,
 }
 
@@ -40,7 +41,7 @@ pub struct BpeScratch {
 }
 
 impl Bpe {
-    /// `None` for a model with unusual `options`, or a faulty one.
+    /// Returns `None` for a model that is faulty or has unusual `options`.
     pub fn new(options: &Value, tokens: Tokens, merges: Merges) -> Option<Self> {
         let has_affix = ["continuing_subword_prefix", "end_of_word_suffix"]
             .iter()

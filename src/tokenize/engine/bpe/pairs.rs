@@ -5,7 +5,7 @@ use memmap2::{Advice, MmapMut};
 const ID_BITS: u32 = 21;
 const RANK_BITS: u32 = 64 - 2 * ID_BITS;
 
-/// Higher than every id.
+/// This is higher than every id.
 pub const NO_TOKEN: u32 = (1 << ID_BITS) - 1;
 /// The rank of a pair that no merge joins.
 pub const NO_RANK: u32 = (1 << RANK_BITS) - 1;

@@ -4,7 +4,7 @@ use crate::tokenize::engine::alphabet;
 
 #[derive(Default)]
 pub struct Strings {
-    /// UTF-8, which is kept as bytes so that nothing checks it again.
+    /// The strings are UTF-8. They are kept as bytes so that nothing checks them again.
     bytes: Vec<u8>,
     ends: Vec<usize>,
 }

@@ -12,13 +12,15 @@ pub struct Vocab {
     ids: Vec<u32>,
     /// For each id, the index of its token or `VACANT`.
     by_id: Vec<u32>,
-    /// A hash table of half of a token's hash and its index. It is at most half full.
+    /// A hash table that is at most half full. An entry has the upper half of a token's hash, and
+    /// the token's index.
     by_spelling: Vec<(u32, u32)>,
     hasher: ahash::RandomState,
 }
 
 impl Vocab {
-    /// `None` if a token is empty, a token or an id comes twice, or an id is too high to merge.
+    /// Returns `None` if a token is empty, a token or an id comes twice, or an id is too high to
+    /// merge.
     pub fn new(Tokens(tokens, ids): Tokens) -> Option<Self> {
         let highest = ids.iter().copied().max().filter(|&id| id < NO_TOKEN)?;
         let mut vocab = Self {

@@ -30,7 +30,8 @@ const DIGIT: u8 = 4;
 /// A digit to the `Digits` pre-tokenizer, which knows a later Unicode than patterns do.
 const STEP_DIGIT: u8 = 8;
 
-/// The classes of each code point. They are asked of the library, so the two splitters cannot differ.
+/// The classes of each code point. They come from the library, so that its splitter and ours cannot
+/// differ.
 pub struct CharTable(Vec<u8>);
 
 pub static CHAR_TABLE: LazyLock<CharTable> = LazyLock::new(|| {
@@ -171,8 +172,8 @@ pub fn after(mask: u64, previous: u64) -> u64 {
     mask << 1 | previous >> 63
 }
 
-/// `mask` with each run of `tail` that follows it. `previous` is the result for the 64 bytes before.
-/// No byte of `mask` may be in the middle of such a run.
+/// Returns `mask` together with each run of `tail` that follows it. `previous` is the result for
+/// the 64 bytes before. No byte of `mask` may be in the middle of such a run.
 #[inline(always)]
 pub fn extended(mask: u64, previous: u64, tail: u64) -> u64 {
     // Adding a run's first bit to the run clears it.

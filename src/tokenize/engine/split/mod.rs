@@ -38,7 +38,7 @@ pub struct Starts(Vec<u64>);
 #[derive(Clone, Copy, Default)]
 struct Masks {
     classes: Classes,
-    /// What is no letter, digit or whitespace.
+    /// The bytes that are not letters, digits or whitespace.
     symbols: u64,
     /// The apostrophes that start a contraction.
     contractions: u64,

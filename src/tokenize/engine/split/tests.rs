@@ -40,7 +40,7 @@ fn check(text: &str) {
     });
 }
 
-/// Of each class and each length in bytes, and all that a rule names.
+/// These cover each class in each length in bytes, and every character that a rule names.
 const PIECES: [&str; 34] = [
     " ",
     " ",
@@ -90,11 +90,11 @@ fn the_usual_pre_tokenizers_are_recognised() {
 fn every_code_point_has_the_class_that_the_library_gives_it() {
     let chars: Vec<_> = ('\0'..=char::MAX).collect();
     let (all, later) = chars.split_at(chars.partition_point(|&char| char < '\u{40000}'));
-    // Each class is cut otherwise after a letter and before a symbol, or before itself.
+    // No two classes are cut alike both after a letter and before a symbol or themselves.
     for chars in all.chunks(512) {
         check(&chars.iter().flat_map(|&char| ['a', char, char, '!']).collect::<String>());
     }
-    // Nothing there has a class, so that one of another class would cut the run.
+    // No later character has a class, so any that had one would cut this run.
     check(&later.iter().collect::<String>());
 }
 

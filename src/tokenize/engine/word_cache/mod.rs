@@ -20,7 +20,8 @@ pub const WORDS_A_BATCH: usize = 4096;
 const OWN_SLOTS: usize = 1 << 15;
 const OWN_WORD_BYTES: usize = 15;
 
-/// For each of the two shared tables: the cells of a slot, and the most that a word may fill.
+/// There is a shared table for short words and one for long words. A slot has `CELLS` cells, and a
+/// word may fill `KEY` of them.
 const SHORT_CELLS: usize = 8;
 const SHORT_KEY: usize = 3;
 const LONG_CELLS: usize = 16;
@@ -38,8 +39,9 @@ pub struct WordCache {
     is_narrow: bool,
 }
 
-/// A word's packed ids with their number in the top byte; or where they start in `Lookups::spilled`,
-/// their number, and `SPILLED` in the top byte.
+/// A word's ids, packed, with their number in the top byte. If they do not fit, the first cell says
+/// where they start in `Lookups::spilled`, and the second has their number and `SPILLED` in its top
+/// byte.
 #[derive(Clone, Copy, Default)]
 #[repr(align(16))]
 struct WordIds([u64; 2]);
@@ -76,12 +78,13 @@ pub struct Lookups {
 /// The words of a batch that no table has.
 #[derive(Default)]
 struct NewWords {
-    /// Each once, for the model.
+    /// The words that the model is asked for. Each is listed once.
     indices: Vec<u32>,
     hashes: Vec<u32>,
     /// A word's index in the batch, and that of the same word earlier in it.
     repeats: Vec<(u32, u32)>,
-    /// By a hash, the last entry of `indices` that had it. Those of earlier batches are just wrong guesses.
+    /// For each hash, the last entry of `indices` that had it. An entry that is left from an
+    /// earlier batch does no harm, because the words are compared.
     last_by_hash: Vec<u16>,
     ids: IdLists,
     /// One word's ids, as a slot holds them.
@@ -194,7 +197,8 @@ impl BatchSearch<'_> {
         new.clear();
         let mut keys = [([0; 2], 0); 64];
         for (group, found) in found[..count].chunks_mut(64).enumerate() {
-            // A mask of the misses takes no branch on whether a word is one.
+            // The misses are gathered in a mask, so that the loop has no branch on whether a word
+            // is one.
             let (start, mut missed) = (self.first + 64 * group, 0u64);
             let len = found.len();
             for (word, key) in self.words.padded(start..start + len).zip(&mut keys) {

@@ -18,15 +18,16 @@ use memmap2::{Advice, MmapMut, MmapRaw};
 use crate::cpu::prefetch;
 use crate::tokenize::engine::words::READABLE_BYTES;
 
-/// A table uses this share of its memory until it has had as many words as that holds, so a small
-/// job touches no more.
+/// A table starts with one part in this many of its memory, and grows once that part is half full.
+/// A small job then touches no more.
 const FIRST_SHARE: usize = 32;
 
 /// A header has the word's length plus one in its lowest byte, and then the number of ids.
 const COUNT_SHIFT: u32 = 8;
-/// In a header: the word has come again since it was stored.
+/// This bit of a header says that the word has come again since it was stored.
 const WAS_FOUND: u64 = 1 << 16;
-/// The lowest bit of the version, which is the rest of the header.
+/// This bit of a header is set while a thread writes the slot. It is the lowest bit of the version,
+/// which fills the rest of the header.
 const IS_BUSY: u64 = 1 << 17;
 
 /// A slot is `CELLS` cells of 64 bits: a header, the word's bytes, and its packed ids.
@@ -82,7 +83,7 @@ impl AtomicCell for AtomicU64 {
     }
 }
 
-/// Some bytes that may be read past the word, and the word's length.
+/// The bytes from a word's start on, which go past its end, and the word's length.
 pub type Padded<'a> = (&'a [u8; READABLE_BYTES], usize);
 
 impl<const CELLS: usize> SharedTable<CELLS> {
@@ -133,14 +134,16 @@ impl<const CELLS: usize, C: AtomicCell> Slots<'_, CELLS, C> {
         };
         let pair = self.pair(hash);
         let slot = &pair[usize::from(differences(&pair[0], pair[0][0].load(Relaxed)) != 0)];
-        // Acquire, with the last store in `set`: the cells are at least as new as this header.
+        // This load pairs with the last store in `set`, so the cells are at least as new as the
+        // header.
         let header = slot[0].load(Acquire);
         let differences = differences(slot, header);
         let first = 1 + len.div_ceil(8);
         for (at, cell) in cells.iter_mut().enumerate() {
             *cell = slot[(first + at) % CELLS].load(Relaxed);
         }
-        // With the fence in `set`: if a cell was a later writer's, the header is no longer the same.
+        // This fence pairs with the one in `set`. If a cell was a later writer's, the header is no
+        // longer the same.
         slot[0].fence(Acquire);
         if differences != 0 || slot[0].load(Relaxed) != header {
             return None;
@@ -164,7 +167,8 @@ impl<const CELLS: usize, C: AtomicCell> Slots<'_, CELLS, C> {
         let worth = |header: u64| (header & WAS_FOUND, header / IS_BUSY);
         let (slot, header) = if worth(one.1) <= worth(other.1) { one } else { other };
         let busy = header | IS_BUSY;
-        // Acquire, with the last store of the writer before: our cells replace that writer's.
+        // This claim pairs with the last store of the writer before, so our cells come after that
+        // writer's.
         if header == busy || !slot[0].replace(header, busy, Acquire) {
             return;
         }

@@ -58,7 +58,7 @@ fn threads_get_the_right_ids_while_they_replace_each_others_words() {
 #[test]
 fn one_thread_finds_the_words_that_another_has_stored() {
     for vocab_size in [1 << 16, u32::MAX] {
-        // So large that few words meet in a pair of slots.
+        // The tables are so large that few words meet in a pair of slots.
         let cache = WordCache::with_bytes(vocab_size, 1 << 28, 1 << 28).unwrap();
         let [first, _, third] = [0; 3].map(|seed| check(&cache, vocab_size, seed, 96, 6));
         assert!(first > 4000 && third < first / 50, "{first} and then {third}");
