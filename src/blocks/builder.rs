@@ -164,7 +164,7 @@ impl BlockBuilder<'_> {
                     ids.extend_from_slice(own);
                     Ok(())
                 });
-                self.end_record(start, facts, framed.map(|_| Vec::new()).map_err(Into::into))
+                self.end_record(start, facts, framed.map(|_| Vec::new()))
             }),
             false => {
                 texts.zip(all_facts).try_for_each(|(text, it)| self.add(Content::Text(text), it))
@@ -185,11 +185,9 @@ impl BlockBuilder<'_> {
         }
         let respellings = &mut facts.respellings;
         let untrained = match content {
-            Content::Text(text) => self
-                .tokenizer
-                .encode_around(text, self.ids, respellings)
-                .map(|_| Vec::new())
-                .map_err(Into::into),
+            Content::Text(text) => {
+                self.tokenizer.encode_around(text, self.ids, respellings).map(|_| Vec::new())
+            }
             Content::Example(example) => {
                 self.tokenizer.encode_example(example, self.ids, respellings, &mut facts.revisions)
             }

@@ -41,7 +41,7 @@ pub struct Chunks {
 impl Itemize for Chunks {
     fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), RecordError> {
         let Content::Text(text) = content else { return Ok(()) };
-        Ok(confined(|| self.tokenizer.encode(text, ids))?)
+        confined(|| self.tokenizer.encode(text, ids))
     }
 
     fn count(&self, len: u32) -> u64 {

@@ -6,6 +6,7 @@ use std::fmt;
 use serde_json::{Value, json};
 
 use super::engine::{BUILTIN_EOS, Engine, id};
+use super::error::LoadError;
 use super::json::parse_json;
 use super::unreached::Unreached;
 
@@ -36,7 +37,7 @@ impl Mention<'_> {
 }
 
 impl Config {
-    pub fn parse(files: Vec<Option<Vec<u8>>>, unreached: Unreached) -> Result<Self, String> {
+    pub fn parse(files: Vec<Option<Vec<u8>>>, unreached: Unreached) -> Result<Self, LoadError> {
         let mut config = Self::default();
         for ((name, bytes), value) in CONFIG_FILES.into_iter().zip(files).zip(&mut config.files) {
             if let Some(bytes) = bytes {

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::engine::{self, Bpe, Engine};
+use super::error::LoadError;
 use super::json::parse_json;
 use super::special::Frame;
 use super::unreached::Unreached;
@@ -56,7 +57,7 @@ impl Definition {
         digest([&self.digest, &self.config.to_string()])
     }
 
-    fn to_json(&self) -> Result<Value, String> {
+    fn to_json(&self) -> Result<Value, LoadError> {
         match &self.contents[..] {
             [vocab, merges] => vocab_merges::to_tokenizer_json(vocab, merges, &self.config),
             contents => parse_json("tokenizer.json", &contents[0]),
@@ -71,7 +72,7 @@ impl Definition {
         })
     }
 
-    pub(super) fn to_engine(&self) -> Result<(Engine, Frame), String> {
+    pub(super) fn to_engine(&self) -> Result<(Engine, Frame), LoadError> {
         if self.contents.is_empty() {
             return Ok((Engine::bytes(), Frame::default()));
         }
@@ -86,6 +87,6 @@ impl Definition {
     }
 }
 
-pub(super) fn load_error(name: &str, cause: &str) -> Error {
+pub(super) fn load_error(name: &str, cause: &LoadError) -> Error {
     error!(Settings, "cannot load the tokenizer {name:?}: {cause}")
 }

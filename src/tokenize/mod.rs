@@ -5,6 +5,7 @@ mod config;
 mod confine;
 mod definition;
 mod engine;
+mod error;
 mod json;
 mod special;
 mod tokenizer;

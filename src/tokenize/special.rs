@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::config::{CONFIG_FILES, Config};
 use super::engine::{Engine, with_one_section};
+use super::error::LoadError;
 use crate::error::{Result, fail};
 use crate::format::megatron::Vocabulary;
 use crate::job::{Eos, Job};
@@ -29,9 +30,9 @@ pub struct Specials {
 impl Frame {
     /// The frame of the tokenizer's post-processor. It is applied here and not by the engines, so
     /// that all of them have the same one.
-    pub fn of(json: &Value) -> Result<Self, String> {
+    pub fn of(json: &Value) -> Result<Self, LoadError> {
         let tokenizer = with_one_section("post_processor", json["post_processor"].clone());
-        let tokenizer = tokenizer.map_err(|e| e.to_string())?;
+        let tokenizer = tokenizer.map_err(LoadError::new)?;
         let single = tokenizer.get_post_processor().single();
         Ok(Self {
             prefix: single.prefix.iter().map(|(token, _)| token.id()).collect(),

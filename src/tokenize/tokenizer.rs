@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::chat::Chat;
 use super::definition::{Definition, load_error};
 use super::engine::{Engine, IdLists};
+use super::error::RefusedText;
 use super::special::Specials;
 use super::vocab_merges;
 use crate::error::{Error, Result, error};
@@ -12,6 +13,7 @@ use crate::format::Endings;
 use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
 use crate::ledger::{Respelling, Respellings};
+use crate::record::RecordError;
 use crate::text::{digest, excerpt, printable};
 
 /// Ids are 32-bit and signed in C, in the kernels and in Megatron's files.
@@ -102,7 +104,7 @@ impl Tokenizer {
         self.engine.is_some()
     }
 
-    pub fn check_vocabulary(&self, given: &[i64]) -> Result<(), String> {
+    pub fn check_vocabulary(&self, given: &[i64]) -> Result<(), RecordError> {
         let limit = self.id_limit();
         let outside = given.iter().find(|id| !(0..i64::from(limit)).contains(id));
         outside.map_or(Ok(()), |&id| Err(outside_vocabulary(id, limit)))
@@ -116,7 +118,7 @@ impl Tokenizer {
     }
 
     /// Appends a document with its special tokens, or nothing if the text has no tokens.
-    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), String> {
+    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), RecordError> {
         self.encode_around(text, ids, &mut Respellings::default()).map(drop)
     }
 
@@ -126,7 +128,7 @@ impl Tokenizer {
         text: &str,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,
-    ) -> Result<Range<usize>, String> {
+    ) -> Result<Range<usize>, RecordError> {
         self.frame(ids, respellings, |ids| {
             let encode = |engine: &Engine| engine.encode(text, self.split_special_tokens, ids);
             self.engine.as_ref().map_or(Ok(()), encode)
@@ -142,7 +144,7 @@ impl Tokenizer {
     ) -> bool {
         lists.clear();
         let encode = |engine: &Engine| engine.encode_each(texts, self.split_special_tokens, lists);
-        self.engine.as_ref().map(encode) == Some(Ok(()))
+        self.engine.as_ref().map(encode).is_some_and(|outcome| outcome.is_ok())
     }
 
     /// Puts a document's special tokens around the tokens that `append` adds, if it adds any.
@@ -151,15 +153,15 @@ impl Tokenizer {
         &self,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,
-        append: impl FnOnce(&mut Vec<u32>) -> Result<(), String>,
-    ) -> Result<Range<usize>, String> {
+        append: impl FnOnce(&mut Vec<u32>) -> Result<(), RefusedText>,
+    ) -> Result<Range<usize>, RecordError> {
         let start = ids.len();
         ids.extend(&self.specials.prefix);
         let mut body = ids.len();
         let outcome = append(ids);
         if outcome.is_err() || ids.len() == body {
             ids.truncate(start);
-            return outcome.map(|()| start..start).map_err(refused);
+            return outcome.map(|()| start..start).map_err(Into::into);
         }
         // Without an EOS, the prefix is `Eos::Frame`'s, which adds just what the tokenizer's `encode` does.
         if self.specials.eos.is_some()
@@ -227,8 +229,8 @@ pub fn missing(record: &str) -> Error {
     )
 }
 
-pub fn outside_vocabulary(id: i64, limit: u32) -> String {
-    format!("the id {id} is outside the vocabulary, which is 0 to {}", limit - 1)
+pub fn outside_vocabulary(id: i64, limit: u32) -> RecordError {
+    format!("the id {id} is outside the vocabulary, which is 0 to {}", limit - 1).into()
 }
 
 pub(super) fn may_differ(unreached: String) -> String {
@@ -247,10 +249,6 @@ fn two_ids(engine: &Engine) -> Option<String> {
         first.in_file,
         first.in_python
     ))
-}
-
-pub(super) fn refused(cause: String) -> String {
-    format!("the tokenizer refuses this text: {cause}")
 }
 
 /// Decodes ids of the builtin tokenizer.

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::config::{Config, Mention};
 use super::engine::id;
+use super::error::LoadError;
 use super::json::parse_json;
 use crate::text::without_bom;
 
@@ -16,9 +17,10 @@ const GPT2_LIKE_CLASSES: [&str; 4] = ["GPT2", "Roberta", "Bart", "CodeGen"];
 
 const ROLES: [&str; 7] = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"];
 
-pub fn to_tokenizer_json(vocab: &[u8], merges: &[u8], config: &Config) -> Result<Value, String> {
+pub fn to_tokenizer_json(vocab: &[u8], merges: &[u8], config: &Config) -> Result<Value, LoadError> {
     let vocab = parse_json("vocab.json", vocab)?;
-    let merges = std::str::from_utf8(merges).map_err(|_| "merges.txt is not UTF-8")?;
+    let merges =
+        std::str::from_utf8(merges).map_err(|_| LoadError::new("merges.txt is not UTF-8"))?;
     let merges: Vec<&str> = (without_bom(merges).lines())
         .filter(|line| !line.is_empty() && !line.starts_with("#version"))
         .collect();
@@ -27,9 +29,10 @@ pub fn to_tokenizer_json(vocab: &[u8], merges: &[u8], config: &Config) -> Result
     let marks_word_ends = merges.iter().any(|merge| merge.ends_with("</w>"));
     let has_byte_alphabet = vocab.get("Ġ").is_some() && !marks_word_ends;
     if !has_byte_alphabet || !GPT2_LIKE_CLASSES.iter().any(|known| class.starts_with(known)) {
-        return Err("vocab.json with merges.txt is read as GPT-2's byte-level BPE, which this \
-                    tokenizer is not: give its tokenizer.json"
-            .to_owned());
+        return Err(LoadError::new(
+            "vocab.json with merges.txt is read as GPT-2's byte-level BPE, which this \
+                    tokenizer is not: give its tokenizer.json",
+        ));
     }
     let byte_level = json!({
         "type": "ByteLevel",

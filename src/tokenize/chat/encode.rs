@@ -14,7 +14,7 @@ use crate::record::{RecordError, Revisions};
 use crate::text::digest;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
-use crate::tokenize::tokenizer::{Tokenizer, may_differ, refused};
+use crate::tokenize::tokenizer::{Tokenizer, may_differ};
 
 /// The spellings whose records may as well be prompts and completions.
 const QUESTIONS_AND_ANSWERS: [Respelling; 4] = {
@@ -109,7 +109,7 @@ impl Tokenizer {
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
                 let (text, spans) = chat.render_checked(conversation, revisions)?;
-                (engine.encode_rendered(&text, ids).map_err(|it| refused(it).into()))
+                (engine.encode_rendered(&text, ids).map_err(RecordError::from))
                     .and_then(|()| chat.token_bytes.tokens_in(engine, &text, &ids[start..], &spans))
             }
             Example::Completion { prompt, completion, train_on } => {

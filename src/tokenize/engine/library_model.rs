@@ -6,6 +6,7 @@ use tokenizers::pipeline::{
 
 use super::alphabet;
 use super::cuts::Cuts;
+use crate::tokenize::error::RefusedText;
 
 pub struct LibraryModel {
     /// Only its model and its decoder are used.
@@ -32,7 +33,7 @@ impl LibraryModel {
         word: &[u8],
         LibraryScratch { model: own, spelled, cutting, parts, tokens }: &mut LibraryScratch,
         ids: &mut Vec<u32>,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefusedText> {
         let model = self.tokenizer.get_model();
         let own = own.get_or_insert_with(|| model.init_scratch());
         tokens.clear();
@@ -52,6 +53,6 @@ impl LibraryModel {
             }
         };
         ids.extend(tokens.iter().map(|token| token.id()));
-        outcome.map_err(|cause| cause.to_string())
+        outcome.map_err(RefusedText::new)
     }
 }

@@ -25,6 +25,7 @@ use fastokens::AddedTokenPolicy;
 use serde_json::Value;
 
 use super::confine::{as_rayon_pool, deny_fastokens_its_pool};
+use super::error::{LoadError, RefusedText};
 pub use bpe::Bpe;
 use bpe::BpeFile;
 pub use load::with_one_section;
@@ -89,8 +90,8 @@ impl Engine {
     /// slow every start.
     pub fn load(
         json: Value,
-        again: impl FnOnce() -> Result<Value, String>,
-    ) -> Result<Self, String> {
+        again: impl FnOnce() -> Result<Value, LoadError>,
+    ) -> Result<Self, LoadError> {
         let engine = Self::describe(&json, None)?;
         let [first, second] = match suits_fastokens(&json) {
             true => [load_fastokens, load_tokenizers],
@@ -103,9 +104,11 @@ impl Engine {
 
     /// Returns an engine that knows the facts of the file, and whose library the caller must still
     /// set. `own` is the model, if that was taken out of `json`.
-    fn describe(json: &Value, own: Option<&Bpe>) -> Result<Self, String> {
+    fn describe(json: &Value, own: Option<&Bpe>) -> Result<Self, LoadError> {
         if !json["model"].is_object() {
-            return Err("it has no \"model\" section, so it is not a tokenizer.json".to_owned());
+            return Err(LoadError::new(
+                "it has no \"model\" section, so it is not a tokenizer.json",
+            ));
         }
         let added = json["added_tokens"].as_array().into_iter().flatten();
         let special = added.clone().filter(|token| token["special"] == true);
@@ -121,7 +124,7 @@ impl Engine {
             _ => None,
         };
         let Some(highest) = highest.max(added_tokens.values().copied().max()) else {
-            return Err("its vocabulary is empty".to_owned());
+            return Err(LoadError::new("its vocabulary is empty"));
         };
         Ok(Self {
             library: Library::Bytes,
@@ -140,7 +143,7 @@ impl Engine {
         text: &str,
         split_special: bool,
         ids: &mut Vec<u32>,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefusedText> {
         let mut lists = IdLists::default();
         std::mem::swap(&mut lists.ids, ids);
         let outcome = self.encode_each(std::iter::once(text), split_special, &mut lists);
@@ -155,7 +158,7 @@ impl Engine {
         texts: impl Iterator<Item = &'a str>,
         split_special: bool,
         lists: &mut IdLists,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefusedText> {
         if let Library::Stages(stages) = &self.library {
             return stages.encode(texts, split_special, lists);
         }
@@ -170,7 +173,7 @@ impl Engine {
     }
 
     /// Appends the ids of what a chat template wrote, in which special tokens are always meant.
-    pub fn encode_rendered(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), String> {
+    pub fn encode_rendered(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), RefusedText> {
         if !matches!(self.library, Library::Bytes) {
             return self.encode(text, false, ids);
         }
@@ -221,7 +224,7 @@ impl Engine {
                 Ok(String::from_utf8_lossy(&bytes).into_owned())
             }
             Library::Fastokens(tokenizer) => {
-                tokenizer.decode(ids, false).map_err(|e| e.to_string())
+                tokenizer.decode(ids, false).map_err(|it| it.to_string().into())
             }
             Library::Stages(stages) => stages.decode(ids),
         };
@@ -251,18 +254,18 @@ impl Engine {
     }
 }
 
-fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, String> {
-    let (front, model) = load::front_and_model(json).map_err(|cause| cause.to_string())?;
+fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, LoadError> {
+    let (front, model) = load::front_and_model(json).map_err(LoadError::new)?;
     Ok(Library::Stages(Box::new(Stages::new(front, WordModel::Library(model), vocab_size)?)))
 }
 
-fn load_fastokens(json: Value, _: u32) -> Result<Library, String> {
+fn load_fastokens(json: Value, _: u32) -> Result<Library, LoadError> {
     if json["version"] == load::CANONICAL_VERSION {
-        return Err("fastokens would overlook what is new in this format".to_owned());
+        return Err(LoadError::new("fastokens would overlook what is new in this format"));
     }
     deny_fastokens_its_pool();
     let tokenizer = as_rayon_pool(|| fastokens::Tokenizer::from_json(json));
-    let tokenizer = tokenizer.map_err(|e| e.to_string())?;
+    let tokenizer = tokenizer.map_err(LoadError::new)?;
     Ok(Library::Fastokens(Box::new(tokenizer)))
 }
 
@@ -270,11 +273,11 @@ fn run_fastokens(
     tokenizer: &fastokens::Tokenizer,
     text: &str,
     split_special: bool,
-) -> Result<Vec<u32>, String> {
+) -> Result<Vec<u32>, RefusedText> {
     let policy = if split_special { AddedTokenPolicy::SkipSpecial } else { AddedTokenPolicy::All };
     let encode = || tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
     let encoded = if text.len() < LONG_TEXT_BYTES { encode() } else { as_rayon_pool(encode) };
-    encoded.map_err(|cause| cause.to_string())
+    encoded.map_err(RefusedText::new)
 }
 
 /// Returns the JSON of a file without its vocabulary and merges, and our own model of those.

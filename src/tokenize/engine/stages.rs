@@ -17,6 +17,7 @@ use super::split::{Pattern, Starts};
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
 use super::{alphabet, nfc, patterns, spaces, unicode};
+use crate::tokenize::error::{LoadError, RefusedText};
 
 /// After a call with more text than this, a thread frees its buffers, which are several times as
 /// large as the text.
@@ -75,7 +76,7 @@ enum NonWord {
 }
 
 impl Stages {
-    pub fn new(front: Tokenizer, model: WordModel, vocab_size: u32) -> Result<Self, String> {
+    pub fn new(front: Tokenizer, model: WordModel, vocab_size: u32) -> Result<Self, LoadError> {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let steps = match front.get_pre_tokenizer() {
             PreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
@@ -105,10 +106,10 @@ impl Stages {
         }
     }
 
-    pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
+    pub fn decode(&self, ids: &[u32]) -> tokenizers::Result<String> {
         if let WordModel::Library(model) = &self.model {
             let options = DecodeOptions::keep_specials();
-            return model.tokenizer.decode(ids, &options).map_err(|cause| cause.to_string());
+            return model.tokenizer.decode(ids, &options);
         }
         let mut bytes = Vec::new();
         for &id in ids {
@@ -129,7 +130,7 @@ impl Stages {
         texts: impl Iterator<Item = &'a str>,
         split_special: bool,
         lists: &mut IdLists,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefusedText> {
         thread_local!(static KEPT: RefCell<Vec<ThreadScratch>> = const { RefCell::new(Vec::new()) });
         // The scratch is taken out, so that an error or a panic drops one that is half changed.
         let ours = |kept: &mut Vec<ThreadScratch>| {
@@ -162,7 +163,7 @@ impl Stages {
         text: &str,
         split_special: bool,
         to: &mut StageBuffers,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefusedText> {
         let (normalizers, spaces) =
             (self.front.get_normalizers(), self.front.get_piece_normalizer());
         self.around_added(text, false, split_special, to, |text, offset, to| {
@@ -181,8 +182,8 @@ impl Stages {
         is_normal: bool,
         split_special: bool,
         to: &mut StageBuffers,
-        mut between: impl FnMut(&str, usize, &mut StageBuffers) -> Result<(), String>,
-    ) -> Result<(), String> {
+        mut between: impl FnMut(&str, usize, &mut StageBuffers) -> Result<(), RefusedText>,
+    ) -> Result<(), RefusedText> {
         // The library sets up a new search for each text, which takes longer than a short one does.
         let is_lacking = |byte| memchr::memchr(byte, text.as_bytes()).is_none();
         if !text.is_empty() && self.start_of_added.is_some_and(is_lacking) {
@@ -200,10 +201,10 @@ impl Stages {
         Ok(())
     }
 
-    fn split(&self, text: &str, to: &mut StageBuffers) -> Result<(), String> {
+    fn split(&self, text: &str, to: &mut StageBuffers) -> Result<(), RefusedText> {
         let StageBuffers { words, starts, cutting, spans, pieces, .. } = to;
         if u32::try_from(words.byte_count() + text.len()).is_err() {
-            return Err("it is over 4 GiB once it is normalized".to_owned());
+            return Err(RefusedText::new("it is over 4 GiB once it is normalized"));
         }
         if let Some(pattern) = self.own_pattern {
             pattern.split(text, starts, words);
@@ -216,7 +217,7 @@ impl Stages {
         let seen = if self.has_usual_pattern { unicode::without_long_s(seen) } else { seen };
         spans.clear();
         let pre_tokenizer = self.front.get_pre_tokenizer();
-        pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(|cause| cause.to_string())?;
+        pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(RefusedText::new)?;
         if let WordModel::Library(LibraryModel { cuts: Some(cuts), .. }) = &self.model {
             pieces.clear();
             for &word in spans.iter() {
@@ -231,7 +232,11 @@ impl Stages {
         Ok(())
     }
 
-    fn find_ids(&self, scratch: &mut ThreadScratch, lists: &mut IdLists) -> Result<(), String> {
+    fn find_ids(
+        &self,
+        scratch: &mut ThreadScratch,
+        lists: &mut IdLists,
+    ) -> Result<(), RefusedText> {
         let ThreadScratch { lookups, buffers, .. } = scratch;
         let StageBuffers { words, non_words, own_model, library_model, .. } = buffers;
         let mut run_model = |indices: &[u32], lists: &mut IdLists| match &self.model {
@@ -278,10 +283,10 @@ fn start_of_added(front: &Tokenizer) -> Option<u8> {
 }
 
 #[inline(always)]
-fn normalized<'a>(normalizers: &[Normalizer], text: &'a str) -> Result<Cow<'a, str>, String> {
+fn normalized<'a>(normalizers: &[Normalizer], text: &'a str) -> Result<Cow<'a, str>, RefusedText> {
     match normalizers {
         [] => Ok(text.into()),
         [Normalizer::NFC(_)] if nfc::is_normal(text) => Ok(text.into()),
-        _ => normalize_all(normalizers, text).map_err(|cause| cause.to_string()),
+        _ => normalize_all(normalizers, text).map_err(RefusedText::new),
     }
 }

@@ -73,7 +73,7 @@ proptest! {
     ) {
         words.push("bab".to_owned());
         let json = definition(&picks, &moves, lacking, ignore_merges);
-        let library = Engine::load(json.clone(), || Err("the library refused it".to_owned())).unwrap();
+        let library = Engine::load(json.clone(), || unreachable!()).unwrap();
         prop_assert_eq!(ids_of(&own_engine(&json).unwrap(), &words), ids_of(&library, &words));
     }
 }

@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use super::words::{IdLists, Words};
 use crate::cpu::{ones, prefetch, vectorised};
+use crate::tokenize::error::{LoadError, RefusedText};
 use shared::{Padded, SharedTable, Slots, cells_of, hash_of, masks_of};
 
 pub const WORDS_A_BATCH: usize = 4096;
@@ -92,8 +93,8 @@ struct NewWords {
 }
 
 /// Adds a list of ids for each of the words that have these indices.
-pub trait FindIds: FnMut(&[u32], &mut IdLists) -> Result<(), String> {}
-impl<T: FnMut(&[u32], &mut IdLists) -> Result<(), String>> FindIds for T {}
+pub trait FindIds: FnMut(&[u32], &mut IdLists) -> Result<(), RefusedText> {}
+impl<T: FnMut(&[u32], &mut IdLists) -> Result<(), RefusedText>> FindIds for T {}
 
 impl Default for Lookups {
     fn default() -> Self {
@@ -119,9 +120,9 @@ impl Lookups {
 }
 
 impl WordCache {
-    pub fn new(vocab_size: u32) -> Result<Self, String> {
+    pub fn new(vocab_size: u32) -> Result<Self, LoadError> {
         Self::with_bytes(vocab_size, SHORT_TABLE_BYTES, LONG_TABLE_BYTES)
-            .map_err(|cause| format!("no memory for its cache: {cause}"))
+            .map_err(|cause| LoadError::new(format!("no memory for its cache: {cause}")))
     }
 
     fn with_bytes(vocab_size: u32, short: usize, long: usize) -> std::io::Result<Self> {
@@ -137,7 +138,7 @@ impl WordCache {
         batch: Range<usize>,
         lookups: &mut Lookups,
         mut model: impl FindIds,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefusedText> {
         let mut search =
             BatchSearch { words, first: batch.start, is_narrow: self.is_narrow, lookups };
         let (short, long) = (self.short.slots(), self.long.slots());
