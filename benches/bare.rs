@@ -1,6 +1,6 @@
-//! What a library can do alone: read, parse and tokenize on every core, and no more.
+//! What `tokenizers` can do alone: read, parse and tokenize on every core, and no more.
 //!
-//! Usage: `bare fastokens|tokenizers TOKENIZER.json CORPUS.jsonl`. It prints the tokens, and the
+//! Usage: `bare TOKENIZER.json CORPUS.jsonl`. It prints the tokens, and the
 //! seconds with the tokenizer's loading.
 
 use std::borrow::Cow;
@@ -10,10 +10,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use serde_json::Value;
-use tokenizers::pipeline::EncodeOptions;
+use tokenizers::{EncodeOptions, Tokenizer};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
-type Count = Box<dyn Fn(&str) -> Result<usize> + Sync>;
 
 const BLOCK_BYTES: usize = 256 << 10;
 
@@ -23,23 +22,15 @@ struct Record<'a> {
     text: Cow<'a, str>,
 }
 
-fn load(engine: &str, path: &str) -> Result<Count> {
+fn load(path: &str) -> Result<Tokenizer> {
     let mut json: Value = serde_json::from_slice(&std::fs::read(path)?)?;
     json["post_processor"] = Value::Null;
-    if engine == "fastokens" {
-        let tokenizer = fastokens::Tokenizer::from_json(json)?;
-        return Ok(Box::new(move |text| Ok(tokenizer.encode(text)?.len())));
-    }
     tokenizers::canonicalize_value(&mut json)?;
-    let tokenizer = tokenizers::from_json(&json.to_string())?;
-    Ok(Box::new(move |text| {
-        let mut ids = Vec::new();
-        tokenizer.encode_into(text, &EncodeOptions::default(), &mut ids).map(|()| ids.len())
-    }))
+    tokenizers::from_json(&json.to_string())
 }
 
 /// The tokens of the lines that start in the blocks that this thread gets.
-fn work(corpus: &[u8], next_block: &AtomicUsize, count: &Count) -> Result<usize> {
+fn work(corpus: &[u8], next_block: &AtomicUsize, tokenizer: &Tokenizer) -> Result<usize> {
     let line_from = |at: usize| match corpus.get(at.wrapping_sub(1)..) {
         Some(rest) => memchr::memchr(b'\n', rest).map_or(corpus.len(), |end| at + end),
         None => at.min(corpus.len()),
@@ -52,24 +43,24 @@ fn work(corpus: &[u8], next_block: &AtomicUsize, count: &Count) -> Result<usize>
         }
         let lines = &corpus[line_from(block)..line_from(block + BLOCK_BYTES)];
         for line in simdutf8::basic::from_utf8(lines)?.lines() {
-            tokens += count(&serde_json::from_str::<Record>(line)?.text)?;
+            let (record, mut ids) = (serde_json::from_str::<Record>(line)?, Vec::new());
+            tokenizer.encode_into(&record.text, &EncodeOptions::default(), &mut ids)?;
+            tokens += ids.len();
         }
     }
 }
 
 fn main() -> Result<()> {
-    // SAFETY: no other thread has started.
-    unsafe { std::env::set_var("FASTOKENS_BPE_THREADS", "1") };
-    let [_, engine, tokenizer, corpus] = &std::env::args().collect::<Vec<_>>()[..] else {
-        return Err("usage: bare fastokens|tokenizers TOKENIZER.json CORPUS.jsonl".into());
+    let [_, tokenizer, corpus] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: bare TOKENIZER.json CORPUS.jsonl".into());
     };
     let started = Instant::now();
-    let count = load(engine, tokenizer)?;
+    let tokenizer = load(tokenizer)?;
     // SAFETY: a benchmark's corpus does not change under it.
     let corpus = unsafe { memmap2::Mmap::map(&File::open(corpus)?) }?;
     let (cores, next_block) = (std::thread::available_parallelism()?.get(), AtomicUsize::new(0));
     let tokens = std::thread::scope(|scope| {
-        let start = |_| scope.spawn(|| work(&corpus, &next_block, &count));
+        let start = |_| scope.spawn(|| work(&corpus, &next_block, &tokenizer));
         let threads: Vec<_> = (0..cores).map(start).collect();
         threads.into_iter().map(|it| it.join().expect("it does not panic")).sum::<Result<usize>>()
     })?;

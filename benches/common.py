@@ -10,6 +10,7 @@ import re
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -23,6 +24,7 @@ import batchring
 ROOT, EXECUTABLE = Path(__file__).parent.parent, str(Path(sys.executable).with_name("batchring"))
 TOKENIZER = "openai-community/gpt2"
 EOS, SEQ_LEN, ROWS = 50256, 2048, 8
+DOCUMENTS_A_CALL = 512
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchring", "benches")
 
 
@@ -71,12 +73,25 @@ def bare_executable() -> str:
     return str(next(it["executable"] for it in built if it.get("target", {}).get("name") == "bare"))
 
 
-def run_bare(engine: str, tokenizer_json: str, corpus: Path) -> Run:
-    """See bare.rs."""
-    command = [bare_executable(), engine, tokenizer_json, str(corpus)]
+def run_bare(tokenizer_json: str, corpus: Path) -> Run:
+    """`tokenizers` alone; see bare.rs."""
+    command = [bare_executable(), tokenizer_json, str(corpus)]
     tokens, seconds = map(
         float, subprocess.run(command, capture_output=True, check=True).stdout.split()
     )
+    return {"seconds": seconds, "rate": tokens / seconds / 1e6}
+
+
+def run_fastokens(tokenizer_json: str, corpus: Path) -> Run:
+    """fastokens on every core, from its loading on, over texts that are already in memory."""
+    import fastokens
+
+    texts = texts_of(corpus)
+    started = time.perf_counter()
+    tokenizer = fastokens.Tokenizer.from_file(tokenizer_json)
+    calls = (texts[at : at + DOCUMENTS_A_CALL] for at in range(0, len(texts), DOCUMENTS_A_CALL))
+    tokens = sum(len(tokenizer.encode_batch_flat(call)[0]) // 4 for call in calls)
+    seconds = time.perf_counter() - started
     return {"seconds": seconds, "rate": tokens / seconds / 1e6}
 
 

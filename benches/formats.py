@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import common
-import fastokens
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,7 +26,7 @@ from common import EXECUTABLE, spread, texts_of, verdict
 from huggingface_hub import hf_hub_download
 
 SHARE_OF_PLAIN = {"jsonl.zst": 0.8, "parquet": 0.8, "jsonl.gz": 0.65}
-SMALL_FILES, RANKS, DOCUMENTS_A_CALL = 100_000, 64, 512
+SMALL_FILES, RANKS = 100_000, 64
 
 
 class Run(NamedTuple):
@@ -77,16 +76,6 @@ def time_prepare(data: Path, tokenizer_json: str, out: Path) -> float:
     return float(counts["tokens"] - counts["documents"]) / seconds / 1e6
 
 
-def time_bare(corpus: Path, tokenizer_json: str) -> float:
-    """The same engine on every core, from its loading on, over texts that are already in memory."""
-    texts = texts_of(corpus)
-    started = time.perf_counter()
-    tokenizer = fastokens.Tokenizer.from_file(tokenizer_json)
-    calls = (texts[at : at + DOCUMENTS_A_CALL] for at in range(0, len(texts), DOCUMENTS_A_CALL))
-    tokens = sum(len(tokenizer.encode_batch_flat(call)[0]) // 4 for call in calls)
-    return tokens / (time.perf_counter() - started) / 1e6
-
-
 def check_rates(corpus: Path, _: str, scratch: Path, rounds: int) -> list[bool]:
     files = {"jsonl": corpus} | {kind: save_as(kind, corpus, 1, scratch) for kind in SHARE_OF_PLAIN}
     os.sync()
@@ -103,7 +92,7 @@ def check_rates(corpus: Path, _: str, scratch: Path, rounds: int) -> list[bool]:
 def check_prepare(corpus: Path, tokenizer_json: str, scratch: Path, rounds: int) -> list[bool]:
     bare, prepared = [], []
     for _ in range(rounds):
-        bare.append(common.in_fresh_process(time_bare, corpus, tokenizer_json))
+        bare.append(common.in_fresh_process(common.run_fastokens, tokenizer_json, corpus)["rate"])
         prepared.append(time_prepare(corpus, tokenizer_json, scratch / "prepared"))
     print(f"bare {spread(bare, 1)}, prepare {spread(prepared, 1)} M tokens/s")
     shares = np.divide(prepared, bare).tolist()

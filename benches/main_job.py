@@ -114,7 +114,9 @@ def compare(data: Data, rounds: int, picture: Path | None) -> bool:
     runs: dict[str, list[Run]] = {it.name: [] for it in contenders}
     bare, copying = [], []
     for _ in range(rounds):
-        bare.append(common.run_bare("fastokens", data.tokenizer_json, data.corpus)["rate"])
+        bare.append(
+            in_fresh_process(common.run_fastokens, data.tokenizer_json, data.corpus)["rate"]
+        )
         for it in contenders:
             runs[it.name].append(in_fresh_process(measure, it, data, workers[it.name]))
         copying.append(copy_rate())
@@ -131,7 +133,7 @@ def compare(data: Data, rounds: int, picture: Path | None) -> bool:
             cells = [spread(column(name), 1), spread(beside(group[0].name, column(name)))]
             cells += [spread(column(name, "first")), spread(column(name, "trainer_us"), 0)]
             print(f"| {name} | {workers[name]} | {' | '.join(cells)} |")
-    print(f"Read, parse and tokenize alone: {spread(bare, 1)}; copying alone: {spread(copying, 0)}")
+    print(f"fastokens alone: {spread(bare, 1)}; copying alone: {spread(copying, 0)}")
     if picture:
         titles = {"From raw JSON Lines": RAW, "From tokenized files": TOKENIZED}
         rates = {title: {it.name: column(it.name) for it in titles[title]} for title in titles}

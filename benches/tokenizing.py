@@ -67,7 +67,9 @@ def time_engine(engine: str, name: str, corpus: Path) -> float:
     try:
         if engine == "gigatoken":
             return in_fresh_process(time_gigatoken, tokenizer_json(name), corpus)["seconds"]
-        return common.run_bare(engine, tokenizer_json(name), corpus)["seconds"]
+        if engine == "fastokens":
+            return in_fresh_process(common.run_fastokens, tokenizer_json(name), corpus)["seconds"]
+        return common.run_bare(tokenizer_json(name), corpus)["seconds"]
     except (subprocess.CalledProcessError, RuntimeError, ValueError):
         return float("inf")
 

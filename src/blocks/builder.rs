@@ -120,7 +120,10 @@ impl BlockBuilder<'_> {
             }
         };
         let Record { repaired, respellings, revisions, .. } = record;
-        let facts = RecordFacts { locator, repaired, respellings, revisions };
+        let mut facts = RecordFacts { locator, repaired, respellings, revisions };
+        if let Content::Text(text) = record.content {
+            self.tokenizer.note_revisions(&[text], &mut facts.revisions);
+        }
         match record {
             Record { left_out: Some(reason), .. } => {
                 if !revisions.is_empty() {

@@ -97,6 +97,8 @@ revisions! {
     JsonColumn: V0_2, One;
     /// `holdout` judges an example by its rewritten content.
     OtherHash: V0_2, Unknown;
+    /// Some rare tokenizers give the ids of Python's `tokenizers` to more texts.
+    ExactIds: V0_3, AsMany;
     /// More flags leave an answer out of the loss.
     LossFlag: V0_2, AsMany;
     /// A mask beside the ids leaves tokens out of the loss.

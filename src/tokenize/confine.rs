@@ -1,15 +1,10 @@
 //! Tokenizing inside a process that is not ours, and that may fork at any time.
 //!
-//! A forked child has no thread but the one that forked. It would wait for ever on a pool that its
-//! parent started, or on a lock that another thread held. So the engines get no pools, and a fork
-//! waits until no thread is inside them.
+//! A forked child has no thread but the one that forked, so it would wait for ever on a lock that
+//! another thread held. A fork therefore waits until no thread is inside an engine.
 
 use std::cell::RefCell;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Once, RwLock, RwLockWriteGuard};
-
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 
 use crate::sync::Unpoisoned;
 
@@ -34,54 +29,12 @@ pub fn confined<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Makes this thread rayon's current pool during `work`, which must not call this again. It costs a
-/// few microseconds, so it goes only around those calls of an engine that may use rayon.
-///
-/// rayon's own `use_current_thread` never frees its pool. So the thread runs as an ordinary worker,
-/// of a pool that ends after one task.
-pub fn as_rayon_pool<T>(work: impl FnOnce() -> T) -> T {
-    let (mut worker, mut outcome) = (None, None);
-    let builder = rayon_core::ThreadPoolBuilder::new().num_threads(1).spawn_handler(|unstarted| {
-        worker = Some(unstarted);
-        Ok(())
-    });
-    let pool = builder.build().expect("it starts no thread");
-    let worker = worker.expect("the pool has one");
-    // rayon aborts on a panic in a task.
-    let task = Box::new(|| outcome = Some(catch_unwind(AssertUnwindSafe(work))));
-    // SAFETY: this thread is the pool's only worker, so the task stays on it. `run` returns only when
-    // the pool's tasks have ended, so the task outlives nothing that it borrows.
-    pool.spawn(unsafe {
-        std::mem::transmute::<Box<dyn FnOnce() + '_>, Box<dyn FnOnce() + Send>>(task)
-    });
-    drop(pool);
-    worker.run();
-    outcome.expect("the task has run").unwrap_or_else(|panic| resume_unwind(panic))
-}
-
 extern "C" fn close_gate() {
     let _ = HELD_FOR_FORK.try_with(|held| held.replace(Some(GATE.write().unpoisoned())));
 }
 
 extern "C" fn open_gate() {
     let _ = HELD_FOR_FORK.try_with(RefCell::take);
-}
-
-/// Keeps fastokens from starting its pool, which would also compete with our workers for the cores.
-/// The pool gets its size once, from an environment variable that a library must not set, or else
-/// from the cores of the first thread that asks. So a thread with one core asks first.
-pub fn deny_fastokens_its_pool() {
-    let ask_with_one_core = || {
-        let this_thread = Pid::from_raw(0);
-        let usable = sched_getaffinity(this_thread)?;
-        let mut one = CpuSet::new();
-        one.set((0..CpuSet::count()).find(|&core| usable.is_set(core) == Ok(true)).unwrap_or(0))?;
-        sched_setaffinity(this_thread, &one).map(|()| fastokens::fanout::threads())
-    };
-    // If this fails, the pool starts. A forked child then does the pool's share of the work itself.
-    if let Ok(thread) = std::thread::Builder::new().spawn(ask_with_one_core) {
-        let _ = thread.join();
-    }
 }
 
 #[cfg(test)]
@@ -93,15 +46,6 @@ mod tests {
     use nix::unistd::{ForkResult, fork};
 
     use super::*;
-
-    #[test]
-    fn a_thread_is_its_own_pool_only_during_the_work() {
-        let here = || std::thread::current().id();
-        assert_eq!(as_rayon_pool(|| rayon_core::join(here, here)), (here(), here()));
-        assert_eq!(rayon_core::current_thread_index(), None);
-        assert!(catch_unwind(|| as_rayon_pool(|| panic!("it reaches the caller"))).is_err());
-        assert_eq!(rayon_core::current_thread_index(), None);
-    }
 
     #[test]
     fn a_child_inherits_no_lock_that_confined_work_holds() {

@@ -64,7 +64,7 @@ impl Definition {
         }
     }
 
-    /// `None` for a faulty file too. The libraries then say what is wrong with it.
+    /// Returns `None` for a faulty file too. The library then says what is wrong with it.
     fn to_own_model(&self) -> Option<(Value, Bpe)> {
         engine::own_model(match &self.contents[..] {
             [json] => serde_json::from_slice(json).ok()?,
@@ -83,7 +83,7 @@ impl Definition {
         }
         let json = self.to_json()?;
         let frame = Frame::of(&json)?;
-        Ok((Engine::load(json, || self.to_json())?, frame))
+        Ok((Engine::load(json)?, frame))
     }
 }
 

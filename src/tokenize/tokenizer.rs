@@ -13,7 +13,7 @@ use crate::format::Endings;
 use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
 use crate::ledger::{Respelling, Respellings};
-use crate::record::RecordError;
+use crate::record::{RecordError, Revision, Revisions};
 use crate::text::{digest, excerpt, printable};
 
 /// Ids are 32-bit and signed in C, in the kernels and in Megatron's files.
@@ -180,6 +180,13 @@ impl Tokenizer {
             ids.push(eos);
         }
         Ok(body)
+    }
+
+    /// Notes whether an older release may have given other ids to the text that `parts` make.
+    #[inline]
+    pub fn note_revisions(&self, parts: &[&str], revisions: &mut Revisions) {
+        let was_misread = self.engine.as_ref().is_some_and(|engine| engine.was_misread(parts));
+        revisions.note_if(was_misread, Revision::ExactIds);
     }
 
     /// Text for people to read, with the special tokens spelled out.

@@ -26,6 +26,10 @@ O200K = (
     rf"|{LEAD}[{UPPER}\p{{M}}]+[{LOWER}\p{{M}}]*{CONTRACTIONS}?"
     rf"|\p{{N}}{{1,3}}|{MARKS}[\r\n/]*|{SPACES}"
 )
+KIMI = r"[\p{Han}]+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/", "")
+QWEN_3_5 = (
+    rf"{CONTRACTIONS}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+)
 DEEPSEEK = [
     r"\p{N}{1,3}",
     "[一-龥぀-ゟ゠-ヿ]+",
@@ -52,6 +56,14 @@ BYTE_LEVEL = {
         [Punctuation("contiguous"), GPT_2, Digits(), Split(Regex("[0-9]{3}"), "isolated")]
     ),
     "own-pattern": split_by(r" ?\p{L}{1,5}|\s+"),
+    "qwen-3.5": split_by(QWEN_3_5),
+    "kimi": split_by(KIMI),
+    "phi-4": Sequence([Split(Regex(LLAMA_3), "removed", invert=True), BYTES]),
+    "two-digits": split_by(LLAMA_3.replace("{1,3}", "{1,2}")),
+    "all-digits": split_by(LLAMA_3.replace("{1,3}", "+")),
+    "repeated-count": split_by(LLAMA_3.replace("{1,3}", "{1,3}+")),
+    "inner-prefix-space": Sequence([Digits(), ByteLevel(add_prefix_space=True)]),
+    "uncut-prefix-space": Sequence([Digits(), ByteLevel(add_prefix_space=True, use_regex=False)]),
 }
 MARK_SPACES = normalizers.Replace(" ", "▁")
 SENTENCEPIECE = {
@@ -73,11 +85,12 @@ def trained(pre_tokenizer, normalizer=None, **options):
 
 def samples():
     rng, pieces = random.Random(1), [*PIECES, "<s>", "<tag_12>", "▁", "\x04", "\U00050000"]
+    pieces += ["\u180e", "\u2e80", "〇"]
     return texts() + ["".join(rng.choices(pieces, k=rng.randint(1, 300))) for _ in range(100)]
 
 
-def check(folder, tokenizer, documents):
-    tokenizer.save(str(folder / "tokenizer.json"))
+def check(folder, tokenizer, documents, **sections):
+    (folder / "tokenizer.json").write_text(json.dumps(json.loads(tokenizer.to_str()) | sections))
     data = support.write_jsonl(folder / "data.jsonl", documents)
     options = [f"--tokenizer={folder}", "--eos=none", f"--out={folder / 'out'}"]
     support.cli("prepare", data, *options)
@@ -135,6 +148,31 @@ def test_bytes_that_the_vocabulary_lacks_are_left_out_before_merging(tmp_path):
     check(tmp_path, tokenizer, [*samples(), "$#\x04@!"])
 
 
+def test_a_sequence_in_a_sequence_and_a_key_that_the_library_does_not_know(
+    tmp_path, byte_vocabulary
+):
+    tokenizer = Tokenizer(models.BPE(*byte_vocabulary))
+    tokenizer.pre_tokenizer = BYTE_LEVEL["starcoder"]
+    steps = json.loads(tokenizer.to_str())["pre_tokenizer"]
+    nested = {"type": "Sequence", "pretokenizers": [steps]}
+    check(tmp_path, tokenizer, samples(), pre_tokenizer=nested, comment="made by a script")
+
+
+@pytest.mark.parametrize("shape", ["gpt-2", "falcon"])
+def test_an_unknown_token_that_no_text_needs_may_be_missing(tmp_path, byte_vocabulary, shape):
+    tokenizer = Tokenizer(models.BPE(*byte_vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = BYTE_LEVEL[shape]
+    check(tmp_path, tokenizer, samples())
+
+
+def test_words_that_end_in_a_suffix(tmp_path):
+    suffix = {"end_of_word_suffix": "</w>"}
+    vocab, merges = trained(GPT_2, initial_alphabet=ByteLevel.alphabet(), **suffix)
+    tokenizer = Tokenizer(models.BPE(vocab, merges, **suffix))
+    tokenizer.pre_tokenizer = GPT_2
+    check(tmp_path, tokenizer, samples())
+
+
 @pytest.mark.parametrize(
     "unknown", [{"byte_fallback": True}, {"unk_token": "<unk>", "fuse_unk": True}, {}]
 )
@@ -149,7 +187,7 @@ def test_sentencepiece(tmp_path, shape, unknown):
     check(tmp_path, tokenizer, samples())
 
 
-@pytest.mark.parametrize("shape", ["o200k", "deepseek", "starcoder"])
+@pytest.mark.parametrize("shape", ["o200k", "kimi", "deepseek", "starcoder"])
 def test_every_character_has_the_references_class(tmp_path, shape):
     # Whatever is not cut off merges with the byte before or after it.
     alphabet = sorted(ByteLevel.alphabet())

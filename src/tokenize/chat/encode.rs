@@ -109,12 +109,14 @@ impl Tokenizer {
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
                 let (text, spans) = chat.render_checked(conversation, revisions)?;
+                self.note_revisions(&[&text], revisions);
                 (engine.encode_rendered(&text, ids).map_err(RecordError::from))
                     .and_then(|()| chat.token_bytes.tokens_in(engine, &text, &ids[start..], &spans))
             }
             Example::Completion { prompt, completion, train_on } => {
                 let [prompt, completion] =
                     [prompt, completion].map(|it| it.as_str().unwrap_or_default());
+                self.note_revisions(&[prompt, completion], revisions);
                 let train_on = train_on.unwrap_or(chat.train_on);
                 self.encode_completion(
                     engine,

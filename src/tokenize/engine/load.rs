@@ -17,7 +17,7 @@ use super::library_model::LibraryModel;
 use super::sections::id;
 
 /// The format that `tokenizers` 1.0 writes. It says in the model whether that is byte-level.
-pub const CANONICAL_VERSION: &str = "2.0";
+const CANONICAL_VERSION: &str = "2.0";
 
 /// Builds the front and the library's own model.
 pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
@@ -32,6 +32,14 @@ pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
     let mut bpe = bpe_config(json["model"].take(), merges.unwrap_or_default())?;
     let knows = |byte| bpe.vocab.contains_key(&alphabet::char_of(byte).to_string());
     let lacks_bytes = bpe.byte_level && !alphabet::utf8_bytes().all(knows);
+    // The library wants the unknown token in the vocabulary even if no text can need it.
+    let has_affix = [&bpe.continuing_subword_prefix, &bpe.end_of_word_suffix]
+        .into_iter()
+        .flatten()
+        .any(|it| !it.is_empty());
+    if (bpe.byte_level && !lacks_bytes && !has_affix) || bpe.byte_fallback {
+        bpe.unk_token.take_if(|token| !bpe.vocab.contains_key(token));
+    }
     let is_plain = !lacks_bytes && later_steps.is_empty();
     let cuts = is_plain.then(|| Cuts::of(&bpe)).flatten();
 

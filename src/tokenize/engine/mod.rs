@@ -1,6 +1,6 @@
-//! The libraries that tokenize and our own stages, behind one interface.
+//! Text to ids by the stages of `tokenizers`, with our own in place of some.
 //!
-//! The choice between them depends on the tokenizer's file alone, never on the machine, so that
+//! The choice of stages depends on the tokenizer's file alone, never on the machine, so that
 //! a fault in one cannot make two machines' streams differ.
 
 mod alphabet;
@@ -8,6 +8,7 @@ mod bpe;
 mod cuts;
 mod library_model;
 mod load;
+mod misread;
 mod nfc;
 mod numbering;
 mod patterns;
@@ -21,17 +22,16 @@ mod words;
 
 use std::collections::HashMap;
 
-use fastokens::AddedTokenPolicy;
 use serde_json::Value;
 
-use super::confine::{as_rayon_pool, deny_fastokens_its_pool};
 use super::error::{LoadError, RefusedText};
 pub use bpe::Bpe;
 use bpe::BpeFile;
 pub use load::with_one_section;
+use misread::MisreadTexts;
 use numbering::{TwoIds, tokens_with_two_ids};
 pub use sections::id;
-use sections::{bare, is_byte_level, steps_of, suits_fastokens};
+use sections::{for_library, is_byte_level, steps_of};
 use stages::{Stages, WordModel};
 pub use words::IdLists;
 
@@ -39,26 +39,16 @@ pub use words::IdLists;
 pub const BUILTIN_EOS: &str = "<|endoftext|>";
 const BUILTIN_EOS_ID: u32 = 256;
 
-/// fastokens uses rayon from 64 KiB of normalized text on. No normalizer makes that of a text
-/// shorter than this.
-const LONG_TEXT_BYTES: usize = 4 << 10;
-
 pub struct Engine {
-    library: Library,
+    /// The builtin tokenizer has no stages.
+    stages: Option<Box<Stages>>,
     vocab_size: u32,
     added_tokens: HashMap<String, u32>,
     /// The added tokens that are marked as special.
     special_tokens: Vec<String>,
     is_byte_level: bool,
     two_ids: Vec<TwoIds>,
-}
-
-enum Library {
-    Bytes,
-    /// The stages of `tokenizers`, with our own in place of some.
-    Stages(Box<Stages>),
-    /// The engine for what `tokenizers` refuses, or would split slowly.
-    Fastokens(Box<fastokens::Tokenizer>),
+    misread: Option<MisreadTexts>,
 }
 
 impl Engine {
@@ -66,11 +56,12 @@ impl Engine {
     pub fn bytes() -> Self {
         let added_tokens = HashMap::from([(BUILTIN_EOS.to_owned(), BUILTIN_EOS_ID)]);
         Self {
-            library: Library::Bytes,
+            stages: None,
             vocab_size: BUILTIN_EOS_ID + 1,
             special_tokens: vec![BUILTIN_EOS.to_owned()],
             is_byte_level: false,
             two_ids: Vec::new(),
+            misread: None,
             added_tokens,
         }
     }
@@ -78,31 +69,23 @@ impl Engine {
     /// Builds an engine from our own model and the `json` that it was taken out of. Returns `None`
     /// if the file is one for [`Self::load`].
     pub fn with_own_model(json: &Value, bpe: Bpe) -> Option<Self> {
-        let mut engine = Self::describe(json, Some(&bpe)).ok()?;
-        let front = load::front_for(&bpe, bare(json.clone()))?;
-        let stages = Stages::new(front, WordModel::Own(bpe.into()), engine.vocab_size).ok()?;
-        engine.library = Library::Stages(Box::new(stages));
-        Some(engine)
+        let engine = Self::describe(json, Some(&bpe)).ok()?;
+        let (json, inner_space) = for_library(json.clone());
+        let (front, model) = (load::front_for(&bpe, json)?, WordModel::Own(bpe.into()));
+        let stages = Stages::new(front, inner_space, model, engine.vocab_size).ok()?;
+        Some(Self { stages: Some(stages.into()), ..engine })
     }
 
-    /// Builds an engine from a `tokenizer.json`. If the first library refuses the file, the second
-    /// is tried. The file is then parsed `again`, because keeping a copy for that rare case would
-    /// slow every start.
-    pub fn load(
-        json: Value,
-        again: impl FnOnce() -> Result<Value, LoadError>,
-    ) -> Result<Self, LoadError> {
+    /// Builds an engine from a `tokenizer.json`, with the library's model.
+    pub fn load(json: Value) -> Result<Self, LoadError> {
         let engine = Self::describe(&json, None)?;
-        let [first, second] = match suits_fastokens(&json) {
-            true => [load_fastokens, load_tokenizers],
-            false => [load_tokenizers, load_fastokens],
-        };
-        let library = first(bare(json), engine.vocab_size)
-            .or_else(|refusal| second(bare(again()?), engine.vocab_size).map_err(|_| refusal))?;
-        Ok(Self { library, ..engine })
+        let (json, inner_space) = for_library(json);
+        let (front, model) = load::front_and_model(json).map_err(LoadError::new)?;
+        let stages = Stages::new(front, inner_space, WordModel::Library(model), engine.vocab_size)?;
+        Ok(Self { stages: Some(stages.into()), ..engine })
     }
 
-    /// Returns an engine that knows the facts of the file, and whose library the caller must still
+    /// Returns an engine that knows the facts of the file, and whose stages the caller must still
     /// set. `own` is the model, if that was taken out of `json`.
     fn describe(json: &Value, own: Option<&Bpe>) -> Result<Self, LoadError> {
         if !json["model"].is_object() {
@@ -126,12 +109,14 @@ impl Engine {
         let Some(highest) = highest.max(added_tokens.values().copied().max()) else {
             return Err(LoadError::new("its vocabulary is empty"));
         };
+        let two_ids = tokens_with_two_ids(json, own);
         Ok(Self {
-            library: Library::Bytes,
+            stages: None,
             vocab_size: highest + 1,
             is_byte_level: json["model"]["byte_level"] == true
                 || steps_of(&json["pre_tokenizer"]).into_iter().any(is_byte_level),
-            two_ids: tokens_with_two_ids(json, own),
+            misread: MisreadTexts::of(json, &two_ids),
+            two_ids,
             special_tokens,
             added_tokens,
         })
@@ -159,14 +144,11 @@ impl Engine {
         split_special: bool,
         lists: &mut IdLists,
     ) -> Result<(), RefusedText> {
-        if let Library::Stages(stages) = &self.library {
+        if let Some(stages) = &self.stages {
             return stages.encode(texts, split_special, lists);
         }
         for text in texts {
-            match &self.library {
-                Library::Fastokens(it) => lists.ids.extend(run_fastokens(it, text, split_special)?),
-                _ => lists.ids.extend(text.bytes().map(u32::from)),
-            }
+            lists.ids.extend(text.bytes().map(u32::from));
             lists.end_list();
         }
         Ok(())
@@ -174,7 +156,7 @@ impl Engine {
 
     /// Appends the ids of what a chat template wrote, in which special tokens are always meant.
     pub fn encode_rendered(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), RefusedText> {
-        if !matches!(self.library, Library::Bytes) {
+        if self.stages.is_some() {
             return self.encode(text, false, ids);
         }
         for (at, piece) in text.split(BUILTIN_EOS).enumerate() {
@@ -182,6 +164,12 @@ impl Engine {
             self.encode(piece, false, ids)?;
         }
         Ok(())
+    }
+
+    /// Whether releases up to 0.2 may have given other ids to the text that `parts` make together.
+    #[inline]
+    pub fn was_misread(&self, parts: &[&str]) -> bool {
+        self.misread.as_ref().is_some_and(|texts| texts.include(&parts.concat()))
     }
 
     pub fn special_tokens(&self) -> &[String] {
@@ -195,10 +183,9 @@ impl Engine {
 
     /// For each id, the bytes of text that it usually stands for.
     pub fn spellings(&self) -> Vec<Box<[u8]>> {
-        let spell = |id| match &self.library {
-            Library::Bytes => Some(vec![id as u8]),
-            Library::Fastokens(it) => it.id_to_token(id).map(|piece| self.spell(piece)),
-            Library::Stages(it) => it.token(id).map(|piece| self.spell(&piece)),
+        let spell = |id| match &self.stages {
+            None => Some(vec![id as u8]),
+            Some(stages) => stages.token(id).map(|piece| self.spell(&piece)),
         };
         let mut all: Vec<Box<_>> =
             (0..self.vocab_size).map(|id| spell(id).unwrap_or_default().into()).collect();
@@ -217,28 +204,18 @@ impl Engine {
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {
-        let decoded = match &self.library {
-            Library::Bytes => {
-                let spell = |&id: &u32| u8::try_from(id).map_or(BUILTIN_EOS.into(), |b| vec![b]);
-                let bytes: Vec<u8> = ids.iter().flat_map(spell).collect();
-                Ok(String::from_utf8_lossy(&bytes).into_owned())
-            }
-            Library::Fastokens(tokenizer) => {
-                tokenizer.decode(ids, false).map_err(|it| it.to_string().into())
-            }
-            Library::Stages(stages) => stages.decode(ids),
-        };
-        decoded.unwrap_or_else(|cause| format!("(cannot decode: {cause})"))
+        if let Some(stages) = &self.stages {
+            return stages.decode(ids).unwrap_or_else(|cause| format!("(cannot decode: {cause})"));
+        }
+        let spell = |&id: &u32| u8::try_from(id).map_or(BUILTIN_EOS.into(), |b| vec![b]);
+        String::from_utf8_lossy(&Vec::from_iter(ids.iter().flat_map(spell))).into_owned()
     }
 
     /// The id of a token as the vocabulary spells it, or of text that is exactly one token.
     pub fn token_id(&self, token: &str) -> Option<u32> {
-        let in_vocabulary = || match &self.library {
-            Library::Bytes => None,
-            Library::Fastokens(tokenizer) => tokenizer.token_to_id(token),
-            Library::Stages(stages) => {
-                (0..self.vocab_size).find(|&id| stages.token(id).as_deref() == Some(token))
-            }
+        let in_vocabulary = || {
+            let stages = self.stages.as_ref()?;
+            (0..self.vocab_size).find(|&id| stages.token(id).as_deref() == Some(token))
         };
         let as_text = || {
             let mut ids = Vec::new();
@@ -254,39 +231,12 @@ impl Engine {
     }
 }
 
-fn load_tokenizers(json: Value, vocab_size: u32) -> Result<Library, LoadError> {
-    let (front, model) = load::front_and_model(json).map_err(LoadError::new)?;
-    Ok(Library::Stages(Box::new(Stages::new(front, WordModel::Library(model), vocab_size)?)))
-}
-
-fn load_fastokens(json: Value, _: u32) -> Result<Library, LoadError> {
-    if json["version"] == load::CANONICAL_VERSION {
-        return Err(LoadError::new("fastokens would overlook what is new in this format"));
-    }
-    deny_fastokens_its_pool();
-    let tokenizer = as_rayon_pool(|| fastokens::Tokenizer::from_json(json));
-    let tokenizer = tokenizer.map_err(LoadError::new)?;
-    Ok(Library::Fastokens(Box::new(tokenizer)))
-}
-
-fn run_fastokens(
-    tokenizer: &fastokens::Tokenizer,
-    text: &str,
-    split_special: bool,
-) -> Result<Vec<u32>, RefusedText> {
-    let policy = if split_special { AddedTokenPolicy::SkipSpecial } else { AddedTokenPolicy::All };
-    let encode = || tokenizer.encode_unpadded::<Vec<u32>>(text, false, policy);
-    let encoded = if text.len() < LONG_TEXT_BYTES { encode() } else { as_rayon_pool(encode) };
-    encoded.map_err(RefusedText::new)
-}
-
 /// Returns the JSON of a file without its vocabulary and merges, and our own model of those.
 /// Returns `None` if that model does not suit the file.
 pub fn own_model(file: BpeFile) -> Option<(Value, Bpe)> {
     let (json, tokens, merges) = file.into_parts();
     let ends_in_bytes = json["model"]["byte_level"] == true
         || steps_of(&json["pre_tokenizer"]).pop().is_some_and(is_byte_level);
-    let suits = ends_in_bytes && !suits_fastokens(&json);
-    let bpe = suits.then(|| Bpe::new(&json["model"], tokens, merges))??;
+    let bpe = ends_in_bytes.then(|| Bpe::new(&json["model"], tokens, merges))??;
     Some((json, bpe))
 }

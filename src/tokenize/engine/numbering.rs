@@ -1,7 +1,7 @@
 //! Added tokens whose ids in a `tokenizer.json` are not those that Python's `tokenizers` gives them.
 //!
-//! That library disregards the file's numbers. Our engines follow it in some cases and the file in
-//! others, and EOS and padding always follow the file. Released streams depend on each such choice.
+//! That library disregards the file's numbers, and so do we in a text. EOS and padding follow the
+//! file, as released streams depend on that.
 
 use std::collections::HashMap;
 

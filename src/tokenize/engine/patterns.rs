@@ -1,6 +1,6 @@
 //! The patterns that `tokenizers` cuts words by with code of its own, and no regex engine.
 
-use bitcannon::regexes::{CL100K, DEEPSEEK, GPT2, KIMI_K2, O200K, TEKKEN};
+use bitcannon::regexes::{CL100K, DEEPSEEK, GPT2, KIMI_K2, O200K, QWEN35, TEKKEN};
 use tokenizers::SplitDelimiterBehavior::Isolated;
 use tokenizers::pipeline::PreTokenizer;
 use tokenizers::pre_tokenizers::SplitPattern;
@@ -13,9 +13,19 @@ pub fn llama_3_with(digits: &str) -> String {
 pub fn is_usual(pattern: &str) -> bool {
     // DeepSeek's files have the line breaks themselves, and not their escapes.
     let of_deepseek = |it: &&str| it.replace(r"\r\n", "\r\n") == pattern;
-    [GPT2, CL100K, O200K, TEKKEN, KIMI_K2].contains(&pattern)
-        || ["", "{1,2}", "+"].iter().any(|digits| llama_3_with(digits) == pattern)
+    [GPT2, CL100K, QWEN35, O200K, TEKKEN, KIMI_K2].contains(&pattern)
+        || pattern == llama_3_with("")
         || DEEPSEEK.iter().any(of_deepseek)
+}
+
+/// Returns a pattern that is not usual with all its branches before the look-ahead in one group.
+///
+/// The regex engine then searches for those at once, which makes a job a fifth faster. The group also
+/// keeps the library from taking Llama 3's pattern with another count of digits for Llama 3's own.
+pub fn grouped(pattern: &str) -> Option<String> {
+    const WHITESPACE: &str = r"|\s+(?!\S)|\s+";
+    let branches = pattern.strip_suffix(WHITESPACE).filter(|it| !it.ends_with('\\'))?;
+    (!is_usual(pattern)).then(|| format!("(?:{branches}){WHITESPACE}"))
 }
 
 /// The regex of a step that has one.

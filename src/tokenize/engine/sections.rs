@@ -1,29 +1,41 @@
-//! What the choice of an engine needs to know of the sections of a `tokenizer.json`.
+//! The sections of a `tokenizer.json`, and the changes that they need before the library gets them.
 
 use serde_json::Value;
 
 use super::patterns;
+use super::spaces::InnerPrefixSpace;
 
 /// A token id in a JSON file.
 pub fn id(value: &Value) -> Option<u32> {
     i32::try_from(value.as_u64()?).ok().map(|id| id as u32)
 }
 
-/// Leaves out what would make ids random, cut or pad documents, or add special tokens.
-pub fn bare(mut json: Value) -> Value {
+/// Returns a file as the library should run it, and a step of it that the library cannot run.
+pub fn for_library(mut json: Value) -> (Value, Option<InnerPrefixSpace>) {
+    // These would make ids random, cut or pad documents, or add special tokens.
     json["model"].as_object_mut().and_then(|model| model.remove("dropout"));
     for section in ["truncation", "padding", "post_processor"] {
         json[section] = Value::Null;
     }
-    json
-}
-
-pub fn suits_fastokens(json: &Value) -> bool {
-    let steps = steps_of(&json["pre_tokenizer"]);
-    let byte_level = steps.iter().position(|step| is_byte_level(step));
-    byte_level.is_some_and(|at| {
-        steps[at]["add_prefix_space"] == true || steps[..at].iter().any(|it| needs_regex_engine(it))
-    })
+    // The library does not find `ByteLevel` in a sequence within a sequence.
+    let mut steps: Vec<_> = steps_of(&json["pre_tokenizer"]).into_iter().cloned().collect();
+    for regex in steps.iter_mut().filter_map(|step| step.pointer_mut("/pattern/Regex")) {
+        let regex = if regex.is_object() { &mut regex["pattern"] } else { regex };
+        if let Some(grouped) = regex.as_str().and_then(patterns::grouped) {
+            *regex = grouped.into();
+        }
+    }
+    let has_space = |step: &&mut Value| is_byte_level(step) && step["add_prefix_space"] == true;
+    let inner_space = steps.iter_mut().skip(1).find(has_space).map(|step| {
+        let uses_regex = step["use_regex"] != false;
+        (step["add_prefix_space"], step["use_regex"]) = (false.into(), false.into());
+        InnerPrefixSpace { uses_regex }
+    });
+    match json["pre_tokenizer"]["pretokenizers"].is_array() {
+        true => json["pre_tokenizer"]["pretokenizers"] = steps.into(),
+        false => json["pre_tokenizer"] = steps.remove(0),
+    }
+    (json, inner_space)
 }
 
 pub fn is_byte_level(step: &Value) -> bool {
@@ -35,12 +47,4 @@ pub fn steps_of(pre_tokenizer: &Value) -> Vec<&Value> {
         Some(steps) => steps.iter().flat_map(steps_of).collect(),
         None => vec![pre_tokenizer],
     }
-}
-
-/// `tokenizers` has SIMD code for the usual patterns, and any other needs a regex engine.
-fn needs_regex_engine(step: &Value) -> bool {
-    let is_plain = step["behavior"] == "Isolated" && step["invert"] != true;
-    step["pattern"]["Regex"]
-        .as_str()
-        .is_some_and(|pattern| !(is_plain && patterns::is_usual(pattern)))
 }

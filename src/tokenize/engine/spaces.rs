@@ -7,6 +7,13 @@ use std::borrow::Cow;
 use tokenizers::piece_normalizers::{Metaspace, PrependScheme, WhitespaceMatch};
 use tokenizers::pipeline::PieceNormalizer;
 
+/// A `ByteLevel` step that adds a space to each word of the steps before it. The library refuses that.
+#[derive(Clone, Copy)]
+pub struct InnerPrefixSpace {
+    /// Whether the step then cuts the word by GPT-2's pattern.
+    pub uses_regex: bool,
+}
+
 /// Rewrites a `part` of a text that lies between added tokens. It is not empty.
 #[inline(always)]
 pub fn rewritten<'a>(
@@ -17,10 +24,13 @@ pub fn rewritten<'a>(
     match rule {
         None => part.into(),
         Some(PieceNormalizer::Metaspace(rule)) => with_marks(rule, part, is_first).into(),
-        Some(PieceNormalizer::PrefixSpace(_)) if part.starts_with(' ') => part.into(),
-        Some(PieceNormalizer::PrefixSpace(_)) => [" ", part].concat().into(),
+        Some(PieceNormalizer::PrefixSpace(_)) => with_prefix_space(part),
         Some(other) => unreachable!("the pinned version has no {other:?}"),
     }
+}
+
+pub fn with_prefix_space(part: &str) -> Cow<'_, str> {
+    if part.starts_with(' ') { part.into() } else { [" ", part].concat().into() }
 }
 
 fn with_marks(rule: &Metaspace, part: &str, is_first: bool) -> String {

@@ -13,6 +13,7 @@ use tokenizers::pipeline::{
 
 use super::bpe::{Bpe, BpeScratch};
 use super::library_model::{LibraryModel, LibraryScratch};
+use super::spaces::InnerPrefixSpace;
 use super::split::{Pattern, Starts};
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
@@ -40,6 +41,7 @@ pub struct Stages {
     start_of_added: Option<u8>,
     /// Our own splitter replaces the pre-tokenizer, if it knows that one's pattern.
     own_pattern: Option<Pattern>,
+    inner_space: Option<InnerPrefixSpace>,
     has_pattern: bool,
     has_usual_pattern: bool,
     has_digits_step: bool,
@@ -76,7 +78,12 @@ enum NonWord {
 }
 
 impl Stages {
-    pub fn new(front: Tokenizer, model: WordModel, vocab_size: u32) -> Result<Self, LoadError> {
+    pub fn new(
+        front: Tokenizer,
+        inner_space: Option<InnerPrefixSpace>,
+        model: WordModel,
+        vocab_size: u32,
+    ) -> Result<Self, LoadError> {
         static SERIALS: AtomicU64 = AtomicU64::new(1);
         let steps = match front.get_pre_tokenizer() {
             PreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
@@ -84,7 +91,8 @@ impl Stages {
         };
         Ok(Self {
             start_of_added: start_of_added(&front),
-            own_pattern: Pattern::of(steps),
+            own_pattern: Pattern::of(steps).filter(|_| inner_space.is_none()),
+            inner_space,
             has_pattern: steps.iter().any(|step| patterns::regex_of(step).is_some()),
             has_usual_pattern: steps
                 .iter()
@@ -218,6 +226,15 @@ impl Stages {
         spans.clear();
         let pre_tokenizer = self.front.get_pre_tokenizer();
         pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(RefusedText::new)?;
+        if let Some(InnerPrefixSpace { uses_regex }) = self.inner_space {
+            for word in spans.iter().map(|span| spaces::with_prefix_space(&text[span.range()])) {
+                match uses_regex {
+                    true => Pattern::Gpt2.split(&word, starts, words),
+                    false => words.push(word.as_bytes()),
+                }
+            }
+            return Ok(());
+        }
         if let WordModel::Library(LibraryModel { cuts: Some(cuts), .. }) = &self.model {
             pieces.clear();
             for &word in spans.iter() {

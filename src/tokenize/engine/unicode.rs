@@ -1,7 +1,7 @@
 //! Patterns that see Unicode 16, whatever the engine's tables have.
 //!
 //! Whether `\p{L}` matches a character depends on the version of Unicode. Models were trained with
-//! 16 or earlier, which Python's `tokenizers` 0.23 and fastokens also have, and the patterns of
+//! 16 or earlier, which Python's `tokenizers` 0.23 also has, and the patterns of
 //! `tokenizers` 1.0 have 17. So they are shown a text in which what is newer is still unassigned.
 
 use std::borrow::Cow;

@@ -51,10 +51,9 @@ impl Bpe {
         }
         let vocab = Vocab::new(tokens)?;
         let tables = MergeTables::new(&vocab, merges)?;
-        let uses_unknown = |token| !tables.has_all_bytes || vocab.id(token).is_none();
         let takes_whole_words = options["ignore_merges"] == true;
         // The library also takes a word for a token that spells it outside the alphabet.
-        if options["unk_token"].as_str().is_some_and(uses_unknown)
+        if (options["unk_token"].is_string() && !tables.has_all_bytes)
             || (takes_whole_words && !vocab.tokens().all(alphabet::can_spell))
         {
             return None;

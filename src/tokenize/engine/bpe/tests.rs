@@ -73,7 +73,7 @@ proptest! {
     ) {
         words.push("bab".to_owned());
         let json = definition(&picks, &moves, lacking, ignore_merges);
-        let library = Engine::load(json.clone(), || unreachable!()).unwrap();
+        let library = Engine::load(json.clone()).unwrap();
         prop_assert_eq!(ids_of(&own_engine(&json).unwrap(), &words), ids_of(&library, &words));
     }
 }
@@ -85,18 +85,17 @@ fn a_piece_of_each_length_merges_into_one_token_or_a_few() {
     let json = definition(&picks, &[], None, false);
     let words: Vec<_> = (1..=520).map(|len| "a".repeat(len)).collect();
     let ids = ids_of(&own_engine(&json).unwrap(), &words);
-    assert_eq!(ids, ids_of(&Engine::load(json, || unreachable!()).unwrap(), &words));
+    assert_eq!(ids, ids_of(&Engine::load(json).unwrap(), &words));
     assert_eq!((ids[254].len(), ids[255].len(), ids[511].len()), (8, 1, 1));
 }
 
 #[test]
-fn unusual_and_faulty_models_are_left_to_the_libraries() {
+fn unusual_and_faulty_models_are_left_to_the_library() {
     let usual = definition(&[[0, 1]], &[], None, true);
     assert!(own_engine(&usual).is_some());
     for (pointer, key, value) in [
         ("/model", "end_of_word_suffix", json!("</w>")),
         ("/model", "byte_fallback", json!(true)),
-        ("/model", "unk_token", json!("<unk>")),
         ("/model", "type", json!("WordPiece")),
         ("/model", "merges", json!([["a", "x"]])),
         ("/model", "merges", json!([["a", "b", "a"]])),
@@ -105,7 +104,6 @@ fn unusual_and_faulty_models_are_left_to_the_libraries() {
         ("/model/vocab", "high", json!(NO_TOKEN)),
         ("/model/vocab", "", json!(1)),
         ("/model/vocab", "a 語", json!(1)),
-        ("/pre_tokenizer", "add_prefix_space", json!(true)),
         ("/pre_tokenizer", "type", json!("Whitespace")),
     ] {
         let mut json = usual.clone();
