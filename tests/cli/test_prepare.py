@@ -210,7 +210,11 @@ def test_version_1_is_read_and_written_with_its_loss_mask(tmp_path, version_1):
     path = save(tmp_path / "a.jsonl", "\n".join(map(json.dumps, LABELLED)).encode())
     os.utime(path, (0, 0))
     prepare(path, tmp_path / "out")
-    assert contents(tmp_path / "out") == contents(version_1)
+    expected = contents(version_1)
+    manifest = expected["batchring.json"].replace(
+        b'"tokenizer"', b'"reading": "0.3",\n  "tokenizer"'
+    )
+    assert contents(tmp_path / "out") == expected | {"batchring.json": manifest}
 
 
 @pytest.mark.parametrize("name", ["part-00000.bin", "part-00000.idx", "part-00000.untrained"])

@@ -226,3 +226,15 @@ def test_parquet_reads_only_the_columns_named(tmp_path):
     ]
     with pytest.raises(batchring.DataError, match="cannot be read"):
         tables.read(data, where="zip == '1234'")
+
+
+def test_a_state_of_0_2_whose_filter_kept_everything_loses_no_record(tmp_path):
+    """Release 0.2.0 saved the state after records 0 to 149 of this file."""
+    case = json.loads((support.FIXTURES / "where-0.2.json").read_text())
+    data = tmp_path / "scores.csv"
+    data.write_text("text,score\n" + "".join(f"{n},{n % 5}\n" for n in range(400)))
+    with pytest.warns(RuntimeWarning, match="starts again"):
+        loader = batchring.Loader(data, **case["settings"], state=case["state"])
+    with loader:
+        rest = [int(bytes(it["input_ids"][0, : it.num_tokens - 1].tolist())) for it in loader]
+    assert rest[0] <= 153 and rest == [n for n in range(rest[0], 400) if n % 5 >= 3]
