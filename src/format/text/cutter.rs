@@ -7,9 +7,11 @@ use std::io::BufRead;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::decode::{Compression, Decoded, Encoding, Storage};
-use super::scanner::{Scanner, Step};
-use super::{Text, zstd_frames};
+use super::decode::{Coding, Compression, Decoded, Encoding};
+use super::file::Text;
+use super::scanned::Scanned;
+use super::scanner::Scanner;
+use super::zstd_frames;
 use crate::error::Result;
 use crate::format::{Chunk, Decoder, Entry, LineAndColumn, Slicing};
 use crate::frozen::{BLOCK_BYTES, MAX_RECORD_BYTES, PART_BYTES};
@@ -62,7 +64,7 @@ impl Cutter {
     /// `offset` is 0 or the start of a record. The first chunk has `span` bytes of text, and later
     /// ones double that up to a block's.
     pub fn open(file: &Text, offset: u64, span: u64) -> Result<Self> {
-        let (text, stored) = file.storage.open(&file.file, offset)?;
+        let (text, stored) = file.coding.open(&file.file, offset)?;
         Ok(Self::new(
             file,
             text,
@@ -72,9 +74,9 @@ impl Cutter {
     }
 
     pub fn in_slices(file: &Text, slicing: &Slicing) -> Result<Self> {
-        let Text { file: object, storage, .. } = file;
+        let Text { file: object, coding, .. } = file;
         // After a jump, the next line feed must be the end of a record.
-        let can_jump = *storage == Storage { compression: Compression::Zstd, ..Storage::default() }
+        let can_jump = *coding == Coding { compression: Compression::Zstd, ..Coding::default() }
             && matches!(Scanner::new(file.syntax, false), Scanner::Lines);
         let limit = portion(object.size(), slicing.first, slicing.slices);
         // Finding a frame reads every block's header in turn, which costs a remote file a round trip.
@@ -121,9 +123,9 @@ impl Cutter {
                 break;
             }
             let here = self.start_in(chunk);
-            let Text { file, storage, .. } = &self.file;
+            let Text { file, coding, .. } = &self.file;
             let text = match self.text.fill_buf() {
-                Err(cause) => Err(storage.damage(file, &cause)?),
+                Err(cause) => Err(coding.damage(file, &cause)?),
                 Ok(text) => Ok(text),
             };
             let text = match text {
@@ -144,11 +146,11 @@ impl Cutter {
                 Ok(text) => &text[..room.unwrap_or(u64::MAX).min(text.len() as u64) as usize],
             };
             let step = self.scanner.step(text);
-            let (Step::Skip(count) | Step::Take(count) | Step::End(count)) = step;
-            let ends = matches!(step, Step::End(_));
+            let (Scanned::Skip(count) | Scanned::Take(count) | Scanned::End(count)) = step;
+            let ends = matches!(step, Scanned::End(_));
             if self.discarding {
                 self.discarding = !ends;
-            } else if !matches!(step, Step::Skip(_)) {
+            } else if !matches!(step, Scanned::Skip(_)) {
                 end.get_or_insert(self.offset + PART_BYTES);
                 let begun @ Start { in_chunk: start, .. } = *record.get_or_insert(here);
                 let has_line_feed = ends && text[..count].ends_with(b"\n");
@@ -202,7 +204,7 @@ impl Shares {
 impl Decoder for Cutter {
     fn next_chunk(&mut self) -> Result<Chunk> {
         let (size, was_utf16) =
-            (self.file.file.size(), self.file.storage.encoding != Encoding::Utf8);
+            (self.file.file.size(), self.file.coding.encoding != Encoding::Utf8);
         let mut chunk =
             Chunk { syntax: self.file.syntax, was_utf16, frame: self.frame, ..Chunk::default() };
         let (end, usual_bytes) = match &mut self.shares {

@@ -36,14 +36,14 @@ pub enum Encoding {
 
 /// How a file's text is stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Storage {
+pub struct Coding {
     pub compression: Compression,
     pub encoding: Encoding,
     /// Lines end with a carriage return alone.
     pub bare_returns: bool,
 }
 
-impl Storage {
+impl Coding {
     /// Whether offsets in the text are offsets in the file.
     pub fn is_plain(self) -> bool {
         self == Self::default()
@@ -80,14 +80,7 @@ impl Storage {
             return input;
         }
         let (pending, output) = (Vec::new(), Vec::new());
-        Box::new(Recoder {
-            storage: self,
-            input,
-            pending,
-            output,
-            consumed: 0,
-            after_return: false,
-        })
+        Box::new(Recoder { coding: self, input, pending, output, consumed: 0, after_return: false })
     }
 
     /// Why the rest of the file cannot be decoded: a bad record, unless the machine is at fault.
@@ -153,7 +146,7 @@ impl Read for GzipMembers {
 
 /// UTF-16 to UTF-8, and bare carriage returns to line feeds.
 struct Recoder {
-    storage: Storage,
+    coding: Coding,
     input: Decoded,
     /// Input that is not yet a whole character.
     pending: Vec<u8>,
@@ -164,7 +157,7 @@ struct Recoder {
 
 impl Recoder {
     fn transcode(&mut self, at_end: bool) {
-        let unit = match self.storage.encoding {
+        let unit = match self.coding.encoding {
             Encoding::Utf8 => return self.output.append(&mut self.pending),
             Encoding::Utf16Le => u16::from_le_bytes,
             Encoding::Utf16Be => u16::from_be_bytes,
@@ -214,7 +207,7 @@ impl BufRead for Recoder {
             self.output.clear();
             self.consumed = 0;
             self.transcode(count == 0);
-            if self.storage.bare_returns {
+            if self.coding.bare_returns {
                 self.end_lines_with_feeds();
             }
         }
@@ -240,10 +233,10 @@ mod tests {
 
     use super::*;
 
-    fn recoded(storage: Storage, bytes: Vec<u8>, piece: usize) -> Vec<u8> {
+    fn recoded(coding: Coding, bytes: Vec<u8>, piece: usize) -> Vec<u8> {
         let input = Box::new(BufReader::with_capacity(piece, io::Cursor::new(bytes)));
         let mut text = Vec::new();
-        storage.recode(input).read_to_end(&mut text).unwrap();
+        coding.recode(input).read_to_end(&mut text).unwrap();
         text
     }
 
@@ -255,9 +248,9 @@ mod tests {
             units in prop::collection::vec(prop_oneof![any::<u16>(), 0xd800..0xe000u16], 0..40),
             piece in 1..9usize,
         ) {
-            let storage = Storage { encoding: Encoding::Utf16Be, ..Storage::default() };
+            let coding = Coding { encoding: Encoding::Utf16Be, ..Coding::default() };
             let bytes = units.iter().flat_map(|unit| unit.to_be_bytes()).collect();
-            let text = String::from_utf8_lossy(&recoded(storage, bytes, piece)).into_owned();
+            let text = String::from_utf8_lossy(&recoded(coding, bytes, piece)).into_owned();
             let expected = char::decode_utf16(units)
                 .map(|character| character.map_or("\u{fffd}".repeat(3), String::from));
             prop_assert_eq!(text, expected.collect::<String>());
@@ -265,9 +258,9 @@ mod tests {
 
         #[test]
         fn every_kind_of_line_end_becomes_one_line_feed(text in "[a\r\n]{0,20}", piece in 1..5usize) {
-            let storage = Storage { bare_returns: true, ..Storage::default() };
+            let coding = Coding { bare_returns: true, ..Coding::default() };
             let expected = text.replace("\r\n", "\n").replace('\r', "\n");
-            prop_assert_eq!(recoded(storage, text.into_bytes(), piece), expected.into_bytes());
+            prop_assert_eq!(recoded(coding, text.into_bytes(), piece), expected.into_bytes());
         }
     }
 }

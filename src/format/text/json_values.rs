@@ -6,7 +6,7 @@
 
 use memchr::memchr3;
 
-use super::scanner::Step;
+use super::scanned::Scanned;
 use crate::frozen::MAX_TRACKED_DEPTH;
 
 #[derive(Default)]
@@ -34,17 +34,17 @@ impl JsonValues {
         self.in_array || self.in_string || !self.open.is_empty()
     }
 
-    pub fn step(&mut self, text: &[u8]) -> Step {
+    pub fn step(&mut self, text: &[u8]) -> Scanned {
         if !self.in_record {
             match text.iter().position(|&byte| !self.skips(byte)) {
                 Some(0) => (self.in_record, self.last) = (true, 0),
-                count => return Step::Skip(count.unwrap_or(text.len())),
+                count => return Scanned::Skip(count.unwrap_or(text.len())),
             }
         }
-        let Some(end) = self.end_of_record(text) else { return Step::Take(text.len()) };
+        let Some(end) = self.end_of_record(text) else { return Scanned::Take(text.len()) };
         self.in_record = false;
         self.open.clear();
-        Step::End(end)
+        Scanned::End(end)
     }
 
     /// Consumes a byte between records, or returns false if a record starts with it.
@@ -128,11 +128,11 @@ mod tests {
         for mut rest in text.chunks(piece) {
             while !rest.is_empty() {
                 let step = scanner.step(rest);
-                let (Step::Skip(count) | Step::Take(count) | Step::End(count)) = step;
-                if !matches!(step, Step::Skip(_)) {
+                let (Scanned::Skip(count) | Scanned::Take(count) | Scanned::End(count)) = step;
+                if !matches!(step, Scanned::Skip(_)) {
                     record.extend_from_slice(&rest[..count]);
                 }
-                if matches!(step, Step::End(_)) {
+                if matches!(step, Scanned::End(_)) {
                     assert!(!record.is_empty(), "a record with no bytes would repeat for ever");
                     records.push(String::from_utf8_lossy(&std::mem::take(&mut record)).into());
                 }

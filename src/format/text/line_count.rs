@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use memchr::{memchr_iter, memrchr};
 
-use super::decode::Storage;
+use super::decode::Coding;
 use crate::error::Result;
 use crate::format::LineAndColumn;
 use crate::storage::Object;
@@ -22,14 +22,14 @@ impl LineAndColumn {
 }
 
 /// Finds the line and the column of `offset` by reading the file's text up to it.
-pub fn up_to(file: &Arc<Object>, storage: Storage, offset: u64) -> Result<LineAndColumn> {
-    let (mut text, mut left, mut found) = (storage.open(file, 0)?.0, offset, LineAndColumn::START);
+pub fn up_to(file: &Arc<Object>, coding: Coding, offset: u64) -> Result<LineAndColumn> {
+    let (mut text, mut left, mut found) = (coding.open(file, 0)?.0, offset, LineAndColumn::START);
     while left > 0 {
         let piece = match text.fill_buf() {
             Ok([]) => break,
             Ok(piece) => &piece[..left.min(piece.len() as u64) as usize],
             Err(cause) => {
-                storage.damage(file, &cause)?;
+                coding.damage(file, &cause)?;
                 break;
             }
         };

@@ -93,7 +93,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::format::text::decode::Storage;
+    use crate::format::text::decode::Coding;
     use crate::format::text::line_count;
 
     proptest! {
@@ -121,7 +121,7 @@ mod tests {
                 for (offset, entry) in &chunk.entries {
                     let Entry::Bytes(line) = entry else { panic!("no line is too long") };
                     found.push(chunk.bytes[line.clone()].to_vec());
-                    let counted = line_count::up_to(&file, Storage::default(), *offset).unwrap();
+                    let counted = line_count::up_to(&file, Coding::default(), *offset).unwrap();
                     prop_assert_eq!((counted.line, counted.column), (found.len() as u64, 1));
                 }
             }

@@ -3,19 +3,9 @@
 use memchr::memchr;
 
 use super::json_values::JsonValues;
+use super::scanned::Scanned;
 use crate::record::rules::Syntax;
 use crate::text::BYTE_ORDER_MARK;
-
-/// What the first bytes of some text are, and how many of them.
-#[derive(Debug)]
-pub enum Step {
-    /// Bytes between records.
-    Skip(usize),
-    /// Bytes of a record that goes on after them.
-    Take(usize),
-    /// The last bytes of a record.
-    End(usize),
-}
 
 pub enum Scanner {
     Lines,
@@ -40,22 +30,22 @@ impl Scanner {
         }
     }
 
-    pub fn step(&mut self, text: &[u8]) -> Step {
+    pub fn step(&mut self, text: &[u8]) -> Scanned {
         match self {
             Self::Lines => {
-                memchr(b'\n', text).map_or(Step::Take(text.len()), |end| Step::End(end + 1))
+                memchr(b'\n', text).map_or(Scanned::Take(text.len()), |end| Scanned::End(end + 1))
             }
             Self::Paragraphs { blank_so_far } => {
                 let end = memchr(b'\n', text);
                 let mut line = text[..end.unwrap_or(text.len())].iter();
                 *blank_so_far = blank_so_far.and_then(|marks| line.try_fold(marks, stays_blank));
                 match end {
-                    None => Step::Take(text.len()),
-                    Some(end) if blank_so_far.replace(0) == Some(0) => Step::End(end + 1),
-                    Some(end) => Step::Take(end + 1),
+                    None => Scanned::Take(text.len()),
+                    Some(end) if blank_so_far.replace(0) == Some(0) => Scanned::End(end + 1),
+                    Some(end) => Scanned::Take(end + 1),
                 }
             }
-            Self::Whole => Step::Take(text.len()),
+            Self::Whole => Scanned::Take(text.len()),
             Self::JsonValues(values) => values.step(text),
         }
     }

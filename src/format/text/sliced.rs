@@ -200,11 +200,11 @@ impl Zstd {
 struct Gzip {
     /// `None` only while the inflater is handed to `SPARE_INFLATER` on drop.
     inflater: Option<Decompress>,
-    next: Next,
+    next: GzipPart,
     crc: Crc,
 }
 
-enum Next {
+enum GzipPart {
     Header,
     Text,
     Trailer,
@@ -217,14 +217,14 @@ thread_local!(static SPARE_INFLATER: Cell<Option<Decompress>> = const { Cell::ne
 impl Gzip {
     fn new() -> Self {
         let inflater = SPARE_INFLATER.take().or_else(|| Some(Decompress::new(false)));
-        Self { inflater, next: Next::Header, crc: Crc::new() }
+        Self { inflater, next: GzipPart::Header, crc: Crc::new() }
     }
 
     fn decode(&mut self, input: &mut Input, out: &mut [u8]) -> io::Result<usize> {
         let inflater = self.inflater.as_mut().expect("it is taken only on drop");
         loop {
             match self.next {
-                Next::Header => {
+                GzipPart::Header => {
                     // As in gzip itself, zeros may follow a member.
                     while input.stored.fill_buf()?.first() == Some(&0) {
                         input.stored.consume(1);
@@ -235,9 +235,9 @@ impl Gzip {
                     }
                     skip_member_header(&mut input.stored)?;
                     inflater.reset(false);
-                    (self.next, self.crc) = (Next::Text, Crc::new());
+                    (self.next, self.crc) = (GzipPart::Text, Crc::new());
                 }
-                Next::Text => {
+                GzipPart::Text => {
                     let (read, written) = (inflater.total_in(), inflater.total_out());
                     let status =
                         inflater.decompress(input.rest_of_slice()?, out, FlushDecompress::None);
@@ -248,8 +248,8 @@ impl Gzip {
                     input.stored.consume(read);
                     self.crc.update(&out[..written]);
                     match status {
-                        Ok(Status::StreamEnd) => self.next = Next::Trailer,
-                        Err(_) => self.next = Next::Damage,
+                        Ok(Status::StreamEnd) => self.next = GzipPart::Trailer,
+                        Err(_) => self.next = GzipPart::Damage,
                         Ok(_) if read + written > 0 => {}
                         Ok(_) if input.is_at_end() => return Err(ErrorKind::UnexpectedEof.into()),
                         Ok(_) => input.enter_slice(),
@@ -258,15 +258,15 @@ impl Gzip {
                         return Ok(written);
                     }
                 }
-                Next::Trailer => {
+                GzipPart::Trailer => {
                     let mut trailer = [[0; 4]; 2];
                     input.stored.read_exact(trailer.as_flattened_mut())?;
                     if trailer.map(u32::from_le_bytes) != [self.crc.sum(), self.crc.amount()] {
                         return Err(invalid("its checksum does not match"));
                     }
-                    self.next = Next::Header;
+                    self.next = GzipPart::Header;
                 }
-                Next::Damage => return Err(invalid("corrupt deflate stream")),
+                GzipPart::Damage => return Err(invalid("corrupt deflate stream")),
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
-use super::decode::{Compression, Encoding, Storage};
+use super::decode::{Coding, Compression, Encoding};
 use super::zstd_frames;
 use crate::error::Result;
 use crate::format::names::{self, has_extension};
@@ -39,9 +39,9 @@ impl Head {
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
             _ => Compression::None,
         };
-        let storage = Storage { compression, ..Storage::default() };
+        let coding = Coding { compression, ..Coding::default() };
         Ok(Self {
-            bytes: read_head(file, storage, stored, 0, HEAD_BYTES)?,
+            bytes: read_head(file, coding, stored, 0, HEAD_BYTES)?,
             compression,
             window_bytes,
         })
@@ -62,7 +62,7 @@ pub fn sniff(
     file: &DataFile,
     head: Head,
     rules: Rules,
-) -> Result<(Storage, Syntax, bool), OpenError> {
+) -> Result<(Coding, Syntax, bool), OpenError> {
     if file.format == Format::Megatron {
         return Err(LONE_BIN.into());
     }
@@ -70,18 +70,18 @@ pub fn sniff(
         return Err(("empty, so it is not a valid archive", FETCH_AGAIN).into());
     }
     let Head { bytes: mut head, compression, .. } = head;
-    let mut storage = Storage { compression, ..Storage::default() };
+    let mut coding = Coding { compression, ..Coding::default() };
     let again = || Sequential::new(file.object.clone(), 0);
     // Ids of 16 bits would pass for UTF-16.
     if !has_extension(&file.path, &["bin"]) {
-        storage.encoding = match head[..] {
+        coding.encoding = match head[..] {
             [0xff, 0xfe, ..] | [1..0x80, 0, 1..0x80, 0, ..] => Encoding::Utf16Le,
             [0xfe, 0xff, ..] | [0, 1..0x80, 0, 1..0x80, ..] => Encoding::Utf16Be,
             _ => Encoding::Utf8,
         };
     }
-    if storage.encoding != Encoding::Utf8 {
-        head = read_head(file, storage, again(), 0, HEAD_BYTES)?;
+    if coding.encoding != Encoding::Utf8 {
+        head = read_head(file, coding, again(), 0, HEAD_BYTES)?;
     }
     // A return at the very end may be the first half of a pair.
     let has_bare_returns = |text: &[u8], asked: u64| {
@@ -91,15 +91,15 @@ pub fn sniff(
     // So only then is it worth reading further in each of many files.
     let divides = matches!(file.format, Format::Lines | Format::Paragraphs);
     let is_undecided = head.len() == HEAD_BYTES as usize && !head.contains(&b'\n');
-    storage.bare_returns = match is_undecided && (divides || head.contains(&b'\r')) {
-        true => has_bare_returns(&read_head(file, storage, again(), 0, LINE_BYTES)?, LINE_BYTES),
+    coding.bare_returns = match is_undecided && (divides || head.contains(&b'\r')) {
+        true => has_bare_returns(&read_head(file, coding, again(), 0, LINE_BYTES)?, LINE_BYTES),
         false => has_bare_returns(&head, HEAD_BYTES),
     };
     if head.len() == HEAD_BYTES as usize && head.trim_ascii().len() < head.len() / 2 {
-        head = read_head(file, storage, again(), MAX_BLANK_BYTES, HEAD_BYTES)?;
+        head = read_head(file, coding, again(), MAX_BLANK_BYTES, HEAD_BYTES)?;
     }
     let head = String::from_utf8_lossy(&head);
-    let head = FirstLines::new(&head, if storage.bare_returns { '\r' } else { '\n' });
+    let head = FirstLines::new(&head, if coding.bare_returns { '\r' } else { '\n' });
     let syntax = match file.format {
         Format::Text => Syntax::Whole,
         Format::Lines => Syntax::Lines,
@@ -121,24 +121,24 @@ pub fn sniff(
     if matches!(syntax, Syntax::Whole | Syntax::Lines | Syntax::Paragraphs) && head.is_wide_text() {
         return Err(("UTF-16 text without a byte-order mark, or binary data", RECODE).into());
     }
-    Ok((storage, syntax, is_bare_lists))
+    Ok((coding, syntax, is_bare_lists))
 }
 
 /// The first `bytes` of text after up to `blank_bytes` of white space. A damaged archive gives what
 /// it can: its damage is reported when the stream gets there.
 fn read_head(
     file: &Object,
-    storage: Storage,
+    coding: Coding,
     stored: Sequential,
     blank_bytes: u64,
     bytes: u64,
 ) -> Result<Vec<u8>> {
     let mut head = Vec::with_capacity(HEAD_BYTES.min(8 * file.size()) as usize);
-    let mut text = storage.decode(stored).map_err(|cause| file.read_error(cause))?;
+    let mut text = coding.decode(stored).map_err(|cause| file.read_error(cause))?;
     let read = skip_blank(text.by_ref().take(blank_bytes))
         .and_then(|()| text.take(bytes).read_to_end(&mut head));
     if let Err(cause) = read {
-        storage.damage(file, &cause)?;
+        coding.damage(file, &cause)?;
     }
     Ok(head)
 }

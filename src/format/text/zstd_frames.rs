@@ -19,12 +19,12 @@ const LONGEST_FRAME_BYTES: u64 = 32 << 20;
 /// Follows the headers of a file from the start of a frame.
 #[derive(Default)]
 pub struct Outline {
-    next: Next,
+    next: FramePart,
     has_checksum: bool,
 }
 
 #[derive(Default)]
-enum Next {
+enum FramePart {
     #[default]
     Frame,
     Block,
@@ -33,7 +33,7 @@ enum Next {
 
 /// A header, and what it announces.
 pub struct Unit {
-    pub kind: Kind,
+    pub kind: UnitKind,
     header: [u8; MAX_HEADER_BYTES],
     header_bytes: usize,
     /// The bytes between the header and the next one.
@@ -41,7 +41,7 @@ pub struct Unit {
 }
 
 #[derive(PartialEq, Eq)]
-pub enum Kind {
+pub enum UnitKind {
     /// A frame's header, with the size of the window that decoding the frame needs.
     Frame(u64),
     Block,
@@ -51,28 +51,28 @@ pub enum Kind {
 
 impl Outline {
     pub fn is_between_frames(&self) -> bool {
-        matches!(self.next, Next::Frame)
+        matches!(self.next, FramePart::Frame)
     }
 
     /// Reads the next header. The caller passes over its content.
     pub fn read(&mut self, input: &mut impl Read) -> io::Result<Unit> {
         let mut unit =
-            Unit { kind: Kind::Other, header: [0; _], header_bytes: 0, content_bytes: 0 };
+            Unit { kind: UnitKind::Other, header: [0; _], header_bytes: 0, content_bytes: 0 };
         match std::mem::take(&mut self.next) {
-            Next::Checksum => unit.content_bytes = 4,
-            Next::Block => {
+            FramePart::Checksum => unit.content_bytes = 4,
+            FramePart::Block => {
                 let header = unit.read_number(input, 3)?;
                 let (is_last, is_one_byte_repeated) = (header & 1 == 1, header >> 1 & 3 == 1);
                 (unit.kind, unit.content_bytes) =
-                    (Kind::Block, if is_one_byte_repeated { 1 } else { header >> 3 });
+                    (UnitKind::Block, if is_one_byte_repeated { 1 } else { header >> 3 });
                 self.next = match is_last {
-                    false => Next::Block,
-                    true if self.has_checksum => Next::Checksum,
-                    true => Next::Frame,
+                    false => FramePart::Block,
+                    true if self.has_checksum => FramePart::Checksum,
+                    true => FramePart::Frame,
                 };
             }
-            Next::Frame => match unit.read_number(input, 4)? as u32 {
-                MAGIC => unit.kind = Kind::Frame(self.read_frame_header(&mut unit, input)?),
+            FramePart::Frame => match unit.read_number(input, 4)? as u32 {
+                MAGIC => unit.kind = UnitKind::Frame(self.read_frame_header(&mut unit, input)?),
                 magic if magic & !0xf == SKIPPABLE_MAGIC => {
                     unit.content_bytes = unit.read_number(input, 4)?;
                 }
@@ -86,7 +86,7 @@ impl Outline {
     fn read_frame_header(&mut self, unit: &mut Unit, input: &mut impl Read) -> io::Result<u64> {
         let flags = unit.read_number(input, 1)? as usize;
         let is_one_segment = flags & 0x20 != 0;
-        (self.has_checksum, self.next) = (flags & 4 != 0, Next::Block);
+        (self.has_checksum, self.next) = (flags & 4 != 0, FramePart::Block);
         let window = unit.read_number(input, usize::from(!is_one_segment))?;
         let window = (8 + (window & 7)) << (7 + (window >> 3));
         unit.read_number(input, [0, 1, 2, 4][flags & 3])?;
@@ -117,7 +117,7 @@ impl Unit {
 pub fn first_window(mut start: &[u8]) -> u64 {
     let mut outline = Outline::default();
     while let Ok(unit) = outline.read(&mut start) {
-        if let Kind::Frame(window) = unit.kind {
+        if let UnitKind::Frame(window) = unit.kind {
             return window;
         }
         start = start.get(unit.content_bytes as usize..).unwrap_or_default();
@@ -138,8 +138,8 @@ pub fn last_frame_before(file: &Object, limit: u64) -> Result<u64> {
         // The decoder will meet the damage, and report it.
         let Ok(unit) = outline.read(&mut &*header) else { break };
         match unit.kind {
-            Kind::Frame(_) => frame = offset,
-            Kind::Block if unit.content_bytes > EMPTY_BLOCK_BYTES => found = frame,
+            UnitKind::Frame(_) => frame = offset,
+            UnitKind::Block if unit.content_bytes > EMPTY_BLOCK_BYTES => found = frame,
             _ => {}
         }
         offset += unit.header_bytes as u64 + unit.content_bytes;

@@ -13,7 +13,7 @@ use crate::frozen::MAX_RECORD_BYTES;
 const BUFFER_BYTES: usize = 16 << 10;
 
 pub struct Cells<R> {
-    reader: Reader<Kept<R>>,
+    reader: Reader<Recorder<R>>,
     delimiter: u8,
     /// The line of the next byte that no row has taken, counted from 1.
     line: u64,
@@ -22,7 +22,7 @@ pub struct Cells<R> {
     unquoted: VecDeque<(u64, ByteRecord)>,
 }
 
-pub enum Row {
+pub enum CsvRow {
     Cells {
         line: u64,
     },
@@ -38,7 +38,7 @@ pub enum Row {
 
 /// A reader that keeps a copy of what it gives. At the size limit it pretends that the text has
 /// ended.
-struct Kept<R> {
+struct Recorder<R> {
     text: R,
     bytes: Vec<u8>,
     /// How many of `bytes` rows have taken.
@@ -47,7 +47,7 @@ struct Kept<R> {
     before: u64,
 }
 
-impl<R: Read> Read for Kept<R> {
+impl<R: Read> Read for Recorder<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         self.bytes.drain(..self.taken);
         self.before += std::mem::take(&mut self.taken) as u64;
@@ -59,7 +59,7 @@ impl<R: Read> Read for Kept<R> {
 
 impl<R: Read> Cells<R> {
     pub fn new(text: R, delimiter: u8) -> Self {
-        let kept = Kept { text, bytes: Vec::new(), taken: 0, before: 0 };
+        let kept = Recorder { text, bytes: Vec::new(), taken: 0, before: 0 };
         let mut options = ReaderBuilder::new();
         options.delimiter(delimiter).has_headers(false).flexible(true);
         let reader = options.buffer_capacity(BUFFER_BYTES).from_reader(kept);
@@ -81,10 +81,10 @@ impl<R: Read> Cells<R> {
     }
 
     /// Replaces `cells` by those of the next row.
-    pub fn next(&mut self, cells: &mut ByteRecord) -> io::Result<Row> {
+    pub fn next(&mut self, cells: &mut ByteRecord) -> io::Result<CsvRow> {
         if let Some((line, unquoted)) = self.unquoted.pop_front() {
             *cells = unquoted;
-            return Ok(Row::Cells { line });
+            return Ok(CsvRow::Cells { line });
         }
         let has_row = self.reader.read_byte_record(cells).map_err(|it| match it.into_kind() {
             csv::ErrorKind::Io(cause) => cause,
@@ -99,13 +99,13 @@ impl<R: Read> Cells<R> {
         let line = self.line + count_breaks(blank, &mut self.after_return);
         self.line = line + count_breaks(row, &mut self.after_return);
         if text.len() > MAX_RECORD_BYTES {
-            return Ok(Row::TooLong { line });
+            return Ok(CsvRow::TooLong { line });
         } else if !has_row {
-            return Ok(Row::End);
+            return Ok(CsvRow::End);
         } else if has_sound_quotes(row, self.delimiter) {
-            return Ok(Row::Cells { line });
+            return Ok(CsvRow::Cells { line });
         } else if self.delimiter != b'\t' {
-            return Ok(Row::BadQuotes { line });
+            return Ok(CsvRow::BadQuotes { line });
         }
         // Many TSV files quote nothing, and then a quote is a character like any other.
         let row = row.strip_suffix(b"\n").unwrap_or(row);
@@ -152,12 +152,12 @@ mod tests {
     fn rows(text: &[u8], delimiter: u8) -> Vec<(u64, Option<Vec<String>>)> {
         let (mut reader, mut cells) = (Cells::new(text, delimiter), ByteRecord::new());
         let next = || match reader.next(&mut cells).unwrap() {
-            Row::Cells { line } => {
+            CsvRow::Cells { line } => {
                 let text = |cell| String::from_utf8_lossy(cell).into_owned();
                 Some((line, Some(cells.iter().map(text).collect())))
             }
-            Row::BadQuotes { line } | Row::TooLong { line } => Some((line, None)),
-            Row::End => None,
+            CsvRow::BadQuotes { line } | CsvRow::TooLong { line } => Some((line, None)),
+            CsvRow::End => None,
         };
         std::iter::from_fn(next).collect()
     }

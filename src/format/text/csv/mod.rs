@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use csv::ByteRecord;
 
-use super::Text;
 use super::decode::Decoded;
+use super::file::Text;
 use crate::error::Result;
 use crate::format::columns::{self, write_all, write_bytes, write_key};
 use crate::format::{Chunk, Decoder, Entry, Lookup, OpenError, Records, Slicing};
@@ -18,7 +18,7 @@ use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
 use crate::job::TEXT_KEY;
 use crate::record::rules::{Rules, Syntax};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
-use cells::{Cells, Row};
+use cells::{Cells, CsvRow};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
@@ -26,7 +26,7 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 const NO_DELIMITER: u8 = 0xfe;
 
 #[derive(Clone)]
-pub struct Table {
+pub struct CsvTable {
     text: Text,
     delimiter: u8,
     /// The line on which the header starts. Rows come after it.
@@ -34,23 +34,23 @@ pub struct Table {
     width: usize,
     /// Whether the header has a space after each delimiter. Such a space is then no part of a cell.
     is_spaced: bool,
-    columns: Arc<[Column]>,
+    columns: Arc<[CsvColumn]>,
 }
 
 /// One of the columns that are read.
-struct Column {
+struct CsvColumn {
     at: usize,
     name: String,
     /// Whether a cell such as `[1, 2]` is a list.
     may_hold_ids: bool,
 }
 
-impl Table {
+impl CsvTable {
     pub fn open(text: Text, is_tsv: bool, rules: Rules) -> Result<Self, OpenError> {
         let mut start = Vec::with_capacity(HEAD_BYTES as usize);
-        let mut lines = text.storage.open(&text.file, 0)?.0.take(LINE_BYTES);
+        let mut lines = text.coding.open(&text.file, 0)?.0.take(LINE_BYTES);
         if let Err(cause) = lines.read_to_end(&mut start) {
-            text.storage.damage(&text.file, &cause)?;
+            text.coding.damage(&text.file, &cause)?;
         }
         // Excel may write a line such as `sep=;` before the header.
         let named = match start.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(&start) {
@@ -61,7 +61,7 @@ impl Table {
             let (mut cells, mut header) = (Cells::new(&start[..], delimiter), ByteRecord::new());
             let mut lines_to_pass = usize::from(named.is_some());
             loop {
-                let Ok(Row::Cells { line }) = cells.next(&mut header) else { return None };
+                let Ok(CsvRow::Cells { line }) = cells.next(&mut header) else { return None };
                 if lines_to_pass == 0 && !is_blank(&header) {
                     return Some((delimiter, line, header));
                 }
@@ -77,7 +77,7 @@ impl Table {
         let is_spaced = header.iter().skip(1).all(|name| name.starts_with(b" "));
         let names: Vec<_> = header.iter().map(String::from_utf8_lossy).collect();
         let names: Vec<_> = names.iter().map(|name| without_bom(name).trim()).collect();
-        let columns = Column::choose(&names, rules)?.into();
+        let columns = CsvColumn::choose(&names, rules)?.into();
         let delimiter = if names.len() == 1 && !is_tsv { NO_DELIMITER } else { delimiter };
         Ok(Self { text, delimiter, header_line, width: names.len(), is_spaced, columns })
     }
@@ -131,7 +131,7 @@ impl Table {
     }
 }
 
-impl Column {
+impl CsvColumn {
     fn choose(names: &[&str], rules: Rules) -> Result<Vec<Self>, OpenError> {
         columns::check_recipe(names, rules)?;
         let mut read = columns::of_content(names, rules)?;
@@ -154,7 +154,7 @@ fn is_blank(row: &ByteRecord) -> bool {
     row.as_slice().trim_ascii().is_empty()
 }
 
-impl Records for Table {
+impl Records for CsvTable {
     fn name(&self) -> String {
         let kind = if self.delimiter == b'\t' { "tsv" } else { "csv" };
         self.text.name().replacen("csv", kind, 1)
@@ -186,7 +186,7 @@ impl Records for Table {
     }
 
     fn open_at(&self, _: u64) -> Result<Box<dyn Decoder>> {
-        let (text, stored) = self.text.storage.open(&self.text.file, 0)?;
+        let (text, stored) = self.text.coding.open(&self.text.file, 0)?;
         Ok(Box::new(self.rows(text, stored, None)))
     }
 
@@ -202,11 +202,11 @@ struct Pieces {
     /// How far the stored file has been read: in slices if it is sliced, and otherwise in bytes.
     progress: Arc<AtomicU64>,
     offset: u64,
-    /// A mark for each piece that rows have not passed.
-    marks: VecDeque<Mark>,
+    /// The end of each piece that rows have not passed.
+    marks: VecDeque<PieceEnd>,
 }
 
-struct Mark {
+struct PieceEnd {
     /// The offset in the text at which a piece ends.
     end: u64,
     progress: u64,
@@ -218,7 +218,7 @@ impl Read for Pieces {
         self.offset += count as u64;
         let progress = self.progress.load(Relaxed);
         self.marks.pop_back_if(|mark| mark.progress == progress);
-        self.marks.push_back(Mark { end: self.offset, progress });
+        self.marks.push_back(PieceEnd { end: self.offset, progress });
         self.text.consume(count);
         Ok(count)
     }
@@ -234,11 +234,11 @@ impl Pieces {
 
 /// Gives a table's rows in chunks. A row belongs to the slice in which it ends.
 struct RowDecoder {
-    table: Table,
+    table: CsvTable,
     cells: Cells<Pieces>,
     row: ByteRecord,
     /// A row that has been read and belongs to a later chunk, with its progress.
-    waiting: Option<(Row, u64)>,
+    waiting: Option<(CsvRow, u64)>,
     /// The slice of the next chunk, or `None` if the chunks are blocks.
     slice: Option<u64>,
     repeats_damage: bool,
@@ -248,18 +248,18 @@ struct RowDecoder {
 }
 
 impl RowDecoder {
-    fn read_row(&mut self) -> Result<(Row, u64)> {
-        let Text { file, storage, .. } = &self.table.text;
+    fn read_row(&mut self) -> Result<(CsvRow, u64)> {
+        let Text { file, coding, .. } = &self.table.text;
         match self.cells.next(&mut self.row) {
             Ok(row) => {
                 let offset = self.cells.offset();
                 Ok((row, self.cells.text().progress_at(offset)))
             }
-            Err(cause) if storage.is_plain() => Err(file.read_error(cause)),
+            Err(cause) if coding.is_plain() => Err(file.read_error(cause)),
             Err(cause) => {
                 let progress = self.cells.text().progress.load(Relaxed);
-                self.damage = Some((self.cells.line(), storage.damage(file, &cause)?));
-                Ok((Row::End, progress))
+                self.damage = Some((self.cells.line(), coding.damage(file, &cause)?));
+                Ok((CsvRow::End, progress))
             }
         }
     }
@@ -283,26 +283,26 @@ impl Decoder for RowDecoder {
                 break;
             }
             match row {
-                Row::Cells { line } if line <= self.table.header_line => {}
-                Row::Cells { line } => {
+                CsvRow::Cells { line } if line <= self.table.header_line => {}
+                CsvRow::Cells { line } => {
                     let entry = self.table.entry(&self.row, &mut chunk.bytes);
                     chunk.entries.extend(entry.map(|entry| (line, entry)));
                 }
-                Row::BadQuotes { line } => {
+                CsvRow::BadQuotes { line } => {
                     chunk.entries.push((line, Entry::Bad(BAD_QUOTES.into())))
                 }
-                Row::TooLong { line } => {
+                CsvRow::TooLong { line } => {
                     let cause = crate::record::too_long(Syntax::Cells) + ": is a quote left open?";
                     self.damage = Some((line, cause));
-                    self.waiting = Some((Row::End, progress));
+                    self.waiting = Some((CsvRow::End, progress));
                 }
-                Row::End => {
+                CsvRow::End => {
                     let damage = self.damage.clone();
                     chunk
                         .entries
                         .extend(damage.map(|(line, cause)| (line, Entry::Bad(cause.into()))));
                     chunk.is_last = self.damage.is_none() || !self.repeats_damage;
-                    self.waiting = Some((Row::End, progress));
+                    self.waiting = Some((CsvRow::End, progress));
                     break;
                 }
             }
