@@ -49,9 +49,8 @@ impl Sequential {
         self.ahead = Prefetcher::start(&self.file, self.span.clone(), 2 * COMMITTED_BYTES);
     }
 
-    /// Moves the reader out from behind a reference, and leaves a new one.
-    pub fn detach(&mut self) -> Self {
-        std::mem::replace(self, Self::new(self.file.clone(), 0))
+    pub fn file_size(&self) -> u64 {
+        self.file.size()
     }
 
     pub fn position(&self) -> Arc<AtomicU64> {

@@ -7,10 +7,11 @@ use std::io::BufRead;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::decode::{Coding, Compression, Decoded, Encoding};
+use super::decode::{Coding, Decoded, Encoding};
 use super::file::Text;
 use super::scanned::Scanned;
 use super::scanner::Scanner;
+use super::sliced::Compression;
 use super::zstd_frames;
 use crate::error::Result;
 use crate::format::{Chunk, Decoder, Entry, LineAndColumn, Slicing};
@@ -131,7 +132,7 @@ impl Cutter {
             let text = match text {
                 _ if record.is_none() && self.shares.has_left_the_slice() => break,
                 Err(damage) => {
-                    record.unwrap_or(here).enter(chunk, Entry::Bad(damage.into()));
+                    record.unwrap_or(here).enter(chunk, Entry::Bad(damage));
                     chunk.is_last = !self.repeats_damage;
                     break;
                 }

@@ -1,30 +1,17 @@
 //! A text file's stored bytes to UTF-8 with line feeds: decompression and transcoding.
 
-use std::cell::Cell;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use flate2::bufread::GzDecoder;
-
+use super::sliced::{Compression, Sliced};
 use crate::error::Result;
 use crate::format::refusal::no_memory;
+use crate::record::error::{RecordError, bad};
 use crate::record::parser::LONE_SURROGATE;
 use crate::storage::{Object, Sequential, fatal};
 
-/// What `zstd --long=31` writes. The window's memory is touched only as far as the file fills it.
-pub const MAX_ZSTD_WINDOW_LOG: u32 = 31;
-const DECOMPRESSED_BUFFER_BYTES: usize = 32 << 10;
-
 pub type Decoded = Box<dyn BufRead + Send>;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Compression {
-    #[default]
-    None,
-    Gzip,
-    Zstd,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Encoding {
@@ -60,22 +47,25 @@ impl Coding {
         Ok((text, position))
     }
 
+    /// The text of `stored`, which is all one slice.
     pub fn decode(self, stored: Sequential) -> io::Result<Decoded> {
-        Ok(self.recode(match self.compression {
-            Compression::None => Box::new(stored),
-            Compression::Gzip => {
-                let members = GzipMembers::new(stored);
-                Box::new(BufReader::with_capacity(DECOMPRESSED_BUFFER_BYTES, members))
-            }
-            Compression::Zstd => {
-                let mut frames = zstd::Decoder::with_buffer(stored)?;
-                frames.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
-                Box::new(BufReader::with_capacity(DECOMPRESSED_BUFFER_BYTES, frames))
-            }
-        }))
+        match self.compression {
+            Compression::None => Ok(self.recode(Box::new(stored))),
+            _ => Ok(self.decode_in_slices(stored, 1)?.0),
+        }
     }
 
-    pub fn recode(self, input: Decoded) -> Decoded {
+    /// The text of `stored`, and a cell that holds the slice of its latest piece.
+    pub fn decode_in_slices(
+        self,
+        stored: Sequential,
+        slices: u64,
+    ) -> io::Result<(Decoded, Arc<AtomicU64>)> {
+        let (text, slice) = Sliced::open(stored, self.compression, slices)?;
+        Ok((self.recode(Box::new(text)), slice))
+    }
+
+    fn recode(self, input: Decoded) -> Decoded {
         if self.encoding == Encoding::Utf8 && !self.bare_returns {
             return input;
         }
@@ -84,7 +74,7 @@ impl Coding {
     }
 
     /// Why the rest of the file cannot be decoded: a bad record, unless the machine is at fault.
-    pub fn damage(self, file: &Object, cause: &io::Error) -> Result<String> {
+    pub fn damage(self, file: &Object, cause: &io::Error) -> Result<RecordError> {
         if let Some(error) = fatal(cause) {
             return Err(error);
         }
@@ -93,54 +83,9 @@ impl Coding {
         }
         let kind = if self.compression == Compression::Gzip { "gzip" } else { "zstd" };
         Ok(match cause.kind() {
-            io::ErrorKind::UnexpectedEof => format!("the {kind} archive is cut off here"),
-            _ => format!("the {kind} archive is damaged, and unreadable from here on ({cause})"),
+            io::ErrorKind::UnexpectedEof => bad!("the {kind} archive is cut off here"),
+            _ => bad!("the {kind} archive is damaged, and unreadable from here on ({cause})"),
         })
-    }
-}
-
-/// Every member of a gzip file. As in gzip itself, zeros may follow a member.
-struct GzipMembers(Option<GzDecoder<Sequential>>);
-
-// Each thread reuses one decoder. Its state is an aligned allocation, whose space glibc does not
-// use again among small ones that live on: with a new decoder for each file, a window of 16,000
-// small files took 500 MB more.
-thread_local!(static SPARE_DECODER: Cell<Option<GzDecoder<Sequential>>> = const { Cell::new(None) });
-
-impl GzipMembers {
-    fn new(stored: Sequential) -> Self {
-        let Some(mut decoder) = SPARE_DECODER.take() else {
-            return Self(Some(GzDecoder::new(stored)));
-        };
-        decoder.reset(stored);
-        Self(Some(decoder))
-    }
-}
-
-impl Drop for GzipMembers {
-    fn drop(&mut self) {
-        let _ = SPARE_DECODER.try_with(|spare| spare.set(self.0.take()));
-    }
-}
-
-impl Read for GzipMembers {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let member = self.0.as_mut().expect("it is taken only on drop");
-        loop {
-            let count = member.read(out)?;
-            if count > 0 || out.is_empty() {
-                return Ok(count);
-            }
-            let stored = member.get_mut();
-            while stored.fill_buf()?.first() == Some(&0) {
-                stored.consume(1);
-            }
-            if stored.fill_buf()?.is_empty() {
-                return Ok(0);
-            }
-            let rest = stored.detach();
-            member.reset(rest);
-        }
     }
 }
 
@@ -177,7 +122,7 @@ impl Recoder {
         }
         self.pending.drain(..2 * pairs.len());
         if at_end && self.pending.pop().is_some() {
-            // Half a character. A stray continuation byte makes its record a bad one.
+            // The text ends with half a character. A stray continuation byte makes its record a bad one.
             self.output.push(0x80);
         }
     }
@@ -234,7 +179,7 @@ mod tests {
     use super::*;
 
     fn recoded(coding: Coding, bytes: Vec<u8>, piece: usize) -> Vec<u8> {
-        let input = Box::new(BufReader::with_capacity(piece, io::Cursor::new(bytes)));
+        let input = Box::new(io::BufReader::with_capacity(piece, io::Cursor::new(bytes)));
         let mut text = Vec::new();
         coding.recode(input).read_to_end(&mut text).unwrap();
         text

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::decode::{Coding, Compression, Decoded, Encoding};
-use super::sliced::Sliced;
+use super::decode::{Coding, Decoded, Encoding};
+use super::sliced::Compression;
 use crate::error::Result;
 use crate::frozen::USUAL_COMPRESSION;
 use crate::record::rules::Syntax;
-use crate::storage::Object;
+use crate::storage::{Object, Sequential};
 
 /// The memory of a decoder's buffers and tables, beside any zstd window.
 const DECODER_BUFFER_BYTES: u64 = 768 << 10;
@@ -40,9 +40,8 @@ impl Text {
     /// The text from the stored byte `start` on, and a cell that holds the slice of its latest
     /// piece.
     pub fn open_sliced(&self, slices: u64, start: u64) -> Result<(Decoded, Arc<AtomicU64>)> {
-        let opened = Sliced::open(&self.file, self.coding.compression, slices, start);
-        let (text, slice) = opened.map_err(|cause| self.file.read_error(cause))?;
-        Ok((self.coding.recode(Box::new(text)), slice))
+        let stored = Sequential::new(self.file.clone(), start).reading_ahead();
+        self.coding.decode_in_slices(stored, slices).map_err(|cause| self.file.read_error(cause))
     }
 
     pub fn is_compressed(&self) -> bool {

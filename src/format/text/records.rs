@@ -1,8 +1,9 @@
 //! The records of every text file but a CSV file.
 
 use super::cutter::Cutter;
-use super::decode::{Compression, Encoding};
+use super::decode::Encoding;
 use super::file::Text;
+use super::sliced::Compression;
 use super::{line_count, lines};
 use crate::error::Result;
 use crate::format::{Chunk, Decoder, LineAndColumn, Lookup, Records, Slicing};

@@ -1,4 +1,4 @@
-//! A file's text in pieces that each belong to one slice of its stored bytes.
+//! Decompression. A file's text comes in pieces that each belong to one slice of its stored bytes.
 //!
 //! Which slice a byte of text belongs to is settled by the formats, and not by a library's buffers:
 //! a zstd block's text is spread evenly over its stored bytes, and in gzip a byte belongs to the
@@ -13,13 +13,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use flate2::{Crc, Decompress, FlushDecompress, Status};
 use zstd::stream::raw::{DParameter, Decoder as ZstdDecoder, Operation};
 
-use super::decode::{Compression, MAX_ZSTD_WINDOW_LOG};
 use super::zstd_frames::Outline;
 use crate::order::{portion, portion_of};
-use crate::storage::{Object, Sequential, fatal};
+use crate::storage::{Sequential, fatal};
 
+/// `zstd --long=31` writes such windows. Their memory is touched only as far as the file fills it.
+const MAX_ZSTD_WINDOW_LOG: u32 = 31;
 const PIECE_BYTES: usize = 32 << 10;
 const ZSTD_BLOCK_BYTES: usize = 128 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Compression {
+    #[default]
+    None,
+    Gzip,
+    Zstd,
+}
 
 pub struct Sliced {
     input: Input,
@@ -47,13 +56,12 @@ enum Codec {
 }
 
 impl Sliced {
-    /// `offset` is 0 or the start of a zstd frame. Also returns a cell that holds the current
-    /// slice.
+    /// `stored` is at the start of its file or of a zstd frame. Also returns a cell that holds the
+    /// current slice.
     pub fn open(
-        file: &Arc<Object>,
+        stored: Sequential,
         compression: Compression,
         slices: u64,
-        offset: u64,
     ) -> io::Result<(Self, Arc<AtomicU64>)> {
         let codec = match compression {
             Compression::None => Codec::None,
@@ -62,7 +70,7 @@ impl Sliced {
         };
         let buffer =
             vec![0; if compression == Compression::Zstd { ZSTD_BLOCK_BYTES } else { PIECE_BYTES }];
-        let (stored, size) = (Sequential::new(file.clone(), offset).reading_ahead(), file.size());
+        let (offset, size) = (stored.position().load(Relaxed), stored.file_size());
         let slice = Arc::new(AtomicU64::new(portion_of(offset, size, slices)));
         let input =
             Input { position: stored.position(), stored, size, slices, slice: slice.clone() };
@@ -211,7 +219,9 @@ enum GzipPart {
     Damage,
 }
 
-// Each thread reuses one inflater, for the reason given at `SPARE_DECODER` in decode.rs.
+// Each thread reuses one inflater. Its state is an aligned allocation, whose space glibc does not
+// use again among small ones that live on: with a new inflater for each file, a window of 16,000
+// small files took 500 MB more.
 thread_local!(static SPARE_INFLATER: Cell<Option<Decompress>> = const { Cell::new(None) });
 
 impl Gzip {

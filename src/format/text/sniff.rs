@@ -3,7 +3,8 @@
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
-use super::decode::{Coding, Compression, Encoding};
+use super::decode::{Coding, Encoding};
+use super::sliced::Compression;
 use super::zstd_frames;
 use crate::error::Result;
 use crate::format::names::{self, has_extension};

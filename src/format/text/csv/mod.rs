@@ -16,6 +16,7 @@ use crate::format::columns::{self, write_all, write_bytes, write_key};
 use crate::format::{Chunk, Decoder, Entry, Lookup, OpenError, Records, Slicing};
 use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
 use crate::job::TEXT_KEY;
+use crate::record::error::{RecordError, bad};
 use crate::record::rules::{Rules, Syntax};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
 use cells::{Cells, CsvRow};
@@ -108,7 +109,7 @@ impl CsvTable {
         }
         if row.len() < self.width || row.iter().skip(self.width).any(|cell| !cell.is_empty()) {
             let (cells, width) = (row.len(), self.width);
-            return Some(Entry::Bad(crate::record::error::bad!(
+            return Some(Entry::Bad(bad!(
                 "the row has {cells} cells and the header {width}; a cell with {:?} or a line \
                  break in it needs quotes around it",
                 char::from(self.delimiter)
@@ -243,7 +244,7 @@ struct RowDecoder {
     slice: Option<u64>,
     repeats_damage: bool,
     /// The line from which nothing can be read, and why.
-    damage: Option<(u64, String)>,
+    damage: Option<(u64, RecordError)>,
     stored_before: u64,
 }
 
@@ -293,14 +294,12 @@ impl Decoder for RowDecoder {
                 }
                 CsvRow::TooLong { line } => {
                     let cause = crate::record::too_long(Syntax::Cells) + ": is a quote left open?";
-                    self.damage = Some((line, cause));
+                    self.damage = Some((line, cause.into()));
                     self.waiting = Some((CsvRow::End, progress));
                 }
                 CsvRow::End => {
                     let damage = self.damage.clone();
-                    chunk
-                        .entries
-                        .extend(damage.map(|(line, cause)| (line, Entry::Bad(cause.into()))));
+                    chunk.entries.extend(damage.map(|(line, cause)| (line, Entry::Bad(cause))));
                     chunk.is_last = self.damage.is_none() || !self.repeats_damage;
                     self.waiting = Some((CsvRow::End, progress));
                     break;
