@@ -8,7 +8,6 @@ use super::guard::Fault;
 use crate::record::RecordError;
 
 use crate::error::{Error, error};
-use crate::storage::Object;
 
 /// The two parts of the message "FILE is WHAT: CURE".
 pub type Verdict = (&'static str, &'static str);
@@ -77,9 +76,3 @@ pub const LONE_BIN: Verdict = (
     "keep both files together, under one name; or, for a flat token file, set format to \
      \"uint16\" or \"uint32\"",
 );
-
-/// A decoder's allocation failed. That is the machine's fault, so it is never a bad record.
-pub fn no_memory(file: &Object) -> Error {
-    let path = file.path.display();
-    error!(System, "no memory to decompress {path}: raise the limit on memory, or lower workers")
-}

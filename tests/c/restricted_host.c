@@ -43,9 +43,23 @@ ssize_t pread64(int fd, void *buffer, size_t count, off_t offset) {
 int posix_fallocate(int fd, off_t offset, off_t bytes) { return raise(SIGKILL); }
 #endif
 
-#ifdef WITHOUT_LARGE_ALLOCATIONS
+#ifdef REFUSED_SIZES
+/* Allocations fail if this condition on their `bytes` holds. */
 void *__libc_malloc(size_t bytes);
-void *malloc(size_t bytes) { return bytes >= 100 << 20 ? NULL : __libc_malloc(bytes); }
+void *__libc_calloc(size_t count, size_t each);
+void *__libc_realloc(void *memory, size_t bytes);
+void *__libc_memalign(size_t alignment, size_t bytes);
+static int refuses(size_t bytes) { return (REFUSED_SIZES) && (errno = ENOMEM); }
+void *malloc(size_t bytes) { return refuses(bytes) ? NULL : __libc_malloc(bytes); }
+void *calloc(size_t count, size_t each) {
+  return refuses(count * each) ? NULL : __libc_calloc(count, each);
+}
+void *realloc(void *memory, size_t bytes) {
+  return refuses(bytes) ? NULL : __libc_realloc(memory, bytes);
+}
+int posix_memalign(void **memory, size_t alignment, size_t bytes) {
+  return !refuses(bytes) && (*memory = __libc_memalign(alignment, bytes)) ? 0 : ENOMEM;
+}
 #endif
 
 #ifdef UNREACHABLE

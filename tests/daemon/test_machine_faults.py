@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 import pytest
 import saving
 import support
@@ -35,9 +36,49 @@ def test_no_memory_for_a_zstd_window_is_never_skipped(tmp_path, host):
     second_frame = packer.compress(jsonl("b" * 9)) + packer.flush()
     path = save(tmp_path / "a.jsonl.zst", saving.zst(jsonl("a" * 2000)) + second_frame)
     assert len(saving.read_texts(path)[0]) == 2009
-    host("WITHOUT_LARGE_ALLOCATIONS")
+    host("REFUSED_SIZES=bytes >= 100 << 20")
     error = saving.error_of(path, batchring.Error, on_error="skip")
     assert f"no memory to decompress {path}" in error
+
+
+def write_table(path, texts, codec):
+    if path.suffix == ".parquet":
+        return save(path, parquet({"text": texts}, compression=codec, use_dictionary=False))
+    table, options = pa.table({"text": texts}), pa.ipc.IpcWriteOptions(compression=codec)
+    with pa.ipc.new_stream(path, table.schema, options=options) as writer:
+        writer.write_table(table)
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet", "a.jsonl.zst"])
+def test_no_memory_for_a_zstd_decoder_is_never_skipped(tmp_path, host, name):
+    """The libraries of tables panic then, as they do on some damaged files."""
+    path, texts = tmp_path / name, ["a" * 100] * 9
+    if name.endswith("zst"):
+        save(path, saving.zst(jsonl(texts)))
+    else:
+        write_table(path, texts, "zstd")
+    assert saving.read_texts(path)[0] == texts
+    # A decoder's state has about 96,000 bytes.
+    host("REFUSED_SIZES=bytes > 95000 && bytes < 97000")
+    error = saving.error_of(path, batchring.Error, on_error="skip")
+    assert re.search(f"no memory to decompress {path}|{path}: out of memory", error)
+
+
+@pytest.mark.filterwarnings("ignore:the daemon")
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        *[("a.arrow", it) for it in (None, "zstd", "lz4")],
+        *[("a.parquet", it) for it in ("zstd", "lz4", "gzip", "brotli", "snappy")],
+    ],
+)
+def test_no_memory_for_a_tables_text_is_never_skipped(tmp_path, host, name, codec):
+    """A library that cannot report the lack ends the daemon, which skips nothing either."""
+    path = write_table(tmp_path / name, ["a" * 7_777_000], codec)
+    host("REFUSED_SIZES=bytes >= 7777000 && bytes < 20000000")
+    error = saving.error_of(path, batchring.Error, on_error="skip")
+    assert re.search(f"no memory to decompress {path}|memory allocation of .* failed", error)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ use arrow_ipc::{Message, MessageHeader, root_as_footer, root_as_message};
 use arrow_schema::SchemaRef;
 
 use crate::error::Result;
-use crate::format::guard::{Fault, without_panic};
+use crate::format::guard::{Fault, guarded, no_memory};
 use crate::frozen::{MAX_ARROW_BATCH_BYTES, MAX_ARROW_HEADER_BYTES};
 use crate::storage::Object;
 
@@ -93,28 +93,30 @@ impl ArrowIndex {
             let message = header.message()?;
             let words = message.header_as_dictionary_batch().ok_or_else(changed)?;
             let (body, by_id) = (header.body(file, words.data())?, &mut dictionaries);
-            guarded(|| read_dictionary(&body, words, &self.schema, by_id, &message.version()))?;
+            guarded(file, || {
+                read_dictionary(&body, words, &self.schema, by_id, &message.version())
+            })?;
         }
         let header = ArrowHeader::read(file, batch.offset)?.ok_or_else(changed)?;
         let message = header.message()?;
         let rows = message.header_as_record_batch().ok_or_else(changed)?;
         let (body, schema) = (header.body(file, Some(rows))?, self.schema.clone());
         let (by_id, version) = (&dictionaries, message.version());
-        guarded(|| read_record_batch(&body, rows, schema, by_id, Some(columns), &version))
+        guarded(file, || read_record_batch(&body, rows, schema, by_id, Some(columns), &version))
     }
 }
 
 /// A stream's schema, and the offset of the message after it.
 fn start_of_stream(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
     let header = ArrowHeader::read(file, 0)?.ok_or_else(|| damage("it has no schema"))?;
-    Ok((schema(header.message()?.header_as_schema())?, vec![header.end(file)?]))
+    Ok((schema(file, header.message()?.header_as_schema())?, vec![header.end(file)?]))
 }
 
 /// A file's schema, and the offsets of all its messages.
 fn footer(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
     let end = file.size().checked_sub(10).ok_or_else(cut_off)?;
     let tail = read(file, end, 10)?.try_into().expect("ten were read");
-    let len = guarded(|| read_footer_length(tail))? as u64;
+    let len = guarded(file, || read_footer_length(tail))? as u64;
     let bytes = read(file, end.checked_sub(len).ok_or_else(cut_off)?, len)?;
     let footer = root_as_footer(&bytes).map_err(|_| damage("its footer is inconsistent"))?;
     let blocks = [footer.dictionaries(), footer.recordBatches()].into_iter().flatten().flatten();
@@ -123,15 +125,15 @@ fn footer(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
     if !batches.is_sorted() {
         return Err(damage("its footer lists the batches out of order"));
     }
-    Ok((schema(footer.schema())?, offsets))
+    Ok((schema(file, footer.schema())?, offsets))
 }
 
-fn schema(encoded: Option<arrow_ipc::Schema>) -> Result<SchemaRef, Fault> {
+fn schema(file: &Object, encoded: Option<arrow_ipc::Schema>) -> Result<SchemaRef, Fault> {
     let encoded = encoded.ok_or_else(|| damage("it has no schema"))?;
     if !encoded.endianness().equals_to_target_endianness() {
         return Err(damage("it is big-endian"));
     }
-    guarded(|| try_fb_to_schema(encoded)).map(Arc::new)
+    guarded(file, || try_fb_to_schema(encoded)).map(Arc::new)
 }
 
 impl ArrowHeader {
@@ -171,7 +173,8 @@ impl ArrowHeader {
             return Err(too_large());
         }
         let _in_parallel = file.prefetch(self.body_offset..self.body_offset + len);
-        let mut body = MutableBuffer::from_len_zeroed(len as usize);
+        let body = MutableBuffer::try_from_len_zeroed(len as usize);
+        let mut body = body.map_err(|_| Fault::Machine(no_memory(file)))?;
         file.read_at(&mut body, self.body_offset).map_err(Fault::Machine)?;
         // The library allocates whatever a compressed buffer claims to hold.
         let compressed = rows.filter(|it| it.compression().is_some()).and_then(|it| it.buffers());
@@ -194,11 +197,6 @@ fn read(file: &Object, offset: u64, len: u64) -> Result<Vec<u8>, Fault> {
     let mut bytes = vec![0; len as usize];
     file.read_at(&mut bytes, offset).map_err(Fault::Machine)?;
     Ok(bytes)
-}
-
-fn guarded<T>(work: impl FnOnce() -> Result<T, arrow_schema::ArrowError>) -> Result<T, Fault> {
-    let outcome = without_panic(work).ok_or_else(|| damage("its structures are inconsistent"))?;
-    outcome.map_err(|cause| damage(&cause.to_string()))
 }
 
 fn changed() -> Fault {

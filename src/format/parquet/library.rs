@@ -1,6 +1,5 @@
-//! The border to the Parquet library: its access to a file, and the meaning of its failures.
+//! The border to the Parquet library: its access to a file.
 
-use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -11,34 +10,13 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::{ChunkReader, Length, SerializedPageReader};
 
-use crate::error::{Error, Result};
-use crate::format::guard::{Fault, without_panic};
-use crate::format::refusal::no_memory;
-use crate::storage::{Object, Prefetcher, Sequential, fatal};
+use crate::error::Result;
+use crate::format::guard::Fault;
+use crate::storage::{Object, Prefetcher, Sequential};
 use crate::sync::Unpoisoned;
 
 pub fn too_few_rows() -> Fault {
     Fault::Damage("the column has fewer rows than the footer says".into())
-}
-
-/// Runs a call into the library. `work` must hold no code of ours beside the call.
-pub fn guarded<T>(
-    file: &Object,
-    work: impl FnOnce() -> Result<T, ParquetError>,
-) -> Result<T, Fault> {
-    let inconsistent = || Fault::Damage("its Parquet structures are inconsistent".into());
-    without_panic(work).ok_or_else(inconsistent)?.map_err(|cause| {
-        machine_fault(file, &cause).map_or_else(|| Fault::Damage(cause.to_string()), Fault::Machine)
-    })
-}
-
-fn machine_fault(file: &Object, cause: &ParquetError) -> Option<Error> {
-    let ParquetError::External(cause) = cause else { return None };
-    match cause.downcast_ref::<io::Error>() {
-        Some(cause) if cause.kind() == io::ErrorKind::OutOfMemory => Some(no_memory(file)),
-        Some(cause) => fatal(cause),
-        None => cause.downcast_ref().cloned(),
-    }
 }
 
 /// A file as the library reads it: with our checks, and without a descriptor held open.

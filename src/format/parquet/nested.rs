@@ -14,9 +14,9 @@ use parquet::record::reader::{ReaderIter, RowIter, TreeBuilder};
 use parquet::record::{Field, Row};
 use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 
-use super::library::{Pages, guarded, too_few_rows};
+use super::library::{Pages, too_few_rows};
 use crate::format::columns::{Nulls, write_all, write_json, write_key};
-use crate::format::guard::Fault;
+use crate::format::guard::{Fault, guarded};
 use crate::record::normal::MEDIA_KEYS;
 use crate::record::{Revision, Revisions};
 use crate::storage::Object;

@@ -7,12 +7,12 @@ use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader}
 use parquet::data_type::DataType;
 use parquet::file::metadata::ColumnChunkMetaData;
 
-use super::library::{Pages, guarded, too_few_rows};
+use super::library::{Pages, too_few_rows};
 use super::nested::{JsonRows, RowNotes, is_json};
 use super::table::{ParquetColumn, ParquetTable};
 use crate::format::Entry;
 use crate::format::groups::{Groups, ReadRows};
-use crate::format::guard::Fault;
+use crate::format::guard::{Fault, guarded};
 use crate::frozen::{BLOCK_BYTES, ID_BYTES, MAX_RECORD_BYTES};
 use crate::order::portion;
 use crate::record::error::bad;

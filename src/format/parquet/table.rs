@@ -6,10 +6,11 @@ use parquet::basic::{CompressionCodec, Type};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
-use super::library::{Pages, guarded};
+use super::library::Pages;
 use super::nested::Projection;
 use crate::format::OpenError;
 use crate::format::columns::{self, Nulls, holds};
+use crate::format::guard::guarded;
 use crate::format::version_1::measured_columns;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::BESIDE_KEYS;

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use super::sliced::{Compression, Sliced};
 use crate::error::Result;
-use crate::format::refusal::no_memory;
+use crate::format::guard::no_memory;
 use crate::record::error::{RecordError, bad};
 use crate::record::parser::LONE_SURROGATE;
 use crate::storage::{Object, Sequential, fatal};
