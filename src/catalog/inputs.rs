@@ -6,7 +6,7 @@ use super::listing::Listing;
 use super::tokenizer::{local_templates, read_tokenizer};
 use crate::error::Result;
 use crate::job::Job;
-use crate::storage::{Change, Storage, Version};
+use crate::storage::{Storage, Version};
 use crate::text::digest;
 use crate::tokenize::Definition;
 
@@ -39,14 +39,16 @@ impl Inputs {
         self.listings.iter().flat_map(|listing| listing.versions())
     }
 
-    /// Whether `later` has the same files, none of which has been so much as touched.
+    /// Whether `later` has the same files, none of which has changed.
     pub fn is_unchanged_in(&self, later: &Self) -> bool {
-        self.file_count() == later.file_count() && self.is_in(later, |it| it == Change::None)
+        self.file_count() == later.file_count() && self.is_readable_in(later)
     }
 
     /// Whether a run on these could go on in `later`, which may have more files.
     pub fn is_readable_in(&self, later: &Self) -> bool {
-        self.is_in(later, |it| matches!(it, Change::None | Change::Touched))
+        let mut sources = self.listings.iter().zip(&later.listings);
+        sources.all(|(was, is)| was.is_part_of(is))
+            && self.tokenizer_stamp() == later.tokenizer_stamp()
     }
 
     /// A digest that is equal in two containers only if both see the very same files and the same
@@ -58,12 +60,6 @@ impl Inputs {
         let stamp = Version::stamp(self.versions());
         let tokenizer = (self.tokenizer_stamp(), local_templates(job, self.storage()));
         digest([digest(paths), digest(sizes), format!("{stamp:?} {tokenizer:?}")])
-    }
-
-    fn is_in(&self, later: &Self, is_allowed: fn(Change) -> bool) -> bool {
-        let mut sources = self.listings.iter().zip(&later.listings);
-        sources.all(|(was, is)| was.is_part_of(is, is_allowed))
-            && self.tokenizer_stamp() == later.tokenizer_stamp()
     }
 
     fn tokenizer_stamp(&self) -> Option<String> {

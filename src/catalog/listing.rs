@@ -15,7 +15,7 @@ use crate::job::{DataEntry, ExampleKeys, Format, View};
 use crate::record::recipe::Recipe;
 use crate::storage::glob::{self, Matches};
 use crate::storage::{
-    self, Change, FolderEntry, Object, PathKind, Reach, Storage, Version, is_glob, is_hidden,
+    self, FolderEntry, Object, PathKind, Reach, Storage, Version, is_glob, is_hidden,
 };
 
 /// A source's files as they are now. None has been opened.
@@ -78,12 +78,11 @@ impl Listing {
         glob::would_match(&resolved(pattern), file)
     }
 
-    /// Whether each of these files is in `later`, with no changes but those that `is_allowed`
-    /// accepts.
-    pub fn is_part_of(&self, later: &Self, is_allowed: fn(Change) -> bool) -> bool {
+    /// Whether each of these files is in `later`, unchanged.
+    pub fn is_part_of(&self, later: &Self) -> bool {
         // Both lists are sorted, so one walk through the later one finds them all.
         let mut others = later.files.iter();
-        self.files.iter().all(|file| others.any(|other| other.is_same_as(file, is_allowed)))
+        self.files.iter().all(|file| others.any(|other| other.is_same_as(file)))
     }
 
     pub fn versions(&self) -> impl Iterator<Item = &Version> + Clone {

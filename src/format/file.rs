@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use crate::job::{ExampleKeys, Format, RecipeSettings, View};
 use crate::record::recipe::Recipe;
 use crate::record::rules::{Rules, Syntax};
-use crate::storage::{Change, Object};
+use crate::storage::Object;
 
 pub struct DataFile {
     pub object: Arc<Object>,
@@ -66,12 +66,12 @@ impl DataFile {
         self.view.as_ref()?.name.as_deref().map(OsStr::new)
     }
 
-    /// Whether this is the file `before`, with no changes but those that `is_allowed` accepts.
-    pub fn is_same_as(&self, before: &Self, is_allowed: fn(Change) -> bool) -> bool {
+    /// Whether this is the file `before`, unchanged.
+    pub fn is_same_as(&self, before: &Self) -> bool {
         let mut parts = self.with_companions().zip(before.with_companions());
         self.key() == before.key()
             && self.with_companions().count() == before.with_companions().count()
-            && parts.all(|(now, before)| is_allowed(now.version.change_since(&before.version)))
+            && parts.all(|(now, before)| now.version.change_since(&before.version).is_none())
     }
 
     /// The rules for parsing the file's records. Their syntax is a table's until a chunk gives its

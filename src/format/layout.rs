@@ -121,6 +121,9 @@ pub trait StoredTokens: Send + Sync {
     fn append_ids(&self, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()>;
 
     fn check_ids_unchanged(&self) -> Result<()>;
+
+    /// Fails if the extents or the loss masks that were read may be those of a changed file.
+    fn check_index_unchanged(&self) -> Result<()>;
 }
 
 /// A stored document's tokens in its file.

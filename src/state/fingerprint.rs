@@ -203,8 +203,11 @@ impl Stamp {
         if self.modified != before.modified {
             return Some("a file was modified");
         }
-        let is_replaced =
-            self.inodes != before.inodes && self.status_changed != before.status_changed;
-        is_replaced.then_some("a file was replaced")
+        (self.status_changed != before.status_changed).then_some(
+            match self.inodes == before.inodes {
+                true => "a file was modified, or got a new mode, owner or link",
+                false => "a file was replaced",
+            },
+        )
     }
 }

@@ -4,14 +4,16 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use memmap2::Mmap;
 use nix::libc;
 use walkdir::WalkDir;
 
+use super::environment::is_on;
 use super::handle::Handle;
 use super::path::{FolderEntry, PathKind, Reach, is_hidden};
-use super::version::{Inode, Version};
+use super::version::{Inode, TRUST_VARIABLE, Version};
 use crate::error::{Result, error, fail};
 
 /// No tokenizer is near this size, so a path to model weights or data is refused unread.
@@ -88,10 +90,11 @@ impl Handle for File {
 }
 
 fn version_of(file: &Metadata) -> Version {
+    static TRUSTS_MTIME: LazyLock<bool> = LazyLock::new(|| is_on(TRUST_VARIABLE));
     Version {
         size: file.len(),
         modified: (file.mtime(), file.mtime_nsec()),
         inode: Inode { number: file.ino(), created: file.created().ok() },
-        status_changed: (file.ctime(), file.ctime_nsec()),
+        status_changed: if *TRUSTS_MTIME { (0, 0) } else { (file.ctime(), file.ctime_nsec()) },
     }
 }

@@ -5,8 +5,8 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering, compiler_fence, fence};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use memmap2::Mmap;
 use nix::libc;
@@ -15,6 +15,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use super::failure::fatal;
 use super::object::Object;
 use crate::error::{Result, error, fail};
+use crate::sync::Unpoisoned;
 
 thread_local!(static READING: Cell<*const Mapped> = const { Cell::new(std::ptr::null()) });
 static EARLIER_HANDLER: OnceLock<nix::Result<SigAction>> = OnceLock::new();
@@ -23,6 +24,10 @@ pub struct Mapped {
     pub file: Arc<Object>,
     map: Mmap,
     lost_a_page: AtomicBool,
+    /// Whether it has been read since the file was last found unchanged.
+    is_unchecked: AtomicBool,
+    /// A check holds this lock, so that another does not pass while that one may yet fail.
+    checking: Mutex<()>,
 }
 
 impl Mapped {
@@ -42,10 +47,12 @@ impl Mapped {
             })
         })?;
         file.check_unchanged(&*opened)?;
-        Ok(Self { file: file.clone(), map, lost_a_page: false.into() })
+        let (lost_a_page, is_unchecked, checking) = Default::default();
+        Ok(Self { file: file.clone(), map, lost_a_page, is_unchecked, checking })
     }
 
-    /// What `read` makes of the bytes. It must not read another map.
+    /// What `read` makes of the bytes. It must not read another map. The result counts only after
+    /// [`Self::check_reads`].
     pub fn read<T>(&self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
         struct Reading;
         impl Drop for Reading {
@@ -64,7 +71,22 @@ impl Mapped {
             self.file.check_path_unchanged()?;
             fail!(Data, "cannot read {}: its storage failed", self.file.path.display());
         }
+        // A store at every read would make the workers fight over this cache line.
+        fence(Ordering::Acquire);
+        if !self.is_unchecked.load(Ordering::SeqCst) {
+            self.is_unchecked.store(true, Ordering::SeqCst);
+        }
         Ok(value)
+    }
+
+    /// Fails if the file has changed, unless nothing has been read since the last check.
+    pub fn check_reads(&self) -> Result<()> {
+        let _checking = self.checking.lock().unpoisoned();
+        if !self.is_unchecked.swap(false, Ordering::SeqCst) {
+            return Ok(());
+        }
+        let outcome = self.file.check_path_unchanged();
+        outcome.inspect_err(|_| self.is_unchecked.store(true, Ordering::SeqCst))
     }
 }
 

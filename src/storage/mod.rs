@@ -30,4 +30,4 @@ pub use path::{FolderEntry, PathKind, Reach, is_glob, is_hidden, location_of, pa
 pub use remote::Prefetched;
 pub use sequential::Sequential;
 pub use stores::Storage;
-pub use version::{Change, Version};
+pub use version::Version;

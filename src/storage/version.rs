@@ -1,15 +1,21 @@
 //! Whether a file is still the one that was listed. Every such question is answered here.
 //!
-//! Size and time miss a replacement whose times were normalised or copied. The inode alone is no
-//! better, as some file systems number a file anew; nor is the time of its last change of status,
-//! which `chmod` and a new link move too. A replacement moves both.
+//! Size and time miss a file whose times were normalised or restored. The time of the last change of
+//! status (ctime) cannot be set, so it tells of every write. A new mode, owner or link moves it too.
+//! Those cannot be told from a write that came with them, short of reading the file again, so they
+//! count as a change.
 
+use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::time::SystemTime;
 
 use crate::state::Stamp;
 use crate::text::digest;
+
+/// This variable makes only size and modification time count, for file systems on which something
+/// else keeps changing the files' status.
+pub const TRUST_VARIABLE: &str = "BATCHRING_TRUST_MTIME";
 
 /// What a store says of a file without reading it. Times are seconds and nanoseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,13 +35,35 @@ pub struct Inode {
     pub(super) created: Option<SystemTime>,
 }
 
-#[derive(PartialEq, Eq)]
-pub enum Change {
-    None,
-    /// Only its status has changed. That is a new owner or mode, or a write that hid its time.
-    Touched,
+/// What has happened to a file. Its text follows the file's path in a message.
+pub enum FileChange {
+    /// Only its status has changed: it has a new mode, owner or link, or a write has hidden its time.
+    Status,
     Replaced,
-    Modified,
+    Modified {
+        had_bytes: u64,
+        has_bytes: u64,
+    },
+}
+
+impl fmt::Display for FileChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cure = "keep data unchanged while it is read, and start again";
+        match self {
+            Self::Status => write!(
+                f,
+                "was modified after the job started, or got a new mode, owner or link (only its \
+                 ctime has changed). If its content is as it was, resume from a saved state; \
+                 {TRUST_VARIABLE}=1 lets such changes pass"
+            ),
+            Self::Replaced => write!(f, "was replaced after the job started: {cure}"),
+            Self::Modified { had_bytes, has_bytes } => write!(
+                f,
+                "was modified after the job started (it had {had_bytes} bytes and has {has_bytes}): \
+                 {cure}"
+            ),
+        }
+    }
 }
 
 impl Version {
@@ -56,19 +84,20 @@ impl Version {
         format!("{}.{:09}", self.modified.0, self.modified.1)
     }
 
-    pub fn change_since(&self, before: &Self) -> Change {
+    pub fn change_since(&self, before: &Self) -> Option<FileChange> {
         if (self.size, self.modified) != (before.size, before.modified) {
-            Change::Modified
+            Some(FileChange::Modified { had_bytes: before.size, has_bytes: self.size })
         } else if self.status_changed == before.status_changed {
-            Change::None
+            // Some file systems number a file anew, so another inode alone is no change.
+            None
         } else if self.inode == before.inode {
-            Change::Touched
+            Some(FileChange::Status)
         } else {
-            Change::Replaced
+            Some(FileChange::Replaced)
         }
     }
 
-    /// Equal for two paths that lead to one file.
+    /// A value that is equal for two paths that lead to one file.
     pub fn identity(&self) -> impl Ord + use<> {
         (self.inode, self.size, self.status_changed)
     }
@@ -78,7 +107,7 @@ impl Version {
         self.status_changed
     }
 
-    /// Many files' versions in a few bytes.
+    /// Digests many files' versions into a few bytes.
     pub fn stamp<'a>(versions: impl Iterator<Item = &'a Self> + Clone) -> Stamp {
         let of = |part: fn(&Self) -> [i64; 2]| {
             digest(versions.clone().map(|it| bytemuck::cast::<_, [u8; 16]>(part(it))))

@@ -46,6 +46,7 @@ impl Window {
         let Drawn { blocks, read_ahead, cursors: sources, digest, ledger: records } =
             draw.finish()?;
         ledger += records;
+        plan.corpus.sources.iter().try_for_each(|source| source.check_indexes())?;
         let next = if ends_epoch {
             WindowStart::of_epoch(start.epoch + 1, sources.len())
         } else {

@@ -1,11 +1,13 @@
 """A reader gets the files that its own job means, or hears that it cannot."""
 
+import gzip
 import itertools
 import json
 import os
 import shutil
 import warnings
 
+import numpy as np
 import pytest
 import saving
 import support
@@ -137,16 +139,79 @@ def test_such_a_replacement_stops_a_run(tmp_path, how):
 
 
 @pytest.mark.filterwarnings("ignore:the daemon")
-def test_such_a_replacement_is_noticed_by_the_next_daemon(tmp_path):
+@pytest.mark.parametrize(
+    ("how", "words"), [("renamed over", "a file was replaced"), ("in place", "a file was modified")]
+)
+def test_such_a_replacement_is_noticed_by_the_next_daemon(tmp_path, how, words):
     with long_run(tmp_path / "a.jsonl") as loader:
         support.kill(support.daemon_of(loader))
-        replace(tmp_path / "a.jsonl", ["z" * 999] * 4000, "renamed over")
-        with pytest.raises(DataError, match="a file was replaced"):
+        replace(tmp_path / "a.jsonl", ["z" * 999] * 4000, how)
+        with pytest.raises(DataError, match=words):
             assert all(batch["input_ids"][0, 0] == ord("a") for batch in loader)
 
 
+def write_two_versions(folder, name):
+    """Data with the file `name`, and other content for it: of the same size, and equal at first."""
+    contents = []
+    for late in (1, 0):
+        texts = ["a" * 999] * 100 + ["az"[late] * 999] * 3900
+        # The late documents differ in their ids, in their lengths, or in their loss masks.
+        documents = [[7] * 500] * 2000 + [[7 + late] * 500] * 2000
+        if name.endswith(("idx", "index")):
+            documents = [[7] * 500] * 2000 + [[7] * (500 + late), [7] * (500 - late)] * 1000
+        if name == "a.jsonl":
+            save(folder / name, jsonl(texts))
+        elif name == "a.jsonl.gz":
+            save(folder / name, gzip.compress(jsonl(texts), 0, mtime=0))
+        elif name == "a.parquet":
+            plain = {"compression": None, "use_dictionary": False, "write_statistics": False}
+            save(folder / name, saving.parquet({"text": texts}, row_group_size=100, **plain))
+        elif name.startswith("a.ds"):
+            save(folder / "a.ds", np.concatenate(documents).astype("<u2").tobytes())
+            np.cumsum(list(map(len, documents)), dtype="<u8").tofile(folder / "a.ds.index")
+        else:
+            saving.write_megatron(folder / "a", documents)
+        contents.append((folder / name).read_bytes())
+    new, old = contents
+    assert new != old and len(new) == len(old) and new[:4096] == old[:4096]
+    return new
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.bin", "a.idx", "a.ds", "a.ds.index"]
+)
+def test_a_write_that_hides_behind_size_time_and_a_new_mode_stops_a_run(tmp_path, name):
+    new, file = write_two_versions(tmp_path, name), tmp_path / name
+    job = JOB | {"data": tmp_path, "seq_len": 1000, "shuffle_tokens": 9999, "shuffle": False}
+    job |= {"workers": 1, "slots": 2, "on_error": "skip", "fields": ["input_ids", "position_ids"]}
+    expected = support.read_digests(job, seed=1)
+    with open_loader(job, repeat=True) as loader:
+        found, before = [support.digest(next(loader))], file.stat()
+        with file.open("r+b") as opened:
+            opened.write(new)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        file.chmod(0o400)
+        with pytest.raises(DataError, match=f"{file} was modified"):
+            found += map(support.digest, itertools.islice(loader, 20 * len(expected)))
+    assert set(found) <= set(expected)
+
+
+def test_a_new_mode_stops_a_run_and_its_state_resumes(tmp_path):
+    with long_run(tmp_path / "a.jsonl") as loader:
+        (tmp_path / "a.jsonl").chmod(0o400)
+        taken = 1
+        with pytest.raises(DataError, match=r"new mode, owner or link.*BATCHRING_TRUST_MTIME=1"):
+            for _ in loader:
+                taken += 1
+        state = loader.state_dict()
+    with open_loader(JOB, data=tmp_path / "a.jsonl", seq_len=1000, shuffle_tokens=9999) as loader:
+        loader.load_state_dict(state)
+        assert taken + len(list(loader)) == 4000
+
+
 @pytest.mark.filterwarnings("ignore:the daemon")
-def test_a_new_mode_or_link_stops_nothing(tmp_path):
+def test_a_new_mode_or_link_stops_nothing_if_times_are_trusted(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHRING_TRUST_MTIME", "1")
     with long_run(tmp_path / "a.jsonl") as loader:
         (tmp_path / "a.jsonl").chmod(0o400)
         os.link(tmp_path / "a.jsonl", tmp_path / "backup")

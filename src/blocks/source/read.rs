@@ -198,6 +198,14 @@ impl Source {
         self.pair(file as usize).check_ids_unchanged()
     }
 
+    /// Fails if stored documents may have got their lengths or loss masks from a changed file. One
+    /// check for a whole window is much cheaper than one for each block.
+    pub fn check_indexes(&self) -> Result<()> {
+        let files = 0..if self.has_stored_documents() { self.file_count() } else { 0 };
+        let mut stored = files.filter_map(|file| self.layouts.stored_tokens(file));
+        stored.try_for_each(|tokens| tokens.check_index_unchanged())
+    }
+
     /// About how many ordinary blocks this one is worth, in time and in memory.
     pub fn weight_of(&self, block: &BlockId) -> u64 {
         let &BlockId::Alone(number) = block else { return 1 };

@@ -114,6 +114,10 @@ impl StoredTokens for Indexed {
         append_ids(&self.ids, IdLayout { start: 0, width: self.width }, tokens, out)
     }
 
+    fn check_index_unchanged(&self) -> Result<()> {
+        self.ends.check_reads()
+    }
+
     /// Each read of ids has checked the file already.
     fn check_ids_unchanged(&self) -> Result<()> {
         Ok(())

@@ -123,6 +123,11 @@ impl StoredTokens for MegatronTokens {
         })
     }
 
+    fn check_index_unchanged(&self) -> Result<()> {
+        self.index.check_reads()?;
+        self.untrained.iter().try_for_each(Mapped::check_reads)
+    }
+
     fn check_ids_unchanged(&self) -> Result<()> {
         match self.kept_open() {
             Some(file) => self.tokens.check_unchanged(file),
