@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::catalog::Inputs;
+use crate::error::{Result, fail};
 use crate::frozen::BLOCK_BYTES;
 
 /// Decoders may hold a quarter of the limit, and blocks that are read ahead a sixteenth.
@@ -9,7 +11,7 @@ const DECODERS_DIVISOR: u64 = 4;
 const READ_AHEAD_DIVISOR: u64 = 16;
 
 pub struct Budget {
-    /// The memory of the machine, or of the container if that is less.
+    /// The memory of the machine, or of the container if that is less, without the remote indexes.
     pub limit_bytes: u64,
     decoders_hold: AtomicU64,
 }
@@ -17,6 +19,23 @@ pub struct Budget {
 impl Budget {
     pub fn new(limit_bytes: u64) -> Self {
         Self { limit_bytes, decoders_hold: 0.into() }
+    }
+
+    /// The index of a remote file is copied to memory for as long as the job runs, so the other shares
+    /// are taken from the rest. A local index is mapped, and the kernel can drop its pages.
+    pub fn beside_indexes(limit_bytes: u64, inputs: &Inputs) -> Result<Self> {
+        let files = inputs.listings.iter().flat_map(|listing| &listing.files);
+        let copied: u64 = files.map(|file| file.remote_index_bytes()).sum();
+        if copied >= limit_bytes {
+            fail!(
+                Settings,
+                "the indexes of the remote files need {} MiB, and this process can have {} MiB: copy \
+                 the data to a disk, or give fewer files",
+                copied >> 20,
+                limit_bytes >> 20
+            );
+        }
+        Ok(Self::new(limit_bytes - copied))
     }
 
     pub fn decoder_bytes(&self) -> u64 {

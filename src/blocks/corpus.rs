@@ -49,7 +49,7 @@ impl Corpus {
     /// source's order, so a replanned run keeps the widths that it had.
     pub fn with_widths(job: Job, inputs: &Inputs, widths: &[u64]) -> Result<Arc<Self>> {
         let count = inputs.listings.len();
-        let budget = Arc::new(Budget::new(crate::machine::limit_bytes()));
+        let budget = Arc::new(Budget::beside_indexes(crate::machine::limit_bytes(), inputs)?);
         let open = |(listing, &width): (&Arc<Listing>, &u64)| {
             Source::open(listing.clone(), &job, width, budget.clone()).map(Arc::new)
         };

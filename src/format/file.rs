@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
+use super::names::has_extension;
 use crate::job::{ExampleKeys, Format, RecipeSettings, View};
 use crate::record::recipe::Recipe;
 use crate::record::rules::{Rules, Syntax};
@@ -49,6 +50,13 @@ impl DataFile {
         [Some(&*self.object), self.index.as_deref(), self.untrained.as_deref()]
             .into_iter()
             .flatten()
+    }
+
+    /// The size of the remote companions that are copied whole when the file is opened. The loss mask
+    /// of a `.ds` is read piece by piece, as its tokens are.
+    pub fn remote_index_bytes(&self) -> u64 {
+        let mask = self.untrained.iter().filter(|_| !has_extension(&self.path, &["ds"]));
+        self.index.iter().chain(mask).filter(|it| it.is_remote()).map(|it| it.size()).sum()
     }
 
     /// What a listing is sorted by. Two files with one key are the same file, read in the same way.

@@ -58,7 +58,7 @@ struct Built {
 struct BatchTask {
     dealt: Mutex<Option<Vec<Dealt>>>,
     built: Promise<Mutex<Vec<Result<Built>>>>,
-    _tokens: Prefetched,
+    tokens: Prefetched,
 }
 
 impl Batches {
@@ -84,6 +84,7 @@ impl Batches {
             self.deal_ahead(waiter)?;
             if self.builder.has_stored && task.built.get().is_none() {
                 waiter.before_read()?;
+                task.tokens.wait(waiter)?;
             }
             self.builder.finish(&task);
             self.built.extend(task.built.wait(waiter)?.lock().unpoisoned().drain(..));
@@ -92,10 +93,11 @@ impl Batches {
             Some(built) => built?,
             None => {
                 let dealt = self.dealer.next(waiter)?;
-                let _tokens = self.builder.prefetch(std::slice::from_ref(&dealt));
+                let tokens = self.builder.prefetch(std::slice::from_ref(&dealt));
                 self.deal_ahead(waiter)?;
                 if self.builder.has_stored {
                     waiter.before_read()?;
+                    tokens.wait(waiter)?;
                 }
                 self.builder.build(dealt, spare)?
             }
@@ -128,11 +130,11 @@ impl Batches {
             while (dealt.len() as u64) * batch_tokens < TOKENS_A_TASK && self.dealer.is_ready() {
                 dealt.push(self.dealer.next(waiter)?);
             }
-            let _tokens = self.builder.prefetch(&dealt);
+            let tokens = self.builder.prefetch(&dealt);
             let task = Arc::new(BatchTask {
                 dealt: Some(dealt).into(),
                 built: Promise::default(),
-                _tokens,
+                tokens,
             });
             let (builder, wanted) = (self.builder.clone(), Arc::downgrade(&task));
             threads.run(move |_| {

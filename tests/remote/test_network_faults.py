@@ -165,6 +165,20 @@ def test_a_refusal_is_no_outage(status, words, server):
     assert caught.type is batchring.DataError
 
 
+def test_a_reader_that_leaves_during_an_outage_is_let_go(server, setenv):
+    """Stored tokens are read by the thread that serves the reader."""
+    setenv(BATCHRING_NETWORK_PATIENCE_S=9000)
+    server.intercept = lambda it: (503, {"Retry-After": 900}) if ".bin" in it.path else None
+    job = JOB | {"data": "s3://bucket/prepared", "tokenizer": None}
+    with support.open_loader(job) as loader:
+        daemon = support.daemon_of(loader)
+        # The take starts the reading.
+        with pytest.raises(batchring.Timeout), support.open_loader(job, timeout_s=0.1) as leaving:
+            next(leaving)
+        support.wait_until(lambda: server.count(".bin"))
+    support.wait_until(lambda: support.has_ended(daemon))
+
+
 def test_a_c_program_gets_a_status_for_an_outage(server):
     server.intercept = lambda request: OUTAGE
     library = ctypes.CDLL(str(Path(batchring.__file__).with_name("libbatchring.so")))

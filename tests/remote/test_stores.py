@@ -6,6 +6,7 @@ import threading
 
 import corpora
 import numpy as np
+import psutil
 import pytest
 import support
 import zstandard
@@ -230,3 +231,12 @@ def test_a_local_job_starts_no_network_thread(corpus):
         threads = support.run("sh", "-c", f"cat {tasks}/*/comm; true").stdout
         assert "worker" in threads and "network" not in threads and "fetcher" not in threads
         assert loader.stats()["network"]["requests"] == 0
+
+
+def test_indexes_that_cannot_fit_in_memory_are_refused_unread(tmp_path, server):
+    corpora.write(tmp_path / "tokens/a.bin", bytes(2))
+    with (tmp_path / "tokens/a.idx").open("wb") as sparse:
+        sparse.truncate(psutil.virtual_memory().total)
+    with pytest.raises(batchring.SettingsError, match=r"indexes of the remote files need \d+ MiB"):
+        stream("s3://tokens", tokenizer=None)
+    assert not any(request.headers["Range"] for request in server.requests)
