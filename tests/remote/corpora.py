@@ -82,3 +82,21 @@ def read(data, **settings):
 
 def stream(data, **settings):
     return read(data, **settings)[0]
+
+
+def final_traffic(loader):
+    """What `status` shows of the network once the daemon has read ahead as far as it will.
+
+    Before that, the figures depend on whether the daemon or its reader is the quicker.
+    """
+    daemon, shown = support.daemon_of(loader), []
+
+    def is_final():
+        if not support.is_asleep(daemon):
+            return False
+        daemons = json.loads(support.cli("status", "--json").stdout)["daemons"]
+        shown.append(next(it["network"] for it in daemons if it["pid"] == daemon.pid))
+        return shown[-2:-1] == shown[-1:]
+
+    support.wait_until(is_final)
+    return shown[-1]

@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 
 import corpora
+import psutil
 import pytest
 import support
-from corpora import JOB, read, settings_for, stream
+from corpora import JOB, final_traffic, read, settings_for, stream
 from prometheus_client.parser import text_string_to_metric_families
 
 import batchring
@@ -90,6 +91,7 @@ def write_many(folder, ending):
     }
 
 
+@pytest.mark.filterwarnings("ignore:the trainer waited")
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.zst"])
 def test_an_outage_is_an_error_and_the_state_resumes(ending, tmp_path, server, setenv):
     setenv(BATCHRING_NETWORK_PATIENCE_S=1)
@@ -165,18 +167,25 @@ def test_a_refusal_is_no_outage(status, words, server):
     assert caught.type is batchring.DataError
 
 
-def test_a_reader_that_leaves_during_an_outage_is_let_go(server, setenv):
+def test_a_reader_that_leaves_during_an_outage_is_let_go(server, setenv, spawn):
     """Stored tokens are read by the thread that serves the reader."""
     setenv(BATCHRING_NETWORK_PATIENCE_S=9000)
-    server.intercept = lambda it: (503, {"Retry-After": 900}) if ".bin" in it.path else None
+    stalled = (503, {"Retry-After": 900})
+    server.intercept = lambda request: stalled if request.path.endswith(".bin") else None
+    code = """
+    loader = batchring.Loader(**job)
+    print(loader.stats()["daemon_pid"], flush=True)
+    next(loader)
+    """
     job = JOB | {"data": "s3://bucket/prepared", "tokenizer": None}
-    with support.open_loader(job) as loader:
-        daemon = support.daemon_of(loader)
-        # The take starts the reading.
-        with pytest.raises(batchring.Timeout), support.open_loader(job, timeout_s=0.1) as leaving:
-            next(leaving)
-        support.wait_until(lambda: server.count(".bin"))
-    support.wait_until(lambda: support.has_ended(daemon))
+    reader = spawn(*support.python_command(code, job))
+    daemon = psutil.Process(int(reader.stdout.readline()))
+    try:
+        support.wait_until(lambda: server.count(".bin") and support.is_asleep(daemon))
+        reader.kill()
+        support.wait_until(lambda: support.has_ended(daemon))
+    finally:
+        support.kill(daemon)
 
 
 def test_a_c_program_gets_a_status_for_an_outage(server):
@@ -202,17 +211,12 @@ def test_status_and_metrics_show_the_traffic(server):
         list(loader)
         pid, own = loader.stats()["daemon_pid"], loader.stats()["network"]
 
-        def traffic():
-            daemons = json.loads(support.cli("status", "--json").stdout)["daemons"]
-            return next(it["network"] for it in daemons if it["pid"] == pid)
-
-        # The daemon reads ahead into the next epoch, so some requests may be on their way.
-        support.wait_until(lambda: traffic()["requests"] == len(server.requests))
-        shown = traffic()
+        support.wait_until(lambda: final_traffic(loader)["requests"] == len(server.requests))
+        shown = final_traffic(loader)
         families = text_string_to_metric_families(support.cli("status", "--prometheus").stdout)
         samples = [sample for family in families for sample in family.samples]
         metrics = {it.name: it.value for it in samples if it.labels["daemon"] == str(pid)}
         assert "1 retries" in support.cli("status").stdout
     assert own["retries"] == shown["retries"] == metrics["batchring_network_retries_total"] == 1
-    assert 0 < own["requests"] <= shown["requests"]
+    assert 0 < own["requests"] <= shown["requests"] == len(server.requests)
     assert own["bytes"] > 0 and own["wait_s"] >= 0.25

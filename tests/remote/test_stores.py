@@ -10,7 +10,7 @@ import psutil
 import pytest
 import support
 import zstandard
-from corpora import FORMATS, JOB, read, settings_for, stream
+from corpora import FORMATS, JOB, final_traffic, settings_for, stream
 
 import batchring
 from batchring import compat
@@ -143,7 +143,7 @@ def test_a_short_run_does_not_copy_stored_tokens(tmp_path):
     job = JOB | {"seq_len": 1 << 17, "micro_batch_size": 1, "slots": 2}
     with support.open_loader(job, data="s3://tokens") as loader:
         next(iter(loader))
-        assert loader.stats()["network"]["bytes"] < 8 << 20
+        assert final_traffic(loader)["bytes"] < 8 << 20
 
 
 def test_loss_masks_are_fetched_side_by_side(corpus, server):
@@ -164,7 +164,9 @@ def test_loss_masks_are_fetched_side_by_side(corpus, server):
 def test_only_the_needed_columns_are_fetched(corpus):
     stored = sum(file.stat().st_size for file in corpus.glob("parquet/**/*.parquet"))
     # The text is less than a fifth of the files, and the daemon begins on a second epoch.
-    assert read("s3://bucket/parquet")[1]["network"]["bytes"] < stored / 2
+    with support.open_loader(JOB, data="s3://bucket/parquet") as loader:
+        list(loader)
+        assert final_traffic(loader)["bytes"] < stored / 2
 
 
 def test_ranks_share_one_download(corpus):
@@ -173,7 +175,7 @@ def test_ranks_share_one_download(corpus):
     with support.open_loader(job, rank=0) as first, support.open_loader(job, rank=1) as second:
         assert len(list(zip(first, second, strict=True))) > 1
         # The daemon may have begun on the next epoch.
-        assert stored <= second.stats()["network"]["bytes"] <= 2.2 * stored
+        assert stored <= final_traffic(second)["bytes"] <= 2.2 * stored
 
 
 @pytest.mark.filterwarnings("ignore:.*only be read from its start")
@@ -185,7 +187,7 @@ def test_a_resume_deep_in_a_zstd_file_takes_few_requests(tmp_path, server):
         remote.load_state_dict(local.state_dict())
         assert support.digest(next(remote)) == support.digest(next(local))
         # The file has about 140 zstd blocks.
-        assert len(server.requests) < 60
+        assert final_traffic(remote)["requests"] < 60
 
 
 def test_the_first_batch_needs_no_more_requests_from_more_shards(tmp_path, server):
@@ -196,6 +198,7 @@ def test_the_first_batch_needs_no_more_requests_from_more_shards(tmp_path, serve
         (tmp_path / f"many/{number}.jsonl.zst").hardlink_to(first)
     with support.open_loader(JOB, data="s3://many", workers=1, shuffle_tokens=70_000) as loader:
         next(iter(loader))
+        final_traffic(loader)
         assert len({request.path for request in server.requests}) < 250
 
 
