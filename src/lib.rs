@@ -50,5 +50,7 @@ mod stream;
 #[cfg(feature = "daemon")]
 mod tokenize;
 
+#[cfg(all(feature = "daemon", any(test, fuzzing)))]
+pub mod fuzz;
 #[cfg(test)]
 mod testing;

@@ -26,5 +26,7 @@ pub use arrangement::Arrangement;
 pub use batches::{Batches, Delivery};
 pub use dealer::count_steps;
 pub use document::{Document, Documents};
+#[cfg(any(test, fuzzing))]
+pub use packed::pack;
 pub use resume::Continuation;
 pub use windows::Stream;

@@ -6,8 +6,6 @@
 mod content;
 mod division;
 mod first_examples;
-#[cfg(test)]
-mod fuzz;
 mod in_order;
 mod opening;
 mod pass;
