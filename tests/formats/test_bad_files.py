@@ -173,6 +173,38 @@ def test_what_is_not_read_is_called_what_it_is_and_never_skipped(tmp_path, name)
     assert f"{path} is {expected}" in error_of(tmp_path, on_error="skip")
 
 
+def arrow_of(new, texts):
+    """An Arrow file or stream with a batch for each text."""
+    table, sink = pa.table({"text": list(texts)}), io.BytesIO()
+    with new(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=1)
+    return sink.getvalue()
+
+
+def with_zeroed_header(data):
+    at = data.rindex(b"\xff" * 4, 0, data.rindex(b"\xff" * 4 + bytes(4)))
+    return data[:at] + bytes(8) + data[at + 8 :]
+
+
+STREAM = arrow_of(pa.ipc.new_stream, "ab")
+ENDS_EARLY = {
+    "zeros in a file": with_zeroed_header(arrow_of(pa.ipc.new_file, "ab")),
+    "zeros in a stream": with_zeroed_header(STREAM),
+    "joined streams": STREAM * 2,
+}
+
+
+@pytest.mark.parametrize("name", ENDS_EARLY)
+def test_arrow_rows_after_an_end_mark_are_not_lost_in_silence(tmp_path, name):
+    path = save(tmp_path / "a.arrow", ENDS_EARLY[name])
+    assert "it has an end mark before its end" in error_of(path)
+
+
+@pytest.mark.parametrize("end", [b"", bytes(4), STREAM[-8:] + bytes(56)], ids=len)
+def test_an_arrow_stream_may_end_without_a_mark_with_an_old_one_or_with_padding(tmp_path, end):
+    assert read_texts(save(tmp_path / "a.arrow", STREAM[:-8] + end))[0] == ["a", "b"]
+
+
 def test_a_missing_or_wrong_parquet_column_is_named(tmp_path):
     path = save(tmp_path / "a.parquet", parquet({"body": ["a"], "n": [1], "tags": [["a"]]}))
     assert 'no column "text"; its columns are ["body", "n", "tags"]' in error_of(path)

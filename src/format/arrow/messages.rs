@@ -59,7 +59,13 @@ impl ArrowIndex {
         let (mut offsets, mut rows) = (offsets.into_iter(), 0u64);
         let mut next = offsets.next();
         while let Some(offset) = next {
-            let Some(header) = ArrowHeader::read(file, offset)? else { break };
+            let Some(header) = ArrowHeader::read(file, offset)? else {
+                // Zeros in place of a header read as the end, and the rows after it would be lost.
+                if is_stream && is_end_of_file(file, offset)? {
+                    break;
+                }
+                return Err(damage("it has an end mark before its end"));
+            };
             let (message, end) = (header.message()?, header.end(file)?);
             match message.header_as_record_batch().map(|batch| u32::try_from(batch.length())) {
                 Some(Ok(0)) => {}
@@ -110,6 +116,16 @@ impl ArrowIndex {
 fn start_of_stream(file: &Object) -> Result<(SchemaRef, Vec<u64>), Fault> {
     let header = ArrowHeader::read(file, 0)?.ok_or_else(|| damage("it has no schema"))?;
     Ok((schema(file, header.message()?.header_as_schema())?, vec![header.end(file)?]))
+}
+
+/// Whether the end mark at `offset` has nothing after it but padding.
+fn is_end_of_file(file: &Object, offset: u64) -> Result<bool, Fault> {
+    let rest = read(file, offset, (file.size() - offset).min(USUAL_HEADER_BYTES))?;
+    // The mark of old writers is four zeros, so padding after it could not be told from damage.
+    Ok(match rest.strip_prefix(CONTINUATION) {
+        Some(rest) => rest.iter().all(|&byte| byte == 0),
+        None => rest.len() <= 4,
+    })
 }
 
 /// A file's schema, and the offsets of all its messages.
