@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use globset::GlobBuilder;
-use yaml_rust2::{Yaml, YamlLoader};
+use yaml_rust2::parser::Parser;
+use yaml_rust2::{Event, Yaml, YamlLoader};
 
 use crate::error::{Result, error, fail};
 use crate::format::is_beside_saved;
@@ -15,6 +15,8 @@ use crate::text::without_bom;
 
 const CARD: &str = "README.md";
 const MAX_CARD_BYTES: u64 = 16 << 20;
+const MAX_CARD_DEPTH: usize = 64;
+const MAX_COPIED_BYTES: usize = 16 << 20;
 const DEFAULT_CONFIG: &str = "default";
 const TRAIN: &str = "train";
 const MAX_NAMES_LISTED: usize = 20;
@@ -147,10 +149,49 @@ fn read_card(storage: &Storage, root: &Path) -> Result<Yaml> {
         return Ok(Yaml::Null);
     }
     let yaml = lines.take_while(|line| !is_fence(line)).collect::<Vec<_>>().join("\n");
+    if is_too_large_to_load(&yaml) {
+        let path = file.path.display();
+        fail!(Data, "{path} nests too deeply or repeats too much; give a glob of the files");
+    }
     let documents = YamlLoader::load_from_str(&yaml).map_err(|cause| {
         error!(Data, "{} is not valid YAML: {cause}; give a glob of the files", file.path.display())
     })?;
     Ok(documents.into_iter().next().unwrap_or(Yaml::Null))
+}
+
+/// The library recurses for each level, and copies each value that has an anchor, and again for each
+/// alias. So a small card could overflow the daemon's stack or fill its memory.
+fn is_too_large_to_load(yaml: &str) -> bool {
+    let (mut parser, mut open) = (Parser::new_from_str(yaml), Vec::new());
+    let (mut anchored, mut bytes, mut copied) = (BTreeMap::new(), 0, 0);
+    while open.len() <= MAX_CARD_DEPTH && copied <= MAX_COPIED_BYTES {
+        let before = bytes;
+        bytes += size_of::<Yaml>();
+        // If the event ends a value, these are its anchor and the bytes before it.
+        let (anchor, start) = match parser.next_token().map(|(event, _)| event) {
+            Err(_) | Ok(Event::StreamEnd) => return false,
+            Ok(Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _)) => {
+                open.push((anchor, before));
+                continue;
+            }
+            Ok(Event::SequenceEnd | Event::MappingEnd) => open.pop().unwrap_or_default(),
+            Ok(Event::Scalar(text, _, anchor, _)) => {
+                bytes += text.len();
+                (anchor, before)
+            }
+            Ok(Event::Alias(anchor)) => {
+                let size = anchored.get(&anchor).unwrap_or(&0);
+                (bytes, copied) = (bytes + size, copied + size);
+                continue;
+            }
+            Ok(_) => continue,
+        };
+        if anchor > 0 {
+            anchored.insert(anchor, bytes - start);
+            copied += bytes - start;
+        }
+    }
+    true
 }
 
 /// The splits in a card's `data_files`: a pattern, a list of patterns, or a list of `{split,
@@ -251,9 +292,8 @@ fn keep_commonest_kind(files: &mut Vec<PathBuf>) {
     }
 }
 
-fn matcher(pattern: &str) -> Result<globset::GlobMatcher> {
-    let glob = GlobBuilder::new(pattern).literal_separator(true).build();
-    Ok(glob.map_err(|cause| error!(Data, "the data set's {CARD}: {cause}"))?.compile_matcher())
+fn matcher(pattern: &str) -> Result<globset::GlobSet> {
+    storage::glob::matcher(pattern).map_err(|cause| error!(Data, "the data set's {CARD}: {cause}"))
 }
 
 /// A card's path without `.`, `..` and spare slashes, so that it cannot lead out of the data set.

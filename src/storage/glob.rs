@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use globset::GlobBuilder;
+use globset::{GlobBuilder, GlobSet};
 
 use super::failure::unreadable;
 use super::path::{FolderEntry, PathKind, Reach, is_glob, is_hidden, location_of};
@@ -44,9 +44,13 @@ pub fn matches(storage: &Storage, pattern: &Path) -> Result<Matches> {
 
 /// Whether `pattern` would match `file`, or a folder above it, if that were there.
 pub fn would_match(pattern: &Path, file: &Path) -> bool {
-    let glob = GlobBuilder::new(&pattern.to_string_lossy()).literal_separator(true).build();
-    let Ok(glob) = glob.map(|glob| glob.compile_matcher()) else { return false };
+    let Ok(glob) = matcher(&pattern.to_string_lossy()) else { return false };
     file.ancestors().any(|path| glob.is_match(path) && !path.file_name().is_some_and(is_hidden))
+}
+
+/// It is a set of one, because the library panics on a single pattern that is too large to compile.
+pub fn matcher(pattern: &str) -> Result<GlobSet, globset::Error> {
+    GlobSet::new([GlobBuilder::new(pattern).literal_separator(true).build()?])
 }
 
 impl Matches {
@@ -68,8 +72,8 @@ impl Matches {
     }
 
     fn match_entries(&mut self, storage: &Storage, folder: &Path, part: &OsStr) -> Result<()> {
-        let glob = GlobBuilder::new(&part.to_string_lossy()).build();
-        let glob = glob.map_err(|cause| error!(Settings, "data: {cause}"))?.compile_matcher();
+        let glob =
+            matcher(&part.to_string_lossy()).map_err(|cause| error!(Settings, "data: {cause}"))?;
         let reach = if part == "**" { Reach::Tree } else { Reach::Entries };
         // As in a shell, only a pattern that starts with a dot matches hidden names.
         for entry in storage.list(folder, reach, is_hidden(part))? {

@@ -191,6 +191,27 @@ def test_refusals_name_the_next_step(name, settings, words, tmp_path, server):
         stream(f"hf://datasets/lab/{name}", **settings)
 
 
+ALIASES = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12)]
+HUGE_CARDS = {
+    "aliases": ("\n".join(["a0: &a0 x", *ALIASES]), "repeats too much"),
+    "nesting": ("- " * 200_000 + "x", "nests too deeply"),
+    "pattern": (f"configs: [data_files: '{'?' * 500_000}']", "README.md: .*size limit|NFA"),
+}
+
+
+@pytest.mark.parametrize("name", HUGE_CARDS)
+def test_a_card_cannot_take_the_daemon_down(name, tmp_path):
+    card, words = HUGE_CARDS[name]
+    write_set(tmp_path, card, "train")
+    with pytest.raises(batchring.DataError, match=words):
+        stream(tmp_path, split="train")
+
+
+def test_a_card_may_have_aliases(tmp_path):
+    write_set(tmp_path, "files: &files [a*]\nconfigs: [data_files: *files]", "a b")
+    assert names_read(tmp_path, split="train") == ["a"]
+
+
 def test_offline_makes_no_request(server, setenv):
     setenv(HF_HUB_OFFLINE=1)
     with pytest.raises(batchring.DataError, match="HF_HUB_OFFLINE is set"):
