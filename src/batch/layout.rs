@@ -181,14 +181,15 @@ mod tests {
         let mut ledger = serde_json::json!(Ledger::default());
         ledger.as_object_mut().unwrap().values_mut().for_each(|count| *count = u64::MAX.into());
         for count in [1, 4096] {
-            let sources = vec![SourceCursor::from([u64::MAX; 4]); count];
+            let sources = vec![SourceCursor::from([u64::MAX; 5]); count];
             let window = WindowStart {
                 epoch: u64::MAX,
                 index: u64::MAX,
                 carried: u32::MAX,
                 sources: sources.clone(),
             };
-            let note = Note { window, ledger: Ledger::deserialize(&ledger).unwrap(), sources };
+            let (digest, ledger) = (Some(u64::MAX), Ledger::deserialize(&ledger).unwrap());
+            let note = Note { window, digest, ledger, sources };
             assert!(serde_json::to_vec(&note).unwrap().len() <= note_bytes(count));
         }
     }
