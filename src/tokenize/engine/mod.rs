@@ -81,7 +81,8 @@ impl Engine {
         let engine = Self::describe(&json, None)?;
         let (json, inner_space) = for_library(json);
         let (front, model) = load::front_and_model(json).map_err(LoadError::new)?;
-        let stages = Stages::new(front, inner_space, WordModel::Library(model), engine.vocab_size)?;
+        let stages =
+            Stages::new(front, inner_space, WordModel::Library(model.into()), engine.vocab_size)?;
         Ok(Self { stages: Some(stages.into()), ..engine })
     }
 

@@ -31,7 +31,7 @@ const UNCUT_WORD_BYTES: usize = 15;
 
 pub enum WordModel {
     Own(Box<Bpe>),
-    Library(LibraryModel),
+    Library(Box<LibraryModel>),
 }
 
 pub struct Stages {
@@ -235,7 +235,9 @@ impl Stages {
             }
             return Ok(());
         }
-        if let WordModel::Library(LibraryModel { cuts: Some(cuts), .. }) = &self.model {
+        if let WordModel::Library(model) = &self.model
+            && let Some(cuts) = &model.cuts
+        {
             pieces.clear();
             for &word in spans.iter() {
                 match word.range().len() <= UNCUT_WORD_BYTES {
