@@ -28,6 +28,9 @@ const ROW_SETTINGS: [&str; 9] = [
 /// Those of them that decide the order of a source's documents. A replan may change the others.
 const ORDER_SETTINGS: [&str; 2] = ["seed", "shuffle"];
 
+/// No release writes nearly this many facts, and a damaged state must not fill memory with them.
+const MAX_FACTS: usize = 64;
+
 /// A sentence on what has happened to a state's data.
 pub struct DataChange {
     pub sentence: String,
@@ -65,7 +68,7 @@ impl From<DataPart> for String {
 impl From<String> for DataPart {
     fn from(text: String) -> Self {
         let (digest, facts) = text.split_once(' ').unwrap_or((&text, ""));
-        let facts = facts.split(' ').filter_map(|fact| fact.split_once('='));
+        let facts = facts.split(' ').take(MAX_FACTS).filter_map(|fact| fact.split_once('='));
         let facts = facts.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         Self { digest: digest.to_owned(), facts }
     }

@@ -16,8 +16,8 @@ use crate::text::digest;
 
 /// An entry that takes more than this is packed.
 const PLAIN_ENTRY_BYTES: usize = 1 << 10;
-/// No job is larger than a request may be.
-const MAX_ENTRY_BYTES: u64 = 64 << 20;
+/// A longer one is left out, so that no state unpacks to more.
+const MAX_ENTRY_BYTES: usize = 8 << 20;
 
 /// The end of a file's name and a byte that checks it. The XOR of all files' tags is in the state, so
 /// the tag of a single file that has gone is the difference.
@@ -112,10 +112,10 @@ fn saved_entry(entries: &[DataEntry]) -> Option<SavedEntry> {
     let mut all: Vec<_> = entries.iter().map(DataEntry::for_a_state).collect::<Option<_>>()?;
     let data = if all.len() == 1 { all.remove(0) } else { Value::from(all) };
     let text = data.to_string();
-    Some(match text.len() <= PLAIN_ENTRY_BYTES {
-        true => SavedEntry::Plain(data),
-        false => SavedEntry::Packed(packed::pack(text.as_bytes())),
-    })
+    if text.len() <= PLAIN_ENTRY_BYTES {
+        return Some(SavedEntry::Plain(data));
+    }
+    (text.len() <= MAX_ENTRY_BYTES).then(|| SavedEntry::Packed(packed::pack(text.as_bytes())))
 }
 
 /// The value of `data` that finds a saved source's files, if the state has it.
@@ -123,7 +123,7 @@ pub fn data_of(source: &SavedSource) -> Option<Value> {
     match source.entry.as_ref()? {
         SavedEntry::Plain(data) => Some(data.clone()),
         SavedEntry::Packed(text) => {
-            serde_json::from_reader(packed::unpack(text)?.take(MAX_ENTRY_BYTES)).ok()
+            serde_json::from_reader(packed::unpack(text)?.take(MAX_ENTRY_BYTES as u64)).ok()
         }
     }
 }
