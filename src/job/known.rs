@@ -77,6 +77,8 @@ const READER_SETTINGS: &[&str] = &[
     "slots",
     "ring_backing",
     "timeout_s",
+    "state",
+    "replan",
 ];
 
 /// The scope of a setting, or an error that suggests the name that was meant.

@@ -27,8 +27,10 @@ ssize_t sendmsg(int socket, const struct msghdr *message, int flags) {
 #endif
 
 #if defined(DIE_AT) || defined(OVERREAD_AT)
-/* Reads at a place in a data file go wrong, as with a fault in a worker. */
+/* Reads at a place in a data file go wrong, as with a fault in a worker. The samples that a start takes
+ * are spared. */
 ssize_t pread64(int fd, void *buffer, size_t count, off_t offset) {
+  if (count <= 1024) return syscall(SYS_pread64, fd, buffer, count, offset);
 #ifdef DIE_AT
   if (offset >= DIE_AT && write(2, "the planted last words\n", 23)) raise(SIGKILL);
 #else

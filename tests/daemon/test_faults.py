@@ -318,8 +318,8 @@ def mutated(value, rng):
 def test_mutated_requests_harm_nobody(served):
     bystander, rng = attach(served), random.Random(0)
     expected = take(attach(served), 500)
-    window = {"epoch": 0, "index": 1, "carried": 0, "sources": [[0, 0, 25, 300]]}
-    request = json.loads((support.FIXTURES / "request-v1.json").read_text())
+    window = {"epoch": 0, "index": 1, "carried": 0, "sources": [[0, 0, 25, 300, 0]]}
+    request = json.loads((support.FIXTURES / "request-v2.json").read_text())
     request["reader"] |= {"rank": 1, "world_size": 2, "alignment": 4, "global_batch_size": 4}
     request["want"]["batches"]["from"] = {"window": window, "row": 2, "step": 5, "micro_step": 1}
     found, replies = [], set()
@@ -344,7 +344,7 @@ def test_mutated_requests_harm_nobody(served):
 def test_a_reader_that_scribbles_over_its_ring_harms_only_itself(served):
     bystander, rng = attach(served), random.Random(0)
     expected, found = take(attach(served), 300), []
-    request = (support.FIXTURES / "request-v1.json").read_bytes()
+    request = (support.FIXTURES / "request-v2.json").read_bytes()
     with support.connect(served) as client:
         client.sendall(struct.pack("<I", len(request)) + request)
         _, [ring] = support.receive_reply(client)
@@ -361,7 +361,8 @@ def test_a_reader_that_scribbles_over_its_ring_harms_only_itself(served):
 def test_mutated_states_are_refused_or_read(job):
     loader, rng, refused = open_loader(job, repeat=False, packing="concat"), random.Random(0), 0
     take(loader, 30)
-    state = loader.state_dict()
+    # The checksum of a newer state would stop every change before it could do harm.
+    state = support.in_format_1(loader.state_dict())
     for _ in range(1000):
         try:
             loader.load_state_dict(

@@ -131,7 +131,7 @@ def test_ctrl_c_ends_the_wait_for_a_stopped_daemon_with_a_huge_request(tmp_path,
     code = f"""
     job["data"] = [job["data"]] * 9000
     loader = batchring.Loader(**job)
-    other = loader.state_dict()
+    other = support.in_format_1(loader.state_dict())
     other["fingerprint"]["data"] = "other"
     print(loader.stats()["daemon_pid"])
     input()

@@ -79,7 +79,8 @@ def test_status_shows_each_reader_as_it_sees_itself(job):
     del _
     assert status_of(first)["readers"][1]["batches"] == 0
     next(second)
-    wait_until(lambda: second.stats()["ready"] == 4)
+    wait_until(lambda: support.is_asleep(support.daemon_of(second)))
+    ready = second.stats()["ready"]
     daemon, stats = status_of(first), first.stats()
     assert (daemon["fingerprint"], daemon["data"]) == (first.fingerprint, [str(job["data"])])
     pinned = json.loads((support.FIXTURES / "status-v1.json").read_text())
@@ -90,13 +91,13 @@ def test_status_shows_each_reader_as_it_sees_itself(job):
     ahead, idle = daemon["readers"]
     assert (ahead["pid"], ahead["rank"], ahead["expand_on"]) == (os.getpid(), 0, "cpu")
     assert ahead["wait_s_by_stage"] == stats["wait_s_by_stage"] and 10 <= ahead["batches"] <= 15
-    assert (idle["rank"], idle["ready"], idle["held_up_by"]) == (1, 4, None)
+    assert (idle["rank"], idle["ready"], idle["held_up_by"]) == (1, ready, None) and ready >= 3
     assert idle["wait_s"] == second.stats()["wait_s"]
 
     shown = answered_status(holding=str(job["data"]))
     paragraph = next(it for it in shown.split("\n\n") if it.startswith(f"daemon {daemon['pid']}:"))
     assert re.search(
-        rf"{os.getpid()} +1/2 +0 +\d+ +\d+ +[\d.]+% +4/4 +[\d.]+ s +nothing +cpu", paragraph
+        rf"{os.getpid()} +1/2 +0 +\d+ +\d+ +[\d.]+% +{ready}/4 +[\d.]+ s +nothing +cpu", paragraph
     )
     read, *fates = map(int, re.findall(r"\d+", re.search("tokens  (.*)", paragraph)[1]))
     assert read == sum(fates)

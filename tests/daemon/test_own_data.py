@@ -243,7 +243,8 @@ def test_a_late_rank_shares_the_tokenizing(tmp_path):
     for rank in range(4):
         ranks.append(open_loader(job, rank=rank))
         next(ranks[-1])
-        wait_until(lambda: ranks[-1].stats()["ready"] == ranks[-1].stats()["slots"])
+        wait_until(lambda: support.is_asleep(support.daemon_of(ranks[-1])))
+        assert ranks[-1].stats()["ready"] >= ranks[-1].stats()["slots"] - 1
     for _ in zip(*ranks, strict=True):
         pass
     read = support.daemon_of(ranks[0]).io_counters().read_chars

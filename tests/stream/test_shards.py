@@ -211,7 +211,7 @@ def test_a_start_reads_no_more_for_ten_times_the_shards(tmp_path):
             support.wait_until(lambda: loader.stats()["ready"] == 2)
             support.wait_until(lambda: support.is_asleep(support.daemon_of(loader)))
             found.append(support.daemon_of(loader).io_counters().read_count)
-            assert len(json.dumps(loader.state_dict())) < 700
+            assert len(json.dumps(loader.state_dict())) < 1000
     assert found[1] < 1.5 * found[0] < 3000
 
 

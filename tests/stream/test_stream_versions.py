@@ -89,8 +89,9 @@ def test_a_recorded_state_goes_on_with_the_recorded_rows(case):
 def test_recorded_replans_and_their_states_give_the_recorded_rows(data, monkeypatch, version):
     monkeypatch.chdir(data)
     case = json.loads((support.FIXTURES / version / "cases/small-source-repeats.json").read_text())
-    # A replan needs a state that names its sources. This one is at the case's position.
-    state = state_of(STOPS["version-1-roster-named"] if version == "stream-v1" else case, data)
+    # A replan needs a state that names its sources, so this one is saved again.
+    with batchring.Loader(**case["settings"], **READER, state=case["state"]) as loader:
+        state = loader.state_dict()
     for plan in json.loads((support.FIXTURES / f"replan-v1/{version}.json").read_text()):
         with batchring.Loader(**case["settings"] | plan["changes"], **READER) as loader:
             loader.load_state_dict(state, replan=True)
