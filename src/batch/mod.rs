@@ -10,7 +10,9 @@ mod tally;
 
 pub use compact::CompactBatch;
 pub use expand::expand;
-pub use field::{Dtype, Field, Form, IGNORED_LABEL};
+#[cfg(feature = "daemon")]
+pub use field::IGNORED_LABEL;
+pub use field::{Dtype, Field, Form};
 pub use flat::Flat;
 #[cfg(feature = "daemon")]
 pub use layout::slot_bytes;

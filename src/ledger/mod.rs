@@ -6,8 +6,8 @@
 #[cfg(feature = "daemon")]
 mod counts;
 mod entries;
-#[cfg(feature = "daemon")]
 mod repeats;
+#[cfg(feature = "daemon")]
 mod respelling;
 mod tally;
 mod traffic;
