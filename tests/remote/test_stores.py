@@ -97,10 +97,14 @@ def test_the_commands_take_urls(tmp_path, corpus):
 def test_a_c_program_takes_a_url(tmp_path, corpus, s3):
     program = support.build_c("examples/train.c", tmp_path)
     far, near = (
-        support.run(program, json.dumps(JOB | {"data": f"{place}/txt"})).stdout
+        support.run(program, json.dumps(JOB | {"data": f"{place}/txt"})).stdout.split("state: ")
         for place in ("s3://real", corpus)
     )
-    assert far == near and "epoch 1" in far
+    assert far[0] == near[0] and "epoch 1" in far[0]
+    # A state holds samples only of local files, so the rest of it is compared.
+    far, near = (json.loads(it[1]) for it in (far, near))
+    assert far["fingerprint"].pop("data") and near["fingerprint"].pop("data")
+    assert far == near
 
 
 @pytest.mark.parametrize(
