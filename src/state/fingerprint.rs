@@ -198,6 +198,8 @@ pub struct Stamp {
     pub modified: String,
     pub inodes: String,
     pub status_changed: String,
+    /// Modes, owners and numbers of links.
+    pub statuses: String,
 }
 
 impl Stamp {
@@ -206,11 +208,12 @@ impl Stamp {
         if self.modified != before.modified {
             return Some("a file was modified");
         }
-        (self.status_changed != before.status_changed).then_some(
-            match self.inodes == before.inodes {
-                true => "a file was modified, or got a new mode, owner or link",
-                false => "a file was replaced",
-            },
-        )
+        if self.status_changed == before.status_changed {
+            None
+        } else if self.inodes != before.inodes {
+            Some("a file was replaced")
+        } else {
+            (self.statuses == before.statuses).then_some("a file was modified")
+        }
     }
 }

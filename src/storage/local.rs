@@ -96,5 +96,6 @@ fn version_of(file: &Metadata) -> Version {
         modified: (file.mtime(), file.mtime_nsec()),
         inode: Inode { number: file.ino(), created: file.created().ok() },
         status_changed: if *TRUSTS_MTIME { (0, 0) } else { (file.ctime(), file.ctime_nsec()) },
+        status: [file.mode(), file.uid(), file.gid(), file.nlink() as u32],
     }
 }

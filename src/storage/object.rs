@@ -4,24 +4,27 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::failure::unreadable;
 use super::handle::Handle;
 use super::remote::{Prefetched, RemoteFile};
-use super::version::Version;
+use super::version::{FileChange, Version};
 use crate::error::{Error, Result, fail};
+use crate::sync::Unpoisoned;
 
 pub struct Object {
     pub path: PathBuf,
     pub version: Version,
+    /// The version since the last new mode, owner or link, so that a later write is still noticed.
+    latest: Mutex<Option<Box<Version>>>,
     /// A remote file's handle holds no descriptor and knows what was prefetched, so all share one.
     pub(super) remote: Option<Arc<RemoteFile>>,
 }
 
 impl Object {
     pub(super) fn new(path: PathBuf, version: Version, remote: Option<RemoteFile>) -> Self {
-        Self { path, version, remote: remote.map(Arc::new) }
+        Self { path, version, latest: Mutex::default(), remote: remote.map(Arc::new) }
     }
 
     pub fn size(&self) -> u64 {
@@ -67,8 +70,16 @@ impl Object {
     /// spoil the stream unseen.
     pub fn check_unchanged(&self, handle: &dyn Handle) -> Result<()> {
         let now = handle.version().map_err(|cause| self.read_error(cause))?;
-        match now.change_since(&self.version) {
+        if now == self.version {
+            return Ok(());
+        }
+        let mut latest = self.latest.lock().unpoisoned();
+        match now.change_since(latest.as_deref().unwrap_or(&self.version)) {
             None => Ok(()),
+            Some(FileChange::Status) => {
+                *latest = Some(now.into());
+                Ok(())
+            }
             Some(change) => fail!(Data, "{} {change}", self.path.display()),
         }
     }

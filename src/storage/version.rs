@@ -1,9 +1,8 @@
 //! Whether a file is still the one that was listed. Every such question is answered here.
 //!
 //! Size and time miss a file whose times were normalised or restored. The time of the last change of
-//! status (ctime) cannot be set, so it tells of every write. A new mode, owner or link moves it too.
-//! Those cannot be told from a write that came with them, short of reading the file again, so they
-//! count as a change.
+//! status (ctime) cannot be set, so it tells of every write. A new mode, owner or link moves it too,
+//! so a new ctime counts as a write only if none of those explains it.
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -24,6 +23,8 @@ pub struct Version {
     pub modified: (i64, i64),
     pub(super) inode: Inode,
     pub(super) status_changed: (i64, i64),
+    /// Its mode, owner, group and number of links.
+    pub(super) status: [u32; 4],
 }
 
 /// A local file's identity. The device number is left out, because each container that mounts a
@@ -37,8 +38,10 @@ pub struct Inode {
 
 /// What has happened to a file. Its text follows the file's path in a message.
 pub enum FileChange {
-    /// Only its status has changed: it has a new mode, owner or link, or a write has hidden its time.
+    /// It has a new mode, owner or link, which does a run no harm.
     Status,
+    /// Only its ctime has changed, as when a write has hidden its time.
+    HiddenWrite,
     Replaced,
     Modified {
         had_bytes: u64,
@@ -50,11 +53,11 @@ impl fmt::Display for FileChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cure = "keep data unchanged while it is read, and start again";
         match self {
-            Self::Status => write!(
+            Self::Status => f.write_str("has a new mode, owner or link"),
+            Self::HiddenWrite => write!(
                 f,
-                "was modified after the job started, or got a new mode, owner or link (only its \
-                 ctime has changed). If its content is as it was, resume from a saved state; \
-                 {TRUST_VARIABLE}=1 lets such changes pass"
+                "was modified after the job started (only its ctime has changed). If its content is \
+                 as it was, resume from a saved state; {TRUST_VARIABLE}=1 lets such changes pass"
             ),
             Self::Replaced => write!(f, "was replaced after the job started: {cure}"),
             Self::Modified { had_bytes, has_bytes } => write!(
@@ -71,7 +74,7 @@ impl Version {
     pub(super) fn of_remote(url: &Path, size: u64, tag: i64, written: i64) -> Self {
         let number = BuildHasherDefault::<DefaultHasher>::new().hash_one(url);
         let inode = Inode { number, created: None };
-        Self { size, modified: (0, tag), inode, status_changed: (written, 0) }
+        Self { size, modified: (0, tag), inode, status_changed: (written, 0), status: [0; 4] }
     }
 
     pub(super) fn tag(&self) -> i64 {
@@ -90,10 +93,12 @@ impl Version {
         } else if self.status_changed == before.status_changed {
             // Some file systems number a file anew, so another inode alone is no change.
             None
-        } else if self.inode == before.inode {
-            Some(FileChange::Status)
-        } else {
+        } else if self.inode != before.inode {
             Some(FileChange::Replaced)
+        } else if self.status == before.status {
+            Some(FileChange::HiddenWrite)
+        } else {
+            Some(FileChange::Status)
         }
     }
 
@@ -120,6 +125,7 @@ impl Version {
                 [it.inode.number as i64, age.unwrap_or_default().as_nanos() as i64]
             }),
             status_changed: of(|it| it.status_changed.into()),
+            statuses: of(|it| bytemuck::cast(it.status)),
         }
     }
 }

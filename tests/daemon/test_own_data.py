@@ -180,7 +180,7 @@ def write_two_versions(folder, name):
 @pytest.mark.parametrize(
     "name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.bin", "a.idx", "a.ds", "a.ds.index"]
 )
-def test_a_write_that_hides_behind_size_time_and_a_new_mode_stops_a_run(tmp_path, name):
+def test_a_write_that_hides_behind_size_and_time_stops_a_run(tmp_path, name):
     new, file = write_two_versions(tmp_path, name), tmp_path / name
     job = JOB | {"data": tmp_path, "seq_len": 1000, "shuffle_tokens": 9999, "shuffle": False}
     job |= {"workers": 1, "slots": 2, "on_error": "skip", "fields": ["input_ids", "position_ids"]}
@@ -190,31 +190,32 @@ def test_a_write_that_hides_behind_size_time_and_a_new_mode_stops_a_run(tmp_path
         with file.open("r+b") as opened:
             opened.write(new)
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-        file.chmod(0o400)
         with pytest.raises(DataError, match=f"{file} was modified"):
             found += map(support.digest, itertools.islice(loader, 20 * len(expected)))
     assert set(found) <= set(expected)
 
 
-def test_a_new_mode_stops_a_run_and_its_state_resumes(tmp_path):
+def test_a_hidden_write_after_a_new_mode_stops_a_run(tmp_path):
     with long_run(tmp_path / "a.jsonl") as loader:
-        (tmp_path / "a.jsonl").chmod(0o400)
-        taken = 1
-        with pytest.raises(DataError, match=r"new mode, owner or link.*BATCHRING_TRUST_MTIME=1"):
-            for _ in loader:
-                taken += 1
-        state = loader.state_dict()
-    with open_loader(JOB, data=tmp_path / "a.jsonl", seq_len=1000, shuffle_tokens=9999) as loader:
-        loader.load_state_dict(state)
-        assert taken + len(list(loader)) == 4000
+        (tmp_path / "a.jsonl").chmod(0o600)
+        assert len(list(itertools.islice(loader, 1000))) == 1000
+        replace(tmp_path / "a.jsonl", ["z" * 999] * 4000, "in place")
+        with pytest.raises(DataError, match="only its ctime has changed"):
+            assert all(batch["input_ids"][0, 0] == ord("a") for batch in loader)
 
 
 @pytest.mark.filterwarnings("ignore:the daemon")
-def test_a_new_mode_or_link_stops_nothing_if_times_are_trusted(tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHRING_TRUST_MTIME", "1")
-    with long_run(tmp_path / "a.jsonl") as loader:
-        (tmp_path / "a.jsonl").chmod(0o400)
-        os.link(tmp_path / "a.jsonl", tmp_path / "backup")
+@pytest.mark.parametrize("change", ["a new mode and link", "any status, if times are trusted"])
+def test_a_change_of_status_stops_nothing(tmp_path, monkeypatch, change):
+    file = tmp_path / "a.jsonl"
+    if "trusted" in change:
+        monkeypatch.setenv("BATCHRING_TRUST_MTIME", "1")
+    with long_run(file) as loader:
+        if "trusted" in change:
+            file.chmod(file.stat().st_mode)
+        else:
+            file.chmod(0o400)
+            os.link(file, tmp_path / "backup")
         assert len(list(itertools.islice(loader, 2000))) == 2000
         support.kill(support.daemon_of(loader))
         assert len(list(loader)) == 1999
