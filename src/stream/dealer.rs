@@ -190,7 +190,7 @@ pub fn count_steps(
         false => Position::of_epoch(epoch, stream.corpus.sources.len()),
     };
     let usual_batches = reader.micro_steps(reader.step_size.usual_rows(stream.corpus.job.seq_len));
-    let (mut steps, mut batches) = (start.step, start.step * u64::from(usual_batches));
+    let (mut steps, mut batches) = (start.step, start.step.saturating_mul(usual_batches.into()));
     let mut cursor = Cursor::new(stream, start.window, 0);
     loop {
         let rows = cursor.take(reader.step_size, waiter)?;
@@ -198,7 +198,7 @@ pub fn count_steps(
             return Ok(EpochLength { steps, batches });
         }
         steps += 1;
-        batches += u64::from(reader.micro_steps(rows.len() as u32));
+        batches = batches.saturating_add(reader.micro_steps(rows.len() as u32).into());
     }
 }
 
