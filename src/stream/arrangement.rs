@@ -22,6 +22,9 @@ pub struct Arrangement {
 
 impl Arrangement {
     pub fn make(job: &Job, start: &WindowStart, draw: &mut impl Documents) -> Result<Self> {
+        if start.carried > 0 && job.packing != Packing::Concat {
+            return Err(outside_the_data());
+        }
         let rng = |purpose| Rng::new(job.seed, purpose, &[start.epoch, start.index]);
         let (documents, ledger) = (Vec::new(), Ledger::default());
         let mut arranger = Arranger { job, draw, documents, ledger, ends_epoch: false, carried: 0 };

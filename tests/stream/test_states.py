@@ -116,6 +116,14 @@ def test_a_state_may_be_stored_with_its_keys_in_any_order(replanned):
     assert run(job, backwards(state), 3, replan=False) == run(job, state, 3, replan=False)
 
 
+def test_only_concat_carries_tokens_from_window_to_window(web):
+    job = {"data": str(web.path)}
+    state = support.in_format_1(run(job, steps=9)[1])
+    state["fingerprint"]["data"] += '\n"web"'
+    with pytest.raises(StateError, match="not in this data"):
+        run(job, state | {"carried": 2**31}, 1, replan=False)
+
+
 def leb128(number):
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + leb128(number >> 7)
 
