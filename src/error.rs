@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::printable;
+use crate::text::{printable, redacted};
 
 /// The result of anything that can fail for a reason the user should hear.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -41,9 +41,10 @@ pub struct Error {
 }
 
 impl Error {
-    /// Messages quote paths, keys and records, so control characters are escaped here, once.
+    /// Messages quote paths, keys and records, so control characters are escaped here, once, and
+    /// URLs lose their secrets.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: printable(&message.to_string()) }
+        Self { kind, message: printable(&redacted(&message.to_string())) }
     }
 
     /// Whose fault it is.

@@ -29,12 +29,62 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// `text` with each URL in it stripped of its user, its password and its query.
+pub fn redacted(text: &str) -> String {
+    let (mut shown, mut rest) = (String::new(), text);
+    while let Some(at) = rest.find(":/") {
+        let scheme = rest[..at].rsplit(|c: char| !c.is_ascii_alphanumeric()).next().unwrap_or("");
+        let is_web = ["http", "https"].iter().any(|web| scheme.eq_ignore_ascii_case(web));
+        let after = rest[at + 1..].trim_start_matches('/');
+        let slashes = rest.len() - after.len() - at - 1;
+        shown += &rest[..rest.len() - after.len()];
+        rest = after;
+        // A URL that was taken for a path has lost one of its slashes.
+        if slashes < 2 && !is_web {
+            continue;
+        }
+        rest = &rest[user_bytes(rest)..];
+        let url = rest.split(|c: char| c.is_whitespace() || c == '"').next().unwrap_or("");
+        let url = url.trim_end_matches([':', ',', ';', ')']);
+        // In a bucket's URL, `?` is a wildcard.
+        if let Some(query) = url.find(['?', '#']).filter(|&at| is_web || url[at..].contains('=')) {
+            shown += &url[..query];
+            rest = &rest[url.len()..];
+        }
+    }
+    shown + rest
+}
+
+/// The length of `USER:PASSWORD@` at the start of what follows a URL's scheme. A password may hold
+/// characters that it should have escaped.
+pub fn user_bytes(rest: &str) -> usize {
+    let authority_bytes = |text: &str| {
+        text.find(|c: char| c.is_whitespace() || "/?#\"".contains(c)).unwrap_or(text.len())
+    };
+    let authority = &rest[..authority_bytes(rest)];
+    let is_port = |text: &str| {
+        text.trim_end_matches([':', ',', ';', '.', ')']).bytes().all(|it| it.is_ascii_digit())
+    };
+    let has_password = !authority.starts_with('[')
+        && authority.split_once(':').is_some_and(|(_, after)| !is_port(after));
+    match rest.find('@').filter(|&at| has_password || at < authority.len()) {
+        Some(first) => {
+            rest[..first + authority_bytes(&rest[first..])].rfind('@').unwrap_or(first) + 1
+        }
+        None => 0,
+    }
+}
+
 /// The start of `text`, so that a huge value cannot make a huge message.
 pub fn excerpt(text: &str) -> String {
     const MAX_CHARS: usize = 60;
-    match text.char_indices().nth(MAX_CHARS) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text.to_owned(),
+    // A password that is cut off cannot be recognised, so secrets go first.
+    const SEARCHED_CHARS: usize = 16 << 10;
+    let start = |text: &str, chars| text.char_indices().nth(chars).map_or(text.len(), |it| it.0);
+    let text = redacted(&text[..start(text, SEARCHED_CHARS)]);
+    match start(&text, MAX_CHARS) {
+        end if end < text.len() => format!("{}...", &text[..end]),
+        _ => text,
     }
 }
 

@@ -65,6 +65,7 @@ impl Corpus {
         let mut record_warnings = Vec::new();
         for source in &sources {
             source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
+            contain_panic(|| source.refuse_mistaken_files(&tokenizer))?;
             record_warnings
                 .extend(contain_panic(|| first_records::run(&job, source, count, &tokenizer))?);
         }

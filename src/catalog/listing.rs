@@ -1,22 +1,20 @@
 //! Paths, folders and globs to a fixed list of files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::data_set;
+use super::left_out::LeftOut;
+use super::search::{FoundFile, search};
+use super::{splits, twins};
 use crate::error::{Result, fail};
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
 use crate::format::names::{self, MegatronPair};
-use crate::format::roles::{self, Role};
-use crate::format::{self, DataFile, flat};
-use crate::job::url::{Scheme, without_secrets};
-use crate::job::{DataEntry, ExampleKeys, Format, View};
+use crate::format::{DataFile, flat};
+use crate::job::url::without_secrets;
+use crate::job::{ALL_SPLITS, DataEntry, ExampleKeys, Format, View};
 use crate::record::recipe::Recipe;
-use crate::storage::glob::{self, Matches};
-use crate::storage::{
-    self, FolderEntry, Object, PathKind, Reach, Storage, Version, is_glob, is_hidden,
-};
+use crate::storage::{self, Object, Storage, Version, glob};
 
 /// A source's files as they are now. None has been opened.
 pub struct Listing {
@@ -24,10 +22,14 @@ pub struct Listing {
     pub name: String,
     /// The files in byte order of their paths, each once.
     pub files: Vec<Arc<DataFile>>,
-    /// Files in the given folders whose names say that they are not data.
-    pub passed_over: Vec<PathBuf>,
-    /// Paths that a glob might match, in folders that this user may not enter.
-    pub forbidden: Vec<PathBuf>,
+    /// The other files under the given paths, each with the rule that leaves it out.
+    pub passed_over: LeftOut,
+    /// A held-out file that `data` names beside files for training, without `split="all"`.
+    pub named_held_out: Option<PathBuf>,
+    /// Whether a folder or a glob may have brought in a copy of some data, unasked.
+    pub may_have_copies: bool,
+    /// Whether a card says how text files are cut, where releases 0.1 and 0.2 read them whole.
+    is_cut_by_card: bool,
     /// The prepared folders that files were taken from.
     pub prepared: BTreeMap<PathBuf, Manifest>,
     /// Whether any file is at a URL.
@@ -38,24 +40,55 @@ pub struct Listing {
 
 impl Listing {
     pub fn of(entries: &[DataEntry], storage: &Storage) -> Result<Self> {
-        let (mut files, mut finder) =
-            (Vec::new(), Finder { storage: storage.clone(), ..Finder::default() });
+        let mut finder = Finder { storage: storage.clone(), ..Finder::default() };
+        let (mut files, mut passed_over, mut named) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut has_searched, mut is_cut_by_card) = (false, false);
         storage.begin_listing(entries.iter().flat_map(|entry| &entry.path).map(String::as_str))?;
         for entry in entries {
-            (finder.format, finder.text_key) = (entry.format, entry.text_key.as_str().into());
+            finder.text_key = entry.text_key.as_str().into();
             finder.example_keys = entry.example_keys.clone().into();
             finder.recipe = Recipe::compile(&entry.recipe()?)?.into();
             for (at, pattern) in entry.path.iter().enumerate() {
                 finder.view = entry.views.get(at).cloned().map(Arc::new);
-                finder.find_for(entry, &storage::path_of(pattern))?;
-                files.append(&mut finder.found);
+                let found = search(storage, entry, &storage::path_of(pattern))?;
+                found.folders.iter().try_for_each(|folder| finder.note_manifest(folder))?;
+                has_searched |= !found.is_named;
+                if found.is_named
+                    && finder.view.is_none()
+                    && entry.split.as_deref() != Some(ALL_SPLITS)
+                {
+                    named.push(found.files[0].path.clone());
+                }
+                passed_over.extend(found.left_out);
+                for file in found.files {
+                    is_cut_by_card |= file.format != entry.format;
+                    files.push(finder.take(file)?);
+                }
             }
         }
         files.sort_by(|a, b| a.key().cmp(&b.key()));
         files.dedup_by(|a, b| a.key() == b.key());
-        let Finder { mut passed_over, forbidden, prepared, .. } = finder;
-        passed_over.retain(|path| !names::is_from_prepare(path));
-        passed_over.sort();
+        let keeps_duplicates = entries.iter().any(|entry| entry.keep_duplicates);
+        if !keeps_duplicates {
+            twins::drop_links(&mut files, &mut passed_over)?;
+            twins::refuse_copies(&files, has_searched)?;
+        }
+        if !passed_over.is_empty() {
+            // One path of `data` may take what another has left out.
+            let taken = files.iter().flat_map(|file| file.with_companions());
+            let taken = HashSet::<_>::from_iter(taken.map(|it| it.path.as_os_str()));
+            passed_over.retain(|(path, _)| {
+                !names::is_from_prepare(path) && !taken.contains(path.as_os_str())
+            });
+            passed_over.sort();
+            passed_over.dedup_by(|a, b| a.0 == b.0);
+        }
+        let mut prepared = finder.prepared;
+        if !prepared.is_empty() {
+            let folders = BTreeSet::from_iter(files.iter().filter_map(|file| file.path.parent()));
+            prepared.retain(|folder, _| folders.contains(&**folder));
+        }
+        let named = Vec::from_iter(named.iter().map(PathBuf::as_path));
 
         let mut paths = entries.iter().flat_map(|entry| &entry.path);
         let mut name = without_secrets(paths.next().expect("an entry has a path")).into_owned();
@@ -67,7 +100,9 @@ impl Listing {
             is_remote: files.iter().any(|file| file.is_remote()),
             files: files.into_iter().map(Arc::new).collect(),
             passed_over,
-            forbidden,
+            named_held_out: splits::held_out_beside_training(&named).map(Path::to_owned),
+            may_have_copies: has_searched && !keeps_duplicates,
+            is_cut_by_card,
             prepared,
             storage: storage.clone(),
         })
@@ -89,18 +124,10 @@ impl Listing {
         self.files.iter().flat_map(|file| file.with_companions()).map(|file| &file.version)
     }
 
-    /// Two files that hold the same data, as one is a link to the other or a compressed copy beside
-    /// it.
-    pub fn twins(&self) -> Option<[&Path; 2]> {
-        let (mut by_identity, mut by_name) = (BTreeMap::new(), BTreeMap::new());
-        self.files.iter().filter(|file| file.size() > 0).find_map(|file| {
-            // One file may be read twice on purpose, for two of its fields.
-            let (path, keys) =
-                (&*file.path, (&file.text_key, &file.example_keys, file.selection()));
-            let plain = (path.parent(), names::uncompressed(path).file_name());
-            let linked = by_identity.insert((file.version.identity(), keys), path);
-            Some([linked.or(by_name.insert((plain, keys), path))?, path])
-        })
+    /// The settings that would read what releases 0.1 and 0.2 read of these paths without them.
+    pub fn former_meaning(&self) -> impl Iterator<Item = &'static str> {
+        let of_files = self.passed_over.iter().filter_map(|(_, rule)| rule.former_meaning());
+        of_files.chain(self.is_cut_by_card.then_some("format=\"text\""))
     }
 
     /// The deepest folder that holds all of the files.
@@ -123,76 +150,26 @@ struct Finder {
     example_keys: Arc<ExampleKeys>,
     recipe: Arc<Recipe>,
     view: Option<Arc<View>>,
-    found: Vec<DataFile>,
-    passed_over: Vec<PathBuf>,
-    forbidden: Vec<PathBuf>,
     prepared: BTreeMap<PathBuf, Manifest>,
 }
 
 impl Finder {
-    fn find_for(&mut self, entry: &DataEntry, path: &Path) -> Result<()> {
-        let is_on_hub = storage::location_of(path)
-            .is_some_and(|it| it.scheme == Scheme::Hub && it.key.is_empty());
-        let (config, split) = (entry.config.as_deref(), entry.split.as_deref());
-        // Both sides of a holdout are cut from the training split.
-        let split = split.filter(|_| entry.holdout.is_none());
-        if !is_on_hub && config.is_none() && split.is_none() {
-            self.find(path)?;
-            if entry.holdout.is_some() {
-                let others = data_set::beside_training(&self.storage, path)?;
-                let others = self.found.extract_if(.., |file| others.contains(&file.path));
-                self.passed_over.extend(others.map(|file| file.path.clone()));
-            }
-            return Ok(());
-        }
-        data_set::files(&self.storage, path, config, split)?
-            .iter()
-            .try_for_each(|file| self.take(file))
-    }
-
-    /// A path that exists is taken as it is, even if it has a glob's characters in its name.
-    fn find(&mut self, pattern: &Path) -> Result<()> {
-        let shown = pattern.display();
-        // Megatron names a pair by what its two files have in common.
-        let pair = pattern.with_added_extension("bin");
-        if !self.storage.exists(pattern)? && self.storage.exists(&pair)? {
-            self.take(&pair)?;
-        } else if self.storage.exists(pattern)? || !is_glob(pattern.as_os_str()) {
-            self.take(pattern)?;
-            if self.found.is_empty() {
-                fail!(
-                    Data,
-                    "the folder {shown} has no .jsonl, .json, .parquet, .arrow, .csv, .txt or .bin \
-                     file; for files with other names, give a glob such as {shown}/*"
-                );
-            }
-        } else {
-            self.take_matches(pattern)?;
-            if self.found.is_empty() {
-                fail!(Data, "no file matches {shown}: check the folder and the pattern");
-            }
-        }
-        Ok(())
-    }
-
-    fn take(&mut self, path: &Path) -> Result<()> {
-        let kind = self.storage.look_up(path)?.ok_or_else(|| storage::missing(path))?;
-        if kind == PathKind::Folder {
-            return self.take_folder(path);
-        }
+    fn take(&mut self, FoundFile { path, kind, format }: FoundFile) -> Result<DataFile> {
+        let path = &*path;
+        let kind = kind.map_or_else(|| self.storage.look_up(path), |kind| Ok(Some(kind)))?;
+        let kind = kind.ok_or_else(|| storage::missing(path))?;
+        self.format = format;
         let file = match names::megatron_pair(&self.storage, path)? {
             Some(MegatronPair { tokens, index }) => self.describe_pair(&tokens, &index)?,
             None => self.describe(self.storage.object(resolved(path), kind)?.into()),
         };
         let find = |path: &Path| self.storage.find(resolved(path)).map(|file| file.map(Arc::new));
-        let file = match flat::companions(&self.storage, path)? {
+        Ok(match flat::companions(&self.storage, path)? {
             Some(flat::Companions { index, loss }) => {
                 DataFile { index: find(&index)?, untrained: find(&loss)?, ..file }
             }
             None => file,
-        };
-        self.found.push(file);
-        Ok(())
+        })
     }
 
     fn describe_pair(&mut self, tokens: &Path, index: &Path) -> Result<DataFile> {
@@ -238,65 +215,6 @@ impl Finder {
             index: None,
             untrained: None,
         }
-    }
-
-    fn take_folder(&mut self, folder: &Path) -> Result<()> {
-        let mut files = Vec::new();
-        for entry in self.storage.list(folder, Reach::Tree, false)? {
-            match entry {
-                FolderEntry::Folder(path) => self.note_manifest(&path)?,
-                FolderEntry::File(path) if format::is_beside_saved(&self.storage, &path)? => {
-                    self.passed_over.push(path)
-                }
-                FolderEntry::File(path) => files.push((roles::role(&path), path)),
-                FolderEntry::Missing(path) => refuse_if_data(&path)?,
-            }
-        }
-        // Text files beside records are notes about them, unless text is what was asked for.
-        let has = |wanted| files.iter().any(|(role, _)| *role == wanted);
-        let wanted = match self.format {
-            Format::Auto if !has(Role::Records) && !has(Role::Text) => Role::Tokens,
-            Format::Auto if !has(Role::Records) => Role::Text,
-            Format::Text | Format::Lines | Format::Paragraphs | Format::Ids if has(Role::Text) => {
-                Role::Text
-            }
-            _ => Role::Records,
-        };
-        for (role, path) in files {
-            let is_wanted = match self.format.token_bytes() {
-                Some(_) => names::has_extension(&path, flat::EXTENSIONS),
-                None => role == wanted || (role == Role::Records && names::may_be_plain(&path)),
-            };
-            if is_wanted { self.take(&path)? } else { self.passed_over.push(path) }
-        }
-        Ok(())
-    }
-
-    fn take_matches(&mut self, pattern: &Path) -> Result<()> {
-        let is_named = !pattern.file_name().is_some_and(is_glob);
-        let Matches { paths, missing, forbidden } = glob::matches(&self.storage, pattern)?;
-        missing.iter().try_for_each(|path| refuse_if_data(path))?;
-        self.forbidden.extend(forbidden);
-        let asks_for_caches = format::is_cache_name(pattern);
-        for path in paths {
-            let is_note = (!is_named && roles::role(&path) == Role::Metadata)
-                || (!asks_for_caches && format::is_beside_saved(&self.storage, &path)?);
-            if is_note && self.storage.look_up(&path)? != Some(PathKind::Folder) {
-                self.passed_over.push(path);
-            } else {
-                self.take(&path)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// A link to nothing is harmless only if its name says that it was not data.
-fn refuse_if_data(path: &Path) -> Result<()> {
-    let is_data = matches!(roles::role(path), Role::Records | Role::Text);
-    match path.file_name().is_some_and(is_hidden) || (path.extension().is_some() && !is_data) {
-        true => Ok(()),
-        false => Err(storage::missing(path)),
     }
 }
 

@@ -1,10 +1,20 @@
-//! Which files a job has: the listing of each source, and the cards and splits of data sets.
+//! Which files a job has. Every file under `data` is read once, or is left out by a rule that
+//! `left_out` names, or the job is refused.
+//!
+//! `search` finds the files under a path, and asks `card`, `kinds` and `splits` which to take.
+//! `listing` joins the paths of a source, and asks `twins` whether anything would come twice.
 
-mod data_set;
+mod card;
 mod inputs;
+mod kinds;
+mod left_out;
 mod listing;
+mod search;
+mod splits;
 mod tokenizer;
+mod twins;
 
 pub use inputs::Inputs;
 pub use listing::{Listing, common_folder};
 pub use tokenizer::{read_templates, read_tokenizer};
+pub use twins::{ending, same_data};

@@ -130,7 +130,7 @@ pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Resul
     let counts = counts.as_object().into_iter().flatten().filter(|(_, count)| **count != 0);
     let counts: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
     let warnings =
-        stream.corpus.record_warnings.iter().map(|it| format!("warning: {}", it.message));
+        stream.corpus.warnings().into_iter().map(|it| format!("warning: {}", it.message));
     let notes: String =
         rows::spellings(&spellings).into_iter().chain(warnings).map(|it| it + "\n").collect();
     super::output::print(&format!(

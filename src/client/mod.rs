@@ -33,5 +33,5 @@ pub use terms::Terms;
 pub use crate::batch::{Array, BLOCK_TOKENS, Dtype, Field, Header, Shape};
 pub use crate::error::{Error, ErrorKind, Result, contain_panic};
 pub use crate::gpu::{StreamId, Trial};
-pub use crate::job::{Place, Settings};
+pub use crate::job::{Place, Settings, check_overrides};
 pub use crate::protocol::Wait;

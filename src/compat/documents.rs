@@ -18,6 +18,8 @@ use crate::tokenize::{Definition, confined};
 pub fn job_in_file_order(mut settings: Settings, format: &str, folder: &Path) -> Result<Job> {
     settings.entry("seq_len").or_insert(1.into());
     settings.extend([("format".into(), format.into()), ("shuffle".into(), Value::Bool(false))]);
+    // The original classes read every file that they are given.
+    settings.insert("keep_duplicates".into(), Value::Bool(true));
     Ok(Job { text_only: format != "ids", opens_every_file: true, ..Job::parse(&settings, folder)? })
 }
 

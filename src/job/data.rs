@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
-use super::values::{Values, one_or_many, wrong_value};
+use super::values::{Settings, Values, one_or_many, wrong_value};
 use super::{TrainOn, Weight, url, weight};
 use crate::error::{Result, error, fail};
 
 #[rustfmt::skip]
-const ENTRY_KEYS: [&str; 14] = [
+const ENTRY_KEYS: [&str; 15] = [
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
-    "where", "template", "holdout", "config", "split", "train_on",
+    "where", "template", "holdout", "config", "split", "keep_duplicates", "train_on",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -69,12 +69,15 @@ pub struct DataEntry {
     /// Set on every entry of a job, or on none.
     pub weight: Option<Weight>,
     pub format: Format,
-    /// With either of these, each path is a data set's folder, and they choose among its files.
+    /// These two choose among the files of a folder or a glob.
     /// With `holdout`, the split is a side of that instead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub split: Option<String>,
+    /// Whether links to one file, and what looks like its copies, are all read.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keep_duplicates: bool,
     pub text_key: String,
     #[serde(flatten)]
     pub example_keys: ExampleKeys,
@@ -176,6 +179,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         format: job.choice("format")?.unwrap_or(Format::Auto),
         config: job.text("config")?.map(str::to_owned),
         split: job.text("split")?.map(str::to_owned),
+        keep_duplicates: job.flag("keep_duplicates")?.unwrap_or(false),
         text_key,
         example_keys,
         filter: None,
@@ -233,6 +237,7 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         format: values.choice("format")?.unwrap_or(defaults.format),
         config: values.text("config")?.map(str::to_owned).or(defaults.config.clone()),
         split: values.text("split")?.map(str::to_owned).or(defaults.split.clone()),
+        keep_duplicates: values.flag("keep_duplicates")?.unwrap_or(defaults.keep_duplicates),
         text_key,
         example_keys,
         train_on: values.choice("train_on")?,
@@ -258,6 +263,38 @@ fn parse_keys(values: &Values) -> Result<Option<(String, ExampleKeys)>> {
         None if !examples.is_set() => Ok(None),
         text => Ok(Some((text.unwrap_or(TEXT_KEY.into()), examples))),
     }
+}
+
+/// Refuses a setting that is `given` over a job file, where an entry in the `file` would win over it.
+pub fn check_overrides(file: &Settings, given: &Settings) -> Result<()> {
+    // These say together what a record is, so an entry that has one of them has them all.
+    const RECORD_KEYS: [&str; 4] = ["text_key", "messages_key", "prompt_key", "completion_key"];
+    let data = file.get("data").filter(|_| !given.contains_key("data"));
+    for entry in data.map_or(&[][..], one_or_many).iter().filter_map(Value::as_object) {
+        for (name, value) in given.iter().filter(|(_, value)| !value.is_null()) {
+            let is_rival = |own: &&String| {
+                *own == name || [own, name].iter().all(|key| RECORD_KEYS.contains(&key.as_str()))
+            };
+            if let Some(own) =
+                entry.keys().find(is_rival).filter(|_| entry.get(name) != Some(value))
+            {
+                fail!(
+                    Settings,
+                    "{name} would not apply to an entry of data in the job file, which sets its own \
+                     {own}: move {own} to the top of the file, or leave {name} out"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Refuses a URL where only a local path will do, before it is mistaken for one.
+pub fn refuse_url(setting: &str, path: &str) -> Result<()> {
+    if path.contains("://") {
+        fail!(Settings, "{setting} cannot be a URL, as {path} is: download it, and give its path");
+    }
+    Ok(())
 }
 
 /// Makes the paths in a `data` value absolute, and leaves the rest for `parse` to check.

@@ -26,8 +26,9 @@ pub type Setting = (&'static str, SettingKind, &'static str);
 pub const JOB_SETTINGS: &[Setting] = &[
     ("data", SettingKind::List, "Files, folders, globs or URLs"),
     ("format", SettingKind::Text, "auto (default), jsonl, json, parquet, arrow, csv, tsv, megatron, ids, uint16, uint32, or plain text as text, lines or paragraphs"),
-    ("config", SettingKind::Text, "A data set's configuration (default: its card's)"),
-    ("split", SettingKind::Text, "A data set's split, or a side of holdout (default: train on the hub or with holdout, else every file)"),
+    ("config", SettingKind::Text, "A data set's configuration, or none to disregard its card (default: the card's)"),
+    ("split", SettingKind::Text, "A data set's split, all, or a side of holdout (default: the files for training)"),
+    ("keep_duplicates", SettingKind::Flag, "Read links to one file, and copies of it, each on their own"),
     ("text_key", SettingKind::Text, "The field that holds the text; dots go into nested objects (default: text)"),
     ("messages_key", SettingKind::Text, "The field that holds a conversation (default: messages, then conversations)"),
     ("prompt_key", SettingKind::Text, "The field that holds a prompt (default: prompt)"),

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use data::DataEntry;
+pub use data::{DataEntry, check_overrides};
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
 #[cfg(feature = "daemon")]
@@ -36,7 +36,10 @@ pub use reader::Tail;
 pub use reader::{Backing, ReaderSettings, StepSize};
 pub use recipe::TrainOn;
 #[cfg(feature = "daemon")]
-pub use recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
+pub use recipe::{
+    ALL_SPLITS, HoldoutSetting, RecipeSettings, TRAIN_SPLIT, TemplateSetting, VALIDATION_SPLIT,
+    View,
+};
 pub use values::Settings;
 pub use version::StreamVersion;
 pub use weight::Weight;
@@ -291,6 +294,7 @@ pub fn working_folder() -> PathBuf {
 
 /// As in transformers, a name is a path if it exists or is written like one, else a hub name.
 fn locate_tokenizer(name: &str, base: &Path) -> Result<String> {
+    data::refuse_url("tokenizer", name)?;
     let written_as_path = name.starts_with(['/', '.', '~']) || name.ends_with(".json");
     if name != BUILTIN_TOKENIZER && (written_as_path || base.join(name).exists()) {
         return data::absolute(name, base);
@@ -315,7 +319,10 @@ pub fn is_template_text(setting: &str) -> bool {
 
 fn parse_template(values: &Values, base: &Path) -> Result<Option<String>> {
     match values.text("chat_template")? {
-        Some(path) if !is_template_text(path) => data::absolute(path, base).map(Some),
+        Some(path) if !is_template_text(path) => {
+            data::refuse_url("chat_template", path)?;
+            data::absolute(path, base).map(Some)
+        }
         text => Ok(text.map(str::to_owned)),
     }
 }

@@ -8,8 +8,11 @@ use serde_json::Value;
 use super::values::{Values, wrong_value};
 use crate::error::{Result, fail};
 
-const TRAIN_SPLIT: &str = "train";
-const VALIDATION_SPLIT: &str = "validation";
+pub const TRAIN_SPLIT: &str = "train";
+pub const VALIDATION_SPLIT: &str = "validation";
+/// The value of `split` that takes the files of every split.
+#[cfg(feature = "daemon")]
+pub const ALL_SPLITS: &str = "all";
 
 /// A recipe as its user wrote it. This goes into fingerprints as JSON, so its form never changes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]

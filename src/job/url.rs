@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use crate::error::{Result, fail};
+use crate::text::user_bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -62,6 +63,11 @@ fn hub_levels(rest: &str) -> (&str, usize) {
 
 /// Checks a URL, and spells it as the job keeps it.
 pub fn parse(url: &str) -> Result<String> {
+    let after_scheme = url.split_once("://").map_or(url, |(_, rest)| rest);
+    let user = &after_scheme[..user_bytes(after_scheme)];
+    if user.contains(['/', '?', '#']) {
+        fail!(Settings, "data: in the password of a URL, write / as %2F, ? as %3F and # as %23");
+    }
     let shown = without_secrets(url);
     let Some(Location { scheme, name, .. }) = Location::of(url) else {
         let known = SCHEMES.map(|(start, _)| start).join(", ");

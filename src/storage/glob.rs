@@ -61,8 +61,8 @@ impl Matches {
             Ok(None) if is_glob(part) && storage.look_up(folder)? == Some(PathKind::Folder) => {
                 self.match_entries(storage, folder, part)?;
             }
+            Ok(None) if literal.is_symlink() => self.missing.push(literal),
             Ok(None) => {}
-            // As in a shell, `*/train.jsonl` goes past another user's folder.
             Err(cause) if cause.kind() == ErrorKind::PermissionDenied && !is_glob(part) => {
                 self.forbidden.push(literal);
             }

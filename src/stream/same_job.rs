@@ -1,5 +1,7 @@
 //! Whether a state belongs to a stream's job, and what differs if it does not.
 
+use std::collections::BTreeSet;
+
 use super::replan::pairing;
 use super::windows::Stream;
 use crate::error::{Result, damaged_state};
@@ -11,7 +13,18 @@ impl Stream {
     /// Fails unless this stream's job is the one that saved the state.
     pub fn check_state(&self, state: &State) -> Result<()> {
         let is_comparable = state.fingerprint.stream_version == self.fingerprint.stream_version;
-        let change = is_comparable.then(|| self.change_of_data(state)).flatten();
+        let mut change = is_comparable.then(|| self.change_of_data(state)).flatten();
+        let sources = self.corpus.sources.iter();
+        let settings = BTreeSet::from_iter(sources.flat_map(|it| it.listing.former_meaning()));
+        if let Some(change) = change.as_mut().filter(|_| !settings.is_empty())
+            && !matches!(state.saved_by, SavedBy::Later(_))
+        {
+            change.sentence += &format!(
+                ". The release that saved the state chose files otherwise: to read them as it did, \
+                 set {}",
+                Vec::from_iter(settings).join(" and ")
+            );
+        }
         let mut saved = state.fingerprint.clone();
         // 0.1 needed no chat template for some records that need one now, so its states may gain one.
         let lacked_template =

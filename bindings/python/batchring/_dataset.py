@@ -49,8 +49,30 @@ def resolve(data: Any, keeps_order: bool, copies: list[BinaryIO]) -> Any:
     if isinstance(data, Mapping) and is_dataset(data.get("path")):
         return {**data, **entry_of(data["path"], keeps_order, copies)}
     if isinstance(data, (Sequence, Iterator)) and not isinstance(data, (str, bytes)):
-        return [resolve(entry, keeps_order, copies) for entry in data]
+        given = list(data)
+        entries = [resolve(entry, keeps_order, copies) for entry in given]
+        return in_given_order(given, entries, copies) if keeps_order else entries
     return data
+
+
+def in_given_order(given: list[Any], entries: list[Any], copies: list[BinaryIO]) -> list[Any]:
+    """A source's files are read in the order of their names, which Datasets do not choose."""
+    sets = {at: it.get("path") if isinstance(it, Mapping) else it for at, it in enumerate(given)}
+    sets = {at: it for at, it in sets.items() if is_dataset(it) and "weight" not in entries[at]}
+    names = [
+        os.fsencode(view.get("name", path))
+        for at in sets
+        for path, view in zip(entries[at]["path"], entries[at]["views"], strict=True)
+    ]
+    if names == sorted(set(names)):
+        return entries
+    for at, dataset in sets.items():
+        entry = entries[at]
+        if "name" not in entry["views"][0]:
+            copy = view_of_copy(dataset, copies)
+            entry.update(path=list(copy), views=list(copy.values()))
+        entry["views"][0]["name"] = f"{at:06}-{entry['views'][0]['name']}"
+    return entries
 
 
 def close(copies: list[BinaryIO]) -> None:

@@ -56,6 +56,7 @@ class Settings(ReaderSettings, total=False):
     holdout: float | None
     config: str | None
     split: str | None
+    keep_duplicates: bool | None
     tokenizer: Path | TransformersTokenizer | None
     eos: str | int
     pad_id: int | None
@@ -86,6 +87,12 @@ def encode(settings: Mapping[str, object]) -> bytes:
         except (TypeError, ValueError) as cause:
             raise SettingsError(f"{name}: {cause}") from None
     return b"{" + b",".join(members) + b"}"
+
+
+def overrides(settings: Mapping[str, object]) -> bytes:
+    """`settings` for comparing with a job file's. Large values and iterators are only named."""
+    apart = ("data", "tokenizer", "state", "fields")
+    return encode({name: None if name in apart else value for name, value in settings.items()})
 
 
 def state_text(state: object) -> str:

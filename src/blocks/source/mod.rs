@@ -7,6 +7,7 @@ mod content;
 mod division;
 mod first_examples;
 mod in_order;
+mod mistaken;
 mod opening;
 mod pass;
 mod read;
@@ -128,7 +129,7 @@ impl Source {
         self.listing.files.len()
     }
 
-    /// Files in the given folders whose names say that they are not data.
+    /// Files in the given folders that are not read.
     pub fn passed_over(&self) -> usize {
         self.listing.passed_over.len()
     }

@@ -1,8 +1,6 @@
-//! What about a source's files would spoil or slow a run, and the cure for each.
+//! What about a source's files is slow or unusual, and the cure for each.
 //!
 //! None of it needs the records, so a loader can tell its trainer at once.
-
-use std::path::Path;
 
 use indicatif::DecimalBytes;
 use serde::Serialize;
@@ -22,8 +20,6 @@ const WINDOWS_SPANNED: f64 = 2.0;
 /// Usual for text, and the guess where the tokens have not been counted.
 const BYTES_A_TOKEN: u64 = 4;
 
-const HELD_OUT_SPLITS: [&str; 5] = ["test", "validation", "valid", "val", "dev"];
-
 #[derive(Clone, Serialize)]
 pub struct Warning {
     pub kind: &'static str,
@@ -39,8 +35,7 @@ impl Warning {
 impl Source {
     /// `tokens` are those of one pass, if they have been counted.
     pub fn warnings(&self, job: &Job, tokens: Option<u64>) -> Vec<Warning> {
-        let of_files = [self.several_splits(), self.same_data(), self.forbidden_folder()];
-        self.long_run(job, tokens).into_iter().chain(of_files).flatten().collect()
+        self.long_run(job, tokens).into_iter().chain([self.several_splits()]).flatten().collect()
     }
 
     fn long_run(&self, job: &Job, tokens: Option<u64>) -> [Option<Warning>; 2] {
@@ -77,38 +72,11 @@ impl Source {
     }
 
     fn several_splits(&self) -> Option<Warning> {
-        let root = self.listing.common_folder();
-        let named = |splits: &[&str]| {
-            self.listing.files.iter().map(|file| &file.path).find(|path| {
-                let relative = path.strip_prefix(root).unwrap_or(path).to_string_lossy();
-                let mut words = relative.split(|c: char| !c.is_alphabetic());
-                words.any(|word| splits.iter().any(|split| word.eq_ignore_ascii_case(split)))
-            })
-        };
-        let held_out = named(&["train"]).and_then(|_| named(&HELD_OUT_SPLITS))?.display();
-        let cure = "set split to \"train\", or give a glob that leaves it out";
-        let message = format!("{held_out} would be trained on with the training split: {cure}");
+        let held_out = self.listing.named_held_out.as_ref()?.display();
+        let message = format!(
+            "data names {held_out} beside files for training, so it is trained on too: if that is \
+             meant, set split to \"all\""
+        );
         Some(Warning::new("several-splits", message))
-    }
-
-    fn same_data(&self) -> Option<Warning> {
-        let [one, other] = self.listing.twins()?.map(Path::display);
-        let message = format!(
-            "{one} and {other} look like the same data, which would come twice: \
-             give a glob that leaves one out"
-        );
-        Some(Warning::new("same-data", message))
-    }
-
-    fn forbidden_folder(&self) -> Option<Warning> {
-        let is_the_systems = |path: &&Path| path.iter().any(|part| part == "lost+found");
-        let path =
-            self.listing.forbidden.iter().map(|path| &**path).find(|it| !is_the_systems(it))?;
-        let message = format!(
-            "{} is left out, as this user may not look there: correct the permissions, or give a \
-             glob that does not reach it",
-            path.display()
-        );
-        Some(Warning::new("forbidden-folder", message))
     }
 }

@@ -39,7 +39,8 @@ fn files(report: &Report) -> Vec<String> {
         listed(format!("Files taken: {}, {bytes}", count(report.files.len() as u64)), taken);
     if !report.files_passed_over.is_empty() {
         let title = format!("Files passed over: {}", count(report.files_passed_over.len() as u64));
-        lines.extend(listed(title, report.files_passed_over.iter().cloned()));
+        let files = report.files_passed_over.iter().zip(&report.passed_over_as);
+        lines.extend(listed(title, files.map(|(path, rule)| format!("{path} ({rule})"))));
     }
     lines
 }

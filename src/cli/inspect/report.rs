@@ -22,6 +22,8 @@ pub struct Report {
     version: u32,
     pub files: Vec<File>,
     pub files_passed_over: Vec<String>,
+    /// The rule that leaves out each of those.
+    pub passed_over_as: Vec<&'static str>,
     pub share_read: f64,
     #[serde(flatten)]
     pub counts: Counts,
@@ -102,12 +104,13 @@ impl Report {
             bytes: file.bytes,
             format: file.format,
         });
-        let passed_over = source.listing.passed_over.iter().map(|path| path.display().to_string());
+        let passed_over = source.listing.passed_over.iter().map(|it| it.0.display().to_string());
         let example = |bad: &BadRecord| source.error_at(bad.locator, &bad.cause).to_string();
         Ok(Self {
             version: JSON_VERSION,
             files: files.collect(),
             files_passed_over: passed_over.collect(),
+            passed_over_as: source.listing.passed_over.iter().map(|it| it.1.name()).collect(),
             share_read,
             counts,
             spellings: spellings.collect(),

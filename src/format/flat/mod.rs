@@ -31,9 +31,10 @@ pub use indexed::{Companions, companions};
 
 pub const EXTENSIONS: &[&str] = &["bin", "npy", "ds"];
 
+pub const LLM_C: &str = "llm.c";
 const LLM_C_HEADER_BYTES: u64 = 1024;
 const GPT2_END_OF_TEXT: u32 = 50256;
-const LLAMA3_BEGIN_OF_TEXT: u32 = 128_000;
+pub const LLAMA3_BEGIN_OF_TEXT: u32 = 128_000;
 
 pub(super) const FAMILY: Family = Family { extensions: &["npy"], guess, open };
 
@@ -103,7 +104,7 @@ impl FlatHeader {
             [20_240_801, 7, tokens] => (4, tokens),
             _ => return None,
         };
-        Some(Self { name: "llm.c", bytes: LLM_C_HEADER_BYTES, width, tokens: Some(tokens.into()) })
+        Some(Self { name: LLM_C, bytes: LLM_C_HEADER_BYTES, width, tokens: Some(tokens.into()) })
     }
 
     fn of_numpy(head: &[u8]) -> Result<Option<Self>, Verdict> {
@@ -155,8 +156,8 @@ impl FlatFile {
     fn separator(&self) -> Separator {
         let Endings { eos, is_named } = self.endings.get().copied().unwrap_or_default();
         let first = match (self.header.name, self.header.width) {
-            ("llm.c", 2) => eos.unwrap_or(GPT2_END_OF_TEXT),
-            ("llm.c", _) => eos.filter(|_| is_named).unwrap_or(LLAMA3_BEGIN_OF_TEXT),
+            (LLM_C, 2) => eos.unwrap_or(GPT2_END_OF_TEXT),
+            (LLM_C, _) => eos.filter(|_| is_named).unwrap_or(LLAMA3_BEGIN_OF_TEXT),
             _ => return eos.map_or(Separator::None, |eos| Separator::Ends(eos.into())),
         };
         Separator::Starts(first.into())

@@ -17,6 +17,8 @@ use crate::record::rules::{Rules, Syntax};
 use crate::storage::{Object, Sequential};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
 
+const NUMBERS: Verdict =
+    ("numbers, which may be token ids or text to tokenize", "set format to \"ids\" or \"text\"");
 const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
 
 /// A file's first bytes, decompressed.
@@ -179,8 +181,10 @@ impl<'a> FirstLines<'a> {
             Ok(self.json_syntax())
         } else if named(names::TABLES) && !self.is_web_page() {
             Ok(Syntax::Cells)
-        } else if named(&["ids"]) || (self.is_numbers() && (prefer_ids || !named(names::JSON))) {
+        } else if named(&["ids"]) || (prefer_ids && self.is_numbers()) {
             Ok(Syntax::IdLines)
+        } else if !named(names::JSON) && self.is_numbers() {
+            Err(NUMBERS)
         } else if named(names::PROSE) {
             Ok(Syntax::Whole)
         } else if self.is_web_page() {

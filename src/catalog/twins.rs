@@ -1,0 +1,86 @@
+//! Files that hold the same data: links to one file, and copies in another format or compression.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use super::left_out::{LeftOut, LeftOutBy};
+use crate::error::{Error, Result, error};
+use crate::format::roles::{self, Role};
+use crate::format::{DataFile, names};
+
+const COMPARED_BYTES: u64 = 4 << 10;
+
+/// Keeps only the first of several paths to one file.
+pub fn drop_links(files: &mut Vec<DataFile>, left_out: &mut LeftOut) -> Result<()> {
+    let mut order = Vec::from_iter((0..files.len()).filter(|&at| files[at].size() > 0));
+    order.sort_unstable_by_key(|&at| (files[at].version.identity(), at));
+    let mut is_link = vec![false; files.len()];
+    for same in order.chunk_by(|&a, &b| files[a].version.identity() == files[b].version.identity())
+    {
+        let mut kept = vec![same[0]];
+        for &at in &same[1..] {
+            for &other in kept.iter().filter(|&&it| is_read_alike(&files[it], &files[at])) {
+                // Some file systems give all their files one inode, so the bytes must agree too.
+                is_link[at] = is_link[at] || ends(&files[other])? == ends(&files[at])?;
+            }
+            kept.extend((!is_link[at]).then_some(at));
+        }
+    }
+    let mut is_link = is_link.into_iter();
+    let links = files.extract_if(.., |_| is_link.next() == Some(true));
+    left_out.extend(links.map(|file| (file.path.clone(), LeftOutBy::Link)));
+    Ok(())
+}
+
+/// Refuses a file beside its compressed copy. Where files `were_searched` for, and not named one by
+/// one, it also refuses two that differ only in their format's extension.
+pub fn refuse_copies(files: &[DataFile], were_searched: bool) -> Result<()> {
+    if files.iter().all(|file| ending(&file.path) == ending(&files[0].path)) {
+        return Ok(());
+    }
+    let mut seen = HashMap::<_, Vec<&DataFile>>::new();
+    for file in files.iter().filter(|file| file.size() > 0) {
+        let name = names::uncompressed(&file.path);
+        let has_format = were_searched && roles::role(&file.path) == Role::Records;
+        let stem = if has_format { name.file_stem() } else { name.file_name() };
+        // In `a.0.gz` and `a.1.gz`, what comes before the compression is no format.
+        let stem = stem.filter(|_| roles::role(name) == Role::Records).or(name.file_name());
+        let others = seen.entry((file.path.parent(), stem)).or_default();
+        if let Some(other) = others.iter().find(|other| is_read_alike(other, file)) {
+            return Err(same_data(&other.path, &file.path));
+        }
+        others.push(file);
+    }
+    Ok(())
+}
+
+/// The extensions that give a file's format and its compression.
+pub fn ending(path: &Path) -> impl Eq + Ord {
+    (path.extension(), names::uncompressed(path).extension())
+}
+
+pub fn same_data(one: &Path, other: &Path) -> Error {
+    error!(
+        Data,
+        "{} and {} look like the same data, which would come twice: give a glob that leaves one \
+         out, or set keep_duplicates to true to read both",
+        one.display(),
+        other.display()
+    )
+}
+
+/// One file may be read twice on purpose, for two of its fields.
+fn is_read_alike(one: &DataFile, other: &DataFile) -> bool {
+    (&one.text_key, &one.example_keys, one.selection())
+        == (&other.text_key, &other.example_keys, other.selection())
+}
+
+/// A file's first and last bytes.
+fn ends(file: &DataFile) -> Result<Vec<u8>> {
+    let each = file.size().min(COMPARED_BYTES);
+    let mut bytes = vec![0; 2 * each as usize];
+    let (first, last) = bytes.split_at_mut(each as usize);
+    file.read_at(first, 0)?;
+    file.read_at(last, file.size() - each)?;
+    Ok(bytes)
+}
