@@ -135,7 +135,10 @@ impl Search<'_> {
         }
         // The hub rations requests, so only what the card chooses is listed there.
         let listed = if is_on_hub { None } else { Some(self.walk(folder)?) };
-        if let Some(config) = Configuration::read(self.storage, folder, config)? {
+        // On the hub, only a data set's own README is a card.
+        let has_cards =
+            is_on_hub || storage::location_of(folder).is_none_or(|it| it.scheme != Scheme::Hub);
+        if has_cards && let Some(config) = Configuration::read(self.storage, folder, config)? {
             return self.take_data_set(folder, &config, listed);
         }
         let mut files = listed.map_or_else(|| self.walk(folder), Ok)?;
@@ -143,7 +146,7 @@ impl Search<'_> {
         let mut inner: Vec<_> = cards.filter_map(|it| Some(it.parent()?.to_owned())).collect();
         inner.sort();
         let mut outer = None;
-        for root in inner.iter().filter(|root| *root != folder) {
+        for root in inner.iter().filter(|root| has_cards && !is_on_hub && *root != folder) {
             if !outer.is_some_and(|outer| root.starts_with(outer))
                 && let Some(config) = Configuration::read(self.storage, root, config)?
             {
@@ -190,7 +193,8 @@ impl Search<'_> {
             None => file.starts_with(&config.base),
         };
         let others = files.extract_if(.., |file| !is_chosen(file)).map(|file| {
-            let is_data = !matches!(roles::role(&file), Role::Metadata | Role::NoText);
+            let is_data =
+                !matches!(roles::role(&file), Role::Metadata | Role::NoText | Role::Program);
             (file, if is_data { LeftOutBy::Card } else { LeftOutBy::Name })
         });
         self.findings.left_out.extend(others);

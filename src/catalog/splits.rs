@@ -40,6 +40,11 @@ pub fn names_a_split(path: &Path) -> bool {
     splits_in(path) != 0
 }
 
+/// Whether a file is named like `train.txt`, as opposed to `train_log.txt`.
+pub fn is_only_a_split(name: &Path) -> bool {
+    name.file_prefix().is_some_and(|stem| split_of(stem.as_encoded_bytes()) != 0)
+}
+
 /// The path below `base`. This compares no components, as there may be a million paths.
 pub fn below<'a>(base: &Path, path: &'a Path) -> &'a Path {
     let rest = path.to_str().zip(base.to_str()).and_then(|(path, base)| path.strip_prefix(base));
@@ -51,7 +56,9 @@ pub fn below<'a>(base: &Path, path: &'a Path) -> &'a Path {
 
 /// A file that is named for a held-out split, if another of `files` is named for training.
 pub fn held_out_beside_training<'a>(files: &[&'a Path]) -> Option<&'a Path> {
-    let splits = telling(files.iter().map(|file| splits_in(file)).collect());
+    let holds_all = |folder: &&Path| files.iter().all(|file| file.starts_with(folder));
+    let base = files.first()?.ancestors().skip(1).find(holds_all).unwrap_or(Path::new(""));
+    let splits = telling(files.iter().map(|file| splits_in(below(base, file))).collect());
     let held_out = splits.iter().position(|&it| it & !TRAIN != 0)?;
     splits.contains(&TRAIN).then(|| files[held_out])
 }
@@ -84,10 +91,15 @@ impl Layout<'_> {
         }
         let stated: Vec<_> = self.files.iter().map(|file| self.stated_split(file)).collect();
         // `data/en-00000-of-00002` states no split, unless one beside it states the wanted one.
-        let is_stated = stated.contains(&Some(name));
-        let stated_at = |at: usize| stated[at].filter(|_| is_stated);
+        let stating = BTreeSet::from_iter(stated.iter().flatten().filter(|it| it.1 == name));
+        let stated_at =
+            |at: usize| Some(stated[at].filter(|it| stating.contains(&(it.0, name)))?.1);
         let words: Vec<_> = self.files.iter().map(|it| splits_in(below(self.base, it))).collect();
-        if wanted.is_none() && !is_stated && words.iter().all(|&it| it == words[0]) {
+        // A glob such as `{train,test}.jsonl` asks for the splits that it spells.
+        let spelled = splits_in(below(self.base, self.shown));
+        let is_asked_for = words.iter().all(|&it| it == words[0])
+            || words.iter().all(|&it| it & !spelled & !TRAIN == 0);
+        if wanted.is_none() && stating.is_empty() && is_asked_for {
             return Ok(vec![true; words.len()]);
         }
         let (splits, asked) = (telling(words.clone()), split_of(name.as_bytes()));
@@ -107,7 +119,8 @@ impl Layout<'_> {
                 path(at)
             );
         }
-        let is_unclear = by_words().any(|at| words[at].count_ones() != 1);
+        let is_unclear =
+            by_words().any(|at| words[at] == 0 || (words[at] & TRAIN != 0 && words[at] != TRAIN));
         let held_out = taken.iter().position(|taken| !taken);
         if let Some(at) = held_out.filter(|_| wanted.is_none() && is_unclear) {
             fail!(
@@ -121,21 +134,22 @@ impl Layout<'_> {
         if !taken.contains(&true) {
             let has = |at: &usize| splits.iter().any(|&it| it.max(TRAIN) & (1 << at) != 0);
             let by_words = (0..WORDS.len()).filter(has).map(|at| WORDS[at].0);
-            let known = BTreeSet::from_iter(by_words.chain(stated.into_iter().flatten()));
+            let known = BTreeSet::from_iter(by_words.chain(stated.iter().flatten().map(|it| it.1)));
             return no_such_split(self.shown, name, known);
         }
         Ok(taken)
     }
 
-    /// The split of `data/SPLIT-00000-of-00010.*`, or of a file in a saved `DatasetDict`.
-    fn stated_split<'a>(&self, file: &'a Path) -> Option<&'a str> {
+    /// The folder and the split of `data/SPLIT-00000-of-00010.*`, or of a saved `DatasetDict`'s file.
+    fn stated_split<'a>(&'a self, file: &'a Path) -> Option<(&'a str, &'a str)> {
         if let Some(saved) = self.saved.iter().find(|saved| file.starts_with(saved)) {
-            return Some(below(saved, file).to_str()?.split_once('/')?.0);
+            return Some((saved.to_str()?, below(saved, file).to_str()?.split_once('/')?.0));
         }
         let (folder, name) = below(self.base, file).to_str()?.rsplit_once('/')?;
         let name = Some(name).filter(|_| folder == "data" || folder.ends_with("/data"))?;
         let (split, number) = name.split_once("-of-")?.0.rsplit_once('-')?;
-        (number.len() == 5 && number.bytes().all(|it| it.is_ascii_digit())).then_some(split)
+        (number.len() == 5 && number.bytes().all(|it| it.is_ascii_digit()))
+            .then_some((folder, split))
     }
 }
 

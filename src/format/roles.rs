@@ -31,21 +31,26 @@ const METADATA_NAMES: &[&str] = &[
 const NOTICES: &[&str] =
     &["readme", "license", "licence", "copying", "notice", "changelog", "citation", "contributing"];
 
-/// Text files that tell of the records beside them. Among other text files, they are data.
+/// Files that tell of the records beside them. Among other text files, they are data.
 #[rustfmt::skip]
 const NOTES: &[&str] = &[
     "about", "authors", "checksums", "code_of_conduct", "datacard", "dataset_card", "datasheet",
     "md5sums", "notes", "sha256sums", "terms", "todo", "urls", "version",
 ];
 
-/// The extensions of pictures, sound, programs, their settings and logs, checksums and weights.
+/// The extensions of pictures, sound, checksums, indexes and weights.
 #[rustfmt::skip]
 const NO_TEXT: &[&str] = &[
-    "png", "jpg", "jpeg", "gif", "svg", "webp", "bmp", "tif", "tiff", "ico", "pdf", "html", "css",
+    "png", "jpg", "jpeg", "gif", "svg", "webp", "bmp", "tif", "tiff", "ico",
     "wav", "mp3", "flac", "ogg", "opus", "m4a", "mp4", "mov", "avi", "mkv", "webm",
-    "py", "pyc", "ipynb", "sh", "js", "r", "yaml", "yml", "toml", "ini", "cfg", "jinja", "bib", "cff",
-    "log", "lock", "done", "md5", "sha1", "sha256", "sha512", "crc", "sig", "asc", "idx", "index",
-    "pkl", "pt", "pth", "safetensors", "model",
+    "lock", "done", "md5", "sha1", "sha256", "sha512", "crc", "sig", "asc", "idx", "index",
+    "pyc", "safetensors", "model",
+];
+/// The extensions of programs, and of their settings, logs, pickles and papers.
+#[rustfmt::skip]
+const PROGRAMS: &[&str] = &[
+    "py", "ipynb", "sh", "js", "r", "yaml", "yml", "toml", "ini", "cfg", "jinja", "log",
+    "pkl", "pt", "pth", "pdf", "html", "css", "rst", "tex", "bib", "cff",
 ];
 
 /// What a file's name suggests that it holds, which decides whether a folder or a glob takes it.
@@ -61,6 +66,8 @@ pub enum Role {
     Metadata,
     /// Passed over in a folder.
     NoText,
+    /// Passed over in a folder, unless such files are most of it.
+    Program,
     /// The name says nothing.
     Other,
 }
@@ -87,8 +94,10 @@ pub fn role(path: &Path) -> Role {
         Role::Array
     } else if FAMILIES.iter().any(|family| has_extension(path, family.extensions)) {
         Role::Records
-    } else if has_extension(path, NO_TEXT) || is_usual_note(path) || is_marker(path) {
+    } else if has_extension(path, NO_TEXT) || is_marker(path) {
         Role::NoText
+    } else if has_extension(path, PROGRAMS) {
+        Role::Program
     } else {
         Role::Other
     }

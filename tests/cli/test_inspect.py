@@ -105,7 +105,8 @@ def test_it_warns_of_one_long_run_and_not_of_the_cures(tmp_path):
 def test_it_warns_of_held_out_splits_bad_records_and_no_documents(tmp_path):
     save(tmp_path / "train-0.jsonl", jsonl(["a", None]))
     empty = save(tmp_path / "validation/0.jsonl", jsonl([""]))
-    assert set(warnings_of(tmp_path)) == {"bad-records", "several-splits"}
+    assert set(warnings_of(tmp_path)) == {"bad-records"}
+    assert set(warnings_of(tmp_path / "train-0.jsonl", empty)) == {"bad-records", "several-splits"}
     assert warnings_of(tmp_path / "train*", "--on-error=skip") == {}
     assert "a job on this data fails" in cli("inspect", empty, "--tokenizer=builtin").stdout
 
@@ -117,12 +118,3 @@ def test_the_text_has_the_figures_and_no_control_characters(corpus):
     assert ["tokens", f"{lengths.sum():,}"] in lines
     assert ["pad", "9,001", "1,126", f"{lengths.mean() / 2048:.2%}", "0", "0", "0"] in lines
     assert "README.md" in text and "line 3001" in text and "\x1b" not in text
-
-
-def test_data_that_would_come_twice_is_warned_of(tmp_path):
-    save(tmp_path / "v2" / "a.jsonl", jsonl("ab"))
-    assert "same-data" not in warnings_of(tmp_path)
-    (tmp_path / "latest").symlink_to("v2")
-    assert "latest/a.jsonl and" in warnings_of(tmp_path)["same-data"]
-    save(tmp_path / "v2" / "a.jsonl.gz", gz(jsonl("ab")))
-    assert "a.jsonl.gz look like the same data" in warnings_of(tmp_path / "v2")["same-data"]

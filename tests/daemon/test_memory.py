@@ -12,8 +12,8 @@ from hosts import needs_mounts
 from saving import jsonl, parquet, save, zst
 from support import open_loader
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*would come twice")
 JOB = {"tokenizer": "builtin", "seq_len": 2048, "micro_batch_size": 16, "fields": ["input_ids"]}
+JOB["keep_duplicates"] = True
 
 
 def copies(folder, name, data, count):

@@ -266,8 +266,8 @@ def warnings_of(data, **settings):
     return [str(it.message) for it in caught]
 
 
-@pytest.mark.parametrize("twin", ["linked folder", "linked file", "hard link", "compressed copy"])
-def test_a_file_that_is_reached_twice_gets_a_warning(tmp_path, twin):
+@pytest.mark.parametrize("twin", ["linked folder", "linked file", "hard link"])
+def test_a_file_that_is_reached_twice_is_read_once(tmp_path, twin):
     file = write_jsonl(tmp_path / "v1/a.jsonl", "ab")
     match twin:
         case "linked folder":
@@ -276,10 +276,8 @@ def test_a_file_that_is_reached_twice_gets_a_warning(tmp_path, twin):
             (tmp_path / "b.jsonl").symlink_to(file)
         case "hard link":
             os.link(file, tmp_path / "b.jsonl")
-        case "compressed copy":
-            save(tmp_path / "v1/a.jsonl.gz", gz(jsonl("ab")))
-    [warning] = warnings_of(tmp_path)
-    assert str(file) in warning and "would come twice" in warning
+    assert support.read_documents(tmp_path) == support.builtin_ids("ab")
+    assert warnings_of(tmp_path) == []
 
 
 def test_ordinary_data_gets_no_warning(tmp_path):
@@ -289,16 +287,15 @@ def test_ordinary_data_gets_no_warning(tmp_path):
 
 
 def test_one_rank_gives_the_warnings_and_all_have_them(tmp_path):
-    for split in ("train", "test"):
-        write_jsonl(tmp_path / f"{split}.jsonl", "ab")
-    [warning] = warnings_of(tmp_path, rank=0, world_size=2)
-    assert f"{tmp_path}/test.jsonl would be trained on" in warning
-    assert warnings_of(tmp_path, rank=1, world_size=2) == []
-    assert open_loader(JOB, data=tmp_path, rank=1, world_size=2).stats()["warnings"] == [warning]
+    data = [str(write_jsonl(tmp_path / f"{split}.jsonl", "ab")) for split in ("train", "test")]
+    [warning] = warnings_of(data, rank=0, world_size=2)
+    assert f"{tmp_path}/test.jsonl beside files for training" in warning
+    assert warnings_of(data, rank=1, world_size=2) == []
+    assert open_loader(JOB, data=data, rank=1, world_size=2).stats()["warnings"] == [warning]
 
     (tmp_path / "c").mkdir()
     program = support.build_c("examples/train.c", tmp_path / "c")
-    settings = json.dumps(JOB | {"data": str(tmp_path / "*.jsonl")})
+    settings = json.dumps(JOB | {"data": data})
     assert support.run(program, settings).stderr == f"batchring: warning: {warning}\n"
 
 

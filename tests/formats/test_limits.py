@@ -97,6 +97,7 @@ def test_large_text_files_are_read_ahead_one_for_each_worker(tmp_path):
     for number in range(1, 100):
         os.link(tmp_path / "0.txt", tmp_path / f"{number}.txt")
     job = {"data": tmp_path, "tokenizer": "builtin", "seq_len": 512, "micro_batch_size": 1}
+    job["keep_duplicates"] = True
 
     def read_files(seed):
         with support.open_loader(job, workers=4, shuffle_tokens=MIB, seed=seed) as loader:

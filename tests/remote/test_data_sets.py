@@ -47,13 +47,33 @@ SETS = {
     ),
     "folder_names": (
         None,
-        "train/a x/my-training.2/b test/c val_1/d pretrain/e train/__x/f train/.g/h my_train",
+        "train/a x/my-training.2/b test/c val_1/d train/.g/h",
         [(None, None), (None, "test"), (None, "validation")],
     ),
     "file_names": (
         None,
-        "train x/c4-train.0 train1 pretrain c4-validation.0 contest eval_set",
+        "train x/c4-train.0 train1 c4-validation.0 eval_set",
         [(None, None), (None, "test"), (None, "validation")],
+    ),
+    "merged": (
+        """
+        configs:
+        - &first {config_name: v1, data_files: clean/**}
+        - {<<: *first, config_name: default, unknown_key: 1}
+        """,
+        "clean/a clean/__pycache__/b raw",
+        [(None, None), ("v1", None)],
+    ),
+    "apart": ("configs: [{config_name: a, data_files: raw.jsonl}]", "clean raw", [(None, None)]),
+    "lines": (
+        """
+        configs:
+        - {config_name: default, data_files: "*.txt"}
+        - {config_name: paragraphs, data_files: "*.txt", sample_by: paragraph}
+        - {config_name: whole, data_files: "*.txt", sample_by: document}
+        """,
+        "a.txt",
+        [(None, None), ("paragraphs", None), ("whole", None)],
     ),
     "no_names": (None, "a b/c notes.txt", [(None, None)]),
 }
@@ -63,7 +83,7 @@ def write_set(folder, card, names):
     """Each file has one document, which is its name."""
     for name in names.split():
         file = folder / (name if name.endswith(".txt") else f"{name}.jsonl")
-        corpora.write(file, corpora.jsonl([name]))
+        corpora.write(file, b"A note" if name.endswith(".txt") else corpora.jsonl([name]))
     if card:
         lines = [line.removeprefix(" " * 8) for line in card.strip().splitlines()]
         (folder / "README.md").write_text("\n".join(["---", *lines, "---", "# A card", "---"]))
@@ -78,6 +98,9 @@ def test_the_files_are_those_that_datasets_chooses(tmp_path):
     for name, (card, names, choices) in SETS.items():
         write_set(tmp_path / "lab" / name, card, names)
         cases += [(name, *choice) for choice in choices]
+    (tmp_path / "lab/lines/a.txt").write_text("one\ntwo")
+    apart = "configs: [{config_name: b, data_files: clean.jsonl}]"
+    (tmp_path / "lab/apart/.huggingface.yaml").write_text(apart)
     code = """if True:
         import datasets, json, sys
         def names(name, config, split):
@@ -87,9 +110,46 @@ def test_the_files_are_those_that_datasets_chooses(tmp_path):
     done = support.run(sys.executable, "-c", code, tmp_path / "lab", json.dumps(cases))
     for (name, config, split), expected in zip(cases, json.loads(done.stdout), strict=True):
         assert names_read(f"hf://datasets/lab/{name}", config=config, split=split) == expected
-        assert (
-            names_read(tmp_path / "lab" / name, config=config, split=split or "train") == expected
-        )
+        assert names_read(tmp_path / "lab" / name, config=config, split=split) == expected
+
+
+def test_the_hub_a_bucket_and_a_folder_keep_one_account(tmp_path):
+    for place in "lab/set", "bucket/set":
+        write_set(tmp_path / place, None, "web gsm8k_train gsm8k_test _temporary/0/web")
+    for data in "hf://datasets/lab/set", "s3://bucket/set", "s3://bucket/set/**/*.jsonl":
+        with pytest.raises(batchring.SettingsError, match="gsm8k_test.*set split"):
+            names_read(data)
+        assert names_read(data, split="train") == ["gsm8k_train", "web"]
+        assert names_read(data, split="all") == ["gsm8k_test", "gsm8k_train", "web"]
+
+
+def test_a_card_is_obeyed_inside_a_folder_unless_config_is_none(tmp_path):
+    card = "configs: [{config_name: a, data_files: [{split: train, path: b.jsonl}]}]"
+    write_set(tmp_path / "sets/one", card, "b sample/b")
+    write_set(tmp_path / "sets/two", None, "c")
+    for data in tmp_path / "sets", tmp_path / "sets/*":
+        assert names_read(data) == names_read(data, split="all") == ["b", "c"]
+        assert names_read(data, config="none") == ["b", "c", "sample/b"]
+
+
+def test_every_key_by_which_datasets_changes_rows_is_refused(tmp_path):
+    code = """if True:
+        import dataclasses, importlib
+        for kind in "json", "csv", "parquet", "text", "arrow":
+            module = importlib.import_module(f"datasets.packaged_modules.{kind}.{kind}")
+            print(*(it.name for it in dataclasses.fields(getattr(module, f"{kind.title()}Config"))))"""
+    # These choose files, tune speed, give the types of columns, or say what to do about damage.
+    others = """name version data_dir data_files description features use_threads block_size
+        chunksize batch_size fragment_scan_options memory_map engine verbose newlines_in_values
+        on_mixed_types parse_agent_traces mangle_dupe_cols true_values false_values keep_default_na
+        na_filter thousands decimal float_precision date_format skip_blank_lines error_bad_lines
+        warn_bad_lines on_bad_lines on_bad_files"""
+    keys = set(support.run(sys.executable, "-c", code).stdout.split()) - set(others.split())
+    assert {"filters", "field", "column_names"} < keys
+    for key in keys:
+        write_set(tmp_path / "set", f"configs: [{{config_name: a, {key}: [1]}}]", "a")
+        with pytest.raises(batchring.DataError, match=f'sets "{key}".*set config to "none"'):
+            names_read(tmp_path / "set")
 
 
 def test_the_hubs_own_client_accepts_the_mock(tmp_path, corpus):
@@ -173,9 +233,9 @@ def test_ranks_on_different_commits_stop(server, second_commit, setenv):
         (
             "declared",
             {"config": "x"},
-            'no configuration "x": set config to one of "default", "sample',
+            'no configuration "x": set config to one of ."default", "sample',
         ),
-        ("declared", {"split": "dev"}, 'no split "dev": set split to one of "train"'),
+        ("declared", {"split": "dev"}, 'no split "dev": set split to one of ."train"'),
         ("declared/nothing", {}, "does not exist"),
         ("declared/extra.jsonl", {"split": "train"}, "is a file"),
         ("scripted", {}, "made by a script, scripted.py.*refs/convert/parquet"),

@@ -19,7 +19,7 @@ from support import builtin_ids, digest, open_loader, rows_of
 
 import batchring
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(only be read from its start|would come twice)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*only be read from its start")
 
 
 def in_pieces(data, rng, compress):
@@ -140,6 +140,7 @@ def topic_distances(folder, kind, topics, **settings):
         for number in range(1, files):
             os.link(first, folder / f"{topic}-{number:03}.{kind}")
     job = {"data": folder, "tokenizer": "builtin", "seq_len": 2000, "micro_batch_size": 250}
+    job["keep_duplicates"] = True
     with batchring.Loader(
         **job, shuffle_tokens=100 * counts.sum(), tail="drop", **settings
     ) as loader:
@@ -198,7 +199,8 @@ def many_shards(folder, count):
     first = save(folder / "00000.jsonl.zst", zst(jsonl(saving.prose(0, 30))))
     for number in range(1, count):
         os.link(first, folder / f"{number:05}.jsonl.zst")
-    return {"data": folder, "tokenizer": "builtin", "seq_len": 512, "micro_batch_size": 4}
+    data = {"path": folder, "keep_duplicates": True}
+    return {"data": data, "tokenizer": "builtin", "seq_len": 512, "micro_batch_size": 4}
 
 
 def test_a_start_reads_no_more_for_ten_times_the_shards(tmp_path):

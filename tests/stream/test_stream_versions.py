@@ -17,7 +17,7 @@ from stream_v2 import lay_out
 import batchring
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(only be read from its start|would come twice|template leaves out|no stop token)"
+    "ignore:.*(only be read from its start|template leaves out|no stop token)"
 )
 CASES = sorted(support.FIXTURES.glob("stream-v*/cases/*.json"))
 RUNS = {
@@ -54,7 +54,13 @@ def check_rows(loader, recorded):
 
 
 def open_at(stop):
-    return batchring.Loader(**READER | stop["settings"], timeout_s=120)
+    """Where a default has changed, this adds the setting that gives the recorded meaning."""
+    settings = stop["settings"]
+    if isinstance(entries := settings["data"], list):
+        is_ids = [isinstance(it, dict) and it["path"] == "limits/numbers.txt" for it in entries]
+        pairs = zip(entries, is_ids, strict=True)
+        settings = settings | {"data": [it | {"format": "ids"} if ids else it for it, ids in pairs]}
+    return batchring.Loader(**READER | settings, timeout_s=120)
 
 
 def state_of(stop, data):

@@ -70,8 +70,8 @@ class Loader:
     @classmethod
     def from_job(cls, path: _settings.Path, **settings: Unpack[_settings.Settings]) -> Self:
         """A loader for a TOML job file. `settings` add the reader's, and override the file's."""
-        overrides = _settings.overrides(settings)
-        job = {**_native.read_json(_native.job_file, os.fsencode(path), overrides), **settings}
+        read = partial(_native.job_file, os.fsencode(path))
+        job = {**_native.read_json(read, _settings.overrides(settings)), **settings}
         return cls(job.pop("data", None), **job)
 
     @classmethod
