@@ -305,18 +305,18 @@ def test_one_large_archive_gets_a_warning(tmp_path):
     assert "a.jsonl.gz is 100% of the data and can only be read from its start" in warning
 
 
-def test_a_folder_that_a_glob_may_not_enter_gets_a_warning(tmp_path):
+def test_a_folder_that_a_glob_may_not_enter_is_refused(tmp_path):
     for folder in ("mine", "theirs", "lost+found"):
         write_jsonl(tmp_path / folder / "a.jsonl", "ab")
         (tmp_path / folder).chmod(0o700 if folder == "mine" else 0)
     # Without these two powers, root is bound by a folder's mode as any user is.
     as_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
-    code = "print(batchring.Loader(**job).stats()['warnings'])"
-    command = support.python_command(code, JOB | {"data": tmp_path / "*/a.jsonl"})
-    shown = support.run(*as_user, *command).stdout
+    command = [*as_user, support.EXECUTABLE, "inspect", "--tokenizer=builtin"]
+    support.run(*command, tmp_path / "[lm]*/a.jsonl")
+    shown = support.run(*command, tmp_path / "*/a.jsonl", status=1).stderr
     for folder in tmp_path.iterdir():
         folder.chmod(0o700)
-    assert "theirs/a.jsonl is left out" in shown and "lost+found" not in shown
+    assert "theirs/a.jsonl may be data, and this user may not look there" in shown and "lost+found" not in shown
 
 
 def refusal(tmp_path, change, data=None, **settings):
