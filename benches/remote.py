@@ -109,6 +109,7 @@ def write_prepared(folder: Path, tokenizer: str) -> int:
     """
     small, large = folder / "lab/prepared", folder / "lab/prepared-large"
     command = [EXECUTABLE, "prepare", f"{folder}/lab/jsonl", "--tokenizer", tokenizer]
+    command.append("--keep-duplicates")
     subprocess.run([*command, "--out", small], check=True, capture_output=True)
     files = [*small.glob("*.bin"), *small.glob("*.idx")]
     size = sum(file.stat().st_size for file in files)
@@ -124,7 +125,7 @@ def run(data: str, tokenizer: str | None, most_tokens: float | None = None) -> R
     """Reads two epochs, or else `most_tokens` of one."""
     job: Any = {"seq_len": common.SEQ_LEN, "micro_batch_size": common.ROWS, "tokenizer": tokenizer}
     opened = time.perf_counter()
-    loader = batchring.Loader(data, **job)
+    loader = batchring.Loader(data, keep_duplicates=True, **job)
     next(loader)
     first_batch_s, counts, rates = time.perf_counter() - opened, [loader.stats()["network"]], []
     for _ in range(2 if most_tokens is None else 1):

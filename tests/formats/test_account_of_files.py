@@ -113,6 +113,16 @@ def test_files_that_are_named_one_by_one_are_chosen(tmp_path):
         assert read(files) == read(files, split="all") == ["test.jsonl", "train.jsonl"]
 
 
+def test_an_older_state_names_the_setting_with_which_it_goes_on(tmp_path):
+    write(tmp_path, "train.jsonl test.jsonl")
+    with support.open_loader(JOB, data=tmp_path, split="all") as loader:
+        state, rows = support.in_format_1(loader.state_dict()), list(map(support.digest, loader))
+    with support.open_loader(JOB, data=tmp_path) as loader:
+        with pytest.raises(batchring.StateError, match='as it did, set split="all"'):
+            loader.load_state_dict(state)
+    assert support.read_digests(JOB, data=tmp_path, split="all", state=state) == rows
+
+
 def test_prepare_takes_the_same_files(tmp_path):
     write(tmp_path / "raw", "train.jsonl test.jsonl")
     support.cli("prepare", tmp_path / "raw", "--tokenizer=builtin", "--out", tmp_path / "out")

@@ -56,6 +56,8 @@ def check_rows(loader, recorded):
 def open_at(stop):
     """Where a default has changed, this adds the setting that gives the recorded meaning."""
     settings = stop["settings"]
+    if settings["data"] in ("tables", ["reviews.jsonl", "tables/a.csv", "arrow"]):
+        settings = settings | {"keep_duplicates": True}
     if isinstance(entries := settings["data"], list):
         is_ids = [isinstance(it, dict) and it["path"] == "limits/numbers.txt" for it in entries]
         pairs = zip(entries, is_ids, strict=True)
