@@ -50,8 +50,8 @@ impl Listing {
             finder.recipe = Recipe::compile(&entry.recipe()?)?.into();
             for (at, pattern) in entry.path.iter().enumerate() {
                 finder.view = entry.views.get(at).cloned().map(Arc::new);
-                let found = search(storage, entry, &storage::path_of(pattern))?;
-                found.folders.iter().try_for_each(|folder| finder.note_manifest(folder))?;
+                let mut note_manifest = |folder: &Path| finder.note_manifest(folder);
+                let found = search(storage, entry, &storage::path_of(pattern), &mut note_manifest)?;
                 has_searched |= !found.is_named;
                 if found.is_named
                     && finder.view.is_none()
@@ -220,7 +220,8 @@ impl Finder {
 
 /// Resolves `..`, so that two spellings of one file's path are equal. The file itself may be a link.
 fn resolved(path: &Path) -> PathBuf {
-    let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
+    let climbs = memchr::memmem::find(path.as_os_str().as_encoded_bytes(), b"..").is_some()
+        && path.components().any(|part| part == std::path::Component::ParentDir);
     match (path.parent().filter(|_| climbs).map(storage::resolve), path.file_name()) {
         (Some(Ok(folder)), Some(name)) => folder.join(name),
         _ => path.to_owned(),

@@ -33,8 +33,6 @@ pub struct FoundFile {
 pub struct Findings {
     pub files: Vec<FoundFile>,
     pub left_out: LeftOut,
-    /// The folders that were searched.
-    pub folders: Vec<PathBuf>,
     /// Whether the path names one file, which the user has thus chosen.
     pub is_named: bool,
 }
@@ -42,6 +40,7 @@ pub struct Findings {
 struct Search<'a> {
     storage: &'a Storage,
     entry: &'a DataEntry,
+    check_folder: &'a mut dyn FnMut(&Path) -> Result<()>,
     /// The split to take, if a setting or the hub's default says so.
     split: Option<&'a str>,
     /// The given folder, or the part of a glob before its first wildcard.
@@ -55,7 +54,13 @@ struct Search<'a> {
 }
 
 /// A path that exists is taken as it is, even if it has a glob's characters in its name.
-pub fn search(storage: &Storage, entry: &DataEntry, path: &Path) -> Result<Findings> {
+/// `check_folder` is called for each folder that is searched.
+pub fn search(
+    storage: &Storage,
+    entry: &DataEntry,
+    path: &Path,
+    check_folder: &mut dyn FnMut(&Path) -> Result<()>,
+) -> Result<Findings> {
     let shown = path.display();
     // Both sides of a holdout are cut from the training split.
     let split = entry.split.as_deref().filter(|_| entry.holdout.is_none());
@@ -82,6 +87,7 @@ pub fn search(storage: &Storage, entry: &DataEntry, path: &Path) -> Result<Findi
     let mut search = Search {
         storage,
         entry,
+        check_folder,
         split,
         base: path.ancestors().find(is_base).unwrap_or(path),
         unsorted: Vec::new(),
@@ -122,9 +128,8 @@ fn is_data_set_on_hub(path: &Path) -> bool {
 
 /// Whether a folder of this name lies between `base` and `path`.
 fn lies_in(base: &Path, path: &Path, name: &str) -> bool {
-    let has_it = |path: &Path| path.iter().any(|part| part == OsStr::new(name));
-    let rest = below(base, path);
-    rest.as_os_str().as_encoded_bytes().contains(&b'_') && has_it(rest)
+    let may_have_it = memchr::memmem::find(path.as_os_str().as_encoded_bytes(), b"/_").is_some();
+    may_have_it && below(base, path).iter().any(|part| part == OsStr::new(name))
 }
 
 impl Search<'_> {
@@ -251,7 +256,7 @@ impl Search<'_> {
             );
         }
         let (asks_for_caches, mut outer) = (format::is_cache_name(pattern), None::<PathBuf>);
-        let mut parents = BTreeSet::new();
+        let mut roles_met = Vec::new();
         for path in paths {
             // `**` matches a folder, and then each folder in it.
             if outer.as_ref().is_some_and(|outer| path.starts_with(outer)) {
@@ -263,11 +268,11 @@ impl Search<'_> {
                 outer = Some(path);
                 continue;
             }
-            let parent = path.parent().unwrap_or(&path).as_os_str();
-            if !parents.contains(parent) {
-                parents.insert(parent.to_owned());
+            let role = roles::role(&path);
+            if !roles_met.contains(&role) {
+                roles_met.push(role);
             }
-            let is_note = (!is_named && roles::role(&path) == Role::Metadata)
+            let is_note = (!is_named && role == Role::Metadata)
                 || (!asks_for_caches && format::is_beside_saved(self.storage, &path)?);
             if is_note {
                 self.findings.left_out.push((path, LeftOutBy::Name));
@@ -277,19 +282,26 @@ impl Search<'_> {
                 self.unsorted.push(FoundFile { path, kind, format: self.entry.format });
             }
         }
-        // The log lies beside a table's files, or above the folders of its partitions.
-        let is_partition =
-            |it: &&Path| it.file_name().is_some_and(|it| it.as_encoded_bytes().contains(&b'='));
-        let table_of = |parent| Path::new(parent).ancestors().find(|it| !is_partition(it));
-        if self.unsorted.iter().any(|it| format::names::has_extension(&it.path, &["parquet"])) {
-            for table in BTreeSet::from_iter(parents.iter().filter_map(table_of)) {
-                if self.storage.exists(&table.join(DELTA_LOG))? {
-                    return refuse_delta_table(table);
-                }
-            }
-        }
-        if self.entry.format == Format::Auto {
+        self.refuse_matches_in_delta_table()?;
+        if self.entry.format == Format::Auto && (roles_met.len() > 1 || outer.is_some()) {
             kinds::refuse_mixed(self.unsorted.iter().map(|it| (roles::role(&it.path), &*it.path)))?;
+        }
+        Ok(())
+    }
+
+    /// The log lies beside a table's files, or above the folders of its partitions.
+    fn refuse_matches_in_delta_table(&self) -> Result<()> {
+        let paths = self.unsorted.iter().filter(|it| it.kind.is_some()).map(|it| &it.path);
+        let tables = paths.filter(|it| it.as_os_str().as_encoded_bytes().ends_with(b".parquet"));
+        let mut folders = Vec::from_iter(tables.filter_map(|it| Some(it.parent()?.as_os_str())));
+        folders.dedup();
+        let is_partition =
+            |it: &Path| it.file_name().is_some_and(|it| it.as_encoded_bytes().contains(&b'='));
+        let table_of = |folder| Path::new(folder).ancestors().find(|it| !is_partition(it));
+        for table in BTreeSet::from_iter(folders.into_iter().filter_map(table_of)) {
+            if self.storage.exists(&table.join(DELTA_LOG))? {
+                return refuse_delta_table(table);
+            }
         }
         Ok(())
     }
@@ -303,7 +315,7 @@ impl Search<'_> {
                     return refuse_delta_table(path.parent().unwrap_or(&path));
                 }
                 FolderEntry::Folder(path) => {
-                    self.findings.folders.push(path);
+                    (self.check_folder)(&path)?;
                     continue;
                 }
                 FolderEntry::Missing(path) if path.file_name().is_some_and(storage::is_hidden) => {

@@ -29,11 +29,13 @@ fn splits_in(path: &Path) -> Splits {
 }
 
 fn split_of(word: &[u8]) -> Splits {
-    let has_it = |(_, words): &(&str, &[&str])| {
-        words.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(word))
-    };
     // Between the digits of a name, most words are empty.
-    if word.len() < 3 { 0 } else { WORDS.iter().position(has_it).map_or(0, |at| 1 << at) }
+    if word.len() < 3 {
+        return 0;
+    }
+    let is_it =
+        |known: &&str| known.len() == word.len() && known.as_bytes().eq_ignore_ascii_case(word);
+    WORDS.iter().position(|(_, words)| words.iter().any(is_it)).map_or(0, |at| 1 << at)
 }
 
 pub fn names_a_split(path: &Path) -> bool {

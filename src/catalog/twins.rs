@@ -1,6 +1,7 @@
 //! Files that hold the same data: links to one file, and copies in another format or compression.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::path::Path;
 
 use super::left_out::{LeftOut, LeftOutBy};
@@ -12,18 +13,21 @@ const COMPARED_BYTES: u64 = 4 << 10;
 
 /// Keeps only the first of several paths to one file.
 pub fn drop_links(files: &mut Vec<DataFile>, left_out: &mut LeftOut) -> Result<()> {
-    let mut order = Vec::from_iter((0..files.len()).filter(|&at| files[at].size() > 0));
-    order.sort_unstable_by_key(|&at| (files[at].version.identity(), at));
+    let filled = files.iter().enumerate().filter(|(_, file)| file.size() > 0);
+    let mut firsts = HashMap::with_capacity_and_hasher(files.len(), ahash::RandomState::new());
     let mut is_link = vec![false; files.len()];
-    for same in order.chunk_by(|&a, &b| files[a].version.identity() == files[b].version.identity())
-    {
-        let mut kept = vec![same[0]];
-        for &at in &same[1..] {
-            for &other in kept.iter().filter(|&&it| is_read_alike(&files[it], &files[at])) {
+    // Beside the first path to a file, these are kept too.
+    let mut others = HashMap::<usize, Vec<usize>>::new();
+    for (at, file) in filled {
+        let first = *firsts.entry(file.version.identity()).or_insert(at);
+        if first != at {
+            let others = others.entry(first).or_default();
+            for kept in std::iter::once(first).chain(others.iter().copied()).map(|at| &files[at]) {
                 // Some file systems give all their files one inode, so the bytes must agree too.
-                is_link[at] = is_link[at] || ends(&files[other])? == ends(&files[at])?;
+                is_link[at] =
+                    is_link[at] || (is_read_alike(kept, file) && ends(kept)? == ends(file)?);
             }
-            kept.extend((!is_link[at]).then_some(at));
+            others.extend((!is_link[at]).then_some(at));
         }
     }
     let mut is_link = is_link.into_iter();
@@ -35,7 +39,12 @@ pub fn drop_links(files: &mut Vec<DataFile>, left_out: &mut LeftOut) -> Result<(
 /// Refuses a file beside its compressed copy. Where files `were_searched` for, and not named one by
 /// one, it also refuses two that differ only in their format's extension.
 pub fn refuse_copies(files: &[DataFile], were_searched: bool) -> Result<()> {
-    if files.iter().all(|file| ending(&file.path) == ending(&files[0].path)) {
+    // Most sources have one ending, and so no two files that differ only in it.
+    let name = files[0].path.file_name().unwrap_or_default().as_encoded_bytes();
+    let stem = names::uncompressed(&files[0].path).file_stem().unwrap_or_default();
+    let (first, has_format) = (&name[stem.len()..], ending(&files[0].path).1.is_some());
+    if has_format && files.iter().all(|it| it.path.as_os_str().as_encoded_bytes().ends_with(first))
+    {
         return Ok(());
     }
     let mut seen = HashMap::<_, Vec<&DataFile>>::new();
@@ -55,7 +64,7 @@ pub fn refuse_copies(files: &[DataFile], were_searched: bool) -> Result<()> {
 }
 
 /// The extensions that give a file's format and its compression.
-pub fn ending(path: &Path) -> impl Eq + Ord {
+pub fn ending(path: &Path) -> (Option<&OsStr>, Option<&OsStr>) {
     (path.extension(), names::uncompressed(path).extension())
 }
 

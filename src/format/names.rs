@@ -56,5 +56,8 @@ pub fn megatron_pair(storage: &Storage, path: &Path) -> Result<Option<MegatronPa
 }
 
 pub fn among(part: Option<&OsStr>, known: &[&str]) -> bool {
-    part.is_some_and(|part| known.iter().any(|known| part.eq_ignore_ascii_case(known)))
+    let part = part.map(OsStr::as_encoded_bytes);
+    part.is_some_and(|part| {
+        known.iter().any(|it| it.len() == part.len() && part.eq_ignore_ascii_case(it.as_bytes()))
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::names::{JSON, PROSE, among, has_extension, is_from_prepare, uncompressed};
+use super::names::{JSON, JSON_LINES, PROSE, among, has_extension, is_from_prepare, uncompressed};
 use super::recognise::FAMILIES;
 use crate::text::BYTE_ORDER_MARK;
 
@@ -74,6 +74,10 @@ pub enum Role {
 
 pub fn role(path: &Path) -> Role {
     let inner = uncompressed(path);
+    // Most of a large folder has one of these, and no metadata does.
+    if has_extension(inner, JSON_LINES) || has_extension(path, &["parquet", "arrow"]) {
+        return Role::Records;
+    }
     let is_prose = has_extension(inner, PROSE);
     let is_notice = among(inner.file_stem(), NOTICES) && (is_prose || inner.extension().is_none());
     // Other tools keep an index beside a file of records, as `train.jsonl.idx`.

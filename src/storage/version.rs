@@ -5,7 +5,7 @@
 //! so a new ctime counts as a write only if none of those explains it.
 
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -29,7 +29,7 @@ pub struct Version {
 
 /// A local file's identity. The device number is left out, because each container that mounts a
 /// file may give it another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Inode {
     pub(super) number: u64,
     /// A deleted file's number is soon given to another.
@@ -103,7 +103,7 @@ impl Version {
     }
 
     /// A value that is equal for two paths that lead to one file.
-    pub fn identity(&self) -> impl Ord + use<> {
+    pub fn identity(&self) -> impl Eq + Hash + use<> {
         (self.inode, self.size, self.status_changed)
     }
 

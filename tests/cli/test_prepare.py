@@ -21,7 +21,8 @@ WORK = ".batchring-prepare"
 
 
 def prepare(data, out, *options, **keywords):
-    return cli("prepare", data, "--tokenizer=builtin", "--out", out, *options, **keywords)
+    paths = data if isinstance(data, list) else [data]
+    return cli("prepare", *paths, "--tokenizer=builtin", "--out", out, *options, **keywords)
 
 
 def contents(folder):
@@ -30,26 +31,26 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def raw(tmp_path_factory):
-    """A folder of several formats, and its documents."""
+    """Files of several formats, and their documents."""
     folder, parts = tmp_path_factory.mktemp("raw"), [saving.prose(n, 2500) for n in range(5)]
     save(folder / "0.jsonl.gz", gz(jsonl(parts[0])))
     save(folder / "1.jsonl", jsonl(parts[1]))
     save(folder / "2.parquet", parquet({"text": parts[2]}, row_group_size=900))
     saving.write_megatron(folder / "3", builtin_ids(parts[3]))
     save(folder / "4.json", array(parts[4]))
-    return folder, [ids for part in parts for ids in builtin_ids(part)]
+    return sorted(folder.iterdir()), [ids for part in parts for ids in builtin_ids(part)]
 
 
 def test_the_folder_has_the_raw_documents_and_needs_no_tokenizer(tmp_path, raw):
-    folder, documents = raw
+    files, documents = raw
     tokens = sum(map(len, documents))
-    assert f"12,500 documents, {tokens:,} tokens" in prepare(folder, tmp_path / "out").stdout
+    assert f"12,500 documents, {tokens:,} tokens" in prepare(files, tmp_path / "out").stdout
     assert set(contents(tmp_path / "out")) == {"batchring.json", "part-00000.bin", "part-00000.idx"}
     assert saving.read_megatron(tmp_path / "out/part-00000") == documents
 
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     job = {"seq_len": 100, "micro_batch_size": 64, "shuffle": False, "shuffle_tokens": 50_000}
-    expected = support.read_digests(job, data=folder, tokenizer="builtin")
+    expected = support.read_digests(job, data=files, tokenizer="builtin")
     assert support.read_digests(job, data=moved) == expected
     assert support.read_digests(job, data=moved / "*", tokenizer="builtin") == expected
     with open_loader(job, data=moved) as loader:
@@ -84,9 +85,9 @@ def test_ids_past_16_bits_are_kept(tmp_path):
 
 @pytest.mark.parametrize("shards", [3, 40])
 def test_shards_at_the_same_time_give_the_same_documents(tmp_path, raw, spawn, shards):
-    folder, documents = raw
-    command = [support.EXECUTABLE, "prepare", folder, "--tokenizer=builtin", "--out", tmp_path]
-    prepare(folder, tmp_path, f"--shard=1/{shards}")
+    files, documents = raw
+    command = [support.EXECUTABLE, "prepare", *files, "--tokenizer=builtin", "--out", tmp_path]
+    prepare(files, tmp_path, f"--shard=1/{shards}")
     for data in tmp_path, tmp_path.parent / f"{tmp_path.name[:-1]}[{tmp_path.name[-1]}]":
         assert "is not finished" in error_of(data)
     others = [spawn(*command, f"--shard={index}/{shards}") for index in range(shards) if index != 1]
@@ -255,7 +256,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_does_not(tmp_path, raw):
 @pytest.mark.slow
 def test_the_ray_example(tmp_path, raw, ray_environment):
     example = support.ROOT / "examples" / "ray_prepare.py"
-    options = ["--shards=3", raw[0], "--tokenizer=builtin", "--out=out"]
+    options = ["--shards=3", *raw[0], "--tokenizer=builtin", "--out=out"]
     done = support.run(sys.executable, example, *options, cwd=tmp_path, env=ray_environment)
     assert "12,500 documents" in done.stdout
     assert read(tmp_path / "out", tokenizer=None)[0] == raw[1]

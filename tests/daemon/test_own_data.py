@@ -316,7 +316,10 @@ def test_a_folder_that_a_glob_may_not_enter_is_refused(tmp_path):
     shown = support.run(*command, tmp_path / "*/a.jsonl", status=1).stderr
     for folder in tmp_path.iterdir():
         folder.chmod(0o700)
-    assert "theirs/a.jsonl may be data, and this user may not look there" in shown and "lost+found" not in shown
+    assert (
+        "theirs/a.jsonl may be data, and this user may not look there" in shown
+        and "lost+found" not in shown
+    )
 
 
 def refusal(tmp_path, change, data=None, **settings):

@@ -235,7 +235,9 @@ def test_no_malformed_setting_shows_a_secret(tmp_path, url):
     file = write(tmp_path, "a.jsonl") / "a.jsonl"
     names = "tokenizer chat_template format eos seq_len holdout packing device fields tail".split()
     wrong = [{name: value} for name in names for value in (url, [url], {url: url})]
-    wrong += [{"data": it} for it in ([[url]], {"path": {"url": url}}, {url: 1}, {"path": [url, 1]})]
+    wrong += [
+        {"data": it} for it in ([[url]], {"path": {"url": url}}, {url: 1}, {"path": [url, 1]})
+    ]
     for settings in [*wrong, {url: 1}, {"data": {"path": file, "weight": url}}]:
         with pytest.raises(batchring.Error) as raised:
             batchring.Loader(**JOB | {"data": file} | settings)
@@ -321,7 +323,8 @@ def test_random_folders_balance(tmp_path, seed):
                 "spark-attempt": "_temporary" in name,
                 "link": any(os.path.samefile(folder / name, folder / it) for it in taken),
                 "note": name.endswith(".txt")
-                and 10 * (folder / name).stat().st_size < sum(map(os.path.getsize, (folder / it for it in documents))),
+                and 10 * (folder / name).stat().st_size
+                < sum(map(os.path.getsize, (folder / it for it in documents))),
             }
             assert holds[rule], f"{name} was left out as {rule}"
             outcomes[rule] += 1

@@ -61,11 +61,11 @@ def records(**middle):
 
 # Each has one bad record between [1] and [2].
 BAD_IDS = {
-    "large.txt": (
+    "large.ids": (
         b"1\n3 257\n2",
         "line 2: the id 257 is outside the vocabulary, which is 0 to 256",
     ),
-    "negative.txt": (b"1\n-3\n2", "line 2: the id -3 is outside"),
+    "negative.ids": (b"1\n-3\n2", "line 2: the id -3 is outside"),
     "word.ids": (b"1\n3 x4\n2", 'line 2: "x4" is not a token id'),
     "return.ids": (b"1\n3\r4\n2", 'line 2: "3\\r4" is not a token id'),
     "huge.ids": (b"1\n18446744073709551617\n2", 'line 2: "18446744073709551617" is not a token id'),
@@ -215,7 +215,8 @@ def test_a_missing_or_wrong_parquet_column_is_named(tmp_path):
 def test_numbers_among_texts_are_not_guessed_at(tmp_path):
     save(tmp_path / "1.txt", b"a story")
     save(tmp_path / "2.txt", b"42")
-    assert "2.txt looks like token ids" in error_of(tmp_path)
+    assert "2.txt is numbers, which may be token ids" in error_of(tmp_path)
+    assert "2.txt looks like token ids" in error_of(tmp_path, tokenizer=None)
     assert read_texts(tmp_path, format="text")[0] == ["a story", "42"]
 
 

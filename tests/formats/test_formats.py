@@ -139,7 +139,7 @@ TYPED = {
 def test_plain_text_gives_a_document_a_file_line_or_paragraph(tmp_path, unit):
     for name, data in TYPED.items():
         save(tmp_path / name, data)
-    assert read_texts(tmp_path, format=unit)[0] == UNITS[unit] * len(TYPED)
+    assert read_texts(tmp_path, format=unit, keep_duplicates=True)[0] == UNITS[unit] * len(TYPED)
 
 
 def test_prose_that_opens_like_json_is_prose(tmp_path):
@@ -209,7 +209,7 @@ def test_token_ids_need_no_tokenizer_and_are_taken_as_they_are(tmp_path, name):
 
 
 def test_ids_get_an_eos_only_if_it_is_named(tmp_path):
-    path = save(tmp_path / "a.txt", b"5 6\n7 9\n")
+    path = save(tmp_path / "a.ids", b"5 6\n7 9\n")
     assert read(path)[0] == [[5, 6], [7, 9]]
     assert read(path, tokenizer=None, eos=9)[0] == [[5, 6, 9], [7, 9]]
     stored = [saving.write_megatron(tmp_path / "b", [[5]]), support.FIXTURES / "prepared-v1"]
