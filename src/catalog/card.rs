@@ -47,7 +47,7 @@ pub struct Configuration {
 }
 
 /// One of a card's patterns.
-pub struct Pattern {
+pub struct CardPattern {
     /// The file that it names, or the folder that holds all of its matches.
     pub start: PathBuf,
     pub glob: Option<GlobMatcher>,
@@ -100,7 +100,7 @@ impl Configuration {
     }
 
     /// The patterns of a split, or `None` if the configuration lists no files.
-    pub fn patterns(&self, split: Option<&str>) -> Result<Option<Vec<Pattern>>> {
+    pub fn patterns(&self, split: Option<&str>) -> Result<Option<Vec<CardPattern>>> {
         if self.splits.is_empty() {
             return Ok(None);
         }
@@ -116,7 +116,7 @@ impl Configuration {
             let glob = GlobBuilder::new(&rest).literal_separator(true).build();
             let glob =
                 glob.map_err(|it| error!(Data, "the card of {}: {it}", self.base.display()))?;
-            Ok(Pattern {
+            Ok(CardPattern {
                 start: plain.iter().fold(self.base.clone(), |folder, part| folder.join(part)),
                 glob: (!rest.is_empty()).then(|| glob.compile_matcher()),
             })
@@ -125,7 +125,7 @@ impl Configuration {
     }
 }
 
-impl Pattern {
+impl CardPattern {
     /// As in `datasets`, a wildcard does not lead into a folder such as `__pycache__`.
     pub fn matches(&self, file: &Path) -> bool {
         let Some(glob) = &self.glob else { return file == self.start };

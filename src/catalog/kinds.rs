@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::left_out::{LeftOut, LeftOutBy};
+use super::left_out::{LeftOutBy, LeftOutFiles};
 use super::splits::is_only_a_split;
 use crate::error::{Error, Result, error, fail};
 use crate::format::roles::{self, Role};
@@ -27,7 +27,7 @@ pub fn data_among(
     folder: &Path,
     files: Vec<PathBuf>,
     format: Format,
-    left_out: &mut LeftOut,
+    left_out: &mut LeftOutFiles,
 ) -> Result<Vec<PathBuf>> {
     let files: Vec<_> = files.into_iter().map(|path| (roles::role(&path), path)).collect();
     let first_of = |roles: &[Role]| {

@@ -19,7 +19,7 @@ pub enum LeftOutBy {
     Link,
 }
 
-pub type LeftOut = Vec<(PathBuf, LeftOutBy)>;
+pub type LeftOutFiles = Vec<(PathBuf, LeftOutBy)>;
 
 impl LeftOutBy {
     pub fn name(self) -> &'static str {

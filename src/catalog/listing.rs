@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::left_out::LeftOut;
+use super::left_out::LeftOutFiles;
 use super::search::{FoundFile, search};
 use super::{splits, twins};
 use crate::error::{Result, fail};
@@ -23,7 +23,7 @@ pub struct Listing {
     /// The files in byte order of their paths, each once.
     pub files: Vec<Arc<DataFile>>,
     /// The other files under the given paths, each with the rule that leaves it out.
-    pub passed_over: LeftOut,
+    pub passed_over: LeftOutFiles,
     /// A held-out file that `data` names beside files for training, without `split="all"`.
     pub named_held_out: Option<PathBuf>,
     /// Whether a folder or a glob may have brought in a copy of some data, unasked.

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::card::{self, CARD, Configuration};
 use super::kinds;
-use super::left_out::{LeftOut, LeftOutBy};
-use super::splits::{Layout, below, names_a_split};
+use super::left_out::{LeftOutBy, LeftOutFiles};
+use super::splits::{SplitNames, below, names_a_split};
 use crate::error::{Result, fail};
 use crate::format;
 use crate::format::roles::{self, Role};
@@ -30,9 +30,9 @@ pub struct FoundFile {
 
 /// What one path of `data` leads to.
 #[derive(Default)]
-pub struct Findings {
+pub struct SearchResult {
     pub files: Vec<FoundFile>,
-    pub left_out: LeftOut,
+    pub left_out: LeftOutFiles,
     /// Whether the path names one file, which the user has thus chosen.
     pub is_named: bool,
 }
@@ -50,7 +50,7 @@ struct Search<'a> {
     /// The folders of saved `DatasetDict`s.
     saved: Vec<PathBuf>,
     has_met_card: bool,
-    findings: Findings,
+    findings: SearchResult,
 }
 
 /// A path that exists is taken as it is, even if it has a glob's characters in its name.
@@ -60,7 +60,7 @@ pub fn search(
     entry: &DataEntry,
     path: &Path,
     check_folder: &mut dyn FnMut(&Path) -> Result<()>,
-) -> Result<Findings> {
+) -> Result<SearchResult> {
     let shown = path.display();
     // Both sides of a holdout are cut from the training split.
     let split = entry.split.as_deref().filter(|_| entry.holdout.is_none());
@@ -81,7 +81,7 @@ pub fn search(
             );
         }
         let files = vec![FoundFile { path: named, kind, format: entry.format }];
-        return Ok(Findings { files, is_named: true, ..Findings::default() });
+        return Ok(SearchResult { files, is_named: true, ..SearchResult::default() });
     }
     let is_base = |it: &&Path| !is_pattern || !is_glob(it.as_os_str()) || it.is_dir();
     let mut search = Search {
@@ -93,7 +93,7 @@ pub fn search(
         unsorted: Vec::new(),
         saved: Vec::new(),
         has_met_card: false,
-        findings: Findings::default(),
+        findings: SearchResult::default(),
     };
     if is_pattern {
         search.take_matches(path)?
@@ -354,7 +354,7 @@ impl Search<'_> {
     /// Takes those of `files` whose names, below `base`, put them in the wanted split.
     fn take_split(&mut self, shown: &Path, base: &Path, files: Vec<FoundFile>) -> Result<()> {
         let paths = files.iter().map(|file| &*file.path).collect();
-        let layout = Layout { shown, base, files: paths, saved: &self.saved };
+        let layout = SplitNames { shown, base, files: paths, saved: &self.saved };
         let mut taken = layout.choose(self.split);
         // Files that are all held out were asked for by their folder, but not by a data set's name.
         if self.split.is_none() && taken.is_ok() && is_data_set_on_hub(shown) {

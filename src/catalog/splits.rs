@@ -73,7 +73,7 @@ fn telling(mut splits: Vec<Splits>) -> Vec<Splits> {
 }
 
 /// The files that one path of `data` has led to.
-pub struct Layout<'a> {
+pub struct SplitNames<'a> {
     /// The path, as messages show it.
     pub shown: &'a Path,
     /// Only what lies below this folder tells a file's split.
@@ -83,7 +83,7 @@ pub struct Layout<'a> {
     pub saved: &'a [PathBuf],
 }
 
-impl Layout<'_> {
+impl SplitNames<'_> {
     /// For each file, whether it belongs to the `wanted` split. Without one, the layout must leave no
     /// doubt about which files are for training.
     pub fn choose(&self, wanted: Option<&str>) -> Result<Vec<bool>> {

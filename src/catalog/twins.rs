@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::Path;
 
-use super::left_out::{LeftOut, LeftOutBy};
+use super::left_out::{LeftOutBy, LeftOutFiles};
 use crate::error::{Error, Result, error};
 use crate::format::roles::{self, Role};
 use crate::format::{DataFile, names};
@@ -12,7 +12,7 @@ use crate::format::{DataFile, names};
 const COMPARED_BYTES: u64 = 4 << 10;
 
 /// Keeps only the first of several paths to one file.
-pub fn drop_links(files: &mut Vec<DataFile>, left_out: &mut LeftOut) -> Result<()> {
+pub fn drop_links(files: &mut Vec<DataFile>, left_out: &mut LeftOutFiles) -> Result<()> {
     let filled = files.iter().enumerate().filter(|(_, file)| file.size() > 0);
     let mut firsts = HashMap::with_capacity_and_hasher(files.len(), ahash::RandomState::new());
     let mut is_link = vec![false; files.len()];

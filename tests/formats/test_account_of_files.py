@@ -76,7 +76,7 @@ def test_a_split_leaves_out_only_other_splits(tmp_path):
     training = "books.parquet gsm8k_train.jsonl web.jsonl"
     write(tmp_path, f"{training} gsm8k_test.jsonl dev.jsonl")
     for data in tmp_path, tmp_path / "*":
-        with pytest.raises(SettingsError, match='held-out data.*set split to "train"'):
+        with pytest.raises(SettingsError, match=r'held-out data.*set split to "train"'):
             read(data)
         assert read(data, split="train") == read(data, holdout=1e-9) == training.split()
         assert read(data, split="validation") == ["dev.jsonl"]
@@ -117,9 +117,8 @@ def test_an_older_state_names_the_setting_with_which_it_goes_on(tmp_path):
     write(tmp_path, "train.jsonl test.jsonl")
     with support.open_loader(JOB, data=tmp_path, split="all") as loader:
         state, rows = support.in_format_1(loader.state_dict()), list(map(support.digest, loader))
-    with support.open_loader(JOB, data=tmp_path) as loader:
-        with pytest.raises(batchring.StateError, match='as it did, set split="all"'):
-            loader.load_state_dict(state)
+    with pytest.raises(batchring.StateError, match='as it did, set split="all"'):
+        support.open_loader(JOB, data=tmp_path, state=state)
     assert support.read_digests(JOB, data=tmp_path, split="all", state=state) == rows
 
 
@@ -193,13 +192,13 @@ def test_nothing_is_taken_for_what_it_is_not(tmp_path):
     assert read(numbers, format="text") == ["12 30 42\n"]
 
     flat = save(tmp_path / "a.npy", npy([7, 8, 0] * 3))
-    with pytest.raises(SettingsError, match="do not have the tokenizer's EOS, 256.*set eos"):
+    with pytest.raises(SettingsError, match=r"do not have the tokenizer's EOS, 256.*set eos"):
         read(flat)
     assert support.read_documents(flat, eos=0) == [[7, 8, 0]] * 3
 
     stories = b"One.\n<|endoftext|>\nTwo.\n<|endoftext|>\n"
     for file in save(tmp_path / "a.txt", stories), save(tmp_path / "b.txt.gz", gz(stories)):
-        with pytest.raises(DataError, match="sets apart, and would be read as one.*set format"):
+        with pytest.raises(DataError, match=r"sets apart, and would be read as one.*set format"):
             read(file)
         assert len(support.read_documents(file, format="text")) == 1
     one = save(tmp_path / "c.txt", b"GPT-2 has <|endoftext|> as a token.\n<|endoftext|>\n")
@@ -233,8 +232,8 @@ def test_a_keyword_does_not_lose_to_a_job_file(tmp_path, name):
 def test_no_malformed_setting_shows_a_secret(tmp_path, url):
     """Each of these is refused before anything is fetched."""
     file = write(tmp_path, "a.jsonl") / "a.jsonl"
-    names = "tokenizer chat_template format eos seq_len holdout packing device fields tail".split()
-    wrong = [{name: value} for name in names for value in (url, [url], {url: url})]
+    names = "tokenizer chat_template format eos seq_len holdout packing device fields tail"
+    wrong = [{name: value} for name in names.split() for value in (url, [url], {url: url})]
     wrong += [
         {"data": it} for it in ([[url]], {"path": {"url": url}}, {url: 1}, {"path": [url, 1]})
     ]

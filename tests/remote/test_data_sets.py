@@ -117,7 +117,7 @@ def test_the_hub_a_bucket_and_a_folder_keep_one_account(tmp_path):
     for place in "lab/set", "bucket/set":
         write_set(tmp_path / place, None, "web gsm8k_train gsm8k_test _temporary/0/web")
     for data in "hf://datasets/lab/set", "s3://bucket/set", "s3://bucket/set/**/*.jsonl":
-        with pytest.raises(batchring.SettingsError, match="gsm8k_test.*set split"):
+        with pytest.raises(batchring.SettingsError, match=r"gsm8k_test.*set split"):
             names_read(data)
         assert names_read(data, split="train") == ["gsm8k_train", "web"]
         assert names_read(data, split="all") == ["gsm8k_test", "gsm8k_train", "web"]
@@ -137,7 +137,8 @@ def test_every_key_by_which_datasets_changes_rows_is_refused(tmp_path):
         import dataclasses, importlib
         for kind in "json", "csv", "parquet", "text", "arrow":
             module = importlib.import_module(f"datasets.packaged_modules.{kind}.{kind}")
-            print(*(it.name for it in dataclasses.fields(getattr(module, f"{kind.title()}Config"))))"""
+            config = getattr(module, f"{kind.title()}Config")
+            print(*(it.name for it in dataclasses.fields(config)))"""
     # These choose files, tune speed, give the types of columns, or say what to do about damage.
     others = """name version data_dir data_files description features use_threads block_size
         chunksize batch_size fragment_scan_options memory_map engine verbose newlines_in_values
