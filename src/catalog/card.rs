@@ -3,19 +3,22 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use globset::{GlobBuilder, GlobMatcher};
-use yaml_rust2::{Yaml, YamlLoader};
+use globset::GlobSet;
+use yaml_rust2::parser::Parser;
+use yaml_rust2::{Event, Yaml, YamlLoader};
 
 use super::splits::{below, no_such_split};
 use crate::error::{Result, error, fail};
 use crate::job::{ALL_SPLITS, Format, TRAIN_SPLIT};
-use crate::storage::{Storage, is_glob};
+use crate::storage::{Storage, glob, is_glob};
 use crate::text::{quoted_list, without_bom};
 
 pub const CARD: &str = "README.md";
 /// What this file says replaces what the card says.
 const CARD_APART: &str = ".huggingface.yaml";
 const MAX_CARD_BYTES: u64 = 16 << 20;
+const MAX_CARD_DEPTH: usize = 64;
+const MAX_COPIED_BYTES: usize = 16 << 20;
 const DEFAULT_CONFIG: &str = "default";
 /// The value of `config` that disregards the card.
 const NO_CONFIG: &str = "none";
@@ -50,7 +53,7 @@ pub struct Configuration {
 pub struct CardPattern {
     /// The file that it names, or the folder that holds all of its matches.
     pub start: PathBuf,
-    pub glob: Option<GlobMatcher>,
+    pub glob: Option<GlobSet>,
 }
 
 impl Configuration {
@@ -113,12 +116,13 @@ impl Configuration {
         let compile = |text: &String| {
             let plain: PathBuf = Path::new(text).iter().take_while(|it| !is_glob(it)).collect();
             let rest = below(&plain, Path::new(text)).to_string_lossy();
-            let glob = GlobBuilder::new(&rest).literal_separator(true).build();
-            let glob =
-                glob.map_err(|it| error!(Data, "the card of {}: {it}", self.base.display()))?;
+            let glob = glob::matcher(&rest);
+            let glob = glob.map_err(|it| {
+                error!(Data, "{}: a pattern in its {CARD}: {it}", self.base.display())
+            })?;
             Ok(CardPattern {
                 start: plain.iter().fold(self.base.clone(), |folder, part| folder.join(part)),
-                glob: (!rest.is_empty()).then(|| glob.compile_matcher()),
+                glob: (!rest.is_empty()).then_some(glob),
             })
         };
         texts.into_iter().map(compile).collect::<Result<_>>().map(Some)
@@ -198,6 +202,9 @@ fn read_configs(storage: &Storage, root: &Path) -> Result<Vec<Yaml>> {
             let path = file.path.display();
             error!(Data, "{path} is not a valid card ({cause}): set config to {NO_CONFIG:?}")
         };
+        if is_too_large_to_load(&yaml) {
+            return Err(invalid(&"it nests too deeply or repeats too much"));
+        }
         let documents = YamlLoader::load_from_str(&yaml).map_err(|cause| invalid(&cause))?;
         match documents.first().map(|card| merged(card)["configs"].clone()) {
             // Old cards list only the names of their script's configurations.
@@ -209,6 +216,41 @@ fn read_configs(storage: &Storage, root: &Path) -> Result<Vec<Yaml>> {
         }
     }
     Ok(Vec::new())
+}
+
+/// The library recurses for each level, and copies each value that has an anchor, and again for each
+/// alias. So a small card could overflow the daemon's stack or fill its memory.
+fn is_too_large_to_load(yaml: &str) -> bool {
+    let (mut parser, mut open) = (Parser::new_from_str(yaml), Vec::new());
+    let (mut anchored, mut bytes, mut copied) = (BTreeMap::new(), 0, 0);
+    while open.len() <= MAX_CARD_DEPTH && copied <= MAX_COPIED_BYTES {
+        let before = bytes;
+        bytes += size_of::<Yaml>();
+        // If the event ends a value, these are its anchor and the bytes before it.
+        let (anchor, start) = match parser.next_token().map(|(event, _)| event) {
+            Err(_) | Ok(Event::StreamEnd) => return false,
+            Ok(Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _)) => {
+                open.push((anchor, before));
+                continue;
+            }
+            Ok(Event::SequenceEnd | Event::MappingEnd) => open.pop().unwrap_or_default(),
+            Ok(Event::Scalar(text, _, anchor, _)) => {
+                bytes += text.len();
+                (anchor, before)
+            }
+            Ok(Event::Alias(anchor)) => {
+                let size = anchored.get(&anchor).unwrap_or(&0);
+                (bytes, copied) = (bytes + size, copied + size);
+                continue;
+            }
+            Ok(_) => continue,
+        };
+        if anchor > 0 {
+            anchored.insert(anchor, bytes - start);
+            copied += bytes - start;
+        }
+    }
+    true
 }
 
 fn front_matter(card: &str) -> String {

@@ -39,7 +39,9 @@ def write(folder, kinds):
             saving.write_megatron(folder / f"{number:02}", builtin_ids(texts))
         elif texts or kind != "parquet":
             save(folder / f"{number:02}.{kind}", WRITERS[kind](texts))
-    job = {"data": folder, "tokenizer": "builtin", "seq_len": 512, "micro_batch_size": 64}
+    # A folder that has token files beside records is refused.
+    data = sorted(folder.iterdir()) if len(kinds) > 1 else folder
+    job = {"data": data, "tokenizer": "builtin", "seq_len": 512, "micro_batch_size": 64}
     job |= {"shuffle_tokens": 100_000, "format": "paragraphs" if kinds == ["txt"] else "auto"}
     return job, documents
 
@@ -120,7 +122,8 @@ def test_the_order_of_version_1_is_the_one_in_the_manual(tmp_path):
             for index, documents in enumerate(blocks)
         ]
         expected += [[n] for _, _, documents in sorted(due) for n in documents]
-    job = {"data": tmp_path, "seq_len": 1, "micro_batch_size": 64, "shuffle_tokens": 1}
+    files = sorted(tmp_path.iterdir())
+    job = {"data": files, "seq_len": 1, "micro_batch_size": 64, "shuffle_tokens": 1}
     assert support.read_segments(job, seed=seed, stream_version=1) == expected
 
 

@@ -42,7 +42,7 @@ def test_csv_as_people_save_it(tmp_path):
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    assert tables.texts(tmp_path) == HARD * len(files)
+    assert tables.texts(tmp_path, keep_duplicates=True) == HARD * len(files)
 
 
 def test_a_space_after_each_delimiter_is_no_part_of_a_cell(tmp_path):
@@ -108,7 +108,7 @@ def test_arrow_in_every_container_and_type_of_string(tmp_path):
             options = pa.ipc.IpcWriteOptions(compression=codec)
             with writer(tmp_path / f"{n}.{name}", table.schema, options=options) as file:
                 file.write_table(table, max_chunksize=4)
-    assert tables.texts(tmp_path) == HARD * 10
+    assert tables.texts(tmp_path, keep_duplicates=True) == HARD * 10
 
 
 def test_damage_to_arrow_is_an_error_of_the_data_and_never_a_crash(tmp_path):

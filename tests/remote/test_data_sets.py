@@ -254,8 +254,8 @@ def test_refusals_name_the_next_step(name, settings, words, tmp_path, server):
 
 ALIASES = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12)]
 HUGE_CARDS = {
-    "aliases": ("\n".join(["a0: &a0 x", *ALIASES]), "repeats too much"),
-    "nesting": ("- " * 200_000 + "x", "nests too deeply"),
+    "aliases": ("\n".join(["configs: &a0 x", *ALIASES]), "repeats too much"),
+    "nesting": ("- " * 200_000 + "configs", "nests too deeply"),
     "pattern": (f"configs: [data_files: '{'?' * 500_000}']", "README.md: .*size limit|NFA"),
 }
 

@@ -36,7 +36,7 @@ def test_every_format_from_every_store(format, corpus, server, s3):
 
 @pytest.mark.parametrize("settings", [{"shuffle": False}, {"stream_version": 1}], ids=str)
 def test_other_orders(settings, corpus):
-    folders = ["jsonl", "zst", "parquet"]
+    folders, settings = ["jsonl", "zst", "parquet"], settings | {"keep_duplicates": True}
     local = stream([corpus / it for it in folders], **settings)
     assert stream([f"s3://bucket/{it}/" for it in folders], **settings) == local
 
@@ -45,8 +45,9 @@ def test_other_orders(settings, corpus):
     "pattern", ["zst/*/*.zst", "**/?.jsonl", "jsonl/a/0.jsonl", "{gz,zst}/e", "jsonl/a/b c+d.jsonl"]
 )
 def test_globs_match_what_they_match_locally(pattern, corpus, s3):
-    local = stream(corpus / pattern)
-    assert stream(f"s3://real/{pattern}") == stream(f"hf://datasets/lab/corpus/{pattern}") == local
+    places = [corpus, "s3://real", "hf://datasets/lab/corpus"]
+    local, on_s3, on_hub = (stream(f"{it}/{pattern}", keep_duplicates=True) for it in places)
+    assert on_s3 == on_hub == local
 
 
 def test_markers_of_folders_are_not_files(corpus, s3):
