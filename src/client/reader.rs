@@ -318,12 +318,14 @@ impl Reader {
         self.options.settings.form.arrays(header.shape)
     }
 
-    /// The form of this reader's batches.
+    /// The form of this reader's batches, and what made their ids.
     pub fn describe(&self) -> Value {
         let array =
             |array: Array| json!({"name": array.name(), "dtype": array.dtype, "ndim": array.ndim});
         json!({
             "settings": self.options.settings,
+            "packing": self.fingerprint().settings.get("packing"),
+            "tokenizer": self.setup.about.tokenizer,
             "gpu": self.options.gpu.map(|gpu| gpu.device.number),
             "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,
             "arrays": self.options.settings.form.arrays(Shape::default()).map(array).collect::<Value>(),

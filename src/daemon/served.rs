@@ -13,6 +13,7 @@ use crate::state::History;
 use crate::storage::Version;
 use crate::stream::Stream;
 use crate::sync::{Promise, Unpoisoned, Waiter, spawn};
+use crate::tokenize::Portrait;
 
 /// How long a daemon stays after its last reader, so that a loader made anew finds the tokenizer
 /// loaded.
@@ -147,6 +148,7 @@ impl OpenedStream {
             seq_len: stream.corpus.job.seq_len,
             vocab_size: stream.corpus.tokenizer.vocab_size(),
             pad_id: stream.corpus.tokenizer.pad_id(),
+            tokenizer: serde_json::json!(Portrait::of(&stream.corpus.tokenizer)),
             paths: sources().map(|source| source.name().to_owned()).collect(),
 
             saved_sources: stream.saved_sources.clone(),

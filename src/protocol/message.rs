@@ -107,6 +107,8 @@ pub struct About {
     pub seq_len: u32,
     pub vocab_size: u32,
     pub pad_id: u32,
+    /// A [`Portrait`](crate::tokenize::Portrait), which the client only passes on.
+    pub tokenizer: serde_json::Value,
     /// Each source's path.
     pub paths: Vec<String>,
 

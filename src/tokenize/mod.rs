@@ -7,6 +7,7 @@ mod definition;
 mod engine;
 mod error;
 mod json;
+mod portrait;
 mod special;
 mod tokenizer;
 mod unreached;
@@ -19,6 +20,7 @@ pub use definition::Definition;
 pub use engine::IdLists;
 pub use engine::id as token_id;
 pub use json::parse_json;
+pub use portrait::Portrait;
 pub use tokenizer::{Tokenizer, decode_builtin, missing, outside_vocabulary};
 
 pub use unreached::Unreached;

@@ -94,6 +94,10 @@ impl Chat {
         })
     }
 
+    pub fn jinja(&self) -> &Jinja {
+        &self.jinja
+    }
+
     /// Refuses a template in which answers cannot be found, and returns any warning about another.
     /// If the template fails on the trial's messages, it is judged by the data's `first` conversation.
     pub(super) fn try_out(&self, first: &Conversation, stops: &Stops) -> Result<Option<String>> {
