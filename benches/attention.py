@@ -56,6 +56,7 @@ def compare(data: Path, seq_len: int) -> None:
     plain = transformers.AutoModelForCausalLM.from_config(CONFIG, attn_implementation="sdpa")
     with batchring.Loader(data, seq_len=seq_len, micro_batch_size=1, packing="concat") as loader:
         packed, pairs = batchring.hf.prepare_model(copy.deepcopy(plain), loader), []
+        batchring.hf.prepare_model(plain, loader, check=False)
         for _ in range(1 + PAIRS):
             batch = next(loader)
             (theirs, expected), (ours, loss) = timed_pass(plain, batch), timed_pass(packed, batch)

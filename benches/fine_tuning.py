@@ -104,6 +104,8 @@ def training(data: Path, rounds: int) -> None:
     """One epoch over the same conversations, through forward, backward and the optimizer."""
     import torch
 
+    from batchring.hf import prepare_model
+
     layouts: dict[str, dict[str, Any]] = {
         "packed": {},
         "padded to the longest": {"packing": "pad", "alignment": 8},
@@ -116,6 +118,8 @@ def training(data: Path, rounds: int) -> None:
     for seed in range(rounds):
         for name, layout in layouts.items():
             with common.open_loader(data, seed=seed, **job, **layout) as loader:
+                # Unchecked, it keeps transformers' own attention for every layout.
+                prepare_model(model, loader, check=False)
                 batches = list(loader)
             start = time.perf_counter()
             for batch in batches:

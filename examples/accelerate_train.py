@@ -46,6 +46,8 @@ step_loss = torch.zeros((), device=accelerator.device)
 for batch in loader:
     if batch.step >= options.steps:
         break
+    # Under DeepSpeed, `backward` itself steps the optimizer whenever this is true.
+    accelerator.sync_gradients = batch.ends_step
     with contextlib.nullcontext() if batch.ends_step else accelerator.no_sync(model):
         loss = model(**batch.to(accelerator.device).for_transformers()).loss
         accelerator.backward(loss)

@@ -51,6 +51,8 @@ _KINDS = {
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "gpt_neox": {"intermediate_size": 48},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2},
+    "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
+    | {"dropout": 0.0, "init_std": 0.2},
     "bloom": {},
     "mpt": {},
     "falcon": {"alibi": True},
@@ -71,6 +73,14 @@ def tiny(kind, attention=None, **changes):
     config = transformers.AutoConfig.for_model(kind, **_SIZES | _KINDS[kind] | changes)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def encoder():
+    """A ModernBERT with the small weights that transformers gives a new one."""
+    sizes = _SIZES | {"initializer_range": 0.02, "intermediate_size": 48, "pad_token_id": 0}
+    torch.manual_seed(0)
+    config = transformers.ModernBertConfig(**sizes, cls_token_id=1, sep_token_id=2)
+    return transformers.ModernBertForMaskedLM(config)
 
 
 def run_alone(model, documents):

@@ -1,6 +1,6 @@
 """Runs the code of a Markdown page as written, from top to bottom, in the current folder.
 
-    python pages.py PAGE.md
+    python pages.py PAGE.md [--python-only]
 
 | A block                           | Is                                                        |
 |-----------------------------------|-----------------------------------------------------------|
@@ -12,7 +12,7 @@
 | after `<!-- not run: REASON -->`  | passed over, as is a block in any other language          |
 
 In what must be printed, `...` stands for any text. A command must succeed, unless the page shows
-an `error:` for it.
+an `error:` for it. `--python-only` is for several ranks, in the folder that a whole run has left.
 """
 
 import contextlib
@@ -49,14 +49,14 @@ def run_shell(script, where, should_fail=False):
     return done.stdout
 
 
-def run_page(page):
+def run_page(page, is_python_only):
     """Returns the number of blocks that were run."""
     text, namespace, count = page.read_text(), {"__name__": "__main__"}, 0
     for block in BLOCK.finditer(text):
         language, code = block["language"], block["code"]
         line = text.count("\n", 0, block.start("code"))
         where = f"{page}:{line}"
-        if block["skip"]:
+        if block["skip"] or (is_python_only and (language != "python" or FILE_NAME.match(code))):
             continue
         if name := FILE_NAME.match(code):
             Path(name[1]).write_text(code)
@@ -65,6 +65,7 @@ def run_page(page):
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 # The blank lines make a traceback name the page's own line.
                 exec(compile("\n" * line + code, page, "exec"), namespace)
+            print(printed.getvalue(), end="", flush=True)
             if block["output"] is not None:
                 compare(block["output"], printed.getvalue(), where)
         elif language == "sh":
@@ -82,5 +83,5 @@ if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)
     # Any trainer may get this warning on a busy machine.
     warnings.filterwarnings("ignore", "the trainer waited for data")
-    if not run_page(Path(sys.argv[1])):
+    if not run_page(Path(sys.argv[1]), "--python-only" in sys.argv):
         sys.exit(f"{sys.argv[1]} has no code to run")

@@ -4,9 +4,11 @@ The README and every page in docs/guides are run in a scratch folder that has th
 `examples`. A page that needs more has a function in `SET_UP`, which gets that folder and the one
 that is served on loopback as the hub and the buckets. For batchring and for transformers, a hub
 name that exists as a path is a path. So models and tokenizers are folders under their hub names.
+The Python of the guides that train a model is then run again, on two ranks.
 """
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -17,12 +19,13 @@ import pytest
 import support
 import zstandard
 from remote import corpora, servers
-from trainers.launching import free_port
+from trainers.launching import ON_CPU, TORCHRUN, free_port, launch
 
 pytestmark = [pytest.mark.network, pytest.mark.slow]
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs/guides").glob("*.md"))]
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINING = ("pre-train", "fine-tune")
 WEIGHTS = shutil.ignore_patterns("*.safetensors")
 
 
@@ -81,4 +84,16 @@ def test_a_page_runs_as_written(page, tmp_path, server):
     if page.stem in SET_UP:
         SET_UP[page.stem](folder, server.folder)
     runner = Path(__file__).with_name("pages.py")
-    support.run(sys.executable, runner, page, cwd=folder, env=environment(server, tmp_path))
+    env = environment(server, tmp_path)
+    alone = support.run(sys.executable, runner, page, cwd=folder, env=env).stdout
+    if page.stem in TRAINING:
+        command = [*TORCHRUN, *launch(free_port(), processes=2), runner, page, "--python-only"]
+        # Without a GPU, accelerate starts a process group only if it is told to.
+        env |= ON_CPU | {"ACCELERATE_USE_CPU": "true"}
+        losses = validation_losses(support.run(*command, cwd=folder, env=env).stdout)
+        assert losses == pytest.approx(validation_losses(alone) * 2, abs=2e-4)
+        assert len(losses) == 2 * page.read_text().count("validation loss")
+
+
+def validation_losses(printed):
+    return [float(it) for it in re.findall(r"validation loss (\S+)", printed)]

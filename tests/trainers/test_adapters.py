@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 import batchring
+from batchring.hf import prepare_model
 
 LENGTHS = [9, 2, 14, 7, 5, 11, 3]
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -28,7 +29,9 @@ def test_a_packed_batch_trains_as_its_documents_alone(numbered, kind, attention,
     loss.backward()
     gradients = models.take_gradients(model)
 
-    [batch] = batchring.Loader(**job)
+    [batch] = loader = batchring.Loader(**job)
+    # Unchecked, the model keeps transformers' own attention.
+    prepare_model(model, loader, check=False)
     output = model(**batch.for_transformers(flatten=flatten))
     output.loss.backward()
     assert_close(output.loss, loss)
@@ -42,7 +45,7 @@ def test_a_packed_batch_trains_as_its_documents_alone(numbered, kind, attention,
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 def test_batches_of_2_and_98_targets_give_the_gradient_of_one_with_100(numbered, world_size):
     job, documents = numbered([3, 99], seq_len=100, micro_batch_size=1, global_batch_size=4)
-    model = models.tiny("llama")
+    model = prepare_model(models.tiny("llama"), batchring.Loader(**job))
     models.run_alone(model, documents)[1].backward()
     expected, losses = models.take_gradients(model), {}
     for rank in range(world_size):
@@ -56,8 +59,8 @@ def test_batches_of_2_and_98_targets_give_the_gradient_of_one_with_100(numbered,
 
 def test_a_step_without_targets_has_no_loss(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"input_ids": [5]}')
-    [batch] = batchring.Loader(tmp_path, seq_len=4, micro_batch_size=2)
-    assert models.tiny("llama")(**batch.for_transformers()).loss == 0
+    [batch] = loader = batchring.Loader(tmp_path, seq_len=4, micro_batch_size=2)
+    assert prepare_model(models.tiny("llama"), loader)(**batch.for_transformers()).loss == 0
 
 
 def test_flash_attentions_arguments_are_those_that_transformers_derives(numbered):

@@ -32,23 +32,9 @@ ISOLATED = [kind for kind, outcome in TABLE.items() if outcome != "refused"]
 REFUSED = [kind for kind, outcome in TABLE.items() if outcome == "refused"]
 
 
-def summed_loss(output, inputs):
-    targets = inputs["labels"].roll(-1, 1).flatten()
-    loss = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), targets, reduction="sum")
-    return loss / inputs["num_items_in_batch"]
-
-
-def prepare(model, loader, recwarn):
-    """Prepares it, and gives the loss that its user is then told to use."""
-    assert prepare_model(model, loader) is model
-    if any("ignores num_items_in_batch" in str(it.message) for it in recwarn):
-        return summed_loss
-    return lambda output, _: output.loss
-
-
 @pytest.mark.parametrize("way", ["plain", "lora-checkpointed"])
 @pytest.mark.parametrize("kind", ISOLATED)
-def test_a_packed_batch_trains_as_its_documents_alone(numbered, recwarn, kind, way):
+def test_a_packed_batch_trains_as_its_documents_alone(numbered, kind, way):
     job, documents = numbered(LENGTHS, seq_len=24, micro_batch_size=4)
     model, loader = models.tiny(kind).train(), batchring.Loader(**job)
     own, ids = model.config._attn_implementation, torch.tensor(documents[:1])
@@ -57,15 +43,15 @@ def test_a_packed_batch_trains_as_its_documents_alone(numbered, recwarn, kind, w
         model = with_lora(model)
     before = model(ids, use_cache=False).logits
 
-    loss_of = prepare(model, loader, recwarn)
+    assert prepare_model(model, loader) is model
     assert model.config._attn_implementation in ATTENTIONS.get(TABLE[kind], [own])
     # The documents alone are the reference, so they must be what they were.
     assert_close(model(ids, use_cache=False).logits, before, **CLOSE)
-    assert_trains_as_alone(model, loader, documents, loss_of)
+    assert_trains_as_alone(model, loader, documents)
 
 
 @pytest.mark.parametrize("kind", REFUSED)
-def test_a_model_that_leaks_is_refused_with_advice_that_works(numbered, recwarn, kind):
+def test_a_model_that_leaks_is_refused_with_advice_that_works(numbered, kind):
     job, documents = numbered(LENGTHS, seq_len=24, micro_batch_size=8)
     model, packed = models.tiny(kind).train(), batchring.Loader(**job)
     own = model.config._attn_implementation
@@ -75,7 +61,7 @@ def test_a_model_that_leaks_is_refused_with_advice_that_works(numbered, recwarn,
     assert model.config._attn_implementation == own
 
     loader = batchring.Loader(**job, packing="pad", alignment=4)
-    assert_trains_as_alone(model, loader, documents, prepare(model, loader, recwarn))
+    assert_trains_as_alone(prepare_model(model, loader), loader, documents)
     with pytest.raises(batchring.SettingsError, match="several documents in a row"):
         model(**next(packed).for_transformers())
 

@@ -8,9 +8,11 @@ from pathlib import Path
 import models
 import pytest
 import support
+import tokenizers
 import torch
 import transformers
 from launching import ON_CPU, TORCHRUN, free_port, launch
+from numbered_chats import TEMPLATE, write_chats
 from saving import gz, save
 from torch.testing import assert_close
 
@@ -178,6 +180,55 @@ def test_a_loader_that_has_moved_resumes_or_goes_on(tmp_path, job, expected):
     assert 2 < epochs[0] < 3 and epochs[-1] == 4
 
 
+def test_a_skip_holds_or_is_refused(tmp_path, job, expected):
+    def train(checkpoint=None, state=None, skip=0, **changes):
+        trainer, steps = make_trainer(job, tmp_path, save_steps=2, **changes), []
+        loader = trainer.train_dataset
+        if state:
+            loader.load_state_dict(state)
+        loader.skip_steps(skip)
+        trainer.model.register_forward_pre_hook(lambda *_: steps.append(loader.state_dict()))
+        trainer.train(checkpoint and str(tmp_path / checkpoint))
+        return steps[::STEP_ROWS]
+
+    whole = train(skip=1)
+    assert len(whole) == len(expected[0]) - 1
+    # The same script again, as after a crash.
+    assert train("checkpoint-2", skip=1, save_strategy="no") == whole[2:]
+    for state, skip in [(whole[1], 1), (None, 2)]:
+        with pytest.raises(batchring.StateError, match=r"was moved.*ignore_data_skip=True"):
+            train("checkpoint-2", state, skip)
+    skipped = train("checkpoint-2", whole[1], 1, ignore_data_skip=True)
+    assert 0 < len(skipped) <= len(whole[2:]) and skipped == whole[-len(skipped) :]
+
+
+def test_the_tokenizer_that_is_saved_is_the_loaders(tmp_path, job):
+    def make(tokenizer, **changes):
+        return make_trainer(job | changes, tmp_path, options={"processing_class": tokenizer})
+
+    def load():
+        return transformers.AutoTokenizer.from_pretrained(job["tokenizer"])
+
+    padded, longer, splitting = load(), load(), load()
+    padded.add_special_tokens({"pad_token": "<filler>"})
+    make(padded)
+    longer.add_tokens(["tide"])
+    splitting.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Digits(True)
+    for tokenizer, said in [(longer, r"it has \d+ ids"), (splitting, "other ids")]:
+        with pytest.raises(batchring.SettingsError, match=f"{said}.*tokenizer=processing_class"):
+            make(tokenizer)
+        make_trainer(
+            job | {"tokenizer": tokenizer}, tmp_path, options={"processing_class": tokenizer}
+        )
+
+    chats = write_chats(tmp_path / "chats.jsonl", 2)
+    (tmp_path / "template.jinja").write_text(TEMPLATE)
+    other = load()
+    other.chat_template = "{{ messages }}"
+    make(other, data=chats, chat_template=tmp_path / "template.jinja").save_model()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == TEMPLATE
+
+
 def test_a_model_that_leaks_is_mended_or_refused(tmp_path, job):
     bloom = make_trainer(job, tmp_path, model=models.tiny("bloom"))
     assert batchring.check_isolation(bloom.model, bloom.train_dataset)
@@ -193,15 +244,18 @@ def test_a_model_that_leaks_is_mended_or_refused(tmp_path, job):
         padded.evaluate(batchring.Loader(**job, micro_batch_size=1))
 
 
-def test_a_model_that_cannot_be_checked_is_warned_of_before_its_first_step(tmp_path, job):
+def test_a_model_that_cannot_be_checked_is_refused_before_its_first_step(tmp_path, job):
     def insist(_, arguments, options):
         options["position_ids"]
 
     model = models.tiny("llama")
     model.register_forward_pre_hook(insist, with_kwargs=True)
     trainer = make_trainer(job, tmp_path, model=model, max_steps=1, save_strategy="no")
-    with pytest.warns(RuntimeWarning, match="could not check"):
+    with pytest.raises(batchring.SettingsError, match=r"could not check.*prepare_model=False"):
         trainer.train()
+    assert trainer.state.global_step == 0
+    options = {"options": {"prepare_model": False}, "max_steps": 1, "save_strategy": "no"}
+    assert make_trainer(job, tmp_path, model=model, **options).train().global_step == 1
 
 
 def test_each_model_of_model_init_is_prepared(tmp_path, job):
@@ -244,6 +298,15 @@ def test_what_would_go_wrong_is_refused(tmp_path, job):
         make_trainer(job | {"rank": 1, "world_size": 2}, tmp_path)
     with pytest.raises(batchring.SettingsError, match="set max_steps"):
         make_trainer(job | {"repeat": True}, tmp_path)
+    with pytest.raises(batchring.SettingsError, match="make the loader with seed=3"):
+        make_trainer(job, tmp_path, data_seed=3)
+    make_trainer(job | {"seed": 3}, tmp_path, data_seed=3)
+    staged = models.tiny("llama")
+    staged.config.distributed_config = transformers.distributed.DistributedConfig(pp_size=2)
+    with pytest.raises(batchring.SettingsError, match="leave pp_size out"):
+        make_trainer(job, tmp_path, model=staged)
+    with pytest.raises(batchring.SettingsError, match="sees later tokens"):
+        make_trainer(job, tmp_path, model=models.encoder())
     trainer = make_trainer(job | {"repeat": True}, tmp_path, max_steps=7, save_strategy="no")
     assert trainer.train().global_step == 7
     with pytest.raises(batchring.SettingsError, match="never end"):

@@ -13,6 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import batchring
+from batchring.hf import prepare_model
 from batchring.lightning import DataModule
 
 EPOCHS = 3
@@ -156,9 +157,9 @@ def test_a_run_that_max_steps_stopped_goes_on_inside_its_epoch(tmp_path, job):
 
 
 class Llama(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, loader):
         super().__init__()
-        self.llama = models.tiny("llama")
+        self.llama = prepare_model(models.tiny("llama"), loader)
 
     def training_step(self, batch):
         return self.llama(**batch.for_transformers()).loss
@@ -174,7 +175,8 @@ def test_accumulated_losses_give_the_gradient_of_the_documents_alone(job, precis
     models.run_alone(expected, list(itertools.chain(*rows)))[1].backward()
     torch.optim.SGD(expected.parameters(), lr=1).step()
 
-    module, options = Llama(), {"accumulate_grad_batches": 4, "precision": precision}
+    module = Llama(batchring.Loader(**job))
+    options = {"accumulate_grad_batches": 4, "precision": precision}
     data = data_module(job, validates=False, global_batch_size=4)
     lightning.Trainer(**QUIET, **options, max_epochs=1).fit(module, data)
     assert_close(module.llama.float().state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-4)

@@ -68,28 +68,28 @@ def test_the_adapters_pass_no_number_that_changes(job):
         assert batch.for_varlen()["max_seqlen_q"] == batch.for_varlen("torch")["max_k"] == 16
 
 
-@pytest.mark.parametrize("is_prepared", [False, True])
-def test_torch_compiles_a_model_once(numbered, is_prepared):
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_torch_compiles_a_model_once(numbered, is_checked):
     job, _ = numbered(support.random_lengths(0, 30, 14), device="cpu")
     model, graphs = models.tiny("mistral"), []
-    if is_prepared:
-        batchring.hf.prepare_model(model, batchring.Loader(**job))
+    batchring.hf.prepare_model(model, batchring.Loader(**job), check=is_checked)
 
     def backend(graph, _):
         graphs.append(graph)
         return graph
 
-    def count_graphs(**settings):
+    def count_graphs(adapt=batchring.Batch.for_transformers, **settings):
         torch.compiler.reset()
         graphs.clear()
         compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
         batches = list(batchring.Loader(**job, **settings))
         assert len({batch.max_seqlen for batch in batches}) > 2
         for batch in batches if settings else batches[:3]:
-            inputs = batch.for_transformers()
+            inputs = adapt(batch)
             assert_close(compiled(**inputs).loss, model(**inputs).loss)
         return len(graphs)
 
     assert count_graphs(max_segments=12) == 1
-    if is_prepared:
+    if is_checked:
+        assert count_graphs(dict, max_segments=12) == 1
         assert count_graphs() > 1

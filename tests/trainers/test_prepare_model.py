@@ -59,6 +59,34 @@ def test_a_faint_leak_is_told_from_rounding(job, dtype):
         assert model.config._attn_implementation in ("batchring_sdpa", "batchring_eager")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("scale", [0, 1e-6, 1e-2])
+def test_weights_that_are_zero_or_small_hide_no_leak_and_come_back(job, scale, dtype):
+    loader = batchring.Loader(**job[0])
+    mamba, bloom = models.tiny("mamba").to(dtype), models.tiny("bloom").to(dtype)
+    for name, weight in (*mamba.named_parameters(), *bloom.named_parameters()):
+        if name.endswith(("out_proj.weight", "dense.weight", "conv1d.weight")):
+            weight.data *= scale
+    weights = copy.deepcopy([mamba.state_dict(), bloom.state_dict()])
+    with pytest.raises(batchring.SettingsError, match="see those before it"):
+        prepare_model(mamba, loader)
+    assert prepare_model(bloom, loader).config._attn_implementation == "batchring_mask"
+    assert_close([mamba.state_dict(), bloom.state_dict()], weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_new_encoder_still_sees_all_of_its_own_document(job, dtype):
+    [batch] = loader = batchring.Loader(**job[0])
+    model = prepare_model(models.encoder().to(dtype), loader).float().eval()
+    for weight in model.parameters():
+        weight.data.normal_(std=0.3)
+    logits = model(**batch.for_transformers()).logits.flatten(0, 1)
+    ids = batch["input_ids"].ravel().tolist()
+    for document in job[1]:
+        start, alone = ids.index(document[0]), model(torch.tensor([document])).logits[0]
+        assert_close(logits[start : start + len(document)], alone, **CLOSE)
+
+
 @pytest.mark.parametrize("kind", ["mistral", "bloom"])
 @pytest.mark.parametrize(
     "change",
@@ -152,7 +180,11 @@ def test_any_module_is_checked_and_only_what_works_is_advised(job):
     loader = batchring.Loader(**job[0])
     with pytest.raises(batchring.SettingsError, match=r"Recurrent.*pass flatten=True"):
         prepare_model(Recurrent(heeds_seq_idx=True), loader)
-    prepare_model(Recurrent(heeds_seq_idx=True), loader, flatten=True)
+    flat = prepare_model(Recurrent(heeds_seq_idx=True), loader, flatten=True)
+    batch = next(loader).to("cpu")
+    assert_close(flat(**batch), flat(**batch.for_transformers(flatten=True)))
+    with pytest.raises(batchring.SettingsError, match=r"for_transformers\(flatten=True\)"):
+        flat(**batch.for_transformers())
     with pytest.raises(batchring.SettingsError, match=r'leave flatten out.*packing="pad"'):
         prepare_model(Recurrent(heeds_seq_idx=False), loader, flatten=True)
     with pytest.raises(batchring.SettingsError, match=r"could not check.*load its weights"):

@@ -7,6 +7,7 @@ import models
 import peft
 import pytest
 import support
+import torch
 import transformers
 import trl
 from numbered_chats import TEMPLATE, write_chats
@@ -85,6 +86,28 @@ def test_it_gives_trls_own_loss(tmp_path, job, tokenizer, kind, has_lora, loss_t
         assert logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-3), key
     assert_close(ours.model.state_dict(), theirs.model.state_dict(), **CLOSE)
     assert ours.evaluate(held_out)["eval_loss"] == logged(ours, "eval_loss")[1]
+
+
+@pytest.mark.parametrize("trainer_class", ["Trainer", "SFTTrainer"])
+def test_a_routers_loss_weighs_the_same_however_a_step_is_cut(tmp_path, tokenizer, trainer_class):
+    """The rows are equal, and so is the router's loss on any of them. The step has filler too."""
+    data = tmp_path / "data.jsonl"
+    data.write_text((json.dumps({"input_ids": list(range(5, 11))}) + "\n") * 3)
+
+    def train(rows):
+        model = models.tiny("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+        loader = batchring.Loader(data, seq_len=8, micro_batch_size=rows, global_batch_size=6)
+        arguments = config(tmp_path, max_steps=1, gradient_accumulation_steps=6 // rows)
+        make = getattr(batchring.hf, trainer_class)
+        loss = make(model, arguments, None, loader, processing_class=tokenizer).train()[1]
+        return loss, model.state_dict()
+
+    ids = torch.arange(5, 11)[None]
+    alone = models.tiny("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    whole = train(6)
+    assert whole[0] == pytest.approx(alone(ids, labels=ids).loss.item(), rel=1e-4)
+    for rows in (1, 2):
+        assert_close(train(rows), whole, **CLOSE)
 
 
 @pytest.mark.filterwarnings("ignore:`return_outputs=True`")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from . import _accelerate
 from ._errors import SettingsError
 from ._native import CONSTANTS
 
@@ -14,30 +15,66 @@ if TYPE_CHECKING:
     from ._batch import Batch
 
 IGNORED_LABEL = -100
-_BY_TOKEN = ("input_ids", "labels", "position_ids")
+BY_TOKEN = ("input_ids", "labels", "position_ids")
 
-# The checked settings of the reader that a batch came from.
+# The checked settings of the reader that a batch came from, and its job's `packing`.
 Reader: TypeAlias = Mapping[str, Any]
 
 
 def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, Any]:
-    import torch
-
     need_whole_rows(reader, "for_transformers")
-    *by_token, boundaries = tensors(batch, "for_transformers", *_BY_TOKEN, "cu_seqlens")
+    *by_token, boundaries = tensors(batch, "for_transformers", *BY_TOKEN, "cu_seqlens")
+    targets = _step_targets(batch, reader, boundaries)
+    if "averaged_batches" not in reader:
+        targets = _accelerate.allow_for(targets, step_batches(reader), batch.ends_step)
     longest = _longest(batch, reader, "for_transformers")
+    return transformers_inputs(by_token, boundaries, longest, targets, flatten)
+
+
+def note(batch: Batch, reader: Reader, ids: Any) -> dict[str, Any]:
+    """What a prepared model needs to know when it is called with these `input_ids`."""
+    known: dict[str, Any] = {"is_packed": packs_rows(reader)}
+    try:
+        need_whole_rows(reader, "model")
+        positions, boundaries = tensors(batch, "model", "position_ids", "cu_seqlens")
+    except SettingsError as lack:
+        return known | {"lack": str(lack)}
+    return known | {
+        "position_ids": positions if positions.shape == ids.shape else positions.view_as(ids),
+        "cu_seqlens": boundaries,
+        "longest": positions.shape[1] if _has_fixed_shapes(reader) else batch.max_seqlen,
+        "targets": _step_targets(batch, reader, boundaries),
+        "has_trainer": "averaged_batches" in reader,
+        "step_batches": step_batches(reader),
+        "ends_step": batch.ends_step,
+    }
+
+
+def _step_targets(batch: Batch, reader: Reader, boundaries: Any) -> Any:
     # Ranks average their gradients, and Lightning averages over a step's batches too. Dividing the
     # step's targets by those numbers cancels both.
     targets = max(batch.step_targets, 1) / reader["world_size"] / reader.get("averaged_batches", 1)
-    if _has_fixed_shapes(reader):
-        targets = boundaries.new_full((), targets, dtype=torch.float32)
-    return transformers_inputs(by_token, boundaries, longest, targets, flatten)
+    if not _has_fixed_shapes(reader):
+        return targets
+    import torch
+
+    return boundaries.new_full((), targets, dtype=torch.float32)
+
+
+def step_batches(reader: Reader) -> int | None:
+    """The number of one rank's batches in a step, if all steps have the same."""
+    rows = reader.get("global_batch_size")
+    return rows and -(-rows // (reader["micro_batch_size"] * reader["world_size"]))
+
+
+def packs_rows(reader: Reader) -> bool:
+    return reader["packing"] not in ("pad", "crop")
 
 
 def transformers_inputs(
     by_token: list[Any], boundaries: Any, longest: int, targets: Any, flatten: bool
 ) -> dict[str, Any]:
-    inputs = dict(zip(_BY_TOKEN, by_token, strict=True))
+    inputs = {name: it for name, it in zip(BY_TOKEN, by_token, strict=True) if it is not None}
     if flatten:
         inputs = {name: tensor.view(1, -1) for name, tensor in inputs.items()}
         inputs["seq_idx"] = ((inputs["position_ids"] == 0).cumsum(1) - 1).int()
@@ -83,7 +120,7 @@ def for_flex(batch: Batch, reader: Reader) -> Any:
         return (key <= query) & (query - key <= reach[row, query])
 
     return BlockMask(
-        **{name: _tensor(table) for name, table in tables.items()},
+        **{name: as_tensor(table) for name, table in tables.items()},
         seq_lengths=(width, width),
         BLOCK_SIZE=(CONSTANTS["block_tokens"],) * 2,
         mask_mod=sees,
@@ -99,7 +136,7 @@ def moved(arrays: Mapping[str, Any], device: Any, non_blocking: bool) -> dict[st
     return {
         name: moved(array, device, non_blocking)
         if isinstance(array, Mapping)
-        else _tensor(array).to(device, non_blocking=non_blocking)
+        else as_tensor(array).to(device, non_blocking=non_blocking)
         for name, array in arrays.items()
     }
 
@@ -108,7 +145,7 @@ def shifted_labels(batch: Batch, caller: str) -> Any:
     """The target at each position, from either field of labels."""
     if "labels" in batch and "shift_labels" not in batch:
         # A row's first label is always ignored, so it serves as the last target.
-        return _tensor(batch["labels"]).roll(-1, 1)
+        return as_tensor(batch["labels"]).roll(-1, 1)
     return tensors(batch, caller, "shift_labels")[0]
 
 
@@ -119,17 +156,17 @@ def tensors(batch: Batch, caller: str, *names: str) -> list[Any]:
             f"{caller}() needs {' and '.join(missing)}: "
             f"make the loader with fields={[*batch, *missing]}"
         )
-    return [_tensor(batch[name]) for name in names]
+    return [as_tensor(batch[name]) for name in names]
 
 
-def _tensor(array: Any) -> Any:
+def as_tensor(array: Any) -> Any:
     import torch
 
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
 
 
 def _has_fixed_shapes(reader: Reader) -> bool:
-    return "max_segments" in reader
+    return reader.get("max_segments") is not None
 
 
 def _longest(batch: Batch, reader: Reader, caller: str) -> int:

@@ -1,10 +1,12 @@
 """A batch: its arrays, position and counts."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
-from . import _adapters, _megatron
+from . import _adapters, _guard, _megatron
 
 
 # Lightning rebuilds a batch to cast its tensors. It can rebuild a dataclass, but not this mapping.
@@ -25,9 +27,12 @@ class Batch(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return self._arrays[name]
+            array = self._arrays[name]
         except KeyError:
             raise KeyError(f"{name!r} is not among this loader's fields, {list(self)}") from None
+        if name == "input_ids":
+            self._watch(array)
+        return array
 
     def __contains__(self, name: object) -> bool:
         return name in self._arrays
@@ -95,10 +100,13 @@ class Batch(Mapping[str, Any]):
     def for_transformers(self, *, flatten: bool = False) -> dict[str, Any]:
         """Arguments with which a transformers model treats each document as if it were alone.
 
-        Its loss is then this batch's share of the step's, for ranks that average their gradients.
+        The model must have been through `batchring.hf.prepare_model`. Its loss is then this batch's
+        share of the step's, for ranks that average their gradients.
         `flatten` joins the rows into one and adds `seq_idx`, for state-space and hybrid models.
         """
-        return _adapters.for_transformers(self, self._reader, flatten)
+        inputs = _adapters.for_transformers(self, self._reader, flatten)
+        self._watch(inputs["input_ids"])
+        return inputs
 
     def for_varlen(self, kernel: Literal["flash-attn", "torch"] = "flash-attn") -> dict[str, Any]:
         """What follows q, k and v in `flash_attn_varlen_func`, or in torch's `varlen_attn`."""
@@ -118,6 +126,10 @@ class Batch(Mapping[str, Any]):
         if cp_rank is None and cp_size is None:
             return _megatron.by_row(self, self._reader)
         return _megatron.share(self, self._reader, cp_rank, cp_size)
+
+    def _watch(self, ids: Any) -> None:
+        if _guard.MODELS_MODULE in sys.modules:
+            _guard.watch(ids, partial(_adapters.note, self, self._reader, ids))
 
     def _with_field(self, name: str, array: Any) -> "Batch":
         return replace(self, _arrays={**self._arrays, name: array})

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from . import _adapters
+from . import _adapters, _guard
 from ._batch import Batch
 from ._errors import SettingsError
 from ._loader import Loader
@@ -52,7 +52,7 @@ def check_isolation(model: Any, loader: Loader, inputs: Inputs | None = None) ->
     default is `batch.for_transformers()`. The loader and the model are left as they were.
     """
     batch, documents = _find_packed_batch(loader)
-    with evaluating(model):
+    with evaluating(model), _guard.lifted():
         found = _examine(model, batch, documents, inputs or Batch.for_transformers)
     if not found:
         warnings.warn(str(found), RuntimeWarning, stacklevel=2)
@@ -85,7 +85,7 @@ def is_half(model: Any) -> bool:
 
 def _find_packed_batch(loader: Loader) -> tuple[Batch, list[slice]]:
     """A batch, and for some of its flattened rows the last document that follows another."""
-    state = loader.state_dict()
+    state, is_moved = loader.state_dict(), loader._is_moved
     try:
         for batch in itertools.islice(loader, _BATCHES_SEARCHED):
             ids, boundaries = _adapters.tensors(batch, "check_isolation", "input_ids", "cu_seqlens")
@@ -100,6 +100,7 @@ def _find_packed_batch(loader: Loader) -> tuple[Batch, list[slice]]:
                 return batch, list(last_in_row.values())[:_ROWS_CHECKED]
     finally:
         loader.load_state_dict(state)
+        loader._is_moved = is_moved
     raise SettingsError(
         "none of this loader's next rows holds two documents, so there is nothing to check: "
         'use packing "best-fit" or "concat", and a seq_len above the length of most documents'
@@ -175,10 +176,16 @@ def sample_logits(model: Any, inputs: Mapping[str, Any]) -> Any:
     device = next(model.parameters()).device
     moved = {name: it.to(device) if hasattr(it, "to") else it for name, it in inputs.items()}
     moved.pop("labels", None)
-    output = model(**moved)
-    logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+    logits = logits_of(model(**moved))
     sample = logits[..., :: max(logits.shape[-1] // _LOGITS_KEPT, 1)]
     return sample.flatten(0, -2).float().cpu().clone()
+
+
+def logits_of(output: Any) -> Any:
+    """A model's logits, or the last hidden states of one that has no head."""
+    if isinstance(output, Mapping):
+        return output["logits"] if "logits" in output else output["last_hidden_state"]
+    return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
 
 
 def distances(found: Any, expected: Any) -> Any:

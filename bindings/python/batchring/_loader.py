@@ -106,7 +106,11 @@ class Loader:
         view = _arrays.View(form)
         self._view = view.buffer
         self._gpu: int | None = form["gpu"]
+        form["settings"]["packing"] = form["packing"]
         self._reader_settings: Mapping[str, Any] = form["settings"]
+        self._tokenizer: Mapping[str, Any] = form["tokenizer"]
+        # Whether the position was set, and not reached by reading. A trainer clears it.
+        self._is_moved = self._has_loaded
         self._ahead = _cuda.Ahead(form, torch, self._reader) if on_gpu else None
         if on_gpu:
             self._current_stream = _cuda.stream_getter(torch, form["gpu"])
@@ -347,6 +351,7 @@ class Loader:
         with self._lock:
             self._call(function, *arguments)
             self._loops = Loops()
+            self._is_moved = True
 
     def _check(self, status: int) -> None:
         if status != OK and not self._reader:

@@ -10,11 +10,11 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import (
     and_masks,
@@ -23,67 +23,20 @@ from transformers.masking_utils import (
     sdpa_mask,
 )
 
-from .._adapters import IGNORED_LABEL
-from .._attention import PackedMask, Segments, attend, attend_by
-from .._errors import SettingsError
+from .._attention import PackedMask, attend, attend_by
 
 PACKED_SDPA = "batchring_sdpa"
 PACKED_EAGER = "batchring_eager"
 # For a model whose attention is its own code, which must get a tensor.
 MASKED_EAGER = "batchring_mask"
 
-_BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-
-# `_call.segments` are those of the call in progress. Not every model passes the boundaries on to
+# `call.segments` are those of the call in progress. Not every model passes the boundaries on to
 # its layers, and none to its masks. Layers never read it, as checkpointing runs them again later.
-_call = threading.local()
-
-
-def watch_calls(model: Any, with_boundaries: bool) -> None:
-    """Makes the boundaries known to the masks, whichever of the model's parts is called.
-
-    Unless `with_boundaries`, the model is called without them, as on any padded batch.
-    """
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel):
-            if not hasattr(part, "_takes_boundaries"):
-                # Not a hook, since some versions of PEFT call `forward` itself.
-                part.forward = update_wrapper(partial(_watched, part, part.forward), part.forward)
-            part._takes_boundaries = with_boundaries
-
-
-def takes_boundaries(model: Any) -> bool:
-    return all(getattr(part, "_takes_boundaries", True) for part in model.modules())
-
-
-def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    if options.get("cu_seq_lens_q") is None:
-        return forward(*arguments, **options)
-    if not part._takes_boundaries:
-        return forward(*arguments, **_without_boundaries(options))
-    outer = getattr(_call, "segments", None)
-    _call.segments = Segments(options["cu_seq_lens_q"], options["max_length_q"])
-    try:
-        return forward(*arguments, **options)
-    finally:
-        _call.segments = outer
-
-
-def _without_boundaries(options: dict[str, Any]) -> dict[str, Any]:
-    """Drop the boundaries. Some models refuse even the harmless one before a row's padding."""
-    numbers, labels = (options["position_ids"] == 0).cumsum(1), options.get("labels")
-    # A row's second segment is its padding, unless it has targets.
-    has_second = labels is not None and (labels[numbers == 2] != IGNORED_LABEL).any()
-    if has_second or numbers.max() > 2:
-        raise SettingsError(
-            "this batch has several documents in a row, and the model cannot keep them apart: "
-            'make every loader for it with packing="pad"'
-        )
-    return {name: value for name, value in options.items() if name not in _BOUNDARIES}
+call = threading.local()
 
 
 def _packed_mask(plain: Callable[..., Any], **options: Any) -> Any:
-    segments = getattr(_call, "segments", None)
+    segments = getattr(call, "segments", None)
     # `use_vmap` marks a rule of the model's own, which only its mask function can tell.
     if segments is None or options.get("use_vmap"):
         return _dense_mask(plain, **options)
@@ -93,12 +46,14 @@ def _packed_mask(plain: Callable[..., Any], **options: Any) -> Any:
 
 
 def _dense_mask(plain: Callable[..., Any], **options: Any) -> Any:
-    if (segments := getattr(_call, "segments", None)) is not None:
+    if (segments := getattr(call, "segments", None)) is not None:
         # transformers 4 names no device.
         device = options["device"] if "device" in options else options["cache_position"].device
         numbers = segments.numbers(options["batch_size"], options["kv_length"], device)
         rule = and_masks(options["mask_function"], packed_sequence_mask_function(numbers))
         options |= {"mask_function": rule, "allow_is_causal_skip": False}
+        if "allow_is_bidirectional_skip" in options:
+            options["allow_is_bidirectional_skip"] = False
     return plain(**options)
 
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import textwrap
-import warnings
 from typing import Any, TypeVar
 
 import torch
 import transformers
 
+from .._adapters import packs_rows, step_batches
 from .._errors import SettingsError
 from .._isolation import evaluating
 from .._loader import Loader
-from .._trainers import job_settings
-from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA, takes_boundaries, watch_calls
-from ._probe import Probe
+from ._calls import Preparation, watch_calls
+from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA
+from ._probe import Context, Probe
+from ._weights import strengthened
 
 Model = TypeVar("Model")
 
@@ -26,82 +27,133 @@ _CANDIDATES = {
 }
 # What a model raises at arguments or a mask that it cannot take.
 _REFUSALS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError, AssertionError)
+# No trained weight has so small a gain.
+_VANISHING_GAIN = 1e-3
+# A trained model's logits change by more than this with the tokens before them. Its weights are
+# left alone, as larger ones could magnify its rounding.
+_TRAINED_CONTEXT = 0.5
 
 
 class Unchecked(SettingsError):
     """The model would not run, so nothing is known of its isolation."""
 
 
-def prepare_model(model: Model, loader: Loader, *, flatten: bool = False) -> Model:
-    """Make `model(**batch.for_transformers())` keep documents apart, or raise `SettingsError`.
+def prepare_model(
+    model: Model, loader: Loader, *, flatten: bool = False, check: bool = True
+) -> Model:
+    """Make `model(**batch)` train as on each document alone, or raise `SettingsError`.
 
     A transformers model is switched in place to attention that computes only within documents, if
     it can take that, and is returned. Its weights, the loader and the random state are left as
-    they were. `flatten` says how you call `for_transformers`.
+    they were. `flatten` says how you call `for_transformers`. Without `check`, you vouch for the
+    model: it is not run, and keeps its attention.
     """
-    if not prepare(model, packs_rows(loader), flatten):
-        warnings.warn(
-            f"{_name(model)} ignores num_items_in_batch, so its loss is each batch's mean, and NaN "
-            "for a batch of filler: compute the summed loss from its logits and divide that by "
-            "num_items_in_batch, or use batchring.hf.Trainer, which does",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    reader = loader._reader_settings
+    is_step_one_batch = reader["world_size"] == step_batches(reader) == 1
+    how = Preparation(check, flatten, is_step_one_batch)
+    if check:
+        prepare(model, packs_rows(reader), how, "check=False")
+    else:
+        trust(model, how)
     return model
 
 
-def packs_rows(loader: Loader) -> bool:
-    return job_settings(loader)["packing"] not in ("pad", "crop")
+def trust(model: Any, how: Preparation) -> None:
+    """Lets the model take batches unchecked. What an earlier check found stays."""
+    for part in _parts(model):
+        watch_calls(part, getattr(part, "_preparation", None) or how)
 
 
-def prepare(model: Any, is_packed: bool, flatten: bool) -> bool:
-    """Returns false if the model has a loss that does not heed `num_items_in_batch`."""
-    with evaluating(model):
+def prepare(model: Any, is_packed: bool, how: Preparation, opt_out: str) -> Preparation:
+    """Returns `how` with what the check found. `opt_out` is the caller's way to do without it."""
+    before = [(part, getattr(part, "_preparation", None)) for part in _parts(model)]
+    with evaluating(model), contextlib.ExitStack() as weights:
         try:
-            probe = Probe(model, _vocab_size(model))
-        except _REFUSALS as cause:
+            vocab_size = _vocab_size(model)
+            weights.enter_context(strengthened(model, below=_VANISHING_GAIN))
+            if (context := Context.of(model, vocab_size)).earlier < _TRAINED_CONTEXT:
+                weights.enter_context(strengthened(model, below=0.5))
+                context = Context.of(model, vocab_size)
+            probe = Probe(model, vocab_size)
+        except (*_REFUSALS, StopIteration) as cause:
             raise Unchecked(
                 f"could not check that {_name(model)} keeps packed documents apart, as it does "
-                f"not run on input_ids ({cause}): load its weights and put it on its device first"
+                f"not run on input_ids ({cause}): load its weights and put it on its device "
+                f"first, or pass {opt_out} if you know that it does"
             ) from cause
-        took_boundaries = takes_boundaries(model)
-        watch_calls(model, with_boundaries=True)
-        if attention := _choose_attention(probe, flatten):
-            _set_attention(model, attention)
-        elif is_packed or flatten:
-            refusal = _refusal(probe, flatten)
-            watch_calls(model, took_boundaries)
-            raise refusal
-        else:
-            watch_calls(model, with_boundaries=False)
+        how = how._replace(is_causal=context.is_causal())
         try:
-            return probe.heeds_step_targets()
-        except _REFUSALS:
-            # It has no loss of its own, or says itself that it takes no such argument.
-            return True
+            if attention := _choose_attention(probe, how):
+                _set_attention(model, attention)
+            elif is_packed or how.flatten:
+                raise _refusal(probe, how)
+            return _mend_loss(probe, how._replace(takes_boundaries=bool(attention)), opt_out)
+        except BaseException:
+            for part, preparation in before:
+                watch_calls(part, preparation)
+            raise
 
 
-def _choose_attention(probe: Probe, flatten: bool) -> str | None:
+def _mend_loss(probe: Probe, how: Preparation, opt_out: str) -> Preparation:
+    """Makes the model's loss a share of the step's, if it has a loss and that is not one."""
+    _watch(probe.model, how)
+    try:
+        shifts_labels = probe.shifts_labels()
+    except _REFUSALS:
+        shifts_labels = None
+    if shifts_labels is None:
+        return how
+    how = how._replace(shifts_labels=shifts_labels)
+    mean = how._replace(heeds_step_targets=False)
+    # The loss may also be that of a wrapper around the transformers model.
+    for tried, wrappers in [(how, []), (mean, []), (mean, [probe.model])]:
+        _watch(probe.model, tried, *wrappers)
+        with contextlib.suppress(*_REFUSALS):
+            if probe.heeds_step_targets(how.flatten):
+                return tried
+    raise SettingsError(
+        f"the loss of {_name(probe.model)} cannot be made a share of the step's: pass {opt_out}, "
+        "and divide the summed loss of its logits by num_items_in_batch yourself"
+    )
+
+
+def _parts(model: Any) -> list[Any]:
+    """The transformers models in `model`, since any of them may be called; or else `model`."""
+    kind = transformers.PreTrainedModel
+    found = [it for it in model.modules() if isinstance(it, kind) or "_preparation" in vars(it)]
+    return found or [model]
+
+
+def _watch(model: Any, how: Preparation, *wrappers: Any) -> None:
+    for part in (*_parts(model), *wrappers):
+        watch_calls(part, how)
+
+
+def _choose_attention(probe: Probe, how: Preparation) -> str | None:
     """The first attention with which the model isolates documents. The model keeps its own."""
     own = _get_attention(probe.model)
+    _watch(probe.model, how)
     try:
         for attention in _CANDIDATES.get(own, [own]):
+            if attention in (PACKED_SDPA, PACKED_EAGER) and not how.is_causal:
+                continue
             _set_attention(probe.model, attention)
             with contextlib.suppress(*_REFUSALS):
-                if probe.fault(flatten) is None:
+                if probe.fault(how.flatten) is None:
                     return attention
         return None
     finally:
         _set_attention(probe.model, own)
 
 
-def _refusal(probe: Probe, flatten: bool) -> SettingsError:
+def _refusal(probe: Probe, how: Preparation) -> SettingsError:
     """The error for a model that leaks. Its advice has been tried on the model, or cannot fail."""
+    flatten = how.flatten
     try:
         fault = probe.fault(flatten)
     except _REFUSALS as cause:
         fault = f"refuses a packed batch ({textwrap.shorten(str(cause), 200)})"
-    if _choose_attention(probe, not flatten):
+    if _choose_attention(probe, how._replace(flatten=not flatten)):
         cure = f"pass flatten={not flatten}, here and to for_transformers()"
     else:
         cure = (

@@ -6,12 +6,14 @@ It is the same on every rank and for any data, and its short documents show a le
 from __future__ import annotations
 
 import itertools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 
 from .._adapters import IGNORED_LABEL, transformers_inputs
-from .._isolation import distances, is_half, sample_logits
+from .._isolation import distances, is_half, logits_of, sample_logits
+from ._calls import loss_of
 
 # Every second document of the first two rows is measured. The last row shows the rounding.
 _ROWS = [[3, 6, 2, 5, 4, 12], [5, 4, 7, 9, 2, 5], [11, 21]]
@@ -20,6 +22,32 @@ _WIDTH = 32
 # Changes in a token's logits, as a share of their spread. Up to the first, a change is rounding.
 # The others are more than another shape explains: in 32 bits with TF32, and in 16 bits.
 _NEGLIGIBLE, _NOTICEABLE, _NOTICEABLE_IN_HALF = 1e-5, 0.05, 0.25
+
+
+class Context(NamedTuple):
+    """How much a token's logits change with the other tokens of its own document."""
+
+    earlier: float
+    later: float
+
+    @classmethod
+    def of(cls, model: Any, vocab_size: int) -> Context:
+        ids = _random_ids(vocab_size, 5, 8)
+
+        def logits(replaced: slice) -> Any:
+            changed = ids.clone()
+            changed[:, replaced] += 1
+            found = sample_logits(model, {"input_ids": changed, "use_cache": False})
+            return found.unflatten(0, ids.shape)
+
+        plain = logits(slice(0))
+        earlier = distances(logits(slice(-1))[:, -1], plain[:, -1])
+        later = distances(logits(slice(1, None))[:, 0], plain[:, 0])
+        return cls(float(earlier.median()), float(later.median()))
+
+    def is_causal(self) -> bool:
+        """One effect is held against the other, so the size of the weights does not matter."""
+        return not self.later > _NEGLIGIBLE + self.earlier / 4
 
 
 class Probe:
@@ -31,9 +59,7 @@ class Probe:
         self.boundaries = [0, *itertools.accumulate(self.lengths)]
         documents = list(itertools.starmap(slice, itertools.pairwise(self.boundaries)))
         self.replaced, self.measured = documents[:-2:2], documents[1:-2:2]
-        # Special tokens lie at either end of a vocabulary.
-        lowest, seeded = vocab_size // 4, torch.Generator().manual_seed(0)
-        self.ids = torch.randint(lowest, 2 * lowest + 1, self.boundaries[-1:], generator=seeded)
+        self.ids = _random_ids(vocab_size, self.boundaries[-1])
         self.alone = [
             sample_logits(model, {"input_ids": self.ids[None, at], "use_cache": False})
             for at in self.measured
@@ -57,12 +83,26 @@ class Probe:
             return f"gives a packed document other logits than alone (difference {difference:.2g})"
         return None
 
-    def heeds_step_targets(self) -> bool:
-        """Whether the model divides its summed loss by `num_items_in_batch`."""
+    def shifts_labels(self) -> bool | None:
+        """Whether the model shifts its labels itself. None if it has no loss over tokens."""
         ids = self.ids[None, self.measured[0]].to(self.device)
-        inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
-        one, half = (self.model(**inputs, num_items_in_batch=count).loss for count in (1, 2))
-        return bool(half < 0.75 * one)
+        logits = logits_of(self.model(input_ids=ids, use_cache=False))
+        if logits.shape[:2] != ids.shape or logits.shape[-1] <= ids.max():
+            return None
+        # A model that shifts never uses the first label. To any other, this one costs the most.
+        labels = torch.full_like(ids, IGNORED_LABEL)
+        labels[0, 0] = logits[0, 0].argmin()
+        loss = loss_of(self.model(input_ids=ids, labels=labels, use_cache=False))
+        return None if loss is None else not loss > math.log(logits.shape[-1]) / 2
+
+    def heeds_step_targets(self, flatten: bool) -> bool:
+        """Whether all of the loss is divided by `num_items_in_batch`."""
+        ids = self.ids[None, self.measured[0]].to(self.device)
+        length = ids.shape[1]
+        by_token = [ids, ids, torch.arange(length, device=self.device)[None]]
+        boundaries = torch.tensor([0, length], dtype=torch.int32, device=self.device)
+        inputs = transformers_inputs(by_token, boundaries, length, 2.0**50, flatten)
+        return bool(loss_of(self.model(**inputs)).abs() < 1e-9)
 
     def _replace(self, parts: list[slice]) -> Any:
         ids = self.ids.clone()
@@ -80,6 +120,12 @@ class Probe:
         by_token = [field.view(-1, _WIDTH).to(self.device) for field in fields]
         boundaries = torch.tensor(self.boundaries, dtype=torch.int32, device=self.device)
         return transformers_inputs(by_token, boundaries, max(self.lengths), 1, flatten)
+
+
+def _random_ids(vocab_size: int, *shape: int) -> Any:
+    # Special tokens lie at either end of a vocabulary.
+    lowest, seeded = vocab_size // 4, torch.Generator().manual_seed(0)
+    return torch.randint(lowest, 2 * lowest + 1, shape, generator=seeded)
 
 
 def _changes(found: list[Any], expected: list[Any]) -> list[Any]:

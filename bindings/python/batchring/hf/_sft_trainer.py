@@ -65,8 +65,17 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
         theirs = {name: it for name, it in datasets.items() if not isinstance(it, Loader)}
         super()._reject_skip_prepare_without_labels(theirs, *others)
 
-    def _replace_mean_loss(self) -> None:
-        """TRL never uses the model's loss."""
+    def training_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
+        """TRL gives each batch's balancing loss the same weight, even that of filler."""
+        coefficient: float = self.router_aux_loss_coef
+        if isinstance(inputs, Inputs):
+            batches = self.args.gradient_accumulation_steps * self.args.world_size
+            share = inputs.batch.num_targets / max(inputs.batch.step_targets, 1)
+            self.router_aux_loss_coef: float = coefficient * share * batches
+        try:
+            return super().training_step(model, inputs, *others, **options)
+        finally:
+            self.router_aux_loss_coef = coefficient
 
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
         loss, logits, _ = trl.SFTTrainer.prediction_step(

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import sys
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,15 +16,19 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.trainer_utils import get_last_checkpoint
 
+from .._adapters import packs_rows
 from .._batch import Batch
 from .._errors import SettingsError, StateError
 from .._loader import Loader
-from .._trainers import check_rank, is_endless
-from ._prepare import Unchecked, packs_rows, prepare
+from .._trainers import check_rank, is_endless, job_settings
+from ._calls import Preparation
+from ._prepare import Unchecked, prepare, trust
+from ._tokenizer import adopt_template, check_ids
 
 # Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and
 # the one that the run began with, from which its length is counted.
 _STATE_KEY, _START_KEY = "batchring.Loader", "batchring.Loader.start"
+_BEGINNING = 0, 0
 
 
 class Inputs(dict[str, Any]):
@@ -43,13 +46,14 @@ class _Feed:
     sharded, sliced or read ahead. It has no length, because epochs differ in theirs."""
 
     def __init__(self, loader: Loader, flatten: bool) -> None:
-        self.loader, self.flatten, self.is_packed = loader, flatten, packs_rows(loader)
+        self.loader, self.flatten = loader, flatten
+        self.is_packed = packs_rows(loader._reader_settings)
 
     def __iter__(self) -> Iterator[Inputs]:
         return map(self._inputs, self.loader)
 
     def _inputs(self, batch: Batch) -> Inputs:
-        inputs = Inputs(batch.for_transformers(flatten=self.flatten))
+        inputs = Inputs(batch._averaged_over(1).for_transformers(flatten=self.flatten))
         inputs.batch, inputs.is_packed = batch, self.is_packed
         # The Trainer passes this on its own, and scales the loss to go with it.
         del inputs["num_items_in_batch"]
@@ -64,28 +68,54 @@ class _Start(NamedTuple):
     first_state: dict[str, Any]
 
 
+def _place(state: dict[str, Any]) -> tuple[int, int]:
+    return state["epoch"], state["step"]
+
+
 class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
     """Keeps the loader's position in the Trainer's state, so that the two are saved as one."""
 
     def __init__(self, loader: Loader, replan: bool) -> None:
-        self.loader, self.replan, self.own_start = loader, replan, loader.state_dict()
-        if self.own_start["step"] > 0:
-            # A loader that has given its epoch's last batch starts a new run in the next epoch.
-            if next(loader, None) is None:
-                self.own_start = loader.state_dict()
-            loader.load_state_dict(self.own_start)
+        self.loader, self.replan = loader, replan
+        self.own_start = self._position()
         self.start = _Start(self.own_start, 0, self.own_start)
         self.steps_by_epoch: dict[int, int] = {}
 
-    def prepare(self, checkpoint: Path | None) -> None:
+    def _position(self) -> dict[str, Any]:
+        state, is_moved = self.loader.state_dict(), self.loader._is_moved
+        if state["step"] > 0:
+            # A loader that has given its epoch's last batch starts a new run in the next epoch.
+            if next(self.loader, None) is None:
+                state = self.loader.state_dict()
+            self.loader.load_state_dict(state)
+            self.loader._is_moved = is_moved
+        return state
+
+    def prepare(self, checkpoint: Path | None, ignores_position: bool) -> None:
         """Chooses where `train` starts. A checkpoint's state is replanned here, and only here."""
+        moved_to = _place(self.loader.state_dict()) if self.loader._is_moved else _BEGINNING
+        if self.loader._is_moved:
+            self.own_start = self._position()
         start = _Start(self.own_start, 0, self.own_start)
         file = checkpoint and checkpoint / "trainer_state.json"
         saved = json.loads(file.read_text()) if file and file.exists() else {}
-        if _STATE_KEY in (states := saved.get("stateful_callbacks", {})):
+        states = saved.get("stateful_callbacks", {})
+        first = states.get(_START_KEY, self.own_start)
+        if _STATE_KEY in states and not ignores_position:
+            is_as_begun = _place(self.own_start) == _place(
+                states.get(_START_KEY, states[_STATE_KEY])
+            )
+            if not is_as_begun and moved_to not in (_BEGINNING, _place(states[_STATE_KEY])):
+                raise StateError(
+                    f"the loader was moved to step {moved_to[1]} of epoch {moved_to[0]}, and the "
+                    "checkpoint would move it back to its own position: leave the loader unmoved, "
+                    "or set ignore_data_skip=True to go on from where it is"
+                )
             self.loader.load_state_dict(states[_STATE_KEY], replan=self.replan)
-            first = states.get(_START_KEY, self.own_start)
             start = _Start(self.loader.state_dict(), saved["global_step"], first)
+        elif _STATE_KEY in states and moved_to != _BEGINNING:
+            # The run goes on, so its length still counts from where it began.
+            start = _Start(self.own_start, saved["global_step"], first)
         if start != self.start:
             # Another stream version, or a replan, gives the epochs other lengths.
             self.start, self.steps_by_epoch = start, {}
@@ -126,37 +156,44 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         # The model that was last prepared, and whether for packed rows.
         self._prepared: tuple[Any, bool] = None, False
         self._progress = None
-        if isinstance(train_dataset, Loader):
-            self.train_dataset, self._progress = train_dataset, _Progress(train_dataset, replan)
-            self._check_training(train_dataset)
-            # First, so that other callbacks see the right epoch.
-            self.callback_handler.callbacks.insert(0, self._progress)
         held_out = self.eval_dataset
         others = held_out.values() if isinstance(held_out, dict) else [held_out]
-        if loaders := [it for it in (train_dataset, *others) if isinstance(it, Loader)]:
-            self._prepare_model(any(map(packs_rows, loaders)), None)
+        loaders = [it for it in (train_dataset, *others) if isinstance(it, Loader)]
+        for loader in loaders:
+            self._check_loader(loader)
+        if isinstance(train_dataset, Loader):
+            self._check_training(train_dataset)
+            self.train_dataset, self._progress = train_dataset, _Progress(train_dataset, replan)
+            # First, so that other callbacks see the right epoch.
+            self.callback_handler.callbacks.insert(0, self._progress)
+            adopt_template(self.processing_class, train_dataset)
+        if loaders:
+            self._prepare_model(any(packs_rows(it._reader_settings) for it in loaders), None)
 
     def _prepare_model(self, is_packed: bool, wrapped: Any) -> None:
         """A model that will be sharded can run only once it is `wrapped`, at its first batch."""
         model = wrapped if self.is_fsdp_enabled or self.is_deepspeed_enabled else self.model
         prepared, was_packed = self._prepared
-        is_done = model is prepared and (was_packed or not is_packed)
-        if model is None or is_done or not self._prepares_model:
+        if model is None or (model is prepared and (was_packed or not is_packed)):
             return
+        how = Preparation(self._prepares_model, self._flatten)
         try:
-            with self.accelerator.autocast():
-                if not prepare(model, is_packed, self._flatten):
-                    self._replace_mean_loss()
-        except Unchecked as cause:
+            if self._prepares_model:
+                with self.accelerator.autocast():
+                    how = prepare(model, is_packed, how, "prepare_model=False")
+            else:
+                trust(model, how)
+        except Unchecked:
             if wrapped is None:
                 # It may run once training has put it on its device.
                 return
-            warnings.warn(str(cause), RuntimeWarning, stacklevel=4)
+            raise
+        if not how.is_causal:
+            raise SettingsError(
+                "this model sees later tokens, so it would read each target off its input: use a "
+                "causal model, or pass prepare_model=False if your own compute_loss hides them"
+            )
         self._prepared = model, is_packed
-
-    def _replace_mean_loss(self) -> None:
-        """Called for a model whose loss is a mean, which weighs batches alike, filler as NaN."""
-        raise NotImplementedError
 
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
         """The batch's summed loss, and its logits."""
@@ -167,14 +204,21 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             self._prepare_model(inputs.is_packed, model)
         return super().training_step(model, inputs, *others, **options)
 
-    def _check_ranks(self, loader: Loader) -> None:
+    def _check_loader(self, loader: Loader) -> None:
+        check_ids(self.processing_class, loader)
         if self.args.n_gpu > 1:
             raise SettingsError(
                 "DataParallel would slice packed batches: start one process for each GPU with "
                 "torchrun, or show this process one GPU with CUDA_VISIBLE_DEVICES"
             )
-        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
-            raise SettingsError("with a Loader, the Trainer supports data parallelism only")
+        distributed = getattr(getattr(self.model, "config", None), "distributed_config", None)
+        sizes = {"tp_size": self.get_tp_size(), "cp_size": self.get_cp_size()}
+        sizes |= {"sp_size": self.get_sp_size(), "pp_size": getattr(distributed, "pp_size", 1)}
+        for name, size in sizes.items():
+            if (size or 1) > 1:
+                raise SettingsError(
+                    f"with a Loader, the Trainer supports data parallelism only: leave {name} out"
+                )
         if self.args.device.type == "cuda" and loader._gpu not in (None, self.args.device.index):
             raise SettingsError(
                 f"the loader is on cuda:{loader._gpu}, and the Trainer on {self.args.device}: "
@@ -183,7 +227,6 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         check_rank(loader, self.args.process_index, self.args.world_size)
 
     def _check_training(self, loader: Loader) -> None:
-        self._check_ranks(loader)
         settings, accumulation = loader._reader_settings, self.args.gradient_accumulation_steps
         rows = settings["micro_batch_size"] * settings["world_size"] * accumulation
         if settings.get("global_batch_size") != rows:
@@ -195,15 +238,23 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             raise SettingsError("a loader with repeat=True has no epochs to count: set max_steps")
         if self.args.auto_find_batch_size:
             raise SettingsError("the loader sets the batch size: leave auto_find_batch_size out")
+        if self.args.data_seed not in (None, job_settings(loader)["seed"]):
+            raise SettingsError(
+                "the loader sets the order of the data, so data_seed would have no effect: "
+                f"make the loader with seed={self.args.data_seed}"
+            )
 
     def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
-        if self._progress:
-            is_resumed = checkpoint and not self.args.ignore_data_skip
-            self._progress.prepare(Path(checkpoint) if is_resumed else None)
-        return super().train(resume_from_checkpoint, *others, **options)
+        if not self._progress:
+            return super().train(resume_from_checkpoint, *others, **options)
+        self._progress.prepare(Path(checkpoint) if checkpoint else None, self.args.ignore_data_skip)
+        try:
+            return super().train(resume_from_checkpoint, *others, **options)
+        finally:
+            self._progress.loader._is_moved = False
 
     def get_train_dataloader(self) -> Any:
         if self._progress:
@@ -255,7 +306,7 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         return super().get_test_dataloader(test_dataset)
 
     def _evaluation_feed(self, loader: Loader) -> _Feed:
-        self._check_ranks(loader)
+        self._check_loader(loader)
         if loader is self.train_dataset:
             raise SettingsError("evaluation would move the training loader: make a second one")
         if is_endless(loader):
@@ -336,13 +387,13 @@ class Trainer(ReadsLoaders):
         shown = None if is_ours else train_dataset
         super().__init__(model, args, data_collator, shown, *others, **options)
         self._adopt(train_dataset, flatten, prepare_model, replan)
-        if not self.model_accepts_loss_kwargs:
-            self._replace_mean_loss()
-
-    def _replace_mean_loss(self) -> None:
-        self.model_accepts_loss_kwargs = False
-        if self._progress and self.compute_loss_func is None:
-            self.compute_loss_func: Any = partial(_summed_loss, self.args.label_smoothing_factor)
+        if not is_ours:
+            return
+        # A prepared model divides its loss by the step's targets, even if it says otherwise.
+        self.model_accepts_loss_kwargs: bool = self.model_accepts_loss_kwargs or prepare_model
+        smoothing = self.args.label_smoothing_factor
+        if self.compute_loss_func is None and (smoothing or not self.model_accepts_loss_kwargs):
+            self.compute_loss_func: Any = partial(_summed_loss, smoothing)
 
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
         moved = self._prepare_inputs(dict(inputs))

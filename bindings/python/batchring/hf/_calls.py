@@ -1,0 +1,208 @@
+"""What a prepared model does with a call that brings a batch. Other calls pass unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from .. import _accelerate, _guard
+from .._adapters import BY_TOKEN, IGNORED_LABEL, as_tensor, transformers_inputs
+from .._attention import Segments
+from .._errors import SettingsError
+from ._interface import call
+
+_BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+# A batch's fields that `for_transformers` leaves out.
+_OTHER_FIELDS = (
+    *("cu_seqlens", "shift_labels", "loss_mask", "attention_mask"),
+    *("segment_ids", "source_ids", "dense_mask", "block_mask"),
+)
+
+
+class Preparation(NamedTuple):
+    """What is known of a model. Each of its watched parts has this as `_preparation`."""
+
+    is_checked: bool = True
+    flatten: bool = False
+    is_step_one_batch: bool = False
+    """Whether its loader's step is one batch on one rank, whose own targets are then the step's."""
+    takes_boundaries: bool = True
+    """If not, the model is called without them, as on any padded batch."""
+    is_causal: bool = True
+    shifts_labels: bool = True
+    heeds_step_targets: bool = True
+    """Whether all of its loss is divided by `num_items_in_batch`."""
+
+
+def watch_calls(part: Any, preparation: Preparation | None) -> None:
+    if "_preparation" not in vars(part):
+        # Not a hook, since some versions of PEFT call `forward` itself.
+        part.forward = update_wrapper(partial(_watched, part, part.forward), part.forward)
+    part._preparation = preparation
+
+
+def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    how = part._preparation
+    outer, is_inner = getattr(call, "segments", None), getattr(call, "is_running", False)
+    if how is not None and not is_inner and options.get("cu_seq_lens_q") is None:
+        options = _completed(how, arguments, options)
+    if how is None or options.get("cu_seq_lens_q") is None:
+        return forward(*arguments, **(options if outer is None else _unmasked(options)))
+
+    if how.flatten and options.get("seq_idx") is None and not is_inner:
+        raise SettingsError(
+            "this model was prepared with flatten=True: "
+            "call it with **batch.for_transformers(flatten=True)"
+        )
+    options, share, segments = _unmasked(options), None, None
+    labels, positions = options.get("labels"), options.get("position_ids")
+    has_labels = labels is not None and positions is not None and labels.shape == positions.shape
+    has_router_loss = has_labels and _has_router_loss(part, options)
+    if has_router_loss:
+        # Only that loss gets the mask, as the inner model's call drops it again.
+        options["attention_mask"] = _without_padding(labels, positions)
+    if how.takes_boundaries:
+        segments = Segments(options["cu_seq_lens_q"], options["max_length_q"])
+    else:
+        options = _without_boundaries(how, options)
+    is_mean = has_router_loss or not (how.heeds_step_targets and how.shifts_labels)
+    if has_labels and is_mean and options.get("num_items_in_batch") is not None:
+        options["labels"], targets = _labels_for_mean(how, labels)
+        share = targets / options.pop("num_items_in_batch")
+
+    call.segments, call.is_running = segments, True
+    try:
+        output = forward(*arguments, **options)
+    finally:
+        call.segments, call.is_running = outer, is_inner
+    return output if share is None else _scaled(output, share)
+
+
+def _completed(
+    how: Preparation, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> dict[str, Any]:
+    """The call with the boundaries, if it brings a batch or a packed batch's `input_ids`."""
+    note = _guard.note_in(arguments, options)
+    if _guard.is_whole_batch(options):
+        return _from_whole_batch(how, note, options)
+    if note is None or not (note["is_packed"] and how.is_checked):
+        return options
+    if "lack" in note:
+        raise SettingsError(note["lack"])
+    # The caller chose these arguments, and so keeps the mean loss that they ask for.
+    boundaries, longest = note["cu_seqlens"], note["longest"]
+    values = note["position_ids"], boundaries, boundaries, longest, longest
+    given = {name: value for name, value in options.items() if value is not None}
+    return dict(zip(_BOUNDARIES, values, strict=True)) | given | {"use_cache": False}
+
+
+def _from_whole_batch(
+    how: Preparation, note: dict[str, Any] | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """`model(**batch)` as `model(**batch.for_transformers())`."""
+    if note and "lack" in note:
+        raise SettingsError(note["lack"])
+    if options.get("position_ids") is None:
+        raise SettingsError("the model needs position_ids: add it to the loader's fields")
+    ids, labels, positions = (as_tensor(options.get(name)) for name in BY_TOKEN)
+    targets = options.get("num_items_in_batch")
+    if targets is None and labels is not None:
+        targets = _step_targets(how, note, labels)
+    boundaries = as_tensor(options["cu_seqlens"])
+    longest = note["longest"] if note else ids.shape[1]
+    inputs = transformers_inputs(
+        [ids, labels, positions], boundaries, longest, targets, how.flatten
+    )
+    return {name: it for name, it in options.items() if name not in _OTHER_FIELDS} | inputs
+
+
+def _step_targets(how: Preparation, note: dict[str, Any] | None, labels: Any) -> Any:
+    if note and note["has_trainer"]:
+        return note["targets"]
+    if note:
+        return _accelerate.allow_for(note["targets"], note["step_batches"], note["ends_step"])
+    if not how.is_step_one_batch:
+        raise SettingsError(
+            "these arrays do not say how many targets their step has, as they are copies or "
+            "NumPy's: call model(**batch.to(model.device))"
+        )
+    return _accelerate.allow_for((labels != IGNORED_LABEL).sum().clamp(min=1), 1, True)
+
+
+def _unmasked(options: dict[str, Any]) -> dict[str, Any]:
+    """With a padding mask or a cache, transformers would not look for the boundaries."""
+    if getattr(options.get("attention_mask"), "ndim", 0) == 2:
+        options = options | {"attention_mask": None}
+    return options | {"use_cache": False} if options.get("use_cache") else options
+
+
+def _without_boundaries(how: Preparation, options: dict[str, Any]) -> dict[str, Any]:
+    """Drop the boundaries. Some models refuse even the harmless one before a row's padding."""
+    numbers, labels = (options["position_ids"] == 0).cumsum(1), options.get("labels")
+    # A row's second segment is its padding, unless it has targets.
+    has_second = labels is not None and (labels[numbers == 2] != IGNORED_LABEL).any()
+    if has_second or numbers.max() > 2:
+        raise SettingsError(
+            "this batch has several documents in a row, and the model cannot keep them apart: "
+            'make every loader for it with packing="pad"'
+        )
+    kept = {name: value for name, value in options.items() if name not in _BOUNDARIES}
+    return kept if how.is_causal else kept | {"attention_mask": (numbers == 1).long()}
+
+
+def _has_router_loss(part: Any, options: dict[str, Any]) -> bool:
+    """Whether the model adds a loss that balances its experts, which is a mean over the batch."""
+    if (asked := options.get("output_router_logits")) is not None:
+        return bool(asked)
+    if not isinstance(part, PreTrainedModel):
+        return False
+    config = getattr(part.config, "text_config", part.config)
+    return bool(getattr(config, "output_router_logits", False))
+
+
+def _without_padding(labels: Any, positions: Any) -> Any:
+    """A mask of the segments that have targets. It is never empty, so that its mean is a number."""
+    numbers = (positions == 0).cumsum(1)
+    targets = numbers.new_zeros(len(numbers), numbers.shape[1] + 1)
+    mask = targets.scatter_add(1, numbers, (labels != IGNORED_LABEL).long()).gather(1, numbers)
+    mask[0, 0] += mask.sum() == 0
+    return mask.clamp(max=1)
+
+
+def _labels_for_mean(how: Preparation, labels: Any) -> tuple[Any, Any]:
+    """The labels for a model that takes a mean, and the number of targets in them."""
+    targets = ((labels[:, 1:] if how.is_causal else labels) != IGNORED_LABEL).sum()
+    if how.shifts_labels or not how.is_causal:
+        labels = labels.clone()
+    else:
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
+    # A mean over no targets is NaN. Filler gets one target, whose loss is then multiplied by 0.
+    labels[0, -1] *= targets > 0
+    return labels, targets
+
+
+def loss_of(output: Any) -> Any:
+    if isinstance(output, tuple):
+        return output[0] if output[0].ndim == 0 else None
+    return (
+        output.get("loss") if isinstance(output, MutableMapping) else getattr(output, "loss", None)
+    )
+
+
+def _scaled(output: Any, share: Any) -> Any:
+    if (loss := loss_of(output)) is None:
+        return output
+    loss = loss * share.to(loss.device)
+    if isinstance(output, MutableMapping):
+        output["loss"] = loss
+    elif hasattr(output, "_replace"):
+        output = output._replace(loss=loss)
+    elif isinstance(output, tuple):
+        output = loss, *output[1:]
+    else:
+        output.loss = loss
+    return output
