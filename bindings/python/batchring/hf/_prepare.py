@@ -27,8 +27,8 @@ _CANDIDATES = {
 }
 # What a model raises at arguments or a mask that it cannot take.
 _REFUSALS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError, AssertionError)
-# No trained weight has so small a gain.
-_VANISHING_GAIN = 1e-3
+# Trained matrices have larger gains than this.
+_FAINT_GAIN = 1 / 16
 # A trained model's logits change by more than this with the tokens before them. Its weights are
 # left alone, as larger ones could magnify its rounding.
 _TRAINED_CONTEXT = 0.5
@@ -70,7 +70,7 @@ def prepare(model: Any, is_packed: bool, how: Preparation, opt_out: str) -> Prep
     with evaluating(model), contextlib.ExitStack() as weights:
         try:
             vocab_size = _vocab_size(model)
-            weights.enter_context(strengthened(model, below=_VANISHING_GAIN))
+            weights.enter_context(strengthened(model, below=_FAINT_GAIN))
             if (context := Context.of(model, vocab_size)).earlier < _TRAINED_CONTEXT:
                 weights.enter_context(strengthened(model, below=0.5))
                 context = Context.of(model, vocab_size)

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# A trained norm may scale by far less than a trained matrix does.
+_VECTORS_ALLOWANCE = 32
 
 
 @contextlib.contextmanager
 def strengthened(model: Any, below: float) -> Iterator[None]:
-    """For a while, gives a gain of about 1 to every weight whose gain is `below` that.
+    """For a while, gives a gain of about 1 to every matrix whose gain is `below` that.
 
-    Zeros are filled, and other values multiplied by a power of two. Both are undone exactly, so no
-    copy of the model is needed.
+    Vectors get the same if they are far smaller. Zeros are filled, and other values multiplied by a
+    power of two. Both are undone exactly, so no copy of the model is needed.
     """
     seeded = torch.Generator().manual_seed(0)
     with contextlib.ExitStack() as undo:
@@ -35,7 +37,7 @@ def strengthened(model: Any, below: float) -> Iterator[None]:
                     torch.randn(weight.shape, generator=seeded, device="cpu")
                     / (2 * math.sqrt(inputs))
                 )
-            elif 0 < gain < below:
+            elif 0 < gain < (below if weight.ndim > 1 else below / _VECTORS_ALLOWANCE):
                 factor = 2.0 ** math.floor(-math.log2(gain))
                 undo.callback(weight.mul_(factor).mul_, 1 / factor)
         yield
