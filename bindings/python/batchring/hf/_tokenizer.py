@@ -45,7 +45,7 @@ def adopt_template(processing_class: Any, loader: Loader) -> None:
         return
     # A processor has a template of its own, beside its tokenizer's.
     for holder in (processing_class, getattr(processing_class, "tokenizer", None)):
-        if not hasattr(holder, "chat_template"):
+        if holder is None or not hasattr(holder, "chat_template"):
             continue
         named = holder.chat_template if isinstance(holder.chat_template, dict) else {}
         others = {name: it for name, it in named.items() if name not in ("default", "tool_use")}
