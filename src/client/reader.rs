@@ -17,7 +17,7 @@ use crate::gpu::StreamId;
 use crate::job::{StepSize, StreamVersion};
 use crate::ledger::{Repeats, Stage};
 use crate::protocol::{About, Identity, Process, Wait, Want};
-use crate::state::{self, Fingerprint, History, Position, SavedBy, SavedDeal, State, WindowStart};
+use crate::state::{self, History, Position, SavedBy, SavedDeal, State, WindowStart};
 use crate::text::printable;
 
 /// One attached client.
@@ -257,7 +257,7 @@ impl Reader {
         state::save(self.state())
     }
 
-    fn state(&self) -> State {
+    pub(super) fn state(&self) -> State {
         let About { identity: Identity { fingerprint, history, .. }, saved_sources, .. } =
             &self.setup.about;
         State {
@@ -297,11 +297,6 @@ impl Reader {
         self.note_repeats(repeats);
         self.needs_state.take_if(|_| loading.state.is_of_a_run());
         Ok(Some(()))
-    }
-
-    /// What identifies the reader's job.
-    pub(super) fn fingerprint(&self) -> &Fingerprint {
-        &self.setup.about.identity.fingerprint
     }
 
     /// What was delivered, and what the settings did on the way. It needs no daemon.

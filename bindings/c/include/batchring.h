@@ -152,7 +152,7 @@ enum batchring_status batchring_skip_steps(struct batchring_reader *reader, uint
 // The text is valid until the next call on this reader.
 enum batchring_status batchring_stats(struct batchring_reader *reader, const char **json);
 
-// The reader's terms, as JSON: its data, its tokenizer and the settings that all ranks must share.
+// The reader's terms, as JSON: the data, tokenizer, settings and position that all ranks must share.
 // Send them to the other ranks, for batchring_terms_compare().
 // The text is valid until the next call on this reader.
 enum batchring_status batchring_terms(struct batchring_reader *reader, const char **json);

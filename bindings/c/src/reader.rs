@@ -248,7 +248,7 @@ pub unsafe extern "C" fn batchring_stats(
     unsafe { put_json(reader, json, |reader| reader.stats()) }
 }
 
-/// The reader's terms, as JSON: its data, its tokenizer and the settings that all ranks must share.
+/// The reader's terms, as JSON: the data, tokenizer, settings and position that all ranks must share.
 /// Send them to the other ranks, for batchring_terms_compare().
 /// The text is valid until the next call on this reader.
 #[unsafe(no_mangle)]
