@@ -1,6 +1,7 @@
 """The adapters and `check_isolation`, against real models and torch's own attention."""
 
 import inspect
+import itertools
 
 import models
 import pytest
@@ -135,6 +136,34 @@ def test_for_megatron(numbered):
     assert {name: tensor.tolist() for name, tensor in found.items()} == expected
     types = [torch.int64, torch.int64, torch.float32, torch.int64, torch.int32, torch.int32]
     assert [tensor.dtype for tensor in found.values()] == types
+
+
+@pytest.mark.parametrize("packing", ["best-fit", "concat", "pad", "crop"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"alignment": 4}, {"max_segments": 200}, {"overlap": 1, "alignment": 8}]
+)
+def test_megatrons_boundaries_are_those_of_the_segments(numbered, packing, settings):
+    if packing == "crop":
+        settings = settings | {"overlap": 0}
+    lengths = [*support.random_lengths(5, 30, 40), *[2] * 30]
+    job, _ = numbered(lengths, packing=packing, micro_batch_size=3, **settings)
+    default, full = batchring.Loader(**job), batchring.Loader(**job, fields=support.ALL_FIELDS)
+    for batch, whole in zip(default, full, strict=True):
+        by_row, width = batch.for_megatron(), batch["input_ids"].shape[1]
+        assert by_row["loss_mask"].tolist() == whole["loss_mask"].tolist()
+        segments = []
+        for row, ids in enumerate(whole["segment_ids"].tolist()):
+            ends = [0, *(at for at in range(1, width) if ids[at] != ids[at - 1]), width]
+            assert by_row["cu_seqlens"][row].tolist() == ends + [width] * (width + 1 - len(ends))
+            segments += [batch["input_ids"][row, a:b].tolist() for a, b in itertools.pairwise(ends)]
+
+        shares = [batch.for_megatron(cp_rank=rank, cp_size=2) for rank in range(2)]
+        assert shares[0]["cu_seqlens"].diff()[0].tolist() == list(map(len, segments))
+        padded = (shares[0]["cu_seqlens_padded"][0] // 2).tolist()
+        for segment, (start, end) in zip(segments, itertools.pairwise(padded), strict=True):
+            outer, inner = (share["tokens"][0, start:end].tolist() for share in shares)
+            half = len(outer) // 2
+            assert outer[:half] + inner + outer[half:] == segment + [0] * (-len(segment) % 4)
 
 
 def test_for_megatron_with_masks_and_context_parallelism(numbered):
