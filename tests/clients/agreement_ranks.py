@@ -11,10 +11,12 @@ import sys
 import time
 import warnings
 
+import torch
 import torch.distributed as dist
 
 import batchring
 from batchring import _ranks
+from batchring._board import Board
 
 WORLD = 3
 job, changes, folder = json.loads(sys.argv[1])
@@ -54,14 +56,14 @@ def together(*loaders):
     """What the first batches give once every rank has opened its loaders and means to read."""
     dist.barrier()
     # However busy the machine is, nobody's grace ends before the others have begun theirs.
-    wait = _ranks._Board.wait_for_ranks
+    wait = Board.wait_for_ranks
 
     def meet_and_wait(*arguments):
-        _ranks._Board.wait_for_ranks = wait
+        Board.wait_for_ranks = wait
         dist.barrier()
         return wait(*arguments)
 
-    _ranks._Board.wait_for_ranks = meet_and_wait
+    Board.wait_for_ranks = meet_and_wait
     found = []
     for each in loaders:
         with each:
@@ -172,6 +174,210 @@ def twins_differ():
 
 
 @scene
+def ranks_of_a_smaller_world_have_data_of_their_own():
+    data = changes["data"] if rank == 1 else {}
+    return together(loader(rank=rank % 2, world_size=2, **data))[0]
+
+
+@scene
+def two_replicas_have_one_rank():
+    return together(loader(rank=rank % 2, world_size=WORLD))[0]
+
+
+def state_after(steps, **settings):
+    with loader(**{"rank": 0, "world_size": 1, "global_batch_size": 6} | settings) as alone:
+        for _ in range(3 * steps):
+            next(alone)
+        return alone.state_dict()
+
+
+def replan(mine, steps):
+    mine.load_state_dict(state_after(steps, seq_len=32), replan=True)
+
+
+MOVES = {
+    "load": lambda mine: mine.load_state_dict(state_after(4)),
+    "set_epoch": lambda mine: mine.set_epoch(1),
+    "skip_steps": lambda mine: mine.skip_steps(2),
+    "replan": lambda mine: replan(mine, 1),
+}
+
+
+def for_each_move(play):
+    global seed
+    found = {}
+    for name, move in MOVES.items():
+        seed += 1
+        with loader() as mine:
+            found[name] = play(mine, move)
+            dist.barrier()
+    return found
+
+
+def train(mine, steps):
+    """What ends a loop with a collective in each step. A failure ends it on every rank."""
+    batches = iter(mine)
+    for _ in range(steps):
+        found = outcome(batches)
+        dist.all_reduce(failures := torch.tensor(int(found != "ok")))
+        if failures:
+            break
+    return found
+
+
+@scene
+def one_rank_moves_before_the_first_batch():
+    def play(mine, move):
+        if rank == 0:
+            move(mine)
+        return together(mine)[0]
+
+    return for_each_move(play)
+
+
+@scene
+def one_rank_opens_at_a_state():
+    return together(loader(state=state_after(2) if rank == 1 else None))[0]
+
+
+@scene
+def one_rank_resumes_a_second_loader():
+    with loader() as first:
+        train(first, 1)
+    return together(loader(state=state_after(2) if rank == 1 else None))[0]
+
+
+@scene
+def one_rank_replans_at_the_same_step():
+    mine = loader()
+    replan(mine, 1) if rank == 0 else mine.skip_steps(1)
+    return together(mine)[0]
+
+
+@scene
+def ranks_move_apart_in_a_run():
+    mine = loader()
+    train(mine, 2)
+    mine.skip_steps(2 if rank == 0 else 1)
+    return together(mine)[0]
+
+
+@scene
+def one_rank_moves_in_a_run():
+    def play(mine, move):
+        train(mine, 2)
+        if rank == 0:
+            move(mine)
+        return train(mine, 4)
+
+    return for_each_move(play)
+
+
+@scene
+def one_rank_rolls_back():
+    mine = loader()
+    train(mine, 1)
+    state = mine.state_dict()
+    train(mine, 2)
+    if rank == 0:
+        mine.load_state_dict(state)
+    return train(mine, 4)
+
+
+@scene
+def one_rank_rewinds():
+    mine = loader()
+    with grace(3600):
+        train(mine, 2)
+    if rank == 0:
+        mine.rewind()
+    return train(mine, 4)
+
+
+@scene
+def one_rank_looks_at_a_batch_and_rewinds_after_a_collective():
+    mine, found = loader(), []
+    for _ in range(3):
+        mine.reset()
+        found += [outcome(mine)] if rank == 0 else []
+        dist.barrier()
+        if rank == 0:
+            mine.rewind()
+        found.append(train(mine, 5))
+    return found
+
+
+@scene
+def all_ranks_move_and_do_not_wait_for_the_grace():
+    def play(mine, move):
+        found = []
+        for each in (move, batchring.Loader.rewind, move, batchring.Loader.reset):
+            each(mine)
+            found.append(train(mine, 4))
+        return found
+
+    with grace(3600):
+        return [found for each in for_each_move(play).values() for found in each]
+
+
+@scene
+def a_rank_moves_late():
+    mine = loader()
+    found = [train(mine, 2)]
+    for turn in range(WORLD):
+        if rank == turn:
+            mine.skip_steps(1)
+            found.append(outcome(mine))
+        dist.barrier()
+    return [*found, train(mine, 5)]
+
+
+@scene
+def one_rank_skips_to_where_the_others_load():
+    mine = loader(shuffle_tokens=64)
+    mine.skip_steps(3) if rank == 0 else mine.load_state_dict(state_after(3, shuffle_tokens=64))
+    return train(mine, 5)
+
+
+@scene
+def one_rank_looks_at_batches_and_goes_back():
+    mine = loader()
+    found = []
+    if rank == 0:
+        found.append(outcome(mine))
+        mine.rewind()
+    found.append(train(mine, 4))
+    if rank == 0:
+        state = mine.state_dict()
+        mine.skip_steps(1)
+        found += [outcome(mine), outcome(mine)]
+        mine.load_state_dict(state)
+    dist.barrier()
+    return [*found, train(mine, 5)]
+
+
+@scene
+def one_rank_reads_on_alone():
+    mine = loader()
+    found = [train(mine, 2)]
+    if rank == 0:
+        mine.set_epoch(3)
+        found += [outcome(mine) for _ in range(6)]
+    dist.barrier()
+    return found
+
+
+@scene
+def later_batches_leave_the_store_alone():
+    mine = loader()
+    with grace(3600):
+        batches = iter(mine)
+        next(batches), next(batches)
+    mine._member.check = None
+    return outcome(batches)
+
+
+@scene
 def terms_change_on_one_rank():
     mine = loader()
     if rank == 0:
@@ -179,7 +385,7 @@ def terms_change_on_one_rank():
         with loader(tail="drop") as other:
             mine._member.renew(other._terms())
     dist.barrier()
-    store = _ranks._Board.find().store
+    store = _ranks._find_board().store
     return store.add(loader(rank=1, world_size=WORLD)._terms().id, 0)
 
 

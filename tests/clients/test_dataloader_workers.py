@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 import batchring
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-TWICE = "workers each make the same Loader, so every token comes once for each worker"
+TWICE = "workers each read the same data as the same rank"
 
 
 class Documents(IterableDataset):
@@ -40,18 +40,34 @@ def job_and_ids(numbered):
 
 
 @pytest.mark.parametrize(
-    ("start", "place"), [("fork", {}), ("fork", {"rank": 1, "world_size": 2}), ("spawn", {})]
+    ("start", "changes"),
+    [
+        ("fork", [{}]),
+        ("fork", [{"rank": 1, "world_size": 2}]),
+        ("fork", [{"seed": 0}, {"seed": 1}]),
+        ("spawn", [{"rank": 0, "world_size": 1}]),
+    ],
 )
-def test_workers_that_would_give_the_same_batches_warn(job_and_ids, start, place):
-    with pytest.raises(RuntimeWarning, match=TWICE):
-        read(Documents(job_and_ids[0] | place), multiprocessing_context=start)
+def test_workers_that_would_give_the_same_tokens_are_refused(job_and_ids, start, changes):
+    with pytest.raises(batchring.SettingsError, match=TWICE):
+        read(Documents(*(job_and_ids[0] | it for it in changes)), multiprocessing_context=start)
 
 
-def test_workers_that_attach_warn_too(job_and_ids, spawn):
+def test_a_spawned_worker_needs_its_rank_from_the_settings_or_a_launcher(job_and_ids, monkeypatch):
+    job, ids = job_and_ids
+    spawned = {"workers": 1, "multiprocessing_context": "spawn"}
+    with pytest.raises(batchring.SettingsError, match=r"spawned.*give rank and world_size"):
+        read(Documents(job), **spawned)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert read(Documents(job), **spawned) == ids
+
+
+def test_workers_that_attach_are_refused_too(job_and_ids, spawn):
     job, address = job_and_ids[0], f"@batchring-test-{uuid.uuid4()}"
     flags = ["--tokenizer", job["tokenizer"], "--seq-len=16", "--socket", address]
     spawn(support.EXECUTABLE, "serve", job["data"], *flags).stdout.readline()
-    with pytest.raises(RuntimeWarning, match=TWICE):
+    with pytest.raises(batchring.SettingsError, match=TWICE):
         read(Documents({"micro_batch_size": 2}, socket=address))
 
 
@@ -59,6 +75,12 @@ def test_one_worker_and_workers_with_their_own_ranks_give_each_document_once(job
     job, ids = job_and_ids
     assert read(Documents(job), workers=1) == ids
     assert read(Documents(*(job | {"rank": rank, "world_size": 2} for rank in range(2)))) == ids
+
+
+def test_workers_may_each_have_a_part_of_the_records(job_and_ids):
+    job, ids = job_and_ids
+    sides = [job | {"holdout": 0.5, "split": split} for split in ("train", "validation")]
+    assert read(Documents(*sides)) == ids
 
 
 def test_workers_may_have_files_of_their_own_and_swap_them(job_and_ids, numbered):

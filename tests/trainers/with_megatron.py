@@ -8,6 +8,7 @@ import runs
 import support
 import torch
 from launching import write_passages
+from megatron.core import parallel_state
 from megatron.core.context_parallel import get_batches_on_this_cp_rank
 from megatron.core.models.common.embeddings.rope_utils import (
     _apply_rotary_pos_emb_bshd,
@@ -104,6 +105,22 @@ def test_a_loaders_own_share_is_megatrons_for_rows_without_boundaries(job, rank,
 def test_a_wrong_place_is_named(job, place):
     with pytest.raises(batchring.SettingsError, match="give cp_rank and cp_size together"):
         next(batchring.Loader(**job)).for_megatron(**place)
+
+
+def read_beside_megatron(rank, job, folder):
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+    parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+    with pytest.raises(batchring.SettingsError, match="Megatron splits the model"):
+        next(batchring.Loader(**job | {"rank": None, "world_size": None}))
+    next(batchring.Loader(**job))
+    torch.distributed.barrier()
+
+
+def test_a_share_for_each_half_of_a_model_is_refused(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    arguments = job, tmp_path
+    torch.multiprocessing.start_processes(read_beside_megatron, arguments, 2, start_method="fork")
 
 
 def test_the_example_resumes_after_a_kill(tmp_path):

@@ -15,8 +15,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
-from . import _arrays, _cuda, _dataset, _native, _ranks, _settings, _workers
+from . import _arrays, _cuda, _dataset, _native, _ranks, _read_ahead, _settings, _workers
 from ._batch import Batch
+from ._board import Terms
 from ._errors import Error, SettingsError
 from ._loops import NEXT, Count, Loop, Loops
 from ._native import AGAIN, END_OF_EPOCH, OK
@@ -119,13 +120,13 @@ class Loader:
             self._make_batch = _arrays.host_maker(form, view, torch)
         _loaders.add(self)
         terms, world_size = self._terms(), self._reader_settings["world_size"]
-        is_place_given = any(settings.get(name) is not None for name in ("rank", "world_size"))
-        self._member = _ranks.Member(terms, world_size, is_place_given)
+        is_size_given = settings.get("world_size") is not None
+        self._member = _ranks.Member(terms, world_size, is_size_given)
         self._leave_ranks = weakref.finalize(self, self._member.leave)
         self._leave_ranks.atexit = False
+        if not is_size_given:
+            _workers.check_rank_is_known(world_size)
         self._warn(stacklevel=4)
-        share = f"{terms.id} {terms.rank} {self._reader_settings['cp_rank']}"
-        _workers.warn_of_twins(share, stacklevel=3)
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches up to the end of this epoch."""
@@ -140,8 +141,8 @@ class Loader:
 
     def _next(self, loop: Loop, stacklevel: int = 2) -> Batch | None:
         """A batch, or None for an epoch's end."""
-        if is_new := self._loops.last() is not loop:
-            self._member.check(self._compare_terms, stacklevel)
+        if is_new := self._loops.unchecked() is not loop:
+            is_new = self._check_take(loop, stacklevel + 1)
         # A call into the driver may block, so only a reader without a GPU keeps the GIL.
         may_wait, stream = (0, 0) if self._gpu is None else (1, self._current_stream())
         ticket, ahead = next(_tickets), self._ahead
@@ -177,13 +178,26 @@ class Loader:
                 _native.take_back(self._reader, ticket)
             raise
 
+    def _check_take(self, loop: Loop, stacklevel: int) -> bool:
+        """Raise if the next batch would be wrong for its taker. Returns whether the loop is new."""
+        loops, member = self._loops, self._member
+        if is_new := loops.last() is not loop:
+            _read_ahead.check_callers()
+            _workers.check_twins(member.terms, self._reader_settings["cp_rank"])
+        member.check(self, stacklevel)
+        if not is_new and not member.watch:
+            loops.unchecked = loops.last
+        return is_new
+
     def _warn(self, stacklevel: int) -> None:
         while warning := _native.read_json(_native.warning, self._reader):
             warnings.warn(warning, RuntimeWarning, stacklevel=stacklevel)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch returned, as plain JSON values. It needs no daemon."""
-        return self._report("state_save")
+        state = self._report("state_save")
+        self._member.visit(state)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any], *, replan: bool = False) -> None:
         """Go on from a saved state, or raise `StateError` and change nothing.
@@ -200,14 +214,16 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the loader is inside it."""
         with self._lock:
-            loops = self._loops
-            is_inside = self.state_dict()["epoch"] == epoch
-            self._move(_native.set_epoch, _count("epoch", epoch))
+            loops, state = self._loops, self.state_dict()
+            is_inside = state["epoch"] == epoch
+            # A program may name the epoch before every step, which the ranks need not compare.
+            is_idle = is_inside and state["step"] > 0
+            self._move(_native.set_epoch, _count("epoch", epoch), is_idle=is_idle)
             if not is_inside:
                 self._forget_count()
             elif loops.count:
                 # Only the next take shows whether a loop has ended this epoch.
-                self._loops = replace(loops, named_epoch=epoch)
+                self._loops = replace(loops, named_epoch=epoch, unchecked=lambda: None)
 
     def rewind(self) -> None:
         """Go to the start of this epoch."""
@@ -225,7 +241,7 @@ class Loader:
 
     def skip_steps(self, steps: int) -> None:
         """Pass over optimizer steps, counting one that is begun. It stops at an epoch's end."""
-        self._move(_native.skip_steps, _count("steps", steps))
+        self._move(_native.skip_steps, _count("steps", steps), is_idle=steps == 0)
 
     def count_steps(self) -> int:
         """The optimizer steps in this epoch. It tokenizes the whole epoch, and makes `len` work."""
@@ -270,7 +286,7 @@ class Loader:
             return True
 
     def check_ranks(self, gather: Callable[[str], Iterable[str]]) -> None:
-        """Raise `SettingsError` on every rank if they differ in data, tokenizer or settings.
+        """Raise `SettingsError` on every rank if they differ in data, settings or position.
 
         Every rank must call it. `gather` takes this rank's string and returns those of all, as
         mpi4py's `comm.allgather` does. Under torch.distributed the first batch does this check.
@@ -278,11 +294,11 @@ class Loader:
         for terms in gather(self._terms().text):
             self._compare_terms(terms)
 
-    def _terms(self) -> _ranks.Terms:
+    def _terms(self) -> Terms:
         text = ctypes.c_char_p()
         with self._lock:
             self._call(_native.terms, ctypes.byref(text))
-            return _ranks.Terms.parse((text.value or b"").decode())
+            return Terms.parse((text.value or b"").decode())
 
     def _compare_terms(self, other: str) -> None:
         if not isinstance(other, str):
@@ -347,11 +363,16 @@ class Loader:
                 pass
             self._check(status)
 
-    def _move(self, function: Callable[..., int], *arguments: object) -> None:
+    def _move(
+        self, function: Callable[..., int], *arguments: object, is_idle: bool = False
+    ) -> None:
         with self._lock:
+            before = self.state_dict() if self._member.start and not is_idle else None
             self._call(function, *arguments)
             self._loops = Loops()
             self._is_moved = True
+            if before:
+                self._member.move(before, self._report("state_save"))
 
     def _check(self, status: int) -> None:
         if status != OK and not self._reader:

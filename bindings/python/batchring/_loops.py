@@ -31,6 +31,8 @@ class Loops:
     count: int = 0
     # The last of those loops, while it runs.
     last: Callable[[], Loop | None] = lambda: None
+    # That loop again, once its batches need no more checks. A take looks at nothing else.
+    unchecked: Callable[[], Loop | None] = lambda: None
     # Whether that loop took the epoch's first batch.
     began_epoch: bool = False
     # The epoch that `set_epoch` has named since the last batch, with the loader inside it.
@@ -39,7 +41,8 @@ class Loops:
     passed_epoch: int | None = None
 
     def joined_by(self, loop: Loop, first: Batch) -> "Loops":
-        return Loops(self.count + 1, weakref.ref(loop), first.step == first.micro_step == 0)
+        began_epoch = first.step == first.micro_step == 0
+        return Loops(self.count + 1, weakref.ref(loop), began_epoch=began_epoch)
 
     def have_ended(self, new: Loop, has_counted: bool) -> bool:
         """Whether the end of an epoch, which is the first thing that `new` finds, is theirs."""

@@ -1,75 +1,108 @@
-"""The comparison of ranks' terms, through the store of torch.distributed's default group.
+"""The comparison of ranks' terms, at a loader's first batch and at its first after a move.
 
-A loader's terms are all that its ranks must agree on, and their id is a digest of that.
+A collective would hang unless every process opened, moved and read the same loaders in the same
+order. So a process only posts what it opens and where it starts to read, and never waits for
+another beyond a grace. A rank that comes after the grace finds the difference itself, while the
+others wait for its gradients.
 
-A collective would hang unless every process opened the same loaders in the same order. So a
-process only posts what it opens and reads, and never waits for another beyond a grace. A rank that
-comes after the grace finds the difference itself, while the others wait for its gradients.
-
-| Key            | Holds                                                                 |
-|----------------|-----------------------------------------------------------------------|
-| `ID/RANK`      | how many processes have opened these terms as this data-parallel rank |
-| `ID`           | how many ranks have opened these terms                                |
-| `ID/differs`   | a note: the other terms, from a process that found the two to differ  |
-| `process/N`    | the ids that a process has opened, and the terms that it is reading   |
+Between starts a rank posts nothing, so one that has not moved looks like one that is late. The rank
+that has moved tells them apart: it cannot take steps together with one that is late.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
+import math
 import os
 import sys
 import threading
-import time
-import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
+from ._board import Board, Start, Terms
 from ._errors import SettingsError
+from ._model_parallel import check_world_size
 
 _GRACE_S = 5.0
-_LONGEST_PAUSE_S = 0.2
-# A process looks at this many others on each side, so the store's load is linear in the world.
-# If any two processes differ, two neighbours do.
-_NEIGHBOURS = 8
+# After this many steps with collectives between them, a rank that has not moved is not just late.
+_JOINT_STEPS = 3
+# A loader that takes this many batches without those steps is being read alone.
+_WATCHED_BATCHES = 10_000
 # The process that serves the store may have finished, which is no fault of this one's data.
 _STORE_IS_GONE = (RuntimeError, OSError)
 # Linux's PF_FORKNOEXEC, among the flags in /proc/self/stat.
 _FORKED_WITHOUT_EXEC = 0x40
 
 
-class Terms(NamedTuple):
-    id: str
-    rank: int
-    text: str
+class Compared(Protocol):
+    """What the comparison needs of a loader."""
 
-    @classmethod
-    def parse(cls, text: str) -> Terms:
-        fields = json.loads(text)
-        return cls(fields["id"], fields["rank"], text)
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def _terms(self) -> Terms: ...
+
+    def _compare_terms(self, other: str) -> None: ...
+
+
+@dataclass
+class _Watch:
+    """How far a loader has come since a start that some ranks did not share."""
+
+    # The board's key for the ranks that share it.
+    key: str
+    # The move of the start before it, if all ranks are known to have read from there.
+    last_move: str | None
+    collectives: int
+    step: int
+    joint_steps: int = 0
+    batches: int = 0
 
 
 class Member:
     """One loader's part in the comparison."""
 
-    def __init__(self, terms: Terms, world_size: int, is_place_given: bool) -> None:
-        self.terms, self.world_size, self._is_place_given = terms, world_size, is_place_given
-        self.is_reading = self._is_checked = self._is_known_to_all = False
+    def __init__(self, terms: Terms, world_size: int, is_size_given: bool) -> None:
+        self.world_size, self._is_size_given = world_size, is_size_given
+        self._begin_with(terms)
         if world_size > 1:
             with _changing() as process:
                 process.members.append(self)
 
+    def _begin_with(self, terms: Terms) -> None:
+        self.terms = terms
+        self.start: Start | None = None
+        # While this is set, every batch needs a check.
+        self.watch: _Watch | None = None
+        self._origin: str | None = None
+        self._shared_move: str | None = None
+        self._is_checked = self._is_known_to_all = self._has_moved = self._has_returned = False
+        self._had_company = True
+        # Positions that it has been at, each with the number of collectives until then.
+        self._visited: deque[tuple[int, str]] = deque(maxlen=64)
+
     def renew(self, terms: Terms) -> None:
         """Take the terms that the loader has after loading a state."""
-        if terms != self.terms:
+        if terms.id != self.terms.id:
             with _changing():
-                self.terms = terms
-                self.is_reading = self._is_checked = self._is_known_to_all = False
+                self._begin_with(terms)
+
+    def visit(self, state: Mapping[str, Any]) -> None:
+        """Note a position to which the loader may return, after it has been read alone."""
+        if self.start and self._is_checked:
+            self._visited.append((_collectives(), _position(state)))
+
+    def move(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+        origin, position = _position(before), _position(after)
+        if self._is_checked or position != origin:
+            # What one rank does alone has no collective in it.
+            self._has_returned = (_collectives(), position) in self._visited
+        if self._is_checked:
+            self._origin, self._has_moved, self._is_checked, self.watch = origin, True, False, None
 
     def leave(self) -> None:
         if self in _process.members:
@@ -79,42 +112,140 @@ class Member:
                 process.members.remove(self)
                 process.past.add(self.terms[:2])
 
-    def check(self, compare: Callable[[str], None], stacklevel: int) -> None:
-        """Compare before the first batch. `compare` raises what differs from another's terms."""
-        if self._is_checked or not (board := _Board.find()):
+    def check(self, loader: Compared, stacklevel: int) -> None:
+        """Raise if the loader's next batch is not its share of a step that all ranks agree on."""
+        if self.watch:
+            self._look_again(self.watch, loader)
+        if self._is_checked or not (board := _find_board()):
             return
-        problem = None
-        if self.world_size == 1 and not self._is_place_given:
-            problem = (
-                "this loader was made before init_process_group, and no launcher told it its rank, "
-                f"so it reads the whole stream, not one share in {board.size}: make it later, "
-                "or give rank and world_size"
+        if self.world_size != board.size and not self._is_size_given:
+            raise SettingsError(
+                "this loader was made before init_process_group, so it reads one share in "
+                f"{self.world_size} of the stream, and there are {board.size} processes: make it "
+                "later, or give rank and world_size"
             )
-        elif self in _process.members and (other := self._find_other_terms(board)):
-            try:
-                compare(other)
-            except SettingsError as difference:
-                if self.world_size == board.size:
-                    raise
-                problem = f"unless its processes are meant to read different data, {difference}"
+        if self.world_size == board.size:
+            check_world_size(board.size)
+        doubt = None
+        if self in _process.members:
+            start = self._start_at(loader._terms())
+            with contextlib.suppress(*_STORE_IS_GONE):
+                doubt = self._meet(board, start, loader)
+            _process.moves.add(start.move)
         self._is_checked = True
-        if problem:
-            warnings.warn(problem, RuntimeWarning, stacklevel=stacklevel + 1)
+        if self.start:
+            self.visit(loader.state_dict())
+        if doubt:
+            warnings.warn(doubt, RuntimeWarning, stacklevel=stacklevel + 1)
 
-    def _find_other_terms(self, board: _Board) -> str | None:
+    def _start_at(self, terms: Terms) -> Start:
         with _changing() as process:
-            self.is_reading = True
-            process.past.add(self.terms[:2])
-        with contextlib.suppress(*_STORE_IS_GONE):
-            if board.wait_for_ranks(self.terms, min(self.world_size, board.size)):
-                self._is_known_to_all = self.world_size == board.size
-                return None
-            known = {id for id, _ in process.opened()}
-            for other in board.terms_of_strangers(self.terms):
-                if other.id not in known:
-                    board.leave_notes(self.terms, other)
-                    return other.text
+            if self._origin is None:
+                process.begun[terms.id] += 1
+                self._origin = f"loader {process.begun[terms.id]}"
+            self.start = start = Start(self._origin, terms)
+            process.past.add(terms[:2])
+        return start
+
+    def _meet(self, board: Board, start: Start, loader: Compared) -> str | None:
+        """Raises a difference, or returns one that may be meant."""
+        terms, ranks = start.terms, min(self.world_size, board.size)
+        old_note = board.note(terms)
+        # The count of a position that was started from before says nothing of this time.
+        is_again = board.has_started(board.process, terms.position)
+        key = start.move if is_again and self._has_moved else terms.position
+        board.post_start(start)
+        grace_s = _GRACE_S if self._had_company and not self._has_returned else 0
+        have_started = board.wait_for_ranks(terms, key, ranks, old_note, grace_s)
+        have_opened = have_started or board.count(terms.id) >= ranks
+        self._is_known_to_all = have_opened and self.world_size == board.size
+        doubt = None
+        if not have_opened:
+            doubt = self._compare_streams(board, start, loader)
+            self._check_share(board)
+        # If this rank has stayed where it was, those that have not will look at it.
+        if not have_started and start.origin != _position(loader.state_dict()):
+            note = board.note(terms)
+            for other in _others(board, terms.id, key) + (note[1] if note != old_note else []):
+                if other.origin == start.origin and other.move not in _process.moves:
+                    _compare(board, start, other, loader)
+        if not self._has_returned:
+            self._had_company = have_started
+            if not have_started:
+                self.watch = _Watch(key, self._shared_move, _collectives(), terms.batch[0])
+        is_first = start.move not in _process.moves if self._has_moved else not is_again
+        self._shared_move = start.move if have_started and is_first else None
+        return doubt
+
+    def _compare_streams(self, board: Board, start: Start, loader: Compared) -> str | None:
+        """Compare with what is read by processes that have never opened these terms."""
+        id, known = start.terms.id, {id for id, _ in _process.opened()}
+        starts = [it for near in board.neighbours() if id not in near.opened for it in near.starts]
+        strangers = [it for it in starts + board.note(start.terms)[1] if it.terms.id not in known]
+        if not strangers:
+            return None
+        other = next((it for it in strangers if it.terms.data == start.terms.data), strangers[0])
+        try:
+            _compare(board, start, other, loader)
+        except SettingsError as difference:
+            # Smaller groups may each have data of their own, but then each has all its ranks.
+            records = board.records(range(board.size))
+            if (
+                self.world_size == board.size
+                or other.terms.data == start.terms.data
+                or all(id in it.opened or set(it.opened) - known for it in records)
+            ):
+                raise
+            return f"unless this loader's other ranks are still to come, {difference}"
         return None
+
+    def _check_share(self, board: Board) -> None:
+        """A rank is missing. Raise if this one has more processes than its share."""
+        id, rank = self.terms[:2]
+        count = board.count(f"{id}/{rank}")
+        if self.world_size <= board.size and count > math.ceil(board.size / self.world_size):
+            raise SettingsError(
+                f"{count} of the {board.size} processes are rank {rank} of {self.world_size}, so "
+                "they get the same rows, and another rank's rows are never read: give each "
+                "data-parallel replica its own rank, which counts over all machines"
+            )
+
+    def _look_again(self, watch: _Watch, loader: Compared) -> None:
+        watch.batches += 1
+        collectives = _collectives()
+        if collectives != watch.collectives and (step := loader.state_dict()["step"]) != watch.step:
+            watch.collectives, watch.step = collectives, step
+            watch.joint_steps += 1
+        if watch.joint_steps >= _JOINT_STEPS and self.start and (board := _find_board()):
+            with contextlib.suppress(*_STORE_IS_GONE):
+                self._check_others_have_moved(board, self.start.terms, watch)
+        elif watch.batches < _WATCHED_BATCHES:
+            return
+        self.watch = None
+
+    def _check_others_have_moved(self, board: Board, terms: Terms, watch: _Watch) -> None:
+        def elsewhere() -> list[Start]:
+            others = _others(board, terms.id, watch.key)
+            return [
+                it
+                for it in others
+                if it.move == watch.last_move or not it.terms.is_at_batch_of(terms)
+            ]
+
+        self._had_company = board.count(watch.key) >= min(self.world_size, board.size)
+        if self._had_company or not elsewhere():
+            return
+        # NCCL counts a collective when it is queued, and a late rank may not have joined it yet.
+        if (cuda := sys.modules["torch"].cuda).is_initialized():
+            cuda.synchronize()
+        if others := elsewhere():
+            raise SettingsError(
+                "the ranks are at different positions, so rows are repeated and lost: this one, "
+                f"rank {terms.rank}, went to step {terms.batch[0]} of epoch {terms.epoch}, and "
+                f"{_JOINT_STEPS} steps later rank {others[0].terms.rank} has not. Load the same "
+                "state on every rank, and call set_epoch, skip_steps and rewind on all of them "
+                "alike; a loader that one process reads alone needs rank=0 and world_size=1"
+            )
 
 
 @dataclass
@@ -124,6 +255,10 @@ class _Process:
     members: list[Member] = field(default_factory=list)
     # The id and rank of loaders that were read or closed. A slower rank may yet open the same.
     past: set[tuple[str, int]] = field(default_factory=set)
+    # The moves that its loaders have read on from. A slower rank may yet make the same.
+    moves: set[str] = field(default_factory=set)
+    # How many loaders of each id have begun to read.
+    begun: Counter[str] = field(default_factory=Counter)
     # What each process group's store has been told of `opened`.
     posted: weakref.WeakKeyDictionary[Any, set[tuple[str, int]]] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -135,69 +270,37 @@ class _Process:
         return self.past | {member.terms[:2] for member in self.members[:]}
 
 
-class _Board:
-    """Access to the store. A board is never kept, or it would outlast `destroy_process_group`."""
+def _others(board: Board, id: str, key: str) -> list[Start]:
+    """The latest starts, under the terms `id`, of the neighbours that `key` has not counted."""
+    near = [it for it in board.neighbours() if it.starts and not board.has_started(it.process, key)]
+    return [start for it in near for start in it.starts if start.terms.id == id]
 
-    def __init__(self, distributed: Any) -> None:
-        self.group = distributed.group.WORLD
-        self.process: int = distributed.get_rank()
-        self.size: int = distributed.get_world_size()
-        # torchrun keeps one store through its restarts.
-        prefix = f"batchring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        store = distributed.distributed_c10d._get_default_store()
-        self.store = distributed.PrefixStore(prefix, store)
 
-    @classmethod
-    def find(cls) -> _Board | None:
-        distributed = _distributed()
-        if not distributed or distributed.group.WORLD in _process.inherited:
-            return None
-        return cls(distributed) if distributed.get_world_size() > 1 else None
+def _compare(board: Board, start: Start, other: Start, loader: Compared) -> None:
+    try:
+        loader._compare_terms(other.terms.text)
+    except SettingsError:
+        board.leave_notes(start, other)
+        raise
 
-    def post(self, process: _Process) -> None:
-        opened = process.opened()
-        posted, process.posted[self.group] = process.posted.get(self.group, set()), opened
-        record = {
-            "opened": [id for id, _ in opened],
-            "reading": [member.terms.text for member in process.members[:] if member.is_reading],
-        }
-        self.store.set(f"process/{self.process}", json.dumps(record))
-        for id, rank in opened - posted:
-            if self.store.add(f"{id}/{rank}", 1) == 1:
-                self.store.add(id, 1)
-        for id, rank in posted - opened:
-            if self.store.add(f"{id}/{rank}", -1) == 0:
-                self.store.add(id, -1)
 
-    def wait_for_ranks(self, terms: Terms, ranks: int) -> bool:
-        """Whether `ranks` ranks open these terms before a new note comes or the grace ends."""
-        deadline, pause = time.monotonic() + _GRACE_S, 0.001
-        old_note = self._read(f"{terms.id}/differs")
-        while self.store.add(terms.id, 0) < ranks:
-            if time.monotonic() > deadline or self._read(f"{terms.id}/differs") != old_note:
-                return False
-            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_S))
-        return True
+def _position(state: Mapping[str, Any]) -> str:
+    return " ".join(str(state[name]) for name in ("epoch", "step", "micro_step", "window", "row"))
 
-    def terms_of_strangers(self, terms: Terms) -> Iterator[Terms]:
-        """What is being read by processes that have never opened `terms`."""
-        near = range(self.process - _NEIGHBOURS, self.process + _NEIGHBOURS + 1)
-        for number in sorted({number % self.size for number in near}):
-            record = self._read(f"process/{number}")
-            if record and terms.id not in record["opened"]:
-                yield from map(Terms.parse, record["reading"])
-        if note := self._read(f"{terms.id}/differs"):
-            yield Terms.parse(note["terms"])
 
-    def leave_notes(self, one: Terms, other: Terms) -> None:
-        """Tell all readers of either terms, who may not be neighbours, or may look only later."""
-        for reader, stranger in (one, other), (other, one):
-            note = {"terms": stranger.text, "unique": uuid.uuid4().hex}
-            self.store.set(f"{reader.id}/differs", json.dumps(note))
+def _collectives() -> int:
+    """A number that grows with each collective of the default group, or 0 if it keeps none."""
+    if distributed := _distributed():
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return int(distributed.group.WORLD._get_sequence_number_for_group())
+    return 0
 
-    def _read(self, key: str) -> Any:
-        """The key's JSON, or None. The store's `get` alone would wait for a missing key."""
-        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+
+def _find_board() -> Board | None:
+    distributed = _distributed()
+    if not distributed or distributed.group.WORLD in _process.inherited:
+        return None
+    return Board(distributed) if distributed.get_world_size() > 1 else None
 
 
 @contextlib.contextmanager
@@ -206,8 +309,10 @@ def _changing(posts: bool = True) -> Iterator[_Process]:
     with _process.lock:
         yield _process
         with contextlib.suppress(*_STORE_IS_GONE):
-            if posts and (board := _Board.find()):
-                board.post(_process)
+            if posts and (board := _find_board()):
+                opened, before = _process.opened(), _process.posted.get(board.group, set())
+                _process.posted[board.group] = opened
+                board.post(opened, before, [it.start for it in _process.members[:] if it.start])
 
 
 def _distributed() -> Any:

@@ -13,6 +13,7 @@ from .._adapters import packs_rows, step_batches
 from .._errors import SettingsError
 from .._isolation import evaluating
 from .._loader import Loader
+from .._model_parallel import check_tensor_parallel
 from ._calls import Preparation, watch_calls
 from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA
 from ._probe import Context, Probe
@@ -52,6 +53,7 @@ def prepare_model(
     is_step_one_batch = reader["world_size"] == step_batches(reader) == 1
     how = Preparation(check, flatten, is_step_one_batch)
     if check:
+        check_tensor_parallel(model, loader)
         prepare(model, packs_rows(reader), how, "check=False")
     else:
         trust(model, how)
