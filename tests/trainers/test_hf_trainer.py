@@ -151,9 +151,9 @@ def test_a_checkpoint_of_stream_version_1_goes_on_in_it(tmp_path, job):
     for at in range(6):
         save(tmp_path / f"data/{at}.jsonl.gz", gz(b"".join(lines[at::6])))
     job = job | {"data": tmp_path / "data", "shuffle_tokens": 40}
-    old, new = make_trainer(job, tmp_path), make_trainer(job, tmp_path / "new")
-    with support.new_loader(**job, micro_batch_size=1, stream_version=1) as first_release:
-        old.train_dataset.load_state_dict(support.in_format_1(first_release.state_dict()))
+    with support.new_loader(**job, micro_batch_size=1, stream_version=1) as loader:
+        start = support.in_format_1(loader.state_dict())
+    old, new = make_trainer(job | {"state": start}, tmp_path), make_trainer(job, tmp_path / "new")
     resumed = make_trainer(job, tmp_path / "again")
     old.train()
     new.train()
