@@ -319,7 +319,7 @@ impl Reader {
             |array: Array| json!({"name": array.name(), "dtype": array.dtype, "ndim": array.ndim});
         json!({
             "settings": self.options.settings,
-            "packing": self.fingerprint().settings.get("packing"),
+            "packing": self.setup.about.identity.fingerprint.settings.get("packing"),
             "tokenizer": self.setup.about.tokenizer,
             "gpu": self.options.gpu.map(|gpu| gpu.device.number),
             "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,
