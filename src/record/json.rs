@@ -57,8 +57,13 @@ fn parse_strictly(
     let is_bare =
         rules.syntax == Syntax::JsonArray && record.starts_with(['"', '[']) && !is_messages;
     let mut search = |key: &str, numbers: Option<&mut Vec<i64>>, takes_booleans| {
-        let mut parser = serde_json::Deserializer::from_str(record);
         let key = Some(key).filter(|_| !is_bare);
+        if numbers.is_none()
+            && let Some(found) = find_text(record, key, text)
+        {
+            return Ok(found);
+        }
+        let mut parser = serde_json::Deserializer::from_str(record);
         let found = KeySearch { key, text, numbers, takes_booleans }.deserialize(&mut parser)?;
         parser.end().map(|()| found)
     };
@@ -111,6 +116,19 @@ fn parse_strictly(
         (key, FoundValue::Other(what)) => Err(bad!("{key:?} is {what}, not a string")),
         _ => Err(missing_key(record, rules)),
     })
+}
+
+/// The search in a sound record that has a text under `key`, or nothing.
+///
+/// sonic-rs undoes escapes in two thirds of serde_json's time, which is a twentieth of the whole job.
+/// serde_json reads everything else, so that numbers and messages come from one parser.
+fn find_text(record: &str, key: Option<&str>, text: &mut String) -> Option<FoundValue> {
+    let mut parser = sonic_rs::Deserializer::from_str(record);
+    let found = KeySearch { key, text, numbers: None, takes_booleans: false }
+        .deserialize(&mut parser)
+        .ok()?;
+    (matches!(found, FoundValue::Text | FoundValue::Nothing) && parser.end().is_ok())
+        .then_some(found)
 }
 
 fn holds_objects(record: &str) -> bool {
@@ -386,6 +404,22 @@ mod tests {
         fn any_string_comes_back(text: String, other: String) {
             let line = serde_json::json!({"before": {"text": other}, "text": text}).to_string();
             prop_assert_eq!(text_of(&line, "text").unwrap(), text);
+        }
+
+        #[test]
+        fn the_two_parsers_accept_the_same_texts(
+            at in 0..90usize,
+            cut in 0..3usize,
+            put in r#"("|\\|\\u|d800|\t|\x00|,|:|\{|\}|\[|\]|0|-|\.|e|"text"){1,2}"#,
+        ) {
+            let mut line = r#"{"a": [1, -2.5e3, {"b": null}, "s\\\u0041"], "text": "x\n\ud83d\ude00", "c": {"d": true}}   "#.to_owned();
+            line.replace_range(at..at + cut, &put);
+            let mut text = String::new();
+            if let Some(FoundValue::Text) = find_text(&line, Some("text"), &mut text) {
+                #[derive(serde::Deserialize)]
+                struct Fields { text: String }
+                prop_assert_eq!(serde_json::from_str::<Fields>(&line).unwrap().text, text);
+            }
         }
 
         #[test]
