@@ -62,7 +62,8 @@ impl Plan {
     pub fn part_to_wait_for(&self, source: usize, start: &WindowStart) -> Option<u64> {
         let job = &self.corpus.job;
         let restarts = match start.follows_replan() {
-            true => self.replan.window,
+            // Windows are numbered anew in each epoch.
+            true => self.replan.window.wrapping_add(self.replan.epoch),
             false => job.epoch_tokens.map(|_| start.epoch)?,
         };
         let first = Rng::new(job.seed, Purpose::Waits, &[self.replan.starts[source].number]).next();

@@ -40,6 +40,17 @@ def test_under_a_replan_every_few_steps(job):
     assert tokens[1] / tokens.sum() == pytest.approx(0.05, abs=0.02)
 
 
+def test_under_a_replan_before_every_epoch(job):
+    job |= {"epoch_tokens": 40_000, "repeat": False}
+    tokens, sizes = 0, [{"shuffle_tokens": 90_000 + it} for it in (0, 1)]
+    with batchring.Loader(**job, **sizes[0]) as one, batchring.Loader(**job, **sizes[1]) as other:
+        for _ in range(200):
+            tokens += count(one, None)
+            other.load_state_dict(one.state_dict(), replan=True)
+            one, other = other, one
+    assert tokens[1] / tokens.sum() == pytest.approx(0.05, abs=0.02)
+
+
 def test_waiting_keeps_the_stream_a_function_of_the_position(job):
     job |= {"epoch_tokens": 200_000, "shuffle_tokens": 9000, "repeat": False}
     with batchring.Loader(**job) as loader, batchring.Loader(**job, workers=1) as other:
