@@ -83,6 +83,23 @@ def test_a_new_source_over_a_removed_ones_files_is_refused(web, code, shape, rel
         run(new, as_of_0_2(state) if release == "0.2" else state, 1)
 
 
+def test_it_is_refused_after_the_folder_has_moved_too(web, code, tmp_path):
+    _, state = run({"data": web.path.parent}, steps=9)
+    moved = shutil.copytree(web.path.parent, tmp_path / "ssd/all")
+    with pytest.raises(StateError, match="would start afresh"):
+        run(weighted(moved / "web", moved / "code"), state, 1)
+
+
+def test_a_default_name_that_changes_asks_for_no_fresh_start(web, tmp_path):
+    _, state = run(weighted(web.path), steps=9)
+    shutil.copy(web.path / "part-0.jsonl.zst", web.path / "part-9.jsonl.zst")
+    job = weighted(web.path, plans.Source(tmp_path / "more/web", 1).path)
+    with pytest.raises(StateError, match="would start afresh"):
+        run(job, state, 1)
+    job["data"][0]["name"] = "again"
+    assert run(job, state, 1)[0]
+
+
 def test_it_is_refused_in_a_later_replan_too_unless_both_are_in_the_job(web, code, tmp_path):
     other = plans.Source(tmp_path / "other", 2)
     _, state = run({"data": web.path.parent}, steps=9)

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::blocks::Source;
 use crate::catalog::Listing;
@@ -29,13 +29,19 @@ impl Stream {
         }
         let entries = self.corpus.job.source_entries().nth(added).expect("it is of this job");
         let listing = &self.corpus.sources[added].listing;
-        let former = identity::data_of(gone).or_else(|| self.path_by_name(gone, entries, listing));
-        let former = former.and_then(|data| self.job_over(data).ok());
+        let former = identity::data_of(gone).and_then(|data| self.job_over(data).ok());
         // To give the same path a new name is how a user asks for a fresh start.
-        if former.as_ref().is_some_and(|former| paths(&former.data).eq(paths(entries))) {
+        let has_paths_of = |former: &Job| paths(&former.data).eq(paths(entries));
+        let is_named = entries.iter().any(|entry| entry.name.is_some());
+        if is_named && former.as_ref().is_some_and(has_paths_of) {
             return Ok(());
         }
-        let shared = former.and_then(|former| shared_file(&former, listing));
+        let moved = || {
+            self.job_by_name(gone, entries, listing).filter(|it| !(is_named && has_paths_of(it)))
+        };
+        let shared = former
+            .and_then(|former| shared_file(&former, listing))
+            .or_else(|| shared_file(&moved()?, listing));
         if let Some(file) =
             shared.or(source.agrees_in_content(gone).then(|| &*listing.files[0].path))
         {
@@ -50,19 +56,19 @@ impl Stream {
         Ok(())
     }
 
-    /// A state of 0.2 has only the last part of its only source's path. This looks for the rest above
-    /// the files of `listing`.
-    fn path_by_name(
+    /// A source may have moved, and a state of 0.2 has only the last part of its only source's path. So
+    /// this looks for its name above the files of `listing`.
+    fn job_by_name(
         &self,
         gone: &SavedSource,
         entries: &[DataEntry],
         listing: &Listing,
-    ) -> Option<Value> {
+    ) -> Option<Job> {
         let mut above = listing.files.iter().flat_map(|file| file.path.ancestors());
         let path = above.find(|path| path.ends_with(&gone.name))?.to_str()?.to_owned();
         let data = json!(DataEntry { path: vec![path], weight: None, ..entries[0].clone() });
-        let job = self.job_over(data.clone()).ok()?;
-        (identity::files_digest(&job, &Source::of_job(&job).ok()?) == gone.files).then_some(data)
+        let job = self.job_over(data).ok()?;
+        (identity::files_digest(&job, &Source::of_job(&job).ok()?) == gone.files).then_some(job)
     }
 }
 
