@@ -9,7 +9,7 @@ use super::call::Stopwatch;
 use super::options::ReaderOptions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Identity, Wait, Want};
-use crate::state::State;
+use crate::state::{SavedBy, State};
 
 /// A refusal is not held up for longer than this by the search for its cause.
 const EXPLANATION_WAIT: Duration = Duration::from_secs(10);
@@ -31,7 +31,10 @@ impl Loading {
         may_replan: bool,
     ) -> Result<Self> {
         let (was, is) = (&state.fingerprint, &reading.fingerprint);
-        let is_comparable = was.stream_version == is.stream_version && !may_replan;
+        // Only the daemon knows whether a state of 0.1 may gain the job's chat template.
+        let is_comparable = was.stream_version == is.stream_version
+            && !may_replan
+            && state.saved_by != SavedBy::Release01;
         let refusal = is.check_state(was, None).err().filter(|_| is_comparable);
         if let Some(refusal) = refusal.clone().filter(|_| was.data == is.data) {
             return Err(refusal);

@@ -26,10 +26,7 @@ impl Stream {
             );
         }
         let mut saved = state.fingerprint.clone();
-        // 0.1 needed no chat template for some records that need one now, so its states may gain one.
-        let lacked_template =
-            self.corpus.tokenizer.digest_without_template() == Some(&saved.tokenizer);
-        if lacked_template && state.saved_by == SavedBy::Release01 {
+        if self.lacked_template(&state.saved_by, &saved.tokenizer) {
             saved.tokenizer.clone_from(&self.fingerprint.tokenizer);
         }
         self.fingerprint.check_state(&saved, change)?;
@@ -39,6 +36,13 @@ impl Stream {
             None if state.position.window.sources.len() == self.saved_sources.len() => Ok(()),
             None => Err(damaged_state(&"its position is impossible")),
         }
+    }
+
+    /// Whether a saved digest is that of this tokenizer without its chat template. 0.1 needed none for
+    /// some records that need one now, so its states may gain one.
+    pub(super) fn lacked_template(&self, saved_by: &SavedBy, digest: &str) -> bool {
+        *saved_by == SavedBy::Release01
+            && self.corpus.tokenizer.digest_without_template() == Some(digest)
     }
 
     fn change_of_data(&self, state: &State) -> Option<DataChange> {

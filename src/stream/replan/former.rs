@@ -56,7 +56,10 @@ impl Stream {
         // The digest covers the chat template only in a job that has conversations.
         let digests = [former.corpus.tokenizer.digest(), self.corpus.tokenizer.digest()];
         let is_comparable = former.corpus.has_examples == self.corpus.has_examples;
-        if !digests.contains(&&*run.tokenizer) || (is_comparable && digests[0] != digests[1]) {
+        let lacked_template = former.lacked_template(saved_by, &run.tokenizer);
+        if !(digests.contains(&&*run.tokenizer) || lacked_template)
+            || (is_comparable && digests[0] != digests[1])
+        {
             return Err(other_tokenizer());
         }
         let found = former.find_position(saved_by, &run.history, &run.position, waiter)?;

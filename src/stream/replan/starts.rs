@@ -144,7 +144,8 @@ impl Stream {
         waiter: &dyn Waiter,
     ) -> Result<(Settled, Vec<Option<RemovedSource>>)> {
         if let [(source @ SavedSource { weight: None, .. }, None)] = *sources {
-            let (settled, left_at) = (self.estimate(inputs, &run)?, LeftAt::Run(Box::new(run)));
+            let (settled, left_at) =
+                (self.estimate(inputs, saved_by, &run)?, LeftAt::Run(Box::new(run)));
             let left =
                 RemovedSource { source: source.clone(), saved_by: saved_by.clone(), left_at };
             return Ok((settled, vec![Some(left)]));
@@ -204,11 +205,12 @@ impl Stream {
     }
 
     /// Where a run stood whose only source is gone. Its rows in the last window count as full.
-    fn estimate(&self, inputs: &Inputs, run: &FormerRun) -> Result<Settled> {
+    fn estimate(&self, inputs: &Inputs, saved_by: &SavedBy, run: &FormerRun) -> Result<Settled> {
         let present = &self.corpus.job;
         let for_text = || tokenizer::for_sources(inputs.tokenizer.as_ref(), present, &[]);
-        if run.tokenizer != self.corpus.tokenizer.digest() && run.tokenizer != for_text()?.digest()
-        {
+        let is_ours = run.tokenizer == self.corpus.tokenizer.digest()
+            || self.lacked_template(saved_by, &run.tokenizer);
+        if !is_ours && run.tokenizer != for_text()?.digest() {
             return Err(other_tokenizer());
         }
         let job = self.former_job(run, &[DataEntry { weight: None, ..present.data[0].clone() }])?;
