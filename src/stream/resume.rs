@@ -54,6 +54,7 @@ impl Stream {
         if starts_again {
             let position = &mut found.position;
             (position.row, position.micro_step, position.window.carried) = (0, 0, 0);
+            position.digest = None;
 
             let gone_back = |(was, is): (&SourceCursor, &SourceCursor)| {
                 was.document.saturating_sub(is.document) + is.backlog.saturating_sub(was.backlog)

@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import support
+from chats import TEMPLATE
 from stream import plans
 from stream_v1 import READER, digest_of_next
 
@@ -82,6 +83,32 @@ def test_a_window_starts_again_only_once(case):
             assert not warned and digest_of_next(again, 5) == digest_of_next(loader, 5)
 
 
+# It was saved after one batch of pairs, which needed no template as `system` was left out.
+STATE_WITHOUT_TEMPLATE = """{"version": 1, "epoch": 0, "step": 1, "micro_step": 0, "window": 0,
+"row": 4, "carried": 0, "sources": [0, 0, 0, 0], "deal": [0, 0, 0, 0, 0], "fingerprint": {
+"stream_version": 1, "data": "a0ac244a8aa923c54d9067a7beb629af",
+"tokenizer": "9f12f9bfd3f8d2b6ed75d4fe16f65b41", "settings": {"epoch_tokens": null,
+"overflow": "auto", "overlap": 0, "packing": "best-fit", "repeat": false, "seed": 0, "seq_len": 256,
+"shuffle": true, "shuffle_tokens": 16777216}}}"""
+
+
+@pytest.mark.parametrize("how", ["opened", "loaded", "replanned"])
+def test_a_state_of_0_1_may_gain_the_template_that_its_records_need_now(how, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pairs = ({"system": "s", "prompt": f"#{n}#", "completion": "a" * 50} for n in range(500))
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(it) + "\n" for it in pairs))
+    state = json.loads(STATE_WITHOUT_TEMPLATE)
+    job = {"data": "pairs.jsonl", "tokenizer": "builtin", "chat_template": TEMPLATE}
+    job |= {"seq_len": 256, "micro_batch_size": 4, "tail": "pad", "fields": support.ALL_FIELDS}
+    job |= {"opened": {"state": state}, "loaded": {"stream_version": 1}}.get(
+        how, {"state": state, "replan": True, "seq_len": 512}
+    )
+    with pytest.warns(RuntimeWarning, match="starts again"), batchring.Loader(**job) as loader:
+        if how == "loaded":
+            loader.load_state_dict(state)
+        assert sorted(it[0] for it in documents(loader)) == list(range(500))
+
+
 def as_if_saved_by(release, state, **changes):
     """The state with another document, and the checksum that docs/resume.md specifies."""
     document = json.loads(state["fingerprint"]["data"]) | {"saved_by": release} | changes
@@ -109,3 +136,17 @@ def test_a_later_release_goes_by_the_windows_digest(tmp_path):
             loader.load_state_dict(as_if_saved_by("0.2.9", state, window_digest=7))
         assert loader.stats()["repeated_on_resume"]["rows"] == state["row"]
         assert set(before + plans.take(loader)) == set(source.tokens)
+
+
+def test_a_state_from_a_window_that_started_again_goes_on_in_it(tmp_path):
+    job = {"data": str(plans.Source(tmp_path / "web", 0).path), "tokenizer": "builtin"}
+    job |= {"seq_len": 64, "micro_batch_size": 2, "global_batch_size": 4}
+    with batchring.Loader(**job) as loader:
+        next(loader), next(loader)
+        state = as_if_saved_by("0.1.99", loader.state_dict(), window_digest=7)
+    with pytest.warns(RuntimeWarning, match="starts again"):
+        loader = batchring.Loader(**job, state=state)
+    with loader:
+        next(loader)
+        with batchring.Loader(**job, state=loader.state_dict()) as again:
+            assert next(again)["input_ids"].tolist() == next(loader)["input_ids"].tolist()
