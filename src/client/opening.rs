@@ -30,7 +30,7 @@ pub struct Host {
 pub struct Opening {
     attaching: Attaching,
     stopwatch: Stopwatch,
-    /// Whether it opens at a state of a run that has begun.
+    /// Whether it opens at a state.
     is_resumed: bool,
 }
 
@@ -68,7 +68,7 @@ impl Opening {
         when_full: WhenFull,
         want: Want,
     ) -> Result<Self> {
-        let is_resumed = matches!(&want, Want::Resume { state, .. } if state.is_of_a_run());
+        let is_resumed = matches!(want, Want::Resume { .. });
         let stopwatch = Stopwatch::new(settings.timeout());
         let attaching =
             Attaching::begin(ReaderOptions::new(target, settings, when_full)?, None, want)?;
