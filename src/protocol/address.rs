@@ -11,6 +11,7 @@ use std::path::Path;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
 use super::access::Access;
+use super::message::PROTOCOL_VERSION;
 use crate::error::{Result, error, fail};
 use crate::job::Job;
 use crate::text::digest;
@@ -40,8 +41,9 @@ impl Address {
     pub fn of_job(job: &Job, access: &Access, view: Option<&str>, alternative: u32) -> Self {
         let settings = serde_json::Value::Object(job.to_settings()).to_string();
         let access = access.digest();
+        let build = format!("{} {PROTOCOL_VERSION}", env!("CARGO_PKG_VERSION"));
         let job = digest(
-            [env!("CARGO_PKG_VERSION"), &settings, &alternative.to_string()]
+            [&*build, &settings, &alternative.to_string()]
                 .into_iter()
                 .chain(view)
                 .chain(access.as_deref()),
