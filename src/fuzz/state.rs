@@ -16,7 +16,7 @@ use crate::storage::Storage;
 use crate::stream::{self, Batches, Continuation, Stream};
 
 /// A position may lie any number of windows ahead, so the work is given up after this many waits.
-const MOST_WAITS: u32 = 200;
+const MOST_WAITS: u32 = 60;
 
 thread_local! {
     static FOLDER: TempDir = write_corpus();
