@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::misread::OlderReading;
 use super::windows::{PromisedWindow, Stream};
 use crate::error::{ErrorKind, Result, fail};
+use crate::job::Packing;
 use crate::ledger::Repeats;
 use crate::record::Release;
 use crate::state::{History, Position, SavedBy, SourceCursor, State};
@@ -97,12 +98,12 @@ impl Stream {
         }
         let has_delivered =
             position.row > 0 || position.micro_step > 0 || position.window.carried > 0;
+        let shares_document =
+            position.window.carried > 0 && self.corpus.job.packing == Packing::Concat;
         match found.window.insert(self.window(&position.window)).wait(waiter)? {
             Ok(window) => Ok(has_delivered && older.differs_in(window, &position.window)?),
             // The document that two windows share may have become too short for that.
-            Err(error) if error.kind() == ErrorKind::State && position.window.carried > 0 => {
-                Ok(true)
-            }
+            Err(error) if error.kind() == ErrorKind::State && shares_document => Ok(true),
             Err(error) if has_delivered => Err(error.clone()),
             Err(_) => Ok(false),
         }
