@@ -155,7 +155,8 @@ enum batchring_status batchring_stats(struct batchring_reader *reader, const cha
 // The reader's terms, as JSON: the data, tokenizer, settings and position that all ranks must share.
 // Send them to the other ranks, for batchring_terms_compare().
 // The text is valid until the next call on this reader.
-enum batchring_status batchring_terms(struct batchring_reader *reader, const char **json);
+enum batchring_status batchring_terms(struct batchring_reader *reader,
+                                      const char **json);
 
 // Compares another rank's terms with this reader's. If they differ, the status is
 // BATCHRING_SETTINGS_ERROR, and batchring_last_error() says in what. It needs no daemon.
