@@ -43,4 +43,5 @@ def texts():
     rng = random.Random(0)
     mixed = ["".join(rng.choices(PIECES, k=rng.randint(1, 60))) for _ in range(400)]
     sources = sorted(support.ROOT.glob("src/order/*.rs"))
-    return mixed + [file.read_text() for file in sources] + [" leading", "trailing \n"]
+    # Each must fit a row of 8192 tokens, however the source grows.
+    return mixed + [file.read_text()[:6000] for file in sources] + [" leading", "trailing \n"]
