@@ -159,7 +159,8 @@ def test_a_window_of_many_small_archives_takes_little_memory(tmp_path):
 def test_more_files_than_descriptors(tmp_path):
     for number in range(150):
         save(tmp_path / f"raw/{number}.jsonl.gz", gz(jsonl("a")))
-        save(tmp_path / f"raw/{number}.parquet", parquet({"text": ["b"]}))
-        saving.write_megatron(tmp_path / f"raw/{number}", [[1, 2]])
-    done = capped("prepare", tmp_path / "raw", f"--out={tmp_path}/out", mib=200)
+        save(tmp_path / f"tables/{number}.parquet", parquet({"text": ["b"]}))
+        saving.write_megatron(tmp_path / f"ids/{number}", [[1, 2]])
+    folders = (f"{tmp_path}/{name}" for name in ("raw", "tables", "ids"))
+    done = capped("prepare", *folders, f"--out={tmp_path}/out", mib=200)
     assert "450 documents, 900 tokens" in done.stdout

@@ -139,7 +139,8 @@ def test_a_later_release_goes_by_the_windows_digest(tmp_path):
 
 
 def test_a_state_from_a_window_that_started_again_goes_on_in_it(tmp_path):
-    job = {"data": str(plans.Source(tmp_path / "web", 0).path), "tokenizer": "builtin"}
+    data = support.write_jsonl(tmp_path / "a.jsonl", [f"text {n}" for n in range(500)])
+    job = {"data": data, "tokenizer": "builtin"}
     job |= {"seq_len": 64, "micro_batch_size": 2, "global_batch_size": 4}
     with batchring.Loader(**job) as loader:
         next(loader), next(loader)

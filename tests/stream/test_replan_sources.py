@@ -91,12 +91,12 @@ def test_it_is_refused_after_the_folder_has_moved_too(web, code, tmp_path):
 
 
 def test_a_default_name_that_changes_asks_for_no_fresh_start(web, tmp_path):
-    _, state = run(weighted(web.path), steps=9)
+    _, state = run({"data": web.path}, steps=9)
     shutil.copy(web.path / "part-0.jsonl.zst", web.path / "part-9.jsonl.zst")
     job = weighted(web.path, plans.Source(tmp_path / "more/web", 1).path)
     with pytest.raises(StateError, match="would start afresh"):
         run(job, state, 1)
-    job["data"][0]["name"] = "again"
+    job["data"][0]["name"], job["data"][1]["name"] = "again", "more"
     assert run(job, state, 1)[0]
 
 

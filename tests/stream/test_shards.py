@@ -223,7 +223,7 @@ LATE_FAULTS = {
     "a cut table": ("parquet", parquet({"text": ["x"] * 9})[:-9], "is a Parquet file that is cut"),
     "another column": ("parquet", parquet({"body": ["x"]}), 'no column "text"'),
     "a cut archive": ("jsonl.gz", gz(jsonl("x"))[:12], "the gzip archive is cut off"),
-    "numbers among prose": ("txt", b"1 2 3\n", "one looks like token ids and one like text"),
+    "numbers among prose": ("txt", b"1 2 3\n", "it is numbers, which may be token ids"),
 }
 LATE_WRITERS = SHARD_WRITERS | {"jsonl": jsonl, "txt": lambda texts: texts[0].encode()}
 
