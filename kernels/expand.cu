@@ -12,7 +12,8 @@ struct Batch {
   const u32 *ids;      // rows x width
   const u32 *bounds;   // segments + 1: they tile the rows
   const u32 *tags;     // a segment's number in its row, times 2, plus 1 if it is padding;
-                       // then, if source_ids is asked for, each segment's source
+                       // then, if source_ids is asked for, each segment's source; then the
+                       // columns that are asked for, the first last: two words for each segment
   const u32 *targets;  // the start and the end of each run of tokens to predict
   u32 rows, width, segments, runs;
   u32 cp_rank, cp_size;
@@ -20,10 +21,11 @@ struct Batch {
   u32 unused;
 };
 
-// The order of `Outputs`. The eight tables follow BLOCK_TABLES in src/batch/field.rs.
+// The order of `Outputs`. The columns follow SEGMENT_COLUMNS in src/batch/field.rs, and the eight
+// tables BLOCK_TABLES.
 enum Array : u32 {
   INPUT_IDS, LABELS, POSITION_IDS, CU_SEQLENS, SHIFT_LABELS, LOSS_MASK, ATTENTION_MASK, SEGMENT_IDS,
-  SOURCE_IDS, FIRST_TABLE, ARRAYS = FIRST_TABLE + 8,
+  SOURCE_IDS, FIRST_COLUMN, FIRST_TABLE = FIRST_COLUMN + 1, ARRAYS = FIRST_TABLE + 8,
 };
 // The bits of a table's number.
 enum : u32 { INDICES = 1, FULL = 2, BACKWARD = 4 };
@@ -146,7 +148,10 @@ DEVICE void expand_array(const Batch &batch, u32 array, u32 *out) {
   u32 blocks = (batch.width + BLOCK - 1) / BLOCK, table = array - FIRST_TABLE;
   bool is_wide = array <= POSITION_IDS || array == SHIFT_LABELS || array == ATTENTION_MASK;
   u64 words = (u64)(batch.rows * batch.width / batch.cp_size) << is_wide;
+  bool is_column = array >= FIRST_COLUMN && array < FIRST_TABLE;
   if (array == CU_SEQLENS) words = batch.segments + 1;
+  if (is_column) words = 2ull * batch.segments;
+  const u32 *column = batch.targets - (array - FIRST_COLUMN + 1) * words;
   if (array >= FIRST_TABLE) words = (u64)(batch.rows * blocks) * (table & INDICES ? blocks : 1);
 
   u64 stride = 4ull * gridDim.x * blockDim.x;
@@ -157,6 +162,7 @@ DEVICE void expand_array(const Batch &batch, u32 array, u32 *out) {
     for (u64 at = first; at < min(first + 4, words); at++) {
       int word = is_wide && at % 2   ? (int)vector.w >> 31
                  : array == CU_SEQLENS  ? batch.bounds[at]
+                 : is_column            ? column[at]
                  : array >= FIRST_TABLE ? table_element(batch, table, blocks, at)
                                         : token_element(batch, array, at >> is_wide);
       vector = {vector.y, vector.z, vector.w, (u32)word};

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Shape;
+use super::field::SegmentValues;
 
 /// The value of `source_ids` on padding.
 const NO_SOURCE: i32 = -1;
@@ -29,6 +30,7 @@ pub(super) struct BatchSegment {
     pub id: u32,
     /// The index in the job of the source that its tokens come from, or [`NO_SOURCE`].
     pub source: i32,
+    pub values: SegmentValues,
 }
 
 impl BatchSegment {
@@ -56,6 +58,7 @@ impl CompactBatch {
     pub fn push_segment<E>(
         &mut self,
         source: usize,
+        values: SegmentValues,
         targets: impl IntoIterator<Item = Range<u32>>,
         append: impl FnOnce(&mut Vec<u32>) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -63,7 +66,7 @@ impl CompactBatch {
         append(&mut self.ids)?;
         let flattened = |run: Range<u32>| start + run.start as usize..start + run.end as usize;
         self.targets.extend(targets.into_iter().filter(|run| !run.is_empty()).map(flattened));
-        self.close_segment(start, source as i32);
+        self.close_segment(start, source as i32, values);
         Ok(())
     }
 
@@ -73,7 +76,7 @@ impl CompactBatch {
         let end = if self.segments_in_row == 0 { start + 1 } else { start };
         self.ids.resize(end.next_multiple_of(self.width), self.pad_id);
         if self.ids.len() > start {
-            self.close_segment(start, NO_SOURCE);
+            self.close_segment(start, NO_SOURCE, SegmentValues::default());
         }
         self.segments_in_row = 0;
     }
@@ -84,8 +87,8 @@ impl CompactBatch {
         if self.segments.len() > count as usize {
             return Err(self.segments.len());
         }
-        let end = self.ids.len();
-        let empty = || BatchSegment { tokens: end..end, id: 0, source: NO_SOURCE };
+        let (end, values) = (self.ids.len(), SegmentValues::default());
+        let empty = || BatchSegment { tokens: end..end, id: 0, source: NO_SOURCE, values };
         self.segments.resize_with(count as usize, empty);
         Ok(())
     }
@@ -150,9 +153,9 @@ impl CompactBatch {
         shifted.take_while(|run| run.start < part.end).map(|run| clip(&run, part))
     }
 
-    fn close_segment(&mut self, start: usize, source: i32) {
+    fn close_segment(&mut self, start: usize, source: i32, values: SegmentValues) {
         let id = self.segments_in_row;
-        self.segments.push(BatchSegment { tokens: start..self.ids.len(), id, source });
+        self.segments.push(BatchSegment { tokens: start..self.ids.len(), id, source, values });
         self.segments_in_row += 1;
     }
 }

@@ -57,6 +57,11 @@ fn expand_portable(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
                     _ => masks::dense(batch, window, words, cast_slice_mut(out)),
                 }
             }
+            field if let Some(column) = field.column() => {
+                for (out, segment) in cast_slice_mut(out).iter_mut().zip(&batch.segments) {
+                    *out = segment.values[column];
+                }
+            }
             field => per_token(batch, field, out),
         }
     }
@@ -101,7 +106,7 @@ fn per_token(batch: &CompactBatch, field: Field, out: &mut [u8]) {
                     out.at(&run).fill(segment.source);
                 }
             }
-            Field::CuSeqlens | Field::BlockMask | Field::DenseMask => {
+            Field::CuSeqlens | Field::DocumentIds | Field::BlockMask | Field::DenseMask => {
                 unreachable!("it is not per token")
             }
         }
@@ -155,7 +160,14 @@ mod tests {
                 ids.extend(segment);
                 Ok::<_, ()>(())
             };
-            batch.push_segment(source, Some(1..segment.len() as u32), append).unwrap();
+            batch
+                .push_segment(
+                    source,
+                    [u64::from(segment[0]) << 40],
+                    Some(1..segment.len() as u32),
+                    append,
+                )
+                .unwrap();
         }
         batch.end_row();
         batch.end_row();
@@ -189,6 +201,7 @@ mod tests {
         assert_eq!(values(&batch, Field::AttentionMask), [1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0]);
         assert_eq!(values(&batch, Field::SegmentIds), [0, 0, 0, 1, 1, 2, 0, 0, 0, 0, 0, 0]);
         assert_eq!(values(&batch, Field::SourceIds), [4, 4, 4, 0, 0, -1, -1, -1, -1, -1, -1, -1]);
+        assert_eq!(values(&batch, Field::DocumentIds), [11 << 40, 14 << 40, 0, 0]);
         assert_eq!((batch.num_tokens(), batch.num_targets(), batch.max_seqlen()), (5, 3, 6));
     }
 
@@ -209,7 +222,12 @@ mod tests {
                     Ok::<_, ()>(())
                 };
                 batch
-                    .push_segment(len as usize, (len > 1).then_some(len / 3..len), append)
+                    .push_segment(
+                        len as usize,
+                        [len.into()],
+                        (len > 1).then_some(len / 3..len),
+                        append,
+                    )
                     .unwrap();
             }
             batch.end_row();

@@ -19,9 +19,17 @@ pub enum Field {
     AttentionMask,
     SegmentIds,
     SourceIds,
+    DocumentIds,
     BlockMask,
     DenseMask,
 }
+
+/// The fields that have eight bytes for each segment, which are only copied. Padding has zeros. They
+/// follow each other in [`Field`].
+pub const SEGMENT_COLUMNS: [Field; 1] = [Field::DocumentIds];
+
+/// A segment's value in each of the [`SEGMENT_COLUMNS`].
+pub type SegmentValues = [u64; SEGMENT_COLUMNS.len()];
 
 /// The arrays of `block_mask`, named as FlexAttention names them. In an array's number, bit 0 means
 /// indices and not counts, bit 1 full blocks and not partial ones, and bit 2 the backward pass.
@@ -69,6 +77,11 @@ impl Form {
         self.fields.contains(&field)
     }
 
+    /// How many of the [`SEGMENT_COLUMNS`] there are up to the last that is among its fields.
+    pub(crate) fn columns(&self) -> usize {
+        self.fields.iter().filter_map(|field| Some(field.column()? + 1)).max().unwrap_or(0)
+    }
+
     /// Returns `sliding_window`, or else a window so wide that it hides nothing.
     pub fn window(&self) -> u32 {
         self.sliding_window.unwrap_or(u32::MAX)
@@ -77,7 +90,7 @@ impl Form {
 
 impl Field {
     /// Every field.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::InputIds,
         Self::Labels,
         Self::PositionIds,
@@ -87,6 +100,7 @@ impl Field {
         Self::AttentionMask,
         Self::SegmentIds,
         Self::SourceIds,
+        Self::DocumentIds,
         Self::BlockMask,
         Self::DenseMask,
     ];
@@ -103,9 +117,15 @@ impl Field {
             Self::AttentionMask => "attention_mask",
             Self::SegmentIds => "segment_ids",
             Self::SourceIds => "source_ids",
+            Self::DocumentIds => "document_ids",
             Self::BlockMask => "block_mask",
             Self::DenseMask => "dense_mask",
         }
+    }
+
+    /// Its index among the [`SEGMENT_COLUMNS`].
+    pub(crate) fn column(self) -> Option<usize> {
+        SEGMENT_COLUMNS.iter().position(|&column| column == self)
     }
 
     pub(crate) fn is_mask(self) -> bool {

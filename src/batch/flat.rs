@@ -13,16 +13,22 @@ pub struct Flat {
     pub runs: u32,
     /// Whether each segment's source follows the tags. Only `source_ids` needs that.
     has_sources: bool,
+    /// The number of columns of the segments' values. They lie before the targets, the first last.
+    columns: usize,
 }
 
 impl Flat {
+    fn new(form: &Form, rows: u32, width: u32, segments: u32, runs: u32) -> Self {
+        let (has_sources, columns) = (form.has(Field::SourceIds), form.columns());
+        Self { rows, width, segments, runs, has_sources, columns }
+    }
+
     /// Works out the sizes of a flat batch from its `bytes` and from the `shape` of one
     /// context-parallel share of it. Returns `None` if they do not fit together.
     pub fn of(form: &Form, shape: Shape, cp_size: u32, bytes: usize) -> Option<Self> {
         let (width, segments) =
             (shape.width.checked_mul(cp_size)?, shape.boundaries.checked_sub(1)?);
-        let has_sources = form.has(Field::SourceIds);
-        let flat = Self { rows: shape.rows, width, segments, runs: 0, has_sources };
+        let flat = Self::new(form, shape.rows, width, segments, 0);
         let runs = bytes.checked_sub(flat.bytes())? / 8;
         Some(Self { runs: runs.try_into().ok()?, ..flat })
     }
@@ -30,14 +36,14 @@ impl Flat {
     /// The size that no batch of this shape exceeds. Each run of targets follows a token that
     /// is no target, so there is at most one run for two tokens.
     pub fn max_bytes(form: &Form, Shape { rows, width, boundaries }: Shape) -> usize {
-        let has_sources = form.has(Field::SourceIds);
-        Self { rows, width, segments: boundaries - 1, runs: rows * width / 2, has_sources }.bytes()
+        Self::new(form, rows, width, boundaries - 1, rows * width / 2).bytes()
     }
 
     /// Where ids, bounds, tags and targets start, and where they end, in bytes.
     pub fn offsets(&self) -> [usize; 5] {
         let (tokens, segments) = (self.rows as usize * self.width as usize, self.segments as usize);
-        let targets = tokens + (2 + usize::from(self.has_sources)) * segments + 1;
+        let targets =
+            tokens + (2 + usize::from(self.has_sources) + 2 * self.columns) * segments + 1;
         [0, tokens, tokens + segments + 1, targets, targets + 2 * self.runs as usize]
             .map(|at| 4 * at)
     }
@@ -51,13 +57,8 @@ impl CompactBatch {
     /// Writes the flat batch to the start of `out`, which is aligned for words.
     pub fn flatten(&self, form: &Form, out: &mut [u8]) -> Flat {
         let (segments, targets) = (&self.segments, &self.targets);
-        let flat = Flat {
-            rows: (self.ids.len() / self.width) as u32,
-            width: self.width as u32,
-            segments: segments.len() as u32,
-            runs: targets.len() as u32,
-            has_sources: form.has(Field::SourceIds),
-        };
+        let (rows, width) = ((self.ids.len() / self.width) as u32, self.width as u32);
+        let flat = Flat::new(form, rows, width, segments.len() as u32, targets.len() as u32);
         let words: &mut [u32] = bytemuck::cast_slice_mut(&mut out[..flat.bytes()]);
         let (ids, rest) = words.split_at_mut(self.ids.len());
         ids.copy_from_slice(&self.ids);
@@ -66,8 +67,11 @@ impl CompactBatch {
         let tags = segments.iter().map(|segment| 2 * segment.id + u32::from(segment.is_padding()));
         let with_source = if flat.has_sources { &segments[..] } else { &[] };
         let sources = with_source.iter().map(|segment| segment.source as u32);
+        let column = |column: usize| segments.iter().map(move |segment| segment.values[column]);
+        let values = (0..flat.columns).rev().flat_map(column);
+        let values = values.flat_map(|value| [value as u32, (value >> 32) as u32]);
         let targets = targets.iter().flat_map(|run| [run.start as u32, run.end as u32]);
-        let words = bounds.chain(tags).chain(sources).chain(targets);
+        let words = bounds.chain(tags).chain(sources).chain(values).chain(targets);
         rest.iter_mut().zip(words).for_each(|(out, word)| *out = word);
         flat
     }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::decoders::SharedDecoder;
-use super::source::{BadRecord, Locator, Source};
+use super::source::{BadRecord, Locator, Origin, Source};
 use crate::cpu::{prefetch, vectorised};
 use crate::error::{Error, Result, error};
-use crate::format::Lookup;
+use crate::format::{ChunkPlaces, Lookup, RecordPlace};
 use crate::ledger::{Ledger, RespellingCounts};
-use crate::record::{Release, Revisions};
+use crate::record::{DocumentId, Release, Revisions};
 use crate::storage::Prefetched;
 use crate::tokenize;
 
@@ -37,6 +37,9 @@ pub struct Block {
     pub(super) tokenizing: Duration,
     pub(super) ids: BlockIds,
     pub(super) documents: Vec<BlockDocument>,
+    /// One for each document, or none if the source does not name its documents.
+    pub(super) document_ids: Vec<DocumentId>,
+    pub places: ChunkPlaces,
     /// The runs of tokens that get no loss, each with its document's index, in order.
     pub(super) untrained: Vec<(u32, Range<u32>)>,
     /// The records that needed rules which some release lacked, each with the range of its documents.
@@ -89,6 +92,7 @@ impl Block {
     pub(super) fn push(
         &mut self,
         Locator { file, offset }: Locator,
+        id: Option<DocumentId>,
         start: u64,
         len: u32,
         untrained: impl Iterator<Item = Range<u32>>,
@@ -99,6 +103,7 @@ impl Block {
         }
         let index = self.documents.len() as u32;
         self.untrained.extend(untrained.map(|run| (index, run)));
+        self.document_ids.extend(id);
         self.documents.push(BlockDocument { start, len, sum: start as u32, file, offset });
     }
 
@@ -138,6 +143,27 @@ impl Block {
     pub fn locator(&self, index: usize) -> Locator {
         let BlockDocument { file, offset, .. } = self.documents[index];
         Locator { file, offset }
+    }
+
+    /// `None` unless the source names its documents.
+    pub fn document_id(&self, index: usize) -> Option<DocumentId> {
+        self.document_ids.get(index).copied()
+    }
+
+    /// Where a document's record is, in a job that names lines. In a file of plain lines that is a
+    /// byte, as the lines before the block have not been counted.
+    pub fn place(&self, index: usize) -> RecordPlace {
+        let offset = self.documents[index].offset;
+        match self.ids {
+            BlockIds::Stored { .. } => RecordPlace::Document(offset + 1),
+            _ => self.places.place(offset),
+        }
+    }
+
+    /// A document's file and place, or those of the raw record that it was prepared from. The job
+    /// must name lines and documents.
+    pub fn origin(&self, index: usize, source: &Source) -> Result<Origin> {
+        source.origin(self.locator(index), self.place(index))
     }
 
     /// The records of which an older release made something else, in order.

@@ -10,7 +10,7 @@ use super::source::{BadRecord, BlockRequest, Item, Locator, ReadBuffers, Source}
 use crate::error::{Result, contain_panic};
 use crate::ledger::{Respelling, Respellings};
 use crate::record::Ids as GivenIds;
-use crate::record::{Content, Record, RecordError, Revision, Revisions};
+use crate::record::{Content, DocumentId, Record, RecordError, Revision, Revisions};
 use crate::tokenize::{self, IdLists, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
@@ -39,6 +39,7 @@ struct ShortTexts {
 #[derive(Clone, Copy)]
 struct RecordFacts {
     locator: Locator,
+    id: Option<DocumentId>,
     repaired: bool,
     respellings: Respellings,
     revisions: Revisions,
@@ -91,6 +92,7 @@ fn try_build(
     let BlockBuilder { mut block, ids, is_stored, .. } = builder;
     block.stops_at_bad_records = source.stops_at_bad_records;
     (block.source_bytes, block.continues) = (outcome.stored_bytes, outcome.continues);
+    block.places = outcome.places;
     match is_stored {
         true => {
             block.ids = BlockIds::Stored { source: source.clone(), limit: tokenizer.id_limit() }
@@ -109,9 +111,9 @@ impl BlockBuilder<'_> {
     ) -> ControlFlow<()> {
         let record = match item {
             Ok(Item::Record(record)) => record,
-            Ok(Item::Stored { first_token, len, untrained }) => {
+            Ok(Item::Stored { first_token, len, untrained, id }) => {
                 self.is_stored = true;
-                self.block.push(locator, first_token, len, untrained.iter().cloned());
+                self.block.push(locator, id, first_token, len, untrained.iter().cloned());
                 return ControlFlow::Continue(());
             }
             Err(cause) => {
@@ -120,7 +122,13 @@ impl BlockBuilder<'_> {
             }
         };
         let Record { repaired, respellings, revisions, .. } = record;
-        let mut facts = RecordFacts { locator, repaired, respellings, revisions };
+        let id = match record.content {
+            _ if !self.source.names_documents || record.left_out.is_some() => None,
+            Content::Text(text) => Some(DocumentId::of_bytes(text.as_bytes())),
+            Content::Example(example) => Some(DocumentId::of_example(example)),
+            Content::Ids(_) | Content::Blank => None,
+        };
+        let mut facts = RecordFacts { locator, id, repaired, respellings, revisions };
         if let Content::Text(text) = record.content {
             self.tokenizer.note_revisions(&[text], &mut facts.revisions);
         }
@@ -222,7 +230,8 @@ impl BlockBuilder<'_> {
             // An added EOS is trained if the token before it is.
             let extend =
                 |run: Range<u32>| run.start..if run.end == given_len { len } else { run.end };
-            self.block.push(locator, start as u64, len, untrained.map(extend));
+            let id = self.source.names_documents.then(|| DocumentId::of_tokens(document));
+            self.block.push(locator, id, start as u64, len, untrained.map(extend));
         }
         Ok(())
     }
@@ -239,6 +248,7 @@ impl BlockBuilder<'_> {
                 let first = self.block.document_count();
                 self.block.push(
                     facts.locator,
+                    facts.id,
                     start as u64,
                     self.len_from(start),
                     runs.into_iter(),

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::job_arguments::JobArguments;
 use super::rows::{self, FIELDS, LEGEND, ShownRow};
 use crate::batch::{Form, Header, expand};
-use crate::blocks::Scan;
+use crate::blocks::{Block, Scan};
 use crate::catalog::Inputs;
 use crate::error::{Result, error, fail};
 use crate::format::Lookup;
@@ -90,7 +90,11 @@ pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Resul
     if !is_traced {
         settings.entry("seq_len").or_insert(DEFAULT_SEQ_LEN.into());
     }
-    let mut job = Job { names_lines: true, ..Job::parse(&settings, &job::working_folder())? };
+    let mut job = Job {
+        names_lines: true,
+        names_documents: is_traced,
+        ..Job::parse(&settings, &job::working_folder())?
+    };
     let state = run.state.as_deref().map(|file| parse_state(&read_state(file)?)).transpose()?;
     job.stream_version = Some(match &state {
         Some(state) => state.fingerprint.version_under(&job),
@@ -247,10 +251,15 @@ fn show(
         expand(batch, &form, payload);
         let mut more = rows::rows(payload, last.shape, |ids| stream.corpus.tokenizer.decode(ids));
         if is_traced {
-            let origins = batches
-                .origins()
-                .map(|(source, at)| stream.corpus.sources[source].describe(at, Lookup::Always));
-            rows::trace(&mut more, last.micro_step, origins);
+            let describe = |(block, index): (&Block, usize)| {
+                let source = &stream.corpus.sources[block.source];
+                Ok(match block.stored_in(index) {
+                    Some(_) => block.origin(index, source)?.to_string(),
+                    None => source.describe(block.locator(index), Lookup::Always),
+                })
+            };
+            let origins = batches.origins().map(describe).collect::<Result<Vec<_>>>()?;
+            rows::trace(&mut more, last.micro_step, origins.into_iter());
         }
         rows.extend(more);
         next_micro_step = last.next_micro_step;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use crate::batch::Field;
 use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::{Job, ReaderSettings, StreamVersion};
@@ -24,12 +25,19 @@ pub const LINGER: Duration = Duration::from_secs(2);
 pub struct StreamKey {
     pub version: StreamVersion,
     pub history: History,
+    /// Ids cost time, so they are computed only for the readers that ask for them.
+    pub names_documents: bool,
 }
 
 impl StreamKey {
     /// The key of a new run.
     pub fn of(job: &Job) -> Self {
-        Self { version: job.version(), history: History::default() }
+        Self { version: job.version(), history: History::default(), names_documents: false }
+    }
+
+    /// The key of the stream with the same rows that has what `reader` asks for.
+    pub fn for_reader(self, reader: &ReaderSettings) -> Self {
+        Self { names_documents: reader.form.has(Field::DocumentIds), ..self }
     }
 }
 
@@ -59,9 +67,9 @@ pub struct StreamHold {
 impl ServedStream {
     /// Opens the stream in the background.
     pub fn open(job: &Job, key: StreamKey, inputs: Arc<Inputs>) -> Arc<Self> {
-        let (job, listed) =
-            (Job { stream_version: Some(key.version), ..job.clone() }, inputs.clone());
-        let history = key.history.clone();
+        let StreamKey { version, history, names_documents } = key.clone();
+        let job = Job { stream_version: Some(version), names_documents, ..job.clone() };
+        let listed = inputs.clone();
         let opened = Promise::spawn("opening", move || OpenedStream::new(job, &listed, history));
         Arc::new(Self { inputs, key, opened, runs: Mutex::default(), is_retired: false.into() })
     }

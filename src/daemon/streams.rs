@@ -70,7 +70,10 @@ impl Streams {
         waiter: &dyn Waiter,
     ) -> Result<Answer> {
         let (job, before) = (self.job_of(request, reader)?, request.reading.as_ref());
-        let is_known = |served: &Arc<ServedStream>| before.is_some() && served.identity() == before;
+        let is_known = |served: &Arc<ServedStream>| {
+            let has_all = || served.key == served.key.clone().for_reader(reader);
+            before.is_some() && served.identity() == before && has_all()
+        };
         let known = self.table.lock().unpoisoned().live().find(is_known);
         if let Some(served) = known {
             return served.hold(reader, waiter).map(Answer::Stream);
@@ -91,13 +94,14 @@ impl Streams {
             (Some(before), _) => StreamKey {
                 version: before.fingerprint.version_under(job),
                 history: before.history.clone(),
+                ..StreamKey::of(job)
             },
             (None, Want::Resume { state, may_replan }) => first_key(job, state, *may_replan),
             (None, _) => StreamKey::of(job),
         };
         let inputs =
             self.table.lock().unpoisoned().inputs_of_run(&inputs, reader).unwrap_or(inputs);
-        let hold = self.hold(job, key, inputs, reader, waiter)?;
+        let hold = self.hold(job, key.for_reader(reader), inputs, reader, waiter)?;
         before.map_or(Ok(()), |before| check_unchanged(&hold.about.identity, before))?;
         Ok(Answer::Stream(hold))
     }
@@ -114,10 +118,11 @@ impl Streams {
         let job = self.job.get().expect("a stream has been opened");
         let (first, inputs) = (first_key(job, state, may_replan), hold.served.inputs.clone());
         let version = first.version;
-        let change = |hold: StreamHold, history| match (StreamKey { version, history }) {
-            key if key == hold.served.key => Ok(hold),
-            key => self.hold(job, key, inputs.clone(), reader, waiter),
-        };
+        let change =
+            |hold: StreamHold, history| match (StreamKey { version, history, ..hold.served.key }) {
+                key if key == hold.served.key => Ok(hold),
+                key => self.hold(job, key, inputs.clone(), reader, waiter),
+            };
         // Any stream of the right version can tell whether the state fits the job.
         let hold =
             if version == hold.served.key.version { hold } else { change(hold, first.history)? };
@@ -213,7 +218,7 @@ impl OpenStreams {
 /// The stream to open first for a state. Unless the state is replanned, it is the one to go on in.
 fn first_key(job: &Job, state: &State, may_replan: bool) -> StreamKey {
     let history = if may_replan { History::default() } else { state.history_under(job) };
-    StreamKey { version: state.fingerprint.version_under(job), history }
+    StreamKey { version: state.fingerprint.version_under(job), history, ..StreamKey::of(job) }
 }
 
 fn check_unchanged(now: &Identity, before: &Identity) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::guard::Fault;
-use super::{Chunk, Decoder, Entry, Lookup, Records, Slicing};
+use super::{Chunk, Decoder, Entry, Records, Slicing};
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, PART_BYTES, ROW_BYTES};
 use crate::order::{Purpose, Rng, portion, portion_of};
@@ -88,10 +88,6 @@ impl<T: Groups> Records for Arc<T> {
     fn open_at(&self, row: u64) -> Result<Box<dyn Decoder>> {
         let first = (0..self.count()).take_while(|&group| self.rows(group).end <= row).count();
         Ok(Box::new(BlockDecoder { table: self.clone(), groups: first..self.count(), rows: None }))
-    }
-
-    fn describe(&self, row: u64, _: Lookup) -> Option<String> {
-        Some(format!("row {}", row + 1))
     }
 }
 

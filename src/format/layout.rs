@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Chunk, Decoder, Lookup};
+use super::{Chunk, Decoder, Lookup, RecordPlace};
 use crate::error::Result;
 use crate::frozen::BLOCK_BYTES;
 use crate::record::RecordError;
@@ -66,8 +66,15 @@ pub trait Records: Send + Sync {
         false
     }
 
-    /// Where the record at `offset` is, such as "line 7". `None` if the file is one record.
-    fn describe(&self, offset: u64, lookup: Lookup) -> Option<String>;
+    /// Where the record at `offset` is.
+    fn place(&self, offset: u64, _: Lookup) -> RecordPlace {
+        RecordPlace::at(self.syntax(), offset)
+    }
+
+    /// That place as a message says it, such as "line 7". `None` if the file is one record.
+    fn describe(&self, offset: u64, lookup: Lookup) -> Option<String> {
+        Some(self.place(offset, lookup).to_string())
+    }
 }
 
 /// How a file, or some of its runs, is cut into slices. Which records a slice has depends on nothing

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use super::megatron::{MANIFEST_NAME, untrained};
+use super::megatron::{MANIFEST_NAME, origins, untrained};
 use crate::error::Result;
 use crate::storage::Storage;
 
@@ -19,9 +19,10 @@ pub fn may_be_plain(path: &Path) -> bool {
     inner.extension().is_none() || has_extension(inner, &["ids"])
 }
 
-/// Whether `path` is a manifest or a loss mask, which are read along with their Megatron files.
+/// Whether `path` is one of the files of ours that are read along with their Megatron files.
 pub fn is_from_prepare(path: &Path) -> bool {
-    among(path.file_name(), &[MANIFEST_NAME]) || has_extension(path, &[untrained::EXTENSION])
+    among(path.file_name(), &[MANIFEST_NAME])
+        || has_extension(path, &[untrained::EXTENSION, origins::EXTENSION])
 }
 
 /// The name without an ending such as `.gz`.

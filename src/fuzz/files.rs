@@ -79,7 +79,7 @@ pub fn by_blocks(source: &Source) -> Result<Found> {
 fn show_item(source: &Source, at: Locator, item: Result<Item, RecordError>) -> Option<String> {
     match item {
         Ok(Item::Record(record)) => show(Ok(record)),
-        Ok(Item::Stored { first_token, len, untrained }) => {
+        Ok(Item::Stored { first_token, len, untrained, .. }) => {
             let mut ids = Vec::new();
             source
                 .append_stored(at.file, first_token..first_token + u64::from(len), &mut ids)

@@ -36,7 +36,8 @@ impl<'a> SelfCheck<'a> {
                     ids.extend(next_id.by_ref().take(len as usize));
                     Ok::<_, Error>(())
                 };
-                batch.push_segment(len as usize, [1..len / 3, len / 2 + 1..len], append)?;
+                let id = u64::from(len) << 33 | 0x8000_0001;
+                batch.push_segment(len as usize, [id], [1..len / 3, len / 2 + 1..len], append)?;
             }
             batch.end_row();
         }

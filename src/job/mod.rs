@@ -148,6 +148,9 @@ pub struct Job {
     /// gives this.
     #[serde(skip)]
     pub names_lines: bool,
+    /// Every document gets its id, even if no setting needs that. No setting gives this.
+    #[serde(skip)]
+    pub names_documents: bool,
 }
 
 impl Job {
@@ -190,6 +193,7 @@ impl Job {
             text_only: false,
             opens_every_file: false,
             names_lines: false,
+            names_documents: false,
         };
         job.check_combinations()?;
         Ok(job)

@@ -3,6 +3,7 @@
 mod content;
 pub mod error;
 pub mod example;
+mod id;
 pub mod ids;
 pub mod json;
 
@@ -16,6 +17,7 @@ pub mod rules;
 
 pub use content::{Content, Ids, LeftOut, Record};
 pub use error::RecordError;
+pub use id::DocumentId;
 pub use repair::to_strict_json;
 pub use revision::{Release, Revision, Revisions};
 pub use rules::too_long;

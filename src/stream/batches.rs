@@ -12,7 +12,7 @@ use super::cursor::tokens_in;
 use super::dealer::{Dealer, Dealt};
 use super::windows::{PromisedWindow, Stream};
 use crate::batch::{CompactBatch, Header, Note};
-use crate::blocks::Locator;
+use crate::blocks::Block;
 use crate::error::{Result, contain_panic, fail};
 use crate::job::ReaderSettings;
 use crate::ledger::Stage;
@@ -112,8 +112,8 @@ impl Batches {
         self.dealer.keep_windows_for(steps);
     }
 
-    /// The source and the record of each segment of the last batch.
-    pub fn origins(&self) -> impl Iterator<Item = (usize, Locator)> {
+    /// The document of each segment of the last batch, as its block and its index there.
+    pub fn origins(&self) -> impl Iterator<Item = (&Block, usize)> {
         let rows = self.last.iter().flat_map(|last| last.dealt.rows.iter().flatten());
         rows.flat_map(|(window, row)| window.origins(*row))
     }

@@ -8,10 +8,11 @@ use super::document::Document;
 use super::draw::{Draw, Drawn, Queues};
 use super::plan::Plan;
 use crate::batch::CompactBatch;
-use crate::blocks::{Block, Locator, Source};
+use crate::blocks::{Block, Source};
 use crate::error::Result;
 use crate::ledger::Ledger;
 use crate::pack::{Rows, Segment};
+use crate::record::DocumentId;
 use crate::state::{SourceCursor, WindowStart};
 use crate::storage::Prefetched;
 use crate::sync::{Promise, Waiter};
@@ -82,7 +83,8 @@ impl Window {
         for segment in self.rows.row(row) {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;
-            batch.push_segment(block.source, self.targets(segment), |ids| {
+            let id = block.document_id(index).map_or(0, DocumentId::value);
+            batch.push_segment(block.source, [id], self.targets(segment), |ids| {
                 block.append_unchecked(index, tokens, ids)
             })?;
             files.extend(block.stored_in(index));
@@ -99,10 +101,9 @@ impl Window {
         })
     }
 
-    /// The source and the record of each of a row's segments.
-    pub(super) fn origins(&self, row: usize) -> impl Iterator<Item = (usize, Locator)> {
-        let documents = self.rows.row(row).iter().map(|segment| self.document_of(segment));
-        documents.map(|(block, index)| (block.source, block.locator(index)))
+    /// The document of each of a row's segments, as its block and its index there.
+    pub(super) fn origins(&self, row: usize) -> impl Iterator<Item = (&Block, usize)> {
+        self.rows.row(row).iter().map(|segment| self.document_of(segment))
     }
 
     /// The number of a row's tokens that are trained on.

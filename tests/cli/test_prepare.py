@@ -45,7 +45,8 @@ def test_the_folder_has_the_raw_documents_and_needs_no_tokenizer(tmp_path, raw):
     files, documents = raw
     tokens = sum(map(len, documents))
     assert f"12,500 documents, {tokens:,} tokens" in prepare(files, tmp_path / "out").stdout
-    assert set(contents(tmp_path / "out")) == {"batchring.json", "part-00000.bin", "part-00000.idx"}
+    parts = {f"part-00000.{ending}" for ending in ("bin", "idx", "origins")}
+    assert set(contents(tmp_path / "out")) == {"batchring.json", "batchring.origins", *parts}
     assert saving.read_megatron(tmp_path / "out/part-00000") == documents
 
     moved = (tmp_path / "out").rename(tmp_path / "moved")
@@ -211,11 +212,14 @@ def test_version_1_is_read_and_written_with_its_loss_mask(tmp_path, version_1):
     path = save(tmp_path / "a.jsonl", "\n".join(map(json.dumps, LABELLED)).encode())
     os.utime(path, (0, 0))
     prepare(path, tmp_path / "out")
-    expected = contents(version_1)
-    manifest = expected["batchring.json"].replace(
-        b'"tokenizer"', b'"reading": "0.3",\n  "tokenizer"'
-    )
-    assert contents(tmp_path / "out") == expected | {"batchring.json": manifest}
+    expected, found = contents(version_1), contents(tmp_path / "out")
+    added = contents(support.FIXTURES / "origins-v1")
+    assert json.loads(found["batchring.origins"]) == [str(path)]
+    added["batchring.origins"] = found["batchring.origins"]
+    manifest = json.loads(expected.pop("batchring.json")) | {"reading": "0.3"}
+    manifest["files"] += [{"name": name, "bytes": len(data)} for name, data in added.items()]
+    assert json.loads(found.pop("batchring.json")) == manifest
+    assert found == expected | added
 
 
 @pytest.mark.parametrize("name", ["part-00000.bin", "part-00000.idx", "part-00000.untrained"])

@@ -68,7 +68,7 @@ def test_context_parallel_shares(job, train, mode, cp_rank, cp_size):
 
 
 @pytest.mark.parametrize("mode", ["daemon-gpu", "trainer-gpu"])
-@pytest.mark.parametrize("fields", [support.ALL_FIELDS, ["labels", "source_ids"]])
+@pytest.mark.parametrize("fields", [support.ALL_FIELDS, ["labels", "source_ids", "document_ids"]])
 def test_single_tokens_and_pairs_fill_the_largest_flat_batch(tmp_path, train, mode, fields):
     data = support.write_jsonl(tmp_path / "data.jsonl", ["a"] * 64 + ["bc"] * 32)
     job = {"data": data, "tokenizer": "builtin", "eos": "none", "seq_len": 32, "shuffle": False}
@@ -78,11 +78,12 @@ def test_single_tokens_and_pairs_fill_the_largest_flat_batch(tmp_path, train, mo
 
 @every_mode
 @pytest.mark.parametrize("shape", [{"max_segments": 40}, {"cp_rank": 1, "cp_size": 2}])
-def test_the_sources_of_a_mixture(numbered, train, mode, shape):
+def test_the_sources_and_documents_of_a_mixture(numbered, train, mode, shape):
     jobs = [numbered(support.random_lengths(it, 9, 20), f"{it}.jsonl")[0] for it in range(3)]
     job = jobs[0] | shape | {"data": [{"path": it["data"], "weight": 1} for it in jobs]}
     job |= {"epoch_tokens": 200}
     assert_equal(train(job | {"fields": ["source_ids", "shift_labels", "segment_ids"]}, **mode))
+    assert_equal(train(job | {"fields": ["document_ids", "shift_labels"]}, **mode))
 
 
 @every_mode

@@ -19,9 +19,8 @@ from batchring import compat
 def urls(server, folder):
     files = [path for path in (server.folder / "bucket" / folder).rglob("*.*") if path.is_file()]
     wanted = [path for path in files if path.suffix != ".md" and ".hidden" not in path.parts]
-    wanted = [
-        path for path in wanted if not path.name.endswith(("batchring.json", "index", "loss"))
-    ]
+    beside = ("batchring.json", "origins", "index", "loss")
+    wanted = [path for path in wanted if not path.name.endswith(beside)]
     return [f"{server.url}/files/{path.relative_to(server.folder)}" for path in wanted]
 
 

@@ -161,7 +161,7 @@ def test_a_recorded_state_loads_through_torchs_checkpoint(data, monkeypatch, tmp
 @pytest.mark.parametrize("name", ["shards", "unfinished"])
 def test_prepare_leaves_or_finishes_a_folder_of_0_2(data, tmp_path, name):
     def files(folder):
-        return {it.name: it.read_bytes() for it in folder.glob("part-*")}
+        return {it.name: it.read_bytes() for it in folder.glob("part-*") if it.suffix != ".origins"}
 
     out = shutil.copytree(data / "prepared-0.2" / name, tmp_path / "out")
     flags = ["--tokenizer", "builtin", "--chat-template", TEMPLATE, "--out", out]
@@ -169,6 +169,9 @@ def test_prepare_leaves_or_finishes_a_folder_of_0_2(data, tmp_path, name):
         support.cli("prepare", data / "raw/chats", *flags, "--shard", shard)
     assert (out / "batchring.json").exists()
     assert files(out) == files(data / "prepared-0.2/shards")
+    # The shards that 0.2 began go by number, beside those that have their ids.
+    job = {"data": out, "seq_len": 4096, "micro_batch_size": 64, "fields": ["document_ids"]}
+    assert next(batchring.Loader(**job))["document_ids"].any()
 
 
 def test_a_state_of_version_1_needs_no_setting_in_c_serve_or_preview(data, tmp_path, spawn):

@@ -13,6 +13,7 @@ mod pass;
 mod read;
 mod sample;
 mod share;
+mod stored_ids;
 mod summary;
 mod version_1;
 mod warnings;
@@ -23,7 +24,7 @@ use super::budget::Budget;
 use super::decoders::{DecoderKey, Decoders};
 use crate::catalog::Listing;
 use crate::error::{Error, Result, error};
-use crate::format::{Endings, Layout, Lookup, Reading};
+use crate::format::{Endings, Layout, Lookup, Reading, RecordPlace};
 use crate::job::{Job, OnError};
 use crate::order::widths;
 use crate::record::RecordError;
@@ -32,6 +33,8 @@ use division::Division;
 use opening::Layouts;
 pub use pass::SourcePass;
 pub use read::{BlockRequest, Item, ReadBuffers};
+pub use stored_ids::Origin;
+use stored_ids::StoredIds;
 pub use summary::{FileSummary, Naming};
 
 pub use warnings::Warning;
@@ -48,6 +51,9 @@ pub struct Source {
     decoders: Decoders<DecoderKey>,
     pub stops_at_bad_records: bool,
     names_lines: bool,
+    /// Whether its blocks hold their documents' ids. Those cost time, so only some jobs have them.
+    pub names_documents: bool,
+    stored_ids: StoredIds,
 }
 
 /// Where a record is.
@@ -82,6 +88,11 @@ impl Source {
             let documents = layouts.stored_tokens(at).map_or(0, |tokens| tokens.documents());
             first_documents.push(first_documents[at] + documents);
         }
+        let names_documents = job.names_documents;
+        let stored_ids = match names_documents && first_documents.last() > Some(&0) {
+            true => StoredIds::open(&listing, &layouts, job.names_lines)?,
+            false => StoredIds::default(),
+        };
         Ok(Self {
             listing,
             layouts,
@@ -91,6 +102,8 @@ impl Source {
             decoders: Decoders::new(budget),
             stops_at_bad_records: job.on_error == OnError::Fail,
             names_lines: job.names_lines,
+            names_documents,
+            stored_ids,
         })
     }
 
@@ -148,9 +161,25 @@ impl Source {
         let path = self.listing.files[file as usize].path.display();
         let within = self.layouts.get(file as usize).ok().and_then(|layout| match &*layout {
             Layout::Records(records) => records.describe(offset, lookup),
-            Layout::Tokens(_) => Some(format!("document {}", offset + 1)),
+            Layout::Tokens(_) => Some(RecordPlace::Document(offset + 1).to_string()),
         });
         within.map_or_else(|| path.to_string(), |within| format!("{path}, {within}"))
+    }
+
+    /// Where a record is in its file. To find its line may take reading the file up to it.
+    pub fn place(&self, Locator { file, offset }: Locator, lookup: Lookup) -> RecordPlace {
+        match self.layouts.get(file as usize).as_deref() {
+            Ok(Layout::Records(records)) => records.place(offset, lookup),
+            Ok(Layout::Tokens(_)) => RecordPlace::Document(offset + 1),
+            Err(_) => RecordPlace::Whole,
+        }
+    }
+
+    /// The record that is at `place` in its file, or the raw one that it was prepared from.
+    pub(super) fn origin(&self, at: Locator, place: RecordPlace) -> Result<Origin> {
+        let path = &self.listing.files[at.file as usize].path;
+        let raw = self.stored_ids.raw_origin(at, path)?;
+        Ok(raw.unwrap_or_else(|| Origin { path: path.clone(), place }))
     }
 
     /// An error that names the record's line, however much of its file must be read to find that.

@@ -10,15 +10,16 @@ use crate::blocks::decoders::DecoderKey;
 use crate::blocks::decoders::{ChunkId, ChunkRequest, SharedDecoder};
 use crate::error::{Result, contain_panic};
 use crate::format::{
-    Chunk, Decoder, Entry, Extent, Layout, Lookup, Records, Slicing, StoredTokens, names,
+    Chunk, ChunkPlaces, Decoder, Entry, Extent, Layout, Lookup, Records, Slicing, StoredTokens,
+    names,
 };
 use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
 use crate::order::v1::Run;
 use crate::order::{BlockId, Permutation, Strand, portion};
-use crate::record::Record;
 use crate::record::RecordError;
 use crate::record::parser::Parser;
 use crate::record::rules::Rules;
+use crate::record::{DocumentId, Record};
 use crate::storage::{Object, Prefetched};
 
 /// The documents whose index entries are prefetched together. They are few enough for those pages
@@ -64,6 +65,8 @@ pub struct BlockRead {
     pub stored_bytes: u64,
     /// Whether a further part follows this one.
     pub continues: bool,
+    /// It is empty unless the job names lines.
+    pub places: ChunkPlaces,
 }
 
 /// What a block holds.
@@ -74,6 +77,8 @@ pub enum Item<'a> {
         first_token: u64,
         len: u32,
         untrained: &'a [Range<u32>],
+        /// It is there if the source names its documents.
+        id: Option<DocumentId>,
     },
 }
 
@@ -161,7 +166,7 @@ impl Source {
         if self.layouts.stored_tokens(at).is_some() {
             let locators: Vec<_> = self.stored_in_block(at, index, order).collect();
             let stored_bytes = self.visit_stored(&locators, visit)?;
-            return Ok(BlockRead { stored_bytes, continues: false });
+            return Ok(BlockRead { stored_bytes, ..BlockRead::default() });
         }
         if let Some(fetched) = &request.fetched {
             let chunk = fetched.as_ref().map_err(Clone::clone)?;
@@ -203,7 +208,8 @@ impl Source {
     pub fn check_indexes(&self) -> Result<()> {
         let files = 0..if self.has_stored_documents() { self.file_count() } else { 0 };
         let mut stored = files.filter_map(|file| self.layouts.stored_tokens(file));
-        stored.try_for_each(|tokens| tokens.check_index_unchanged())
+        stored.try_for_each(|tokens| tokens.check_index_unchanged())?;
+        self.stored_ids.check_reads()
     }
 
     /// About how many ordinary blocks this one is worth, in time and in memory.
@@ -286,7 +292,8 @@ impl Source {
         if is_huge(chunk) {
             scratch.parser = Parser::default();
         }
-        BlockRead { stored_bytes: chunk.stored_bytes, continues: chunk.continues }
+        let places = if self.names_lines { ChunkPlaces::of(chunk) } else { ChunkPlaces::default() };
+        BlockRead { stored_bytes: chunk.stored_bytes, continues: chunk.continues, places }
     }
 
     pub(super) fn visit_chunk(
@@ -339,10 +346,12 @@ impl Source {
                 bytes += u64::from(extent.len) * pair.token_bytes();
                 pair.untrained_runs(extent, &mut untrained)?;
             }
+            let id = self.names_documents.then(|| self.stored_ids.get(locator)).transpose()?;
             let item = |Extent { first_token, len }| Item::Stored {
                 first_token,
                 len,
                 untrained: &untrained,
+                id: id.map(|(id, _)| id),
             };
             if visit(locator, extent.map(item)).is_break() {
                 break;

@@ -13,7 +13,9 @@ use super::disk::{cannot_write, read_json, replace_json, sync_folder, write_json
 use super::part::PartFiles;
 use crate::blocks::Corpus;
 use crate::error::{Error, Result, error, fail};
-use crate::format::megatron::{ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER};
+use crate::format::megatron::{
+    ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER, origins,
+};
 use crate::job::StreamVersion;
 use crate::ledger::Counts;
 use crate::record::Release;
@@ -177,6 +179,9 @@ impl Folder {
                  empty ones, which `batchring inspect` explains"
             );
         }
+        let raw_files = corpus.sources[0].listing.files.iter().map(|it| it.path.to_string_lossy());
+        files.push(self.work.join(origins::LIST_NAME));
+        replace_json(&files[files.len() - 1], &self.draft(), &Vec::from_iter(raw_files))?;
         let manifest = Manifest {
             version: MANIFEST_VERSION,
             input: self.agreement.input.clone(),

@@ -2,6 +2,7 @@
 
 mod disk;
 mod folder;
+mod lines;
 mod misreading;
 mod part;
 
@@ -70,7 +71,13 @@ fn parse_shard(text: &str) -> Result<ShardNumber> {
 
 pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     let ShardNumber { index: shard, count: shards } = shard;
-    let job = Job { shuffle: false, opens_every_file: true, ..job.job_with_any_rows()? };
+    let job = Job {
+        shuffle: false,
+        opens_every_file: true,
+        names_lines: true,
+        names_documents: true,
+        ..job.job_with_any_rows()?
+    };
     if job.version() != StreamVersion::NEWEST {
         fail!(Settings, "stream_version 1 only resumes saved runs: leave it out");
     }
@@ -178,7 +185,7 @@ fn tokenize_into(
                     begun_in.name()
                 );
             }
-            part.append(block)?;
+            part.append(block, &corpus.sources[0])?;
             part.written.next_block_number = scan.next_block_number();
             progress.set(part.written.source_bytes, part.written.counts.tokens);
             let (least, most) = CHECKPOINT_BYTES.into_inner();

@@ -7,8 +7,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{cannot_write, read_json, replace_json};
-use crate::blocks::Block;
+use super::lines::LineCounter;
+use crate::blocks::{Block, Source};
 use crate::error::{Result, fail};
+use crate::format::megatron::origins::{self, OriginEntry};
 use crate::format::megatron::{self, TokenType, untrained};
 use crate::ledger::Counts;
 
@@ -27,13 +29,16 @@ pub struct Checkpoint {
     pub source_bytes: u64,
     pub counts: Counts,
     untrained_runs: u64,
+    /// A shard that 0.2 began has none, and gets no `.origins`.
+    #[serde(default)]
+    lines: Option<LineCounter>,
     /// Whether the `.idx` is written too.
     pub is_done: bool,
 }
 
 impl Checkpoint {
     pub fn at(start: Option<u64>) -> Self {
-        Self { next_block_number: start, ..Self::default() }
+        Self { next_block_number: start, lines: Some(LineCounter::default()), ..Self::default() }
     }
 }
 
@@ -62,6 +67,7 @@ impl PartFiles {
             ("bin", has_documents),
             ("idx", has_documents),
             (untrained::EXTENSION, done.untrained_runs > 0),
+            (origins::EXTENSION, has_documents && done.lines.is_some()),
         ];
         let kept = kinds.into_iter().filter(|&(_, is_kept)| is_kept);
         kept.map(|(extension, _)| self.0.with_extension(extension)).collect()
@@ -104,6 +110,7 @@ pub struct PartWriter<'a> {
     /// Each document's length, from which the `.idx` is made at the end.
     lengths: Log,
     untrained: Log,
+    origins: Log,
     /// What has been appended, which is a checkpoint once it is flushed and saved.
     pub written: Checkpoint,
     ids: Vec<u32>,
@@ -113,11 +120,15 @@ pub struct PartWriter<'a> {
 impl<'a> PartWriter<'a> {
     pub fn open(files: &'a PartFiles, token_type: TokenType, written: Checkpoint) -> Result<Self> {
         let open = |extension, bytes| Log::open(files.0.with_extension(extension), bytes);
-        let Checkpoint { counts, untrained_runs: runs, .. } = written;
+        let Checkpoint { counts, untrained_runs: runs, lines, .. } = written;
         Ok(Self {
             tokens: open("bin", counts.tokens * token_type.bytes())?,
             lengths: open("lengths", counts.documents * size_of::<u32>() as u64)?,
             untrained: open(untrained::EXTENSION, untrained::file_bytes(runs))?,
+            origins: open(
+                origins::EXTENSION,
+                lines.map_or(0, |_| origins::file_bytes(counts.documents)),
+            )?,
             ids: Vec::new(),
             encoded: Vec::new(),
             files,
@@ -131,7 +142,7 @@ impl<'a> PartWriter<'a> {
         self.written.counts.tokens * self.token_type.bytes()
     }
 
-    pub fn append(&mut self, block: &Block) -> Result<()> {
+    pub fn append(&mut self, block: &Block, source: &Source) -> Result<()> {
         self.append_tokens(block)?;
         for index in 0..block.document_count() {
             let len = block.document_len(index);
@@ -143,11 +154,23 @@ impl<'a> PartWriter<'a> {
                 self.untrained.write(&untrained::encode(self.written.counts.tokens, run))?;
                 self.written.untrained_runs += 1;
             }
+            self.append_origin(block, index, source)?;
             self.written.counts += Counts { documents: 1, tokens: len.into(), ..Counts::default() };
         }
         self.written.counts += Counts::of_records(&block.ledger);
         self.written.source_bytes += block.source_bytes;
+        self.written.lines.iter_mut().for_each(|lines| lines.pass(block));
         Ok(())
+    }
+
+    fn append_origin(&mut self, block: &Block, index: usize, source: &Source) -> Result<()> {
+        let Some(lines) = &mut self.written.lines else { return Ok(()) };
+        if self.written.counts.documents == 0 {
+            self.origins.write(origins::HEADER)?;
+        }
+        let id = block.document_id(index).expect("the job names its documents");
+        let (file, place) = (block.locator(index).file, lines.place(source, block, index));
+        self.origins.write(&OriginEntry { id, file, place }.encode())
     }
 
     /// This one thread writes what all the workers make, so it converts tokens only where it must.
@@ -172,7 +195,7 @@ impl<'a> PartWriter<'a> {
 
     /// Hands all that is written to the system, ready for a [`Saver`].
     pub fn flush(&mut self) -> Result<Checkpoint> {
-        for log in [&mut self.tokens, &mut self.lengths, &mut self.untrained] {
+        for log in [&mut self.tokens, &mut self.lengths, &mut self.untrained, &mut self.origins] {
             log.file.flush().map_err(cannot_write(&log.path))?;
         }
         Ok(self.written)
@@ -182,7 +205,8 @@ impl<'a> PartWriter<'a> {
         let share = |log: &Log| {
             Ok((log.path.clone(), log.file.get_ref().try_clone().map_err(cannot_write(&log.path))?))
         };
-        let logs = [share(&self.tokens)?, share(&self.lengths)?, share(&self.untrained)?];
+        let logs = [&self.tokens, &self.lengths, &self.untrained, &self.origins];
+        let logs = logs.into_iter().map(share).collect::<Result<_>>()?;
         Ok(Saver { files: self.files, logs })
     }
 
@@ -214,7 +238,7 @@ impl<'a> PartWriter<'a> {
 /// Saves checkpoints, from any thread.
 pub struct Saver<'a> {
     files: &'a PartFiles,
-    logs: [(PathBuf, File); 3],
+    logs: Vec<(PathBuf, File)>,
 }
 
 impl Saver<'_> {

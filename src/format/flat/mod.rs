@@ -16,8 +16,8 @@ use std::sync::{Arc, OnceLock};
 use super::names::has_extension;
 use super::refusal::Verdict;
 use super::{
-    Chunk, DataFile, Decoder, Endings, Entry, Family, Guess, Layout, Lookup, OpenError, Probe,
-    Records, Slicing,
+    Chunk, DataFile, Decoder, Endings, Entry, Family, Guess, Layout, OpenError, Probe, Records,
+    Slicing,
 };
 use crate::error::Result;
 use crate::frozen::{BLOCK_BYTES, HEAD_BYTES};
@@ -190,7 +190,7 @@ impl Records for FlatFile {
     fn read_block(&self, index: u64, chunk: &mut Chunk) -> Result<()> {
         let block = index * self.block_tokens()..(index + 1) * self.block_tokens();
         let stored_bytes = BLOCK_BYTES.min(self.file.size() - index * BLOCK_BYTES);
-        *chunk = Chunk { stored_bytes, ..Chunk::default() };
+        *chunk = Chunk { stored_bytes, syntax: Syntax::Flat, ..Chunk::default() };
         if block.start < self.tokens {
             let layout = IdLayout { start: self.header.bytes, width: self.header.width };
             let mut read = |tokens, out: &mut _| append_ids(&self.file, layout, tokens, out);
@@ -219,10 +219,6 @@ impl Records for FlatFile {
 
     fn can_seek(&self) -> bool {
         true
-    }
-
-    fn describe(&self, token: u64, _: Lookup) -> Option<String> {
-        Some(format!("token {}", token + 1))
     }
 }
 

@@ -1,9 +1,11 @@
-//! Megatron's `.bin` and `.idx`, and the prepared format, which adds a loss mask and a manifest.
+//! Megatron's `.bin` and `.idx`, and the prepared format, which adds a loss mask, ids and a
+//! manifest.
 //!
 //! Each file's layout is written down once, for its reader and its writer.
 
 mod index;
 mod manifest;
+pub mod origins;
 mod pair;
 pub mod untrained;
 

@@ -6,12 +6,9 @@ use super::file::Text;
 use super::sliced::Compression;
 use super::{line_count, lines};
 use crate::error::Result;
-use crate::format::{Chunk, Decoder, LineAndColumn, Lookup, Records, Slicing};
+use crate::format::{Chunk, Decoder, Lookup, RecordPlace, Records, Slicing};
 use crate::frozen::BLOCK_BYTES;
 use crate::record::rules::Syntax;
-
-/// Up to this column, a record is easy to find in its line, so messages leave the column out.
-const INDENT: u64 = 80;
 
 /// Lines are counted this far into a file in well under a second, even from a slow disk.
 const NEAR_BYTES: u64 = 64 << 20;
@@ -96,27 +93,28 @@ impl Records for Text {
         self.coding.is_plain()
     }
 
-    fn describe(&self, offset: u64, lookup: Lookup) -> Option<String> {
+    fn place(&self, offset: u64, lookup: Lookup) -> RecordPlace {
         let found = match lookup {
-            _ if self.syntax == Syntax::Whole => return None,
+            _ if self.syntax == Syntax::Whole => None,
             Lookup::Known(found) => Some(found),
-            Lookup::InFrame(frame) => {
-                return Some(format!(
-                    "byte {} of the text from the frame at byte {}",
-                    offset + 1,
-                    frame + 1
-                ));
-            }
+            Lookup::InFrame(_) => None,
             Lookup::IfNear if offset > NEAR_BYTES => None,
             _ => line_count::up_to(&self.file, self.coding, offset).ok(),
         };
-        Some(match found {
-            Some(LineAndColumn { line, column: ..=INDENT }) => format!("line {line}"),
-            Some(LineAndColumn { line, column }) => format!("line {line}, column {column}"),
-            None if self.coding.is_plain() => {
-                format!("byte {0} (`tail -c +{0} FILE | head -n 1` shows it)", offset + 1)
+        found.map_or(RecordPlace::at(self.syntax, offset), RecordPlace::from)
+    }
+
+    fn describe(&self, offset: u64, lookup: Lookup) -> Option<String> {
+        Some(match (self.place(offset, lookup), lookup) {
+            (RecordPlace::Whole, _) => return None,
+            (place, Lookup::InFrame(frame)) => {
+                format!("{place} of the text from the frame at byte {}", frame + 1)
             }
-            None => format!("byte {} of its text", offset + 1),
+            (place @ RecordPlace::Byte(byte), _) if self.coding.is_plain() => {
+                format!("{place} (`tail -c +{byte} FILE | head -n 1` shows it)")
+            }
+            (place @ RecordPlace::Byte(_), _) => format!("{place} of its text"),
+            (place, _) => place.to_string(),
         })
     }
 }

@@ -13,7 +13,7 @@ from .report import Report
 
 FIELDS = [
     *["input_ids", "labels", "position_ids", "cu_seqlens", "shift_labels", "loss_mask"],
-    *["attention_mask", "segment_ids", "source_ids", "dense_mask", "block_mask"],
+    *["attention_mask", "segment_ids", "source_ids", "document_ids", "dense_mask", "block_mask"],
 ]
 FORMS: list[dict[str, Any]] = [
     {"fields": FIELDS, "mask_dtype": "bool", "max_segments": 80},

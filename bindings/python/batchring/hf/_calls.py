@@ -19,7 +19,7 @@ _BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q",
 # A batch's fields that `for_transformers` leaves out.
 _OTHER_FIELDS = (
     *("cu_seqlens", "shift_labels", "loss_mask", "attention_mask"),
-    *("segment_ids", "source_ids", "dense_mask", "block_mask"),
+    *("segment_ids", "source_ids", "document_ids", "dense_mask", "block_mask"),
 )
 
 

@@ -13,7 +13,7 @@ use super::decode::Decoded;
 use super::file::Text;
 use crate::error::Result;
 use crate::format::columns::{self, write_all, write_bytes, write_key};
-use crate::format::{Chunk, Decoder, Entry, Lookup, OpenError, Records, Slicing};
+use crate::format::{Chunk, Decoder, Entry, OpenError, Records, Slicing};
 use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
 use crate::job::TEXT_KEY;
 use crate::record::error::{RecordError, bad};
@@ -189,11 +189,6 @@ impl Records for CsvTable {
     fn open_at(&self, _: u64) -> Result<Box<dyn Decoder>> {
         let (text, stored) = self.text.coding.open(&self.text.file, 0)?;
         Ok(Box::new(self.rows(text, stored, None)))
-    }
-
-    /// A record's offset is its line.
-    fn describe(&self, line: u64, _: Lookup) -> Option<String> {
-        Some(format!("line {line}"))
     }
 }
 
