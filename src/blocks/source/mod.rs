@@ -7,6 +7,7 @@ mod content;
 mod division;
 mod first_examples;
 mod in_order;
+mod locator;
 mod mistaken;
 mod opening;
 mod pass;
@@ -30,6 +31,7 @@ use crate::order::widths;
 use crate::record::RecordError;
 use crate::storage::Storage;
 use division::Division;
+pub use locator::Locator;
 use opening::Layouts;
 pub use pass::SourcePass;
 pub use read::{BlockRequest, Item, ReadBuffers};
@@ -54,15 +56,6 @@ pub struct Source {
     /// Whether its blocks hold their documents' ids. Those cost time, so only some jobs have them.
     pub names_documents: bool,
     stored_ids: StoredIds,
-}
-
-/// Where a record is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Locator {
-    pub file: u32,
-    /// The record's first byte in the decoded text, its row in a table, or its number in an index.
-    /// All count from 0.
-    pub offset: u64,
 }
 
 /// A record that cannot be used.
