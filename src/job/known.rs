@@ -63,6 +63,7 @@ const READER_SETTINGS: &[&str] = &[
     "global_batch_tokens",
     "rank",
     "world_size",
+    "compare_ranks",
     "balance",
     "cp_rank",
     "cp_size",

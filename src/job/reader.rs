@@ -50,6 +50,8 @@ pub struct ReaderSettings {
     pub step_size: StepSize,
     pub rank: u32,
     pub world_size: u32,
+    /// Whether the Python package compares ranks without being asked.
+    pub compare_ranks: bool,
     pub balance: bool,
     pub cp_rank: u32,
     pub cp_size: u32,
@@ -86,6 +88,7 @@ impl ReaderSettings {
             step_size: parse_step_size(&values, micro_batch_size, world_size)?,
             rank,
             world_size,
+            compare_ranks: values.flag("compare_ranks")?.unwrap_or(true),
             balance: values.flag("balance")?.unwrap_or(true),
             cp_rank,
             cp_size,

@@ -11,8 +11,11 @@ import sys
 import time
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import batchring
 from batchring import _ranks
@@ -182,6 +185,45 @@ def ranks_of_a_smaller_world_have_data_of_their_own():
 @scene
 def two_replicas_have_one_rank():
     return together(loader(rank=rank % 2, world_size=WORLD))[0]
+
+
+@scene
+def a_smaller_world_differs_while_a_process_opens_nothing():
+    global seed
+    found = []
+    for compares in (True, False):
+        seed += 1
+        data = changes["data"] if rank == 1 else {}
+        mine = rank < 2 and loader(rank=rank, world_size=2, compare_ranks=compares, **data)
+        for turn in range(2):
+            found += [outcome(mine)] if rank == turn else []
+            dist.barrier()
+    return found
+
+
+@scene
+def replicas_are_all_rank_0_of_1():
+    def first_call(wrap, cut=lambda ids: ids, is_training=True, **settings):
+        global seed
+        seed += 1
+        model = wrap(torch.nn.Embedding(2000, 2)).train(is_training)
+        # The model stops where its collectives would begin, which one that was refused cannot join.
+        model.register_forward_pre_hook(lambda *_: 1 / 0, prepend=True)
+        ids = torch.tensor(next(loader(rank=0, world_size=1, **settings))["input_ids"])
+        with pytest.raises((batchring.SettingsError, ZeroDivisionError)) as ending:
+            model(cut(ids))
+        dist.barrier()
+        return "ok" if ending.type is ZeroDivisionError else str(ending.value)
+
+    ddp, mesh = torch.nn.parallel.DistributedDataParallel, init_device_mesh("cpu", [WORLD])
+    return {
+        "ddp": first_call(ddp),
+        "fsdp": first_call(lambda model: fully_shard(model, mesh=mesh)),
+        "no_replicas": first_call(lambda model: model),
+        "evaluation": first_call(ddp, is_training=False),
+        "cut_by_the_trainer": first_call(ddp, lambda ids: ids[:, rank::WORLD]),
+        "not_compared": first_call(ddp, compare_ranks=False),
+    }
 
 
 def state_after(steps, **settings):

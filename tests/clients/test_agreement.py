@@ -129,6 +129,20 @@ def test_two_replicas_with_one_rank_are_refused(seen):
     assert single == "ok"
 
 
+def test_a_rank_that_may_still_come_is_no_excuse_for_other_data(seen):
+    first, second, _ = seen["a_smaller_world_differs_while_a_process_opens_nothing"]
+    assert is_error(second[0], "the data differs") and "compare_ranks=False" in second[0]
+    assert first[1] == second[1] == "ok"
+
+
+def test_replicas_that_train_on_the_same_rows_are_refused_and_no_others(seen):
+    ranks = seen["replicas_are_all_rank_0_of_1"]
+    for name in ranks[0]:
+        refusals = [rank[name] for rank in ranks if rank[name] != "ok"]
+        assert len(refusals) == (2 if name in ("ddp", "fsdp") else 0), name
+        assert all("has 3 replicas, and two of them train on the same" in it for it in refusals)
+
+
 def is_elsewhere(outcome, words=""):
     return outcome.startswith("error: the ranks are at different positions") and words in outcome
 

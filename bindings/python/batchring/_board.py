@@ -6,6 +6,7 @@ position. `AT` is a digest of the position, either alone or with the position th
 | Key               | Holds                                                                  |
 |-------------------|------------------------------------------------------------------------|
 | `ID/RANK`         | how many processes have opened these terms as this data-parallel rank  |
+| `ID/RANK/INPUTS`  | how many of those have given a model inputs with this digest           |
 | `ID`              | how many ranks have opened these terms                                 |
 | `ID/AT/RANK`      | how often this rank has started to read at this position               |
 | `ID/AT`           | how many ranks have started there                                      |
@@ -123,9 +124,9 @@ class Board:
 
     def neighbours(self) -> list[Record]:
         near = range(self.process - _NEIGHBOURS, self.process + _NEIGHBOURS + 1)
-        return list(self.records(sorted({number % self.size for number in near} - {self.process})))
+        return list(self._records(sorted({number % self.size for number in near} - {self.process})))
 
-    def records(self, processes: Iterable[int]) -> Iterator[Record]:
+    def _records(self, processes: Iterable[int]) -> Iterator[Record]:
         for number in processes:
             record = self._read(f"process/{number}") or {"opened": [], "starts": []}
             yield Record(number, record["opened"], _parse(record["starts"]))

@@ -121,7 +121,8 @@ class Loader:
         _loaders.add(self)
         terms, world_size = self._terms(), self._reader_settings["world_size"]
         is_size_given = settings.get("world_size") is not None
-        self._member = _ranks.Member(terms, world_size, is_size_given)
+        compares = self._reader_settings["compare_ranks"]
+        self._member = _ranks.Member(terms, world_size, is_size_given, compares)
         self._leave_ranks = weakref.finalize(self, self._member.leave)
         self._leave_ranks.atexit = False
         if not is_size_given:
@@ -142,7 +143,7 @@ class Loader:
     def _next(self, loop: Loop, stacklevel: int = 2) -> Batch | None:
         """A batch, or None for an epoch's end."""
         if is_new := self._loops.unchecked() is not loop:
-            is_new = self._check_take(loop, stacklevel + 1)
+            is_new = self._check_take(loop)
         # A call into the driver may block, so only a reader without a GPU keeps the GIL.
         may_wait, stream = (0, 0) if self._gpu is None else (1, self._current_stream())
         ticket, ahead = next(_tickets), self._ahead
@@ -178,13 +179,13 @@ class Loader:
                 _native.take_back(self._reader, ticket)
             raise
 
-    def _check_take(self, loop: Loop, stacklevel: int) -> bool:
+    def _check_take(self, loop: Loop) -> bool:
         """Raise if the next batch would be wrong for its taker. Returns whether the loop is new."""
         loops, member = self._loops, self._member
         if is_new := loops.last() is not loop:
             _read_ahead.check_callers()
             _workers.check_twins(member.terms, self._reader_settings["cp_rank"])
-        member.check(self, stacklevel)
+        member.check(self)
         if not is_new and not member.watch:
             loops.unchecked = loops.last
         return is_new

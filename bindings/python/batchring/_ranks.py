@@ -16,14 +16,15 @@ import math
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from . import _replicas
 from ._board import Board, Start, Terms
 from ._errors import SettingsError
 from ._model_parallel import check_world_size
@@ -66,10 +67,10 @@ class _Watch:
 class Member:
     """One loader's part in the comparison."""
 
-    def __init__(self, terms: Terms, world_size: int, is_size_given: bool) -> None:
-        self.world_size, self._is_size_given = world_size, is_size_given
+    def __init__(self, terms: Terms, world_size: int, is_size_given: bool, compares: bool) -> None:
+        self.world_size, self._is_size_given, self._compares = world_size, is_size_given, compares
         self._begin_with(terms)
-        if world_size > 1:
+        if world_size > 1 and compares:
             with _changing() as process:
                 process.members.append(self)
 
@@ -112,7 +113,7 @@ class Member:
                 process.members.remove(self)
                 process.past.add(self.terms[:2])
 
-    def check(self, loader: Compared, stacklevel: int) -> None:
+    def check(self, loader: Compared) -> None:
         """Raise if the loader's next batch is not its share of a step that all ranks agree on."""
         if self.watch:
             self._look_again(self.watch, loader)
@@ -126,17 +127,17 @@ class Member:
             )
         if self.world_size == board.size:
             check_world_size(board.size)
-        doubt = None
+        elif self._compares and self.terms.id not in _process.watched:
+            _process.watched.add(self.terms.id)
+            _replicas.watch(self.terms.rank, self.world_size, partial(_count_in, self.terms))
         if self in _process.members:
             start = self._start_at(loader._terms())
             with contextlib.suppress(*_STORE_IS_GONE):
-                doubt = self._meet(board, start, loader)
+                self._meet(board, start, loader)
             _process.moves.add(start.move)
         self._is_checked = True
         if self.start:
             self.visit(loader.state_dict())
-        if doubt:
-            warnings.warn(doubt, RuntimeWarning, stacklevel=stacklevel + 1)
 
     def _start_at(self, terms: Terms) -> Start:
         with _changing() as process:
@@ -147,8 +148,7 @@ class Member:
             process.past.add(terms[:2])
         return start
 
-    def _meet(self, board: Board, start: Start, loader: Compared) -> str | None:
-        """Raises a difference, or returns one that may be meant."""
+    def _meet(self, board: Board, start: Start, loader: Compared) -> None:
         terms, ranks = start.terms, min(self.world_size, board.size)
         old_note = board.note(terms)
         # The count of a position that was started from before says nothing of this time.
@@ -159,9 +159,8 @@ class Member:
         have_started = board.wait_for_ranks(terms, key, ranks, old_note, grace_s)
         have_opened = have_started or board.count(terms.id) >= ranks
         self._is_known_to_all = have_opened and self.world_size == board.size
-        doubt = None
         if not have_opened:
-            doubt = self._compare_streams(board, start, loader)
+            self._compare_streams(board, start, loader)
             self._check_share(board)
         # If this rank has stayed where it was, those that have not will look at it.
         if not have_started and start.origin != _position(loader.state_dict()):
@@ -175,29 +174,24 @@ class Member:
                 self.watch = _Watch(key, self._shared_move, _collectives(), terms.batch[0])
         is_first = start.move not in _process.moves if self._has_moved else not is_again
         self._shared_move = start.move if have_started and is_first else None
-        return doubt
 
-    def _compare_streams(self, board: Board, start: Start, loader: Compared) -> str | None:
+    def _compare_streams(self, board: Board, start: Start, loader: Compared) -> None:
         """Compare with what is read by processes that have never opened these terms."""
         id, known = start.terms.id, {id for id, _ in _process.opened()}
         starts = [it for near in board.neighbours() if id not in near.opened for it in near.starts]
         strangers = [it for it in starts + board.note(start.terms)[1] if it.terms.id not in known]
         if not strangers:
-            return None
+            return
         other = next((it for it in strangers if it.terms.data == start.terms.data), strangers[0])
         try:
             _compare(board, start, other, loader)
         except SettingsError as difference:
-            # Smaller groups may each have data of their own, but then each has all its ranks.
-            records = board.records(range(board.size))
-            if (
-                self.world_size == board.size
-                or other.terms.data == start.terms.data
-                or all(id in it.opened or set(it.opened) - known for it in records)
-            ):
+            if self.world_size == board.size:
                 raise
-            return f"unless this loader's other ranks are still to come, {difference}"
-        return None
+            raise SettingsError(
+                f"{difference}. If groups of processes are meant to differ, let all meet at a "
+                "barrier once they have made their loaders, or set compare_ranks=False"
+            ) from None
 
     def _check_share(self, board: Board) -> None:
         """A rank is missing. Raise if this one has more processes than its share."""
@@ -259,6 +253,8 @@ class _Process:
     moves: set[str] = field(default_factory=set)
     # How many loaders of each id have begun to read.
     begun: Counter[str] = field(default_factory=Counter)
+    # The ids of the loaders for whose first batch the models have been looked at.
+    watched: set[str] = field(default_factory=set)
     # What each process group's store has been told of `opened`.
     posted: weakref.WeakKeyDictionary[Any, set[tuple[str, int]]] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -282,6 +278,14 @@ def _compare(board: Board, start: Start, other: Start, loader: Compared) -> None
     except SettingsError:
         board.leave_notes(start, other)
         raise
+
+
+def _count_in(terms: Terms, inputs: str) -> int:
+    """How many processes have given a model these `inputs` as this rank, this one included."""
+    with contextlib.suppress(*_STORE_IS_GONE):
+        if board := _find_board():
+            return int(board.store.add(f"{terms.id}/{terms.rank}/{inputs}", 1))
+    return 1
 
 
 def _position(state: Mapping[str, Any]) -> str:

@@ -23,6 +23,7 @@ class ReaderSettings(TypedDict, total=False):
     global_batch_tokens: int | None
     rank: int | None
     world_size: int | None
+    compare_ranks: bool
     balance: bool
     cp_rank: int | None
     cp_size: int | None
