@@ -1,6 +1,6 @@
 //! The kind of each byte of a text, as masks with one bit for each of 64 bytes.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use bitcannon::classify::{Atom, classify, in_mask, mask};
 
@@ -30,35 +30,46 @@ const DIGIT: u8 = 4;
 /// A digit to the `Digits` pre-tokenizer, which knows a later Unicode than patterns do.
 const STEP_DIGIT: u8 = 8;
 
+/// Code points are classified in pages of this many, when a text first has one of them. All pages
+/// together would take a third as long as loading a tokenizer does.
+const PAGE_CHARS: usize = 1 << 10;
+const PAGES: usize = FIRST_CLASSLESS as usize / PAGE_CHARS;
+
 /// The classes of each code point. They come from the library, so that its splitter and ours cannot
 /// differ.
-pub struct CharTable(Vec<u8>);
+pub struct CharTable([OnceLock<[u8; PAGE_CHARS]>; PAGES]);
 
-pub static CHAR_TABLE: LazyLock<CharTable> = LazyLock::new(|| {
-    let chars = || (0..FIRST_CLASSLESS).map(|code| char::from_u32(code).unwrap_or('\0'));
-    let text: String = chars().collect();
+pub static CHAR_TABLE: CharTable = CharTable([const { OnceLock::new() }; PAGES]);
+
+#[cold]
+fn classes_in(page: usize) -> [u8; PAGE_CHARS] {
+    const LETTERS: u16 = 1 << Atom::Letter as u16;
+    const NUMBERS: u16 = 1 << Atom::NumWord as u16 | 1 << Atom::NumOther as u16;
+    let codes = (page * PAGE_CHARS..).take(PAGE_CHARS);
+    let text: String = codes.map(|code| char::from_u32(code as u32).unwrap_or('\0')).collect();
     let [for_patterns, for_step] = [as_of_16(&text, false), as_of_16(&text, true)].map(|text| {
         let mut tags = vec![0; text.len()];
         classify(text.as_bytes(), &mut tags);
         tags
     });
-    const LETTERS: u16 = 1 << Atom::Letter as u16;
-    const NUMBERS: u16 = 1 << Atom::NumWord as u16 | 1 << Atom::NumOther as u16;
-    let classes = |(at, _)| {
+    let mut all = [0; PAGE_CHARS];
+    for (classes, (at, _)) in all.iter_mut().zip(text.char_indices()) {
         let (tag, step_tag) = (for_patterns[at], for_step[at]);
-        (u8::from(in_mask(tag, LETTERS)) * LETTER)
+        *classes = (u8::from(in_mask(tag, LETTERS)) * LETTER)
             | (u8::from(in_mask(tag, mask::WS)) * WHITESPACE)
             | (u8::from(in_mask(tag, NUMBERS)) * DIGIT)
-            | (u8::from(in_mask(step_tag, mask::NUMERIC)) * STEP_DIGIT)
-    };
-    CharTable(text.char_indices().map(classes).collect())
-});
+            | (u8::from(in_mask(step_tag, mask::NUMERIC)) * STEP_DIGIT);
+    }
+    all
+}
 
 impl CharTable {
     /// The classes of the character that `text` starts with.
     #[inline(always)]
     fn of_first(&self, text: &str) -> u8 {
-        text.chars().next().and_then(|char| self.0.get(char as usize).copied()).unwrap_or(0)
+        let code = text.chars().next().unwrap_or(char::MAX) as usize;
+        let Some(page) = self.0.get(code / PAGE_CHARS) else { return 0 };
+        page.get_or_init(|| classes_in(code / PAGE_CHARS))[code % PAGE_CHARS]
     }
 
     /// The length in bytes of the digit that `text` starts with, if it does.

@@ -76,7 +76,7 @@ impl Pattern {
         if text.is_empty() {
             return;
         }
-        let (table, mut previous) = (&*CHAR_TABLE, Masks::default());
+        let (table, mut previous) = (&CHAR_TABLE, Masks::default());
         starts.0.clear();
         // A rule may mark the byte after the text.
         starts.0.resize(text.len() / 64 + 1, 0);
