@@ -41,8 +41,11 @@ pub fn merge_alone(tables: &MergeTables, tokens: &mut [u32]) {
         let gone = nexts[at as usize] as usize;
         (tokens[at as usize], tokens[gone]) = (tables.products[rank as usize], NO_TOKEN);
         (nexts[at as usize], befores[nexts[gone] as usize]) = (nexts[gone], at);
-        let new = [befores[at as usize], at].map(|at| merge_at(tokens, &nexts, at));
-        new.into_iter().flatten().for_each(|merge| queue.push(merge));
+        for at in [befores[at as usize], at] {
+            if let Some(merge) = merge_at(tokens, &nexts, at) {
+                queue.push(merge);
+            }
+        }
     }
 }
 

@@ -149,7 +149,7 @@ impl Merger {
             for (&(piece, choice), merged) in chosen[..count].iter().zip(&mut merged) {
                 let (start, end) = (piece.start as usize, (piece.start + piece.len) as usize);
                 let at = start + (choice % (1 << POSITION_BITS)) as usize;
-                let [forward, back] = steps[at].map(usize::from);
+                let (forward, back) = (usize::from(steps[at][0]), usize::from(steps[at][1]));
                 let gone = at + forward;
                 // A step of 256 bytes wraps to 0. It is the whole piece's, so it is never taken.
                 let next = gone + usize::from(steps[gone][0]);

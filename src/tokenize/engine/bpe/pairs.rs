@@ -76,10 +76,11 @@ impl Ranks<'_> {
         let mut at = self.home(pair);
         loop {
             let bucket = &self.0[at];
-            // An entry of this pair leaves its rank, and any other leaves more than a rank can be.
-            let least = bucket.iter().fold(u64::from(NO_RANK), |least, it| least.min(it ^ !pair.0));
-            if bucket[bucket.len() - 1] == 0 || least < u64::from(NO_RANK) {
-                return least as u32;
+            // At most one entry is this pair's. Without one, the result is a vacant entry's rank.
+            let if_ours = |entry: u64| if (entry ^ !pair.0) >> RANK_BITS == 0 { entry } else { 0 };
+            let found = bucket.iter().fold(0, |found, &entry| found | if_ours(entry));
+            if (bucket[bucket.len() - 1] == 0) | (found != 0) {
+                return !found as u32 & NO_RANK;
             }
             at = (at + 1) % self.0.len();
         }

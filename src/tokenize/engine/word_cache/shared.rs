@@ -163,7 +163,8 @@ impl<const CELLS: usize, C: AtomicCell> Slots<'_, CELLS, C> {
         }
         // Most words never come again, so those that have are replaced last. Among equals the lower
         // version goes, which makes the slots take turns.
-        let [one, other] = self.pair(hash).each_ref().map(|slot| (slot, slot[0].load(Relaxed)));
+        let [one, other] = self.pair(hash);
+        let (one, other) = ((one, one[0].load(Relaxed)), (other, other[0].load(Relaxed)));
         let worth = |header: u64| (header & WAS_FOUND, header / IS_BUSY);
         let (slot, header) = if worth(one.1) <= worth(other.1) { one } else { other };
         let busy = header | IS_BUSY;
