@@ -7,6 +7,9 @@ const MAPPED_BYTES: i32 = 2 << 20;
 /// Each thread's heap keeps this much free memory, so that blocks do not fault their pages in anew.
 #[cfg(target_env = "gnu")]
 const KEPT_BYTES: i32 = 16 << 20;
+/// A heap grows by this much at once, because each growth interrupts the other cores.
+#[cfg(target_env = "gnu")]
+const GROWTH_BYTES: i32 = 4 << 20;
 
 /// Left alone, glibc moves large allocations into its heaps once it has seen one freed. Decoders
 /// that come and go then leave holes there, which double the daemon's memory.
@@ -16,6 +19,7 @@ pub fn map_large_allocations() {
     unsafe {
         nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, MAPPED_BYTES);
         nix::libc::mallopt(nix::libc::M_TRIM_THRESHOLD, KEPT_BYTES);
+        nix::libc::mallopt(nix::libc::M_TOP_PAD, GROWTH_BYTES);
     }
 }
 
