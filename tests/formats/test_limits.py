@@ -164,3 +164,25 @@ def test_more_files_than_descriptors(tmp_path):
     folders = (f"{tmp_path}/{name}" for name in ("raw", "tables", "ids"))
     done = capped("prepare", *folders, f"--out={tmp_path}/out", mib=200)
     assert "450 documents, 900 tokens" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("more_header", "body", "cause"),
+    [(64 * MIB, 0, "ends outside the file"), (0, 4096 * MIB + 8, "larger than 4 GiB")],
+)
+def test_an_arrow_message_just_past_its_limit_is_damage(tmp_path, more_header, body, cause):
+    batch = pa.record_batch({"text": ["x" * 1000]})
+    schema, message = batch.schema.serialize().to_pybytes(), batch.serialize().to_pybytes()
+    end = 8 + int.from_bytes(message[4:8], "little")
+    header, rows = message[8:end], message[end:]
+    sizes = [size.to_bytes(8, "little") for size in (len(rows), body or len(rows))]
+    header_bytes = more_header + 8 if more_header else len(header)
+    with (tmp_path / "a.arrow").open("wb") as file:
+        file.write(schema + message + message[:4] + header_bytes.to_bytes(4, "little"))
+        start = file.tell()
+        file.write(header.replace(*sizes))
+        # The rest of both is a hole in the file.
+        file.seek(start + header_bytes)
+        file.write(rows)
+        file.truncate(start + header_bytes + (body or len(rows)))
+    assert cause in capped("preview", tmp_path / "a.arrow", mib=400, status=1).stderr

@@ -229,3 +229,14 @@ def test_stream_version_1_starts_no_run_and_still_resumes(web):
     assert (
         "starts no run" in support.cli("preview", web.path, "--stream-version=1", status=2).stderr
     )
+
+
+def test_a_loader_that_opens_at_an_unstarted_state_goes_to_any_epoch(numbered):
+    job = numbered([9] * 40)[0]
+    with batchring.Loader(**job) as straight:
+        state = straight.state_dict()
+        epochs = [list(map(support.digest, straight)) for _ in range(3)]
+    for epoch in (0, 2):
+        with batchring.Loader(**job, state=state) as loader:
+            loader.set_epoch(epoch)
+            assert list(map(support.digest, loader)) == epochs[epoch]
