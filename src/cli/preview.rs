@@ -13,11 +13,11 @@ use crate::catalog::Inputs;
 use crate::error::{Result, error, fail};
 use crate::format::Lookup;
 use crate::job;
-use crate::job::{Job, ReaderSettings, Settings, StepSize};
+use crate::job::{Job, ReaderSettings, Settings};
 use crate::ledger::{Ledger, RespellingCounts};
 use crate::state::{MAX_STATE_BYTES, Position, State, parse as parse_state};
 use crate::storage::Storage;
-use crate::stream::{Batches, Continuation, Stream};
+use crate::stream::{Batches, Continuation, Stream, skip_steps};
 use crate::text::without_bom;
 
 /// Rows of this length are short enough to read. The job's own `--seq-len` shows the very rows that
@@ -65,8 +65,9 @@ struct RunArguments {
     /// This and the following are the run's reader settings
     #[arg(long, value_name = "N")]
     micro_batch_size: Option<u64>,
-    #[arg(long, value_name = "N")]
-    global_batch_size: Option<u64>,
+    /// A number, or a schedule such as '[[0, 256], [1000, 512]]'
+    #[arg(long, value_name = "N", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
+    global_batch_size: Option<Value>,
     #[arg(long, value_name = "N")]
     global_batch_tokens: Option<u64>,
     #[arg(long, value_name = "N")]
@@ -160,7 +161,7 @@ impl RunArguments {
     fn reader(&self, rows: Option<u64>) -> Result<ReaderSettings> {
         let settings: [(&str, Value); 6] = [
             ("micro_batch_size", self.micro_batch_size.or(rows).into()),
-            ("global_batch_size", self.global_batch_size.into()),
+            ("global_batch_size", self.global_batch_size.clone().into()),
             ("global_batch_tokens", self.global_batch_tokens.into()),
             ("rank", self.rank.into()),
             ("world_size", self.world_size.into()),
@@ -171,10 +172,10 @@ impl RunArguments {
         ))
     }
 
-    /// The step to show, and the nearest position before it that is known without reading.
+    /// The step to show, and its position.
     fn start(
         &self,
-        stream: &Stream,
+        stream: &Arc<Stream>,
         reader: &ReaderSettings,
         resumed: Option<&Continuation>,
     ) -> Result<(Position, u64)> {
@@ -194,14 +195,13 @@ impl RunArguments {
                 start.step
             );
         };
-        let start = match reader.step_size {
-            StepSize::Rows(rows) => start.after_steps(ahead, rows),
-            StepSize::Tokens(_) => Position { micro_step: 0, ..start },
-        };
-        if !start.is_plausible(sources, 1) {
-            fail!(Settings, "no run reaches step {step} of epoch {}", start.window.epoch);
+        let epoch = start.window.epoch;
+        let is_near = start.is_plausible(sources, u32::MAX) && step < Position::MAX_COUNT;
+        let found = is_near.then(|| skip_steps(stream, reader, start, ahead, &|| true));
+        match found.transpose()? {
+            Some((start, _)) if start.is_plausible(sources, 1) => Ok((start, step)),
+            _ => fail!(Settings, "no run reaches step {step} of epoch {epoch}"),
         }
-        Ok((start, step))
     }
 }
 
@@ -243,9 +243,6 @@ fn show(
             );
         };
         read += delivery.note.map(|note| note.ledger).unwrap_or_default();
-        if last.step < step {
-            continue;
-        }
         let mut words = vec![0u64; form.bytes(last.shape).div_ceil(8)];
         let payload: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         expand(batch, &form, payload);

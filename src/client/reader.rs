@@ -14,7 +14,7 @@ use super::stats::{Setup, Stats};
 use crate::batch::{Array, HEADER_BYTES, Header, Shape};
 use crate::error::{Error, ErrorKind, Result, fail};
 use crate::gpu::StreamId;
-use crate::job::{StepSize, StreamVersion};
+use crate::job::{StepSizes, StreamVersion};
 use crate::ledger::{Repeats, Stage};
 use crate::protocol::{About, Identity, Process, Wait, Want};
 use crate::state::{self, History, Position, SavedBy, SavedDeal, State, WindowStart};
@@ -34,6 +34,8 @@ pub struct Reader {
     before: Option<EarlierPosition>,
     /// A state that the daemon has been asked about.
     loading: Option<Box<Loading>>,
+    /// Steps that the daemon has been asked to pass over.
+    skipping: Option<Box<Skipping>>,
     /// Why it gives no batch until it has loaded a state.
     needs_state: Option<Error>,
     /// How many daemons have died since the last batch.
@@ -50,6 +52,13 @@ struct EarlierPosition {
     micro_step: u32,
     digest: Option<u64>,
     window: Option<WindowStart>,
+}
+
+struct Skipping {
+    from: Position,
+    steps: u64,
+    attaching: Attaching,
+    stopwatch: Stopwatch,
 }
 
 enum Link {
@@ -70,6 +79,7 @@ impl Reader {
             position: attachment.start.clone(),
             before: None,
             loading: None,
+            skipping: None,
             needs_state: version
                 .filter(|_| !is_resumed)
                 .and_then(|it| it.check_starts_runs().err()),
@@ -220,28 +230,52 @@ impl Reader {
         Ok(())
     }
 
-    /// Passes over `steps` steps, counting one that is begun. It stops at an epoch's end.
-    pub fn skip_steps(&mut self, steps: u64) -> Result<()> {
+    /// Passes over `steps` steps, counting one that is begun, unless `wait` ends first. It stops at an
+    /// epoch's end. Only steps of tokens need a wait, as the daemon must pack them to find their end.
+    pub fn skip_steps(&mut self, steps: u64, wait: Wait) -> Result<Option<()>> {
         if steps == 0 {
-            return Ok(());
+            return Ok(Some(()));
         }
-        let StepSize::Rows(rows) = self.options.settings.step_size else {
-            fail!(
-                Settings,
-                "steps of global_batch_tokens have no fixed number of rows, so they cannot be \
-                 skipped unread: take their batches and discard them"
-            );
+        let About { identity, paths, .. } = &self.setup.about;
+        let to = match &self.options.settings.step_sizes {
+            StepSizes::Rows(ramp) => {
+                Some(self.position.after_steps(steps, ramp, identity.fingerprint.repeats()))
+            }
+            StepSizes::Tokens(_) => None,
         };
-        let to = self.position.after_steps(steps, rows);
-        if !to.is_plausible(self.setup.about.paths.len(), 1) {
+        if steps >= Position::MAX_COUNT || to.iter().any(|to| !to.is_plausible(paths.len(), 1)) {
             fail!(
                 Settings,
                 "cannot skip {steps} steps: the count must be 0 or more, and not absurd"
             );
         }
-        self.seek(to)?;
-        self.stats.skipped_steps += steps;
-        Ok(())
+        let skipped = match to {
+            Some(to) => Some(self.seek(to)?),
+            None => self.skip_in_daemon(steps, wait)?,
+        };
+        Ok(skipped.inspect(|()| self.stats.skipped_steps += steps))
+    }
+
+    fn skip_in_daemon(&mut self, steps: u64, wait: Wait) -> Result<Option<()>> {
+        self.check_process()?;
+        let from = self.position.clone();
+        let begun = self.skipping.take().filter(|it| it.from == from && it.steps == steps);
+        let begin = || {
+            let (stream, want) =
+                (self.setup.about.identity.clone(), Want::Skip { from: from.clone(), steps });
+            let attaching = Attaching::begin(self.options.clone(), Some(stream), want)?;
+            let stopwatch = Stopwatch::new(self.options.settings.timeout());
+            Ok(Box::new(Skipping { from, steps, attaching, stopwatch }))
+        };
+        let mut skipping = begun.map_or_else(begin, Ok)?;
+        let Skipping { attaching, stopwatch, .. } = &mut *skipping;
+        let Some(attachment) = stopwatch.time(wait, |wait| attaching.poll(wait))? else {
+            self.skipping = Some(skipping);
+            return Ok(None);
+        };
+        self.move_to(attachment.start.clone());
+        self.adopt(attachment);
+        Ok(Some(()))
     }
 
     /// Starts a count of this epoch's steps, which reads the whole epoch.
@@ -266,7 +300,7 @@ impl Reader {
             sources: saved_sources.clone(),
             history: history.clone(),
             position: self.position.clone(),
-            deal: SavedDeal::at(&self.position, &self.options.settings),
+            deal: SavedDeal::at(&self.position, fingerprint, &self.options.settings),
         }
     }
 
@@ -398,7 +432,7 @@ impl Reader {
     }
 
     fn move_to(&mut self, position: Position) {
-        (self.position, self.before) = (position, None);
+        (self.position, self.before, self.skipping) = (position, None, None);
         self.stats.tally.leave_ring();
         self.stopwatch.restart();
     }

@@ -146,7 +146,7 @@ impl Terms {
     }
 
     fn compare_positions(&self, other: &Self) -> Result<()> {
-        let is_endless = self.fingerprint.settings.get("repeat") == Some(&Value::Bool(true));
+        let is_endless = self.fingerprint.repeats();
         let Some(difference) = self.position.difference(&other.position, is_endless) else {
             return Ok(());
         };

@@ -145,9 +145,10 @@ fn wait_for_bell(channel: &mut Channel) -> Result<()> {
 /// The ranks of a run step together, but their rings fill at different times. They share their
 /// windows only if each keeps those that its ring spans, so that span must be small.
 fn lead(reader: &ReaderSettings, job: &Job, slots: usize) -> (u64, u64) {
-    let rows = reader.step_size.usual_rows(job.seq_len);
-    let (batches, tokens) =
-        (u64::from(reader.micro_steps(rows)), u64::from(rows) * u64::from(job.seq_len));
+    // Under a ramp the smallest steps count, as the ring spans the most of those.
+    let ramp = reader.step_sizes.in_full_rows(job.seq_len);
+    let rows = u64::from(ramp.sizes().fold(u32::MAX, u32::min));
+    let (batches, tokens) = (reader.batches_of(rows), rows * u64::from(job.seq_len));
     let affordable = (job.shuffle_tokens.max(LEAD_TOKENS) / tokens).max(LEAD_STEPS);
     let steps = (slots as u64).div_ceil(batches).min(affordable);
     (steps, steps * batches)

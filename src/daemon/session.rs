@@ -13,7 +13,7 @@ use crate::error::{Result, contain_panic, error, fail};
 use crate::job::ReaderSettings;
 use crate::protocol::{Channel, Event, PROTOCOL_VERSION, Reply, Request, Wait, Want};
 use crate::state::Position;
-use crate::stream::{Continuation, count_steps};
+use crate::stream::{Continuation, count_steps, skip_steps};
 
 /// A connection that says nothing must not keep a daemon alive.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -57,6 +57,12 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
             let position = from.unwrap_or_else(|| Position::of_epoch(0, hold.about.paths.len()));
             let history = hold.about.identity.history.clone();
             (hold, Continuation { history, position, repeats: None, window: None })
+        }
+        Want::Skip { from, steps } => {
+            monitor.watch_stream(&hold.stream);
+            let (position, window) = skip_steps(&hold.stream, &reader, from, steps, &is_open)?;
+            let history = hold.about.identity.history.clone();
+            (hold, Continuation { history, position, repeats: None, window })
         }
     };
     monitor.watch_stream(&hold.stream);

@@ -9,6 +9,7 @@ mod known;
 mod launcher;
 mod names;
 mod placement;
+mod ramp;
 mod reader;
 mod recipe;
 pub mod url;
@@ -31,9 +32,10 @@ pub use known::{JOB_SETTINGS, Setting, SettingKind};
 
 pub use launcher::Place;
 pub use placement::{DeviceSetting, ExpandOn, Placement};
+pub use ramp::Ramp;
 #[cfg(feature = "daemon")]
 pub use reader::Tail;
-pub use reader::{Backing, ReaderSettings, StepSize};
+pub use reader::{Backing, ReaderSettings, StepSize, StepSizes};
 pub use recipe::TrainOn;
 #[cfg(feature = "daemon")]
 pub use recipe::{

@@ -5,12 +5,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::known::Scope;
+use super::ramp::{MAX_STEP_ROWS, Ramp};
 use super::values::{self, Values, choose, one_or_many, wrong_value};
 use super::{Place, Placement, Settings, launcher};
 use crate::batch::{Dtype, Field, Form};
 use crate::error::{Result, fail};
 
-const MAX_STEP_ROWS: u64 = 1 << 24;
 const MAX_STEP_TOKENS: u64 = 1 << 30;
 const MAX_SLOTS: u64 = 1024;
 const MAX_SEGMENTS: u64 = 1 << 24;
@@ -32,12 +32,19 @@ pub enum Backing {
     Named,
 }
 
-/// What makes a step complete. Each variant is named for its setting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// What makes a step complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StepSize {
-    #[serde(rename = "global_batch_size")]
     Rows(u32),
     /// Whole rows, up to the one with which their tokens reach this many.
+    Tokens(u32),
+}
+
+/// The sizes of all a reader's steps. Each variant is named for its setting.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub enum StepSizes {
+    #[serde(rename = "global_batch_size")]
+    Rows(Ramp),
     #[serde(rename = "global_batch_tokens")]
     Tokens(u32),
 }
@@ -47,7 +54,7 @@ pub enum StepSize {
 pub struct ReaderSettings {
     pub micro_batch_size: u32,
     #[serde(flatten)]
-    pub step_size: StepSize,
+    pub step_sizes: StepSizes,
     pub rank: u32,
     pub world_size: u32,
     /// Whether the Python package compares ranks without being asked.
@@ -85,7 +92,7 @@ impl ReaderSettings {
         let (cp_rank, cp_size) = parse_place(&values, "cp_rank", "cp_size")?;
         Ok(Self {
             micro_batch_size,
-            step_size: parse_step_size(&values, micro_batch_size, world_size)?,
+            step_sizes: parse_step_sizes(&values, micro_batch_size, world_size)?,
             rank,
             world_size,
             compare_ranks: values.flag("compare_ranks")?.unwrap_or(true),
@@ -133,13 +140,10 @@ impl ReaderSettings {
         Ok(())
     }
 
-    /// The batches that one rank gets in a step of `rows` rows, before filler completes it.
-    pub fn micro_steps(&self, rows: u32) -> u32 {
-        let rows = match self.step_size {
-            StepSize::Rows(always) => always,
-            StepSize::Tokens(_) => rows,
-        };
-        rows.div_ceil(self.micro_batch_size * self.world_size)
+    /// The batches that one rank gets of `rows` rows, which filler completes.
+    #[cfg(feature = "daemon")]
+    pub fn batches_of(&self, rows: u64) -> u64 {
+        rows.div_ceil((self.micro_batch_size * self.world_size).into())
     }
 
     /// The number of processes in the reader's run that each get a share of their own.
@@ -148,9 +152,9 @@ impl ReaderSettings {
     }
 
     /// The most batches that one rank can get in a step.
+    #[cfg(feature = "daemon")]
     pub fn max_micro_steps(&self) -> u32 {
-        let (StepSize::Rows(most_rows) | StepSize::Tokens(most_rows)) = self.step_size;
-        self.micro_steps(most_rows)
+        self.batches_of(self.step_sizes.in_full_rows(1).sizes().fold(1, u32::max).into()) as u32
     }
 
     /// `timeout_s`; a value too large to represent means none.
@@ -164,23 +168,24 @@ impl ReaderSettings {
     }
 }
 
-fn parse_step_size(values: &Values, micro_batch_size: u32, world_size: u32) -> Result<StepSize> {
+fn parse_step_sizes(values: &Values, micro_batch_size: u32, world_size: u32) -> Result<StepSizes> {
     let round = u64::from(micro_batch_size) * u64::from(world_size);
     if round > MAX_STEP_ROWS {
         fail!(Settings, "micro_batch_size x world_size is {round}; the limit is {MAX_STEP_ROWS}");
     }
-    let rows = values.integer::<u32>("global_batch_size", 1..=MAX_STEP_ROWS)?;
-    match (rows, values.integer("global_batch_tokens", 1..=MAX_STEP_TOKENS)?) {
+    let ramp = values.get("global_batch_size").map(Ramp::parse).transpose()?;
+    let is_uneven = |rows: &u32| !rows.is_multiple_of(round as u32);
+    match (ramp, values.integer("global_batch_tokens", 1..=MAX_STEP_TOKENS)?) {
         (Some(_), Some(_)) => {
             fail!(Settings, "give global_batch_size or global_batch_tokens, not both")
         }
-        (Some(rows), None) if !rows.is_multiple_of(round as u32) => fail!(
+        (Some(ramp), None) if let Some(rows) = ramp.sizes().find(is_uneven) => fail!(
             Settings,
             "global_batch_size {rows} must be a multiple of micro_batch_size x world_size, \
              which is {micro_batch_size} x {world_size} = {round}"
         ),
-        (None, Some(tokens)) => Ok(StepSize::Tokens(tokens)),
-        (rows, None) => Ok(StepSize::Rows(rows.unwrap_or(round as u32))),
+        (None, Some(tokens)) => Ok(StepSizes::Tokens(tokens)),
+        (ramp, None) => Ok(StepSizes::Rows(ramp.unwrap_or(Ramp::constant(round as u32)))),
     }
 }
 
@@ -260,13 +265,21 @@ fn parse_form(values: &Values, cp_size: u32) -> Result<Form> {
     Ok(form)
 }
 
-impl StepSize {
-    /// The rows of a step, if they are full.
-    #[cfg(feature = "daemon")]
-    pub fn usual_rows(self, seq_len: u32) -> u32 {
+impl StepSizes {
+    /// The size of the step that has this number in a ramp.
+    pub fn at(&self, ramp_step: u64) -> StepSize {
         match self {
-            Self::Rows(rows) => rows,
-            Self::Tokens(tokens) => tokens.div_ceil(seq_len),
+            Self::Rows(ramp) => StepSize::Rows(ramp.at(ramp_step)),
+            Self::Tokens(tokens) => StepSize::Tokens(*tokens),
+        }
+    }
+
+    /// The rows of the steps, if all rows are full.
+    #[cfg(feature = "daemon")]
+    pub fn in_full_rows(&self, seq_len: u32) -> Ramp {
+        match self {
+            Self::Rows(ramp) => ramp.clone(),
+            Self::Tokens(tokens) => Ramp::constant(tokens.div_ceil(seq_len)),
         }
     }
 }

@@ -36,6 +36,8 @@ pub struct Request {
 pub enum Want {
     /// A ring of batches from a position, or from the start. To seek is to ask again.
     Batches { from: Option<Position> },
+    /// A ring of batches from `steps` steps after a position, which only reading them can find.
+    Skip { from: Position, steps: u64 },
     StepCount {
         epoch: u64,
         /// Whether to count the epoch as it goes on after the reader's replan.

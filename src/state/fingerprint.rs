@@ -120,6 +120,11 @@ impl Fingerprint {
         Self { stream_version: job.version().number(), data, tokenizer, settings }
     }
 
+    /// Whether the job has `repeat`, under which steps count on across epochs.
+    pub fn repeats(&self) -> bool {
+        self.settings.get("repeat") == Some(&Value::Bool(true))
+    }
+
     /// The whole fingerprint as one string.
     pub fn id(&self) -> String {
         let mut settings: Vec<_> =

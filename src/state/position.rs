@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, error};
+use crate::job::Ramp;
 
 /// How far one source has been read in this epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -84,11 +85,18 @@ impl Position {
         self.window.index > 0 || self.row > 0 || self.micro_step > 0
     }
 
-    /// The start of the step that is `steps` after this one's, where each has `rows`.
-    pub fn after_steps(&self, steps: u64, rows: u32) -> Self {
+    /// The number by which a ramp knows this step. Unless the job `repeats`, steps are numbered anew
+    /// in each epoch, and those of later epochs lie past any ramp.
+    pub fn ramp_step(&self, repeats: bool) -> u64 {
+        if repeats || self.window.epoch == 0 { self.step } else { Ramp::MAX_STEP }
+    }
+
+    /// The start of the step that is `steps` after this one's.
+    pub fn after_steps(&self, steps: u64, ramp: &Ramp, repeats: bool) -> Self {
+        let first = self.ramp_step(repeats);
         Self {
             window: self.window.clone(),
-            row: self.row.saturating_add(steps.saturating_mul(rows.into())),
+            row: self.row.saturating_add(ramp.rows_in(first..first.saturating_add(steps))),
             step: self.step.saturating_add(steps),
             micro_step: 0,
             digest: self.digest,

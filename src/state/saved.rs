@@ -26,8 +26,8 @@ pub struct State {
 pub struct SavedDeal([u32; 5]);
 
 impl SavedDeal {
-    pub fn at(position: &Position, reader: &ReaderSettings) -> Self {
-        let (rows, tokens) = match reader.step_size {
+    pub fn at(position: &Position, stream: &Fingerprint, reader: &ReaderSettings) -> Self {
+        let (rows, tokens) = match reader.step_sizes.at(position.ramp_step(stream.repeats())) {
             _ if position.micro_step == 0 => return Self::default(),
             StepSize::Rows(rows) => (rows, 0),
             StepSize::Tokens(tokens) => (0, tokens),
@@ -56,7 +56,8 @@ impl State {
 
     /// Fails if the state is inside a step that this reader would deal otherwise.
     pub fn check_deal(&self, reader: &ReaderSettings) -> Result<()> {
-        if self.position.micro_step > 0 && self.deal != SavedDeal::at(&self.position, reader) {
+        let deal = SavedDeal::at(&self.position, &self.fingerprint, reader);
+        if self.position.micro_step > 0 && self.deal != deal {
             let [micro, rows, tokens, world, balanced] = self.deal.0;
             let (unit, size) = if tokens > 0 { ("tokens", tokens) } else { ("size", rows) };
             fail!(

@@ -14,7 +14,7 @@ use crate::sync::Waiter;
 
 /// A cursor holds the window that it is in, and has the next one built meanwhile.
 pub struct Cursor {
-    stream: Arc<Stream>,
+    pub stream: Arc<Stream>,
     pub start: WindowStart,
     /// Rows from `start`. It may point past the window, which is then walked over.
     pub row: u64,

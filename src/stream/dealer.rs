@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::cursor::{Cursor, RowRun};
+use super::steps::{batches_in, check_position, is_step, size_at};
 use super::window::Window;
 use super::windows::{PromisedWindow, Stream};
 use crate::batch::{Header, Note};
-use crate::error::{Result, fail};
-use crate::job::{ReaderSettings, Tail};
+use crate::error::{Error, Result, error};
+use crate::job::{ReaderSettings, StepSize, StepSizes};
 use crate::ledger::Ledger;
 use crate::pack::{Deal, attention_cost};
-use crate::state::outside_the_data;
-use crate::state::{EpochLength, Position};
+use crate::state::{Position, outside_the_data};
 use crate::sync::Waiter;
 
 pub struct Dealer {
@@ -21,6 +21,8 @@ pub struct Dealer {
     position: Position,
     /// The step of the last batch.
     step: Option<DealtStep>,
+    /// Why the epoch that the position has come to cannot be read.
+    refusal: Option<Error>,
 }
 
 /// A step's rows, and which of them are this reader's.
@@ -54,14 +56,10 @@ impl Dealer {
         position: Position,
         window: Option<PromisedWindow>,
     ) -> Result<Self> {
-        reader.check_against(stream.corpus.job.seq_len)?;
-        stream.corpus.check_windows_fit()?;
-        if !position.is_plausible(stream.corpus.sources.len(), reader.max_micro_steps()) {
-            return Err(outside_the_data());
-        }
+        check_position(&stream, &reader, &position)?;
         let mut cursor = Cursor::new(stream, position.window.clone(), position.row);
         cursor.current = window;
-        Ok(Self { reader, cursor, position, step: None })
+        Ok(Self { reader, cursor, position, step: None, refusal: None })
     }
 
     pub fn next(&mut self, waiter: &dyn Waiter) -> Result<Dealt> {
@@ -118,20 +116,41 @@ impl Dealer {
     /// Whether `next` would give a batch without waiting for a window.
     pub fn is_ready(&self) -> bool {
         let has_begun = self.step.is_some() && self.position.micro_step > 0;
-        has_begun || self.cursor.has_more_than(self.reader.step_size)
+        has_begun || self.cursor.has_more_than(self.step_size())
+    }
+
+    fn step_size(&self) -> StepSize {
+        size_at(&self.cursor.stream, &self.reader, &self.position)
+    }
+
+    /// Steps are numbered anew in the next epoch, so a ramp cannot go on there.
+    fn unfinished_ramp(&self) -> Option<Error> {
+        let StepSizes::Rows(ramp) = &self.reader.step_sizes else { return None };
+        let (steps, last) =
+            (self.position.ramp_step(self.cursor.stream.corpus.job.repeat), ramp.last_start());
+        (steps < last).then(|| {
+            error!(
+                Settings,
+                "global_batch_size changes at step {last}, but the first epoch had {steps} steps, \
+                 and the next counts its own from 0. Set repeat to true, under which steps count \
+                 on, or end the schedule within the first epoch"
+            )
+        })
     }
 
     /// The next step, or `None` with the cursor moved to the next epoch.
     fn next_step(&mut self, waiter: &dyn Waiter) -> Result<Option<DealtStep>> {
-        let reader = &self.reader;
-        let rows = self.cursor.take(reader.step_size, waiter)?;
+        self.refusal.clone().map_or(Ok(()), Err)?;
+        let (reader, size) = (&self.reader, self.step_size());
+        let rows = self.cursor.take(size, waiter)?;
         if !is_step(&rows, reader) {
             self.cursor.ledger.tail_rows += rows.len() as u64;
             self.cursor.ledger.tail_tokens += rows.tokens;
+            self.refusal = self.unfinished_ramp();
             self.cursor.next_epoch(waiter)?;
             return Ok(None);
         }
-        let micro_steps = reader.micro_steps(rows.len() as u32);
+        let micro_steps = batches_in(&rows, size, reader);
         if self.position.micro_step >= micro_steps {
             return Err(outside_the_data());
         }
@@ -171,38 +190,4 @@ impl Dealer {
         };
         (header, rows)
     }
-}
-
-/// The steps in an epoch and one rank's batches in them, found by packing all of it. If it
-/// `follows_replan`, the steps before the replan count as if they had this reader's size.
-pub fn count_steps(
-    stream: Arc<Stream>,
-    reader: &ReaderSettings,
-    epoch: u64,
-    follows_replan: bool,
-    waiter: &dyn Waiter,
-) -> Result<EpochLength> {
-    if stream.corpus.job.repeat {
-        fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
-    }
-    let start = match follows_replan {
-        true => stream.plan.replan.position(),
-        false => Position::of_epoch(epoch, stream.corpus.sources.len()),
-    };
-    let usual_batches = reader.micro_steps(reader.step_size.usual_rows(stream.corpus.job.seq_len));
-    let (mut steps, mut batches) = (start.step, start.step.saturating_mul(usual_batches.into()));
-    let mut cursor = Cursor::new(stream, start.window, 0);
-    loop {
-        let rows = cursor.take(reader.step_size, waiter)?;
-        if !is_step(&rows, reader) {
-            return Ok(EpochLength { steps, batches });
-        }
-        steps += 1;
-        batches = batches.saturating_add(reader.micro_steps(rows.len() as u32).into());
-    }
-}
-
-/// Whether the rows are delivered. If not, their epoch is over.
-fn is_step(rows: &RowRun, reader: &ReaderSettings) -> bool {
-    rows.len() > 0 && !(rows.is_short && reader.tail == Tail::Drop)
 }

@@ -19,14 +19,15 @@ mod replan;
 mod resume;
 mod same_job;
 mod sections;
+mod steps;
 mod window;
 mod windows;
 
 pub use arrangement::Arrangement;
 pub use batches::{Batches, Delivery};
-pub use dealer::count_steps;
 pub use document::{Document, Documents};
 #[cfg(any(test, fuzzing))]
 pub use packed::pack;
 pub use resume::Continuation;
+pub use steps::{count_steps, skip_steps};
 pub use windows::Stream;

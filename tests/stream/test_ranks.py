@@ -104,8 +104,6 @@ def test_a_step_can_have_a_budget_of_tokens(job, world, tail):
 
     loader = open_loader(job, rank=0, world_size=world, global_batch_tokens=70)
     assert (loader.count_steps(), len(loader)) == (len(steps), sum(len(it[0]) for it in steps))
-    with pytest.raises(batchring.SettingsError, match="cannot be skipped unread"):
-        loader.skip_steps(1)
 
 
 def test_twins_and_separate_daemons_get_the_same_bytes(job):

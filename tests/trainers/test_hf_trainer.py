@@ -294,6 +294,8 @@ def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, 
 def test_what_would_go_wrong_is_refused(tmp_path, job):
     with pytest.raises(batchring.SettingsError, match="global_batch_size=2"):
         make_trainer(job, tmp_path, gradient_accumulation_steps=2)
+    with pytest.raises(batchring.SettingsError, match="cannot follow a schedule"):
+        make_trainer(job | {"global_batch_size": [[0, 2], [3, 4]]}, tmp_path)
     with pytest.raises(batchring.SettingsError, match="rank 1 of 2"):
         make_trainer(job | {"rank": 1, "world_size": 2}, tmp_path)
     with pytest.raises(batchring.SettingsError, match="set max_steps"):

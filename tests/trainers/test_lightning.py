@@ -196,6 +196,7 @@ def test_what_would_go_wrong_is_refused(tmp_path, job):
         (DataModule(lambda: loader, lambda: loader), "must make a new"),
         (data_module(job, global_batch_size=2), "global_batch_size=1"),
         (data_module(job, global_batch_tokens=20), "global_batch_size=1"),
+        (data_module(job, global_batch_size=[[0, 1], [2, 2]]), "cannot follow a schedule"),
         (data_module(job, rank=1, world_size=2), "rank 1 of 2"),
         (endless, "never end"),
     ]:

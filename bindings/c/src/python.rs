@@ -136,6 +136,20 @@ pub unsafe extern "C" fn batchring_py_state_load(
     }
 }
 
+/// As `batchring_skip_steps`, but it gives `AGAIN` after a slice of time.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_skip_steps(
+    reader: *mut batchring_reader,
+    steps: u64,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader.
+    unsafe {
+        with_reader(reader, |inner| {
+            Ok(inner.reader.skip_steps(steps, slice())?.map_or(AGAIN, |()| BATCHRING_OK))
+        })
+    }
+}
+
 /// Goes to the start of epoch 0, as a new reader has it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_reset(reader: *mut batchring_reader) -> batchring_status {

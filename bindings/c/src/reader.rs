@@ -234,7 +234,12 @@ pub unsafe extern "C" fn batchring_skip_steps(
     steps: u64,
 ) -> batchring_status {
     // SAFETY: the caller passes an open reader.
-    unsafe { with_reader(reader, |it| it.reader.skip_steps(steps).map(ok)) }
+    unsafe {
+        with_reader(reader, |it| {
+            while it.reader.skip_steps(steps, Wait::FOREVER)?.is_none() {}
+            Ok(BATCHRING_OK)
+        })
+    }
 }
 
 /// The reader's counters, `vocab_size`, `pad_id` and the job's `warnings`, as JSON.

@@ -16,6 +16,11 @@ def allow_for(targets: Any, step_batches: int | None, ends_step: bool) -> Any:
     if not (state and gradients and sys.modules["torch"].is_grad_enabled()):
         return targets
     accumulated = gradients["plugin_kwargs"].get("num_steps", 1)
+    if accumulated != 1 and step_batches is None:
+        raise SettingsError(
+            f"accelerate has gradient_accumulation_steps={accumulated}, and the loader's steps "
+            "differ in their number of batches: set it to 1, and step on batch.ends_step"
+        )
     if accumulated not in (1, step_batches):
         raise SettingsError(
             f"accelerate has gradient_accumulation_steps={accumulated}, and the loader has other "

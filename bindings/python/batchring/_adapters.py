@@ -64,7 +64,8 @@ def _step_targets(batch: Batch, reader: Reader, boundaries: Any) -> Any:
 def step_batches(reader: Reader) -> int | None:
     """The number of one rank's batches in a step, if all steps have the same."""
     rows = reader.get("global_batch_size")
-    return rows and -(-rows // (reader["micro_batch_size"] * reader["world_size"]))
+    at_once: int = reader["micro_batch_size"] * reader["world_size"]
+    return rows // at_once if isinstance(rows, int) else None
 
 
 def packs_rows(reader: Reader) -> bool:

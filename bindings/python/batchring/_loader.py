@@ -50,6 +50,7 @@ class Loader:
         tokenizer            A hub name, a folder, a tokenizer.json, a transformers tokenizer, or
                              "builtin" for bytes. Required unless the data is token ids.
         global_batch_size    Rows in an optimizer step, over all ranks. By default, one batch each.
+                             [[0, 256], [1000, 512]] raises it at step 1000.
         text_key="text"      The field of a record that holds its text.
         packing="best-fit"   Or "concat", "pad" or "crop".
         shuffle=True         Whether to shuffle documents and rows.

@@ -19,7 +19,7 @@ Data: TypeAlias = Entry | Iterable[Entry]
 
 class ReaderSettings(TypedDict, total=False):
     micro_batch_size: int
-    global_batch_size: int | None
+    global_batch_size: int | Sequence[Sequence[int]] | None
     global_batch_tokens: int | None
     rank: int | None
     world_size: int | None

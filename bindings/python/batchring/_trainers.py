@@ -16,6 +16,15 @@ def is_endless(loader: Loader) -> bool:
     return bool(job_settings(loader)["repeat"])
 
 
+def refuse_ramp(loader: Loader, instead: str) -> None:
+    """For a trainer that takes equally many batches in every step."""
+    if isinstance(loader._reader_settings.get("global_batch_size"), list):
+        raise SettingsError(
+            "the Trainer takes equally many batches in every step, so it cannot follow a schedule "
+            f"in global_batch_size: give one number, or {instead}"
+        )
+
+
 def check_rank(loader: Loader, rank: int, world_size: int) -> None:
     found = loader._reader_settings["rank"], loader._reader_settings["world_size"]
     if found != (rank, world_size):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ._batch import Batch
 from ._errors import SettingsError, StateError
 from ._loader import Loader
-from ._trainers import check_rank, is_endless
+from ._trainers import check_rank, is_endless, refuse_ramp
 from ._versions import require
 
 require("batchring.lightning", "lightning", "2.6", "3")
@@ -177,6 +177,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         """The batches in a step of the loader, if Lightning divides their losses by that."""
         if not self.trainer.lightning_module.automatic_optimization:
             return 1
+        refuse_ramp(loader, "use manual optimization, and step on batch.ends_step")
         settings, accumulated = loader._reader_settings, self.trainer.accumulate_grad_batches
         rows = settings["micro_batch_size"] * settings["world_size"]
         step_rows = settings.get("global_batch_size")

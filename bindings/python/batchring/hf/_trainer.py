@@ -20,7 +20,7 @@ from .._adapters import packs_rows
 from .._batch import Batch
 from .._errors import SettingsError, StateError
 from .._loader import Loader
-from .._trainers import check_rank, is_endless, job_settings
+from .._trainers import check_rank, is_endless, job_settings, refuse_ramp
 from ._calls import Preparation
 from ._prepare import Unchecked, prepare, trust
 from ._tokenizer import adopt_template, check_ids
@@ -227,6 +227,7 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         check_rank(loader, self.args.process_index, self.args.world_size)
 
     def _check_training(self, loader: Loader) -> None:
+        refuse_ramp(loader, "train in stages, each resumed with its own size")
         settings, accumulation = loader._reader_settings, self.args.gradient_accumulation_steps
         rows = settings["micro_batch_size"] * settings["world_size"] * accumulation
         if settings.get("global_batch_size") != rows:
