@@ -88,6 +88,7 @@ class Stream:
         self.seed = settings.get("seed", 0)
         self.window_tokens = settings.get("shuffle_tokens", 2**24)
         self.epoch_tokens = settings.get("epoch_tokens")
+        self.limits = settings.get("limits")
 
     def kept(self, document):
         if self.packing == "crop" or self.overflow == "truncate":
@@ -96,7 +97,9 @@ class Stream:
 
     def source_order(self, epoch, source):
         blocks = self.sources[source]
-        for turn in itertools.count() if self.epoch_tokens else [0]:
+        for turn in itertools.count() if self.epoch_tokens or self.limits else [0]:
+            if self.limits and turn == self.limits[source].get("max_passes"):
+                return
             if isinstance(blocks, list):
                 order = permutation(len(blocks), Generator(self.seed, BLOCKS, epoch, source, turn))
                 found = [blocks[at] for at in order] if self.shuffle else blocks
@@ -106,11 +109,13 @@ class Stream:
 
     def drawn(self, epoch):
         feeds = [self.source_order(epoch, source) for source in range(len(self.sources))]
-        given = [0] * len(feeds)
-        while sum(given) < (self.epoch_tokens or MASK):
-            due = min(range(len(feeds)), key=lambda at: Fraction(given[at], self.weights[at]))
-            if (document := next(feeds[due], None)) is None:
-                return
+        given, left = [0] * len(feeds), list(range(len(feeds)))
+        while left and sum(given) < (self.epoch_tokens or MASK):
+            due = min(left, key=lambda at: Fraction(given[at], self.weights[at]))
+            has_enough = self.limits and given[due] >= self.limits[due].get("max_tokens", MASK)
+            if has_enough or (document := next(feeds[due], None)) is None:
+                left.remove(due)
+                continue
             given[due] += self.kept(document)
             yield document
 

@@ -25,7 +25,7 @@ impl JobArguments {
     /// folder.
     pub fn settings(self) -> Result<Settings> {
         let mut settings = self.file.as_deref().map(read_job_file).transpose()?.unwrap_or_default();
-        job::check_overrides(&settings, &self.flags)?;
+        job::check_overrides(&mut settings, &self.flags)?;
         settings.extend(self.flags);
         Ok(settings)
     }

@@ -354,6 +354,8 @@ impl Reader {
         json!({
             "settings": self.options.settings,
             "packing": self.setup.about.identity.fingerprint.settings.get("packing"),
+            "is_endless": self.setup.about.is_endless,
+            "has_limits": self.setup.about.saved_sources.iter().any(|it| it.limits.is_set()),
             "tokenizer": self.setup.about.tokenizer,
             "gpu": self.options.gpu.map(|gpu| gpu.device.number),
             "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,

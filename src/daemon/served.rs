@@ -154,6 +154,7 @@ impl OpenedStream {
                 history,
             },
             seq_len: stream.corpus.job.seq_len,
+            is_endless: stream.corpus.job.is_endless(),
             vocab_size: stream.corpus.tokenizer.vocab_size(),
             pad_id: stream.corpus.tokenizer.pad_id(),
             tokenizer: serde_json::json!(Portrait::of(&stream.corpus.tokenizer)),

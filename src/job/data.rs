@@ -7,13 +7,14 @@ use serde_json::Value;
 
 use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
 use super::values::{Settings, Values, one_or_many, wrong_value};
-use super::{TrainOn, Weight, url, weight};
+use super::{Limits, TrainOn, Weight, limits, url, weight};
 use crate::error::{Result, error, fail};
 
 #[rustfmt::skip]
-const ENTRY_KEYS: [&str; 15] = [
+const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "config", "split", "keep_duplicates", "train_on",
+    "max_passes", "max_tokens",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -68,6 +69,9 @@ pub struct DataEntry {
     pub name: Option<String>,
     /// Set on every entry of a job, or on none.
     pub weight: Option<Weight>,
+    /// The entries of one source have the same.
+    #[serde(flatten)]
+    pub limits: Limits,
     pub format: Format,
     /// These two choose among the files of a folder or a glob.
     /// With `holdout`, the split is a side of that instead.
@@ -111,8 +115,9 @@ impl DataEntry {
     #[cfg(feature = "daemon")]
     pub fn for_a_state(&self) -> Option<Value> {
         let path = self.path.iter().map(|path| url::without_secrets(path).into_owned()).collect();
+        let (name, weight, limits) = Default::default();
         let mut keys =
-            super::values::to_settings(&Self { path, name: None, weight: None, ..self.clone() });
+            super::values::to_settings(&Self { path, name, weight, limits, ..self.clone() });
         keys.retain(|key, value| {
             !matches!(
                 (&**key, value.as_str()),
@@ -176,6 +181,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         path: Vec::new(),
         name: None,
         weight: None,
+        limits: Limits::default().with(job)?,
         format: job.choice("format")?.unwrap_or(Format::Auto),
         config: job.text("config")?.map(str::to_owned),
         split: job.text("split")?.map(str::to_owned),
@@ -206,6 +212,12 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
             fail!(Settings, "data has {} weighted sources; the limit is {MAX_SOURCES}", data.len());
         }
         weight::phases(&Vec::from_iter(entries.iter().flat_map(|entry| &entry.weight)))?;
+    } else if entries.iter().any(|entry| entry.limits != entries[0].limits) {
+        fail!(
+            Settings,
+            "data: entries without weights are one source, so max_passes and max_tokens hold for all \
+             of them together. Set those for the job, or give every entry a weight"
+        );
     }
     Ok(entries)
 }
@@ -234,6 +246,7 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         path: paths.iter().map(|path| parse_path(path, base)).collect::<Result<_>>()?,
         name: values.text("name")?.map(str::to_owned),
         weight: values.get("weight").map(Weight::parse).transpose()?,
+        limits: defaults.limits.with(&values)?,
         format: values.choice("format")?.unwrap_or(defaults.format),
         config: values.text("config")?.map(str::to_owned).or(defaults.config.clone()),
         split: values.text("split")?.map(str::to_owned).or(defaults.split.clone()),
@@ -266,11 +279,16 @@ fn parse_keys(values: &Values) -> Result<Option<(String, ExampleKeys)>> {
 }
 
 /// Refuses a setting that is `given` over a job file, where an entry in the `file` would win over it.
-pub fn check_overrides(file: &Settings, given: &Settings) -> Result<()> {
+/// A limit that is lower than an entry's takes its place.
+pub fn check_overrides(file: &mut Settings, given: &Settings) -> Result<()> {
     // These say together what a record is, so an entry that has one of them has them all.
     const RECORD_KEYS: [&str; 4] = ["text_key", "messages_key", "prompt_key", "completion_key"];
-    let data = file.get("data").filter(|_| !given.contains_key("data"));
-    for entry in data.map_or(&[][..], one_or_many).iter().filter_map(Value::as_object) {
+    let entries = match file.get_mut("data").filter(|_| !given.contains_key("data")) {
+        Some(Value::Array(entries)) => entries,
+        data => data.map_or(&mut [][..], std::slice::from_mut),
+    };
+    for entry in entries.iter_mut().filter_map(Value::as_object_mut) {
+        limits::lower(entry, given);
         for (name, value) in given.iter().filter(|(_, value)| !value.is_null()) {
             let is_rival = |own: &&String| {
                 *own == name || [own, name].iter().all(|key| RECORD_KEYS.contains(&key.as_str()))

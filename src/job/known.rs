@@ -53,6 +53,8 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("stream_version", SettingKind::Number, "The stream version that the run must have (default: the newest, or that of --state)"),
     ("repeat", SettingKind::Flag, "Make the stream endless"),
     ("epoch_tokens", SettingKind::Number, "End an epoch after this many tokens"),
+    ("max_passes", SettingKind::Number, "Stop each source after this many passes; the stream ends when all have stopped"),
+    ("max_tokens", SettingKind::Number, "Stop each source once it has given this many tokens"),
     ("on_error", SettingKind::Text, "For a bad record: fail (default) or skip"),
     ("workers", SettingKind::Number, "Tokenizing threads (default: the usable cores)"),
 ];

@@ -7,6 +7,7 @@ mod data;
 mod known;
 
 mod launcher;
+mod limits;
 mod names;
 mod placement;
 mod ramp;
@@ -31,6 +32,7 @@ pub use data::{ExampleKeys, Format, TEXT_KEY};
 pub use known::{JOB_SETTINGS, Setting, SettingKind};
 
 pub use launcher::Place;
+pub use limits::Limits;
 pub use placement::{DeviceSetting, ExpandOn, Placement};
 pub use ramp::Ramp;
 #[cfg(feature = "daemon")]
@@ -166,7 +168,7 @@ impl Job {
             fail!(Settings, "seq_len is missing: give the length of a row in tokens");
         };
         let row = u64::from(seq_len);
-        let job = Self {
+        let mut job = Self {
             data,
             tokenizer,
             inline_tokenizer,
@@ -197,6 +199,10 @@ impl Job {
             names_lines: false,
             names_documents: false,
         };
+        // Under `repeat` an epoch does nothing but start the sources afresh, which limits forbid.
+        if job.repeat && job.has_limits() {
+            job.epoch_tokens = None;
+        }
         job.check_combinations()?;
         Ok(job)
     }
@@ -229,6 +235,39 @@ impl Job {
         phases.into_iter().map(|phase| (phase.start, phase.weights))
     }
 
+    /// Each source's limits.
+    pub fn limits(&self) -> impl Iterator<Item = Limits> {
+        self.source_entries().map(|entries| entries[0].limits)
+    }
+
+    pub fn has_limits(&self) -> bool {
+        self.limits().any(|limits| limits.is_set())
+    }
+
+    /// Whether a source starts again within an epoch.
+    #[cfg(feature = "daemon")]
+    pub fn cycles_sources(&self) -> bool {
+        let counts_passes = |it: Limits| it.max_passes.is_some() || (it.is_set() && self.repeat);
+        self.is_mixture() || self.epoch_tokens.is_some() || self.limits().any(counts_passes)
+    }
+
+    /// Whether a step goes on into the next epoch. Limits count within one, so a run has no other.
+    #[cfg(feature = "daemon")]
+    pub fn joins_epochs(&self) -> bool {
+        self.repeat && !self.has_limits()
+    }
+
+    #[cfg(feature = "daemon")]
+    pub fn is_endless(&self) -> bool {
+        self.repeat && !self.limits_end_it()
+    }
+
+    /// Whether every source that has a weight in the end has a limit.
+    fn limits_end_it(&self) -> bool {
+        let has_ceased = |weight: &Weight| weight.at(u64::MAX) == 0.0;
+        self.data.iter().all(|it| it.limits.is_set() || it.weight.as_ref().is_some_and(has_ceased))
+    }
+
     /// Whether any of its data is at a URL.
     pub fn is_remote(&self) -> bool {
         self.data.iter().flat_map(|entry| &entry.path).any(|path| url::Location::of(path).is_some())
@@ -258,11 +297,12 @@ impl Job {
         if self.shuffle_files != SHUFFLE_FILES && !self.version().slices_shards() {
             fail!(Settings, "stream_version 1 has no shuffle_files: leave one of them out");
         }
-        if self.is_mixture() && !self.repeat && self.epoch_tokens.is_none() {
+        if self.is_mixture() && !self.repeat && self.epoch_tokens.is_none() && !self.limits_end_it()
+        {
             fail!(
                 Settings,
                 "sources with a weight each cycle on their own, so the mixture has no end: \
-                 set repeat to true, or give epoch_tokens"
+                 set repeat to true, or give epoch_tokens, or max_passes for every source"
             );
         }
         Ok(())

@@ -174,12 +174,12 @@ fn parse_step_sizes(values: &Values, micro_batch_size: u32, world_size: u32) -> 
         fail!(Settings, "micro_batch_size x world_size is {round}; the limit is {MAX_STEP_ROWS}");
     }
     let ramp = values.get("global_batch_size").map(Ramp::parse).transpose()?;
-    let is_uneven = |rows: &u32| !rows.is_multiple_of(round as u32);
+    let uneven = ramp.iter().flat_map(Ramp::sizes).find(|rows| !rows.is_multiple_of(round as u32));
     match (ramp, values.integer("global_batch_tokens", 1..=MAX_STEP_TOKENS)?) {
         (Some(_), Some(_)) => {
             fail!(Settings, "give global_batch_size or global_batch_tokens, not both")
         }
-        (Some(ramp), None) if let Some(rows) = ramp.sizes().find(is_uneven) => fail!(
+        _ if let Some(rows) = uneven => fail!(
             Settings,
             "global_batch_size {rows} must be a multiple of micro_batch_size x world_size, \
              which is {micro_batch_size} x {world_size} = {round}"

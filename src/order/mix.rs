@@ -22,19 +22,29 @@ pub struct Schedule<'a> {
     phases: &'a Phases,
     baseline: Baseline,
     tokens: Vec<u64>,
+    /// Whether each source has reached a limit.
+    has_stopped: Vec<bool>,
     clock: u64,
+    /// The clock's phase, or the next that has a source left.
     phase: usize,
     phase_end: u64,
     /// What each source's count would have stood at, at the phase's start, with exact shares.
     bases: Vec<u64>,
-    /// The sources that have a weight in this phase.
+    /// The sum of the weights in the queue.
+    all_weights: u64,
+    /// The sources that have a weight in this phase, and have not stopped.
     queue: BinaryHeap<Reverse<(i128, usize)>>,
     /// Whether each source's next document has been postponed.
     has_waited: Vec<bool>,
 }
 
 impl<'a> Schedule<'a> {
-    pub fn new(phases: &'a Phases, baseline: Baseline, tokens: Vec<u64>) -> Self {
+    pub fn new(
+        phases: &'a Phases,
+        baseline: Baseline,
+        tokens: Vec<u64>,
+        has_stopped: Vec<bool>,
+    ) -> Self {
         let given =
             tokens.iter().zip(&baseline.tokens).map(|(now, then)| now.saturating_sub(*then));
         let clock = baseline.clock + given.sum::<u64>();
@@ -43,6 +53,8 @@ impl<'a> Schedule<'a> {
             phases,
             baseline,
             tokens,
+            has_stopped,
+            all_weights: 0,
             clock,
             phase: 0,
             phase_end: 0,
@@ -54,7 +66,20 @@ impl<'a> Schedule<'a> {
         schedule
     }
 
-    /// The source whose turn it is.
+    /// Whether no source is left, in this phase or a later one.
+    pub fn has_ended(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Takes a source out for good. Returns whether that makes a later phase begin at once.
+    pub fn stop(&mut self, source: usize) -> bool {
+        let phase = self.phase;
+        self.has_stopped[source] = true;
+        self.enter_phase();
+        self.phase > phase
+    }
+
+    /// The source whose turn it is, unless the stream has ended.
     pub fn due(&self) -> usize {
         self.queue.peek().expect("a phase has a weight").0.1
     }
@@ -66,10 +91,10 @@ impl<'a> Schedule<'a> {
 
     /// A source's share of the tokens in this phase.
     pub fn share(&self, source: usize) -> f64 {
-        self.phases[self.phase].share(source)
+        self.weight(self.phase, source) as f64 / self.all_weights.max(1) as f64
     }
 
-    /// A source's exact share of `tokens` in this phase, rounded down.
+    /// A source's exact share of `tokens` by this phase's weights, rounded down.
     pub fn part_of(&self, tokens: u64, source: usize) -> u64 {
         let phase = &self.phases[self.phase];
         portion(tokens, phase.weights[source], phase.all_weights)
@@ -107,15 +132,25 @@ impl<'a> Schedule<'a> {
     }
 
     fn enter_phase(&mut self) {
-        self.phase = self.phases.index_at(self.clock);
+        let (sources, by_clock) = (0..self.tokens.len(), self.phases.index_at(self.clock));
+        let is_left = |&phase: &usize| sources.clone().any(|it| self.weight(phase, it) > 0);
+        self.phase = (by_clock..self.phases.len()).find(is_left).unwrap_or(by_clock);
         self.phase_end = self.phases.end_of(self.phase);
-        let earlier = self.baseline.clock..self.phases[self.phase].start;
-        let due = self.phases.tokens_due(earlier).into_iter().zip(&self.baseline.tokens);
-        self.bases = due.map(|(due, then)| then + due).collect();
+
+        let given = sources.clone().map(|it| self.has_stopped[it].then(|| self.given(it)));
+        let stretches = self.phases.stretches(self.baseline.clock, given.collect());
+        self.bases.clone_from(&self.baseline.tokens);
+        for earlier in stretches.take_while(|stretch| stretch.phase < self.phase) {
+            self.bases.iter_mut().zip(earlier.tokens).for_each(|(base, due)| *base += due);
+        }
         self.has_waited = vec![false; self.tokens.len()];
-        let weights = &self.phases[self.phase].weights;
-        let weighted = (0..weights.len()).filter(|&source| weights[source] > 0);
+        self.all_weights = sources.clone().map(|source| self.weight(self.phase, source)).sum();
+        let weighted = sources.filter(|&source| self.weight(self.phase, source) > 0);
         self.queue = weighted.map(|source| Reverse((self.progress(source, 0), source))).collect();
+    }
+
+    fn weight(&self, phase: usize, source: usize) -> u64 {
+        if self.has_stopped[source] { 0 } else { self.phases[phase].weights[source] }
     }
 
     /// The source's key in the queue, if it had given `more` tokens.
@@ -127,6 +162,7 @@ impl<'a> Schedule<'a> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::phases::Phase;
     use super::super::random::{Purpose, Rng};
     use super::*;
 
@@ -141,16 +177,22 @@ mod tests {
         ]);
         let baseline = || Baseline { clock: 50_000, tokens: vec![0, 9_000, 0, 77] };
         let mut tokens = baseline().tokens;
-        let mut schedule = Schedule::new(&phases, baseline(), tokens.clone());
+        let at = |tokens: &[u64]| Schedule::new(&phases, baseline(), tokens.into(), vec![false; 4]);
+        let mut schedule = at(&tokens);
         let mut rng = Rng::new(0, Purpose::Documents, &[]);
         for _ in 0..20_000 {
             let (source, len) = (schedule.due(), 1 + rng.below(LONGEST));
-            assert_eq!(Schedule::new(&phases, baseline(), tokens.clone()).due(), source);
+            assert_eq!(at(&tokens).due(), source);
             assert!(schedule.share(source) > 0.0);
             tokens[source] += len;
             schedule.advance(len);
-            for (source, due) in phases.tokens_due(50_000..schedule.clock()).into_iter().enumerate()
-            {
+            for source in 0..4 {
+                let due_in = |(at, phase): (usize, &Phase)| {
+                    let end = phases.end_of(at).min(schedule.clock());
+                    let tokens = end.saturating_sub(phase.start.max(50_000));
+                    portion(tokens, phase.weights[source], phase.all_weights)
+                };
+                let due: u64 = phases.iter().enumerate().map(due_in).sum();
                 assert!((tokens[source] - baseline().tokens[source]).abs_diff(due) < 4 * LONGEST);
             }
         }

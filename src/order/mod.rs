@@ -17,7 +17,7 @@ mod width;
 pub use mix::{Baseline, Schedule};
 pub use pass::{BlockId, NumberedBlock, Shuffle};
 pub use permutation::Permutation;
-pub use phases::{Phases, integer_weights};
+pub use phases::{Phases, Stretch, integer_weights};
 pub use portion::{portion, portion_of};
 pub use random::{Purpose, Rng, scramble};
 pub use strands::{Shard, Strand, Strands, lanes_filled};

@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 use super::portion;
 use crate::frozen::{SETTLING_TOKENS, WEIGHT_SCALE};
 
-/// A stretch of the stream in which no weight changes.
+/// A part of the stream in which no weight changes.
 pub struct Phase {
     /// In tokens of the stream.
     pub start: u64,
@@ -16,6 +16,16 @@ pub struct Phase {
 /// In order. The first starts at 0, and each has other weights than the one before.
 pub struct Phases(Vec<Phase>);
 
+/// A part of the stream in which the same sources give the same shares.
+pub struct Stretch {
+    pub phase: usize,
+    pub clock: Range<u64>,
+    /// Those of the phase, with 0 for sources that have stopped.
+    pub weights: Vec<u64>,
+    /// Each source's exact share of it, rounded down.
+    pub tokens: Vec<u64>,
+}
+
 /// Weights as parts of about 2^32. Only a weight of 0 gives 0.
 pub fn integer_weights(weights: &[f64]) -> Vec<u64> {
     // Dividing by the largest first keeps the sum finite.
@@ -25,12 +35,6 @@ pub fn integer_weights(weights: &[f64]) -> Vec<u64> {
         ((weight / largest / total * WEIGHT_SCALE).round() as u64).max((weight > 0.0).into())
     };
     weights.iter().map(part).collect()
-}
-
-impl Phase {
-    pub fn share(&self, source: usize) -> f64 {
-        self.weights[source] as f64 / self.all_weights as f64
-    }
 }
 
 impl Phases {
@@ -53,17 +57,40 @@ impl Phases {
         self.get(phase + 1).map_or(u64::MAX, |next| next.start)
     }
 
-    /// Each source's exact share of a stretch of the stream, rounded down in each phase.
-    pub fn tokens_due(&self, stretch: Range<u64>) -> Vec<u64> {
-        let mut due = vec![0; self[0].weights.len()];
-        for (at, phase) in self.iter().enumerate() {
-            let tokens =
-                self.end_of(at).min(stretch.end).saturating_sub(phase.start.max(stretch.start));
-            for (due, &weight) in due.iter_mut().zip(&phase.weights).filter(|_| tokens > 0) {
-                *due += portion(tokens, weight, phase.all_weights);
-            }
-        }
-        due
+    /// The stream from `clock` to its end, if each source stops after the tokens that it has `left`.
+    /// The others then share its part, and a phase that has no source left gives way to the next.
+    pub fn stretches(
+        &self,
+        mut clock: u64,
+        mut left: Vec<Option<u64>>,
+    ) -> impl Iterator<Item = Stretch> {
+        let mut phase = self.index_at(clock);
+        std::iter::from_fn(move || {
+            let weights = loop {
+                let weights = self.get(phase)?.weights.iter().zip(&left);
+                let weights =
+                    weights.map(|(&weight, &left)| if left == Some(0) { 0 } else { weight });
+                if clock < self.end_of(phase) && weights.clone().any(|weight| weight > 0) {
+                    break Vec::from_iter(weights);
+                }
+                phase += 1;
+            };
+            let all: u64 = weights.iter().sum();
+            let lasts = weights.iter().zip(&left).filter(|(weight, _)| **weight > 0).filter_map(
+                |(&weight, &left)| {
+                    Some((u128::from(left?) * u128::from(all)).div_ceil(weight.into()))
+                },
+            );
+            let len = lasts.fold((self.end_of(phase) - clock).into(), u128::min) as u64;
+            let give = |(&weight, left): (&u64, &mut Option<u64>)| {
+                let tokens = portion(len, weight, all).min(left.unwrap_or(u64::MAX));
+                *left = left.map(|left| left - tokens);
+                tokens
+            };
+            let tokens = weights.iter().zip(&mut left).map(give).collect();
+            clock += len;
+            Some(Stretch { phase, clock: clock - len..clock, weights, tokens })
+        })
     }
 
     /// Where a window that starts at `clock` must end. A shuffle would blur a change of weights, so

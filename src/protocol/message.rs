@@ -107,6 +107,7 @@ pub struct About {
     pub workers: usize,
     pub identity: Identity,
     pub seq_len: u32,
+    pub is_endless: bool,
     pub vocab_size: u32,
     pub pad_id: u32,
     /// A [`Portrait`](crate::tokenize::Portrait), which the client only passes on.

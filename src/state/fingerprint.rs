@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::error::{Result, fail};
-use crate::job::{Job, Overflow, Settings, StreamVersion};
-use crate::text::digest;
+use crate::job::{Job, Limits, Overflow, Settings, StreamVersion};
+use crate::text::{digest, excerpt};
 
 /// The settings that shape rows, apart from those that act through the data or the tokenizer.
 /// `on_error` is left out, so that a run stopped by a bad record can resume with it skipped.
@@ -55,7 +55,7 @@ pub struct DataPart {
     /// A digest of the files' relative paths, sizes and keys, and of the weights.
     pub digest: String,
     /// Settings that act through the data, and what helps to tell how the files have changed.
-    /// Version 1 has none.
+    /// Version 1 has only the limits.
     pub facts: BTreeMap<String, String>,
 }
 
@@ -86,15 +86,19 @@ impl DataPart {
         };
         let width =
             change("shuffle_files").map(|(was, is)| format!("shuffle_files was {was} and is {is}"));
+        let limit = |name| {
+            let [was, is] = [before, self].map(|it| it.facts.get(name).map_or("none", |it| it));
+            (was != is).then(|| format!("{name} was {} and is {}", excerpt(was), excerpt(is)))
+        };
+        let settings =
+            Vec::from_iter(width.into_iter().chain(Limits::NAMES.into_iter().filter_map(limit)));
         let files = match change("files") {
             Some((was, is)) => Some(format!("the data differs (it had {was} files and has {is})")),
-            None => {
-                (self.digest != before.digest || (self != before && width.is_none())).then(|| {
-                    "the data differs (file names, sizes, format, text_key or weights)".into()
-                })
-            }
+            None => (self.digest != before.digest || (self != before && settings.is_empty())).then(
+                || "the data differs (file names, sizes, format, text_key or weights)".into(),
+            ),
         };
-        files.into_iter().chain(width).collect()
+        files.into_iter().chain(settings).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::job::Weight;
+use crate::job::{Limits, Weight};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedSource {
@@ -16,6 +16,8 @@ pub struct SavedSource {
     /// Only a mixture's sources have a weight.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weight: Option<Weight>,
+    #[serde(flatten)]
+    pub limits: Limits,
     /// A replan that removes the source finds its files by this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entry: Option<SavedEntry>,

@@ -95,7 +95,8 @@ pub fn read_lines(text: &str, saved_by: &SavedBy) -> Result<(DataPart, Vec<Saved
         Some(OldSources::Mixture(sources)) => sources,
         Some(OldSources::Only(name)) => {
             let files = data.digest.clone();
-            vec![SavedSource { name, files, content: None, weight: None, entry: None }]
+            let (content, weight, limits, entry) = Default::default();
+            vec![SavedSource { name, files, content, weight, limits, entry }]
         }
     };
     Ok((data, sources, history(lines.next().map(from_json).transpose()?, saved_by)?))

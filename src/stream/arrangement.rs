@@ -106,7 +106,8 @@ impl<D: Documents> Arranger<'_, D> {
     }
 
     fn sections(&mut self) -> Sections {
-        if !(self.job.is_mixture() && self.job.version().keeps_passes_apart()) {
+        let has_sections = self.job.is_mixture() || self.job.has_limits();
+        if !(has_sections && self.job.version().keeps_passes_apart()) {
             return Sections::default();
         }
         Sections::cut(

@@ -20,6 +20,7 @@ pub struct Cursor {
     pub row: u64,
     /// It is `None` until rows are asked for, so that no window is built for a position never read.
     pub current: Option<PromisedWindow>,
+    /// It is set once `current` has been entered. At the stream's end the two are the same.
     ahead: Option<PromisedWindow>,
     /// The number of steps for which a window is kept after it has been left, for ranks that are
     /// behind.
@@ -120,7 +121,7 @@ impl Cursor {
                 self.row += 1;
             }
             if self.row >= len {
-                if window.next.epoch != self.start.epoch && !self.stream.corpus.job.repeat {
+                if window.next.epoch != self.start.epoch && !self.stream.corpus.job.joins_epochs() {
                     break;
                 }
                 self.move_on(&window, self.row - len);
@@ -145,11 +146,16 @@ impl Cursor {
         }
     }
 
-    /// Goes to the next epoch's start, after `take` has come up short.
-    pub fn next_epoch(&mut self, waiter: &dyn Waiter) -> Result<()> {
+    /// Goes to the next epoch's start, after `take` has come up short. At the stream's end it stays,
+    /// and returns false.
+    pub fn next_epoch(&mut self, waiter: &dyn Waiter) -> Result<bool> {
         let window = self.enter(waiter)?;
-        self.move_on(&window, 0);
-        Ok(())
+        if window.ends_stream {
+            self.row = window.rows.len() as u64;
+        } else {
+            self.move_on(&window, 0);
+        }
+        Ok(!window.ends_stream)
     }
 
     /// The digest that a position has at the cursor. At a window's very start that means a wait for it.
@@ -167,7 +173,10 @@ impl Cursor {
     fn enter(&mut self, waiter: &dyn Waiter) -> Result<Arc<Window>> {
         let window = self.built(waiter)?.clone()?;
         if self.ahead.is_none() {
-            self.ahead = Some(self.stream.window_after(&window));
+            self.ahead = match window.ends_stream {
+                true => self.current.clone(),
+                false => Some(self.stream.window_after(&window)),
+            };
             self.sources.clone_from(&window.sources);
             self.ledger += window.ledger;
             // A document that two windows share is counted in the second, and begins in the first.

@@ -21,6 +21,8 @@ pub struct Dealer {
     position: Position,
     /// The step of the last batch.
     step: Option<DealtStep>,
+    /// The digest of the cursor's position.
+    next_digest: Option<u64>,
     /// Why the epoch that the position has come to cannot be read.
     refusal: Option<Error>,
 }
@@ -32,8 +34,6 @@ struct DealtStep {
     mine: Vec<usize>,
     micro_steps: u32,
     targets: u64,
-    /// The digest of the position after it.
-    next_digest: Option<u64>,
 }
 
 /// A window, and the number of one of its rows.
@@ -59,7 +59,7 @@ impl Dealer {
         check_position(&stream, &reader, &position)?;
         let mut cursor = Cursor::new(stream, position.window.clone(), position.row);
         cursor.current = window;
-        Ok(Self { reader, cursor, position, step: None, refusal: None })
+        Ok(Self { reader, cursor, position, step: None, next_digest: None, refusal: None })
     }
 
     pub fn next(&mut self, waiter: &dyn Waiter) -> Result<Dealt> {
@@ -80,7 +80,7 @@ impl Dealer {
         header.passed_tokens =
             std::mem::take(&mut self.cursor.passed_tokens) + dealt - header.delivered_tokens;
         header.buffered_tokens = self.cursor.buffered_tokens;
-        let digest = step.as_ref().and_then(|step| step.next_digest);
+        let digest = self.next_digest;
         self.step = step;
 
         let mut moved_window = false;
@@ -92,7 +92,7 @@ impl Dealer {
             self.position.digest = digest;
             self.position.window.clone_from(&self.cursor.start);
             self.position.row = self.cursor.row;
-            self.position.step = if is_batch { self.position.step + 1 } else { 0 };
+            self.position.step += u64::from(is_batch);
             self.position.micro_step = 0;
         }
         header.next_row = self.position.row;
@@ -138,7 +138,7 @@ impl Dealer {
         })
     }
 
-    /// The next step, or `None` with the cursor moved to the next epoch.
+    /// The next step, or `None` with the cursor moved to the next epoch, if there is one.
     fn next_step(&mut self, waiter: &dyn Waiter) -> Result<Option<DealtStep>> {
         self.refusal.clone().map_or(Ok(()), Err)?;
         let (reader, size) = (&self.reader, self.step_size());
@@ -146,8 +146,11 @@ impl Dealer {
         if !is_step(&rows, reader) {
             self.cursor.ledger.tail_rows += rows.len() as u64;
             self.cursor.ledger.tail_tokens += rows.tokens;
-            self.refusal = self.unfinished_ramp();
-            self.cursor.next_epoch(waiter)?;
+            if self.cursor.next_epoch(waiter)? {
+                self.refusal = self.unfinished_ramp();
+                self.position.step = 0;
+            }
+            self.next_digest = self.cursor.digest(waiter)?;
             return Ok(None);
         }
         let micro_steps = batches_in(&rows, size, reader);
@@ -169,8 +172,8 @@ impl Dealer {
         };
         let located = (0..rows.len()).filter_map(|row| rows.locate(row));
         let targets = located.map(|(window, row)| window.count_targets(row)).sum();
-        let next_digest = self.cursor.digest(waiter)?;
-        Ok(Some(DealtStep { rows, mine, micro_steps, targets, next_digest }))
+        self.next_digest = self.cursor.digest(waiter)?;
+        Ok(Some(DealtStep { rows, mine, micro_steps, targets }))
     }
 
     /// The header and the rows of the batch at the current position.

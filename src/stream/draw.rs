@@ -9,7 +9,7 @@ use super::plan::{Plan, baseline};
 use crate::blocks::{Block, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 use crate::error::{Error, Result, error};
 use crate::frozen::{LEAD_DIVISOR, SHORT_DOCUMENT_TOKENS};
-use crate::job::Overflow;
+use crate::job::{Limits, Overflow};
 use crate::ledger::{Counts, Ledger};
 use crate::order::{Schedule, scramble};
 use crate::state::outside_the_data;
@@ -47,6 +47,7 @@ pub struct Draw<'a> {
 struct SourceDraw<'a> {
     cursor: SourceCursor,
     first_pass: u64,
+    limits: Limits,
     /// What a replan has left the source to deliver, of the documents that had been drawn.
     backlog: &'a Backlog,
     /// The part of a long document that it waits for, out of 2^64.
@@ -90,10 +91,9 @@ impl<'a> Draw<'a> {
             .map_or(u64::MAX, |all| baseline.clock + all.saturating_sub(epoch_tokens));
         let replanned =
             (start.follows_replan() && plan.corpus.job.is_mixture()).then_some(baseline.clock);
-        let tokens = start.sources.iter().map(|cursor| cursor.tokens).collect();
-        let schedule = Schedule::new(&plan.phases, baseline, tokens);
+        let schedule = plan.schedule(baseline, &start.sources);
 
-        let draw = |(source, &cursor): (usize, &SourceCursor)| {
+        let draw = |((source, &cursor), limits): ((usize, &SourceCursor), Limits)| {
             let order = plan.shuffle(source, start);
 
             let mut reader =
@@ -107,6 +107,7 @@ impl<'a> Draw<'a> {
             let mut draw = SourceDraw {
                 cursor,
                 first_pass: cursor.pass,
+                limits,
                 backlog: plan.backlog(source, start),
                 part_to_wait_for: plan.part_to_wait_for(source, start),
                 baseline_tokens: replanned_at.map_or(0, |it| it.cursor.tokens),
@@ -123,10 +124,11 @@ impl<'a> Draw<'a> {
             }
             Ok(draw)
         };
+        let sources = start.sources.iter().enumerate().zip(plan.corpus.job.limits());
         Ok(Self {
             plan,
             waiter,
-            draws: start.sources.iter().enumerate().map(draw).collect::<Result<_>>()?,
+            draws: sources.map(draw).collect::<Result<_>>()?,
             epoch_end,
             window_end: plan.phases.window_end(schedule.clock(), replanned),
             schedule,
@@ -193,6 +195,16 @@ impl<'a> Draw<'a> {
         Ok(())
     }
 
+    /// Takes out a source that has reached a limit. The others get its share of the read-ahead too.
+    fn stop(&mut self, source: usize) {
+        if self.schedule.stop(source) {
+            self.window_end = 0;
+        }
+        for (source, draw) in self.draws.iter_mut().enumerate() {
+            draw.lead = blocks_ahead(&self.plan.corpus, source) * self.schedule.share(source);
+        }
+    }
+
     /// Without this error, an endless stream would search its files for ever.
     fn nothing_in(&self, source: usize) -> Error {
         let files = &self.plan.corpus.sources[source];
@@ -220,12 +232,19 @@ impl Documents for Draw<'_> {
         if self.schedule.clock() >= self.epoch_end {
             return Ok(None);
         }
-        loop {
+        while !self.schedule.has_ended() {
             let source = self.schedule.due();
             let draw = &mut self.draws[source];
             if draw.kept_as.is_none() {
                 if draw.is_barren() {
                     return Err(self.nothing_in(source));
+                }
+                if let Some(at) = draw.reader.current()
+                    && draw.limits.are_reached(at.pass, draw.cursor.tokens)
+                {
+                    (draw.cursor.pass, draw.cursor.block) = (at.pass, at.block_number);
+                    self.stop(source);
+                    continue;
                 }
                 draw.reader.wait(self.waiter)?;
             }
@@ -277,6 +296,7 @@ impl Documents for Draw<'_> {
             }
             return Ok(Some(Document { block, ..document }));
         }
+        Ok(None)
     }
 
     fn ends_window(&self) -> bool {
@@ -288,13 +308,17 @@ impl Documents for Draw<'_> {
     }
 
     fn advance(&mut self, kept_tokens: u32) {
-        let draw = &mut self.draws[self.schedule.due()];
+        let source = self.schedule.due();
+        let draw = &mut self.draws[source];
         self.ledger.continued_documents +=
             u64::from(matches!(draw.owed(), Owed::Part { is_last: true, .. }));
         draw.step();
         draw.cursor.tokens += u64::from(kept_tokens);
         self.digest = scramble(self.digest ^ self.peeked).wrapping_add(kept_tokens.into());
         self.schedule.advance(kept_tokens.into());
+        if draw.limits.are_reached(draw.cursor.pass, draw.cursor.tokens) {
+            self.stop(source);
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a state says of a job's data, so that it knows that data again after a move or a copy.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::packed;
 use crate::blocks::{Naming, Source};
-use crate::job::{DataEntry, Job};
+use crate::job::{DataEntry, Job, Limits};
 use crate::order::{Phases, integer_weights};
 use crate::state::{DataPart, SavedEntry, SavedSource};
 use crate::text::digest;
@@ -34,7 +34,7 @@ pub struct FileId {
 pub fn data_part(job: &Job, sources: &[Arc<Source>], phases: &Phases) -> DataPart {
     let mut part = DataPart {
         digest: digest_with(job, sources, phases, |_, size| Some(size)),
-        ..DataPart::default()
+        facts: limit_facts(job),
     };
     if !job.version().slices_shards() {
         return part;
@@ -52,8 +52,19 @@ pub fn data_part(job: &Job, sources: &[Arc<Source>], phases: &Phases) -> DataPar
     let facts = facts
         .into_iter()
         .chain(has_lanes.then(|| ("shuffle_files", job.shuffle_files.to_string())));
-    part.facts = facts.map(|(name, value)| (name.to_owned(), value)).collect();
+    part.facts.extend(facts.map(|(name, value)| (name.to_owned(), value)));
     part
+}
+
+/// Each limit that the job uses, with its value for every source.
+fn limit_facts(job: &Job) -> BTreeMap<String, String> {
+    let all = Vec::from_iter(job.limits().map(|limits| serde_json::json!(limits)));
+    let fact = |name: &str| {
+        let values = || all.iter().map(|limits| limits.get(name));
+        let shown = Vec::from_iter(values().map(|it| it.map_or("none".into(), Value::to_string)));
+        values().any(|it| it.is_some()).then(|| (name.to_owned(), shown.join(",")))
+    };
+    Limits::NAMES.into_iter().filter_map(fact).collect()
 }
 
 /// The digest that the data would have if each file had the size that `size_of` gives, or were not there.
@@ -97,6 +108,7 @@ pub fn saved_sources(job: &Job, sources: &[Arc<Source>]) -> Vec<SavedSource> {
         files: files_digest(job, source),
         content: source.content_digest(),
         weight: entries[0].weight.clone(),
+        limits: entries[0].limits,
         entry: saved_entry(entries),
     };
     job.source_entries().zip(job.source_names()).zip(sources).map(saved).collect()

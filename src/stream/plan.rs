@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::backlog::Backlog;
 use crate::blocks::{Corpus, End};
 use crate::catalog::Inputs;
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::frozen::GOLDEN_GAMMA;
 use crate::job::Job;
-use crate::order::{Baseline, Phases, Purpose, Rng, Shuffle, widths};
+use crate::order::{Baseline, Phases, Purpose, Rng, Schedule, Shuffle, widths};
 use crate::state::{History, Position, Replan, SourceCursor, SourceStart, WindowStart};
 
 pub struct Plan {
@@ -33,8 +33,43 @@ impl Plan {
 
     /// A source starts again when it ends, unless that is what ends the epoch.
     pub fn end(&self) -> End {
+        if self.corpus.job.cycles_sources() { End::Never } else { End::Pass }
+    }
+
+    /// Whose turn it is, with the sources at these cursors.
+    pub fn schedule(&self, baseline: Baseline, cursors: &[SourceCursor]) -> Schedule<'_> {
+        let limits = self.corpus.job.limits().zip(cursors);
+        let has_stopped = limits.map(|(limits, at)| limits.are_reached(at.pass, at.tokens));
+        let tokens = cursors.iter().map(|cursor| cursor.tokens).collect();
+        Schedule::new(&self.phases, baseline, tokens, has_stopped.collect())
+    }
+
+    /// Whether nothing follows an epoch whose last window had this `start`, and left these `cursors`.
+    /// That is so under limits, unless `epoch_tokens` came first.
+    pub fn ends_stream(&self, start: &WindowStart, cursors: &[SourceCursor]) -> bool {
         let job = &self.corpus.job;
-        if job.is_mixture() || job.epoch_tokens.is_some() { End::Never } else { End::Pass }
+        let have_stopped =
+            || self.schedule(baseline(job, &self.replan, start).0, cursors).has_ended();
+        job.has_limits() && (job.epoch_tokens.is_none() || have_stopped())
+    }
+
+    /// Fails if the window's epoch would take sources past their limits.
+    pub fn check_epoch(&self, start: &WindowStart) -> Result<()> {
+        let job = &self.corpus.job;
+        if job.has_limits()
+            && job.epoch_tokens.is_some()
+            && start.epoch > 0
+            && !start.follows_replan()
+        {
+            fail!(
+                Settings,
+                "under epoch_tokens, epoch {} would start every source afresh, and so take it past \
+                 max_passes or max_tokens. Set repeat to true, so that the limits hold for the whole \
+                 run; or, to read the same batches again, call reset()",
+                start.epoch
+            );
+        }
+        Ok(())
     }
 
     /// The backlog that a source has in the window at `start`.

@@ -46,7 +46,7 @@ pub fn count_steps(
     waiter: &dyn Waiter,
 ) -> Result<EpochLength> {
     let job = &stream.corpus.job;
-    if job.repeat {
+    if job.is_endless() {
         fail!(Settings, "a stream with repeat has no end, so its steps cannot be counted");
     }
     let mut at = match follows_replan {

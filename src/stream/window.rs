@@ -32,6 +32,8 @@ pub struct Window {
     pub(super) sources: Vec<SourceCursor>,
     /// The window after it, which may be the next epoch's first.
     pub(super) next: WindowStart,
+    /// Whether the sources' limits end the stream with it. Then no reader goes on to `next`.
+    pub(super) ends_stream: bool,
 }
 
 impl Window {
@@ -41,6 +43,7 @@ impl Window {
         asked_for: &Queues,
         wanted: &dyn Waiter,
     ) -> Result<Self> {
+        plan.check_epoch(&start)?;
         let mut draw = Draw::new(plan, &start, asked_for, wanted)?;
         let Arrangement { documents, rows, mut ledger, ends_epoch, carried } =
             Arrangement::make(&plan.corpus.job, &start, &mut draw)?;
@@ -48,6 +51,7 @@ impl Window {
             draw.finish()?;
         ledger += records;
         plan.corpus.sources.iter().try_for_each(|source| source.check_indexes())?;
+        let ends_stream = ends_epoch && plan.ends_stream(&start, &sources);
         let next = if ends_epoch {
             WindowStart::of_epoch(start.epoch + 1, sources.len())
         } else {
@@ -65,6 +69,7 @@ impl Window {
             digest,
             sources,
             next,
+            ends_stream,
         })
     }
 

@@ -60,6 +60,25 @@ def test_it_foretells_a_run(job_file):
     assert '"math"' in warnings["many-repeats"] and "9000000000" in warnings["unreached-phase"]
 
 
+def test_it_foretells_a_run_that_limits_end(job_file):
+    job_file.write_text(
+        job_file.read_text().replace("weight = 1 }", "weight = 1, max_passes = 1 }")
+    )
+    report = inspect(job_file, "--tokens", TOKENS, "--max-tokens", "3e4")
+    settings = {"micro_batch_size": 8, "fields": ["input_ids", "attention_mask"]}
+    with batchring.Loader.from_job(job_file, max_tokens=3e4, **settings) as loader:
+        sources = [token // plans.IDS_A_SOURCE for token in plans.take(loader)]
+    *_, last = report["plan"]["phases"]
+    web, math, _ = report["plan"]["sources"]
+    assert last["shares"] == [1, 0, 0] and last["end"] == pytest.approx(len(sources), abs=32)
+    assert last["start"] == pytest.approx(len(sources) - sources[::-1].index(1), abs=600)
+    assert (web["tokens"], math["tokens"]) == (30_000, sources.count(1))
+    assert (math["passes"], math["runs_out_at"]) == (1, None)
+    assert {"ends-early", "many-repeats"} & {it["kind"] for it in report["warnings"]} == {
+        "ends-early"
+    }
+
+
 def test_it_shows_the_plan_as_text(job_file):
     shown = support.cli("inspect", job_file, "--tokens", TOKENS).stdout
     assert "  from 0: web 95.0%, math 5.0%\n  from 20,000: web 50.0%, math 50.0%\n" in shown

@@ -66,11 +66,14 @@ def open_rank(job, world_size=1, rank=0):
     return support.new_loader(**JOB | sizes | reader | job, fields=["input_ids", "attention_mask"])
 
 
-def take(loader, steps=None):
-    """The tokens of that many steps, or of the rest of the epoch."""
+def take(loader, steps=None, ramp=None, world_size=1):
+    """The tokens of that many steps, or of the rest of the epoch. The steps must follow `ramp`."""
     tokens = []
     for batch in loader if steps != 0 else []:
         tokens += tokens_of(batch)
+        if batch.ends_step and isinstance(ramp, list):
+            sizes = [rows for start, rows in ramp if start <= batch.step]
+            assert (batch.micro_step + 1) * world_size == sizes[-1]
         if batch.ends_step and steps is not None and (steps := steps - 1) == 0:
             break
     return tokens
@@ -84,7 +87,7 @@ def run(job, state=None, steps=None, world_size=1, replan=True):
             loader = stack.enter_context(open_rank(job, world_size, rank))
             if state:
                 loader.load_state_dict(state, replan=replan)
-            tokens += take(loader, steps)
+            tokens += take(loader, steps, job.get("global_batch_size"), world_size)
             states.append(json.loads(json.dumps(loader.state_dict())))
     assert all(state == states[0] for state in states)
     return tokens, states[0]

@@ -115,7 +115,9 @@ def test_ranks_compare_the_ramp_by_its_meaning(job):
         ranks[0].check_ranks(lambda terms: [terms, *others])
 
     check(((0, 6), (1, 6), (3.0, 12), (4, 6), (7, 18), (1e9, 18)))
-    with pytest.raises(batchring.SettingsError, match=r"global_batch_size was \[\[0,6\],\[3,12\]\]"):
+    with pytest.raises(
+        batchring.SettingsError, match=r"global_batch_size was \[\[0,6\],\[3,12\]\]"
+    ):
         check(RAMP[:2])
 
 
@@ -124,7 +126,7 @@ def test_preview_finds_a_step_under_a_ramp(job):
         expected = steps_of(loader)[8]
     flags = ["--tokenizer", job["tokenizer"], "--seq-len", 16, "--shuffle-tokens", 300, "--json"]
     flags += ["--micro-batch-size", 1, "--global-batch-size", json.dumps(RAMP), "--step", 8]
-    rows = json.loads(support.run(support.EXECUTABLE, "preview", job["data"], *flags))["rows"]
+    rows = json.loads(support.cli("preview", job["data"], *flags).stdout)["rows"]
     shown = [row["input_ids"][: 16 - row["padding"]] for row in rows]
     assert shown == [list(itertools.chain(*row)) for row in expected]
 

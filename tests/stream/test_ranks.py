@@ -9,8 +9,6 @@ import pytest
 import support
 from support import IGNORED, open_loader, read_digests, read_rows, rows_of
 
-import batchring
-
 
 @pytest.fixture
 def job(numbered):

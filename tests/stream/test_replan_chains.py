@@ -39,18 +39,52 @@ def random_plan(rng, large, tiny):
     }
 
 
+def with_limits_and_ramp(rng, job, tiny):
+    """Some limits lie behind a source, and some just ahead. Now and then the stream ends."""
+
+    def limits(path):
+        if path == str(tiny.path):
+            return {"max_passes": rng.choice([None, 1, 2, 4, 9])}
+        return {"max_tokens": rng.choice([None, None, rng.randint(1, 400), rng.randint(1, 3000)])}
+
+    starts = [0, *sorted(rng.sample(range(1, 25), rng.randint(0, 4)))]
+    job = job | {"global_batch_size": [[step, rng.choice([6, 12])] for step in starts]}
+    if rng.random() < 0.3:
+        return job
+    if isinstance(job["data"], str):
+        return job | limits(job["data"])
+    return job | {"data": [entry | limits(entry["path"]) for entry in job["data"]]}
+
+
+def check_limits(job, sources, before, tokens):
+    """No source begins a document past its limit."""
+    entries = [job | {"path": job["data"]}] if isinstance(job["data"], str) else job["data"]
+    for entry in entries:
+        [source] = [it for it in sources if str(it.path) == entry["path"]]
+        had, new = source.among(before), source.among(tokens)
+        if most := entry.get("max_passes"):
+            assert all(had[token] + count <= most for token, count in new.items())
+        if (most := entry.get("max_tokens")) and new:
+            assert had.total() + new.total() < most + max(map(len, source.documents))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("seed", range(12))
 def test_every_token_comes_once_in_its_pass(large, tiny, seed):
     rng = random.Random(seed)
     fixed = {"seed": seed, "shuffle": seed % 6 != 5, "stream_version": 1 if seed % 4 == 3 else 2}
-    job = random_plan(rng, large, tiny) | fixed
+
+    def new_plan():
+        return with_limits_and_ramp(rng, random_plan(rng, large, tiny), tiny) | fixed
+
+    job = new_plan()
     delivered, state = plans.run(job, steps=rng.randint(0, 9))
     for _ in range(8):
         is_replan = rng.random() < 0.7
-        job = random_plan(rng, large, tiny) | fixed if is_replan else job
+        job = new_plan() if is_replan else job
         steps, world_size = rng.choice([0, 1, 1, 2, 3, 8]), rng.choice([1, 2, 3])
         tokens, state = plans.run(job, state, steps, world_size, is_replan)
+        check_limits(job, [*large, tiny], delivered, tokens)
         delivered += tokens
 
     for source in large:

@@ -40,7 +40,9 @@ def make_trainer(job, folder, world_size=1, model=None, options=None, **changes)
     return batchring.hf.Trainer(
         model=model or models.tiny("llama"),
         args=transformers.TrainingArguments(folder, **arguments | changes),
-        train_dataset=batchring.Loader(**job, micro_batch_size=1, global_batch_size=STEP_ROWS),
+        train_dataset=batchring.Loader(
+            **{"global_batch_size": STEP_ROWS} | job, micro_batch_size=1
+        ),
         eval_dataset=batchring.Loader(**job, micro_batch_size=4),
         **options or {},
     )
@@ -291,11 +293,21 @@ def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, 
     assert_close(trainer.model.state_dict(), weights, **CLOSE)
 
 
+@pytest.mark.parametrize(("repeat", "length"), [(True, {"max_steps": 1000}), (False, {})])
+def test_training_ends_with_a_limited_stream(tmp_path, job, repeat, length):
+    job = job | {"repeat": repeat, "max_passes": 2}
+    trainer = make_trainer(job, tmp_path, save_strategy="no", num_train_epochs=3, **length)
+    steps = trainer.train_dataset.count_steps()
+    assert trainer.train().global_step == steps < 1000
+    assert trainer.train_dataset.state_dict()["step"] == steps
+    assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"] > 0
+
+
 def test_what_would_go_wrong_is_refused(tmp_path, job):
     with pytest.raises(batchring.SettingsError, match="global_batch_size=2"):
         make_trainer(job, tmp_path, gradient_accumulation_steps=2)
     with pytest.raises(batchring.SettingsError, match="cannot follow a schedule"):
-        make_trainer(job | {"global_batch_size": [[0, 2], [3, 4]]}, tmp_path)
+        make_trainer(job | {"global_batch_size": [[0, 4], [3, 8]]}, tmp_path)
     with pytest.raises(batchring.SettingsError, match="rank 1 of 2"):
         make_trainer(job | {"rank": 1, "world_size": 2}, tmp_path)
     with pytest.raises(batchring.SettingsError, match="set max_steps"):

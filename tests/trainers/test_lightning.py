@@ -210,3 +210,34 @@ def test_what_would_go_wrong_is_refused(tmp_path, job):
     torch.save({name: it for name, it in torch.load(file).items() if name != "DataModule"}, file)
     with pytest.raises(batchring.StateError, match="no loader's state"):
         fit(data_module(job), file)
+
+
+def test_fit_ends_with_a_limited_stream_and_validates_with_one(job):
+    make = partial(batchring.Loader, **job, repeat=True, max_passes=2)
+    module, expected = Recorder(), list(map(ids_of, make()))
+    trainer = lightning.Trainer(**QUIET, max_epochs=EPOCHS, num_sanity_val_steps=0)
+    trainer.fit(module, DataModule(make, make))
+    assert [ids for *_, ids in module.trained] == expected and module.validated == [expected]
+    assert trainer.current_epoch == 1
+
+
+class Manual(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.sizes = False, []
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        if batch.ends_step:
+            self.optimizers().step()
+            self.sizes.append(batch.micro_step + 1)
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
+def test_manual_optimization_follows_a_ramp(job):
+    module, data = (
+        Manual(),
+        data_module(job, False, repeat=True, global_batch_size=[[0, 1], [2, 3]]),
+    )
+    lightning.Trainer(**QUIET, max_steps=4).fit(module, data)
+    assert module.sizes == [1, 1, 3, 3]

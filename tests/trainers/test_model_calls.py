@@ -1,6 +1,7 @@
 """The ways of giving a batch to a model: each is right, or raises with its cure."""
 
 import io
+import itertools
 
 import accelerate
 import models
@@ -148,6 +149,25 @@ def test_accelerate_gets_a_steps_gradient_and_steps_once(
         accelerator.backward(model(**CALLS[call](batch)).loss)
     assert_close(models.take_gradients(model), expected, **CLOSE)
     assert engine.steps == has_deepspeed
+
+
+def test_under_a_ramp_accelerate_gets_each_steps_gradient_or_is_refused(job, accelerator):
+    ramp = {"micro_batch_size": 1, "global_batch_size": [[0, 1], [1, 3]]}
+    loader = batchring.Loader(**job[0] | ramp, fields=support.ALL_FIELDS)
+    model, sizes = prepare_model(models.tiny("llama"), loader), []
+    for _, step in itertools.groupby(loader, lambda batch: batch.step):
+        rows = []
+        for batch in step:
+            accelerator.backward(model(**batch).loss)
+            rows += support.rows_of(batch)
+        gradients = models.take_gradients(model)
+        models.run_alone(model, list(itertools.chain(*rows)))[1].backward()
+        assert_close(gradients, models.take_gradients(model), **CLOSE)
+        sizes.append(batch.micro_step + 1)
+    assert sizes == [1, 3]
+    accelerator.gradient_accumulation_steps = 3
+    with pytest.raises(batchring.SettingsError, match="set it to 1"):
+        batch.for_transformers()
 
 
 def test_accelerates_steps_must_be_the_loaders_except_in_evaluation(job, accelerator):

@@ -168,10 +168,11 @@ pub unsafe extern "C" fn batchring_py_job_file(
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     // SAFETY: the package passes two C strings and a writable pointer.
     guard(|| unsafe {
-        let settings = read_job_file(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).as_ref())?;
+        let mut settings =
+            read_job_file(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).as_ref())?;
         // Settings that are not JSON are refused when the loader opens.
         let overrides = serde_json::from_slice(CStr::from_ptr(overrides).to_bytes());
-        check_overrides(&settings, &overrides.unwrap_or_default())?;
+        check_overrides(&mut settings, &overrides.unwrap_or_default())?;
         TEXT.set(
             CString::new(serde_json::Value::from(settings).to_string()).expect("JSON escapes NUL"),
         );

@@ -37,6 +37,7 @@ class Loader:
                 print(batch["input_ids"].shape)
 
     Each `for` loop gives one epoch, and a loop after a `break` goes on where that one stopped.
+    A stream that limits have ended is read again by the next loop.
     Every rank makes the same loader, and gets its own share of each step.
 
     `data` holds text, conversations or token ids. It is a file, a folder, a glob, a URL (s3://,
@@ -56,6 +57,7 @@ class Loader:
         shuffle=True         Whether to shuffle documents and rows.
         seed=0               The seed of the order. It must be the same on every rank.
         repeat=False         True makes the stream endless.
+        max_passes=None      Stop each source after this many passes. `max_tokens` is alike.
         on_error="fail"      Or "skip", which counts a bad record and leaves it out.
         device=None          None gives NumPy arrays. "cpu" or "cuda" gives torch tensors.
         state=None           A `state_dict()` to go on from. With `replan=True`, its job may differ.
@@ -111,6 +113,8 @@ class Loader:
         form["settings"]["packing"] = form["packing"]
         self._reader_settings: Mapping[str, Any] = form["settings"]
         self._tokenizer: Mapping[str, Any] = form["tokenizer"]
+        self._is_endless: bool = form["is_endless"]
+        self._has_limits: bool = form["has_limits"]
         # Whether the position was set, and not reached by reading. A trainer clears it.
         self._is_moved = self._has_loaded
         self._ahead = _cuda.Ahead(form, torch, self._reader) if on_gpu else None
@@ -162,7 +166,11 @@ class Loader:
                     if status == END_OF_EPOCH:
                         loops = self._loops
                         has_ended = is_new and loops.have_ended(loop, self._count is not None)
-                        self._loops = Loops()
+                        self._loops = Loops(has_found_end=True)
+                        is_again = has_ended or (loops.has_found_end and loop is not NEXT)
+                        if is_again and self._stays_at_end():
+                            self.rewind()
+                            has_ended = True
                         if not has_ended:
                             return None
                         if loops.named_epoch is not None:
@@ -179,6 +187,10 @@ class Loader:
             with self._lock:
                 _native.take_back(self._reader, ticket)
             raise
+
+    def _stays_at_end(self) -> bool:
+        """After an epoch's end: whether limits have made it the stream's, so that none follows."""
+        return self._has_limits and self.state_dict()["step"] > 0
 
     def _check_take(self, loop: Loop) -> bool:
         """Raise if the next batch would be wrong for its taker. Returns whether the loop is new."""

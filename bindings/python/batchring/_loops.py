@@ -39,6 +39,8 @@ class Loops:
     named_epoch: int | None = None
     # The epoch whose end `len` has passed, before any loop. `rewind` still means that epoch.
     passed_epoch: int | None = None
+    # Whether the last thing that was taken is an end.
+    has_found_end: bool = False
 
     def joined_by(self, loop: Loop, first: Batch) -> "Loops":
         began_epoch = first.step == first.micro_step == 0

@@ -75,6 +75,8 @@ class Settings(ReaderSettings, total=False):
     stream_version: int | None
     repeat: bool
     epoch_tokens: int | None
+    max_passes: int | None
+    max_tokens: int | None
     on_error: Literal["fail", "skip"]
     workers: int | None
 

@@ -12,10 +12,6 @@ def job_settings(loader: Loader) -> Mapping[str, Any]:
     return dict(loader.state_dict()["fingerprint"]["settings"])
 
 
-def is_endless(loader: Loader) -> bool:
-    return bool(job_settings(loader)["repeat"])
-
-
 def refuse_ramp(loader: Loader, instead: str) -> None:
     """For a trainer that takes equally many batches in every step."""
     if isinstance(loader._reader_settings.get("global_batch_size"), list):

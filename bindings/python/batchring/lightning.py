@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ._batch import Batch
 from ._errors import SettingsError, StateError
 from ._loader import Loader
-from ._trainers import check_rank, is_endless, refuse_ramp
+from ._trainers import check_rank, refuse_ramp
 from ._versions import require
 
 require("batchring.lightning", "lightning", "2.6", "3")
@@ -83,9 +83,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def _val_dataloader(self) -> Any:
         has_limit = isinstance(self.trainer.limit_val_batches, int)
-        if is_endless(self._loader("validation")) and not has_limit:
+        if self._loader("validation")._is_endless and not has_limit:
             raise SettingsError(
-                "validation would never end: make its loader without repeat, "
+                "validation would never end: make its loader without repeat or with max_passes, "
                 "or give limit_val_batches a number of batches"
             )
         return _Feed(self._validation_batches)
@@ -166,6 +166,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                 progress = _Progress(state, total, epoch, count, ends_step)
             self._keep(progress)
             yield batch._averaged_over(averaged)
+        if loader._stays_at_end():
+            self.trainer.should_stop = True
         self._keep(_Progress(loader.state_dict(), progress.total_batches, epoch + 1, 0))
 
     def _keep(self, progress: _Progress) -> None:

@@ -1,10 +1,10 @@
-//! What a run of some number of tokens takes from each source, by its weights alone.
+//! What a run of some number of tokens takes from each source, by its weights and limits.
 
 use serde::Serialize;
 
 use crate::blocks::Warning;
-use crate::job::Job;
-use crate::order::Phases;
+use crate::job::{Job, Limits};
+use crate::order::{Phases, Stretch};
 
 /// Repeated data is known to train about as well as new data for up to this many passes.
 const MANY_PASSES: f64 = 4.0;
@@ -12,7 +12,7 @@ const MANY_PASSES: f64 = 4.0;
 #[derive(Serialize)]
 pub struct Forecast {
     pub tokens: u64,
-    /// The phases that the run reaches.
+    /// The phases that the run reaches, each divided where a source stops.
     pub phases: Vec<PhaseShares>,
     pub sources: Vec<SourceUse>,
 }
@@ -23,6 +23,8 @@ pub struct PhaseShares {
     pub end: u64,
     /// One for each source.
     pub shares: Vec<f64>,
+    #[serde(skip)]
+    phase: usize,
 }
 
 #[derive(Serialize)]
@@ -40,20 +42,24 @@ pub struct SourceUse {
 impl Forecast {
     /// `pass_tokens` has what one pass over each source gives.
     pub fn new(job: &Job, pass_tokens: &[u64], tokens: u64) -> Self {
-        let all_phases = Phases::new(job.phase_weights());
-        let reached = all_phases.iter().enumerate().filter(|(_, phase)| phase.start < tokens);
+        let most = job.limits().zip(pass_tokens).map(|(it, &pass)| most_tokens(job, it, pass));
+        let (most, all_phases) = (Vec::from_iter(most), Phases::new(job.phase_weights()));
+        let reached =
+            all_phases.stretches(0, most.clone()).take_while(|it| it.clock.start < tokens);
         let phases: Vec<_> = reached
-            .map(|(at, phase)| PhaseShares {
-                start: phase.start,
-                end: all_phases.end_of(at).min(tokens),
-                shares: (0..pass_tokens.len()).map(|source| phase.share(source)).collect(),
+            .map(|Stretch { phase, clock, weights, .. }| {
+                let all = weights.iter().sum::<u64>() as f64;
+                let shares = weights.iter().map(|&weight| weight as f64 / all).collect();
+                PhaseShares { start: clock.start, end: clock.end.min(tokens), shares, phase }
             })
             .collect();
         let sources = job.source_names().into_iter().zip(pass_tokens).enumerate();
         let sources = sources.map(|(source, (name, &pass_tokens))| {
-            let tokens = phases.iter().map(|phase| phase.tokens_of(source)).sum();
+            let tokens = phases.iter().map(|phase| phase.tokens_of(source)).sum::<u64>();
+            let tokens = tokens.min(most[source].unwrap_or(u64::MAX));
             let passes = (pass_tokens > 0).then(|| tokens as f64 / pass_tokens as f64);
-            let runs_out_at = runs_out_at(&phases, source, pass_tokens);
+            let runs_out_at =
+                runs_out_at(&phases, source, pass_tokens).filter(|_| tokens > pass_tokens);
             SourceUse { name, pass_tokens, tokens, passes, runs_out_at }
         });
         Self { tokens, sources: sources.collect(), phases }
@@ -77,7 +83,14 @@ impl Forecast {
             _ => None,
         };
         let mut warnings: Vec<_> = self.sources.iter().filter_map(of_source).collect();
-        if let Some(phase) = Phases::new(job.phase_weights()).get(self.phases.len()) {
+        let last = self.phases.last().expect("a run has a token");
+        if last.end < self.tokens {
+            let message = format!(
+                "max_passes or max_tokens end the run at {} tokens, short of {}",
+                last.end, self.tokens
+            );
+            warnings.push(Warning::new("ends-early", message));
+        } else if let Some(phase) = Phases::new(job.phase_weights()).get(last.phase + 1) {
             let message = format!(
                 "the weights change at {} tokens, which a run of {} does not reach",
                 phase.start, self.tokens
@@ -103,4 +116,15 @@ fn runs_out_at(phases: &[PhaseShares], source: usize, pass_tokens: u64) -> Optio
         }
     }
     None
+}
+
+/// The tokens after which a source stops. An empty one fails the run instead.
+fn most_tokens(job: &Job, limits: Limits, pass_tokens: u64) -> Option<u64> {
+    let passes = if job.cycles_sources() { limits.max_passes } else { Some(1) };
+    let by_passes = passes.map(|passes| passes.saturating_mul(pass_tokens));
+    by_passes
+        .into_iter()
+        .chain(limits.max_tokens)
+        .min()
+        .filter(|_| limits.is_set() && pass_tokens > 0)
 }

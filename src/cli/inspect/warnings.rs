@@ -25,8 +25,8 @@ pub fn warnings(
     warnings.extend(corpus.sources[0].warnings(job, Some(counts.tokens)));
     if let Some(forecast) = forecast {
         warnings.extend(forecast.warnings(job));
-    } else if job.is_mixture() || job.epoch_tokens.is_some() {
-        let message = "these figures are for one pass over all files, without weights or \
+    } else if job.cycles_sources() || job.has_limits() {
+        let message = "these figures are for one pass over all files, without weights, limits or \
                        epoch_tokens: add --tokens to see what a run takes from each source";
         warnings.push(Warning::new("one-pass", message));
     }

@@ -39,6 +39,7 @@ impl Stream {
             entries.extend(own.map(|entry| DataEntry {
                 name: None,
                 weight: source.weight.clone(),
+                limits: source.limits,
                 ..entry
             }));
             listings.push(listing);
@@ -81,6 +82,7 @@ impl Stream {
         let entry = |(source, _): &Former| DataEntry {
             name: None,
             weight: source.weight.clone(),
+            limits: source.limits,
             ..self.corpus.job.data[0].clone()
         };
         let job = self.former_job(run, &Vec::from_iter(sources.iter().map(entry)))?;

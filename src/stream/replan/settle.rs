@@ -60,7 +60,7 @@ pub fn settle(stream: &Arc<Stream>, found: Continuation, waiter: &dyn Waiter) ->
     loop {
         let window = promise.wait(waiter)?.clone()?;
         let (rows, is_last) = (window.rows.len() as u64, window.next.epoch != start.epoch);
-        if row < rows || (is_last && !stream.corpus.job.repeat) {
+        if row < rows || (is_last && !stream.corpus.job.joins_epochs()) {
             break;
         }
         (start, row, promise) = (window.next.clone(), row - rows, stream.window_after(&window));
@@ -190,8 +190,10 @@ impl From<&Document> for DocumentKey {
 impl Documents for Logged<'_> {
     fn peek(&mut self) -> Result<Option<Document>> {
         let document = self.draw.peek()?;
-        let source = self.draw.due();
-        self.logs[source].documents.extend(document.map(|it| (self.draw.cursor(source), it)));
+        if let Some(document) = document {
+            let source = self.draw.due();
+            self.logs[source].documents.push((self.draw.cursor(source), document));
+        }
         Ok(document)
     }
 

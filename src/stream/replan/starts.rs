@@ -8,7 +8,7 @@ use super::settle::Settled;
 use crate::blocks::tokenizer;
 use crate::catalog::Inputs;
 use crate::error::{Result, fail};
-use crate::job::{DataEntry, Weight};
+use crate::job::{DataEntry, Limits, Weight};
 use crate::ledger::Repeats;
 use crate::state::{
     FormerRun, History, LeftAt, Position, RemovedSource, SavedBy, SavedSource, SourceStart, State,
@@ -120,11 +120,14 @@ impl Stream {
                     || (only.pass > 0 && had_no_length);
                 Ok(vec![SavedSource {
                     weight: had_weight.then_some(Weight::Constant(1.0)),
+                    limits: Limits::default(),
                     ..source.clone()
                 }])
             }
             _ if *digest == self.fingerprint.data.digest && cursors.len() == present.len() => {
-                Ok(present.clone())
+                let unlimited =
+                    |it: &SavedSource| SavedSource { limits: Limits::default(), ..it.clone() };
+                Ok(present.iter().map(unlimited).collect())
             }
             _ => fail!(
                 State,
@@ -213,7 +216,9 @@ impl Stream {
         if !is_ours && run.tokenizer != for_text()?.digest() {
             return Err(other_tokenizer());
         }
-        let job = self.former_job(run, &[DataEntry { weight: None, ..present.data[0].clone() }])?;
+        let (weight, limits) = Default::default();
+        let job =
+            self.former_job(run, &[DataEntry { weight, limits, ..present.data[0].clone() }])?;
         let (window, none) = (run.position.window.clone(), no_replan(&job, 0));
         let (base, epoch_tokens) =
             baseline(&job, run.history.replan.as_ref().unwrap_or(&none), &window);

@@ -20,7 +20,7 @@ from .._adapters import packs_rows
 from .._batch import Batch
 from .._errors import SettingsError, StateError
 from .._loader import Loader
-from .._trainers import check_rank, is_endless, job_settings, refuse_ramp
+from .._trainers import check_rank, job_settings, refuse_ramp
 from ._calls import Preparation
 from ._prepare import Unchecked, prepare, trust
 from ._tokenizer import adopt_template, check_ids
@@ -124,6 +124,9 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
         """The steps in a run of that many epochs. Each is packed anew, so each is counted."""
         state, first_epoch, total = self.start.state, self.start.first_state["epoch"], 0
         self.loader.load_state_dict(state)
+        if self.loader._has_limits and job_settings(self.loader)["epoch_tokens"] is None:
+            # The stream ends with the epoch that it is in.
+            epochs = min(epochs, state["epoch"] - first_epoch + 1)
         for epoch in range(state["epoch"], first_epoch + math.ceil(epochs)):
             if epoch not in self.steps_by_epoch:
                 self.loader.set_epoch(epoch)
@@ -146,6 +149,9 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
         saved = state.stateful_callbacks[_STATE_KEY] = self.loader.state_dict()
         epoch_steps = self.steps_by_epoch.get(saved["epoch"], math.inf)
         state.epoch = saved["epoch"] + saved["step"] / epoch_steps
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= self.loader._stays_at_end()
 
 
 class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
@@ -235,7 +241,7 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
                 f"with gradient_accumulation_steps={accumulation}, a step of the Trainer has "
                 f"{rows} rows: make the loader with global_batch_size={rows}"
             )
-        if is_endless(loader) and self.args.max_steps <= 0:
+        if loader._is_endless and self.args.max_steps <= 0:
             raise SettingsError("a loader with repeat=True has no epochs to count: set max_steps")
         if self.args.auto_find_batch_size:
             raise SettingsError("the loader sets the batch size: leave auto_find_batch_size out")
@@ -310,8 +316,10 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         self._check_loader(loader)
         if loader is self.train_dataset:
             raise SettingsError("evaluation would move the training loader: make a second one")
-        if is_endless(loader):
-            raise SettingsError("evaluation would never end: make its loader without repeat")
+        if loader._is_endless:
+            raise SettingsError(
+                "evaluation would never end: make its loader without repeat, or with max_passes"
+            )
         if self.args.batch_eval_metrics:
             raise SettingsError(
                 "batch_eval_metrics is not supported with a Loader: "
