@@ -9,6 +9,7 @@ mod prepare;
 mod preview;
 mod progress;
 mod rows;
+mod run_arguments;
 mod serve;
 mod status;
 

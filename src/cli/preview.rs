@@ -1,24 +1,20 @@
 //! `batchring preview`
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::job_arguments::JobArguments;
 use super::rows::{self, FIELDS, LEGEND, ShownRow};
+use super::run_arguments::{Run, RunArguments};
 use crate::batch::{Form, Header, expand};
 use crate::blocks::{Block, Scan};
-use crate::catalog::Inputs;
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::format::Lookup;
-use crate::job;
-use crate::job::{Job, ReaderSettings, Settings};
+use crate::job::ReaderSettings;
 use crate::ledger::{Ledger, RespellingCounts};
-use crate::state::{MAX_STATE_BYTES, Position, State, parse as parse_state};
-use crate::storage::Storage;
-use crate::stream::{Batches, Continuation, Stream, skip_steps};
-use crate::text::without_bom;
+use crate::state::Position;
+use crate::stream::{Batches, Stream};
 
 /// Rows of this length are short enough to read. The job's own `--seq-len` shows the very rows that
 /// it trains on.
@@ -44,38 +40,13 @@ pub struct PreviewArguments {
     /// Print one JSON object instead
     #[arg(long)]
     json: bool,
+    /// Show a rank's batches of this step, with the file and line of every segment
+    #[arg(long, value_name = "N")]
+    step: Option<u64>,
     #[command(flatten)]
     run: RunArguments,
     #[command(flatten)]
     job: JobArguments,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "What a run saw, with the file and line of every segment")]
-struct RunArguments {
-    /// Show a rank's batches of this step
-    #[arg(long, value_name = "N")]
-    step: Option<u64>,
-    /// The step's epoch, unless the job repeats (default: 0)
-    #[arg(long, value_name = "N", conflicts_with = "state", requires = "step")]
-    epoch: Option<u64>,
-    /// A saved state as JSON: show its next step, or reach --step from there
-    #[arg(long, value_name = "FILE")]
-    state: Option<PathBuf>,
-    /// This and the following are the run's reader settings
-    #[arg(long, value_name = "N")]
-    micro_batch_size: Option<u64>,
-    /// A number, or a schedule such as '[[0, 256], [1000, 512]]'
-    #[arg(long, value_name = "N", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
-    global_batch_size: Option<Value>,
-    #[arg(long, value_name = "N")]
-    global_batch_tokens: Option<u64>,
-    #[arg(long, value_name = "N")]
-    rank: Option<u64>,
-    #[arg(long, value_name = "N")]
-    world_size: Option<u64>,
-    #[arg(long, value_name = "BOOL")]
-    balance: Option<bool>,
 }
 
 /// One rank's part of a step.
@@ -85,33 +56,14 @@ struct ShownStep {
     read: Ledger,
 }
 
-pub fn run(PreviewArguments { rows, json, run, job }: PreviewArguments) -> Result<()> {
-    let (mut settings, is_traced) = (job.settings()?, run.step.is_some() || run.state.is_some());
+pub fn run(PreviewArguments { rows, json, step, run, job }: PreviewArguments) -> Result<()> {
+    let (mut settings, is_traced) = (job.settings()?, step.is_some() || run.state.is_some());
     // A default would show another stream than the run's, and look just as plausible.
     if !is_traced {
         settings.entry("seq_len").or_insert(DEFAULT_SEQ_LEN.into());
     }
-    let mut job = Job {
-        names_lines: true,
-        names_documents: is_traced,
-        ..Job::parse(&settings, &job::working_folder())?
-    };
-    let state = run.state.as_deref().map(|file| parse_state(&read_state(file)?)).transpose()?;
-    job.stream_version = Some(match &state {
-        Some(state) => state.fingerprint.version_under(&job),
-        None => job.version().check_starts_runs().map(|()| job.version())?,
-    });
-    let reader = run.reader(rows.or((!is_traced).then_some(DEFAULT_ROWS)))?;
-    let inputs = Inputs::find(&job, &Storage::default())?;
-    let history = state.as_ref().map(|state| state.history_under(&job)).unwrap_or_default();
-    let stream = Stream::open(job, &inputs, history)?;
-    let resume =
-        |state: State| state.check_deal(&reader).and_then(|()| stream.resume(&state, &|| true));
-    let resumed = state.map(resume).transpose()?;
-    if let Some(repeats) = resumed.as_ref().and_then(|it| it.repeats) {
-        eprintln!("batchring: warning: {repeats}");
-    }
-    let (start, step) = run.start(&stream, &reader, resumed.as_ref())?;
+    let rows = rows.or((!is_traced).then_some(DEFAULT_ROWS));
+    let Run { stream, reader, start, step } = run.open(&settings, rows, step)?;
     let ShownStep { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
     let spellings: Vec<_> =
         if is_traced { Vec::new() } else { respellings(&stream)?.met().collect() };
@@ -155,65 +107,6 @@ fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
         documents += block.document_count().max(1);
     }
     Ok(counts)
-}
-
-impl RunArguments {
-    fn reader(&self, rows: Option<u64>) -> Result<ReaderSettings> {
-        let settings: [(&str, Value); 6] = [
-            ("micro_batch_size", self.micro_batch_size.or(rows).into()),
-            ("global_batch_size", self.global_batch_size.clone().into()),
-            ("global_batch_tokens", self.global_batch_tokens.into()),
-            ("rank", self.rank.into()),
-            ("world_size", self.world_size.into()),
-            ("balance", self.balance.into()),
-        ];
-        ReaderSettings::parse(&Settings::from_iter(
-            settings.map(|(name, value)| (name.into(), value)),
-        ))
-    }
-
-    /// The step to show, and its position.
-    fn start(
-        &self,
-        stream: &Arc<Stream>,
-        reader: &ReaderSettings,
-        resumed: Option<&Continuation>,
-    ) -> Result<(Position, u64)> {
-        let sources = stream.corpus.sources.len();
-        if self.epoch.is_some() && stream.corpus.job.repeat {
-            fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
-        }
-        let start = match resumed {
-            Some(resumed) => resumed.position.clone(),
-            None => Position::of_epoch(self.epoch.unwrap_or(0), sources),
-        };
-        let step = self.step.unwrap_or(start.step);
-        let Some(ahead) = step.checked_sub(start.step) else {
-            fail!(
-                Settings,
-                "the state is at step {}, past step {step}: give an earlier one",
-                start.step
-            );
-        };
-        let epoch = start.window.epoch;
-        let is_near = start.is_plausible(sources, u32::MAX) && step < Position::MAX_COUNT;
-        let found = is_near.then(|| skip_steps(stream, reader, start, ahead, &|| true));
-        match found.transpose()? {
-            Some((start, _)) if start.is_plausible(sources, 1) => Ok((start, step)),
-            _ => fail!(Settings, "no run reaches step {step} of epoch {epoch}"),
-        }
-    }
-}
-
-fn read_state(file: &Path) -> Result<String> {
-    let failed = |cause: &dyn std::fmt::Display| {
-        error!(State, "{}: {cause}; save json.dumps(loader.state_dict()) there", file.display())
-    };
-    if file.metadata().is_ok_and(|file| file.len() > MAX_STATE_BYTES as u64) {
-        return Err(failed(&"it is too large to be a loader's state"));
-    }
-    let text = std::fs::read_to_string(file).map_err(|cause| failed(&cause))?;
-    Ok(without_bom(&text).to_owned())
 }
 
 fn show(
