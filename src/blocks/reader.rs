@@ -70,6 +70,12 @@ pub struct QueuedBlock {
     weight: u64,
 }
 
+impl QueuedBlock {
+    pub fn lane(&self) -> usize {
+        self.name.lane
+    }
+}
+
 /// The blocks that a source has in flight if it is the job's only one.
 pub fn blocks_ahead(corpus: &Corpus, source: usize) -> f64 {
     let (source, workers) = (&corpus.sources[source], corpus.workers());

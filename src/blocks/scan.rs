@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::block::Block;
 use super::corpus::Corpus;
-use super::reader::{End, SourceReader, blocks_ahead};
+use super::reader::{End, QueuedBlock, SourceReader, blocks_ahead};
 use crate::error::Result;
 use crate::order::Shuffle;
 use crate::sync::{Promise, Waiter};
@@ -13,6 +13,8 @@ use crate::sync::{Promise, Waiter};
 pub struct Scan<'a> {
     reader: SourceReader<'a>,
     current: Option<Arc<Promise<Block>>>,
+    /// The lane of the last block. Under a shuffle, lane 0 has the blocks that can be read alone.
+    pub lane: usize,
 }
 
 impl<'a> Scan<'a> {
@@ -40,13 +42,14 @@ impl<'a> Scan<'a> {
         let order = Shuffle { seed, epoch: 0, source: source as u64, pass: 0, has_short_epochs };
         let reader =
             SourceReader::new(corpus, source, order, start, end.map_or(End::Pass, End::Before))?;
-        Ok(Self { reader, current: None })
+        Ok(Self { reader, current: None, lane: 0 })
     }
 
     /// The next block, or the error with which it stops the job.
     pub fn next(&mut self, waiter: &dyn Waiter) -> Result<Option<&Block>> {
         self.reader.fill(blocks_ahead(self.reader.corpus, self.reader.source));
         self.reader.wait(waiter)?;
+        self.lane = self.reader.current().map_or(0, QueuedBlock::lane);
         self.current = self.reader.pop();
         self.reader.fill(0.0);
         let Some(block) = self.current.as_deref().and_then(Promise::get) else { return Ok(None) };

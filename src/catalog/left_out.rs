@@ -21,6 +21,12 @@ pub enum LeftOutBy {
 
 pub type LeftOutFiles = Vec<(PathBuf, LeftOutBy)>;
 
+impl serde::Serialize for LeftOutBy {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
 impl LeftOutBy {
     pub fn name(self) -> &'static str {
         match self {
@@ -31,6 +37,18 @@ impl LeftOutBy {
             Self::Card => "not-in-config",
             Self::Attempt => "spark-attempt",
             Self::Link => "link",
+        }
+    }
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Name => "Named like a notice, like metadata, or like something that is no text",
+            Self::Size => "Small beside the data",
+            Self::Format => "Of another kind than format asks for",
+            Self::Split => "Named for another split",
+            Self::Card => "Not in this configuration and split of the data set's card",
+            Self::Attempt => "Among Spark's attempts",
+            Self::Link => "Read under another path",
         }
     }
 

@@ -15,6 +15,7 @@ mod tokenizer;
 mod twins;
 
 pub use inputs::Inputs;
+pub use left_out::LeftOutBy;
 pub use listing::{Listing, common_folder};
 pub use tokenizer::{read_templates, read_tokenizer};
 pub use twins::{ending, same_data};

@@ -30,13 +30,15 @@ impl JobArguments {
         Ok(settings)
     }
 
-    /// Parses the job with a default `seq_len`, for a command that is useful before its user has
-    /// chosen one.
-    pub fn job_with_any_rows(self) -> Result<Job> {
-        let mut settings = self.settings()?;
-        settings.entry("seq_len").or_insert(USUAL_SEQ_LEN.into());
-        Job::parse(&settings, &job::working_folder())
+    pub fn has_file(&self) -> bool {
+        self.file.is_some()
     }
+}
+
+/// Parses a job with a default `seq_len`, for a command that is useful before its user has chosen one.
+pub fn job_with_any_rows(mut settings: Settings) -> Result<Job> {
+    settings.entry("seq_len").or_insert(USUAL_SEQ_LEN.into());
+    Job::parse(&settings, &job::working_folder())
 }
 
 impl clap::Args for JobArguments {

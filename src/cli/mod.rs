@@ -1,10 +1,13 @@
 //! The command line: one file for each command.
 
+mod decoding;
 mod demo;
 mod doctor;
+mod figures;
 mod inspect;
 mod job_arguments;
 mod output;
+mod page;
 mod prepare;
 mod preview;
 mod progress;

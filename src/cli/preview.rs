@@ -1,10 +1,14 @@
 //! `batchring preview`
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::json;
 
+use super::decoding::{Decoding, DecodingArguments};
 use super::job_arguments::JobArguments;
+use super::output::print;
+use super::page;
 use super::rows::{self, FIELDS, LEGEND, ShownRow};
 use super::run_arguments::{Run, RunArguments};
 use crate::batch::{Form, Header, expand};
@@ -29,7 +33,7 @@ const JSON_VERSION: u32 = 1;
 #[command(after_help = "\
 Examples:
   batchring preview 'data/*.jsonl' --tokenizer openai-community/gpt2
-  batchring preview job.toml --rows 16 --json
+  batchring preview job.toml --rows 16 --html rows.html
   batchring preview job.toml --step 4200 --rank 3 --world-size 8 --micro-batch-size 4
 
 Without --step or --state, --seq-len is 256 unless it is given.")]
@@ -40,6 +44,11 @@ pub struct PreviewArguments {
     /// Print one JSON object instead
     #[arg(long)]
     json: bool,
+    /// Write a page to this file instead, with the trained tokens in colour
+    #[arg(long, value_name = "FILE", value_parser = page::parse_path, conflicts_with = "json")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    decoding: DecodingArguments,
     /// Show a rank's batches of this step, with the file and line of every segment
     #[arg(long, value_name = "N")]
     step: Option<u64>,
@@ -56,7 +65,8 @@ struct ShownStep {
     read: Ledger,
 }
 
-pub fn run(PreviewArguments { rows, json, step, run, job }: PreviewArguments) -> Result<()> {
+pub fn run(arguments: PreviewArguments) -> Result<()> {
+    let PreviewArguments { rows, json, html, decoding, step, run, job } = arguments;
     let (mut settings, is_traced) = (job.settings()?, step.is_some() || run.state.is_some());
     // A default would show another stream than the run's, and look just as plausible.
     if !is_traced {
@@ -64,7 +74,9 @@ pub fn run(PreviewArguments { rows, json, step, run, job }: PreviewArguments) ->
     }
     let rows = rows.or((!is_traced).then_some(DEFAULT_ROWS));
     let Run { stream, reader, start, step } = run.open(&settings, rows, step)?;
-    let ShownStep { last, rows, read } = show(&stream, reader, start, step, is_traced)?;
+    let decoding = decoding.open(&stream.corpus)?;
+    let lookup = is_traced.then_some(Lookup::Always).or(html.is_some().then_some(Lookup::IfNear));
+    let ShownStep { last, rows, read } = show(&stream, reader, start, step, &decoding, lookup)?;
     let spellings: Vec<_> =
         if is_traced { Vec::new() } else { respellings(&stream)?.met().collect() };
 
@@ -74,26 +86,32 @@ pub fn run(PreviewArguments { rows, json, step, run, job }: PreviewArguments) ->
         if !spellings.is_empty() {
             output["spellings"] = json!(spellings);
         }
-        return super::output::print(&format!("{output}\n"));
+        return print(&format!("{output}\n"));
+    }
+    let warnings = stream.corpus.warnings();
+    if let Some(path) = html {
+        let with_stretches = |row: &ShownRow| {
+            let segments = row.segments.iter().map(|it| json!([it, it.stretches]));
+            json!({"micro_step": row.micro_step, "width": row.input_ids.len(), "padding": row.padding, "segments": Vec::from_iter(segments)})
+        };
+        let values = json!({
+            "command": "preview", "sources": stream.corpus.job.source_names(), "warnings": warnings,
+            "step": is_traced.then_some([last.epoch, last.step]), "has_text": decoding.has_text(),
+            "rows": Vec::from_iter(rows.iter().map(with_stretches)),
+        });
+        return page::write(&path, include_str!("page/preview.html"), values);
     }
     let rows = rows::render(&rows, true);
     if is_traced {
-        return super::output::print(&format!(
-            "epoch {}, step {}\n\n{rows}{LEGEND}\n",
-            last.epoch, last.step
-        ));
+        return print(&format!("epoch {}, step {}\n\n{rows}{LEGEND}\n", last.epoch, last.step));
     }
     let counts = json!(read);
     let counts = counts.as_object().into_iter().flatten().filter(|(_, count)| **count != 0);
     let counts: Vec<_> = counts.map(|(name, count)| format!("{name} {count}")).collect();
-    let warnings =
-        stream.corpus.warnings().into_iter().map(|it| format!("warning: {}", it.message));
+    let warnings = warnings.into_iter().map(|it| format!("warning: {}", it.message));
     let notes: String =
         rows::spellings(&spellings).into_iter().chain(warnings).map(|it| it + "\n").collect();
-    super::output::print(&format!(
-        "{rows}{LEGEND}\nRead for these rows: {}.\n{notes}",
-        counts.join(", ")
-    ))
+    print(&format!("{rows}{LEGEND}\nRead for these rows: {}.\n{notes}", counts.join(", ")))
 }
 
 /// The spellings that the records in the first blocks of the first source have.
@@ -114,7 +132,8 @@ fn show(
     reader: ReaderSettings,
     start: Position,
     step: u64,
-    is_traced: bool,
+    decoding: &Decoding,
+    lookup: Option<Lookup>,
 ) -> Result<ShownStep> {
     let (batch_tokens, epoch) = (
         u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len),
@@ -139,13 +158,13 @@ fn show(
         let mut words = vec![0u64; form.bytes(last.shape).div_ceil(8)];
         let payload: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         expand(batch, &form, payload);
-        let mut more = rows::rows(payload, last.shape, |ids| stream.corpus.tokenizer.decode(ids));
-        if is_traced {
+        let mut more = rows::rows(payload, last.shape, |ids| decoding.text(ids));
+        if let Some(lookup) = lookup {
             let describe = |(block, index): (&Block, usize)| {
                 let source = &stream.corpus.sources[block.source];
                 Ok(match block.stored_in(index) {
                     Some(_) => block.origin(index, source)?.to_string(),
-                    None => source.describe(block.locator(index), Lookup::Always),
+                    None => source.describe(block.locator(index), lookup),
                 })
             };
             let origins = batches.origins().map(describe).collect::<Result<Vec<_>>>()?;

@@ -2,8 +2,10 @@
 
 use std::fmt::Write;
 
+use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
+use super::output::has_colour;
 use crate::batch::{Field, Form, IGNORED_LABEL, Shape};
 use crate::ledger::Respelled;
 use crate::text::printable;
@@ -15,19 +17,21 @@ pub const FIELDS: [Field; 4] =
 pub const LEGEND: &str = "Attention stays inside a segment. Tokens in ‹ › are not trained on.";
 
 const LINE_CHARS: usize = 88;
+const TRAINED: Style = AnsiColor::Green.on_default();
+const UNTRAINED: Style = Style::new().dimmed();
 
 #[derive(Serialize)]
 pub struct ShownRow {
     #[serde(skip_serializing_if = "Option::is_none")]
-    micro_step: Option<u32>,
-    input_ids: Vec<i64>,
+    pub micro_step: Option<u32>,
+    pub input_ids: Vec<i64>,
     labels: Vec<i64>,
-    segments: Vec<ShownSegment>,
-    padding: usize,
+    pub segments: Vec<ShownSegment>,
+    pub padding: usize,
 }
 
 #[derive(Serialize)]
-struct ShownSegment {
+pub struct ShownSegment {
     start: usize,
     length: usize,
     trained: usize,
@@ -35,9 +39,16 @@ struct ShownSegment {
     /// The file and line of its record.
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<String>,
-    /// The text and the ids, with the untrained runs marked.
     #[serde(skip)]
-    marked: [String; 2],
+    pub stretches: Vec<Stretch>,
+}
+
+/// Neighbouring tokens of a segment that are all trained on, or of which none is.
+#[derive(Serialize)]
+pub struct Stretch {
+    is_trained: bool,
+    text: String,
+    ids: String,
 }
 
 /// The rows of a batch that are not filler. `payload` holds the arrays of [`FIELDS`].
@@ -86,8 +97,7 @@ fn segment(
     decode: impl Fn(&[i64]) -> String,
 ) -> ShownSegment {
     let text = decode(ids);
-    let (mut marked_text, mut marked_ids) = (String::new(), Vec::new());
-    let (mut done, mut text_done) = (0, 0);
+    let (mut stretches, mut done, mut text_done) = (Vec::new(), 0, 0);
     for run in labels.chunk_by(|a, b| (*a == IGNORED_LABEL) == (*b == IGNORED_LABEL)) {
         let run_ids = &ids[done..done + run.len()];
         done += run.len();
@@ -95,26 +105,20 @@ fn segment(
         let so_far = decode(&ids[..done]);
         let shared = text.bytes().zip(so_far.bytes()).take_while(|(a, b)| a == b).count();
         let text_end = text.floor_char_boundary(shared).max(text_done);
-        let (open, close) = if run[0] == IGNORED_LABEL { ("‹", "›") } else { ("", "") };
-        let numbers: Vec<_> = run_ids.iter().map(i64::to_string).collect();
-        marked_ids.push(format!("{open}{}{close}", numbers.join(" ")));
-        marked_text += &format!("{open}{}{close}", printable(&text[text_done..text_end]));
+        stretches.push(Stretch {
+            is_trained: run[0] != IGNORED_LABEL,
+            text: text[text_done..text_end].to_owned(),
+            ids: Vec::from_iter(run_ids.iter().map(i64::to_string)).join(" "),
+        });
         text_done = text_end;
     }
     let trained = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
-    ShownSegment {
-        start,
-        length: ids.len(),
-        trained,
-        text,
-        origin: None,
-        marked: [marked_text, marked_ids.join(" ")],
-    }
+    ShownSegment { start, length: ids.len(), trained, text, origin: None, stretches }
 }
 
 /// The rows as text for a terminal.
 pub fn render(rows: &[ShownRow], with_ids: bool) -> String {
-    let mut out = String::new();
+    let (mut out, has_colour) = (String::new(), has_colour());
     for (number, row) in rows.iter().enumerate() {
         let (width, trained) = (row.input_ids.len(), row.segments.iter().map(|s| s.trained));
         let (tokens, trained) = (width - row.padding, trained.sum::<usize>());
@@ -124,13 +128,13 @@ pub fn render(rows: &[ShownRow], with_ids: bool) -> String {
             "row {number}{batch}: {tokens} tokens, {trained} trained, {} padding",
             row.padding
         );
-        for ShownSegment { start, length, origin, marked: [text, ids], .. } in &row.segments {
+        for ShownSegment { start, length, origin, stretches, .. } in &row.segments {
             let origin =
                 origin.as_ref().map_or(String::new(), |at| format!(" from {}", printable(at)));
             let _ = writeln!(out, "  segment {start}..{}{origin}", start + length);
-            wrap(&mut out, "text", text);
+            wrap(&mut out, "text", marked(stretches, "", |it| printable(&it.text)), has_colour);
             if with_ids {
-                wrap(&mut out, "ids", ids);
+                wrap(&mut out, "ids", marked(stretches, " ", |it| it.ids.clone()), has_colour);
             }
         }
         if row.padding > 0 {
@@ -148,14 +152,43 @@ pub fn spellings(met: &[Respelled]) -> Vec<String> {
     title.into_iter().chain(met.iter().map(line)).collect()
 }
 
-/// Breaks after spaces where it can, and drops nothing.
-fn wrap(out: &mut String, mut title: &str, mut text: &str) {
-    while !text.is_empty() {
-        let end = match text.char_indices().nth(LINE_CHARS) {
-            Some((limit, _)) => text[..limit].rfind(' ').map_or(limit, |space| space + 1),
-            None => text.len(),
+/// The characters of what `show` makes of each stretch, with the style of each. The marks stay beside
+/// the colours, so that a copy of the text says as much.
+fn marked(
+    stretches: &[Stretch],
+    between: &str,
+    show: impl Fn(&Stretch) -> String,
+) -> Vec<(char, Style)> {
+    let mut chars = Vec::new();
+    for (at, stretch) in stretches.iter().enumerate() {
+        let before = if at == 0 { "" } else { between };
+        let (text, style) = match stretch.is_trained {
+            true => (format!("{before}{}", show(stretch)), TRAINED),
+            false => (format!("{before}‹{}›", show(stretch)), UNTRAINED),
         };
-        let _ = writeln!(out, "    {title:4} {}", &text[..end]);
-        (title, text) = ("", &text[end..]);
+        chars.extend(text.chars().map(|it| (it, style)));
+    }
+    chars
+}
+
+/// Breaks after spaces where it can, and drops nothing.
+fn wrap(out: &mut String, mut title: &str, text: Vec<(char, Style)>, has_colour: bool) {
+    let mut left = &text[..];
+    while !left.is_empty() {
+        let end = match left.len() > LINE_CHARS {
+            true => left[..LINE_CHARS]
+                .iter()
+                .rposition(|it| it.0 == ' ')
+                .map_or(LINE_CHARS, |at| at + 1),
+            false => left.len(),
+        };
+        let _ = write!(out, "    {title:4} ");
+        for alike in left[..end].chunk_by(|a, b| a.1 == b.1) {
+            let style = if has_colour { alike[0].1 } else { Style::new() };
+            let _ =
+                write!(out, "{style}{}{style:#}", String::from_iter(alike.iter().map(|it| it.0)));
+        }
+        out.push('\n');
+        (title, left) = ("", &left[end..]);
     }
 }

@@ -85,6 +85,49 @@ def test_a_sample_estimates_the_whole(tmp_path, name):
     assert sample["packings"][0]["steps"] == pytest.approx(whole["packings"][0]["steps"], rel=0.05)
 
 
+@pytest.mark.parametrize("kind", ["plain", "archives"])
+def test_the_range_of_a_sample_holds_the_truth_and_is_no_wider_than_it_must_be(tmp_path, kind):
+    """Each file has documents of its own length, and metadata of its own size."""
+    rng = np.random.default_rng(0)
+    for number in range(60 if kind == "plain" else 200):
+        length, notes = rng.integers(50, 400, 2)
+        count = (250_000 if kind == "plain" else 5000) // (length + notes)
+        text = rng.bytes(count * length).hex()
+        records = [{"text": text[n * length :][:length], "n": "-" * notes} for n in range(count)]
+        lines = "".join(json.dumps(it) + "\n" for it in records).encode()
+        name, data = (".jsonl", lines) if kind == "plain" else (".jsonl.gz", gz(lines))
+        save(tmp_path / f"{number}{name}", data)
+    whole = inspect(tmp_path)
+    flags = [tmp_path, "--sample=15%", "--shuffle-files=16"]
+    samples = [inspect(*flags, f"--seed={seed}") for seed in range(20)]
+    for figure in "documents", "tokens":
+        low, high = np.array([it["ranges"][figure] for it in samples]).T
+        error = np.std([it[figure] for it in samples])
+        assert np.sum((low <= whole[figure]) & (whole[figure] <= high)) >= 18
+        assert np.mean(high - low) < 10 * error
+    assert "ranges" not in whole and samples[0]["ranges"]["from_starts"] == (kind == "archives")
+    low, high = samples[0]["ranges"]["tokens"]
+    assert f"{low:,} to {high:,} tokens" in cli("inspect", *flags, "--tokenizer=builtin").stdout
+
+
+def test_a_few_huge_documents_do_not_throw_a_sample_off(tmp_path):
+    texts = [text * (3000 if n % 4000 == 0 else 1) for n, text in enumerate(["ab" * 90] * 12_000)]
+    data, tokens = save(tmp_path / "a.jsonl", jsonl(texts)), sum(len(it) + 1 for it in texts)
+    for seed in range(4):
+        sample = inspect(data, "--sample=10%", f"--seed={seed}")
+        assert sample["tokens"] == pytest.approx(tokens, rel=0.05)
+
+
+def test_a_warning_about_one_source_of_a_mixture_speaks_of_that_source(tmp_path):
+    save(tmp_path / "a.jsonl.gz", gz(jsonl(saving.prose(0, 300))))
+    save(tmp_path / "b.jsonl", jsonl(saving.prose(1, 3000)))
+    job = 'data = [{path = "a.jsonl.gz", weight = 1}, {path = "b.jsonl", weight = 1}]'
+    flags = [save(tmp_path / "job.toml", job.encode()), "--repeat", "--shuffle-tokens=999"]
+    warning = warnings_of(*flags)["poor-shuffle"]
+    assert "a.jsonl.gz is 100% of its source" in warning
+    assert warning in cli("preview", *flags, "--tokenizer=builtin").stdout
+
+
 def test_it_warns_of_one_long_run_and_not_of_the_cures(tmp_path):
     texts, small_window = saving.prose(0, 3000), "--shuffle-tokens=50000"
     archive = save(tmp_path / "a.jsonl.gz", gz(jsonl(texts)))

@@ -55,8 +55,10 @@ impl Source {
         let (share, tokens) =
             (bytes as f64 / all_bytes as f64, tokens.unwrap_or(all_bytes / BYTES_A_TOKEN));
         let windows = share * tokens as f64 / job.shuffle_tokens as f64;
+        let (whole, pass) =
+            if job.is_mixture() { ("its source", "pass") } else { ("the data", "epoch") };
         let poor_shuffle = format!(
-            "{run} is {:.0}% of the data and can only be read from its start, so every epoch goes \
+            "{run} is {:.0}% of {whole} and can only be read from its start, so every {pass} goes \
              through it in the same order over about {windows:.0} windows: {cure}",
             100.0 * share
         );

@@ -3,7 +3,8 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use crate::blocks::{BadRecord, Corpus, Scan};
+use super::ranges::{Ranges, Sampled};
+use crate::blocks::{BadRecord, Block, Corpus, Scan};
 use crate::cli::progress::Progress;
 use crate::error::Result;
 use crate::job::Job;
@@ -14,6 +15,7 @@ use crate::stream::Document;
 const BAD_RECORDS_SHOWN: usize = 5;
 
 /// What one reading of the data, or of a sample, has found.
+#[derive(Default)]
 pub struct Findings {
     /// Each document's length, in the order of the first epoch.
     pub lengths: Vec<u32>,
@@ -23,7 +25,10 @@ pub struct Findings {
     pub respellings: RespellingCounts,
     /// A block tells only its first bad record. These are the earliest of those.
     pub bad: Vec<BadRecord>,
+    /// The tokens that the job keeps and that get the loss, if no document is split.
+    pub trained_tokens: u64,
     pub share_read: f64,
+    pub ranges: Option<Ranges>,
 }
 
 impl Findings {
@@ -35,44 +40,51 @@ impl Findings {
         });
         (kept.sum::<u64>() as f64 / self.share_read).round() as u64
     }
+
+    /// Returns the block's counts.
+    fn add(&mut self, block: &Block, corpus: &Corpus) -> Counts {
+        let mut counts = Counts::of_records(&block.ledger);
+        for index in 0..block.document_count() {
+            let (len, first_target) = (block.document_len(index), block.first_target(index));
+            let first_target = first_target.filter(|_| corpus.has_examples);
+            self.lengths.push(len);
+            self.first_targets.extend(corpus.has_examples.then_some(first_target));
+            counts += Counts { documents: 1, tokens: len.into(), ..Counts::default() };
+
+            let kept =
+                Document { block: 0, index: 0, start: 0, len, first_target }.kept(&corpus.job);
+            let masked =
+                block.untrained(index, 1).map(|run| (run.start.max(1)..run.end.min(kept)).len());
+            self.trained_tokens += ((1..kept).len() - masked.sum::<usize>()) as u64;
+        }
+        self.counts += counts;
+        self.respellings += block.respellings;
+        self.bad.extend(block.first_bad.clone());
+        self.bad.sort_by_key(|record| record.locator);
+        self.bad.truncate(BAD_RECORDS_SHOWN);
+        counts
+    }
 }
 
 pub fn read(corpus: &Arc<Corpus>, source: usize, sample: f64) -> Result<Findings> {
     let all_bytes = corpus.sources[source].bytes();
     let enough = (all_bytes as f64 * sample).ceil() as u64;
-    let (mut scan, mut progress, mut bytes) =
-        (Scan::of_source(corpus, source), Progress::new(0, enough), 0);
-    let (mut lengths, mut counts, mut bad) = (Vec::new(), Counts::default(), Vec::new());
-    let (mut first_targets, mut respellings) = (Vec::new(), RespellingCounts::default());
+    let (mut scan, mut progress) = (Scan::of_source(corpus, source), Progress::new(0, enough));
+    let (mut findings, mut sampled, mut bytes) = (Findings::default(), Vec::new(), 0);
     while let Some(block) = scan.next(&|| true)? {
-        let before = lengths.len();
-        lengths.extend((0..block.document_count()).map(|index| block.document_len(index)));
-        if corpus.has_examples {
-            first_targets
-                .extend((0..block.document_count()).map(|index| block.first_target(index)));
+        let (counts, source_bytes) = (findings.add(block, corpus), block.source_bytes);
+        if sample < 1.0 {
+            sampled.push(Sampled::new(scan.lane, source_bytes, &counts));
         }
-        counts += Counts {
-            documents: block.document_count() as u64,
-            tokens: lengths[before..].iter().map(|&len| u64::from(len)).sum(),
-            ..Counts::of_records(&block.ledger)
-        };
-        respellings += block.respellings;
-        bad.extend(block.first_bad.clone());
-        bad.sort_by_key(|record| record.locator);
-        bad.truncate(BAD_RECORDS_SHOWN);
-
-        bytes += block.source_bytes;
-        progress.set(bytes, counts.tokens);
-        if (enough..all_bytes).contains(&bytes) && !lengths.is_empty() {
-            return Ok(Findings {
-                lengths,
-                first_targets,
-                counts,
-                respellings,
-                bad,
-                share_read: bytes as f64 / all_bytes as f64,
-            });
+        bytes += source_bytes;
+        progress.set(bytes, findings.counts.tokens);
+        // One block shows nothing of how the data varies.
+        if (enough..all_bytes).contains(&bytes) && !findings.lengths.is_empty() && sampled.len() > 1
+        {
+            let share_read = bytes as f64 / all_bytes as f64;
+            let ranges = Some(Ranges::of(sampled, share_read));
+            return Ok(Findings { share_read, ranges, ..findings });
         }
     }
-    Ok(Findings { lengths, first_targets, counts, respellings, bad, share_read: 1.0 })
+    Ok(Findings { share_read: 1.0, ..findings })
 }

@@ -102,7 +102,7 @@ impl Forecast {
 }
 
 impl PhaseShares {
-    fn tokens_of(&self, source: usize) -> u64 {
+    pub fn tokens_of(&self, source: usize) -> u64 {
         ((self.end - self.start) as f64 * self.shares[source]).round() as u64
     }
 }

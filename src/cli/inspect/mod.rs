@@ -2,13 +2,16 @@
 
 mod findings;
 mod forecast;
+mod page;
+mod ranges;
 mod render;
 mod report;
 mod warnings;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::job_arguments::JobArguments;
+use super::job_arguments::{JobArguments, job_with_any_rows};
 use super::output::print;
 use crate::blocks::Corpus;
 use crate::catalog::Inputs;
@@ -24,7 +27,7 @@ use report::Report;
 Examples:
   batchring inspect data --tokenizer openai-community/gpt2 --seq-len 4096 --global-batch-size 256
   batchring inspect job.toml --sample 0.01 --json
-  batchring inspect job.toml --sample 1% --tokens 2e12
+  batchring inspect job.toml --sample 1% --tokens 2e12 --html plan.html
 
 --seq-len is 2048 here unless it is given.")]
 pub struct InspectArguments {
@@ -40,6 +43,9 @@ pub struct InspectArguments {
     /// Print one JSON object instead
     #[arg(long)]
     json: bool,
+    /// Write a page with plots to this file instead
+    #[arg(long, value_name = "FILE", value_parser = super::page::parse_path, conflicts_with = "json")]
+    html: Option<PathBuf>,
     #[command(flatten)]
     job: JobArguments,
 }
@@ -57,7 +63,7 @@ fn parse_tokens(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(arguments: InspectArguments) -> Result<()> {
-    let asked = arguments.job.job_with_any_rows()?;
+    let asked = job_with_any_rows(arguments.job.settings()?)?;
     let shuffle = asked.shuffle || arguments.sample < 1.0;
     let lenient = Job { on_error: OnError::Skip, shuffle, ..asked.clone() };
     let mut as_one_source = lenient.clone();
@@ -65,18 +71,26 @@ pub fn run(arguments: InspectArguments) -> Result<()> {
         (entry.name, entry.weight) = (None, None);
     }
     let corpus = open(as_one_source)?;
+    let mixture = asked.is_mixture().then(|| open(lenient)).transpose()?;
 
     let files = corpus.sources[0].opened_files()?;
     let findings = findings::read(&corpus, 0, arguments.sample)?;
-    let forecast = arguments.tokens.map(|tokens| {
-        let pass_tokens = match asked.is_mixture() {
-            true => pass_tokens_of_each(lenient, arguments.sample),
-            false => Ok(vec![findings.pass_tokens(&asked)]),
-        };
-        pass_tokens.map(|pass_tokens| Forecast::new(&asked, &pass_tokens, tokens))
-    });
+    let forecast =
+        (arguments.tokens.is_some() || arguments.html.is_some()).then(|| -> Result<_> {
+            let pass_tokens = match &mixture {
+                Some(mixture) => pass_tokens_of_each(mixture, arguments.sample)?,
+                None => vec![findings.pass_tokens(&asked)],
+            };
+            let tokens =
+                arguments.tokens.or(asked.epoch_tokens).unwrap_or(pass_tokens.iter().sum());
+            Ok(Forecast::new(&asked, &pass_tokens, tokens.max(1)))
+        });
     let (forecast, step_rows) = (forecast.transpose()?, arguments.global_batch_size);
-    let report = Report::new(&asked, &corpus, files, findings, forecast, step_rows)?;
+    let mixture = mixture.as_deref();
+    let report = Report::new(&asked, &corpus, mixture, files, findings, forecast, step_rows)?;
+    if let Some(path) = &arguments.html {
+        return page::write(path, &asked, &report);
+    }
     match arguments.json {
         true => print(&format!("{}\n", serde_json::to_string(&report).expect("it is plain data"))),
         false => print(&render::render(&report)),
@@ -89,8 +103,7 @@ fn open(job: Job) -> Result<Arc<Corpus>> {
 }
 
 /// Each source is sampled by itself, as a sample of all files may miss a small one.
-fn pass_tokens_of_each(job: Job, sample: f64) -> Result<Vec<u64>> {
-    let corpus = open(job)?;
-    let of_source = |source| Ok(findings::read(&corpus, source, sample)?.pass_tokens(&corpus.job));
+fn pass_tokens_of_each(corpus: &Arc<Corpus>, sample: f64) -> Result<Vec<u64>> {
+    let of_source = |source| Ok(findings::read(corpus, source, sample)?.pass_tokens(&corpus.job));
     (0..corpus.sources.len()).map(of_source).collect()
 }

@@ -1,9 +1,11 @@
 //! The report as text for a terminal.
 
-use indicatif::{DecimalBytes, HumanCount};
+use indicatif::DecimalBytes;
 
 use super::forecast::Forecast;
+use super::ranges::Ranges;
 use super::report::{Lengths, Report};
+use crate::cli::figures::{count, percent};
 use crate::cli::rows;
 use crate::text::printable;
 
@@ -25,10 +27,6 @@ pub fn render(report: &Report) -> String {
     sections.iter().map(|lines| lines.join("\n") + "\n").collect::<Vec<_>>().join("\n")
 }
 
-fn count(count: u64) -> String {
-    HumanCount(count).to_string()
-}
-
 fn files(report: &Report) -> Vec<String> {
     let bytes = DecimalBytes(report.files.iter().map(|file| file.bytes).sum());
     let taken = report
@@ -40,7 +38,7 @@ fn files(report: &Report) -> Vec<String> {
     if !report.files_passed_over.is_empty() {
         let title = format!("Files passed over: {}", count(report.files_passed_over.len() as u64));
         let files = report.files_passed_over.iter().zip(&report.passed_over_as);
-        lines.extend(listed(title, files.map(|(path, rule)| format!("{path} ({rule})"))));
+        lines.extend(listed(title, files.map(|(path, rule)| format!("{path} ({})", rule.name()))));
     }
     lines
 }
@@ -51,15 +49,16 @@ fn listed(title: String, items: impl ExactSizeIterator<Item = String>) -> Vec<St
     std::iter::once(title).chain(shown).chain(more).collect()
 }
 
-fn totals(Report { counts, share_read, .. }: &Report) -> Vec<String> {
+fn totals(report: &Report) -> Vec<String> {
+    let counts = &report.counts;
     let totals = [
         ("documents", counts.documents),
         ("tokens", counts.tokens),
+        ("trained tokens", report.trained_tokens),
         ("empty documents", counts.empty_documents),
         ("bad records", counts.bad_records),
         ("repaired records", counts.repaired_records),
     ];
-    let sample = format!("Estimated from {:.2}% of the bytes.", 100.0 * share_read);
     let left_out = [
         ("filtered records", counts.filtered_records),
         ("held-out records", counts.held_out_records),
@@ -67,7 +66,21 @@ fn totals(Report { counts, share_read, .. }: &Report) -> Vec<String> {
     ];
     let totals = totals.into_iter().chain(left_out.into_iter().filter(|(_, total)| *total > 0));
     let table = table(totals.map(|(name, total)| [name.to_owned(), count(total)]).collect());
-    (*share_read < 1.0).then_some(sample).into_iter().chain(table).collect()
+    [estimate(report), table].concat()
+}
+
+/// Sentences that say how sure a sample's figures are.
+pub fn estimate(Report { share_read, ranges, .. }: &Report) -> Vec<String> {
+    let Some(Ranges { documents, tokens, from_starts }) = ranges else { return Vec::new() };
+    let [documents, tokens] = [documents, tokens].map(|range| range.map(count).join(" to "));
+    let mut lines = vec![
+        format!("Estimated from {:.2}% of the bytes.", 100.0 * share_read),
+        format!("Most likely there are {documents} documents and {tokens} tokens."),
+    ];
+    let caveat =
+        "Some files can only be read from their starts, and this assumes that they go on alike.";
+    lines.extend(from_starts.then(|| caveat.into()));
+    lines
 }
 
 fn histogram(
@@ -118,12 +131,6 @@ fn phases(Forecast { tokens, phases, sources }: &Forecast) -> Vec<String> {
         format!("  from {}: {}", count(phase.start), Vec::from_iter(shares).join(", "))
     });
     std::iter::once(format!("A run of {} tokens:", count(*tokens))).chain(lines).collect()
-}
-
-/// A share with enough digits that a small one does not look like none.
-fn percent(share: f64) -> String {
-    let decimals = (-(100.0 * share).log10().floor()).max(1.0) as usize;
-    format!("{:.decimals$}%", 100.0 * share)
 }
 
 fn source_uses(forecast: &Forecast) -> Vec<String> {

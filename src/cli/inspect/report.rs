@@ -6,8 +6,10 @@ use serde::Serialize;
 
 use super::findings::Findings;
 use super::forecast::Forecast;
+use super::ranges::Ranges;
 use super::warnings::warnings;
 use crate::blocks::{BadRecord, Corpus, FileSummary, Warning};
+use crate::catalog::LeftOutBy;
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
 use crate::ledger::{Counts, Ledger, Respelled};
@@ -23,10 +25,13 @@ pub struct Report {
     pub files: Vec<File>,
     pub files_passed_over: Vec<String>,
     /// The rule that leaves out each of those.
-    pub passed_over_as: Vec<&'static str>,
+    pub passed_over_as: Vec<LeftOutBy>,
     pub share_read: f64,
     #[serde(flatten)]
     pub counts: Counts,
+    pub trained_tokens: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranges: Option<Ranges>,
     pub spellings: Vec<Respelled>,
     pub lengths: Option<Lengths>,
     pub histogram: Vec<Bin>,
@@ -83,14 +88,23 @@ impl Report {
     pub fn new(
         job: &Job,
         corpus: &Corpus,
+        mixture: Option<&Corpus>,
         files: Vec<FileSummary>,
         findings: Findings,
         forecast: Option<Forecast>,
         global_batch_size: u64,
     ) -> Result<Self> {
         let source = &corpus.sources[0];
-        let Findings { mut lengths, first_targets, mut counts, respellings, bad, share_read } =
-            findings;
+        let Findings {
+            mut lengths,
+            first_targets,
+            mut counts,
+            respellings,
+            bad,
+            trained_tokens,
+            share_read,
+            ranges,
+        } = findings;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
         let packings = [Packing::BestFit, Packing::Concat, Packing::Pad, Packing::Crop];
         let unplanned = Unplanned { lengths: &lengths, first_targets: &first_targets };
@@ -110,9 +124,11 @@ impl Report {
             version: JSON_VERSION,
             files: files.collect(),
             files_passed_over: passed_over.collect(),
-            passed_over_as: source.listing.passed_over.iter().map(|it| it.1.name()).collect(),
+            passed_over_as: source.listing.passed_over.iter().map(|it| it.1).collect(),
             share_read,
             counts,
+            trained_tokens: scale(trained_tokens),
+            ranges,
             spellings: spellings.collect(),
             lengths: summarize(&lengths),
             histogram: histogram(&lengths, scale),
@@ -120,7 +136,7 @@ impl Report {
             global_batch_size,
             packings: packings.into_iter().collect::<Result<_>>()?,
             bad_record_messages: bad.iter().map(example).collect(),
-            warnings: warnings(job, corpus, &counts, forecast.as_ref()),
+            warnings: warnings(job, corpus, mixture, &counts, forecast.as_ref()),
             forecast,
         })
     }

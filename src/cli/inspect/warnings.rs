@@ -5,9 +5,11 @@ use crate::blocks::{Corpus, Warning};
 use crate::job::{Job, OnError};
 use crate::ledger::Counts;
 
+/// `corpus` has all files as one source, and `mixture` has them as a loader does, if that differs.
 pub fn warnings(
     job: &Job,
     corpus: &Corpus,
+    mixture: Option<&Corpus>,
     counts: &Counts,
     forecast: Option<&Forecast>,
 ) -> Vec<Warning> {
@@ -22,7 +24,12 @@ pub fn warnings(
     }
     warnings.extend(corpus.tokenizer_warnings());
     warnings.extend(corpus.record_warnings.iter().cloned());
-    warnings.extend(corpus.sources[0].warnings(job, Some(counts.tokens)));
+    match mixture {
+        Some(it) => {
+            warnings.extend(it.sources.iter().flat_map(|source| source.warnings(job, None)))
+        }
+        None => warnings.extend(corpus.sources[0].warnings(job, Some(counts.tokens))),
+    }
     if let Some(forecast) = forecast {
         warnings.extend(forecast.warnings(job));
     } else if job.cycles_sources() || job.has_limits() {

@@ -14,7 +14,7 @@ use std::sync::mpsc::sync_channel;
 
 use indicatif::HumanCount;
 
-use super::job_arguments::JobArguments;
+use super::job_arguments::{JobArguments, job_with_any_rows};
 use super::output::print;
 use super::progress::Progress;
 use crate::blocks::{Corpus, Naming, Scan};
@@ -76,7 +76,7 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
         opens_every_file: true,
         names_lines: true,
         names_documents: true,
-        ..job.job_with_any_rows()?
+        ..job_with_any_rows(job.settings()?)?
     };
     if job.version() != StreamVersion::NEWEST {
         fail!(Settings, "stream_version 1 only resumes saved runs: leave it out");

@@ -29,7 +29,8 @@ pub fn read(file: &Object, range: Range<u64>, chunk: &mut Chunk) -> Result<()> {
 
     chunk.entries.clear();
     chunk.lines.clear();
-    chunk.stored_bytes = range.end.min(size) - range.start;
+    // A long line counts whole in the block where it starts, or a sample would misjudge its share.
+    chunk.stored_bytes = (end - start) as u64;
     while start < end {
         let len = memchr(b'\n', &chunk.bytes[start..end]).unwrap_or(end - start);
         let line = (len <= MAX_RECORD_BYTES).then_some(start..start + len);
