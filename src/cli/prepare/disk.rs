@@ -1,4 +1,4 @@
-//! Files of JSON that are written whole or not at all.
+//! Small files that are written whole or not at all.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -30,16 +30,22 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     }
 }
 
-/// Writes `path` whole or not at all, by way of `draft`.
 pub fn replace_json(path: &Path, draft: &Path, value: &impl Serialize) -> Result<()> {
-    write_json(draft, value)?;
+    write_json(draft, value).and_then(|()| put_in_place(draft, path))
+}
+
+/// Makes `path` whole or not at all, from a `draft` that has been written.
+pub fn put_in_place(draft: &Path, path: &Path) -> Result<()> {
     fs::rename(draft, path).map_err(cannot_write(path))?;
     sync_folder(path.parent().expect("it is in a folder"));
     Ok(())
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value).expect("it is plain data") + "\n";
+    write(path, &(serde_json::to_string_pretty(value).expect("it is plain data") + "\n"))
+}
+
+pub fn write(path: &Path, text: &str) -> Result<()> {
     let write = |mut file: File| file.write_all(text.as_bytes()).and_then(|()| file.sync_data());
     File::create(path).and_then(write).map_err(cannot_write(path))
 }

@@ -61,21 +61,36 @@ impl Agreement {
     }
 }
 
+/// What is in a folder and not hidden. The folder is made if need be.
+pub fn contents(out: &Path) -> Result<Vec<PathBuf>> {
+    let entries =
+        fs::create_dir_all(out).and_then(|()| fs::read_dir(out)).map_err(cannot_write(out))?;
+    let is_data = |name: &[u8]| !name.starts_with(b".") && name != b"lost+found";
+    let entries = entries.flatten().filter(|entry| is_data(entry.file_name().as_encoded_bytes()));
+    Ok(entries.map(|entry| entry.path()).collect())
+}
+
+pub fn has_other_files(out: &Path) -> Error {
+    error!(Settings, "{} has other files in it: give --out a new folder", out.display())
+}
+
 impl Folder {
+    /// Whether `out` is a prepared folder, finished or not.
+    pub fn is_at(out: &Path) -> bool {
+        out.join(WORK_FOLDER).join(AGREEMENT_NAME).exists() || out.join(MANIFEST_NAME).exists()
+    }
+
     pub fn open(out: &Path, agreement: Agreement, shard: u32) -> Result<Opened> {
         let (work, reading) = (out.join(WORK_FOLDER), Release::NEWEST);
         let folder = Self { out: out.to_owned(), work, agreement, shard, reading };
-        fs::create_dir_all(out).map_err(cannot_write(out))?;
         // The files are listed first, because another shard may write the manifest at any time.
-        let mut names = fs::read_dir(out).map_err(cannot_write(out))?.flatten();
-        let is_data = |name: &[u8]| !name.starts_with(b".") && name != b"lost+found";
-        let is_used = names.any(|entry| is_data(entry.file_name().as_encoded_bytes()));
-        let is_foreign = is_used && !folder.work.exists();
+        let contents = contents(out)?;
+        let is_foreign = contents.iter().any(|path| path.is_dir() || !folder.work.exists());
         if let Some(manifest) = folder.finished()? {
             return Ok(Opened::Finished(manifest.into()));
         }
         if is_foreign {
-            fail!(Settings, "{} has other files in it: give --out a new folder", out.display());
+            return Err(has_other_files(out));
         }
         Ok(Opened::Unfinished(Self { reading: folder.agree()?, ..folder }))
     }
@@ -85,8 +100,8 @@ impl Folder {
     }
 
     /// Completes the folder if every shard is done, and gives the counts of all.
-    pub fn finish(&self, corpus: &Corpus) -> Result<Option<Counts>> {
-        let outcome = self.publish(corpus);
+    pub fn finish(&self, corpus: &Corpus, may_be_empty: bool) -> Result<Option<Counts>> {
+        let outcome = self.publish(corpus, may_be_empty);
         // If two shards end together, one may fail because the other has removed the work folder.
         self.finished()?.map_or(outcome.map(|()| None), |manifest| Ok(Some(manifest.counts)))
     }
@@ -158,7 +173,7 @@ impl Folder {
         }
     }
 
-    fn publish(&self, corpus: &Corpus) -> Result<()> {
+    fn publish(&self, corpus: &Corpus, may_be_empty: bool) -> Result<()> {
         let (mut counts, mut files) = (Counts::default(), Vec::new());
         for shard in 0..self.agreement.shards {
             let part = self.part_files(shard);
@@ -166,7 +181,7 @@ impl Folder {
             counts += done.counts;
             files.extend(part.results(&done));
         }
-        if counts.documents == 0 {
+        if counts.documents == 0 && !may_be_empty {
             self.discard();
             let input = corpus.sources[0].name();
             if let Some(cause) = counts.left_out_cause() {

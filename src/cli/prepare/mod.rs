@@ -2,8 +2,10 @@
 
 mod disk;
 mod folder;
+mod job_file;
 mod lines;
 mod misreading;
+mod outputs;
 mod part;
 
 use std::io::Write;
@@ -27,6 +29,7 @@ use crate::record::Release;
 use crate::storage::Storage;
 use crate::text::{digest, printable};
 use folder::{Agreement, Folder, Opened};
+use outputs::{Output, Outputs};
 use part::{Checkpoint, PartWriter};
 
 const MAX_SHARDS: u32 = 100_000;
@@ -41,7 +44,8 @@ Examples:
   batchring prepare 'data/*.jsonl.zst' --tokenizer openai-community/gpt2 --out prepared
   batchring prepare job.toml --out prepared --shard $SLURM_ARRAY_TASK_ID/64
 
-After an interruption, the same command continues. Settings that shape rows play no part here.")]
+Of a job file, each source and its hold-out get a folder, and DIR/job.toml reads them as that job.
+After an interruption, the same command continues.")]
 pub struct Arguments {
     /// The folder to write: new, empty, or one that this command has begun
     #[arg(long, value_name = "DIR")]
@@ -70,24 +74,32 @@ fn parse_shard(text: &str) -> Result<ShardNumber> {
 }
 
 pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
-    let ShardNumber { index: shard, count: shards } = shard;
-    let job = Job {
-        shuffle: false,
-        opens_every_file: true,
-        names_lines: true,
-        names_documents: true,
-        ..job_with_any_rows(job.settings()?)?
-    };
+    let (has_job_file, settings) = (job.has_file(), job.settings()?);
+    let job = Job { shuffle: false, ..job_with_any_rows(settings.clone())? };
     if job.version() != StreamVersion::NEWEST {
         fail!(Settings, "stream_version 1 only resumes saved runs: leave it out");
     }
-    if job.is_mixture() {
-        fail!(
-            Settings,
-            "prepare each weighted source into a folder of its own, and mix the folders"
-        );
-    }
     refuse_output_among_input(&job, &out)?;
+    if !has_job_file {
+        return prepare(&Output { folder: out, job, is_held_out: false }, shard);
+    }
+    let outputs = Outputs::of(&job, &out)?;
+    let text = job_file::text(&settings, &job, &outputs.source_folders)?;
+    outputs.begin(job)?;
+    outputs.all.iter().try_for_each(|output| prepare(output, shard))?;
+    if outputs.are_finished()? {
+        let path = job_file::write(&out, &text, shard.index)?;
+        outputs.end();
+        print(&format!("The job that reads it is {}\n", printable(&path.display().to_string())))?;
+    }
+    Ok(())
+}
+
+/// Does one shard's part of one folder.
+fn prepare(Output { folder: out, job, is_held_out }: &Output, shard: ShardNumber) -> Result<()> {
+    let ShardNumber { index: shard, count: shards } = shard;
+    let job =
+        Job { opens_every_file: true, names_lines: true, names_documents: true, ..job.clone() };
     let inputs = Inputs::find(&job, &Storage::default())?;
     let corpus = Corpus::open(job, &inputs)?;
     // The warning about slow resumes would only advise running this command.
@@ -96,16 +108,16 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     }
     let shown = printable(&out.display().to_string());
 
-    let folder = match Folder::open(&out, Agreement::new(input_digest(&corpus), shards), shard)? {
+    let folder = match Folder::open(out, Agreement::new(input_digest(&corpus), shards), shard)? {
         Opened::Finished(manifest) => {
-            misreading::refuse(&out, &manifest, &corpus.job, &inputs)?;
+            misreading::refuse(out, &manifest, &corpus.job, &inputs)?;
             let counts = manifest.counts;
             return print(&format!("{shown} is already prepared: {}\n", describe(counts)));
         }
         Opened::Unfinished(folder) => folder,
     };
     let counts = write_shard(&corpus, &folder, shard, shards)?;
-    match folder.finish(&corpus)? {
+    match folder.finish(&corpus, *is_held_out)? {
         Some(counts) => print(&format!("Prepared {shown}: {}\n", describe(counts))),
         None => print(&format!(
             "Shard {shard}/{shards} is done: {}\n{shown} can be read once all shards are.\n",

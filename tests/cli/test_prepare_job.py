@@ -1,0 +1,126 @@
+"""`batchring prepare job.toml`, and looking at what it wrote."""
+
+import json
+import shutil
+
+import pytest
+import saving
+import support
+from saving import jsonl, save
+from support import cli
+
+import batchring
+
+MIXTURE = """
+tokenizer = "builtin"
+seq_len = 64
+epoch_tokens = 30_000
+packing = "pad"
+shuffle = false
+seed = 5
+text_key = "body"
+
+[[data]]
+path = "web.jsonl"
+weight = [[0, 3], [1e4, 1]]
+holdout = 0.2
+where = "body[0] != '7'"
+
+[[data]]
+name = "../Test/*"
+path = "code"
+weight = 1
+text_key = "text"
+"""
+
+
+def write_bodies(path, count):
+    support.write_jsonl(path, [f"{n} of {path.stem}" for n in range(count)], key="body")
+
+
+@pytest.fixture
+def job_file(tmp_path):
+    write_bodies(tmp_path / "web.jsonl", 500)
+    for split in "train", "validation", "test":
+        save(tmp_path / f"code/{split}.jsonl", jsonl(f"{n} for {split}" for n in range(50)))
+    return save(tmp_path / "job.toml", MIXTURE.encode())
+
+
+def run_of(job_file, **settings):
+    fields = [*support.ALL_FIELDS, "source_ids"]
+    with batchring.Loader.from_job(job_file, micro_batch_size=64, fields=fields, **settings) as it:
+        return [support.digest(batch) for batch in it], [s["name"] for s in it.stats()["sources"]]
+
+
+def folders_in(out):
+    return {str(it.parent.relative_to(out)) for it in out.rglob("batchring.json")}
+
+
+def test_a_prepared_mixture_gives_the_rows_of_the_raw_one_on_both_sides(tmp_path, job_file):
+    out = tmp_path / "out"
+    assert "job.toml" not in cli("prepare", job_file, "--out", out, "--shard=1/2").stdout
+    assert "not finished" in saving.error_of(out, tokenizer=None)
+    assert f"{out}/job.toml" in cli("prepare", job_file, "--out", out, "--shard=0/2").stdout
+    sides = {f"{it}/{side}" for it in ("web-jsonl", "Test") for side in ("train", "validation")}
+    assert folders_in(out) == sides and not list(out.rglob(".*"))
+
+    moved = out.rename(tmp_path / "moved")
+    for split in {}, {"split": "validation"}:
+        assert run_of(moved / "job.toml", **split) == run_of(job_file, **split)
+
+
+def test_a_source_is_added_and_no_job_file_is_replaced(tmp_path, job_file):
+    out, written = tmp_path / "out", tmp_path / "out/job.toml"
+    cli("prepare", job_file, "--out", out)
+    first = written.read_text()
+    assert cli("prepare", job_file, "--out", out).stdout.count("already prepared") == 4
+
+    # This source is too small to have a document on the other side.
+    write_bodies(tmp_path / "tiny.jsonl", 1)
+    job_file.write_text(MIXTURE + '[[data]]\npath = "tiny.jsonl"\nweight = 0.1\nholdout = 1e-9\n')
+    done = cli("prepare", job_file, "--out", out, status=2)
+    assert done.stdout.count("already prepared") == 4 and "remove or rename it" in done.stderr
+    assert written.read_text() == first
+    written.unlink()
+    cli("prepare", job_file, "--out", out)
+    assert run_of(written) == run_of(job_file)
+
+
+def test_one_source_is_one_folder_or_its_two_splits(tmp_path, job_file):
+    job_file.write_text('data = "web.jsonl"\ntext_key = "body"\nseq_len = 32\nshuffle = false')
+    for name, settings, folders in [
+        ("plain", {}, {"."}),
+        ("both", {"holdout": 0.5}, {"train", "validation"}),
+        ("one", {"holdout": 0.5, "split": "validation"}, {"."}),
+    ]:
+        settings["tokenizer"] = "builtin"
+        flags = [f"--{key}={value}" for key, value in settings.items()]
+        cli("prepare", job_file, *flags, "--out", tmp_path / name)
+        assert folders_in(tmp_path / name) == folders
+        assert run_of(tmp_path / name / "job.toml") == run_of(job_file, **settings)
+
+
+def test_a_mistake_is_found_before_anything_is_written(tmp_path, job_file):
+    notes = save(tmp_path / "out/notes.txt", b"mine")
+    assert "has other files" in cli("prepare", job_file, "--out", notes.parent, status=2).stderr
+    job_file.write_text(MIXTURE + '[[data]]\npath = "none.jsonl"\nweight = 1\n')
+    assert "none.jsonl" in cli("prepare", job_file, "--out", tmp_path / "new", status=1).stderr
+    assert list(notes.parent.iterdir()) == [notes] and not (tmp_path / "new").exists()
+
+
+def test_a_preview_of_a_prepared_folder_has_the_text(tmp_path, numbers):
+    tokenizer = shutil.copytree(numbers, tmp_path / "tokenizer")
+    data, out = save(tmp_path / "a.jsonl", jsonl(["5 6 7", "8 9"])), tmp_path / "out"
+    cli("prepare", data, "--tokenizer", tokenizer, "--out", out)
+
+    def texts(*arguments):
+        done = cli("preview", *arguments, "--shuffle=false", "--json")
+        return [it["text"] for it in json.loads(done.stdout)["rows"][0]["segments"]], done.stderr
+
+    expected = texts(data, "--tokenizer", tokenizer)
+    assert texts(out) == expected and "5 6 7" in expected[0][0]
+    moved = tokenizer.rename(tmp_path / "moved")
+    shown, warning = texts(out)
+    assert shown == ["", ""] and "give --decode-with" in warning
+    assert texts(out, "--decode-with", moved) == expected
+    assert "not those that made" in cli("preview", out, "--decode-with=builtin", status=2).stderr
