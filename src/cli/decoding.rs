@@ -15,13 +15,13 @@ pub struct DecodingArguments {
 }
 
 /// A tokenizer that is only for reading stays out of the job, whose fingerprint it would change.
-pub struct Decoding<'a> {
+pub struct TextDecoder<'a> {
     of_job: &'a Tokenizer,
     other: Option<Tokenizer>,
 }
 
 impl DecodingArguments {
-    pub fn open(self, corpus: &Corpus) -> Result<Decoding<'_>> {
+    pub fn open(self, corpus: &Corpus) -> Result<TextDecoder<'_>> {
         let of_job = &corpus.tokenizer;
         let other = match (self.decode_with, of_job.vocabulary()) {
             (Some(name), _) => Some(load(&name, corpus)?),
@@ -32,7 +32,7 @@ impl DecodingArguments {
                 .ok(),
             _ => None,
         };
-        Ok(Decoding { of_job, other })
+        Ok(TextDecoder { of_job, other })
     }
 }
 
@@ -51,7 +51,7 @@ fn load(name: &str, corpus: &Corpus) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-impl Decoding<'_> {
+impl TextDecoder<'_> {
     pub fn has_text(&self) -> bool {
         self.tokenizer().has_engine()
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::decoding::{Decoding, DecodingArguments};
+use super::decoding::{DecodingArguments, TextDecoder};
 use super::job_arguments::JobArguments;
 use super::output::print;
 use super::page;
 use super::rows::{self, FIELDS, LEGEND, ShownRow};
-use super::run_arguments::{Run, RunArguments};
+use super::run_arguments::{OpenedRun, RunArguments};
 use crate::batch::{Form, Header, expand};
 use crate::blocks::{Block, Scan};
 use crate::error::{Result, fail};
@@ -73,7 +73,7 @@ pub fn run(arguments: PreviewArguments) -> Result<()> {
         settings.entry("seq_len").or_insert(DEFAULT_SEQ_LEN.into());
     }
     let rows = rows.or((!is_traced).then_some(DEFAULT_ROWS));
-    let Run { stream, reader, start, step } = run.open(&settings, rows, step)?;
+    let OpenedRun { stream, reader, start, step } = run.open(&settings, rows, step)?;
     let decoding = decoding.open(&stream.corpus)?;
     let lookup = is_traced.then_some(Lookup::Always).or(html.is_some().then_some(Lookup::IfNear));
     let ShownStep { last, rows, read } = show(&stream, reader, start, step, &decoding, lookup)?;
@@ -90,14 +90,14 @@ pub fn run(arguments: PreviewArguments) -> Result<()> {
     }
     let warnings = stream.corpus.warnings();
     if let Some(path) = html {
-        let with_stretches = |row: &ShownRow| {
-            let segments = row.segments.iter().map(|it| json!([it, it.stretches]));
+        let with_spans = |row: &ShownRow| {
+            let segments = row.segments.iter().map(|it| json!([it, it.spans]));
             json!({"micro_step": row.micro_step, "width": row.input_ids.len(), "padding": row.padding, "segments": Vec::from_iter(segments)})
         };
         let values = json!({
             "command": "preview", "sources": stream.corpus.job.source_names(), "warnings": warnings,
             "step": is_traced.then_some([last.epoch, last.step]), "has_text": decoding.has_text(),
-            "rows": Vec::from_iter(rows.iter().map(with_stretches)),
+            "rows": Vec::from_iter(rows.iter().map(with_spans)),
         });
         return page::write(&path, include_str!("page/preview.html"), values);
     }
@@ -132,7 +132,7 @@ fn show(
     reader: ReaderSettings,
     start: Position,
     step: u64,
-    decoding: &Decoding,
+    decoding: &TextDecoder,
     lookup: Option<Lookup>,
 ) -> Result<ShownStep> {
     let (batch_tokens, epoch) = (

@@ -40,12 +40,12 @@ pub struct ShownSegment {
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<String>,
     #[serde(skip)]
-    pub stretches: Vec<Stretch>,
+    pub spans: Vec<ShownSpan>,
 }
 
 /// Neighbouring tokens of a segment that are all trained on, or of which none is.
 #[derive(Serialize)]
-pub struct Stretch {
+pub struct ShownSpan {
     is_trained: bool,
     text: String,
     ids: String,
@@ -97,7 +97,7 @@ fn segment(
     decode: impl Fn(&[i64]) -> String,
 ) -> ShownSegment {
     let text = decode(ids);
-    let (mut stretches, mut done, mut text_done) = (Vec::new(), 0, 0);
+    let (mut spans, mut done, mut text_done) = (Vec::new(), 0, 0);
     for run in labels.chunk_by(|a, b| (*a == IGNORED_LABEL) == (*b == IGNORED_LABEL)) {
         let run_ids = &ids[done..done + run.len()];
         done += run.len();
@@ -105,7 +105,7 @@ fn segment(
         let so_far = decode(&ids[..done]);
         let shared = text.bytes().zip(so_far.bytes()).take_while(|(a, b)| a == b).count();
         let text_end = text.floor_char_boundary(shared).max(text_done);
-        stretches.push(Stretch {
+        spans.push(ShownSpan {
             is_trained: run[0] != IGNORED_LABEL,
             text: text[text_done..text_end].to_owned(),
             ids: Vec::from_iter(run_ids.iter().map(i64::to_string)).join(" "),
@@ -113,7 +113,7 @@ fn segment(
         text_done = text_end;
     }
     let trained = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
-    ShownSegment { start, length: ids.len(), trained, text, origin: None, stretches }
+    ShownSegment { start, length: ids.len(), trained, text, origin: None, spans }
 }
 
 /// The rows as text for a terminal.
@@ -128,13 +128,13 @@ pub fn render(rows: &[ShownRow], with_ids: bool) -> String {
             "row {number}{batch}: {tokens} tokens, {trained} trained, {} padding",
             row.padding
         );
-        for ShownSegment { start, length, origin, stretches, .. } in &row.segments {
+        for ShownSegment { start, length, origin, spans, .. } in &row.segments {
             let origin =
                 origin.as_ref().map_or(String::new(), |at| format!(" from {}", printable(at)));
             let _ = writeln!(out, "  segment {start}..{}{origin}", start + length);
-            wrap(&mut out, "text", marked(stretches, "", |it| printable(&it.text)), has_colour);
+            wrap(&mut out, "text", marked(spans, "", |it| printable(&it.text)), has_colour);
             if with_ids {
-                wrap(&mut out, "ids", marked(stretches, " ", |it| it.ids.clone()), has_colour);
+                wrap(&mut out, "ids", marked(spans, " ", |it| it.ids.clone()), has_colour);
             }
         }
         if row.padding > 0 {
@@ -152,19 +152,19 @@ pub fn spellings(met: &[Respelled]) -> Vec<String> {
     title.into_iter().chain(met.iter().map(line)).collect()
 }
 
-/// The characters of what `show` makes of each stretch, with the style of each. The marks stay beside
+/// The characters of what `show` makes of each span, with the style of each. The marks stay beside
 /// the colours, so that a copy of the text says as much.
 fn marked(
-    stretches: &[Stretch],
+    spans: &[ShownSpan],
     between: &str,
-    show: impl Fn(&Stretch) -> String,
+    show: impl Fn(&ShownSpan) -> String,
 ) -> Vec<(char, Style)> {
     let mut chars = Vec::new();
-    for (at, stretch) in stretches.iter().enumerate() {
+    for (at, span) in spans.iter().enumerate() {
         let before = if at == 0 { "" } else { between };
-        let (text, style) = match stretch.is_trained {
-            true => (format!("{before}{}", show(stretch)), TRAINED),
-            false => (format!("{before}‹{}›", show(stretch)), UNTRAINED),
+        let (text, style) = match span.is_trained {
+            true => (format!("{before}{}", show(span)), TRAINED),
+            false => (format!("{before}‹{}›", show(span)), UNTRAINED),
         };
         chars.extend(text.chars().map(|it| (it, style)));
     }

@@ -38,7 +38,7 @@ pub struct RunArguments {
     balance: Option<bool>,
 }
 
-pub struct Run {
+pub struct OpenedRun {
     pub stream: Arc<Stream>,
     pub reader: ReaderSettings,
     /// The position of `step`, or of its epoch's end.
@@ -48,7 +48,12 @@ pub struct Run {
 
 impl RunArguments {
     /// Opens the job as the run had it. `rows` stands in for a missing `micro_batch_size`.
-    pub fn open(&self, settings: &Settings, rows: Option<u64>, step: Option<u64>) -> Result<Run> {
+    pub fn open(
+        &self,
+        settings: &Settings,
+        rows: Option<u64>,
+        step: Option<u64>,
+    ) -> Result<OpenedRun> {
         let mut job = Job {
             names_lines: true,
             names_documents: true,
@@ -71,7 +76,7 @@ impl RunArguments {
             eprintln!("batchring: warning: {repeats}");
         }
         let (start, step) = self.start(&stream, &reader, resumed.as_ref(), step)?;
-        Ok(Run { stream, reader, start, step })
+        Ok(OpenedRun { stream, reader, start, step })
     }
 
     fn reader(&self, rows: Option<u64>) -> Result<ReaderSettings> {

@@ -29,7 +29,7 @@ use crate::record::Release;
 use crate::storage::Storage;
 use crate::text::{digest, printable};
 use folder::{Agreement, Folder, Opened};
-use outputs::{Output, Outputs};
+use outputs::{OutputFolder, Outputs};
 use part::{Checkpoint, PartWriter};
 
 const MAX_SHARDS: u32 = 100_000;
@@ -81,7 +81,7 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     }
     refuse_output_among_input(&job, &out)?;
     if !has_job_file {
-        return prepare(&Output { folder: out, job, is_held_out: false }, shard);
+        return prepare(&OutputFolder { folder: out, job, is_held_out: false }, shard);
     }
     let outputs = Outputs::of(&job, &out)?;
     let text = job_file::text(&settings, &job, &outputs.source_folders)?;
@@ -96,7 +96,10 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
 }
 
 /// Does one shard's part of one folder.
-fn prepare(Output { folder: out, job, is_held_out }: &Output, shard: ShardNumber) -> Result<()> {
+fn prepare(
+    OutputFolder { folder: out, job, is_held_out }: &OutputFolder,
+    shard: ShardNumber,
+) -> Result<()> {
     let ShardNumber { index: shard, count: shards } = shard;
     let job =
         Job { opens_every_file: true, names_lines: true, names_documents: true, ..job.clone() };

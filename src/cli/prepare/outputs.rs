@@ -17,7 +17,7 @@ use crate::storage::Storage;
 const MAX_NAME_CHARS: usize = 100;
 
 /// A prepared folder, and the job of one source that fills it.
-pub struct Output {
+pub struct OutputFolder {
     pub folder: PathBuf,
     pub job: Job,
     /// A small source may have no document that is held out, and can be trained on all the same.
@@ -26,7 +26,7 @@ pub struct Output {
 
 pub struct Outputs {
     out: PathBuf,
-    pub all: Vec<Output>,
+    pub all: Vec<OutputFolder>,
     /// Each source's folder, relative to the output. It has the names of the splits below it.
     pub source_folders: Vec<String>,
 }
@@ -39,7 +39,11 @@ impl Outputs {
             let folder = if job.is_mixture() { out.join(name) } else { out.to_owned() };
             let output = |folder, entries: &[DataEntry], is_held_out| {
                 let data = entries.iter().map(|it| DataEntry { weight: None, ..it.clone() });
-                Output { folder, job: Job { data: data.collect(), ..job.clone() }, is_held_out }
+                OutputFolder {
+                    folder,
+                    job: Job { data: data.collect(), ..job.clone() },
+                    is_held_out,
+                }
             };
             // A folder that was begun with one split keeps its shape.
             let held_out =
@@ -77,7 +81,8 @@ impl Outputs {
 
     pub fn are_finished(&self) -> Result<bool> {
         let storage = Storage::default();
-        let is_finished = |output: &Output| Ok(Manifest::read(&storage, &output.folder)?.is_some());
+        let is_finished =
+            |output: &OutputFolder| Ok(Manifest::read(&storage, &output.folder)?.is_some());
         self.all.iter().try_fold(true, |all, output| Ok(all && is_finished(output)?))
     }
 
