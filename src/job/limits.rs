@@ -32,7 +32,6 @@ impl Limits {
     }
 
     /// Whether a source stops that has finished this many passes, and has given this many tokens.
-    #[cfg(feature = "daemon")]
     pub fn are_reached(&self, passes: u64, tokens: u64) -> bool {
         self.max_passes.is_some_and(|most| passes >= most)
             || self.max_tokens.is_some_and(|most| tokens >= most)

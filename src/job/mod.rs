@@ -245,19 +245,16 @@ impl Job {
     }
 
     /// Whether a source starts again within an epoch.
-    #[cfg(feature = "daemon")]
     pub fn cycles_sources(&self) -> bool {
         let counts_passes = |it: Limits| it.max_passes.is_some() || (it.is_set() && self.repeat);
         self.is_mixture() || self.epoch_tokens.is_some() || self.limits().any(counts_passes)
     }
 
     /// Whether a step goes on into the next epoch. Limits count within one, so a run has no other.
-    #[cfg(feature = "daemon")]
     pub fn joins_epochs(&self) -> bool {
         self.repeat && !self.has_limits()
     }
 
-    #[cfg(feature = "daemon")]
     pub fn is_endless(&self) -> bool {
         self.repeat && !self.limits_end_it()
     }

@@ -141,7 +141,6 @@ impl ReaderSettings {
     }
 
     /// The batches that one rank gets of `rows` rows, which filler completes.
-    #[cfg(feature = "daemon")]
     pub fn batches_of(&self, rows: u64) -> u64 {
         rows.div_ceil((self.micro_batch_size * self.world_size).into())
     }
@@ -152,7 +151,6 @@ impl ReaderSettings {
     }
 
     /// The most batches that one rank can get in a step.
-    #[cfg(feature = "daemon")]
     pub fn max_micro_steps(&self) -> u32 {
         self.batches_of(self.step_sizes.in_full_rows(1).sizes().fold(1, u32::max).into()) as u32
     }
@@ -275,7 +273,6 @@ impl StepSizes {
     }
 
     /// The rows of the steps, if all rows are full.
-    #[cfg(feature = "daemon")]
     pub fn in_full_rows(&self, seq_len: u32) -> Ramp {
         match self {
             Self::Rows(ramp) => ramp.clone(),

@@ -46,6 +46,9 @@ pub struct SourceStart {
     pub cursor: SourceCursor,
     /// A pass that the backlog does not reach. A source that has given nothing by its end never will.
     pub clear_pass: u64,
+    /// The epochs that the source has had to itself, each of which was a pass.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub earlier_passes: u64,
     /// What is still owed of the documents that had been drawn. It stays packed, as only the daemon
     /// reads it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -77,6 +80,10 @@ pub struct FormerRun {
     pub position: Position,
     /// Its own last replan is kept without that one's removed sources.
     pub history: History,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl SourceStart {

@@ -117,7 +117,8 @@ fn history(replan: Option<OldReplan>, saved_by: &SavedBy) -> Result<History> {
 
 fn start(old: OldStart) -> SourceStart {
     let OldStart { number, width, epoch, is_short, clear_pass, backlog, .. } = old;
-    SourceStart { number, width, epoch, is_short, cursor: cursor(old.cursor), clear_pass, backlog }
+    let (cursor, earlier_passes) = (cursor(old.cursor), 0);
+    SourceStart { number, width, epoch, is_short, cursor, clear_pass, earlier_passes, backlog }
 }
 
 fn removed(old: OldRemoved, saved_by: &SavedBy) -> Result<RemovedSource> {

@@ -91,7 +91,7 @@ impl<'a> Draw<'a> {
             .map_or(u64::MAX, |all| baseline.clock + all.saturating_sub(epoch_tokens));
         let replanned =
             (start.follows_replan() && plan.corpus.job.is_mixture()).then_some(baseline.clock);
-        let schedule = plan.schedule(baseline, &start.sources);
+        let schedule = plan.schedule(start, &start.sources);
 
         let draw = |((source, &cursor), limits): ((usize, &SourceCursor), Limits)| {
             let order = plan.shuffle(source, start);
@@ -124,7 +124,7 @@ impl<'a> Draw<'a> {
             }
             Ok(draw)
         };
-        let sources = start.sources.iter().enumerate().zip(plan.corpus.job.limits());
+        let sources = start.sources.iter().enumerate().zip(plan.limits(start));
         Ok(Self {
             plan,
             waiter,

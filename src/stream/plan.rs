@@ -7,7 +7,7 @@ use crate::blocks::{Corpus, End};
 use crate::catalog::Inputs;
 use crate::error::{Result, fail};
 use crate::frozen::GOLDEN_GAMMA;
-use crate::job::Job;
+use crate::job::{Job, Limits};
 use crate::order::{Baseline, Phases, Purpose, Rng, Schedule, Shuffle, widths};
 use crate::state::{History, Position, Replan, SourceCursor, SourceStart, WindowStart};
 
@@ -36,9 +36,18 @@ impl Plan {
         if self.corpus.job.cycles_sources() { End::Never } else { End::Pass }
     }
 
-    /// Whose turn it is, with the sources at these cursors.
-    pub fn schedule(&self, baseline: Baseline, cursors: &[SourceCursor]) -> Schedule<'_> {
-        let limits = self.corpus.job.limits().zip(cursors);
+    /// What each source may give in the epoch of the window at `start`.
+    pub fn limits(&self, start: &WindowStart) -> impl Iterator<Item = Limits> {
+        self.corpus.job.limits().zip(&self.replan.starts).map(|(limits, from)| {
+            let made = if start.follows_replan() { from.earlier_passes } else { 0 };
+            Limits { max_passes: limits.max_passes.map(|most| most.saturating_sub(made)), ..limits }
+        })
+    }
+
+    /// Whose turn it is in the window at `start`, with the sources at these cursors.
+    pub fn schedule(&self, start: &WindowStart, cursors: &[SourceCursor]) -> Schedule<'_> {
+        let (baseline, _) = baseline(&self.corpus.job, &self.replan, start);
+        let limits = self.limits(start).zip(cursors);
         let has_stopped = limits.map(|(limits, at)| limits.are_reached(at.pass, at.tokens));
         let tokens = cursors.iter().map(|cursor| cursor.tokens).collect();
         Schedule::new(&self.phases, baseline, tokens, has_stopped.collect())
@@ -48,9 +57,8 @@ impl Plan {
     /// That is so under limits, unless `epoch_tokens` came first.
     pub fn ends_stream(&self, start: &WindowStart, cursors: &[SourceCursor]) -> bool {
         let job = &self.corpus.job;
-        let have_stopped =
-            || self.schedule(baseline(job, &self.replan, start).0, cursors).has_ended();
-        job.has_limits() && (job.epoch_tokens.is_none() || have_stopped())
+        job.has_limits()
+            && (job.epoch_tokens.is_none() || self.schedule(start, cursors).has_ended())
     }
 
     /// Fails if the window's epoch would take sources past their limits.
@@ -116,6 +124,7 @@ pub fn no_replan(job: &Job, epoch: u64) -> Replan {
         is_short: job.epoch_tokens.is_some(),
         cursor: SourceCursor::default(),
         clear_pass: 0,
+        earlier_passes: 0,
         backlog: String::new(),
     };
     let starts = (0..).zip(widths(job)).map(start).collect();

@@ -166,6 +166,18 @@ def test_passes_are_exact_through_replans_at_every_step(sources):
     assert Counter(tokens) == times(2, one) + other.tokens
 
 
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_limit_that_a_replan_adds_counts_an_only_sources_earlier_epochs(sources, steps):
+    one, other = sources[:2]
+    with plans.open_rank({"data": str(one.path), "repeat": False}) as loader:
+        tokens = plans.take(loader) + plans.take(loader) + plans.take(loader, steps)
+        state = loader.state_dict()
+    assert plans.run({"data": str(one.path), "max_passes": 2}, state)[0] == []
+    more, state = plans.run({"data": [other.entry(1), one.entry(1)]}, state, steps=1)
+    rest = plans.run({"data": [one.entry(1)], "max_passes": 4}, state)[0]
+    assert one.among(tokens + more + rest) == times(4, one)
+
+
 def test_short_epochs_cannot_take_a_source_past_its_limit(sources):
     data = [sources[0].entry(1) | {"max_passes": 1}, sources[1].entry(1)]
     with plans.open_rank({"data": data, "repeat": False, "epoch_tokens": 3000}) as loader:

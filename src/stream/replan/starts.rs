@@ -70,6 +70,12 @@ impl Stream {
                 }
             }
         }
+        for (at, &(source, index)) in sources.iter().enumerate() {
+            if let Some(index) = index {
+                replan.starts[index].earlier_passes =
+                    earlier_passes(state, at, source, replan.epoch);
+            }
+        }
         for added in (0..present.len()).filter(|&index| pairs[index].is_none()) {
             replan.removed.iter().try_for_each(|gone| self.check_is_new(added, &gone.source))?;
         }
@@ -114,10 +120,8 @@ impl Stream {
             ([only], Some(source)) => {
                 // One source has the same digest with a weight and without. Only with one does it
                 // make passes in an epoch of no set length.
-                let had_no_length =
-                    state.fingerprint.settings.get("epoch_tokens").is_some_and(|it| it.is_null());
                 let had_weight = (self.corpus.job.is_mixture() && present.len() == 1)
-                    || (only.pass > 0 && had_no_length);
+                    || (only.pass > 0 && had_no_length(state));
                 Ok(vec![SavedSource {
                     weight: had_weight.then_some(Weight::Constant(1.0)),
                     limits: Limits::default(),
@@ -228,4 +232,17 @@ impl Stream {
         let (clock, epoch_tokens) = (base.clock + given, epoch_tokens + given);
         Ok(Settled { window, clock, epoch_tokens, starts: Vec::new(), repeats: None })
     }
+}
+
+fn had_no_length(state: &State) -> bool {
+    state.fingerprint.settings.get("epoch_tokens").is_some_and(|it| it.is_null())
+}
+
+/// The passes that the state's source with the index `at` had made before `epoch`, as far as they are
+/// known: an epoch of no set length was one pass over a job's only source.
+fn earlier_passes(state: &State, at: usize, source: &SavedSource, epoch: u64) -> u64 {
+    let last = state.history.replan.as_ref();
+    let (made, since) = last.map_or((0, 0), |it| (it.starts[at].earlier_passes, it.epoch));
+    let were_passes = source.weight.is_none() && had_no_length(state);
+    made.saturating_add(if were_passes { epoch.saturating_sub(since) } else { 0 })
 }
