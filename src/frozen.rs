@@ -141,6 +141,7 @@ pub enum Purpose {
     Lanes = 7,
     RowGroups = 8,
     Waits = 9,
+    Keep = 10,
 }
 
 /// A permutation's Feistel network has this many rounds.

@@ -38,7 +38,7 @@ pub struct Block {
     pub(super) ids: BlockIds,
     pub(super) documents: Vec<BlockDocument>,
     /// One for each document, or none if the source does not name its documents.
-    pub(super) document_ids: Vec<DocumentId>,
+    pub(super) labels: Vec<Label>,
     pub places: ChunkPlaces,
     /// The runs of tokens that get no loss, each with its document's index, in order.
     pub(super) untrained: Vec<(u32, Range<u32>)>,
@@ -71,6 +71,14 @@ pub(super) struct BlockDocument {
     offset: u64,
 }
 
+/// A document's id, and what `exclude` and `keep` say of it.
+#[derive(Clone, Copy)]
+pub(super) struct Label {
+    pub id: DocumentId,
+    pub is_excluded: bool,
+    pub chance: f64,
+}
+
 /// Windows are most of the daemon's memory, so ids are kept as narrow as they allow.
 pub(super) enum BlockIds {
     Narrow(Box<[u16]>),
@@ -92,7 +100,7 @@ impl Block {
     pub(super) fn push(
         &mut self,
         Locator { file, offset }: Locator,
-        id: Option<DocumentId>,
+        label: Option<Label>,
         start: u64,
         len: u32,
         untrained: impl Iterator<Item = Range<u32>>,
@@ -103,7 +111,7 @@ impl Block {
         }
         let index = self.documents.len() as u32;
         self.untrained.extend(untrained.map(|run| (index, run)));
-        self.document_ids.extend(id);
+        self.labels.extend(label);
         self.documents.push(BlockDocument { start, len, sum: start as u32, file, offset });
     }
 
@@ -147,7 +155,16 @@ impl Block {
 
     /// `None` unless the source names its documents.
     pub fn document_id(&self, index: usize) -> Option<DocumentId> {
-        self.document_ids.get(index).copied()
+        self.labels.get(index).map(|label| label.id)
+    }
+
+    pub fn is_excluded(&self, index: usize) -> bool {
+        self.labels.get(index).is_some_and(|label| label.is_excluded)
+    }
+
+    /// The chance that `keep` gives a document in each pass, from 0 to 1.
+    pub fn chance(&self, index: usize) -> f64 {
+        self.labels.get(index).map_or(1.0, |label| label.chance)
     }
 
     /// Where a document's record is, in a job that names lines. In a file of plain lines that is a

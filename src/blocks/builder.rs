@@ -4,7 +4,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::block::{Block, BlockIds};
+use super::block::{Block, BlockIds, Label};
 use super::source::{BadRecord, BlockRequest, Item, Locator, ReadBuffers, Source};
 
 use crate::error::{Result, contain_panic};
@@ -111,9 +111,10 @@ impl BlockBuilder<'_> {
     ) -> ControlFlow<()> {
         let record = match item {
             Ok(Item::Record(record)) => record,
-            Ok(Item::Stored { first_token, len, untrained, id }) => {
+            Ok(Item::Stored { first_token, len, untrained, id, raw_file }) => {
                 self.is_stored = true;
-                self.block.push(locator, id, first_token, len, untrained.iter().cloned());
+                let label = id.map(|id| self.label(locator, id, raw_file));
+                self.block.push(locator, label, first_token, len, untrained.iter().cloned());
                 return ControlFlow::Continue(());
             }
             Err(cause) => {
@@ -231,7 +232,8 @@ impl BlockBuilder<'_> {
             let extend =
                 |run: Range<u32>| run.start..if run.end == given_len { len } else { run.end };
             let id = self.source.names_documents.then(|| DocumentId::of_tokens(document));
-            self.block.push(locator, id, start as u64, len, untrained.map(extend));
+            let label = id.map(|id| self.label(locator, id, None));
+            self.block.push(locator, label, start as u64, len, untrained.map(extend));
         }
         Ok(())
     }
@@ -248,7 +250,7 @@ impl BlockBuilder<'_> {
                 let first = self.block.document_count();
                 self.block.push(
                     facts.locator,
-                    facts.id,
+                    facts.id.map(|id| self.label(facts.locator, id, None)),
                     start as u64,
                     self.len_from(start),
                     runs.into_iter(),
@@ -267,6 +269,15 @@ impl BlockBuilder<'_> {
         }
     }
 
+    fn label(&self, Locator { file, .. }: Locator, id: DocumentId, raw_file: Option<u32>) -> Label {
+        let (steering, entry) =
+            (&self.source.steering, self.source.listing.files[file as usize].entry);
+        let is_excluded = steering.excludes_file(file)
+            || steering.files.contains(&(file, raw_file))
+            || steering.excludes_id(entry, id);
+        Label { id, is_excluded, chance: steering.keep(entry).map_or(1.0, |keep| keep.chance) }
+    }
+
     fn count_record(&mut self, start: usize, facts: RecordFacts) -> ControlFlow<()> {
         let Block { ledger, respellings, .. } = &mut self.block;
         ledger.repaired_records += u64::from(facts.repaired && self.ids.len() > start);
@@ -277,6 +288,9 @@ impl BlockBuilder<'_> {
 
     fn note_bad(&mut self, locator: Locator, cause: RecordError) -> ControlFlow<()> {
         self.block.note_revisions(self.block.document_count(), cause.revisions);
+        if self.source.steering.excludes_file(locator.file) {
+            return ControlFlow::Continue(());
+        }
         self.block.ledger.bad_records += 1;
         let bad = || BadRecord { locator, lookup: self.request.lookup(locator), cause };
         self.block.first_bad.get_or_insert_with(bad);

@@ -14,7 +14,7 @@ use super::effort::Effort;
 use super::pool::{Pool, Priority};
 use super::source::{BlockRequest, Source, Warning};
 use super::{first_records, remote, tokenizer};
-use crate::catalog::{Inputs, Listing};
+use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic};
 use crate::format::Lookup;
 use crate::job::{Eos, Job};
@@ -50,11 +50,12 @@ impl Corpus {
     pub fn with_widths(job: Job, inputs: &Inputs, widths: &[u64]) -> Result<Arc<Self>> {
         let count = inputs.listings.len();
         let budget = Arc::new(Budget::beside_indexes(crate::machine::limit_bytes(), inputs)?);
-        let open = |(listing, &width): (&Arc<Listing>, &u64)| {
-            Source::open(listing.clone(), &job, width, budget.clone()).map(Arc::new)
+        let open = |(source, &width): (usize, &u64)| {
+            let (listing, steering) = (&inputs.listings[source], &inputs.steering[source]);
+            Source::open(listing.clone(), steering.clone(), &job, width, budget.clone())
+                .map(Arc::new)
         };
-        let sources: Vec<_> =
-            inputs.listings.iter().zip(widths).map(open).collect::<Result<_>>()?;
+        let sources: Vec<_> = (0..count).zip(widths).map(open).collect::<Result<_>>()?;
         for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
             if let Some(text) = source.first_text()? {
                 return Err(tokenize::missing(&source.describe(text, Lookup::IfNear)));

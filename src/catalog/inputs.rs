@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::listing::Listing;
+use super::steering::Steering;
 use super::tokenizer::{local_templates, read_tokenizer};
 use crate::error::Result;
 use crate::job::Job;
@@ -13,6 +14,8 @@ use crate::tokenize::Definition;
 pub struct Inputs {
     /// A listing for each source.
     pub listings: Vec<Arc<Listing>>,
+    /// The same for its `exclude` and `keep`.
+    pub steering: Vec<Arc<Steering>>,
     pub tokenizer: Option<Definition>,
 }
 
@@ -20,8 +23,10 @@ impl Inputs {
     pub fn find(job: &Job, storage: &Storage) -> Result<Self> {
         let listings =
             job.source_entries().map(|entries| Listing::of(entries, storage).map(Arc::new));
+        let listings = listings.collect::<Result<Vec<_>>>()?;
         Ok(Self {
-            listings: listings.collect::<Result<_>>()?,
+            steering: Steering::of_job(job, &listings)?,
+            listings,
             tokenizer: read_tokenizer(job, storage)?,
         })
     }
@@ -49,6 +54,7 @@ impl Inputs {
         let mut sources = self.listings.iter().zip(&later.listings);
         sources.all(|(was, is)| was.is_part_of(is))
             && self.tokenizer_stamp() == later.tokenizer_stamp()
+            && self.lists() == later.lists()
     }
 
     /// A digest that is equal in two containers only if both see the very same files and the same
@@ -59,7 +65,16 @@ impl Inputs {
         let sizes = files.map(|file| file.size().to_le_bytes());
         let stamp = Version::stamp(self.versions());
         let tokenizer = (self.tokenizer_stamp(), local_templates(job, self.storage()));
-        digest([digest(paths), digest(sizes), format!("{stamp:?} {tokenizer:?}")])
+        digest([
+            digest(paths),
+            digest(sizes),
+            format!("{stamp:?} {tokenizer:?} {:?}", self.lists()),
+        ])
+    }
+
+    /// What the lists of `exclude` hold. Their files may be edited between two loaders.
+    fn lists(&self) -> Vec<Option<String>> {
+        self.steering.iter().map(|steering| steering.exclude_digest()).collect()
     }
 
     fn tokenizer_stamp(&self) -> Option<String> {

@@ -44,7 +44,8 @@ impl Listing {
         let (mut files, mut passed_over, mut named) = (Vec::new(), Vec::new(), Vec::new());
         let (mut has_searched, mut is_cut_by_card) = (false, false);
         storage.begin_listing(entries.iter().flat_map(|entry| &entry.path).map(String::as_str))?;
-        for entry in entries {
+        for (index, entry) in entries.iter().enumerate() {
+            finder.entry = index;
             finder.text_key = entry.text_key.as_str().into();
             finder.example_keys = entry.example_keys.clone().into();
             finder.recipe = Recipe::compile(&entry.recipe()?)?.into();
@@ -67,6 +68,7 @@ impl Listing {
             }
         }
         files.sort_by(|a, b| a.key().cmp(&b.key()));
+        refuse_rival_steering(&files, entries)?;
         files.dedup_by(|a, b| a.key() == b.key());
         let keeps_duplicates = entries.iter().any(|entry| entry.keep_duplicates);
         if !keeps_duplicates {
@@ -136,6 +138,22 @@ impl Listing {
     }
 }
 
+/// A file that two entries take is read once, so they must agree on which of its documents come.
+fn refuse_rival_steering(sorted: &[DataFile], entries: &[DataEntry]) -> Result<()> {
+    let steering = |file: &DataFile| (&entries[file.entry].keep, &entries[file.entry].exclude);
+    let are_rivals = |[a, b]: &&[DataFile; 2]| {
+        a.entry != b.entry && a.key() == b.key() && steering(a) != steering(b)
+    };
+    match sorted.array_windows().find(are_rivals) {
+        Some([file, _]) => fail!(
+            Settings,
+            "two entries of data take {}, and differ in keep or exclude: give it to one of them",
+            file.path.display()
+        ),
+        None => Ok(()),
+    }
+}
+
 /// The deepest folder that holds all of a sorted list of files, given its first and its last.
 pub fn common_folder<'a>(first: &'a Path, last: &Path) -> &'a Path {
     // A local file and a URL have no folder in common.
@@ -145,6 +163,7 @@ pub fn common_folder<'a>(first: &'a Path, last: &Path) -> &'a Path {
 #[derive(Default)]
 struct Finder {
     storage: Storage,
+    entry: usize,
     format: Format,
     text_key: Arc<str>,
     example_keys: Arc<ExampleKeys>,
@@ -207,6 +226,7 @@ impl Finder {
         let (text_key, example_keys) = (self.text_key.clone(), self.example_keys.clone());
         DataFile {
             object,
+            entry: self.entry,
             format: self.format,
             text_key,
             example_keys,

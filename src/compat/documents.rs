@@ -26,6 +26,7 @@ pub fn job_in_file_order(mut settings: Settings, format: &str, folder: &Path) ->
 pub fn open_stream(job: Job, tokenizer: Definition) -> Result<Arc<Corpus>> {
     let inputs = Inputs {
         listings: vec![Listing::of(&job.data, &Storage::default())?.into()],
+        steering: vec![Arc::default()],
         tokenizer: Some(tokenizer),
     };
     confined(|| Corpus::open(job, &inputs))

@@ -12,6 +12,8 @@ use crate::storage::Object;
 
 pub struct DataFile {
     pub object: Arc<Object>,
+    /// The index of its entry of `data` among those of its source.
+    pub entry: usize,
     pub format: Format,
     pub text_key: Arc<str>,
     pub example_keys: Arc<ExampleKeys>,

@@ -1,20 +1,23 @@
 //! The `data` setting: paths, and the keys that each entry may set for itself.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::paths::absolute;
 use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
+use super::steering::{ExcludeSetting, parse_keep};
 use super::values::{Settings, Values, one_or_many, wrong_value};
 use super::{Limits, TrainOn, Weight, limits, url, weight};
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 
 #[rustfmt::skip]
 const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "config", "split", "keep_duplicates", "train_on",
     "max_passes", "max_tokens",
+    "exclude", "keep",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -94,6 +97,11 @@ pub struct DataEntry {
     /// Set only if it differs from the job's, so that repeating the job's keeps the fingerprint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_on: Option<TrainOn>,
+    /// The entry's own. The job's holds too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exclude: Option<ExcludeSetting>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep: Option<String>,
     /// One for each path, or none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub views: Vec<View>,
@@ -123,6 +131,7 @@ impl DataEntry {
                 (&**key, value.as_str()),
                 ("format", Some("auto")) | ("text_key", Some(TEXT_KEY))
             ) && !value.is_null()
+                && !["exclude", "keep"].contains(&&**key)
         });
         self.views.is_empty().then_some(keys.into())
     }
@@ -192,6 +201,8 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         template: None,
         holdout: None,
         train_on: None,
+        exclude: None,
+        keep: parse_keep(job)?,
         views: Vec::new(),
     }
     .with_recipe(job)?;
@@ -254,6 +265,8 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         text_key,
         example_keys,
         train_on: values.choice("train_on")?,
+        exclude: ExcludeSetting::parse(&values, base)?,
+        keep: parse_keep(&values)?.or(defaults.keep.clone()),
         ..defaults.clone()
     };
     entry.with_recipe(&values)
@@ -289,7 +302,8 @@ pub fn check_overrides(file: &mut Settings, given: &Settings) -> Result<()> {
     };
     for entry in entries.iter_mut().filter_map(Value::as_object_mut) {
         limits::lower(entry, given);
-        for (name, value) in given.iter().filter(|(_, value)| !value.is_null()) {
+        // An entry's `exclude` adds to the job's.
+        for (name, value) in given.iter().filter(|(name, it)| !it.is_null() && *name != "exclude") {
             let is_rival = |own: &&String| {
                 *own == name || [own, name].iter().all(|key| RECORD_KEYS.contains(&key.as_str()))
             };
@@ -307,20 +321,15 @@ pub fn check_overrides(file: &mut Settings, given: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a URL where only a local path will do, before it is mistaken for one.
-pub fn refuse_url(setting: &str, path: &str) -> Result<()> {
-    if path.contains("://") {
-        fail!(Settings, "{setting} cannot be a URL, as {path} is: download it, and give its path");
-    }
-    Ok(())
-}
-
 /// Makes the paths in a `data` value absolute, and leaves the rest for `parse` to check.
 pub fn anchor(data: &mut Value, base: &Path) -> Result<()> {
     match data {
         Value::String(_) => *data = parse_path(data, base)?.into(),
         Value::Array(entries) => entries.iter_mut().try_for_each(|entry| anchor(entry, base))?,
-        Value::Object(entry) => entry.get_mut("path").map_or(Ok(()), |path| anchor(path, base))?,
+        Value::Object(entry) => {
+            ExcludeSetting::anchor(entry, base)?;
+            entry.get_mut("path").map_or(Ok(()), |path| anchor(path, base))?;
+        }
         _ => {}
     }
     Ok(())
@@ -332,16 +341,4 @@ fn parse_path(value: &Value, base: &Path) -> Result<String> {
         Some(path) if !path.is_empty() => absolute(path, base),
         _ => Err(wrong_value("data", "a path, a folder, a glob, or a list of them", value)),
     }
-}
-
-/// The daemon has its own working folder, so paths are made absolute before they reach it.
-pub fn absolute(path: &str, base: &Path) -> Result<String> {
-    let joined = match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => base.join(path),
-    };
-    let tidy: PathBuf = joined.components().collect();
-    tidy.into_os_string().into_string().map_err(|path| {
-        error!(Settings, "the path {} is not UTF-8: rename it or link to it", path.display())
-    })
 }

@@ -36,6 +36,8 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("where", SettingKind::Text, "Keep the records for which this Jinja expression is true, such as 'score >= 3'"),
     ("template", SettingKind::Text, "Jinja that makes a text from a record's fields; or, as JSON, messages or a prompt and a completion"),
     ("holdout", SettingKind::Number, "The share of documents that is split validation, chosen by a hash of their content"),
+    ("exclude", SettingKind::Text, "Documents and files to leave out: an id, a JSON list, or a text file with one on each line"),
+    ("keep", SettingKind::Text, "The chance that a document comes in each pass: a number, or an expression such as 'score / 5'"),
     ("tokenizer", SettingKind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),
     ("eos", SettingKind::Number, "What ends a document: auto (default), none, a token or its id"),
     ("pad_id", SettingKind::Number, "The id in padding (default: the tokenizer's, else EOS, else 0)"),

@@ -9,10 +9,12 @@ mod known;
 mod launcher;
 mod limits;
 mod names;
+mod paths;
 mod placement;
 mod ramp;
 mod reader;
 mod recipe;
+mod steering;
 pub mod url;
 mod values;
 mod version;
@@ -44,6 +46,7 @@ pub use recipe::{
     ALL_SPLITS, HoldoutSetting, RecipeSettings, TRAIN_SPLIT, TemplateSetting, VALIDATION_SPLIT,
     View,
 };
+pub use steering::ExcludeSetting;
 pub use values::Settings;
 pub use version::StreamVersion;
 pub use weight::Weight;
@@ -117,6 +120,9 @@ pub enum Eos {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Job {
     pub data: Vec<DataEntry>,
+    /// It is not copied to each entry, as it may be long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exclude: Option<ExcludeSetting>,
     /// The tokenizer's hub name or path. A job of token ids needs none.
     pub tokenizer: Option<String>,
     /// A tokenizer from the trainer's memory. With one, `tokenizer` is only its name.
@@ -155,6 +161,10 @@ pub struct Job {
     /// Every document gets its id, even if no setting needs that. No setting gives this.
     #[serde(skip)]
     pub names_documents: bool,
+    /// It has some of the data of a job that has been checked, so `exclude` may name files that it
+    /// lacks. No setting gives this.
+    #[serde(skip)]
+    pub is_part: bool,
 }
 
 impl Job {
@@ -170,6 +180,7 @@ impl Job {
         let row = u64::from(seq_len);
         let mut job = Self {
             data,
+            exclude: ExcludeSetting::parse(&values, base)?,
             tokenizer,
             inline_tokenizer,
             eos: parse_eos(&values)?,
@@ -198,6 +209,7 @@ impl Job {
             opens_every_file: false,
             names_lines: false,
             names_documents: false,
+            is_part: false,
         };
         // Under `repeat` an epoch does nothing but start the sources afresh, which limits forbid.
         if job.repeat && job.has_limits() {
@@ -327,6 +339,7 @@ pub fn anchor_paths(settings: &mut Settings, base: &Path) -> Result<()> {
     if let Some(template) = parse_template(&Values::unchecked(settings), base)? {
         settings["chat_template"] = template.into();
     }
+    ExcludeSetting::anchor(settings, base)?;
     settings.get_mut("data").map_or(Ok(()), |data| data::anchor(data, base))
 }
 
@@ -337,10 +350,10 @@ pub fn working_folder() -> PathBuf {
 
 /// As in transformers, a name is a path if it exists or is written like one, else a hub name.
 fn locate_tokenizer(name: &str, base: &Path) -> Result<String> {
-    data::refuse_url("tokenizer", name)?;
+    paths::refuse_url("tokenizer", name)?;
     let written_as_path = name.starts_with(['/', '.', '~']) || name.ends_with(".json");
     if name != BUILTIN_TOKENIZER && (written_as_path || base.join(name).exists()) {
-        return data::absolute(name, base);
+        return paths::absolute(name, base);
     }
     Ok(name.to_owned())
 }
@@ -363,8 +376,8 @@ pub fn is_template_text(setting: &str) -> bool {
 fn parse_template(values: &Values, base: &Path) -> Result<Option<String>> {
     match values.text("chat_template")? {
         Some(path) if !is_template_text(path) => {
-            data::refuse_url("chat_template", path)?;
-            data::absolute(path, base).map(Some)
+            paths::refuse_url("chat_template", path)?;
+            paths::absolute(path, base).map(Some)
         }
         text => Ok(text.map(str::to_owned)),
     }

@@ -11,13 +11,15 @@ pub struct Counts {
     pub empty_documents: u64,
     pub bad_records: u64,
     pub repaired_records: u64,
-    /// These three are written only if they are not 0, so that other manifests keep their form.
+    /// These four are written only if they are not 0, so that other manifests keep their form.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub filtered_records: u64,
     #[serde(default, skip_serializing_if = "is_zero")]
     pub held_out_records: u64,
     #[serde(default, skip_serializing_if = "is_zero")]
     pub rejected_records: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub excluded_documents: u64,
 }
 
 impl Counts {
@@ -32,10 +34,11 @@ impl Counts {
             filtered_records: ledger.filtered_records,
             held_out_records: ledger.held_out_records,
             rejected_records: ledger.rejected_records,
+            excluded_documents: 0,
         }
     }
 
-    pub fn each_mut(&mut self) -> [&mut u64; 8] {
+    pub fn each_mut(&mut self) -> [&mut u64; 9] {
         [
             &mut self.documents,
             &mut self.tokens,
@@ -45,6 +48,7 @@ impl Counts {
             &mut self.filtered_records,
             &mut self.held_out_records,
             &mut self.rejected_records,
+            &mut self.excluded_documents,
         ]
     }
 
@@ -54,6 +58,7 @@ impl Counts {
             (self.filtered_records, "filtered out by where"),
             (self.held_out_records, "in the other split of holdout"),
             (self.rejected_records, "labelled as bad answers"),
+            (self.excluded_documents, "excluded"),
         ];
         let causes = causes.iter().filter(|(records, _)| *records > 0);
         let causes: Vec<_> = causes.map(|(records, cause)| format!("{records} {cause}")).collect();

@@ -39,4 +39,8 @@ ledger!(
     held_out_records,
     rejected_records,
     continued_documents,
+    excluded_documents,
+    excluded_tokens,
+    unkept_documents,
+    unkept_tokens,
 );

@@ -55,7 +55,7 @@ pub struct DataPart {
     /// A digest of the files' relative paths, sizes and keys, and of the weights.
     pub digest: String,
     /// Settings that act through the data, and what helps to tell how the files have changed.
-    /// Version 1 has only the limits.
+    /// Version 1 has only the limits, `exclude` and `keep`.
     pub facts: BTreeMap<String, String>,
 }
 
@@ -90,8 +90,11 @@ impl DataPart {
             let [was, is] = [before, self].map(|it| it.facts.get(name).map_or("none", |it| it));
             (was != is).then(|| format!("{name} was {} and is {}", excerpt(was), excerpt(is)))
         };
-        let settings =
-            Vec::from_iter(width.into_iter().chain(Limits::NAMES.into_iter().filter_map(limit)));
+        let differs = |name: &&str| before.facts.get(*name) != self.facts.get(*name);
+        let steering =
+            ["exclude", "keep"].into_iter().filter(differs).map(|it| format!("{it} differs"));
+        let limits = Limits::NAMES.into_iter().filter_map(limit);
+        let settings = Vec::from_iter(width.into_iter().chain(limits).chain(steering));
         let files = match change("files") {
             Some((was, is)) => Some(format!("the data differs (it had {was} files and has {is})")),
             None => (self.digest != before.digest || (self != before && settings.is_empty())).then(

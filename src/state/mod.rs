@@ -19,6 +19,6 @@ pub use {
     fingerprint::{DataChange, DataPart},
     position::outside_the_data,
     replan::{FormerRun, LeftAt, RemovedSource, Replan, SourceStart},
-    source::SavedEntry,
+    source::{SavedEntry, SavedEntrySteering, SavedList, SavedSteering},
     stored::MAX_STATE_BYTES,
 };

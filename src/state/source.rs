@@ -21,6 +21,38 @@ pub struct SavedSource {
     /// A replan that removes the source finds its files by this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entry: Option<SavedEntry>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steering: Option<SavedSteering>,
+}
+
+/// A source's `exclude` and `keep`, which a replan needs to draw the state's window again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedSteering {
+    /// Each holds for the entries of `data` whose first file has this index, or a later one.
+    pub entries: Vec<(u32, SavedEntrySteering)>,
+    /// The excluded files, packed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedEntrySteering {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lists: Vec<SavedList>,
+}
+
+/// The ids of an `exclude` list.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedList {
+    pub count: usize,
+    pub digest: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// The ids, packed, if they are few and no earlier source has them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ids: Option<String>,
 }
 
 /// A source's part of the `data` setting, without names, weights and secrets.

@@ -1,6 +1,6 @@
 //! A window's rows, from nothing but its documents' lengths.
 
-use super::document::{Document, Documents};
+use super::document::{Document, Documents, Omitted};
 use super::sections::Sections;
 use crate::error::Result;
 use crate::frozen::{DOCUMENT_LIMIT, TOKENS_A_DOCUMENT};
@@ -92,6 +92,12 @@ impl<D: Documents> Arranger<'_, D> {
         ledger.tokens += len;
         if u64::from(kept) < len {
             let (documents, tokens) = match self.job.packing {
+                _ if document.omitted == Some(Omitted::Excluded) => {
+                    (&mut ledger.excluded_documents, &mut ledger.excluded_tokens)
+                }
+                _ if document.omitted == Some(Omitted::Unkept) => {
+                    (&mut ledger.unkept_documents, &mut ledger.unkept_tokens)
+                }
                 _ if kept == 0 => (&mut ledger.dropped_documents, &mut ledger.dropped_tokens),
                 Packing::Crop => (&mut ledger.cropped_documents, &mut ledger.cropped_tokens),
                 _ => (&mut ledger.truncated_documents, &mut ledger.truncated_tokens),

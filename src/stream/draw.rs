@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::backlog::{Backlog, Owed};
+use super::chances;
 use super::document::{BlockOrigin, Document, Documents};
 use super::plan::{Plan, baseline};
 use crate::blocks::{Block, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
@@ -48,6 +49,8 @@ struct SourceDraw<'a> {
     cursor: SourceCursor,
     first_pass: u64,
     limits: Limits,
+    /// The epoch whose order it is in.
+    epoch: u64,
     /// What a replan has left the source to deliver, of the documents that had been drawn.
     backlog: &'a Backlog,
     /// The part of a long document that it waits for, out of 2^64.
@@ -108,6 +111,7 @@ impl<'a> Draw<'a> {
                 cursor,
                 first_pass: cursor.pass,
                 limits,
+                epoch: order.epoch,
                 backlog: plan.backlog(source, start),
                 part_to_wait_for: plan.part_to_wait_for(source, start),
                 baseline_tokens: replanned_at.map_or(0, |it| it.cursor.tokens),
@@ -213,6 +217,11 @@ impl<'a> Draw<'a> {
         let cause = match example.map(|bad| files.error_of(bad)) {
             Some(bad) => format!("every record is bad, empty or dropped; for instance {bad}"),
             None if let Some(cause) = Counts::of_records(&self.ledger).left_out_cause() => cause,
+            None if files.steering.is_set() => {
+                "exclude or keep leaves out every document that has any. To stop one source of a \
+                 mixture, give it a weight of 0"
+                    .to_owned()
+            }
             None if self.plan.corpus.has_examples => {
                 "every example is dropped: none has an assistant's turn or a completion that fits \
                  in seq_len"
@@ -237,7 +246,10 @@ impl Documents for Draw<'_> {
             let draw = &mut self.draws[source];
             if draw.kept_as.is_none() {
                 if draw.is_barren() {
-                    return Err(self.nothing_in(source));
+                    if !chances::was_unlucky(&self.plan.corpus, source, self.waiter)? {
+                        return Err(self.nothing_in(source));
+                    }
+                    draw.clear_pass = u64::MAX;
                 }
                 if let Some(at) = draw.reader.current()
                     && draw.limits.are_reached(at.pass, draw.cursor.tokens)
@@ -276,7 +288,10 @@ impl Documents for Draw<'_> {
                     _ => return Err(outside_the_data()),
                 },
             };
-            let document = Document { block: 0, index: index as u32, start, len, first_target };
+            let omitted =
+                chances::omitted(block, index, self.plan.corpus.job.seed, [draw.epoch, *pass]);
+            let document =
+                Document { block: 0, index: index as u32, start, len, first_target, omitted };
             if let Some(part) = draw.part_to_wait_for {
                 let kept = u64::from(document.kept(&self.plan.corpus.job));
                 let delay = ((u128::from(kept) * u128::from(part)) >> 64) as u64;

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::packed;
+use super::{packed, saved_steering};
 use crate::blocks::{Naming, Source};
+use crate::catalog::Steering;
 use crate::job::{DataEntry, Job, Limits};
 use crate::order::{Phases, integer_weights};
 use crate::state::{DataPart, SavedEntry, SavedSource};
@@ -36,6 +37,8 @@ pub fn data_part(job: &Job, sources: &[Arc<Source>], phases: &Phases) -> DataPar
         digest: digest_with(job, sources, phases, |_, size| Some(size)),
         facts: limit_facts(job),
     };
+    part.facts.extend(steering_fact("exclude", sources, Steering::exclude_digest));
+    part.facts.extend(steering_fact("keep", sources, Steering::keep_digest));
     if !job.version().slices_shards() {
         return part;
     }
@@ -65,6 +68,17 @@ fn limit_facts(job: &Job) -> BTreeMap<String, String> {
         values().any(|it| it.is_some()).then(|| (name.to_owned(), shown.join(",")))
     };
     Limits::NAMES.into_iter().filter_map(fact).collect()
+}
+
+/// A digest of what a setting says for every source, if any has it.
+fn steering_fact(
+    name: &str,
+    sources: &[Arc<Source>],
+    of_source: fn(&Steering) -> Option<String>,
+) -> Option<(String, String)> {
+    let all = Vec::from_iter(sources.iter().map(|source| of_source(&source.steering)));
+    let is_set = all.iter().any(Option::is_some);
+    is_set.then(|| (name.to_owned(), digest(all.into_iter().map(Option::unwrap_or_default))))
 }
 
 /// The digest that the data would have if each file had the size that `size_of` gives, or were not there.
@@ -103,6 +117,7 @@ pub fn xor(one: Tag, other: Tag) -> Tag {
 }
 
 pub fn saved_sources(job: &Job, sources: &[Arc<Source>]) -> Vec<SavedSource> {
+    let mut steering = saved_steering::save(sources).into_iter();
     let saved = |((entries, name), source): ((&[DataEntry], _), &Arc<Source>)| SavedSource {
         name,
         files: files_digest(job, source),
@@ -110,6 +125,7 @@ pub fn saved_sources(job: &Job, sources: &[Arc<Source>]) -> Vec<SavedSource> {
         weight: entries[0].weight.clone(),
         limits: entries[0].limits,
         entry: saved_entry(entries),
+        steering: steering.next().flatten(),
     };
     job.source_entries().zip(job.source_names()).zip(sources).map(saved).collect()
 }

@@ -6,6 +6,7 @@
 mod arrangement;
 mod backlog;
 mod batches;
+mod chances;
 mod changed_files;
 mod cursor;
 mod dealer;
@@ -18,6 +19,7 @@ mod plan;
 mod replan;
 mod resume;
 mod same_job;
+mod saved_steering;
 mod sections;
 mod steps;
 mod window;

@@ -208,6 +208,10 @@ LEDGER_KEYS = {
     "held_out_records",
     "rejected_records",
     "continued_documents",
+    "excluded_documents",
+    "excluded_tokens",
+    "unkept_documents",
+    "unkept_tokens",
 }
 
 

@@ -3,6 +3,7 @@
 import itertools
 import struct
 
+import reference
 import support
 import xxhash
 
@@ -23,6 +24,11 @@ def of_stored(path, number):
     data = path.read_bytes()
     file = of_bytes(data[:4096] + data[-4096:] + struct.pack("<Q", len(data)))
     return of_tokens([file, number])
+
+
+def is_kept(found, chance, seed=0, epoch=0, number=0):
+    """Whether `keep` lets the document with this id come in the pass of that number."""
+    return reference.Generator(seed, 10, epoch, number, found).next() >> 11 < chance * 2**53
 
 
 FIELDS = ["input_ids", "cu_seqlens", "attention_mask", "document_ids"]

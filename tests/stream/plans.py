@@ -1,12 +1,14 @@
 """Sources in which no token occurs twice, and runs that go on from one plan to the next."""
 
 import contextlib
+import functools
 import itertools
 import json
 from collections import Counter
 
 import saving
 import support
+from stream import ids
 
 IDS_A_DOCUMENT, IDS_A_SOURCE = 100, 1_000_000
 JOB = {"seq_len": 16, "shuffle_tokens": 600, "repeat": True, "tail": "pad", "workers": 1}
@@ -15,7 +17,7 @@ STEP_ROWS = 6
 
 def records(documents, filler=0):
     return "".join(
-        json.dumps({"input_ids": ids, "filler": "-" * filler}) + "\n" for ids in documents
+        json.dumps({"input_ids": it, "filler": "-" * filler}) + "\n" for it in documents
     ).encode()
 
 
@@ -48,6 +50,21 @@ class Source:
         self.tokens = Counter(itertools.chain(*self.documents))
         for file in range(files):
             WRITERS[kind](folder / f"part-{file}", self.documents[file::files])
+        self.is_stored = kind == "megatron"
+        # Document i is in file i % len(files).
+        self.files = sorted(it for it in folder.iterdir() if it.suffix != ".idx")
+
+    @functools.cached_property
+    def ids(self):
+        if not self.is_stored:
+            return list(map(ids.of_tokens, self.documents))
+        places = (divmod(at, len(self.files)) for at in range(len(self.documents)))
+        return [ids.of_stored(self.files[file], number) for number, file in places]
+
+    def tokens_without(self, documents):
+        return Counter(
+            itertools.chain(*(it for at, it in enumerate(self.documents) if at not in documents))
+        )
 
     def entry(self, weight):
         return {"path": str(self.path), "weight": weight}

@@ -55,6 +55,8 @@ class Settings(ReaderSettings, total=False):
     where: str | None
     template: str | Sequence[Mapping[str, str]] | Mapping[str, str] | None
     holdout: float | None
+    exclude: Path | Iterable[int | Path] | None
+    keep: str | float | None
     config: str | None
     split: str | None
     keep_duplicates: bool | None
@@ -94,7 +96,7 @@ def encode(settings: Mapping[str, object]) -> bytes:
 
 def overrides(settings: Mapping[str, object]) -> bytes:
     """`settings` for comparing with a job file's. Large values and iterators are only named."""
-    apart = ("data", "tokenizer", "state", "fields")
+    apart = ("data", "tokenizer", "state", "fields", "exclude")
     return encode({name: None if name in apart else value for name, value in settings.items()})
 
 
@@ -116,9 +118,11 @@ def plain(value: object) -> object:
     if isinstance(value, (Iterator, Sequence)):
         return list(value)
     if isinstance(value, (set, frozenset)):
-        return sorted(value)
+        return sorted(value, key=str)
     if (torch := sys.modules.get("torch")) and isinstance(value, (torch.device, torch.dtype)):
         return str(value).removeprefix("torch.")
+    if torch and isinstance(value, torch.Tensor):
+        return value.tolist()
     if is_tokenizer(value):
         return to_files(value)
     raise TypeError(f"a {type(value).__name__} cannot be used here; give a string, number or list")

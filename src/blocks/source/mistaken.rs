@@ -151,7 +151,7 @@ impl Source {
 
     fn some_opened(&self, is_wanted: impl Fn(usize, Syntax) -> bool) -> Vec<usize> {
         let is_wanted = |&at: &usize| self.syntax_of(at).is_some_and(|it| is_wanted(at, it));
-        let files: Vec<_> = self.layouts.opened.iter().copied().filter(is_wanted).collect();
+        let files: Vec<_> = self.layouts.opened_to_train_on().filter(is_wanted).collect();
         let most = if self.is_remote() { REMOTE_FILES } else { LOCAL_FILES };
         evenly_spaced(files.len(), most.min(files.len())).map(|at| files[at]).collect()
     }

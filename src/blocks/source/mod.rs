@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use super::budget::Budget;
 use super::decoders::{DecoderKey, Decoders};
-use crate::catalog::Listing;
+use crate::catalog::{Listing, Steering};
 use crate::error::{Error, Result, error};
 use crate::format::{Endings, Layout, Lookup, Reading, RecordPlace};
 use crate::job::{Job, OnError};
@@ -44,6 +44,7 @@ pub use warnings::Warning;
 /// The files that are shuffled together: a whole job's, or one weighted entry's.
 pub struct Source {
     pub listing: Arc<Listing>,
+    pub steering: Arc<Steering>,
     layouts: Layouts,
     /// For each file, then for the end: the blocks before it that can be read alone.
     first_blocks: Vec<u64>,
@@ -67,27 +68,34 @@ pub struct BadRecord {
 }
 
 impl Source {
-    pub fn open(listing: Arc<Listing>, job: &Job, width: u64, budget: Arc<Budget>) -> Result<Self> {
+    pub fn open(
+        listing: Arc<Listing>,
+        steering: Arc<Steering>,
+        job: &Job,
+        width: u64,
+        budget: Arc<Budget>,
+    ) -> Result<Self> {
         let reading = Reading {
             prefer_ids: job.tokenizer.is_none(),
             text_only: job.text_only,
             in_version_1: !job.version().slices_shards(),
             endings: Arc::default(),
         };
-        let mut layouts = Layouts::new(listing.clone(), reading);
+        let mut layouts = Layouts::new(listing.clone(), steering.clone(), reading);
         let (division, first_blocks) = division::divide(&listing, &mut layouts, job, width)?;
         let mut first_documents = vec![0];
         for at in 0..listing.files.len() {
             let documents = layouts.stored_tokens(at).map_or(0, |tokens| tokens.documents());
             first_documents.push(first_documents[at] + documents);
         }
-        let names_documents = job.names_documents;
+        let names_documents = job.names_documents || steering.is_set();
         let stored_ids = match names_documents && first_documents.last() > Some(&0) {
             true => StoredIds::open(&listing, &layouts, job.names_lines)?,
             false => StoredIds::default(),
         };
         Ok(Self {
             listing,
+            steering,
             layouts,
             first_blocks,
             first_documents,
@@ -104,6 +112,7 @@ impl Source {
     pub fn of_job(job: &Job) -> Result<Self> {
         Self::open(
             Listing::of(&job.data, &Storage::default())?.into(),
+            Arc::default(),
             job,
             widths(job)[0],
             Budget::new(u64::MAX).into(),
@@ -124,6 +133,11 @@ impl Source {
         }
         let _ = self.layouts.reading.endings.set(endings);
         Ok(())
+    }
+
+    /// Whether a bad record in this file stops the job. One in an excluded file never does.
+    pub fn stops_in(&self, file: u32) -> bool {
+        self.stops_at_bad_records && !self.steering.excludes_file(file)
     }
 
     /// The source's name in messages.

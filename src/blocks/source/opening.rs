@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
-use crate::catalog::Listing;
+use crate::catalog::{Listing, Steering};
 use crate::error::{Result, error, fail};
 use crate::format::{self, Guess, Layout, OpenError, Reading, StoredTokens};
 use crate::frozen::SAMPLED_FILES;
@@ -21,6 +21,7 @@ const NAME_THE_FORMAT: &str = "set format to \"ids\" or \"text\"";
 
 pub struct Layouts {
     listing: Arc<Listing>,
+    steering: Arc<Steering>,
     pub reading: Reading,
     kept: Vec<OnceLock<Arc<Layout>>>,
     /// The files that were opened at the start, in order. Only these may shape the stream.
@@ -30,9 +31,9 @@ pub struct Layouts {
 }
 
 impl Layouts {
-    pub fn new(listing: Arc<Listing>, reading: Reading) -> Self {
+    pub fn new(listing: Arc<Listing>, steering: Arc<Steering>, reading: Reading) -> Self {
         let kept = listing.files.iter().map(|_| OnceLock::new()).collect();
-        Self { listing, reading, kept, opened: Vec::new(), guessed: None }
+        Self { listing, steering, reading, kept, opened: Vec::new(), guessed: None }
     }
 
     /// Opens these files now. The error is that of the first which cannot be read.
@@ -41,8 +42,19 @@ impl Layouts {
         let mut files: Vec<_> = files.into_iter().filter(|&at| self.known(at).is_none()).collect();
         files.sort_unstable();
         files.dedup();
-        let open = |&at: &usize| format::open(&all[at], reading).map_err(|it| it.at(&all[at].path));
+        // An excluded file need not be readable, if its name tells its place in the order.
+        let is_needed = |at: usize| {
+            !self.steering.excludes_file(at as u32)
+                || reading.in_version_1
+                || format::guess(&all[at]) == Guess::Unknown
+        };
+        let open = |&at: &usize| match format::open(&all[at], reading) {
+            Err(OpenError::Is { .. } | OpenError::Faulty(_)) if !is_needed(at) => Ok(None),
+            layout => layout.map(Some).map_err(|it| it.at(&all[at].path)),
+        };
         for (&at, layout) in files.iter().zip(open_each(&files, self.listing.is_remote, open)?) {
+            let Some(layout) = layout else { continue };
+            self.opened.push(at);
             let _ = self.kept[at].set(layout.into());
             let Some(syntax) = self.known(at).and_then(|it| self.guessed_syntax(at, it)) else {
                 continue;
@@ -54,7 +66,6 @@ impl Layouts {
                 fail!(Data, "{ids} looks like token ids and {text} like text: {NAME_THE_FORMAT}");
             }
         }
-        self.opened.extend(files);
         self.opened.sort_unstable();
         Ok(())
     }
@@ -72,6 +83,11 @@ impl Layouts {
             self.open((0..guesses.len()).filter(|&at| matches!(guesses[at], Guess::Blocks(_))))?;
         }
         Ok(())
+    }
+
+    /// The files that were opened at the start, and are not excluded.
+    pub fn opened_to_train_on(&self) -> impl Iterator<Item = usize> {
+        self.opened.iter().copied().filter(|&at| !self.steering.excludes_file(at as u32))
     }
 
     /// A file's layout, if it has been opened and kept.

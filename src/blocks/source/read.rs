@@ -79,6 +79,8 @@ pub enum Item<'a> {
         untrained: &'a [Range<u32>],
         /// It is there if the source names its documents.
         id: Option<DocumentId>,
+        /// The index of the raw file that it was prepared from, if it has an id that tells.
+        raw_file: Option<u32>,
     },
 }
 
@@ -259,9 +261,9 @@ impl Source {
         first: u64,
     ) -> Result<(u64, Box<dyn Decoder>)> {
         // A job that skips damage loses all that follows it in the file, so it must see that damage.
-        let may_jump = self.stops_at_bad_records && !self.names_lines;
-        let (runs, slices, repeats_damage) =
-            (strand.runs.clone(), strand.slices, self.stops_at_bad_records);
+        let stops = self.stops_in(strand.file);
+        let may_jump = stops && !self.names_lines;
+        let (runs, slices, repeats_damage) = (strand.runs.clone(), strand.slices, stops);
         match self.layouts.get(strand.file as usize) {
             Ok(layout) => records(&layout).open_slices(&Slicing {
                 runs,
@@ -352,6 +354,7 @@ impl Source {
                 len,
                 untrained: &untrained,
                 id: id.map(|(id, _)| id),
+                raw_file: id.and_then(|(_, entry)| Some(entry?.file)),
             };
             if visit(locator, extent.map(item)).is_break() {
                 break;

@@ -19,12 +19,11 @@ impl Source {
         records: usize,
         mut visit: impl FnMut(Locator, Result<Record, RecordError>),
     ) -> Result<()> {
-        let has_records =
-            |&&at: &&usize| self.layouts.known(at).and_then(Layout::records).is_some();
-        let opened: Vec<_> = self.layouts.opened.iter().filter(has_records).collect();
+        let has_records = |&at: &usize| self.layouts.known(at).and_then(Layout::records).is_some();
+        let opened: Vec<_> = self.layouts.opened_to_train_on().filter(has_records).collect();
         let files: Vec<_> = opened.iter().step_by(opened.len().div_ceil(FILES).max(1)).collect();
         let mut parser = Parser::default();
-        for &&&file in &files {
+        for &&file in &files {
             let (mut left, mut bytes) = (records.div_ceil(files.len()), 0);
             let start = Locator { file: file as u32, offset: 0 };
             self.chunks_from(start, |chunk| {

@@ -36,7 +36,7 @@ impl Findings {
     pub fn pass_tokens(&self, job: &Job) -> u64 {
         let kept = self.lengths.iter().enumerate().map(|(at, &len)| {
             let first_target = self.first_targets.get(at).copied().flatten();
-            u64::from(Document { block: 0, index: 0, start: 0, len, first_target }.kept(job))
+            u64::from(Document::whole(len, first_target).kept(job))
         });
         (kept.sum::<u64>() as f64 / self.share_read).round() as u64
     }

@@ -217,13 +217,7 @@ struct Unplanned<'a> {
 impl Documents for Unplanned<'_> {
     fn peek(&mut self) -> Result<Option<Document>> {
         let first_target = self.first_targets.first().copied().flatten();
-        Ok(self.lengths.first().map(|&len| Document {
-            block: 0,
-            index: 0,
-            start: 0,
-            len,
-            first_target,
-        }))
+        Ok(self.lengths.first().map(|&len| Document::whole(len, first_target)))
     }
 
     fn advance(&mut self, _: u32) {

@@ -79,6 +79,15 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
     if job.version() != StreamVersion::NEWEST {
         fail!(Settings, "stream_version 1 only resumes saved runs: leave it out");
     }
+    // A plain chance carries over to the job that is written.
+    let is_lost = |keep: &String| !has_job_file || keep.parse::<f64>().is_err();
+    if job.data.iter().flat_map(|entry| &entry.keep).any(is_lost) {
+        fail!(
+            Settings,
+            "keep is drawn anew in each pass, and prepared data has no fields for it: to prepare \
+             only some documents, use where. A job that reads the folder takes keep as a number"
+        );
+    }
     refuse_output_among_input(&job, &out)?;
     if !has_job_file {
         return prepare(&OutputFolder { folder: out, job, is_held_out: false }, shard);
@@ -149,11 +158,12 @@ fn refuse_output_among_input(job: &Job, out: &Path) -> Result<()> {
 fn input_digest(corpus: &Corpus) -> String {
     let source = &corpus.sources[0];
     let times = source.listing.files.iter().map(|file| file.version.time());
-    digest([
+    let parts = [
         source.digest(Naming::Found, |_, size| Some(size)),
         digest(times),
         corpus.tokenizer.digest().to_owned(),
-    ])
+    ];
+    digest(parts.into_iter().chain(source.steering.exclude_digest()))
 }
 
 fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -> Result<Counts> {
@@ -225,6 +235,7 @@ fn describe(counts: Counts) -> String {
         (counts.filtered_records, "records filtered out"),
         (counts.held_out_records, "records of the other split"),
         (counts.rejected_records, "bad answers left out"),
+        (counts.excluded_documents, "documents excluded"),
     ];
     let notes = notes.iter().filter(|(count, _)| *count > 0);
     let notes: String =

@@ -37,13 +37,10 @@ impl Outputs {
         let (mut all, storage) = (Vec::new(), Storage::default());
         for (entries, name) in job.source_entries().zip(&source_folders) {
             let folder = if job.is_mixture() { out.join(name) } else { out.to_owned() };
-            let output = |folder, entries: &[DataEntry], is_held_out| {
+            let output = |folder: PathBuf, entries: &[DataEntry], is_held_out| {
                 let data = entries.iter().map(|it| DataEntry { weight: None, ..it.clone() });
-                OutputFolder {
-                    folder,
-                    job: Job { data: data.collect(), ..job.clone() },
-                    is_held_out,
-                }
+                let job = Job { data: data.collect(), is_part: folder != out, ..job.clone() };
+                OutputFolder { folder, job, is_held_out }
             };
             // A folder that was begun with one split keeps its shape.
             let held_out =

@@ -143,8 +143,11 @@ impl<'a> PartWriter<'a> {
     }
 
     pub fn append(&mut self, block: &Block, source: &Source) -> Result<()> {
-        self.append_tokens(block)?;
-        for index in 0..block.document_count() {
+        let all = 0..block.document_count();
+        let taken = Vec::from_iter(all.clone().filter(|&index| !block.is_excluded(index)));
+        self.written.counts.excluded_documents += (all.len() - taken.len()) as u64;
+        self.append_tokens(block, &taken)?;
+        for index in taken {
             let len = block.document_len(index);
             self.lengths.write(&len.to_le_bytes())?;
             for run in block.untrained(index, 0) {
@@ -174,14 +177,15 @@ impl<'a> PartWriter<'a> {
     }
 
     /// This one thread writes what all the workers make, so it converts tokens only where it must.
-    fn append_tokens(&mut self, block: &Block) -> Result<()> {
+    fn append_tokens(&mut self, block: &Block, documents: &[usize]) -> Result<()> {
         const { assert!(cfg!(target_endian = "little")) };
         match (self.token_type, block.narrow_ids(), block.wide_ids()) {
+            _ if documents.len() < block.document_count() => {}
             (TokenType::U16, Some(ids), _) => return self.tokens.write(bytemuck::cast_slice(ids)),
             (TokenType::I32, _, Some(ids)) => return self.tokens.write(bytemuck::cast_slice(ids)),
             _ => {}
         }
-        for index in 0..block.document_count() {
+        for &index in documents {
             let len = block.document_len(index);
             for start in (0..len).step_by(PIECE_TOKENS as usize) {
                 self.ids.clear();

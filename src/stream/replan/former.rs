@@ -11,6 +11,7 @@ use crate::error::{Error, ErrorKind, Result, damaged_state, error};
 use crate::job::{DataEntry, Job, OnError};
 use crate::state::{FormerRun, Replan, SavedBy, SavedSource};
 use crate::stream::plan::no_replan;
+use crate::stream::saved_steering::FormerLists;
 use crate::stream::{Stream, identity};
 use crate::sync::Waiter;
 
@@ -28,6 +29,7 @@ impl Stream {
         waiter: &dyn Waiter,
     ) -> Result<Settled> {
         let (mut entries, mut listings) = (Vec::new(), Vec::new());
+        let (mut steering, mut lists) = (Vec::new(), FormerLists::new(&inputs.steering));
         let present: Vec<_> = self.corpus.job.source_entries().collect();
         for &(source, index) in sources {
             let (own, listing) = match index {
@@ -42,10 +44,11 @@ impl Stream {
                 limits: source.limits,
                 ..entry
             }));
+            steering.push(lists.steering(source, &listing)?);
             listings.push(listing);
         }
         let job = self.former_job(run, &entries)?;
-        let inputs = Inputs { listings, tokenizer: inputs.tokenizer.clone() };
+        let inputs = Inputs { listings, steering, tokenizer: inputs.tokenizer.clone() };
         let former = Stream::open(job, &inputs, run.history.clone())?;
 
         let mut members = sources.iter().zip(&former.saved_sources);

@@ -15,7 +15,7 @@ use crate::state::{
     WindowStart,
 };
 use crate::stream::plan::{baseline, no_replan};
-use crate::stream::{Continuation, Stream};
+use crate::stream::{Continuation, Stream, saved_steering};
 use crate::sync::Waiter;
 
 impl Stream {
@@ -35,7 +35,8 @@ impl Stream {
             return Ok(None);
         }
         self.check_replannable(state)?;
-        let known = self.sources_of(state)?;
+        let mut known = self.sources_of(state)?;
+        saved_steering::share_ids(&mut known);
         let mut history = state.history.clone();
         let earlier = history.replan.as_mut().map(|it| std::mem::take(&mut it.removed));
         let earlier = earlier.unwrap_or_default();
@@ -125,13 +126,17 @@ impl Stream {
                 Ok(vec![SavedSource {
                     weight: had_weight.then_some(Weight::Constant(1.0)),
                     limits: Limits::default(),
+                    steering: None,
                     ..source.clone()
                 }])
             }
             _ if *digest == self.fingerprint.data.digest && cursors.len() == present.len() => {
-                let unlimited =
-                    |it: &SavedSource| SavedSource { limits: Limits::default(), ..it.clone() };
-                Ok(present.iter().map(unlimited).collect())
+                let as_in_0_1 = |it: &SavedSource| SavedSource {
+                    limits: Limits::default(),
+                    steering: None,
+                    ..it.clone()
+                };
+                Ok(present.iter().map(as_in_0_1).collect())
             }
             _ => fail!(
                 State,
