@@ -1,4 +1,4 @@
-"""`exclude` leaves out documents and files, from the start or from a replan on, and nothing else."""
+"""`exclude` leaves out documents and files, from the start or from a replan on."""
 
 import json
 import shutil
@@ -132,7 +132,7 @@ def test_the_rest_of_a_half_delivered_document_goes_too(source, packing):
     assert halves
 
     with plans.open_rank(job) as loader:
-        with pytest.raises(batchring.StateError, match="stream: exclude differs.*replan=True"):
+        with pytest.raises(batchring.StateError, match=r"stream: exclude differs.*replan=True"):
             loader.load_state_dict(state)
         loader.load_state_dict(state, replan=True)
         after, counts = plans.take(loader), loader.stats()["read"]

@@ -3,9 +3,10 @@
 import random
 
 import pytest
-from stream import plans
+from stream import ids, plans
 
 KINDS = list(plans.WRITERS)
+BY_NUMBER = f"0.5 + input_ids[0] // {plans.IDS_A_DOCUMENT} % 5 / 8"
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +57,32 @@ def with_limits_and_ramp(rng, job, tiny):
     return job | {"data": [entry | limits(entry["path"]) for entry in job["data"]]}
 
 
+def with_exclude_and_keep(rng, job, large):
+    """The job, and the numbers of the documents that it leaves out of each large source.
+
+    Every plan spares a part of each source, which must therefore come whole.
+    """
+    is_mixture, shared, left_out = not isinstance(job["data"], str), [], {}
+    entries = [dict(it) for it in job["data"]] if is_mixture else [{"path": job["data"]}]
+    for entry, source in ((e, it) for e in entries for it in large if str(it.path) == e["path"]):
+        numbers = range(len(source.documents))
+        gone = set(rng.sample(numbers[::4], rng.choice([0, 0, 20, 200])))
+        own = rng.choice([shared, entry.setdefault("exclude", [])])
+        own += [source.ids[at] for at in gone]
+        if rng.random() < 0.25:
+            own.append(str(source.files[1]))
+            gone |= set(numbers[1 :: len(source.files)])
+        entry["keep"] = rng.choice([1, 1, 0.6, 0.9, *[BY_NUMBER] * 0 * (not source.is_stored)])
+        for at in numbers:
+            chance = 0.5 + at % 5 / 8 if entry["keep"] == BY_NUMBER else entry["keep"]
+            gone |= set() if ids.is_kept(source.ids[at], chance, job["seed"]) else {at}
+        left_out[source] = gone
+    return job | {"data": entries if is_mixture else entries[0], "exclude": shared}, left_out
+
+
 def check_limits(job, sources, before, tokens):
     """No source begins a document past its limit."""
-    entries = [job | {"path": job["data"]}] if isinstance(job["data"], str) else job["data"]
+    entries = [job | job["data"]] if isinstance(job["data"], dict) else job["data"]
     for entry in entries:
         [source] = [it for it in sources if str(it.path) == entry["path"]]
         had, new = source.among(before), source.among(tokens)
@@ -75,20 +99,24 @@ def test_every_token_comes_once_in_its_pass(large, tiny, seed):
     fixed = {"seed": seed, "shuffle": seed % 6 != 5, "stream_version": 1 if seed % 4 == 3 else 2}
 
     def new_plan():
-        return with_limits_and_ramp(rng, random_plan(rng, large, tiny), tiny) | fixed
+        job = with_limits_and_ramp(rng, random_plan(rng, large, tiny), tiny) | fixed
+        return with_exclude_and_keep(rng, job, large)
 
-    job = new_plan()
-    delivered, state = plans.run(job, steps=rng.randint(0, 9))
-    for _ in range(8):
-        is_replan = rng.random() < 0.7
-        job = new_plan() if is_replan else job
+    delivered, state, ever_left_out = [], None, {source: set() for source in large}
+    for _ in range(9):
+        if is_replan := not state or rng.random() < 0.7:
+            job, left_out = new_plan()
         steps, world_size = rng.choice([0, 1, 1, 2, 3, 8]), rng.choice([1, 2, 3])
         tokens, state = plans.run(job, state, steps, world_size, is_replan)
         check_limits(job, [*large, tiny], delivered, tokens)
+        for source, gone in left_out.items():
+            assert source.among(tokens) <= source.tokens_without(gone)
+            ever_left_out[source] |= gone
         delivered += tokens
 
     for source in large:
-        assert source.among(delivered + plans.rest_of(source, state, **fixed)) == source.tokens
+        found = source.among(delivered + plans.rest_of(source, state, **fixed))
+        assert source.tokens_without(ever_left_out[source]) <= found <= source.tokens
 
     # An epoch's end delivers all that was drawn, so the source has given a prefix of its passes.
     last = {"data": [tiny.entry(1)], "repeat": False, "epoch_tokens": len(delivered) + 8000}

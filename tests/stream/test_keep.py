@@ -1,0 +1,59 @@
+"""`keep` gives each document its chance in each pass, by the draw of docs/stream.md."""
+
+from collections import Counter
+
+import pytest
+import support
+from saving import error_of, jsonl, save
+from stream import ids, plans
+
+import batchring
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def kept(source, chance, **where):
+    """The tokens that a pass gives."""
+    gone = {at for at, it in enumerate(source.ids) if not ids.is_kept(it, chance, **where)}
+    return source.tokens_without(gone)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "megatron"])
+def test_each_epoch_and_each_pass_draws_anew(tmp_path, kind):
+    source = plans.Source(tmp_path, 0, kind, documents=120)
+    job = {"data": str(source.path), "keep": 0.3, "seed": 7, "repeat": False}
+    with plans.open_rank(job) as loader:
+        epochs = [Counter(plans.take(loader)) for _ in range(2)]
+        counts = loader.stats()["read"]
+    assert epochs == [kept(source, 0.3, seed=7, epoch=epoch) for epoch in range(2)]
+    assert (
+        counts["unkept_tokens"]
+        == (source.tokens - epochs[0]).total() + (source.tokens - epochs[1]).total()
+    )
+    assert 0.6 < counts["unkept_documents"] / counts["documents"] < 0.8
+
+    passes = [kept(source, 0.3, seed=7, number=number) for number in range(3)]
+    assert Counter(plans.run(job | {"max_passes": 3})[0]) == sum(passes, Counter())
+
+
+def test_weights_count_the_tokens_that_are_kept(tmp_path):
+    one, other = (plans.Source(tmp_path / str(it), it, "gzip", documents=300) for it in range(2))
+    tokens, _ = plans.run({"data": [one.entry(1) | {"keep": 0.2}, other.entry(1)]}, steps=60)
+    assert one.among(tokens).total() / len(tokens) == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_pass_that_gives_nothing_by_chance_stops_nothing(tmp_path):
+    source = plans.Source(tmp_path, 0, "gzip", documents=2, files=1)
+    assert not kept(source, 0.05) and not kept(source, 0.05, number=1)
+    for data in str(source.path), [source.entry(1)]:
+        assert set(plans.run({"data": data, "keep": 0.05}, steps=3)[0]) == set(source.tokens)
+    with pytest.raises(batchring.DataError, match="exclude or keep leaves out every document"):
+        plans.run({"data": [source.entry(1)], "keep": 1e-9}, steps=1)
+
+
+def test_what_is_no_chance_is_refused(tmp_path):
+    path = save(tmp_path / "a.jsonl", jsonl("ab"))
+    for wrong in 0, 2, "-0.5", "nan", True, "":
+        assert "keep must be a chance" in error_of(path, batchring.SettingsError, keep=wrong)
+    options = ["--tokenizer=builtin", "--keep=0.5", "--out", tmp_path / "out"]
+    assert "use where" in support.cli("prepare", path, *options, status=2).stderr
