@@ -26,6 +26,8 @@ pub struct Listing {
     pub passed_over: LeftOutFiles,
     /// A held-out file that `data` names beside files for training, without `split="all"`.
     pub named_held_out: Option<PathBuf>,
+    /// A file that is read once, though its two entries differ in `keep` or `exclude`.
+    pub(super) steered_twice: Option<PathBuf>,
     /// Whether a folder or a glob may have brought in a copy of some data, unasked.
     pub may_have_copies: bool,
     /// Whether a card says how text files are cut, where releases 0.1 and 0.2 read them whole.
@@ -68,7 +70,7 @@ impl Listing {
             }
         }
         files.sort_by(|a, b| a.key().cmp(&b.key()));
-        refuse_rival_steering(&files, entries)?;
+        let steered_twice = steered_twice(&files, entries);
         files.dedup_by(|a, b| a.key() == b.key());
         let keeps_duplicates = entries.iter().any(|entry| entry.keep_duplicates);
         if !keeps_duplicates {
@@ -105,6 +107,7 @@ impl Listing {
             named_held_out: splits::held_out_beside_training(&named).map(Path::to_owned),
             may_have_copies: has_searched && !keeps_duplicates,
             is_cut_by_card,
+            steered_twice,
             prepared,
             storage: storage.clone(),
         })
@@ -138,20 +141,13 @@ impl Listing {
     }
 }
 
-/// A file that two entries take is read once, so they must agree on which of its documents come.
-fn refuse_rival_steering(sorted: &[DataFile], entries: &[DataEntry]) -> Result<()> {
+/// A file that two entries take, which differ in `keep` or `exclude`.
+fn steered_twice(sorted: &[DataFile], entries: &[DataEntry]) -> Option<PathBuf> {
     let steering = |file: &DataFile| (&entries[file.entry].keep, &entries[file.entry].exclude);
     let are_rivals = |[a, b]: &&[DataFile; 2]| {
         a.entry != b.entry && a.key() == b.key() && steering(a) != steering(b)
     };
-    match sorted.array_windows().find(are_rivals) {
-        Some([file, _]) => fail!(
-            Settings,
-            "two entries of data take {}, and differ in keep or exclude: give it to one of them",
-            file.path.display()
-        ),
-        None => Ok(()),
-    }
+    sorted.array_windows().find(are_rivals).map(|[file, _]| file.path.clone())
 }
 
 /// The deepest folder that holds all of a sorted list of files, given its first and its last.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::exclusions::{Exclusions, FilesByName, IdList};
 use super::listing::Listing;
-use crate::error::{Result, error};
+use crate::error::{Result, error, fail};
 use crate::format::megatron::origins;
 use crate::job::{DataEntry, Job};
 use crate::record::DocumentId;
@@ -54,6 +54,15 @@ impl Steering {
         let is_steered = |entry: &DataEntry| entry.keep.is_some() || entry.exclude.is_some();
         if job.exclude.is_none() && !job.data.iter().any(is_steered) {
             return Ok(all.into_iter().map(Arc::new).collect());
+        }
+        let mut twice = listings.iter().flat_map(|listing| &listing.steered_twice);
+        if let Some(file) = twice.next().filter(|_| !job.is_derived) {
+            fail!(
+                Settings,
+                "two entries of data take {}, and differ in keep or exclude: give it to one of \
+                 them, or give each a weight",
+                file.display()
+            );
         }
         let of_job = job.exclude.as_ref().map(Exclusions::read).transpose()?;
         let (mut keeps, mut raw_files) = (HashMap::new(), RawFiles::default());
@@ -182,7 +191,7 @@ fn exclude_files(
             raw.for_each(|(at, path)| add(Path::new(path), Named::Raw(source, folder, at)));
         }
     }
-    for named in list.named_among(&by_name, job.is_part)? {
+    for named in list.named_among(&by_name, job.is_derived)? {
         match named {
             Named::File(source, file) => drop(all[source].files.insert((file, None))),
             Named::Raw(source, folder, raw) => {

@@ -161,10 +161,10 @@ pub struct Job {
     /// Every document gets its id, even if no setting needs that. No setting gives this.
     #[serde(skip)]
     pub names_documents: bool,
-    /// It has some of the data of a job that has been checked, so `exclude` may name files that it
-    /// lacks. No setting gives this.
+    /// A command has made it from another job's data, and checks `exclude` and `keep` against that
+    /// job. No setting gives this.
     #[serde(skip)]
-    pub is_part: bool,
+    pub is_derived: bool,
 }
 
 impl Job {
@@ -209,7 +209,7 @@ impl Job {
             opens_every_file: false,
             names_lines: false,
             names_documents: false,
-            is_part: false,
+            is_derived: false,
         };
         // Under `repeat` an epoch does nothing but start the sources afresh, which limits forbid.
         if job.repeat && job.has_limits() {

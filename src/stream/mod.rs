@@ -27,7 +27,8 @@ mod windows;
 
 pub use arrangement::Arrangement;
 pub use batches::{Batches, Delivery};
-pub use document::{Document, Documents};
+pub use chances::omitted;
+pub use document::{Document, Documents, Omitted};
 #[cfg(any(test, fuzzing))]
 pub use packed::pack;
 pub use resume::Continuation;

@@ -108,6 +108,10 @@ def test_an_excluded_file_may_be_damaged_or_of_another_split(tmp_path):
     exclude = ["train-0.jsonl", "train-1.jsonl.gz", "train-2.parquet", "test.jsonl"]
     texts, counts = read_texts(tmp_path, exclude=exclude, keep_duplicates=True)
     assert (texts, counts["bad_records"]) == (["d"], 0)
+    flags = [f"--exclude={json.dumps(exclude)}", "--keep-duplicates", "--tokenizer=builtin"]
+    report = json.loads(support.cli("inspect", tmp_path, *flags, "--json").stdout)
+    assert (report["documents"], report["bad_records"], report["lengths"]["max"]) == (1, 0, 2)
+    assert report["excluded_documents"] == counts["excluded_documents"] >= 2
 
 
 def test_it_holds_for_prepared_data_and_for_prepare(data, tmp_path):
@@ -119,6 +123,17 @@ def test_it_holds_for_prepared_data_and_for_prepare(data, tmp_path):
     assert "remove it" in prepare("out", status=2).stderr
     assert ids.read(tmp_path / "out") == [IDS[0], *IDS[2:]]
     assert read_texts(tmp_path / "out", exclude=[IDS[4], "en/part.jsonl"])[0] == TEXTS[::5]
+
+    # The job's list names a file of one source, and its chance carries over.
+    text = """tokenizer = "builtin"\nseq_len = 16\nmax_passes = 1\nexclude = ["rest.jsonl.gz"]
+        [[data]]\npath = "data/de"\nweight = 1\nkeep = 0.5
+        [[data]]\npath = "data/en"\nweight = 1"""
+    job = save(tmp_path / "job.toml", text.encode())
+    support.cli("prepare", job, "--out", tmp_path / "mixed")
+    for path in job, tmp_path / "mixed/job.toml":
+        loader = batchring.Loader.from_job(path, micro_batch_size=8, fields=ids.FIELDS)
+        found = {it for batch in loader for it, _ in ids.segments_of(batch)}
+        assert found == {*IDS[2:4], *(it for it in IDS[:2] if ids.is_kept(it, 0.5))}
 
 
 @pytest.mark.parametrize("packing", ["best-fit", "concat"])

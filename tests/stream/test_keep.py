@@ -1,5 +1,6 @@
 """`keep` gives each document its chance in each pass, by the draw of docs/stream.md."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -49,6 +50,18 @@ def test_a_pass_that_gives_nothing_by_chance_stops_nothing(tmp_path):
         assert set(plans.run({"data": data, "keep": 0.05}, steps=3)[0]) == set(source.tokens)
     with pytest.raises(batchring.DataError, match="exclude or keep leaves out every document"):
         plans.run({"data": [source.entry(1)], "keep": 1e-9}, steps=1)
+
+
+def test_inspect_has_the_first_epochs_rows_and_the_mean_of_a_pass(tmp_path):
+    source = plans.Source(tmp_path, 0, "gzip", documents=200)
+    job = {"data": str(source.path), "keep": 0.25, "exclude": source.ids[:50], "repeat": False}
+    with plans.open_rank(job) as loader:
+        rows = sum(batch.num_rows for batch in loader)
+    flags = ["--seq-len=16", "--shuffle-tokens=600", "--keep=0.25", f"--exclude={source.ids[:50]}"]
+    report = json.loads(support.cli("inspect", tmp_path, *flags, "--tokens=1e4", "--json").stdout)
+    assert report["packings"][0]["rows"] == rows
+    expected = source.tokens_without(range(50)).total() / 4
+    assert report["plan"]["sources"][0]["pass_tokens"] == pytest.approx(expected, abs=0.5)
 
 
 def test_what_is_no_chance_is_refused(tmp_path):

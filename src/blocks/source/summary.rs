@@ -37,11 +37,14 @@ impl Source {
         (0..self.file_count()).map(|at| self.summary(at, self.layouts.known(at)))
     }
 
-    /// Opens every file, and fails at the first that cannot be read.
+    /// Opens every file, and fails at the first that cannot be read and is not excluded.
     pub fn opened_files(&self) -> Result<Vec<FileSummary<'_>>> {
         open_each(&Vec::from_iter(0..self.file_count()), self.is_remote(), |&at| {
-            let layout = self.layouts.get(at).map_err(|it| it.at(&self.listing.files[at].path))?;
-            Ok(self.summary(at, Some(&layout)))
+            match self.layouts.get(at) {
+                Err(_) if self.steering.excludes_file(at as u32) => Ok(self.summary(at, None)),
+                Err(cause) => Err(cause.at(&self.listing.files[at].path)),
+                Ok(layout) => Ok(self.summary(at, Some(&layout))),
+            }
         })
     }
 

@@ -7,9 +7,8 @@ use super::ranges::{Ranges, Sampled};
 use crate::blocks::{BadRecord, Block, Corpus, Scan};
 use crate::cli::progress::Progress;
 use crate::error::Result;
-use crate::job::Job;
 use crate::ledger::{Counts, RespellingCounts};
-use crate::stream::Document;
+use crate::stream::{Document, Omitted, omitted};
 
 /// Few are shown, because finding a bad record's line means reading its file up to it.
 const BAD_RECORDS_SHOWN: usize = 5;
@@ -21,6 +20,10 @@ pub struct Findings {
     pub lengths: Vec<u32>,
     /// Each document's first target. The list is empty unless the data has examples.
     pub first_targets: Vec<Option<NonZeroU32>>,
+    /// Whether the first pass leaves each out. The list is empty without `exclude` and `keep`.
+    pub omitted: Vec<Option<Omitted>>,
+    /// The tokens that are kept of each document, weighed by its chance.
+    pub expected_tokens: f64,
     pub counts: Counts,
     pub respellings: RespellingCounts,
     /// A block tells only its first bad record. These are the earliest of those.
@@ -32,27 +35,31 @@ pub struct Findings {
 }
 
 impl Findings {
-    /// The tokens that a job keeps of one pass.
-    pub fn pass_tokens(&self, job: &Job) -> u64 {
-        let kept = self.lengths.iter().enumerate().map(|(at, &len)| {
-            let first_target = self.first_targets.get(at).copied().flatten();
-            u64::from(Document::whole(len, first_target).kept(job))
-        });
-        (kept.sum::<u64>() as f64 / self.share_read).round() as u64
+    /// The tokens that the job keeps of a pass, on average.
+    pub fn pass_tokens(&self) -> u64 {
+        (self.expected_tokens / self.share_read).round() as u64
     }
 
     /// Returns the block's counts.
     fn add(&mut self, block: &Block, corpus: &Corpus) -> Counts {
-        let mut counts = Counts::of_records(&block.ledger);
+        let (mut counts, job) = (Counts::of_records(&block.ledger), &corpus.job);
+        let is_steered = corpus.sources[block.source].steering.is_set();
         for index in 0..block.document_count() {
             let (len, first_target) = (block.document_len(index), block.first_target(index));
             let first_target = first_target.filter(|_| corpus.has_examples);
+            let omitted = omitted(block, index, job.seed, [0, 0]);
             self.lengths.push(len);
             self.first_targets.extend(corpus.has_examples.then_some(first_target));
+            self.omitted.extend(is_steered.then_some(omitted));
+            if block.is_excluded(index) {
+                counts.excluded_documents += 1;
+                continue;
+            }
             counts += Counts { documents: 1, tokens: len.into(), ..Counts::default() };
 
-            let kept =
-                Document { block: 0, index: 0, start: 0, len, first_target }.kept(&corpus.job);
+            let whole = Document::whole(len, first_target);
+            self.expected_tokens += f64::from(whole.kept(job)) * block.chance(index);
+            let kept = Document { omitted, ..whole }.kept(job);
             let masked =
                 block.untrained(index, 1).map(|run| (run.start.max(1)..run.end.min(kept)).len());
             self.trained_tokens += ((1..kept).len() - masked.sum::<usize>()) as u64;

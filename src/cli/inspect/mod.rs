@@ -66,7 +66,7 @@ pub fn run(arguments: InspectArguments) -> Result<()> {
     let asked = job_with_any_rows(arguments.job.settings()?)?;
     let shuffle = asked.shuffle || arguments.sample < 1.0;
     let lenient = Job { on_error: OnError::Skip, shuffle, ..asked.clone() };
-    let mut as_one_source = lenient.clone();
+    let mut as_one_source = Job { is_derived: asked.is_mixture(), ..lenient.clone() };
     for entry in &mut as_one_source.data {
         (entry.name, entry.weight) = (None, None);
     }
@@ -79,7 +79,7 @@ pub fn run(arguments: InspectArguments) -> Result<()> {
         (arguments.tokens.is_some() || arguments.html.is_some()).then(|| -> Result<_> {
             let pass_tokens = match &mixture {
                 Some(mixture) => pass_tokens_of_each(mixture, arguments.sample)?,
-                None => vec![findings.pass_tokens(&asked)],
+                None => vec![findings.pass_tokens()],
             };
             let tokens =
                 arguments.tokens.or(asked.epoch_tokens).unwrap_or(pass_tokens.iter().sum());
@@ -104,6 +104,6 @@ fn open(job: Job) -> Result<Arc<Corpus>> {
 
 /// Each source is sampled by itself, as a sample of all files may miss a small one.
 fn pass_tokens_of_each(corpus: &Arc<Corpus>, sample: f64) -> Result<Vec<u64>> {
-    let of_source = |source| Ok(findings::read(corpus, source, sample)?.pass_tokens(&corpus.job));
+    let of_source = |source| Ok(findings::read(corpus, source, sample)?.pass_tokens());
     (0..corpus.sources.len()).map(of_source).collect()
 }

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
 use crate::ledger::{Counts, Ledger, Respelled};
 use crate::state::WindowStart;
-use crate::stream::{Arrangement, Document, Documents};
+use crate::stream::{Arrangement, Document, Documents, Omitted};
 
 const JSON_VERSION: u32 = 1;
 
@@ -98,20 +98,25 @@ impl Report {
         let Findings {
             mut lengths,
             first_targets,
+            omitted,
             mut counts,
             respellings,
             bad,
             trained_tokens,
             share_read,
             ranges,
+            ..
         } = findings;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
         let packings = [Packing::BestFit, Packing::Concat, Packing::Pad, Packing::Crop];
-        let unplanned = Unplanned { lengths: &lengths, first_targets: &first_targets };
+        let unplanned =
+            Unplanned { lengths: &lengths, first_targets: &first_targets, omitted: &omitted };
         let packings =
             packings.map(|packing| pack(job, packing, unplanned, global_batch_size, scale));
         counts.each_mut().into_iter().for_each(|count| *count = scale(*count));
         let spellings = respellings.met().map(|it| Respelled { records: scale(it.records), ..it });
+        let mut omitted = omitted.into_iter();
+        lengths.retain(|_| omitted.next().flatten() != Some(Omitted::Excluded));
         lengths.sort_unstable();
         let files = files.into_iter().map(|file| File {
             path: file.path.display().to_string(),
@@ -195,7 +200,10 @@ fn pack(
     }
     let lost = ledger.truncated_tokens + ledger.cropped_tokens + ledger.dropped_tokens;
     let cut = ledger.split_documents + ledger.truncated_documents + ledger.cropped_documents;
-    let delivered = ledger.tokens + ledger.repeated_tokens - lost;
+    let delivered = ledger.tokens + ledger.repeated_tokens
+        - lost
+        - ledger.excluded_tokens
+        - ledger.unkept_tokens;
     Ok(Packed {
         packing,
         rows: scale(rows),
@@ -212,16 +220,22 @@ fn pack(
 struct Unplanned<'a> {
     lengths: &'a [u32],
     first_targets: &'a [Option<NonZeroU32>],
+    omitted: &'a [Option<Omitted>],
 }
 
 impl Documents for Unplanned<'_> {
     fn peek(&mut self) -> Result<Option<Document>> {
         let first_target = self.first_targets.first().copied().flatten();
-        Ok(self.lengths.first().map(|&len| Document::whole(len, first_target)))
+        let omitted = self.omitted.first().copied().flatten();
+        Ok(self
+            .lengths
+            .first()
+            .map(|&len| Document { omitted, ..Document::whole(len, first_target) }))
     }
 
     fn advance(&mut self, _: u32) {
         self.lengths.split_off_first();
         self.first_targets.split_off_first();
+        self.omitted.split_off_first();
     }
 }

@@ -39,7 +39,7 @@ impl Outputs {
             let folder = if job.is_mixture() { out.join(name) } else { out.to_owned() };
             let output = |folder: PathBuf, entries: &[DataEntry], is_held_out| {
                 let data = entries.iter().map(|it| DataEntry { weight: None, ..it.clone() });
-                let job = Job { data: data.collect(), is_part: folder != out, ..job.clone() };
+                let job = Job { data: data.collect(), is_derived: folder != out, ..job.clone() };
                 OutputFolder { folder, job, is_held_out }
             };
             // A folder that was begun with one split keeps its shape.
