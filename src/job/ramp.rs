@@ -1,5 +1,6 @@
 //! `global_batch_size`: a number of rows, or a schedule of them by step.
 
+use std::fmt;
 use std::ops::Range;
 
 use serde::{Serialize, Serializer};
@@ -91,10 +92,25 @@ impl Ramp {
         self.stretches().map(rows_of).fold(0, u64::saturating_add)
     }
 
+    /// The steps from 0 that take this many rows.
+    pub fn steps_for(&self, rows: u64) -> u64 {
+        let steps_in = |(held, size): (Range<u64>, u64)| {
+            let left = rows.saturating_sub(self.rows_in(0..held.start));
+            left.div_ceil(size).min(held.end - held.start)
+        };
+        self.stretches().map(steps_in).sum()
+    }
+
     /// Each size, with the steps that have it.
     fn stretches(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
         let ends = self.0[1..].iter().map(|&(start, _)| start).chain([u64::MAX]);
         self.0.iter().zip(ends).map(|(&(start, rows), end)| (start..end, rows.into()))
+    }
+}
+
+impl fmt::Display for Ramp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        serde_json::json!(self).fmt(f)
     }
 }
 

@@ -199,6 +199,27 @@ def test_a_source_that_gives_nothing_is_not_passed_over_in_silence(sources):
         plans.run({"data": data, "holdout": 0.5, "split": "validation", "max_passes": 1})
 
 
+def test_prepare_passes_limits_on_in_a_job_file_and_refuses_them_without(sources, tmp_path):
+    one, other = sources[:2]
+    file, out = tmp_path / "job.toml", tmp_path / "out"
+    file.write_text(f"""
+        seq_len = 16
+        max_passes = 1
+        data = [
+            {{ path = "{one.path}", weight = 1, max_passes = 2 }},
+            {{ path = "{other.path}", weight = 1 }},
+        ]
+    """)
+    support.cli("prepare", file, "--out", out)
+    settings = {"micro_batch_size": 8, "fields": ["input_ids", "attention_mask"]}
+    with batchring.Loader.from_job(out / "job.toml", **settings) as loader:
+        assert Counter(plans.take(loader)) == times(2, one) + other.tokens
+    refused = support.cli(
+        "prepare", one.path, "--max-tokens", 9, "--out", tmp_path / "no", status=2
+    )
+    assert "give max_passes and max_tokens to the job that reads it" in refused.stderr
+
+
 def test_ranks_compare_limits_and_a_job_without_them_saves_no_trace_of_them(sources):
     job = {"data": [sources[0].entry(1), sources[1].entry(1)]}
     plain, limited = plans.open_rank(job, 2), plans.open_rank(job | {"max_tokens": 9}, 2, rank=1)

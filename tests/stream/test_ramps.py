@@ -121,14 +121,18 @@ def test_ranks_compare_the_ramp_by_its_meaning(job):
         check(RAMP[:2])
 
 
-def test_preview_finds_a_step_under_a_ramp(job):
+def test_the_commands_find_and_count_steps_under_a_ramp(job, tmp_path):
     with open_loader(job) as loader:
-        expected = steps_of(loader)[8]
-    flags = ["--tokenizer", job["tokenizer"], "--seq-len", 16, "--shuffle-tokens", 300, "--json"]
-    flags += ["--micro-batch-size", 1, "--global-batch-size", json.dumps(RAMP), "--step", 8]
+        steps = steps_of(loader)
+    flags = ["--tokenizer", job["tokenizer"], "--seq-len", 16, "--shuffle-tokens", 300]
+    flags += ["--global-batch-size", json.dumps(RAMP)]
+    support.cli("inspect", job["data"], *flags, "--html", tmp_path / "page.html")
+    report = json.loads(support.cli("inspect", job["data"], *flags, "--json").stdout)
+    assert (report["global_batch_size"], report["packings"][0]["steps"]) == (RAMP, len(steps))
+    flags += ["--micro-batch-size", 1, "--step", 8, "--json"]
     rows = json.loads(support.cli("preview", job["data"], *flags).stdout)["rows"]
     shown = [row["input_ids"][: 16 - row["padding"]] for row in rows]
-    assert shown == [list(itertools.chain(*row)) for row in expected]
+    assert shown == [list(itertools.chain(*row)) for row in steps[8]]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ use super::output::print;
 use crate::blocks::Corpus;
 use crate::catalog::Inputs;
 use crate::error::Result;
-use crate::job::{Job, OnError};
+use crate::job::{Job, OnError, Ramp};
 use crate::storage::Storage;
 use forecast::Forecast;
 use report::Report;
@@ -31,9 +31,9 @@ Examples:
 
 --seq-len is 2048 here unless it is given.")]
 pub struct InspectArguments {
-    /// Rows a step, over all ranks
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
-    global_batch_size: u64,
+    /// Rows a step, over all ranks, or a schedule such as '[[0, 256], [1000, 512]]'
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_ramp)]
+    global_batch_size: Ramp,
     /// Read about this share of the bytes, such as 0.01 or 1%, and estimate the rest
     #[arg(long, value_name = "SHARE", default_value = "1", value_parser = parse_share)]
     sample: f64,
@@ -48,6 +48,10 @@ pub struct InspectArguments {
     html: Option<PathBuf>,
     #[command(flatten)]
     job: JobArguments,
+}
+
+fn parse_ramp(text: &str) -> Result<Ramp> {
+    Ramp::parse(&serde_json::from_str(text).unwrap_or_else(|_| text.into()))
 }
 
 fn parse_share(text: &str) -> Result<f64, &'static str> {

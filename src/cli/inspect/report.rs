@@ -11,7 +11,7 @@ use super::warnings::warnings;
 use crate::blocks::{BadRecord, Corpus, FileSummary, Warning};
 use crate::catalog::LeftOutBy;
 use crate::error::Result;
-use crate::job::{Job, Overflow, Packing};
+use crate::job::{Job, Overflow, Packing, Ramp};
 use crate::ledger::{Counts, Ledger, Respelled};
 use crate::state::WindowStart;
 use crate::stream::{Arrangement, Document, Documents, Omitted};
@@ -36,7 +36,7 @@ pub struct Report {
     pub lengths: Option<Lengths>,
     pub histogram: Vec<Bin>,
     pub seq_len: u32,
-    pub global_batch_size: u64,
+    pub global_batch_size: Ramp,
     pub packings: Vec<Packed>,
     #[serde(rename = "plan", skip_serializing_if = "Option::is_none")]
     pub forecast: Option<Forecast>,
@@ -92,7 +92,7 @@ impl Report {
         files: Vec<FileSummary>,
         findings: Findings,
         forecast: Option<Forecast>,
-        global_batch_size: u64,
+        global_batch_size: Ramp,
     ) -> Result<Self> {
         let source = &corpus.sources[0];
         let Findings {
@@ -112,7 +112,7 @@ impl Report {
         let unplanned =
             Unplanned { lengths: &lengths, first_targets: &first_targets, omitted: &omitted };
         let packings =
-            packings.map(|packing| pack(job, packing, unplanned, global_batch_size, scale));
+            packings.map(|packing| pack(job, packing, unplanned, &global_batch_size, scale));
         counts.each_mut().into_iter().for_each(|count| *count = scale(*count));
         let spellings = respellings.met().map(|it| Respelled { records: scale(it.records), ..it });
         let mut omitted = omitted.into_iter();
@@ -181,7 +181,7 @@ fn pack(
     job: &Job,
     packing: Packing,
     mut documents: Unplanned,
-    global_batch_size: u64,
+    global_batch_size: &Ramp,
     scale: impl Fn(u64) -> u64,
 ) -> Result<Packed> {
     let job = match packing {
@@ -207,7 +207,7 @@ fn pack(
     Ok(Packed {
         packing,
         rows: scale(rows),
-        steps: scale(rows).div_ceil(global_batch_size),
+        steps: global_batch_size.steps_for(scale(rows)),
         fill: delivered as f64 / (rows * u64::from(job.seq_len)).max(1) as f64,
         cut_documents: scale(cut),
         dropped_documents: scale(ledger.dropped_documents),

@@ -89,6 +89,12 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
         );
     }
     refuse_output_among_input(&job, &out)?;
+    if !has_job_file && job.has_limits() {
+        fail!(
+            Settings,
+            "prepare takes all the data once: give max_passes and max_tokens to the job that reads it"
+        );
+    }
     if !has_job_file {
         return prepare(&OutputFolder { folder: out, job, is_held_out: false }, shard);
     }
