@@ -108,6 +108,14 @@ pub fn digest<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> String {
     hash.finalize()[..DIGEST_BYTES].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The pieces of a text between `offsets`, which are in order.
+#[cfg(feature = "daemon")]
+pub fn cut_at<'a>(text: &'a str, offsets: &'a [usize]) -> impl Iterator<Item = &'a str> {
+    let mut start = 0;
+    let ends = offsets.iter().copied().chain([text.len()]);
+    ends.map(move |end| &text[std::mem::replace(&mut start, end)..end])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

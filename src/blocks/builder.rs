@@ -8,10 +8,10 @@ use super::block::{Block, BlockIds, Label};
 use super::source::{BadRecord, BlockRequest, Item, Locator, ReadBuffers, Source};
 
 use crate::error::{Result, contain_panic};
-use crate::ledger::{Respelling, Respellings};
+use crate::ledger::Respelling;
 use crate::record::Ids as GivenIds;
-use crate::record::{Content, DocumentId, Record, RecordError, Revision, Revisions};
-use crate::tokenize::{self, IdLists, Tokenizer};
+use crate::record::{Content, DocumentId, Record, RecordError, Revision};
+use crate::tokenize::{self, IdLists, Notes, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
 const TOGETHER_BYTES: usize = 16 << 10;
@@ -32,6 +32,8 @@ pub struct WorkerBuffers {
 struct ShortTexts {
     joined: String,
     records: Vec<(Range<usize>, RecordFacts)>,
+    /// The `split_special_tokens` of them all.
+    split_special: Option<bool>,
     ids: IdLists,
 }
 
@@ -41,8 +43,7 @@ struct RecordFacts {
     locator: Locator,
     id: Option<DocumentId>,
     repaired: bool,
-    respellings: Respellings,
-    revisions: Revisions,
+    notes: Notes,
 }
 
 struct BlockBuilder<'a> {
@@ -129,9 +130,10 @@ impl BlockBuilder<'_> {
             Content::Example(example) => Some(DocumentId::of_example(example)),
             Content::Ids(_) | Content::Blank => None,
         };
-        let mut facts = RecordFacts { locator, id, repaired, respellings, revisions };
+        let mut facts =
+            RecordFacts { locator, id, repaired, notes: Notes { respellings, revisions } };
         if let Content::Text(text) = record.content {
-            self.tokenizer.note_revisions(&[text], &mut facts.revisions);
+            self.tokenizer.note_revisions(&[text], &mut facts.notes.revisions);
         }
         match record {
             Record { left_out: Some(reason), .. } => {
@@ -144,6 +146,11 @@ impl BlockBuilder<'_> {
             Record { content: Content::Text(text), .. }
                 if text.len() < TOGETHER_BYTES && self.tokenizer.has_engine() =>
             {
+                let split_special = self.source.split_special_tokens(locator);
+                if split_special != waiting.split_special {
+                    self.add_short_texts(waiting)?;
+                    waiting.split_special = split_special;
+                }
                 let start = waiting.joined.len();
                 waiting.joined.push_str(text);
                 waiting.records.push((start..waiting.joined.len(), facts));
@@ -166,22 +173,28 @@ impl BlockBuilder<'_> {
         if waiting.records.is_empty() {
             return ControlFlow::Continue(());
         }
-        let (started, ShortTexts { joined, records, ids: lists }) = (Instant::now(), &mut *waiting);
+        let (started, ShortTexts { joined, records, split_special, ids: lists }) =
+            (Instant::now(), &mut *waiting);
         let texts = records.iter().map(|(span, _)| &joined[span.clone()]);
         let all_facts = records.iter().map(|&(_, facts)| facts);
-        let flow = match self.tokenizer.encode_together(texts.clone(), lists) {
-            true => lists.iter().zip(all_facts).try_for_each(|(own, mut facts)| {
-                let start = self.ids.len();
-                let framed = self.tokenizer.frame(self.ids, &mut facts.respellings, |ids| {
-                    ids.extend_from_slice(own);
-                    Ok(())
-                });
-                self.end_record(start, facts, framed.map(|_| Vec::new()))
-            }),
-            false => {
-                texts.zip(all_facts).try_for_each(|(text, it)| self.add(Content::Text(text), it))
-            }
-        };
+        let is_encoded = self.tokenizer.encode_together(texts.clone(), *split_special, lists);
+        let mut own_ids = lists.iter();
+        let flow = texts.zip(all_facts).enumerate().try_for_each(|(at, (text, mut facts))| {
+            let quotes_nothing = |_: &_| {
+                let quoted = self.tokenizer.quoted_in(text, *split_special, lists.added_in(at));
+                quoted.is_ok_and(|offsets| offsets.is_empty())
+            };
+            let Some(own) = own_ids.next().filter(|_| is_encoded).filter(quotes_nothing) else {
+                return self.add(Content::Text(text), facts);
+            };
+            let start = self.ids.len();
+            let framed = self.tokenizer.frame(self.ids, &mut facts.notes.respellings, |ids| {
+                ids.extend_from_slice(own);
+                Ok(())
+            });
+            self.end_record(start, facts, framed.map(|_| Vec::new()))
+        });
+        drop(own_ids);
         waiting.clear();
         self.block.tokenizing += started.elapsed();
         flow
@@ -195,13 +208,14 @@ impl BlockBuilder<'_> {
             self.block.failure = Some(tokenize::missing(&record));
             return ControlFlow::Break(());
         }
-        let respellings = &mut facts.respellings;
+        let (split_special, notes) = (self.source.split_special_tokens(locator), &mut facts.notes);
         let untrained = match content {
-            Content::Text(text) => {
-                self.tokenizer.encode_around(text, self.ids, respellings).map(|_| Vec::new())
-            }
+            Content::Text(text) => self
+                .tokenizer
+                .encode_around(text, split_special, self.ids, notes)
+                .map(|_| Vec::new()),
             Content::Example(example) => {
-                self.tokenizer.encode_example(example, self.ids, respellings, &mut facts.revisions)
+                self.tokenizer.encode_example(example, split_special, self.ids, notes)
             }
             Content::Blank => {
                 self.block.first_blank.get_or_insert(locator);
@@ -211,10 +225,12 @@ impl BlockBuilder<'_> {
                 let first = self.block.document_count();
                 return match self.add_ids(locator, given) {
                     Ok(()) => {
-                        self.block.note_revisions(first, facts.revisions);
+                        self.block.note_revisions(first, facts.notes.revisions);
                         self.count_record(start, facts)
                     }
-                    Err(cause) => self.note_bad(locator, cause.by(facts.revisions.accepting())),
+                    Err(cause) => {
+                        self.note_bad(locator, cause.by(facts.notes.revisions.accepting()))
+                    }
                 };
             }
         };
@@ -256,15 +272,16 @@ impl BlockBuilder<'_> {
                     runs.into_iter(),
                 );
                 facts
+                    .notes
                     .revisions
-                    .note_if(facts.respellings.has(Respelling::Bos), Revision::SingleBos);
-                self.block.note_revisions(first, facts.revisions);
+                    .note_if(facts.notes.respellings.has(Respelling::Bos), Revision::SingleBos);
+                self.block.note_revisions(first, facts.notes.revisions);
                 self.count_record(start, facts)
             }
             Err(cause) => {
                 // `Block::narrow_ids` and `wide_ids` must have the documents' tokens and no others.
                 self.ids.truncate(start);
-                self.note_bad(facts.locator, cause.by(facts.revisions))
+                self.note_bad(facts.locator, cause.by(facts.notes.revisions))
             }
         }
     }
@@ -281,12 +298,17 @@ impl BlockBuilder<'_> {
     fn count_record(&mut self, start: usize, facts: RecordFacts) -> ControlFlow<()> {
         let Block { ledger, respellings, .. } = &mut self.block;
         ledger.repaired_records += u64::from(facts.repaired && self.ids.len() > start);
-        ledger.respelled_records += u64::from(!facts.respellings.is_empty());
-        respellings.count(facts.respellings);
+        ledger.respelled_records += u64::from(!facts.notes.respellings.is_empty());
+        respellings.count(facts.notes.respellings);
         ControlFlow::Continue(())
     }
 
     fn note_bad(&mut self, locator: Locator, cause: RecordError) -> ControlFlow<()> {
+        if cause.stops_job {
+            let bad = BadRecord { locator, lookup: self.request.lookup(locator), cause };
+            self.block.failure = Some(self.source.error_of(&bad));
+            return ControlFlow::Break(());
+        }
         self.block.note_revisions(self.block.document_count(), cause.revisions);
         if self.source.steering.excludes_file(locator.file) {
             return ControlFlow::Continue(());

@@ -53,7 +53,7 @@ pub fn run(
     let mut first = FirstRecords::default();
     let sampled = (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE);
     source.sample(sampled, |locator, record| match record {
-        Ok(record) => first.add(locator, record, job, tokenizer),
+        Ok(record) => first.add(locator, record, source, job, tokenizer),
         Err(cause) => {
             (first.records, first.bad) = (first.records + 1, first.bad + 1);
             first.first_bad.get_or_insert((locator, cause.to_string()));
@@ -96,7 +96,14 @@ pub fn run(
 }
 
 impl FirstRecords {
-    fn add(&mut self, locator: Locator, record: Record, job: &Job, tokenizer: &Tokenizer) {
+    fn add(
+        &mut self,
+        locator: Locator,
+        record: Record,
+        source: &Source,
+        job: &Job,
+        tokenizer: &Tokenizer,
+    ) {
         self.records +=
             u64::from(record.left_out.is_some() || !matches!(record.content, Content::Blank));
         self.filtered += u64::from(record.left_out == Some(LeftOut::Filtered));
@@ -110,8 +117,8 @@ impl FirstRecords {
         // A bad record stops the job, or is counted, when the stream reaches it.
         let Ok(untrained) = tokenizer.encode_example(
             example,
+            source.split_special_tokens(locator),
             &mut ids,
-            &mut Default::default(),
             &mut Default::default(),
         ) else {
             return;

@@ -49,6 +49,7 @@ impl Listing {
         for (index, entry) in entries.iter().enumerate() {
             finder.entry = index;
             finder.text_key = entry.text_key.as_str().into();
+            finder.split_special_tokens = entry.split_special_tokens;
             finder.example_keys = entry.example_keys.clone().into();
             finder.recipe = Recipe::compile(&entry.recipe()?)?.into();
             for (at, pattern) in entry.path.iter().enumerate() {
@@ -164,6 +165,7 @@ struct Finder {
     text_key: Arc<str>,
     example_keys: Arc<ExampleKeys>,
     recipe: Arc<Recipe>,
+    split_special_tokens: Option<bool>,
     view: Option<Arc<View>>,
     prepared: BTreeMap<PathBuf, Manifest>,
 }
@@ -227,6 +229,7 @@ impl Finder {
             text_key,
             example_keys,
             recipe: self.recipe.clone(),
+            split_special_tokens: self.split_special_tokens,
             view: self.view.clone(),
             index: None,
             untrained: None,

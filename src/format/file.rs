@@ -18,6 +18,7 @@ pub struct DataFile {
     pub text_key: Arc<str>,
     pub example_keys: Arc<ExampleKeys>,
     pub recipe: Arc<Recipe>,
+    pub split_special_tokens: Option<bool>,
     pub view: Option<Arc<View>>,
     /// The `.idx` of a Megatron `.bin`, or the `.index` of a `.ds`.
     pub index: Option<Arc<Object>>,

@@ -17,7 +17,7 @@ const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "config", "split", "keep_duplicates", "train_on",
     "max_passes", "max_tokens",
-    "exclude", "keep",
+    "exclude", "keep", "split_special_tokens",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -85,6 +85,8 @@ pub struct DataEntry {
     /// Whether links to one file, and what looks like its copies, are all read.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub keep_duplicates: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub split_special_tokens: Option<bool>,
     pub text_key: String,
     #[serde(flatten)]
     pub example_keys: ExampleKeys,
@@ -195,6 +197,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         config: job.text("config")?.map(str::to_owned),
         split: job.text("split")?.map(str::to_owned),
         keep_duplicates: job.flag("keep_duplicates")?.unwrap_or(false),
+        split_special_tokens: job.flag("split_special_tokens")?,
         text_key,
         example_keys,
         filter: None,
@@ -262,6 +265,9 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         config: values.text("config")?.map(str::to_owned).or(defaults.config.clone()),
         split: values.text("split")?.map(str::to_owned).or(defaults.split.clone()),
         keep_duplicates: values.flag("keep_duplicates")?.unwrap_or(defaults.keep_duplicates),
+        split_special_tokens: values
+            .flag("split_special_tokens")?
+            .or(defaults.split_special_tokens),
         text_key,
         example_keys,
         train_on: values.choice("train_on")?,

@@ -41,7 +41,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("tokenizer", SettingKind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),
     ("eos", SettingKind::Number, "What ends a document: auto (default), none, a token or its id"),
     ("pad_id", SettingKind::Number, "The id in padding (default: the tokenizer's, else EOS, else 0)"),
-    ("split_special_tokens", SettingKind::Flag, "Read special tokens spelled in the text as plain text"),
+    ("split_special_tokens", SettingKind::Flag, "Whether special tokens that the data spells are plain text (true) or tokens (false)"),
     ("chat_template", SettingKind::Text, "A Jinja file or text that renders conversations (default: the tokenizer's)"),
     ("train_on", SettingKind::Text, "What gets the loss in a conversation: assistant (default), last or all"),
     ("seq_len", SettingKind::Number, "The length of a row in tokens"),

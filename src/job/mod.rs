@@ -130,7 +130,8 @@ pub struct Job {
     pub inline_tokenizer: Option<Arc<InlineTokenizer>>,
     pub eos: Eos,
     pub pad_id: Option<u32>,
-    pub split_special_tokens: bool,
+    /// Each entry of `data` has the value that applies to it.
+    pub split_special_tokens: Option<bool>,
     /// Jinja text, or a path.
     pub chat_template: Option<String>,
     pub train_on: TrainOn,
@@ -185,7 +186,7 @@ impl Job {
             inline_tokenizer,
             eos: parse_eos(&values)?,
             pad_id: values.integer("pad_id", 0..=MAX_TOKEN_ID)?,
-            split_special_tokens: values.flag("split_special_tokens")?.unwrap_or(false),
+            split_special_tokens: values.flag("split_special_tokens")?,
             chat_template: parse_template(&values, base)?,
             train_on: values.choice("train_on")?.unwrap_or(TrainOn::Assistant),
             seq_len,
@@ -275,6 +276,14 @@ impl Job {
     fn limits_end_it(&self) -> bool {
         let has_ceased = |weight: &Weight| weight.at(u64::MAX) == 0.0;
         self.data.iter().all(|it| it.limits.is_set() || it.weight.as_ref().is_some_and(has_ceased))
+    }
+
+    /// Which entries split special tokens, as a digest, if that is not as the job's own setting says.
+    #[cfg(feature = "daemon")]
+    pub fn splitting_entries(&self) -> Option<String> {
+        let splits = self.data.iter().map(|entry| entry.split_special_tokens == Some(true));
+        (splits.clone().any(|it| it != (self.split_special_tokens == Some(true))))
+            .then(|| crate::text::digest(splits.map(|it| [u8::from(it)])))
     }
 
     /// Whether any of its data is at a URL.

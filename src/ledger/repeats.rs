@@ -25,8 +25,8 @@ impl fmt::Display for Repeats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "the release that saved this state read some records at its position otherwise than this \
-             one does, so its window starts again. No document is lost, and those of {} rows come a \
+            "some records at this state's position were read otherwise when it was \
+             saved, so its window starts again. No document is lost, and those of {} rows come a \
              second time",
             self.rows
         )?;

@@ -10,6 +10,8 @@ pub struct RecordError {
     cause: String,
     /// The added rules that led to the error. With none, every release found the record bad.
     pub revisions: Revisions,
+    /// Whether the record is sound, and only waits for a setting. Such a one is never skipped.
+    pub stops_job: bool,
 }
 
 /// Makes a [`RecordError`] as `format!` makes a string.
@@ -24,6 +26,10 @@ impl RecordError {
         self
     }
 
+    pub fn never_skipped(self) -> Self {
+        Self { stops_job: true, ..self }
+    }
+
     /// The error as the end of a sentence that starts with `subject`.
     pub fn about(self, subject: fmt::Arguments) -> Self {
         Self { cause: format!("{subject} {}", self.cause), ..self }
@@ -32,7 +38,7 @@ impl RecordError {
 
 impl From<String> for RecordError {
     fn from(cause: String) -> Self {
-        Self { cause, revisions: Revisions::default() }
+        Self { cause, revisions: Revisions::default(), stops_job: false }
     }
 }
 

@@ -99,6 +99,8 @@ revisions! {
     OtherHash: V0_2, Unknown;
     /// Some rare tokenizers give the ids of Python's `tokenizers` to more texts.
     ExactIds: V0_3, AsMany;
+    /// A control token that a text or a message only quotes is plain text.
+    QuotedToken: V0_3, AsMany;
     /// More flags leave an answer out of the loss.
     LossFlag: V0_2, AsMany;
     /// A mask beside the ids leaves tokens out of the loss.
@@ -111,7 +113,7 @@ revisions! {
 
 /// The added rules that one record needed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Revisions(u32);
+pub struct Revisions(u64);
 
 impl Revisions {
     pub fn note(&mut self, rule: Revision) {
@@ -119,7 +121,7 @@ impl Revisions {
     }
 
     pub fn note_if(&mut self, is_needed: bool, rule: Revision) {
-        self.0 |= u32::from(is_needed) << rule as u32;
+        self.0 |= u64::from(is_needed) << rule as u32;
     }
 
     /// Takes back rules that turned out to make no difference.

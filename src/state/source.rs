@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::job::{Limits, Weight};
+#[cfg(feature = "daemon")]
+use crate::record::Release;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedSource {
@@ -18,6 +20,9 @@ pub struct SavedSource {
     pub weight: Option<Weight>,
     #[serde(flatten)]
     pub limits: Limits,
+    /// The value for each of the source's entries, unless none has one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub split_special_tokens: Vec<Option<bool>>,
     /// A replan that removes the source finds its files by this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entry: Option<SavedEntry>,
@@ -78,6 +83,15 @@ pub enum SavedBy {
 }
 
 impl SavedBy {
+    #[cfg(feature = "daemon")]
+    pub fn release(&self) -> Release {
+        match self {
+            Self::Release01 => Release::V0_1,
+            Self::Release02 => Release::V0_2,
+            Self::Later(_) => Release::NEWEST,
+        }
+    }
+
     pub fn this_release() -> Self {
         Self::Later(env!("CARGO_PKG_VERSION").into())
     }

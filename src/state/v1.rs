@@ -95,8 +95,18 @@ pub fn read_lines(text: &str, saved_by: &SavedBy) -> Result<(DataPart, Vec<Saved
         Some(OldSources::Mixture(sources)) => sources,
         Some(OldSources::Only(name)) => {
             let files = data.digest.clone();
-            let (content, weight, limits, entry, steering) = Default::default();
-            vec![SavedSource { name, files, content, weight, limits, entry, steering }]
+            let (content, weight, limits, split_special_tokens, entry, steering) =
+                Default::default();
+            vec![SavedSource {
+                name,
+                files,
+                content,
+                weight,
+                limits,
+                split_special_tokens,
+                entry,
+                steering,
+            }]
         }
     };
     Ok((data, sources, history(lines.next().map(from_json).transpose()?, saved_by)?))

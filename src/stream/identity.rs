@@ -15,6 +15,8 @@ use crate::order::{Phases, integer_weights};
 use crate::state::{DataPart, SavedEntry, SavedSource};
 use crate::text::digest;
 
+/// The fact of a job in which some entries split special tokens and others do not.
+pub const SPLITTING_FACT: &str = "split_special_tokens";
 /// An entry that takes more than this is packed.
 const PLAIN_ENTRY_BYTES: usize = 1 << 10;
 /// A longer one is left out, so that no state unpacks to more.
@@ -39,6 +41,7 @@ pub fn data_part(job: &Job, sources: &[Arc<Source>], phases: &Phases) -> DataPar
     };
     part.facts.extend(steering_fact("exclude", sources, Steering::exclude_digest));
     part.facts.extend(steering_fact("keep", sources, Steering::keep_digest));
+    part.facts.extend(job.splitting_entries().map(|it| (SPLITTING_FACT.to_owned(), it)));
     if !job.version().slices_shards() {
         return part;
     }
@@ -124,6 +127,10 @@ pub fn saved_sources(job: &Job, sources: &[Arc<Source>]) -> Vec<SavedSource> {
         content: source.content_digest(),
         weight: entries[0].weight.clone(),
         limits: entries[0].limits,
+        split_special_tokens: match entries.iter().any(|it| it.split_special_tokens.is_some()) {
+            true => entries.iter().map(|it| it.split_special_tokens).collect(),
+            false => Vec::new(),
+        },
         entry: saved_entry(entries),
         steering: steering.next().flatten(),
     };

@@ -12,7 +12,7 @@ use crate::error::{ErrorKind, Result, fail};
 use crate::job::Packing;
 use crate::ledger::Repeats;
 use crate::record::Release;
-use crate::state::{History, Position, SavedBy, SourceCursor, State};
+use crate::state::{History, Position, SavedBy, SavedSource, SourceCursor, State};
 use crate::sync::Waiter;
 
 /// Where a state goes on.
@@ -30,12 +30,24 @@ impl Stream {
     /// Where a state goes on in this stream, which must have the state's history.
     pub fn resume(self: &Arc<Self>, state: &State, waiter: &dyn Waiter) -> Result<Continuation> {
         self.check_state(state)?;
-        self.find_position(&state.saved_by, &state.history, &state.position, waiter)
+        let is_read_anew = self.splits_otherwise(state.sources.iter());
+        self.find_position(&state.saved_by, is_read_anew, &state.history, &state.position, waiter)
     }
 
+    /// Whether the `saved` sources, which are this stream's, had another `split_special_tokens`.
+    pub(super) fn splits_otherwise<'a>(
+        &self,
+        saved: impl Iterator<Item = &'a SavedSource>,
+    ) -> bool {
+        let mut sources = saved.zip(&self.saved_sources);
+        sources.any(|(was, is)| was.split_special_tokens != is.split_special_tokens)
+    }
+
+    /// `is_read_anew` says that a setting has changed how records are read, as a release may.
     pub(super) fn find_position(
         self: &Arc<Self>,
         saved_by: &SavedBy,
+        is_read_anew: bool,
         history: &History,
         saved: &Position,
         waiter: &dyn Waiter,
@@ -47,7 +59,8 @@ impl Stream {
             _ if !saved.is_inside_epoch() => return Ok(found),
             (SavedBy::Later(_), None) => return Ok(found),
             (SavedBy::Later(_), Some(digest)) => {
-                self.differs(digest, saved_by, &mut found, waiter)?
+                let is_read_alike = *saved_by == SavedBy::this_release() && !is_read_anew;
+                self.differs(digest, is_read_alike, &mut found, waiter)?
             }
             (SavedBy::Release01, _) => self.was_misread(Release::V0_1, &mut found, waiter)?,
             (SavedBy::Release02, _) => self.was_misread(Release::V0_2, &mut found, waiter)?,
@@ -114,7 +127,7 @@ impl Stream {
     fn differs(
         self: &Arc<Self>,
         digest: u64,
-        saved_by: &SavedBy,
+        is_read_alike: bool,
         found: &mut Continuation,
         waiter: &dyn Waiter,
     ) -> Result<bool> {
@@ -124,7 +137,7 @@ impl Stream {
             Err(error) if error.kind() != ErrorKind::State => return Err(error.clone()),
             _ => {}
         }
-        if *saved_by == SavedBy::this_release() {
+        if is_read_alike {
             fail!(
                 State,
                 "the files have the names and sizes that they had when the state was saved, but other \

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use super::identity::SPLITTING_FACT;
 use super::replan::pairing;
 use super::windows::Stream;
-use crate::error::{Result, damaged_state};
-use crate::state::{DataChange, SavedBy, State};
+use crate::error::{Result, damaged_state, fail};
+use crate::state::{DataChange, Fingerprint, SavedBy, State};
 
 const CHANGES_NAMED: usize = 6;
 
@@ -26,7 +27,8 @@ impl Stream {
             );
         }
         let mut saved = state.fingerprint.clone();
-        if self.lacked_template(&state.saved_by, &saved.tokenizer) {
+        self.allow_for_splitting(state, &mut saved)?;
+        if self.has_tokenizer(&state.saved_by, &saved.tokenizer) {
             saved.tokenizer.clone_from(&self.fingerprint.tokenizer);
         }
         self.fingerprint.check_state(&saved, change)?;
@@ -38,11 +40,41 @@ impl Stream {
         }
     }
 
-    /// Whether a saved digest is that of this tokenizer without its chat template. 0.1 needed none for
-    /// some records that need one now, so its states may gain one.
-    pub(super) fn lacked_template(&self, saved_by: &SavedBy, digest: &str) -> bool {
-        *saved_by == SavedBy::Release01
-            && self.corpus.tokenizer.digest_without_template() == Some(digest)
+    /// Whether a saved digest is that of this stream's tokenizer.
+    pub(super) fn has_tokenizer(&self, saved_by: &SavedBy, digest: &str) -> bool {
+        self.corpus.tokenizer.digests().include(digest, saved_by.release())
+    }
+
+    /// A run stops at data that needs `split_special_tokens`, so its state goes on once that is set.
+    /// A value that was set must stay. An older state has no digest of its window, so it goes on
+    /// only if its entries are read as its job's setting said.
+    fn allow_for_splitting(&self, state: &State, saved: &mut Fingerprint) -> Result<()> {
+        let fact = self.fingerprint.data.facts.get(SPLITTING_FACT);
+        if fact.is_some() && !matches!(state.saved_by, SavedBy::Later(_)) {
+            fail!(
+                State,
+                "the release that saved the state had one split_special_tokens for all entries of \
+                 data: give them the value that the job had, which was false by default"
+            );
+        }
+        for was in &state.sources {
+            let Some(is) = self.saved_sources.iter().find(|is| is.name == was.name) else {
+                continue;
+            };
+            let is = is.split_special_tokens.iter().copied().chain(std::iter::repeat(None));
+            let mut values = was.split_special_tokens.iter().zip(is);
+            if let Some(value) = values.find_map(|(was, is)| was.filter(|_| *was != is)) {
+                fail!(
+                    State,
+                    "the state belongs to another stream: split_special_tokens was {value} for {:?}. \
+                     Restore that, or start without the state",
+                    was.name
+                );
+            }
+        }
+        saved.data.facts.remove(SPLITTING_FACT);
+        saved.data.facts.extend(fact.map(|it| (SPLITTING_FACT.to_owned(), it.clone())));
+        Ok(())
     }
 
     fn change_of_data(&self, state: &State) -> Option<DataChange> {

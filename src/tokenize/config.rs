@@ -61,7 +61,11 @@ impl Config {
 
     /// The id of the best mention of a role that is in the vocabulary.
     pub fn id_of(&self, role: &str, engine: &Engine) -> Option<u32> {
-        self.mentions(role).find_map(|mention| mention.id(engine))
+        self.ids_of(role, engine).next()
+    }
+
+    pub fn ids_of(&self, role: &str, engine: &Engine) -> impl Iterator<Item = u32> {
+        self.mentions(role).filter_map(|mention| mention.id(engine))
     }
 
     /// The files that would be believed about a role before the first that settles it.

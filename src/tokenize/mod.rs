@@ -3,7 +3,9 @@
 mod chat;
 mod config;
 mod confine;
+mod controls;
 mod definition;
+mod digests;
 mod engine;
 mod error;
 mod json;
@@ -21,7 +23,7 @@ pub use engine::IdLists;
 pub use engine::id as token_id;
 pub use json::parse_json;
 pub use portrait::Portrait;
-pub use tokenizer::{Tokenizer, decode_builtin, missing, outside_vocabulary};
+pub use tokenizer::{Notes, Tokenizer, decode_builtin, missing, outside_vocabulary};
 
 pub use unreached::Unreached;
 pub use vocab_merges::END_OF_TEXT;

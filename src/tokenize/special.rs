@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::config::{CONFIG_FILES, Config};
+use super::controls::Bounds;
 use super::engine::{Engine, with_one_section};
 use super::error::LoadError;
 use crate::error::{Result, fail};
@@ -13,7 +14,7 @@ use crate::job::{Eos, Job};
 const LIKELY_ENDINGS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];
 
 /// What the tokenizer's own post-processor puts before and after a text.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Frame {
     prefix: Vec<u32>,
     suffix: Vec<u32>,
@@ -93,6 +94,15 @@ impl Specials {
             );
         }
         Ok(Self { prefix, suffix, eos, pad })
+    }
+
+    /// Every id that is a BOS or an EOS to the job or to the tokenizer's files.
+    pub fn bounds(&self, engine: &Engine, config: &Config, frame: &Frame) -> Bounds {
+        let of = |role| config.ids_of(role, engine);
+        Bounds {
+            bos: of("bos").chain(frame.prefix.iter().copied()).collect(),
+            eos: of("eos").chain(frame.suffix.iter().copied()).chain(self.eos).collect(),
+        }
     }
 
     /// Whether what a config file holds could change what [`Self::choose`] gives.

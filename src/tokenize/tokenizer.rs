@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::chat::Chat;
+use super::controls::{Bounds, ControlTokens};
 use super::definition::{Definition, load_error};
+use super::digests::Digests;
 use super::engine::{Engine, IdLists};
 use super::error::RefusedText;
 use super::special::Specials;
@@ -14,7 +16,7 @@ use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
 use crate::ledger::{Respelling, Respellings};
 use crate::record::{RecordError, Revision, Revisions};
-use crate::text::{digest, excerpt, printable};
+use crate::text::{excerpt, printable};
 
 /// Ids are 32-bit and signed in C, in the kernels and in Megatron's files.
 const ID_LIMIT: u32 = 1 << 31;
@@ -27,11 +29,21 @@ pub struct Tokenizer {
     specials: Specials,
     /// The token that is added to a record of ids. There is one only if the `eos` setting names it.
     named_eos: Option<u32>,
-    split_special_tokens: bool,
+    pub(super) bounds: Bounds,
+    pub(super) controls: ControlTokens,
+    /// Those of conversations, which include what their templates write.
+    pub(super) chat_controls: ControlTokens,
     /// The chat templates, if the job's data has conversations or completions.
     pub(super) chat: Option<Box<Chat>>,
-    pub(super) digest: String,
+    pub(super) digests: Digests,
     warnings: Vec<String>,
+}
+
+/// What was done to a record on its way to ids.
+#[derive(Clone, Copy, Default)]
+pub struct Notes {
+    pub respellings: Respellings,
+    pub revisions: Revisions,
 }
 
 impl Tokenizer {
@@ -40,7 +52,7 @@ impl Tokenizer {
             definition.to_engine().map_err(|cause| load_error(&definition.name, &cause))?;
         let usual_eos = (definition.contents.len() == 2).then_some(vocab_merges::END_OF_TEXT);
         let Definition { name, config, .. } = definition;
-        let specials = Specials::choose(job, name, &engine, config, frame, usual_eos)?;
+        let specials = Specials::choose(job, name, &engine, config, frame.clone(), usual_eos)?;
         let vocabulary = Vocabulary {
             name: name.clone(),
             digest: definition.digest.clone(),
@@ -54,7 +66,14 @@ impl Tokenizer {
             usual_eos.is_some() || Specials::could_depend_on(file, job, &engine, config)
         };
         let doubts = [config.unreached.describe(matters).map(may_differ), two_ids(&engine)];
-        let mut tokenizer = Self::assemble(Some(engine), Some(vocabulary), specials, job);
+        let bounds = specials.bounds(&engine, config, &frame);
+        // `compat` reads a text just as transformers does, and that knows no control tokens.
+        let controls = (!job.text_only).then(|| ControlTokens::of(&engine, &bounds, &[]));
+        let mut tokenizer = Self {
+            controls: controls.unwrap_or_default(),
+            bounds,
+            ..Self::assemble(Some(engine), Some(vocabulary), specials, job)
+        };
         doubts.iter().flatten().for_each(|doubt| tokenizer.warn(name, doubt));
         Ok(tokenizer)
     }
@@ -85,12 +104,12 @@ impl Tokenizer {
         job: &Job,
     ) -> Self {
         let files = vocabulary.as_ref().map_or("none", |vocabulary| &vocabulary.digest);
-        let choices = format!("{} {}", specials.describe(), job.split_special_tokens);
         Self {
-            digest: digest([files, &choices]),
+            digests: Digests::of(files, &specials, job),
             named_eos: specials.eos.filter(|_| job.eos != Eos::Auto),
-            split_special_tokens: job.split_special_tokens,
-
+            bounds: Bounds::default(),
+            controls: ControlTokens::default(),
+            chat_controls: ControlTokens::default(),
             chat: None,
             warnings: Vec::new(),
             engine,
@@ -117,33 +136,77 @@ impl Tokenizer {
         ids.extend(self.named_eos.filter(|eos| takes_eos && is_lacking(eos)));
     }
 
-    /// Appends a document with its special tokens, or nothing if the text has no tokens.
-    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), RecordError> {
-        self.encode_around(text, ids, &mut Respellings::default()).map(drop)
-    }
-
-    /// As [`Self::encode`], and returns where in `ids` the text's own tokens are.
+    /// Appends a document with its special tokens, or nothing if the text has no tokens. Returns
+    /// where in `ids` the text's own tokens are, and an offset in each token that it only quotes.
     pub fn encode_around(
         &self,
         text: &str,
+        split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        respellings: &mut Respellings,
-    ) -> Result<Range<usize>, RecordError> {
-        self.frame(ids, respellings, |ids| {
-            let encode = |engine: &Engine| engine.encode(text, self.split_special_tokens, ids);
-            self.engine.as_ref().map_or(Ok(()), encode)
-        })
+        notes: &mut Notes,
+    ) -> Result<(Range<usize>, Vec<usize>), RecordError> {
+        let mut offsets = Vec::new();
+        let body = self.frame(ids, &mut notes.respellings, |ids| {
+            let Some(engine) = &self.engine else { return Ok(()) };
+            let start = ids.len();
+            let added = engine.encode(text, split_special == Some(true), ids)?;
+            offsets = self.quoted_in(text, split_special, added.into_iter())?;
+            if !offsets.is_empty() {
+                notes.revisions.note(Revision::QuotedToken);
+                ids.truncate(start);
+                self.encode_quoting(text, split_special, &offsets, ids)?;
+            }
+            Ok(())
+        })?;
+        Ok((body, offsets))
+    }
+
+    /// An offset inside each control token that a text only quotes. `added` are the added tokens
+    /// that the engine has met in it, so a text without any is not searched again.
+    pub fn quoted_in(
+        &self,
+        text: &str,
+        split_special: Option<bool>,
+        mut added: impl Iterator<Item = u32>,
+    ) -> Result<Vec<usize>, RecordError> {
+        if split_special == Some(false) || !added.any(|id| self.controls.has(id)) {
+            return Ok(Vec::new());
+        }
+        let spelled = self.controls.spelled_in(text);
+        if split_special.is_none() {
+            if spelled.are_bounds() {
+                return Ok(Vec::new());
+            }
+            spelled.refuse_if_rendered().map_err(|cause| cause.about(format_args!("the text")))?;
+        }
+        Ok(spelled.offsets())
+    }
+
+    /// Appends the ids of a text, in which the tokens around `offsets` are plain text.
+    pub(super) fn encode_quoting(
+        &self,
+        text: &str,
+        split_special: Option<bool>,
+        offsets: &[usize],
+        ids: &mut Vec<u32>,
+    ) -> Result<(), RefusedText> {
+        let Some(engine) = &self.engine else { return Ok(()) };
+        let quotes = self.controls.quotes(engine, offsets);
+        engine.encode_quoting(text, split_special == Some(true), quotes, ids)
     }
 
     /// Replaces `lists` by each text's own tokens, for [`Self::frame`]. Short texts go faster this
     /// way. Returns false if the tokenizer refuses any; [`Self::encode_around`] then tells which.
+    /// A list is right unless [`Self::quoted_in`] finds something in its text.
     pub fn encode_together<'a>(
         &self,
         texts: impl Iterator<Item = &'a str>,
+        split_special: Option<bool>,
         lists: &mut IdLists,
     ) -> bool {
         lists.clear();
-        let encode = |engine: &Engine| engine.encode_each(texts, self.split_special_tokens, lists);
+        let encode =
+            |engine: &Engine| engine.encode_each(texts, split_special == Some(true), lists);
         self.engine.as_ref().map(encode).is_some_and(|outcome| outcome.is_ok())
     }
 
@@ -153,7 +216,7 @@ impl Tokenizer {
         &self,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,
-        append: impl FnOnce(&mut Vec<u32>) -> Result<(), RefusedText>,
+        append: impl FnOnce(&mut Vec<u32>) -> Result<(), RecordError>,
     ) -> Result<Range<usize>, RecordError> {
         let start = ids.len();
         ids.extend(&self.specials.prefix);
@@ -161,7 +224,7 @@ impl Tokenizer {
         let outcome = append(ids);
         if outcome.is_err() || ids.len() == body {
             ids.truncate(start);
-            return outcome.map(|()| start..start).map_err(Into::into);
+            return outcome.map(|()| start..start);
         }
         // Without an EOS, the prefix is `Eos::Frame`'s, which adds just what the tokenizer's `encode` does.
         if self.specials.eos.is_some()
@@ -223,7 +286,11 @@ impl Tokenizer {
 
     /// A digest of everything that decides the ids.
     pub fn digest(&self) -> &str {
-        &self.digest
+        &self.digests.today
+    }
+
+    pub fn digests(&self) -> &Digests {
+        &self.digests
     }
 }
 

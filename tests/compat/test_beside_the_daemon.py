@@ -82,6 +82,7 @@ def test_gpt1s_covering_windows_are_rows_that_overlap_by_one(ids):
 def test_the_streaming_datasets_chunks(texts, gpt2, overlap):
     old = StreamingDataset(texts, gpt2, 8, overlap=overlap)
     job = {"data": texts, "tokenizer": gpt2, "seq_len": 8, "eos": "none", "overlap": overlap}
+    job |= {"split_special_tokens": False}
     with support.open_loader(job | IN_ORDER, micro_batch_size=1) as loader:
         for batch, item in zip(loader, old, strict=True):
             assert batch["input_ids"][0].tolist() == item["input_ids"].tolist()

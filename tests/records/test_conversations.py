@@ -313,8 +313,6 @@ def test_a_bad_example_is_named_or_skipped(trained, record, said):
 def test_settings_and_data_that_do_not_go_together(trained):
     with pytest.raises(batchring.SettingsError, match="tokenizer is missing"):
         trained({"messages": TALK}, tokenizer=None)
-    with pytest.raises(batchring.SettingsError, match="split_special_tokens would split"):
-        trained({"messages": TALK}, split_special_tokens=True)
     with pytest.raises(batchring.DataError, match=r"line 2: .*as an entry of data of their own"):
         trained({"text": "plain"}, {"messages": TALK})
 

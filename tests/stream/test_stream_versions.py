@@ -58,6 +58,8 @@ def open_at(stop):
     settings = stop["settings"]
     if settings["data"] in ("tables", ["reviews.jsonl", "tables/a.csv", "arrow"]):
         settings = settings | {"keep_duplicates": True}
+    if settings["data"] in ("marked.jsonl", "marked-answers.jsonl"):
+        settings = {"split_special_tokens": False} | settings
     if isinstance(entries := settings["data"], list):
         is_ids = [isinstance(it, dict) and it["path"] == "limits/numbers.txt" for it in entries]
         pairs = zip(entries, is_ids, strict=True)

@@ -130,7 +130,9 @@ def accepted(tokenizer, template, conversations):
 
 def read(tmp_path, tokenizer, template, cases):
     data = chats.write(tmp_path / "data.jsonl", [record for record, *_ in cases])
-    found, _ = chats.read(data, tokenizer=tokenizer, chat_template=template)
+    found, _ = chats.read(
+        data, tokenizer=tokenizer, chat_template=template, split_special_tokens=False
+    )
     assert [tokenizer.decode(ids) for ids, _ in found] == [tokenizer.decode(it[1]) for it in cases]
     assert [ids for ids, _ in found] == [ids for _, ids, _ in cases]
     return [mask for _, mask in found]

@@ -63,7 +63,7 @@ class Settings(ReaderSettings, total=False):
     tokenizer: Path | TransformersTokenizer | None
     eos: str | int
     pad_id: int | None
-    split_special_tokens: bool
+    split_special_tokens: bool | None
     chat_template: Path | None
     train_on: Literal["assistant", "last", "all"]
     seq_len: int

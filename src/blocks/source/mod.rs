@@ -163,6 +163,11 @@ impl Source {
         self.listing.is_remote
     }
 
+    /// What a record's entry of `data`, or else the job, says of the tokens that it spells.
+    pub fn split_special_tokens(&self, locator: Locator) -> Option<bool> {
+        self.listing.files[locator.file as usize].split_special_tokens
+    }
+
     /// Where a record is, as a message says it.
     pub fn describe(&self, Locator { file, offset }: Locator, lookup: Lookup) -> String {
         let path = self.listing.files[file as usize].path.display();

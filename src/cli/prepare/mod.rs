@@ -169,7 +169,12 @@ fn input_digest(corpus: &Corpus) -> String {
         digest(times),
         corpus.tokenizer.digest().to_owned(),
     ];
-    digest(parts.into_iter().chain(source.steering.exclude_digest()))
+    digest(
+        parts
+            .into_iter()
+            .chain(source.steering.exclude_digest())
+            .chain(corpus.job.splitting_entries()),
+    )
 }
 
 fn write_shard(corpus: &Arc<Corpus>, folder: &Folder, shard: u32, shards: u32) -> Result<Counts> {

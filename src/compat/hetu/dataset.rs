@@ -40,11 +40,12 @@ impl HetuJson {
     pub fn read(mut self, waiter: &dyn Waiter) -> Result<CompatReply> {
         // A job must name a tokenizer, but the definition below is the one that is used.
         self.job.insert("tokenizer".into(), BUILTIN_TOKENIZER.into());
+        self.job.insert("split_special_tokens".into(), true.into());
         let job = documents::job_in_file_order(self.job, "json", Path::new("/"))?;
         let HetuVocabulary { definition, end_of_text, doubt, numbering } =
             HetuVocabulary::read(&self.vocab_file, &self.merge_file)?;
         let eos = if self.add_eos { Eos::Id(end_of_text) } else { Eos::None };
-        let job = Job { eos, split_special_tokens: true, ..job };
+        let job = Job { eos, ..job };
         let corpus = documents::open_stream(job, definition)?;
         let (job, source) = (&corpus.job, &corpus.sources[0]);
 

@@ -60,13 +60,14 @@ impl Stream {
         // The digest covers the chat template only in a job that has conversations.
         let digests = [former.corpus.tokenizer.digest(), self.corpus.tokenizer.digest()];
         let is_comparable = former.corpus.has_examples == self.corpus.has_examples;
-        let lacked_template = former.lacked_template(saved_by, &run.tokenizer);
-        if !(digests.contains(&&*run.tokenizer) || lacked_template)
+        if ![&*former, self].iter().any(|it| it.has_tokenizer(saved_by, &run.tokenizer))
             || (is_comparable && digests[0] != digests[1])
         {
             return Err(other_tokenizer());
         }
-        let found = former.find_position(saved_by, &run.history, &run.position, waiter)?;
+        let is_read_anew = former.splits_otherwise(sources.iter().map(|source| source.0));
+        let found =
+            former.find_position(saved_by, is_read_anew, &run.history, &run.position, waiter)?;
         settle(&former, found, waiter)
     }
 

@@ -220,9 +220,9 @@ impl Stream {
     fn estimate(&self, inputs: &Inputs, saved_by: &SavedBy, run: &FormerRun) -> Result<Settled> {
         let present = &self.corpus.job;
         let for_text = || tokenizer::for_sources(inputs.tokenizer.as_ref(), present, &[]);
-        let is_ours = run.tokenizer == self.corpus.tokenizer.digest()
-            || self.lacked_template(saved_by, &run.tokenizer);
-        if !is_ours && run.tokenizer != for_text()?.digest() {
+        if !self.has_tokenizer(saved_by, &run.tokenizer)
+            && !for_text()?.digests().include(&run.tokenizer, saved_by.release())
+        {
             return Err(other_tokenizer());
         }
         let (weight, limits) = Default::default();

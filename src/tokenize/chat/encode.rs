@@ -3,18 +3,18 @@
 use std::ops::Range;
 
 use super::jinja::Jinja;
-use super::omissions;
 use super::render::Chat;
 use super::stop::Stops;
+use super::{omissions, quotes};
 use crate::error::{Result, error};
 use crate::job::{Job, TrainOn};
-use crate::ledger::{Respelling, Respellings};
+use crate::ledger::Respelling;
 use crate::record::example::{Conversation, Example};
-use crate::record::{RecordError, Revisions};
-use crate::text::digest;
+use crate::record::{RecordError, Revision, Revisions};
+use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
-use crate::tokenize::tokenizer::{Tokenizer, may_differ};
+use crate::tokenize::tokenizer::{Notes, Tokenizer, may_differ};
 
 /// The spellings whose records may as well be prompts and completions.
 const QUESTIONS_AND_ANSWERS: [Respelling; 4] = {
@@ -34,7 +34,7 @@ impl Tokenizer {
         is_declared: bool,
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
-        let mut chat = Chat::build(job, engine, config, jinja, is_declared)?;
+        let chat = Chat::build(job, engine, config, jinja, is_declared)?;
         let tokens = config.named_tokens(engine);
         let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
         let of_stops = match first {
@@ -55,21 +55,16 @@ impl Tokenizer {
         };
         let of_tokens = config.unreached.describe(|file| config.could_name_tokens(file, engine));
         let unreached = [of_tokens, chat.jinja.unreached.describe(|_| true)];
+        let templates = [&chat.jinja.usual, &chat.jinja.for_tools].map(Option::as_deref);
+        let templates = Vec::from_iter(templates.into_iter().flatten());
+        self.chat_controls = ControlTokens::of(engine, &self.bounds, &templates);
+        self.digests
+            .add_examples(is_declared.then_some(&chat.digest), &chat.digest_without_template);
+        self.chat = Some(Box::new(chat));
         for doubt in unreached.into_iter().flatten().map(may_differ).chain(of_stops) {
             self.warn(job.tokenizer.as_deref().unwrap_or_default(), &doubt);
         }
-        chat.digest_without_template = digest([&self.digest, &chat.digest_without_template]);
-        if is_declared {
-            self.digest = digest([&self.digest, &chat.digest]);
-        }
-        self.chat = Some(Box::new(chat));
         Ok(())
-    }
-
-    /// The tokenizer's digest if the job had examples and no chat template. Release 0.1 read some
-    /// records as completions that are conversations today, so its states may need a template added.
-    pub fn digest_without_template(&self) -> Option<&str> {
-        self.chat.as_ref().map(|chat| &*chat.digest_without_template)
     }
 
     pub fn reads_examples(&self) -> bool {
@@ -95,9 +90,9 @@ impl Tokenizer {
     pub fn encode_example(
         &self,
         example: &Example,
+        split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        respellings: &mut Respellings,
-        revisions: &mut Revisions,
+        notes: &mut Notes,
     ) -> Result<Vec<Range<u32>>, RecordError> {
         let (Some(engine), Some(chat)) = (&self.engine, &self.chat) else {
             return Err("it is a conversation or a completion, but none of the files that were \
@@ -108,49 +103,78 @@ impl Tokenizer {
         let trained = match example {
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
-                let (text, spans) = chat.render_checked(conversation, revisions)?;
-                self.note_revisions(&[&text], revisions);
-                (engine.encode_rendered(&text, ids).map_err(RecordError::from))
-                    .and_then(|()| chat.token_bytes.tokens_in(engine, &text, &ids[start..], &spans))
+                let revisions = &mut notes.revisions;
+                self.encode_conversation(engine, chat, conversation, split_special, ids, revisions)
             }
             Example::Completion { prompt, completion, train_on } => {
-                let [prompt, completion] =
-                    [prompt, completion].map(|it| it.as_str().unwrap_or_default());
-                self.note_revisions(&[prompt, completion], revisions);
+                let parts = [prompt, completion].map(|it| it.as_str().unwrap_or_default());
+                self.note_revisions(&parts, &mut notes.revisions);
                 let train_on = train_on.unwrap_or(chat.train_on);
-                self.encode_completion(
-                    engine,
-                    chat,
-                    [prompt, completion],
-                    train_on,
-                    ids,
-                    respellings,
-                )
+                self.encode_completion(chat, parts, train_on, split_special, ids, notes)
             }
         };
         let trained = trained.inspect_err(|_| ids.truncate(start))?;
         Ok(complement(&trained, ids.len() - start))
     }
 
-    /// Encodes a prompt and its completion as one text, with the special tokens of any document.
-    fn encode_completion(
+    /// Appends what the template writes, and returns the runs of those ids that are trained on.
+    fn encode_conversation(
         &self,
         engine: &Engine,
         chat: &Chat,
+        conversation: &Conversation,
+        split_special: Option<bool>,
+        ids: &mut Vec<u32>,
+        revisions: &mut Revisions,
+    ) -> Result<Vec<Range<usize>>, RecordError> {
+        let (start, controls) = (ids.len(), &self.chat_controls);
+        let marked = (split_special != Some(false)).then(|| quotes::marked(conversation, controls));
+        let ((text, spans), offsets) = match marked.flatten() {
+            None => (chat.render_checked(conversation, revisions)?, Vec::new()),
+            Some(marked) => {
+                if split_special.is_none() {
+                    quotes::refuse_if_rendered(conversation, controls)?;
+                }
+                quotes::unmarked(chat.render_checked(&marked, revisions)?)
+            }
+        };
+        self.note_revisions(&[&text], revisions);
+        revisions.note_if(!offsets.is_empty(), Revision::QuotedToken);
+        let quotes = controls.quotes(engine, &offsets);
+        let encode = |text: &str, ids: &mut _| engine.encode_quoting(text, false, quotes, ids);
+        encode(&text, ids)?;
+        chat.token_bytes.tokens_in(encode, &text, &ids[start..], &spans)
+    }
+
+    /// Encodes a prompt and its completion as one text, with the special tokens of any document.
+    fn encode_completion(
+        &self,
+        chat: &Chat,
         [prompt, completion]: [&str; 2],
         train_on: TrainOn,
+        split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        respellings: &mut Respellings,
+        notes: &mut Notes,
     ) -> Result<Vec<Range<usize>>, RecordError> {
         let (start, text) = (ids.len(), [prompt, completion].concat());
-        let body = self.encode_around(&text, ids, respellings)?;
+        let (body, offsets) = self.encode_around(&text, split_special, ids, notes)?;
+        if split_special.is_none() && !offsets.is_empty() {
+            // A token between the two is there to set them apart.
+            for (name, part) in [("prompt", prompt), ("completion", completion)] {
+                let checked = self.controls.spelled_in(part).refuse_if_rendered();
+                checked.map_err(|cause| cause.about(format_args!("the {name}")))?;
+            }
+        }
         let first = match train_on {
             TrainOn::All => 0,
             _ if completion.is_empty() || body.is_empty() => return Ok(Vec::new()),
             _ => {
                 let span = prompt.len()..text.len();
+                let encode = |head: &str, ids: &mut _| {
+                    self.encode_quoting(head, split_special, &offsets, ids)
+                };
                 let tokens =
-                    chat.token_bytes.tokens_in(engine, &text, &ids[body.clone()], &[span])?;
+                    chat.token_bytes.tokens_in(encode, &text, &ids[body.clone()], &[span])?;
                 body.start - start + tokens[0].start
             }
         };

@@ -10,6 +10,7 @@ mod jinja;
 mod needs;
 mod offsets;
 mod omissions;
+mod quotes;
 mod render;
 mod stop;
 mod template;

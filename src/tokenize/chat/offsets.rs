@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::record::error::RecordError;
 use crate::tokenize::engine::Engine;
+use crate::tokenize::error::RefusedText;
 
 /// The special tokens, as text.
 pub struct SpecialTexts {
@@ -16,7 +17,8 @@ pub struct SpecialTexts {
 
 impl SpecialTexts {
     pub fn of(engine: &Engine) -> Self {
-        let tokens = engine.special_tokens().iter().filter(|token| !token.trim().is_empty());
+        let tokens = engine.added_tokens().filter(|token| token.is_special).map(|it| &it.text);
+        let tokens = tokens.filter(|token| !token.trim().is_empty());
         let tokens: HashSet<Box<[u8]>> = tokens.map(|token| token.as_bytes().into()).collect();
         let lengths: BTreeSet<_> = tokens.iter().map(|token| token.len()).collect();
         let mut first_bytes = [false; 256];
@@ -56,10 +58,11 @@ impl TokenBytes {
         Self(engine.spellings())
     }
 
-    /// For each of `spans`, the tokens that have some of it. `ids` are those of all of `text`.
+    /// For each of `spans`, the tokens that have some of it. `ids` are those of all of `text`, and
+    /// `encode` appends those of a start of it.
     pub fn tokens_in(
         &self,
-        engine: &Engine,
+        encode: impl Fn(&str, &mut Vec<u32>) -> Result<(), RefusedText>,
         text: &str,
         ids: &[u32],
         spans: &[Range<usize>],
@@ -76,7 +79,7 @@ impl TokenBytes {
         let (mut head, width) = (Vec::new(), |id: &u32| self.0[*id as usize].len());
         let mut before = |offset: usize| {
             head.clear();
-            engine.encode_rendered(&text[..offset], &mut head)?;
+            encode(&text[..offset], &mut head)?;
             let mut whole = head.iter().zip(ids).take_while(|(a, b)| a == b).count();
             let mut bytes: usize = head[whole..].iter().map(width).sum();
             while let Some(next) =

@@ -57,14 +57,9 @@ impl Chat {
             let needs = template.as_ref().map(TemplateNeeds::of);
             Ok::<_, RecordError>(template.zip(needs))
         };
-        let templates = if job.split_special_tokens {
-            Err("split_special_tokens would split the chat template's tokens too: leave it out"
-                .to_owned())
-        } else {
-            let both = || Ok((compile(&jinja.usual)?, compile(&jinja.for_tools)?));
-            both()
-                .map_err(|cause: RecordError| format!("{cause}: correct it, or set chat_template"))
-        };
+        let both = || Ok((compile(&jinja.usual)?, compile(&jinja.for_tools)?));
+        let templates = both()
+            .map_err(|cause: RecordError| format!("{cause}: correct it, or set chat_template"));
         let no_template = match jinja.unreached.describe(|_| true) {
             Some(cause) => format!("the chat template of {name:?} cannot be found: {cause}"),
             None => format!(

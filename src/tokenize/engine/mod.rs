@@ -20,11 +20,12 @@ mod unicode;
 mod word_cache;
 mod words;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
 use super::error::{LoadError, RefusedText};
+use crate::text::cut_at;
 pub use bpe::Bpe;
 use bpe::BpeFile;
 pub use load::with_one_section;
@@ -32,20 +33,36 @@ use misread::MisreadTexts;
 use numbering::{TwoIds, tokens_with_two_ids};
 pub use sections::id;
 use sections::{for_library, is_byte_level, steps_of};
-use stages::{Stages, WordModel};
+use stages::{AsText, Stages, WordModel};
 pub use words::IdLists;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
 pub const BUILTIN_EOS: &str = "<|endoftext|>";
 const BUILTIN_EOS_ID: u32 = 256;
 
+/// The characters for private use, of which one that a text lacks serves as a mark in it.
+const MARKS: std::ops::RangeInclusive<char> = '\u{f0000}'..=char::MAX;
+
+pub struct AddedToken {
+    pub id: u32,
+    pub text: String,
+    pub is_special: bool,
+}
+
+/// The added tokens in a text that are only quoted, and so are plain text.
+#[derive(Clone, Copy)]
+pub struct Quotes<'a> {
+    /// An offset inside each, in order. Those past the text's end are ignored.
+    pub offsets: &'a [usize],
+    /// Whether a word ends at each offset, so that the model cannot put the token together again.
+    pub end_words: bool,
+}
+
 pub struct Engine {
     /// The builtin tokenizer has no stages.
     stages: Option<Box<Stages>>,
     vocab_size: u32,
-    added_tokens: HashMap<String, u32>,
-    /// The added tokens that are marked as special.
-    special_tokens: Vec<String>,
+    added_tokens: HashMap<String, AddedToken>,
     is_byte_level: bool,
     two_ids: Vec<TwoIds>,
     misread: Option<MisreadTexts>,
@@ -54,11 +71,11 @@ pub struct Engine {
 impl Engine {
     /// The builtin tokenizer: one token for each byte of UTF-8.
     pub fn bytes() -> Self {
-        let added_tokens = HashMap::from([(BUILTIN_EOS.to_owned(), BUILTIN_EOS_ID)]);
+        let eos = AddedToken { id: BUILTIN_EOS_ID, text: BUILTIN_EOS.into(), is_special: true };
+        let added_tokens = HashMap::from([(eos.text.clone(), eos)]);
         Self {
             stages: None,
             vocab_size: BUILTIN_EOS_ID + 1,
-            special_tokens: vec![BUILTIN_EOS.to_owned()],
             is_byte_level: false,
             two_ids: Vec::new(),
             misread: None,
@@ -95,19 +112,18 @@ impl Engine {
             ));
         }
         let added = json["added_tokens"].as_array().into_iter().flatten();
-        let special = added.clone().filter(|token| token["special"] == true);
-        let special_tokens =
-            special.filter_map(|token| Some(token["content"].as_str()?.to_owned())).collect();
-        let added_tokens: HashMap<_, _> = added
-            .filter_map(|token| Some((token["content"].as_str()?.to_owned(), id(&token["id"])?)))
-            .collect();
+        let entry = |token: &Value| {
+            let (id, text) = (id(&token["id"])?, token["content"].as_str()?.to_owned());
+            Some((text.clone(), AddedToken { id, text, is_special: token["special"] == true }))
+        };
+        let added_tokens: HashMap<_, _> = added.filter_map(entry).collect();
         let highest = match (own, &json["model"]["vocab"]) {
             (Some(bpe), _) => Some(bpe.vocab.highest_id()),
             (None, Value::Object(vocab)) => vocab.values().filter_map(id).max(),
             (None, Value::Array(pieces)) => (pieces.len() as u32).checked_sub(1),
             _ => None,
         };
-        let Some(highest) = highest.max(added_tokens.values().copied().max()) else {
+        let Some(highest) = highest.max(added_tokens.values().map(|it| it.id).max()) else {
             return Err(LoadError::new("its vocabulary is empty"));
         };
         let two_ids = tokens_with_two_ids(json, own);
@@ -118,23 +134,18 @@ impl Engine {
                 || steps_of(&json["pre_tokenizer"]).into_iter().any(is_byte_level),
             misread: MisreadTexts::of(json, &two_ids),
             two_ids,
-            special_tokens,
             added_tokens,
         })
     }
 
-    /// Appends the ids of `text`, adding no special tokens.
+    /// Appends the ids of `text`, adding no special tokens. Returns those that are of added tokens.
     pub fn encode(
         &self,
         text: &str,
         split_special: bool,
         ids: &mut Vec<u32>,
-    ) -> Result<(), RefusedText> {
-        let mut lists = IdLists::default();
-        std::mem::swap(&mut lists.ids, ids);
-        let outcome = self.encode_each(std::iter::once(text), split_special, &mut lists);
-        *ids = lists.ids;
-        outcome
+    ) -> Result<Vec<u32>, RefusedText> {
+        self.encode_one(text, AsText { all_special: split_special, ..AsText::default() }, ids)
     }
 
     /// Adds a list of ids for each text, with no special tokens. Short texts go faster together.
@@ -145,24 +156,66 @@ impl Engine {
         split_special: bool,
         lists: &mut IdLists,
     ) -> Result<(), RefusedText> {
+        self.encode_all(texts, AsText { all_special: split_special, ..AsText::default() }, lists)
+    }
+
+    /// As [`Self::encode`], for a text with `quotes`. Here the builtin tokenizer reads its EOS too,
+    /// as chat templates write it.
+    pub fn encode_quoting(
+        &self,
+        text: &str,
+        split_special: bool,
+        Quotes { offsets, end_words }: Quotes,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), RefusedText> {
+        let offsets = &offsets[..offsets.partition_point(|&at| at < text.len())];
+        if self.stages.is_none() {
+            for piece in cut_at(text, offsets) {
+                for (at, between) in piece.split(BUILTIN_EOS).enumerate() {
+                    ids.extend((at > 0).then_some(BUILTIN_EOS_ID));
+                    self.encode(between, false, ids)?;
+                }
+            }
+            return Ok(());
+        }
+        if offsets.is_empty() {
+            return self.encode(text, split_special, ids).map(drop);
+        }
+        let taken: HashSet<_> = text.chars().filter(|it| MARKS.contains(it)).collect();
+        let Some(mark) = MARKS.into_iter().find(|it| !taken.contains(it)) else {
+            return Err(RefusedText::new("it quotes a token, and has every private character"));
+        };
+        let marked = Vec::from_iter(cut_at(text, offsets)).join(&*mark.to_string());
+        let as_text =
+            AsText { all_special: split_special, mark: Some(mark), mark_ends_word: end_words };
+        self.encode_one(&marked, as_text, ids).map(drop)
+    }
+
+    fn encode_one(
+        &self,
+        text: &str,
+        as_text: AsText,
+        ids: &mut Vec<u32>,
+    ) -> Result<Vec<u32>, RefusedText> {
+        let mut lists = IdLists::default();
+        std::mem::swap(&mut lists.ids, ids);
+        let outcome = self.encode_all(std::iter::once(text), as_text, &mut lists);
+        std::mem::swap(&mut lists.ids, ids);
+        outcome.map(|()| lists.added_in(0).collect())
+    }
+
+    fn encode_all<'a>(
+        &self,
+        texts: impl Iterator<Item = &'a str>,
+        as_text: AsText,
+        lists: &mut IdLists,
+    ) -> Result<(), RefusedText> {
         if let Some(stages) = &self.stages {
-            return stages.encode(texts, split_special, lists);
+            return stages.encode(texts, as_text, lists);
         }
         for text in texts {
             lists.ids.extend(text.bytes().map(u32::from));
             lists.end_list();
-        }
-        Ok(())
-    }
-
-    /// Appends the ids of what a chat template wrote, in which special tokens are always meant.
-    pub fn encode_rendered(&self, text: &str, ids: &mut Vec<u32>) -> Result<(), RefusedText> {
-        if self.stages.is_some() {
-            return self.encode(text, false, ids);
-        }
-        for (at, piece) in text.split(BUILTIN_EOS).enumerate() {
-            ids.extend((at > 0).then_some(BUILTIN_EOS_ID));
-            self.encode(piece, false, ids)?;
         }
         Ok(())
     }
@@ -173,8 +226,12 @@ impl Engine {
         self.misread.as_ref().is_some_and(|texts| texts.include(&parts.concat()))
     }
 
-    pub fn special_tokens(&self) -> &[String] {
-        &self.special_tokens
+    pub fn added_tokens(&self) -> impl Iterator<Item = &AddedToken> {
+        self.added_tokens.values()
+    }
+
+    pub fn is_added(&self, token: &str) -> bool {
+        self.added_tokens.contains_key(token)
     }
 
     /// The added tokens that its file numbers otherwise than Python's `tokenizers` does.
@@ -190,8 +247,8 @@ impl Engine {
         };
         let mut all: Vec<Box<_>> =
             (0..self.vocab_size).map(|id| spell(id).unwrap_or_default().into()).collect();
-        for (token, &id) in &self.added_tokens {
-            all[id as usize] = token.as_bytes().into();
+        for token in self.added_tokens() {
+            all[token.id as usize] = token.text.as_bytes().into();
         }
         all
     }
@@ -224,7 +281,7 @@ impl Engine {
             // The round trip rules out a text that became the unknown token.
             (ids.len() == 1 && self.decode(&ids) == token).then(|| ids[0])
         };
-        self.added_tokens.get(token).copied().or_else(in_vocabulary).or_else(as_text)
+        self.added_tokens.get(token).map(|it| it.id).or_else(in_vocabulary).or_else(as_text)
     }
 
     pub fn vocab_size(&self) -> u32 {

@@ -34,6 +34,15 @@ pub enum WordModel {
     Library(Box<LibraryModel>),
 }
 
+/// Which of the added tokens that a text spells are plain text.
+#[derive(Clone, Copy, Default)]
+pub struct AsText {
+    pub all_special: bool,
+    /// A character that has been put inside tokens to hide them. It is taken out after the search.
+    pub mark: Option<char>,
+    pub mark_ends_word: bool,
+}
+
 pub struct Stages {
     /// Only its added tokens, normalizers and pre-tokenizer are used.
     front: Tokenizer,
@@ -136,7 +145,7 @@ impl Stages {
     pub fn encode<'a>(
         &self,
         texts: impl Iterator<Item = &'a str>,
-        split_special: bool,
+        as_text: AsText,
         lists: &mut IdLists,
     ) -> Result<(), RefusedText> {
         thread_local!(static KEPT: RefCell<Vec<ThreadScratch>> = const { RefCell::new(Vec::new()) });
@@ -150,7 +159,7 @@ impl Stages {
         buffers.words.clear();
         buffers.non_words.clear();
         for text in texts {
-            self.find_words(text, split_special, buffers)?;
+            self.find_words(text, as_text, buffers)?;
             buffers.non_words.push((buffers.words.count(), NonWord::EndOfText));
             bytes += text.len();
         }
@@ -169,7 +178,7 @@ impl Stages {
     fn find_words(
         &self,
         text: &str,
-        split_special: bool,
+        AsText { all_special: split_special, mark, mark_ends_word }: AsText,
         to: &mut StageBuffers,
     ) -> Result<(), RefusedText> {
         let (normalizers, spaces) =
@@ -177,7 +186,14 @@ impl Stages {
         self.around_added(text, false, split_special, to, |text, offset, to| {
             let normal = normalized(normalizers, text)?;
             self.around_added(&normal, true, split_special, to, |text, within, to| {
-                self.split(&spaces::rewritten(spaces, text, offset + within == 0), to)
+                let text = spaces::rewritten(spaces, text, offset + within == 0);
+                match mark {
+                    None => self.split(&text, to),
+                    Some(mark) if mark_ends_word => {
+                        text.split(mark).try_for_each(|piece| self.split(piece, to))
+                    }
+                    Some(mark) => self.split(&text.replace(mark, ""), to),
+                }
             })
         })
     }
@@ -284,7 +300,7 @@ impl Stages {
                 next = end;
             }
             match mark {
-                NonWord::AddedToken(id) => lists.ids.push(id),
+                NonWord::AddedToken(id) => lists.push_added(id),
                 NonWord::EndOfText => lists.end_list(),
             }
         }

@@ -129,12 +129,26 @@ pub struct IdLists {
     /// The ids of the ended lists, and then those of the list that is being written.
     pub ids: Vec<u32>,
     ends: Vec<usize>,
+    /// The added tokens among them, each with the index of its list.
+    added: Vec<(usize, u32)>,
 }
 
 impl IdLists {
     pub fn clear(&mut self) {
         self.ids.clear();
         self.ends.clear();
+        self.added.clear();
+    }
+
+    pub fn push_added(&mut self, id: u32) {
+        self.ids.push(id);
+        self.added.push((self.ends.len(), id));
+    }
+
+    /// The ids of the added tokens in a list.
+    pub fn added_in(&self, list: usize) -> impl Iterator<Item = u32> {
+        let first = self.added.partition_point(|added| added.0 < list);
+        self.added[first..].iter().take_while(move |added| added.0 == list).map(|added| added.1)
     }
 
     pub fn end_list(&mut self) {
