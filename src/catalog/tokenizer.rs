@@ -134,12 +134,14 @@ impl ModelFiles {
         }
     }
 
-    /// The tokenizer warns of those of these files that could have changed it.
+    /// The tokenizer is refused if one of these files could have changed it.
     fn unreached(&self) -> Unreached {
         match self {
-            Self::Hub(model) if let Some((files, cause)) = model.unreached() => {
-                Unreached { files: files.to_vec(), cause: cause.to_owned() }
-            }
+            Self::Hub(model) if let Some((files, cause)) = model.unreached() => Unreached {
+                files: files.to_vec(),
+                cause: cause.to_owned(),
+                folder: model.snapshot(),
+            },
             _ => Unreached::default(),
         }
     }

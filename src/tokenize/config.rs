@@ -10,14 +10,26 @@ use super::error::LoadError;
 use super::json::parse_json;
 use super::unreached::Unreached;
 
-/// The files that may name special tokens. An earlier one overrides a later one.
-pub const CONFIG_FILES: [&str; 4] =
-    ["tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json"];
+/// The files beside a vocabulary that shape the tokenizer.
+pub const CONFIG_FILES: [&str; 5] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "generation_config.json",
+    "added_tokens.json",
+];
+/// Those that may name special tokens. An earlier one overrides a later one.
+pub const NAMING_FILES: &[&str] = CONFIG_FILES.split_at(4).0;
+
+/// The roles that every tokenizer has, in the order in which transformers adds their tokens.
+pub const ROLES: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
 
 #[derive(Clone, Default)]
 pub struct Config {
     /// One value for each of [`CONFIG_FILES`]; null where the file is missing.
-    files: [Value; 4],
+    files: [Value; 5],
+    /// The text of them all, which has the order of their keys.
+    text: String,
     /// Which of the tokenizer's files, these included, the hub could not be asked for.
     pub unreached: Unreached,
 }
@@ -28,7 +40,7 @@ pub enum Mention<'a> {
 }
 
 impl Mention<'_> {
-    fn id(&self, engine: &Engine) -> Option<u32> {
+    pub fn id(&self, engine: &Engine) -> Option<u32> {
         match *self {
             Self::Token(token) => engine.token_id(token),
             Self::Id(id) => (id < engine.vocab_size()).then_some(id),
@@ -44,19 +56,63 @@ impl Config {
                 // Python writes Infinity into some model configs.
                 let text = String::from_utf8_lossy(&bytes);
                 *value = parse_json(name, crate::record::to_strict_json(&text).0.as_bytes())?;
+                config.text += &text;
             }
         }
         Ok(Self { unreached, ..config })
     }
 
     pub fn builtin() -> Self {
-        let files = [json!({"eos_token": BUILTIN_EOS}), Value::Null, Value::Null, Value::Null];
-        Self { files, ..Self::default() }
+        let mut config = Self::default();
+        config.files[0] = json!({"eos_token": BUILTIN_EOS});
+        config
+    }
+
+    /// Whether `tokenizer_config.json` lists the added tokens. transformers then reads neither
+    /// `special_tokens_map.json` nor `added_tokens.json`.
+    pub fn declares_added_tokens(&self) -> bool {
+        self.files[0]["added_tokens_decoder"].is_object()
+    }
+
+    /// The config as transformers has it, for which an older model's `special_tokens_map.json`
+    /// overrides its `tokenizer_config.json`.
+    pub fn merged(&self) -> Self {
+        let mut merged = self.clone();
+        let map = self.files[1].as_object().filter(|_| !self.declares_added_tokens());
+        for (key, value) in map.into_iter().flatten() {
+            match (&**key, &mut merged.files[0][key], value) {
+                ("additional_special_tokens", Value::Array(_), _) => {}
+                ("extra_special_tokens", Value::Array(own), Value::Array(more)) => {
+                    own.extend_from_slice(more)
+                }
+                (_, own, _) => *own = value.clone(),
+            }
+        }
+        merged
+    }
+
+    /// The tokens that `tokenizer_config.json` names or lists as special, in transformers' order.
+    pub fn special_tokens(&self) -> Vec<&Value> {
+        let (file, usual) = (&self.files[0], ROLES.map(|role| format!("{role}_token")));
+        let extra = &file["extra_special_tokens"];
+        let own_roles = [file, extra].into_iter().flat_map(|section| {
+            let is_role = |key: &String| {
+                !std::ptr::eq(section, file) || (key.ends_with("_token") && !usual.contains(key))
+            };
+            let members = section.as_object().into_iter().flatten();
+            let mut roles: Vec<_> = members.filter(|(key, _)| is_role(key)).collect();
+            roles.sort_by_cached_key(|(key, _)| self.text.find(&format!("\"{key}\"")));
+            roles.into_iter().map(|(_, token)| token)
+        });
+        let listed = extra.as_array().filter(|tokens| !tokens.is_empty());
+        let listed = listed.or(file["additional_special_tokens"].as_array()).into_iter().flatten();
+        let all = usual.iter().map(|key| &file[key]).chain(own_roles).chain(listed);
+        all.filter(|token| content(token).is_some()).collect()
     }
 
     /// Every mention of a role such as `eos` or `pad`, best first.
     pub fn mentions(&self, role: &str) -> impl Iterator<Item = Mention<'_>> {
-        self.files.iter().flat_map(move |file| mentions_in(file, role))
+        self.files[..NAMING_FILES.len()].iter().flat_map(move |file| mentions_in(file, role))
     }
 
     /// The id of the best mention of a role that is in the vocabulary.
@@ -71,7 +127,8 @@ impl Config {
     /// The files that would be believed about a role before the first that settles it.
     pub fn files_before(&self, role: &str, engine: &Engine) -> &'static [&'static str] {
         let settles = |file| mentions_in(file, role).any(|it| it.id(engine).is_some());
-        &CONFIG_FILES[..self.files.iter().position(settles).unwrap_or(CONFIG_FILES.len())]
+        let files = &self.files[..NAMING_FILES.len()];
+        &NAMING_FILES[..files.iter().position(settles).unwrap_or(files.len())]
     }
 
     /// Whether what a file holds could change [`Self::named_tokens`].
@@ -88,11 +145,8 @@ impl Config {
         let files = self.files[..2].iter().rev().filter_map(Value::as_object);
         let named = files.flatten().filter(|(name, _)| name.ends_with("_token"));
         // A null counts too: the tokenizer then has no such token, whatever the model's config says.
-        let mut tokens: BTreeMap<_, _> = named
-            .map(|(name, token)| {
-                (name.clone(), token.as_str().or(token["content"].as_str()).map(str::to_owned))
-            })
-            .collect();
+        let mut tokens: BTreeMap<_, _> =
+            named.map(|(name, token)| (name.clone(), content(token).map(str::to_owned))).collect();
         for role in ["bos", "eos"] {
             tokens.entry(format!("{role}_token")).or_insert_with(|| {
                 match self.mentions(role).next()? {
@@ -107,13 +161,26 @@ impl Config {
     pub fn tokenizer_config(&self) -> &Value {
         &self.files[0]
     }
+
+    pub fn model_config(&self) -> &Value {
+        &self.files[2]
+    }
+
+    pub fn added_tokens_file(&self) -> &Value {
+        &self.files[4]
+    }
+}
+
+/// The text of a token, which a file gives alone or with its flags.
+pub fn content(token: &Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
 }
 
 fn mentions_in<'a>(file: &'a Value, role: &str) -> impl Iterator<Item = Mention<'a>> + use<'a> {
     let (token_key, id_key) = (format!("{role}_token"), format!("{role}_token_id"));
     [file, &file["text_config"]].into_iter().filter_map(move |section| {
         let (token, ids) = (&section[&token_key], &section[&id_key]);
-        let token = token.as_str().or(token["content"].as_str()).map(Mention::Token);
+        let token = content(token).map(Mention::Token);
         // Of a list of stop ids, the first ends a document and the others end a turn.
         token.or_else(|| id(ids).or(id(&ids[0])).map(Mention::Id))
     })

@@ -134,7 +134,9 @@ impl Spelled<'_> {
 
     /// Refuses a message that is a whole turn with its markers. Any other is what someone wrote.
     pub fn refuse_if_turn(&self) -> Result<(), RecordError> {
-        let opener = self.first_at_start().filter(|it| it.is_bos || !it.is_eos);
+        let closes =
+            |it: &ControlToken| it.is_eos || ["end", "eot"].iter().any(|end| it.text.contains(end));
+        let opener = self.first_at_start().filter(|it| it.is_bos || !closes(it));
         opener.filter(|_| self.found.len() > 1).map_or(Ok(()), |it| Err(rendered("starts", it)))
     }
 

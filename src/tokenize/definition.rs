@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::added;
 use super::config::Config;
 use super::engine::{self, Bpe, Engine};
 use super::error::LoadError;
@@ -22,6 +23,14 @@ pub struct Definition {
     /// A digest of `contents`.
     pub(super) digest: String,
     pub(super) config: Config,
+}
+
+/// What a definition gives, before a job chooses its special tokens.
+pub struct Loaded {
+    pub engine: Engine,
+    pub frame: Frame,
+    /// The entries of `added_tokens` that the config files have brought or changed.
+    pub changed: Vec<Value>,
 }
 
 impl Definition {
@@ -57,6 +66,11 @@ impl Definition {
         digest([&self.digest, &self.config.to_string()])
     }
 
+    /// Whether the files are `vocab.json` and `merges.txt`.
+    pub(super) fn is_pair(&self) -> bool {
+        self.contents.len() == 2
+    }
+
     fn to_json(&self) -> Result<Value, LoadError> {
         match &self.contents[..] {
             [vocab, merges] => vocab_merges::to_tokenizer_json(vocab, merges, &self.config),
@@ -72,18 +86,43 @@ impl Definition {
         })
     }
 
-    pub(super) fn to_engine(&self) -> Result<(Engine, Frame), LoadError> {
+    /// `config` is the definition's own, merged.
+    pub(super) fn load(&self, config: &Config) -> Result<Loaded, LoadError> {
         if self.contents.is_empty() {
-            return Ok((Engine::bytes(), Frame::default()));
+            return Ok(Loaded {
+                engine: Engine::bytes(),
+                frame: Frame::default(),
+                changed: vec![],
+            });
         }
-        if let Some((json, model)) = self.to_own_model()
-            && let Some(engine) = Engine::with_own_model(&json, model)
-        {
-            return Ok((engine, Frame::of(&json)?));
+        let loaded = |engine, frame, changed| {
+            let frame = if self.is_pair() { vocab_merges::frame(config, &engine)? } else { frame };
+            Ok(Loaded { engine, frame, changed })
+        };
+        if let Some((mut json, model)) = self.to_own_model() {
+            let changed = added::complete(&mut json, config)?;
+            if let Some(engine) = Engine::with_own_model(&json, model) {
+                return loaded(engine, Frame::of(&json)?, changed);
+            }
         }
-        let json = self.to_json()?;
-        let frame = Frame::of(&json)?;
-        Ok((Engine::load(json)?, frame))
+        let mut json = self.to_json()?;
+        let (changed, frame) = (added::complete(&mut json, config)?, Frame::of(&json)?);
+        loaded(Engine::load(json)?, frame, changed)
+    }
+}
+
+impl Loaded {
+    /// A digest of the `files` and of what the config files change. A token of the vocabulary that
+    /// they only make special leaves it as it was, so that such jobs keep their fingerprints.
+    pub fn digest(&self, files: &str) -> String {
+        let is_only_special = |entry: &&Value| {
+            let text = entry["content"].as_str().unwrap_or_default();
+            entry.get("id").is_none()
+                && **entry == added::entry(text, &Value::Null, true)
+                && self.engine.id_in_file(text).is_some()
+        };
+        let changes = self.changed.iter().filter(|it| !is_only_special(it)).map(Value::to_string);
+        changes.fold(files.to_owned(), |all, change| digest([all, change]))
     }
 }
 

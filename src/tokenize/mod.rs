@@ -1,5 +1,6 @@
 //! Text to token ids.
 
+mod added;
 mod chat;
 mod config;
 mod confine;
@@ -8,6 +9,7 @@ mod definition;
 mod digests;
 mod engine;
 mod error;
+mod former;
 mod json;
 mod portrait;
 mod special;

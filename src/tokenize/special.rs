@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::config::{CONFIG_FILES, Config};
+use super::config::{Config, Mention, NAMING_FILES};
 use super::controls::Bounds;
 use super::engine::{Engine, with_one_section};
 use super::error::LoadError;
@@ -16,8 +16,8 @@ const LIKELY_ENDINGS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "
 /// What the tokenizer's own post-processor puts before and after a text.
 #[derive(Clone, Default)]
 pub struct Frame {
-    prefix: Vec<u32>,
-    suffix: Vec<u32>,
+    pub prefix: Vec<u32>,
+    pub suffix: Vec<u32>,
 }
 
 pub struct Specials {
@@ -51,32 +51,27 @@ impl Specials {
         config: &Config,
         frame: Frame,
         usual_eos: Option<&str>,
+        id_of: impl Fn(&Mention) -> Option<u32>,
     ) -> Result<Self> {
         let vocab_size = engine.vocab_size();
-        let configured = |role| config.id_of(role, engine);
+        let configured = |role| config.mentions(role).find_map(|mention| id_of(&mention));
         let own_eos = configured("eos").or_else(|| engine.token_id(usual_eos?));
         let eos = match &job.eos {
             Eos::None | Eos::Frame => None,
             Eos::Auto if own_eos.is_some() => own_eos,
             Eos::Auto => {
-                if let Some(cause) = config.unreached.describe(|_| true) {
-                    fail!(
-                        Settings,
-                        "the tokenizer {name:?} names no end-of-document token: {cause}"
-                    );
-                }
                 let likely = LIKELY_ENDINGS.iter().find(|token| engine.token_id(token).is_some());
                 let example = likely.map_or(String::new(), |token| format!(", such as {token:?}"));
                 fail!(
                     Settings,
                     "the tokenizer {name:?} names no end-of-document token in {}: \
                      set eos to a token{example}, or to \"none\"",
-                    CONFIG_FILES.join(", ")
+                    NAMING_FILES.join(", ")
                 )
             }
             Eos::Id(id) if *id < vocab_size => Some(*id),
             Eos::Id(id) => fail!(Settings, "eos {id} is outside the {vocab_size} ids of {name:?}"),
-            Eos::Token(token) => match engine.token_id(token) {
+            Eos::Token(token) => match id_of(&Mention::Token(token)) {
                 None => fail!(Settings, "eos {token:?} is not one token of the tokenizer {name:?}"),
                 id => id,
             },
@@ -105,15 +100,19 @@ impl Specials {
         }
     }
 
-    /// Whether what a config file holds could change what [`Self::choose`] gives.
-    pub fn could_depend_on(file: &str, job: &Job, engine: &Engine, config: &Config) -> bool {
+    /// The setting that the job lacks, if what a config file holds could change [`Self::choose`].
+    pub fn left_open_by(
+        file: &str,
+        job: &Job,
+        engine: &Engine,
+        config: &Config,
+    ) -> Option<&'static str> {
         let could_name = |role| config.files_before(role, engine).contains(&file);
-        let pads_with_own_eos = || {
-            let ends_with_nothing = matches!(job.eos, Eos::None | Eos::Frame);
-            ends_with_nothing && job.pad_id.or(config.id_of("pad", engine)).is_none()
-        };
-        (job.pad_id.is_none() && could_name("pad"))
-            || (could_name("eos") && (job.eos == Eos::Auto || pads_with_own_eos()))
+        let pads_with_own_eos =
+            || matches!(job.eos, Eos::None | Eos::Frame) && config.id_of("pad", engine).is_none();
+        let pad_is_open = || could_name("pad") || (could_name("eos") && pads_with_own_eos());
+        ((job.eos == Eos::Auto && could_name("eos")).then_some("eos"))
+            .or((job.pad_id.is_none() && pad_is_open()).then_some("pad_id"))
     }
 
     /// The special ids of a job that has token ids and no tokenizer. The data may have been

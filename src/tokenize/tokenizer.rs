@@ -3,14 +3,16 @@
 use std::ops::Range;
 
 use super::chat::Chat;
+use super::config::{CONFIG_FILES, Config, Mention};
 use super::controls::{Bounds, ControlTokens};
-use super::definition::{Definition, load_error};
+use super::definition::{Definition, Loaded, load_error};
 use super::digests::Digests;
 use super::engine::{Engine, IdLists};
 use super::error::RefusedText;
+use super::former::{self, FormerIds};
 use super::special::Specials;
 use super::vocab_merges;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, error, fail};
 use crate::format::Endings;
 use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
@@ -36,6 +38,7 @@ pub struct Tokenizer {
     /// The chat templates, if the job's data has conversations or completions.
     pub(super) chat: Option<Box<Chat>>,
     pub(super) digests: Digests,
+    former_ids: FormerIds,
     warnings: Vec<String>,
 }
 
@@ -48,11 +51,14 @@ pub struct Notes {
 
 impl Tokenizer {
     pub fn build(definition: &Definition, job: &Job) -> Result<Self> {
-        let (engine, frame) =
-            definition.to_engine().map_err(|cause| load_error(&definition.name, &cause))?;
-        let usual_eos = (definition.contents.len() == 2).then_some(vocab_merges::END_OF_TEXT);
-        let Definition { name, config, .. } = definition;
-        let specials = Specials::choose(job, name, &engine, config, frame.clone(), usual_eos)?;
+        let (name, config) = (&definition.name, &definition.config.merged());
+        let loaded = definition.load(config).map_err(|cause| load_error(name, &cause))?;
+        let Loaded { engine, frame, .. } = &loaded;
+        refuse_unsettled(definition, config, engine, job)?;
+        let usual_eos = definition.is_pair().then(|| vocab_merges::usual_eos(config));
+        let id_of = |mention: &Mention| mention.id(engine);
+        let specials =
+            Specials::choose(job, name, engine, config, frame.clone(), usual_eos, id_of)?;
         let vocabulary = Vocabulary {
             name: name.clone(),
             digest: definition.digest.clone(),
@@ -60,22 +66,18 @@ impl Tokenizer {
             eos_id: specials.eos,
             pad_id: specials.pad,
         };
-        // Every config file matters to `vocab.json` and `merges.txt`, which get their added tokens
-        // from those.
-        let matters = |file: &str| {
-            usual_eos.is_some() || Specials::could_depend_on(file, job, &engine, config)
-        };
-        let doubts = [config.unreached.describe(matters).map(may_differ), two_ids(&engine)];
-        let bounds = specials.bounds(&engine, config, &frame);
+        let bounds = specials.bounds(engine, config, frame);
         // `compat` reads a text just as transformers does, and that knows no control tokens.
-        let controls = (!job.text_only).then(|| ControlTokens::of(&engine, &bounds, &[]));
-        let mut tokenizer = Self {
+        let controls = (!job.text_only).then(|| ControlTokens::of(engine, &bounds, &[]));
+        let former = former::specials(definition, &loaded, job);
+        let digests = Digests::of(&loaded.digest(&definition.digest), &specials, job);
+        Ok(Self {
             controls: controls.unwrap_or_default(),
             bounds,
-            ..Self::assemble(Some(engine), Some(vocabulary), specials, job)
-        };
-        doubts.iter().flatten().for_each(|doubt| tokenizer.warn(name, doubt));
-        Ok(tokenizer)
+            digests: digests.or_formerly(&definition.digest, former.as_ref(), job),
+            former_ids: FormerIds::of(&loaded, former.as_ref(), &specials),
+            ..Self::assemble(Some(loaded.engine), Some(vocabulary), specials, job)
+        })
     }
 
     /// The tokenizer of a job of token ids, which has no engine. The data may have been `prepared`
@@ -91,8 +93,7 @@ impl Tokenizer {
         }
     }
 
-    /// Why the tokenizer's ids may not be those that the user means, or those that other machines
-    /// get.
+    /// Why the tokenizer may not train what the user means.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -111,6 +112,7 @@ impl Tokenizer {
             controls: ControlTokens::default(),
             chat_controls: ControlTokens::default(),
             chat: None,
+            former_ids: FormerIds::default(),
             warnings: Vec::new(),
             engine,
             vocabulary,
@@ -249,7 +251,7 @@ impl Tokenizer {
     #[inline]
     pub fn note_revisions(&self, parts: &[&str], revisions: &mut Revisions) {
         let was_misread = self.engine.as_ref().is_some_and(|engine| engine.was_misread(parts));
-        revisions.note_if(was_misread, Revision::ExactIds);
+        revisions.note_if(was_misread || self.former_ids.differ_for(parts), Revision::ExactIds);
     }
 
     /// Text for people to read, with the special tokens spelled out.
@@ -307,22 +309,32 @@ pub fn outside_vocabulary(id: i64, limit: u32) -> RecordError {
     format!("the id {id} is outside the vocabulary, which is 0 to {}", limit - 1).into()
 }
 
-pub(super) fn may_differ(unreached: String) -> String {
-    format!("may differ from that of other machines: {unreached}")
-}
-
-fn two_ids(engine: &Engine) -> Option<String> {
-    let all = engine.tokens_with_two_ids();
-    let first = all.first()?;
-    Some(format!(
-        "has added tokens with two ids ({} in all), and either id may get into the rows: {:?} is {} \
-         in its file and {} for Python's tokenizers. To renumber them, load the tokenizer with \
-         transformers, call save_pretrained, and give that folder",
-        all.len(),
-        excerpt(&first.token),
-        first.in_file,
-        first.in_python
-    ))
+/// Refuses files that leave the ids open: some are out of reach, or the EOS that they name is none.
+fn refuse_unsettled(
+    definition: &Definition,
+    config: &Config,
+    engine: &Engine,
+    job: &Job,
+) -> Result<()> {
+    let (name, unreached) = (&definition.name, &config.unreached);
+    // A pair has its class and all its added tokens from other files.
+    let could_add = |file: &str| {
+        let is_complete = config.declares_added_tokens();
+        file == CONFIG_FILES[0] || (definition.is_pair() && !is_complete && file != CONFIG_FILES[3])
+    };
+    unreached.refuse(name, could_add, None)?;
+    for setting in ["eos", "pad_id"] {
+        let matters =
+            |file: &str| Specials::left_open_by(file, job, engine, config) == Some(setting);
+        unreached.refuse(name, matters, Some(setting))?;
+    }
+    if let (Eos::Auto, Some(Mention::Token(token))) = (&job.eos, config.mentions("eos").next())
+        && engine.token_id(token).is_none()
+    {
+        let token = excerpt(token);
+        fail!(Settings, "the tokenizer {name:?} names the EOS {token:?}, and lacks it: set eos");
+    }
+    Ok(())
 }
 
 /// Decodes ids of the builtin tokenizer.

@@ -1,7 +1,6 @@
 """Hub names, against a hub on loopback, with the settings that `huggingface_hub` honours."""
 
 import hashlib
-import itertools
 import json
 import os
 import select
@@ -136,24 +135,18 @@ def preview(tmp_path, environment):
 
 
 @pytest.fixture
-def warnings_of(tmp_path, environment):
-    """warnings_of(hub, variables, **settings): what a trainer is told when its Loader opens."""
-    data = support.write_jsonl(tmp_path / "data.jsonl", ["5 6"])
-    code = """
-    import warnings
-    with warnings.catch_warnings(record=True) as caught:
-        batchring.Loader(**job).close()
-    print(json.dumps([str(it.message) for it in caught if "the tokenizer" in str(it.message)]))
-    """
+def refusal_of(tmp_path, environment):
+    """refusal_of(hub, variables, *flags): why the job does not start, or None if it does."""
+    plain = support.write_jsonl(tmp_path / "data.jsonl", ["5 6"])
 
-    def run(hub, variables, **settings):
-        job = {"data": data, "tokenizer": "lab/model", "seq_len": 16, "micro_batch_size": 1}
-        # A daemon keeps its environment, so each call has a job of its own.
-        job |= {"seed": next(seeds), **settings}
+    def run(hub, variables, *flags, data=plain, name="lab/model"):
         env = environment | {"HF_ENDPOINT": hub.url} | variables
-        return json.loads(support.run(*support.python_command(code, job), env=env).stdout)
+        command = (support.EXECUTABLE, "preview", data, "--tokenizer", name, *flags)
+        with support.popen(*command, env=env) as process:
+            _, said = process.communicate(timeout=support.DEADLINE_S)
+        assert process.returncode == (2 if said else 0), said
+        return said or None
 
-    seeds = itertools.count()
     return run
 
 
@@ -263,29 +256,36 @@ def test_a_file_that_exists_and_does_not_arrive_is_not_taken_for_absent(
     assert list(environment["HF_HOME"].glob("hub/*/.no_exist/*/config.json")) == []
 
 
-def test_files_that_cannot_be_reached_are_named_if_they_could_matter(
-    tmp_path, start_hub, environment, warnings_of, cut_off
+def test_files_that_cannot_be_reached_stop_the_job_if_they_could_matter(
+    tmp_path, start_hub, environment, refusal_of, cut_off
 ):
     config = {"tokenizer_config": {"eos_token": "<eos>"}, "generation_config": {"pad_token_id": 7}}
     hub = with_files(start_hub(), tmp_path / "model", **config)
     python_download(hub, environment)
     variables = cut_off(hub)
-    [warning] = warnings_of(hub, variables)
-    assert "special_tokens_map.json and config.json and generation_config.json" in warning
-    assert "a machine that reaches the hub" in warning
-    assert warnings_of(hub, variables, pad_id=7) == []
+    refusal = refusal_of(hub, variables)
+    assert "special_tokens_map.json and config.json and generation_config.json" in refusal
+    assert "a machine that reaches the hub" in refusal and "set pad_id" in refusal
+    assert refusal_of(hub, variables, "--pad-id=7") is None
+
+    # This file may add any token, so no setting stands in for it.
+    [snapshot] = environment["HF_HOME"].glob("hub/*/snapshots/*")
+    (snapshot / "tokenizer_config.json").unlink()
+    refusal = refusal_of(hub, variables, "--pad-id=7", "--eos=1")
+    assert "may have tokenizer_config.json" in refusal and f"tokenizer to {snapshot} " in refusal
+    assert refusal_of(hub, variables, "--eos=1", name=snapshot) is None
 
 
 def test_files_that_would_not_be_believed_need_not_be_reached(
-    start_hub, environment, warnings_of, cut_off
+    start_hub, environment, refusal_of, cut_off
 ):
     hub = start_hub()
     python_download(hub, environment)
-    assert warnings_of(hub, cut_off(hub)) == []
+    assert refusal_of(hub, cut_off(hub)) is None
 
 
-def test_a_chat_template_that_cannot_be_reached_is_named(
-    tmp_path, start_hub, environment, warnings_of, cut_off
+def test_a_chat_template_that_cannot_be_reached_stops_the_job(
+    tmp_path, start_hub, environment, refusal_of, cut_off
 ):
     template = "{% for m in messages %}7 {{ m.content }} {{ eos_token }} {% endfor %}"
     config = {"eos_token": "<eos>", "pad_token": "<pad>", "bos_token": None}
@@ -293,10 +293,18 @@ def test_a_chat_template_that_cannot_be_reached_is_named(
         start_hub(), tmp_path / "model", tokenizer_config=config | {"chat_template": template}
     )
     python_download(hub, environment)
-    data = chats.write(tmp_path / "chats.jsonl", [{"messages": chats.turns("5", "6")}])
-    of_tokens, of_template = warnings_of(hub, cut_off(hub), data=data)
-    assert "may have special_tokens_map.json, which" in of_tokens
-    assert "may have chat_template.jinja, which" in of_template
+    variables, talk = cut_off(hub), {"messages": chats.turns("5", "6")}
+    data = chats.write(tmp_path / "chats.jsonl", [talk])
+    [snapshot] = environment["HF_HOME"].glob("hub/*/snapshots/*")
+    for file, content in ("special_tokens_map.json", "{}"), ("chat_template.jinja", template):
+        assert f"may have {file}, which" in refusal_of(hub, variables, data=data)
+        (snapshot / file).write_text(content)
+    assert refusal_of(hub, variables, data=data) is None
+
+    chats.write(data, [talk, talk | {"tools": [{"type": "function", "function": {"name": "f"}}]}])
+    env = environment | {"HF_ENDPOINT": hub.url} | variables
+    done = support.cli("preview", data, "--tokenizer=lab/model", "--on-error=skip", env=env, status=1)
+    assert "line 2: it has tools, and the model may have additional_chat_templates" in done.stderr
 
 
 def test_what_cannot_be_reached_is_not_said_to_be_missing(
@@ -313,16 +321,16 @@ def test_what_cannot_be_reached_is_not_said_to_be_missing(
 
 
 @pytest.mark.parametrize("filled_by", ["batchring", "snapshot_download"])
-def test_a_cache_that_knows_what_the_model_lacks_gives_no_warning(
-    tmp_path, start_hub, environment, warnings_of, cut_off, filled_by
+def test_a_cache_that_knows_what_the_model_lacks_is_enough(
+    tmp_path, start_hub, environment, refusal_of, cut_off, filled_by
 ):
     hub = with_files(start_hub(), tmp_path / "model", tokenizer_config={"eos_token": "<eos>"})
     if filled_by == "batchring":
-        assert warnings_of(hub, {}) == []
+        assert refusal_of(hub, {}) is None
     else:
         code = "import huggingface_hub; huggingface_hub.snapshot_download('lab/model')"
         support.run(sys.executable, "-c", code, env=environment | {"HF_ENDPOINT": hub.url})
-    assert warnings_of(hub, cut_off(hub)) == []
+    assert refusal_of(hub, cut_off(hub)) is None
 
 
 def test_a_file_in_a_folder_is_cached_too(tmp_path, start_hub, numbers, environment):

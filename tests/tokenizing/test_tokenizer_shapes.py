@@ -7,7 +7,6 @@ and a word that is cut in the wrong place gets other ids.
 import json
 import random
 import unicodedata
-import warnings
 
 import pytest
 import saving
@@ -255,14 +254,6 @@ def with_added_tokens(folder, kind, added):
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
-def read_with_warnings(folder, text):
-    data = support.write_jsonl(folder / "data.jsonl", [text])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        [ids] = support.read_documents(data, tokenizer=folder, eos="<e>")
-    return ids, [str(it.message) for it in caught if "two ids" in str(it.message)]
-
-
 @pytest.mark.parametrize("kind", ["gpt-2", "prefix-space", "wordpiece", "unigram"])
 @pytest.mark.parametrize(
     "added",
@@ -273,14 +264,9 @@ def read_with_warnings(folder, text):
         pytest.param([("<e>", 5), ("<f>", 6)], id="with ids that are taken"),
     ],
 )
-def test_an_added_token_with_two_ids_is_named_until_the_file_is_saved_again(tmp_path, kind, added):
+def test_an_added_token_has_pythons_id_whatever_its_file_says(tmp_path, kind, added):
     reference, text = with_added_tokens(tmp_path, kind, added), "a<e>b<f>c~d"
-    differing = [(token, id) for token, id in added if reference.token_to_id(token) != id]
-    token, id = differing[0]
-    _, [warning] = read_with_warnings(tmp_path, text)
-    assert f"({len(differing)} in all)" in warning
-    assert f'"{token}" is {id} in its file and {reference.token_to_id(token)} for' in warning
-
-    reference.save(str(tmp_path / "tokenizer.json"))
-    expected = [*reference.encode(text).ids, reference.token_to_id("<e>")]
-    assert read_with_warnings(tmp_path, text) == (expected, [])
+    assert any(reference.token_to_id(token) != id for token, id in added)
+    data = support.write_jsonl(tmp_path / "data.jsonl", [text])
+    found = support.read_documents(data, tokenizer=tmp_path, eos="<e>", split_special_tokens=False)
+    assert found == [[*reference.encode(text).ids, reference.token_to_id("<e>")]]

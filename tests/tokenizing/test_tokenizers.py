@@ -16,9 +16,6 @@ GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT, ROBERTA = "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
 T5, XLMR = "google-t5/t5-small", "FacebookAI/xlm-roberta-base"
 
-# None of these tokenizers gives cause for a warning.
-pytestmark = pytest.mark.filterwarnings("error:.*the tokenizer .*(two ids|may differ)")
-
 
 @pytest.fixture
 def data(tmp_path):

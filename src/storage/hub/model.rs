@@ -67,7 +67,7 @@ impl HubModel {
     /// A file's contents, or `None` if the model has no such file or the file is [`Self::unreached`].
     pub fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>> {
         if let Some(commit) = &self.commit {
-            let cached = self.folder.join("snapshots").join(commit).join(file);
+            let cached = self.snapshot().join(file);
             // A cache that cannot be entered is as good as empty.
             if cached.exists()
                 && let Some(bytes) = read_small(&cached)?
@@ -103,6 +103,11 @@ impl HubModel {
     /// The files that were asked for so far, of which it is not known whether they exist, and why not.
     pub fn unreached(&self) -> Option<(&[String], &str)> {
         Some((&self.unreached_files[..], self.offline.as_deref()?)).filter(|it| !it.0.is_empty())
+    }
+
+    /// The cache's folder for the files of this revision.
+    pub fn snapshot(&self) -> PathBuf {
+        self.folder.join("snapshots").join(self.commit.as_deref().unwrap_or_default())
     }
 
     /// The cache records single files that the hub lacked, and `hf download` saves a commit's list.
@@ -186,7 +191,7 @@ impl HubModel {
 
     fn store(&self, file: &str, download: &Download) -> io::Result<()> {
         let Some(commit) = &self.commit else { return Ok(()) };
-        let snapshot = self.folder.join("snapshots").join(commit);
+        let snapshot = self.snapshot();
         match (&download.body, download.etag.as_deref().filter(|etag| is_plain_name(etag))) {
             // Only the hub's word on this commit says that it has no such file.
             (None, _) if download.commit.as_ref() != Some(commit) => return Ok(()),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::jinja::Jinja;
+use super::jinja::{Jinja, TOOL_TEMPLATE_FILE};
 use super::render::Chat;
 use super::stop::Stops;
 use super::{omissions, quotes};
@@ -14,7 +14,7 @@ use crate::record::{RecordError, Revision, Revisions};
 use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
-use crate::tokenize::tokenizer::{Notes, Tokenizer, may_differ};
+use crate::tokenize::tokenizer::{Notes, Tokenizer};
 
 /// The spellings whose records may as well be prompts and completions.
 const QUESTIONS_AND_ANSWERS: [Respelling; 4] = {
@@ -28,12 +28,19 @@ impl Tokenizer {
     pub fn learn_examples(
         &mut self,
         job: &Job,
-        Definition { config, .. }: &Definition,
+        definition: &Definition,
         jinja: Jinja,
         first: Option<&Example>,
         is_declared: bool,
     ) -> Result<()> {
         let Some(engine) = &self.engine else { return Ok(()) };
+        let (name, config) = (&definition.name, &definition.config.merged());
+        if jinja.usual.is_some() {
+            config.unreached.refuse(name, |file| config.could_name_tokens(file, engine), None)?;
+            // Only a conversation with tools needs their template, which few caches know about.
+            let matters = |file: &str| file != TOOL_TEMPLATE_FILE;
+            jinja.unreached.refuse(name, matters, Some("chat_template"))?;
+        }
         let chat = Chat::build(job, engine, config, jinja, is_declared)?;
         let tokens = config.named_tokens(engine);
         let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
@@ -53,17 +60,13 @@ impl Tokenizer {
             }
             _ => None,
         };
-        let of_tokens = config.unreached.describe(|file| config.could_name_tokens(file, engine));
-        let unreached = [of_tokens, chat.jinja.unreached.describe(|_| true)];
         let templates = [&chat.jinja.usual, &chat.jinja.for_tools].map(Option::as_deref);
         let templates = Vec::from_iter(templates.into_iter().flatten());
         self.chat_controls = ControlTokens::of(engine, &self.bounds, &templates);
         self.digests
             .add_examples(is_declared.then_some(&chat.digest), &chat.digest_without_template);
         self.chat = Some(Box::new(chat));
-        for doubt in unreached.into_iter().flatten().map(may_differ).chain(of_stops) {
-            self.warn(job.tokenizer.as_deref().unwrap_or_default(), &doubt);
-        }
+        of_stops.inspect(|doubt| self.warn(name, doubt));
         Ok(())
     }
 

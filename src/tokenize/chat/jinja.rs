@@ -8,7 +8,7 @@ use crate::tokenize::json::parse_json;
 use crate::tokenize::unreached::Unreached;
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
-const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+pub const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 /// Older models have their template in one of these files, under `chat_template`.
 const JSON_FILES: [&str; 2] = ["tokenizer_config.json", "chat_template.json"];
 

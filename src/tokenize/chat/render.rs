@@ -137,6 +137,10 @@ impl Chat {
         let has_tools =
             conversation.variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
         let usual = self.usual.as_ref().ok_or_else(|| self.refusal.clone())?;
+        if let Some(cause) = self.jinja.unreached.describe(|_| has_tools) {
+            let cause = format!("it has tools, and {cause}. Or set chat_template");
+            return Err(RecordError::from(cause).never_skipped());
+        }
         Ok(self.for_tools.as_ref().filter(|_| has_tools).unwrap_or(usual))
     }
 

@@ -11,7 +11,6 @@ use tokenizers::models::bpe::{BPE, BpeConfig, Merges, Vocab};
 use tokenizers::pipeline::{Model, PreTokenizer, Tokenizer};
 
 use super::alphabet;
-use super::bpe::Bpe;
 use super::cuts::Cuts;
 use super::library_model::LibraryModel;
 use super::sections::id;
@@ -49,7 +48,7 @@ pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
     bpe.byte_level &= !is_spelled;
     let after_spelling = is_spelled.then(|| pre_tokenizer_of(later_steps)).transpose()?;
 
-    let front = front(json, bpe.vocab.len(), |token| bpe.vocab.get(token).copied())?;
+    let front = front(json)?;
     let tokenizer = Tokenizer::from_parts(
         front.get_added_vocabulary().clone(),
         Vec::new(),
@@ -67,10 +66,10 @@ pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
 
 /// Builds the front for our own model. Returns `None` unless `json` is of a byte-level BPE that the
 /// library accepts, with `ByteLevel` as the last step of its pre-tokenizer.
-pub fn front_for(bpe: &Bpe, mut json: Value) -> Option<Tokenizer> {
+pub fn front_for(mut json: Value) -> Option<Tokenizer> {
     canonicalize(&mut json).ok()?;
     let is_ours = json["model"]["type"] == "BPE" && json["model"]["byte_level"] == true;
-    is_ours.then(|| front(json, bpe.vocab.count(), |token| bpe.vocab.id(token)).ok())?
+    is_ours.then(|| front(json).ok())?
 }
 
 /// Rewrites a file in the library's own format.
@@ -89,13 +88,8 @@ fn canonicalize(json: &mut Value) -> Result<()> {
     Ok(tokenizers::canonicalize_value(json)?)
 }
 
-/// `id_of` looks a token up in the model's vocabulary of `token_count` tokens.
-fn front(
-    mut json: Value,
-    token_count: usize,
-    id_of: impl Fn(&str) -> Option<u32>,
-) -> Result<Tokenizer> {
-    json["model"] = stand_in_model(added_ids(&json, token_count, id_of));
+fn front(mut json: Value) -> Result<Tokenizer> {
+    json["model"] = stand_in_model(added_ids(&json));
     tokenizers::from_json(&json.to_string())
 }
 
@@ -164,21 +158,8 @@ fn merge(merge: Value) -> Option<(String, String)> {
     }
 }
 
-/// Numbers the added tokens as Python's `tokenizers` does, whatever the file says. A token of the
-/// vocabulary has its id there, and the others count on from the vocabulary's end.
-fn added_ids(
-    json: &Value,
-    token_count: usize,
-    id_of: impl Fn(&str) -> Option<u32>,
-) -> Map<String, Value> {
+/// The ids that `numbering.rs` has given the added tokens.
+fn added_ids(json: &Value) -> Map<String, Value> {
     let added = json["added_tokens"].as_array().into_iter().flatten();
-    let (mut ids, mut next) = (Map::new(), token_count as u32);
-    for content in added.filter_map(|token| token["content"].as_str()) {
-        ids.entry(content).or_insert_with(|| {
-            let id = id_of(content).unwrap_or(next);
-            next = next.max(id + u32::from(!content.is_empty()));
-            id.into()
-        });
-    }
-    ids
+    added.filter_map(|it| Some((it["content"].as_str()?.to_owned(), it["id"].clone()))).collect()
 }

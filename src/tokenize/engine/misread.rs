@@ -8,7 +8,6 @@ use std::borrow::Cow;
 use bitcannon::regexes::{KIMI_K2, QWEN35};
 use serde_json::Value;
 
-use super::numbering::TwoIds;
 use super::patterns::{is_usual, llama_3_with};
 use super::sections::{is_byte_level, steps_of};
 use super::unicode::as_of_16;
@@ -31,7 +30,7 @@ pub struct MisreadTexts {
 
 impl MisreadTexts {
     /// Returns `None` for a tokenizer that was always read right, as all the usual ones were.
-    pub fn of(json: &Value, two_ids: &[TwoIds]) -> Option<Self> {
+    pub fn of(json: &Value) -> Option<Self> {
         let (steps, model, mut texts) =
             (steps_of(&json["pre_tokenizer"]), &json["model"], Self::default());
         let patterns = regexes_in(&json["pre_tokenizer"]);
@@ -63,11 +62,8 @@ impl MisreadTexts {
         let added = json["added_tokens"].as_array().into_iter().flatten();
         let whole_words = added.filter(|token| token["single_word"] == true);
         let mut substrings: Vec<_> = whole_words.filter_map(|it| it["content"].as_str()).collect();
-        // fastokens took the Mongolian vowel separator for whitespace, and an added token's id from the file.
+        // fastokens took the Mongolian vowel separator for whitespace.
         substrings.extend((was_for_fastokens && !unusual.is_empty()).then_some("\u{180e}"));
-        if was_for_fastokens || model["byte_fallback"] == true {
-            substrings.extend(two_ids.iter().map(|it| it.token.as_str()));
-        }
         substrings.extend(texts.three_digits.then_some("'ſ"));
         texts.substrings = substrings.into_iter().map(str::to_owned).collect();
         (texts != Self::default()).then_some(texts)

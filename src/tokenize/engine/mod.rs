@@ -30,7 +30,6 @@ pub use bpe::Bpe;
 use bpe::BpeFile;
 pub use load::with_one_section;
 use misread::MisreadTexts;
-use numbering::{TwoIds, tokens_with_two_ids};
 pub use sections::id;
 use sections::{for_library, is_byte_level, steps_of};
 use stages::{AsText, Stages, WordModel};
@@ -64,7 +63,8 @@ pub struct Engine {
     vocab_size: u32,
     added_tokens: HashMap<String, AddedToken>,
     is_byte_level: bool,
-    two_ids: Vec<TwoIds>,
+    /// The added tokens that have another id in the file, or none.
+    renumbered: HashMap<String, Option<u32>>,
     misread: Option<MisreadTexts>,
 }
 
@@ -77,7 +77,7 @@ impl Engine {
             stages: None,
             vocab_size: BUILTIN_EOS_ID + 1,
             is_byte_level: false,
-            two_ids: Vec::new(),
+            renumbered: HashMap::new(),
             misread: None,
             added_tokens,
         }
@@ -86,16 +86,17 @@ impl Engine {
     /// Builds an engine from our own model and the `json` that it was taken out of. Returns `None`
     /// if the file is one for [`Self::load`].
     pub fn with_own_model(json: &Value, bpe: Bpe) -> Option<Self> {
-        let engine = Self::describe(json, Some(&bpe)).ok()?;
-        let (json, inner_space) = for_library(json.clone());
-        let (front, model) = (load::front_for(&bpe, json)?, WordModel::Own(bpe.into()));
+        let mut json = json.clone();
+        let engine = Self::describe(&mut json, Some(&bpe)).ok()?;
+        let (json, inner_space) = for_library(json);
+        let (front, model) = (load::front_for(json)?, WordModel::Own(bpe.into()));
         let stages = Stages::new(front, inner_space, model, engine.vocab_size).ok()?;
         Some(Self { stages: Some(stages.into()), ..engine })
     }
 
     /// Builds an engine from a `tokenizer.json`, with the library's model.
-    pub fn load(json: Value) -> Result<Self, LoadError> {
-        let engine = Self::describe(&json, None)?;
+    pub fn load(mut json: Value) -> Result<Self, LoadError> {
+        let engine = Self::describe(&mut json, None)?;
         let (json, inner_space) = for_library(json);
         let (front, model) = load::front_and_model(json).map_err(LoadError::new)?;
         let stages =
@@ -104,13 +105,14 @@ impl Engine {
     }
 
     /// Returns an engine that knows the facts of the file, and whose stages the caller must still
-    /// set. `own` is the model, if that was taken out of `json`.
-    fn describe(json: &Value, own: Option<&Bpe>) -> Result<Self, LoadError> {
+    /// set. `own` is the model, if that was taken out of `json`, whose added tokens get their ids.
+    fn describe(json: &mut Value, own: Option<&Bpe>) -> Result<Self, LoadError> {
         if !json["model"].is_object() {
             return Err(LoadError::new(
                 "it has no \"model\" section, so it is not a tokenizer.json",
             ));
         }
+        let renumbered = numbering::renumber(json, own);
         let added = json["added_tokens"].as_array().into_iter().flatten();
         let entry = |token: &Value| {
             let (id, text) = (id(&token["id"])?, token["content"].as_str()?.to_owned());
@@ -126,14 +128,13 @@ impl Engine {
         let Some(highest) = highest.max(added_tokens.values().map(|it| it.id).max()) else {
             return Err(LoadError::new("its vocabulary is empty"));
         };
-        let two_ids = tokens_with_two_ids(json, own);
         Ok(Self {
             stages: None,
             vocab_size: highest + 1,
             is_byte_level: json["model"]["byte_level"] == true
                 || steps_of(&json["pre_tokenizer"]).into_iter().any(is_byte_level),
-            misread: MisreadTexts::of(json, &two_ids),
-            two_ids,
+            misread: MisreadTexts::of(json),
+            renumbered,
             added_tokens,
         })
     }
@@ -234,9 +235,14 @@ impl Engine {
         self.added_tokens.contains_key(token)
     }
 
-    /// The added tokens that its file numbers otherwise than Python's `tokenizers` does.
-    pub fn tokens_with_two_ids(&self) -> &[TwoIds] {
-        &self.two_ids
+    /// The added tokens that its file numbers otherwise than Python's `tokenizers` does, or lacks.
+    pub fn renumbered(&self) -> impl Iterator<Item = &str> {
+        self.renumbered.keys().map(String::as_str)
+    }
+
+    /// As [`Self::token_id`], but going by the file alone.
+    pub fn id_in_file(&self, token: &str) -> Option<u32> {
+        self.renumbered.get(token).copied().unwrap_or_else(|| self.token_id(token))
     }
 
     /// For each id, the bytes of text that it usually stands for.
