@@ -1,5 +1,6 @@
 //! Turns the records of a block into its documents.
 
+use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,10 +12,14 @@ use crate::error::{Result, contain_panic};
 use crate::ledger::Respelling;
 use crate::record::Ids as GivenIds;
 use crate::record::{Content, DocumentId, Record, RecordError, Revision};
+use crate::text::excerpt;
 use crate::tokenize::{self, IdLists, Notes, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
 const TOGETHER_BYTES: usize = 16 << 10;
+
+/// Fewer records than this may all quote one token by chance.
+const LEAST_USUAL_QUOTES: usize = 8;
 
 /// BlockIds that a worker keeps room for between blocks; a huge document's room is given back.
 const KEPT_CAPACITY: usize = 1 << 19;
@@ -50,6 +55,8 @@ struct BlockBuilder<'a> {
     block: Block,
     ids: &'a mut Vec<u32>,
     is_stored: bool,
+    /// For each special token that records quote without a setting, the first of those and their number.
+    quoted: BTreeMap<u32, (Locator, usize)>,
     tokenizer: &'a Tokenizer,
     source: &'a Source,
     request: &'a BlockRequest,
@@ -84,11 +91,19 @@ fn try_build(
     request: &BlockRequest,
     WorkerBuffers { source: reading, ids, short_texts }: &mut WorkerBuffers,
 ) -> Result<Block> {
-    let mut builder =
-        BlockBuilder { block: Block::default(), is_stored: false, tokenizer, ids, source, request };
+    let mut builder = BlockBuilder {
+        block: Block::default(),
+        is_stored: false,
+        quoted: BTreeMap::new(),
+        tokenizer,
+        ids,
+        source,
+        request,
+    };
     let outcome = source
         .read_block(request, reading, |locator, item| builder.take(locator, item, short_texts))?;
     let _ = builder.add_short_texts(short_texts);
+    builder.refuse_usual_quotes();
 
     let BlockBuilder { mut block, ids, is_stored, .. } = builder;
     block.stops_at_bad_records = source.stops_at_bad_records;
@@ -130,8 +145,12 @@ impl BlockBuilder<'_> {
             Content::Example(example) => Some(DocumentId::of_example(example)),
             Content::Ids(_) | Content::Blank => None,
         };
-        let mut facts =
-            RecordFacts { locator, id, repaired, notes: Notes { respellings, revisions } };
+        let mut facts = RecordFacts {
+            locator,
+            id,
+            repaired,
+            notes: Notes { respellings, revisions, quoted: None },
+        };
         if let Content::Text(text) = record.content {
             self.tokenizer.note_revisions(&[text], &mut facts.notes.revisions);
         }
@@ -295,7 +314,23 @@ impl BlockBuilder<'_> {
         Label { id, is_excluded, chance: steering.keep(entry).map_or(1.0, |keep| keep.chance) }
     }
 
+    /// A token that nearly every record spells is no quote. The user has added it to use it.
+    fn refuse_usual_quotes(&mut self) {
+        let least = LEAST_USUAL_QUOTES.max(self.block.document_count() * 9 / 10);
+        if let Some((&id, &(locator, _))) = self.quoted.iter().find(|(_, it)| it.1 >= least) {
+            let token = excerpt(&self.tokenizer.decode(&[id]));
+            let sign =
+                format_args!("like the records around it, it has the special token {token:?}");
+            let _ = self.note_bad(locator, tokenize::needs_setting(sign));
+        }
+    }
+
     fn count_record(&mut self, start: usize, facts: RecordFacts) -> ControlFlow<()> {
+        if let Some(id) = facts.notes.quoted
+            && self.source.split_special_tokens(facts.locator).is_none()
+        {
+            self.quoted.entry(id).or_insert((facts.locator, 0)).1 += 1;
+        }
         let Block { ledger, respellings, .. } = &mut self.block;
         ledger.repaired_records += u64::from(facts.repaired && self.ids.len() > start);
         ledger.respelled_records += u64::from(!facts.notes.respellings.is_empty());
@@ -304,14 +339,14 @@ impl BlockBuilder<'_> {
     }
 
     fn note_bad(&mut self, locator: Locator, cause: RecordError) -> ControlFlow<()> {
+        self.block.note_revisions(self.block.document_count(), cause.revisions);
+        if self.source.steering.excludes_file(locator.file) {
+            return ControlFlow::Continue(());
+        }
         if cause.stops_job {
             let bad = BadRecord { locator, lookup: self.request.lookup(locator), cause };
             self.block.failure = Some(self.source.error_of(&bad));
             return ControlFlow::Break(());
-        }
-        self.block.note_revisions(self.block.document_count(), cause.revisions);
-        if self.source.steering.excludes_file(locator.file) {
-            return ControlFlow::Continue(());
         }
         self.block.ledger.bad_records += 1;
         let bad = || BadRecord { locator, lookup: self.request.lookup(locator), cause };

@@ -1,6 +1,7 @@
 //! Control tokens: those that begin and end documents and turns. Data that spells one only quotes
 //! it, unless it was rendered before. See "Tokens that the data spells" in docs/tokenizers.md.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -41,6 +42,8 @@ struct ControlToken {
     text: String,
     is_bos: bool,
     is_eos: bool,
+    /// Whether it is one of those, or a turn's marker.
+    has_role: bool,
 }
 
 /// The ids with which a tokenizer's documents may begin and end.
@@ -70,8 +73,15 @@ impl ControlTokens {
             // A word, a line break or a single sign is in every text, whatever else it stands for.
             let is_markup = text.chars().nth(1).is_some()
                 && text.contains(|it: char| !it.is_alphanumeric() && !it.is_whitespace());
-            (is_markup && (is_of_role || ((is_special || is_written()) && !is_tag())))
-                .then(|| ControlToken { id, text: text.clone(), is_bos, is_eos })
+            (is_markup && (is_of_role || ((is_special || is_written()) && !is_tag()))).then(|| {
+                ControlToken {
+                    id,
+                    text: text.clone(),
+                    is_bos,
+                    is_eos,
+                    has_role: is_of_role || is_written(),
+                }
+            })
         };
         let mut tokens: Vec<_> = engine.added_tokens().filter_map(control).collect();
         tokens.sort_by_key(|token| token.id);
@@ -119,25 +129,31 @@ impl Spelled<'_> {
             .all(|(token, at)| (token.is_bos && self.starts(at)) || (token.is_eos && self.ends(at)))
     }
 
+    /// The id of the first token with one of the `offsets` that is no BOS, EOS or turn's marker.
+    pub fn first_other(&self, offsets: &[usize]) -> Option<u32> {
+        let mut found = self.found.iter().zip(self.offsets());
+        let other =
+            found.find(|((token, _), at)| !token.has_role && offsets.binary_search(at).is_ok());
+        other.map(|((token, _), _)| token.id)
+    }
+
     /// Refuses a document or an answer that starts with a control token, or that one closes.
     pub fn refuse_if_rendered(&self) -> Result<(), RecordError> {
-        // A template writes its marker right after the words, and "cat <filename>" has a space.
+        // A template writes its marker right after the words. "cat <filename>" is no such text.
         let closes = |(token, at): &&(&ControlToken, Range<usize>)| {
-            self.ends(at) && (token.is_eos || !self.text[..at.start].ends_with(' '))
+            self.ends(at) && (token.is_eos || !self.text[..at.start].ends_with([' ', '/', '=']))
         };
-        match (self.first_at_start(), self.found.last().filter(closes)) {
-            (Some(token), _) => Err(rendered("starts", token)),
-            (_, Some((token, _))) => Err(rendered("ends", token)),
-            _ => Ok(()),
-        }
+        refuse("starts", self.first_at_start())?;
+        refuse("ends", self.found.last().filter(closes).map(|&(token, _)| token))
     }
 
     /// Refuses a message that is a whole turn with its markers. Any other is what someone wrote.
     pub fn refuse_if_turn(&self) -> Result<(), RecordError> {
-        let closes =
-            |it: &ControlToken| it.is_eos || ["end", "eot"].iter().any(|end| it.text.contains(end));
-        let opener = self.first_at_start().filter(|it| it.is_bos || !closes(it));
-        opener.filter(|_| self.found.len() > 1).map_or(Ok(()), |it| Err(rendered("starts", it)))
+        let opens = |token: &&ControlToken| {
+            token.is_bos
+                || !(token.is_eos || ["end", "eot"].iter().any(|it| token.text.contains(it)))
+        };
+        refuse("starts", self.first_at_start().filter(opens).filter(|_| self.found.len() > 1))
     }
 
     fn first_at_start(&self) -> Option<&ControlToken> {
@@ -153,12 +169,18 @@ impl Spelled<'_> {
     }
 }
 
-fn rendered(side: &str, token: &ControlToken) -> RecordError {
+fn refuse(side: &str, token: Option<&ControlToken>) -> Result<(), RecordError> {
+    let Some(token) = token else { return Ok(()) };
+    let token = excerpt(&token.text);
+    Err(needs_setting(format_args!("{side} with the control token {token:?}")))
+}
+
+/// The error for data that has a `sign` of having been rendered.
+pub fn needs_setting(sign: fmt::Arguments) -> RecordError {
     let cause = format!(
-        "{side} with the control token {:?}, so it looks already rendered: set \
-         split_special_tokens to false if the tokens that the data spells are meant as tokens, or \
-         to true if they are plain text. An entry of data can set its own",
-        excerpt(&token.text)
+        "{sign}, so it looks already rendered: set split_special_tokens to false if the tokens that \
+         the data spells are meant as tokens, or to true if they are plain text. An entry of data \
+         can set its own"
     );
     RecordError::from(cause).never_skipped()
 }

@@ -20,6 +20,7 @@ mod vocab_merges;
 pub use chat::Jinja;
 pub use config::CONFIG_FILES;
 pub use confine::confined;
+pub use controls::needs_setting;
 pub use definition::Definition;
 pub use engine::IdLists;
 pub use engine::id as token_id;

@@ -47,6 +47,18 @@ pub struct Tokenizer {
 pub struct Notes {
     pub respellings: Respellings,
     pub revisions: Revisions,
+    /// The first special token that it quotes, of those that the user may have added to use them.
+    pub quoted: Option<u32>,
+}
+
+impl Notes {
+    /// Notes that the tokens around the `offsets` of a text are read as plain text.
+    pub(super) fn note_quotes(&mut self, controls: &ControlTokens, text: &str, offsets: &[usize]) {
+        if !offsets.is_empty() {
+            self.revisions.note(Revision::QuotedToken);
+            self.quoted = controls.spelled_in(text).first_other(offsets);
+        }
+    }
 }
 
 impl Tokenizer {
@@ -154,12 +166,12 @@ impl Tokenizer {
             let added = engine.encode(text, split_special == Some(true), ids)?;
             offsets = self.quoted_in(text, split_special, added.into_iter())?;
             if !offsets.is_empty() {
-                notes.revisions.note(Revision::QuotedToken);
                 ids.truncate(start);
                 self.encode_quoting(text, split_special, &offsets, ids)?;
             }
             Ok(())
         })?;
+        notes.note_quotes(&self.controls, text, &offsets);
         Ok((body, offsets))
     }
 

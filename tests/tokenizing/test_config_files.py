@@ -79,7 +79,7 @@ def random_files(rng, own):
 @pytest.mark.parametrize("kind", ["PreTrainedTokenizerFast", "GPT2Tokenizer", "pair"])
 def test_random_config_files_give_the_ids_of_transformers(tmp_path, kind):
     rng = random.Random(kind)
-    for case in range(int(__import__("os").environ.get("N", 15))):
+    for case in range(15):
         added = [END] if kind == "pair" else [END, "<b>"]
         files = random_files(rng, dict(zip(added, [256, 258], strict=False)))
         config = files["tokenizer_config"]

@@ -316,7 +316,8 @@ def test_what_cannot_be_reached_is_not_said_to_be_missing(
     assert "may have special_tokens_map.json" in preview(hub, status=2, **variables)
     data = chats.write(tmp_path / "chats.jsonl", [{"messages": chats.turns("5", "6")}])
     env = environment | {"HF_ENDPOINT": hub.url} | variables
-    done = support.cli("preview", data, "--tokenizer=lab/model", "--eos=1", env=env, status=2)
+    flags = ("--tokenizer=lab/model", "--eos=1", "--pad-id=0")
+    done = support.cli("preview", data, *flags, env=env, status=2)
     assert "may have chat_template.jinja and chat_template.json" in done.stderr
 
 

@@ -22,6 +22,8 @@ def case(request, monkeypatch):
 
 
 def open_at(case, state, **changes):
+    """Some of the texts end with a special token, which is meant as one."""
+    changes["split_special_tokens"] = False
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return batchring.Loader(**READER | case["settings"] | changes, state=state)

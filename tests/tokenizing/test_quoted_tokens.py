@@ -81,7 +81,7 @@ def quoting(rng):
 
 def test_a_page_that_quotes_control_tokens_stays_text_and_its_tags_stay_tokens(tmp_path, folder):
     rng = random.Random(0)
-    pages = [quoting(rng) for _ in range(300)] + [f"cat {FILE}", "long " * 4000 + END + "."]
+    pages = [quoting(rng) for _ in range(300)] + [f"cd a/{FILE}", f"It is {END}", "long " * 4000 + END + "."]
     data = write_jsonl(tmp_path / "pages.jsonl", pages)
     found = read_documents(data, tokenizer=folder, seq_len=1 << 15)
     assert found == [document(as_text(page)) for page in pages]
@@ -158,7 +158,7 @@ def test_the_builtin_tokenizers_eos_may_be_quoted_in_a_message(tmp_path):
         ({"text": f"{BOS}{USER}Hi"}, "the text starts"),
         ({"text": f"USER: Hi BOT: Ho {EOS}USER: Hi BOT: Ho {EOS}\n"}, "the text ends"),
         ({"prompt": "Hi", "completion": f"Ho{END}"}, "the text ends"),
-        ({"prompt": f"Hi{EOS}", "completion": "Ho"}, "the prompt ends"),
+        ({"prompt": f"Hi{USER}", "completion": "Ho"}, "the prompt ends"),
         ({"messages": turns("Hi", f"Ho{END}")}, "message 2 ends"),
         ({"messages": turns(RENDERED, "Ho")}, "message 1 starts"),
     ],
@@ -167,6 +167,18 @@ def test_rendered_data_is_refused_wherever_it_is_and_never_skipped(tmp_path, fol
     data = chats.write(tmp_path / "a.jsonl", [{"messages": turns("Hi", "Ho")}] * 1100 + [record])
     with pytest.raises(batchring.DataError, match=f"line 1101: {re.escape(said)}.*{ASKS}"):
         chats.read(data, tokenizer=folder, on_error="skip")
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_special_token_that_every_record_has_is_no_quote(tmp_path, folder, is_chat):
+    texts = [f"File {n} is {FILE}a.py" for n in range(20)]
+    records = [{"messages": turns("Hi", it)} if is_chat else {"text": it} for it in texts]
+    data = chats.write(tmp_path / "a.jsonl", records)
+    with pytest.raises(batchring.DataError, match=f'line 1: .*special token "{FILE}".*{ASKS}'):
+        chats.read(data, tokenizer=folder)
+    for split in True, False:
+        found, _ = chats.read(data, tokenizer=folder, split_special_tokens=split)
+        assert [ID[FILE] in ids for ids, _ in found] == [not split] * 20
 
 
 def test_each_entry_may_have_its_own_setting(tmp_path, folder):

@@ -10,7 +10,7 @@ use crate::error::{Result, error};
 use crate::job::{Job, TrainOn};
 use crate::ledger::Respelling;
 use crate::record::example::{Conversation, Example};
-use crate::record::{RecordError, Revision, Revisions};
+use crate::record::{RecordError, Revisions};
 use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
@@ -106,8 +106,7 @@ impl Tokenizer {
         let trained = match example {
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
-                let revisions = &mut notes.revisions;
-                self.encode_conversation(engine, chat, conversation, split_special, ids, revisions)
+                self.encode_conversation(engine, chat, conversation, split_special, ids, notes)
             }
             Example::Completion { prompt, completion, train_on } => {
                 let parts = [prompt, completion].map(|it| it.as_str().unwrap_or_default());
@@ -128,9 +127,9 @@ impl Tokenizer {
         conversation: &Conversation,
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        revisions: &mut Revisions,
+        notes: &mut Notes,
     ) -> Result<Vec<Range<usize>>, RecordError> {
-        let (start, controls) = (ids.len(), &self.chat_controls);
+        let (start, controls, revisions) = (ids.len(), &self.chat_controls, &mut notes.revisions);
         let marked = (split_special != Some(false)).then(|| quotes::marked(conversation, controls));
         let ((text, spans), offsets) = match marked.flatten() {
             None => (chat.render_checked(conversation, revisions)?, Vec::new()),
@@ -142,7 +141,7 @@ impl Tokenizer {
             }
         };
         self.note_revisions(&[&text], revisions);
-        revisions.note_if(!offsets.is_empty(), Revision::QuotedToken);
+        notes.note_quotes(controls, &text, &offsets);
         let quotes = controls.quotes(engine, &offsets);
         let encode = |text: &str, ids: &mut _| engine.encode_quoting(text, false, quotes, ids);
         encode(&text, ids)?;
