@@ -13,7 +13,7 @@ use crate::ledger::Respelling;
 use crate::record::Ids as GivenIds;
 use crate::record::{Content, DocumentId, Record, RecordError, Revision};
 use crate::text::excerpt;
-use crate::tokenize::{self, IdLists, Notes, Tokenizer};
+use crate::tokenize::{self, IdLists, RecordNotes, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
 const TOGETHER_BYTES: usize = 16 << 10;
@@ -48,7 +48,7 @@ struct RecordFacts {
     locator: Locator,
     id: Option<DocumentId>,
     repaired: bool,
-    notes: Notes,
+    notes: RecordNotes,
 }
 
 struct BlockBuilder<'a> {
@@ -149,7 +149,7 @@ impl BlockBuilder<'_> {
             locator,
             id,
             repaired,
-            notes: Notes { respellings, revisions, quoted: None },
+            notes: RecordNotes { respellings, revisions, quoted: None },
         };
         if let Content::Text(text) = record.content {
             self.tokenizer.note_revisions(&[text], &mut facts.notes.revisions);

@@ -26,7 +26,7 @@ pub use engine::IdLists;
 pub use engine::id as token_id;
 pub use json::parse_json;
 pub use portrait::Portrait;
-pub use tokenizer::{Notes, Tokenizer, decode_builtin, missing, outside_vocabulary};
+pub use tokenizer::{RecordNotes, Tokenizer, decode_builtin, missing, outside_vocabulary};
 
 pub use unreached::Unreached;
 pub use vocab_merges::END_OF_TEXT;

@@ -44,14 +44,14 @@ pub struct Tokenizer {
 
 /// What was done to a record on its way to ids.
 #[derive(Clone, Copy, Default)]
-pub struct Notes {
+pub struct RecordNotes {
     pub respellings: Respellings,
     pub revisions: Revisions,
     /// The first special token that it quotes, of those that the user may have added to use them.
     pub quoted: Option<u32>,
 }
 
-impl Notes {
+impl RecordNotes {
     /// Notes that the tokens around the `offsets` of a text are read as plain text.
     pub(super) fn note_quotes(&mut self, controls: &ControlTokens, text: &str, offsets: &[usize]) {
         if !offsets.is_empty() {
@@ -157,7 +157,7 @@ impl Tokenizer {
         text: &str,
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        notes: &mut Notes,
+        notes: &mut RecordNotes,
     ) -> Result<(Range<usize>, Vec<usize>), RecordError> {
         let mut offsets = Vec::new();
         let body = self.frame(ids, &mut notes.respellings, |ids| {

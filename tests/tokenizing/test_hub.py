@@ -303,7 +303,9 @@ def test_a_chat_template_that_cannot_be_reached_stops_the_job(
 
     chats.write(data, [talk, talk | {"tools": [{"type": "function", "function": {"name": "f"}}]}])
     env = environment | {"HF_ENDPOINT": hub.url} | variables
-    done = support.cli("preview", data, "--tokenizer=lab/model", "--on-error=skip", env=env, status=1)
+    done = support.cli(
+        "preview", data, "--tokenizer=lab/model", "--on-error=skip", env=env, status=1
+    )
     assert "line 2: it has tools, and the model may have additional_chat_templates" in done.stderr
 
 

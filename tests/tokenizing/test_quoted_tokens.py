@@ -81,7 +81,11 @@ def quoting(rng):
 
 def test_a_page_that_quotes_control_tokens_stays_text_and_its_tags_stay_tokens(tmp_path, folder):
     rng = random.Random(0)
-    pages = [quoting(rng) for _ in range(300)] + [f"cd a/{FILE}", f"It is {END}", "long " * 4000 + END + "."]
+    pages = [quoting(rng) for _ in range(300)] + [
+        f"cd a/{FILE}",
+        f"It is {END}",
+        "long " * 4000 + END + ".",
+    ]
     data = write_jsonl(tmp_path / "pages.jsonl", pages)
     found = read_documents(data, tokenizer=folder, seq_len=1 << 15)
     assert found == [document(as_text(page)) for page in pages]

@@ -14,7 +14,7 @@ use crate::record::{RecordError, Revisions};
 use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
-use crate::tokenize::tokenizer::{Notes, Tokenizer};
+use crate::tokenize::tokenizer::{RecordNotes, Tokenizer};
 
 /// The spellings whose records may as well be prompts and completions.
 const QUESTIONS_AND_ANSWERS: [Respelling; 4] = {
@@ -95,7 +95,7 @@ impl Tokenizer {
         example: &Example,
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        notes: &mut Notes,
+        notes: &mut RecordNotes,
     ) -> Result<Vec<Range<u32>>, RecordError> {
         let (Some(engine), Some(chat)) = (&self.engine, &self.chat) else {
             return Err("it is a conversation or a completion, but none of the files that were \
@@ -127,7 +127,7 @@ impl Tokenizer {
         conversation: &Conversation,
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        notes: &mut Notes,
+        notes: &mut RecordNotes,
     ) -> Result<Vec<Range<usize>>, RecordError> {
         let (start, controls, revisions) = (ids.len(), &self.chat_controls, &mut notes.revisions);
         let marked = (split_special != Some(false)).then(|| quotes::marked(conversation, controls));
@@ -156,7 +156,7 @@ impl Tokenizer {
         train_on: TrainOn,
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
-        notes: &mut Notes,
+        notes: &mut RecordNotes,
     ) -> Result<Vec<Range<usize>>, RecordError> {
         let (start, text) = (ids.len(), [prompt, completion].concat());
         let (body, offsets) = self.encode_around(&text, split_special, ids, notes)?;
