@@ -20,6 +20,6 @@ pub use corpus::Corpus;
 pub use effort::thread_time;
 pub use reader::{End, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 pub use scan::Scan;
-pub use source::{BadRecord, FileSummary, Locator, Naming, Source, Warning};
+pub use source::{BadRecord, FileSummary, Locator, Naming, Origin, Source, Warning};
 #[cfg(any(test, fuzzing))]
 pub use source::{Item, ReadBuffers};

@@ -61,6 +61,14 @@ impl TextDecoder<'_> {
         self.tokenizer().decode(ids)
     }
 
+    /// The text, or the ids if no tokenizer is known.
+    pub fn text_or_ids(&self, ids: &[u32]) -> String {
+        match self.has_text() {
+            true => self.text(ids),
+            false => Vec::from_iter(ids.iter().map(u32::to_string)).join(" "),
+        }
+    }
+
     fn tokenizer(&self) -> &Tokenizer {
         self.other.as_ref().unwrap_or(self.of_job)
     }

@@ -6,6 +6,7 @@ mod doctor;
 mod figures;
 mod inspect;
 mod job_arguments;
+mod origins;
 mod output;
 mod page;
 mod prepare;
@@ -15,6 +16,7 @@ mod rows;
 mod run_arguments;
 mod serve;
 mod status;
+mod trace;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -57,6 +59,7 @@ enum Command {
     Preview(preview::PreviewArguments),
     Serve(serve::ServeArguments),
     Status(status::StatusArguments),
+    Trace(trace::TraceArguments),
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(batchring completions bash)")]
     Completions {
@@ -98,6 +101,7 @@ pub unsafe fn run() -> ExitCode {
         Command::Preview(arguments) => preview::run(arguments),
         Command::Serve(arguments) => serve::run(arguments),
         Command::Status(arguments) => status::run(arguments),
+        Command::Trace(arguments) => trace::run(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "batchring", &mut script);

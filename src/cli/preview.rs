@@ -7,17 +7,15 @@ use serde_json::json;
 
 use super::decoding::{DecodingArguments, TextDecoder};
 use super::job_arguments::JobArguments;
+use super::origins::{self, LineCounting, Whereabouts};
 use super::output::print;
 use super::page;
 use super::rows::{self, FIELDS, LEGEND, ShownRow};
-use super::run_arguments::{OpenedRun, RunArguments};
+use super::run_arguments::{OpenedRun, RunArguments, past_the_epoch};
 use crate::batch::{Form, Header, expand};
-use crate::blocks::{Block, Scan};
+use crate::blocks::Scan;
 use crate::error::{Result, fail};
-use crate::format::Lookup;
-use crate::job::ReaderSettings;
 use crate::ledger::{Ledger, RespellingCounts};
-use crate::state::Position;
 use crate::stream::{Batches, Stream};
 
 /// Rows of this length are short enough to read. The job's own `--seq-len` shows the very rows that
@@ -73,10 +71,12 @@ pub fn run(arguments: PreviewArguments) -> Result<()> {
         settings.entry("seq_len").or_insert(DEFAULT_SEQ_LEN.into());
     }
     let rows = rows.or((!is_traced).then_some(DEFAULT_ROWS));
-    let OpenedRun { stream, reader, start, step } = run.open(&settings, rows, step)?;
+    let run = run.open(&settings, rows, step)?;
+    let stream = run.stream.clone();
     let decoding = decoding.open(&stream.corpus)?;
-    let lookup = is_traced.then_some(Lookup::Always).or(html.is_some().then_some(Lookup::IfNear));
-    let ShownStep { last, rows, read } = show(&stream, reader, start, step, &decoding, lookup)?;
+    let counting =
+        is_traced.then_some(LineCounting::All).or(html.as_ref().map(|_| LineCounting::Quick));
+    let ShownStep { last, rows, read } = show(run, &decoding, counting)?;
     let spellings: Vec<_> =
         if is_traced { Vec::new() } else { respellings(&stream)?.met().collect() };
 
@@ -127,52 +127,52 @@ fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
     Ok(counts)
 }
 
+/// With `counting`, each segment gets its document's id and origin.
 fn show(
-    stream: &Arc<Stream>,
-    reader: ReaderSettings,
-    start: Position,
-    step: u64,
+    run: OpenedRun,
     decoding: &TextDecoder,
-    lookup: Option<Lookup>,
+    counting: Option<LineCounting>,
 ) -> Result<ShownStep> {
+    let OpenedRun { stream, reader, start, step, window } = run;
     let (batch_tokens, epoch) = (
         u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len),
         start.window.epoch,
     );
     let is_too_large = |batches: u32| batch_tokens * u64::from(batches) > MAX_TOKENS;
-    let mut batches = Batches::new(stream.clone(), reader, start, None)?;
+    let mut batches = Batches::new(stream.clone(), reader, start, window)?;
     let (form, mut rows, mut read) = (Form::of(&FIELDS), Vec::new(), Ledger::default());
-    let mut next_micro_step = 0;
+    let (mut next_micro_step, mut documents) = (0, Vec::new());
     loop {
         if is_too_large(next_micro_step + 1) {
             fail!(Settings, "a preview shows at most {MAX_TOKENS} tokens: lower --rows");
         }
         let delivery = batches.next(&|| true)?;
         let (last, Some(batch)) = (delivery.header, delivery.batch) else {
-            fail!(
-                Settings,
-                "epoch {epoch} ends before step {step}; steps start from 0 in each --epoch"
-            );
+            return Err(past_the_epoch(epoch, step));
         };
         read += delivery.note.map(|note| note.ledger).unwrap_or_default();
         let mut words = vec![0u64; form.bytes(last.shape).div_ceil(8)];
         let payload: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         expand(batch, &form, payload);
         let mut more = rows::rows(payload, last.shape, |ids| decoding.text(ids));
-        if let Some(lookup) = lookup {
-            let describe = |(block, index): (&Block, usize)| {
-                let source = &stream.corpus.sources[block.source];
-                Ok(match block.stored_in(index) {
-                    Some(_) => block.origin(index, source)?.to_string(),
-                    None => source.describe(block.locator(index), lookup),
-                })
-            };
-            let origins = batches.origins().map(describe).collect::<Result<Vec<_>>>()?;
-            rows::trace(&mut more, last.micro_step, origins.into_iter());
+        if counting.is_some() {
+            more.iter_mut().for_each(|row| row.micro_step = Some(last.micro_step));
+            for (block, index) in batches.origins() {
+                documents.push(Whereabouts::of(&stream.corpus, block, index)?);
+            }
         }
         rows.extend(more);
         next_micro_step = last.next_micro_step;
         if last.ends_step != 0 {
+            if let Some(counting) = counting {
+                origins::count_lines(&stream.corpus, &mut documents, counting)?;
+            }
+            for (segment, document) in
+                rows.iter_mut().flat_map(|row| &mut row.segments).zip(documents)
+            {
+                segment.id = Some(document.id.to_string());
+                segment.origin = Some(document.origin.to_string());
+            }
             return Ok(ShownStep { last, rows, read });
         }
     }

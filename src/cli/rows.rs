@@ -36,9 +36,11 @@ pub struct ShownSegment {
     length: usize,
     trained: usize,
     text: String,
-    /// The file and line of its record.
+    /// Its document's id, and the file and line of its record.
     #[serde(skip_serializing_if = "Option::is_none")]
-    origin: Option<String>,
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
     #[serde(skip)]
     pub spans: Vec<ShownSpan>,
 }
@@ -82,14 +84,6 @@ pub fn rows(payload: &[u8], shape: Shape, decode: impl Fn(&[u32]) -> String) -> 
     rows
 }
 
-/// Says which batch of its step `rows` are, and where each of their segments comes from.
-pub fn trace(rows: &mut [ShownRow], micro_step: u32, mut origins: impl Iterator<Item = String>) {
-    for row in rows {
-        row.micro_step = Some(micro_step);
-        row.segments.iter_mut().for_each(|segment| segment.origin = origins.next());
-    }
-}
-
 fn segment(
     start: usize,
     ids: &[i64],
@@ -113,7 +107,7 @@ fn segment(
         text_done = text_end;
     }
     let trained = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
-    ShownSegment { start, length: ids.len(), trained, text, origin: None, spans }
+    ShownSegment { start, length: ids.len(), trained, text, id: None, origin: None, spans }
 }
 
 /// The rows as text for a terminal.

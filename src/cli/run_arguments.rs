@@ -6,11 +6,11 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::catalog::Inputs;
-use crate::error::{Result, error, fail};
+use crate::error::{Error, Result, error, fail};
 use crate::job::{self, Job, ReaderSettings, Settings};
 use crate::state::{MAX_STATE_BYTES, Position, State, parse as parse_state};
 use crate::storage::Storage;
-use crate::stream::{Continuation, Stream, skip_steps};
+use crate::stream::{Continuation, PromisedWindow, Stream, skip_steps};
 use crate::text::without_bom;
 
 #[derive(clap::Args)]
@@ -31,7 +31,7 @@ pub struct RunArguments {
     #[arg(long, value_name = "N")]
     global_batch_tokens: Option<u64>,
     #[arg(long, value_name = "N")]
-    rank: Option<u64>,
+    pub rank: Option<u64>,
     #[arg(long, value_name = "N")]
     world_size: Option<u64>,
     #[arg(long, value_name = "BOOL")]
@@ -44,6 +44,8 @@ pub struct OpenedRun {
     /// The position of `step`, or of its epoch's end.
     pub start: Position,
     pub step: u64,
+    /// The window of `start`, if it has been built.
+    pub window: Option<PromisedWindow>,
 }
 
 impl RunArguments {
@@ -75,8 +77,7 @@ impl RunArguments {
         if let Some(repeats) = resumed.as_ref().and_then(|it| it.repeats) {
             eprintln!("batchring: warning: {repeats}");
         }
-        let (start, step) = self.start(&stream, &reader, resumed.as_ref(), step)?;
-        Ok(OpenedRun { stream, reader, start, step })
+        self.go_to(step, stream, reader, resumed)
     }
 
     fn reader(&self, rows: Option<u64>) -> Result<ReaderSettings> {
@@ -93,21 +94,20 @@ impl RunArguments {
         ))
     }
 
-    /// The step to show, and its position.
-    fn start(
+    fn go_to(
         &self,
-        stream: &Arc<Stream>,
-        reader: &ReaderSettings,
-        resumed: Option<&Continuation>,
         step: Option<u64>,
-    ) -> Result<(Position, u64)> {
+        stream: Arc<Stream>,
+        reader: ReaderSettings,
+        resumed: Option<Continuation>,
+    ) -> Result<OpenedRun> {
         let sources = stream.corpus.sources.len();
         if self.epoch.is_some() && stream.corpus.job.repeat {
             fail!(Settings, "under repeat, steps count on across epochs: leave --epoch out");
         }
-        let start = match resumed {
-            Some(resumed) => resumed.position.clone(),
-            None => Position::of_epoch(self.epoch.unwrap_or(0), sources),
+        let (start, built) = match resumed {
+            Some(resumed) => (resumed.position, resumed.window),
+            None => (Position::of_epoch(self.epoch.unwrap_or(0), sources), None),
         };
         let step = step.unwrap_or(start.step);
         let Some(ahead) = step.checked_sub(start.step) else {
@@ -119,12 +119,18 @@ impl RunArguments {
         };
         let epoch = start.window.epoch;
         let is_near = start.is_plausible(sources, u32::MAX) && step < Position::MAX_COUNT;
-        let found = is_near.then(|| skip_steps(stream, reader, start, ahead, &|| true));
+        let found = is_near.then(|| skip_steps(&stream, &reader, start, ahead, &|| true));
         match found.transpose()? {
-            Some((start, _)) if start.is_plausible(sources, 1) => Ok((start, step)),
+            Some((start, window)) if start.is_plausible(sources, 1) => {
+                Ok(OpenedRun { stream, reader, start, step, window: window.or(built) })
+            }
             _ => fail!(Settings, "no run reaches step {step} of epoch {epoch}"),
         }
     }
+}
+
+pub fn past_the_epoch(epoch: u64, step: u64) -> Error {
+    error!(Settings, "epoch {epoch} ends before step {step}; steps start from 0 in each --epoch")
 }
 
 fn read_state(file: &Path) -> Result<String> {

@@ -71,7 +71,12 @@ pub trait Records: Send + Sync {
         RecordPlace::at(self.syntax(), offset)
     }
 
-    /// That place as a message says it, such as "line 7". `None` if the file is one record.
+    /// The places of the records at some rising `offsets`. Lines are counted in one reading.
+    fn places(&self, offsets: &[u64]) -> Result<Vec<RecordPlace>> {
+        Ok(offsets.iter().map(|&offset| self.place(offset, Lookup::Always)).collect())
+    }
+
+    /// A place as a message says it, such as "line 7". `None` if the file is one record.
     fn describe(&self, offset: u64, lookup: Lookup) -> Option<String> {
         Some(self.place(offset, lookup).to_string())
     }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ops::Range;
 
 use super::Segment;
 
@@ -31,15 +32,22 @@ impl Deal {
     /// One rank's rows, batch after batch, with cost evened over ranks and then over its batches.
     /// Rows past the end of `costs` are filler, which costs nothing and comes last in its batch.
     pub fn balanced(&self, rank: usize, costs: &[u64]) -> Vec<usize> {
+        self.balanced_for(rank..rank + 1, costs).swap_remove(0)
+    }
+
+    /// What [`Self::balanced`] gives each of some ranks.
+    pub fn balanced_for(&self, ranks: Range<usize>, costs: &[u64]) -> Vec<Vec<usize>> {
         let cost = |row: usize| costs.get(row).copied().unwrap_or(0);
         let rank_rows = self.micro_steps * self.micro_batch_size;
         let mut costliest_first: Vec<usize> = (0..self.world_size * rank_rows).collect();
         costliest_first.sort_by_key(|&row| Reverse(cost(row)));
 
-        let mine = share_out(&costliest_first, self.world_size, cost).swap_remove(rank);
-        let mut batches = share_out(&mine, self.micro_steps, cost);
-        batches.iter_mut().for_each(|batch| batch.sort_unstable());
-        batches.concat()
+        let in_batches = |rows: &Vec<usize>| {
+            let mut batches = share_out(rows, self.micro_steps, cost);
+            batches.iter_mut().for_each(|batch| batch.sort_unstable());
+            batches.concat()
+        };
+        share_out(&costliest_first, self.world_size, cost)[ranks].iter().map(in_batches).collect()
     }
 }
 

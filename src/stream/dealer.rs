@@ -1,5 +1,6 @@
 //! Steps of rows, dealt to one reader's rank a batch at a time.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::cursor::{Cursor, RowRun};
@@ -46,6 +47,25 @@ pub struct Dealt {
     pub note: Option<Note>,
     /// `None` is filler.
     pub rows: Vec<Option<WindowRow>>,
+}
+
+/// For each of some ranks, its indices into a step's rows, batch after batch.
+pub fn deal(
+    rows: &RowRun,
+    reader: &ReaderSettings,
+    micro_steps: u32,
+    ranks: Range<u32>,
+) -> Vec<Vec<usize>> {
+    let ranks = ranks.start as usize..ranks.end as usize;
+    let deal = Deal {
+        world_size: reader.world_size as usize,
+        micro_steps: micro_steps as usize,
+        micro_batch_size: reader.micro_batch_size as usize,
+    };
+    match reader.balance && reader.world_size > 1 {
+        true => deal.balanced_for(ranks, &Vec::from_iter(rows.iter().map(attention_cost))),
+        false => ranks.map(|rank| deal.in_order(rank)).collect(),
+    }
 }
 
 impl Dealer {
@@ -157,19 +177,7 @@ impl Dealer {
         if self.position.micro_step >= micro_steps {
             return Err(outside_the_data());
         }
-        let deal = Deal {
-            world_size: reader.world_size as usize,
-            micro_steps: micro_steps as usize,
-            micro_batch_size: reader.micro_batch_size as usize,
-        };
-        let mine = if reader.balance && reader.world_size > 1 {
-            deal.balanced(
-                reader.rank as usize,
-                &rows.iter().map(attention_cost).collect::<Vec<_>>(),
-            )
-        } else {
-            deal.in_order(reader.rank as usize)
-        };
+        let mine = deal(&rows, reader, micro_steps, reader.rank..reader.rank + 1).swap_remove(0);
         let located = (0..rows.len()).filter_map(|row| rows.locate(row));
         let targets = located.map(|(window, row)| window.count_targets(row)).sum();
         self.next_digest = self.cursor.digest(waiter)?;

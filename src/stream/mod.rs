@@ -22,6 +22,7 @@ mod same_job;
 mod saved_steering;
 mod sections;
 mod steps;
+mod trace;
 mod window;
 mod windows;
 
@@ -33,4 +34,5 @@ pub use document::{Document, Documents, Omitted};
 pub use packed::pack;
 pub use resume::Continuation;
 pub use steps::{count_steps, skip_steps};
-pub use windows::Stream;
+pub use trace::{Appearance, PlacedSegment, trace_steps};
+pub use windows::{PromisedWindow, Stream};

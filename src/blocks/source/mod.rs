@@ -187,6 +187,13 @@ impl Source {
         }
     }
 
+    /// The places of a file's records at some rising `offsets`, however much must be read for them.
+    pub fn places(&self, file: u32, offsets: &[u64]) -> Result<Vec<RecordPlace>> {
+        let path = &self.listing.files[file as usize].path;
+        let layout = self.layouts.get(file as usize).map_err(|it| it.at(path))?;
+        layout.records().expect("stored documents have no lines").places(offsets)
+    }
+
     /// The record that is at `place` in its file, or the raw one that it was prepared from.
     pub(super) fn origin(&self, at: Locator, place: RecordPlace) -> Result<Origin> {
         let path = &self.listing.files[at.file as usize].path;

@@ -21,22 +21,26 @@ impl LineAndColumn {
     }
 }
 
-/// Finds the line and the column of `offset` by reading the file's text up to it.
-pub fn up_to(file: &Arc<Object>, coding: Coding, offset: u64) -> Result<LineAndColumn> {
-    let (mut text, mut left, mut found) = (coding.open(file, 0)?.0, offset, LineAndColumn::START);
-    while left > 0 {
-        let piece = match text.fill_buf() {
-            Ok([]) => break,
-            Ok(piece) => &piece[..left.min(piece.len() as u64) as usize],
-            Err(cause) => {
-                coding.damage(file, &cause)?;
-                break;
-            }
-        };
-        found.pass(piece);
-        let count = piece.len();
-        text.consume(count);
-        left -= count as u64;
-    }
-    Ok(found)
+/// Finds the line and the column of each of some rising `offsets`, by reading the file's text up to
+/// the last.
+pub fn up_to(file: &Arc<Object>, coding: Coding, offsets: &[u64]) -> Result<Vec<LineAndColumn>> {
+    let (mut text, mut done, mut found) = (coding.open(file, 0)?.0, 0, LineAndColumn::START);
+    let find = |&offset: &u64| {
+        while done < offset {
+            let piece = match text.fill_buf() {
+                Ok([]) => break,
+                Ok(piece) => &piece[..(offset - done).min(piece.len() as u64) as usize],
+                Err(cause) => {
+                    coding.damage(file, &cause)?;
+                    break;
+                }
+            };
+            found.pass(piece);
+            let count = piece.len();
+            text.consume(count);
+            done += count as u64;
+        }
+        Ok(found)
+    };
+    offsets.iter().map(find).collect()
 }

@@ -99,9 +99,16 @@ impl Records for Text {
             Lookup::Known(found) => Some(found),
             Lookup::InFrame(_) => None,
             Lookup::IfNear if offset > NEAR_BYTES => None,
-            _ => line_count::up_to(&self.file, self.coding, offset).ok(),
+            _ => line_count::up_to(&self.file, self.coding, &[offset]).ok().map(|it| it[0]),
         };
         found.map_or(RecordPlace::at(self.syntax, offset), RecordPlace::from)
+    }
+
+    fn places(&self, offsets: &[u64]) -> Result<Vec<RecordPlace>> {
+        Ok(line_count::up_to(&self.file, self.coding, offsets)?
+            .into_iter()
+            .map(From::from)
+            .collect())
     }
 
     fn describe(&self, offset: u64, lookup: Lookup) -> Option<String> {
