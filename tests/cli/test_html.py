@@ -11,6 +11,8 @@ import pytest
 from saving import jsonl, save
 from support import cli
 
+import batchring
+
 HOSTILE = "</pre><script>alert(1)</script><img src=//x> &amp; {{ 7 * 7 }} \"'\x1b[2J\u202e\nend"
 ESCAPED = HOSTILE.replace("\x1b", r"\u{1b}").replace("\u202e", r"\u{202e}")
 HOSTILE_NAME = '"><img src=x onerror=a>'
@@ -156,6 +158,33 @@ def test_inspect_plots_the_lengths_and_the_run_and_says_what_is_left_out(tmp_pat
     counts = {name.split()[0]: cells[0].split()[0] for name, cells in left_out.items()}
     assert counts == {"Filtered": "3", "Empty": "1", "Bad": "1", "Cut": "320"}
     assert any("train.jsonl, line 42" in it for it in page.texts("p"))
+
+
+def test_inspect_allows_for_limits_exclude_and_keep_on_its_page(tmp_path):
+    for name in "a", "b", "junk":
+        save(tmp_path / f"{name}.jsonl", jsonl(f"{name[0]}{n:08}" for n in range(400)))
+    (tmp_path / "job.toml").write_text("""
+        tokenizer = "builtin"
+        seq_len = 40
+        exclude = ["junk.jsonl"]
+        data = [
+            { path = ["a.jsonl", "junk.jsonl"], weight = 1, max_passes = 3, keep = 0.5 },
+            { path = "b.jsonl", weight = 1, max_tokens = 1000 },
+        ]
+    """)
+    page = Page(tmp_path, "inspect", tmp_path / "job.toml")
+    assert page.table("sources")["a.jsonl"][:3] == ["2,000", "6,000", "3.0"]
+    assert page.table("sources")["b.jsonl"][:3] == ["4,000", "1,000", "0.25"]
+    assert not [it for it in page.find("p") if it.attributes.get("class") == "warning"]
+    with batchring.Loader.from_job(tmp_path / "job.toml", micro_batch_size=64) as loader:
+        assert sum(batch.num_tokens for batch in loader) == pytest.approx(7000, rel=0.06)
+
+    tokens = {
+        name: int(it[0].replace(",", "")) for name, it in [*page.table("trained").items()][:4]
+    }
+    assert sum(tokens.values()) == 8000 and tokens["Trained on"] == 9 * tokens["Seen, without loss"]
+    assert tokens["Not drawn by keep"] == pytest.approx(2000, rel=0.15)
+    assert page.table("left-out")["Left out by exclude"] == ["400 documents"]
 
 
 def test_a_page_needs_neither_documents_nor_a_tokenizer(tmp_path):

@@ -100,6 +100,15 @@ def test_one_source_is_one_folder_or_its_two_splits(tmp_path, job_file):
         assert run_of(tmp_path / name / "job.toml") == run_of(job_file, **settings)
 
 
+def test_a_folder_that_has_one_side_of_a_holdout_stays_as_it_is(tmp_path, job_file):
+    job_file.write_text('data = "web.jsonl"\nseq_len = 32\nshuffle = false')
+    settings = {"tokenizer": "builtin", "text_key": "body", "holdout": 0.5}
+    flags = ["--tokenizer=builtin", "--text-key=body", "--holdout=0.5", "--out", tmp_path / "out"]
+    cli("prepare", tmp_path / "web.jsonl", *flags)
+    assert "already prepared" in cli("prepare", job_file, *flags).stdout
+    assert run_of(tmp_path / "out/job.toml") == run_of(job_file, **settings)
+
+
 def test_a_mistake_is_found_before_anything_is_written(tmp_path, job_file):
     notes = save(tmp_path / "out/notes.txt", b"mine")
     assert "has other files" in cli("prepare", job_file, "--out", notes.parent, status=2).stderr

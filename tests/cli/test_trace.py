@@ -60,7 +60,7 @@ def segments_of(batch):
 
 
 def run_ranks(job_file, settings):
-    """Each segment by its step, rank, micro-step, row and column; and the state before each step."""
+    """Each segment by its step, rank, micro-step, row and column; and each step's state."""
     seen, states = {}, {}
     loaders = [
         batchring.Loader.from_job(job_file, rank=rank, fields=FIELDS, **settings)
@@ -110,6 +110,19 @@ def test_it_lists_what_each_rank_got_with_its_file_and_line(tmp_path, corpus, de
     expected = {at: it for at, it in seen.items() if 4 <= at[0] <= 7 and at[1] == 2}
     assert as_delivered(some, texts) == expected
     assert {it["step"] for it in trace(*flags, "--state", state)} == {3}
+
+
+def test_it_follows_a_replan_that_excludes_a_document(tmp_path, corpus):
+    job_file, texts = corpus
+    settings = {"micro_batch_size": 4, "world_size": 1}
+    junk = trace(job_file, *flags_of(settings), "--steps=6")[0]["id"]
+    replan = {"state": run_ranks(job_file, settings)[1][5], "replan": True, "exclude": [int(junk)]}
+    seen, states = run_ranks(job_file, settings | replan)
+    state = save(tmp_path / "state.json", json.dumps(states[6]).encode())
+    flags = [job_file, *flags_of(settings), f"--exclude=[{junk}]"]
+    found = trace(*flags, "--state", state, "--steps=6-999")
+    assert as_delivered(found, texts) == {at: it for at, it in seen.items() if at[0] >= 6}
+    assert junk not in {it["id"] for it in found} and trace(*flags, "--id", junk)[0]["id"] == junk
 
 
 def test_a_prepared_job_leads_back_to_the_raw_records(tmp_path, corpus):

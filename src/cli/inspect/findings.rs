@@ -30,6 +30,8 @@ pub struct Findings {
     pub bad: Vec<BadRecord>,
     /// The tokens that the job keeps and that get the loss, if no document is split.
     pub trained_tokens: u64,
+    /// The tokens of the documents that lose the draw of `keep` in the first pass.
+    pub unkept_tokens: u64,
     pub share_read: f64,
     pub ranges: Option<Ranges>,
 }
@@ -56,6 +58,10 @@ impl Findings {
                 continue;
             }
             counts += Counts { documents: 1, tokens: len.into(), ..Counts::default() };
+
+            if omitted == Some(Omitted::Unkept) {
+                self.unkept_tokens += u64::from(len);
+            }
 
             let whole = Document::whole(len, first_target);
             self.expected_tokens += f64::from(whole.kept(job)) * block.chance(index);

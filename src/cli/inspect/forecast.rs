@@ -101,6 +101,14 @@ impl Forecast {
     }
 }
 
+/// The tokens of a run whose length is not given: up to the end that the job sets, or else all.
+pub fn usual_run(job: &Job, pass_tokens: &[u64]) -> u64 {
+    const ENDLESS: u64 = 1 << 60;
+    let longest = Forecast::new(job, pass_tokens, job.epoch_tokens.unwrap_or(ENDLESS));
+    let end = longest.phases.last().map(|phase| phase.end).filter(|&end| end < ENDLESS);
+    end.unwrap_or(pass_tokens.iter().sum()).max(1)
+}
+
 impl PhaseShares {
     pub fn tokens_of(&self, source: usize) -> u64 {
         ((self.end - self.start) as f64 * self.shares[source]).round() as u64

@@ -18,7 +18,7 @@ use crate::catalog::Inputs;
 use crate::error::Result;
 use crate::job::{Job, OnError, Ramp};
 use crate::storage::Storage;
-use forecast::Forecast;
+use forecast::{Forecast, usual_run};
 use report::Report;
 
 /// Count documents, tokens and steps, compare the packings, and find bad records before a run
@@ -85,9 +85,8 @@ pub fn run(arguments: InspectArguments) -> Result<()> {
                 Some(mixture) => pass_tokens_of_each(mixture, arguments.sample)?,
                 None => vec![findings.pass_tokens()],
             };
-            let tokens =
-                arguments.tokens.or(asked.epoch_tokens).unwrap_or(pass_tokens.iter().sum());
-            Ok(Forecast::new(&asked, &pass_tokens, tokens.max(1)))
+            let tokens = arguments.tokens.unwrap_or_else(|| usual_run(&asked, &pass_tokens));
+            Ok(Forecast::new(&asked, &pass_tokens, tokens))
         });
     let (forecast, step_rows) = (forecast.transpose()?, arguments.global_batch_size);
     let mixture = mixture.as_deref();

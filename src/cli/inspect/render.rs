@@ -64,6 +64,7 @@ fn totals(report: &Report) -> Vec<String> {
         ("held-out records", counts.held_out_records),
         ("rejected records", counts.rejected_records),
         ("excluded documents", counts.excluded_documents),
+        ("unkept tokens", report.unkept_tokens),
     ];
     let totals = totals.into_iter().chain(left_out.into_iter().filter(|(_, total)| *total > 0));
     let table = table(totals.map(|(name, total)| [name.to_owned(), count(total)]).collect());

@@ -30,6 +30,7 @@ pub struct Report {
     #[serde(flatten)]
     pub counts: Counts,
     pub trained_tokens: u64,
+    pub unkept_tokens: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ranges: Option<Ranges>,
     pub spellings: Vec<Respelled>,
@@ -103,6 +104,7 @@ impl Report {
             respellings,
             bad,
             trained_tokens,
+            unkept_tokens,
             share_read,
             ranges,
             ..
@@ -133,6 +135,7 @@ impl Report {
             share_read,
             counts,
             trained_tokens: scale(trained_tokens),
+            unkept_tokens: scale(unkept_tokens),
             ranges,
             spellings: spellings.collect(),
             lengths: summarize(&lengths),

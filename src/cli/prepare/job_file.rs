@@ -67,8 +67,8 @@ pub fn is_one(path: &Path) -> bool {
 /// Returns the file's path. One that says something else is kept, as a run may depend on it.
 pub fn write(out: &Path, text: &str, shard: u32) -> Result<PathBuf> {
     let (path, draft) = (out.join(NAME), out.join(format!(".{NAME}-{shard}")));
-    match std::fs::read_to_string(&path) {
-        Ok(present) if present == text => {}
+    match std::fs::read(&path) {
+        Ok(present) if present == text.as_bytes() => {}
         Ok(_) => fail!(
             Settings,
             "the data is prepared, but {} has other settings than this job: remove or rename it, \
