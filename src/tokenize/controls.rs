@@ -129,6 +129,11 @@ impl Spelled<'_> {
             .all(|(token, at)| (token.is_bos && self.starts(at)) || (token.is_eos && self.ends(at)))
     }
 
+    /// Refuses a recipe's template that writes a control token, which would pass for a quote.
+    pub fn refuse_if_written(&self) -> Result<(), RecordError> {
+        refuse("writes", self.found.first().filter(|_| !self.are_bounds()).map(|it| it.0))
+    }
+
     /// The id of the first token with one of the `offsets` that is no BOS, EOS or turn's marker.
     pub fn first_other(&self, offsets: &[usize]) -> Option<u32> {
         let mut found = self.found.iter().zip(self.offsets());
@@ -143,8 +148,8 @@ impl Spelled<'_> {
         let closes = |(token, at): &&(&ControlToken, Range<usize>)| {
             self.ends(at) && (token.is_eos || !self.text[..at.start].ends_with([' ', '/', '=']))
         };
-        refuse("starts", self.first_at_start())?;
-        refuse("ends", self.found.last().filter(closes).map(|&(token, _)| token))
+        refuse("starts with", self.first_at_start())?;
+        refuse("ends with", self.found.last().filter(closes).map(|&(token, _)| token))
     }
 
     /// Refuses a message that is a whole turn with its markers. Any other is what someone wrote.
@@ -153,7 +158,7 @@ impl Spelled<'_> {
             token.is_bos
                 || !(token.is_eos || ["end", "eot"].iter().any(|it| token.text.contains(it)))
         };
-        refuse("starts", self.first_at_start().filter(opens).filter(|_| self.found.len() > 1))
+        refuse("starts with", self.first_at_start().filter(opens).filter(|_| self.found.len() > 1))
     }
 
     fn first_at_start(&self) -> Option<&ControlToken> {
@@ -169,10 +174,10 @@ impl Spelled<'_> {
     }
 }
 
-fn refuse(side: &str, token: Option<&ControlToken>) -> Result<(), RecordError> {
+fn refuse(verb: &str, token: Option<&ControlToken>) -> Result<(), RecordError> {
     let Some(token) = token else { return Ok(()) };
     let token = excerpt(&token.text);
-    Err(needs_setting(format_args!("{side} with the control token {token:?}")))
+    Err(needs_setting(format_args!("{verb} the control token {token:?}")))
 }
 
 /// The error for data that has a `sign` of having been rendered.

@@ -81,10 +81,16 @@ impl Tokenizer {
         let bounds = specials.bounds(engine, config, frame);
         // `compat` reads a text just as transformers does, and that knows no control tokens.
         let controls = (!job.text_only).then(|| ControlTokens::of(engine, &bounds, &[]));
+        let controls = controls.unwrap_or_default();
+        let unsettled = job.data.iter().filter(|entry| entry.split_special_tokens.is_none());
+        for text in unsettled.flat_map(|entry| &entry.template).flat_map(|it| it.strings()) {
+            let checked = controls.spelled_in(text).refuse_if_written();
+            checked.map_err(|cause| error!(Settings, "template {cause}"))?;
+        }
         let former = former::specials(definition, &loaded, job);
         let digests = Digests::of(&loaded.digest(&definition.digest), &specials, job);
         Ok(Self {
-            controls: controls.unwrap_or_default(),
+            controls,
             bounds,
             digests: digests.or_formerly(&definition.digest, former.as_ref(), job),
             former_ids: FormerIds::of(&loaded, former.as_ref(), &specials),

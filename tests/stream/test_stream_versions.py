@@ -167,8 +167,9 @@ def test_prepare_leaves_or_finishes_a_folder_of_0_2(data, tmp_path, name):
 
     out = shutil.copytree(data / "prepared-0.2" / name, tmp_path / "out")
     flags = ["--tokenizer", "builtin", "--chat-template", TEMPLATE, "--out", out]
-    for shard in "0/3", "2/3":
-        support.cli("prepare", data / "raw/chats", *flags, "--shard", shard)
+    # This was the default then, so it names the same work.
+    for shard, more in ("0/3", []), ("2/3", ["--split-special-tokens=false"]):
+        support.cli("prepare", data / "raw/chats", *flags, *more, "--shard", shard)
     assert (out / "batchring.json").exists()
     assert files(out) == files(data / "prepared-0.2/shards")
     # The shards that 0.2 began go by number, beside those that have their ids.

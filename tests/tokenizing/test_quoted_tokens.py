@@ -185,6 +185,23 @@ def test_a_special_token_that_every_record_has_is_no_quote(tmp_path, folder, is_
         assert [ID[FILE] in ids for ids, _ in found] == [not split] * 20
 
 
+def test_a_recipe_that_writes_a_control_token_needs_the_setting(tmp_path, folder):
+    data = chats.write(tmp_path / "a.jsonl", [{"q": "Hi", "a": "Ho"}])
+    job = {"tokenizer": folder, "template": "{{ q }}" + END + "{{ a }}"}
+    with pytest.raises(batchring.SettingsError, match=f"template writes the control .*{ASKS}"):
+        read_documents(data, **job)
+    found = read_documents(data, **job, split_special_tokens=False)
+    assert found == [document(as_tokens(f"Hi{END}Ho"))]
+
+
+def test_prepare_takes_no_folder_of_another_setting_for_finished(tmp_path, folder):
+    data = write_jsonl(tmp_path / "a.jsonl", [f"On {END}."])
+    command = ("prepare", data, "--tokenizer", folder, "--out", tmp_path / "out")
+    support.cli(*command)
+    assert "other" in support.cli(*command, "--split-special-tokens=false", status=2).stderr
+    assert read_documents(tmp_path / "out", tokenizer=None) == [document(as_text(f"On {END}."))]
+
+
 def test_each_entry_may_have_its_own_setting(tmp_path, folder):
     texts = {"a": f"On {END}.", "b": RENDERED, "c": RENDERED}
     a, b, c = (write_jsonl(tmp_path / f"{name}.jsonl", [it]) for name, it in texts.items())

@@ -16,10 +16,11 @@ use crate::error::{Error, Result, error, fail};
 use crate::format::megatron::{
     ListedFile, MANIFEST_NAME, MANIFEST_VERSION, Manifest, WORK_FOLDER, origins,
 };
-use crate::job::StreamVersion;
+use crate::job::{Job, StreamVersion};
 use crate::ledger::Counts;
 use crate::record::Release;
 use crate::storage::Storage;
+use crate::text::digest;
 
 const AGREEMENT_NAME: &str = "plan.json";
 
@@ -29,6 +30,9 @@ pub struct Agreement {
     /// The stream version, in which the checkpoints number their blocks.
     version: u32,
     input: String,
+    /// The input's digest in releases up to 0.2, for which `split_special_tokens` was false by default.
+    #[serde(skip)]
+    former_input: String,
     shards: u32,
     /// The release whose reading of records the work was begun in. Release 0.2 did not say.
     #[serde(default)]
@@ -51,13 +55,25 @@ pub struct Folder {
 }
 
 impl Agreement {
-    pub fn new(input: String, shards: u32) -> Self {
+    pub fn new(input: String, job: &Job, shards: u32) -> Self {
+        // Fingerprints do not tell false from no value, as they were the same.
+        let is_false = job.data.iter().map(|entry| entry.split_special_tokens == Some(false));
+        let with_values =
+            || digest([input.clone(), format!("{:?}", Vec::from_iter(is_false.clone()))]);
         Self {
             version: StreamVersion::NEWEST.number(),
-            input,
+            input: if is_false.clone().any(|it| it) { with_values() } else { input.clone() },
+            former_input: input,
             shards,
             reading: Some(Release::NEWEST.name().into()),
         }
+    }
+
+    /// Whether work that has this `input`, and was done in that `reading`, is the same work.
+    fn has_input(&self, input: &str, reading: Option<&str>) -> bool {
+        let is_older =
+            reading.is_none_or(|it| Release::named(it).is_some_and(|it| it < Release::V0_3));
+        input == self.input || (is_older && input == self.former_input)
     }
 }
 
@@ -114,7 +130,7 @@ impl Folder {
     fn finished(&self) -> Result<Option<Manifest>> {
         let storage = &Storage::default();
         let Some(manifest) = Manifest::read(storage, &self.out)? else { return Ok(None) };
-        if manifest.input != self.agreement.input {
+        if !self.agreement.has_input(&manifest.input, manifest.reading.as_deref()) {
             // The digest has the chat template only if examples were found, and 0.1 found fewer.
             let how = match manifest.reading {
                 Some(_) => "was prepared",
@@ -146,8 +162,9 @@ impl Folder {
         }
         let ours = &self.agreement;
         match read_json::<Agreement>(&path)? {
-            Some(Agreement { version, input, shards, reading })
-                if (version, &input, shards) == (ours.version, &ours.input, ours.shards) =>
+            Some(Agreement { version, input, shards, reading, .. })
+                if (version, shards) == (ours.version, ours.shards)
+                    && ours.has_input(&input, reading.as_deref()) =>
             {
                 let reading = reading.as_deref().map_or(Some(Release::V0_2), Release::named);
                 reading.ok_or_else(|| {

@@ -126,7 +126,8 @@ fn prepare(
     }
     let shown = printable(&out.display().to_string());
 
-    let folder = match Folder::open(out, Agreement::new(input_digest(&corpus), shards), shard)? {
+    let agreement = Agreement::new(input_digest(&corpus), &corpus.job, shards);
+    let folder = match Folder::open(out, agreement, shard)? {
         Opened::Finished(manifest) => {
             misreading::refuse(out, &manifest, &corpus.job, &inputs)?;
             let counts = manifest.counts;
