@@ -122,7 +122,7 @@ mod tests {
                 for (offset, entry) in &chunk.entries {
                     let Entry::Bytes(line) = entry else { panic!("no line is too long") };
                     found.push(chunk.bytes[line.clone()].to_vec());
-                    let counted = line_count::up_to(&file, Coding::default(), *offset).unwrap();
+                    let counted = line_count::up_to(&file, Coding::default(), &[*offset]).unwrap()[0];
                     prop_assert_eq!((counted.line, counted.column), (found.len() as u64, 1));
                 }
             }
