@@ -15,6 +15,7 @@ use super::run_arguments::{OpenedRun, RunArguments, past_the_epoch};
 use crate::batch::{Form, Header, expand};
 use crate::blocks::Scan;
 use crate::error::{Result, fail};
+use crate::job::{self, Job};
 use crate::ledger::{Ledger, RespellingCounts};
 use crate::stream::{Batches, Stream};
 
@@ -71,11 +72,12 @@ pub fn run(arguments: PreviewArguments) -> Result<()> {
         settings.entry("seq_len").or_insert(DEFAULT_SEQ_LEN.into());
     }
     let rows = rows.or((!is_traced).then_some(DEFAULT_ROWS));
-    let run = run.open(&settings, rows, step)?;
+    let names_documents = is_traced || html.is_some();
+    let job = Job { names_documents, ..Job::parse(&settings, &job::working_folder())? };
+    let run = run.open(job, rows, step)?;
     let stream = run.stream.clone();
     let decoding = decoding.open(&stream.corpus)?;
-    let counting =
-        is_traced.then_some(LineCounting::All).or(html.as_ref().map(|_| LineCounting::Quick));
+    let counting = if is_traced { LineCounting::All } else { LineCounting::Quick };
     let ShownStep { last, rows, read } = show(run, &decoding, counting)?;
     let spellings: Vec<_> =
         if is_traced { Vec::new() } else { respellings(&stream)?.met().collect() };
@@ -127,12 +129,8 @@ fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
     Ok(counts)
 }
 
-/// With `counting`, each segment gets its document's id and origin.
-fn show(
-    run: OpenedRun,
-    decoding: &TextDecoder,
-    counting: Option<LineCounting>,
-) -> Result<ShownStep> {
+/// If the job names its documents, each segment gets its document's id and origin.
+fn show(run: OpenedRun, decoding: &TextDecoder, counting: LineCounting) -> Result<ShownStep> {
     let OpenedRun { stream, reader, start, step, window } = run;
     let (batch_tokens, epoch) = (
         u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len),
@@ -155,7 +153,7 @@ fn show(
         let payload: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         expand(batch, &form, payload);
         let mut more = rows::rows(payload, last.shape, |ids| decoding.text(ids));
-        if counting.is_some() {
+        if stream.corpus.job.names_documents {
             more.iter_mut().for_each(|row| row.micro_step = Some(last.micro_step));
             for (block, index) in batches.origins() {
                 documents.push(Whereabouts::of(&stream.corpus, block, index)?);
@@ -164,9 +162,7 @@ fn show(
         rows.extend(more);
         next_micro_step = last.next_micro_step;
         if last.ends_step != 0 {
-            if let Some(counting) = counting {
-                origins::count_lines(&stream.corpus, &mut documents, counting)?;
-            }
+            origins::count_lines(&stream.corpus, &mut documents, counting)?;
             for (segment, document) in
                 rows.iter_mut().flat_map(|row| &mut row.segments).zip(documents)
             {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::catalog::Inputs;
 use crate::error::{Error, Result, error, fail};
-use crate::job::{self, Job, ReaderSettings, Settings};
+use crate::job::{Job, ReaderSettings, Settings};
 use crate::state::{MAX_STATE_BYTES, Position, State, parse as parse_state};
 use crate::storage::Storage;
 use crate::stream::{Continuation, PromisedWindow, Stream, skip_steps};
@@ -50,17 +50,8 @@ pub struct OpenedRun {
 
 impl RunArguments {
     /// Opens the job as the run had it. `rows` stands in for a missing `micro_batch_size`.
-    pub fn open(
-        &self,
-        settings: &Settings,
-        rows: Option<u64>,
-        step: Option<u64>,
-    ) -> Result<OpenedRun> {
-        let mut job = Job {
-            names_lines: true,
-            names_documents: true,
-            ..Job::parse(settings, &job::working_folder())?
-        };
+    pub fn open(&self, job: Job, rows: Option<u64>, step: Option<u64>) -> Result<OpenedRun> {
+        let mut job = Job { names_lines: true, ..job };
         let state =
             self.state.as_deref().map(|file| parse_state(&read_state(file)?)).transpose()?;
         job.stream_version = Some(match &state {

@@ -10,7 +10,7 @@ use super::run_arguments::{OpenedRun, RunArguments, past_the_epoch};
 use crate::blocks::{Corpus, Scan};
 use crate::catalog::Inputs;
 use crate::error::{Result, error, fail};
-use crate::job::{Job, OnError};
+use crate::job::{self, Job, OnError};
 use crate::record::DocumentId;
 use crate::storage::{Prefetched, Storage};
 use crate::stream::{Appearance, trace_steps};
@@ -69,10 +69,11 @@ pub fn run(arguments: TraceArguments) -> Result<()> {
 fn list_steps(
     TraceArguments { steps, id, lines, json, decoding, mut run, job }: TraceArguments,
 ) -> Result<()> {
+    let job = Job::parse(&job.settings()?, &job::working_folder())?;
     let has_rank = run.rank.is_some();
     run.rank.get_or_insert(0);
     let OpenedRun { stream, reader, start, step: first, window } =
-        run.open(&job.settings()?, None, steps.map(|[first, _]| first))?;
+        run.open(Job { names_documents: true, ..job }, None, steps.map(|[first, _]| first))?;
     let ranks = if has_rank { reader.rank..reader.rank + 1 } else { 0..reader.world_size };
     let (epoch, last) = (start.window.epoch, steps.map_or(first, |[_, last]| last));
     let counting = if lines || id.is_some() { LineCounting::All } else { LineCounting::Quick };
