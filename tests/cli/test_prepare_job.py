@@ -114,6 +114,9 @@ def test_a_mistake_is_found_before_anything_is_written(tmp_path, job_file):
     assert "has other files" in cli("prepare", job_file, "--out", notes.parent, status=2).stderr
     job_file.write_text(MIXTURE + '[[data]]\npath = "none.jsonl"\nweight = 1\n')
     assert "none.jsonl" in cli("prepare", job_file, "--out", tmp_path / "new", status=1).stderr
+    job_file.write_text('tokenizer = "builtin"\ndata = [{path = "code", keep = 0.5}, "web.jsonl"]')
+    error = cli("prepare", job_file, "--out", tmp_path / "new", status=2).stderr
+    assert "cannot differ in keep" in error
     assert list(notes.parent.iterdir()) == [notes] and not (tmp_path / "new").exists()
 
 
