@@ -22,7 +22,7 @@ pub fn complete(json: &mut Value, config: &Config) -> Result<Vec<Value>, LoadErr
 
     // The file wins over `added_tokens.json`, and `added_tokens_decoder` wins over the file.
     let overrides = config.declares_added_tokens();
-    for (id, token) in declared(config, is_named) {
+    for (id, token) in declared(config, is_named)? {
         let Some(text) = content(&token) else { continue };
         match (list.get(text), holders.get(&id)) {
             (Some(_), _) | (_, Some(_)) if !overrides => {}
@@ -89,13 +89,29 @@ fn has_same_flags(one: &Value, other: &Value) -> bool {
 }
 
 /// The tokens of `added_tokens_decoder`, or else of `added_tokens.json`, by the ids that they have there.
-fn declared(config: &Config, is_named: impl Fn(&str) -> bool) -> BTreeMap<u32, Value> {
+fn declared(
+    config: &Config,
+    is_named: impl Fn(&str) -> bool,
+) -> Result<BTreeMap<u32, Value>, LoadError> {
+    let mut by_id = BTreeMap::new();
+    let mut add = |file: &str, id: Option<u32>, token: Value| {
+        let text = excerpt(content(&token).unwrap_or_default());
+        match id.map(|id| by_id.insert(id, token)) {
+            Some(None) => Ok(()),
+            _ => Err(LoadError::new(format!("{file} gives {text:?} no id of its own: correct it"))),
+        }
+    };
     if let Some(tokens) = config.tokenizer_config()["added_tokens_decoder"].as_object() {
-        return tokens.iter().filter_map(|(id, it)| Some((id.parse().ok()?, it.clone()))).collect();
+        for (id, token) in tokens {
+            add("tokenizer_config.json", id.parse().ok(), token.clone())?;
+        }
+    } else {
+        for (text, number) in config.added_tokens_file().as_object().into_iter().flatten() {
+            let token = json!({"content": text, "special": is_named(text)});
+            add("added_tokens.json", id(number), token)?;
+        }
     }
-    let tokens = config.added_tokens_file().as_object().into_iter().flatten();
-    let token = |text| json!({"content": text, "special": is_named(text)});
-    tokens.filter_map(|(text, number)| Some((id(number)?, token(text.as_str())))).collect()
+    Ok(by_id)
 }
 
 /// An entry of `added_tokens` with the `given` flags, and the defaults of Python's `AddedToken`.

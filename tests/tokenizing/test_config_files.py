@@ -121,6 +121,8 @@ def test_a_token_that_a_config_file_adds_is_in_the_fingerprint(tmp_path):
             },
             'names the EOS "<b>", and lacks it: set eos',
         ),
+        ({"added_tokens": {"<b>": "258"}}, 'added_tokens.json gives "<b>" no id of its own'),
+        ({"added_tokens": {"<b>": 258, "<c>": 258}}, 'gives "<c>" no id of its own'),
         ({"pair": True, "config": {"model_type": "qwen2"}}, "give its tokenizer.json"),
     ],
 )
