@@ -1,14 +1,14 @@
 //! What a job does to each record: `where` filters, `template` reshapes, and `holdout` divides.
 
-mod comparisons;
-mod environment;
+mod expectations;
+mod expression;
 mod fields;
-mod filter;
 pub mod holdout;
+mod program;
 mod template;
 
+pub use expression::Filter;
 pub use fields::Fields;
-pub use filter::Filter;
 pub use template::{RecordTemplate, Rendered};
 
 use crate::error::Result;

@@ -4,8 +4,8 @@
 
 use minijinja::{Environment, Error, ErrorKind, Value, escape_formatter};
 
-use super::environment::{describe, environment, fields_among};
 use super::fields::Fields;
+use super::program::{describe, environment, fields_among};
 use crate::error::{Result, error, fail};
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_GROWTH};
 use crate::job::TemplateSetting;

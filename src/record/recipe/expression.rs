@@ -3,9 +3,9 @@
 use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
 
-use super::comparisons::{Expectations, Expected};
-use super::environment::{describe, environment, fields_among};
+use super::expectations::{Expectations, Expected};
 use super::fields::Fields;
+use super::program::{describe, environment, fields_among};
 use crate::error::{Result, error, fail};
 use crate::record::error::{RecordError, bad};
 use crate::record::example::with_field;
