@@ -7,6 +7,7 @@ use crate::format::Lookup;
 use crate::job::{Job, Overflow};
 use crate::ledger::{Respelling, RespellingCounts};
 use crate::record::example::Example;
+use crate::record::recipe::AbsentField;
 use crate::record::{Content, LeftOut, Record};
 use crate::tokenize::Tokenizer;
 
@@ -52,7 +53,7 @@ pub fn run(
     }
     let mut first = FirstRecords::default();
     let sampled = (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE);
-    source.sample(sampled, |locator, record| match record {
+    let seen = source.sample(sampled, |locator, record| match record {
         Ok(record) => first.add(locator, record, source, job, tokenizer),
         Err(cause) => {
             (first.records, first.bad) = (first.records + 1, first.bad + 1);
@@ -75,6 +76,15 @@ pub fn run(
              be long in coming: check the expression.{instance}"
         );
         warnings.push(Warning::new("strict-filter", message));
+    }
+    for AbsentField { setting, path, near } in seen.absent().filter(|_| records > bad) {
+        let fact =
+            format!("{setting} names {path:?}, which none of the first records of {name} has");
+        if let Some(near) = near {
+            let cure = "correct it, or name both if there are both";
+            return Err(error!(Data, "{fact}, though they have {near:?}: {cure}"));
+        }
+        warnings.push(Warning::new("absent-field", format!("{fact}: check its spelling")));
     }
     warnings.extend(first.nothing_to_train(name, job));
     warnings.extend(first.omission.as_ref().map(|omission| {

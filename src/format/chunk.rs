@@ -6,9 +6,10 @@ use crate::error::Result;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::Columns;
 use crate::record::parser::{self, Parser};
-use crate::record::recipe::Steps;
+use crate::record::recipe::{Fields, FieldsSeen, Steps};
 use crate::record::rules::{Rules, Syntax};
 use crate::record::{Record, RecordError, Revisions, too_long};
+use crate::text::without_bom;
 
 #[derive(Default)]
 pub struct Chunk {
@@ -63,7 +64,7 @@ pub enum Entry {
     Bad(RecordError),
     /// A table's row that an older release decoded otherwise.
     Revised(Box<Entry>, Revisions),
-    /// A table's row, with the JSON of the fields that `where` reads.
+    /// A table's row, with the JSON of the fields that the recipe's expressions read.
     WithFields(Box<Entry>, Range<usize>),
 }
 
@@ -106,6 +107,24 @@ impl Chunk {
             .unwrap_or(Lookup::IfNear)
     }
 
+    /// Shows the fields of one of the chunk's entries to `seen`, for each step that reads them.
+    pub fn show_fields(&self, entry: &Entry, steps: Steps, seen: &mut FieldsSeen) {
+        let mut show = |json: &Range<usize>, steps: &mut dyn Iterator<Item = &Fields>| {
+            let json = str::from_utf8(&self.bytes[json.clone()]).map(without_bom).unwrap_or("");
+            steps.filter(|_| json.trim_start().starts_with('{')).for_each(|it| seen.add(it, json));
+        };
+        match entry {
+            Entry::Bytes(json) if self.syntax.is_json() => show(json, &mut steps.fields()),
+            Entry::Json(json) => show(json, &mut steps.fields()),
+            Entry::Revised(entry, _) => self.show_fields(entry, steps, seen),
+            Entry::WithFields(entry, json) => {
+                show(json, &mut steps.expressions().map(|it| &it.fields));
+                self.show_fields(entry, steps.of_content(), seen);
+            }
+            _ => {}
+        }
+    }
+
     /// Parses one of the chunk's entries by its file's `rules`, or says why the record is bad.
     pub fn parse<'a>(
         &'a self,
@@ -129,12 +148,9 @@ impl Chunk {
                 Ok(record)
             }
             Entry::WithFields(entry, fields) => {
-                let (fields, steps) = (
-                    parser::utf8(&self.bytes[fields.clone()])?,
-                    Steps { filter: None, ..rules.steps },
-                );
-                parser::if_it_passes(fields, rules, || {
-                    self.parse(entry, parser, Rules { steps, ..rules })
+                let fields = parser::fields_of(parser::utf8(&self.bytes[fields.clone()])?, rules);
+                parser::with_fields(&fields, rules, || {
+                    self.parse(entry, parser, Rules { steps: rules.steps.of_content(), ..rules })
                 })
             }
         }

@@ -41,9 +41,9 @@ pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, OpenError>
     }
 }
 
-/// The columns that `where` reads.
+/// The columns that the recipe's expressions read.
 pub fn of_filter(names: &[&str], rules: Rules) -> Vec<usize> {
-    those(names, &|name| rules.steps.filter.is_some_and(|it| it.fields.reads(name)))
+    those(names, &|name| rules.steps.expressions().any(|it| it.fields.reads(name)))
 }
 
 pub fn those(names: &[&str], is_read: &dyn Fn(&str) -> bool) -> Vec<usize> {
@@ -52,7 +52,7 @@ pub fn those(names: &[&str], is_read: &dyn Fn(&str) -> bool) -> Vec<usize> {
 
 /// Refuses a recipe that names a column which the table lacks.
 pub fn check_recipe(names: &[&str], rules: Rules) -> Result<(), OpenError> {
-    match rules.steps.fields().find_map(|(step, it)| Some((step, it.missing_from(names)?))) {
+    match rules.steps.fields().find_map(|it| Some((it.setting, it.missing_from(names)?))) {
         Some((step, name)) => Err(OpenError::Faulty(format!(
             "no column {name:?}, which {step} names; its columns are {}",
             crate::text::quoted_list(names)

@@ -26,7 +26,7 @@ pub fn records(mut input: &[u8]) {
         filter: has_filter.then(&mut line),
         template: has_template.then(&mut line).map(template).filter(|it| !it.strings().is_empty()),
         holdout: has_holdout.then(|| HoldoutSetting::new(0.5, None).unwrap()),
-        train_on: None,
+        ..RecipeSettings::default()
     };
     let Ok(recipe) = Recipe::compile(&settings) else { return };
     let rules = Rules {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::paths::absolute;
-use super::recipe::{HoldoutSetting, RecipeSettings, TemplateSetting, View};
+use super::recipe::{HoldoutBy, HoldoutSetting, RecipeSettings, TemplateSetting, View};
 use super::steering::{ExcludeSetting, parse_keep};
 use super::values::{Settings, Values, one_or_many, wrong_value};
 use super::{Limits, TrainOn, Weight, limits, url, weight};
@@ -15,7 +15,7 @@ use crate::error::{Result, fail};
 #[rustfmt::skip]
 const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
-    "where", "template", "holdout", "config", "split", "keep_duplicates", "train_on",
+    "where", "template", "holdout", "holdout_by", "config", "split", "keep_duplicates", "train_on",
     "max_passes", "max_tokens",
     "exclude", "keep", "split_special_tokens",
 ];
@@ -96,6 +96,8 @@ pub struct DataEntry {
     pub template: Option<TemplateSetting>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holdout: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holdout_by: Option<String>,
     /// Set only if it differs from the job's, so that repeating the job's keeps the fingerprint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_on: Option<TrainOn>,
@@ -117,6 +119,7 @@ impl DataEntry {
             filter,
             template,
             holdout: holdout.transpose()?,
+            holdout_by: HoldoutBy::new(self.holdout.and(self.holdout_by.as_deref())),
             train_on: self.train_on,
         })
     }
@@ -149,6 +152,7 @@ impl DataEntry {
             filter: values.text("where")?.map(str::to_owned).or(self.filter),
             template: TemplateSetting::parse(values)?.or(self.template),
             holdout: HoldoutSetting::parse_share(values)?.or(self.holdout),
+            holdout_by: values.text("holdout_by")?.map(str::to_owned).or(self.holdout_by),
             ..self
         })
     }
@@ -203,6 +207,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         filter: None,
         template: None,
         holdout: None,
+        holdout_by: None,
         train_on: None,
         exclude: None,
         keep: parse_keep(job)?,
@@ -212,6 +217,11 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
     let mut entries: Vec<_> =
         data.iter().map(|entry| parse_entry(entry, &defaults, base)).collect::<Result<_>>()?;
     entries.iter().try_for_each(DataEntry::check)?;
+    if entries.iter().any(|it| it.holdout_by.is_some())
+        && entries.iter().all(|it| it.holdout.is_none())
+    {
+        fail!(Settings, "holdout_by needs holdout: give the share to hold out, such as 0.01");
+    }
     let of_job = job.choice("train_on")?.unwrap_or(TrainOn::Assistant);
     entries.iter_mut().for_each(|entry| entry.train_on = entry.train_on.filter(|&it| it != of_job));
 

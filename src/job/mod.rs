@@ -43,8 +43,8 @@ pub use reader::{Backing, ReaderSettings, StepSize, StepSizes};
 pub use recipe::TrainOn;
 #[cfg(feature = "daemon")]
 pub use recipe::{
-    ALL_SPLITS, HoldoutSetting, RecipeSettings, TRAIN_SPLIT, TemplateSetting, VALIDATION_SPLIT,
-    View,
+    ALL_SPLITS, BY_CONTENT, HoldoutBy, HoldoutSetting, RecipeSettings, TRAIN_SPLIT,
+    TemplateSetting, VALIDATION_SPLIT, View,
 };
 pub use steering::ExcludeSetting;
 pub use values::Settings;

@@ -14,12 +14,17 @@ pub const VALIDATION_SPLIT: &str = "validation";
 #[cfg(feature = "daemon")]
 pub const ALL_SPLITS: &str = "all";
 
+/// The value of `holdout_by` that hashes a document's whole content. It is no expression.
+pub const BY_CONTENT: &str = "@content";
+
 /// A recipe as its user wrote it. This goes into fingerprints as JSON, so its form never changes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct RecipeSettings {
     pub filter: Option<String>,
     pub template: Option<TemplateSetting>,
     pub holdout: Option<HoldoutSetting>,
+    #[serde(skip_serializing_if = "HoldoutBy::is_no_expression")]
+    pub holdout_by: HoldoutBy,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_on: Option<TrainOn>,
 }
@@ -44,6 +49,33 @@ pub struct HoldoutSetting {
     /// A document whose 64-bit hash is below this is for validation.
     pub threshold: u64,
     pub keeps_validation: bool,
+}
+
+/// What `holdout` hashes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum HoldoutBy {
+    #[default]
+    Default,
+    Content,
+    Expression(String),
+}
+
+impl HoldoutBy {
+    pub fn new(setting: Option<&str>) -> Self {
+        match setting {
+            None => Self::Default,
+            Some(BY_CONTENT) => Self::Content,
+            Some(expression) => Self::Expression(expression.to_owned()),
+        }
+    }
+
+    pub fn expression(&self) -> Option<&str> {
+        if let Self::Expression(source) = self { Some(source) } else { None }
+    }
+
+    fn is_no_expression(&self) -> bool {
+        self.expression().is_none()
+    }
 }
 
 /// The part of one Arrow file that a `datasets.Dataset` shows. Only the Python package writes it.

@@ -12,6 +12,8 @@ pub struct RecordError {
     pub revisions: Revisions,
     /// Whether the record is sound, and only waits for a setting. Such a one is never skipped.
     pub stops_job: bool,
+    /// Whether a template ran to one of its limits, which takes a good part of a second.
+    pub is_costly: bool,
 }
 
 /// Makes a [`RecordError`] as `format!` makes a string.
@@ -30,6 +32,10 @@ impl RecordError {
         Self { stops_job: true, ..self }
     }
 
+    pub fn costly(self) -> Self {
+        Self { is_costly: true, ..self }
+    }
+
     /// The error as the end of a sentence that starts with `subject`.
     pub fn about(self, subject: fmt::Arguments) -> Self {
         Self { cause: format!("{subject} {}", self.cause), ..self }
@@ -38,7 +44,7 @@ impl RecordError {
 
 impl From<String> for RecordError {
     fn from(cause: String) -> Self {
-        Self { cause, revisions: Revisions::default(), stops_job: false }
+        Self { cause, revisions: Revisions::default(), stops_job: false, is_costly: false }
     }
 }
 

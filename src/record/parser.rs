@@ -2,22 +2,18 @@
 
 use super::error::{RecordError, bad};
 use super::example::Example;
-use super::ids::{Columns, IDS_KEY, IdRanges};
+use super::ids::{Columns, IdRanges};
 use super::json::{self, ParsedJson};
 use super::normal::{self, CleanExample};
-use super::recipe::{Fields, Rendered, holdout};
+use super::recipe::{Holdout, RawFields, RecordTemplate, Rendered};
 use super::revision::{Revision, Revisions};
 use super::rules::{Rules, Syntax};
 use super::{Content, LeftOut, Record, to_strict_json};
-use crate::job::{ExampleKeys, TEXT_KEY};
+use crate::job::ExampleKeys;
 use crate::text::BYTE_ORDER_MARK;
 
 /// Stands for a lone surrogate of UTF-16 until the record is parsed. No UTF-8 has these bytes.
 pub const LONE_SURROGATE: [u8; 3] = [0xff; 3];
-
-/// The rules of reading that change what `holdout` hashes.
-const REWRITING: [Revision; 4] =
-    [Revision::SideField, Revision::StandardSpelling, Revision::SinglePart, Revision::NanIsNull];
 
 /// The buffers that records are parsed into.
 #[derive(Default)]
@@ -45,7 +41,7 @@ impl Parser {
     ) -> Result<Record<'_>, RecordError> {
         self.read.columns.clone_from(columns);
         let record = self.read.columns.record(&mut self.read.marks)?;
-        Ok(held_out(self.made.follow_recipe(record, rules)?, rules))
+        self.made.follow_recipe(record, rules)
     }
 
     pub fn parse<'a>(
@@ -70,14 +66,14 @@ impl Parser {
         let text = match rules.syntax {
             Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues | Syntax::Cells => {
                 let json = utf8(bytes)?;
-                return if_it_passes(json, rules, || {
-                    Ok(held_out(read.parse_json(json, repaired, rules)?, rules))
+                return with_fields(&fields_of(json, rules), rules, || {
+                    read.parse_json(json, repaired, rules)
                 });
             }
             Syntax::IdLines => {
                 read.columns.read_line(bytes)?;
                 let record = read.columns.record(&mut read.marks)?;
-                return Ok(held_out(made.follow_recipe(record, rules)?, rules));
+                return made.follow_recipe(record, rules);
             }
             Syntax::Value | Syntax::Flat => utf8(bytes)?,
             Syntax::Lines => utf8(bytes)?.trim_end_matches('\r'),
@@ -85,7 +81,7 @@ impl Parser {
             Syntax::Whole => tidy(utf8(bytes)?, &mut read.text),
         };
         let record = made.follow_recipe(Content::Text(text).into(), rules)?;
-        Ok(held_out(Record { repaired, ..record }, rules))
+        Ok(Record { repaired, ..record })
     }
 }
 
@@ -97,11 +93,13 @@ impl RecordBuffers {
         rules: Rules,
     ) -> Result<Record<'_>, RecordError> {
         if let Some(template) = rules.steps.template {
-            let made = template.render(&template.fields.pick(json)?, Some(json), json.len())?;
             let repaired = repaired || (json.contains("\\u") && to_strict_json(json).1);
-            return Ok(Record { repaired, ..self.keep_rendered(made, json.len(), rules)? });
+            return Ok(Record {
+                repaired,
+                ..self.render(template, &RawFields::Json(json), rules)?
+            });
         }
-        Ok(match json::parse(json, rules, &mut self.text, &mut self.columns)? {
+        let record = match json::parse(json, rules, &mut self.text, &mut self.columns)? {
             ParsedJson::Ids(mut revisions) => {
                 let record = self.columns.record(&mut self.marks).map_err(|it| it.by(revisions))?;
                 revisions |= record.revisions;
@@ -115,7 +113,8 @@ impl RecordBuffers {
                     && self.text.contains(char::REPLACEMENT_CHARACTER),
                 ..Content::Text(&self.text).into()
             },
-        })
+        };
+        Ok(held_out(record, rules))
     }
 
     /// Applies the recipe to a record that is a text or ids alone, which the recipe sees as its
@@ -125,21 +124,33 @@ impl RecordBuffers {
         record: Record<'a>,
         rules: Rules,
     ) -> Result<Record<'a>, RecordError> {
-        let content = record.content;
-        let fields_of = |fields: &Fields| match content {
-            Content::Text(text) => (fields.of_value(TEXT_KEY, text), text.len()),
-            Content::Ids(found) => (fields.of_value(IDS_KEY, found.ids.to_vec()), found.ids.len()),
+        let raw = match record.content {
+            Content::Text(text) => RawFields::Text(text),
+            Content::Ids(found) => RawFields::Ids(found.ids),
             _ => unreachable!("only JSON holds examples"),
         };
-        let verdict = |revisions: &mut _| match rules.steps.filter {
-            Some(filter) => filter.passes(&fields_of(&filter.fields).0, None, false, revisions),
-            None => Ok(true),
-        };
-        after_filter(verdict, || {
-            let Some(template) = rules.steps.template else { return Ok(record) };
-            let (fields, bytes) = fields_of(&template.fields);
-            self.keep_rendered(template.render(&fields, None, bytes)?, bytes, rules)
+        with_fields(&raw, rules, || match rules.steps.template {
+            Some(template) => self.render(template, &raw, rules),
+            None => Ok(held_out(record, rules)),
         })
+    }
+
+    fn render(
+        &mut self,
+        template: &RecordTemplate,
+        raw: &RawFields,
+        rules: Rules,
+    ) -> Result<Record<'_>, RecordError> {
+        let (fields, mut revisions) = (template.fields.pick(raw)?, Revisions::default());
+        let rendered = template.render(&fields, raw, &mut revisions);
+        let record = rendered.and_then(|it| self.keep_rendered(it, raw.size(), rules));
+        let mut record = record.map_err(|it| it.by(revisions))?;
+        record.revisions |= revisions;
+        let Some(holdout) = rules.steps.holdout.filter(|it| it.is_default()) else {
+            return Ok(held_out(record, rules));
+        };
+        holdout.judge_by(&mut record, template.fields.values(&fields));
+        Ok(record)
     }
 
     fn keep_rendered(
@@ -177,40 +188,38 @@ impl RecordBuffers {
     }
 }
 
-/// The record that `read` gives, unless the fields of this JSON object fail `where`.
-pub fn if_it_passes<'a>(
-    json: &str,
+pub fn fields_of<'a>(json: &'a str, rules: Rules) -> RawFields<'a> {
+    if rules.syntax == Syntax::Cells { RawFields::Cells(json) } else { RawFields::Json(json) }
+}
+
+/// The record that `read` gives, as the recipe's expressions judge it by its `raw` fields.
+pub fn with_fields<'a>(
+    raw: &RawFields,
     rules: Rules,
     read: impl FnOnce() -> Result<Record<'a>, RecordError>,
 ) -> Result<Record<'a>, RecordError> {
-    let Some(filter) = rules.steps.filter else { return read() };
-    let are_cells = rules.syntax == Syntax::Cells;
-    after_filter(
-        |revisions| filter.passes(&filter.fields.pick(json)?, Some(json), are_cells, revisions),
-        read,
-    )
-}
-
-fn after_filter<'a>(
-    passes: impl FnOnce(&mut Revisions) -> Result<bool, RecordError>,
-    read: impl FnOnce() -> Result<Record<'a>, RecordError>,
-) -> Result<Record<'a>, RecordError> {
-    let mut revisions = Revisions::default();
-    let record = passes(&mut revisions)
-        .and_then(|passes| if passes { read() } else { Ok(Record::filtered()) });
-    let mut record = record.map_err(|it| it.by(revisions))?;
+    if !rules.steps.has_expressions() {
+        return read();
+    }
+    let (steps, mut revisions) = (rules.steps, Revisions::default());
+    let judge = |revisions: &mut Revisions| {
+        if !steps.filter.map_or(Ok(true), |filter| filter.truth(raw, revisions))? {
+            return Ok(Record::filtered());
+        }
+        let mut record = read()?;
+        if let Some(holdout @ Holdout { by: Some(by), .. }) = steps.holdout {
+            holdout.judge_by(&mut record, [by.value(raw, revisions)?]);
+        }
+        Ok(record)
+    };
+    let mut record = judge(&mut revisions).map_err(|it: RecordError| it.by(revisions))?;
     record.revisions |= revisions;
     Ok(record)
 }
 
 fn held_out<'a>(mut record: Record<'a>, rules: Rules) -> Record<'a> {
-    let Some(setting) = rules.steps.holdout else { return record };
-    let is_rewritten = REWRITING.iter().any(|&rule| record.revisions.has(rule));
-    record.revisions.note_if(is_rewritten, Revision::OtherHash);
-    if !holdout::keeps(setting, &record.content) {
-        record.left_out = Some(LeftOut::HeldOut);
-        record.revisions.forget(Revision::BadAnswer);
-        record.revisions.forget(Revision::Unpacked);
+    if let Some(holdout) = rules.steps.holdout.filter(|it| it.by.is_none()) {
+        holdout.judge(&mut record);
     }
     record
 }

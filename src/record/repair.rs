@@ -13,37 +13,39 @@ pub fn to_strict_json(line: &str) -> (String, bool) {
 /// Like `to_strict_json`, for fields whose values matter. `NaN` becomes null, as it is how pandas
 /// writes a missing value.
 pub fn to_json_with_nulls(line: &str) -> String {
-    // Valid JSON has no NUL, so three of them can hold the place of the longer word `null`.
-    mend(line, [("NaN", "\0\0\0"), ("Infinity", "1e308   ")]).0.replace("\0\0\0", "null")
+    mend(line, [("NaN", "null"), ("Infinity", "1e308   ")]).0
 }
 
 fn mend(line: &str, stand_ins: [(&str, &str); 2]) -> (String, bool) {
-    let mut bytes = line.as_bytes().to_vec();
+    let (bytes, mut mended, mut copied) = (line.as_bytes(), String::with_capacity(line.len()), 0);
     let (mut at, mut in_string, mut had_surrogates) = (0, false, false);
+    let mut replace = |start: usize, len: usize, by: &str| {
+        mended.extend([&line[std::mem::replace(&mut copied, start + len)..start], by]);
+    };
     while at < bytes.len() {
         match bytes[at] {
             b'"' => in_string = !in_string,
-            b'\\' if in_string => match (code_unit(&bytes, at), code_unit(&bytes, at + 6)) {
+            b'\\' if in_string => match (code_unit(bytes, at), code_unit(bytes, at + 6)) {
                 (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at += 11,
                 (Some(0xd800..0xe000), _) => {
-                    bytes[at + 2..at + 6].copy_from_slice(b"fffd");
+                    replace(at + 2, 4, "fffd");
                     had_surrogates = true;
                     at += 5;
                 }
                 _ => at += 1,
             },
             _ if !in_string => {
-                for (word, number) in stand_ins {
-                    if bytes[at..].starts_with(word.as_bytes()) {
-                        bytes[at..at + word.len()].copy_from_slice(number.as_bytes());
-                    }
+                let is_here = |(word, _): &&(&str, _)| bytes[at..].starts_with(word.as_bytes());
+                if let Some((word, stand_in)) = stand_ins.iter().find(is_here) {
+                    replace(at, word.len(), stand_in);
+                    at += word.len() - 1;
                 }
             }
             _ => {}
         }
         at += 1;
     }
-    (String::from_utf8(bytes).expect("ASCII was replaced by ASCII"), had_surrogates)
+    (mended + &line[copied..], had_surrogates)
 }
 
 /// The value of the `\uXXXX` escape at `at`, if there is one.

@@ -107,8 +107,8 @@ revisions! {
     LossMask: V0_2, AsMany;
     /// A text that starts with the tokenizer's BOS gets no second one.
     SingleBos: V0_2, AsMany;
-    /// `where` takes a string for a number behind `default`, `get` and `or` too.
-    NumberInWhere: V0_3, Unknown;
+    /// A recipe takes a string for the number or the boolean that it spells, by every route.
+    TextAsNumber: V0_3, Unknown;
 }
 
 /// The added rules that one record needed.

@@ -27,6 +27,12 @@ pub enum Syntax {
     Value,
 }
 
+impl Syntax {
+    pub fn is_json(self) -> bool {
+        matches!(self, Self::JsonLines | Self::JsonArray | Self::JsonValues | Self::Cells)
+    }
+}
+
 /// The settings by which all records of a file are parsed.
 #[derive(Clone, Copy)]
 pub struct Rules<'a> {

@@ -139,8 +139,16 @@ pub fn saved_sources(job: &Job, sources: &[Arc<Source>]) -> Vec<SavedSource> {
 
 /// The digest that the data would have if `source` were the job's only one.
 pub fn files_digest(job: &Job, source: &Source) -> String {
-    let files = source.digest(naming(job), |_, size| Some(size));
-    digest([weighted(&files, integer_weights(&[1.0])[0])])
+    alone(&source.digest(naming(job), |_, size| Some(size)))
+}
+
+/// The [`files_digest`] that `source` has if `holdout` hashes the whole content.
+pub fn files_digest_by_content(job: &Job, source: &Source) -> String {
+    alone(&source.digest_of_settings(naming(job), |_, size| Some(size)))
+}
+
+fn alone(files: &str) -> String {
+    digest([weighted(files, integer_weights(&[1.0])[0])])
 }
 
 fn saved_entry(entries: &[DataEntry]) -> Option<SavedEntry> {

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::identity::SPLITTING_FACT;
+use super::identity::{self, SPLITTING_FACT};
 use super::replan::pairing;
 use super::windows::Stream;
 use crate::error::{Result, damaged_state, fail};
+use crate::job::BY_CONTENT;
 use crate::state::{DataChange, Fingerprint, SavedBy, State};
 
 const CHANGES_NAMED: usize = 6;
@@ -13,6 +14,7 @@ const CHANGES_NAMED: usize = 6;
 impl Stream {
     /// Fails unless this stream's job is the one that saved the state.
     pub fn check_state(&self, state: &State) -> Result<()> {
+        self.check_holdout(state)?;
         let is_comparable = state.fingerprint.stream_version == self.fingerprint.stream_version;
         let mut change = is_comparable.then(|| self.change_of_data(state)).flatten();
         let sources = self.corpus.sources.iter();
@@ -74,6 +76,26 @@ impl Stream {
         }
         saved.data.facts.remove(SPLITTING_FACT);
         saved.data.facts.extend(fact.map(|it| (SPLITTING_FACT.to_owned(), it.clone())));
+        Ok(())
+    }
+
+    /// Fails if the state's run held out other records of a source than the same settings do now.
+    pub(super) fn check_holdout(&self, state: &State) -> Result<()> {
+        let (job, replan) = (&self.corpus.job, state.history.replan.iter());
+        let removed = replan.flat_map(|it| &it.removed).map(|it| &it.source);
+        let known = Vec::from_iter(state.sources.iter().chain(removed));
+        for source in self.corpus.sources.iter().filter(|it| it.has_new_holdout) {
+            let files = identity::files_digest_by_content(job, source);
+            if files == state.fingerprint.data.digest || known.iter().any(|it| it.files == files) {
+                fail!(
+                    State,
+                    "the state's run held out other records of {}, which this job would train on: \
+                     it divided them by their whole content, as release 0.2 did. To go on with that \
+                     split, set holdout_by=\"{BY_CONTENT}\", for validation too",
+                    source.name()
+                );
+            }
+        }
         Ok(())
     }
 

@@ -55,6 +55,7 @@ class Settings(ReaderSettings, total=False):
     where: str | None
     template: str | Sequence[Mapping[str, str]] | Mapping[str, str] | None
     holdout: float | None
+    holdout_by: str | None
     exclude: Path | Iterable[int | Path] | None
     keep: str | float | None
     config: str | None

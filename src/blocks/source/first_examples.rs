@@ -6,9 +6,10 @@
 use std::ops::ControlFlow;
 
 use super::opening::open_each;
+use super::sample::Patience;
 use super::{Locator, Source};
 use crate::error::Result;
-use crate::format::{Entry, Layout};
+use crate::format::Layout;
 use crate::frozen::RECORDS_SEARCHED;
 use crate::record::Content;
 use crate::record::example::Example;
@@ -35,6 +36,19 @@ impl Source {
         first(true).or(first(false)).map_or(Ok(None), |at| self.example_at_start(files[at]))
     }
 
+    /// Whether `holdout` puts records on other sides than it did in release 0.2, which always hashed
+    /// the whole content. That is so for templates and for examples.
+    pub(super) fn find_new_holdout(&self) -> Result<bool> {
+        let steps = |file: usize| self.listing.files[file].recipe.steps();
+        let has_default = |file: &usize| steps(*file).holdout.is_some_and(|it| it.is_default());
+        if (0..self.file_count()).filter(has_default).any(|it| steps(it).template.is_some()) {
+            return Ok(true);
+        }
+        let files = Vec::from_iter(self.files_for_examples().into_iter().filter(has_default));
+        let has_example = |&file: &usize| Ok(self.example_at_start(file)?.is_some());
+        Ok(open_each(&files, self.is_remote(), has_example)?.contains(&true))
+    }
+
     /// The files that were opened at the start, and whose format and settings allow examples.
     pub(super) fn files_for_examples(&self) -> Vec<usize> {
         let may_have_one = |&file: &usize| {
@@ -59,17 +73,17 @@ impl Source {
 
     fn search(&self, file: usize, rules: Rules) -> Result<FileStart> {
         let (mut found, mut searched, mut parser) = (None, 0, Parser::default());
-        let mut is_decided = false;
+        let (mut is_decided, mut patience) = (false, Patience::default());
         self.chunks_from(Locator { file: file as u32, offset: 0 }, |chunk| {
             for (_, entry) in &chunk.entries {
                 searched += 1;
                 let record = chunk.parse(entry, &mut parser, rules);
+                let is_last = patience.ends_at(entry, &record);
                 is_decided = match record.map(|record| record.content) {
                     Ok(Content::Example(example)) => found.insert(example.clone()).has_answer(),
                     Ok(Content::Text(_) | Content::Ids(_)) => true,
                     Ok(Content::Blank) => false,
-                    // The end of a record that is too long may be a terabyte away.
-                    Err(_) => matches!(entry, Entry::TooLong),
+                    Err(_) => is_last,
                 };
                 if is_decided || searched == RECORDS_SEARCHED {
                     return ControlFlow::Break(());

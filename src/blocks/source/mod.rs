@@ -24,7 +24,7 @@ use std::sync::Arc;
 use super::budget::Budget;
 use super::decoders::{DecoderKey, Decoders};
 use crate::catalog::{Listing, Steering};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, contain_panic, error};
 use crate::format::{Endings, Layout, Lookup, Reading, RecordPlace};
 use crate::job::{Job, OnError};
 use crate::order::widths;
@@ -57,6 +57,8 @@ pub struct Source {
     /// Whether its blocks hold their documents' ids. Those cost time, so only some jobs have them.
     pub names_documents: bool,
     stored_ids: StoredIds,
+    /// Whether `holdout` divides it otherwise than release 0.2 did under the same settings.
+    pub has_new_holdout: bool,
 }
 
 /// A record that cannot be used.
@@ -93,7 +95,7 @@ impl Source {
             true => StoredIds::open(&listing, &layouts, job.names_lines)?,
             false => StoredIds::default(),
         };
-        Ok(Self {
+        let source = Self {
             listing,
             steering,
             layouts,
@@ -105,7 +107,9 @@ impl Source {
             names_lines: job.names_lines,
             names_documents,
             stored_ids,
-        })
+            has_new_holdout: false,
+        };
+        Ok(Self { has_new_holdout: contain_panic(|| source.find_new_holdout())?, ..source })
     }
 
     /// All of a job's files as one source.

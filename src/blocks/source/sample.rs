@@ -8,39 +8,63 @@ use crate::format::{Entry, Layout};
 use crate::record::Record;
 use crate::record::RecordError;
 use crate::record::parser::Parser;
+use crate::record::recipe::FieldsSeen;
 
 const FILES: usize = 4;
 const BYTES_A_FILE: usize = 2 << 20;
 
+/// A look at a file's first records ends with this many that take a template to its limit.
+const COSTLY_RECORDS: usize = 3;
+
+/// Ends a look at a file's first records where it would keep the job's start waiting.
+#[derive(Default)]
+pub(super) struct Patience {
+    costly: usize,
+}
+
+impl Patience {
+    pub(super) fn ends_at(&mut self, entry: &Entry, record: &Result<Record, RecordError>) -> bool {
+        self.costly += usize::from(record.as_ref().is_err_and(|it| it.is_costly));
+        // The end of a record that is too long may be a terabyte away.
+        matches!(entry, Entry::TooLong) || self.costly >= COSTLY_RECORDS
+    }
+}
+
 impl Source {
     /// Calls `visit` for about this many `records`, with each record or the reason that it is bad.
+    /// Returns what they have of the fields that recipes name.
     pub fn sample(
         &self,
         records: usize,
         mut visit: impl FnMut(Locator, Result<Record, RecordError>),
-    ) -> Result<()> {
+    ) -> Result<FieldsSeen> {
         let has_records = |&at: &usize| self.layouts.known(at).and_then(Layout::records).is_some();
         let opened: Vec<_> = self.layouts.opened_to_train_on().filter(has_records).collect();
         let files: Vec<_> = opened.iter().step_by(opened.len().div_ceil(FILES).max(1)).collect();
-        let mut parser = Parser::default();
+        let (mut parser, mut seen) = (Parser::default(), FieldsSeen::default());
         for &&file in &files {
             let (mut left, mut bytes) = (records.div_ceil(files.len()), 0);
             let start = Locator { file: file as u32, offset: 0 };
+            let (rules, mut patience) = (self.rules(file), Patience::default());
             self.chunks_from(start, |chunk| {
                 for (offset, entry) in chunk.entries.iter().take(left) {
-                    let record = chunk.parse(entry, &mut parser, self.rules(file));
+                    let record = chunk.parse(entry, &mut parser, rules);
+                    let is_last = patience.ends_at(entry, &record);
                     visit(Locator { offset: *offset, ..start }, record);
+                    if is_last {
+                        return ControlFlow::Break(());
+                    } else if rules.steps.fields().next().is_some() {
+                        chunk.show_fields(entry, rules.steps, &mut seen);
+                    }
                 }
                 (left, bytes) =
                     (left.saturating_sub(chunk.entries.len()), bytes + chunk.bytes.len());
-                // The end of a record that is too long may be a terabyte away.
-                let is_stuck = matches!(chunk.entries.last(), Some((_, Entry::TooLong)));
-                match left == 0 || bytes >= BYTES_A_FILE || is_stuck {
+                match left == 0 || bytes >= BYTES_A_FILE {
                     true => ControlFlow::Break(()),
                     false => ControlFlow::Continue(()),
                 }
             })?;
         }
-        Ok(())
+        Ok(seen)
     }
 }

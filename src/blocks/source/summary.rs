@@ -82,6 +82,16 @@ impl Source {
     /// A digest of what shapes the stream, if each file had the size that `size_of` gives, or were
     /// not there for `None`. Moving all the files together keeps it.
     pub fn digest(&self, naming: Naming, size_of: impl Fn(usize, u64) -> Option<u64>) -> String {
+        let of_settings = self.digest_of_settings(naming, size_of);
+        if self.has_new_holdout { digest([&of_settings, "holdout_by"]) } else { of_settings }
+    }
+
+    /// The same without the default of `holdout_by`. It is the digest under `"@content"`.
+    pub fn digest_of_settings(
+        &self,
+        naming: Naming,
+        size_of: impl Fn(usize, u64) -> Option<u64>,
+    ) -> String {
         let size_of = &size_of;
         let all = self.listing.files.iter().enumerate();
         let files = all.filter_map(|(at, file)| Some((at, file, size_of(at, file.size())?)));

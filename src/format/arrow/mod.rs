@@ -137,7 +137,7 @@ impl ArrowTable {
             among_decoded(each.filter_map(|(&at, is_measured)| is_measured.then_some(at)).collect())
         });
         let (content, filter) = (among_decoded(content), among_decoded(filter));
-        let filter = rules.steps.filter.map(|_| filter);
+        let filter = rules.steps.has_expressions().then_some(filter);
         Ok(Self {
             file: file.object.clone(),
             index,

@@ -86,7 +86,7 @@ impl ParquetTable {
             }
             _ => (None, choose_columns(schema, rules)?),
         };
-        let for_filter = rules.steps.filter.map(|_| columns::of_filter(&names, rules));
+        let for_filter = rules.steps.has_expressions().then(|| columns::of_filter(&names, rules));
         let (filter, more) = for_filter.map(|it| project(it, Nulls::Kept)).unwrap_or_default();
         columns.extend(more);
         let mut table = Self {

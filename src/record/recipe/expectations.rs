@@ -1,7 +1,6 @@
-//! What each field of an expression is compared with.
+//! What each field of an expression is used as, going by the syntax tree.
 //!
-//! minijinja orders values of different types by their types, so `"2" > 3` and `none < 3` are true
-//! there. Knowing what a field is compared with, a filter can convert it or refuse it instead.
+//! A cell of CSV has no type, so this decides whether it is a number, a boolean, null or text.
 
 use std::collections::BTreeMap;
 
@@ -28,16 +27,28 @@ pub enum Expected {
 /// What an expression expects of each field, by the keys that lead to the field.
 #[derive(Default)]
 pub struct Expectations {
-    pub direct: BTreeMap<Vec<String>, Expected>,
-    /// The numbers that release 0.2 overlooked: behind `default`, `get` or `or`, and beside `== -1`.
-    pub overlooked: BTreeMap<Vec<String>, Expected>,
+    direct: BTreeMap<Vec<String>, Expected>,
+    /// What release 0.2 overlooked: fields behind `default`, `get` or `or`, and beside `== -1`.
+    overlooked: BTreeMap<Vec<String>, Expected>,
 }
 
 impl Expectations {
-    pub fn of(expression: &str) -> Result<Self, minijinja::Error> {
+    pub fn of(expression: &str, expected: Expected) -> Result<Self, minijinja::Error> {
         let mut found = Self::default();
-        found.visit(&parse_expr(expression)?, Expected::Anything);
+        found.visit(&parse_expr(expression)?, expected);
         Ok(found)
+    }
+
+    /// Each field with what is expected of it, and whether release 0.2 overlooked that.
+    pub fn into_list(self) -> impl Iterator<Item = (Vec<String>, Expected, bool)> {
+        let Self { direct, mut overlooked } = self;
+        overlooked.retain(|path, expected| match direct.get(path) {
+            Some(Expected::Text) => false,
+            Some(_) => *expected != Expected::Anything,
+            None => true,
+        });
+        let direct = direct.into_iter().map(|(path, expected)| (path, expected, false));
+        direct.chain(overlooked.into_iter().map(|(path, expected)| (path, expected, true)))
     }
 
     /// `expected` is what the surrounding expression needs the value of `node` to be.
@@ -50,7 +61,7 @@ impl Expectations {
             }
             return raise(&mut self.direct, path, expected);
         }
-        self.pass_on(node, expected);
+        let is_passed_on = self.pass_on(node, expected);
         match node {
             Expr::Var(_) | Expr::Const(_) => {}
             Expr::BinOp(it) => self.visit_operands(&it.op, [&it.left, &it.right], expected),
@@ -74,7 +85,8 @@ impl Expectations {
             }
             Expr::Test(it) => self.visit_all(arguments(&it.args).chain([&it.expr])),
             Expr::Filter(it) => {
-                it.expr.iter().for_each(|subject| self.visit(subject, AsWritten));
+                let subject = it.expr.as_ref().filter(|it| !is_passed_on || path(it).is_none());
+                subject.into_iter().for_each(|subject| self.visit(subject, AsWritten));
                 self.visit_all(arguments(&it.args));
             }
             Expr::Call(it) => {
@@ -115,6 +127,7 @@ impl Expectations {
                 Expected::Number
             }
             (Lt | Lte | Gt | Gte, _) => Expected::Ordered,
+            (ScAnd | ScOr, _) if result == Expected::AsWritten => result,
             (Eq | Ne | ScAnd | ScOr, _) => Expected::Anything,
             (Add | Sub | Mul | Div | FloorDiv | Rem | Pow, _) => result,
         };
@@ -130,17 +143,16 @@ impl Expectations {
         self.visit(right, of(left));
     }
 
-    /// Notes a comparison with a number for the field whose value `node` passes on, if it does.
-    fn pass_on(&mut self, node: &Expr, expected: Expected) {
+    /// Notes what is expected of the field whose value `node` passes on, and returns whether it has.
+    fn pass_on(&mut self, node: &Expr, expected: Expected) -> bool {
         // These forms are there to allow null. A word is simply not equal to a number.
         let expected = match expected {
             Expected::Number => Expected::NumberOrNull,
             Expected::NumberOrNull | Expected::NumberIfSpelled => Expected::NumberIfSpelled,
-            _ => return,
+            Expected::Anything | Expected::Ordered => Expected::Anything,
+            Expected::AsWritten | Expected::Text => return false,
         };
-        if let Some(path) = passed_on(node) {
-            raise(&mut self.overlooked, path, expected);
-        }
+        passed_on(node).map(|path| raise(&mut self.overlooked, path, expected)).is_some()
     }
 }
 
@@ -204,6 +216,7 @@ mod tests {
             r#"a.b >= 3 and 'x\' > 1' == c and record["d e"] < -1 and f not in [1, 2] and g < h
                and i | length > 3 and j.startswith("1") and 'x' in k and l in ['m'] and n
                and 1 < o <= p and q ~ r == 's'"#,
+            Expected::Anything,
         )
         .unwrap()
         .direct;
@@ -225,7 +238,7 @@ mod tests {
     #[test]
     fn a_comparison_reaches_through_what_passes_a_field_on() {
         let expression = "a | default(0) >= 3 and b.get('c') == 1 and (d or 0) < 1 and e | int > 1";
-        let found = Expectations::of(expression).unwrap().overlooked;
+        let found = Expectations::of(expression, Expected::Anything).unwrap().overlooked;
         let found =
             Vec::from_iter(found.iter().map(|(path, expected)| (path.join("."), *expected)));
         use Expected::*;

@@ -1,86 +1,89 @@
-//! `where`: an expression over a record's fields.
+//! An expression over a record's fields, such as `where`.
 
+use minijinja::Value;
 use minijinja::value::ValueKind;
-use minijinja::{Environment, ErrorKind, Value};
 
 use super::expectations::{Expectations, Expected};
-use super::fields::Fields;
-use super::program::{describe, environment, fields_among};
-use crate::error::{Result, error, fail};
+use super::fields::{FieldPath, Fields, RawFields};
+use super::operands::{number, shown, truth};
+use super::program::Program;
+use crate::error::{Result, fail};
 use crate::record::error::{RecordError, bad};
 use crate::record::example::with_field;
 use crate::record::revision::{Revision, Revisions};
 use crate::text::excerpt;
 
-const NAME: &str = "where";
-
-pub struct Filter {
-    environment: Environment<'static>,
-    pub fields: Fields,
-    /// The path of each field that is compared, what it must be, and whether only a newer release knows that.
-    expectations: Vec<(Vec<String>, Expected, bool)>,
+/// What an expression is to give. It decides how a cell of CSV is read.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    Truth,
+    Number,
+    Value,
 }
 
-impl Filter {
-    pub fn compile(expression: &str) -> Result<Self> {
-        let mut environment = environment();
-        let checked = environment.compile_expression_owned(expression.to_owned());
-        let paths = checked.map(|it| it.undeclared_variables(true)).map_err(|cause| {
+pub struct Expression {
+    program: Program,
+    pub fields: Fields,
+    /// The path of each field that is compared, what it must be, and whether only a newer release knows that.
+    expectations: Vec<(FieldPath, Expected, bool)>,
+}
+
+impl Expression {
+    pub fn compile(setting: &'static str, source: &str, wanted: Wanted) -> Result<Self> {
+        let program = Program::compile(setting, source, true)?;
+        let fields = Fields::new(setting, program.paths.clone(), source);
+        if program.paths.is_empty() {
             let example = "score >= 3 and meta.lang == 'en'";
-            error!(
-                Settings,
-                "where: {}. Give a Jinja expression, such as {example:?}",
-                describe(&cause)
-            )
-        })?;
-        let fields = fields_among(&environment, expression, paths);
-        if fields.paths().next().is_none() {
-            fail!(Settings, "where: {:?} names no field", excerpt(expression));
+            let source = excerpt(source);
+            fail!(Settings, "{setting}: {source:?} names no field, as {example:?} does");
         }
-        // An environment cannot store an expression, so the expression is wrapped in a template.
-        let template = format!("{{% if ({expression}) %}}1{{% endif %}}");
-        environment
-            .add_template_owned(NAME, template)
-            .map_err(|cause| error!(Settings, "where: {}", describe(&cause)))?;
-        let Expectations { direct, mut overlooked } =
-            Expectations::of(expression).expect("it has been compiled");
-        overlooked.retain(|path, _| direct.get(path) != Some(&Expected::Text));
-        let direct = direct.into_iter().map(|(path, expected)| (path, expected, false));
-        let all =
-            direct.chain(overlooked.into_iter().map(|(path, expected)| (path, expected, true)));
+        let expected = match wanted {
+            Wanted::Truth => Expected::Anything,
+            Wanted::Number => Expected::Ordered,
+            Wanted::Value => Expected::AsWritten,
+        };
+        let all = Expectations::of(source, expected).expect("it has been compiled").into_list();
         let expectations = all.filter(|(path, ..)| fields.reads(&path[0])).collect();
-        Ok(Self { environment, fields, expectations })
+        Ok(Self { program, fields, expectations })
     }
 
-    /// Whether a record passes. Its `json` is only for error messages. If it is a row of CSV
-    /// `cells`, every value is a string, whatever it stands for.
-    pub fn passes(
-        &self,
-        given: &Value,
-        json: Option<&str>,
-        cells: bool,
-        revisions: &mut Revisions,
-    ) -> Result<bool, RecordError> {
-        let mut record = given.clone();
+    pub fn truth(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<bool, RecordError> {
+        self.run(raw, revisions).map(|value| value.is_true())
+    }
+
+    /// True is 1 and false is 0.
+    pub fn number(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<f64, RecordError> {
+        let value = self.run(raw, revisions)?;
+        let found = match value.kind() {
+            ValueKind::Bool => Some(u8::from(value.is_true()).into()),
+            _ => number(&value).and_then(|number| f64::try_from(number).ok()),
+        };
+        let setting = self.program.setting;
+        let found = found.filter(|it| it.is_finite());
+        found.ok_or_else(|| bad!("{setting} gives {}, not a number", shown(&value)))
+    }
+
+    /// Anything but null.
+    pub fn value(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<Value, RecordError> {
+        let value = Some(self.run(raw, revisions)?).filter(|it| !it.is_none());
+        value.ok_or_else(|| bad!("{} gives null: give the field a default", self.program.setting))
+    }
+
+    fn run(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<Value, RecordError> {
+        let mut record = self.fields.pick(raw)?;
+        let (setting, cells) = (self.program.setting, matches!(raw, RawFields::Cells(_)));
         for (path, expected, is_new) in &self.expectations {
             let convert = |value: &Value| {
                 conform(value, *expected, cells).map_err(|wanted| {
-                    let (path, value) = (path.join("."), excerpt(&format!("{value:?}")));
-                    bad!("where compares {path:?} with {wanted}, and it is {value}")
+                    let (path, value) = (path.join("."), shown(value));
+                    bad!("{setting} compares {path:?} with {wanted}, and it is {value}")
                 })
             };
             let converted = replaced(&record, path, &convert);
-            revisions.note_if(*is_new && !matches!(converted, Ok(None)), Revision::NumberInWhere);
+            revisions.note_if(*is_new && !matches!(converted, Ok(None)), Revision::TextAsNumber);
             record = converted?.unwrap_or(record);
         }
-        let template = self.environment.get_template(NAME).expect("it was added");
-        template.render(record).map(|text| !text.is_empty()).map_err(|cause| match cause.kind() {
-            ErrorKind::UndefinedError => bad!(
-                "where: {}. To allow that, test it first, as in \"x is defined and x > 1\"",
-                self.fields.explain_undefined(given, json)
-            ),
-            _ => bad!("where fails: {}", describe(&cause)),
-        })
+        self.program.run((&self.fields, raw), &record, revisions).map(|(value, _)| value)
     }
 }
 
@@ -109,14 +112,12 @@ fn conform(value: &Value, expected: Expected, cells: bool) -> Result<Option<Valu
         (ValueKind::String, Anything | Ordered) if !cells => Ok(None),
         (ValueKind::String, Anything | Ordered | NumberIfSpelled | NumberOrNull | Number) => {
             let text = value.as_str().unwrap_or_default().trim();
-            let number = text.parse::<i64>().map(Value::from).ok();
-            let fraction = || text.parse().ok().filter(|it: &f64| !it.is_nan()).map(Value::from);
-            match number.or_else(fraction) {
+            match number(value) {
                 Some(number) => Ok(Some(number)),
                 None if expected == NumberIfSpelled && !(cells && text.is_empty()) => Ok(None),
                 None if text.is_empty() || text == "NaN" => Ok(Some(null)),
                 None if matches!(expected, Number | NumberOrNull) => Err("a number"),
-                None => Ok(text.to_ascii_lowercase().parse::<bool>().ok().map(Value::from)),
+                None => Ok(truth(value)),
             }
         }
         (ValueKind::Seq | ValueKind::Map, Number | NumberOrNull) => Err("a number"),

@@ -7,8 +7,10 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 
+use crate::job::TEXT_KEY;
 use crate::record::error::{RecordError, syntax_error};
-use crate::record::example::{field, look_up, pairs};
+use crate::record::example::pairs;
+use crate::record::ids::IDS_KEY;
 use crate::record::repair::to_json_with_nulls;
 use crate::text::quoted_list;
 
@@ -16,10 +18,32 @@ use crate::text::quoted_list;
 /// name"]`.
 pub const WHOLE: &str = "record";
 
+/// The keys that lead to a field.
+pub type FieldPath = Vec<String>;
+
+/// A record, before the fields of a step are picked from it.
+pub enum RawFields<'a> {
+    Json(&'a str),
+    /// A row of CSV as JSON. Every value is a string, whatever it stands for.
+    Cells(&'a str),
+    /// A text or ids alone are the record's one field.
+    Text(&'a str),
+    Ids(&'a [i64]),
+}
+
+impl RawFields<'_> {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Json(text) | Self::Cells(text) | Self::Text(text) => text.len(),
+            Self::Ids(ids) => ids.len(),
+        }
+    }
+}
+
 pub struct Fields {
-    /// The paths that the step uses, such as `meta.lang`. The last part may turn out to be a
-    /// method.
-    paths: BTreeSet<String>,
+    /// The name of the step's setting.
+    pub setting: &'static str,
+    paths: BTreeSet<FieldPath>,
     /// The first part of each path.
     names: BTreeSet<String>,
     /// Whether the step tests for missing fields, so that a record may lack some.
@@ -27,9 +51,14 @@ pub struct Fields {
 }
 
 impl Fields {
-    pub fn new(paths: BTreeSet<String>, may_lack: bool) -> Self {
-        let first = |path: &String| path.split('.').next().unwrap_or_default().to_owned();
-        Self { names: paths.iter().map(first).collect(), paths, may_lack }
+    /// The fields at `paths`, which the Jinja `source` reads.
+    pub fn new(setting: &'static str, paths: BTreeSet<FieldPath>, source: &str) -> Self {
+        let may_lack = ["defined", "none", "default"].iter().any(|test| source.contains(test));
+        Self { setting, names: paths.iter().map(|it| it[0].clone()).collect(), paths, may_lack }
+    }
+
+    pub fn all() -> Self {
+        Self::new("", [vec![WHOLE.to_owned()]].into(), "")
     }
 
     /// Whether the top-level field or the column `name` is read.
@@ -37,67 +66,93 @@ impl Fields {
         self.names.contains(name) || self.names.contains(WHOLE)
     }
 
-    /// A field that the step needs, and that a table with these `columns` lacks.
+    /// A field that the step needs or has misspelt, and that a table with these `columns` lacks.
     pub fn missing_from(&self, columns: &[&str]) -> Option<&str> {
-        let is_excused = self.may_lack && columns.iter().any(|name| self.reads(name));
-        let is_missing = |name: &&str| *name != WHOLE && !columns.contains(name) && !is_excused;
-        self.names.iter().map(String::as_str).find(is_missing)
+        let may_lack = self.may_lack && columns.iter().any(|name| self.reads(name));
+        let is_excused = |name| may_lack && !columns.iter().any(|it| self.may_mean(name, it));
+        let mut names = self.names.iter().map(String::as_str);
+        names.find(|name| *name != WHOLE && !columns.contains(name) && !is_excused(name))
     }
 
-    /// Parses the named fields of a JSON object, or says why the record is bad.
-    pub fn pick(&self, json: &str) -> Result<Value, RecordError> {
-        let pick = |json: &str| {
+    /// Whether the step's `name` looks like a misspelling of `other`. It does not if the step names
+    /// both, or if the two are numbered.
+    pub fn may_mean(&self, name: &str, other: &str) -> bool {
+        let only = |text: &str, is_kept: fn(char) -> bool| -> String {
+            text.chars().filter(|&c| is_kept(c)).flat_map(char::to_lowercase).collect()
+        };
+        let [letters, others] = [name, other].map(|it| only(it, char::is_alphabetic));
+        let slips = match letters.chars().count().max(others.chars().count()) {
+            0..4 => 0,
+            4..9 => 1,
+            _ => 2,
+        };
+        other != WHOLE
+            && !self.paths.iter().flatten().any(|key| key == other)
+            && only(name, char::is_numeric) == only(other, char::is_numeric)
+            && strsim::osa_distance(&letters, &others) <= slips
+    }
+
+    /// Builds the named fields of a record, or says why the record is bad.
+    pub fn pick(&self, raw: &RawFields) -> Result<Value, RecordError> {
+        let parse = |json: &str| {
             let mut parser = serde_json::Deserializer::from_str(json);
             let picked = parser.deserialize_map(self)?;
             parser.end().map(|()| picked)
         };
-        let picked = pick(json).or_else(|_| pick(&to_json_with_nulls(json)));
-        picked.map(|it| self.with_whole(it)).map_err(|it| syntax_error(&it))
-    }
-
-    /// The fields of a record that is one value, such as a line of text.
-    pub fn of_value(&self, name: &str, value: impl Into<Value>) -> Value {
-        self.with_whole(vec![(name.into(), value.into())])
-    }
-
-    fn with_whole(&self, mut fields: Vec<(Value, Value)>) -> Value {
+        let mut fields = match *raw {
+            RawFields::Json(json) | RawFields::Cells(json) => parse(json)
+                .or_else(|_| parse(&to_json_with_nulls(json)))
+                .map_err(|it| syntax_error(&it))?,
+            RawFields::Text(text) => vec![(TEXT_KEY.into(), text.into())],
+            RawFields::Ids(ids) => vec![(IDS_KEY.into(), ids.to_vec().into())],
+        };
         if self.names.contains(WHOLE) {
             fields.insert(0, (WHOLE.into(), Value::from_pairs(fields.clone())));
         }
-        Value::from_pairs(fields)
+        Ok(Value::from_pairs(fields))
     }
 
-    pub fn paths(&self) -> impl Iterator<Item = &str> {
-        self.paths.iter().map(String::as_str)
+    pub fn paths(&self) -> impl Iterator<Item = &FieldPath> {
+        self.paths.iter()
     }
 
-    /// Why a step has met an undefined value in `record`. `json` is the record's text, unless the
-    /// record is plain text or ids.
-    pub fn explain_undefined(&self, record: &Value, json: Option<&str>) -> String {
-        let Some((path, parent)) = self.paths().find_map(|it| Some((it, lacking(record, it)?)))
+    /// The value of each field in a picked `record`, by the order of their names.
+    pub fn values(&self, record: &Value) -> impl Iterator<Item = Value> {
+        let named = self.paths().map(|path| {
+            (path.strip_prefix(&[WHOLE.to_owned()]).unwrap_or(path), value_at(record, path))
+        });
+        BTreeMap::from_iter(named).into_values()
+    }
+
+    /// Why a step has met an undefined value in the `record` that it picked from `raw`.
+    pub fn explain_undefined(&self, record: &Value, raw: &RawFields) -> String {
+        let all = Self::all().pick(raw).unwrap_or_default();
+        let Some((path, (parent, _))) = self.paths().find_map(|it| Some((it, lacking(&all, it)?)))
         else {
-            let is_null = |path: &&str| look_up(record, path).is_none_or(|it| it == "".into());
-            let path = self.paths().find(is_null).map_or("a value".into(), |it| format!("{it:?}"));
-            return format!("{path} is null or missing");
+            let is_null = |path: &&FieldPath| {
+                let value = value_at(record, path);
+                value.is_undefined() || value.is_none()
+            };
+            let path = self.paths().find(is_null).map(|it| format!("{:?}", it.join(".")));
+            return format!("{} is null or missing", path.unwrap_or("a value".into()));
         };
-        let all = json.filter(|_| parent == *record).map(serde_json::from_str);
-        let keys: Vec<String> = match all.and_then(Result::ok) {
-            Some(all) => BTreeMap::<String, IgnoredAny>::into_keys(all).collect(),
-            None => pairs(&parent).map(|(key, _)| key.to_string()).collect(),
-        };
-        format!("this record has no field {path:?}; beside it are {}", quoted_list(keys))
+        let keys = pairs(&parent).map(|(key, _)| key.to_string()).filter(|key| key != WHOLE);
+        let (path, keys) = (path.join("."), quoted_list(BTreeSet::from_iter(keys)));
+        format!("this record has no field {path:?}; beside it are {keys}")
     }
 }
 
-/// If `record` has nothing at `path`, the object that lacks the next key.
-pub fn lacking(record: &Value, path: &str) -> Option<Value> {
+pub fn value_at(record: &Value, path: &[String]) -> Value {
+    path.iter().fold(record.clone(), |value, key| value.get_attr(key).unwrap_or_default())
+}
+
+/// If `record` has nothing at `path`, the object that lacks the next key, and that key.
+pub fn lacking<'a>(record: &Value, path: &'a [String]) -> Option<(Value, &'a str)> {
     let mut value = record.clone();
-    for key in path.split('.') {
-        let is_method = ["get", "items", "keys", "values"].contains(&key) && value != *record;
-        match field(&value, key) {
-            _ if value.kind() != ValueKind::Map || is_method => return None,
-            Some(inner) => value = inner,
-            None => return value.get_attr(key).is_ok_and(|it| it.is_undefined()).then_some(value),
+    for key in path {
+        match value.get_attr(key).ok().filter(|_| value.kind() == ValueKind::Map)? {
+            inner if inner.is_undefined() => return Some((value, key)),
+            inner => value = inner,
         }
     }
     None
@@ -158,7 +213,8 @@ mod tests {
             record in prop::collection::btree_map("[abc\"]", any::<String>(), 0..4),
             names in prop::collection::btree_set("[abc]", 0..3),
         ) {
-            let picked = Fields::new(names.clone(), false).pick(&serde_json::json!(record).to_string());
+            let fields = Fields::new("", names.iter().map(|name| vec![name.clone()]).collect(), "");
+            let picked = fields.pick(&RawFields::Json(&serde_json::json!(record).to_string()));
             let expected = record.into_iter().filter(|(name, _)| names.contains(name));
             prop_assert_eq!(picked.unwrap(), Value::from_pairs(expected));
         }

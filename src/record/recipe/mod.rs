@@ -3,56 +3,79 @@
 mod expectations;
 mod expression;
 mod fields;
-pub mod holdout;
+mod holdout;
+mod operands;
 mod program;
+mod spelling;
 mod template;
 
-pub use expression::Filter;
-pub use fields::Fields;
+pub use expression::{Expression, Wanted};
+pub use fields::{Fields, RawFields};
+pub use holdout::Holdout;
+pub use spelling::{AbsentField, FieldsSeen};
 pub use template::{RecordTemplate, Rendered};
 
 use crate::error::Result;
-
-use crate::job::{HoldoutSetting, RecipeSettings, TrainOn};
+use crate::job::{RecipeSettings, TrainOn};
 
 /// One entry's recipe, compiled.
 #[derive(Default)]
 pub struct Recipe {
     pub settings: RecipeSettings,
-    filter: Option<Filter>,
+    filter: Option<Expression>,
     template: Option<RecordTemplate>,
+    holdout: Option<Holdout>,
 }
 
 /// The steps that records go through, in this order.
 #[derive(Clone, Copy, Default)]
 pub struct Steps<'a> {
-    pub filter: Option<&'a Filter>,
+    pub filter: Option<&'a Expression>,
     pub template: Option<&'a RecordTemplate>,
-    pub holdout: Option<HoldoutSetting>,
+    pub holdout: Option<&'a Holdout>,
     /// The entry's own `train_on`, which its examples carry to the tokenizer.
     pub train_on: Option<TrainOn>,
 }
 
 impl Recipe {
     pub fn compile(settings: &RecipeSettings) -> Result<Self> {
+        let filter = |source| Expression::compile("where", source, Wanted::Truth);
+        let holdout = |setting| Holdout::compile(setting, &settings.holdout_by);
         Ok(Self {
-            filter: settings.filter.as_deref().map(Filter::compile).transpose()?,
+            filter: settings.filter.as_deref().map(filter).transpose()?,
             template: settings.template.as_ref().map(RecordTemplate::compile).transpose()?,
+            holdout: settings.holdout.map(holdout).transpose()?,
             settings: settings.clone(),
         })
     }
 
     pub fn steps(&self) -> Steps<'_> {
-        let Self { filter, template, settings } = self;
-        let RecipeSettings { holdout, train_on, .. } = *settings;
-        Steps { filter: filter.as_ref(), template: template.as_ref(), holdout, train_on }
+        Steps {
+            filter: self.filter.as_ref(),
+            template: self.template.as_ref(),
+            holdout: self.holdout.as_ref(),
+            train_on: self.settings.train_on,
+        }
     }
 }
 
 impl<'a> Steps<'a> {
-    /// Each setting that reads fields, with those fields.
-    pub fn fields(self) -> impl Iterator<Item = (&'static str, &'a Fields)> {
-        let filter = self.filter.map(|it| ("where", &it.fields));
-        filter.into_iter().chain(self.template.map(|it| ("template", &it.fields)))
+    /// The steps that read fields beside the content. A table writes those fields apart.
+    pub fn expressions(self) -> impl Iterator<Item = &'a Expression> {
+        [self.filter, self.holdout.and_then(|it| it.by.as_ref())].into_iter().flatten()
+    }
+
+    pub fn has_expressions(self) -> bool {
+        self.expressions().next().is_some()
+    }
+
+    /// The steps without their [`Self::expressions`].
+    pub fn of_content(self) -> Self {
+        Self { filter: None, holdout: self.holdout.filter(|it| it.by.is_none()), ..self }
+    }
+
+    /// The fields that each step reads.
+    pub fn fields(self) -> impl Iterator<Item = &'a Fields> {
+        self.expressions().map(|it| &it.fields).chain(self.template.map(|it| &it.fields))
     }
 }

@@ -1,25 +1,38 @@
-//! The Jinja that `where` and `template` are written in.
+//! The Jinja that recipes are written in, compiled.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error as _;
+use std::sync::LazyLock;
 
+use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
+use minijinja::{
+    AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value, escape_formatter,
+};
 
-use super::fields::Fields;
+use super::fields::{FieldPath, Fields, RawFields};
+use super::operands::{self, Converted, Operation, Unlike};
+use crate::error::{Result, error};
 use crate::frozen::TEMPLATE_FUEL;
+use crate::record::error::{RecordError, bad};
 use crate::record::python;
+use crate::record::revision::{Revision, Revisions};
 use crate::text::excerpt;
 
 /// Jinja as Python has it, except that `none`, `defined` and `default` treat null and missing
 /// values alike.
-pub fn environment() -> Environment<'static> {
+static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
-    let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build();
-    environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
-    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_syntax(syntax());
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.set_fuel(Some(TEMPLATE_FUEL));
     python::install(&mut environment);
+    operands::install(&mut environment);
+    // Printing a null is an error, because nobody means to train on the word "None".
+    environment.set_formatter(|out, state, value| match value.is_none() {
+        true => Err(Error::from(ErrorKind::UndefinedError)),
+        false => escape_formatter(out, state, &python::printed(value)),
+    });
     let is_absent = |value: &Value| value.is_undefined() || value.is_none();
     environment.add_test("none", is_absent);
     environment.add_test("defined", move |value: &Value| !is_absent(value));
@@ -31,24 +44,170 @@ pub fn environment() -> Environment<'static> {
         },
     );
     environment
-}
+});
 
-/// The fields among the `paths` that some Jinja `source` uses and does not set itself.
-pub fn fields_among(
-    environment: &Environment,
-    source: &str,
-    paths: impl IntoIterator<Item = String>,
-) -> Fields {
-    let is_function = |path: &String| environment.globals().any(|(name, _)| name == path);
-    let paths: BTreeSet<_> = paths.into_iter().filter(|path| !is_function(path)).collect();
-    let may_lack = ["defined", "none", "default"].iter().any(|test| source.contains(test));
-    Fields::new(paths, may_lack)
-}
-
-pub fn describe(error: &minijinja::Error) -> String {
-    match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => "it passes its limit of work".to_owned(),
-        (kind, None) => kind.to_string(),
-        (kind, Some(detail)) => format!("{kind}: {}", excerpt(detail)),
+self_cell::self_cell!(
+    struct Code {
+        owner: String,
+        #[covariant]
+        dependent: Instructions,
     }
+);
+
+/// An expression, or one string of a template.
+pub struct Program {
+    /// The name of the setting, for messages.
+    pub setting: &'static str,
+    is_expression: bool,
+    code: Code,
+    /// The fields that it reads.
+    pub paths: BTreeSet<FieldPath>,
+}
+
+impl Program {
+    pub fn compile(setting: &'static str, source: &str, is_expression: bool) -> Result<Self> {
+        let compile = || {
+            python::check_depth(source, is_expression)?;
+            let names = match is_expression {
+                true => ENVIRONMENT.compile_expression(source)?.undeclared_variables(false),
+                false => ENVIRONMENT.template_from_str(source)?.undeclared_variables(false),
+            };
+            let is_field = |name: &str| {
+                names.contains(name) && ENVIRONMENT.globals().all(|(global, _)| global != name)
+            };
+            let mut paths = BTreeSet::new();
+            let code = Code::try_new(source.to_owned(), |source| {
+                let mut generator = CodeGenerator::new(setting, source);
+                match is_expression {
+                    true => generator.compile_expr(&machinery::parse_expr(source)?),
+                    false => generator.compile_stmt(&machinery::parse(source, setting, syntax())?),
+                }
+                let instructions = generator.finish().0;
+                paths.extend(paths_in(&instructions).filter(|path| is_field(&path[0])));
+                Ok::<_, Error>(with_alike_operands(instructions))
+            })?;
+            Ok(Self { setting, is_expression, code, paths })
+        };
+        compile().map_err(|cause| error!(Settings, "{setting}: {}", describe(&cause)))
+    }
+
+    /// An expression's value, or a template's text, for a `record` that `fields` picked from `raw`.
+    pub fn run(
+        &self,
+        (fields, raw): (&Fields, &RawFields),
+        record: &Value,
+        revisions: &mut Revisions,
+    ) -> Result<(Value, String), RecordError> {
+        let (mut text, blocks) = (String::new(), BTreeMap::new());
+        let (code, mut out) =
+            (self.code.borrow_dependent(), machinery::make_string_output(&mut text));
+        let outcome = machinery::eval(
+            &ENVIRONMENT,
+            code,
+            record.clone(),
+            &blocks,
+            &mut out,
+            AutoEscape::None,
+        );
+        let outcome = outcome.and_then(|(value, state)| {
+            revisions.note_if(state.get_extension::<Converted>().is_some(), Revision::TextAsNumber);
+            let value = value.unwrap_or_default();
+            let is_missing = self.is_expression && value.is_undefined();
+            if is_missing { Err(ErrorKind::UndefinedError.into()) } else { Ok(value) }
+        });
+        drop(out);
+        let setting = self.setting;
+        outcome.map(|value| (value, text)).map_err(|cause| match cause.kind() {
+            ErrorKind::UndefinedError => {
+                let cure = match self.is_expression {
+                    true => "test it first, as in \"x is defined and x > 1\"",
+                    false => "give a default, as in {{ x | default('') }}",
+                };
+                bad!("{setting}: {}. To allow that, {cure}", fields.explain_undefined(record, raw))
+            }
+            _ if cause.source().is_some_and(|it| it.is::<Unlike>()) => {
+                bad!("{setting}: {}", cause.detail().unwrap_or_default()).by(Revision::TextAsNumber)
+            }
+            ErrorKind::OutOfFuel => bad!("{setting} passes its limit of work").costly(),
+            _ => bad!("{setting} fails: {}", describe(&cause)),
+        })
+    }
+}
+
+fn syntax() -> SyntaxConfig {
+    let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build();
+    syntax.expect("the delimiters are the usual ones")
+}
+
+fn describe(error: &Error) -> String {
+    match error.detail() {
+        Some(detail) if error.kind() == ErrorKind::SyntaxError => format!("syntax error: {detail}"),
+        Some(detail) => format!("{}: {}", error.kind(), excerpt(detail)),
+        None => error.kind().to_string(),
+    }
+}
+
+/// Each variable that is looked up, with the keys that are then taken from it: as in `meta.lang`,
+/// `meta["lang"]`, `meta.get("lang")` or `"lang" in record`.
+fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = FieldPath> + 'a {
+    use Instruction::*;
+    let text = |at: u32| match code.get(at)? {
+        LoadConst(value) => value.as_str(),
+        _ => None,
+    };
+    let key = move |at: u32| match [0, 1, 2].map(|ahead| code.get(at + ahead)) {
+        [Some(GetAttr(name)), ..] => Some((*name, 1)),
+        [_, Some(GetItem | CallMethod("get", Some(2))), _] => Some((text(at)?, 2)),
+        [.., Some(CallMethod("get", Some(3)))] => Some((text(at)?, 3)),
+        _ => None,
+    };
+    (0..).map_while(|at| Some((at, code.get(at)?))).filter_map(move |(first, instruction)| {
+        let Lookup(name) = instruction else { return None };
+        let (mut path, mut at) = (vec![name.to_string()], first + 1);
+        while let Some((key, instructions)) = key(at) {
+            path.push(key.to_owned());
+            at += instructions;
+        }
+        let is_searched = *name == super::fields::WHOLE && matches!(code.get(first + 1), Some(In));
+        path.extend(first.checked_sub(1).filter(|_| is_searched).and_then(text).map(str::to_owned));
+        Some(path)
+    })
+}
+
+/// The engine has no hook for its operators. So each is moved behind the program's end, where a
+/// filter makes its operands alike first, and a jump takes its place.
+fn with_alike_operands(mut code: Instructions) -> Instructions {
+    use Instruction::*;
+    let end = code.add(Jump(u32::MAX));
+    for at in 0..end {
+        let instruction = code.get_mut(at).expect("it lies before the end");
+        let operation = match instruction {
+            Eq | Ne => Operation::Equate,
+            Lt | Lte | Gt | Gte => Operation::Order,
+            In => Operation::Search,
+            // This is a link of a chain such as `1 < x <= 3`. The engine does not export the type of
+            // its sign, whose order is `==`, `!=`, the four of order, `in` and `not in`.
+            CompareAndPreserve(sign) => match *sign as u8 {
+                0..2 => Operation::Equate,
+                2..6 => Operation::Order,
+                _ => Operation::Search,
+            },
+            Add => Operation::Add,
+            Sub | Mul | Div | IntDiv | Rem | Pow => Operation::Calculate,
+            LoadConst(value) if !value.is_number() && operands::number(value).is_some() => {
+                *value = Value::from_safe_string(value.to_string());
+                continue;
+            }
+            _ => continue,
+        };
+        let operator = instruction.clone();
+        let detour = code.add(BuildList(Some(2)));
+        // Unpacking leaves a list's first item on top of the stack.
+        let filter = ApplyFilter(operation.filter(), Some(1), u8::MAX);
+        for instruction in [filter, UnpackList(2), Swap, operator, Jump(at + 1)] {
+            code.add(instruction);
+        }
+        *code.get_mut(at).expect("it lies before the end") = Jump(detour);
+    }
+    code
 }

@@ -2,20 +2,20 @@
 //!
 //! Fields are values to the engine and never its source, so nothing in the data is evaluated.
 
-use minijinja::{Environment, Error, ErrorKind, Value, escape_formatter};
+use minijinja::Value;
 
-use super::fields::Fields;
-use super::program::{describe, environment, fields_among};
-use crate::error::{Result, error, fail};
+use super::fields::{Fields, RawFields};
+use super::program::Program;
+use crate::error::{Result, fail};
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_GROWTH};
 use crate::job::TemplateSetting;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{COMPLETION_KEY, PROMPT_KEY};
-use crate::record::python::printed;
+use crate::record::revision::Revisions;
 
 pub struct RecordTemplate {
-    /// Holds each of the setting's strings as a template, named by its index.
-    environment: Environment<'static>,
+    /// One for each of the setting's strings.
+    programs: Vec<Program>,
     setting: TemplateSetting,
     pub fields: Fields,
 }
@@ -28,50 +28,33 @@ pub enum Rendered {
 
 impl RecordTemplate {
     pub fn compile(setting: &TemplateSetting) -> Result<Self> {
-        let mut environment = environment();
-        // Printing a null is an error, because nobody means to train on the word "None".
-        environment.set_formatter(|out, state, value| match value.is_none() {
-            true => Err(Error::from(ErrorKind::UndefinedError)),
-            false => escape_formatter(out, state, &printed(value)),
-        });
-        let mut paths = Vec::new();
-        for (at, source) in setting.strings().into_iter().enumerate() {
-            let added = environment.add_template_owned(at.to_string(), source.to_owned());
-            added.map_err(|cause| error!(Settings, "template: {}", describe(&cause)))?;
-            let template = environment.get_template(&at.to_string()).expect("it was added");
-            paths.extend(template.undeclared_variables(true));
-        }
-        let fields = fields_among(&environment, &setting.strings().concat(), paths);
+        let compile = |source| Program::compile("template", source, false);
+        let programs: Vec<_> = setting.strings().into_iter().map(compile).collect::<Result<_>>()?;
+        let paths = programs.iter().flat_map(|it| it.paths.clone()).collect();
+        let fields = Fields::new("template", paths, &setting.strings().concat());
         if fields.paths().next().is_none() {
             fail!(
                 Settings,
                 "template: it names no field: write one in double braces, as in {{{{ title }}}}"
             );
         }
-        Ok(Self { environment, setting: setting.clone(), fields })
+        Ok(Self { programs, setting: setting.clone(), fields })
     }
 
-    /// `bytes` is the record's size, which bounds the result's. `json` is only for error messages.
+    /// `record` has the fields that were picked from `raw`, whose size bounds the result's.
     pub fn render(
         &self,
         record: &Value,
-        json: Option<&str>,
-        bytes: usize,
+        raw: &RawFields,
+        revisions: &mut Revisions,
     ) -> Result<Rendered, RecordError> {
-        let (mut next, mut made) = (0.., 0);
+        let (mut programs, bytes, mut made) = (self.programs.iter(), raw.size(), 0);
         let mut render = || {
-            let name = next.next().unwrap_or(0usize).to_string();
-            let template = self.environment.get_template(&name).expect("it was added");
-            let text = template.render(record.clone()).map_err(|cause| match cause.kind() {
-                ErrorKind::UndefinedError => bad!(
-                    "template: {}. To allow that, give a default, as in {{{{ x | default('') }}}}",
-                    self.fields.explain_undefined(record, json)
-                ),
-                _ => bad!("template fails: {}", describe(&cause)),
-            })?;
+            let program = programs.next().expect("each string has one");
+            let (_, text) = program.run((&self.fields, raw), record, revisions)?;
             made += text.len();
             match made > TEMPLATE_FIXED_BYTES + TEMPLATE_GROWTH * bytes {
-                true => Err(bad!("template passes its limit: {made} bytes from {bytes}")),
+                true => Err(bad!("template passes its limit: {made} bytes from {bytes}").costly()),
                 false => Ok(text),
             }
         };

@@ -34,6 +34,7 @@ impl Stream {
         if (state.sources.is_empty() || keeps_names()) && self.check_state(state).is_ok() {
             return Ok(None);
         }
+        self.check_holdout(state)?;
         self.check_replannable(state)?;
         let mut known = self.sources_of(state)?;
         saved_steering::share_ids(&mut known);

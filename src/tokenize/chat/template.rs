@@ -56,6 +56,7 @@ impl ChatTemplate {
         for name in ["tools", "documents"] {
             environment.add_global(name, ());
         }
+        python::check_depth(&with_filters, false).map_err(|cause| describe(&cause))?;
         environment.add_template_owned(NAME, with_filters).map_err(|cause| describe(&cause))?;
         let words =
             source.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from).collect();

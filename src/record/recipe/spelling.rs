@@ -1,0 +1,74 @@
+//! Fields that a recipe names behind a guard, and that no record seems to have.
+//!
+//! `toxc is none` is true of every record, so only a look at many records can tell the mistake.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use minijinja::Value;
+
+use super::fields::{FieldPath, Fields, RawFields, lacking, value_at};
+use crate::record::example::pairs;
+
+/// Of a map whose keys differ from record to record, no more names are kept.
+const MAX_NAMES: usize = 1000;
+
+/// What some records have shown of the fields that recipes name.
+#[derive(Default)]
+pub struct FieldsSeen {
+    /// For each setting's field, what the records have in its place, or `None` once one has had it.
+    by_path: BTreeMap<(&'static str, FieldPath), Option<Instead>>,
+}
+
+#[derive(Default)]
+struct Instead {
+    names: BTreeSet<String>,
+    /// A name that was probably meant.
+    near: Option<String>,
+}
+
+/// A field that no record has had.
+pub struct AbsentField<'a> {
+    pub setting: &'static str,
+    pub path: String,
+    pub near: Option<&'a str>,
+}
+
+impl FieldsSeen {
+    pub fn add(&mut self, fields: &Fields, json: &str) {
+        let mut record = None;
+        for path in fields.paths() {
+            let seen = self.by_path.entry((fields.setting, path.clone()));
+            let seen = seen.or_insert_with(|| Some(Instead::default()));
+            let Some(instead) = seen else { continue };
+            let record = record.get_or_insert_with(|| Fields::all().pick(&RawFields::Json(json)));
+            // A record whose `meta` is null says nothing of `meta.lang`.
+            let parent = &path[..path.len() - 1];
+            let has_parent = record.as_ref().is_ok_and(|it| !value_at(it, parent).is_none());
+            match record.as_ref().map(|record| lacking(record, path)) {
+                Ok(Some((parent, key))) => instead.add(fields, &parent, key),
+                Ok(None) if has_parent => *seen = None,
+                _ => {}
+            }
+        }
+    }
+
+    pub fn absent(&self) -> impl Iterator<Item = AbsentField<'_>> {
+        self.by_path.iter().filter_map(|((setting, path), instead)| {
+            let near = instead.as_ref()?.near.as_deref();
+            Some(AbsentField { setting, path: path.join("."), near })
+        })
+    }
+}
+
+impl Instead {
+    fn add(&mut self, fields: &Fields, parent: &Value, key: &str) {
+        for name in pairs(parent).map(|(name, _)| name.to_string()) {
+            if self.near.is_none()
+                && self.names.len() < MAX_NAMES
+                && self.names.insert(name.clone())
+            {
+                self.near = fields.may_mean(key, &name).then_some(name);
+            }
+        }
+    }
+}
