@@ -17,11 +17,14 @@ use super::{first_records, remote, tokenizer};
 use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic};
 use crate::format::Lookup;
-use crate::job::{Eos, Job};
+use crate::job::{Eos, Job, Overflow};
 use crate::ledger::Stage;
 use crate::order::{BlockId, widths};
+use crate::record::Content;
 use crate::sync::{Promise, Registry};
 use crate::tokenize::{self, Tokenizer};
+
+const SAMPLE_FOR_IDS: usize = 16;
 
 pub struct Corpus {
     pub job: Job,
@@ -102,6 +105,24 @@ impl Corpus {
 
     pub fn tokenizer_warnings(&self) -> impl Iterator<Item = Warning> {
         self.tokenizer.warnings().iter().map(|message| Warning::new("tokenizer", message))
+    }
+
+    /// What happens to a document of a block if it is longer than a row.
+    pub fn overflow(&self, block: &Block, index: usize) -> Overflow {
+        let file = &self.sources[block.source].listing.files[block.locator(index).file as usize];
+        self.job.overflow_of(if self.job.is_mixture() { block.source } else { file.entry })
+    }
+
+    /// Whether the data has token ids, which may have a loss mask. This reads a sample.
+    pub fn has_ids(&self) -> Result<bool> {
+        let mut has_ids = false;
+        for source in &self.sources {
+            has_ids |= source.has_stored_documents();
+            source.sample(SAMPLE_FOR_IDS, |_, record| {
+                has_ids |= record.is_ok_and(|it| matches!(it.content, Content::Ids(_)));
+            })?;
+        }
+        Ok(has_ids)
     }
 
     pub fn workers(&self) -> usize {

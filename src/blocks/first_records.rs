@@ -134,7 +134,7 @@ impl FirstRecords {
             return;
         };
         let first_target = untrained.first().map_or(0, |run| run.end);
-        let truncates = matches!(job.overflow, Overflow::Auto | Overflow::Truncate);
+        let truncates = job.overflow == Overflow::Truncate;
         if first_target as usize == ids.len() {
             self.without_answer += 1;
         } else if truncates && first_target >= job.seq_len {

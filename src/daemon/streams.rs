@@ -133,7 +133,13 @@ impl Streams {
         hold.stream.check_state(state)?;
         state.check_deal(reader)?;
         let hold = change(hold, state.history_under(job))?;
-        hold.stream.resume(state, waiter).map(|found| (hold, found))
+        let found = hold.stream.resume(state, waiter)?;
+        // Where a new `overflow` would start the window again, a replan repeats nothing.
+        let is_between_steps = state.position.micro_step == 0;
+        if found.repeats.is_some() && is_between_steps && hold.stream.sets_overflow(state)? {
+            return self.resume(hold, state, true, reader, waiter);
+        }
+        Ok((hold, found))
     }
 
     fn replan(

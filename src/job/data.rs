@@ -9,7 +9,7 @@ use super::paths::absolute;
 use super::recipe::{HoldoutBy, HoldoutSetting, RecipeSettings, TemplateSetting, View};
 use super::steering::{ExcludeSetting, parse_keep};
 use super::values::{Settings, Values, one_or_many, wrong_value};
-use super::{Limits, TrainOn, Weight, limits, url, weight};
+use super::{Limits, Overflow, TrainOn, Weight, limits, url, weight};
 use crate::error::{Result, fail};
 
 #[rustfmt::skip]
@@ -17,7 +17,7 @@ const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "holdout_by", "config", "split", "keep_duplicates", "train_on",
     "max_passes", "max_tokens",
-    "exclude", "keep", "split_special_tokens",
+    "exclude", "keep", "split_special_tokens", "overflow",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -106,6 +106,9 @@ pub struct DataEntry {
     pub exclude: Option<ExcludeSetting>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep: Option<String>,
+    /// The entry's own. [`Job::overflow_of`](super::Job::overflow_of) fills in the job's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overflow: Option<Overflow>,
     /// One for each path, or none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub views: Vec<View>,
@@ -128,9 +131,15 @@ impl DataEntry {
     #[cfg(feature = "daemon")]
     pub fn for_a_state(&self) -> Option<Value> {
         let path = self.path.iter().map(|path| url::without_secrets(path).into_owned()).collect();
-        let (name, weight, limits) = Default::default();
-        let mut keys =
-            super::values::to_settings(&Self { path, name, weight, limits, ..self.clone() });
+        let (name, weight, limits, overflow) = Default::default();
+        let mut keys = super::values::to_settings(&Self {
+            path,
+            name,
+            weight,
+            limits,
+            overflow,
+            ..self.clone()
+        });
         keys.retain(|key, value| {
             !matches!(
                 (&**key, value.as_str()),
@@ -211,6 +220,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         train_on: None,
         exclude: None,
         keep: parse_keep(job)?,
+        overflow: None,
         views: Vec::new(),
     }
     .with_recipe(job)?;
@@ -283,6 +293,7 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         train_on: values.choice("train_on")?,
         exclude: ExcludeSetting::parse(&values, base)?,
         keep: parse_keep(&values)?.or(defaults.keep.clone()),
+        overflow: values.choice("overflow")?,
         ..defaults.clone()
     };
     entry.with_recipe(&values)

@@ -47,7 +47,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("train_on", SettingKind::Text, "What gets the loss in a conversation: assistant (default), last or all"),
     ("seq_len", SettingKind::Number, "The length of a row in tokens"),
     ("packing", SettingKind::Text, "best-fit (default), concat, pad or crop"),
-    ("overflow", SettingKind::Text, "For documents longer than a row: split, truncate or drop (default: split text, truncate conversations)"),
+    ("overflow", SettingKind::Text, "For documents longer than a row: split, truncate or drop (default: split text, refuse examples)"),
     ("overlap", SettingKind::Number, "Tokens repeated between the pieces of a split document"),
     ("shuffle", SettingKind::Flag, "Shuffle blocks, documents and rows (default: true)"),
     ("seed", SettingKind::Number, "The seed of every random choice (default: 0)"),

@@ -77,7 +77,7 @@ pub enum Packing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Overflow {
-    /// Text is split, and a conversation or a completion is truncated.
+    /// Text is split, and an example that would lose a trained token stops the job.
     Auto,
     Split,
     Truncate,
@@ -166,6 +166,9 @@ pub struct Job {
     /// job. No setting gives this.
     #[serde(skip)]
     pub is_derived: bool,
+    /// Under `"auto"` a long example is truncated, as in release 0.2. No setting gives this.
+    #[serde(skip)]
+    pub cuts_examples: bool,
 }
 
 impl Job {
@@ -211,6 +214,7 @@ impl Job {
             names_lines: false,
             names_documents: false,
             is_derived: false,
+            cuts_examples: false,
         };
         // Under `repeat` an epoch does nothing but start the sources afresh, which limits forbid.
         if job.repeat && job.has_limits() {
@@ -227,6 +231,11 @@ impl Job {
     /// Whether the entries of `data` are separate sources, mixed by weight.
     pub fn is_mixture(&self) -> bool {
         self.data[0].weight.is_some()
+    }
+
+    /// The `overflow` of an entry of `data`: its own, or else the job's.
+    pub fn overflow_of(&self, entry: usize) -> Overflow {
+        self.data.get(entry).and_then(|it| it.overflow).unwrap_or(self.overflow)
     }
 
     /// The entries of each source: one each in a mixture, and else all together.
@@ -301,11 +310,12 @@ impl Job {
     }
 
     fn check_combinations(&self) -> Result<()> {
-        let splits = matches!(self.overflow, Overflow::Auto | Overflow::Split);
-        if self.packing == Packing::Crop && !splits {
+        let all = || self.data.iter().filter_map(|it| it.overflow).chain([self.overflow]);
+        let splits = |it| matches!(it, Overflow::Auto | Overflow::Split);
+        if self.packing == Packing::Crop && !all().all(splits) {
             fail!(Settings, "packing \"crop\" cuts long documents itself: leave overflow out");
         }
-        if self.overlap > 0 && (self.packing == Packing::Crop || !splits) {
+        if self.overlap > 0 && (self.packing == Packing::Crop || !all().any(splits)) {
             fail!(
                 Settings,
                 "overlap applies to split documents: it needs overflow \"split\" \

@@ -25,7 +25,7 @@ impl fmt::Display for Repeats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "some records at this state's position were read otherwise when it was \
+            "some records at this state's position were read or cut otherwise when it was \
              saved, so its window starts again. No document is lost, and those of {} rows come a \
              second time",
             self.rows

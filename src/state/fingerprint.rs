@@ -6,8 +6,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::overflows::Overflows;
 use crate::error::{Result, fail};
-use crate::job::{Job, Limits, Overflow, Settings, StreamVersion};
+use crate::job::{Job, Limits, Settings, StreamVersion};
 use crate::text::{digest, excerpt};
 
 /// The settings that shape rows, apart from those that act through the data or the tokenizer.
@@ -121,9 +122,7 @@ impl Fingerprint {
     pub fn new(job: &Job, data: DataPart, tokenizer: String, has_examples: bool) -> Self {
         let mut settings = job.to_settings();
         settings.retain(|name, _| ROW_SETTINGS.contains(&name.as_str()));
-        if job.overflow == Overflow::Auto && !has_examples {
-            settings["overflow"] = "split".into();
-        }
+        Overflows::of(job, has_examples).write(&mut settings);
         Self { stream_version: job.version().number(), data, tokenizer, settings }
     }
 

@@ -1,6 +1,7 @@
 //! What is saved: a position, and all that identifies the stream in which it lies.
 
 mod fingerprint;
+mod overflows;
 mod position;
 mod replan;
 mod saved;
@@ -17,6 +18,7 @@ pub use stored::{parse, save};
 #[cfg(feature = "daemon")]
 pub use {
     fingerprint::{DataChange, DataPart},
+    overflows::Overflows,
     position::outside_the_data,
     replan::{FormerRun, LeftAt, RemovedSource, Replan, SourceStart},
     source::{SavedEntry, SavedEntrySteering, SavedList, SavedSteering},

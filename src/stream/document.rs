@@ -16,6 +16,8 @@ pub struct Document {
     pub len: u32,
     /// Only a conversation or a completion has it. It is `len` if nothing is trained on.
     pub first_target: Option<NonZeroU32>,
+    /// That of its entry of `data`. It matters only if the document is longer than a row.
+    pub overflow: Overflow,
     /// It is drawn like a dropped document, so that a cursor or a backlog counts it whatever
     /// `exclude` and `keep` say.
     pub omitted: Option<Omitted>,
@@ -32,13 +34,21 @@ pub enum Omitted {
 impl Document {
     /// A whole document, apart from any block.
     pub fn whole(len: u32, first_target: Option<NonZeroU32>) -> Self {
-        Self { block: 0, index: 0, start: 0, len, first_target, omitted: None }
+        Self {
+            block: 0,
+            index: 0,
+            start: 0,
+            len,
+            first_target,
+            omitted: None,
+            overflow: Overflow::Auto,
+        }
     }
 
     /// How many of its tokens are delivered.
     pub fn kept(&self, job: &Job) -> u32 {
         let (fits, target) = (self.len.min(job.seq_len), self.first_target.map(u32::from));
-        match (job.packing, job.overflow, target) {
+        match (job.packing, self.overflow, target) {
             _ if self.omitted.is_some() => 0,
             (.., Some(target)) if target >= self.len => 0,
             (Packing::Crop, ..) | (_, Overflow::Truncate, None) => fits,

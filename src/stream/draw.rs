@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::backlog::{Backlog, Owed};
 use super::chances;
 use super::document::{BlockOrigin, Document, Documents};
+use super::long_examples::LongExamples;
 use super::plan::{Plan, baseline};
 use crate::blocks::{Block, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 use crate::error::{Error, Result, error};
@@ -42,6 +43,8 @@ pub struct Draw<'a> {
     empty: HashMap<*const Promise<Block>, Arc<Promise<Block>>>,
     /// The first record that was skipped, to explain a source that gives nothing.
     first_skipped: Option<(usize, Arc<Promise<Block>>)>,
+    long_examples: LongExamples,
+    differs_from_auto: bool,
 }
 
 /// One source's cursor and its read-ahead.
@@ -75,6 +78,7 @@ pub struct Drawn {
     pub cursors: Vec<SourceCursor>,
     /// A digest of the documents that were taken, and of the one before each cursor.
     pub digest: u64,
+    pub differs_from_auto: bool,
     pub ledger: Ledger,
 }
 
@@ -144,6 +148,8 @@ impl<'a> Draw<'a> {
             origins: Vec::new(),
             empty: HashMap::new(),
             first_skipped: None,
+            long_examples: LongExamples::default(),
+            differs_from_auto: false,
         })
     }
 
@@ -157,6 +163,8 @@ impl<'a> Draw<'a> {
     }
 
     pub fn finish(mut self) -> Result<Drawn> {
+        // This waits for the window's end, so that the message can tell of all its examples.
+        self.long_examples.check(&self.plan.corpus)?;
         // A source that gave nothing here has a cursor too, which must still mean the same document.
         for (source, draw) in self.draws.iter().enumerate() {
             let has_weight = self.plan.phases.iter().any(|phase| phase.weights[source] > 0);
@@ -171,6 +179,7 @@ impl<'a> Draw<'a> {
             read_ahead,
             cursors,
             digest: self.digest,
+            differs_from_auto: self.differs_from_auto,
             ledger: self.ledger,
         })
     }
@@ -227,7 +236,7 @@ impl<'a> Draw<'a> {
                  in seq_len"
                     .to_owned()
             }
-            None if self.plan.corpus.job.overflow == Overflow::Drop => {
+            None if self.differs_from_auto => {
                 "every document is empty, or longer than seq_len and dropped".to_owned()
             }
             None => "it has no records, or only empty ones".to_owned(),
@@ -246,6 +255,7 @@ impl Documents for Draw<'_> {
             let draw = &mut self.draws[source];
             if draw.kept_as.is_none() {
                 if draw.is_barren() {
+                    self.long_examples.check(&self.plan.corpus)?;
                     if !chances::was_unlucky(&self.plan.corpus, source, self.waiter)? {
                         return Err(self.nothing_in(source));
                     }
@@ -290,14 +300,31 @@ impl Documents for Draw<'_> {
             };
             let omitted =
                 chances::omitted(block, index, self.plan.corpus.job.seed, [draw.epoch, *pass]);
-            let document =
-                Document { block: 0, index: index as u32, start, len, first_target, omitted };
+            let corpus = &*self.plan.corpus;
+            let is_too_long = len > corpus.job.seq_len;
+            let overflow = if is_too_long { corpus.overflow(block, index) } else { Overflow::Auto };
+            let document = Document {
+                block: 0,
+                index: index as u32,
+                start,
+                len,
+                first_target,
+                omitted,
+                overflow,
+            };
             if let Some(part) = draw.part_to_wait_for {
                 let kept = u64::from(document.kept(&self.plan.corpus.job));
                 let delay = ((u128::from(kept) * u128::from(part)) >> 64) as u64;
                 if is_long(kept, &self.schedule, self.epoch_tokens) && self.schedule.postpone(delay)
                 {
                     continue;
+                }
+            }
+            if is_too_long && omitted.is_none() {
+                let unset = Document { overflow: Overflow::Auto, ..document };
+                self.differs_from_auto |= document.kept(&corpus.job) != unset.kept(&corpus.job);
+                if len == whole {
+                    self.long_examples.add(corpus, block, index);
                 }
             }
             self.peeked = block.document_mark(index);

@@ -13,6 +13,7 @@ mod dealer;
 mod document;
 mod draw;
 mod identity;
+mod long_examples;
 mod misread;
 mod packed;
 mod plan;
@@ -30,6 +31,7 @@ pub use arrangement::Arrangement;
 pub use batches::{Batches, Delivery};
 pub use chances::omitted;
 pub use document::{Document, Documents, Omitted};
+pub use long_examples::LongExamples;
 #[cfg(any(test, fuzzing))]
 pub use packed::pack;
 pub use resume::Continuation;

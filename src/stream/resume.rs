@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::misread::OlderReading;
 use super::windows::{PromisedWindow, Stream};
-use crate::error::{ErrorKind, Result, fail};
+use crate::error::{Error, ErrorKind, Result, fail};
 use crate::job::Packing;
 use crate::ledger::Repeats;
 use crate::record::Release;
@@ -31,7 +31,15 @@ impl Stream {
     pub fn resume(self: &Arc<Self>, state: &State, waiter: &dyn Waiter) -> Result<Continuation> {
         self.check_state(state)?;
         let is_read_anew = self.splits_otherwise(state.sources.iter());
-        self.find_position(&state.saved_by, is_read_anew, &state.history, &state.position, waiter)
+        let State { saved_by, history, position, .. } = state;
+        self.find_position(
+            saved_by,
+            is_read_anew,
+            history,
+            position,
+            self.sets_overflow(state)?,
+            waiter,
+        )
     }
 
     /// Whether the `saved` sources, which are this stream's, had another `split_special_tokens`.
@@ -50,20 +58,31 @@ impl Stream {
         is_read_anew: bool,
         history: &History,
         saved: &Position,
+        sets_overflow: bool,
         waiter: &dyn Waiter,
     ) -> Result<Continuation> {
         let (history, position) = (history.clone(), saved.clone());
         let mut found = Continuation { history, position, repeats: None, window: None };
 
+        let is_cut_otherwise = |found: &mut Continuation| {
+            Ok::<_, Error>(sets_overflow && self.is_cut_otherwise(found, waiter)?)
+        };
+        let is_read_alike = *saved_by == SavedBy::this_release() && !is_read_anew;
         let starts_again = match (saved_by, saved.digest) {
             _ if !saved.is_inside_epoch() => return Ok(found),
             (SavedBy::Later(_), None) => return Ok(found),
+            (SavedBy::Later(_), _) if is_read_alike && is_cut_otherwise(&mut found)? => {
+                has_delivered(saved)
+            }
             (SavedBy::Later(_), Some(digest)) => {
-                let is_read_alike = *saved_by == SavedBy::this_release() && !is_read_anew;
                 self.differs(digest, is_read_alike, &mut found, waiter)?
             }
-            (SavedBy::Release01, _) => self.was_misread(Release::V0_1, &mut found, waiter)?,
-            (SavedBy::Release02, _) => self.was_misread(Release::V0_2, &mut found, waiter)?,
+            (older, _) => {
+                let is_first = *older == SavedBy::Release01;
+                let release = if is_first { Release::V0_1 } else { Release::V0_2 };
+                self.was_misread(release, &mut found, waiter)?
+                    || (has_delivered(saved) && is_cut_otherwise(&mut found)?)
+            }
         };
         if starts_again {
             let position = &mut found.position;
@@ -94,6 +113,21 @@ impl Stream {
         Ok(())
     }
 
+    /// Whether an `overflow` that has been set since the state was saved changes its window.
+    fn is_cut_otherwise(
+        self: &Arc<Self>,
+        found: &mut Continuation,
+        waiter: &dyn Waiter,
+    ) -> Result<bool> {
+        let Position { window: start, digest, .. } = &found.position;
+        match found.window.insert(self.window(start)).wait(waiter)? {
+            Ok(window) => Ok(window.differs_from_auto && Some(window.digest) != *digest),
+            // The document that two windows share may have been cut short or dropped.
+            Err(error) if error.kind() == ErrorKind::State => Ok(start.carried > 0),
+            Err(error) => Err(error.clone()),
+        }
+    }
+
     /// Whether an older release read anything otherwise that the position depends on.
     fn was_misread(
         self: &Arc<Self>,
@@ -109,8 +143,7 @@ impl Stream {
         if older.renumber(&mut position.window)? {
             return Ok(true);
         }
-        let has_delivered =
-            position.row > 0 || position.micro_step > 0 || position.window.carried > 0;
+        let has_delivered = has_delivered(position);
         let shares_document =
             position.window.carried > 0 && self.corpus.job.packing == Packing::Concat;
         match found.window.insert(self.window(&position.window)).wait(waiter)? {
@@ -151,4 +184,9 @@ impl Stream {
         }
         Ok(true)
     }
+}
+
+/// Whether any of the position's window has been delivered.
+fn has_delivered(position: &Position) -> bool {
+    position.row > 0 || position.micro_step > 0 || position.window.carried > 0
 }

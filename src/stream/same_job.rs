@@ -6,8 +6,8 @@ use super::identity::{self, SPLITTING_FACT};
 use super::replan::pairing;
 use super::windows::Stream;
 use crate::error::{Result, damaged_state, fail};
-use crate::job::BY_CONTENT;
-use crate::state::{DataChange, Fingerprint, SavedBy, State};
+use crate::job::{BY_CONTENT, Overflow};
+use crate::state::{DataChange, Fingerprint, Overflows, SavedBy, State};
 
 const CHANGES_NAMED: usize = 6;
 
@@ -32,6 +32,9 @@ impl Stream {
         self.allow_for_splitting(state, &mut saved)?;
         if self.has_tokenizer(&state.saved_by, &saved.tokenizer) {
             saved.tokenizer.clone_from(&self.fingerprint.tokenizer);
+        }
+        if self.sets_overflow(state)? {
+            saved.settings["overflow"] = self.fingerprint.settings["overflow"].clone();
         }
         self.fingerprint.check_state(&saved, change)?;
         let mut sources = state.sources.iter().zip(&self.saved_sources);
@@ -77,6 +80,17 @@ impl Stream {
         saved.data.facts.remove(SPLITTING_FACT);
         saved.data.facts.extend(fact.map(|it| (SPLITTING_FACT.to_owned(), it.clone())));
         Ok(())
+    }
+
+    /// Whether the job sets an `overflow` that the state's left at `"auto"`, under which a long example
+    /// may have stopped the run.
+    pub fn sets_overflow(&self, state: &State) -> Result<bool> {
+        let both = [&self.fingerprint, &state.fingerprint].map(|it| Overflows::read(&it.settings));
+        let [Some(is), Some(was)] = both else { return Ok(false) };
+        Ok(match self.corpus.has_examples {
+            true => is.only_set(&was, Overflow::Auto),
+            false => is.only_set(&was, Overflow::Split) && self.corpus.has_ids()?,
+        })
     }
 
     /// Fails if the state's run held out other records of a source than the same settings do now.

@@ -28,6 +28,8 @@ pub struct Window {
     pub(super) ledger: Ledger,
     /// A digest of its documents' lengths and ids, which a state keeps.
     pub(super) digest: u64,
+    /// Whether `overflow="auto"` would keep more or less of any of its documents.
+    pub(super) differs_from_auto: bool,
     /// Each source's cursor at the window's end.
     pub(super) sources: Vec<SourceCursor>,
     /// The window after it, which may be the next epoch's first.
@@ -47,8 +49,14 @@ impl Window {
         let mut draw = Draw::new(plan, &start, asked_for, wanted)?;
         let Arrangement { documents, rows, mut ledger, ends_epoch, carried } =
             Arrangement::make(&plan.corpus.job, &start, &mut draw)?;
-        let Drawn { blocks, read_ahead, cursors: sources, digest, ledger: records } =
-            draw.finish()?;
+        let Drawn {
+            blocks,
+            read_ahead,
+            cursors: sources,
+            digest,
+            differs_from_auto,
+            ledger: records,
+        } = draw.finish()?;
         ledger += records;
         plan.corpus.sources.iter().try_for_each(|source| source.check_indexes())?;
         let ends_stream = ends_epoch && plan.ends_stream(&start, &sources);
@@ -67,6 +75,7 @@ impl Window {
             rows,
             ledger,
             digest,
+            differs_from_auto,
             sources,
             next,
             ends_stream,

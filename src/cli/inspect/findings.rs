@@ -7,8 +7,9 @@ use super::ranges::{Ranges, Sampled};
 use crate::blocks::{BadRecord, Block, Corpus, Scan};
 use crate::cli::progress::Progress;
 use crate::error::Result;
+use crate::job::Overflow;
 use crate::ledger::{Counts, RespellingCounts};
-use crate::stream::{Document, Omitted, omitted};
+use crate::stream::{Document, LongExamples, Omitted, omitted};
 
 /// Few are shown, because finding a bad record's line means reading its file up to it.
 const BAD_RECORDS_SHOWN: usize = 5;
@@ -22,6 +23,8 @@ pub struct Findings {
     pub first_targets: Vec<Option<NonZeroU32>>,
     /// Whether the first pass leaves each out. The list is empty without `exclude` and `keep`.
     pub omitted: Vec<Option<Omitted>>,
+    pub overflows: Vec<Overflow>,
+    pub long_examples: LongExamples,
     /// The tokens that are kept of each document, weighed by its chance.
     pub expected_tokens: f64,
     pub counts: Counts,
@@ -50,7 +53,9 @@ impl Findings {
             let (len, first_target) = (block.document_len(index), block.first_target(index));
             let first_target = first_target.filter(|_| corpus.has_examples);
             let omitted = omitted(block, index, job.seed, [0, 0]);
+            let overflow = corpus.overflow(block, index);
             self.lengths.push(len);
+            self.overflows.push(overflow);
             self.first_targets.extend(corpus.has_examples.then_some(first_target));
             self.omitted.extend(is_steered.then_some(omitted));
             if block.is_excluded(index) {
@@ -63,7 +68,10 @@ impl Findings {
                 self.unkept_tokens += u64::from(len);
             }
 
-            let whole = Document::whole(len, first_target);
+            if block.chance(index) > 0.0 {
+                self.long_examples.add(corpus, block, index);
+            }
+            let whole = Document { overflow, ..Document::whole(len, first_target) };
             self.expected_tokens += f64::from(whole.kept(job)) * block.chance(index);
             let kept = Document { omitted, ..whole }.kept(job);
             let masked =

@@ -100,6 +100,8 @@ impl Report {
             mut lengths,
             first_targets,
             omitted,
+            overflows,
+            long_examples,
             mut counts,
             respellings,
             bad,
@@ -111,8 +113,12 @@ impl Report {
         } = findings;
         let scale = |count: u64| (count as f64 / share_read).round() as u64;
         let packings = [Packing::BestFit, Packing::Concat, Packing::Pad, Packing::Crop];
-        let unplanned =
-            Unplanned { lengths: &lengths, first_targets: &first_targets, omitted: &omitted };
+        let unplanned = Unplanned {
+            lengths: &lengths,
+            first_targets: &first_targets,
+            omitted: &omitted,
+            overflows: &overflows,
+        };
         let packings =
             packings.map(|packing| pack(job, packing, unplanned, &global_batch_size, scale));
         counts.each_mut().into_iter().for_each(|count| *count = scale(*count));
@@ -144,7 +150,7 @@ impl Report {
             global_batch_size,
             packings: packings.into_iter().collect::<Result<_>>()?,
             bad_record_messages: bad.iter().map(example).collect(),
-            warnings: warnings(job, corpus, mixture, &counts, forecast.as_ref()),
+            warnings: warnings(job, corpus, mixture, &counts, long_examples, forecast.as_ref()),
             forecast,
         })
     }
@@ -188,7 +194,7 @@ fn pack(
     scale: impl Fn(u64) -> u64,
 ) -> Result<Packed> {
     let job = match packing {
-        Packing::Crop => Job { packing, overflow: Overflow::Split, overlap: 0, ..job.clone() },
+        Packing::Crop => Job { packing, overlap: 0, ..job.clone() },
         _ => Job { packing, ..job.clone() },
     };
     let (mut start, mut rows, mut ledger) = (WindowStart::of_epoch(0, 0), 0, Ledger::default());
@@ -224,20 +230,23 @@ struct Unplanned<'a> {
     lengths: &'a [u32],
     first_targets: &'a [Option<NonZeroU32>],
     omitted: &'a [Option<Omitted>],
+    overflows: &'a [Overflow],
 }
 
 impl Documents for Unplanned<'_> {
     fn peek(&mut self) -> Result<Option<Document>> {
         let first_target = self.first_targets.first().copied().flatten();
         let omitted = self.omitted.first().copied().flatten();
-        Ok(self
-            .lengths
-            .first()
-            .map(|&len| Document { omitted, ..Document::whole(len, first_target) }))
+        Ok(self.lengths.first().map(|&len| Document {
+            omitted,
+            overflow: self.overflows[0],
+            ..Document::whole(len, first_target)
+        }))
     }
 
     fn advance(&mut self, _: u32) {
         self.lengths.split_off_first();
+        self.overflows.split_off_first();
         self.first_targets.split_off_first();
         self.omitted.split_off_first();
     }

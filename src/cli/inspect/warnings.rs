@@ -4,6 +4,7 @@ use super::forecast::Forecast;
 use crate::blocks::{Corpus, Warning};
 use crate::job::{Job, OnError};
 use crate::ledger::Counts;
+use crate::stream::LongExamples;
 
 /// `corpus` has all files as one source, and `mixture` has them as a loader does, if that differs.
 pub fn warnings(
@@ -11,6 +12,7 @@ pub fn warnings(
     corpus: &Corpus,
     mixture: Option<&Corpus>,
     counts: &Counts,
+    long_examples: LongExamples,
     forecast: Option<&Forecast>,
 ) -> Vec<Warning> {
     let mut warnings = Vec::new();
@@ -22,6 +24,7 @@ pub fn warnings(
             "a job stops at the first bad record it meets: correct them, or set on_error=\"skip\"";
         warnings.push(Warning::new("bad-records", message));
     }
+    warnings.extend(long_examples.refusal(corpus).map(|it| Warning::new("long-examples", it)));
     warnings.extend(corpus.tokenizer_warnings());
     warnings.extend(corpus.record_warnings.iter().cloned());
     match mixture {

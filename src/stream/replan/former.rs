@@ -9,7 +9,7 @@ use super::settle::{Settled, settle};
 use crate::catalog::{Inputs, Listing};
 use crate::error::{Error, ErrorKind, Result, damaged_state, error};
 use crate::job::{DataEntry, Job, OnError};
-use crate::state::{FormerRun, Replan, SavedBy, SavedSource};
+use crate::state::{FormerRun, Overflows, Replan, SavedBy, SavedSource};
 use crate::stream::plan::no_replan;
 use crate::stream::saved_steering::FormerLists;
 use crate::stream::{Stream, identity};
@@ -66,18 +66,31 @@ impl Stream {
             return Err(other_tokenizer());
         }
         let is_read_anew = former.splits_otherwise(sources.iter().map(|source| source.0));
-        let found =
-            former.find_position(saved_by, is_read_anew, &run.history, &run.position, waiter)?;
+        let found = former.find_position(
+            saved_by,
+            is_read_anew,
+            &run.history,
+            &run.position,
+            false,
+            waiter,
+        )?;
         settle(&former, found, waiter)
     }
 
     pub(super) fn former_job(&self, run: &FormerRun, entries: &[DataEntry]) -> Result<Job> {
         let mut settings = self.corpus.job.to_settings();
         settings.extend(run.settings.clone());
-        settings["data"] = json!(entries);
+        let overflows = Overflows::read(&run.settings)
+            .ok_or_else(|| damaged_state(&"its overflow is unknown"))?;
+        let entry = |(at, entry): (usize, &DataEntry)| DataEntry {
+            overflow: Some(overflows.of_entry(at)),
+            ..entry.clone()
+        };
+        settings["data"] = json!(Vec::from_iter(entries.iter().enumerate().map(entry)));
+        settings.remove("overflow");
         let job = Job::parse(&settings, Path::new("/")).map_err(|cause| damaged_state(&cause))?;
-        // A window that gave rows had no bad record, or skipped it.
-        Ok(Job { on_error: OnError::Skip, ..job })
+        // A window that gave rows had no bad record or long example, or got past it.
+        Ok(Job { on_error: OnError::Skip, cuts_examples: true, ..job })
     }
 
     /// The starts of a run that has had no replan. They depend on all its sources, even the idle
@@ -124,6 +137,10 @@ impl FormerRun {
         }
         let mut run = self.clone();
         retain(&mut run.position.window.sources, is_left_out);
+        if let Some(mut overflows) = Overflows::read(&run.settings).filter(|it| it.0.len() > 1) {
+            retain(&mut overflows.0, is_left_out);
+            overflows.write(&mut run.settings);
+        }
         if let Some(Replan { starts, .. }) = &mut run.history.replan {
             retain(starts, is_left_out);
         }

@@ -31,7 +31,8 @@ impl Stream {
             let pairs = pairing::pair(&Vec::from_iter(&state.sources), present);
             pairs.is_ok_and(|pairs| pairs.into_iter().eq((0..state.sources.len()).map(Some)))
         };
-        if (state.sources.is_empty() || keeps_names()) && self.check_state(state).is_ok() {
+        let is_same_job = self.check_state(state).is_ok() && !self.sets_overflow(state)?;
+        if is_same_job && (state.sources.is_empty() || keeps_names()) {
             return Ok(None);
         }
         self.check_holdout(state)?;
