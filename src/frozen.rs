@@ -43,6 +43,9 @@ pub const MAX_TOTAL_WIDTH: usize = 128;
 /// A record that is longer than this, decompressed and as UTF-8, is a bad record.
 pub const MAX_RECORD_BYTES: usize = 256 << 20;
 
+/// A row of CSV with more delimiters than this is too long.
+pub const MAX_ROW_DELIMITERS: usize = 16_000_000;
+
 /// The search for the end of a broken JSON record tells `[` from `{` down to this depth.
 pub const MAX_TRACKED_DEPTH: usize = 1 << 10;
 

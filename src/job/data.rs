@@ -45,12 +45,20 @@ pub enum Format {
     Arrow,
     Csv,
     Tsv,
+    /// TSV in which a cell that starts with a quote is always quoted, or never.
+    TsvQuoted,
+    TsvUnquoted,
     /// Flat files of token ids.
     Uint16,
     Uint32,
 }
 
 impl Format {
+    #[cfg(feature = "daemon")]
+    pub fn is_delimited(self) -> bool {
+        matches!(self, Self::Csv | Self::Tsv | Self::TsvQuoted | Self::TsvUnquoted)
+    }
+
     /// The bytes of an id, in a flat token file.
     #[cfg(feature = "daemon")]
     pub fn token_bytes(self) -> Option<u64> {

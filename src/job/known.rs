@@ -25,7 +25,7 @@ pub type Setting = (&'static str, SettingKind, &'static str);
 #[rustfmt::skip]
 pub const JOB_SETTINGS: &[Setting] = &[
     ("data", SettingKind::List, "Files, folders, globs or URLs"),
-    ("format", SettingKind::Text, "auto (default), jsonl, json, parquet, arrow, csv, tsv, megatron, ids, uint16, uint32, or plain text as text, lines or paragraphs"),
+    ("format", SettingKind::Text, "auto (default), jsonl, json, parquet, arrow, csv, tsv, tsv-quoted, tsv-unquoted, megatron, ids, uint16, uint32, or plain text as text, lines or paragraphs"),
     ("config", SettingKind::Text, "A data set's configuration, or none to disregard its card (default: the card's)"),
     ("split", SettingKind::Text, "A data set's split, all, or a side of holdout (default: the files for training)"),
     ("keep_duplicates", SettingKind::Flag, "Read links to one file, and copies of it, each on their own"),

@@ -68,3 +68,11 @@ pub fn syntax_error(cause: &serde_json::Error) -> RecordError {
         (line, _) => format!("invalid JSON in line {line} of this record: {reason}").into(),
     }
 }
+
+/// `place` says where the first wrong byte is, as in "at byte 7".
+pub fn not_utf8(place: &str) -> RecordError {
+    bad!(
+        "invalid UTF-8 {place}: if the file has another encoding, such as Windows-1252, save it as \
+         UTF-8 (in Excel, as \"CSV UTF-8\") or convert it with iconv"
+    )
+}

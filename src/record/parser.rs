@@ -1,6 +1,6 @@
 //! One record's bytes, through its recipe, to its content.
 
-use super::error::{RecordError, bad};
+use super::error::{RecordError, not_utf8};
 use super::example::Example;
 use super::ids::{Columns, IdRanges};
 use super::json::{self, ParsedJson};
@@ -228,8 +228,8 @@ pub fn utf8(bytes: &[u8]) -> Result<&str, RecordError> {
     simdutf8::compat::from_utf8(bytes).map_err(|cause| {
         let valid = &bytes[..cause.valid_up_to()];
         match memchr::memchr_iter(b'\n', valid).count() {
-            0 => bad!("invalid UTF-8 at byte {}", valid.len() + 1),
-            before => bad!("invalid UTF-8 in line {} of this document", before + 1),
+            0 => not_utf8(&format!("at byte {}", valid.len() + 1)),
+            before => not_utf8(&format!("in line {} of this document", before + 1)),
         }
     })
 }

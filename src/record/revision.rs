@@ -109,6 +109,12 @@ revisions! {
     SingleBos: V0_2, AsMany;
     /// A recipe takes a string for the number or the boolean that it spells, by every route.
     TextAsNumber: V0_3, Unknown;
+    /// A row of CSV may lack its last cells.
+    ShortRow: V0_3, Nothing;
+    /// Lines of TSV that may be one row or several are bad.
+    DoubtfulQuotes: V0_3, Unknown;
+    /// Parquet's timestamps and 16-bit floats are written as Arrow's are.
+    ParquetValue: V0_3, Unknown;
 }
 
 /// The added rules that one record needed.

@@ -45,7 +45,8 @@ class ReaderSettings(TypedDict, total=False):
 
 class Settings(ReaderSettings, total=False):
     format: Literal[
-        "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "lines", "paragraphs",
+        "auto", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "tsv-quoted", "tsv-unquoted",
+        "text", "lines", "paragraphs",
         "ids", "megatron", "uint16", "uint32",
     ]  # fmt: skip
     text_key: str

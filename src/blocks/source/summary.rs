@@ -106,6 +106,7 @@ impl Source {
                 std::iter::once(size).chain(file.with_companions().skip(1).map(|it| it.size()));
             let sizes = sizes.flat_map(u64::to_le_bytes).collect();
             let format = match (naming, file.format) {
+                (_, Format::TsvUnquoted) => Some("tsv-unquoted".into()),
                 (Naming::Found, _) => {
                     self.layouts.known(at).map(Layout::name).filter(|it| it != "jsonl")
                 }

@@ -161,14 +161,17 @@ impl ArrowTable {
         let content = self.plain_entry(columns, batch, row, out).unwrap_or_else(|| {
             let nulls =
                 if self.kind == ContentKind::TemplateFields { Nulls::Kept } else { Nulls::LeftOut };
-            Entry::Json(write_row(batch, columns, row, nulls, out))
+            write_row(batch, columns, row, nulls, out).map_or(Entry::TooLong, Entry::Json)
         });
         if out.len() - start > MAX_RECORD_BYTES {
             out.truncate(start);
             return Entry::TooLong;
         }
         let fields = |columns: &Vec<_>| write_row(batch, columns, row, Nulls::Kept, out);
-        content.with_fields(self.filter.as_ref().map(fields))
+        match self.filter.as_ref().map(fields) {
+            Some(None) => Entry::TooLong,
+            fields => content.with_fields(fields.flatten()),
+        }
     }
 
     /// The row's entry if it is a string or lists of integers, which need not go through JSON.
@@ -208,12 +211,11 @@ fn write_row(
     row: usize,
     nulls: Nulls,
     out: &mut Vec<u8>,
-) -> Range<usize> {
-    let (start, schema) = (out.len(), batch.schema_ref());
+) -> Option<Range<usize>> {
+    let schema = batch.schema_ref();
     let members =
         columns.iter().map(|it| (&*it.name, schema.field(it.index), batch.column(it.index)));
-    values::write_object(members, row, nulls, out);
-    start..out.len()
+    values::ArrowRowWriter::write_row(members, row, nulls, out)
 }
 
 impl Groups for ArrowTable {

@@ -1,11 +1,15 @@
 //! One row's value in an Arrow column: as text, as numbers, or as JSON.
 
+use std::cell::Cell;
+use std::ops::Range;
+
 use arrow_array::cast::AsArray;
 use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, downcast_integer_array, downcast_temporal_array};
 use arrow_schema::{DataType, Field};
 
 use crate::format::columns::{Nulls, write_all, write_bytes, write_json, write_key};
+use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
 
 /// The row's string, unless it is null or the column's type is JSON.
 pub fn text<'a>(field: &Field, column: &'a dyn Array, row: usize) -> Option<&'a [u8]> {
@@ -22,81 +26,124 @@ pub fn integers(column: &dyn Array, row: usize) -> Option<Vec<i64>> {
     )
 }
 
-/// Writes a JSON object of some members of a struct, or of some columns of a batch.
-pub fn write_object<'a>(
-    members: impl Iterator<Item = (&'a str, &'a Field, &'a ArrayRef)>,
-    row: usize,
+/// Writes one row as JSON, and stops at the size limit. A few stored bytes can stand for billions
+/// of values, such as nulls.
+pub struct ArrowRowWriter {
     nulls: Nulls,
-    out: &mut Vec<u8>,
-) {
-    write_all(members, *b"{}", out, |(name, field, column), out| {
-        write_key(name, out);
-        write(field, column, row, nulls, out);
-    });
+    /// The length that the output may have.
+    limit: usize,
+    is_too_long: Cell<bool>,
 }
 
-fn write(field: &Field, column: &dyn Array, row: usize, nulls: Nulls, out: &mut Vec<u8>) {
-    if is_null(column, row) {
-        return out.extend_from_slice(b"null");
-    } else if let Some(bytes) = bytes(column, row) {
-        return if is_json(field) { out.extend_from_slice(bytes) } else { write_bytes(bytes, out) };
+impl ArrowRowWriter {
+    /// Appends an object of some columns of a batch, and returns where it is, unless it is too long.
+    pub fn write_row<'a>(
+        members: impl Iterator<Item = (&'a str, &'a Field, &'a ArrayRef)>,
+        row: usize,
+        nulls: Nulls,
+        out: &mut Vec<u8>,
+    ) -> Option<Range<usize>> {
+        let start = out.len();
+        let writer = Self { nulls, limit: start + MAX_RECORD_BYTES, is_too_long: Cell::new(false) };
+        writer.write_object(members, row, out);
+        if writer.is_too_long.get() || out.len() > writer.limit {
+            out.truncate(start);
+            return None;
+        }
+        Some(start..out.len())
     }
-    use DataType::*;
-    match column.data_type() {
-        List(item)
-        | LargeList(item)
-        | FixedSizeList(item, _)
-        | ListView(item)
-        | LargeListView(item) => {
-            let list = list(column, row).expect("these are lists");
-            write_all(0..list.len(), *b"[]", out, |at, out| write(item, &list, at, nulls, out));
+
+    fn write_object<'a>(
+        &self,
+        members: impl Iterator<Item = (&'a str, &'a Field, &'a ArrayRef)>,
+        row: usize,
+        out: &mut Vec<u8>,
+    ) {
+        write_all(members, *b"{}", out, |(name, field, column), out| {
+            write_key(name, out);
+            self.write(field, column, row, out);
+        });
+    }
+
+    /// The indices of a list's items, as far as the limit allows. An item counts as an id does.
+    fn indices(&self, len: usize) -> impl Iterator<Item = usize> {
+        self.is_too_long.update(|before| before || len > MAX_RECORD_BYTES / ID_BYTES);
+        (0..len).take_while(|_| !self.is_too_long.get())
+    }
+
+    fn write(&self, field: &Field, column: &dyn Array, row: usize, out: &mut Vec<u8>) {
+        self.is_too_long.update(|before| before || out.len() > self.limit);
+        if is_null(column, row) {
+            return out.extend_from_slice(b"null");
+        } else if let Some(bytes) = bytes(column, row) {
+            return if is_json(field) {
+                out.extend_from_slice(bytes)
+            } else {
+                write_bytes(bytes, out)
+            };
         }
-        Struct(fields) => {
-            let members = fields.iter().zip(column.as_struct().columns());
-            let members = members.filter(|(_, it)| nulls == Nulls::Kept || !is_null(it, row));
-            write_object(
-                members.map(|(it, column)| (&**it.name(), &**it, column)),
-                row,
-                nulls,
-                out,
-            );
+        use DataType::*;
+        match column.data_type() {
+            List(item)
+            | LargeList(item)
+            | FixedSizeList(item, _)
+            | ListView(item)
+            | LargeListView(item) => {
+                let list = list(column, row).expect("these are lists");
+                write_all(self.indices(list.len()), *b"[]", out, |at, out| {
+                    self.write(item, &list, at, out)
+                });
+            }
+            Struct(fields) => {
+                let members = fields.iter().zip(column.as_struct().columns());
+                let members =
+                    members.filter(|(_, it)| self.nulls == Nulls::Kept || !is_null(it, row));
+                self.write_object(
+                    members.map(|(it, column)| (&**it.name(), &**it, column)),
+                    row,
+                    out,
+                );
+            }
+            Map(..) => {
+                let entries = column.as_map().value(row);
+                write_all(self.indices(entries.len()), *b"{}", out, |at, out| {
+                    let mut key = Vec::new();
+                    self.write(&entries.fields()[0], entries.column(0), at, &mut key);
+                    if key.starts_with(b"\"") {
+                        out.extend(key)
+                    } else {
+                        write_bytes(&key, out)
+                    }
+                    out.push(b':');
+                    self.write(&entries.fields()[1], entries.column(1), at, out);
+                });
+            }
+            Dictionary(..) => {
+                let (keys, values) =
+                    (column.as_any_dictionary().keys(), column.as_any_dictionary());
+                let at = downcast_integer_array!(keys => i128::from(keys.value(row)), _ => 0);
+                self.write(field, values.values(), at as usize, out);
+            }
+            Boolean => write_json(&column.as_boolean().value(row), out),
+            Float16 => write_json(&column.as_primitive::<Float16Type>().value(row).to_f32(), out),
+            Float32 => write_json(&column.as_primitive::<Float32Type>().value(row), out),
+            Float64 => write_json(&column.as_primitive::<Float64Type>().value(row), out),
+            Decimal128(..) => {
+                write_json(&column.as_primitive::<Decimal128Type>().value_as_string(row), out);
+            }
+            Date32 | Date64 | Timestamp(..) => {
+                let time =
+                    downcast_temporal_array!(column => column.value_as_datetime(row), _ => None);
+                let is_day = matches!(column.data_type(), Date32 | Date64);
+                let shown =
+                    time.map(|it| if is_day { it.date().to_string() } else { it.to_string() });
+                write_json(&shown, out);
+            }
+            _ => downcast_integer_array!(
+                column => write_json(&column.value(row), out),
+                _ => unreachable!("the columns were checked by `is_readable`")
+            ),
         }
-        Map(..) => {
-            let entries = column.as_map().value(row);
-            write_all(0..entries.len(), *b"{}", out, |at, out| {
-                let mut key = Vec::new();
-                write(&entries.fields()[0], entries.column(0), at, nulls, &mut key);
-                if key.starts_with(b"\"") {
-                    out.extend(key)
-                } else {
-                    write_bytes(&key, out)
-                }
-                out.push(b':');
-                write(&entries.fields()[1], entries.column(1), at, nulls, out);
-            });
-        }
-        Dictionary(..) => {
-            let (keys, values) = (column.as_any_dictionary().keys(), column.as_any_dictionary());
-            let at = downcast_integer_array!(keys => i128::from(keys.value(row)), _ => 0);
-            write(field, values.values(), at as usize, nulls, out);
-        }
-        Boolean => write_json(&column.as_boolean().value(row), out),
-        Float16 => write_json(&column.as_primitive::<Float16Type>().value(row).to_f32(), out),
-        Float32 => write_json(&column.as_primitive::<Float32Type>().value(row), out),
-        Float64 => write_json(&column.as_primitive::<Float64Type>().value(row), out),
-        Decimal128(..) => {
-            write_json(&column.as_primitive::<Decimal128Type>().value_as_string(row), out);
-        }
-        Date32 | Date64 | Timestamp(..) => {
-            let time = downcast_temporal_array!(column => column.value_as_datetime(row), _ => None);
-            let is_day = matches!(column.data_type(), Date32 | Date64);
-            let shown = time.map(|it| if is_day { it.date().to_string() } else { it.to_string() });
-            write_json(&shown, out);
-        }
-        _ => downcast_integer_array!(
-            column => write_json(&column.value(row), out),
-            _ => unreachable!("the columns were checked by `is_readable`")
-        ),
     }
 }
 

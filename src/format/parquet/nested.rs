@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use parquet::basic::{ConvertedType, LogicalType};
 use parquet::bloom_filter::Sbbf;
 use parquet::column::page::PageReader;
@@ -55,6 +56,8 @@ struct RowWriter<'a> {
     projection: &'a Projection,
     /// The number of two-level lists that have been written.
     two_level_lists: Cell<usize>,
+    /// Whether a value has been written that release 0.2 wrote otherwise, and that may matter.
+    has_new_value: Cell<bool>,
 }
 
 impl RowWriter<'_> {
@@ -126,6 +129,17 @@ impl RowWriter<'_> {
                 // The parser then refuses the row as invalid UTF-8.
                 Err(_) => out.extend_from_slice(bytes.data()),
             },
+            Field::Float16(number) => self.write_anew(&number.to_f32(), field, out),
+            Field::TimestampMillis(count) => {
+                self.write_anew(&moment(DateTime::from_timestamp_millis(*count)), field, out)
+            }
+            Field::TimestampMicros(count) => {
+                self.write_anew(&moment(DateTime::from_timestamp_micros(*count)), field, out)
+            }
+            // The library has no variant for nanoseconds.
+            Field::Long(count) if is_timestamp(schema) => {
+                self.write_anew(&moment(Some(DateTime::from_timestamp_nanos(*count))), field, out)
+            }
             Field::Float(number) => write_json(number, out),
             Field::Double(number) => write_json(number, out),
             Field::Null
@@ -140,6 +154,23 @@ impl RowWriter<'_> {
             | Field::ULong(_) => out.extend_from_slice(field.to_string().as_bytes()),
             other => write_json(&other.to_string(), out),
         }
+    }
+
+    /// Writes `value` for a `field` that release 0.2 wrote as the library prints it. The sizes of rows
+    /// decide where blocks end, so spaces make up for what is shorter now.
+    fn write_anew(&self, value: &impl serde::Serialize, field: &Field, out: &mut Vec<u8>) {
+        let end = out.len()
+            + match field {
+                Field::TimestampMillis(_) => r#""2024-01-03 00:00:00.000 +00:00""#.len(),
+                Field::TimestampMicros(_) => r#""2024-01-03 00:00:00.000000 +00:00""#.len(),
+                Field::Long(count) => count.to_string().len(),
+                other => other.to_string().len() + 2,
+            };
+        write_json(value, out);
+        // In an example such a value is metadata.
+        let may_matter = self.projection.nulls == Nulls::Kept || out.len() > end;
+        self.has_new_value.update(|before| before || may_matter);
+        out.resize(end.max(out.len()), b' ');
     }
 }
 
@@ -183,12 +214,17 @@ impl JsonRows {
     ) -> Result<Range<usize>, Fault> {
         let row = guarded(&self.file, || self.rows.next().transpose())?.ok_or_else(too_few_rows)?;
         let start = out.len();
-        let writer = RowWriter { projection: &self.projection, two_level_lists: Cell::new(0) };
+        let writer = RowWriter {
+            projection: &self.projection,
+            two_level_lists: Cell::new(0),
+            has_new_value: Cell::new(false),
+        };
         if let Some(measured) = &self.projection.measured {
             notes.bytes_in_version_1 += writer.bytes_in_version_1(&row, measured);
         }
         writer.write_row(&row, self.projection.schema.root_schema(), out);
         notes.revisions.note_if(writer.two_level_lists.get() > 0, Revision::ParquetEncoding);
+        notes.revisions.note_if(writer.has_new_value.get(), Revision::ParquetValue);
         Ok(start..out.len())
     }
 }
@@ -216,6 +252,15 @@ fn element_type<'a>(mut schema: &'a Type, element: &Field) -> &'a Type {
         }
     }
     schema
+}
+
+/// A time in UTC, as Python prints it and as Arrow's are written.
+fn moment(time: Option<DateTime<Utc>>) -> Option<String> {
+    time.map(|it| it.naive_utc().to_string())
+}
+
+fn is_timestamp(schema: &Type) -> bool {
+    matches!(schema.get_basic_info().logical_type_ref(), Some(LogicalType::Timestamp(_)))
 }
 
 pub fn is_json(schema: &Type) -> bool {

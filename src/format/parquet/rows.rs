@@ -130,7 +130,8 @@ impl GroupReader {
     fn open(&mut self) -> Result<(), Fault> {
         let (table, group) = (&*self.table, &self.table.row_groups[self.row_group]);
         // The library decodes a value whole, so a huge one must be refused from the footer's sizes.
-        if group.bytes / group.rows > MAX_RECORD_BYTES as u64 + BLOCK_BYTES {
+        let bytes = group.bytes.max(group.values.saturating_mul(ID_BYTES as u64));
+        if bytes / group.rows > MAX_RECORD_BYTES as u64 + BLOCK_BYTES {
             return Err(Fault::Damage(too_long(Syntax::Value)));
         }
         let chunks = table.columns.iter().zip(&group.chunks).map(|(column, chunk)| {

@@ -45,6 +45,8 @@ pub struct RowGroup {
     pub rows: u64,
     /// The size of its text, ids or examples, decompressed.
     pub bytes: u64,
+    /// The most values that one of the `columns` has in it. A few stored bytes can stand for billions.
+    pub values: u64,
     /// One for each of the table's `columns`.
     pub chunks: Box<[ChunkExtent]>,
 }
@@ -147,7 +149,9 @@ impl ParquetTable {
                 _ => first.num_values().saturating_mul(ID_BYTES as i64),
             };
             let bytes = bytes.clamp(0, 1 << 50) as u64;
-            self.row_groups.push(RowGroup { first_row: self.rows, rows, bytes, chunks });
+            let values = columns.iter().map(|&(_, at)| group.column(at).num_values().max(0) as u64);
+            let values = values.max().unwrap_or(0);
+            self.row_groups.push(RowGroup { first_row: self.rows, rows, bytes, values, chunks });
             self.rows += rows;
         }
         Ok(())

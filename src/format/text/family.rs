@@ -22,7 +22,7 @@ pub const FAMILY: Family = Family {
 fn guess(file: &DataFile) -> Guess {
     let inner = names::uncompressed(&file.path);
     let (is_whole, is_lines) = match file.format {
-        Format::Csv | Format::Tsv => return Guess::Archive,
+        format if format.is_delimited() => return Guess::Archive,
         Format::Auto if has_extension(inner, names::TABLES) => return Guess::Archive,
         Format::Text => (true, false),
         Format::Lines | Format::Ids => (false, true),
@@ -54,6 +54,7 @@ fn open(probe: &mut Probe) -> Result<Option<Layout>, OpenError> {
         return Ok(Some(Layout::Records(Box::new(text))));
     }
     let (format, name) = (probe.file.format, names::uncompressed(&probe.file.path));
-    let is_tsv = format == Format::Tsv || (format == Format::Auto && has_extension(name, &["tsv"]));
-    Ok(Some(Layout::Records(Box::new(CsvTable::open(text, is_tsv, probe.rules())?))))
+    let is_named_tsv = format == Format::Auto && has_extension(name, &["tsv"]);
+    let format = if is_named_tsv { Format::Tsv } else { format };
+    Ok(Some(Layout::Records(Box::new(CsvTable::open(text, format, probe.rules())?))))
 }

@@ -108,10 +108,13 @@ pub fn sniff(
         Format::Lines => Syntax::Lines,
         Format::Paragraphs => Syntax::Paragraphs,
         Format::Ids => Syntax::IdLines,
-        Format::Json | Format::Jsonl | Format::Csv | Format::Tsv if head.is_web_page() => {
+        format
+            if head.is_web_page()
+                && (format.is_delimited() || matches!(format, Format::Json | Format::Jsonl)) =>
+        {
             return Err(WEB_PAGE.into());
         }
-        Format::Csv | Format::Tsv => Syntax::Cells,
+        format if format.is_delimited() => Syntax::Cells,
         Format::Json | Format::Jsonl => head.json_syntax(),
         _ => head.syntax(file, rules.prefer_ids)?,
     };

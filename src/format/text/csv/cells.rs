@@ -3,67 +3,116 @@
 //! The crate reads `"a" b` as `a b`, and an unclosed quote as a cell that goes on to the file's
 //! end. So the text of each row is kept, and its quotes are checked.
 
-use std::collections::VecDeque;
 use std::io::{self, Read};
 
 use csv::{ByteRecord, Reader, ReaderBuilder};
 
-use crate::frozen::MAX_RECORD_BYTES;
+use crate::frozen::{MAX_RECORD_BYTES, MAX_ROW_DELIMITERS};
 
 const BUFFER_BYTES: usize = 16 << 10;
 
+/// How a table's rows are written.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub delimiter: u8,
+    pub quoting: Quoting,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Quoting {
+    /// A cell that starts with a quote is quoted.
+    Always,
+    /// Many TSV files quote nothing, so each row's quotes must show which kind it is.
+    Unknown,
+    Never,
+}
+
 pub struct Cells<R> {
     reader: Reader<Recorder<R>>,
-    delimiter: u8,
+    dialect: Dialect,
     /// The line of the next byte that no row has taken, counted from 1.
     line: u64,
     after_return: bool,
-    /// Lines of a TSV file that were first taken for one quoted cell.
-    unquoted: VecDeque<(u64, ByteRecord)>,
+    unquoted: UnquotedLines,
+}
+
+/// Lines of a TSV file that were first taken for one quoted cell.
+#[derive(Default)]
+struct UnquotedLines {
+    text: Vec<u8>,
+    /// The start of the next one in `text`, and its number.
+    at: usize,
+    line: u64,
 }
 
 pub enum CsvRow {
     Cells {
         line: u64,
     },
+    /// Cells whose quotes span lines, each of which would also be a row of that many cells.
+    CellsOrLines {
+        line: u64,
+    },
     BadQuotes {
         line: u64,
     },
-    /// A row over the size limit, after which nothing can be read.
+    /// A row over a limit, after which nothing can be read.
     TooLong {
         line: u64,
     },
     End,
 }
 
-/// A reader that keeps a copy of what it gives. At the size limit it pretends that the text has
+/// A reader that keeps a copy of what it gives. At a row's limits it pretends that the text has
 /// ended.
 struct Recorder<R> {
     text: R,
+    delimiter: u8,
     bytes: Vec<u8>,
     /// How many of `bytes` rows have taken.
     taken: usize,
     /// The offset of `bytes` in the text.
     before: u64,
+    size: RowSize,
+}
+
+/// The delimiters in the first bytes of a row. The library keeps 8 bytes for each.
+#[derive(Default)]
+struct RowSize {
+    bytes: usize,
+    delimiters: usize,
+}
+
+impl RowSize {
+    /// `row` starts with the bytes of all earlier calls.
+    fn passes_limits(&mut self, row: &[u8], delimiter: u8) -> bool {
+        if row.len() > MAX_ROW_DELIMITERS {
+            self.delimiters += memchr::memchr_iter(delimiter, &row[self.bytes..]).count();
+            self.bytes = row.len();
+        }
+        row.len() > MAX_RECORD_BYTES || self.delimiters > MAX_ROW_DELIMITERS
+    }
 }
 
 impl<R: Read> Read for Recorder<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         self.bytes.drain(..self.taken);
         self.before += std::mem::take(&mut self.taken) as u64;
-        let count = if self.bytes.len() > MAX_RECORD_BYTES { 0 } else { self.text.read(out)? };
+        let is_full = self.size.passes_limits(&self.bytes, self.delimiter);
+        let count = if is_full { 0 } else { self.text.read(out)? };
         self.bytes.extend_from_slice(&out[..count]);
         Ok(count)
     }
 }
 
 impl<R: Read> Cells<R> {
-    pub fn new(text: R, delimiter: u8) -> Self {
-        let kept = Recorder { text, bytes: Vec::new(), taken: 0, before: 0 };
+    pub fn new(text: R, dialect @ Dialect { delimiter, quoting }: Dialect) -> Self {
+        let (bytes, size, unquoted) = Default::default();
+        let kept = Recorder { text, delimiter, bytes, taken: 0, before: 0, size };
         let mut options = ReaderBuilder::new();
-        options.delimiter(delimiter).has_headers(false).flexible(true);
-        let reader = options.buffer_capacity(BUFFER_BYTES).from_reader(kept);
-        Self { reader, delimiter, line: 1, after_return: false, unquoted: VecDeque::new() }
+        options.delimiter(delimiter).quoting(quoting != Quoting::Never);
+        options.has_headers(false).flexible(true).buffer_capacity(BUFFER_BYTES);
+        Self { reader: options.from_reader(kept), dialect, line: 1, after_return: false, unquoted }
     }
 
     pub fn text(&mut self) -> &mut R {
@@ -82,8 +131,8 @@ impl<R: Read> Cells<R> {
 
     /// Replaces `cells` by those of the next row.
     pub fn next(&mut self, cells: &mut ByteRecord) -> io::Result<CsvRow> {
-        if let Some((line, unquoted)) = self.unquoted.pop_front() {
-            *cells = unquoted;
+        let Dialect { delimiter, quoting } = self.dialect;
+        if let Some(line) = self.unquoted.next(cells, delimiter) {
             return Ok(CsvRow::Cells { line });
         }
         let has_row = self.reader.read_byte_record(cells).map_err(|it| match it.into_kind() {
@@ -94,27 +143,59 @@ impl<R: Read> Cells<R> {
         let kept = self.reader.get_mut();
         let end = (end - kept.before) as usize;
         let text = &kept.bytes[std::mem::replace(&mut kept.taken, end)..end];
-        let is_break = |byte: &u8| b"\r\n".contains(byte);
         let (blank, row) = text.split_at(text.iter().take_while(|it| is_break(it)).count());
         let line = self.line + count_breaks(blank, &mut self.after_return);
         self.line = line + count_breaks(row, &mut self.after_return);
-        if text.len() > MAX_RECORD_BYTES {
+        if std::mem::take(&mut kept.size).passes_limits(text, delimiter) {
+            *cells = ByteRecord::new();
             return Ok(CsvRow::TooLong { line });
         } else if !has_row {
             return Ok(CsvRow::End);
-        } else if has_sound_quotes(row, self.delimiter) {
-            return Ok(CsvRow::Cells { line });
-        } else if self.delimiter != b'\t' {
-            return Ok(CsvRow::BadQuotes { line });
         }
-        // Many TSV files quote nothing, and then a quote is a character like any other.
-        let row = row.strip_suffix(b"\n").unwrap_or(row);
-        for (line, text) in (line..).zip(row.split(|&byte| byte == b'\n')) {
-            let text = text.strip_suffix(b"\r").unwrap_or(text);
-            self.unquoted.push_back((line, text.split(|&byte| byte == b'\t').collect()));
-        }
-        self.next(cells)
+        let is_sound = quoting == Quoting::Never || has_sound_quotes(row, delimiter);
+        Ok(match (is_sound, quoting) {
+            (true, Quoting::Unknown)
+                if self.line > line && may_be_lines(row, cells.len(), delimiter) =>
+            {
+                CsvRow::CellsOrLines { line }
+            }
+            (true, _) => CsvRow::Cells { line },
+            (false, Quoting::Unknown) => {
+                self.unquoted = UnquotedLines { text: row.to_vec(), at: 0, line };
+                *cells = ByteRecord::new();
+                return self.next(cells);
+            }
+            (false, _) => CsvRow::BadQuotes { line },
+        })
     }
+}
+
+impl UnquotedLines {
+    /// Replaces `cells` by those of the next line, and returns its number.
+    fn next(&mut self, cells: &mut ByteRecord, delimiter: u8) -> Option<u64> {
+        let rest = self.text.get(self.at..).filter(|rest| !rest.is_empty())?;
+        let end = memchr::memchr2(b'\r', b'\n', rest).unwrap_or(rest.len());
+        cells.clear();
+        cells.extend(rest[..end].split(|&byte| byte == delimiter));
+        self.at += end + 1 + usize::from(rest[end..].starts_with(b"\r\n"));
+        self.line += 1;
+        Some(self.line - 1)
+    }
+}
+
+fn is_break(byte: &u8) -> bool {
+    b"\r\n".contains(byte)
+}
+
+/// Whether a row of `width` cells may as well be several such rows with two stray quotes. Only a
+/// writer that quotes would double a quote.
+fn may_be_lines(row: &[u8], width: usize, delimiter: u8) -> bool {
+    let first = memchr::memchr2(b'\r', b'\n', row).unwrap_or(row.len());
+    let is_whole = |line: &[u8]| memchr::memchr_iter(delimiter, line).count() + 1 == width;
+    width > 1
+        && !row[first..].iter().all(is_break)
+        && row.split(is_break).all(|line| line.is_empty() || is_whole(line))
+        && memchr::memmem::find(row, b"\"\"").is_none()
 }
 
 /// Counts line breaks: a carriage return, a line feed, or the pair, which may be split over two
@@ -150,9 +231,11 @@ mod tests {
     use super::*;
 
     fn rows(text: &[u8], delimiter: u8) -> Vec<(u64, Option<Vec<String>>)> {
-        let (mut reader, mut cells) = (Cells::new(text, delimiter), ByteRecord::new());
+        let quoting = if delimiter == b'\t' { Quoting::Unknown } else { Quoting::Always };
+        let mut reader = Cells::new(text, Dialect { delimiter, quoting });
+        let mut cells = ByteRecord::new();
         let next = || match reader.next(&mut cells).unwrap() {
-            CsvRow::Cells { line } => {
+            CsvRow::Cells { line } | CsvRow::CellsOrLines { line } => {
                 let text = |cell| String::from_utf8_lossy(cell).into_owned();
                 Some((line, Some(cells.iter().map(text).collect())))
             }

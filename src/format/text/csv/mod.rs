@@ -14,12 +14,15 @@ use super::file::Text;
 use crate::error::Result;
 use crate::format::columns::{self, write_all, write_bytes, write_key};
 use crate::format::{Chunk, Decoder, Entry, OpenError, Records, Slicing};
-use crate::frozen::{BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, PART_BYTES, ROW_BYTES};
-use crate::job::TEXT_KEY;
-use crate::record::error::{RecordError, bad};
+use crate::frozen::{
+    BLOCK_BYTES, HEAD_BYTES, LINE_BYTES, MAX_ROW_DELIMITERS, PART_BYTES, ROW_BYTES,
+};
+use crate::job::{Format, TEXT_KEY};
+use crate::record::error::{RecordError, bad, not_utf8};
 use crate::record::rules::{Rules, Syntax};
+use crate::record::{Revision, too_long};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
-use cells::{Cells, CsvRow};
+use cells::{Cells, CsvRow, Dialect, Quoting};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
@@ -29,7 +32,7 @@ const NO_DELIMITER: u8 = 0xfe;
 #[derive(Clone)]
 pub struct CsvTable {
     text: Text,
-    delimiter: u8,
+    dialect: Dialect,
     /// The line on which the header starts. Rows come after it.
     header_line: u64,
     width: usize,
@@ -47,7 +50,14 @@ struct CsvColumn {
 }
 
 impl CsvTable {
-    pub fn open(text: Text, is_tsv: bool, rules: Rules) -> Result<Self, OpenError> {
+    pub fn open(text: Text, format: Format, rules: Rules) -> Result<Self, OpenError> {
+        let is_tsv = matches!(format, Format::Tsv | Format::TsvQuoted | Format::TsvUnquoted);
+        let dialect = |delimiter| match format {
+            Format::TsvUnquoted => Dialect { delimiter, quoting: Quoting::Never },
+            Format::TsvQuoted => Dialect { delimiter, quoting: Quoting::Always },
+            _ if delimiter == b'\t' => Dialect { delimiter, quoting: Quoting::Unknown },
+            _ => Dialect { delimiter, quoting: Quoting::Always },
+        };
         let mut start = Vec::with_capacity(HEAD_BYTES as usize);
         let mut lines = text.coding.open(&text.file, 0)?.0.take(LINE_BYTES);
         if let Err(cause) = lines.read_to_end(&mut start) {
@@ -59,10 +69,15 @@ impl CsvTable {
             _ => None,
         };
         let header_with = |delimiter| {
-            let (mut cells, mut header) = (Cells::new(&start[..], delimiter), ByteRecord::new());
+            let (mut cells, mut header) =
+                (Cells::new(&start[..], dialect(delimiter)), ByteRecord::new());
             let mut lines_to_pass = usize::from(named.is_some());
             loop {
-                let Ok(CsvRow::Cells { line }) = cells.next(&mut header) else { return None };
+                let Ok(CsvRow::Cells { line } | CsvRow::CellsOrLines { line }) =
+                    cells.next(&mut header)
+                else {
+                    return None;
+                };
                 if lines_to_pass == 0 && !is_blank(&header) {
                     return Some((delimiter, line, header));
                 }
@@ -78,9 +93,15 @@ impl CsvTable {
         let is_spaced = header.iter().skip(1).all(|name| name.starts_with(b" "));
         let names: Vec<_> = header.iter().map(String::from_utf8_lossy).collect();
         let names: Vec<_> = names.iter().map(|name| without_bom(name).trim()).collect();
-        let columns = CsvColumn::choose(&names, rules)?.into();
+        let columns = match CsvColumn::choose(&names, rules) {
+            Err(_) if !header.iter().all(is_utf8) => {
+                return Err(OpenError::Faulty(not_utf8("in its header").to_string()));
+            }
+            columns => columns?.into(),
+        };
         let delimiter = if names.len() == 1 && !is_tsv { NO_DELIMITER } else { delimiter };
-        Ok(Self { text, delimiter, header_line, width: names.len(), is_spaced, columns })
+        let dialect = dialect(delimiter);
+        Ok(Self { text, dialect, header_line, width: names.len(), is_spaced, columns })
     }
 
     fn rows(
@@ -91,7 +112,7 @@ impl CsvTable {
     ) -> RowDecoder {
         let pieces = Pieces { text, progress, offset: 0, marks: VecDeque::new() };
         RowDecoder {
-            cells: Cells::new(pieces, self.delimiter),
+            cells: Cells::new(pieces, self.dialect),
             table: self.clone(),
             row: ByteRecord::new(),
             waiting: None,
@@ -107,12 +128,14 @@ impl CsvTable {
         if is_blank(row) {
             return None;
         }
-        if row.len() < self.width || row.iter().skip(self.width).any(|cell| !cell.is_empty()) {
+        // Some writers leave out a row's last cells if they are empty.
+        let lacks_first = self.columns.first().is_some_and(|column| column.at >= row.len());
+        if lacks_first || row.iter().skip(self.width).any(|cell| !cell.is_empty()) {
             let (cells, width) = (row.len(), self.width);
             return Some(Entry::Bad(bad!(
                 "the row has {cells} cells and the header {width}; a cell with {:?} or a line \
                  break in it needs quotes around it",
-                char::from(self.delimiter)
+                char::from(self.dialect.delimiter)
             )));
         }
         if self.is_spaced && row.iter().skip(1).any(|cell| cell.starts_with(b" \"")) {
@@ -120,15 +143,23 @@ impl CsvTable {
                 "a space stands before a cell's opening quote: remove it".into(),
             ));
         }
+        let is_unsound = |it: &&CsvColumn| row.get(it.at).is_some_and(|cell| !is_utf8(cell));
+        if let Some(column) = self.columns.iter().find(is_unsound).filter(|_| !self.text.is_utf16())
+        {
+            return Some(Entry::Bad(not_utf8(&format!("in the column {:?}", column.name))));
+        }
         let start = out.len();
         write_all(&*self.columns, *b"{}", out, |column, out| {
             write_key(&column.name, out);
-            let (cell, has_space) = (&row[column.at], self.is_spaced && column.at > 0);
+            let Some(cell) = row.get(column.at) else { return out.extend(b"null") };
+            let has_space = self.is_spaced && column.at > 0;
             let cell = cell.strip_prefix(b" ").filter(|_| has_space).unwrap_or(cell);
             let is_list = || serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(cell).is_ok();
             if column.may_hold_ids && is_list() { out.extend(cell) } else { write_bytes(cell, out) }
         });
-        Some(Entry::Bytes(start..out.len()))
+        let entry = Entry::Bytes(start..out.len());
+        let is_short = row.len() < self.width;
+        Some(if is_short { Entry::Revised(entry.into(), Revision::ShortRow.into()) } else { entry })
     }
 }
 
@@ -150,6 +181,10 @@ impl CsvColumn {
     }
 }
 
+fn is_utf8(cell: &[u8]) -> bool {
+    simdutf8::basic::from_utf8(cell).is_ok()
+}
+
 /// Spreadsheets write an empty row as delimiters alone.
 fn is_blank(row: &ByteRecord) -> bool {
     row.as_slice().trim_ascii().is_empty()
@@ -157,7 +192,7 @@ fn is_blank(row: &ByteRecord) -> bool {
 
 impl Records for CsvTable {
     fn name(&self) -> String {
-        let kind = if self.delimiter == b'\t' { "tsv" } else { "csv" };
+        let kind = if self.dialect.delimiter == b'\t' { "tsv" } else { "csv" };
         self.text.name().replacen("csv", kind, 1)
     }
 
@@ -279,8 +314,13 @@ impl Decoder for RowDecoder {
                 break;
             }
             match row {
-                CsvRow::Cells { line } if line <= self.table.header_line => {}
-                CsvRow::Cells { line } => {
+                CsvRow::Cells { line } | CsvRow::CellsOrLines { line }
+                    if line <= self.table.header_line => {}
+                CsvRow::CellsOrLines { line } if self.row.len() == self.table.width => {
+                    let cause = RecordError::from(CELLS_OR_LINES).by(Revision::DoubtfulQuotes);
+                    chunk.entries.push((line, Entry::Bad(cause)))
+                }
+                CsvRow::Cells { line } | CsvRow::CellsOrLines { line } => {
                     let entry = self.table.entry(&self.row, &mut chunk.bytes);
                     chunk.entries.extend(entry.map(|entry| (line, entry)));
                 }
@@ -288,8 +328,12 @@ impl Decoder for RowDecoder {
                     chunk.entries.push((line, Entry::Bad(BAD_QUOTES.into())))
                 }
                 CsvRow::TooLong { line } => {
-                    let cause = crate::record::too_long(Syntax::Cells) + ": is a quote left open?";
-                    self.damage = Some((line, cause.into()));
+                    let cause = bad!(
+                        "{}, or has over {MAX_ROW_DELIMITERS} delimiters: is a quote left open? If \
+                         it is TSV that quotes nothing, set format to \"tsv-unquoted\"",
+                        too_long(Syntax::Cells)
+                    );
+                    self.damage = Some((line, cause));
                     self.waiting = Some((CsvRow::End, progress));
                 }
                 CsvRow::End => {
@@ -316,3 +360,7 @@ impl Decoder for RowDecoder {
 }
 
 const BAD_QUOTES: &str = "a quoted cell does not end with its quote; write a quote inside it twice";
+
+const CELLS_OR_LINES: &str = "a quote opens here and closes in a later line, but each of these \
+    lines has the header's number of cells: set format to \"tsv-unquoted\" if they are rows, or to \
+    \"tsv-quoted\" if they are one row";
