@@ -68,6 +68,17 @@ def test_aws_credentials_open_a_real_server(way, tmp_path, corpus, server, s3, s
     assert stream("s3://real/txt") == stream(corpus / "txt")
 
 
+def test_credentials_that_could_not_be_had_at_first_are_sought_again(corpus, server, setenv):
+    keys = {"AccessKeyId": "late-key", "SecretAccessKey": "s", "Expiration": in_seconds(3600)}
+    answers = [(503, {}), (503, {}), (200, {}, keys | {"Token": ""})]
+    server.storage.intercept = lambda request: answers.pop(0) if answers[1:] else answers[0]
+    server.intercept = lambda it: None if it.headers["Authorization"] else (403, {})
+    setenv(AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{server.storage.url}/role")
+    assert stream("s3://bucket/txt") == stream(corpus / "txt")
+    assert not server.requests[0].headers["Authorization"]
+    assert "Credential=late-key/" in server.requests[-1].headers["Authorization"]
+
+
 def test_a_role_from_an_aws_profile(tmp_path, corpus, server, setenv):
     role = "arn:aws:iam::123456789012:role/reader"
     config = f"[profile lab]\nregion = eu-west-1\nrole_arn = {role}\nsource_profile = own\n"

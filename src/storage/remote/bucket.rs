@@ -35,8 +35,9 @@ pub struct CloudBucket {
     objects: Mutex<Arc<dyn ListableStore>>,
     /// An S3 bucket keeps its builder and its present region, as it may be sent to another.
     s3: Option<(AmazonS3Builder, Mutex<String>)>,
-    /// What to do if access is denied.
-    advice: String,
+    /// Why its requests go unsigned, if they do, and how to give it credentials.
+    lack: Option<String>,
+    cure: &'static str,
 }
 
 impl CloudBucket {
@@ -52,13 +53,11 @@ impl CloudBucket {
         if let Some(endpoint) = endpoint {
             builder = builder.with_endpoint(endpoint);
         }
-        let advice = advice(
-            credentials.lack(),
-            "set AWS_PROFILE or AWS_ACCESS_KEY_ID, or run `aws sso login`",
-        );
+        let lack = credentials.lack().map(str::to_owned);
+        let cure = "set AWS_PROFILE or AWS_ACCESS_KEY_ID, or run `aws sso login`";
         let builder = builder.with_credentials(Arc::new(credentials));
         let objects = builder.clone().build().map_err(fault_of)?;
-        Ok(Self { s3: Some((builder, region.into())), ..Self::new(objects, advice) })
+        Ok(Self { s3: Some((builder, region.into())), ..Self::new(objects, lack, cure) })
     }
 
     pub async fn on_google(network: &Network, name: &str) -> Result<Self, RequestFault> {
@@ -74,7 +73,7 @@ impl CloudBucket {
         }
         let cure =
             "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`";
-        Ok(Self::new(objects, advice(lack.as_deref(), cure)))
+        Ok(Self::new(objects, lack, cure))
     }
 
     pub async fn on_azure(network: &Network, name: &str) -> Result<Self, RequestFault> {
@@ -95,11 +94,11 @@ impl CloudBucket {
             objects = builder.with_skip_signature(true).build().map_err(fault_of)?;
         }
         let cure = "set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY";
-        Ok(Self::new(objects, advice(lack.as_deref(), cure)))
+        Ok(Self::new(objects, lack, cure))
     }
 
-    fn new(objects: impl ListableStore, advice: String) -> Self {
-        Self { objects: Mutex::new(Arc::new(objects)), s3: None, advice }
+    fn new(objects: impl ListableStore, lack: Option<String>, cure: &'static str) -> Self {
+        Self { objects: Mutex::new(Arc::new(objects)), s3: None, lack, cure }
     }
 
     /// Makes a call, and once more if S3 answers that the bucket is in another region.
@@ -154,7 +153,10 @@ impl CloudBucket {
     fn explain(&self, fault: RequestFault) -> RequestFault {
         // S3 answers 400 to a session that has expired.
         match fault.is_denial() || fault.status() == Some(400) {
-            true => RequestFault::Lasting(format!("{fault}: {}", self.advice)),
+            true => RequestFault::Lasting(format!(
+                "{fault}: {}",
+                advice(self.lack.as_deref(), self.cure)
+            )),
             false => fault,
         }
     }
@@ -162,6 +164,10 @@ impl CloudBucket {
 
 #[async_trait]
 impl Store for CloudBucket {
+    fn lacks_credentials(&self) -> bool {
+        self.lack.is_some()
+    }
+
     async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
         let (path, mut otherwise) = (&path_of(key)?, None);
         if !key.is_empty() {

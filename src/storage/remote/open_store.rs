@@ -37,6 +37,10 @@ impl OpenStore {
         }
     }
 
+    pub fn lacks_credentials(&self) -> bool {
+        self.store.lacks_credentials()
+    }
+
     pub async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
         // A listing that holds for ever is the cheapest way to all of a folder's files.
         if self.store.is_frozen() && !key.is_empty() {

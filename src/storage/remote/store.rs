@@ -28,6 +28,11 @@ pub trait Store: Send + Sync {
     fn is_frozen(&self) -> bool {
         false
     }
+
+    /// Whether its requests go unsigned, because no credentials were found when it was opened.
+    fn lacks_credentials(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy)]

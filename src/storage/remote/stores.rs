@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::OnceCell;
@@ -24,6 +25,9 @@ use crate::storage::version::Version;
 use crate::sync::Unpoisoned;
 
 const LOOK_UPS_AT_ONCE: usize = 64;
+
+/// The pauses before each further search for credentials.
+const CREDENTIAL_PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
 
 pub struct RemoteStores {
     pub network: Arc<Network>,
@@ -56,8 +60,7 @@ impl RemoteStores {
         }
         let look_up = async |path: &PathBuf| {
             let location = location_of(path).expect("only URLs are here");
-            let found = async { self.store_of(location).await?.look_up(location.key).await };
-            found.await.map(drop).map_err(|fault| unreadable(path, fault.into()))
+            self.reach(location).await.map_err(|fault| unreadable(path, fault.into()))
         };
         let all = stream::iter(&paths).map(look_up).buffered(LOOK_UPS_AT_ONCE).try_collect();
         let outcome = self.network.block_on(async { Ok(all.await) });
@@ -98,6 +101,23 @@ impl RemoteStores {
     pub fn open(&self, location: Location, version: Version) -> io::Result<RemoteFile> {
         let store = self.network.block_on(self.store_of(location))?;
         Ok(RemoteFile::open(store, location, version, self.memory.clone()))
+    }
+
+    /// Looks a key up. A store that was opened without credentials and refuses is opened anew, as
+    /// the service that gives them often fails for a moment when many machines start together.
+    async fn reach(&self, location: Location<'_>) -> Result<(), RequestFault> {
+        let mut pauses = CREDENTIAL_PAUSES.into_iter();
+        loop {
+            let store = self.store_of(location).await?;
+            let outcome = store.look_up(location.key).await.map(drop);
+            if !(store.lacks_credentials() && matches!(outcome, Err(RequestFault::Lasting(_)))) {
+                return outcome;
+            }
+            let is_other = |it: &Arc<OpenStore>| !Arc::ptr_eq(it, &store);
+            self.by_root.lock().unpoisoned().retain(|_, cell| cell.get().is_none_or(is_other));
+            let Some(pause) = pauses.next() else { return outcome };
+            tokio::time::sleep(pause).await;
+        }
     }
 
     async fn store_of(&self, location: Location<'_>) -> Result<Arc<OpenStore>, RequestFault> {
