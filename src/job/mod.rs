@@ -48,6 +48,8 @@ pub use recipe::{
 };
 pub use steering::ExcludeSetting;
 pub use values::Settings;
+#[cfg(feature = "daemon")]
+pub use values::one_or_many;
 pub use version::StreamVersion;
 pub use weight::Weight;
 

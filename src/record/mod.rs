@@ -3,6 +3,7 @@
 mod content;
 pub mod error;
 pub mod example;
+mod floats;
 mod id;
 pub mod ids;
 pub mod json;

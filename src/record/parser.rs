@@ -2,6 +2,7 @@
 
 use super::error::{RecordError, not_utf8};
 use super::example::Example;
+use super::floats;
 use super::ids::{Columns, IdRanges};
 use super::json::{self, ParsedJson};
 use super::normal::{self, CleanExample};
@@ -142,6 +143,7 @@ impl RecordBuffers {
         rules: Rules,
     ) -> Result<Record<'_>, RecordError> {
         let (fields, mut revisions) = (template.fields.pick(raw)?, Revisions::default());
+        revisions.note_if(floats::moved_in(&fields), Revision::ExactFloat);
         let rendered = template.render(&fields, raw, &mut revisions);
         let record = rendered.and_then(|it| self.keep_rendered(it, raw.size(), rules));
         let mut record = record.map_err(|it| it.by(revisions))?;
@@ -177,6 +179,7 @@ impl RecordBuffers {
     fn keep_example(&mut self, found: CleanExample, rules: Rules) -> Record<'_> {
         let CleanExample { mut example, respellings, mut revisions, is_rejected } = found;
         revisions.note_if(is_rejected && !example.is_empty(), Revision::BadAnswer);
+        revisions.note_if(floats::moved_in_example(&example), Revision::ExactFloat);
         example.set_train_on(rules.steps.train_on);
         let left_out = is_rejected.then_some(LeftOut::Rejected);
         Record {

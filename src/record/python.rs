@@ -206,9 +206,21 @@ impl Json<'_> {
     }
 }
 
+/// The fewest digits that give `number` back. If it lies midway between two such, Python takes the
+/// even one, as Rust does only when it is told how many digits to write.
+pub fn shortest(number: f64) -> String {
+    let text = format!("{number:?}");
+    let decimals = text.split(['.', 'e']).nth(1).filter(|_| text.contains('.')).map_or(0, str::len);
+    let even = match text.contains('e') {
+        true => format!("{number:.decimals$e}"),
+        false => format!("{number:.decimals$}"),
+    };
+    if even.parse() == Ok(number) { even } else { text }
+}
+
 /// Rust and Python turn to an exponent at the same sizes, and Python gives it a sign and two digits.
 fn float(number: f64) -> String {
-    let text = format!("{number:?}");
+    let text = shortest(number);
     match text
         .split_once('e')
         .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))

@@ -109,6 +109,8 @@ revisions! {
     SingleBos: V0_2, AsMany;
     /// A recipe takes a string for the number or the boolean that it spells, by every route.
     TextAsNumber: V0_3, Unknown;
+    /// A float keeps its last digit.
+    ExactFloat: V0_3, AsMany;
     /// A row of CSV may lack its last cells.
     ShortRow: V0_3, Nothing;
     /// Lines of TSV that may be one row or several are bad.

@@ -6,7 +6,7 @@ use super::identity::{self, SPLITTING_FACT};
 use super::replan::pairing;
 use super::windows::Stream;
 use crate::error::{Result, damaged_state, fail};
-use crate::job::{BY_CONTENT, Overflow};
+use crate::job::{BY_CONTENT, Overflow, one_or_many};
 use crate::state::{DataChange, Fingerprint, Overflows, SavedBy, State};
 
 const CHANGES_NAMED: usize = 6;
@@ -98,6 +98,18 @@ impl Stream {
         let (job, replan) = (&self.corpus.job, state.history.replan.iter());
         let removed = replan.flat_map(|it| &it.removed).map(|it| &it.source);
         let known = Vec::from_iter(state.sources.iter().chain(removed));
+        let entries = Vec::from_iter(known.iter().filter_map(|it| identity::data_of(it)));
+        let entries = entries.iter().flat_map(one_or_many);
+        for was in entries.filter_map(|entry| entry["holdout"].as_f64()) {
+            let is_neighbour = |is: &f64| (1..=4).contains(&is.to_bits().abs_diff(was.to_bits()));
+            if let Some(is) = job.data.iter().filter_map(|it| it.holdout).find(is_neighbour) {
+                fail!(
+                    State,
+                    "holdout was {was} and is {is}, as release 0.2 moved the last digit of some \
+                     floats: set holdout={was}"
+                );
+            }
+        }
         for source in self.corpus.sources.iter().filter(|it| it.has_new_holdout) {
             let files = identity::files_digest_by_content(job, source);
             if files == state.fingerprint.data.digest || known.iter().any(|it| it.files == files) {

@@ -186,3 +186,11 @@ def test_an_arrow_message_just_past_its_limit_is_damage(tmp_path, more_header, b
         file.write(rows)
         file.truncate(start + header_bytes + (body or len(rows)))
     assert cause in capped("preview", tmp_path / "a.arrow", mib=400, status=1).stderr
+
+
+def test_a_stray_quote_and_a_row_of_delimiters_take_little_memory(tmp_path):
+    rows = b"1\t\n" * 1_500_000
+    path = save(tmp_path / "a.tsv.zst", zst(b'id\ttext\n1\t"ok\n' + rows))
+    assert counted(path, mib=200)["empty_documents"] == 1_500_000
+    path = save(tmp_path / "b.csv.zst", zst(b"id,text\n1,ok\n" + b"," * 100 * MIB))
+    assert "line 3: the record is longer" in capped("preview", path, mib=600, status=1).stderr

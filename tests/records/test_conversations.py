@@ -145,15 +145,15 @@ def test_keys_choose_among_a_records_fields(trained):
 def test_a_truncated_answer_keeps_its_loss_and_an_example_without_any_is_dropped(trained):
     cut, late, none = turns("q", "0123456789"), turns("q" * 30, "a"), turns("q")
     records = [{"messages": it} for it in (cut, late, none, [])] + [{"text": "t" * 30}]
-    assert trained(*records, seq_len=24) == [["0123"], ["t" * 23], [f"ttttt{END}"]]
+    assert trained(*records, seq_len=24, overflow="truncate") == [["0123"], ["t" * 23]]
     read = trained.stats["read"]
     kinds = ("truncated", "dropped", "empty", "split")
-    assert [read[f"{kind}_documents"] for kind in kinds] == [1, 2, 1, 1]
+    assert [read[f"{kind}_documents"] for kind in kinds] == [2, 2, 1, 0]
     lost = read["truncated_tokens"] + read["dropped_tokens"]
     assert read["tokens"] == trained.stats["tokens"] + lost
     assert trained(records[0], seq_len=24, overflow="split") == [["0123"], [f"56789{END}"]]
     with pytest.raises(batchring.DataError, match="every example is dropped"):
-        trained(records[1], seq_len=24)
+        trained(records[1], seq_len=24, overflow="truncate")
 
 
 def tool_records():
@@ -223,7 +223,7 @@ def test_packed_conversations_resume_and_count_their_targets(tmp_path):
     with support.open_loader(job, workers=1) as loader:
         loader.load_state_dict(states[20])
         assert tuple(map(support.digest, loader)) == digests[21:]
-    for change in [{"train_on": "last"}, {"chat_template": TOOL_TEMPLATE}, {"overflow": "split"}]:
+    for change in [{"train_on": "last"}, {"chat_template": TOOL_TEMPLATE}]:
         with pytest.raises(batchring.StateError, match=next(iter(change))):
             support.open_loader(job | change).load_state_dict(states[20])
 

@@ -1,6 +1,5 @@
-"""`where`, `template` and `holdout`, against Python, Jinja2 and hashlib."""
+"""`where` and `template`, against Python and Jinja2."""
 
-import hashlib
 import json
 import random
 
@@ -42,10 +41,6 @@ FILTERS = {
         it["meta"]["lang"] != "en" and "a" in it["meta"]["tags"]
     ),
 }
-
-
-def is_held_out(text, share):
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big") < share * 2**64
 
 
 @pytest.mark.parametrize("kind", tables.ALL)
@@ -149,28 +144,6 @@ def test_a_template_gives_what_jinja2_gives_and_never_runs_the_data(tmp_path, ki
         )
         found = chats.read(data, template=template.get(key, template), chat_template=chats.TEMPLATE)
         assert found[0] == chats.read(twins, chat_template=chats.TEMPLATE)[0]
-
-
-@pytest.mark.parametrize("kind", tables.ALL)
-def test_holdout_divides_by_the_specified_hash_whatever_the_order(tmp_path, kind):
-    records = random.Random(kind).sample(RECORDS + RECORDS[:50], 350)
-    data = [tables.write(tmp_path, kind, records[n::2], name=str(n)) for n in range(2)]
-    for split in ("train", "validation"):
-        found, counts = tables.read(data, holdout=0.2, split=split, shuffle=True, seed=len(kind))
-        is_wanted = [is_held_out(it["text"], 0.2) == (split != "train") for it in records]
-        assert sorted(found) == sorted(
-            it["text"] for it, on in zip(records, is_wanted, strict=True) if on
-        )
-        assert counts["held_out_records"] == is_wanted.count(False) > 0
-
-
-def test_a_conversation_is_on_one_side_in_every_spelling(tmp_path):
-    clean = [{"messages": chats.turns(f"q{n}", f"a{n}")} for n in range(40)]
-    alpaca = [{"instruction": f"q{n}", "output": f"a{n}"} for n in range(40)]
-    job = {"holdout": 0.3, "split": "validation", "chat_template": chats.TEMPLATE}
-    found = chats.read(tables.write(tmp_path, "jsonl", clean), **job)[0]
-    assert found == chats.read(tables.write(tmp_path, "csv", alpaca), **job)[0]
-    assert len(found) == sum(is_held_out(f"user\0q{n}\0assistant\0a{n}\0", 0.3) for n in range(40))
 
 
 def test_a_recipe_is_part_of_the_fingerprint_and_resumes(tmp_path):

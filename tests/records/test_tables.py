@@ -1,6 +1,7 @@
 """CSV, Arrow, other writers' Parquet, and `datasets`, against the libraries that wrote them."""
 
 import csv
+import datetime
 import gzip
 import io
 import os
@@ -62,12 +63,72 @@ def test_one_column_and_tabs_without_quoting_keep_every_character(tmp_path):
     ]
 
 
+def test_a_row_may_lack_its_last_cells(tmp_path):
+    (tmp_path / "a.csv").write_text("text,score,note\na,5,x\nb,4\nc\nd,1,\n")
+    assert tables.texts(tmp_path) == ["a", "b", "c", "d"]
+    assert tables.texts(tmp_path, where="score | default(9) > 3") == ["a", "b", "c"]
+    with pytest.raises(batchring.DataError, match='line 4: template: "score" is null or missing'):
+        tables.read(tmp_path, template="{{ text }}{{ score }}")
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_quotes_in_tsv_merge_no_rows_unless_format_says_so(tmp_path, end):
+    lines = ["text\tpage", '"I will go\t0', "The boat left.\t1", 'For good."\t2', '"Bye"\t3']
+    (tmp_path / "a.tsv").write_text(end.join(lines), newline="")
+    with pytest.raises(batchring.DataError, match=r"line 2: .*tsv-unquoted.*tsv-quoted"):
+        tables.read(tmp_path)
+    assert tables.texts(tmp_path, format="tsv-unquoted") == [it[:-2] for it in lines[1:]]
+    merged = (end if "\n" in end else "\n").join(lines[1:4])[1:-3]
+    assert tables.texts(tmp_path, format="tsv-quoted") == [merged, "Bye"]
+    (tmp_path / "a.tsv").write_text(end.join(lines[:3]), newline="")
+    assert tables.texts(tmp_path) == ['"I will go', "The boat left."]
+
+
+def test_a_file_that_is_not_utf8_says_so(tmp_path):
+    files = {"a.csv": "résumé\nx\n", "a.jsonl": '{"text": "café"}\n', "a.txt": "a\ncafé\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(text.encode("cp1252"))
+        with pytest.raises(batchring.DataError, match=r"invalid UTF-8 .*another encoding"):
+            tables.read(tmp_path / name)
+
+
+def test_a_time_is_what_python_prints_in_parquet_and_arrow_whatever_its_unit(tmp_path):
+    times = [datetime.datetime(2024, 1, 3), datetime.datetime(1969, 12, 31, 23, 59, 58)]
+    kinds = [pa.timestamp(unit, zone) for unit in ("s", "ms", "us", "ns") for zone in (None, "UTC")]
+    columns = {f"t{n}": pa.array(times, kind) for n, kind in enumerate(kinds)}
+    columns["inner"] = pa.array([[{"at": it}] for it in times], pa.list_(pa.struct({"at": kinds[6]})))
+    columns["day"] = pa.array([it.date() for it in times])
+    columns["half"] = pa.array([0.5, 2.0]).cast(pa.float16())
+    table = pa.table(columns)
+    pq.write_table(table, tmp_path / "a.parquet")
+    pq.write_table(table, tmp_path / "b.parquet", use_deprecated_int96_timestamps=True)
+    with pa.ipc.new_stream(tmp_path / "c.arrow", table.schema) as stream:
+        stream.write_table(table)
+    template = "".join(f"{{{{ t{n} }}}}," for n in range(8)) + "{{ inner[0].at }},{{ day }},{{ half }}"
+    rows = [f"{it}," * 9 + f"{it.date()},{half}" for it, half in zip(times, [0.5, 2.0], strict=True)]
+    job = {"template": template, "keep_duplicates": True}
+    assert tables.texts(tmp_path, **job) == rows * 3
+    assert tables.texts(tmp_path, **job, where="t6 >= '2024-01-03'") == rows[:1] * 3
+
+
+def test_a_row_of_a_few_bytes_cannot_stand_for_endless_values(tmp_path):
+    nulls = pa.Array.from_buffers(pa.null(), 2**31 - 1, [None])
+    offsets = pa.array([0, 2**31 - 2, 2**31 - 1])
+    table = pa.table({"text": ["a", "b"], "v": pa.LargeListArray.from_arrays(offsets, nulls)})
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as stream:
+        stream.write_table(table)
+    for recipe in {"where": "v | length"}, {"template": "{{ text * v | length }}"}:
+        found, counts = tables.read(tmp_path / "a.arrow", **recipe, on_error="skip")
+        assert (found, counts["bad_records"]) == (["b"], 1)
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         (b"2,a,b", "line 4: the row has 3 cells and the header 2"),
         (b'2,"a" b', "line 4: a quoted cell does not end with its quote"),
-        (b"2,\xe9", "line 4: invalid UTF-8"),
+        (b"2,\xe9", 'line 4: invalid UTF-8 in the column "text": .* save it as UTF-8'),
+        (b"2", "line 4: the row has 1 cells and the header 2"),
     ],
 )
 def test_a_broken_row_is_named_or_skipped(tmp_path, row, message):

@@ -17,6 +17,7 @@ use crate::text::excerpt;
 #[derive(Clone, Copy)]
 pub enum Wanted {
     Truth,
+    #[expect(dead_code)]
     Number,
     Value,
 }
@@ -52,6 +53,7 @@ impl Expression {
     }
 
     /// True is 1 and false is 0.
+    #[expect(dead_code)]
     pub fn number(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<f64, RecordError> {
         let value = self.run(raw, revisions)?;
         let found = match value.kind() {

@@ -7,6 +7,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, filters, tests};
 
 use crate::record::example::{items, look_up};
+use crate::record::floats;
 use crate::text::excerpt;
 
 /// What an operator does with its two operands.
@@ -19,7 +20,7 @@ pub enum Operation {
     Calculate,
 }
 
-/// A state has this once text has been taken for a number, which release 0.2 did not do.
+/// A state has this once an operator has got other operands than it did in release 0.2.
 pub struct Converted;
 
 impl Operation {
@@ -30,6 +31,10 @@ impl Operation {
 
     fn alike(self, state: &mut State, left: &Value, right: &Value) -> Result<[Value; 2], Error> {
         let Some(converted) = self.converted(left, right)? else {
+            // A threshold is often one of the data's own values.
+            if left.is_number() && left == right && floats::moved_in(left) {
+                state.get_or_insert_extension(Converted);
+            }
             return Ok([left.clone(), right.clone()]);
         };
         state.get_or_insert_extension(Converted);
@@ -172,7 +177,11 @@ pub fn truth(value: &Value) -> Option<Value> {
 }
 
 pub fn shown(value: &Value) -> String {
-    if value.is_none() { "null".into() } else { excerpt(&format!("{value:?}")) }
+    match value.as_str() {
+        Some(text) => format!("{:?}", excerpt(text)),
+        None if value.is_none() => "null".into(),
+        None => excerpt(&value.to_string()),
+    }
 }
 
 fn unordered(left: &Value, right: &Value) -> Error {

@@ -1,0 +1,191 @@
+"""Text that meets a number in a recipe, fields behind guards, floats, and the limits."""
+
+import json
+import operator
+import random
+
+import chats
+import pytest
+import support
+import tables
+
+import batchring
+
+SCORES = [0, 2, 3, 4, 10, 25, -1, 2.5]
+ROUTES = [
+    "score",
+    "score | default(0)",
+    "(score or 0)",
+    "record.get('score')",
+    "record['sc' ~ 'ore']",
+    "scores[0]",
+    "scores | first",
+    "meta.get('score')",
+    "meta.values() | first",
+    "score | trim",
+    "(score if text else 0)",
+    "{'a': score}.a",
+    "scores[0] * 2 / 2",
+    "scores[0] + 0",
+    "[scores[0]] | max",
+]
+SIGNS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+SIGNS |= {"==": operator.eq, "!=": operator.ne}
+TESTS = dict(zip(SIGNS, ["lt", "le", "gt", "ge", "eq", "ne"], strict=True))
+
+
+def spelled(score):
+    text = str(score)
+    return {"text": text, "score": text, "scores": [text], "meta": {"score": text}, "three": "3"}
+
+
+def comparisons(route):
+    """Each spelling of a comparison of `route` with 3, and what Python makes of it."""
+    for sign, compare in SIGNS.items():
+        yield f"{route} {sign} 3", lambda it, compare=compare: compare(it, 3)
+        yield f"3.0 {sign} {route}", lambda it, compare=compare: compare(3, it)
+        yield f"({route}) is {TESTS[sign]} 3", lambda it, compare=compare: compare(it, 3)
+        yield f"[{route}] | select('{sign}', 3) | list", lambda it, compare=compare: compare(it, 3)
+    yield f"2 < {route} <= 10", lambda it: 2 < it <= 10
+    yield f"{route} in [3, 10]", lambda it: it in [3, 10]
+    yield f"3 not in [{route}]", lambda it: it != 3
+    yield f"[{route}, 1] > [3, 0]", lambda it: it >= 3
+    yield f"{route} > three", lambda it: it > 3
+
+
+def each_kept(data, recipes):
+    """The texts that each recipe gives. They are entries of one job, which needs one daemon."""
+    entries = [
+        {"path": data, **recipe, "template": f"{n}:" + recipe.get("template", "{{ text }}")}
+        for n, recipe in enumerate(recipes)
+    ]
+    found = [[] for _ in recipes]
+    for number, text in (it.split(":", 1) for it in tables.texts(entries)):
+        found[int(number)].append(text)
+    return found
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_text_is_compared_as_the_number_that_it_spells_by_every_route(tmp_path, kind):
+    data = tables.write(tmp_path, kind, list(map(spelled, SCORES)))
+    routes = [it for it in ROUTES if kind != "csv" or not ("scores" in it or "meta" in it)]
+    cases = random.Random(kind).sample([it for route in routes for it in comparisons(route)], 200)
+    recipes = [{"where": source} for source, _ in cases]
+    recipes += [{"template": f"{{{{ text if {source} else '' }}}}"} for source, _ in cases]
+    for (source, test), found in zip(cases * 2, each_kept(data, recipes), strict=True):
+        assert list(filter(None, found)) == [str(it) for it in SCORES if test(it)], source
+
+
+def test_a_cell_has_its_type_behind_a_guard_and_digits_in_quotes_stay_text(tmp_path):
+    data = tmp_path / "a.csv"
+    data.write_text("text,toxic,a,b,id\nx,False,10,9,10\ny,TRUE,1,2,9\nz,,,1,7f\n")
+    cases = {
+        "not (toxic | default(false))": ["x", "z"],
+        "record.get('toxic') == true": ["y"],
+        "a | default(0) > b | default(0)": ["x"],
+        "a | default(0) + b | default(0) > 4": ["x"],
+        "id < '8'": ["x", "z"],
+        "'8' > id | lower": ["x", "z"],
+    }
+    recipes = [*({"where": it} for it in cases), {"template": "{{ '0' * (b | int) }}{{ b * 2 }}"}]
+    assert each_kept(data, recipes) == [*cases.values(), ["00000000018", "004", "02"]]
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("words[0] > 3", '"high" cannot be ordered against 3'),
+        ("meta.get('score') < 3", "null cannot be ordered against 3"),
+        ("words | select('gt', 3) | list", "cannot be ordered"),
+        ("[words] | first >= 3", "cannot be ordered"),
+        ("scores | max > 9", "ranked as text"),
+        ("[scores[0], 3] | min > 2", "ranked as text"),
+        ("scores[0] + scores[1] > 20", "may be a sum or a text"),
+    ],
+)
+def test_a_comparison_that_has_no_right_answer_is_an_error(tmp_path, where, message):
+    record = {"text": "a", "words": ["high"], "scores": ["10", "9"], "meta": {"score": None}}
+    with pytest.raises(batchring.DataError, match=f"line 1: where: .*{message}"):
+        tables.read(tables.write(tmp_path, "jsonl", [record]), where=where)
+
+
+GUARDED = [{"text": "a", "toxic": None, "meta": None}, {"text": "b", "meta": {"title": "T"}}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "names"),
+    [
+        ("jsonl", {"where": "toxc is none"}, ["toxc", "toxic"]),
+        ("jsonl", {"where": "not record.get('Toxic', false)"}, ["Toxic", "toxic"]),
+        ("jsonl", {"where": "'toxci' not in record"}, ["toxci", "toxic"]),
+        ("jsonl", {"where": "toxc is none", "template": "{{ text }}"}, ["toxc", "toxic"]),
+        ("jsonl", {"holdout": 0.1, "holdout_by": "txet | default('')"}, ["txet", "text"]),
+        ("csv", {"where": "text and not (toxc | default(false))"}, ["toxc", "toxic"]),
+        ("parquet", {"where": "not meta or meta['titel'] is none"}, ["meta.titel", "title"]),
+        ("arrow", {"template": "{{ text }}{{ meta.titel | default('') }}"}, ["titel", "title"]),
+    ],
+)
+def test_a_misspelt_field_behind_a_guard_is_refused(tmp_path, kind, recipe, names):
+    with pytest.raises(batchring.DataError, match='{}".*"{}"'.format(*names)):
+        tables.read(tables.write(tmp_path, kind, GUARDED), **recipe, on_error="skip")
+
+
+def test_a_field_that_is_only_rare_is_not_refused(tmp_path):
+    data = tables.write(tmp_path, "jsonl", [{"text": "a", "tag": 1, "score1": 1}, *GUARDED])
+    assert tables.texts(data, where="toxic is none") == ["a", "a", "b"]
+    where = "tags is none and tag is defined and score2 is none and flagged is none"
+    with pytest.warns(RuntimeWarning, match='where names "flagged", which none of the first'):
+        assert tables.texts(data, where=where) == ["a"]
+
+
+def test_floats_stay_as_python_wrote_them(tmp_path):
+    rng = random.Random(0)
+    floats = [rng.random() * 10 ** rng.randint(-30, 30) for _ in range(300)]
+    for kind in tables.ALL:
+        data = tables.write(tmp_path, kind, [{"x": it} for it in floats])
+        assert tables.texts(data, template="{{ x }}") == list(map(repr, floats)), kind
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": floats[:100]}}}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    data = chats.write(tmp_path / "calls.jsonl", [{"messages": [*chats.turns("q"), answer]}])
+    calls = "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+    [(ids, _)], _ = chats.read(data, chat_template=chats.TEMPLATE.replace("{{ m.content }}", calls))
+    assert json.dumps(floats[:100]) in chats.decode_builtin(ids)
+
+
+def test_zero_bytes_that_a_crash_left_make_a_bad_record(tmp_path):
+    data = tmp_path / "a.jsonl"
+    data.write_bytes(b'{"a": "x", "n": NaN}\n{"a": "y\0\0\0", "n": NaN}\n{"a": \0\0\0, "n": NaN}\n')
+    found, counts = tables.read(data, template="{{ a | default('none') }}", on_error="skip")
+    assert (found, counts["bad_records"]) == (["x"], 2)
+
+
+CHAINS = ["id == 1 or {}", "not {}", "-{}", "{} + 1", "{} | abs", "1 if id else {}", "{}.real"]
+
+
+def chain(link, count):
+    before, after = link.split("{}")
+    return before * count + "id" + after * count
+
+
+def test_an_expression_runs_up_to_its_limit_and_is_refused_past_it(tmp_path):
+    data = tables.write(tmp_path, "jsonl", [{"text": "a", "id": 1}])
+    longest = [chain(link, 1000) for link in CHAINS[:-1]] + [f"id in {list(range(20_000))}"]
+    branches = "{% if id == 0 %}" + "{% elif id == 0 %}" * 250 + "{% else %}a{% endif %}"
+    recipes = [*({"where": it} for it in longest), {"template": branches}]
+    assert each_kept(data, recipes) == [["a"]] * len(recipes)
+
+    chat = chats.write(tmp_path / "chat.jsonl", [{"messages": chats.turns("q", "a")}])
+    too_long = [(data, "--where", chain(link, 6000)) for link in CHAINS]
+    too_long += [(data, "--template", "{% if id %}" + "{% elif id %}" * 6000 + "{% endif %}")]
+    too_long += [(chat, "--chat-template", "{{ " + chain(CHAINS[0], 6000) + " }}")]
+    for path, flag, source in too_long:
+        done = support.cli("preview", path, "--tokenizer=builtin", f"{flag}={source}", status=2)
+        assert "1000 operators" in done.stderr
+
+
+def test_a_template_past_its_limit_is_refused_after_a_few_records(tmp_path):
+    # The last record is sound, so the job would open if all of the first ones were tried.
+    records = [{"text": "word " * 200, "n": 10**7}] * 20 + [{"text": "a", "n": 1}]
+    data = tables.write(tmp_path, "jsonl", records)
+    with pytest.raises(batchring.DataError, match="line 1: template passes its limit"):
+        tables.read(data, template="{{ text * n }}", on_error="skip")
