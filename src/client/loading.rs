@@ -31,8 +31,10 @@ impl Loading {
         may_replan: bool,
     ) -> Result<Self> {
         let (was, is) = (&state.fingerprint, &reading.fingerprint);
-        // Only the daemon knows whether a state of 0.1 may gain the job's chat template.
+        // Only the daemon knows whether a state of 0.1 may gain the job's chat template, and
+        // whether a state may get another `overflow`.
         let is_comparable = was.stream_version == is.stream_version
+            && was.settings.get("overflow") == is.settings.get("overflow")
             && !may_replan
             && state.saved_by != SavedBy::Release01;
         let refusal = is.check_state(was, None).err().filter(|_| is_comparable);

@@ -47,7 +47,7 @@ impl LongExamples {
              seq_len={needed} would hold them. Or set overflow, for the job or for that entry of \
              data: \"drop\" leaves them out, \"truncate\" cuts off their ends and stop tokens, and \
              \"split\" trains their ends without their prompts. A saved state resumes once it is \
-             set, and overflow=\"{as_before}\" is what release 0.2 did",
+             set, and overflow=\"{as_before}\" is what release 0.2 did to them",
             corpus.job.seq_len
         ))
     }

@@ -89,7 +89,8 @@ def test_a_stopped_run_resumes_once_overflow_is_set(tmp_path, overflow, has_ids)
     seen, state = until_it_stops(JOB | {"data": data})
     with support.open_loader(JOB, data=data, overflow=overflow) as loader:
         whole = segments(loader)
-    with support.open_loader(JOB, data={"path": data, "overflow": overflow}, state=state) as loader:
+    with support.open_loader(JOB, data={"path": data, "overflow": overflow}) as loader:
+        loader.load_state_dict(state)
         later = loader.state_dict()
         assert seen + segments(loader) == whole
     if overflow != "split" or not has_ids:

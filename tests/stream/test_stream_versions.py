@@ -58,6 +58,11 @@ LONG = ["answers.jsonl", "marked-answers.jsonl", "dialogs.jsonl", "limits/render
 LONG += ["chats.jsonl", "chats.parquet", "wide-chats.parquet"]
 
 
+def has_long_examples(settings):
+    data = settings["data"]
+    return data in LONG or ("chat_template" in settings and '"path": "chats.jsonl"' in json.dumps(data))
+
+
 def open_at(stop, truncates=True):
     """Where a default has changed, this adds the setting that gives the recorded meaning."""
     settings = stop["settings"]
@@ -65,6 +70,9 @@ def open_at(stop, truncates=True):
         settings = settings | {"holdout_by": "@content"}
     if truncates and settings["data"] in LONG:
         settings = {"overflow": "truncate"} | settings
+    elif truncates and has_long_examples(settings):
+        cut = [it | {"overflow": "truncate"} if it["path"] in LONG else it for it in settings["data"]]
+        settings = settings | {"data": cut}
     if settings["data"] in ("tables", ["reviews.jsonl", "tables/a.csv", "arrow"]):
         settings = settings | {"keep_duplicates": True}
     if settings["data"] in ("marked.jsonl", "marked-answers.jsonl"):
@@ -102,7 +110,7 @@ def test_a_recorded_state_goes_on_with_the_recorded_rows(case):
         check_rows(loader, case["after"])
         fingerprint = loader.fingerprint
     # Another overflow is another fingerprint.
-    if case["settings"]["data"] in LONG:
+    if has_long_examples(case["settings"]):
         with open_at(case, truncates=False) as loader:
             loader.load_state_dict(at_start(case["state"]))
             fingerprint = loader.fingerprint
