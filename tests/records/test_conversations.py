@@ -178,6 +178,7 @@ def test_sharegpts_function_calls_become_tool_calls(trained):
 
 def test_every_format_and_prepared_data_give_the_same_examples(tmp_path):
     records, job = tool_records(), {"chat_template": TOOL_TEMPLATE, "seq_len": 256}
+    job |= {"overflow": "truncate"}
     records += [{"messages": turns("q" * size, "a" * 99), "tools": None} for size in (200, 300)]
     lines = chats.write(tmp_path / "a.jsonl", records)
     expected, stats = chats.read(lines, **job)
@@ -199,7 +200,10 @@ def test_every_format_and_prepared_data_give_the_same_examples(tmp_path):
 
     flags = ["--tokenizer", "builtin", "--chat-template", TOOL_TEMPLATE]
     support.cli("prepare", tmp_path / "c.parquet", *flags, "--out", tmp_path / "prepared")
-    assert chats.read(tmp_path / "prepared", tokenizer=None, seq_len=256)[0] == expected
+    assert (
+        chats.read(tmp_path / "prepared", tokenizer=None, seq_len=256, overflow="truncate")[0]
+        == expected
+    )
     report = json.loads(support.cli("inspect", lines, *flags, "--seq-len", 256, "--json").stdout)
     [padded] = [it for it in report["packings"] if it["packing"] == "pad"]
     assert (padded["rows"], padded["dropped_documents"]) == (len(expected), 1)

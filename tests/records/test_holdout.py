@@ -59,9 +59,13 @@ def test_all_records_with_one_first_prompt_are_on_one_side_in_every_spelling(tmp
 
 
 def test_examples_without_a_prompt_and_content_by_request_are_hashed_whole(tmp_path):
-    data = tables.write(tmp_path, "jsonl", [{"prompt": "", "completion": f"#{n}"} for n in range(40)])
+    data = tables.write(
+        tmp_path, "jsonl", [{"prompt": "", "completion": f"#{n}"} for n in range(40)]
+    )
     assert numbers(data) == [n for n in range(40) if is_held_out("", f"#{n}", "")]
-    data = tables.write(tmp_path, "jsonl", [{"messages": chats.turns(f"#{n}", "a")} for n in range(40)])
+    data = tables.write(
+        tmp_path, "jsonl", [{"messages": chats.turns(f"#{n}", "a")} for n in range(40)]
+    )
     wanted = [n for n in range(40) if is_held_out("user", f"#{n}", "assistant", "a", "")]
     assert numbers(data, holdout_by="@content", **CHAT) == wanted
 

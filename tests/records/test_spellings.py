@@ -328,7 +328,11 @@ def test_a_template_that_loses_what_should_be_trained_stops_the_job(
     ("record", "settings", "message"),
     [
         (chat(*ASK), {}, "1 of the first 2 examples .* no answer"),
-        (chat(*turns("Hi" * 40, "Yo")), {"seq_len": 40}, "answers start past seq_len 40"),
+        (
+            chat(*turns("Hi" * 40, "Yo")),
+            {"seq_len": 40, "overflow": "truncate"},
+            "answers start past seq_len 40",
+        ),
         (chat(*HELLO, tools=TOOLS), {}, "line 2: the chat template leaves out the tools"),
         (chat(say("asistant", "Oh"), *HELLO), {}, "in 1 of the first 2 .* no known name"),
         (chat(*HELLO, label=0), {}, '"label" is 0'),

@@ -96,7 +96,9 @@ def test_a_time_is_what_python_prints_in_parquet_and_arrow_whatever_its_unit(tmp
     times = [datetime.datetime(2024, 1, 3), datetime.datetime(1969, 12, 31, 23, 59, 58)]
     kinds = [pa.timestamp(unit, zone) for unit in ("s", "ms", "us", "ns") for zone in (None, "UTC")]
     columns = {f"t{n}": pa.array(times, kind) for n, kind in enumerate(kinds)}
-    columns["inner"] = pa.array([[{"at": it}] for it in times], pa.list_(pa.struct({"at": kinds[6]})))
+    columns["inner"] = pa.array(
+        [[{"at": it}] for it in times], pa.list_(pa.struct({"at": kinds[6]}))
+    )
     columns["day"] = pa.array([it.date() for it in times])
     columns["half"] = pa.array([0.5, 2.0]).cast(pa.float16())
     table = pa.table(columns)
@@ -104,8 +106,12 @@ def test_a_time_is_what_python_prints_in_parquet_and_arrow_whatever_its_unit(tmp
     pq.write_table(table, tmp_path / "b.parquet", use_deprecated_int96_timestamps=True)
     with pa.ipc.new_stream(tmp_path / "c.arrow", table.schema) as stream:
         stream.write_table(table)
-    template = "".join(f"{{{{ t{n} }}}}," for n in range(8)) + "{{ inner[0].at }},{{ day }},{{ half }}"
-    rows = [f"{it}," * 9 + f"{it.date()},{half}" for it, half in zip(times, [0.5, 2.0], strict=True)]
+    template = (
+        "".join(f"{{{{ t{n} }}}}," for n in range(8)) + "{{ inner[0].at }},{{ day }},{{ half }}"
+    )
+    rows = [
+        f"{it}," * 9 + f"{it.date()},{half}" for it, half in zip(times, [0.5, 2.0], strict=True)
+    ]
     job = {"template": template, "keep_duplicates": True}
     assert tables.texts(tmp_path, **job) == rows * 3
     assert tables.texts(tmp_path, **job, where="t6 >= '2024-01-03'") == rows[:1] * 3

@@ -1,6 +1,7 @@
 """Examples that are longer than a row: the refusal, each entry's `overflow`, and resuming."""
 
 import collections
+import json
 
 import chats
 import pytest
@@ -41,6 +42,9 @@ def test_the_refusal_counts_them_and_names_the_length_that_holds_them(tmp_path):
         support.read_rows(job)
     assert len(support.read_segments(job, seq_len=50)) == 120
     assert len(support.read_segments(job, packing="crop")) == 120
+    flags = ["--tokenizer=builtin", "--seq-len=32", "--json"]
+    [warning] = json.loads(support.cli("inspect", job["data"], *flags).stdout)["warnings"]
+    assert warning["kind"] == "long-examples" and "seq_len=50" in warning["message"]
 
 
 def test_an_example_may_lose_tokens_that_are_not_trained(tmp_path):
@@ -58,7 +62,7 @@ def test_ids_with_a_loss_mask_are_examples_raw_or_prepared(tmp_path):
     data, job = chats.write(tmp_path / "a.jsonl", [masked]), JOB | {"tokenizer": None}
     support.cli("prepare", data, "--out", tmp_path / "out")
     for path in data, tmp_path / "out":
-        with pytest.raises(batchring.DataError, match='seq_len=40 .*overflow="split" is what'):
+        with pytest.raises(batchring.DataError, match=r'seq_len=40 .*overflow="split" is what'):
             support.read_rows(job, data=path)
     assert support.read_segments(job, data=data, overflow="split") == [ids[:32], ids[32:]]
     texts = [{"input_ids": ids, "labels": it} for it in (ids, [-100, *ids[1:]])]

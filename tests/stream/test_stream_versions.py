@@ -60,7 +60,9 @@ LONG += ["chats.jsonl", "chats.parquet", "wide-chats.parquet"]
 
 def has_long_examples(settings):
     data = settings["data"]
-    return data in LONG or ("chat_template" in settings and '"path": "chats.jsonl"' in json.dumps(data))
+    return data in LONG or (
+        "chat_template" in settings and '"path": "chats.jsonl"' in json.dumps(data)
+    )
 
 
 def open_at(stop, truncates=True):
@@ -71,7 +73,9 @@ def open_at(stop, truncates=True):
     if truncates and settings["data"] in LONG:
         settings = {"overflow": "truncate"} | settings
     elif truncates and has_long_examples(settings):
-        cut = [it | {"overflow": "truncate"} if it["path"] in LONG else it for it in settings["data"]]
+        cut = [
+            it | {"overflow": "truncate"} if it["path"] in LONG else it for it in settings["data"]
+        ]
         settings = settings | {"data": cut}
     if settings["data"] in ("tables", ["reviews.jsonl", "tables/a.csv", "arrow"]):
         settings = settings | {"keep_duplicates": True}

@@ -9,7 +9,7 @@ use super::opening::open_each;
 use super::sample::Patience;
 use super::{Locator, Source};
 use crate::error::Result;
-use crate::format::Layout;
+use crate::format::{Entry, Layout};
 use crate::frozen::RECORDS_SEARCHED;
 use crate::record::Content;
 use crate::record::example::Example;
@@ -78,12 +78,13 @@ impl Source {
             for (_, entry) in &chunk.entries {
                 searched += 1;
                 let record = chunk.parse(entry, &mut parser, rules);
-                let is_last = patience.ends_at(entry, &record);
+                let is_last = patience.ends_at(&record);
                 is_decided = match record.map(|record| record.content) {
                     Ok(Content::Example(example)) => found.insert(example.clone()).has_answer(),
                     Ok(Content::Text(_) | Content::Ids(_)) => true,
                     Ok(Content::Blank) => false,
-                    Err(_) => is_last,
+                    // The end of a record that is too long may be a terabyte away.
+                    Err(_) => is_last || matches!(entry, Entry::TooLong),
                 };
                 if is_decided || searched == RECORDS_SEARCHED {
                     return ControlFlow::Break(());

@@ -23,10 +23,9 @@ pub(super) struct Patience {
 }
 
 impl Patience {
-    pub(super) fn ends_at(&mut self, entry: &Entry, record: &Result<Record, RecordError>) -> bool {
+    pub(super) fn ends_at(&mut self, record: &Result<Record, RecordError>) -> bool {
         self.costly += usize::from(record.as_ref().is_err_and(|it| it.is_costly));
-        // The end of a record that is too long may be a terabyte away.
-        matches!(entry, Entry::TooLong) || self.costly >= COSTLY_RECORDS
+        self.costly >= COSTLY_RECORDS
     }
 }
 
@@ -49,7 +48,7 @@ impl Source {
             self.chunks_from(start, |chunk| {
                 for (offset, entry) in chunk.entries.iter().take(left) {
                     let record = chunk.parse(entry, &mut parser, rules);
-                    let is_last = patience.ends_at(entry, &record);
+                    let is_last = patience.ends_at(&record);
                     visit(Locator { offset: *offset, ..start }, record);
                     if is_last {
                         return ControlFlow::Break(());
@@ -59,7 +58,9 @@ impl Source {
                 }
                 (left, bytes) =
                     (left.saturating_sub(chunk.entries.len()), bytes + chunk.bytes.len());
-                match left == 0 || bytes >= BYTES_A_FILE {
+                // The end of a record that is too long may be a terabyte away.
+                let is_stuck = matches!(chunk.entries.last(), Some((_, Entry::TooLong)));
+                match left == 0 || bytes >= BYTES_A_FILE || is_stuck {
                     true => ControlFlow::Break(()),
                     false => ControlFlow::Continue(()),
                 }
