@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::paths::absolute;
-use super::recipe::{HoldoutBy, HoldoutSetting, RecipeSettings, TemplateSetting, View};
+use super::recipe::{HoldoutBy, HoldoutSetting, Overflow, RecipeSettings, TemplateSetting, View};
 use super::steering::{ExcludeSetting, parse_keep};
 use super::values::{Settings, Values, one_or_many, wrong_value};
-use super::{Limits, Overflow, TrainOn, Weight, limits, url, weight};
+use super::{Limits, TrainOn, Weight, limits, url, weight};
 use crate::error::{Result, fail};
 
 #[rustfmt::skip]

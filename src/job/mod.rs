@@ -40,12 +40,12 @@ pub use ramp::Ramp;
 #[cfg(feature = "daemon")]
 pub use reader::Tail;
 pub use reader::{Backing, ReaderSettings, StepSize, StepSizes};
-pub use recipe::TrainOn;
 #[cfg(feature = "daemon")]
 pub use recipe::{
     ALL_SPLITS, BY_CONTENT, HoldoutBy, HoldoutSetting, RecipeSettings, TRAIN_SPLIT,
     TemplateSetting, VALIDATION_SPLIT, View,
 };
+pub use recipe::{Overflow, TrainOn};
 pub use steering::ExcludeSetting;
 pub use values::Settings;
 #[cfg(feature = "daemon")]
@@ -73,17 +73,6 @@ pub enum Packing {
     Concat,
     Pad,
     Crop,
-}
-
-/// What happens to a document that is longer than a row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Overflow {
-    /// Text is split, and an example that would lose a trained token stops the job.
-    Auto,
-    Split,
-    Truncate,
-    Drop,
 }
 
 /// A tokenizer that lives in a trainer's memory. It travels in the job, so that no file is left.

@@ -155,3 +155,14 @@ pub enum TrainOn {
     Last,
     All,
 }
+
+/// What happens to a document that is longer than a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Overflow {
+    /// Text is split, and an example that would lose a trained token stops the job.
+    Auto,
+    Split,
+    Truncate,
+    Drop,
+}

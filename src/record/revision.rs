@@ -113,8 +113,6 @@ revisions! {
     ExactFloat: V0_3, AsMany;
     /// A row of CSV may lack its last cells.
     ShortRow: V0_3, Nothing;
-    /// Lines of TSV that may be one row or several are bad.
-    DoubtfulQuotes: V0_3, Unknown;
     /// Parquet's timestamps and 16-bit floats are written as Arrow's are.
     ParquetValue: V0_3, Unknown;
 }

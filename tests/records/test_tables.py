@@ -76,7 +76,7 @@ def test_quotes_in_tsv_merge_no_rows_unless_format_says_so(tmp_path, end):
     lines = ["text\tpage", '"I will go\t0', "The boat left.\t1", 'For good."\t2', '"Bye"\t3']
     (tmp_path / "a.tsv").write_text(end.join(lines), newline="")
     with pytest.raises(batchring.DataError, match=r"line 2: .*tsv-unquoted.*tsv-quoted"):
-        tables.read(tmp_path)
+        tables.read(tmp_path, on_error="skip")
     assert tables.texts(tmp_path, format="tsv-unquoted") == [it[:-2] for it in lines[1:]]
     merged = (end if "\n" in end else "\n").join(lines[1:4])[1:-3]
     assert tables.texts(tmp_path, format="tsv-quoted") == [merged, "Bye"]

@@ -12,7 +12,7 @@ use crate::text::excerpt;
 
 /// What an operator does with its two operands.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Operation {
+pub enum OperatorKind {
     Equate,
     Order,
     Search,
@@ -23,7 +23,7 @@ pub enum Operation {
 /// A state has this once an operator has got other operands than it did in release 0.2.
 pub struct Converted;
 
-impl Operation {
+impl OperatorKind {
     /// The name of the filter that makes a list of two operands alike. No template can spell it.
     pub fn filter(self) -> &'static str {
         ["(equate)", "(order)", "(search)", "(add)", "(calculate)"][self as usize]
@@ -43,7 +43,7 @@ impl Operation {
 
     /// `None` if the operands are alike as they are.
     fn converted(self, left: &Value, right: &Value) -> Result<Option<[Value; 2]>, Error> {
-        use Operation::*;
+        use OperatorKind::*;
         use ValueKind::{Bool, Number, Seq, String, Undefined};
         let numbers = || Some([number(left)?, number(right)?]);
         // The program marks its own digits in quotes as safe, and those are meant as text.
@@ -94,7 +94,7 @@ impl Operation {
 }
 
 pub fn install(environment: &mut Environment) {
-    use Operation::*;
+    use OperatorKind::*;
     for operation in [Equate, Order, Search, Add, Calculate] {
         environment.add_filter(operation.filter(), move |state: &mut State, pair: &Value| {
             let [left, right] = [0, 1].map(|at| pair.get_item_by_index(at));
@@ -102,7 +102,7 @@ pub fn install(environment: &mut Environment) {
         });
     }
     type Verdict = fn(&Value, &Value) -> bool;
-    let comparisons: [(&[&str], Operation, Verdict); 7] = [
+    let comparisons: [(&[&str], OperatorKind, Verdict); 7] = [
         (&["eq", "equalto", "=="], Equate, tests::is_eq),
         (&["ne", "!="], Equate, tests::is_ne),
         (&["lt", "lessthan", "<"], Order, tests::is_lt),

@@ -11,7 +11,7 @@ use minijinja::{
 };
 
 use super::fields::{FieldPath, Fields, RawFields};
-use super::operands::{self, Converted, Operation, Unlike};
+use super::operands::{self, Converted, OperatorKind, Unlike};
 use crate::error::{Result, error};
 use crate::frozen::TEMPLATE_FUEL;
 use crate::record::error::{RecordError, bad};
@@ -182,18 +182,18 @@ fn with_alike_operands(mut code: Instructions) -> Instructions {
     for at in 0..end {
         let instruction = code.get_mut(at).expect("it lies before the end");
         let operation = match instruction {
-            Eq | Ne => Operation::Equate,
-            Lt | Lte | Gt | Gte => Operation::Order,
-            In => Operation::Search,
+            Eq | Ne => OperatorKind::Equate,
+            Lt | Lte | Gt | Gte => OperatorKind::Order,
+            In => OperatorKind::Search,
             // This is a link of a chain such as `1 < x <= 3`. The engine does not export the type of
             // its sign, whose order is `==`, `!=`, the four of order, `in` and `not in`.
             CompareAndPreserve(sign) => match *sign as u8 {
-                0..2 => Operation::Equate,
-                2..6 => Operation::Order,
-                _ => Operation::Search,
+                0..2 => OperatorKind::Equate,
+                2..6 => OperatorKind::Order,
+                _ => OperatorKind::Search,
             },
-            Add => Operation::Add,
-            Sub | Mul | Div | IntDiv | Rem | Pow => Operation::Calculate,
+            Add => OperatorKind::Add,
+            Sub | Mul | Div | IntDiv | Rem | Pow => OperatorKind::Calculate,
             LoadConst(value) if !value.is_number() && operands::number(value).is_some() => {
                 *value = Value::from_safe_string(value.to_string());
                 continue;

@@ -317,7 +317,7 @@ impl Decoder for RowDecoder {
                 CsvRow::Cells { line } | CsvRow::CellsOrLines { line }
                     if line <= self.table.header_line => {}
                 CsvRow::CellsOrLines { line } if self.row.len() == self.table.width => {
-                    let cause = RecordError::from(CELLS_OR_LINES).by(Revision::DoubtfulQuotes);
+                    let cause = RecordError::from(CELLS_OR_LINES).never_skipped();
                     chunk.entries.push((line, Entry::Bad(cause)))
                 }
                 CsvRow::Cells { line } | CsvRow::CellsOrLines { line } => {
