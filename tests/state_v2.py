@@ -7,6 +7,7 @@ from stream_v1 import id_lists, jsonl, megatron, records, size_of, texts
 
 JOB = {"tokenizer": "builtin", "seq_len": 128, "shuffle_tokens": 5000, "seed": 5, "repeat": True}
 LISTED = [f"many/{n}.jsonl" for n in range(300)]
+STEERED = {"exclude": ["web/1.jsonl", 2**40, 2**62], "keep": "(text | length) % 4 / 3"}
 
 
 def mixture(**weights):
@@ -25,6 +26,8 @@ CASES = {
     "stream-version-1": (JOB | {"data": "web", "stream_version": 1}, 30),
     "short-epochs": (mixture(web=9, books=1) | {"epoch_tokens": 9000}, 900),
     "longer-epochs": (mixture(web=7, books=3) | {"epoch_tokens": 20_000}, 900),
+    "exclude-and-keep": (mixture(web=7, books=3) | STEERED, 25),
+    "exclude-and-keep-lifted": (mixture(web=7, books=3) | {"replan": True}, 20),
 }
 
 

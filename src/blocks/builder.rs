@@ -46,7 +46,10 @@ struct ShortTexts {
 #[derive(Clone, Copy)]
 struct RecordFacts {
     locator: Locator,
+    /// The id of a record of token ids is set only by `id_key`.
     id: Option<DocumentId>,
+    /// The value of an expression in `keep`, or 1.
+    chance: f64,
     repaired: bool,
     notes: RecordNotes,
 }
@@ -125,11 +128,11 @@ impl BlockBuilder<'_> {
         item: Result<Item, RecordError>,
         waiting: &mut ShortTexts,
     ) -> ControlFlow<()> {
-        let record = match item {
+        let mut record = match item {
             Ok(Item::Record(record)) => record,
             Ok(Item::Stored { first_token, len, untrained, id, raw_file }) => {
                 self.is_stored = true;
-                let label = id.map(|id| self.label(locator, id, raw_file));
+                let label = id.map(|id| self.label(locator, id, raw_file, 1.0));
                 self.block.push(locator, label, first_token, len, untrained.iter().cloned());
                 return ControlFlow::Continue(());
             }
@@ -139,15 +142,14 @@ impl BlockBuilder<'_> {
             }
         };
         let Record { repaired, respellings, revisions, .. } = record;
-        let id = match record.content {
-            _ if !self.source.names_documents || record.left_out.is_some() => None,
-            Content::Text(text) => Some(DocumentId::of_bytes(text.as_bytes())),
-            Content::Example(example) => Some(DocumentId::of_example(example)),
-            Content::Ids(_) | Content::Blank => None,
+        let (id, chance) = match self.source.names_documents && record.left_out.is_none() {
+            true => self.id_and_chance(locator, &mut record, waiting)?,
+            false => (None, 1.0),
         };
         let mut facts = RecordFacts {
             locator,
             id,
+            chance,
             repaired,
             notes: RecordNotes { respellings, revisions, quoted: None },
         };
@@ -186,6 +188,36 @@ impl BlockBuilder<'_> {
             }
         }
         ControlFlow::Continue(())
+    }
+
+    fn id_and_chance(
+        &mut self,
+        locator: Locator,
+        record: &mut Record,
+        waiting: &mut ShortTexts,
+    ) -> ControlFlow<(), (Option<DocumentId>, f64)> {
+        let (named, chance) = record.labels.take().map_or((None, Ok(1.0)), |it| (it.id, it.chance));
+        let id = named.or_else(|| match record.content {
+            Content::Text(text) => Some(DocumentId::of_bytes(text.as_bytes())),
+            Content::Example(example) => Some(DocumentId::of_example(example)),
+            Content::Ids(_) | Content::Blank => None,
+        });
+        let is_excluded = || {
+            match record.content {
+                Content::Ids(given) if id.is_none() => Some(DocumentId::of_tokens(given.ids)),
+                _ => id,
+            }
+            .is_some_and(|id| self.label(locator, id, None, 0.0).is_excluded)
+        };
+        match chance {
+            Ok(chance) => return ControlFlow::Continue((id, chance)),
+            Err(_) if is_excluded() => {}
+            Err(cause) => {
+                self.add_short_texts(waiting)?;
+                self.note_bad(locator, cause)?;
+            }
+        }
+        ControlFlow::Continue((id, 0.0))
     }
 
     fn add_short_texts(&mut self, waiting: &mut ShortTexts) -> ControlFlow<()> {
@@ -242,7 +274,7 @@ impl BlockBuilder<'_> {
             }
             Content::Ids(given) => {
                 let first = self.block.document_count();
-                return match self.add_ids(locator, given) {
+                return match self.add_ids(facts, given) {
                     Ok(()) => {
                         self.block.note_revisions(first, facts.notes.revisions);
                         self.count_record(start, facts)
@@ -257,7 +289,7 @@ impl BlockBuilder<'_> {
     }
 
     /// A record of ids may hold several documents.
-    fn add_ids(&mut self, locator: Locator, given: GivenIds) -> Result<(), RecordError> {
+    fn add_ids(&mut self, facts: RecordFacts, given: GivenIds) -> Result<(), RecordError> {
         self.tokenizer.check_vocabulary(given.ids)?;
         for (document, untrained) in given.documents() {
             let start = self.ids.len();
@@ -266,9 +298,10 @@ impl BlockBuilder<'_> {
             // An added EOS is trained if the token before it is.
             let extend =
                 |run: Range<u32>| run.start..if run.end == given_len { len } else { run.end };
-            let id = self.source.names_documents.then(|| DocumentId::of_tokens(document));
-            let label = id.map(|id| self.label(locator, id, None));
-            self.block.push(locator, label, start as u64, len, untrained.map(extend));
+            let id = || facts.id.unwrap_or_else(|| DocumentId::of_tokens(document));
+            let label = || self.label(facts.locator, id(), None, facts.chance);
+            let label = self.source.names_documents.then(label);
+            self.block.push(facts.locator, label, start as u64, len, untrained.map(extend));
         }
         Ok(())
     }
@@ -285,7 +318,7 @@ impl BlockBuilder<'_> {
                 let first = self.block.document_count();
                 self.block.push(
                     facts.locator,
-                    facts.id.map(|id| self.label(facts.locator, id, None)),
+                    facts.id.map(|id| self.label(facts.locator, id, None, facts.chance)),
                     start as u64,
                     self.len_from(start),
                     runs.into_iter(),
@@ -305,13 +338,23 @@ impl BlockBuilder<'_> {
         }
     }
 
-    fn label(&self, Locator { file, .. }: Locator, id: DocumentId, raw_file: Option<u32>) -> Label {
+    fn label(
+        &self,
+        Locator { file, .. }: Locator,
+        id: DocumentId,
+        raw_file: Option<u32>,
+        chance: f64,
+    ) -> Label {
         let (steering, entry) =
             (&self.source.steering, self.source.listing.files[file as usize].entry);
         let is_excluded = steering.excludes_file(file)
             || steering.files.contains(&(file, raw_file))
             || steering.excludes_id(entry, id);
-        Label { id, is_excluded, chance: steering.keep(entry).map_or(1.0, |keep| keep.chance) }
+        Label {
+            id,
+            is_excluded,
+            chance: chance * steering.keep(entry).map_or(1.0, |keep| keep.chance),
+        }
     }
 
     /// A token that nearly every record spells is no quote. The user has added it to use it.

@@ -46,7 +46,7 @@ pub fn run(
     sources: usize,
     tokenizer: &Tokenizer,
 ) -> Result<Vec<Warning>> {
-    let has_recipe = source.listing.files.iter().any(|it| it.recipe.steps().fields().count() > 0);
+    let has_recipe = (0..source.file_count()).any(|at| source.rules(at).steps.fields().count() > 0);
     let checks_examples = tokenizer.reads_examples();
     if !has_recipe && !checks_examples {
         return Ok(Vec::new());

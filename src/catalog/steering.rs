@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use super::exclusions::{Exclusions, FilesByName, IdList};
 use super::listing::Listing;
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::format::megatron::origins;
 use crate::job::{DataEntry, Job};
 use crate::record::DocumentId;
+use crate::record::recipe::{Expression, Wanted};
 use crate::text::digest;
 
 #[derive(Default)]
@@ -37,13 +38,18 @@ pub type ExcludedFile = (u32, Option<u32>);
 
 pub struct Keep {
     pub text: String,
+    /// Every document's chance, unless an expression gives each its own.
     pub chance: f64,
+    pub expression: Option<Arc<Expression>>,
 }
 
 impl Keep {
     pub fn compile(text: &str) -> Result<Arc<Self>> {
-        let chance = text.parse().map_err(|_| error!(Settings, "keep must be a number"))?;
-        Ok(Arc::new(Self { text: text.into(), chance }))
+        let (chance, expression) = match text.parse() {
+            Ok(chance) => (chance, None),
+            Err(_) => (1.0, Some(Expression::compile("keep", text, Wanted::Number)?.into())),
+        };
+        Ok(Arc::new(Self { text: text.into(), chance, expression }))
     }
 }
 

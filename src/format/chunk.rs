@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::Columns;
 use crate::record::parser::{self, Parser};
-use crate::record::recipe::{Fields, FieldsSeen, Steps};
+use crate::record::recipe::{Fields, FieldsSeen, Labelling, Steps};
 use crate::record::rules::{Rules, Syntax};
 use crate::record::{Record, RecordError, Revisions, too_long};
 use crate::text::without_bom;
@@ -66,6 +66,8 @@ pub enum Entry {
     Revised(Box<Entry>, Revisions),
     /// A table's row, with the JSON of the fields that the recipe's expressions read.
     WithFields(Box<Entry>, Range<usize>),
+    /// The same for `id_key` and `keep`. No other entry holds this one.
+    WithLabels(Box<Entry>, Range<usize>),
 }
 
 impl Entry {
@@ -76,12 +78,21 @@ impl Entry {
         }
     }
 
+    pub fn with_labels(self, fields: Option<Range<usize>>) -> Self {
+        match (fields, &self) {
+            (None, _) | (_, Self::TooLong) => self,
+            (Some(fields), _) => Self::WithLabels(self.into(), fields),
+        }
+    }
+
     /// The size of the entry's ids. They count towards a block's size, and are not in the chunk's
     /// bytes.
     pub fn bytes_of_ids(&self) -> usize {
         match self {
             Self::Ids(columns) => columns.ids.len() * ID_BYTES,
-            Self::WithFields(entry, _) | Self::Revised(entry, _) => entry.bytes_of_ids(),
+            Self::WithFields(entry, _) | Self::WithLabels(entry, _) | Self::Revised(entry, _) => {
+                entry.bytes_of_ids()
+            }
             _ => 0,
         }
     }
@@ -109,6 +120,8 @@ impl Chunk {
 
     /// Shows the fields of one of the chunk's entries to `seen`, for each step that reads them.
     pub fn show_fields(&self, entry: &Entry, steps: Steps, seen: &mut FieldsSeen) {
+        // A record that lacks its `id_key` is bad, so that field needs no looking after.
+        let steps = Steps { labelling: Labelling { id_key: None, ..steps.labelling }, ..steps };
         let mut show = |json: &Range<usize>, steps: &mut dyn Iterator<Item = &Fields>| {
             let json = str::from_utf8(&self.bytes[json.clone()]).map(without_bom).unwrap_or("");
             steps.filter(|_| json.trim_start().starts_with('{')).for_each(|it| seen.add(it, json));
@@ -120,6 +133,10 @@ impl Chunk {
             Entry::WithFields(entry, json) => {
                 show(json, &mut steps.expressions().map(|it| &it.fields));
                 self.show_fields(entry, steps.of_content(), seen);
+            }
+            Entry::WithLabels(entry, json) => {
+                show(json, &mut steps.labelling.fields());
+                self.show_fields(entry, steps.without_labelling(), seen);
             }
             _ => {}
         }
@@ -146,6 +163,12 @@ impl Chunk {
                     self.parse(entry, parser, rules).map_err(|it| it.by(*revisions))?;
                 record.revisions |= *revisions;
                 Ok(record)
+            }
+            Entry::WithLabels(entry, fields) => {
+                let steps = rules.steps.without_labelling();
+                let record = self.parse(entry, parser, Rules { steps, ..rules })?;
+                let fields = parser::utf8(&self.bytes[fields.clone()])?;
+                parser::labelled(record, &parser::fields_of(fields, as_syntax(self.syntax)), rules)
             }
             Entry::WithFields(entry, fields) => {
                 let fields = parser::fields_of(parser::utf8(&self.bytes[fields.clone()])?, rules);

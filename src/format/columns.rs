@@ -46,6 +46,12 @@ pub fn of_filter(names: &[&str], rules: Rules) -> Vec<usize> {
     those(names, &|name| rules.steps.expressions().any(|it| it.fields.reads(name)))
 }
 
+/// The columns that `id_key` and `keep` read, if either is set.
+pub fn of_labels(names: &[&str], rules: Rules) -> Option<Vec<usize>> {
+    let labelling = rules.steps.labelling;
+    labelling.is_set().then(|| those(names, &|name| labelling.fields().any(|it| it.reads(name))))
+}
+
 pub fn those(names: &[&str], is_read: &dyn Fn(&str) -> bool) -> Vec<usize> {
     (0..names.len()).filter(|&at| is_read(names[at])).collect()
 }

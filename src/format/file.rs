@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::names::has_extension;
 use crate::job::{ExampleKeys, Format, RecipeSettings, View};
-use crate::record::recipe::Recipe;
+use crate::record::recipe::{Expression, Recipe};
 use crate::record::rules::{Rules, Syntax};
 use crate::storage::Object;
 
@@ -35,6 +35,8 @@ pub struct Reading {
     /// Whether files are measured for the order of stream version 1. Records are read alike.
     pub in_version_1: bool,
     pub endings: Arc<OnceLock<Endings>>,
+    /// For each entry of `data`, its `keep` if that is an expression. It may be empty.
+    pub keeps: Vec<Option<Arc<Expression>>>,
 }
 
 /// The job's token that a flat file may be cut at. It is known once the tokenizer has been loaded.
@@ -87,7 +89,7 @@ impl DataFile {
 
     /// The rules for parsing the file's records. Their syntax is a table's until a chunk gives its
     /// own.
-    pub fn rules(&self, reading: &Reading) -> Rules<'_> {
+    pub fn rules<'a>(&'a self, reading: &'a Reading) -> Rules<'a> {
         Rules {
             syntax: Syntax::Value,
             text_key: &self.text_key,
@@ -95,7 +97,7 @@ impl DataFile {
             prefer_ids: reading.prefer_ids,
             text_only: reading.text_only,
 
-            steps: self.recipe.steps(),
+            steps: self.recipe.steps(reading.keeps.get(self.entry).and_then(Option::as_deref)),
             was_utf16: false,
         }
     }

@@ -45,6 +45,9 @@ pub trait ReadRows: Send {
     /// Appends the row's bytes to `out`. `None` is a row that is no part of the data.
     fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault>;
 
+    /// Appends the JSON of that row's fields for `id_key` and `keep`, if either is set.
+    fn read_labels(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Range<usize>>, Fault>;
+
     /// In stream version 1, what the row that was read last adds to its block's size.
     fn bytes_in_version_1(&self) -> Option<usize>;
 
@@ -140,20 +143,30 @@ impl<R: ReadRows> OpenGroup<R> {
         self.damage.clone().map(|(row, cause)| (row, Entry::Bad(cause.into())))
     }
 
+    /// Reads the next row, and takes its size from `room`. Its labels do not count.
+    fn read(
+        &mut self,
+        row: u64,
+        room: &mut i64,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<Entry>, Fault> {
+        let bytes_before = out.len();
+        let Some(entry) = self.reader.read_row(row, out)? else { return Ok(None) };
+        let bytes = out.len() - bytes_before + entry.bytes_of_ids();
+        *room -= (ROW_BYTES + self.reader.bytes_in_version_1().unwrap_or(bytes)) as i64;
+        Ok(Some(entry.with_labels(self.reader.read_labels(row, out)?)))
+    }
+
     /// Moves up to `rows` rows into `chunk`, stops after the one that uses up `room`, and returns
     /// how many it has moved.
     fn take(&mut self, rows: u64, room: &mut i64, chunk: &mut Chunk) -> Result<u64> {
         let (start, end) =
             (self.left.start, self.left.end.min(self.left.start.saturating_add(rows)));
         while self.damage.is_none() && *room > 0 && self.left.start < end {
-            let (row, bytes_before) = (self.left.start, chunk.bytes.len());
-            match self.reader.read_row(row, &mut chunk.bytes) {
+            let row = self.left.start;
+            match self.read(row, room, &mut chunk.bytes) {
                 Ok(None) => {}
-                Ok(Some(entry)) => {
-                    let bytes = chunk.bytes.len() - bytes_before + entry.bytes_of_ids();
-                    *room -= (ROW_BYTES + self.reader.bytes_in_version_1().unwrap_or(bytes)) as i64;
-                    chunk.entries.push((row, entry));
-                }
+                Ok(Some(entry)) => chunk.entries.push((row, entry)),
                 Err(Fault::Machine(error)) => return Err(error),
                 Err(Fault::Damage(cause)) => {
                     let (first, last) = (row + 1, self.left.end);

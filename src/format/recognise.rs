@@ -30,8 +30,12 @@ pub fn open(file: &Arc<DataFile>, reading: &Reading) -> Result<Layout, OpenError
     let mut answers = FAMILIES.iter().filter_map(|family| (family.open)(&mut probe).transpose());
     let layout = answers.next().expect("the last family passes nothing on")?;
     if layout.tokens().is_some() && file.recipe.settings.is_set() {
-        let cure = "where, template, holdout and train_on apply when data is prepared. Give them \
-                    to `batchring prepare`, or to the other entries of data alone";
+        let cure = "where, template, holdout, id_key and train_on apply when data is prepared. Give \
+                    them to `batchring prepare`, or to the other entries of data alone";
+        return Err(("already tokenized", cure).into());
+    }
+    if layout.tokens().is_some() && probe.rules().steps.labelling.keep.is_some() {
+        let cure = "it has no fields, so give it a number for keep, or read the raw files";
         return Err(("already tokenized", cure).into());
     }
     Ok(layout)

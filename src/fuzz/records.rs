@@ -36,7 +36,7 @@ pub fn records(mut input: &[u8]) {
         prefer_ids,
         text_only: false,
         was_utf16,
-        steps: recipe.steps(),
+        steps: recipe.steps(None),
     };
     let mut used = Parser::default();
     for record in input.split(|&byte| byte == b'\n') {

@@ -17,7 +17,7 @@ const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "holdout_by", "config", "split", "keep_duplicates", "train_on",
     "max_passes", "max_tokens",
-    "exclude", "keep", "split_special_tokens", "overflow",
+    "id_key", "exclude", "keep", "split_special_tokens", "overflow",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -109,6 +109,8 @@ pub struct DataEntry {
     /// Set only if it differs from the job's, so that repeating the job's keeps the fingerprint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_on: Option<TrainOn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id_key: Option<String>,
     /// The entry's own. The job's holds too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exclude: Option<ExcludeSetting>,
@@ -132,6 +134,7 @@ impl DataEntry {
             holdout: holdout.transpose()?,
             holdout_by: HoldoutBy::new(self.holdout.and(self.holdout_by.as_deref())),
             train_on: self.train_on,
+            id_key: self.id_key.clone(),
         })
     }
 
@@ -169,6 +172,7 @@ impl DataEntry {
             filter: values.text("where")?.map(str::to_owned).or(self.filter),
             template: TemplateSetting::parse(values)?.or(self.template),
             holdout: HoldoutSetting::parse_share(values)?.or(self.holdout),
+            id_key: values.text("id_key")?.map(str::to_owned).or(self.id_key),
             holdout_by: values.text("holdout_by")?.map(str::to_owned).or(self.holdout_by),
             ..self
         })
@@ -225,6 +229,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         template: None,
         holdout: None,
         holdout_by: None,
+        id_key: None,
         train_on: None,
         exclude: None,
         keep: parse_keep(job)?,

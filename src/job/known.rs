@@ -37,6 +37,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("template", SettingKind::Text, "Jinja that makes a text from a record's fields; or, as JSON, messages or a prompt and a completion"),
     ("holdout", SettingKind::Number, "The share of documents that is split validation, chosen by a hash"),
     ("holdout_by", SettingKind::Text, "A Jinja expression: records that agree in it fall in one split (default: a text, or an example's first prompt)"),
+    ("id_key", SettingKind::Text, "The field that names a document (default: a hash of its content)"),
     ("exclude", SettingKind::Text, "Documents and files to leave out: an id, a JSON list, or a text file with one on each line"),
     ("keep", SettingKind::Text, "The chance that a document comes in each pass: a number, or an expression such as 'score / 5'"),
     ("tokenizer", SettingKind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),

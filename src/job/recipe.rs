@@ -27,6 +27,8 @@ pub struct RecipeSettings {
     pub holdout_by: HoldoutBy,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_on: Option<TrainOn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id_key: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

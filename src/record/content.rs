@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
+use super::error::RecordError;
 use super::example::Example;
+use super::id::DocumentId;
 use super::revision::Revisions;
 use crate::ledger::{Ledger, Respellings};
 
@@ -14,6 +16,15 @@ pub struct Record<'a> {
     pub revisions: Revisions,
     /// Why the record gives no document, whatever its content.
     pub left_out: Option<LeftOut>,
+    /// It is there under `id_key` or an expression in `keep`, unless the record is left out.
+    pub labels: Option<Box<RecordLabels>>,
+}
+
+pub struct RecordLabels {
+    pub id: Option<DocumentId>,
+    /// An error makes the record bad. It still gives its documents, which then never come, so that
+    /// positions mean the same under another `keep`.
+    pub chance: Result<f64, RecordError>,
 }
 
 /// Why a sound record is not trained on.
@@ -39,7 +50,7 @@ pub enum Content<'a> {
 impl<'a> From<Content<'a>> for Record<'a> {
     fn from(content: Content<'a>) -> Self {
         let (respellings, revisions) = Default::default();
-        Self { content, repaired: false, respellings, revisions, left_out: None }
+        Self { content, repaired: false, respellings, revisions, left_out: None, labels: None }
     }
 }
 

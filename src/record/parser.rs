@@ -67,7 +67,7 @@ impl Parser {
         let text = match rules.syntax {
             Syntax::JsonLines | Syntax::JsonArray | Syntax::JsonValues | Syntax::Cells => {
                 let json = utf8(bytes)?;
-                return with_fields(&fields_of(json, rules), rules, || {
+                return with_all_fields(&fields_of(json, rules), rules, || {
                     read.parse_json(json, repaired, rules)
                 });
             }
@@ -130,7 +130,7 @@ impl RecordBuffers {
             Content::Ids(found) => RawFields::Ids(found.ids),
             _ => unreachable!("only JSON holds examples"),
         };
-        with_fields(&raw, rules, || match rules.steps.template {
+        with_all_fields(&raw, rules, || match rules.steps.template {
             Some(template) => self.render(template, &raw, rules),
             None => Ok(held_out(record, rules)),
         })
@@ -193,6 +193,30 @@ impl RecordBuffers {
 
 pub fn fields_of<'a>(json: &'a str, rules: Rules) -> RawFields<'a> {
     if rules.syntax == Syntax::Cells { RawFields::Cells(json) } else { RawFields::Json(json) }
+}
+
+/// For a record whose `raw` fields serve all the steps.
+fn with_all_fields<'a>(
+    raw: &RawFields,
+    rules: Rules,
+    read: impl FnOnce() -> Result<Record<'a>, RecordError>,
+) -> Result<Record<'a>, RecordError> {
+    match rules.steps.labelling.is_set() {
+        true => labelled(with_fields(raw, rules, read)?, raw, rules),
+        false => with_fields(raw, rules, read),
+    }
+}
+
+/// The record with what `id_key` and `keep` make of its `raw` fields.
+pub fn labelled<'a>(
+    mut record: Record<'a>,
+    raw: &RawFields,
+    rules: Rules,
+) -> Result<Record<'a>, RecordError> {
+    if record.left_out.is_none() {
+        record.labels = Some(rules.steps.labelling.labels(raw)?.into());
+    }
+    Ok(record)
 }
 
 /// The record that `read` gives, as the recipe's expressions judge it by its `raw` fields.

@@ -163,3 +163,27 @@ def test_a_prepared_document_keeps_its_id_and_its_raw_file_and_line(tmp_path):
     save(part, bytes(part.stat().st_size))
     with pytest.raises(batchring.DataError, match=r"part-00000\.origins does not have the ids"):
         ids.read(moved)
+
+
+def test_id_key_names_a_document_in_every_format_and_in_a_prepared_folder(tmp_path):
+    records = [{"text": "same", "doc-id": n, "meta": {"url": f"u{n}"}} for n in (17, 2**62 + 1)]
+    files = [tables.write(tmp_path, kind, records) for kind in tables.ALL]
+    by_number = [ids.of_text(str(it["doc-id"])) for it in records]
+    assert ids.read(files, id_key="doc-id", keep_duplicates=True) == by_number * 4
+    by_url = [ids.of_text(it["meta"]["url"]) for it in records]
+    nested = {"id_key": "meta.url", "keep_duplicates": True}
+    assert ids.read(files[:3], **nested, exclude=by_url[:1]) == by_url[1:] * 3
+    support.cli(
+        "prepare", files[1], "--id-key=meta.url", "--tokenizer=builtin", "--out", tmp_path / "out"
+    )
+    assert ids.read(tmp_path / "out") == by_url
+    assert "id_key" in saving.error_of(tmp_path / "out", id_key="meta.url")
+
+
+def test_a_record_without_its_id_key_is_bad_whoever_reads_it(tmp_path):
+    keys = [17.0, None, "", 1.5, [1], "a"]
+    path = tables.write(tmp_path, "jsonl", [{"input_ids": [5], "id": it} for it in keys])
+    assert f"{path}, line 2: id_key" in saving.error_of(path, id_key="id")
+    assert saving.read(path, id_key="id", on_error="skip")[1]["bad_records"] == 4
+    assert ids.read(path, id_key="id", on_error="skip") == [ids.of_text("17"), ids.of_text("a")]
+    assert 'no field "url"' in saving.error_of(path, id_key="url", on_error="skip")

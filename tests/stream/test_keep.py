@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import support
+from records import tables
 from saving import error_of, jsonl, save
 from stream import ids, plans
 
@@ -70,3 +71,75 @@ def test_what_is_no_chance_is_refused(tmp_path):
         assert "keep must be a chance" in error_of(path, batchring.SettingsError, keep=wrong)
     options = ["--tokenizer=builtin", "--keep=0.5", "--out", tmp_path / "out"]
     assert "use where" in support.cli("prepare", path, *options, status=2).stderr
+
+
+def scored(count):
+    return [
+        {"text": f"text {n}", "meta": {"score": n % 7 - 0.5}, "score": n % 7 - 0.5}
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("kind", tables.ALL)
+def test_an_expression_gives_each_document_its_chance(tmp_path, kind):
+    records = scored(200)
+    path = tables.write(tmp_path, kind, records, rows_a_group=30)
+    score = "score" if kind == "csv" else "meta.score"
+    by_share = [
+        it["text"] for it in records if ids.is_kept(ids.of_text(it["text"]), it["score"] / 5)
+    ]
+    assert tables.texts(path, keep=f"{score} / 5") == by_share
+    texts, counts = tables.read(path, keep=f"{score} >= 4", where="score < 5")
+    assert texts == [it["text"] for it in records if 4 <= it["score"] < 5]
+    assert counts["unkept_documents"] == sum(it["score"] < 4 for it in records)
+
+
+@pytest.mark.parametrize(("kind", "version"), [("parquet", 1), ("parquet", 2), ("arrow", 1)])
+def test_the_columns_that_it_reads_move_no_position(tmp_path, kind, version):
+    records = [
+        {"prompt": f"{n}", "completion": "a", "notes": "-" * 40_000 * (n < 60)} for n in range(120)
+    ]
+    data = str(tables.write(tmp_path, kind, records, rows_a_group=20))
+    job = {"data": data, "tokenizer": "builtin", "stream_version": version, "shuffle_files": 64}
+    job |= {
+        "shuffle_tokens": 60,
+        "template": {"prompt": "{{ prompt }}", "completion": "{{ completion }}"},
+    }
+
+    def positions(**settings):
+        with plans.open_rank(job | settings | {"repeat": False}) as loader:
+            return [(plans.tokens_of(it), loader.state_dict()["sources"]) for it in loader]
+
+    # Those of `where` do, which is why a replan cannot change it.
+    assert positions(keep="notes != 'x'") == positions() != positions(where="notes != 'x'")
+
+
+def test_a_replan_raises_the_bar(tmp_path):
+    source = plans.Source(tmp_path, 0, "parquet", documents=200)
+    score = f"input_ids[0] // {plans.IDS_A_DOCUMENT} % 5 + 1"
+    job = {"data": str(source.path), "keep": f"({score}) / 5", "repeat": False}
+    before, state = plans.run(job, steps=10)
+    job["keep"] = f"{score} >= 5"
+    with pytest.raises(batchring.StateError, match=r"keep differs.*replan=True"):
+        plans.run(job, state, replan=False)
+    best = source.tokens_without({at for at in range(200) if at % 5 != 4})
+    assert Counter(plans.run(job, state)[0]) == best - Counter(before)
+
+
+def test_a_record_without_a_chance_is_bad_and_keeps_its_place(tmp_path):
+    records = [
+        {"text": "a", "p": 1},
+        {"text": "b", "p": None},
+        {"text": "c", "p": 50},
+        {"text": "d", "p": 1},
+    ]
+    path = tables.write(tmp_path, "jsonl", records)
+    assert f"{path}, line 2: keep" in error_of(path, keep="p")
+    assert "line 3: keep gives 50" in error_of(path, keep="p", exclude=[ids.of_text("b")])
+    texts, counts = tables.read(path, keep="p", on_error="skip")
+    assert (texts, counts["bad_records"], counts["documents"]) == (["a", "d"], 2, 4)
+
+    assert 'no field "q"' in error_of(path, keep="q", on_error="skip")
+    assert 'no column "q"' in error_of(tables.write(tmp_path, "parquet", records), keep="q")
+    assert "keep" in error_of(path, batchring.SettingsError, keep="p +")
+    assert "already tokenized" in error_of(support.FIXTURES / "prepared-v1", keep="p")

@@ -72,7 +72,7 @@ def with_exclude_and_keep(rng, job, large):
         if rng.random() < 0.25:
             own.append(str(source.files[1]))
             gone |= set(numbers[1 :: len(source.files)])
-        entry["keep"] = rng.choice([1, 1, 0.6, 0.9, *[BY_NUMBER] * 0 * (not source.is_stored)])
+        entry["keep"] = rng.choice([1, 1, 0.6, 0.9, *[BY_NUMBER] * 2 * (not source.is_stored)])
         for at in numbers:
             chance = 0.5 + at % 5 / 8 if entry["keep"] == BY_NUMBER else entry["keep"]
             gone |= set() if ids.is_kept(source.ids[at], chance, job["seed"]) else {at}

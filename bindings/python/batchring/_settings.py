@@ -57,6 +57,7 @@ class Settings(ReaderSettings, total=False):
     template: str | Sequence[Mapping[str, str]] | Mapping[str, str] | None
     holdout: float | None
     holdout_by: str | None
+    id_key: str | None
     exclude: Path | Iterable[int | Path] | None
     keep: str | float | None
     config: str | None

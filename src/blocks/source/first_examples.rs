@@ -39,7 +39,7 @@ impl Source {
     /// Whether `holdout` puts records on other sides than it did in release 0.2, which always hashed
     /// the whole content. That is so for templates and for examples.
     pub(super) fn find_new_holdout(&self) -> Result<bool> {
-        let steps = |file: usize| self.listing.files[file].recipe.steps();
+        let steps = |file: usize| self.listing.files[file].recipe.steps(None);
         let has_default = |file: &usize| steps(*file).holdout.is_some_and(|it| it.is_default());
         if (0..self.file_count()).filter(has_default).any(|it| steps(it).template.is_some()) {
             return Ok(true);

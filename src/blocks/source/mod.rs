@@ -82,6 +82,7 @@ impl Source {
             text_only: job.text_only,
             in_version_1: !job.version().slices_shards(),
             endings: Arc::default(),
+            keeps: steering.entries.iter().map(|it| it.keep.as_ref()?.expression.clone()).collect(),
         };
         let mut layouts = Layouts::new(listing.clone(), steering.clone(), reading);
         let (division, first_blocks) = division::divide(&listing, &mut layouts, job, width)?;

@@ -227,7 +227,7 @@ impl Source {
         bytes.div_ceil(BLOCK_BYTES).max(1)
     }
 
-    pub(super) fn rules(&self, file: usize) -> Rules<'_> {
+    pub fn rules(&self, file: usize) -> Rules<'_> {
         self.listing.files[file].rules(&self.layouts.reading)
     }
 

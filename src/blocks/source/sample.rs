@@ -47,7 +47,9 @@ impl Source {
             let (rules, mut patience) = (self.rules(file), Patience::default());
             self.chunks_from(start, |chunk| {
                 for (offset, entry) in chunk.entries.iter().take(left) {
-                    let record = chunk.parse(entry, &mut parser, rules);
+                    let record = chunk.parse(entry, &mut parser, rules).and_then(|mut record| {
+                        record.labels.take().map(|it| it.chance).transpose().map(|_| record)
+                    });
                     let is_last = patience.ends_at(&record);
                     visit(Locator { offset: *offset, ..start }, record);
                     if is_last {

@@ -21,7 +21,8 @@ use crate::error::Result;
 use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
 use crate::job::Format;
 use crate::record::ids::{BESIDE_KEYS, Columns};
-use crate::record::rules::Rules;
+use crate::record::rules::{Rules, Syntax};
+use crate::record::too_long;
 use crate::storage::Object;
 use messages::{ArrowIndex, CONTINUATION, FILE_SIGNATURE};
 pub use saved::{is_beside_saved, is_cache_name};
@@ -70,6 +71,8 @@ struct ArrowTable {
     /// indices count among the `decoded` columns.
     content: Vec<ArrowColumn>,
     filter: Option<Vec<ArrowColumn>>,
+    /// Those that `id_key` and `keep` read.
+    labels: Option<Vec<ArrowColumn>>,
     kind: ContentKind,
     /// In stream version 1, those of `content` that count towards a block's size.
     measured: Option<Vec<ArrowColumn>>,
@@ -103,8 +106,9 @@ impl ArrowTable {
         columns::check_recipe(&names, rules)?;
         let content = columns::of_content(&names, rules)?;
         let filter = columns::of_filter(&names, rules);
-        let mut decoded: Vec<_> =
-            content.iter().chain(&filter).map(|&at| shown.columns[at].index).collect();
+        let labels = columns::of_labels(&names, rules);
+        let read = content.iter().chain(&filter).chain(labels.iter().flatten());
+        let mut decoded: Vec<_> = read.map(|&at| shown.columns[at].index).collect();
         decoded.sort_unstable();
         decoded.dedup();
         for field in decoded.iter().map(|&at| index.schema.field(at)) {
@@ -138,6 +142,7 @@ impl ArrowTable {
         });
         let (content, filter) = (among_decoded(content), among_decoded(filter));
         let filter = rules.steps.has_expressions().then_some(filter);
+        let labels = labels.map(among_decoded);
         Ok(Self {
             file: file.object.clone(),
             index,
@@ -145,6 +150,7 @@ impl ArrowTable {
             decoded,
             content,
             filter,
+            labels,
             kind,
             measured,
         })
@@ -269,6 +275,15 @@ impl ReadRows for BatchReader {
             self.table.entry(columns, batch, row, &mut bytes).bytes_of_ids() + bytes.len()
         });
         Ok(Some(self.table.entry(content, batch, row, out)))
+    }
+
+    fn read_labels(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Range<usize>>, Fault> {
+        let (Some(columns), Some(batch)) = (&self.table.labels, &self.batch) else {
+            return Ok(None);
+        };
+        let row = (row - self.table.index.batches[self.group].first_row) as usize;
+        let json = write_row(batch, columns, row, Nulls::Kept, out);
+        json.map(Some).ok_or_else(|| Fault::Damage(too_long(Syntax::Value)))
     }
 
     fn bytes_in_version_1(&self) -> Option<usize> {

@@ -29,6 +29,7 @@ pub struct GroupReader {
     /// Used instead of `readers` if the rows are read as JSON.
     content: Option<JsonRows>,
     filter: Option<JsonRows>,
+    labels: Option<JsonRows>,
     pages: Pages,
     levels: Levels,
     /// The notes on the row that was read last.
@@ -69,6 +70,7 @@ impl Groups for ParquetTable {
             readers: vec![],
             content: None,
             filter: None,
+            labels: None,
             pages,
             levels,
             notes: RowNotes::default(),
@@ -102,6 +104,10 @@ impl ReadRows for GroupReader {
         let (entry, mut revisions) = (entry.with_fields(fields), self.notes.revisions);
         revisions.note_if(self.pages.met_empty(), Revision::ParquetEncoding);
         Ok(Some(if revisions.is_empty() { entry } else { Entry::Revised(entry.into(), revisions) }))
+    }
+
+    fn read_labels(&mut self, _: u64, out: &mut Vec<u8>) -> Result<Option<Range<usize>>, Fault> {
+        self.labels.as_mut().map(|it| it.write_next(out, &mut RowNotes::default())).transpose()
     }
 
     fn bytes_in_version_1(&self) -> Option<usize> {
@@ -143,9 +149,13 @@ impl GroupReader {
         });
         self.fetch(0);
         let mut chunks: Vec<_> = guarded(&table.file, || chunks.collect())?;
-        if let Some(filter) = &table.filter {
-            let chunks = chunks.split_off(chunks.len() - filter.schema.num_columns());
-            self.filter = Some(JsonRows::open(&self.pages, filter, chunks, group.rows)?);
+        for (projection, rows) in
+            [(&table.labels, &mut self.labels), (&table.filter, &mut self.filter)]
+        {
+            if let Some(projection) = projection {
+                let chunks = chunks.split_off(chunks.len() - projection.schema.num_columns());
+                *rows = Some(JsonRows::open(&self.pages, projection, chunks, group.rows)?);
+            }
         }
         if let Some(content) = &table.content {
             self.content = Some(JsonRows::open(&self.pages, content, chunks, group.rows)?);

@@ -21,12 +21,14 @@ use crate::storage::Object;
 pub struct ParquetTable {
     pub file: Arc<Object>,
     /// The columns that are read: the text, or the ids and then the lists beside them, or the
-    /// columns of `content`. Those of `filter` follow.
+    /// columns of `content`. Those of `filter` follow, and then those of `labels`.
     pub columns: Vec<ParquetColumn>,
     /// The fields that are read as JSON, if the rows are examples or go through a template.
     pub content: Option<Projection>,
     /// The fields that `where` reads.
     pub filter: Option<Projection>,
+    /// Those that `id_key` and `keep` read.
+    pub labels: Option<Projection>,
     /// Whether sizes are measured for the order of stream version 1.
     pub in_version_1: bool,
     /// The row groups that have rows.
@@ -91,16 +93,20 @@ impl ParquetTable {
         let for_filter = rules.steps.has_expressions().then(|| columns::of_filter(&names, rules));
         let (filter, more) = for_filter.map(|it| project(it, Nulls::Kept)).unwrap_or_default();
         columns.extend(more);
+        let (shaping, for_labels) = (columns.len(), columns::of_labels(&names, rules));
+        let (labels, more) = for_labels.map(|it| project(it, Nulls::Kept)).unwrap_or_default();
+        columns.extend(more);
         let mut table = Self {
             file: file.clone(),
             columns: Vec::new(),
             content,
             filter,
+            labels,
             in_version_1,
             row_groups: Vec::new(),
             rows: 0,
         };
-        table.note_row_groups(&footer, &columns)?;
+        table.note_row_groups(&footer, &columns, shaping)?;
         let column = |(key, at): (&str, usize)| ParquetColumn {
             key: key.into(),
             descriptor: schema.column(at),
@@ -117,10 +123,12 @@ impl ParquetTable {
         column >= schema.num_columns() || measured[schema.get_column_root_idx(column)]
     }
 
+    /// Only the first `shaping` of the `columns` count towards a size.
     fn note_row_groups(
         &mut self,
         footer: &ParquetMetaData,
         columns: &[(&str, usize)],
+        shaping: usize,
     ) -> Result<(), OpenError> {
         for group in footer.row_groups().iter().filter(|group| group.num_rows() != 0) {
             let chunks = columns.iter().map(|&(_, at)| {
@@ -140,8 +148,10 @@ impl ParquetTable {
             let first = group.column(columns[0].1);
             let bytes = match first.column_type() {
                 _ if self.content.is_some() => {
-                    let measured =
-                        columns.iter().enumerate().filter(|(at, _)| self.is_measured(*at));
+                    let measured = columns[..shaping]
+                        .iter()
+                        .enumerate()
+                        .filter(|(at, _)| self.is_measured(*at));
                     let sizes = measured.map(|(_, &(_, at))| group.column(at).uncompressed_size());
                     sizes.fold(0, i64::saturating_add)
                 }

@@ -17,7 +17,6 @@ use crate::text::excerpt;
 #[derive(Clone, Copy)]
 pub enum Wanted {
     Truth,
-    #[expect(dead_code)]
     Number,
     Value,
 }
@@ -53,7 +52,6 @@ impl Expression {
     }
 
     /// True is 1 and false is 0.
-    #[expect(dead_code)]
     pub fn number(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<f64, RecordError> {
         let value = self.run(raw, revisions)?;
         let found = match value.kind() {

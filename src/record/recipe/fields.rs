@@ -57,6 +57,14 @@ impl Fields {
         Self { setting, names: paths.iter().map(|it| it[0].clone()).collect(), paths, may_lack }
     }
 
+    /// The field at `key`, in which a dot leads into a nested object or is part of a name.
+    pub fn of_key(setting: &'static str, key: &str) -> Self {
+        let mut fields =
+            Self::new(setting, [key.split('.').map(String::from).collect()].into(), "");
+        fields.may_lack = fields.names.insert(key.into());
+        fields
+    }
+
     pub fn all() -> Self {
         Self::new("", [vec![WHOLE.to_owned()]].into(), "")
     }

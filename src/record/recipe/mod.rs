@@ -4,6 +4,8 @@ mod expectations;
 mod expression;
 mod fields;
 mod holdout;
+mod id_key;
+mod labels;
 mod operands;
 mod program;
 mod spelling;
@@ -12,6 +14,8 @@ mod template;
 pub use expression::{Expression, Wanted};
 pub use fields::{Fields, RawFields};
 pub use holdout::Holdout;
+use id_key::IdKey;
+pub use labels::Labelling;
 pub use spelling::{AbsentField, FieldsSeen};
 pub use template::{RecordTemplate, Rendered};
 
@@ -25,6 +29,7 @@ pub struct Recipe {
     filter: Option<Expression>,
     template: Option<RecordTemplate>,
     holdout: Option<Holdout>,
+    id_key: Option<IdKey>,
 }
 
 /// The steps that records go through, in this order.
@@ -33,6 +38,9 @@ pub struct Steps<'a> {
     pub filter: Option<&'a Expression>,
     pub template: Option<&'a RecordTemplate>,
     pub holdout: Option<&'a Holdout>,
+    /// A table writes the fields for this apart, and counts them in no block's size. So the same
+    /// records fall in each block under any `keep`.
+    pub labelling: Labelling<'a>,
     /// The entry's own `train_on`, which its examples carry to the tokenizer.
     pub train_on: Option<TrainOn>,
 }
@@ -45,15 +53,18 @@ impl Recipe {
             filter: settings.filter.as_deref().map(filter).transpose()?,
             template: settings.template.as_ref().map(RecordTemplate::compile).transpose()?,
             holdout: settings.holdout.map(holdout).transpose()?,
+            id_key: settings.id_key.as_deref().map(IdKey::new),
             settings: settings.clone(),
         })
     }
 
-    pub fn steps(&self) -> Steps<'_> {
+    /// A replan may change `keep`, so it is no part of the recipe.
+    pub fn steps<'a>(&'a self, keep: Option<&'a Expression>) -> Steps<'a> {
         Steps {
             filter: self.filter.as_ref(),
             template: self.template.as_ref(),
             holdout: self.holdout.as_ref(),
+            labelling: Labelling { id_key: self.id_key.as_ref(), keep },
             train_on: self.settings.train_on,
         }
     }
@@ -74,8 +85,14 @@ impl<'a> Steps<'a> {
         Self { filter: None, holdout: self.holdout.filter(|it| it.by.is_none()), ..self }
     }
 
+    pub fn without_labelling(self) -> Self {
+        Self { labelling: Labelling::default(), ..self }
+    }
+
     /// The fields that each step reads.
     pub fn fields(self) -> impl Iterator<Item = &'a Fields> {
-        self.expressions().map(|it| &it.fields).chain(self.template.map(|it| &it.fields))
+        let shaping =
+            self.expressions().map(|it| &it.fields).chain(self.template.map(|it| &it.fields));
+        shaping.chain(self.labelling.fields())
     }
 }

@@ -4,6 +4,7 @@ mod cells;
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -39,6 +40,8 @@ pub struct CsvTable {
     /// Whether the header has a space after each delimiter. Such a space is then no part of a cell.
     is_spaced: bool,
     columns: Arc<[CsvColumn]>,
+    /// Those that `id_key` and `keep` read. They are written apart, so that none is taken for content.
+    labels: Option<Arc<[CsvColumn]>>,
 }
 
 /// One of the columns that are read.
@@ -101,7 +104,10 @@ impl CsvTable {
         };
         let delimiter = if names.len() == 1 && !is_tsv { NO_DELIMITER } else { delimiter };
         let dialect = dialect(delimiter);
-        Ok(Self { text, dialect, header_line, width: names.len(), is_spaced, columns })
+        let column = |at: usize| CsvColumn { at, name: names[at].to_owned(), may_hold_ids: false };
+        let labels =
+            columns::of_labels(&names, rules).map(|it| it.into_iter().map(column).collect());
+        Ok(Self { text, dialect, header_line, width: names.len(), is_spaced, columns, labels })
     }
 
     fn rows(
@@ -148,8 +154,17 @@ impl CsvTable {
         {
             return Some(Entry::Bad(not_utf8(&format!("in the column {:?}", column.name))));
         }
+        let mut entry = Entry::Bytes(self.write(&self.columns, row, out));
+        if row.len() < self.width {
+            entry = Entry::Revised(entry.into(), Revision::ShortRow.into());
+        }
+        Some(entry.with_labels(self.labels.as_ref().map(|columns| self.write(columns, row, out))))
+    }
+
+    /// Appends some of a row's cells as a JSON object, and returns where that is.
+    fn write(&self, columns: &[CsvColumn], row: &ByteRecord, out: &mut Vec<u8>) -> Range<usize> {
         let start = out.len();
-        write_all(&*self.columns, *b"{}", out, |column, out| {
+        write_all(columns, *b"{}", out, |column, out| {
             write_key(&column.name, out);
             let Some(cell) = row.get(column.at) else { return out.extend(b"null") };
             let has_space = self.is_spaced && column.at > 0;
@@ -157,9 +172,7 @@ impl CsvTable {
             let is_list = || serde_json::from_slice::<Vec<serde::de::IgnoredAny>>(cell).is_ok();
             if column.may_hold_ids && is_list() { out.extend(cell) } else { write_bytes(cell, out) }
         });
-        let entry = Entry::Bytes(start..out.len());
-        let is_short = row.len() < self.width;
-        Some(if is_short { Entry::Revised(entry.into(), Revision::ShortRow.into()) } else { entry })
+        start..out.len()
     }
 }
 
