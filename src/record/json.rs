@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::error::{RecordError, bad, syntax_error};
 use super::example::KeySet;
+use super::forms::{self, CleanExample};
 use super::ids::{BESIDE_KEYS, Columns, IDS_KEY, OLDEST_BESIDE_KEYS, faulty_list};
-use super::normal::{self, CleanExample};
 use super::repair;
 use super::revision::{Revision, Revisions};
 use super::rules::{Rules, Syntax};
@@ -141,7 +141,7 @@ fn find_example(
     rules: Rules,
 ) -> serde_json::Result<Result<Option<CleanExample>, RecordError>> {
     let find =
-        |json| Ok(normal::find(&serde_json::from_str(json)?, rules.example_keys, record.len()));
+        |json| Ok(forms::find(&serde_json::from_str(json)?, rules.example_keys, record.len()));
     let Some(Repaired { original, .. }) = repaired else { return find(record) };
     let with_nulls = repair::to_json_with_nulls(original);
     let mut found = find(&with_nulls)?;

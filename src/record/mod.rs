@@ -8,7 +8,7 @@ mod id;
 pub mod ids;
 pub mod json;
 
-pub mod normal;
+pub mod forms;
 pub mod parser;
 pub mod python;
 pub mod recipe;

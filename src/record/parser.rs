@@ -3,9 +3,9 @@
 use super::error::{RecordError, not_utf8};
 use super::example::Example;
 use super::floats;
+use super::forms::{self, CleanExample};
 use super::ids::{Columns, IdRanges};
 use super::json::{self, ParsedJson};
-use super::normal::{self, CleanExample};
 use super::recipe::{Holdout, RawFields, RecordTemplate, Rendered};
 use super::revision::{Revision, Revisions};
 use super::rules::{Rules, Syntax};
@@ -169,7 +169,7 @@ impl RecordBuffers {
             Rendered::Example(record) => {
                 // Every release that has templates has read their output alike.
                 let revisions = Revisions::default();
-                let found = normal::find(&record, &ExampleKeys::default(), bytes)?;
+                let found = forms::find(&record, &ExampleKeys::default(), bytes)?;
                 let found = found.expect("a template writes the usual keys");
                 Ok(self.keep_example(CleanExample { revisions, ..found }, rules))
             }

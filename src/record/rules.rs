@@ -1,7 +1,7 @@
 //! How the records of one file are parsed.
 
+use super::forms;
 use super::ids::IDS_KEY;
-use super::normal;
 use super::recipe::Steps;
 use crate::frozen::MAX_RECORD_BYTES;
 use crate::job::{ExampleKeys, TEXT_KEY};
@@ -69,7 +69,7 @@ impl<'a> Rules<'a> {
         if !self.may_hold_examples() || self.keys().any(has) {
             return None;
         }
-        normal::keys_read(self.example_keys, has)
+        forms::keys_read(self.example_keys, has)
     }
 
     /// Whether a list under `key` is token ids, and not text of the wrong type.

@@ -18,7 +18,7 @@ use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 use super::library::{Pages, too_few_rows};
 use crate::format::columns::{Nulls, write_all, write_json, write_key};
 use crate::format::guard::{Fault, guarded};
-use crate::record::normal::MEDIA_KEYS;
+use crate::record::forms::MEDIA_KEYS;
 use crate::record::{Revision, Revisions};
 use crate::storage::Object;
 

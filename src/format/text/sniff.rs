@@ -12,7 +12,7 @@ use crate::format::refusal::{CONVERT, FETCH_AGAIN, LONE_BIN, RECODE, Verdict};
 use crate::format::{DataFile, OpenError};
 use crate::frozen::{HEAD_BYTES, LINE_BYTES, MAX_BLANK_BYTES};
 use crate::job::Format;
-use crate::record::normal;
+use crate::record::forms;
 use crate::record::rules::{Rules, Syntax};
 use crate::storage::{Object, Sequential};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
@@ -260,7 +260,7 @@ impl<'a> FirstLines<'a> {
     /// Whether each line is a conversation, with no object around its messages.
     fn has_message_lists(&self) -> bool {
         let is_a_line = self.lines.get(1).is_none_or(|line| line.starts_with('['));
-        is_a_line && self.lines.first().is_some_and(|line| normal::starts_message_list(line))
+        is_a_line && self.lines.first().is_some_and(|line| forms::starts_message_list(line))
     }
 
     /// Whether each line is a list of numbers and nothing else.
