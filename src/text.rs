@@ -98,6 +98,20 @@ pub fn quoted_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     format!("[{}]", shown.join(", "))
 }
 
+/// Whether two names differ at most in letter case and in what sets their words apart.
+#[cfg(feature = "daemon")]
+pub fn is_spelling_of(name: &str, other: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        let mut bytes = name.bytes();
+        // A name that starts with an underscore is a private one.
+        let first = bytes.next().into_iter();
+        first
+            .chain(bytes.filter(|byte| !b"_- ".contains(byte)))
+            .map(|byte| byte.to_ascii_lowercase())
+    }
+    letters(name).eq(letters(other))
+}
+
 /// 128 bits of SHA-256 over length-prefixed parts, in hex. Saved states hold these: never change it.
 pub fn digest<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> String {
     let mut hash = Sha256::new();

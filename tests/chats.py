@@ -1,9 +1,13 @@
 """Conversations for the tests, and ways to look at what is trained on."""
 
+import importlib.util
 import itertools
 import json
+import re
+from pathlib import Path
 
 import support
+import tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -13,6 +17,22 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 END = "<|endoftext|>"
+
+# The templates that TRL installs.
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+SOURCES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
+
+
+def tokenizer_of_markers():
+    """One token for each byte, and for all that looks like a special token in any template."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    shapes = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:assistant|user)>"
+    core.add_special_tokens(sorted({"<s>", "</s>", *re.findall(shapes, "".join(SOURCES.values()))}))
+    core.add_tokens(["<think>", "</think>"])
+    return core
 
 
 def turns(*contents, system=None):

@@ -99,12 +99,7 @@ impl Corpus {
         // One of each kind is enough to send the user to the data, however many sources have it.
         let mut kinds = HashSet::new();
         let of_data = of_data.chain(self.record_warnings.iter().cloned());
-        let of_data = of_data.filter(|warning| kinds.insert(warning.kind));
-        self.tokenizer_warnings().chain(of_data).collect()
-    }
-
-    pub fn tokenizer_warnings(&self) -> impl Iterator<Item = Warning> {
-        self.tokenizer.warnings().iter().map(|message| Warning::new("tokenizer", message))
+        of_data.filter(|warning| kinds.insert(warning.kind)).collect()
     }
 
     /// What happens to a document of a block if it is longer than a row.

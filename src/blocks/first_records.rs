@@ -5,8 +5,6 @@ use super::source::{Locator, Source};
 use crate::error::{Result, error};
 use crate::format::Lookup;
 use crate::job::{Job, Overflow};
-use crate::ledger::{Respelling, RespellingCounts};
-use crate::record::example::Example;
 use crate::record::recipe::AbsentField;
 use crate::record::{Content, LeftOut, Record};
 use crate::tokenize::Tokenizer;
@@ -21,22 +19,15 @@ const EXAMPLES: u64 = 200;
 /// Examples with nothing to train on are many if they are one in this number.
 const MANY: u64 = 10;
 
-/// The respellings that may not give what the user means.
-const DOUBTFUL: [Respelling; 3] =
-    [Respelling::UnknownRole, Respelling::UnusedWeight, Respelling::ZeroLabel];
-
 #[derive(Default)]
 struct FirstRecords {
     records: u64,
     filtered: u64,
     bad: u64,
     first_bad: Option<(Locator, String)>,
-    respellings: RespellingCounts,
     examples: u64,
     without_answer: u64,
     answer_cut_off: u64,
-    /// The first thing that the chat template leaves out, and the record that has it.
-    omission: Option<(Locator, String)>,
 }
 
 /// The warnings about a source, which is one of `sources`. A recipe that fits no record is an error.
@@ -87,21 +78,6 @@ pub fn run(
         warnings.push(Warning::new("absent-field", format!("{fact}: check its spelling")));
     }
     warnings.extend(first.nothing_to_train(name, job));
-    warnings.extend(first.omission.as_ref().map(|omission| {
-        Warning::new(
-            "template-drops",
-            format!("{}: set chat_template to one that writes it", at(omission)),
-        )
-    }));
-    let doubts = first.respellings.met().filter(|met| DOUBTFUL.contains(&met.kind));
-    warnings.extend(doubts.map(|met| {
-        let message = format!(
-            "in {} of the first {records} records of {name}, {}: if that is not meant, correct \
-             them or leave them out with where",
-            met.records, met.meaning
-        );
-        Warning::new(met.name, message)
-    }));
     Ok(warnings)
 }
 
@@ -117,7 +93,6 @@ impl FirstRecords {
         self.records +=
             u64::from(record.left_out.is_some() || !matches!(record.content, Content::Blank));
         self.filtered += u64::from(record.left_out == Some(LeftOut::Filtered));
-        self.respellings.count(record.respellings);
         let Content::Example(example) = record.content else { return };
         let mut ids = Vec::new();
         if self.examples == EXAMPLES || record.left_out == Some(LeftOut::Rejected) {
@@ -139,11 +114,6 @@ impl FirstRecords {
             self.without_answer += 1;
         } else if truncates && first_target >= job.seq_len {
             self.answer_cut_off += 1;
-        }
-        if let (Example::Conversation(conversation), None) = (example, &self.omission) {
-            let omission = tokenizer.first_omission(conversation);
-            self.omission =
-                omission.map(|it| (locator, format!("the chat template leaves out {it}")));
         }
     }
 

@@ -48,7 +48,7 @@ impl Listing {
         storage.begin_listing(entries.iter().flat_map(|entry| &entry.path).map(String::as_str))?;
         for (index, entry) in entries.iter().enumerate() {
             finder.entry = index;
-            finder.text_key = entry.text_key.as_str().into();
+            finder.text_key = entry.text_key().into();
             finder.split_special_tokens = entry.split_special_tokens;
             finder.example_keys = entry.example_keys.clone().into();
             finder.recipe = Recipe::compile(&entry.recipe()?)?.into();

@@ -1,6 +1,9 @@
 //! What the formats of tables share: the choice of columns, and rows written as JSON.
 
 use super::refusal::OpenError;
+use crate::record::forms::ExampleColumns;
+pub use crate::record::forms::holds;
+use crate::record::forms::rivals::ValueShape;
 use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::rules::Rules;
@@ -14,18 +17,32 @@ pub enum Nulls {
     Kept,
 }
 
-/// Whether `key` is the column `name`, or lies within it.
-pub fn holds(name: &str, key: &str) -> bool {
-    key.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+/// The columns of a table's examples, unless it has none or a template makes them. `shape` tells
+/// what the column at an index holds.
+pub fn of_examples<'a>(
+    names: &[&str],
+    shape: &dyn Fn(usize) -> Option<ValueShape>,
+    rules: Rules<'a>,
+) -> Result<Option<ExampleColumns<'a>>, OpenError> {
+    if rules.steps.template.is_some() {
+        return Ok(None);
+    }
+    let found =
+        rules.example_columns(names, &|name| shape(names.iter().position(|it| *it == name)?));
+    found.map_err(|cause| OpenError::Faulty(cause.to_string()))
 }
 
 /// The indices of the columns that a record's content is read from, with any text or ids first.
-pub fn of_content(names: &[&str], rules: Rules) -> Result<Vec<usize>, OpenError> {
+pub fn of_content(
+    names: &[&str],
+    examples: Option<&ExampleColumns>,
+    rules: Rules,
+) -> Result<Vec<usize>, OpenError> {
     let named = |key: &str| names.iter().position(|name| holds(name, key));
     let read = if let Some(template) = rules.steps.template {
         those(names, &|name| template.fields.reads(name))
-    } else if let Some(keys) = rules.example_columns(&|key| named(key).is_some()) {
-        those(names, &|name| keys.iter().any(|key| holds(name, key)))
+    } else if let Some(examples) = examples {
+        those(names, &|name| examples.reads(name))
     } else {
         let first = rules.keys().find_map(|key| Some((key, named(key)?)));
         let (key, at) = first.ok_or_else(|| OpenError::Faulty(missing_column(names, rules)))?;
@@ -80,6 +97,11 @@ pub fn write_all<T>(
         write(part, out);
     }
     out.push(close);
+}
+
+/// What the members of a JSON `object` add to another that has some already.
+pub fn bytes_as_members(object: &[u8]) -> usize {
+    if object == b"{}" { 0 } else { object.len() - 1 }
 }
 
 pub fn write_json(value: &(impl serde::Serialize + ?Sized), out: &mut Vec<u8>) {

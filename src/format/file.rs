@@ -94,6 +94,7 @@ impl DataFile {
             syntax: Syntax::Value,
             text_key: &self.text_key,
             example_keys: &self.example_keys,
+            ignored: &self.recipe.ignored,
             prefer_ids: reading.prefer_ids,
             text_only: reading.text_only,
 

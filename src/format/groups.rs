@@ -51,6 +51,9 @@ pub trait ReadRows: Send {
     /// In stream version 1, what the row that was read last adds to its block's size.
     fn bytes_in_version_1(&self) -> Option<usize>;
 
+    /// How many of the last row's bytes are of columns that count towards no block's size.
+    fn unmeasured_bytes(&self) -> usize;
+
     /// Starts to fetch the group, if the file is remote. The first `sure` bytes of each column will
     /// be read.
     fn fetch(&self, _sure: u64) {}
@@ -153,6 +156,7 @@ impl<R: ReadRows> OpenGroup<R> {
         let bytes_before = out.len();
         let Some(entry) = self.reader.read_row(row, out)? else { return Ok(None) };
         let bytes = out.len() - bytes_before + entry.bytes_of_ids();
+        let bytes = bytes.saturating_sub(self.reader.unmeasured_bytes());
         *room -= (ROW_BYTES + self.reader.bytes_in_version_1().unwrap_or(bytes)) as i64;
         Ok(Some(entry.with_labels(self.reader.read_labels(row, out)?)))
     }

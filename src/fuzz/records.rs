@@ -33,6 +33,7 @@ pub fn records(mut input: &[u8]) {
         syntax,
         text_key: if is_nested { "a.b" } else { "text" },
         example_keys: &ExampleKeys::default(),
+        ignored: &recipe.ignored,
         prefer_ids,
         text_only: false,
         was_utf16,

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::ignored::{self, IgnoredFields};
 use super::paths::absolute;
 use super::recipe::{HoldoutBy, HoldoutSetting, Overflow, RecipeSettings, TemplateSetting, View};
 use super::steering::{ExcludeSetting, parse_keep};
@@ -16,7 +17,7 @@ use crate::error::{Result, fail};
 const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "holdout_by", "config", "split", "keep_duplicates", "train_on",
-    "max_passes", "max_tokens",
+    "ignore_fields", "max_passes", "max_tokens",
     "id_key", "exclude", "keep", "split_special_tokens", "overflow",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
@@ -95,7 +96,10 @@ pub struct DataEntry {
     pub keep_duplicates: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub split_special_tokens: Option<bool>,
-    pub text_key: String,
+    /// The default's own name says that the text is meant, whatever stands beside it.
+    pub text_key: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ignore_fields: Vec<String>,
     #[serde(flatten)]
     pub example_keys: ExampleKeys,
     #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
@@ -125,6 +129,10 @@ pub struct DataEntry {
 }
 
 impl DataEntry {
+    pub fn text_key(&self) -> &str {
+        self.text_key.as_deref().unwrap_or(TEXT_KEY)
+    }
+
     pub fn recipe(&self) -> Result<RecipeSettings> {
         let holdout = self.holdout.map(|share| HoldoutSetting::new(share, self.split.as_deref()));
         let (filter, template) = (self.filter.clone(), self.template.clone());
@@ -135,6 +143,13 @@ impl DataEntry {
             holdout_by: HoldoutBy::new(self.holdout.and(self.holdout_by.as_deref())),
             train_on: self.train_on,
             id_key: self.id_key.clone(),
+            ignored: IgnoredFields {
+                names: self.ignore_fields.as_slice().into(),
+                beside_text: self.text_key.is_some(),
+                everything: false,
+            },
+            ignores_text: self.text_key.is_none()
+                && self.ignore_fields.iter().any(|it| it == TEXT_KEY),
         })
     }
 
@@ -152,11 +167,8 @@ impl DataEntry {
             ..self.clone()
         });
         keys.retain(|key, value| {
-            !matches!(
-                (&**key, value.as_str()),
-                ("format", Some("auto")) | ("text_key", Some(TEXT_KEY))
-            ) && !value.is_null()
-                && !["exclude", "keep"].contains(&&**key)
+            let is_default = value.is_null() || (key == "format" && value == "auto");
+            !is_default && !["exclude", "keep"].contains(&&**key)
         });
         self.views.is_empty().then_some(keys.into())
     }
@@ -174,12 +186,13 @@ impl DataEntry {
             holdout: HoldoutSetting::parse_share(values)?.or(self.holdout),
             id_key: values.text("id_key")?.map(str::to_owned).or(self.id_key),
             holdout_by: values.text("holdout_by")?.map(str::to_owned).or(self.holdout_by),
+            ignore_fields: ignored::parse_names(values)?.unwrap_or(self.ignore_fields),
             ..self
         })
     }
 
     fn check(&self) -> Result<()> {
-        if self.template.is_some() && (self.text_key != TEXT_KEY || self.example_keys.is_set()) {
+        if self.template.is_some() && (self.text_key() != TEXT_KEY || self.example_keys.is_set()) {
             fail!(
                 Settings,
                 "template names its own fields, so it cannot go with text_key, messages_key, \
@@ -202,6 +215,14 @@ impl ExampleKeys {
     pub fn is_set(&self) -> bool {
         *self != Self::default()
     }
+
+    #[cfg(feature = "daemon")]
+    pub fn given(&self) -> impl Iterator<Item = &str> {
+        [&self.messages_key, &self.prompt_key, &self.completion_key]
+            .into_iter()
+            .flatten()
+            .map(|it| &**it)
+    }
 }
 
 pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
@@ -211,8 +232,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
             "data is missing or empty: give a file, a folder, a glob, or a list of them"
         );
     };
-    let (text_key, example_keys) =
-        parse_keys(job)?.unwrap_or((TEXT_KEY.into(), ExampleKeys::default()));
+    let (text_key, example_keys) = parse_keys(job)?.unwrap_or_default();
     let defaults = DataEntry {
         path: Vec::new(),
         name: None,
@@ -225,6 +245,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         split_special_tokens: job.flag("split_special_tokens")?,
         text_key,
         example_keys,
+        ignore_fields: Vec::new(),
         filter: None,
         template: None,
         holdout: None,
@@ -313,7 +334,7 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
 }
 
 /// The keys, if any is set. They say together what a record is, so an entry's replace all the job's.
-fn parse_keys(values: &Values) -> Result<Option<(String, ExampleKeys)>> {
+fn parse_keys(values: &Values) -> Result<Option<(Option<String>, ExampleKeys)>> {
     let key = |name| values.text(name).map(|key| key.map(str::to_owned));
     let examples = ExampleKeys {
         messages_key: key("messages_key")?,
@@ -327,7 +348,7 @@ fn parse_keys(values: &Values) -> Result<Option<(String, ExampleKeys)>> {
              give each entry of data its own"
         ),
         None if !examples.is_set() => Ok(None),
-        text => Ok(Some((text.unwrap_or(TEXT_KEY.into()), examples))),
+        text => Ok(Some((text, examples))),
     }
 }
 

@@ -33,6 +33,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("messages_key", SettingKind::Text, "The field that holds a conversation (default: messages, then conversations)"),
     ("prompt_key", SettingKind::Text, "The field that holds a prompt (default: prompt)"),
     ("completion_key", SettingKind::Text, "The field that holds its completion (default: completion)"),
+    ("ignore_fields", SettingKind::Text, "The fields and roles that an example may lose, such as reasoning,system"),
     ("where", SettingKind::Text, "Keep the records for which this Jinja expression is true, such as 'score >= 3'"),
     ("template", SettingKind::Text, "Jinja that makes a text from a record's fields; or, as JSON, messages or a prompt and a completion"),
     ("holdout", SettingKind::Number, "The share of documents that is split validation, chosen by a hash"),

@@ -4,6 +4,7 @@
 //! is checked here and nowhere else.
 
 mod data;
+mod ignored;
 mod known;
 
 mod launcher;
@@ -33,6 +34,8 @@ pub use data::{ExampleKeys, Format, TEXT_KEY};
 #[cfg(feature = "daemon")]
 pub use known::{JOB_SETTINGS, Setting, SettingKind};
 
+#[cfg(feature = "daemon")]
+pub use ignored::IgnoredFields;
 pub use launcher::Place;
 pub use limits::Limits;
 pub use placement::{DeviceSetting, ExpandOn, Placement};

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::ignored::IgnoredFields;
 use super::values::{Values, wrong_value};
 use crate::error::{Result, fail};
 
@@ -29,6 +30,11 @@ pub struct RecipeSettings {
     pub train_on: Option<TrainOn>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id_key: Option<String>,
+    #[serde(skip)]
+    pub ignored: IgnoredFields,
+    /// This alone of `ignore_fields` changes what a record gives, so it is in the fingerprint.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ignores_text: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -95,7 +101,7 @@ pub struct View {
 #[cfg(feature = "daemon")]
 impl RecipeSettings {
     pub fn is_set(&self) -> bool {
-        *self != Self::default()
+        *self != Self { ignored: self.ignored.clone(), ..Self::default() }
     }
 }
 

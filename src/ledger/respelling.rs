@@ -20,6 +20,16 @@ respellings! {
     ShareGpt: "sharegpt", "messages with \"from\" and \"value\"";
     Alpaca: "alpaca", "\"instruction\", any \"input\", and \"output\"";
     Query: "query", "\"query\" and \"response\"";
+    Input: "input", "\"input\" and \"output\"";
+    Responses: "responses", "items of OpenAI's Responses";
+    ToolResult: "tool-result", "a tool's result among a message's parts";
+    Gemini: "gemini", "Gemini's \"parts\"";
+    Bedrock: "bedrock", "Bedrock's blocks";
+    Harmony: "harmony", "Harmony's channels";
+    Printed: "printed", "messages as a string of JSON or of Python";
+    LetterCase: "letter-case", "a known key in another letter case";
+    Answer: "answer", "an answer beside the messages";
+    Reasoning: "reasoning", "reasoning under another key, or in parts";
     Exchanges: "exchanges", "pairs of a question and its answer";
     BareList: "bare-list", "a list of messages with no object around it";
     ObjectOfLists: "object-of-lists", "messages as a list of roles and a list of contents";
@@ -36,8 +46,6 @@ respellings! {
     Packed: "packed", "packed ids taken apart into their documents";
     Bos: "bos", "the text starts with BOS, and gets no second";
     UnknownRole: "unknown-role", "a role of no known name, which is not trained on";
-    UnusedWeight: "unused-weight", "a turn's weight is neither 0 nor 1, and counts as 1";
-    ZeroLabel: "zero-label", "\"label\" is 0, which may be a class, so the answer is trained on";
 }
 
 /// The kinds of respelling that one record needed.
@@ -69,8 +77,6 @@ pub struct RespellingCounts([u64; KINDS.len()]);
 /// One kind, as a report shows it.
 #[derive(Serialize)]
 pub struct Respelled {
-    #[serde(skip)]
-    pub kind: Respelling,
     pub name: &'static str,
     pub meaning: &'static str,
     pub records: u64,
@@ -86,7 +92,7 @@ impl RespellingCounts {
     /// The kinds that were met.
     pub fn met(self) -> impl Iterator<Item = Respelled> {
         let kinds = KINDS.iter().zip(self.0).filter(|&(_, records)| records > 0);
-        kinds.map(|(&(kind, name, meaning), records)| Respelled { kind, name, meaning, records })
+        kinds.map(|(&(_, name, meaning), records)| Respelled { name, meaning, records })
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::revision::Revisions;
+use super::revision::{Revision, Revisions};
+use crate::job::IgnoredFields;
 
 /// Why a record gives no document. Every machine finds the same, so the record may be skipped.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +58,19 @@ impl From<&str> for RecordError {
 impl fmt::Display for RecordError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.cause)
+    }
+}
+
+/// Refuses a record that would lose something, unless the job allows that by this `name`. The
+/// `cause` ends in another cure.
+pub fn allow_loss(
+    ignored: &IgnoredFields,
+    name: &str,
+    cause: fmt::Arguments,
+) -> Result<(), RecordError> {
+    match ignored.has(name) {
+        true => Ok(()),
+        false => Err(bad!("{cause}, or add {name:?} to ignore_fields").by(Revision::Account)),
     }
 }
 

@@ -6,13 +6,14 @@
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::error::{RecordError, bad};
-use crate::job::{ExampleKeys, TrainOn};
+use crate::job::{ExampleKeys, IgnoredFields, TrainOn};
 use crate::ledger::Respellings;
+use crate::text::is_spelling_of;
 
 const MESSAGES_KEYS: [&str; 2] = ["messages", "conversations"];
 pub const PROMPT_KEY: &str = "prompt";
 pub const COMPLETION_KEY: &str = "completion";
+pub const LABEL_KEY: &str = "label";
 
 /// Names for an assistant's reasoning, best first. Templates get it under the first two.
 pub const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
@@ -25,6 +26,7 @@ pub enum Example {
         prompt: Value,
         completion: Value,
         train_on: Option<TrainOn>,
+        ignored: IgnoredFields,
     },
     Conversation(Conversation),
 }
@@ -39,6 +41,8 @@ pub struct Conversation {
     pub respellings: Respellings,
     /// The `train_on` of the conversation's entry of `data`, which replaces the job's.
     pub train_on: Option<TrainOn>,
+    /// What it may lose in a chat template.
+    pub ignored: IgnoredFields,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -47,9 +51,6 @@ pub struct Message {
     pub fields: Value,
     /// Whether the message is the assistant's, and neither part of a prompt nor of weight 0.
     pub is_answer: bool,
-    /// Whether the role is none of the usual ones, so that a template may well pass over the
-    /// message.
-    pub has_unknown_role: bool,
 }
 
 /// The keys under which a record may hold an example.
@@ -109,12 +110,7 @@ impl Example {
 impl Message {
     pub fn new(role: &str, content: impl Into<Value>) -> Self {
         let fields = Value::from_pairs([("role", role.into()), ("content", content.into())]);
-        Self { fields, is_answer: role == "assistant", has_unknown_role: false }
-    }
-
-    /// The message's fields, with `key` set to `value`.
-    pub fn with(&self, key: &str, value: Value) -> Value {
-        with_field(&self.fields, key, value)
+        Self { fields, is_answer: role == "assistant" }
     }
 
     pub fn has_role(&self, role: &str) -> bool {
@@ -122,31 +118,25 @@ impl Message {
     }
 }
 
-pub fn conversation(
-    record: &Value,
-    messages: Vec<Message>,
-    bytes: usize,
-) -> Result<Conversation, RecordError> {
-    let side = |key, kind, wanted| {
-        let value = field(record, key).map(|value| decoded(&value)).filter(Value::is_true);
-        match value {
-            Some(value) if value.kind() != kind => {
-                Err(bad!("{key:?} is {}, not {wanted}", describe(&value)))
-            }
-            value => Ok(value),
-        }
-    };
-    let more = side("chat_template_kwargs", ValueKind::Map, "an object")?;
-    let mut variables: Vec<_> = more.iter().flat_map(pairs).collect();
-    if let Some(tools) = side("tools", ValueKind::Seq, "a list")? {
-        variables.push(("tools".into(), items(&tools).map(|tool| decoded(&tool)).collect()));
-    }
-    Ok(Conversation { messages, variables, bytes, ..Conversation::default() })
-}
-
 /// An object's member, unless it is missing or null.
 pub fn field(object: &Value, key: &str) -> Option<Value> {
     object.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
+}
+
+/// As `field`, under any spelling of the key, such as camel case.
+pub fn member(object: &Value, key: &str) -> Option<Value> {
+    let is_it = |(name, value): &(Value, Value)| {
+        name.as_str().is_some_and(|name| is_spelling_of(name, key)) && !value.is_none()
+    };
+    pairs(object).find(is_it).map(|(_, value)| value)
+}
+
+/// Whether a value is null, white space, or an empty list or object.
+pub fn is_blank(value: &Value) -> bool {
+    match value.kind() {
+        ValueKind::Bool | ValueKind::Number => false,
+        _ => value.as_str().map_or(!value.is_true(), |text| text.trim_start().is_empty()),
+    }
 }
 
 /// The member at `key`, in which a dot leads into a nested object or is part of a name.
@@ -166,13 +156,6 @@ pub fn pairs(object: &Value) -> impl Iterator<Item = (Value, Value)> + use<> {
 
 pub fn items(list: &Value) -> impl Iterator<Item = Value> + use<> {
     list.try_iter().into_iter().flatten()
-}
-
-/// Parses a value that is a string of JSON. Tables hold lists and objects of varying shape that
-/// way.
-pub fn decoded(value: &Value) -> Value {
-    let json = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
-    json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_else(|| value.clone())
 }
 
 pub fn describe(value: &Value) -> &'static str {

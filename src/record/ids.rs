@@ -10,7 +10,7 @@ use crate::ledger::{Respelling, Respellings};
 use crate::text::excerpt;
 
 pub const IDS_KEY: &str = "input_ids";
-const LABELS_KEY: &str = "labels";
+pub const LABELS_KEY: &str = "labels";
 const MASK_KEY: &str = "attention_mask";
 const LENGTHS_KEY: &str = "seq_lengths";
 const POSITIONS_KEY: &str = "position_ids";
@@ -22,7 +22,7 @@ pub const BESIDE_KEYS: [&str; 13] = [
     "assistant_masks", "assistant_mask", "assistant_tokens_mask", "completion_mask", "loss_mask",
     "loss_masks", "label_mask", "labels_mask", "train_mask",
 ];
-const LOSS_MASK_KEYS: &[&str] = BESIDE_KEYS.split_at(4).1;
+pub const LOSS_MASK_KEYS: &[&str] = BESIDE_KEYS.split_at(4).1;
 
 /// Release 0.1 read no other lists beside ids.
 pub const OLDEST_BESIDE_KEYS: &[&str] = BESIDE_KEYS.split_at(2).0;

@@ -1,5 +1,6 @@
 //! The text or the ids in one JSON record. Other fields are skipped without being built.
 
+use std::cell::Cell;
 use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
@@ -7,6 +8,7 @@ use serde_json::Value;
 
 use super::error::{RecordError, bad, syntax_error};
 use super::example::KeySet;
+use super::forms::rivals::{self, Rivals};
 use super::forms::{self, CleanExample};
 use super::ids::{BESIDE_KEYS, Columns, IDS_KEY, OLDEST_BESIDE_KEYS, faulty_list};
 use super::repair;
@@ -56,15 +58,17 @@ fn parse_strictly(
     let is_messages = rules.may_hold_examples() && holds_objects(record);
     let is_bare =
         rules.syntax == Syntax::JsonArray && record.starts_with(['"', '[']) && !is_messages;
+    let rivals = &Cell::new(Rivals::default());
     let mut search = |key: &str, numbers: Option<&mut Vec<i64>>, takes_booleans| {
         let key = Some(key).filter(|_| !is_bare);
         if numbers.is_none()
-            && let Some(found) = find_text(record, key, text)
+            && let Some(found) = find_text(record, key, text, rivals)
         {
             return Ok(found);
         }
         let mut parser = serde_json::Deserializer::from_str(record);
-        let found = KeySearch { key, text, numbers, takes_booleans }.deserialize(&mut parser)?;
+        let found =
+            KeySearch { key, text, numbers, takes_booleans, rivals }.deserialize(&mut parser)?;
         parser.end().map(|()| found)
     };
     let mut found = ("", FoundValue::Nothing);
@@ -82,6 +86,14 @@ fn parse_strictly(
         && let Some(found) = find_example(record, repaired, rules)?.transpose()
     {
         return Ok(found.map(|example| ParsedJson::Example(example, had_surrogates)));
+    }
+    if rivals.get().are_possible(found.0)
+        && matches!(found.1, FoundValue::Text | FoundValue::Numbers { .. })
+        && rules.may_have_rivals(found.0)
+        && let Ok(whole) = serde_json::from_str(record)
+        && let Err(error) = rivals::check_record(&whole, found.0, rules.ignored)
+    {
+        return Ok(Err(error));
     }
     Ok(match found {
         (key, FoundValue::Text) if key != IDS_KEY || is_bare => {
@@ -122,9 +134,14 @@ fn parse_strictly(
 ///
 /// sonic-rs undoes escapes in two thirds of serde_json's time, which is a twentieth of the whole job.
 /// serde_json reads everything else, so that numbers and messages come from one parser.
-fn find_text(record: &str, key: Option<&str>, text: &mut String) -> Option<FoundValue> {
+fn find_text(
+    record: &str,
+    key: Option<&str>,
+    text: &mut String,
+    rivals: &Cell<Rivals>,
+) -> Option<FoundValue> {
     let mut parser = sonic_rs::Deserializer::from_str(record);
-    let found = KeySearch { key, text, numbers: None, takes_booleans: false }
+    let found = KeySearch { key, text, numbers: None, takes_booleans: false, rivals }
         .deserialize(&mut parser)
         .ok()?;
     (matches!(found, FoundValue::Text | FoundValue::Nothing) && parser.end().is_ok())
@@ -140,8 +157,14 @@ fn find_example(
     repaired: Option<Repaired>,
     rules: Rules,
 ) -> serde_json::Result<Result<Option<CleanExample>, RecordError>> {
-    let find =
-        |json| Ok(forms::find(&serde_json::from_str(json)?, rules.example_keys, record.len()));
+    let find = |json| {
+        Ok(forms::find(
+            &serde_json::from_str(json)?,
+            rules.example_keys,
+            rules.ignored,
+            record.len(),
+        ))
+    };
     let Some(Repaired { original, .. }) = repaired else { return find(record) };
     let with_nulls = repair::to_json_with_nulls(original);
     let mut found = find(&with_nulls)?;
@@ -212,6 +235,8 @@ struct KeySearch<'a> {
     numbers: Option<&'a mut Vec<i64>>,
     /// Whether `true` and `false` in that list are 1 and 0.
     takes_booleans: bool,
+    /// The other keys that were met.
+    rivals: &'a Cell<Rivals>,
 }
 
 impl KeySearch<'_> {
@@ -251,7 +276,7 @@ impl<'de> Visitor<'de> for KeySearch<'_> {
             return self.other("an object");
         };
         let mut found = FoundValue::Nothing;
-        while let Some(matched) = object.next_key_seed(KeyPrefix(key))? {
+        while let Some(matched) = object.next_key_seed(KeyPrefix(key, self.rivals))? {
             let rest = match matched {
                 Some(len) => key[len..].strip_prefix('.'),
                 None => {
@@ -265,6 +290,7 @@ impl<'de> Visitor<'de> for KeySearch<'_> {
                 text: self.text,
                 numbers,
                 takes_booleans: self.takes_booleans,
+                rivals: self.rivals,
             })? {
                 FoundValue::Nothing => {}
                 something => found = something,
@@ -320,7 +346,7 @@ impl<'de> Visitor<'de> for KeySearch<'_> {
 }
 
 /// The length of an object's key, if it is the wanted key or that key up to one of its dots.
-struct KeyPrefix<'a>(&'a str);
+struct KeyPrefix<'a>(&'a str, &'a Cell<Rivals>);
 
 impl<'de> DeserializeSeed<'de> for KeyPrefix<'_> {
     type Value = Option<usize>;
@@ -338,6 +364,7 @@ impl Visitor<'_> for KeyPrefix<'_> {
     }
 
     fn visit_str<E>(self, name: &str) -> Result<Self::Value, E> {
+        self.1.update(|rivals| rivals.with(name));
         let rest = self.0.strip_prefix(name);
         Ok(rest.filter(|rest| rest.is_empty() || rest.starts_with('.')).map(|_| name.len()))
     }
@@ -355,6 +382,7 @@ mod tests {
             syntax,
             text_key: key,
             example_keys,
+            ignored: &Default::default(),
             prefer_ids: false,
             text_only: false,
             was_utf16: false,
@@ -415,7 +443,7 @@ mod tests {
             let mut line = r#"{"a": [1, -2.5e3, {"b": null}, "s\\\u0041"], "text": "x\n\ud83d\ude00", "c": {"d": true}}   "#.to_owned();
             line.replace_range(at..at + cut, &put);
             let mut text = String::new();
-            if let Some(FoundValue::Text) = find_text(&line, Some("text"), &mut text) {
+            if let Some(FoundValue::Text) = find_text(&line, Some("text"), &mut text, &Cell::default()) {
                 #[derive(serde::Deserialize)]
                 struct Fields { text: String }
                 prop_assert_eq!(serde_json::from_str::<Fields>(&line).unwrap().text, text);

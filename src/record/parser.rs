@@ -10,7 +10,6 @@ use super::recipe::{Holdout, RawFields, RecordTemplate, Rendered};
 use super::revision::{Revision, Revisions};
 use super::rules::{Rules, Syntax};
 use super::{Content, LeftOut, Record, to_strict_json};
-use crate::job::ExampleKeys;
 use crate::text::BYTE_ORDER_MARK;
 
 /// Stands for a lone surrogate of UTF-16 until the record is parsed. No UTF-8 has these bytes.
@@ -167,11 +166,7 @@ impl RecordBuffers {
                 Ok(Content::Text(&self.text).into())
             }
             Rendered::Example(record) => {
-                // Every release that has templates has read their output alike.
-                let revisions = Revisions::default();
-                let found = forms::find(&record, &ExampleKeys::default(), bytes)?;
-                let found = found.expect("a template writes the usual keys");
-                Ok(self.keep_example(CleanExample { revisions, ..found }, rules))
+                Ok(self.keep_example(forms::of_template(&record, rules.ignored, bytes)?, rules))
             }
         }
     }

@@ -194,16 +194,20 @@ impl Json<'_> {
 
     fn write_string(&mut self, text: &str) {
         let quoted = serde_json::to_string(text).expect("any string is JSON");
-        if !self.is_ascii {
-            return self.out += &quoted;
-        }
-        for unit in quoted.encode_utf16() {
-            match u8::try_from(unit) {
-                Ok(byte @ ..=b'~') => self.out.push(byte.into()),
-                _ => drop(write!(self.out, "\\u{unit:04x}")),
-            }
+        self.out += &if self.is_ascii { ascii_only(&quoted) } else { quoted };
+    }
+}
+
+/// JSON with an escape for each character that is not ASCII.
+pub fn ascii_only(json: &str) -> String {
+    let mut out = String::with_capacity(json.len());
+    for unit in json.encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte @ ..=b'~') => out.push(byte.into()),
+            _ => drop(write!(out, "\\u{unit:04x}")),
         }
     }
+    out
 }
 
 /// The fewest digits that give `number` back. If it lies midway between two such, Python takes the

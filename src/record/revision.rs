@@ -115,6 +115,16 @@ revisions! {
     ShortRow: V0_3, Nothing;
     /// Parquet's timestamps and 16-bit floats are written as Arrow's are.
     ParquetValue: V0_3, Unknown;
+    /// More forms of examples are read, such as Gemini's, and fields that were passed over.
+    NewForm: V0_3, Unknown;
+    /// An example whose label is false may be trained on. Only release 0.2 left it out.
+    FalseLabel: V0_3, Nothing;
+    /// An example that would lose something, or that can be read in two ways, is bad.
+    Account: V0_3, OneOrBad;
+    /// Roles and OLMo's calls and tools are given to a chat template in the words that it knows.
+    Reworded: V0_3, OneOrBad;
+    /// A stop token just after a template's generation tags gets the loss.
+    StopToken: V0_3, AsMany;
 }
 
 /// The added rules that one record needed.
@@ -172,7 +182,16 @@ impl Revisions {
         Self(rules.map(|&(rule, ..)| Self::from(rule).0).sum())
     }
 
-    fn before(self, release: Release) -> Option<Before> {
+    /// Those of the rules that came after a `release`.
+    pub fn after(self, release: Release) -> Self {
+        let rules = RULES.iter().filter(|(rule, since, _)| *since > release && self.has(*rule));
+        Self(rules.map(|&(rule, ..)| Self::from(rule).0).sum())
+    }
+
+    fn before(mut self, release: Release) -> Option<Before> {
+        if release != Release::V0_2 {
+            self.forget(Revision::FalseLabel);
+        }
         let rules = RULES.iter().filter(|(rule, since, _)| *since > release && self.has(*rule));
         rules.map(|&(.., before)| before).max()
     }

@@ -1,10 +1,12 @@
 //! How the records of one file are parsed.
 
-use super::forms;
+use super::error::RecordError;
+use super::forms::ExampleColumns;
+use super::forms::rivals::{self, ValueShape};
 use super::ids::IDS_KEY;
 use super::recipe::Steps;
 use crate::frozen::MAX_RECORD_BYTES;
-use crate::job::{ExampleKeys, TEXT_KEY};
+use crate::job::{ExampleKeys, IgnoredFields, TEXT_KEY};
 
 /// How text is cut into records, and what a record is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,6 +41,7 @@ pub struct Rules<'a> {
     pub syntax: Syntax,
     pub text_key: &'a str,
     pub example_keys: &'a ExampleKeys,
+    pub ignored: &'a IgnoredFields,
     /// The job has no tokenizer, so a record with both text and ids gives its ids.
     pub prefer_ids: bool,
     /// Whether every record must give text, even if it has ids.
@@ -55,7 +58,11 @@ impl<'a> Rules<'a> {
         (!is_default)
             .then_some(self.text_key)
             .into_iter()
-            .chain(keys.into_iter().filter(move |_| is_default))
+            .chain(
+                keys.into_iter().filter(move |&key| {
+                    is_default && !(self.steps.ignores_text && key == TEXT_KEY)
+                }),
+            )
             .filter(move |_| !self.example_keys.is_set())
     }
 
@@ -64,12 +71,29 @@ impl<'a> Rules<'a> {
         self.text_key == TEXT_KEY && !self.text_only
     }
 
-    /// The keys that examples are read from in a table that `has` some, unless it holds none.
-    pub fn example_columns(self, has: &dyn Fn(&str) -> bool) -> Option<Vec<&'a str>> {
-        if !self.may_hold_examples() || self.keys().any(has) {
-            return None;
+    /// Whether a record that has `key` may be meant to be read from other fields.
+    pub fn may_have_rivals(self, key: &str) -> bool {
+        let has_choice = key == TEXT_KEY || !self.prefer_ids;
+        self.may_hold_examples() && !self.ignored.beside_text && has_choice
+    }
+
+    /// The columns that examples are read from in a table, unless it holds none. A table that can be
+    /// read in two ways is refused.
+    pub fn example_columns(
+        self,
+        names: &[&str],
+        shape: &dyn Fn(&str) -> Option<ValueShape>,
+    ) -> Result<Option<ExampleColumns<'a>>, RecordError> {
+        match self.keys().find(|key| names.contains(key)) {
+            Some(key) if self.may_have_rivals(key) => {
+                rivals::check_table(shape, key, self.ignored).map(|()| None)
+            }
+            None if self.may_hold_examples() => {
+                let is_list = |name: &str| shape(name) == Some(ValueShape::Nested);
+                Ok(ExampleColumns::among(names, self.example_keys, &is_list))
+            }
+            _ => Ok(None),
         }
-        forms::keys_read(self.example_keys, has)
     }
 
     /// Whether a list under `key` is token ids, and not text of the wrong type.

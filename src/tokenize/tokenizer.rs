@@ -18,7 +18,7 @@ use crate::format::megatron::Vocabulary;
 use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
 use crate::ledger::{Respelling, Respellings};
 use crate::record::{RecordError, Revision, Revisions};
-use crate::text::{excerpt, printable};
+use crate::text::excerpt;
 
 /// Ids are 32-bit and signed in C, in the kernels and in Megatron's files.
 const ID_LIMIT: u32 = 1 << 31;
@@ -39,7 +39,6 @@ pub struct Tokenizer {
     pub(super) chat: Option<Box<Chat>>,
     pub(super) digests: Digests,
     former_ids: FormerIds,
-    warnings: Vec<String>,
 }
 
 /// What was done to a record on its way to ids.
@@ -104,18 +103,6 @@ impl Tokenizer {
         Ok(Self::assemble(None, prepared.cloned(), Specials::for_ids(job, prepared)?, job))
     }
 
-    pub(super) fn warn(&mut self, name: &str, doubt: &str) {
-        let warning = printable(&format!("the tokenizer {name:?} {doubt}"));
-        if !self.warnings.contains(&warning) {
-            self.warnings.push(warning);
-        }
-    }
-
-    /// Why the tokenizer may not train what the user means.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-
     fn assemble(
         engine: Option<Engine>,
         vocabulary: Option<Vocabulary>,
@@ -131,7 +118,6 @@ impl Tokenizer {
             chat_controls: ControlTokens::default(),
             chat: None,
             former_ids: FormerIds::default(),
-            warnings: Vec::new(),
             engine,
             vocabulary,
             specials,

@@ -154,14 +154,19 @@ KINDS = {
     ),
     "a plain template": (
         TEMPLATE,
-        [CHAT | {"functions": [CALL]}, sharegpt(name="Ann")],
-        [answered(content=[{"type": "text", "text": "a"}]), answered(tool_calls=[WRAPPED])],
+        [CHAT | {"functions": []}, sharegpt(name="Ann")],
+        [
+            answered(content=[{"type": "text", "text": "a"}]),
+            answered(tool_calls=[WRAPPED]),
+            CHAT | {"functions": [CALL]},
+        ],
     ),
     "pairs": (
         TEMPLATE,
-        [PAIR | {"history": [], "input": "i"}, PAIR | {"prompt": [QUESTION]}],
+        [PAIR | {"history": [], "input": ""}, PAIR | {"prompt": [QUESTION]}],
         [
             PAIR | {"system": None},
+            PAIR | {"input": "i"},
             PAIR | {"history": [["q", "a"]]},
             PAIR | {"completion": 4},
             {"instruction": "q", "output": "a"},

@@ -86,6 +86,7 @@ def test_containers_with_another_template_do_not_share(tmp_path, container):
         save(tmp_path / name / "chat.jinja", f"{name}{turns}".encode())
     (tmp_path / "model").mkdir()
     job = {"data": data, "chat_template": tmp_path / "model/chat.jinja"}
+    job |= {"ignore_fields": ["user", "stop_token"]}
     read = [container(job, {tmp_path / "model": tmp_path / name})[1][1] for name in "AB"]
     assert read == ["Ax", "Bx"]
 

@@ -73,7 +73,8 @@ def test_odd_conversations(trained):
         quoting,
         turns("q", "a") * 2000,
     ]
-    assert trained(*({"messages": it} for it in records), seq_len=1 << 16) == [
+    job = {"seq_len": 1 << 16, "ignore_fields": ["answer"]}
+    assert trained(*({"messages": it} for it in records), **job) == [
         [f"x{END}"] * 2,
         [f"x{END}"] * 2,
         [f"c{END}", END, f" e {END}"],
@@ -83,12 +84,15 @@ def test_odd_conversations(trained):
 
 def test_a_template_without_a_generation_prompt_or_special_tokens(trained):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }} (over)\n{% endfor %}"
-    assert trained({"messages": TALK}, chat_template=template) == [[" Hello (over)", " 2 (over)"]]
+    job = {"chat_template": template, "ignore_fields": ["stop_token"]}
+    assert trained({"messages": TALK}, **job) == [[" Hello (over)", " 2 (over)"]]
 
 
 def test_a_completion_is_trained_on_with_its_eos_and_needs_no_template(trained):
     pair = {"prompt": "1+1=", "completion": "2"}
-    assert trained(pair, pair | {"completion": ""}, chat_template=None) == [[f"2{END}"]]
+    assert trained(pair, pair | {"completion": ""}, chat_template=None, ignore_fields="answer") == [
+        [f"2{END}"]
+    ]
     assert trained.texts == [f"1+1=2{END}"] and trained.stats["read"]["dropped_documents"] == 1
     assert trained(pair, chat_template="{% broken") == [[f"2{END}"]]
     assert trained(pair, train_on="all") == [[f"+1=2{END}"]]
@@ -143,7 +147,8 @@ def test_keys_choose_among_a_records_fields(trained):
 
 
 def test_a_truncated_answer_keeps_its_loss_and_an_example_without_any_is_dropped(trained):
-    cut, late, none = turns("q", "0123456789"), turns("q" * 30, "a"), turns("q")
+    cut, late, none = turns("q", "0123456789"), turns("q" * 30, "a"), turns("q", "a")
+    none[1]["weight"] = 0
     records = [{"messages": it} for it in (cut, late, none, [])] + [{"text": "t" * 30}]
     assert trained(*records, seq_len=24, overflow="truncate") == [["0123"], ["t" * 23]]
     read = trained.stats["read"]

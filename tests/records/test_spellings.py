@@ -1,8 +1,6 @@
 """Records in the spellings of other tools give what transformers and TRL give for clean ones."""
 
-import importlib.util
 import json
-from pathlib import Path
 
 import chats
 import pytest
@@ -13,9 +11,6 @@ from chats import turns
 
 import batchring
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(no stop token|no known name)")
-
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 PORT = {"port": "Brest"}
 TIDE = {"name": "tide", "arguments": PORT}
 SCHEMA = {"name": "tide", "parameters": {"type": "object", "required": ["port"]}}
@@ -46,6 +41,8 @@ USE = chat(*ASK, calling(TIDE, TIDE), say("tool", "noon"), say("assistant", "At 
 LONG = chat(*turns("Hi", "Yo", "2+2?", "4"))
 TERSE = chat(*turns("Hi", "Yo", system="Be terse."))
 TEXT = json.dumps(TIDE)
+TO_TIDE = {"channel": "commentary", "recipient": "functions.tide"}
+NOON = {"type": "tool_result", "tool_use_id": "t1", "content": "noon"}
 
 # Each with the name that `inspect` gives it, and its clean twin.
 TWINS = [
@@ -129,6 +126,28 @@ TWINS = [
         {"messages": {"role": ["user", "assistant"], "content": ["Hi", "Yo"]}},
         chat(*HELLO),
     ),
+    ("input", {"instructions": "Be terse.", "input": "Hi", "output": HELLO[1:]}, TERSE),
+    ("letter-case", {"Messages": HELLO}, chat(*HELLO)),
+    ("printed", {"prompt": str(HELLO[:1]), "completion": json.dumps(HELLO[1:])}, chat(*HELLO)),
+    ("answer", chat(HELLO[0], completion="Yo"), chat(*HELLO)),
+    (
+        "reasoning",
+        chat(HELLO[0], HELLO[1] | {"reasoning_content": "", "reasoning": "Hm."}),
+        chat(HELLO[0], HELLO[1] | {"reasoning_content": "Hm."}),
+    ),
+    ("responses", chat(*ASK, {"type": "function_call", **TIDE}), CALL),
+    ("harmony", chat(*ASK, say("assistant", json.dumps(PORT), **TO_TIDE)), CALL),
+    ("bedrock", chat(*ASK, say("assistant", [{"toolUse": {"name": "tide", "input": PORT}}])), CALL),
+    (
+        "gemini",
+        {"contents": [{"parts": [{"text": "Hi"}]}, {"role": "model", "parts": [{"text": "Yo"}]}]},
+        chat(*HELLO),
+    ),
+    (
+        "tool-result",
+        chat(*USE["messages"][:2], say("user", [NOON]), USE["messages"][-1]),
+        USE,
+    ),
     ("bare-list", HELLO, chat(*HELLO)),
     (
         "chosen",
@@ -151,7 +170,7 @@ def smol():
 
 
 def template(name):
-    return (TEMPLATES / f"{name}.jinja").read_text()
+    return chats.SOURCES[name]
 
 
 def trained(tmp_path, records, kind="jsonl", **settings):
@@ -184,14 +203,15 @@ def test_a_table_gives_what_json_gives(tmp_path, kind):
             continue  # No table holds it.
         files.append([made, tables.write(tmp_path, "jsonl", [record], name=f"{number:02}")])
     assert len(files) > 25
-    job = {"chat_template": template("qwen3")}
+    job = {"chat_template": template("qwen3"), "ignore_fields": ["stop_token"]}
     found, expected = (chats.read(list(data), **job)[0] for data in zip(*files, strict=True))
     assert found == expected
 
 
 def test_inspect_and_preview_name_and_count_the_spellings(tmp_path):
     data = chats.write(tmp_path / "data.jsonl", [record for _, record, _ in TWINS])
-    job = [data, "--tokenizer=builtin", f"--chat-template={TEMPLATES / 'qwen3.jinja'}"]
+    job = [data, "--tokenizer=builtin", f"--chat-template={chats.FOLDER / 'qwen3.jinja'}"]
+    job.append("--ignore-fields=stop_token")
     for command in ("inspect", "preview"):
         report = json.loads(support.cli(command, *job, "--json", "--seq-len=2048").stdout)
         counts = {it["name"]: it["records"] for it in report["spellings"]}
@@ -218,10 +238,14 @@ def test_every_flag_of_a_turn_leaves_it_out_of_the_loss(tmp_path):
 @pytest.mark.parametrize("kind", tables.ALL)
 def test_an_answer_labelled_bad_is_counted_and_never_trained(tmp_path, kind):
     # Data sets are often sorted by their labels.
-    records = [{"prompt": "2+2?", "completion": "5", "label": False}] * 1100
-    records.append({"prompt": "2+2?", "completion": "4", "label": True})
-    found, counts = trained(tmp_path, records, kind)
+    def records(key):
+        bad, good = ({"prompt": "2+2?", "completion": it, key: it == "4"} for it in "54")
+        return [bad] * 1100 + [good]
+
+    found, counts = trained(tmp_path, records("kto_tag"), kind)
     assert (found, counts["rejected_records"]) == ([["4"]], 1100)
+    found, counts = trained(tmp_path, records("label"), kind, where="label")
+    assert (found, counts["filtered_records"]) == ([["4"]], 1100)
 
 
 def test_of_a_preference_only_the_chosen_answer_is_trained(tmp_path):
@@ -245,14 +269,15 @@ def test_of_a_preference_only_the_chosen_answer_is_trained(tmp_path):
         ({"question": "Hi", "chosen": "Yo"}, "set prompt_key"),
         (chat(*ASK, calling(TIDE | {"arguments": "{port"})), "arguments that are not JSON"),
         (chat(HELLO[0], HELLO[1] | {"train_detail": [{"train": False}]}), '"train_detail"'),
-        (chat(say("narrator", "Dusk."), *HELLO), 'drops message 1, whose role is "narrator"'),
+        (chat(say("narrator", "Dusk."), *HELLO), 'drops .* role "narrator" in message 1'),
         ({"input_ids": [1, 2], "seq_lengths": [3]}, '"seq_lengths" does not add up'),
         ({"input_ids": [1, 2], "loss_mask": [1]}, '"loss_mask" has 1 values for 2'),
     ],
 )
 def test_what_is_ambiguous_or_not_text_is_a_bad_record(tmp_path, record, message):
+    job = {"chat_template": template("qwen2_5"), "ignore_fields": ["stop_token"]}
     with pytest.raises(batchring.DataError, match=f"line 2: .*{message}"):
-        trained(tmp_path, [chat(*HELLO), record], chat_template=template("qwen2_5"))
+        trained(tmp_path, [chat(*HELLO), record], **job)
 
 
 @pytest.mark.parametrize("kind", tables.ALL)
@@ -299,7 +324,8 @@ def test_a_template_that_wants_strings_of_json_or_parts_gets_them(tmp_path, smol
     data = chats.write(
         tmp_path / "data.jsonl", [chat(*twin), chat(*ASK, calling(TIDE, content=None))]
     )
-    first, second = chats.read(data, tokenizer=smol, chat_template=source)[0]
+    job = {"tokenizer": smol, "chat_template": source, "ignore_fields": ["stop_token"]}
+    first, second = chats.read(data, **job)[0]
     assert first == second and json.dumps(PORT) in smol.decode(first[0])
 
     source = chats.TEMPLATE.replace("m.content", "m.content[0].text")
@@ -307,36 +333,14 @@ def test_a_template_that_wants_strings_of_json_or_parts_gets_them(tmp_path, smol
 
 
 @pytest.mark.parametrize(
-    ("record", "source", "message"),
-    [
-        (CALL, chats.TEMPLATE, 'drops or garbles the call of "tide" in message 2'),
-        (
-            chat(*turns("Hi", "Yo yo ho")),
-            chats.TEMPLATE.replace("m.content", "m.content | replace('ho', '')"),
-            "drops or garbles the answer in message 2",
-        ),
-    ],
-)
-def test_a_template_that_loses_what_should_be_trained_stops_the_job(
-    tmp_path, record, source, message
-):
-    with pytest.raises(batchring.DataError, match=f"line 2: the chat template {message}"):
-        trained(tmp_path, [chat(*HELLO), record], chat_template=source)
-
-
-@pytest.mark.parametrize(
     ("record", "settings", "message"),
     [
-        (chat(*ASK), {}, "1 of the first 2 examples .* no answer"),
+        (chat(*ASK), {"ignore_fields": ["answer"]}, "1 of the first 2 examples .* no answer"),
         (
             chat(*turns("Hi" * 40, "Yo")),
             {"seq_len": 40, "overflow": "truncate"},
             "answers start past seq_len 40",
         ),
-        (chat(*HELLO, tools=TOOLS), {}, "line 2: the chat template leaves out the tools"),
-        (chat(say("asistant", "Oh"), *HELLO), {}, "in 1 of the first 2 .* no known name"),
-        (chat(*HELLO, label=0), {}, '"label" is 0'),
-        (chat(HELLO[0], HELLO[1] | {"weight": 0.5}), {}, "neither 0 nor 1"),
     ],
 )
 def test_the_loader_warns_of_what_may_not_be_meant(tmp_path, record, settings, message):

@@ -69,7 +69,7 @@ def write_all(folder):
 
 def settings_for(format):
     if format == "chats":
-        return {"chat_template": CHAT_TEMPLATE, "train_on": "all"}
+        return {"chat_template": CHAT_TEMPLATE, "train_on": "all", "ignore_fields": "answer"}
     return {"tokenizer": None} if format == "prepared" else {}
 
 

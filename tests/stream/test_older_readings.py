@@ -21,7 +21,10 @@ CASES = sorted(FIXTURE.glob("cases/*.json"))
 @pytest.fixture(params=CASES, ids=lambda path: path.stem)
 def case(request, monkeypatch):
     monkeypatch.chdir(FIXTURE / "data")
-    return json.loads(request.param.read_text())
+    case = json.loads(request.param.read_text())
+    if request.param.stem.startswith("label-false"):
+        case["settings"]["on_error"] = "skip"  # Such records are refused now.
+    return case
 
 
 def open_at(case, state=None, **changes):
@@ -68,6 +71,8 @@ def test_no_document_is_lost_and_each_is_read_as_today(case, stop, replan):
 
 @pytest.mark.parametrize("stop", ["before", "past"])
 def test_a_window_that_was_read_alike_goes_on_with_the_same_rows(case, stop):
+    if case["settings"]["data"].startswith("label-false"):
+        case["settings"] |= {"on_error": "fail", "ignore_fields": ["label"]}  # As 0.1 read them.
     loader, warned = open_at(case, case[stop]["state"])
     with loader:
         assert not warned and loader.stats()["repeated_on_resume"]["rows"] == 0

@@ -16,9 +16,7 @@ from stream_v2 import lay_out
 
 import batchring
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(only be read from its start|template leaves out|no stop token)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*only be read from its start")
 CASES = sorted(support.FIXTURES.glob("stream-v*/cases/*.json"))
 RUNS = {
     it.stem: json.loads(it.read_text()) for it in sorted(support.FIXTURES.glob("states-*/*.json"))
@@ -85,6 +83,10 @@ def open_at(stop, truncates=True):
         is_ids = [isinstance(it, dict) and it["path"] == "limits/numbers.txt" for it in entries]
         pairs = zip(entries, is_ids, strict=True)
         settings = settings | {"data": [it | {"format": "ids"} if ids else it for it, ids in pairs]}
+    if settings["data"] == "spelled-chats.jsonl":
+        settings = settings | {"on_error": "skip"}  # For the records whose label is false.
+    if settings["data"] in ("tools.jsonl", "spelled-chats.jsonl", "limits/renders.jsonl"):
+        settings = settings | {"ignore_fields": ["reasoning", "tools", "stop_token"]}
     return batchring.Loader(**READER | settings, timeout_s=120)
 
 

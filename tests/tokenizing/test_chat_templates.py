@@ -4,29 +4,21 @@ Of TRL's, one of each family is tried. With ALL_TEMPLATES=1 in the environment, 
 """
 
 import datetime
-import importlib.util
 import os
 import random
 import re
-import warnings
-from pathlib import Path
 
 import chats
 import pytest
 import support
 import tokenizers
 import transformers
-from chats import turns
+from chats import SOURCES, turns
 from jinja2 import TemplateError
 from transformers.utils import chat_template_utils
 
 import batchring
 
-# GLM's template is warned of, which has tests of its own below.
-pytestmark = pytest.mark.filterwarnings("ignore:.*no stop token")
-
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-SOURCES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
 FAMILIES = ["cohere2", "deepseekv3", "gemma3", "gemma4", "glm4moe", "gptoss", "llama3_1_v2"]
 FAMILIES += ["mistral", "nemotron_3_nano", "phi3", "qwen2_5", "qwen3"]
 # Their tags and their generation prompts disagree on whether the opening of a turn is the model's.
@@ -85,16 +77,8 @@ HARD = [
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    """One token for each byte, and for all that looks like a special token in any template."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    shapes = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:assistant|user)>"
-    core.add_special_tokens(sorted(set(re.findall(shapes, "".join(SOURCES.values())))))
-    core.add_tokens(["<think>", "</think>"])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+        tokenizer_object=chats.tokenizer_of_markers(), bos_token="<s>", eos_token="</s>"
     )
 
 
@@ -129,10 +113,11 @@ def accepted(tokenizer, template, conversations):
 
 
 def read(tmp_path, tokenizer, template, cases):
+    """The masks. What a template loses is lost by transformers too."""
     data = chats.write(tmp_path / "data.jsonl", [record for record, *_ in cases])
-    found, _ = chats.read(
-        data, tokenizer=tokenizer, chat_template=template, split_special_tokens=False
-    )
+    job = {"tokenizer": tokenizer, "chat_template": template, "split_special_tokens": False}
+    ignored = ["system", "tools", "tool", "reasoning", "stop_token"]
+    found, _ = chats.read(data, ignore_fields=ignored, **job)
     assert [tokenizer.decode(ids) for ids, _ in found] == [tokenizer.decode(it[1]) for it in cases]
     assert [ids for ids, _ in found] == [ids for _, ids, _ in cases]
     return [mask for _, mask in found]
@@ -284,7 +269,8 @@ def test_a_tokenizer_object_brings_its_added_tokens_and_its_template(tmp_path):
 
 def runs_of(tmp_path, tokenizer, name, messages):
     data = chats.write(tmp_path / "data.jsonl", [{"messages": messages}])
-    [(ids, mask)], _ = chats.read(data, tokenizer=tokenizer, chat_template=SOURCES[name])
+    job = {"tokenizer": tokenizer, "chat_template": SOURCES[name], "ignore_fields": ["stop_token"]}
+    [(ids, mask)], _ = chats.read(data, **job)
     return chats.trained_runs(ids, mask, tokenizer.decode)
 
 
@@ -310,37 +296,27 @@ def test_an_answer_keeps_an_opening_bracket_that_the_prompt_has_too(tmp_path, to
 
 
 def stops_of(tmp_path, tokenizer, template, messages=None, **settings):
-    """Each run of trained text, and the warnings that the loader gave."""
+    """Each run of trained text."""
     messages = messages or turns("U1", "A1", "U2", "A2")
     data = chats.write(tmp_path / "data.jsonl", [{"messages": messages}])
-    with warnings.catch_warnings(record=True) as given:
-        warnings.simplefilter("always")
-        [(ids, mask)], _ = chats.read(data, tokenizer=tokenizer, chat_template=template, **settings)
-    return chats.trained_runs(ids, mask, tokenizer.decode), [str(it.message) for it in given]
-
-
-@pytest.mark.parametrize("name", [it for it in SOURCES if it.removesuffix("_training") in NAMES])
-def test_the_last_answer_is_trained_to_stop_or_the_loader_warns(tmp_path, tokenizer, name):
-    plain = turns("U1", "A1", "U2", "A2")
-    (record, *_), *_ = accepted(tokenizer, SOURCES[name], [plain, parts(plain)])
-    runs, given = stops_of(tmp_path, tokenizer, SOURCES[name], record["messages"])
-    specials = [it.content for it in tokenizer.added_tokens_decoder.values() if it.special]
-    stops = any(token in runs[-1].partition("A2")[2] for token in specials)
-    assert len(given) == (not stops), (runs, given)
-    assert not (name == "glm4moe" and stops)
+    [(ids, mask)], _ = chats.read(data, tokenizer=tokenizer, chat_template=template, **settings)
+    return chats.trained_runs(ids, mask, tokenizer.decode)
 
 
 @pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
-def test_the_ending_that_the_warning_gives_trains_glm_to_stop(tmp_path, tokenizer, train_on):
-    template = SOURCES["glm4moe"]
-    before, [warning] = stops_of(tmp_path, tokenizer, template, train_on=train_on)
-    assert "will not learn to stop" in warning and before[-1].endswith("A2")
-    mended = template + warning.partition("a copy that ends with: ")[2]
-    after, given = stops_of(tmp_path, tokenizer, mended, train_on=train_on)
-    assert (after, given) == ([*before[:-1], before[-1] + "<|user|>"], [])
+def test_the_ending_that_the_refusal_gives_trains_glm_to_stop(tmp_path, tokenizer, train_on):
+    template, allowed = SOURCES["glm4moe"], {"ignore_fields": ["stop_token"]}
+    with pytest.raises(batchring.SettingsError, match="would not learn to stop") as refusal:
+        stops_of(tmp_path, tokenizer, template, train_on=train_on)
+    before = stops_of(tmp_path, tokenizer, template, train_on=train_on, **allowed)
+    assert before[-1].endswith("A2")
+    mended = template + str(refusal.value).partition("a copy that ends with: ")[2]
+    after = stops_of(tmp_path, tokenizer, mended, train_on=train_on)
+    assert after == [*before[:-1], before[-1] + "<|user|>"]
 
     # With tool calls, nothing else moves either.
-    before, after = (stops_of(tmp_path, tokenizer, it, HARD[-1])[0] for it in (template, mended))
+    before = stops_of(tmp_path, tokenizer, template, HARD[-1], **allowed)
+    after = stops_of(tmp_path, tokenizer, mended, HARD[-1])
     assert after == [*before[:-1], before[-1] + "<|user|>"] and len(after) == 4
 
 
@@ -353,9 +329,9 @@ def test_the_ending_that_the_warning_gives_trains_glm_to_stop(tmp_path, tokenize
             "{{ m.content }}{{ eos_token }}",
         ),
         (
-            "{% generation %}{{ m.content }}{% endgeneration %}<|im_end|>",
-            "{% endgeneration %} comes after <|im_end|>",
-            "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}",
+            "{% generation %}{{ m.content }}{% endgeneration %} Over<|im_end|>",
+            "followed by <|im_end|>, within any {% generation %} tags",
+            "{% generation %}{{ m.content }} Over<|im_end|>{% endgeneration %}",
         ),
     ],
     ids=["none", "outside-the-tags"],
@@ -365,7 +341,7 @@ def test_other_templates_without_a_trained_stop(tmp_path, tokenizer, answer, adv
         turn = "{% if m.role == 'user' %}Q: {{ m.content }} A: {% else %}" + answer + "{% endif %}"
         return "{% for m in messages %}" + turn + "{% endfor %}"
 
-    _, [warning] = stops_of(tmp_path, tokenizer, template(answer))
-    assert warning.endswith(advice)
-    runs, given = stops_of(tmp_path, tokenizer, template(mended))
-    assert given == [] and [run.endswith(("</s>", "<|im_end|>")) for run in runs] == [True, True]
+    with pytest.raises(batchring.SettingsError, match=re.escape(advice)):
+        stops_of(tmp_path, tokenizer, template(answer))
+    runs = stops_of(tmp_path, tokenizer, template(mended))
+    assert [run.endswith(("</s>", "<|im_end|>")) for run in runs] == [True, True]

@@ -341,14 +341,14 @@ def test_a_file_in_a_folder_is_cached_too(tmp_path, start_hub, numbers, environm
     hub.folder = shutil.copytree(numbers, tmp_path / "model")
     (hub.folder / "additional_chat_templates").mkdir()
     for name, word in [("chat_template", 7), ("additional_chat_templates/tool_use", 8)]:
-        template = "{% for m in messages %}" + str(word) + " {{ m.content }} {% endfor %}"
+        template = "{% for m in messages %}" + str(word) + " {{ m.content }} <eos> {% endfor %}"
         (hub.folder / f"{name}.jinja").write_text(template)
-    tools = [{"type": "function", "function": {"name": "f"}}]
+    tools = [{"type": "web_search"}]
     data = chats.write(tmp_path / "a.jsonl", [{"messages": chats.turns("5", "6"), "tools": tools}])
     for offline in ("", "1"):
         env = environment | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": offline}
         shown = support.cli("preview", data, "--tokenizer=lab/model@refs/pr/1", "--json", env=env)
-        assert json.loads(shown.stdout)["rows"][0]["input_ids"][:4] == [8, 5, 8, 6]
+        assert json.loads(shown.stdout)["rows"][0]["input_ids"][:5] == [8, 5, support.EOS, 8, 6]
 
 
 def test_offline_and_not_cached(start_hub, preview):

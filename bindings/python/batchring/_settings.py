@@ -49,10 +49,11 @@ class Settings(ReaderSettings, total=False):
         "text", "lines", "paragraphs",
         "ids", "megatron", "uint16", "uint32",
     ]  # fmt: skip
-    text_key: str
+    text_key: str | None
     messages_key: str | None
     prompt_key: str | None
     completion_key: str | None
+    ignore_fields: Sequence[str] | None
     where: str | None
     template: str | Sequence[Mapping[str, str]] | Mapping[str, str] | None
     holdout: float | None

@@ -33,7 +33,12 @@ impl Source {
             Ok(self.example_at_start(file)?.map(|it| matches!(it, Example::Conversation(_))))
         })?;
         let first = |kind| kinds.iter().position(|&found| found == Some(kind));
-        first(true).or(first(false)).map_or(Ok(None), |at| self.example_at_start(files[at]))
+        let Some(file) = first(true).or(first(false)).map(|at| files[at]) else { return Ok(None) };
+        let mut example = self.example_at_start(file)?;
+        if let Some(Example::Conversation(conversation)) = &mut example {
+            conversation.ignored = self.rules(file).ignored.clone();
+        }
+        Ok(example)
     }
 
     /// Whether `holdout` puts records on other sides than it did in release 0.2, which always hashed
@@ -61,8 +66,10 @@ impl Source {
     }
 
     /// If `where` passes none of the first records, those that it filters out stand for the rest.
+    /// An example that would lose something counts too.
     fn example_at_start(&self, file: usize) -> Result<Option<Example>> {
-        let rules = self.rules(file);
+        let ignored = &self.rules(file).ignored.everything();
+        let rules = Rules { ignored, ..self.rules(file) };
         let search = self.search(file, rules)?;
         if search.found.is_some() || search.is_decided || rules.steps.filter.is_none() {
             return Ok(search.found);

@@ -18,7 +18,8 @@ use crate::record::{Content, Release, Revision};
 impl Source {
     pub fn had_examples_in_version_1(&self) -> Result<bool> {
         let verdicts = open_each(&self.files_for_examples(), self.is_remote(), |&file| {
-            let rules = self.rules(file);
+            let ignored = &self.rules(file).ignored.everything();
+            let rules = Rules { ignored, ..self.rules(file) };
             let unfiltered = Rules { steps: Steps { filter: None, ..rules.steps }, ..rules };
             match self.began_with_example(file, rules)? {
                 None if rules.steps.filter.is_some() => self.began_with_example(file, unfiltered),

@@ -25,7 +25,6 @@ pub fn warnings(
         warnings.push(Warning::new("bad-records", message));
     }
     warnings.extend(long_examples.refusal(corpus).map(|it| Warning::new("long-examples", it)));
-    warnings.extend(corpus.tokenizer_warnings());
     warnings.extend(corpus.record_warnings.iter().cloned());
     match mixture {
         Some(it) => {

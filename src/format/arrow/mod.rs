@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
+use arrow_schema::DataType;
 
 use super::columns::{self, Nulls};
 use super::groups::{Groups, ReadRows};
@@ -20,6 +21,7 @@ use super::{DataFile, Entry, Family, Guess, Layout, OpenError, Probe};
 use crate::error::Result;
 use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
 use crate::job::Format;
+use crate::record::forms::rivals::ValueShape;
 use crate::record::ids::{BESIDE_KEYS, Columns};
 use crate::record::rules::{Rules, Syntax};
 use crate::record::too_long;
@@ -76,6 +78,8 @@ struct ArrowTable {
     kind: ContentKind,
     /// In stream version 1, those of `content` that count towards a block's size.
     measured: Option<Vec<ArrowColumn>>,
+    /// The columns of `content` that count towards no block's size.
+    unmeasured: Vec<ArrowColumn>,
 }
 
 /// What the first of the content's columns is expected to hold. A row that holds anything else is
@@ -104,7 +108,10 @@ impl ArrowTable {
         index.batches.retain(|batch| batch.rows().any(|row| shown.has_row(row)));
         let names: Vec<_> = shown.columns.iter().map(|column| column.name.as_str()).collect();
         columns::check_recipe(&names, rules)?;
-        let content = columns::of_content(&names, rules)?;
+        let shape =
+            |at: usize| Some(shape_of(index.schema.field(shown.columns[at].index).data_type()));
+        let examples = columns::of_examples(&names, &shape, rules)?;
+        let content = columns::of_content(&names, examples.as_ref(), rules)?;
         let filter = columns::of_filter(&names, rules);
         let labels = columns::of_labels(&names, rules);
         let read = content.iter().chain(&filter).chain(labels.iter().flatten());
@@ -136,10 +143,12 @@ impl ArrowTable {
         };
         let measured = in_version_1.then(|| {
             let names: Vec<_> = content.iter().map(|&at| names[at]).collect();
-            let each =
-                content.iter().zip(measured_columns(&names, kind == ContentKind::Example, rules));
+            let each = content.iter().zip(measured_columns(&names, examples.as_ref(), rules));
             among_decoded(each.filter_map(|(&at, is_measured)| is_measured.then_some(at)).collect())
         });
+        let is_unmeasured =
+            |at: &usize| examples.as_ref().is_some_and(|it| !it.measures(names[*at]));
+        let unmeasured = among_decoded(content.iter().copied().filter(is_unmeasured).collect());
         let (content, filter) = (among_decoded(content), among_decoded(filter));
         let filter = rules.steps.has_expressions().then_some(filter);
         let labels = labels.map(among_decoded);
@@ -153,6 +162,7 @@ impl ArrowTable {
             labels,
             kind,
             measured,
+            unmeasured,
         })
     }
 
@@ -250,7 +260,15 @@ impl Groups for ArrowTable {
     }
 
     fn read(self: Arc<Self>, group: usize) -> BatchReader {
-        BatchReader { table: self, group, batch: None, measured_bytes: None }
+        BatchReader { table: self, group, batch: None, measured_bytes: None, unmeasured_bytes: 0 }
+    }
+}
+
+fn shape_of(kind: &DataType) -> ValueShape {
+    match kind {
+        DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => ValueShape::Text,
+        _ if kind.is_nested() => ValueShape::Nested,
+        _ => ValueShape::Other,
     }
 }
 
@@ -259,11 +277,13 @@ struct BatchReader {
     group: usize,
     batch: Option<RecordBatch>,
     measured_bytes: Option<usize>,
+    unmeasured_bytes: usize,
 }
 
 impl ReadRows for BatchReader {
     fn read_row(&mut self, row: u64, out: &mut Vec<u8>) -> Result<Option<Entry>, Fault> {
-        let ArrowTable { file, index, decoded, shown, content, measured, .. } = &*self.table;
+        let ArrowTable { file, index, decoded, shown, content, measured, unmeasured, .. } =
+            &*self.table;
         if !shown.has_row(row) {
             return Ok(None);
         }
@@ -274,6 +294,11 @@ impl ReadRows for BatchReader {
             let mut bytes = Vec::new();
             self.table.entry(columns, batch, row, &mut bytes).bytes_of_ids() + bytes.len()
         });
+        if !unmeasured.is_empty() {
+            let mut json = Vec::new();
+            write_row(batch, unmeasured, row, Nulls::LeftOut, &mut json);
+            self.unmeasured_bytes = columns::bytes_as_members(&json);
+        }
         Ok(Some(self.table.entry(content, batch, row, out)))
     }
 
@@ -288,6 +313,10 @@ impl ReadRows for BatchReader {
 
     fn bytes_in_version_1(&self) -> Option<usize> {
         self.measured_bytes
+    }
+
+    fn unmeasured_bytes(&self) -> usize {
+        self.unmeasured_bytes
     }
 
     fn stored_bytes(&self) -> u64 {

@@ -16,7 +16,7 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 
 use super::library::{Pages, too_few_rows};
-use crate::format::columns::{Nulls, write_all, write_json, write_key};
+use crate::format::columns::{Nulls, bytes_as_members, write_all, write_json, write_key};
 use crate::format::guard::{Fault, guarded};
 use crate::record::forms::MEDIA_KEYS;
 use crate::record::{Revision, Revisions};
@@ -32,6 +32,8 @@ pub struct Projection {
     pub nulls: Nulls,
     /// In stream version 1, whether each field counts towards a block's size.
     pub measured: Option<Vec<bool>>,
+    /// The indices of the fields that count towards a block's size in no version.
+    pub unmeasured: Vec<usize>,
 }
 
 impl Projection {
@@ -47,7 +49,15 @@ impl Projection {
         let root = Arc::new(root.expect("a root takes any fields"));
         let is_kept = |at: &usize| fields.contains(&schema.get_column_root_idx(*at));
         let columns = (0..schema.num_columns()).filter(is_kept).collect();
-        (Self { schema: Arc::new(SchemaDescriptor::new(root)), nulls, measured }, columns)
+        (
+            Self {
+                schema: Arc::new(SchemaDescriptor::new(root)),
+                nulls,
+                measured,
+                unmeasured: Vec::new(),
+            },
+            columns,
+        )
     }
 }
 
@@ -74,6 +84,15 @@ impl RowWriter<'_> {
             members.filter(|((_, field), _)| *nulls == Nulls::Kept || **field != Field::Null);
         self.write_members(members, schema.root_schema(), &mut json);
         json.len() + 2 * self.two_level_lists.take()
+    }
+
+    fn unmeasured_bytes(&self, row: &Row) -> usize {
+        let (Projection { schema, unmeasured, .. }, mut json) = (self.projection, Vec::new());
+        let members = row.get_column_iter().zip(schema.root_schema().get_fields()).enumerate();
+        let members = members.filter_map(|(at, member)| unmeasured.contains(&at).then_some(member));
+        self.write_members(members, schema.root_schema(), &mut json);
+        self.two_level_lists.take();
+        bytes_as_members(&json)
     }
 
     fn write_members<'a>(
@@ -180,6 +199,7 @@ pub struct RowNotes {
     pub revisions: Revisions,
     /// What the row adds to a block's size. It is complete only in stream version 1.
     pub bytes_in_version_1: usize,
+    pub unmeasured_bytes: usize,
 }
 
 /// A row group's rows under a projection, in order.
@@ -221,6 +241,9 @@ impl JsonRows {
         };
         if let Some(measured) = &self.projection.measured {
             notes.bytes_in_version_1 += writer.bytes_in_version_1(&row, measured);
+        }
+        if !self.projection.unmeasured.is_empty() {
+            notes.unmeasured_bytes += writer.unmeasured_bytes(&row);
         }
         writer.write_row(&row, self.projection.schema.root_schema(), out);
         notes.revisions.note_if(writer.two_level_lists.get() > 0, Revision::ParquetEncoding);

@@ -114,6 +114,10 @@ impl ReadRows for GroupReader {
         self.table.in_version_1.then_some(self.notes.bytes_in_version_1)
     }
 
+    fn unmeasured_bytes(&self) -> usize {
+        self.notes.unmeasured_bytes
+    }
+
     fn fetch(&self, sure: u64) {
         let chunks = self.table.row_groups[self.row_group].chunks.iter();
         self.pages.fetch(chunks.map(|chunk| chunk.offset..chunk.offset + chunk.bytes), sure);

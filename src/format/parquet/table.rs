@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parquet::basic::{CompressionCodec, Type};
+use parquet::basic::{CompressionCodec, Repetition, Type};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
@@ -13,6 +13,7 @@ use crate::format::columns::{self, Nulls, holds};
 use crate::format::guard::guarded;
 use crate::format::version_1::measured_columns;
 use crate::frozen::ID_BYTES;
+use crate::record::forms::rivals::ValueShape;
 use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::rules::Rules;
@@ -68,25 +69,30 @@ impl ParquetTable {
         let schema = footer.file_metadata().schema_descr();
         let names = top_level_names(schema);
         columns::check_recipe(&names, rules)?;
+        let shape = |at: usize| Some(shape_of(&schema.root_schema().get_fields()[at]));
+        let examples = columns::of_examples(&names, &shape, rules)?;
         let project = |fields: Vec<usize>, nulls| {
             let measured = in_version_1.then(|| match nulls {
                 Nulls::Kept => vec![true; fields.len()],
                 Nulls::LeftOut => measured_columns(
                     &Vec::from_iter(fields.iter().map(|&at| names[at])),
-                    true,
+                    examples.as_ref(),
                     rules,
                 ),
             });
-            let (projection, columns) = Projection::of(schema, &fields, nulls, measured);
+            let (mut projection, columns) = Projection::of(schema, &fields, nulls, measured);
+            if let Some(examples) = examples.as_ref().filter(|_| nulls == Nulls::LeftOut) {
+                let is_unmeasured = |at: &usize| !examples.measures(names[fields[*at]]);
+                projection.unmeasured = (0..fields.len()).filter(is_unmeasured).collect();
+            }
             (Some(projection), Vec::from_iter(columns.into_iter().map(|at| ("", at))))
         };
         let has_documents = rules.keys().any(|key| !columns_under(schema, key).is_empty());
-        let has = |key: &str| names.iter().any(|name| holds(name, key));
         let those = |is_read: &dyn Fn(&str) -> bool| columns::those(&names, is_read);
-        let (content, mut columns) = match (rules.steps.template, rules.example_columns(&has)) {
+        let (content, mut columns) = match (rules.steps.template, &examples) {
             (Some(template), _) => project(those(&|it| template.fields.reads(it)), Nulls::Kept),
-            (_, Some(keys)) if !has_documents => {
-                project(those(&|name| keys.iter().any(|key| holds(name, key))), Nulls::LeftOut)
+            (_, Some(examples)) if !has_documents => {
+                project(those(&|name| examples.reads(name)), Nulls::LeftOut)
             }
             _ => (None, choose_columns(schema, rules)?),
         };
@@ -115,12 +121,13 @@ impl ParquetTable {
         Ok(table)
     }
 
-    /// Whether one of the `columns` counts towards a row group's size. In stream version 1, some do not.
+    /// Whether one of the `columns` counts towards a row group's size.
     fn is_measured(&self, column: usize) -> bool {
-        let Some(Projection { schema, measured: Some(measured), .. }) = &self.content else {
-            return true;
-        };
-        column >= schema.num_columns() || measured[schema.get_column_root_idx(column)]
+        let content = self.content.as_ref().filter(|it| column < it.schema.num_columns());
+        content.is_none_or(|Projection { schema, measured, unmeasured, .. }| {
+            let field = schema.get_column_root_idx(column);
+            measured.as_ref().map_or(!unmeasured.contains(&field), |measured| measured[field])
+        })
     }
 
     /// Only the first `shaping` of the `columns` count towards a size.
@@ -165,6 +172,14 @@ impl ParquetTable {
             self.rows += rows;
         }
         Ok(())
+    }
+}
+
+fn shape_of(field: &parquet::schema::types::Type) -> ValueShape {
+    match field.is_group() || field.get_basic_info().repetition() == Repetition::REPEATED {
+        true => ValueShape::Nested,
+        false if field.get_physical_type() == Type::BYTE_ARRAY => ValueShape::Text,
+        false => ValueShape::Other,
     }
 }
 

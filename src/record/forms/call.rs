@@ -1,15 +1,18 @@
-//! Rewrites tool calls and tool schemas from any usual spelling to that of transformers.
+//! Reads tool calls in any usual spelling.
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::notes::Notes;
+use super::turn::Call;
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
-use crate::record::example::{decoded, field, items, pairs, with_field};
+use crate::record::example::{field, items, member, pairs};
+use crate::record::revision::Revision;
 use crate::text::excerpt;
 
 const ARGUMENTS_KEYS: [&str; 4] = ["arguments", "parameters", "input", "args"];
+const ID_KEYS: [&str; 4] = ["call_id", "tool_call_id", "tool_use_id", "id"];
 const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
 /// The content of a message whose role says that it calls tools.
@@ -53,62 +56,57 @@ pub fn one_or_many(value: Value) -> Vec<Value> {
     if value.kind() == ValueKind::Seq { items(&value).collect() } else { vec![value] }
 }
 
-/// Rewrites each call as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
-pub fn clean_calls(calls: &Value, found: &mut Notes) -> Result<Vec<Value>, RecordError> {
-    found.note_if(calls.kind() != ValueKind::Seq, Respelling::Call);
-    one_or_many(decoded(calls)).iter().map(|call| clean_call(&decoded(call), found)).collect()
+pub fn read_all(calls: &Value, notes: &mut Notes) -> Result<Vec<Call>, RecordError> {
+    notes.note_if(calls.kind() != ValueKind::Seq, Respelling::Call);
+    one_or_many(notes.decoded(calls)).iter().map(|call| read(call, notes)).collect()
 }
 
-fn clean_call(call: &Value, found: &mut Notes) -> Result<Value, RecordError> {
-    let wrapped = field(call, "function").map(|function| decoded(&function));
-    let function = wrapped.as_ref().unwrap_or(call);
+/// The id by which a call and its result belong together.
+pub fn id_of(object: &Value) -> Option<Value> {
+    ID_KEYS.iter().find_map(|key| member(object, key))
+}
+
+pub fn read(call: &Value, notes: &mut Notes) -> Result<Call, RecordError> {
+    let call = notes.decoded(call);
+    let wrapped = field(&call, "function").map(|function| notes.decoded(&function));
+    let function = wrapped.as_ref().unwrap_or(&call);
     let name = field(function, "name").filter(|name| name.as_str().is_some());
     let name = name.ok_or("has a tool call with no string under \"name\"")?;
-    let given = ARGUMENTS_KEYS.iter().find_map(|key| field(function, key));
     let none = || Value::from_pairs(Vec::<(Value, Value)>::new());
+    let given = ARGUMENTS_KEYS.iter().find_map(|key| field(function, key));
+    if given.is_none() {
+        refuse_other_arguments(&name, function, notes)?;
+    }
     let mut arguments = given.unwrap_or_else(none);
     // Arguments that were encoded twice are common too.
     while let Some(json) = arguments.as_str() {
-        found.note(Respelling::Arguments);
-        let parsed = if json.trim().is_empty() { Ok(none()) } else { serde_json::from_str(json) };
-        arguments = parsed.map_err(|_| {
+        notes.note(Respelling::Arguments);
+        let printed = || Some(notes.decoded(&arguments)).filter(|it| it.as_str().is_none());
+        let parsed = serde_json::from_str(json).ok().or_else(printed);
+        arguments = parsed.or_else(|| json.trim().is_empty().then(none)).ok_or_else(|| {
             bad!("calls {name} with arguments that are not JSON: {:?}", excerpt(json))
         })?;
     }
-    if let Some(function) = wrapped {
-        let call = with_field(call, "function", with_field(&function, "arguments", arguments));
-        // Some templates write only the calls that have a type.
-        return Ok(match field(&call, "type") {
-            Some(_) => call,
-            None => with_field(&call, "type", "function".into()),
-        });
-    }
-    found.note(Respelling::Call);
-    let function = Value::from_pairs([("name", name), ("arguments", arguments)]);
-    let id = field(call, "id").map(|id| ("id", id));
-    Ok(Value::from_pairs(
-        id.into_iter().chain([("type", "function".into()), ("function", function)]),
-    ))
+    let id = id_of(&call);
+    notes.note_if(wrapped.is_none(), Respelling::Call);
+    notes.revisions.note_if(wrapped.is_none() && id != field(&call, "id"), Revision::NewForm);
+    Ok(Call { id, name, arguments, given: wrapped.map(|function| [call, function]) })
 }
 
-/// Wraps each bare schema as `{"type": "function", "function": ...}`.
-pub fn clean_tools(tools: &Value, found: &mut Notes) -> Value {
-    let clean = |tool: Value| {
-        let tool = decoded(&tool);
-        let kind = field(&tool, "type");
-        let is_bare = field(&tool, "function").is_none()
-            && field(&tool, "name").is_some()
-            && kind.is_none_or(|kind| kind.as_str() == Some("function"));
-        found.note_if(is_bare, Respelling::Tools);
-        if !is_bare {
-            return tool;
-        }
-        let schema = pairs(&tool).filter_map(|(key, value)| match key.as_str() {
-            Some("type") => None,
-            Some("parameters" | "input_schema") => Some(("parameters".into(), decoded(&value))),
-            _ => Some((key, value)),
-        });
-        Value::from_pairs([("type", "function".into()), ("function", Value::from_pairs(schema))])
+/// A call without arguments under a known name must not have them under another.
+fn refuse_other_arguments(name: &Value, call: &Value, notes: &Notes) -> Result<(), RecordError> {
+    let is_data = |value: &Value| {
+        let is_json = value.as_str().is_some_and(|text| text.starts_with("{\""));
+        is_json || (value.kind() == ValueKind::Map && value.is_true())
     };
-    if tools.kind() == ValueKind::Seq { items(tools).map(clean).collect() } else { tools.clone() }
+    let mut others = pairs(call).filter(|(_, it)| is_data(it)).map(|(key, _)| key.to_string());
+    others.try_for_each(|key| match &*key {
+        "cache_control" | "caller" => Ok(()),
+        key => notes.allow_loss(
+            key,
+            format_args!(
+                "calls {name} with {key:?}, which is not read: rename it to \"arguments\""
+            ),
+        ),
+    })
 }

@@ -1,398 +1,240 @@
-//! Rewrites messages from any usual spelling to the one that transformers hands to a template.
+//! A message with a role and a content, as OpenAI's chats, ShareGPT and most other forms have it.
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::call;
+use super::flags::{self, LOSS_FLAGS};
 use super::notes::Notes;
+use super::turn::{Joins, Role, Turn};
+use super::{call, harmony, oldest, olmo, parts, responses};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
-use crate::record::example::{Message, REASONING_KEYS, decoded, describe, field, items, pairs};
-use crate::record::python::printed;
-use crate::record::revision::{Revision, Revisions};
-use crate::text::excerpt;
+use crate::record::example::{REASONING_KEYS, describe, field, is_blank, member, pairs};
+use crate::record::revision::Revision;
+use crate::text::is_spelling_of;
 
-pub const ONLY_TEXT: &str = "and only text can be trained on: leave such records out with where";
+pub const ROLE_KEYS: [&str; 3] = ["role", "from", "speaker"];
+/// Release 0.2 read only the first three.
+pub const CONTENT_KEYS: [&str; 5] = ["content", "value", "text", "parts", "refusal"];
+const CALL_KEYS: [&str; 3] = ["tool_calls", "function_call", olmo::CALLS_KEY];
+const RARE_REASONING_KEYS: [&str; 5] =
+    ["thought", "thoughts", "tool_plan", "thinking_blocks", "reasoning_details"];
 
-const ROLE_KEYS: [&str; 3] = ["role", "from", "speaker"];
-const CONTENT_KEYS: [&str; 3] = ["content", "value", "text"];
+/// The roles of a message whose content is tool calls.
+const CALL_ROLES: [&str; 3] = ["tool_call", "function_call", "tool_calls"];
 
-/// The role of a message whose content is tool calls. It becomes the assistant's.
-const CALL: &str = "tool_call";
-
-/// Each role with its other names.
-const ROLES: [(&str, &[&str]); 7] = [
-    ("user", &["human", "prompter"]),
-    ("assistant", &["gpt", "chatgpt", "bot", "chatbot", "model", "ai", "bard", "bing"]),
-    ("system", &[]),
-    ("developer", &[]),
-    ("tool", &["observation", "function", "function_response", "tool_response", "tool_result"]),
-    ("ipython", &[]),
-    (CALL, &["function_call", "tool_calls"]),
-];
-
-/// The names under `from` that release 0.1 gave their standard role.
-const OLDEST_SPEAKERS: [&str; 8] = [
-    "human",
-    "gpt",
-    "chatgpt",
-    "bot",
-    "model",
-    "function_call",
-    "observation",
-    "function_response",
-];
-
-/// The flags of a turn's loss, each with the value that leaves the turn out.
 #[rustfmt::skip]
-const LOSS_FLAGS: [(&str, bool); 10] = [
-    ("weight", false), ("loss", false), ("train", false), ("training", false), ("trainable", false),
-    ("loss_weight", false), ("loss_scale", false), ("loss_mask", false), ("step_loss_mask", false),
-    ("masked", true),
+const ROLES: [(Role, &[&str]); 5] = [
+    (Role::User, &["user", "human", "prompter"]),
+    (Role::Assistant, &["assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "bard", "bing"]),
+    (Role::System, &["system"]),
+    (Role::Developer, &["developer"]),
+    (Role::Tool, &["tool", "observation", "function", "function_response", "tool_response", "tool_result"]),
 ];
-const PARTIAL_LOSS_KEYS: [&str; 4] =
-    ["train_detail", "train_details", "training_detail", "training_details"];
 
 pub fn is_message(value: &Value) -> bool {
-    let has = |keys: &[&str]| keys.iter().any(|key| field(value, key).is_some());
-    has(&ROLE_KEYS) && has(&CONTENT_KEYS)
+    let has = |keys: &[&str]| keys.iter().any(|key| member(value, key).is_some());
+    has(&ROLE_KEYS) && (has(&CONTENT_KEYS) || has(&CALL_KEYS))
 }
 
-/// Reads the messages of a list. Errors refer to the list as `name`.
-pub fn read_all(name: &str, list: &Value, found: &mut Notes) -> Result<Vec<Message>, RecordError> {
-    let mut messages: Vec<Message> = Vec::new();
-    for (number, given) in (1..).zip(elements(name, &decoded(list), found)?) {
-        let given = decoded(&given);
-        let exchange = exchange(&given);
-        found.note_if(exchange.is_some(), Respelling::Exchanges);
-        found.revisions.note_if(exchange.is_some(), Revision::OtherShape);
-        for given in exchange.unwrap_or_else(|| vec![given]) {
-            let turn = ParsedMessage::read(&given, found);
-            let turn = turn.map_err(|it| it.about(format_args!("message {number} of {name}")))?;
-            match messages.last_mut() {
-                // Calls that follow the assistant's words, or each other, are one turn.
-                Some(last) if turn.is_only_calls && last.has_role("assistant") => {
-                    let calls = field(&last.fields, "tool_calls").unwrap_or_default();
-                    let calls: Value = items(&calls).chain(turn.calls).collect();
-                    last.fields = last.with("tool_calls", calls);
-                    last.is_answer &= turn.is_trained;
-                    found.revisions.note(Revision::StandardSpelling);
-                }
-                _ => messages.push(turn.into_message(&given)),
-            }
-        }
-    }
-    Ok(messages)
+/// Whether a key is that of reasoning, of calls or of a flag of the loss.
+pub fn belongs_to_answer(name: &str) -> bool {
+    answer_keys().any(|key| is_spelling_of(name, key))
 }
 
-fn elements(name: &str, list: &Value, found: &mut Notes) -> Result<Vec<Value>, RecordError> {
-    let role = ROLE_KEYS.iter().find_map(|key| field(list, key));
-    found.revisions.note_if(list.kind() != ValueKind::Seq, Revision::OtherShape);
-    match (list.kind(), role) {
-        (ValueKind::Seq, _) => Ok(items(list).collect()),
-        (ValueKind::Map, Some(roles)) if roles.kind() == ValueKind::Seq => {
-            found.note(Respelling::ObjectOfLists);
-            let lists: Vec<_> = pairs(list).filter(|(_, it)| it.kind() == ValueKind::Seq).collect();
-            if let Some((key, _)) = lists.iter().find(|(_, it)| it.len() != roles.len()) {
-                return Err(bad!("the list \"{key}\" of {name} is not as long as its roles"));
-            }
-            let message = |at| {
-                let member = |(key, list): &(Value, Value)| {
-                    (key.clone(), list.get_item_by_index(at).unwrap_or_default())
-                };
-                Value::from_pairs(lists.iter().map(member))
-            };
-            Ok((0..roles.len().unwrap_or(0)).map(message).collect())
-        }
-        (ValueKind::Map, Some(_)) => Ok(vec![list.clone()]),
-        _ => Err(bad!("{name} is {}, not a list of messages", describe(list))),
-    }
+fn answer_keys() -> impl Iterator<Item = &'static str> {
+    let flags = LOSS_FLAGS.into_iter().map(|it| it.0);
+    CALL_KEYS.into_iter().chain(REASONING_KEYS).chain(RARE_REASONING_KEYS).chain(flags)
 }
 
-/// The messages of `["question", "answer"]` or of `{"human": "question", "assistant": "answer"}`.
-fn exchange(given: &Value) -> Option<Vec<Value>> {
-    let message = |(role, content): (&str, Value)| Message::new(role, content).fields;
-    if given.kind() == ValueKind::Seq {
-        let is_pair = given.len() == Some(2) && items(given).all(|it| it.as_str().is_some());
-        return is_pair
-            .then(|| ["user", "assistant"].into_iter().zip(items(given)).map(message))
-            .map(Iterator::collect);
-    }
-    if ROLE_KEYS.iter().any(|key| field(given, key).is_some()) {
-        return None;
-    }
-    let said_by = |role| {
-        let is_it = |key: &Value| key.as_str().and_then(known_role) == Some(role);
-        pairs(given).find(|(key, text)| is_it(key) && !text.is_none()).map(|(_, it)| (role, it))
-    };
-    let turns = [said_by("system"), Some(said_by("user")?), Some(said_by("assistant")?)];
-    Some(turns.into_iter().flatten().map(message).collect())
-}
-
-fn known_role(name: &str) -> Option<&'static str> {
+pub fn known_role(name: &str) -> Option<Role> {
     let is_it = |known: &&str| known.eq_ignore_ascii_case(name.trim());
-    ROLES.iter().find(|(role, others)| is_it(role) || others.iter().any(is_it)).map(|it| it.0)
+    let found = ROLES.into_iter().find(|(_, names)| names.iter().any(is_it)).map(|it| it.0);
+    (found.or_else(|| CALL_ROLES.iter().any(is_it).then_some(Role::Assistant)))
+        .or_else(|| is_it(&"ipython").then(|| Role::Other("ipython".into())))
 }
 
-/// What one message says.
-#[derive(Default)]
-struct ParsedMessage {
-    role: Value,
-    content: Option<Value>,
-    reasoning: Option<Value>,
-    calls: Vec<Value>,
-    is_trained: bool,
-    has_unknown_role: bool,
-    is_only_calls: bool,
-    /// The keys that its role and its content were found under.
-    role_key: &'static str,
-    content_key: &'static str,
+/// The turns of one message. It has several if it holds the results of calls.
+pub fn read(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordError> {
+    if given.kind() != ValueKind::Map {
+        return Err(bad!("is {}, not an object with a role and a content", describe(given)));
+    }
+    notes.revisions.note_if(!oldest::could_read(given), Revision::OtherShape);
+    let turns = read_object(&with_usual_keys(given, notes)?, notes);
+    let turns = turns.map_err(|it| it.by(Revision::DoubtfulExample))?;
+    turns.iter().for_each(|turn| oldest::note_changes(turn, given, &mut notes.revisions));
+    Ok(turns)
 }
 
-impl ParsedMessage {
-    fn read(given: &Value, found: &mut Notes) -> Result<Self, RecordError> {
-        if given.kind() != ValueKind::Map {
-            return Err(bad!("is {}, not an object with a role and a content", describe(given)));
-        }
-        let first = |keys: [&'static str; 3]| {
-            keys.into_iter().find_map(|key| Some((key, field(given, key)?)))
-        };
-        let role = first(ROLE_KEYS).filter(|(_, role)| role.as_str().is_some());
-        let (role_key, name) = role.ok_or("has no string under \"role\" or \"from\"")?;
-        let (content_key, content) = first(CONTENT_KEYS).unzip();
-        let role = name.as_str().and_then(known_role);
-        let content_key = content_key.unwrap_or(CONTENT_KEYS[0]);
-        let is_sharegpt = role_key != ROLE_KEYS[0] || content_key != CONTENT_KEYS[0];
-        found.note_if(is_sharegpt, Respelling::ShareGpt);
-        found.note_if(!is_sharegpt && role.is_some() && role != name.as_str(), Respelling::Role);
-        found.note_if(role.is_none(), Respelling::UnknownRole);
-
-        let is_assistant = matches!(role, Some("assistant" | CALL));
-        let turn = Self {
-            role: if is_assistant { "assistant".into() } else { role.map_or(name, Value::from) },
-            reasoning: first(REASONING_KEYS).map(|(_, reasoning)| reasoning),
-            is_trained: is_assistant,
-            has_unknown_role: role.is_none(),
-            role_key,
-            content_key,
-            ..Self::default()
-        };
-        found.revisions.note_if(!turn.had_content(given), Revision::OtherShape);
-        let turn = turn.fill(given, content, role == Some(CALL), found);
-        let turn = turn.map_err(|it| it.by(Revision::DoubtfulExample))?;
-        turn.note_revisions(given, &mut found.revisions);
-        Ok(turn)
-    }
-
-    /// Adds the loss, the content and the calls. `is_call` is whether the role says that the content is calls.
-    fn fill(
-        mut self,
-        given: &Value,
-        content: Option<Value>,
-        is_call: bool,
-        found: &mut Notes,
-    ) -> Result<Self, RecordError> {
-        self.is_trained = self.is_trained && is_trained(given, found)?;
-        match content {
-            Some(content) if is_call => self.take_calls(&content, found)?,
-            Some(content) => self.take_content(content, found)?,
-            None => {}
-        }
-        for key in ["tool_calls", "function_call"] {
-            if let Some(calls) = field(given, key).filter(Value::is_true) {
-                found.note_if(key == "function_call", Respelling::Call);
-                self.calls.extend(call::clean_calls(&calls, found)?);
-            }
-        }
-        match (&self.content, &self.reasoning) {
-            (None, None) if self.calls.is_empty() && self.role_key == "from" => {
-                Err("has nothing under \"value\"".into())
-            }
-            (None, None) if self.calls.is_empty() => Err("has no content".into()),
-            _ => Ok(self),
-        }
-    }
-
-    /// Whether release 0.1 found a role and some content in the message that was `given`.
-    fn had_content(&self, given: &Value) -> bool {
-        match self.role_key {
-            "role" => {
-                self.reasoning.is_some()
-                    || ["content", "tool_calls"].iter().any(|key| field(given, key).is_some())
-            }
-            "from" => field(given, "value").is_some_and(|value| {
-                let is_call =
-                    field(given, "from").is_some_and(|it| it.as_str() == Some("function_call"));
-                !is_call || matches!(decoded(&value).kind(), ValueKind::Map | ValueKind::Seq)
-            }),
-            _ => false,
-        }
-    }
-
-    /// Notes where the turn differs from what release 0.1 made of the message that was `given`. That
-    /// release passed on a message with a `role` as it was, and took only the words from ShareGPT's.
-    fn note_revisions(&self, given: &Value, revisions: &mut Revisions) {
-        let had_weight = field(given, "weight").is_none_or(|weight| weight.is_true());
-        let is_assistant = self.role.as_str() == Some("assistant");
-        revisions.note_if(is_assistant && self.is_trained != had_weight, Revision::LossFlag);
-
-        let (name, is_sharegpt) =
-            (field(given, self.role_key).unwrap_or_default(), self.role_key == "from");
-        let content = field(given, if is_sharegpt { "value" } else { "content" });
-        let is_same_content = match content {
-            Some(calls) if is_sharegpt && name.as_str() == Some("function_call") => {
-                // Templates print the calls, so the order of their keys counts too.
-                let functions = self.calls.iter().filter_map(|call| field(call, "function"));
-                let before = Value::from(call::one_or_many(decoded(&calls)));
-                self.is_only_calls && functions.collect::<Value>().to_string() == before.to_string()
-            }
-            Some(parts) if self.content.as_ref().is_some_and(|text| is_only_part(&parts, text)) => {
-                revisions.note(Revision::SinglePart);
-                true
-            }
-            content => content == self.content,
-        };
-        let is_same_rest = if is_sharegpt {
-            let was_read =
-                |key: &str| ["from", "value"].contains(&key) || REASONING_KEYS.contains(&key);
-            let mut members = pairs(given).filter(|(_, value)| !value.is_none());
-            let has_others = members.any(|(key, _)| !key.as_str().is_some_and(was_read));
-            revisions.note_if(has_others, Revision::OtherMembers);
-            self.content_key == "value"
-        } else {
-            let calls = field(given, "tool_calls");
-            revisions.note_if(calls.is_some() && self.calls.is_empty(), Revision::EmptyCalls);
-            let has_same_calls = self.calls.is_empty() || calls == Some(self.calls.clone().into());
-            has_same_calls && field(given, "function_call").is_none()
-        };
-        let was_renamed =
-            is_sharegpt && name.as_str().is_some_and(|it| OLDEST_SPEAKERS.contains(&it));
-        let is_same = (name == self.role || was_renamed) && is_same_content && is_same_rest;
-        revisions.note_if(!is_same, Revision::StandardSpelling);
-    }
-
-    fn take_calls(&mut self, content: &Value, found: &mut Notes) -> Result<(), RecordError> {
-        found.note(Respelling::Call);
-        let call::WrittenCalls { reasoning, words, calls } = call::WrittenCalls::read(content)?;
-        self.calls = call::clean_calls(&calls, found)?;
-        if self.calls.is_empty() {
-            return Err("has the role of a tool call, and no call".into());
-        }
-        self.is_only_calls = words.is_empty() && reasoning.is_none() && self.reasoning.is_none();
-        self.reasoning = self.reasoning.take().or(reasoning.map(Value::from));
-        self.content = Some(words.into());
-        Ok(())
-    }
-
-    /// Content that is neither text nor parts is data, such as a tool's result, and stays as it is.
-    fn take_content(&mut self, content: Value, found: &mut Notes) -> Result<(), RecordError> {
-        let is_tool = self.role.as_str() == Some("tool");
-        let is_part = |part: &Value| match field(part, "type") {
-            Some(kind) if is_tool => kind.as_str().is_some_and(|it| it == "text" || is_media(it)),
-            Some(kind) => kind.as_str().is_some(),
-            None => !is_tool && (part.as_str().is_some() || field(part, "text").is_some()),
-        };
-        let is_list = content.kind() == ValueKind::Seq && (content.is_true() || !is_tool);
-        if !is_list || !items(&content).all(|part| is_part(&part)) {
-            self.content = Some(number_as_text(content, found));
-            return Ok(());
-        }
-        found.note(Respelling::Parts);
-        let mut joined = String::new();
-        for part in items(&content) {
-            let kind = field(&part, "type").map_or("text".to_owned(), |kind| kind.to_string());
-            let keys = ["text", "value", "content", &kind];
-            let value = keys.iter().find_map(|key| field(&part, key));
-            let value = value.or_else(|| part.as_str().map(Value::from));
-            let mut text = || match value.clone().map(|it| number_as_text(it, found)) {
-                Some(text) if text.as_str().is_some() => Ok(text.to_string()),
-                _ => Err(bad!("has a part of type {kind:?} with no string under \"text\"")),
-            };
-            match kind.as_str() {
-                "text" | "input_text" | "output_text" | "refusal" => joined += &text()?,
-                "thinking" | "reasoning" => {
-                    let before = self.reasoning.take().map_or(String::new(), |it| it.to_string());
-                    self.reasoning = Some((before + &text()?).into());
-                }
-                "tool_call" | "tool_use" => {
-                    self.calls.extend(call::clean_calls(value.as_ref().unwrap_or(&part), found)?);
-                }
-                _ => return Err(bad!("has a part of type {:?}, {ONLY_TEXT}", excerpt(&kind))),
-            }
-        }
-        self.content = Some(joined.into());
-        Ok(())
-    }
-
-    /// The clean message. The other members of the one that was `given` are kept, in their order.
-    fn into_message(self, given: &Value) -> Message {
-        let renamed = |(key, value): (Value, Value)| match key.as_str() {
-            _ if value.is_none() => None,
-            Some("function_call") => None,
-            Some(key) if key == self.role_key => Some(("role".into(), value)),
-            Some(key) if key == self.content_key => Some(("content".into(), value)),
-            _ => Some((key, value)),
-        };
-        let mut fields: Vec<(Value, Value)> = pairs(given).filter_map(renamed).collect();
-        // A key that comes twice keeps its first position and takes its last value.
-        fields.push(("role".into(), self.role));
-        fields.extend(self.content.map(|content| ("content".into(), content)));
-        match self.calls.is_empty() {
-            // Some templates take any turn that has the key for a call.
-            true => fields.retain(|(key, _)| key.as_str() != Some("tool_calls")),
-            false => fields.push(("tool_calls".into(), self.calls.into())),
-        }
-        if let Some(reasoning) = self.reasoning {
-            fields.insert(0, (REASONING_KEYS[1].into(), reasoning.clone()));
-            fields.push((REASONING_KEYS[0].into(), reasoning));
-        }
-        let Self { is_trained, has_unknown_role, .. } = self;
-        Message { fields: Value::from_pairs(fields), is_answer: is_trained, has_unknown_role }
-    }
-}
-
-/// Whether `parts` is a list that holds `text` alone, in the spelling that templates know.
-fn is_only_part(parts: &Value, text: &Value) -> bool {
-    let is_it = |part: Value| {
-        field(&part, "type").is_some_and(|it| it.as_str() == Some("text"))
-            && field(&part, "text").as_ref() == Some(text)
+/// The message without its nulls, and with each known key in its usual letter case.
+fn with_usual_keys(given: &Value, notes: &mut Notes) -> Result<Value, RecordError> {
+    let is_plainest = |(key, value): (Value, Value)| {
+        matches!(key.as_str(), Some("role" | "content" | "from" | "value")) && !value.is_none()
     };
-    parts.kind() == ValueKind::Seq && parts.len() == Some(1) && items(parts).all(is_it)
-}
-
-fn is_media(kind: &str) -> bool {
-    ["image", "audio", "video"].iter().any(|medium| kind.contains(medium))
-}
-
-fn is_trained(given: &Value, found: &mut Notes) -> Result<bool, RecordError> {
-    let is_given = |key: &&str| field(given, key).is_some_and(|it| it.is_true());
-    if let Some(key) = PARTIAL_LOSS_KEYS.into_iter().find(is_given) {
-        return Err(bad!(
-            "has {key:?}, and a turn is trained on as a whole or not at all: \
-             give such records as \"input_ids\" with \"labels\", or leave them out with where"
-        ));
+    if pairs(given).all(is_plainest) {
+        return Ok(given.clone());
     }
-    let mut is_trained = true;
-    for (key, off) in LOSS_FLAGS {
-        let Some(flag) = field(given, key) else { continue };
-        found.note_if(truth(&flag).is_none(), Respelling::UnusedWeight);
-        is_trained &= truth(&flag) != Some(off);
+    let mut members = Vec::new();
+    for (key, value) in pairs(given).filter(|(_, value)| !value.is_none()) {
+        let name = key.as_str().unwrap_or_default();
+        let mut known = ROLE_KEYS.into_iter().chain(CONTENT_KEYS).chain(answer_keys());
+        let usual = known.find(|it| is_spelling_of(name, it)).filter(|it| *it != name);
+        match usual.filter(|_| !is_blank(&value)).map(|usual| (usual, field(given, usual))) {
+            Some((usual, None)) => {
+                notes.note_new(Respelling::LetterCase);
+                members.push((Value::from(usual), value));
+                continue;
+            }
+            Some((usual, Some(other))) if other != value => refuse_second(name, usual, notes)?,
+            _ => {}
+        }
+        members.push((key, value));
     }
-    found.note_if(!is_trained, Respelling::LossFlag);
-    Ok(is_trained)
+    Ok(Value::from_pairs(members))
 }
 
-/// The truth of a flag that is a boolean, a 0 or a 1, or one of those as a string.
-pub fn truth(flag: &Value) -> Option<bool> {
-    match flag.to_string().trim().to_ascii_lowercase().as_str() {
-        "true" | "1" | "1.0" => Some(true),
-        "false" | "0" | "0.0" => Some(false),
-        _ => None,
+fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordError> {
+    let found = |key: &&'static str| Some((*key, field(given, key)?));
+    let role = ROLE_KEYS.iter().find_map(found).filter(|(_, name)| name.as_str().is_some());
+    let kind = field(given, "type").filter(|_| role.is_none());
+    if let Some(kind) = kind.as_ref().and_then(Value::as_str) {
+        let mut turn = responses::read(given, kind, notes)?;
+        if let Some(turn) = turn.as_mut().filter(|turn| turn.is_answer) {
+            turn.is_answer = flags::is_trained(given, notes)?;
+        }
+        return Ok(Vec::from_iter(turn));
     }
+    // In Gemini's form, a message without a role is the user's.
+    let role = role.or_else(|| field(given, "parts").map(|_| (ROLE_KEYS[0], "user".into())));
+    let (role_key, name) = role.ok_or("has no string under \"role\" or \"from\"")?;
+    let is_call = CALL_ROLES.iter().any(|it| it.eq_ignore_ascii_case(name.to_string().trim()));
+    let known = name.as_str().and_then(known_role);
+    let mut turn = Turn::new(known.clone().unwrap_or(Role::Other(name.clone())));
+
+    let contents = Vec::from_iter(CONTENT_KEYS.iter().filter_map(found));
+    let is_text =
+        |it: &&(&str, Value)| !is_blank(&it.1) && (it.1.as_str().is_some() || it.0 == "parts");
+    let first = contents.first().filter(|it| !is_blank(&it.1));
+    let content = first.or(contents.iter().find(is_text)).or(contents.first());
+    let content_key = content.map_or(CONTENT_KEYS[0], |it| it.0);
+    notes.revisions.note_if(content != contents.first(), Revision::NewForm);
+    match content_key {
+        "parts" => notes.note_new(Respelling::Gemini),
+        "refusal" => notes.note_new(Respelling::Parts),
+        _ if role_key != ROLE_KEYS[0] || content_key != CONTENT_KEYS[0] => {
+            notes.note(Respelling::ShareGpt);
+        }
+        _ => notes.note_if(turn.role.name() != name, Respelling::Role),
+    }
+
+    if let Some(preamble) = content.map_or(Ok(None), |it| harmony::preamble(&it.1, notes))? {
+        return Ok(vec![preamble]);
+    }
+    turn.is_answer = turn.is_answer && flags::is_trained(given, notes)?;
+    turn.reasoning = reasoning_of(given, notes)?;
+    turn.members = Vec::from_iter(pairs(given).filter_map(|(key, value)| match key.as_str() {
+        Some("function_call") => None,
+        Some(olmo::CALLS_KEY) if value.as_str().is_none() => None,
+        Some(key) if key == role_key => Some(("role".into(), value)),
+        Some(key) if key == content_key => Some(("content".into(), value)),
+        _ => Some((key, value)),
+    }));
+    let mut turns = Vec::new();
+    match content.map(|it| it.1.clone()) {
+        Some(content) if is_call => take_written_calls(&mut turn, &content, notes)?,
+        Some(content) => parts::fill(&mut turn, content, &mut turns, notes)?,
+        None => {}
+    }
+    for (key, other) in contents.iter().filter(|it| is_text(it) && it.0 != content_key) {
+        if !parts::text_of(other, notes).is_some_and(|it| turn.text().contains(it.trim())) {
+            refuse_second(key, content_key, notes)?;
+        }
+    }
+    let mut has_written_calls = false;
+    for (key, calls) in CALL_KEYS.iter().filter_map(found).filter(|it| it.1.is_true()) {
+        has_written_calls = key == olmo::CALLS_KEY && calls.as_str().is_some();
+        notes.note_if(key != CALL_KEYS[0], Respelling::Call);
+        let is_new = key == olmo::CALLS_KEY && (!has_written_calls || turn.content.is_none());
+        notes.revisions.note_if(is_new, Revision::NewForm);
+        if !has_written_calls {
+            turn.calls.extend(call::read_all(&calls, notes)?);
+        }
+    }
+    if turn.content.is_none()
+        && turn.reasoning.is_none()
+        && turn.calls.is_empty()
+        && !has_written_calls
+    {
+        return Err(if role_key == "from" {
+            "has nothing under \"value\""
+        } else {
+            "has no content"
+        }
+        .into());
+    }
+    let turn = harmony::on_channel(turn, given, notes)?;
+    notes.note_if(known.is_none() && !turn.role.gives_results(), Respelling::UnknownRole);
+    turns.push(turn);
+    Ok(turns)
 }
 
-pub fn number_as_text(value: Value, found: &mut Notes) -> Value {
-    let is_number = value.kind() == ValueKind::Number;
-    found.note_if(is_number, Respelling::Number);
-    if is_number { printed(&value).to_string().into() } else { value }
+/// A switch or a setting under one of the keys of reasoning is none.
+fn reasoning_of(given: &Value, notes: &mut Notes) -> Result<Option<String>, RecordError> {
+    let mut found: Option<(&str, String)> = None;
+    for key in REASONING_KEYS.into_iter().chain(RARE_REASONING_KEYS) {
+        let Some(value) = field(given, key) else { continue };
+        let is_usual = REASONING_KEYS.contains(&key);
+        let known = found.as_ref().filter(|it| !it.1.trim().is_empty());
+        let is_setting = matches!(value.kind(), ValueKind::Bool | ValueKind::Number);
+        if is_setting || (!is_usual && (known.is_some() || is_blank(&value))) {
+            continue;
+        }
+        match (parts::text_of(&value, notes), known) {
+            (None, _) => {
+                let kind = describe(&value);
+                notes.allow_loss(
+                    key,
+                    format_args!("has {kind} under {key:?}: write it as a string"),
+                )?;
+            }
+            (Some(text), Some((first, known))) if !known.contains(text.trim()) => {
+                refuse_second(key, first, notes)?;
+            }
+            (Some(text), None) if found.is_none() || !text.trim().is_empty() => {
+                if found.is_some() || !is_usual || value.as_str().is_none() {
+                    notes.note_new(Respelling::Reasoning);
+                }
+                found = Some((key, text));
+            }
+            _ => {}
+        }
+    }
+    Ok(found.map(|it| it.1))
+}
+
+fn refuse_second(key: &str, first: &str, notes: &Notes) -> Result<(), RecordError> {
+    notes.allow_loss(key, format_args!("has {key:?}, which differs from its {first:?}: keep one"))
+}
+
+fn take_written_calls(
+    turn: &mut Turn,
+    content: &Value,
+    notes: &mut Notes,
+) -> Result<(), RecordError> {
+    notes.note(Respelling::Call);
+    let call::WrittenCalls { reasoning, words, calls } = call::WrittenCalls::read(content)?;
+    turn.calls = call::read_all(&calls, notes)?;
+    if turn.calls.is_empty() {
+        return Err("has the role of a tool call, and no call".into());
+    }
+    if words.is_empty() && reasoning.is_none() && turn.reasoning.is_none() {
+        turn.joins = Joins::Former;
+    }
+    let has_both = reasoning.is_some() && turn.reasoning.is_some();
+    notes.revisions.note_if(has_both && reasoning != turn.reasoning, Revision::NewForm);
+    if reasoning != turn.reasoning {
+        turn.reasoning.get_or_insert_default().extend(reasoning);
+    }
+    turn.content = Some(words.into());
+    Ok(())
 }

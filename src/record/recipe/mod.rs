@@ -19,8 +19,9 @@ pub use labels::Labelling;
 pub use spelling::{AbsentField, FieldsSeen};
 pub use template::{RecordTemplate, Rendered};
 
+use super::example::LABEL_KEY;
 use crate::error::Result;
-use crate::job::{RecipeSettings, TrainOn};
+use crate::job::{IgnoredFields, RecipeSettings, TrainOn};
 
 /// One entry's recipe, compiled.
 #[derive(Default)]
@@ -30,6 +31,7 @@ pub struct Recipe {
     template: Option<RecordTemplate>,
     holdout: Option<Holdout>,
     id_key: Option<IdKey>,
+    pub ignored: IgnoredFields,
 }
 
 /// The steps that records go through, in this order.
@@ -43,14 +45,22 @@ pub struct Steps<'a> {
     pub labelling: Labelling<'a>,
     /// The entry's own `train_on`, which its examples carry to the tokenizer.
     pub train_on: Option<TrainOn>,
+    pub ignores_text: bool,
 }
 
 impl Recipe {
     pub fn compile(settings: &RecipeSettings) -> Result<Self> {
         let filter = |source| Expression::compile("where", source, Wanted::Truth);
+        let filter = settings.filter.as_deref().map(filter).transpose()?;
         let holdout = |setting| Holdout::compile(setting, &settings.holdout_by);
+        let mut ignored = settings.ignored.clone();
+        // Whoever chooses records by their label has said what it means.
+        if filter.as_ref().is_some_and(|it| it.fields.reads(LABEL_KEY)) {
+            ignored.names = ignored.names.iter().cloned().chain([LABEL_KEY.into()]).collect();
+        }
         Ok(Self {
-            filter: settings.filter.as_deref().map(filter).transpose()?,
+            filter,
+            ignored,
             template: settings.template.as_ref().map(RecordTemplate::compile).transpose()?,
             holdout: settings.holdout.map(holdout).transpose()?,
             id_key: settings.id_key.as_deref().map(IdKey::new),
@@ -66,6 +76,7 @@ impl Recipe {
             holdout: self.holdout.as_ref(),
             labelling: Labelling { id_key: self.id_key.as_ref(), keep },
             train_on: self.settings.train_on,
+            ignores_text: self.settings.ignores_text,
         }
     }
 }

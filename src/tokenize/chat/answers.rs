@@ -78,6 +78,14 @@ impl<'a> Answers<'a> {
                 Some(blank) if marks_blank && !is_answer && blank.chars().all(is_space) => {
                     with_field(&message.fields, "content", [blank, &mark].concat().into())
                 }
+                // Nor may words appear between a turn's reasoning and its calls.
+                Some(text)
+                    if !marks_blank
+                        && text.trim_end().ends_with("</think>")
+                        && field(&message.fields, "tool_calls").is_some() =>
+                {
+                    message.fields.clone()
+                }
                 _ => with_mark(&message.fields, &mark, is_answer),
             }
         };

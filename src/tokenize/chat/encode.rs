@@ -2,24 +2,25 @@
 
 use std::ops::Range;
 
+use super::account::ANSWER;
 use super::jinja::{Jinja, TOOL_TEMPLATE_FILE};
+use super::quotes;
 use super::render::Chat;
-use super::stop::Stops;
-use super::{omissions, quotes};
 use crate::error::{Result, error};
 use crate::job::{Job, TrainOn};
 use crate::ledger::Respelling;
+use crate::record::RecordError;
+use crate::record::error::allow_loss;
 use crate::record::example::{Conversation, Example};
-use crate::record::{RecordError, Revisions};
 use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
 use crate::tokenize::tokenizer::{RecordNotes, Tokenizer};
 
 /// The spellings whose records may as well be prompts and completions.
-const QUESTIONS_AND_ANSWERS: [Respelling; 4] = {
+const QUESTIONS_AND_ANSWERS: [Respelling; 5] = {
     use Respelling::*;
-    [Alpaca, Query, Chosen, System]
+    [Alpaca, Query, Input, Chosen, System]
 };
 
 impl Tokenizer {
@@ -42,31 +43,24 @@ impl Tokenizer {
             jinja.unreached.refuse(name, matters, Some("chat_template"))?;
         }
         let chat = Chat::build(job, engine, config, jinja, is_declared)?;
-        let tokens = config.named_tokens(engine);
-        let eos = tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.as_str());
-        let of_stops = match first {
-            Some(Example::Conversation(first)) => {
-                let has_fields =
-                    QUESTIONS_AND_ANSWERS.iter().any(|&kind| first.respellings.has(kind));
-                let stops = Stops { specials: &chat.specials, eos };
-                chat.try_out(first, &stops).map_err(|refusal| match has_fields {
-                    true => error!(
-                        Settings,
-                        "{refusal}. To train on the fields without one, set template to \
-                         {{\"prompt\": ..., \"completion\": ...}}"
-                    ),
-                    false => refusal,
-                })?
-            }
-            _ => None,
-        };
+        if let Some(Example::Conversation(first)) = first {
+            let has_fields = QUESTIONS_AND_ANSWERS.iter().any(|&kind| first.respellings.has(kind));
+            chat.try_out(first).map_err(|refusal| match has_fields {
+                true => error!(
+                    Settings,
+                    "{refusal}. To train on the fields without one, set template to \
+                     {{\"prompt\": ..., \"completion\": ...}}"
+                ),
+                false => refusal,
+            })?;
+            chat.check_stops(first)?;
+        }
         let templates = [&chat.jinja.usual, &chat.jinja.for_tools].map(Option::as_deref);
         let templates = Vec::from_iter(templates.into_iter().flatten());
         self.chat_controls = ControlTokens::of(engine, &self.bounds, &templates);
         self.digests
             .add_examples(is_declared.then_some(&chat.digest), &chat.digest_without_template);
         self.chat = Some(Box::new(chat));
-        of_stops.inspect(|doubt| self.warn(name, doubt));
         Ok(())
     }
 
@@ -78,14 +72,6 @@ impl Tokenizer {
     pub fn has_current_templates(&self, read: impl FnOnce() -> Result<Jinja>) -> bool {
         let is_current = |chat: &Chat| read().is_ok_and(|now| now == chat.jinja);
         self.chat.as_deref().is_none_or(is_current)
-    }
-
-    /// Names the first part of a conversation that its template leaves out, perhaps on purpose.
-    pub fn first_omission(&self, conversation: &Conversation) -> Option<String> {
-        omissions::first_other(
-            conversation,
-            &self.chat.as_ref()?.render(conversation, &mut Revisions::default()).ok()?.0,
-        )
     }
 
     /// Appends an example's ids, and returns the runs of them that get no loss, in order. The first
@@ -108,10 +94,15 @@ impl Tokenizer {
             Example::Conversation(conversation) => {
                 self.encode_conversation(engine, chat, conversation, split_special, ids, notes)
             }
-            Example::Completion { prompt, completion, train_on } => {
+            Example::Completion { prompt, completion, train_on, ignored } => {
                 let parts = [prompt, completion].map(|it| it.as_str().unwrap_or_default());
                 self.note_revisions(&parts, &mut notes.revisions);
                 let train_on = train_on.unwrap_or(chat.train_on);
+                if parts[1].trim().is_empty() && !example.is_empty() && train_on != TrainOn::All {
+                    let cause =
+                        format_args!("its completion is empty: leave such records out with where");
+                    allow_loss(ignored, ANSWER, cause)?;
+                }
                 self.encode_completion(chat, parts, train_on, split_special, ids, notes)
             }
         };

@@ -1,17 +1,19 @@
 //! Examples to token ids, with the runs of them that get no loss; see docs/conversations.md.
 //!
-//! A conversation is fitted to its template's `needs`, rendered, and searched for `omissions`. It is
+//! A conversation is fitted to its template's `needs`, rendered, and held to `account`. It is
 //! tokenized whole, so its ids are those of transformers. The template's generation tags, or else
 //! `answers`, give the text to train on, and `offsets` turns that into tokens.
 
+mod account;
 mod answers;
 mod encode;
 mod jinja;
 mod needs;
 mod offsets;
-mod omissions;
+mod pieces;
 mod quotes;
 mod render;
+mod search;
 mod stop;
 mod template;
 

@@ -8,6 +8,7 @@ use minijinja::Value;
 use super::template::ChatTemplate;
 use crate::record::error::RecordError;
 use crate::record::example::{Conversation, Message, field, items, pairs, with_field};
+use crate::record::forms::olmo;
 use crate::record::python::dumps;
 use crate::record::{Revision, Revisions};
 
@@ -26,6 +27,24 @@ const WITH_RESULT: &str = r#"[
     {"role": "assistant", "content": "", "tool_calls": [{"id": "a1b2c3d4e", "type": "function",
         "function": {"name": "tide", "arguments": {}}}]},
     {"role": "tool", "name": "tide", "tool_call_id": "a1b2c3d4e", "content": {"port": "Brest"}}]"#;
+const WITH_REASONING: &str = r#"[{"role": "user", "content": "When?"},
+    {"role": "assistant", "content": "Now", "thinking": "Brest", "reasoning_content": "Brest"}]"#;
+const WITH_DEVELOPER: &str = r#"[{"role": "developer", "content": "Brest"},
+    {"role": "user", "content": "When?"}, {"role": "assistant", "content": "Now"}]"#;
+const WITH_WRITTEN_CALL: &str = r#"[{"role": "user", "content": "When?"},
+    {"role": "assistant", "content": "", "function_calls": "tide(port=\"Brest\")"}]"#;
+/// A message's own tools, under each of `olmo::TOOLS_KEYS`.
+const WITH_OWN_TOOLS: [&str; 2] = [
+    r#"[{"role": "system", "content": "Be brief.", "functions": "[{\"name\": \"Brest\"}]"},
+    {"role": "user", "content": "When?"}, {"role": "assistant", "content": "Now"}]"#,
+    r#"[{"role": "system", "content": "Be brief.", "tools": [{"type": "function",
+        "function": {"name": "Brest", "description": "", "parameters": {}}}]},
+    {"role": "user", "content": "When?"}, {"role": "assistant", "content": "Now"}]"#,
+];
+
+/// Roles that only some templates know, each with the one that it stands for in the others.
+const RARE_ROLES: [[&str; 2]; 3] =
+    [["developer", "system"], ["ipython", "tool"], ["environment", "tool"]];
 
 /// `PLAIN`, changed in the way that a rule of reading may change a conversation.
 const VARIANTS: [(Revision, &str); 3] = [
@@ -61,6 +80,11 @@ pub struct TemplateNeeds {
     wants_results_as_json: bool,
     /// Whether the template needs `content` even in a turn that only calls or thinks.
     wants_content: bool,
+    /// For each of the `RARE_ROLES`, whether the template needs the usual one.
+    lacks_role: [bool; 3],
+    reads_written_calls: bool,
+    reads_own_tools: [bool; 2],
+    pub writes_reasoning: bool,
     /// The rules of reading that make no difference to the template's text.
     ignored: Revisions,
 }
@@ -88,6 +112,12 @@ impl TemplateNeeds {
         try_out(WITH_CALL, |it| it.wants_arguments_as_json = true);
         try_out(WITH_BARE_CALL, |it| it.wants_content = true);
         try_out(WITH_RESULT, |it| it.wants_results_as_json = true);
+        let names = |word: &str| template.words.contains(word);
+        needs.lacks_role = RARE_ROLES.map(|[rare, usual]| names(usual) && !names(rare));
+        needs.lacks_role[0] |= !shows(needs, WITH_DEVELOPER);
+        needs.reads_written_calls = shows(needs, WITH_WRITTEN_CALL);
+        needs.reads_own_tools = WITH_OWN_TOOLS.map(|trial| shows(needs, trial));
+        needs.writes_reasoning = names("reasoning_content") || shows(needs, WITH_REASONING);
         let as_it_is = |trial: &str| {
             let trial: Vec<Value> = serde_json::from_str(trial).expect("the trials are JSON");
             template.render(&Conversation::default(), &trial, false).ok()
@@ -119,15 +149,51 @@ impl TemplateNeeds {
         revisions.note_if(reads_others, Revision::OtherMembers);
     }
 
+    /// The conversation with the roles, calls and tools that the template knows, if it has others.
+    pub fn reword(self, given: &Conversation) -> Option<Conversation> {
+        let mut changed = None::<Conversation>;
+        let mut has_tools = given.variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
+        for (at, message) in given.messages.iter().enumerate() {
+            let (mut fields, role) = (None, field(&message.fields, "role").unwrap_or_default());
+            let current = |fields: &Option<Value>| fields.clone().unwrap_or(message.fields.clone());
+            let mut roles = RARE_ROLES.iter().zip(self.lacks_role);
+            if let Some(([_, usual], _)) =
+                roles.find(|(it, lacks)| *lacks && role.as_str() == Some(it[0]))
+            {
+                fields = Some(with_field(&message.fields, "role", (*usual).into()));
+            }
+            if !self.reads_written_calls {
+                fields = olmo::with_standard_calls(&current(&fields)).or(fields);
+            }
+            for (key, is_read) in olmo::TOOLS_KEYS.into_iter().zip(self.reads_own_tools) {
+                if !is_read
+                    && !has_tools
+                    && let Some((rest, tools)) = olmo::take_tools(&current(&fields), key)
+                {
+                    changed
+                        .get_or_insert_with(|| given.clone())
+                        .variables
+                        .push(("tools".into(), tools));
+                    (fields, has_tools) = (Some(rest), true);
+                }
+            }
+            if let Some(fields) = fields {
+                changed.get_or_insert_with(|| given.clone()).messages[at].fields = fields;
+            }
+        }
+        changed
+    }
+
     /// The conversation as the template wants it.
     pub fn apply(self, conversation: &Conversation) -> Result<Conversation, RecordError> {
         let adapt = |it: &Message| Ok(Message { fields: self.adapt(&it.fields)?, ..*it });
         let messages =
             conversation.messages.iter().map(adapt).collect::<Result<_, RecordError>>()?;
-        Ok(Conversation { messages, variables: conversation.variables.clone(), ..*conversation })
+        let (variables, ignored) = (conversation.variables.clone(), conversation.ignored.clone());
+        Ok(Conversation { messages, variables, ignored, ..*conversation })
     }
 
-    pub fn adapt(self, message: &Value) -> Result<Value, RecordError> {
+    fn adapt(self, message: &Value) -> Result<Value, RecordError> {
         let mut message = message.clone();
         if self.wants_content && field(&message, "content").is_none() {
             message = with_field(&message, "content", "".into());

@@ -2,15 +2,16 @@
 
 use minijinja::Value;
 
+use super::account::{Account, Imbalance};
 use super::answers::Answers;
 use super::jinja::Jinja;
 use super::needs::TemplateNeeds;
 use super::offsets::{SpecialTexts, TokenBytes};
-use super::omissions;
-use super::stop::Stops;
+use super::stop::{STOP_TOKEN, Stops};
 use super::template::{ChatTemplate, TrainedText};
 use crate::error::{Result, error, fail};
 use crate::job::{Job, TrainOn};
+use crate::record::error::bad;
 use crate::record::example::{Conversation, Message, field};
 use crate::record::{RecordError, Revision, Revisions};
 use crate::text::digest;
@@ -32,7 +33,8 @@ pub struct Chat {
     /// Why no conversation can be read, if there is no `usual` template.
     refusal: String,
     pub(super) train_on: TrainOn,
-    pub(super) specials: SpecialTexts,
+    specials: SpecialTexts,
+    eos: Option<String>,
     pub(super) token_bytes: TokenBytes,
     /// A digest of all that decides an example's ids and loss, beside the tokenizer.
     pub(super) digest: String,
@@ -84,6 +86,7 @@ impl Chat {
             for_tools,
             refusal,
             train_on: job.train_on,
+            eos: tokens.iter().find(|(name, _)| name == "eos_token").map(|(_, eos)| eos.clone()),
             specials: SpecialTexts::of(engine),
             token_bytes: TokenBytes::of(engine),
         })
@@ -93,16 +96,14 @@ impl Chat {
         &self.jinja
     }
 
-    /// Refuses a template in which answers cannot be found, and returns any warning about another.
-    /// If the template fails on the trial's messages, it is judged by the data's `first` conversation.
-    pub(super) fn try_out(&self, first: &Conversation, stops: &Stops) -> Result<Option<String>> {
+    /// Refuses a template in which answers cannot be found. If the template fails on the trial's
+    /// messages, it is judged by the data's `first` conversation.
+    pub(super) fn try_out(&self, first: &Conversation) -> Result<()> {
         if self.usual.is_none() {
             fail!(Settings, "the data has conversations, and {}", self.refusal);
         }
-        let messages = TRIAL.map(|(role, content)| Message::new(role, content)).into();
-        let trial = Conversation { messages, train_on: first.train_on, ..Conversation::default() };
-        let trial = self.check(&trial, stops);
-        trial.or_else(|cause| self.check(first, stops).map_err(|_| cause)).map_err(|cause| {
+        let trial = self.check(&trial_like(first));
+        trial.or_else(|cause| self.check(first).map_err(|_| cause)).map_err(|cause| {
             error!(
                 Settings,
                 "{cause}. Set chat_template to one that works, with {{% generation %}} and \
@@ -111,23 +112,34 @@ impl Chat {
         })
     }
 
-    fn check(
-        &self,
-        conversation: &Conversation,
-        stops: &Stops,
-    ) -> Result<Option<String>, RecordError> {
-        let rendered = self.render(conversation, &mut Revisions::default())?;
-        let answers = conversation.messages.iter().filter(|message| message.is_answer);
-        let last_words: Vec<_> = answers.map(last_word).collect();
-        let ((text, spans), word) = (&rendered, last_words.last().map_or("", String::as_str));
-        match spans.iter().any(|span| text[span.clone()].contains(word)) {
-            // Where an answer without a word ends cannot be told.
-            true if word.is_empty() => Ok(None),
-            true => Ok(stops.warning(&rendered, &last_words)),
+    fn check(&self, conversation: &Conversation) -> Result<(), RecordError> {
+        let (text, spans) = self.render(conversation, &mut Revisions::default())?;
+        let last = conversation.messages.iter().rfind(|message| message.is_answer);
+        let word = last.map(last_word).unwrap_or_default();
+        match spans.iter().any(|span| text[span.clone()].contains(&word)) {
+            true => Ok(()),
             false => {
                 Err("the assistant's answer is not in what the chat template writes for it".into())
             }
         }
+    }
+
+    /// Refuses a template that trains no stop token in the trial, unless it serves the data's `first`
+    /// conversation. One that stops only at the very end is enough for single answers.
+    pub(super) fn check_stops(&self, first: &Conversation) -> Result<()> {
+        let balanced = |conversation| self.balanced(conversation, &mut Revisions::default());
+        let trial = trial_like(first);
+        if matches!(balanced(&trial), Err(Imbalance::Stop(_)))
+            && balanced(first).is_err()
+            && let Ok((text, _)) = self.render(&trial, &mut Revisions::default())
+        {
+            fail!(Settings, "{}", self.stops().cure(&text, [TRIAL[1].1, TRIAL[3].1]));
+        }
+        Ok(())
+    }
+
+    fn stops(&self) -> Stops<'_> {
+        Stops { specials: &self.specials, eos: self.eos.as_deref() }
     }
 
     fn template_for(
@@ -153,34 +165,56 @@ impl Chat {
         }
     }
 
-    /// Fails if the template has lost something that should be trained on.
+    /// Fails unless the conversation's account balances.
     pub(super) fn render_checked(
         &self,
         conversation: &Conversation,
         revisions: &mut Revisions,
     ) -> Result<TrainedText, RecordError> {
-        let ((template, needs), (text, mut spans)) =
-            (self.template_for(conversation)?, self.render(conversation, revisions)?);
+        self.balanced(conversation, revisions).map_err(|imbalance| match imbalance {
+            Imbalance::Piece(error) => error,
+            Imbalance::Stop(at) => bad!(
+                "the chat template puts no stop token in the loss of the answer in message {}: set \
+                 chat_template to one that does, or add {STOP_TOKEN:?} to ignore_fields",
+                at + 1
+            )
+            .by(Revision::Account),
+        })
+    }
+
+    fn balanced(
+        &self,
+        given: &Conversation,
+        revisions: &mut Revisions,
+    ) -> Result<TrainedText, Imbalance> {
+        let reworded = self.template_for(given)?.1.reword(given);
+        revisions.note_if(reworded.is_some(), Revision::Reworded);
+        let conversation = reworded.as_ref().unwrap_or(given);
+        let (text, mut spans) = match self.render(conversation, revisions) {
+            Ok(rendered) => rendered,
+            // Some templates refuse a role that others drop.
+            Err(error) => {
+                let fewer = without_ignored_roles(conversation).ok_or(error)?;
+                revisions.note(Revision::Reworded);
+                return self.balanced(&fewer, revisions);
+            }
+        };
         spans.retain(|span| !span.is_empty());
         spans.sort_by_key(|span| span.start);
-        let roles = omissions::check_roles(conversation, &text, |messages| {
-            let fitted: Result<Vec<_>, _> = messages.iter().map(|it| needs.adapt(it)).collect();
-            template.render(conversation, &fitted?, false)
-        });
-        let wanted = self.wanted(conversation);
-        // Generation tags may leave some answers out on purpose.
-        let trained: String = match template.has_tags && spans.len() < wanted.len() {
-            true => text.clone(),
-            false => spans.iter().map(|span| &text[span.clone()]).collect(),
+        let account = Account {
+            conversation,
+            text: &text,
+            wanted: &self.wanted(conversation),
+            is_all_trained: conversation.train_on.unwrap_or(self.train_on) == TrainOn::All,
+            writes_reasoning: self.template_for(conversation)?.1.writes_reasoning,
+            stops: self.stops(),
         };
-        let checked =
-            roles.and_then(|()| omissions::check_trained(conversation, &wanted, &trained));
-        checked.map_err(|it| it.by(Revision::Omission))?;
+        account.balance(&mut spans, revisions)?;
         Ok((text, spans))
     }
 
     /// Brings `revisions` up to date with what the template needs and what it ignores.
-    pub(super) fn render(
+    fn render(
         &self,
         given: &Conversation,
         revisions: &mut Revisions,
@@ -218,6 +252,24 @@ impl Chat {
         };
         Ok((text, spans))
     }
+}
+
+/// The trial's messages, under the settings of the data's `first` conversation.
+fn trial_like(first: &Conversation) -> Conversation {
+    let messages = TRIAL.map(|(role, content)| Message::new(role, content)).into();
+    let (train_on, ignored) = (first.train_on, first.ignored.clone());
+    Conversation { messages, train_on, ignored, ..Conversation::default() }
+}
+
+/// The conversation without the messages that it may lose, if it has any. Answers stay.
+fn without_ignored_roles(conversation: &Conversation) -> Option<Conversation> {
+    let mut fewer = conversation.clone();
+    fewer.messages.retain(|message| {
+        let role = field(&message.fields, "role").unwrap_or_default();
+        message.has_role("assistant")
+            || !conversation.ignored.has(role.as_str().unwrap_or_default())
+    });
+    (fewer.messages.len() < conversation.messages.len()).then_some(fewer)
 }
 
 /// The message's last word, or "" unless its content is text.

@@ -1,9 +1,10 @@
-//! Whether a template's loss teaches a model to stop.
+//! The tokens that teach a model to stop.
 //!
-//! Adding a stop token would make the ids differ from those of transformers, so the user is warned.
+//! Adding one would make the ids differ from those of transformers, so a template without is refused.
+
+use std::ops::Range;
 
 use super::offsets::SpecialTexts;
-use super::template::TrainedText;
 
 /// The tokens that can end generation.
 pub struct Stops<'a> {
@@ -13,37 +14,41 @@ pub struct Stops<'a> {
 }
 
 impl Stops<'_> {
-    /// Says how to correct the template, if the last answer's loss has no stop token. `last_words`
-    /// end the answers of the rendered conversation.
-    pub fn warning(&self, (text, spans): &TrainedText, last_words: &[String]) -> Option<String> {
-        let (last_word, earlier_words) = last_words.split_last()?;
-        let (span, at) = (spans.iter().rev())
-            .find_map(|span| Some((span, span.start + text[span.clone()].rfind(last_word)?)))?;
-        if self.first_in(&text[at + last_word.len()..span.end]).is_some() {
-            return None;
-        }
-        // Where a template closes no turn, the token that opens the next one stops the model.
-        let after_earlier = earlier_words.last().and_then(|word| text[..at].rsplit_once(word));
-        let opener = after_earlier.and_then(|(_, after)| self.first_in(after));
-        let change = match (self.first_in(&text[span.end..]), opener) {
-            (Some(stop), _) => format!("in which {{% endgeneration %}} comes after {stop}"),
-            (None, Some(stop)) => format!(
+    pub fn first_in(&self, text: &str) -> Option<Range<usize>> {
+        text.char_indices().find_map(|(at, _)| Some(at..at + self.length_at_start(&text[at..])?))
+    }
+
+    pub fn length_at_start(&self, text: &str) -> Option<usize> {
+        let eos = || self.eos.filter(|eos| text.starts_with(eos)).map(str::len);
+        self.specials.length_at_start(text).or_else(eos)
+    }
+
+    /// How to correct a template whose `text` has no stop token in the loss after one of its two
+    /// `answers`.
+    pub fn cure(&self, text: &str, answers: [&str; 2]) -> String {
+        let after = |answer| {
+            let rest = text.rsplit_once(answer)?.1;
+            Some(&rest[self.first_in(rest)?])
+        };
+        let [earlier, last] = answers.map(after);
+        let change = match (earlier, last) {
+            (_, Some(stop)) => format!(
+                "in which each answer is followed by {stop}, within any {{% generation %}} tags"
+            ),
+            // Where a template closes no turn, the token that opens the next one stops the model.
+            (Some(stop), None) => format!(
                 "that ends with: {{%- if messages[-1].role == 'assistant' and not \
                  messages[-1].tool_calls %}}{stop}{{% endif %}}"
             ),
             (None, None) => "that ends each answer with {{ eos_token }}".to_owned(),
         };
-        Some(format!(
-            "is used with a chat template that puts no stop token in the loss of a conversation's \
-             last answer, so the model will not learn to stop there. Set chat_template to a copy \
-             {change}"
-        ))
-    }
-
-    fn first_in<'t>(&self, text: &'t str) -> Option<&'t str> {
-        text.char_indices().find_map(|(at, _)| {
-            let eos = self.eos.filter(|eos| text[at..].starts_with(eos)).map(str::len);
-            Some(&text[at..at + self.specials.length_at_start(&text[at..]).or(eos)?])
-        })
+        format!(
+            "the chat template puts no stop token of this tokenizer in the loss of an answer, so the \
+             model would not learn to stop. To train without one, add {STOP_TOKEN:?} to \
+             ignore_fields. Otherwise set chat_template to a copy {change}"
+        )
     }
 }
+
+/// The name by which `ignore_fields` allows an answer without a stop token.
+pub const STOP_TOKEN: &str = "stop_token";

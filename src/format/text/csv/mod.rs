@@ -20,6 +20,7 @@ use crate::frozen::{
 };
 use crate::job::{Format, TEXT_KEY};
 use crate::record::error::{RecordError, bad, not_utf8};
+use crate::record::forms::rivals::Rivals;
 use crate::record::rules::{Rules, Syntax};
 use crate::record::{Revision, too_long};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
@@ -179,12 +180,22 @@ impl CsvTable {
 impl CsvColumn {
     fn choose(names: &[&str], rules: Rules) -> Result<Vec<Self>, OpenError> {
         columns::check_recipe(names, rules)?;
-        let mut read = columns::of_content(names, rules)?;
+        // A cell may hold anything, so each row shows for itself whether it can be read in two ways.
+        let examples = columns::of_examples(names, &|_| None, rules)?;
+        let mut read = columns::of_content(names, examples.as_ref(), rules)?;
         let key = rules.keys().find(|key| names.contains(key)).unwrap_or(TEXT_KEY);
         let has_ids = rules.steps.template.is_none() && rules.may_hold_ids(key);
         let content = read.len();
-        let for_filter = columns::of_filter(names, rules).into_iter();
-        read.extend(for_filter.filter(|at| !read.contains(at)).collect::<Vec<_>>());
+        let for_filter = columns::of_filter(names, rules);
+        let rivals = names.iter().fold(Rivals::default(), |rivals, name| rivals.with(name));
+        let may_have_rivals = rules.steps.template.is_none()
+            && rules.may_have_rivals(key)
+            && rivals.are_possible(key);
+        let is_needed =
+            |at: &usize| for_filter.contains(at) || (may_have_rivals && Rivals::need(names[*at]));
+        read.extend(Vec::from_iter(
+            (0..names.len()).filter(|at| is_needed(at) && !read.contains(at)),
+        ));
         let column = |(index, at): (usize, usize)| Self {
             at,
             name: names[at].to_owned(),

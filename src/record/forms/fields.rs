@@ -1,0 +1,198 @@
+//! The account of a record: each known field is read, repeats what was read, or is refused.
+
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+use super::flags::{refuse_weight, truth};
+use super::keys::{self, CHOSEN, HISTORY, Holds, INPUT};
+use super::list::is_conversation;
+use super::message::{CONTENT_KEYS, ROLE_KEYS};
+use super::notes::Notes;
+use crate::job::ExampleKeys;
+use crate::ledger::Respelling;
+use crate::record::error::RecordError;
+use crate::record::example::{LABEL_KEY, PROMPT_KEY, field, is_blank, items, look_up, pairs};
+use crate::record::revision::Revision;
+
+/// Under a key of reasoning, these say how much of it there is.
+const SWITCHES: [&str; 10] =
+    ["on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high"];
+
+pub struct RecordFields<'a> {
+    pub record: &'a Value,
+    pub keys: &'a ExampleKeys,
+    /// The known fields, but for those to which the `keys` give another purpose.
+    known: Vec<KnownField>,
+    pub notes: Notes,
+}
+
+struct KnownField {
+    key: &'static str,
+    holds: Holds,
+    /// The key as the record spells it.
+    name: Value,
+    value: Value,
+    is_read: bool,
+}
+
+impl<'a> RecordFields<'a> {
+    pub fn new(record: &'a Value, keys: &'a ExampleKeys, notes: Notes) -> Self {
+        let known = |(name, value): (Value, Value)| {
+            let text =
+                name.as_str().filter(|name| !keys.given().any(|key| keys::holds(name, key)))?;
+            let (key, holds) = keys::known(text)?;
+            Some(KnownField { key, holds, name, value, is_read: false })
+        };
+        Self { record, keys, known: pairs(record).filter_map(known).collect(), notes }
+    }
+
+    fn position(&self, key: &str) -> Option<usize> {
+        let is_given = |it: &KnownField| it.key == key && !it.value.is_none();
+        let exact = self.known.iter().position(|it| is_given(it) && it.name.as_str() == Some(key));
+        exact.or_else(|| self.known.iter().position(|it| is_given(it) && !is_blank(&it.value)))
+    }
+
+    /// A known field's value, unless it is null.
+    pub fn get(&self, key: &str) -> Option<Value> {
+        self.position(key).map(|at| self.known[at].value.clone())
+    }
+
+    /// As `get`, for a key that the user may have set.
+    pub fn get_main(&self, key: &str) -> Option<Value> {
+        look_up(self.record, key).or_else(|| self.get(key))
+    }
+
+    /// Whether the record has this very key, if only with a null.
+    pub fn has_key(&self, key: &str) -> bool {
+        self.known.iter().any(|it| it.name.as_str() == Some(key))
+    }
+
+    /// Says whether the field has become part of the example.
+    pub fn set_read(&mut self, key: &str, is_read: bool) {
+        let Some(at) = self.position(key) else { return };
+        self.known[at].is_read = is_read;
+        if is_read && self.known[at].name.as_str() != Some(key) {
+            self.notes.note_new(Respelling::LetterCase);
+        }
+    }
+
+    pub fn take(&mut self, key: &str) -> Option<Value> {
+        self.set_read(key, true);
+        self.get(key)
+    }
+
+    /// Refuses a field with content that is not among the example's `texts`, and a weight.
+    /// `question` is the first of the user's.
+    pub fn check_rest(
+        &self,
+        texts: &[&str],
+        question: &str,
+        is_list: bool,
+    ) -> Result<(), RecordError> {
+        let mut joined = None;
+        for KnownField { key, holds, name, value, .. } in self.known.iter().filter(|it| !it.is_read)
+        {
+            let (name, text) = (name.as_str().unwrap_or(key), value.as_str().map(str::trim));
+            let is_scalar = matches!(value.kind(), ValueKind::Bool | ValueKind::Number);
+            let is_content = match (holds, *key) {
+                _ if is_blank(value) => false,
+                (Holds::Weight, _) => {
+                    let is_number =
+                        is_scalar || text.is_some_and(|it| it.parse().is_ok_and(f64::is_finite));
+                    if is_number && truth(value) != Some(true) {
+                        refuse_weight(name, value, &self.notes)
+                            .map_err(|it| it.about(format_args!("it")))?;
+                    }
+                    false
+                }
+                (Holds::Option, _) => false,
+                // Whoever has set keys has chosen among the conversations and the answers.
+                (Holds::Messages, _) => !self.keys.is_set() && is_conversation(value),
+                (Holds::Answer, _) => {
+                    !self.keys.is_set() && !is_scalar && value.kind() != ValueKind::Map
+                }
+                (Holds::Reasoning, _) => match text {
+                    Some(text) => !SWITCHES.iter().any(|it| it.eq_ignore_ascii_case(text)),
+                    None => value.kind() == ValueKind::Seq,
+                },
+                // A prompt may be the question as some template renders it.
+                (_, PROMPT_KEY) => {
+                    let has_question =
+                        !question.is_empty() && text.is_some_and(|it| it.contains(question));
+                    self.keys.prompt_key.is_none() && !has_question
+                }
+                // Beside messages, these are what the conversation was made from.
+                (_, "question" | "query") => !is_list,
+                (_, INPUT) => true,
+                (Holds::Prompt, _) => !is_scalar,
+            };
+            if !is_content {
+                continue;
+            }
+            let joined = joined.get_or_insert_with(|| texts.join("\n"));
+            let value_of_text = || Notes::default().decoded(value);
+            if !repeats(value, joined, &mut 0) && !repeats(&value_of_text(), joined, &mut 0) {
+                let cure = match *key {
+                    HISTORY => "make it a list of earlier messages beside a prompt",
+                    _ => "set template to one that uses it",
+                };
+                let cause = format_args!("its {name:?} would not be part of the example: {cure}");
+                self.notes.allow_loss(name, cause)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the record says that its answer is a bad one. A false `label` may as well be a class.
+    pub fn is_rejected(&mut self) -> Result<bool, RecordError> {
+        let is_false = |key| self.get(key).filter(|it| truth(it) == Some(false));
+        let is_word = |flag: &Value| !flag.to_string().starts_with('0');
+        let [label, tag] = [LABEL_KEY, "kto_tag"].map(is_false);
+        let chosen = self.get(CHOSEN).filter(|it| *it == false.into());
+        let is_rejected = tag.is_some() || chosen.is_some();
+        // Release 0.2 went by the first of the three that a record has, and took 0 for a class.
+        let first =
+            [LABEL_KEY, "kto_tag"].iter().filter(|it| self.has_key(it)).find_map(|it| self.get(it));
+        let was_rejected =
+            first.or(chosen).is_some_and(|it| truth(&it) == Some(false) && is_word(&it));
+        if let Some(label) = label.filter(|_| !is_rejected) {
+            let cause = format_args!(
+                "its \"label\" is {label}, which may mark a bad answer or name a class. To leave \
+                 such records out, set where to \"label\"{}",
+                if was_rejected { " (a run of 0.2 resumes with on_error=\"skip\")" } else { "" }
+            );
+            self.notes.allow_loss(LABEL_KEY, cause).map_err(|mut error| {
+                if was_rejected {
+                    error.revisions = Revision::BadAnswer.into();
+                }
+                error
+            })?;
+        }
+        self.notes.revisions.note_if(is_rejected && !was_rejected, Revision::NewForm);
+        self.notes.revisions.note_if(was_rejected && !is_rejected, Revision::FalseLabel);
+        Ok(is_rejected)
+    }
+}
+
+/// Whether all the text in a value is in `text`. The search goes on from `at` where it can, so that
+/// the copy of a long conversation is found in one pass.
+fn repeats(value: &Value, text: &str, at: &mut usize) -> bool {
+    match value.kind() {
+        ValueKind::Seq => items(value).all(|item| repeats(&item, text, at)),
+        ValueKind::Map => {
+            let is_labelled =
+                ROLE_KEYS.iter().chain(&["type"]).any(|key| field(value, key).is_some());
+            match CONTENT_KEYS.iter().find_map(|key| field(value, key)).filter(|_| is_labelled) {
+                Some(content) => repeats(&content, text, at),
+                None => pairs(value).all(|(_, member)| repeats(&member, text, at)),
+            }
+        }
+        ValueKind::None => true,
+        _ => {
+            let piece = value.to_string();
+            let end =
+                |from: usize| Some(from + text[from..].find(piece.trim())? + piece.trim().len());
+            end(*at).or_else(|| end(0)).map(|end| *at = end).is_some()
+        }
+    }
+}
