@@ -270,6 +270,7 @@ impl BlockBuilder<'_> {
             }
             Content::Blank => {
                 self.block.first_blank.get_or_insert(locator);
+                self.block.note_revisions(self.block.document_count(), facts.notes.revisions);
                 return self.count_record(start, facts);
             }
             Content::Ids(given) => {

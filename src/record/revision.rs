@@ -113,6 +113,8 @@ revisions! {
     ExactFloat: V0_3, AsMany;
     /// A row of CSV may lack its last cells.
     ShortRow: V0_3, Nothing;
+    /// A row of CSV that repeats the header is passed over.
+    SecondHeader: V0_3, Unknown;
     /// Parquet's timestamps and 16-bit floats are written as Arrow's are.
     ParquetValue: V0_3, Unknown;
     /// More forms of examples are read, such as Gemini's, and fields that were passed over.

@@ -63,6 +63,13 @@ def test_one_column_and_tabs_without_quoting_keep_every_character(tmp_path):
     ]
 
 
+def test_files_that_were_joined_give_no_header_as_a_document(tmp_path):
+    (tmp_path / "a.csv").write_bytes(
+        as_csv(HARD).encode("utf-8-sig") * 2 + as_csv(["text"]).encode()
+    )
+    assert tables.texts(tmp_path) == [*HARD, *HARD, "text"]
+
+
 def test_a_row_may_lack_its_last_cells(tmp_path):
     (tmp_path / "a.csv").write_text("text,score,note\na,5,x\nb,4\nc\nd,1,\n")
     assert tables.texts(tmp_path) == ["a", "b", "c", "d"]

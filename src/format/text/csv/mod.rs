@@ -38,6 +38,8 @@ pub struct CsvTable {
     /// The line on which the header starts. Rows come after it.
     header_line: u64,
     width: usize,
+    /// The columns' names, as they are written.
+    header: Arc<ByteRecord>,
     /// Whether the header has a space after each delimiter. Such a space is then no part of a cell.
     is_spaced: bool,
     columns: Arc<[CsvColumn]>,
@@ -108,7 +110,8 @@ impl CsvTable {
         let column = |at: usize| CsvColumn { at, name: names[at].to_owned(), may_hold_ids: false };
         let labels =
             columns::of_labels(&names, rules).map(|it| it.into_iter().map(column).collect());
-        Ok(Self { text, dialect, header_line, width: names.len(), is_spaced, columns, labels })
+        let (width, header) = (names.len(), header.clone().into());
+        Ok(Self { text, dialect, header_line, width, header, is_spaced, columns, labels })
     }
 
     fn rows(
@@ -134,6 +137,13 @@ impl CsvTable {
     fn entry(&self, row: &ByteRecord, out: &mut Vec<u8>) -> Option<Entry> {
         if is_blank(row) {
             return None;
+        }
+        // Files get joined with `cat`, each with its header and any byte-order mark.
+        let mark = BYTE_ORDER_MARK.as_bytes();
+        let is_same =
+            |(cell, name): (&[u8], &[u8])| cell.strip_prefix(mark).unwrap_or(cell) == name;
+        if self.width > 1 && row.len() == self.width && row.iter().zip(&*self.header).all(is_same) {
+            return Some(Entry::Revised(Entry::Bytes(0..0).into(), Revision::SecondHeader.into()));
         }
         // Some writers leave out a row's last cells if they are empty.
         let lacks_first = self.columns.first().is_some_and(|column| column.at >= row.len());
