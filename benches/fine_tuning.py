@@ -51,7 +51,9 @@ def with_batchring(data: Path, takes_object: bool) -> tuple[float, int]:
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL) if takes_object else MODEL
     start = time.perf_counter()
-    loader = common.open_loader(data, tokenizer=tokenizer, seq_len=SEQ_LEN, device="cpu")
+    loader = common.open_loader(
+        data, tokenizer=tokenizer, seq_len=SEQ_LEN, overflow="truncate", device="cpu"
+    )
     tokens = sum(batch.num_tokens for batch in loader)
     seconds = time.perf_counter() - start
     common.stop_daemon(loader)
@@ -113,7 +115,7 @@ def training(data: Path, rounds: int) -> None:
     }
     model = small_model()
     optimizer = torch.optim.AdamW(model.parameters())
-    job = {"tokenizer": MODEL, "seq_len": SEQ_LEN, "micro_batch_size": 2}
+    job = {"tokenizer": MODEL, "seq_len": SEQ_LEN, "overflow": "truncate", "micro_batch_size": 2}
     rates: dict[str, list[float]] = {name: [] for name in layouts}
     for seed in range(rounds):
         for name, layout in layouts.items():

@@ -215,6 +215,7 @@ def test_labels_decide_the_loss_and_masked_padding_is_left_out(tmp_path, name, s
     columns = {key: [record[key] for record in records] for key in records[0]}
     data = parquet(columns) if name == "a.parquet" else "\n".join(map(json.dumps, records)).encode()
     job = {"data": save(tmp_path / name, data), "seq_len": 16, "micro_batch_size": 2} | settings
+    job |= {"overflow": "split"}
     seen, targets, step_targets = [], Counter(), {}
     for rank in range(2):
         with open_loader(job, rank=rank, world_size=2) as loader:
