@@ -51,8 +51,6 @@ pub use recipe::{
 pub use recipe::{Overflow, TrainOn};
 pub use steering::ExcludeSetting;
 pub use values::Settings;
-#[cfg(feature = "daemon")]
-pub use values::one_or_many;
 pub use version::StreamVersion;
 pub use weight::Weight;
 

@@ -22,9 +22,13 @@ pub fn moved_in(value: &Value) -> bool {
     }
 }
 
-/// They rounded twice: the digits as a whole number, and then that times a power of ten. They also
-/// printed a tie otherwise.
+/// They also printed a tie otherwise.
 fn moved(number: f64) -> bool {
+    as_parsed_before(number) != number || shortest(number) != format!("{number:?}")
+}
+
+/// They rounded twice: the digits as a whole number, and then that times a power of ten.
+pub fn as_parsed_before(number: f64) -> f64 {
     let text = format!("{:e}", number.abs());
     let parse = || {
         let (digits, power) = text.split_once('e')?;
@@ -34,6 +38,5 @@ fn moved(number: f64) -> bool {
         let whole = digits.parse::<u64>().ok()? as f64;
         Some(if power < 0 { whole / scale } else { whole * scale })
     };
-    parse().is_some_and(|parsed| parsed != number.abs())
-        || shortest(number) != format!("{number:?}")
+    parse().map_or(number, |parsed| parsed.copysign(number))
 }

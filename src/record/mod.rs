@@ -3,9 +3,10 @@
 mod content;
 pub mod error;
 pub mod example;
-mod floats;
+pub mod floats;
 mod id;
 pub mod ids;
+pub mod jinja;
 pub mod json;
 
 pub mod forms;

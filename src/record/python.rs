@@ -2,16 +2,12 @@
 
 use std::fmt::Write;
 
-use minijinja::machinery::{Token, tokenize};
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter};
 
 use crate::frozen::{MAX_JSON_DEPTH, MAX_JSON_INDENT};
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{items, pairs};
-
-const MAX_OPERATORS: usize = 1000;
-const MAX_BRANCHES: usize = 250;
 
 /// `strftime_now` always gives this day, or the stream would change at midnight. It is the one that
 /// Llama 3's templates use without a clock.
@@ -38,31 +34,6 @@ pub fn install(environment: &mut Environment) {
         use ValueKind::{Map, Seq, String, Undefined};
         matches!(value.kind(), Seq | String | Map | Undefined)
     });
-}
-
-/// Refuses a source that would overflow the stack, since minijinja recurses for each operator of a
-/// chain and for each `elif`. Any other fault is left to its parser.
-pub fn check_depth(source: &str, is_expression: bool) -> Result<(), Error> {
-    let (mut operators, mut branches) = (0, 0);
-    for (token, _) in tokenize(source, is_expression, Default::default()).map_while(Result::ok) {
-        use Token::*;
-        match token {
-            VariableStart | BlockStart => operators = 0,
-            Ident("elif") => branches += 1,
-            Ident("and" | "or" | "not" | "if" | "is") => operators += 1,
-            Dot | Pipe | Tilde | BracketOpen | ParenOpen => operators += 1,
-            Plus | Minus | Mul | Div | FloorDiv | Pow | Mod => operators += 1,
-            _ => {}
-        }
-        if operators > MAX_OPERATORS || branches > MAX_BRANCHES {
-            let message = format!(
-                "the limits are {MAX_OPERATORS} operators in an expression and {MAX_BRANCHES} elif \
-                 in a template: use a list or a map, as in \"id in [1, 2, 3]\""
-            );
-            return Err(Error::new(ErrorKind::SyntaxError, message));
-        }
-    }
-    Ok(())
 }
 
 /// Python also counts the four separator controls as white space.

@@ -6,7 +6,8 @@ use super::identity::{self, SPLITTING_FACT};
 use super::replan::pairing;
 use super::windows::Stream;
 use crate::error::{Result, damaged_state, fail};
-use crate::job::{BY_CONTENT, Overflow, one_or_many};
+use crate::job::{BY_CONTENT, Overflow};
+use crate::record::floats::as_parsed_before;
 use crate::state::{DataChange, Fingerprint, Overflows, SavedBy, State};
 
 const CHANGES_NAMED: usize = 6;
@@ -18,12 +19,17 @@ impl Stream {
         let is_comparable = state.fingerprint.stream_version == self.fingerprint.stream_version;
         let mut change = is_comparable.then(|| self.change_of_data(state)).flatten();
         let sources = self.corpus.sources.iter();
-        let settings = BTreeSet::from_iter(sources.flat_map(|it| it.listing.former_meaning()));
+        let of_files = sources.flat_map(|it| it.listing.former_meaning()).map(str::to_owned);
+        // A share was parsed twice, by the client and by the daemon.
+        let shares = self.corpus.job.data.iter().filter_map(|entry| entry.holdout);
+        let shares = shares.map(|share| (share, as_parsed_before(as_parsed_before(share))));
+        let shares = shares.filter(|(is, was)| is != was).map(|(_, was)| format!("holdout={was}"));
+        let settings = BTreeSet::from_iter(of_files.chain(shares));
         if let Some(change) = change.as_mut().filter(|_| !settings.is_empty())
             && !matches!(state.saved_by, SavedBy::Later(_))
         {
             change.sentence += &format!(
-                ". The release that saved the state chose files otherwise: to read them as it did, \
+                ". The release that saved the state chose the data otherwise: to read it as it did, \
                  set {}",
                 Vec::from_iter(settings).join(" and ")
             );
@@ -98,18 +104,6 @@ impl Stream {
         let (job, replan) = (&self.corpus.job, state.history.replan.iter());
         let removed = replan.flat_map(|it| &it.removed).map(|it| &it.source);
         let known = Vec::from_iter(state.sources.iter().chain(removed));
-        let entries = Vec::from_iter(known.iter().filter_map(|it| identity::data_of(it)));
-        let entries = entries.iter().flat_map(one_or_many);
-        for was in entries.filter_map(|entry| entry["holdout"].as_f64()) {
-            let is_neighbour = |is: &f64| (1..=4).contains(&is.to_bits().abs_diff(was.to_bits()));
-            if let Some(is) = job.data.iter().filter_map(|it| it.holdout).find(is_neighbour) {
-                fail!(
-                    State,
-                    "holdout was {was} and is {is}, as release 0.2 moved the last digit of some \
-                     floats: set holdout={was}"
-                );
-            }
-        }
         for source in self.corpus.sources.iter().filter(|it| it.has_new_holdout) {
             let files = identity::files_digest_by_content(job, source);
             if files == state.fingerprint.data.digest || known.iter().any(|it| it.files == files) {

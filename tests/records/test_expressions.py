@@ -189,3 +189,13 @@ def test_a_template_past_its_limit_is_refused_after_a_few_records(tmp_path):
     data = tables.write(tmp_path, "jsonl", records)
     with pytest.raises(batchring.DataError, match="line 1: template passes its limit"):
         tables.read(data, template="{{ text * n }}", on_error="skip")
+
+
+@pytest.mark.parametrize("step", ["[ns.x]", "{'a': ns.x}", "ns", "[ns.x | reverse]"])
+def test_a_loop_cannot_nest_a_value_without_end(tmp_path, step):
+    source = "{% set ns = namespace(x=[]) %}{% for _ in range(99999) %}"
+    source += f"{{% set ns.x = {step} %}}{{% endfor %}}{{{{ ns.x }}}}{{{{ messages }}}}"
+    data = chats.write(tmp_path / "chat.jsonl", [{"messages": chats.turns("q", "a")}])
+    for setting in "template", "chat_template":
+        with pytest.raises(batchring.Error, match="a namespace holds a value over 128 deep"):
+            chats.read(data, **{setting: source})

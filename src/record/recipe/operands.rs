@@ -30,6 +30,9 @@ impl OperatorKind {
     }
 
     fn alike(self, state: &mut State, left: &Value, right: &Value) -> Result<[Value; 2], Error> {
+        if right.kind() == ValueKind::Seq {
+            state.consume_fuel(right.len().unwrap_or(0) as u64 / 2)?;
+        }
         let Some(converted) = self.converted(left, right)? else {
             // A threshold is often one of the data's own values.
             if left.is_number() && left == right && floats::moved_in(left) {
@@ -69,9 +72,7 @@ impl OperatorKind {
             (Order, ..) => return Err(unordered(left, right)),
             (Add, String, String) if is_data && numbers().is_some() => {
                 let cure = "join them with ~, or add them after | float";
-                return Err(invalid(format!(
-                    "{left:?} + {right:?} may be a sum or a text: {cure}"
-                )));
+                return Err(invalid(format!("{left} + {right} may be a sum or a text: {cure}")));
             }
             (Add | Calculate, Number, Number) => None,
             (Add | Calculate, ..) => numbers().filter(|_| is_data),

@@ -1,20 +1,19 @@
 //! The Jinja that recipes are written in, compiled.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::error::Error as _;
 use std::sync::LazyLock;
 
-use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions};
+use minijinja::machinery::{Instruction, Instructions};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{
-    AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value, escape_formatter,
-};
+use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value, escape_formatter};
 
 use super::fields::{FieldPath, Fields, RawFields};
 use super::operands::{self, Converted, OperatorKind, Unlike};
 use crate::error::{Result, error};
 use crate::frozen::TEMPLATE_FUEL;
 use crate::record::error::{RecordError, bad};
+use crate::record::jinja::{self, JinjaCode};
 use crate::record::python;
 use crate::record::revision::{Revision, Revisions};
 use crate::text::excerpt;
@@ -26,6 +25,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment.set_syntax(syntax());
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.set_fuel(Some(TEMPLATE_FUEL));
+    jinja::install(&mut environment);
     python::install(&mut environment);
     operands::install(&mut environment);
     // Printing a null is an error, because nobody means to train on the word "None".
@@ -46,20 +46,12 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment
 });
 
-self_cell::self_cell!(
-    struct Code {
-        owner: String,
-        #[covariant]
-        dependent: Instructions,
-    }
-);
-
 /// An expression, or one string of a template.
 pub struct Program {
     /// The name of the setting, for messages.
     pub setting: &'static str,
     is_expression: bool,
-    code: Code,
+    code: JinjaCode,
     /// The fields that it reads.
     pub paths: BTreeSet<FieldPath>,
 }
@@ -67,25 +59,17 @@ pub struct Program {
 impl Program {
     pub fn compile(setting: &'static str, source: &str, is_expression: bool) -> Result<Self> {
         let compile = || {
-            python::check_depth(source, is_expression)?;
+            let mut paths = BTreeSet::new();
+            let code = JinjaCode::compile(source, (!is_expression).then(syntax), |code| {
+                paths.extend(paths_in(code));
+                jinja::filter_operands(code, filter_for);
+            })?;
             let names = match is_expression {
                 true => ENVIRONMENT.compile_expression(source)?.undeclared_variables(false),
                 false => ENVIRONMENT.template_from_str(source)?.undeclared_variables(false),
             };
-            let is_field = |name: &str| {
-                names.contains(name) && ENVIRONMENT.globals().all(|(global, _)| global != name)
-            };
-            let mut paths = BTreeSet::new();
-            let code = Code::try_new(source.to_owned(), |source| {
-                let mut generator = CodeGenerator::new(setting, source);
-                match is_expression {
-                    true => generator.compile_expr(&machinery::parse_expr(source)?),
-                    false => generator.compile_stmt(&machinery::parse(source, setting, syntax())?),
-                }
-                let instructions = generator.finish().0;
-                paths.extend(paths_in(&instructions).filter(|path| is_field(&path[0])));
-                Ok::<_, Error>(with_alike_operands(instructions))
-            })?;
+            let is_function = |name: &str| ENVIRONMENT.globals().any(|(global, _)| global == name);
+            paths.retain(|path| names.contains(&path[0]) && !is_function(&path[0]));
             Ok(Self { setting, is_expression, code, paths })
         };
         compile().map_err(|cause| error!(Settings, "{setting}: {}", describe(&cause)))
@@ -98,26 +82,15 @@ impl Program {
         record: &Value,
         revisions: &mut Revisions,
     ) -> Result<(Value, String), RecordError> {
-        let (mut text, blocks) = (String::new(), BTreeMap::new());
-        let (code, mut out) =
-            (self.code.borrow_dependent(), machinery::make_string_output(&mut text));
-        let outcome = machinery::eval(
-            &ENVIRONMENT,
-            code,
-            record.clone(),
-            &blocks,
-            &mut out,
-            AutoEscape::None,
-        );
-        let outcome = outcome.and_then(|(value, state)| {
+        let outcome = self.code.run(&ENVIRONMENT, record.clone(), |state| {
             revisions.note_if(state.get_extension::<Converted>().is_some(), Revision::TextAsNumber);
-            let value = value.unwrap_or_default();
-            let is_missing = self.is_expression && value.is_undefined();
-            if is_missing { Err(ErrorKind::UndefinedError.into()) } else { Ok(value) }
         });
-        drop(out);
+        let outcome = outcome.and_then(|made| match self.is_expression && made.0.is_undefined() {
+            true => Err(ErrorKind::UndefinedError.into()),
+            false => Ok(made),
+        });
         let setting = self.setting;
-        outcome.map(|value| (value, text)).map_err(|cause| match cause.kind() {
+        outcome.map_err(|cause| match cause.kind() {
             ErrorKind::UndefinedError => {
                 let cure = match self.is_expression {
                     true => "test it first, as in \"x is defined and x > 1\"",
@@ -174,40 +147,27 @@ fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = FieldPath> + 'a 
     })
 }
 
-/// The engine has no hook for its operators. So each is moved behind the program's end, where a
-/// filter makes its operands alike first, and a jump takes its place.
-fn with_alike_operands(mut code: Instructions) -> Instructions {
+/// The filter that makes an instruction's operands alike. Digits in quotes are marked for it.
+fn filter_for(instruction: &mut Instruction) -> Option<&'static str> {
     use Instruction::*;
-    let end = code.add(Jump(u32::MAX));
-    for at in 0..end {
-        let instruction = code.get_mut(at).expect("it lies before the end");
-        let operation = match instruction {
-            Eq | Ne => OperatorKind::Equate,
-            Lt | Lte | Gt | Gte => OperatorKind::Order,
-            In => OperatorKind::Search,
-            // This is a link of a chain such as `1 < x <= 3`. The engine does not export the type of
-            // its sign, whose order is `==`, `!=`, the four of order, `in` and `not in`.
-            CompareAndPreserve(sign) => match *sign as u8 {
-                0..2 => OperatorKind::Equate,
-                2..6 => OperatorKind::Order,
-                _ => OperatorKind::Search,
-            },
-            Add => OperatorKind::Add,
-            Sub | Mul | Div | IntDiv | Rem | Pow => OperatorKind::Calculate,
-            LoadConst(value) if !value.is_number() && operands::number(value).is_some() => {
-                *value = Value::from_safe_string(value.to_string());
-                continue;
-            }
-            _ => continue,
-        };
-        let operator = instruction.clone();
-        let detour = code.add(BuildList(Some(2)));
-        // Unpacking leaves a list's first item on top of the stack.
-        let filter = ApplyFilter(operation.filter(), Some(1), u8::MAX);
-        for instruction in [filter, UnpackList(2), Swap, operator, Jump(at + 1)] {
-            code.add(instruction);
+    let kind = match instruction {
+        Eq | Ne => OperatorKind::Equate,
+        Lt | Lte | Gt | Gte => OperatorKind::Order,
+        In => OperatorKind::Search,
+        // This is a link of a chain such as `1 < x <= 3`. The engine does not export the type of its
+        // sign, whose order is `==`, `!=`, the four of order, `in` and `not in`.
+        CompareAndPreserve(sign) => match *sign as u8 {
+            0..2 => OperatorKind::Equate,
+            2..6 => OperatorKind::Order,
+            _ => OperatorKind::Search,
+        },
+        Add => OperatorKind::Add,
+        Sub | Mul | Div | IntDiv | Rem | Pow => OperatorKind::Calculate,
+        LoadConst(value) if !value.is_number() && operands::number(value).is_some() => {
+            *value = Value::from_safe_string(value.to_string());
+            return None;
         }
-        *code.get_mut(at).expect("it lies before the end") = Jump(detour);
-    }
-    code
+        _ => return None,
+    };
+    Some(kind.filter())
 }

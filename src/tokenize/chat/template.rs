@@ -4,16 +4,16 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
+use minijinja::{Environment, ErrorKind, State, Value};
 
 use crate::record::error::{RecordError, bad};
 
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_FUEL, TEMPLATE_GROWTH};
 use crate::record::example::Conversation;
+use crate::record::jinja::{self, JinjaCode};
 use crate::record::python;
 use crate::text::excerpt;
 
-const NAME: &str = "chat template";
 const PROMPT: &str = "add_generation_prompt";
 
 /// While this variable is set, `{% generation %}` blocks are put between the two marks.
@@ -26,6 +26,7 @@ pub type TrainedText = (String, Vec<Range<usize>>);
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    code: JinjaCode,
     /// Whether the template has `{% generation %}` blocks.
     pub has_tags: bool,
     /// Whether the template can be asked for the header that opens an answer.
@@ -43,9 +44,9 @@ impl ChatTemplate {
 
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        let syntax = syntax.expect("the delimiters are the usual ones");
         environment.set_fuel(Some(TEMPLATE_FUEL));
+        jinja::install(&mut environment);
         python::install(&mut environment);
         environment.add_filter("generation", |state: &State, text: String| {
             if state.lookup(MARKS_BLOCKS).is_some() { [OPEN, &text, CLOSE].concat() } else { text }
@@ -56,11 +57,11 @@ impl ChatTemplate {
         for name in ["tools", "documents"] {
             environment.add_global(name, ());
         }
-        python::check_depth(&with_filters, false).map_err(|cause| describe(&cause))?;
-        environment.add_template_owned(NAME, with_filters).map_err(|cause| describe(&cause))?;
+        let code = JinjaCode::compile(&with_filters, Some(syntax), |_| ());
+        let code = code.map_err(|cause| describe(&cause))?;
         let words =
             source.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from).collect();
-        Ok(Self { environment, has_tags, writes_prompts: source.contains(PROMPT), words })
+        Ok(Self { environment, code, has_tags, writes_prompts: source.contains(PROMPT), words })
     }
 
     /// The text of `messages`, with the conversation's tools. A `prompt` opens the next answer.
@@ -105,8 +106,8 @@ impl ChatTemplate {
         let own = [("messages", messages.into()), (PROMPT, false.into()), switch];
         let own = own.map(|(name, value)| (Value::from(name), value));
         let context = Value::from_pairs(conversation.variables.iter().cloned().chain(own));
-        let template = self.environment.get_template(NAME).expect("it was added");
-        let text = template.render(context).map_err(|cause| describe(&cause))?;
+        let (_, text) =
+            self.code.run(&self.environment, context, |_| ()).map_err(|cause| describe(&cause))?;
         if text.len() > TEMPLATE_FIXED_BYTES + TEMPLATE_GROWTH * conversation.bytes {
             let (made, given) = (text.len(), conversation.bytes);
             return Err(bad!("the chat template passes its limit: {made} bytes from {given}"));
