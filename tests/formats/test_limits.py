@@ -194,3 +194,12 @@ def test_a_stray_quote_and_a_row_of_delimiters_take_little_memory(tmp_path):
     assert counted(path, mib=200)["empty_documents"] == 1_500_000
     path = save(tmp_path / "b.csv.zst", zst(b"id,text\n1,ok\n" + b"," * 100 * MIB))
     assert "line 3: the record is longer" in capped("preview", path, mib=600, status=1).stderr
+
+
+def test_a_parquet_list_of_too_many_nulls_is_refused_undecoded(tmp_path):
+    count = 34_000_000
+    nulls = pa.Array.from_buffers(pa.null(), count, [None])
+    column = pa.ListArray.from_arrays(pa.array([0, count], pa.int32()), nulls)
+    path = save(tmp_path / "a.parquet", parquet({"text": ["a"], "v": column}))
+    done = capped("preview", path, "--where=v", mib=200, status=1)
+    assert "longer than the limit" in done.stderr
