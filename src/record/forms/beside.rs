@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use super::fields::RecordFields;
 use super::flags::truth;
 use super::keys::{MEDIA_KEYS, SYSTEM_KEYS, THINKING_SWITCH};
-use super::turn::{Role, Turn};
+use super::turn::{Turn, TurnRole};
 use super::{parts, tools};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
@@ -36,18 +36,19 @@ pub fn add_system(
     is_responses: bool,
 ) {
     let first = turns.first().map(|turn| &turn.role);
-    let has_room = first.is_some_and(|role| !matches!(role, Role::System | Role::Developer));
+    let has_room =
+        first.is_some_and(|role| !matches!(role, TurnRole::System | TurnRole::Developer));
     let system = has_room.then(|| system_prompt(fields, is_responses)).flatten();
     let text = system.as_ref().map(|(_, text)| Value::from(text));
     // Release 0.1 took only ShareGPT's system prompt.
-    let had_room = is_sharegpt && first.is_some_and(|role| *role != Role::System);
+    let had_room = is_sharegpt && first.is_some_and(|role| *role != TurnRole::System);
     let before = had_room.then(|| field(fields.record, "system")).flatten().filter(Value::is_true);
     fields.notes.revisions.note_if(text != before, Revision::SideField);
     if let Some((key, system)) = system {
         let is_new = fields.take(key) != text || !SYSTEM_KEYS[..2].contains(&key);
         fields.notes.revisions.note_if(is_new, Revision::NewForm);
         fields.notes.note(Respelling::System);
-        turns.insert(0, Turn::saying(Role::System, system));
+        turns.insert(0, Turn::saying(TurnRole::System, system));
     }
 }
 

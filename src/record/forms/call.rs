@@ -4,7 +4,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::notes::Notes;
-use super::turn::Call;
+use super::turn::ToolCall;
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{field, items, member, pairs};
@@ -56,7 +56,7 @@ pub fn one_or_many(value: Value) -> Vec<Value> {
     if value.kind() == ValueKind::Seq { items(&value).collect() } else { vec![value] }
 }
 
-pub fn read_all(calls: &Value, notes: &mut Notes) -> Result<Vec<Call>, RecordError> {
+pub fn read_all(calls: &Value, notes: &mut Notes) -> Result<Vec<ToolCall>, RecordError> {
     notes.note_if(calls.kind() != ValueKind::Seq, Respelling::Call);
     one_or_many(notes.decoded(calls)).iter().map(|call| read(call, notes)).collect()
 }
@@ -66,7 +66,7 @@ pub fn id_of(object: &Value) -> Option<Value> {
     ID_KEYS.iter().find_map(|key| member(object, key))
 }
 
-pub fn read(call: &Value, notes: &mut Notes) -> Result<Call, RecordError> {
+pub fn read(call: &Value, notes: &mut Notes) -> Result<ToolCall, RecordError> {
     let call = notes.decoded(call);
     let wrapped = field(&call, "function").map(|function| notes.decoded(&function));
     let function = wrapped.as_ref().unwrap_or(&call);
@@ -90,7 +90,7 @@ pub fn read(call: &Value, notes: &mut Notes) -> Result<Call, RecordError> {
     let id = id_of(&call);
     notes.note_if(wrapped.is_none(), Respelling::Call);
     notes.revisions.note_if(wrapped.is_none() && id != field(&call, "id"), Revision::NewForm);
-    Ok(Call { id, name, arguments, given: wrapped.map(|function| [call, function]) })
+    Ok(ToolCall { id, name, arguments, given: wrapped.map(|function| [call, function]) })
 }
 
 /// A call without arguments under a known name must not have them under another.

@@ -4,7 +4,7 @@ use minijinja::Value;
 
 use super::call;
 use super::notes::Notes;
-use super::turn::{Role, Turn};
+use super::turn::{Turn, TurnRole};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{field, items, pairs};
@@ -21,7 +21,7 @@ pub fn on_channel(turn: Turn, given: &Value, notes: &mut Notes) -> Result<Turn, 
     if !CHANNELS.contains(&&*channel) {
         return Ok(turn);
     }
-    let is_plain_answer = turn.role == Role::Assistant && turn.calls.is_empty();
+    let is_plain_answer = turn.role == TurnRole::Assistant && turn.calls.is_empty();
     let recipient = text("recipient").filter(|it| !["all", "user", "assistant"].contains(&&**it));
     let function = |name: Option<String>| Some(name?.strip_prefix(FUNCTIONS)?.to_owned());
     let (is_answer, reasoning) = (turn.is_answer, turn.reasoning.clone());
@@ -29,11 +29,11 @@ pub fn on_channel(turn: Turn, given: &Value, notes: &mut Notes) -> Result<Turn, 
         let name = recipient.strip_prefix(FUNCTIONS).unwrap_or(&recipient);
         let call = Value::from_pairs([("name", name), ("arguments", turn.text())]);
         Turn { is_answer, reasoning, ..Turn::calling(vec![call::read(&call, notes)?]) }
-    } else if turn.role == Role::Assistant && channel == CHANNELS[0] {
+    } else if turn.role == TurnRole::Assistant && channel == CHANNELS[0] {
         let thought = reasoning.unwrap_or_default() + turn.text();
         Turn { is_answer, calls: turn.calls, ..Turn::thinking(thought) }
     } else if let Some(name) = function(text("name")).or(function(text("role"))) {
-        Turn { role: Role::Tool, members: vec![("name".into(), name.into())], ..turn }
+        Turn { role: TurnRole::Tool, members: vec![("name".into(), name.into())], ..turn }
     } else {
         return Ok(turn);
     };
@@ -50,12 +50,12 @@ pub fn preamble(content: &Value, notes: &mut Notes) -> Result<Option<Turn>, Reco
     let (own, builtin): (Vec<_>, Vec<_>) =
         namespaces.into_iter().partition(|(name, _)| name.as_str() == FUNCTIONS.strip_suffix('.'));
     let mut turn = match field(&part, "type").as_ref().and_then(Value::as_str) {
-        Some("system_content") => Turn::new(Role::System),
-        Some("developer_content") => Turn::new(Role::Developer),
+        Some("system_content") => Turn::new(TurnRole::System),
+        Some("developer_content") => Turn::new(TurnRole::Developer),
         _ => return Ok(None),
     };
     notes.note_new(Respelling::Harmony);
-    if let Some((name, _)) = builtin.iter().find(|_| turn.role == Role::Developer) {
+    if let Some((name, _)) = builtin.iter().find(|_| turn.role == TurnRole::Developer) {
         return Err(bad!("has tools in the namespace \"{name}\": move them to \"functions\""));
     }
     let tools = own.iter().filter_map(|(_, it)| field(it, "tools")).flat_map(|it| items(&it));

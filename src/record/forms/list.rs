@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use super::message::{self, ROLE_KEYS, known_role};
 use super::notes::Notes;
 use super::responses;
-use super::turn::{Joins, Role, Turn};
+use super::turn::{Joins, Turn, TurnRole};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{describe, field, is_blank, items, member, pairs};
@@ -94,26 +94,27 @@ fn elements(name: &str, list: &Value, notes: &mut Notes) -> Result<Vec<Value>, R
 
 /// The messages of `["question", "answer"]` or of `{"human": "question", "assistant": "answer"}`.
 fn exchange(given: &Value, notes: &mut Notes) -> Result<Option<Vec<Value>>, RecordError> {
-    let message = |(role, content): (Role, Value)| {
+    let message = |(role, content): (TurnRole, Value)| {
         vec![(Value::from("role"), role.name()), ("content".into(), content)]
     };
     let mut messages: Vec<_> = if given.kind() == ValueKind::Seq {
         if given.len() != Some(2) || items(given).any(|it| it.as_str().is_none()) {
             return Ok(None);
         }
-        [Role::User, Role::Assistant].into_iter().zip(items(given)).map(message).collect()
+        [TurnRole::User, TurnRole::Assistant].into_iter().zip(items(given)).map(message).collect()
     } else if ROLE_KEYS.iter().any(|key| field(given, key).is_some()) {
         return Ok(None);
     } else {
-        let said_by = |role: Role| {
+        let said_by = |role: TurnRole| {
             let is_it = |key: &Value| key.as_str().and_then(known_role).as_ref() == Some(&role);
             let said = pairs(given).find(|(key, text)| is_it(key) && !text.is_none());
             said.map(|(_, text)| (role, text))
         };
-        let (Some(user), Some(assistant)) = (said_by(Role::User), said_by(Role::Assistant)) else {
+        let (Some(user), Some(assistant)) = (said_by(TurnRole::User), said_by(TurnRole::Assistant))
+        else {
             return Ok(None);
         };
-        said_by(Role::System).into_iter().chain([user, assistant]).map(message).collect()
+        said_by(TurnRole::System).into_iter().chain([user, assistant]).map(message).collect()
     };
     notes.note(Respelling::Exchanges);
     notes.revisions.note(Revision::OtherShape);
@@ -123,7 +124,7 @@ fn exchange(given: &Value, notes: &mut Notes) -> Result<Option<Vec<Value>>, Reco
         if message::belongs_to_answer(name) {
             notes.revisions.note(Revision::NewForm);
             messages.last_mut().expect("there is an answer").push((key, value));
-        } else if ["input", "context"].contains(&name) || known_role(name) == Some(Role::Tool) {
+        } else if ["input", "context"].contains(&name) || known_role(name) == Some(TurnRole::Tool) {
             notes.allow_loss(
                 name,
                 format_args!("has {name:?}, which is not read: write it as messages"),

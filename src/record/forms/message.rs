@@ -5,7 +5,7 @@ use minijinja::value::ValueKind;
 
 use super::flags::{self, LOSS_FLAGS};
 use super::notes::Notes;
-use super::turn::{Joins, Role, Turn};
+use super::turn::{Joins, Turn, TurnRole};
 use super::{call, harmony, oldest, olmo, parts, responses};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
@@ -24,12 +24,12 @@ const RARE_REASONING_KEYS: [&str; 5] =
 const CALL_ROLES: [&str; 3] = ["tool_call", "function_call", "tool_calls"];
 
 #[rustfmt::skip]
-const ROLES: [(Role, &[&str]); 5] = [
-    (Role::User, &["user", "human", "prompter"]),
-    (Role::Assistant, &["assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "bard", "bing"]),
-    (Role::System, &["system"]),
-    (Role::Developer, &["developer"]),
-    (Role::Tool, &["tool", "observation", "function", "function_response", "tool_response", "tool_result"]),
+const ROLES: [(TurnRole, &[&str]); 5] = [
+    (TurnRole::User, &["user", "human", "prompter"]),
+    (TurnRole::Assistant, &["assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "bard", "bing"]),
+    (TurnRole::System, &["system"]),
+    (TurnRole::Developer, &["developer"]),
+    (TurnRole::Tool, &["tool", "observation", "function", "function_response", "tool_response", "tool_result"]),
 ];
 
 pub fn is_message(value: &Value) -> bool {
@@ -47,11 +47,11 @@ fn answer_keys() -> impl Iterator<Item = &'static str> {
     CALL_KEYS.into_iter().chain(REASONING_KEYS).chain(RARE_REASONING_KEYS).chain(flags)
 }
 
-pub fn known_role(name: &str) -> Option<Role> {
+pub fn known_role(name: &str) -> Option<TurnRole> {
     let is_it = |known: &&str| known.eq_ignore_ascii_case(name.trim());
     let found = ROLES.into_iter().find(|(_, names)| names.iter().any(is_it)).map(|it| it.0);
-    (found.or_else(|| CALL_ROLES.iter().any(is_it).then_some(Role::Assistant)))
-        .or_else(|| is_it(&"ipython").then(|| Role::Other("ipython".into())))
+    (found.or_else(|| CALL_ROLES.iter().any(is_it).then_some(TurnRole::Assistant)))
+        .or_else(|| is_it(&"ipython").then(|| TurnRole::Other("ipython".into())))
 }
 
 /// The turns of one message. It has several if it holds the results of calls.
@@ -109,7 +109,7 @@ fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordErro
     let (role_key, name) = role.ok_or("has no string under \"role\" or \"from\"")?;
     let is_call = CALL_ROLES.iter().any(|it| it.eq_ignore_ascii_case(name.to_string().trim()));
     let known = name.as_str().and_then(known_role);
-    let mut turn = Turn::new(known.clone().unwrap_or(Role::Other(name.clone())));
+    let mut turn = Turn::new(known.clone().unwrap_or(TurnRole::Other(name.clone())));
 
     let contents = Vec::from_iter(CONTENT_KEYS.iter().filter_map(found));
     let is_text =

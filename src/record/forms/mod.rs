@@ -40,7 +40,7 @@ use fields::RecordFields;
 use keys::{CHOSEN, INPUT, MESSAGES_KEYS, QUESTIONS};
 use notes::Notes;
 use pair::{Draft, in_side_field};
-use turn::{Role, Turn};
+use turn::{Turn, TurnRole};
 
 #[derive(PartialEq)]
 pub struct CleanExample {
@@ -201,7 +201,7 @@ fn finish(
     beside::refuse_media(fields, &turns)?;
     let of_turns = turns.iter_mut().flat_map(|turn| std::mem::take(&mut turn.variables)).collect();
     turns.retain(|turn| {
-        turn.content.is_some() || !matches!(turn.role, Role::System | Role::Developer)
+        turn.content.is_some() || !matches!(turn.role, TurnRole::System | TurnRole::Developer)
     });
     beside::add_system(fields, &mut turns, key == MESSAGES_KEYS[1], key == INPUT);
     let variables = beside::variables(fields, of_turns)?;
@@ -209,7 +209,7 @@ fn finish(
     if !is_rejected {
         let texts =
             turns.iter().flat_map(|it| [it.reasoning.as_deref().unwrap_or_default(), it.text()]);
-        let question = turns.iter().find(|turn| turn.role == Role::User).map_or("", Turn::text);
+        let question = turns.iter().find(|turn| turn.role == TurnRole::User).map_or("", Turn::text);
         let is_list =
             MESSAGES_KEYS.contains(&key) || key == CHOSEN || fields.keys.messages_key.is_some();
         fields.check_rest(&Vec::from_iter(texts), question.trim(), is_list)?;

@@ -7,7 +7,7 @@ use minijinja::value::ValueKind;
 
 use super::call;
 use super::notes::Notes;
-use super::turn::{Call, Joins, Role, Turn};
+use super::turn::{Joins, ToolCall, Turn, TurnRole};
 use crate::record::example::{REASONING_KEYS, field, items, pairs};
 use crate::record::revision::{Revision, Revisions};
 
@@ -33,13 +33,13 @@ pub fn could_read(given: &Value) -> bool {
 /// Notes where the `turn` differs from what it made of the message that was `given`.
 pub fn note_changes(turn: &Turn, given: &Value, revisions: &mut Revisions) {
     let had_weight = field(given, "weight").is_none_or(|weight| weight.is_true());
-    let is_assistant = turn.role == Role::Assistant;
+    let is_assistant = turn.role == TurnRole::Assistant;
     revisions.note_if(is_assistant && turn.is_answer != had_weight, Revision::LossFlag);
 
     let is_sharegpt = field(given, "role").is_none();
     let [name, content] = if is_sharegpt { ["from", "value"] } else { ["role", "content"] };
     let (name, content) = (field(given, name).unwrap_or_default(), field(given, content));
-    let calls: Value = turn.calls.iter().map(Call::value).collect();
+    let calls: Value = turn.calls.iter().map(ToolCall::value).collect();
     let is_same_content = match content {
         Some(written) if is_sharegpt && name.as_str() == Some("function_call") => {
             // Templates print the calls, so the order of their keys counts too.

@@ -6,7 +6,7 @@
 use minijinja::Value;
 
 use super::notes::Notes;
-use super::turn::Call;
+use super::turn::ToolCall;
 use super::{literal, tools};
 use crate::record::example::{field, pairs};
 
@@ -20,7 +20,7 @@ pub fn with_standard_calls(message: &Value) -> Option<Value> {
     let calls = literal::parse_calls(written.as_str()?).filter(|calls| !calls.is_empty())?;
     let calls = calls.into_iter().map(|(name, arguments)| {
         let arguments = Value::from_pairs(arguments);
-        Call { id: None, name: name.into(), arguments, given: None }.value()
+        ToolCall { id: None, name: name.into(), arguments, given: None }.value()
     });
     let calls = ("tool_calls".into(), calls.collect());
     Some(Value::from_pairs(without(message, CALLS_KEY).chain([calls])))

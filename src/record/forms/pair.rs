@@ -5,7 +5,7 @@ use minijinja::value::ValueKind;
 
 use super::fields::RecordFields;
 use super::keys::{CHOSEN, CONTEXT_KEYS, HISTORY, INPUT, INSTRUCTION, SYSTEM_KEYS};
-use super::turn::{Role, Turn};
+use super::turn::{Turn, TurnRole};
 use super::{beside, list, parts};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
@@ -65,7 +65,7 @@ pub fn read(
     revisions.note_if(are_strings || !turns.is_empty(), Revision::SideField);
     revisions.note_if(are_strings && !prompt.is_true() && !answer.is_true(), Revision::OtherShape);
     fields.notes.note_if(has_system, Respelling::System);
-    let asked = part(fields, key, &prompt, Role::User)?;
+    let asked = part(fields, key, &prompt, TurnRole::User)?;
     fields.notes.revisions.forget(Revision::LossFlag);
     turns.extend(asked.into_iter().map(|turn| Turn { is_answer: false, ..turn }));
     answered(fields, (key, turns), answer_key, &answer).map(|it| Some(Draft::Turns(it)))
@@ -77,21 +77,21 @@ pub fn with_answer(
     key: &str,
     turns: Vec<Turn>,
 ) -> Result<Vec<Turn>, RecordError> {
-    let last = turns.last().filter(|last| last.role == Role::Assistant);
+    let last = turns.last().filter(|last| last.role == TurnRole::Assistant);
     let chosen = fields.get(CHOSEN).filter(|it| it.kind() != ValueKind::Bool && key != "rejected");
     if let Some(chosen) = chosen.map(|it| fields.notes.number_as_text(it)) {
         let Some(last) = last else { return answered(fields, (key, turns), CHOSEN, &chosen) };
         let is_same =
             |chosen: Vec<Turn>| chosen.last().is_some_and(|it| it.content == last.content);
         return match fields.keys.is_set()
-            || is_same(part(fields, CHOSEN, &chosen, Role::Assistant)?)
+            || is_same(part(fields, CHOSEN, &chosen, TurnRole::Assistant)?)
         {
             true => Ok(turns),
             false => Err(two_answers(key, "messages_key")),
         };
     }
     // Only the first name is plain enough to continue a conversation that has answers already.
-    let has_answer = turns.iter().any(|turn| turn.role == Role::Assistant);
+    let has_answer = turns.iter().any(|turn| turn.role == TurnRole::Assistant);
     let names =
         [fields.keys.completion_key.as_deref().unwrap_or(COMPLETION_KEY), "response", "output"];
     let is_answer =
@@ -113,10 +113,10 @@ pub fn answered(
     key: &str,
     given: &Value,
 ) -> Result<Vec<Turn>, RecordError> {
-    let mut answer = part(fields, key, given, Role::Assistant)?;
-    let has_prompt = answer.first().is_some_and(|first| first.role != Role::Assistant);
+    let mut answer = part(fields, key, given, TurnRole::Assistant)?;
+    let has_prompt = answer.first().is_some_and(|first| first.role != TurnRole::Assistant);
     if key != CHOSEN {
-        if given.as_str().is_some() && answer.first().is_some_and(|it| it.role == Role::User) {
+        if given.as_str().is_some() && answer.first().is_some_and(|it| it.role == TurnRole::User) {
             return Err(bad!(
                 "{key:?} spells a whole conversation: set messages_key to {key:?} to train on its \
                  answers, or set template to train on its text"
@@ -132,14 +132,14 @@ pub fn answered(
         // conversation.
         fields.notes.revisions.note(Revision::SideField);
         let rejected = fields.get("rejected").and_then(|it| {
-            in_side_field(fields, |fields| part(fields, "rejected", &it, Role::Assistant)).ok()
+            in_side_field(fields, |fields| part(fields, "rejected", &it, TurnRole::Assistant)).ok()
         });
         let said = |turn: &Turn| turn.clone().into_message().fields;
         let is_shared = |(ours, theirs): &(&Turn, &Turn)| said(ours) == said(theirs);
         shared = answer.iter().zip(rejected.iter().flatten()).take_while(is_shared).count();
         shared = shared.min(answer.len() - 1);
-        prompt.truncate(usize::from(prompt.first().is_some_and(|it| it.role == Role::System)));
-        prompt.retain(|_| answer[0].role != Role::System);
+        prompt.truncate(usize::from(prompt.first().is_some_and(|it| it.role == TurnRole::System)));
+        prompt.retain(|_| answer[0].role != TurnRole::System);
         [prompt_key, HISTORY]
             .into_iter()
             .chain(CONTEXT_KEYS)
@@ -201,7 +201,7 @@ fn part(
     fields: &mut RecordFields,
     key: &str,
     part: &Value,
-    role: Role,
+    role: TurnRole,
 ) -> Result<Vec<Turn>, RecordError> {
     let (name, notes) = (format!("{key:?}"), &mut fields.notes);
     match part.kind() {

@@ -5,7 +5,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::notes::Notes;
-use super::turn::{Part, Role, Turn};
+use super::turn::{Part, Turn, TurnRole};
 use super::{bedrock, gemini, typed};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
@@ -45,13 +45,13 @@ pub fn fill(
             Part::Text(more) => text += &more,
             Part::Reasoning(more) => *turn.reasoning.get_or_insert_default() += &more,
             Part::Calls(calls) => turn.calls.extend(calls),
-            Part::Data(data) if turn.role == Role::Tool => text += &dumps(&data)?,
+            Part::Data(data) if turn.role == TurnRole::Tool => text += &dumps(&data)?,
             Part::Data(_) => return Err("has a part of JSON that is no tool's result".into()),
             Part::Nothing => {}
             Part::Result { id, name, content, is_data } => {
                 before.extend(said_so_far(turn, std::mem::take(&mut text)));
                 let mut result = result(id, name, content, is_data, notes)?;
-                if turn.role == Role::Tool {
+                if turn.role == TurnRole::Tool {
                     result.members.splice(..0, turn.members.iter().cloned());
                 }
                 before.push(result);
@@ -77,7 +77,7 @@ pub fn result(
     is_data: bool,
     notes: &mut Notes,
 ) -> Result<Turn, RecordError> {
-    let (mut turn, mut others) = (Turn::saying(Role::Tool, content.clone()), Vec::new());
+    let (mut turn, mut others) = (Turn::saying(TurnRole::Tool, content.clone()), Vec::new());
     if !is_data {
         fill(&mut turn, content, &mut others, notes)?;
     }
@@ -98,7 +98,7 @@ pub fn text_of(value: &Value, notes: &mut Notes) -> Option<String> {
     if let Some(inner) = inner.filter(|_| field(value, "type").is_none()) {
         return text_of(&inner, notes);
     }
-    let parts = listed(value, &Role::System, notes)?;
+    let parts = listed(value, &TurnRole::System, notes)?;
     let text = |part| match read(part, notes).ok()? {
         Part::Text(text) | Part::Reasoning(text) => Some(text),
         Part::Nothing => Some(String::new()),
@@ -125,9 +125,9 @@ fn said_so_far(turn: &mut Turn, text: String) -> Option<Turn> {
 
 /// The parts of some content, unless it is a text or data. A tool's list is data unless it is plainly
 /// parts.
-fn listed(content: &Value, role: &Role, notes: &mut Notes) -> Option<Vec<Value>> {
+fn listed(content: &Value, role: &TurnRole, notes: &mut Notes) -> Option<Vec<Value>> {
     let (parts, is_sure): (Vec<_>, _) = match content.kind() {
-        ValueKind::Seq => (items(content).collect(), *role != Role::Tool),
+        ValueKind::Seq => (items(content).collect(), *role != TurnRole::Tool),
         ValueKind::Map if !role.gives_results() => (vec![content.clone()], false),
         ValueKind::String if !role.gives_results() => (items(&spelled(content)?).collect(), false),
         _ => return None,
@@ -140,7 +140,7 @@ fn listed(content: &Value, role: &Role, notes: &mut Notes) -> Option<Vec<Value>>
         true => {
             part.as_str().is_some() || ["type", "text"].iter().any(|it| field(part, it).is_some())
         }
-        false => *role == Role::Tool && is_typed_text(part),
+        false => *role == TurnRole::Tool && is_typed_text(part),
     };
     if parts.iter().all(is_old) && (is_sure || !parts.is_empty()) {
         return Some(parts);

@@ -65,9 +65,9 @@ pub fn check_record(record: &Value, key: &str, ignored: &IgnoredFields) -> Resul
     };
     check(key, ignored, &|name, wanted| {
         field(record, name).is_some_and(|value| match wanted {
-            Wanted::Messages => is_conversation(&value),
-            Wanted::Anything => !is_blank(&value),
-            Wanted::Mask => {
+            RivalKind::Messages => is_conversation(&value),
+            RivalKind::Anything => !is_blank(&value),
+            RivalKind::Mask => {
                 let list = value.as_str().and_then(|json| serde_json::from_str(json).ok());
                 items(&list.unwrap_or(value)).any(|it| leaves_out(name, it))
             }
@@ -83,16 +83,16 @@ pub fn check_table(
 ) -> Result<(), RecordError> {
     check(key, ignored, &|name, wanted| {
         shape(name).is_some_and(|shape| match (wanted, shape) {
-            (Wanted::Anything, _) | (_, ValueShape::Nested) => true,
+            (RivalKind::Anything, _) | (_, ValueShape::Nested) => true,
             // Under the other keys, a string is more likely an id or a page.
-            (Wanted::Messages, ValueShape::Text) => MESSAGES_KEYS[..2].contains(&name),
+            (RivalKind::Messages, ValueShape::Text) => MESSAGES_KEYS[..2].contains(&name),
             _ => false,
         })
     })
 }
 
 #[derive(Clone, Copy)]
-enum Wanted {
+enum RivalKind {
     Messages,
     Anything,
     /// A list that leaves some tokens out of the loss.
@@ -102,20 +102,21 @@ enum Wanted {
 fn check(
     key: &str,
     ignored: &IgnoredFields,
-    has: &dyn Fn(&str, Wanted) -> bool,
+    has: &dyn Fn(&str, RivalKind) -> bool,
 ) -> Result<(), RecordError> {
-    let mask = LOSS_MASK_KEYS.iter().chain(&[LABELS_KEY]).copied().find(|it| has(it, Wanted::Mask));
+    let mask =
+        LOSS_MASK_KEYS.iter().chain(&[LABELS_KEY]).copied().find(|it| has(it, RivalKind::Mask));
     let has = |name: &str, wanted| has(name, wanted) && !ignored.has(name);
-    let mask = mask.filter(|_| has(IDS_KEY, Wanted::Anything));
-    let list = MESSAGES_KEYS.into_iter().find(|it| has(it, Wanted::Messages));
+    let mask = mask.filter(|_| has(IDS_KEY, RivalKind::Anything));
+    let list = MESSAGES_KEYS.into_iter().find(|it| has(it, RivalKind::Messages));
     let pairs = QUESTIONS
         .iter()
         .map(|it| (it.0, it.1))
         .chain([(PROMPT_KEY, &[COMPLETION_KEY, CHOSEN][..])]);
     let pair = pairs
-        .filter(|it| has(it.0, Wanted::Anything))
+        .filter(|it| has(it.0, RivalKind::Anything))
         .flat_map(|it| it.1)
-        .find(|it| has(it, Wanted::Anything));
+        .find(|it| has(it, RivalKind::Anything));
     let cause = match (list.or(pair.copied()), mask) {
         (_, Some(_)) if key == IDS_KEY => return Ok(()),
         (Some(rival), _) if key == IDS_KEY => bad!(

@@ -5,7 +5,7 @@ use minijinja::Value;
 use crate::record::example::{Message, REASONING_KEYS, field, with_field};
 
 #[derive(Clone, PartialEq)]
-pub enum Role {
+pub enum TurnRole {
     System,
     Developer,
     User,
@@ -16,11 +16,11 @@ pub enum Role {
 
 #[derive(Clone, PartialEq)]
 pub struct Turn {
-    pub role: Role,
+    pub role: TurnRole,
     /// A string, unless it is a tool's data.
     pub content: Option<Value>,
     pub reasoning: Option<String>,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ToolCall>,
     /// Whether the turn is the assistant's, and gets the loss.
     pub is_answer: bool,
     pub joins: Joins,
@@ -41,7 +41,7 @@ pub enum Joins {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Call {
+pub struct ToolCall {
     pub id: Option<Value>,
     pub name: Value,
     pub arguments: Value,
@@ -53,7 +53,7 @@ pub struct Call {
 pub enum Part {
     Text(String),
     Reasoning(String),
-    Calls(Vec<Call>),
+    Calls(Vec<ToolCall>),
     /// What a call gave. Its content may be parts again.
     Result {
         id: Option<Value>,
@@ -67,7 +67,7 @@ pub enum Part {
     Nothing,
 }
 
-impl Role {
+impl TurnRole {
     pub fn name(&self) -> Value {
         match self {
             Self::System => "system".into(),
@@ -89,9 +89,9 @@ impl Role {
 }
 
 impl Turn {
-    pub fn new(role: Role) -> Self {
+    pub fn new(role: TurnRole) -> Self {
         Self {
-            is_answer: role == Role::Assistant,
+            is_answer: role == TurnRole::Assistant,
             role,
             content: None,
             reasoning: None,
@@ -102,17 +102,17 @@ impl Turn {
         }
     }
 
-    pub fn saying(role: Role, content: impl Into<Value>) -> Self {
+    pub fn saying(role: TurnRole, content: impl Into<Value>) -> Self {
         Self { content: Some(content.into()), ..Self::new(role) }
     }
 
-    pub fn calling(calls: Vec<Call>) -> Self {
-        Self { calls, joins: Joins::Former, ..Self::saying(Role::Assistant, "") }
+    pub fn calling(calls: Vec<ToolCall>) -> Self {
+        Self { calls, joins: Joins::Former, ..Self::saying(TurnRole::Assistant, "") }
     }
 
     pub fn thinking(reasoning: String) -> Self {
         let reasoning = Some(reasoning).filter(|it| !it.is_empty());
-        Self { reasoning, joins: Joins::Next, ..Self::saying(Role::Assistant, "") }
+        Self { reasoning, joins: Joins::Next, ..Self::saying(TurnRole::Assistant, "") }
     }
 
     pub fn text(&self) -> &str {
@@ -121,7 +121,7 @@ impl Turn {
 
     /// Takes in the `next` turn if the two are one, and otherwise gives it back.
     pub fn join(&mut self, mut next: Self) -> Option<Self> {
-        let are_assistants = self.role == Role::Assistant && next.role == Role::Assistant;
+        let are_assistants = self.role == TurnRole::Assistant && next.role == TurnRole::Assistant;
         if !are_assistants || (self.joins != Joins::Next && next.joins != Joins::Former) {
             return Some(next);
         }
@@ -145,7 +145,7 @@ impl Turn {
             // Some templates take any turn that has the key for a call.
             true => fields.retain(|(key, _)| key.as_str() != Some("tool_calls")),
             false => {
-                fields.push(("tool_calls".into(), self.calls.iter().map(Call::value).collect()))
+                fields.push(("tool_calls".into(), self.calls.iter().map(ToolCall::value).collect()))
             }
         }
         if let Some(reasoning) = self.reasoning.map(Value::from) {
@@ -157,7 +157,7 @@ impl Turn {
     }
 }
 
-impl Call {
+impl ToolCall {
     /// The call as `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
     pub fn value(&self) -> Value {
         let (name, arguments) = (self.name.clone(), self.arguments.clone());

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::pieces::{Pieces, Sought, find_tools};
+use super::pieces::{MessagePieces, Sought, find_tools};
 use super::search::Regions;
 use super::stop::{STOP_TOKEN, Stops};
 use crate::ledger::Respelling;
@@ -59,7 +59,7 @@ impl Account<'_> {
         let (mut reached, mut before_results, mut unstopped) = ([0; 2], 0, None);
         for (at, message) in messages.iter().enumerate() {
             let (pieces, is_wanted) =
-                (Pieces::of(message, at + 1), self.wanted.binary_search(&at).is_ok());
+                (MessagePieces::of(message, at + 1), self.wanted.binary_search(&at).is_ok());
             let is_inside = is_wanted && !self.is_all_trained;
             let regions = if is_inside { Regions { text, ranges: spans } } else { outside };
             let (sought, side) = (Sought { regions, is_wanted, ignored }, usize::from(is_inside));

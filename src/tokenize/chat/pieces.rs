@@ -33,7 +33,7 @@ pub struct Sought<'a> {
     pub ignored: &'a IgnoredFields,
 }
 
-pub struct Pieces<'a> {
+pub struct MessagePieces<'a> {
     fields: &'a Value,
     number: usize,
     role: Value,
@@ -51,7 +51,7 @@ pub struct Ends {
     pub last: Option<usize>,
 }
 
-type Search<'a> = &'a dyn Fn(Regions) -> Option<usize>;
+type PieceSearch<'a> = &'a dyn Fn(Regions) -> Option<usize>;
 
 impl Sought<'_> {
     /// Where a piece ends. If it is not there, it must be one that the job may lose by this `name`.
@@ -59,7 +59,7 @@ impl Sought<'_> {
         self,
         name: &str,
         what: &dyn Fn() -> String,
-        search: Search,
+        search: PieceSearch,
     ) -> Result<Option<usize>, RecordError> {
         let end = search(self.regions);
         if end.is_none() && !self.ignored.has(name) {
@@ -78,7 +78,7 @@ impl Sought<'_> {
     }
 }
 
-impl<'a> Pieces<'a> {
+impl<'a> MessagePieces<'a> {
     pub fn of(Message { fields, .. }: &'a Message, number: usize) -> Self {
         let get = |key| field(fields, key).filter(|it| !is_blank(it));
         Self {
