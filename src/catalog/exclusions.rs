@@ -78,8 +78,8 @@ impl Exclusions {
                 }
             }
             ExcludeSetting::File(path) => {
-                let text = read_text(path)?;
-                let lines = (1..).zip(text.lines().map(item_in));
+                let text = read_text(path)?.replace("\r\n", "\n");
+                let lines = (1..).zip(text.split(['\n', '\r']).map(item_in));
                 lines.filter(|it| !it.1.is_empty()).for_each(|(number, item)| add(number, item));
                 ids.path = Some(path.clone());
             }

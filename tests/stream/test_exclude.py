@@ -52,6 +52,7 @@ def test_a_list_has_ids_and_files_in_any_form(data, tmp_path):
         torch.tensor([0, IDS[0], IDS[2], IDS[3]]),
         save(tmp_path / "list.txt", lines.encode("utf-8-sig")),
         save(tmp_path / "wide.txt", lines.encode("utf-16")),
+        save(tmp_path / "mac.txt", lines.replace("\n", "").encode()),
     ]:
         texts, counts = read_texts(data, exclude=exclude)
         assert texts == [TEXTS[1], *TEXTS[4:]]
