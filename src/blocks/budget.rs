@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::catalog::Inputs;
 use crate::error::{Result, fail};
 use crate::frozen::BLOCK_BYTES;
+use crate::job::Job;
 
 /// Decoders may hold a quarter of the limit, and blocks that are read ahead a sixteenth.
 const DECODERS_DIVISOR: u64 = 4;
@@ -23,9 +24,12 @@ impl Budget {
 
     /// The index of a remote file is copied to memory for as long as the job runs, so the other shares
     /// are taken from the rest. A local index is mapped, and the kernel can drop its pages.
-    pub fn beside_indexes(limit_bytes: u64, inputs: &Inputs) -> Result<Self> {
+    pub fn beside_indexes(limit_bytes: u64, inputs: &Inputs, job: &Job) -> Result<Self> {
         let files = inputs.listings.iter().flat_map(|listing| &listing.files);
-        let copied: u64 = files.map(|file| file.remote_index_bytes()).sum();
+        let sources = inputs.listings.iter().zip(&inputs.steering);
+        let with_ids = sources.filter(|(_, steering)| steering.needs_ids(job));
+        let ids = with_ids.map(|(listing, _)| listing.remote_origins_bytes());
+        let copied: u64 = files.map(|file| file.remote_index_bytes()).chain(ids).sum();
         if copied >= limit_bytes {
             fail!(
                 Settings,

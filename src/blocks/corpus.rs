@@ -52,7 +52,7 @@ impl Corpus {
     /// source's order, so a replanned run keeps the widths that it had.
     pub fn with_widths(job: Job, inputs: &Inputs, widths: &[u64]) -> Result<Arc<Self>> {
         let count = inputs.listings.len();
-        let budget = Arc::new(Budget::beside_indexes(crate::machine::limit_bytes(), inputs)?);
+        let budget = Arc::new(Budget::beside_indexes(crate::machine::limit_bytes(), inputs, &job)?);
         let open = |(source, &width): (usize, &u64)| {
             let (listing, steering) = (&inputs.listings[source], &inputs.steering[source]);
             Source::open(listing.clone(), steering.clone(), &job, width, budget.clone())

@@ -8,7 +8,7 @@ use super::left_out::LeftOutFiles;
 use super::search::{FoundFile, search};
 use super::{splits, twins};
 use crate::error::{Result, fail};
-use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, untrained};
+use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, origins, untrained};
 use crate::format::names::{self, MegatronPair};
 use crate::format::{DataFile, flat};
 use crate::job::url::without_secrets;
@@ -124,6 +124,13 @@ impl Listing {
         // Both lists are sorted, so one walk through the later one finds them all.
         let mut others = later.files.iter();
         self.files.iter().all(|file| others.any(|other| other.is_same_as(file)))
+    }
+
+    /// The size of the ids of its remote prepared folders, which a job that needs them copies whole.
+    pub fn remote_origins_bytes(&self) -> u64 {
+        let remote = self.prepared.iter().filter(|(it, _)| storage::location_of(it).is_some());
+        let files = remote.flat_map(|(_, manifest)| &manifest.files);
+        files.filter(|file| file.name.ends_with(origins::EXTENSION)).map(|file| file.bytes).sum()
     }
 
     pub fn versions(&self) -> impl Iterator<Item = &Version> + Clone {

@@ -102,6 +102,11 @@ impl Steering {
         !self.files.is_empty() || self.has_keep() || self.lists().next().is_some()
     }
 
+    /// Whether the source's documents get their ids in this job.
+    pub fn needs_ids(&self, job: &Job) -> bool {
+        job.names_documents || self.is_set()
+    }
+
     pub fn has_keep(&self) -> bool {
         self.entries.iter().any(|entry| entry.keep.is_some())
     }

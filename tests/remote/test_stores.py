@@ -33,6 +33,12 @@ def test_every_format_from_every_store(format, corpus, server, s3):
         assert stream(data, **settings) == local, data
 
 
+@pytest.mark.parametrize("format", ["prepared", "ds"])
+def test_stored_documents_have_the_same_ids_in_a_bucket(format, corpus):
+    settings = settings_for(format) | {"fields": ["input_ids", "document_ids"], "keep": 0.5}
+    assert stream(f"s3://bucket/{format}", **settings) == stream(corpus / format, **settings)
+
+
 @pytest.mark.parametrize("settings", [{"shuffle": False}, {"stream_version": 1}], ids=str)
 def test_other_orders(settings, corpus):
     folders, settings = ["jsonl", "zst", "parquet"], settings | {"keep_duplicates": True}

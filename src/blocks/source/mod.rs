@@ -91,7 +91,7 @@ impl Source {
             let documents = layouts.stored_tokens(at).map_or(0, |tokens| tokens.documents());
             first_documents.push(first_documents[at] + documents);
         }
-        let names_documents = job.names_documents || steering.is_set();
+        let names_documents = steering.needs_ids(job);
         let stored_ids = match names_documents && first_documents.last() > Some(&0) {
             true => StoredIds::open(&listing, &layouts, job.names_lines)?,
             false => StoredIds::default(),
