@@ -21,6 +21,7 @@ use crate::job::{Eos, Job, Overflow};
 use crate::ledger::Stage;
 use crate::order::{BlockId, widths};
 use crate::record::Content;
+use crate::storage::open_each;
 use crate::sync::{Promise, Registry};
 use crate::tokenize::{self, Tokenizer};
 
@@ -53,32 +54,32 @@ impl Corpus {
     pub fn with_widths(job: Job, inputs: &Inputs, widths: &[u64]) -> Result<Arc<Self>> {
         let count = inputs.listings.len();
         let budget = Arc::new(Budget::beside_indexes(crate::machine::limit_bytes(), inputs, &job)?);
-        let open = |(source, &width): (usize, &u64)| {
+        let is_remote = job.is_remote();
+        let sources = open_each(&Vec::from_iter(0..count), is_remote, |&source| {
             let (listing, steering) = (&inputs.listings[source], &inputs.steering[source]);
-            Source::open(listing.clone(), steering.clone(), &job, width, budget.clone())
+            Source::open(listing.clone(), steering.clone(), &job, widths[source], budget.clone())
                 .map(Arc::new)
-        };
-        let sources: Vec<_> = (0..count).zip(widths).map(open).collect::<Result<_>>()?;
-        for source in sources.iter().filter(|_| inputs.tokenizer.is_none()) {
-            if let Some(text) = source.first_text()? {
-                return Err(tokenize::missing(&source.describe(text, Lookup::IfNear)));
-            }
+        })?;
+        remote::share_out_memory(&job, &sources, &budget);
+        if inputs.tokenizer.is_none() {
+            open_each(&sources, is_remote, |source| match source.first_text()? {
+                Some(text) => Err(tokenize::missing(&source.describe(text, Lookup::IfNear))),
+                None => Ok(()),
+            })?;
         }
         let tokenizer =
             contain_panic(|| tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
-        let mut record_warnings = Vec::new();
-        for source in &sources {
+        let record_warnings = open_each(&sources, is_remote, |source| {
             source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
             contain_panic(|| source.refuse_mistaken_files(&tokenizer))?;
-            record_warnings
-                .extend(contain_panic(|| first_records::run(&job, source, count, &tokenizer))?);
-        }
+            contain_panic(|| first_records::run(&job, source, count, &tokenizer))
+        })?
+        .concat();
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = job.workers.unwrap_or_else(cores);
         let fetchers = remote::fetchers(workers);
-        remote::share_out_memory(&sources, &budget);
         Ok(Arc::new(Self {
             has_examples,
             record_warnings,

@@ -8,6 +8,7 @@ use crate::catalog::read_templates;
 use crate::error::{Error, Result, fail};
 use crate::job::{Eos, Job};
 use crate::record::example::Example;
+use crate::storage::open_each;
 use crate::tokenize::{Definition, Tokenizer};
 
 /// The tokenizer that is defined, or else what the manifests of prepared folders say of theirs.
@@ -23,8 +24,7 @@ pub fn for_sources(
     let tokenizer = match definition {
         Some(definition) => {
             let mut tokenizer = Tokenizer::build(definition, job)?;
-            let firsts: Vec<_> =
-                sources.iter().map(|it| it.first_example()).collect::<Result<_>>()?;
+            let firsts = open_each(sources, job.is_remote(), |source| source.first_example())?;
             let is_completion = |it: &&Example| matches!(it, Example::Completion { .. });
             let first = firsts.iter().flatten().min_by_key(is_completion);
             let is_declared = match job.version().slices_shards() {

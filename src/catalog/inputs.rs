@@ -21,9 +21,8 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn find(job: &Job, storage: &Storage) -> Result<Self> {
-        let listings =
-            job.source_entries().map(|entries| Listing::of(entries, storage).map(Arc::new));
-        let listings = listings.collect::<Result<Vec<_>>>()?;
+        let listings = Listing::of_each(&Vec::from_iter(job.source_entries()), storage)?;
+        let listings = Vec::from_iter(listings.into_iter().map(Arc::new));
         Ok(Self {
             steering: Steering::of_job(job, &listings)?,
             listings,

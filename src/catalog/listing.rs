@@ -11,10 +11,10 @@ use crate::error::{Result, fail};
 use crate::format::megatron::{ListedFile, MANIFEST_NAME, Manifest, origins, untrained};
 use crate::format::names::{self, MegatronPair};
 use crate::format::{DataFile, flat};
-use crate::job::url::without_secrets;
+use crate::job::url::{Location, without_secrets};
 use crate::job::{ALL_SPLITS, DataEntry, ExampleKeys, Format, View};
 use crate::record::recipe::Recipe;
-use crate::storage::{self, Object, Storage, Version, glob};
+use crate::storage::{self, Object, Storage, Version, glob, open_each};
 
 /// A source's files as they are now. None has been opened.
 pub struct Listing {
@@ -32,6 +32,8 @@ pub struct Listing {
     pub may_have_copies: bool,
     /// Whether a card says how text files are cut, where releases 0.1 and 0.2 read them whole.
     is_cut_by_card: bool,
+    /// Whether a web URL has lost escapes, which release 0.2 took as part of its name.
+    has_lost_escapes: bool,
     /// The prepared folders that files were taken from.
     pub prepared: BTreeMap<PathBuf, Manifest>,
     /// Whether any file is at a URL.
@@ -42,10 +44,21 @@ pub struct Listing {
 
 impl Listing {
     pub fn of(entries: &[DataEntry], storage: &Storage) -> Result<Self> {
+        Ok(Self::of_each(&[entries], storage)?.remove(0))
+    }
+
+    /// A listing for each of `sources`. They are made side by side.
+    pub fn of_each(sources: &[&[DataEntry]], storage: &Storage) -> Result<Vec<Self>> {
+        let mut paths = sources.iter().copied().flatten().flat_map(|entry| &entry.path);
+        storage.begin_listing(paths.clone().map(String::as_str))?;
+        let is_remote = paths.any(|path| Location::of(path).is_some());
+        open_each(sources, is_remote, |entries| Self::find(entries, storage))
+    }
+
+    fn find(entries: &[DataEntry], storage: &Storage) -> Result<Self> {
         let mut finder = Finder { storage: storage.clone(), ..Finder::default() };
         let (mut files, mut passed_over, mut named) = (Vec::new(), Vec::new(), Vec::new());
         let (mut has_searched, mut is_cut_by_card) = (false, false);
-        storage.begin_listing(entries.iter().flat_map(|entry| &entry.path).map(String::as_str))?;
         for (index, entry) in entries.iter().enumerate() {
             finder.entry = index;
             finder.text_key = entry.text_key().into();
@@ -96,6 +109,7 @@ impl Listing {
         let named = Vec::from_iter(named.iter().map(PathBuf::as_path));
 
         let mut paths = entries.iter().flat_map(|entry| &entry.path);
+        let has_lost_escapes = paths.clone().any(|it| storage::path_of(it) != *without_secrets(it));
         let mut name = without_secrets(paths.next().expect("an entry has a path")).into_owned();
         if paths.next().is_some() {
             name += &format!(" and {} more", 1 + paths.count());
@@ -108,6 +122,7 @@ impl Listing {
             named_held_out: splits::held_out_beside_training(&named).map(Path::to_owned),
             may_have_copies: has_searched && !keeps_duplicates,
             is_cut_by_card,
+            has_lost_escapes,
             steered_twice,
             prepared,
             storage: storage.clone(),
@@ -140,7 +155,8 @@ impl Listing {
     /// The settings that would read what releases 0.1 and 0.2 read of these paths without them.
     pub fn former_meaning(&self) -> impl Iterator<Item = &'static str> {
         let of_files = self.passed_over.iter().filter_map(|(_, rule)| rule.former_meaning());
-        of_files.chain(self.is_cut_by_card.then_some("format=\"text\""))
+        let escapes = self.has_lost_escapes.then_some("#escaped at the end of each web URL");
+        of_files.chain(self.is_cut_by_card.then_some("format=\"text\"")).chain(escapes)
     }
 
     /// The deepest folder that holds all of the files.

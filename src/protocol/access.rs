@@ -11,21 +11,13 @@ use super::view::own_view;
 use crate::job::Job;
 use crate::text::digest;
 
-const PREFIXES: [&str; 9] = [
-    "AWS_",
-    "AZURE_",
-    "AZURITE_",
-    "GCE_",
-    "GOOGLE_",
-    "HF_TOKEN",
-    "HUGGING_FACE_",
-    "IDENTITY_",
-    "SERVICE_ACCOUNT",
-];
-const NAMES: [&str; 6] = [
+const PREFIXES: [&str; 8] =
+    ["AWS_", "AZURE_", "AZURITE_", "GCE_", "GOOGLE_", "HF_TOKEN", "HUGGING_FACE_", "IDENTITY_"];
+const NAMES: [&str; 7] = [
     "BATCHRING_NETWORK_PATIENCE_S",
     "HF_ENDPOINT",
     "HF_HOME",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN",
     "HF_HUB_OFFLINE",
     "HOME",
     "XDG_CACHE_HOME",

@@ -58,6 +58,11 @@ impl Object {
         self.remote.iter().for_each(|remote| remote.keep_in_memory());
     }
 
+    /// Lets a remote file hold whatever is fetched of it.
+    pub fn keep_fetched(&self) {
+        self.remote.iter().for_each(|remote| remote.keep_fetched());
+    }
+
     /// Fills `buffer` from `offset`, and holds nothing open afterwards.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         let handle = self.open()?;

@@ -4,8 +4,13 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use percent_encoding::percent_decode_str;
+
 use super::version::Version;
-use crate::job::url::{Location, without_secrets};
+use crate::job::url::{Location, Scheme, without_secrets};
+
+/// After a web URL, this keeps the escapes in its file's name, as the states of release 0.2 have them.
+pub const KEEP_ESCAPES: &str = "#escaped";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PathKind {
@@ -36,9 +41,22 @@ pub fn location_of(path: &Path) -> Option<Location<'_>> {
     Location::of(path.to_str()?)
 }
 
-/// The path by which the rest of the program knows a pattern of `data`.
+/// The path by which the rest of the program knows a pattern of `data`. A web URL loses its escapes,
+/// so that its file has the name of a downloaded copy.
 pub fn path_of(pattern: &str) -> PathBuf {
-    PathBuf::from(&*without_secrets(pattern))
+    let shown = without_secrets(pattern);
+    let Some(Location { scheme: Scheme::Web, root, .. }) = Location::of(&shown) else {
+        return PathBuf::from(&*shown);
+    };
+    if pattern.ends_with(KEEP_ESCAPES) {
+        return PathBuf::from(&*shown);
+    }
+    // An escaped slash is part of a name.
+    let rest = shown[root.len()..].replace("%2f", "%2F").replace("%2F", "%252F");
+    match percent_decode_str(&rest).decode_utf8() {
+        Ok(rest) => format!("{root}{rest}").into(),
+        Err(_) => PathBuf::from(&*shown),
+    }
 }
 
 /// The path without links and `..`. A URL has neither.

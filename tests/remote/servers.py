@@ -31,9 +31,9 @@ Request = namedtuple("Request", "method path query headers")
 class Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, folder, page_size=1000):
+    def __init__(self, folder, page_size=1000, has_bucket_in_host=False):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.folder = Path(folder)
+        self.folder, self.has_bucket_in_host = Path(folder), has_bucket_in_host
         self.url, self.page_size = f"http://127.0.0.1:{self.server_port}", page_size
         self.requests, self.has_ranges, self.is_closed = [], True, threading.Event()
         # intercept(request) gives None, "reset", "stall", "cut", or (status, headers[, body]).
@@ -85,6 +85,10 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(self.mishap, tuple):
             return self.answer(*self.mishap)
         first, _, rest = path[1:].partition("/")
+        if server.has_bucket_in_host:
+            first, rest = self.headers["Host"].rpartition(".")[0], path[1:]
+            if not first:
+                return self.answer(400, {})
         if first == "signed" and self.query.get("signature") != server.signature:
             return self.answer(403, {})
         if first in ("files", "signed"):
@@ -117,6 +121,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, headers, body=b""):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        if "Transfer-Encoding" in headers:
+            self.begin(status, headers, None)
+            return self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body))
         self.wfile.write(body[: self.begin(status, headers, len(body))])
         self.stall_if_asked()
 
@@ -124,10 +131,12 @@ class Handler(BaseHTTPRequestHandler):
         """Sends the head, and returns how much of the body to send."""
         self.send_response(status)
         for name, value in (headers | {"Content-Length": length}).items():
-            self.send_header(name, value)
+            if value is not None:
+                self.send_header(name, value)
         self.end_headers()
         self.close_connection |= self.mishap in ("cut", "stall")
-        return 0 if self.command == "HEAD" else length // (1 + (self.mishap in ("cut", "stall")))
+        has_body = length and self.command != "HEAD"
+        return length // (1 + (self.mishap in ("cut", "stall"))) if has_body else 0
 
     def stall_if_asked(self):
         if self.mishap == "stall":

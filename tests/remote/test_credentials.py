@@ -1,16 +1,19 @@
 """Credentials as people have them. They stay the reader's own, and are shown nowhere."""
 
 import base64
+import contextlib
 import datetime
 import hashlib
 import hmac
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import corpora
 import pytest
+import servers
 import support
 from corpora import JOB, stream
 from cryptography.hazmat.primitives import hashes, serialization
@@ -68,15 +71,143 @@ def test_aws_credentials_open_a_real_server(way, tmp_path, corpus, server, s3, s
     assert stream("s3://real/txt") == stream(corpus / "txt")
 
 
-def test_credentials_that_could_not_be_had_at_first_are_sought_again(corpus, server, setenv):
-    keys = {"AccessKeyId": "late-key", "SecretAccessKey": "s", "Expiration": in_seconds(3600)}
-    answers = [(503, {}), (503, {}), (200, {}, keys | {"Token": ""})]
-    server.storage.intercept = lambda request: answers.pop(0) if answers[1:] else answers[0]
-    server.intercept = lambda it: None if it.headers["Authorization"] else (403, {})
-    setenv(AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{server.storage.url}/role")
-    assert stream("s3://bucket/txt") == stream(corpus / "txt")
-    assert not server.requests[0].headers["Authorization"]
-    assert "Credential=late-key/" in server.requests[-1].headers["Authorization"]
+def lend_credentials(way, tmp_path, url, setenv):
+    """Makes `url` the service that gives credentials. Returns the scheme, and what it answers."""
+    role = "arn:aws:iam::123456789012:role/reader"
+    keys = {"AccessKeyId": "ASIALENT000000000000", "SecretAccessKey": "s"}
+    keys |= {"Expiration": in_seconds(3600), "SessionToken": "t", "Token": "t", "Code": "Success"}
+    token = {"access_token": "LENT", "expires_in": 3600, "expires_on": "4000000000"}
+    fields = "".join(f"<{name}>{value}</{name}>" for name, value in keys.items())
+    host = url.removeprefix("http://")
+    if way == "s3 role":
+        config = f"[default]\nregion = us-east-1\nrole_arn = {role}\nsource_profile = own\n"
+        config += "[profile own]\naws_access_key_id = own\naws_secret_access_key = own\n"
+        corpora.write(tmp_path / "home/.aws/config", config.encode())
+    variables = {
+        "s3 role": {"AWS_ENDPOINT_URL_STS": url},
+        "s3 web identity": {
+            "AWS_ENDPOINT_URL_STS": url,
+            "AWS_WEB_IDENTITY_TOKEN_FILE": corpora.write(tmp_path / "token", b"identity"),
+            "AWS_ROLE_ARN": role,
+            "AWS_EC2_METADATA_DISABLED": "",
+        },
+        "s3 container": {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{url}/role"},
+        "s3 machine": {"AWS_EC2_METADATA_SERVICE_ENDPOINT": url, "AWS_EC2_METADATA_DISABLED": ""},
+        "gs machine": {"GCE_METADATA_HOST": host, "GCE_METADATA_IP": host},
+        "az machine": {"IDENTITY_ENDPOINT": f"{url}/identity"},
+        "az client secret": {
+            "AZURE_AUTHORITY_HOST": url,
+            **dict.fromkeys(["AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_TENANT_ID"], "lab"),
+        },
+    }
+    setenv(**variables[way])
+
+    def answer(request):
+        if request.path == "/":
+            result = f"AssumeRole{'WithWebIdentity' * ('web' in way)}Result"
+            text = f"<R><{result}><Credentials>{fields}</Credentials></{result}></R>"
+            return 200, {}, text.encode()
+        is_name = request.path.endswith(("api/token", "security-credentials/"))
+        return 200, {}, b"r" if is_name else keys | token
+
+    return way[:2], answer
+
+
+MACHINES = ["s3 machine", "gs machine", "az machine"]
+
+
+@pytest.mark.parametrize(
+    "way", ["s3 role", "s3 web identity", "s3 container", "az client secret", *MACHINES]
+)
+def test_a_service_that_fails_at_first_is_asked_again(way, tmp_path, server, setenv):
+    scheme, answer = lend_credentials(way, tmp_path, server.storage.url, setenv)
+    mishaps = iter([(503, {}), "reset"])
+    server.storage.intercept = lambda request: next(mishaps, None) or answer(request)
+    assert stream(f"{scheme}://bucket/txt")
+    # None went unsigned, and none asked the machine for another identity.
+    assert all("LENT" in it.headers.get("Authorization", "") for it in server.requests)
+
+
+@pytest.mark.parametrize("way", MACHINES)
+def test_credentials_are_sought_again_when_an_unsigned_request_is_refused(
+    way, tmp_path, server, setenv
+):
+    scheme, answer = lend_credentials(way, tmp_path, server.storage.url, setenv)
+    # Azure hides a private container.
+    refusal = (404 if scheme == "az" else 403, {})
+    server.intercept = lambda request: None if request.headers["Authorization"] else refusal
+    server.storage.intercept = lambda request: answer(request) if server.requests else (404, {})
+    assert stream(f"{scheme}://bucket/txt")
+    first, *_, last = (it.headers["Authorization"] for it in server.requests)
+    assert first is None and "LENT" in last
+
+
+def test_a_machines_service_that_stays_down_holds_up_only_a_private_bucket(
+    tmp_path, server, setenv
+):
+    lend_credentials("gs machine", tmp_path, server.storage.url, setenv)
+    server.storage.intercept = lambda request: (503, {})
+    assert stream("gs://bucket/txt")
+    setenv(BATCHRING_NETWORK_PATIENCE_S=0.1)
+    server.intercept = lambda request: (403, {})
+    with pytest.raises(batchring.NetworkError, match=r"gives credentials fails, as .* 503"):
+        stream("gs://bucket/zst")
+
+
+def test_a_google_identity_that_is_not_supported(tmp_path, server, setenv):
+    file = corpora.write(tmp_path / "federated.json", b'{"type": "external_account"}')
+    setenv(GOOGLE_APPLICATION_CREDENTIALS=file)
+    assert stream("gs://bucket/txt")
+    server.intercept = lambda it: None if it.headers["Authorization"] == "Bearer t" else (401, {})
+    with pytest.raises(batchring.DataError, match=r"external_account.*GOOGLE_BEARER_TOKEN"):
+        stream("gs://bucket/zst")
+    setenv(GOOGLE_BEARER_TOKEN="t", SERVICE_ACCOUNT="somebody@lab.invalid")
+    assert stream("gs://bucket/txt")
+
+
+@pytest.mark.parametrize("way", ["profile", "variable", "variable and bucket in the endpoint"])
+def test_a_store_that_needs_the_bucket_in_its_host_name(way, tmp_path, corpus, server, setenv):
+    store = servers.Server(tmp_path, has_bucket_in_host=True)
+    front = "bucket." * way.endswith("endpoint")
+    setenv(AWS_ENDPOINT_URL=f"http://{front}localhost:{store.server_port}")
+    setenv(AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret")
+    with contextlib.closing(store):
+        if way == "profile":
+            with pytest.raises(batchring.DataError, match="AWS_VIRTUAL_HOSTED_STYLE_REQUEST=true"):
+                stream("s3://bucket/zst")
+            config = b"[default]\r\ns3 =\r\n  max_queue_size = 9\r\n  addressing_style = virtual"
+            corpora.write(tmp_path / "home/.aws/config", config)
+        else:
+            setenv(AWS_VIRTUAL_HOSTED_STYLE_REQUEST="true")
+        assert stream("s3://bucket/txt") == stream(corpus / "txt")
+        with pytest.raises(batchring.DataError, match="no such bucket"):
+            stream("s3://other/txt")
+
+
+def test_a_requester_who_pays_says_so(server, setenv):
+    setenv(AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret", AWS_REQUEST_PAYER="requester")
+    # An IP address has no room for the bucket's name, which thus stays in the path.
+    setenv(AWS_VIRTUAL_HOSTED_STYLE_REQUEST="true")
+    assert stream("s3://bucket/txt")
+    assert {it.headers["x-amz-request-payer"] for it in server.requests} == {"requester"}
+
+
+@pytest.mark.parametrize("kind", ["password", "query for all", "query for one"])
+def test_companion_files_get_the_secret_of_their_file(kind, tmp_path, corpus, server):
+    shutil.copytree(corpus / "prepared", tmp_path / "my tokens+")
+    [file] = (tmp_path / "my tokens+").glob("*.bin")
+    url = f"{server.url}/files/my%20tokens%2B/{file.name}"
+
+    def is_allowed(request):
+        if kind == "password":
+            return (
+                request.headers["Authorization"] == f"Basic {base64.b64encode(b'me:pw').decode()}"
+            )
+        return bool(request.query) == (kind == "query for all" or request.path.endswith(".bin"))
+
+    server.intercept = lambda request: None if is_allowed(request) else (403, {})
+    url = url.replace("//", "//me:pw@") if kind == "password" else f"{url}?sig=1"
+    assert stream(url, tokenizer=None) == stream(file, tokenizer=None)
 
 
 def test_a_role_from_an_aws_profile(tmp_path, corpus, server, setenv):

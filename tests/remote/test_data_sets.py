@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import corpora
 import psutil
@@ -278,3 +279,66 @@ def test_offline_makes_no_request(server, setenv):
     with pytest.raises(batchring.DataError, match="HF_HUB_OFFLINE is set"):
         stream(SET)
     assert server.requests == []
+
+
+def test_a_spent_quota_is_waited_out_however_often(corpus, server, setenv):
+    setenv(BATCHRING_NETWORK_PATIENCE_S=1)
+    spent = (429, {"RateLimit": '"api";r=0;t=1'})
+    server.intercept = lambda request: spent if len(server.requests) <= 3 else None
+    found, stats = read(f"{SET}/txt")
+    assert found == stream(corpus / "txt") and stats["network"]["retries"] == 3
+    assert "share the hub's quota: set HF_TOKEN" in Path(stats["log"]).read_text()
+    server.intercept = lambda request: (429, {"RateLimit": '"api";r=0;t=300'})
+    with pytest.raises(batchring.NetworkError, match=r"pause of 300 seconds.*quota: set HF_TOKEN"):
+        stream(f"{SET}/zst")
+
+
+def test_a_token_that_has_expired_is_left_out(tmp_path, corpus, server):
+    corpora.write(tmp_path / "home/hub/token", b"stale")
+    logins = (
+        b"[a]\nhf_token = other\nexpires_at = 9999999999\n[b]\nhf_token = stale\nexpires_at = 9"
+    )
+    corpora.write(tmp_path / "home/hub/stored_tokens", logins)
+    server.intercept = lambda request: (401, {}) if request.headers["Authorization"] else None
+    assert stream(f"{SET}/txt") == stream(corpus / "txt")
+    assert sum(bool(it.headers["Authorization"]) for it in server.requests) == 1
+    with pytest.raises(
+        batchring.DataError, match="`hf auth login` again, as its token has expired"
+    ):
+        stream("hf://datasets/lab/private")
+
+
+def test_a_token_that_is_withheld_is_not_sent(server, setenv):
+    setenv(HF_TOKEN="hf_secret", HF_HUB_DISABLE_IMPLICIT_TOKEN=1)
+    server.token = "hf_secret"
+    with pytest.raises(batchring.DataError, match=r"gated.*unset HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        stream(f"{SET}/txt")
+    assert not any(request.headers["Authorization"] for request in server.requests)
+
+
+def test_what_a_start_costs_of_the_hubs_quotas(tmp_path, server):
+    """The manual's numbers follow from these."""
+    server.page_size, folder = 1000, tmp_path / "lab/large"
+    first = corpora.write(tmp_path / "first", corpora.zstandard.compress(corpora.jsonl(["a"] * 9)))
+    write_set(folder, "configs: [{config_name: a, data_files: data/*.zst}]", "data/other")
+    for number in range(2500):
+        (folder / f"data/{number}.jsonl.zst").hardlink_to(first)
+
+    def start(data):
+        server.requests.clear()
+        job = JOB | {"data": data, "world_size": 2, "seq_len": 8, "shuffle_tokens": 1000}
+        with support.open_loader(job, rank=0) as one, support.open_loader(job, rank=1):
+            daemon, fingerprint = support.daemon_of(one), one.stats()["fingerprint"]
+            calls = server.count("/api/"), server.count("README.md")
+            support.kill(daemon)
+        return fingerprint, *calls
+
+    # The commit, the root and three pages. Both ranks read the card with one request.
+    fingerprint, *calls = start("hf://datasets/lab/large")
+    assert calls == [5, 1]
+    assert start("hf://datasets/lab/large") == (fingerprint, 2, 1)
+    assert start(f"hf://datasets/lab/large@{COMMIT}") == (fingerprint, 1, 1)
+    [kept] = (tmp_path / "home/hub/assets/batchring").iterdir()
+    assert kept.stat().st_mode & 0o077 == 0
+    kept.write_bytes(kept.read_bytes().replace(b"data/7.", b"data/x."))
+    assert start("hf://datasets/lab/large") == (fingerprint, 5, 1)

@@ -167,21 +167,32 @@ def test_a_refusal_is_no_outage(status, words, server):
     assert caught.type is batchring.DataError
 
 
-def test_a_reader_that_leaves_during_an_outage_is_let_go(server, setenv, spawn):
-    """Stored tokens are read by the thread that serves the reader."""
+@pytest.mark.parametrize(
+    ("format", "ending", "answered"),
+    [("prepared", ".bin", 0), ("prepared", ".idx", 0), ("ds", ".loss", 0), ("jsonl", ".jsonl", 3)],
+)
+def test_a_reader_that_leaves_during_an_outage_is_let_go(
+    format, ending, answered, server, setenv, spawn
+):
+    """The thread that serves the reader waits, or the one that opens the job, or a fetcher."""
     setenv(BATCHRING_NETWORK_PATIENCE_S=9000)
-    stalled = (503, {"Retry-After": 900})
-    server.intercept = lambda request: stalled if request.path.endswith(".bin") else None
-    code = """
-    loader = batchring.Loader(**job)
-    print(loader.stats()["daemon_pid"], flush=True)
-    next(loader)
-    """
-    job = JOB | {"data": "s3://bucket/prepared", "tokenizer": None}
-    reader = spawn(*support.python_command(code, job))
-    daemon = psutil.Process(int(reader.stdout.readline()))
+    stalled = (429, {"Retry-After": 900})
+
+    def has_begun():
+        return server.count(ending) > answered
+
+    server.intercept = lambda it: stalled if it.path.endswith(ending) and has_begun() else None
+    job = JOB | {"data": f"s3://bucket/{format}", "repeat": True} | settings_for(format)
+    reader = spawn(*support.python_command("for _ in batchring.Loader(**job): pass", job))
+    support.wait_until(has_begun)
+    [daemon] = [
+        it
+        for it in psutil.process_iter(["name", "environ"])
+        if it.info["name"] == "batchring"
+        and (it.info["environ"] or {}).get("HF_ENDPOINT") == server.url
+    ]
     try:
-        support.wait_until(lambda: server.count(".bin") and support.is_asleep(daemon))
+        support.wait_until(lambda: support.is_asleep(daemon))
         reader.kill()
         support.wait_until(lambda: support.has_ended(daemon))
     finally:

@@ -1,13 +1,19 @@
 """Where files lie never changes the rows."""
 
 import contextlib
+import gzip
 import json
+import random
+import re
 import threading
+from urllib.parse import quote
 
 import corpora
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
+import servers
 import support
 import zstandard
 from corpora import FORMATS, JOB, final_traffic, settings_for, stream
@@ -156,17 +162,23 @@ def test_a_short_run_does_not_copy_stored_tokens(tmp_path):
         assert final_traffic(loader)["bytes"] < 8 << 20
 
 
-def test_loss_masks_are_fetched_side_by_side(corpus, server):
-    together = threading.Barrier(10, timeout=60)
+def meet(server, count, is_wanted):
+    """Holds the wanted requests until `count` are there together. The list then has them."""
+    together, met = threading.Barrier(count, timeout=60), []
 
     def intercept(request):
-        if request.headers["Range"] and request.path.endswith(".loss") and not together.broken:
+        if is_wanted(request) and not met:
             with contextlib.suppress(threading.BrokenBarrierError):
                 together.wait()
                 met.append(request)
                 together.abort()
 
-    met, server.intercept = [], intercept
+    server.intercept = intercept
+    return met
+
+
+def test_loss_masks_are_fetched_side_by_side(corpus, server):
+    met = meet(server, 10, lambda it: it.headers["Range"] and it.path.endswith(".loss"))
     assert stream("s3://bucket/ds", workers=1) == stream(corpus / "ds")
     assert met
 
@@ -253,3 +265,143 @@ def test_indexes_that_cannot_fit_in_memory_are_refused_unread(tmp_path, server):
     with pytest.raises(batchring.SettingsError, match=r"indexes of the remote files need \d+ MiB"):
         stream("s3://tokens", tokenizer=None)
     assert not any(request.headers["Range"] for request in server.requests)
+
+
+def test_a_small_file_may_come_in_chunks(tmp_path, server):
+    content = corpora.jsonl(corpora.texts(0, 30))
+    server.intercept = lambda request: (200, {"Transfer-Encoding": "chunked"}, content)
+    local = corpora.write(tmp_path / "a.jsonl", content)
+    assert stream(f"{server.url}/a.jsonl") == stream(local)
+    content = b"\n" * (9 << 20)
+    with pytest.raises(batchring.DataError, match="does not serve ranges"):
+        stream(f"{server.url}/b.jsonl")
+
+
+def write_odd_names(folder, url):
+    """Files whose order changes with their escapes, and their URLs."""
+    names = ["a b.jsonl", "a#1.jsonl", "a+[x]?.jsonl", "a100%.jsonl", "z.jsonl", "\u00e9.jsonl"]
+    for seed, name in enumerate(names):
+        corpora.write(folder / "odd" / name, corpora.jsonl(corpora.texts(seed, 40)))
+    return [f"{url}/files/odd/{quote(name)}" for name in names]
+
+
+def test_escaped_urls_give_the_rows_of_their_local_copies(tmp_path, server):
+    assert stream(write_odd_names(tmp_path, server.url)) == stream(tmp_path / "odd")
+
+
+def test_a_state_of_0_2_keeps_the_escapes_if_told_to(tmp_path, server):
+    urls = write_odd_names(tmp_path, server.url)
+    saved = json.loads((support.ROOT / "tests/fixtures/escaped-urls-0.2.json").read_text())
+    with (
+        support.open_loader(saved["job"], data=urls) as loader,
+        pytest.raises(batchring.StateError, match="set #escaped at the end of each web URL"),
+    ):
+        loader.load_state_dict(saved["state"])
+    with support.open_loader(saved["job"], data=[f"{url}#escaped" for url in urls]) as loader:
+        loader.load_state_dict(saved["state"])
+        assert next(loader)["input_ids"].tolist() == saved["next"]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "az"])
+def test_a_key_with_two_slashes_stops_only_a_job_that_would_read_it(
+    scheme, tmp_path, server, monkeypatch
+):
+    for name in "en/a.jsonl", "logs/run.log":
+        corpora.write(tmp_path / "slashes/web" / name, corpora.jsonl(["a story"]))
+    listed = servers.entries
+    odd = {"web/logs/run.log": ["web/logs//run.log", "web/logs/./run.log"]}
+
+    def entries(*arguments):
+        return [key for name in listed(*arguments) for key in odd.get(name, [name])]
+
+    monkeypatch.setattr(servers, "entries", entries)
+    expected = stream(tmp_path / "slashes/web/en/a.jsonl")
+    assert stream(f"{scheme}://slashes/web/*/*.jsonl") == expected
+    odd = {"web/en/a.jsonl": ["web/en//a.jsonl"]}
+    with pytest.raises(batchring.DataError, match=r'"web/en//a.jsonl" has .* rename it'):
+        stream(f"{scheme}://slashes/web/**/*.jsonl")
+
+
+def test_an_object_that_google_would_unpack(tmp_path, server):
+    lines = corpora.jsonl(corpora.texts(0, 50))
+    local = corpora.write(tmp_path / "packed/a.jsonl", gzip.compress(lines))
+
+    def intercept(request):
+        is_unpacked = (
+            request.path.endswith(".jsonl") and request.headers["Accept-Encoding"] != "gzip"
+        )
+        return (200, {}, lines) if is_unpacked else None
+
+    server.intercept = intercept
+    assert stream("gs://packed/a.jsonl") == stream(local)
+
+
+def is_read(request):
+    return request.headers["Range"] not in (None, "bytes=0-0")
+
+
+@pytest.mark.parametrize("stage", ["looked up", "listed", "opened"])
+def test_the_sources_of_a_mixture_are_opened_side_by_side(stage, tmp_path, server):
+    for number in range(40):
+        corpora.write(tmp_path / f"mix/{number}/a.jsonl", corpora.jsonl(corpora.texts(number, 9)))
+    stages = {
+        "looked up": lambda it: it.method == "HEAD",
+        "listed": lambda it: "prefix" in it.query and "max-keys" not in it.query,
+        "opened": is_read,
+    }
+    met = meet(server, 40, stages[stage])
+    far, near = (
+        stream([{"path": f"{it}/{n}", "weight": 1} for n in range(40)], epoch_tokens=100_000)
+        for it in ("s3://mix", tmp_path / "mix")
+    )
+    assert met and far == near
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_small_source_is_not_fetched_again_in_each_pass(name, is_alone, tmp_path, corpus):
+    table = pa.table({"text": corpora.texts(0, 20, 200), "other": corpora.texts(1, 20, 2000)})
+    file = corpora.write(tmp_path / "small" / name, b"")
+    {
+        "a.csv": lambda: pa.csv.write_csv(table, file),
+        "a.jsonl": lambda: file.write_text("\n".join(map(json.dumps, table.to_pylist()))),
+        "a.parquet": lambda: pa.parquet.write_table(table, file),
+    }[name]()
+    data = [{"path": f"s3://small/{name}", "weight": 1}, {"path": corpus / "jsonl", "weight": 4}]
+    job = JOB | {"repeat": True, "workers": 1, "micro_batch_size": 4, "shuffle_tokens": 120_000}
+    with support.open_loader(job, data=data[: 2 - is_alone], slots=2) as loader:
+        next(loader)
+        stats = loader.stats()
+    assert stats["sources"][0]["passes"] >= 4
+    assert stats["network"]["bytes"] <= 2 * file.stat().st_size
+
+
+def write_batches(path, batches, new_writer=pa.ipc.new_stream):
+    with new_writer(corpora.write(path, b""), batches[0].schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+@pytest.mark.parametrize("new_writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_the_headers_of_an_arrow_file_are_fetched_side_by_side(new_writer, tmp_path, server):
+    # The other column holds Arrow streams, whose headers lie where a search finds them.
+    write_batches(tmp_path / "inner", [pa.record_batch({"text": ["inner"]})] * 3)
+    inner, rng = (tmp_path / "inner").read_bytes(), random.Random(0)
+    filler = [bytes(8 * rng.randint(9_000, 15_000)) + inner * (n % 3 == 0) for n in range(150)]
+    batches = [pa.record_batch({"text": [str(n)], "other": [it]}) for n, it in enumerate(filler)]
+    write_batches(tmp_path / "arrow/a.arrow", batches, new_writer)
+    # These ranges start between 1 and 10 MB, and so after the schema and before the footer.
+    met = meet(server, 6, lambda it: re.match(r"bytes=\d{7}-", it.headers.get("Range", "")))
+    # The job is refused once the file's headers are known.
+    with pytest.raises(batchring.DataError, match="nothing"):
+        stream("s3://arrow/a.arrow", text_key="nothing")
+    assert met
+    assert stream("s3://arrow/a.arrow") == stream(tmp_path / "arrow/a.arrow")
+
+
+def test_small_arrow_batches_come_in_large_ranges(tmp_path, server):
+    batches = [pa.record_batch({"text": [str(n)], "other": [bytes(30_000)]}) for n in range(500)]
+    write_batches(tmp_path / "arrow/a.arrow", batches)
+    with pytest.raises(batchring.DataError, match="nothing"):
+        stream("s3://arrow/a.arrow", text_key="nothing")
+    assert len(server.requests) < 20

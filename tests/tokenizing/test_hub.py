@@ -373,7 +373,7 @@ def test_all_files_come_from_one_commit_of_the_revision(start_hub, preview):
 def test_the_token_goes_to_the_hub_alone(tmp_path, start_hub, preview):
     storage = start_hub()
     hub = start_hub(token="secret", storage=storage.url)
-    assert "needs HF_TOKEN" in preview(hub, status=2)
+    assert "private or gated, set HF_TOKEN" in preview(hub, status=2)
     preview(hub, HF_TOKEN="secret", HF_HUB_CACHE=tmp_path / "other")
     (tmp_path / "home").mkdir()
     (tmp_path / "home" / "token").write_text("secret\n")

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::Source;
-use super::opening::{evenly_spaced, open_each};
+use super::opening::evenly_spaced;
 use crate::error::Result;
 use crate::frozen::{CONTENT_FILES, CONTENT_SAMPLE_BYTES, CONTENT_SAMPLES};
 use crate::order::portion;
-use crate::storage::Object;
+use crate::storage::{Object, open_each};
 use crate::text::digest;
 
 impl Source {

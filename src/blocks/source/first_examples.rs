@@ -5,7 +5,6 @@
 
 use std::ops::ControlFlow;
 
-use super::opening::open_each;
 use super::sample::Patience;
 use super::{Locator, Source};
 use crate::error::Result;
@@ -16,6 +15,7 @@ use crate::record::example::Example;
 use crate::record::parser::Parser;
 use crate::record::recipe::Steps;
 use crate::record::rules::Rules;
+use crate::storage::open_each;
 
 /// What the first records of one file have shown.
 struct FileStart {

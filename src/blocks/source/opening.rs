@@ -4,18 +4,13 @@ use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use crate::catalog::{Listing, Steering};
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::format::{self, Guess, Layout, OpenError, Reading, StoredTokens};
 use crate::frozen::SAMPLED_FILES;
 use crate::job::Format;
 use crate::order::portion;
 use crate::record::rules::Syntax;
-
-/// Files are opened this many at a time, because on a network the waiting is most of the cost.
-const OPENING_THREADS: usize = 8;
-const FILES_A_THREAD: usize = 4;
-/// A round trip to an object store takes a hundred times that to a file server.
-const REMOTE_OPENING_THREADS: usize = 64;
+use crate::storage::open_each;
 
 const NAME_THE_FORMAT: &str = "set format to \"ids\" or \"text\"";
 
@@ -156,29 +151,4 @@ impl Layouts {
 /// `count` indices into a list of `len`.
 pub fn evenly_spaced(len: usize, count: usize) -> impl Iterator<Item = usize> {
     (0..count as u64).map(move |at| portion(len as u64, at, count as u64) as usize)
-}
-
-/// What `open` gives for each of `files`, in order, or the first error.
-pub fn open_each<F: Sync, T: Send>(
-    files: &[F],
-    is_remote: bool,
-    open: impl Fn(&F) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    let open = &|files: &[F]| files.iter().map(&open).collect::<Result<Vec<_>>>();
-    let mut shares = files.chunks(match is_remote {
-        true => files.len().div_ceil(REMOTE_OPENING_THREADS).max(1),
-        false => files.len().div_ceil(OPENING_THREADS).max(FILES_A_THREAD),
-    });
-    let own = shares.next().unwrap_or_default();
-    std::thread::scope(|scope| {
-        let start = |share| std::thread::Builder::new().spawn_scoped(scope, move || open(share));
-        let threads: Vec<_> = shares.map(start).collect();
-        let mut opened = open(own)?;
-        for thread in threads {
-            let thread =
-                thread.map_err(|cause| error!(System, "cannot start a thread: {cause}"))?;
-            opened.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-        }
-        Ok(opened)
-    })
 }

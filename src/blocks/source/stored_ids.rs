@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Locator;
-use super::opening::{Layouts, open_each};
+use super::opening::Layouts;
 use crate::catalog::Listing;
 use crate::error::{Error, Result, error};
 use crate::format::RecordPlace;
 use crate::format::megatron::origins::{self, OriginEntry};
 use crate::record::DocumentId;
-use crate::storage::{Mapped, Object};
+use crate::storage::{Mapped, Object, open_each};
 
 /// A file is known by its size, and by this many of its first and of its last bytes.
 const END_BYTES: u64 = 4096;

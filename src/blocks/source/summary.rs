@@ -4,12 +4,12 @@ use std::path::Path;
 
 use super::Source;
 use super::division::Division;
-use super::opening::open_each;
 use crate::catalog::common_folder;
 use crate::error::Result;
 use crate::format::{self, Guess, Layout};
 use crate::frozen::USUAL_COMPRESSION;
 use crate::job::Format;
+use crate::storage::open_each;
 use crate::text::digest;
 
 /// One file as a report shows it.

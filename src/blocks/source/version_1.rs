@@ -5,7 +5,6 @@
 
 use std::ops::ControlFlow;
 
-use super::opening::open_each;
 use super::{Locator, Source};
 use crate::error::Result;
 use crate::format::Entry;
@@ -14,6 +13,7 @@ use crate::record::parser::Parser;
 use crate::record::recipe::Steps;
 use crate::record::rules::Rules;
 use crate::record::{Content, Release, Revision};
+use crate::storage::open_each;
 
 impl Source {
     pub fn had_examples_in_version_1(&self) -> Result<bool> {

@@ -1,6 +1,8 @@
 //! Arrow files and streams, such as those of `datasets`. Each batch of rows is a run.
 
+mod header;
 mod messages;
+mod remote;
 mod saved;
 mod values;
 mod view;
@@ -26,7 +28,8 @@ use crate::record::ids::{BESIDE_KEYS, Columns};
 use crate::record::rules::{Rules, Syntax};
 use crate::record::too_long;
 use crate::storage::Object;
-use messages::{ArrowIndex, CONTINUATION, FILE_SIGNATURE};
+use header::CONTINUATION;
+use messages::{ArrowIndex, FILE_SIGNATURE};
 pub use saved::{is_beside_saved, is_cache_name};
 use view::{ArrowColumn, ArrowView};
 

@@ -12,7 +12,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::client::{Hub, HubClient};
-use super::settings::{is_commit, is_plain_name, offline_variable, token};
+use super::kept_listings;
+use super::settings::{is_commit, is_plain_name, offline_variable};
+use super::token::log_in;
 use crate::storage::network::{RequestFault, Response, header};
 use crate::storage::path::Reach;
 use crate::storage::remote::{FileFacts, KeyKind, ListingPage, RangeAnswer, Store};
@@ -21,6 +23,9 @@ use crate::sync::Unpoisoned;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const ESCAPED_IN_PATHS: &AsciiSet = &ESCAPED.remove(b'/');
 
+/// Every source and every reader looks at these, and the hub counts each request for them.
+const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];
+
 pub struct HubDataSet {
     client: HubClient,
     /// The data set's `ORG/NAME`.
@@ -28,6 +33,7 @@ pub struct HubDataSet {
     commit: String,
     /// Where each file that has been reached is stored. The hub counts the requests that ask.
     links: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Option<Url>>>>>,
+    cards: tokio::sync::Mutex<HashMap<(Url, Range<u64>), RangeAnswer>>,
 }
 
 #[derive(Deserialize)]
@@ -55,10 +61,11 @@ impl HubDataSet {
         if !id.split('/').all(is_plain_name) {
             return Err(RequestFault::Lasting(format!("{id:?} is not a data set's ORG/NAME")));
         }
-        let (client, links) = (hub.client()?, Mutex::default());
-        let mut set = Self { client, id: id.to_owned(), commit: String::new(), links };
+        let (client, (commit, links, cards)) = (hub.client()?, Default::default());
+        let mut set = Self { client, id: id.to_owned(), commit, links, cards };
         let commit = match hub.commits().remove(name) {
             Some(commit) => commit,
+            None if is_commit(revision) => revision.to_owned(),
             None => set.commit_of(&percent_decode_str(revision).decode_utf8_lossy()).await?,
         };
         set.commit = hub.pin(name, &commit);
@@ -71,18 +78,42 @@ impl HubDataSet {
             self.client.endpoint.url(&format!("api/datasets/{}/revision/{revision}", self.id));
         // Without this, the answer names every file.
         url.set_query(Some("expand=sha"));
-        let response = self.client.get(url).await.map_err(|fault| self.explain(fault))?;
+        let response = self.client.get(&url).await.map_err(|fault| self.explain(fault))?;
         let HubRevision { sha } = self.parse(&response)?;
         is_commit(&sha).then_some(sha).ok_or_else(|| self.not_a_hub())
+    }
+
+    fn path_of(&self, key: &str) -> String {
+        let (Self { id, commit, .. }, key) = (self, utf8_percent_encode(key, ESCAPED_IN_PATHS));
+        format!("datasets/{id}/resolve/{commit}/{key}")
+    }
+
+    fn listing_url(&self, folder: &str, reach: Reach) -> Url {
+        let Self { client: HubClient { endpoint, .. }, id, commit, .. } = self;
+        let path = format!("{commit}/{}", utf8_percent_encode(folder, ESCAPED_IN_PATHS));
+        let mut url =
+            endpoint.url(&format!("api/datasets/{id}/tree/{}", path.trim_end_matches('/')));
+        url.set_query((reach == Reach::Tree).then_some("recursive=true"));
+        url
     }
 
     /// The link from which a file is read. The request has no `Range`, to which the hub would tie
     /// the link's signature.
     async fn resolve(&self, key: &str) -> Result<Url, RequestFault> {
-        let (Self { id, commit, .. }, key) = (self, utf8_percent_encode(key, ESCAPED_IN_PATHS));
-        let path = format!("datasets/{id}/resolve/{commit}/{key}");
-        let file = self.client.file(Method::HEAD, &path, false).await?;
-        file.body().map(|_| file.url).map_err(|fault| self.explain(fault))
+        let file = self.client.file(Method::HEAD, &self.path_of(key), false).await;
+        file.and_then(|file| file.body().map(|_| file.url)).map_err(|fault| self.explain(fault))
+    }
+
+    /// The hub serves a card itself, so it needs no link.
+    async fn read_card(&self, key: &str, range: Range<u64>) -> Result<RangeAnswer, RequestFault> {
+        let place = (self.client.endpoint.url(&self.path_of(key)), range.clone());
+        let mut cards = self.cards.lock().await;
+        if !cards.contains_key(&place) {
+            let answer = self.client.read_range(&place.0, range).await;
+            let answer = answer.map_err(|fault| self.explain(fault))?;
+            cards.insert(place.clone(), RangeAnswer { tag: None, ..answer });
+        }
+        Ok(cards[&place].clone())
     }
 
     /// The link to a file, and whether it is new. A link that has `expired` is replaced.
@@ -112,10 +143,7 @@ impl HubDataSet {
     /// Gives a refusal of the hub its next step.
     fn explain(&self, fault: RequestFault) -> RequestFault {
         let Self { client: HubClient { endpoint, .. }, id, .. } = self;
-        let log_in = match token() {
-            Some(_) => "check that your token is valid and may read it",
-            None => "set HF_TOKEN or run `hf auth login`",
-        };
+        let log_in = log_in();
         RequestFault::Lasting(match (error_code(&fault), fault.status()) {
             (Some("GatedRepo"), _) => format!(
                 "the data set is gated: accept its terms at {endpoint}/datasets/{id}, and {log_in}"
@@ -146,13 +174,12 @@ impl Store for HubDataSet {
         reach: Reach,
         page: Option<&str>,
     ) -> Result<ListingPage, RequestFault> {
-        let Self { client: HubClient { endpoint, .. }, id, commit, .. } = self;
-        let path = format!("{commit}/{}", utf8_percent_encode(folder, ESCAPED_IN_PATHS));
-        let mut url =
-            endpoint.url(&format!("api/datasets/{id}/tree/{}", path.trim_end_matches('/')));
-        // A mirror's link to the next page may name the hub itself, so only its query is taken.
-        url.set_query(page.or((reach == Reach::Tree).then_some("recursive=true")));
-        let response = match self.client.get(url).await {
+        let mut url = self.listing_url(folder, reach);
+        if page.is_some() {
+            // A mirror's link to the next page may name the hub itself, so only its query is taken.
+            url.set_query(page);
+        }
+        let response = match self.client.get(&url).await {
             Err(fault) if page.is_none() && error_code(&fault) == Some("EntryNotFound") => {
                 return Ok(ListingPage { entries: Vec::new(), next: None });
             }
@@ -167,10 +194,13 @@ impl Store for HubDataSet {
     }
 
     async fn read(&self, key: &str, range: Range<u64>) -> Result<RangeAnswer, RequestFault> {
+        if CARDS.contains(&key) {
+            return self.read_card(key, range).await;
+        }
         let mut expired = None;
         loop {
             let (link, is_new) = self.link(key, expired.as_ref()).await?;
-            match self.client.read_range(link.clone(), range.clone()).await {
+            match self.client.read_range(&link, range.clone()).await {
                 Ok(answer) => return Ok(RangeAnswer { tag: None, ..answer }),
                 Err(fault) if !matches!(fault.status(), Some(400..=404 | 410)) => {
                     return Err(fault);
@@ -188,6 +218,14 @@ impl Store for HubDataSet {
 
     fn is_frozen(&self) -> bool {
         true
+    }
+
+    fn kept_listing(&self, folder: &str, reach: Reach) -> Option<Vec<(String, KeyKind)>> {
+        kept_listings::read(&self.listing_url(folder, reach))
+    }
+
+    fn keep_listing(&self, folder: &str, reach: Reach, entries: &[(String, KeyKind)]) {
+        let _ = kept_listings::write(&self.listing_url(folder, reach), entries);
     }
 }
 

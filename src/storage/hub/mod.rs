@@ -5,8 +5,10 @@
 
 mod client;
 mod data_set;
+mod kept_listings;
 mod model;
 mod settings;
+mod token;
 
 pub use client::Hub;
 pub use data_set::HubDataSet;

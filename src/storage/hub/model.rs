@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::client::{Hub, HubClient};
 use super::settings::{cache_folder, is_commit, is_plain_name, offline_variable};
+use super::token::log_in;
 use crate::error::{Error, Result, error, fail};
 use crate::storage::local::read_small;
 use crate::storage::network::{RequestFault, Tries};
@@ -227,12 +228,13 @@ fn explain(HubClient { endpoint, .. }: &HubClient, fault: &RequestFault) -> Erro
         (RequestFault::Outage { last, end }, _) => {
             let end = end.as_ref().map_or(String::new(), |end| format!(" {end}"));
             let cure = "check the network and try again later, or give a folder";
-            error!(Network, "cannot download from {endpoint}: {last}{end}; {cure}")
+            error!(Network, "cannot download from {endpoint}: {last}{end}; {cure}{}", last.remark())
         }
         (_, Some(status @ (401 | 403))) => error!(
             Settings,
             "there is no such file or folder, and {endpoint} answers {status}: check the spelling; \
-             a private or gated model needs HF_TOKEN or `hf auth login`"
+             if the model is private or gated, {}",
+            log_in()
         ),
         _ => error!(Settings, "cannot download from {endpoint}: {fault}"),
     }

@@ -1,4 +1,4 @@
-//! The Hugging Face hub's address, token and cache, found as `huggingface_hub` finds them.
+//! The Hugging Face hub's address and cache, found as `huggingface_hub` finds them.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -37,8 +37,8 @@ impl Endpoint {
     }
 
     /// Large files redirect to storage hosts, which must not see the token.
-    pub fn headers(&self, url: &Url) -> HeaderMap {
-        let token = self.serves(url).then(token).flatten();
+    pub fn headers(&self, url: &Url, token: Option<&str>) -> HeaderMap {
+        let token = token.filter(|_| self.serves(url));
         let value = token.and_then(|token| format!("Bearer {token}").parse().ok());
         value.map(|value| (AUTHORIZATION, value)).into_iter().collect()
     }
@@ -48,13 +48,6 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(without_secrets(self.0.as_str()).trim_end_matches('/'))
     }
-}
-
-pub fn token() -> Option<String> {
-    let file = || env_path("HF_TOKEN_PATH").unwrap_or_else(|| hub_home().join("token"));
-    let token = env("HF_TOKEN").or_else(|| env("HUGGING_FACE_HUB_TOKEN"));
-    let token = token.or_else(|| std::fs::read_to_string(file()).ok())?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
 }
 
 /// The variable that forbids requests to the hub, if one does.
@@ -73,6 +66,11 @@ pub fn cache_folder() -> PathBuf {
     named.unwrap_or_else(|| hub_home().join("hub"))
 }
 
+/// Where `huggingface_hub` lets other libraries keep their files.
+pub fn assets_folder() -> PathBuf {
+    env_path("HF_ASSETS_CACHE").unwrap_or_else(|| hub_home().join("assets")).join("batchring")
+}
+
 /// Whether `name` is safe as one part of a path or a URL.
 pub fn is_plain_name(name: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
@@ -83,7 +81,7 @@ pub fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn env_path(name: &str) -> Option<PathBuf> {
+pub fn env_path(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(env(name)?);
     Some(path.strip_prefix("~").map_or(path.clone(), |rest| user_home().join(rest)))
 }
@@ -92,7 +90,7 @@ fn user_home() -> PathBuf {
     std::env::home_dir().unwrap_or_else(std::env::temp_dir)
 }
 
-fn hub_home() -> PathBuf {
+pub fn hub_home() -> PathBuf {
     let caches = || env_path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
     env_path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
 }

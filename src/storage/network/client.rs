@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, RANGE};
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{ClientBuilder, Url};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::time::timeout;
@@ -19,7 +20,7 @@ use crate::storage::environment::env;
 
 const MAX_REDIRECTS: usize = 8;
 /// A server that ignores `Range` sends the whole file, which is taken up to this size.
-pub const WHOLE_ANSWER_BYTES: u64 = 8 << 20;
+const WHOLE_ANSWER_BYTES: usize = 8 << 20;
 /// No range, listing or tokenizer is this large.
 const MAX_BODY_BYTES: usize = 256 << 20;
 
@@ -98,19 +99,20 @@ impl Client {
         &self,
         method: Method,
         url: &Url,
-        headers: HeaderMap,
+        mut headers: HeaderMap,
         body: Bytes,
     ) -> Result<Response, RequestFault> {
         let (host, is_ranged) = (url.host_str().unwrap_or_default(), headers.contains_key(RANGE));
         let silent = || format!("{host} sent nothing for {:.0?}", self.silence);
         let broken =
             |cause| RequestFault::Broken(format!("the connection broke: {}", root_cause(cause)));
+        headers.entry(ACCEPT_ENCODING).or_insert(HeaderValue::from_static("identity"));
         let mut request = self.inner.request(method, url.clone()).headers(headers);
         if !body.is_empty() {
             request = request.body(body);
         }
         self.counters.requests.fetch_add(1, Relaxed);
-        let sent = timeout(self.silence, request.header(ACCEPT_ENCODING, "identity").send()).await;
+        let sent = timeout(self.silence, request.send()).await;
         let mut answer = sent.map_err(|_| RequestFault::Unreached(silent()))?.map_err(|cause| {
             let fault = match () {
                 () if is_untrusted(&cause) => RequestFault::Untrusted,
@@ -121,23 +123,33 @@ impl Client {
             fault(format!("no connection to {host}: {}", root_cause(cause)))
         })?;
 
-        let length = answer.content_length();
+        let length = answer.content_length().unwrap_or(0) as usize;
         let mut response = Response::default();
         *response.status_mut() = answer.status();
         *response.headers_mut() = std::mem::take(answer.headers_mut());
         let is_whole_file = is_ranged && answer.status() == StatusCode::OK;
-        if is_whole_file && length.is_none_or(|length| length > WHOLE_ANSWER_BYTES) {
-            return Ok(response);
+        let most = if is_whole_file { WHOLE_ANSWER_BYTES } else { MAX_BODY_BYTES };
+        let too_large = || {
+            let most = most >> 20;
+            RequestFault::Lasting(match is_whole_file {
+                true => format!(
+                    "the server does not serve ranges, without which a file of more than {most} MiB \
+                     can be neither shuffled nor resumed: download it, or use a server that does"
+                ),
+                false => format!("{host} sends more than {most} MiB"),
+            })
+        };
+        if is_whole_file && length > most {
+            return Err(too_large());
         }
-        let mut body = Vec::with_capacity((length.unwrap_or(0) as usize).min(MAX_BODY_BYTES));
+        let mut body = Vec::with_capacity(length.min(most));
         let stalled = |_| RequestFault::Broken(silent());
         while let Some(chunk) =
             timeout(self.silence, answer.chunk()).await.map_err(stalled)?.map_err(broken)?
         {
             self.counters.bytes.fetch_add(chunk.len() as u64, Relaxed);
-            if body.len() + chunk.len() > MAX_BODY_BYTES {
-                let most = MAX_BODY_BYTES >> 20;
-                return Err(RequestFault::Lasting(format!("{host} sends more than {most} MiB")));
+            if body.len() + chunk.len() > most {
+                return Err(too_large());
             }
             body.extend_from_slice(&chunk);
         }
@@ -148,9 +160,22 @@ impl Client {
 fn build(builder: ClientBuilder, roots: RootCertStore) -> Result<reqwest::Client, RequestFault> {
     let builder = builder
         .tls_backend_preconfigured(tls(roots))
+        .dns_resolver(HostNames)
         .redirect(reqwest::redirect::Policy::none())
         .user_agent(concat!("batchring/", env!("CARGO_PKG_VERSION")));
     builder.build().map_err(|cause| RequestFault::Lasting(root_cause(cause)))
+}
+
+/// The system's names, and those below `localhost`, which most systems would ask the network for.
+/// A store on this machine has such a name for each bucket.
+struct HostNames;
+
+impl Resolve for HostNames {
+    fn resolve(&self, name: Name) -> Resolving {
+        let host = if name.as_str().ends_with(".localhost") { "localhost" } else { name.as_str() };
+        let address = (host.to_owned(), 0);
+        Box::pin(async { Ok(Box::new(tokio::net::lookup_host(address).await?) as Addrs) })
+    }
 }
 
 /// Where the answer to a request for `url` leads, if it is a redirect.

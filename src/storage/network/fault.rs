@@ -8,6 +8,10 @@ use bytes::Bytes;
 
 pub type Response = http::Response<Bytes>;
 
+/// What a store means by a status. It may put this among a response's extensions.
+#[derive(Clone)]
+pub struct Remark(pub &'static str);
+
 #[derive(Clone)]
 pub enum RequestFault {
     /// The server answered, with a status that is no success.
@@ -38,6 +42,12 @@ impl RequestFault {
 
     pub fn is_denial(&self) -> bool {
         matches!(self.status(), Some(401 | 403))
+    }
+
+    /// The store's [`Remark`] as a further sentence, or nothing.
+    pub fn remark(&self) -> String {
+        let remark = self.response().and_then(|response| response.extensions().get());
+        remark.map_or(String::new(), |Remark(text)| format!(". {text}"))
     }
 
     /// Whether another try may succeed.
@@ -92,8 +102,9 @@ impl Display for RequestFault {
             }
             Self::Outage { last, end: Some(end) } => write!(
                 f,
-                "{last} {end}. Start again, from a saved state if there is one, when the server and \
-                 the network are well"
+                "{last} {end}{}. Start again, from a saved state if there is one, when the server \
+                 and the network are well",
+                last.remark()
             ),
         }
     }

@@ -6,7 +6,7 @@ mod retry;
 mod runtime;
 mod traffic;
 
-pub use client::{Client, WHOLE_ANSWER_BYTES};
-pub use fault::{RequestFault, Response, header};
+pub use client::Client;
+pub use fault::{Remark, RequestFault, Response, header};
 pub use retry::Tries;
 pub use runtime::Network;

@@ -37,6 +37,16 @@ impl Retries {
         fault: RequestFault,
         has_answered: bool,
     ) -> Result<Duration, RequestFault> {
+        let asked = fault.response().and_then(|response| asked_pause(response.headers()));
+        // A server that rations requests is well, and each window lets more of a job's machines in.
+        if let (Some(429), Some(asked)) = (fault.status(), asked)
+            && !asked.is_zero()
+            && asked <= self.patience
+        {
+            (self.made, self.started) = (0, Instant::now() + asked);
+            tracing::warn!("{fault}: trying again in {asked:.0?}{}", fault.remark());
+            return Ok(scattered(asked));
+        }
         self.made += 1;
         let left = self.patience.saturating_sub(self.started.elapsed());
         let is_late = self.made > 1 && left.is_zero();
@@ -49,7 +59,6 @@ impl Retries {
                 fault.given_up(Some(format!("after {tries} tries in {seconds:.0} seconds")))
             );
         }
-        let asked = fault.response().and_then(|response| asked_pause(response.headers()));
         let pause = match asked {
             Some(asked) if asked > left => {
                 let end = format!("and asks for a pause of {} seconds", asked.as_secs());
@@ -62,10 +71,14 @@ impl Retries {
         if self.made > 2 || pause > LONGEST_PAUSE {
             tracing::warn!("{fault}: trying again in {pause:.1?}");
         }
-        // Machines that were refused together must not all come back together.
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Ok(pause + pause.min(Duration::from_secs(4)) / 4000 * (now.subsec_micros() % 1000))
+        Ok(scattered(pause))
     }
+}
+
+/// Machines that were refused together must not all come back together.
+fn scattered(pause: Duration) -> Duration {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    pause + pause.min(Duration::from_secs(4)) / 4000 * (now.subsec_micros() % 1000)
 }
 
 /// The longer of the pauses that a response's `Retry-After` and `RateLimit` ask for.

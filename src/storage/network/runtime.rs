@@ -16,7 +16,7 @@ use super::traffic::TrafficCounters;
 use crate::storage::environment::env;
 
 const PATIENCE_VARIABLE: &str = "BATCHRING_NETWORK_PATIENCE_S";
-/// The hub counts requests over five minutes, and one such period is waited out.
+/// The hub counts requests over five minutes, and may ask for a pause as long.
 const USUAL_PATIENCE: Duration = Duration::from_secs(360);
 /// At 100 ms a request, this stays under the 5,500 requests a second that S3 allows a prefix.
 const MOST_REQUESTS: u64 = 512;

@@ -20,14 +20,15 @@ use reqsign_core::{
 };
 use ring::{digest, hmac};
 
+use super::lack::{Lack, passing};
 use crate::storage::environment::env;
 use crate::storage::network::{Client, Network, RequestFault, Response};
 use crate::sync::Unpoisoned;
 
 const DEFAULT_REGION: &str = "us-east-1";
-/// AwsCredentials are renewed this long before they expire.
+/// Credentials are renewed this long before they expire.
 const MARGIN: Duration = Duration::from_secs(300);
-/// AwsCredentials without an expiry are read again this often, since tools rewrite their file.
+/// Credentials without an expiry are read again this often, since tools rewrite their file.
 const REREAD_AFTER: Duration = Duration::from_secs(60);
 /// Requests that wait together must not each ask for credentials.
 const LEAST_AGE: Duration = Duration::from_secs(1);
@@ -35,28 +36,44 @@ const LEAST_AGE: Duration = Duration::from_secs(1);
 pub struct AwsSettings {
     pub region: String,
     pub endpoint: Option<String>,
+    /// Whether the profile has `addressing_style = virtual`.
+    pub wants_bucket_in_host: bool,
     pub credentials: AwsCredentials,
+    pub lack: Option<Lack>,
 }
 
 #[derive(Debug)]
 pub struct AwsCredentials {
-    context: Context,
-    provider: DefaultCredentialProvider,
+    search: AwsSearch,
     /// The credentials, and when they were last asked for.
     current: tokio::sync::Mutex<(Credential, Instant)>,
-    lack: Option<String>,
-    /// See [`AwsSender::passing_fault`].
-    passing_fault: Arc<Mutex<Option<RequestFault>>>,
+}
+
+#[derive(Debug)]
+struct AwsSearch {
+    context: Context,
+    provider: DefaultCredentialProvider,
+    outage: Arc<Mutex<Option<AwsOutage>>>,
+}
+
+/// A fault of the network in the latest search. It tells an outage from refused credentials, which
+/// the library's errors do not.
+#[derive(Clone, Debug)]
+enum AwsOutage {
+    /// Of a source that the user has named, or that the container has.
+    Named(RequestFault),
+    Machine(RequestFault),
 }
 
 impl AwsSettings {
+    /// Fails with a fault that may pass if a named source of credentials is down.
     pub async fn find(network: &Network) -> Result<Self, RequestFault> {
         let sender = AwsSender {
             client: network.client()?,
             metadata_client: network.metadata_client()?,
-            passing_fault: Arc::default(),
+            outage: Arc::default(),
         };
-        let passing_fault = sender.passing_fault.clone();
+        let outage = sender.outage.clone();
         let context = Context::new()
             .with_env(OsEnv)
             .with_file_read(AwsEnvironment)
@@ -66,26 +83,29 @@ impl AwsSettings {
         let profile = SharedConfig::new().load(&context).await;
         let profile =
             profile.map_err(|cause| RequestFault::Lasting(format!("{cause}: see ~/.aws")))?;
-        let provider = DefaultCredentialProvider::new();
-        let found =
-            match env("AWS_SKIP_SIGNATURE").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
-                true => Err(RequestFault::Unsigned("AWS_SKIP_SIGNATURE is set".into())),
-                false => ask(&provider, &context).await,
-            };
-        let lack = found.as_ref().err().map(ToString::to_string);
-        let current = (found.unwrap_or_default(), Instant::now()).into();
+        let search = AwsSearch { context, provider: DefaultCredentialProvider::new(), outage };
+        let found = match Lack::if_skipped("AWS_SKIP_SIGNATURE") {
+            Some(lack) => Err(lack),
+            None => match (search.ask().await, search.outage()) {
+                (Ok(credential), _) => Ok(credential),
+                (_, Some(AwsOutage::Named(fault))) => return Err(fault),
+                (_, Some(AwsOutage::Machine(fault))) => Err(Lack::Busy(fault)),
+                (Err(fault), None) => Err(Lack::Absent(fault.to_string())),
+            },
+        };
+        // The lines that are nested under `s3 =` come as its value.
+        let mut for_s3 = profile.get("s3").unwrap_or_default().lines();
         Ok(Self {
             region: profile.region().unwrap_or(DEFAULT_REGION).to_owned(),
             endpoint: profile.endpoint_url().map(str::to_owned),
-            credentials: AwsCredentials { context, provider, current, lack, passing_fault },
+            wants_bucket_in_host: for_s3
+                .any(|it| it.replace(' ', "") == "addressing_style=virtual"),
+            lack: found.as_ref().err().cloned(),
+            credentials: AwsCredentials {
+                search,
+                current: (found.unwrap_or_default(), Instant::now()).into(),
+            },
         })
-    }
-}
-
-impl AwsCredentials {
-    /// Why there are none, if so. Requests then go unsigned, as a public bucket allows.
-    pub fn lack(&self) -> Option<&str> {
-        self.lack.as_deref()
     }
 }
 
@@ -98,8 +118,7 @@ impl CredentialProvider for AwsCredentials {
         let is_due = !current.is_valid_at(Timestamp::now() + MARGIN)
             || (current.expires_in.is_none() && asked.elapsed() > REREAD_AFTER);
         if is_due && asked.elapsed() > LEAST_AGE {
-            self.passing_fault.lock().unpoisoned().take();
-            match ask(&self.provider, &self.context).await {
+            match self.search.ask().await {
                 Ok(renewed) => *current = renewed,
                 Err(cause) => tracing::warn!("cannot renew the AWS credentials: {cause}"),
             }
@@ -107,8 +126,10 @@ impl CredentialProvider for AwsCredentials {
         }
         if !current.is_valid_at(Timestamp::now()) {
             let cause = "the AWS credentials have expired and cannot be renewed";
-            let fault = match &*self.passing_fault.lock().unpoisoned() {
-                Some(fault) => RequestFault::Broken(format!("{cause}, as {fault}")),
+            let fault = match self.search.outage() {
+                Some(AwsOutage::Named(fault) | AwsOutage::Machine(fault)) => {
+                    RequestFault::Broken(format!("{cause}: {fault}"))
+                }
                 None => RequestFault::Unsigned(cause.into()),
             };
             return Err(object_store::Error::Generic { store: "batchring", source: fault.into() });
@@ -121,20 +142,21 @@ impl CredentialProvider for AwsCredentials {
     }
 }
 
-async fn ask(
-    provider: &DefaultCredentialProvider,
-    context: &Context,
-) -> Result<Credential, RequestFault> {
-    let found = provider
-        .provide_credential(context)
-        .await
-        .map_err(|cause| RequestFault::Unsigned(cause.to_string()))?;
-    found.ok_or_else(|| {
-        RequestFault::Unsigned(match env("AWS_PROFILE") {
-            Some(profile) => format!("the profile {profile:?} gives none"),
-            None => "none were found".to_owned(),
+impl AwsSearch {
+    async fn ask(&self) -> Result<Credential, RequestFault> {
+        self.outage.lock().unpoisoned().take();
+        let found = self.provider.provide_credential(&self.context).await;
+        found.map_err(|cause| RequestFault::Unsigned(cause.to_string()))?.ok_or_else(|| {
+            RequestFault::Unsigned(match env("AWS_PROFILE") {
+                Some(profile) => format!("the profile {profile:?} gives none"),
+                None => "none were found".to_owned(),
+            })
         })
-    })
+    }
+
+    fn outage(&self) -> Option<AwsOutage> {
+        self.outage.lock().unpoisoned().clone()
+    }
 }
 
 /// This machine's files, programs and hashes, as `reqsign` asks for them.
@@ -152,9 +174,7 @@ impl FileRead for AwsEnvironment {
 struct AwsSender {
     client: Client,
     metadata_client: Client,
-    /// A fault of the network in the latest renewal. It tells an outage from refused credentials,
-    /// which the library's errors do not.
-    passing_fault: Arc<Mutex<Option<RequestFault>>>,
+    outage: Arc<Mutex<Option<AwsOutage>>>,
 }
 
 impl HttpSend for AwsSender {
@@ -163,14 +183,25 @@ impl HttpSend for AwsSender {
         if let Some(uri) = at_own_sts(request.uri()).map_err(unexpected)? {
             *request.uri_mut() = uri;
         }
+        let is_to_machine = request.uri().path().starts_with("/latest/");
         // Only a machine's or a container's own service gives credentials without TLS.
         let is_local = request.uri().scheme_str() == Some("http");
+        // The library goes on to the next source, whose identity is not the one that the user means.
+        if let Some(AwsOutage::Named(fault)) = &*self.outage.lock().unpoisoned()
+            && is_local
+        {
+            return Err(unexpected(fault.clone()));
+        }
         let client = if is_local { &self.metadata_client } else { &self.client };
         let outcome = client.execute(request).await;
         let fault = outcome.clone().map_or_else(|fault| fault, RequestFault::from);
-        // Outside a cloud the local service never answers, and that is no outage.
-        if fault.may_pass() && !(is_local && fault.response().is_none()) {
-            *self.passing_fault.lock().unpoisoned() = Some(fault);
+        let outage = match Lack::of_machine(&fault) {
+            _ if !is_to_machine => fault.may_pass().then(|| AwsOutage::Named(passing(&fault))),
+            Lack::Busy(fault) => Some(AwsOutage::Machine(fault)),
+            _ => None,
+        };
+        if outage.is_some() {
+            *self.outage.lock().unpoisoned() = outage;
         }
         outcome.map_err(unexpected)
     }

@@ -1,125 +1,96 @@
-//! S3, Google Cloud Storage and Azure, through `object_store`.
-//!
-//! The library signs requests and reads answers. It sends them through our client, and retries
-//! nothing itself, so that every store has the same patience, counters and messages.
+//! A bucket on S3, Google Cloud Storage or Azure.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
-};
-use object_store::gcp::GoogleCloudStorageBuilder;
-use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::list::PaginatedListOptions;
 use object_store::path::Path;
-use object_store::{
-    ClientConfigKey, ClientOptions, CredentialProvider, GetOptions, ObjectMeta, ObjectStore,
-    ObjectStoreExt, RetryConfig,
-};
+use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
+use tokio::sync::Mutex;
 
-use super::aws::AwsSettings;
+use super::cloud::{Cloud, CloudClient, ListableStore};
 use super::keys::prefix_of;
+use super::lack::Lack;
+use super::odd_keys;
+use super::open_store::TRIES;
 use super::store::{FileFacts, KeyKind, ListingPage, RangeAnswer, Store};
-use crate::storage::environment::env;
-use crate::storage::network::{Client, Network, RequestFault, header};
+use super::transport::fault_of;
+use crate::storage::network::{Network, RequestFault, header};
 use crate::storage::path::{Reach, is_glob};
-use crate::sync::Unpoisoned;
 
-trait ListableStore: ObjectStore + PaginatedListStore {}
-impl<T: ObjectStore + PaginatedListStore> ListableStore for T {}
+/// A machine's own service that fails is asked this often, and then the bucket is tried unsigned.
+const TRIES_OF_MACHINE: u32 = 3;
+/// S3 answers 400 to a session that has expired, and Azure 409 where nothing may be public.
+const REFUSALS: &[u16] = &[400, 401, 403, 409];
+/// Azure also hides a private container from an unsigned request.
+const REFUSALS_OF_A_LISTING: &[u16] = &[400, 401, 403, 404, 409];
+/// One call may find a new region, then credentials, and then that region again.
+const MOST_CLIENTS: usize = 4;
 
 pub struct CloudBucket {
-    objects: Mutex<Arc<dyn ListableStore>>,
-    /// An S3 bucket keeps its builder and its present region, as it may be sent to another.
-    s3: Option<(AmazonS3Builder, Mutex<String>)>,
-    /// Why its requests go unsigned, if they do, and how to give it credentials.
-    lack: Option<String>,
-    cure: &'static str,
+    network: Arc<Network>,
+    cloud: Cloud,
+    name: String,
+    /// It is locked during a search for credentials, so that refused requests share one.
+    client: Mutex<Arc<CloudClient>>,
 }
 
 impl CloudBucket {
-    pub async fn on_s3(network: &Network, name: &str) -> Result<Self, RequestFault> {
-        let AwsSettings { region, endpoint, credentials } = AwsSettings::find(network).await?;
-        let mut builder = AmazonS3Builder::from_env()
-            .with_bucket_name(name)
-            .with_region(&region)
-            .with_client_options(options())
-            .with_retry(no_retries())
-            .with_http_connector(StoreConnector::new(network)?)
-            .with_skip_signature(credentials.lack().is_some());
-        if let Some(endpoint) = endpoint {
-            builder = builder.with_endpoint(endpoint);
-        }
-        let lack = credentials.lack().map(str::to_owned);
-        let cure = "set AWS_PROFILE or AWS_ACCESS_KEY_ID, or run `aws sso login`";
-        let builder = builder.with_credentials(Arc::new(credentials));
-        let objects = builder.clone().build().map_err(fault_of)?;
-        Ok(Self { s3: Some((builder, region.into())), ..Self::new(objects, lack, cure) })
+    pub async fn open(
+        network: &Arc<Network>,
+        cloud: Cloud,
+        name: &str,
+    ) -> Result<Self, RequestFault> {
+        let tries = AtomicU32::new(1);
+        let search = || async {
+            match cloud.client(network, name).await? {
+                CloudClient { lack: Some(Lack::Busy(fault)), .. }
+                    if tries.fetch_add(1, Relaxed) < TRIES_OF_MACHINE =>
+                {
+                    Err(fault)
+                }
+                client => Ok(client),
+            }
+        };
+        let client = Arc::new(network.retrying(TRIES, &false.into(), search).await?).into();
+        Ok(Self { network: network.clone(), cloud, name: name.to_owned(), client })
     }
 
-    pub async fn on_google(network: &Network, name: &str) -> Result<Self, RequestFault> {
-        let builder = GoogleCloudStorageBuilder::from_env()
-            .with_bucket_name(name)
-            .with_client_options(options())
-            .with_retry(no_retries())
-            .with_http_connector(StoreConnector::new(network)?);
-        let mut objects = builder.clone().build().map_err(fault_of)?;
-        let lack = lack_of(&**objects.credentials(), "GOOGLE_SKIP_SIGNATURE").await;
-        if lack.is_some() {
-            objects = builder.with_skip_signature(true).build().map_err(fault_of)?;
-        }
-        let cure =
-            "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`";
-        Ok(Self::new(objects, lack, cure))
-    }
-
-    pub async fn on_azure(network: &Network, name: &str) -> Result<Self, RequestFault> {
-        if env("AZURE_STORAGE_ACCOUNT_NAME").is_none() {
-            let cure = "set AZURE_STORAGE_ACCOUNT_NAME";
-            return Err(RequestFault::Lasting(format!(
-                "the container's account is not known: {cure}"
-            )));
-        }
-        let builder = MicrosoftAzureBuilder::from_env()
-            .with_container_name(name)
-            .with_client_options(options())
-            .with_retry(no_retries())
-            .with_http_connector(StoreConnector::new(network)?);
-        let mut objects = builder.clone().build().map_err(fault_of)?;
-        let lack = lack_of(&**objects.credentials(), "AZURE_SKIP_SIGNATURE").await;
-        if lack.is_some() {
-            objects = builder.with_skip_signature(true).build().map_err(fault_of)?;
-        }
-        let cure = "set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY";
-        Ok(Self::new(objects, lack, cure))
-    }
-
-    fn new(objects: impl ListableStore, lack: Option<String>, cure: &'static str) -> Self {
-        Self { objects: Mutex::new(Arc::new(objects)), s3: None, lack, cure }
-    }
-
-    /// Makes a call, and once more if S3 answers that the bucket is in another region.
+    /// Makes a call, and again if S3 names another region, or if an unsigned request is refused and
+    /// credentials are found after all. A refusal has one of the statuses `refusals`.
     async fn call<T, F: Future<Output = object_store::Result<T>>>(
         &self,
+        refusals: &[u16],
         call: impl Fn(Arc<dyn ListableStore>) -> F,
     ) -> Result<T, RequestFault> {
-        let objects = || self.objects.lock().unpoisoned().clone();
-        let first = objects();
-        let outcome = call(first.clone()).await.map_err(fault_of);
-        if let (Err(RequestFault::Status(response)), Some((builder, region))) = (&outcome, &self.s3)
-            && let Some(named) = header(response, "x-amz-bucket-region")
-            && let mut region = region.lock().unpoisoned()
-            && *region != named
-        {
-            let moved = builder.clone().with_region(named).build().map_err(fault_of)?;
-            (*self.objects.lock().unpoisoned(), *region) = (Arc::new(moved), named.to_owned());
-        }
-        match outcome {
-            Err(_) if !Arc::ptr_eq(&first, &objects()) => call(objects()).await.map_err(fault_of),
-            outcome => outcome,
+        let (mut used, mut tries) = (self.client.lock().await.clone(), 1..MOST_CLIENTS);
+        loop {
+            let fault = match call(used.objects.clone()).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => fault_of(error),
+            };
+            let is_refused = fault.status().is_some_and(|status| refusals.contains(&status));
+            let region = fault.response().and_then(|it| header(it, "x-amz-bucket-region"));
+            let mut client = self.client.lock().await;
+            let moved = region.and_then(|region| used.moved_to(region));
+            let has_moved = moved.is_some();
+            if Arc::ptr_eq(&client, &used) {
+                if let Some(moved) = moved {
+                    *client = moved.into();
+                } else if is_refused && matches!(used.lack, Some(Lack::Absent(_) | Lack::Busy(_))) {
+                    *client = self.cloud.client(&self.network, &self.name).await?.into();
+                }
+            }
+            let is_signed_now = used.lack.is_some() && client.lack.is_none();
+            match &client.lack {
+                _ if (has_moved || is_signed_now) && tries.next().is_some() => {
+                    used = client.clone()
+                }
+                Some(Lack::Busy(outage)) if is_refused => return Err(outage.clone()),
+                _ => return Err(fault),
+            }
         }
     }
 
@@ -128,17 +99,19 @@ impl CloudBucket {
         folder: &str,
         options: PaginatedListOptions,
     ) -> Result<ListingPage, RequestFault> {
-        let (prefix, options) = (&prefix_of(folder), &options);
+        let (prefix, options) = (&odd_keys::unmarked(&prefix_of(folder)), &options);
         let list = |objects: Arc<dyn ListableStore>| async move {
             let prefix = Some(prefix.as_str()).filter(|prefix| !prefix.is_empty());
             objects.list_paginated(prefix, options.clone()).await
         };
-        let page = self.call(list).await.map_err(|fault| match fault.status() {
-            Some(404) => {
-                RequestFault::Lasting("there is no such bucket: check the spelling".into())
+        let page = match self.call(REFUSALS_OF_A_LISTING, list).await {
+            Ok(page) => page,
+            Err(fault) if fault.status() == Some(404) => {
+                let cause = "there is no such bucket: check the spelling";
+                return Err(RequestFault::Lasting(cause.into()));
             }
-            _ => self.explain(fault),
-        })?;
+            Err(fault) => return Err(self.explain(fault).await),
+        };
         let files =
             page.result.objects.iter().map(|it| (&it.location, KeyKind::File(facts_of(it))));
         let folders = page.result.common_prefixes.iter().map(|folder| (folder, KeyKind::Folder));
@@ -150,36 +123,29 @@ impl CloudBucket {
         Ok(ListingPage { entries: entries.collect(), next: page.page_token })
     }
 
-    fn explain(&self, fault: RequestFault) -> RequestFault {
-        // S3 answers 400 to a session that has expired.
-        match fault.is_denial() || fault.status() == Some(400) {
-            true => RequestFault::Lasting(format!(
-                "{fault}: {}",
-                advice(self.lack.as_deref(), self.cure)
-            )),
-            false => fault,
+    async fn explain(&self, fault: RequestFault) -> RequestFault {
+        if !fault.status().is_some_and(|status| REFUSALS.contains(&status)) {
+            return fault;
         }
+        let advice = self.cloud.advice(&**self.client.lock().await);
+        RequestFault::Lasting(format!("{fault}: {advice}"))
     }
 }
 
 #[async_trait]
 impl Store for CloudBucket {
-    fn lacks_credentials(&self) -> bool {
-        self.lack.is_some()
-    }
-
     async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
         let (path, mut otherwise) = (&path_of(key)?, None);
         if !key.is_empty() {
-            match self.call(|objects| async move { objects.head(path).await }).await {
+            match self.call(REFUSALS, |objects| async move { objects.head(path).await }).await {
                 Ok(found) if found.size > 0 => return Ok(Some(KeyKind::File(facts_of(&found)))),
                 // Some stores answer for a folder as for an empty file.
                 Ok(found) => otherwise = Some(Ok(KeyKind::File(facts_of(&found)))),
                 Err(fault) if fault.status() == Some(404) => {}
                 // S3 denies a missing key to one who may list only a part of the bucket.
                 Err(fault) if fault.is_denial() && is_glob(key.as_ref()) => {}
-                Err(fault) if fault.is_denial() => otherwise = Some(Err(self.explain(fault))),
-                Err(fault) => return Err(self.explain(fault)),
+                Err(fault) if fault.is_denial() => otherwise = Some(Err(self.explain(fault).await)),
+                Err(fault) => return Err(self.explain(fault).await),
             }
         }
         let one = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
@@ -210,88 +176,18 @@ impl Store for CloudBucket {
             let FileFacts { size, tag, .. } = facts_of(&answer.meta);
             Ok(RangeAnswer { bytes: answer.bytes().await?, size, tag: Some(tag) })
         };
-        self.call(get).await.map_err(|fault| self.explain(fault))
+        match self.call(REFUSALS, get).await {
+            Err(fault) => Err(self.explain(fault).await),
+            answer => answer,
+        }
     }
 }
 
 fn path_of(key: &str) -> Result<Path, RequestFault> {
-    let invalid =
-        |_| RequestFault::Lasting("a key cannot have `.`, `..` or nothing between slashes".into());
-    Path::parse(key).map_err(invalid)
+    Path::parse(key).map_err(|_| odd_keys::refusal(key))
 }
 
 fn facts_of(object: &ObjectMeta) -> FileFacts {
     let etag = object.e_tag.as_deref().unwrap_or_default();
     FileFacts::new(object.size, etag, object.last_modified.timestamp())
-}
-
-/// Why requests go unsigned, as a public bucket allows, if they do.
-async fn lack_of<C>(
-    provider: &dyn CredentialProvider<Credential = C>,
-    skip: &str,
-) -> Option<String> {
-    if env(skip).is_some_and(|value| value.eq_ignore_ascii_case("true")) {
-        return Some(format!("{skip} is set"));
-    }
-    provider.get_credential().await.err().map(|cause| fault_of(cause).to_string())
-}
-
-fn advice(lack: Option<&str>, cure: &str) -> String {
-    match lack {
-        Some(lack) => format!("the request had no credentials ({lack}); {cure}"),
-        None => "check that your credentials are valid, and may list and read it".into(),
-    }
-}
-
-/// The fault of ours that `error` wraps. The library's own words for it would name the URL.
-fn fault_of(error: object_store::Error) -> RequestFault {
-    let mut causes =
-        std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-    let ours = causes.find_map(|cause| cause.downcast_ref::<RequestFault>());
-    ours.cloned().unwrap_or_else(|| RequestFault::Lasting(error.to_string()))
-}
-
-fn no_retries() -> RetryConfig {
-    RetryConfig { max_retries: 0, ..RetryConfig::default() }
-}
-
-fn options() -> ClientOptions {
-    ClientOptions::new().with_connect_timeout_disabled()
-}
-
-#[derive(Debug)]
-struct StoreConnector {
-    client: Client,
-    metadata_client: Client,
-}
-
-impl StoreConnector {
-    fn new(network: &Network) -> Result<Self, RequestFault> {
-        Ok(Self { client: network.client()?, metadata_client: network.metadata_client()? })
-    }
-}
-
-impl HttpConnector for StoreConnector {
-    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        // The library puts a time-out into our options when it wants a metadata service.
-        let is_for_metadata = options.get_config_value(&ClientConfigKey::ConnectTimeout).is_some();
-        let client = if is_for_metadata { &self.metadata_client } else { &self.client };
-        Ok(HttpClient::new(StoreTransport(client.clone())))
-    }
-}
-
-#[derive(Debug)]
-struct StoreTransport(Client);
-
-#[async_trait]
-impl HttpService for StoreTransport {
-    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let request = request.map(|body| body.as_bytes().cloned().unwrap_or_default());
-        let fault = match self.0.execute(request).await {
-            Ok(response) if response.status().is_success() => return Ok(response.map(Into::into)),
-            Ok(response) => response.into(),
-            Err(fault) => fault,
-        };
-        Err(HttpError::new(HttpErrorKind::Unknown, fault))
-    }
 }

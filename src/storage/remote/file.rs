@@ -1,13 +1,13 @@
 //! A remote file, read from the parts of it that somebody holds.
 //!
 //! There is no cache to size or to evict from. Whoever knows that a range will be read asks for it
-//! and holds the [`FilePart`], whose memory goes with its last holder. Only a file with a
-//! [`MemoryCopy`] holds bytes by itself.
+//! and holds the [`FilePart`], whose memory goes with its last holder. Only a small file, or one with a
+//! [`MemoryCopy`], holds bytes by itself.
 
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use memmap2::{Mmap, MmapMut};
 
@@ -32,6 +32,8 @@ pub struct RemoteFile {
     key: Arc<RemoteKey>,
     parts: Arc<FileParts>,
     copy: OnceLock<MemoryCopy>,
+    /// Every part so far, if the file keeps what is fetched.
+    kept: OnceLock<Mutex<Vec<Arc<FilePart>>>>,
     /// The end and the length of the last part that nobody had announced.
     last_miss: [AtomicU64; 2],
 }
@@ -43,12 +45,13 @@ impl RemoteFile {
         version: Version,
         memory: Arc<FetchMemory>,
     ) -> Self {
-        let (parts, copy, last_miss) = Default::default();
+        let (parts, copy, kept, last_miss) = Default::default();
         Self {
             memory,
             key: RemoteKey::new(store, location, version).into(),
             parts,
             copy,
+            kept,
             last_miss,
         }
     }
@@ -56,6 +59,30 @@ impl RemoteFile {
     /// Lets the file be copied to memory as ranges of it are prefetched.
     pub fn keep_in_memory(&self) {
         self.copy.get_or_init(|| MemoryCopy::new(self.key.version.size, &self.memory));
+    }
+
+    /// Lets no byte be fetched twice from now on.
+    pub fn keep_fetched(&self) {
+        self.kept.get_or_init(Mutex::default);
+    }
+
+    /// The part that has the byte at `offset`, or else the one that `request` makes. That is told
+    /// where the next part starts.
+    fn find_or(
+        &self,
+        offset: u64,
+        request: impl FnOnce(u64) -> Result<Arc<FilePart>, RequestFault>,
+    ) -> Result<Arc<FilePart>, RequestFault> {
+        // Many passes of a small file are read at once, and the lock lets only one of them ask.
+        let mut kept = self.kept.get().map(|kept| kept.lock().unpoisoned());
+        let part = self.find(offset).or_else(request)?;
+        if let Some(kept) = &mut kept
+            && !kept.iter().any(|other| Arc::ptr_eq(other, &part))
+        {
+            kept.retain(|other| !other.has_failed());
+            kept.push(part.clone());
+        }
+        Ok(part)
     }
 
     /// The part that has the byte at `offset`, or else where the next part starts.
@@ -76,7 +103,7 @@ impl RemoteFile {
     fn cover(&self, range: Range<u64>) -> Result<Vec<Arc<FilePart>>, RequestFault> {
         let (mut parts, mut offset) = (Vec::new(), range.start);
         while offset < range.end.min(self.key.version.size) {
-            let part = self.find(offset).or_else(|next| {
+            let part = self.find_or(offset, |next| {
                 let end = next.min(range.end).min(offset + LARGEST_PART_BYTES);
                 FilePart::request(&self.key, offset..end, &self.parts)
             })?;
@@ -116,7 +143,7 @@ impl Handle for RemoteFile {
                 Some(bytes) => bytes,
                 None => {
                     let fetch = |next| self.fetch_now(offset, buffer.len() as u64, next);
-                    part = self.find(offset).or_else(fetch)?;
+                    part = self.find_or(offset, fetch)?;
                     &part.wait(&|| true).map_err(io::Error::other)?
                         [(offset - part.range.start) as usize..]
                 }

@@ -4,14 +4,18 @@
 
 mod aws;
 mod bucket;
+mod cloud;
 mod copy;
 mod file;
 mod keys;
+mod lack;
 mod memory;
+mod odd_keys;
 mod open_store;
 mod part;
 mod store;
 mod stores;
+mod transport;
 mod web;
 
 pub use file::RemoteFile;

@@ -1,6 +1,8 @@
 //! A store with its retries, and with what is known of its keys.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
@@ -9,7 +11,7 @@ use bytes::Bytes;
 use super::keys::{KnownKeys, parent};
 use super::store::{KeyKind, Store};
 use crate::storage::network::{Network, RequestFault, Tries};
-use crate::storage::path::Reach;
+use crate::storage::path::{Reach, is_glob};
 use crate::storage::version::Version;
 use crate::sync::Unpoisoned;
 
@@ -21,8 +23,8 @@ pub struct OpenStore {
     store: Box<dyn Store>,
     has_answered: AtomicBool,
     keys: Mutex<KnownKeys>,
-    /// The lock on listing a folder, so that callers who want the same one share the requests.
-    listing: tokio::sync::Mutex<()>,
+    /// A lock on listing each folder, so that callers who want the same one share the requests.
+    listing: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl OpenStore {
@@ -37,14 +39,16 @@ impl OpenStore {
         }
     }
 
-    pub fn lacks_credentials(&self) -> bool {
-        self.store.lacks_credentials()
-    }
-
     pub async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
         // A listing that holds for ever is the cheapest way to all of a folder's files.
         if self.store.is_frozen() && !key.is_empty() {
-            self.learn(parent(key), Reach::Entries, |_| ()).await?;
+            // A wildcard among the folders is for a glob, which will list all below it.
+            match Path::new(parent(key)).ancestors().find(|it| !is_glob(it.as_os_str())) {
+                Some(start) if start != parent(key) => {
+                    self.learn(&start.to_string_lossy(), Reach::Tree, |_| ()).await?;
+                }
+                _ => self.learn(parent(key), Reach::Entries, |_| ()).await?,
+            }
         }
         if let Some(known) = self.keys.lock().unpoisoned().get(key) {
             return Ok(known);
@@ -70,22 +74,28 @@ impl OpenStore {
         reach: Reach,
         ask: impl FnOnce(&KnownKeys) -> T,
     ) -> Result<T, RequestFault> {
-        let _turn = self.listing.lock().await;
+        let turn = self.listing.lock().unpoisoned().entry(folder.into()).or_default().clone();
+        let _turn = turn.lock().await;
         if let keys = self.keys.lock().unpoisoned()
             && keys.has_listed(folder, reach)
         {
             return Ok(ask(&keys));
         }
         let (mut entries, mut next) = (Vec::new(), None);
-        loop {
+        let entries = loop {
+            // Another machine may have come to the end meanwhile.
+            if let Some(kept) = self.store.kept_listing(folder, reach) {
+                break kept;
+            }
             let list = || self.store.list(folder, reach, next.as_deref());
             let page = self.network.retrying(TRIES, &self.has_answered, list).await?;
             entries.extend(page.entries);
             if page.next.is_none() {
-                break;
+                self.store.keep_listing(folder, reach, &entries);
+                break entries;
             }
             next = page.next;
-        }
+        };
         let mut keys = self.keys.lock().unpoisoned();
         keys.note_listing(folder, reach, entries);
         Ok(ask(&keys))

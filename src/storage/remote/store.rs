@@ -29,10 +29,12 @@ pub trait Store: Send + Sync {
         false
     }
 
-    /// Whether its requests go unsigned, because no credentials were found when it was opened.
-    fn lacks_credentials(&self) -> bool {
-        false
+    /// All that is in `folder`, if an earlier run has kept that.
+    fn kept_listing(&self, _folder: &str, _reach: Reach) -> Option<Vec<(String, KeyKind)>> {
+        None
     }
+
+    fn keep_listing(&self, _folder: &str, _reach: Reach, _entries: &[(String, KeyKind)]) {}
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +59,7 @@ pub struct ListingPage {
 }
 
 /// Bytes of a file, with the size and the tag that it had when they were read.
+#[derive(Clone)]
 pub struct RangeAnswer {
     pub bytes: Bytes,
     pub size: u64,

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::OnceCell;
 
 use super::bucket::CloudBucket;
+use super::cloud::Cloud;
 use super::file::RemoteFile;
 use super::memory::FetchMemory;
+use super::odd_keys;
 use super::open_store::{OpenStore, TRIES};
 use super::store::{FileFacts, KeyKind, Store};
-use super::web::{SecretUrls, WebServer};
+use super::web::{GivenUrls, WebServer};
 use crate::error::Result;
 use crate::job::url::{Location, Scheme};
 use crate::storage::failure::unreadable;
@@ -24,43 +25,35 @@ use crate::storage::path::{FolderEntry, PathKind, Reach, is_hidden, location_of}
 use crate::storage::version::Version;
 use crate::sync::Unpoisoned;
 
-const LOOK_UPS_AT_ONCE: usize = 64;
-
-/// The pauses before each further search for credentials.
-const CREDENTIAL_PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+const LOOK_UPS_AT_ONCE: usize = 128;
 
 pub struct RemoteStores {
     pub network: Arc<Network>,
     pub hub: Arc<Hub>,
     pub memory: Arc<FetchMemory>,
     by_root: Mutex<BTreeMap<String, Arc<OnceCell<Arc<OpenStore>>>>>,
-    secret_urls: Arc<SecretUrls>,
+    given_urls: Arc<GivenUrls>,
 }
 
 impl Default for RemoteStores {
     fn default() -> Self {
-        let (network, memory, by_root, secret_urls) = Default::default();
-        Self {
-            hub: Arc::new(Hub::new(Arc::clone(&network))),
-            network,
-            memory,
-            by_root,
-            secret_urls,
-        }
+        let (network, memory, by_root, given_urls) = Default::default();
+        Self { hub: Arc::new(Hub::new(Arc::clone(&network))), network, memory, by_root, given_urls }
     }
 }
 
 impl RemoteStores {
     pub fn begin_listing<'a>(&self, patterns: impl Iterator<Item = &'a str>) -> Result<()> {
         let urls = patterns.filter(|pattern| Location::of(pattern).is_some());
-        let paths: Vec<_> = urls.map(|url| self.secret_urls.remember(url)).collect();
+        let paths: Vec<_> = urls.map(|url| self.given_urls.remember(url)).collect();
         let Some(first) = paths.first() else { return Ok(()) };
         for store in self.by_root.lock().unpoisoned().values().filter_map(|store| store.get()) {
             store.forget_keys();
         }
         let look_up = async |path: &PathBuf| {
             let location = location_of(path).expect("only URLs are here");
-            self.reach(location).await.map_err(|fault| unreadable(path, fault.into()))
+            let found = async { self.store_of(location).await?.look_up(location.key).await };
+            found.await.map(drop).map_err(|fault| unreadable(path, fault.into()))
         };
         let all = stream::iter(&paths).map(look_up).buffered(LOOK_UPS_AT_ONCE).try_collect();
         let outcome = self.network.block_on(async { Ok(all.await) });
@@ -99,25 +92,11 @@ impl RemoteStores {
 
     /// Makes no request, if the file has been looked up.
     pub fn open(&self, location: Location, version: Version) -> io::Result<RemoteFile> {
+        if odd_keys::is_marked(location.key) {
+            return Err(odd_keys::refusal(location.key).into());
+        }
         let store = self.network.block_on(self.store_of(location))?;
         Ok(RemoteFile::open(store, location, version, self.memory.clone()))
-    }
-
-    /// Looks a key up. A store that was opened without credentials and refuses is opened anew, as
-    /// the service that gives them often fails for a moment when many machines start together.
-    async fn reach(&self, location: Location<'_>) -> Result<(), RequestFault> {
-        let mut pauses = CREDENTIAL_PAUSES.into_iter();
-        loop {
-            let store = self.store_of(location).await?;
-            let outcome = store.look_up(location.key).await.map(drop);
-            if !(store.lacks_credentials() && matches!(outcome, Err(RequestFault::Lasting(_)))) {
-                return outcome;
-            }
-            let is_other = |it: &Arc<OpenStore>| !Arc::ptr_eq(it, &store);
-            self.by_root.lock().unpoisoned().retain(|_, cell| cell.get().is_none_or(is_other));
-            let Some(pause) = pauses.next() else { return outcome };
-            tokio::time::sleep(pause).await;
-        }
     }
 
     async fn store_of(&self, location: Location<'_>) -> Result<Arc<OpenStore>, RequestFault> {
@@ -132,13 +111,13 @@ impl RemoteStores {
     ) -> Result<Arc<OpenStore>, RequestFault> {
         let (network, has_answered) = (&self.network, false.into());
         let store: Box<dyn Store> = match scheme {
-            Scheme::S3 => Box::new(CloudBucket::on_s3(network, name).await?),
-            Scheme::Google => Box::new(CloudBucket::on_google(network, name).await?),
-            Scheme::Azure => Box::new(CloudBucket::on_azure(network, name).await?),
+            Scheme::S3 => Box::new(CloudBucket::open(network, Cloud::S3, name).await?),
+            Scheme::Google => Box::new(CloudBucket::open(network, Cloud::Google, name).await?),
+            Scheme::Azure => Box::new(CloudBucket::open(network, Cloud::Azure, name).await?),
             Scheme::Web => Box::new(WebServer {
                 client: network.client()?,
                 root: root.to_owned(),
-                secret_urls: self.secret_urls.clone(),
+                given_urls: self.given_urls.clone(),
             }),
             Scheme::Hub => {
                 let open = || HubDataSet::open(&self.hub, name);

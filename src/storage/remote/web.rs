@@ -8,35 +8,48 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use http::header::RANGE;
 use http::{HeaderMap, StatusCode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::Url;
 
 use super::store::{FileFacts, KeyKind, ListingPage, RangeAnswer, Store, tag_of};
-use crate::job::url::without_secrets;
-use crate::storage::network::{Client, RequestFault, Response, WHOLE_ANSWER_BYTES, header};
-use crate::storage::path::Reach;
+use crate::storage::network::{Client, RequestFault, Response, header};
+use crate::storage::path::{KEEP_ESCAPES, Reach, path_of};
 use crate::sync::Unpoisoned;
 
 const NO_LISTING: &str = "a web server's files cannot be listed: give the URL of each";
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'/');
 
-/// The URLs that have a query or a password, by the path that has neither. Only requests see them.
+/// The URLs as they were given, by the paths that the rest of the program knows. Only requests see
+/// their passwords and queries.
 #[derive(Default)]
-pub struct SecretUrls(Mutex<BTreeMap<String, String>>);
+pub struct GivenUrls(Mutex<BTreeMap<String, String>>);
 
-impl SecretUrls {
-    /// Returns the URL as it may be shown, and keeps the rest for its requests.
+impl GivenUrls {
+    /// Returns the URL's path, and keeps the rest for its requests.
     pub fn remember(&self, url: &str) -> PathBuf {
-        let shown = without_secrets(url);
-        if shown != url {
-            self.0.lock().unpoisoned().insert(shown.to_string(), url.to_owned());
-        }
-        PathBuf::from(&*shown)
+        let path = path_of(url);
+        self.0.lock().unpoisoned().insert(path.to_string_lossy().into(), url.to_owned());
+        path
+    }
+
+    /// The given URL on `root` whose path starts most like that of `key`, and whether it is its own.
+    fn nearest(&self, root: &str, key: &str) -> Option<(String, bool)> {
+        let (urls, path) = (self.0.lock().unpoisoned(), format!("{root}/{key}"));
+        let neighbours =
+            [urls.range(..path.clone()).next_back(), urls.range(path.clone()..).next()];
+        let shared =
+            |other: &str| other.bytes().zip(path.bytes()).take_while(|(a, b)| a == b).count();
+        let (other, url) =
+            neighbours.into_iter().flatten().max_by_key(|(other, _)| shared(other))?;
+        (shared(other) > root.len()).then(|| (url.clone(), *other == path))
     }
 }
 
 pub struct WebServer {
     pub client: Client,
     pub root: String,
-    pub secret_urls: Arc<SecretUrls>,
+    pub given_urls: Arc<GivenUrls>,
 }
 
 #[async_trait]
@@ -64,18 +77,31 @@ impl Store for WebServer {
     }
 
     async fn read(&self, key: &str, range: Range<u64>) -> Result<RangeAnswer, RequestFault> {
-        let shown = format!("{}/{key}", self.root);
-        let url = self.secret_urls.0.lock().unpoisoned().get(&shown).cloned().unwrap_or(shown);
-        let url = Url::parse(&url)
+        let nearest = self.given_urls.nearest(&self.root, key);
+        let (url, is_given) = nearest.unwrap_or_else(|| (self.root.clone(), false));
+        let path = match url.ends_with(KEEP_ESCAPES) {
+            true => key.to_owned(),
+            false => utf8_percent_encode(key, ESCAPED).to_string().replace("%252F", "%2F"),
+        };
+        let mut url = Url::parse(&url)
             .map_err(|cause| RequestFault::Lasting(format!("it is not a valid URL: {cause}")))?;
-        read_range(&self.client, url, range, |_| HeaderMap::new()).await.map_err(
-            |fault| match fault.is_denial() {
-                true => RequestFault::Lasting(format!(
-                    "{fault}: check the URL, and renew it if it is signed"
-                )),
-                false => fault,
-            },
-        )
+        if !is_given {
+            // A companion file has the password and the query of the file beside it.
+            url.set_path(&path);
+        }
+        let read = |url| read_range(&self.client, url, range.clone(), |_| HeaderMap::new());
+        let mut answer = read(url.clone()).await;
+        if !is_given && url.query().is_some() && answer.as_ref().is_err_and(|it| it.is_denial()) {
+            // A signature may hold for its own file alone.
+            url.set_query(None);
+            answer = read(url).await;
+        }
+        answer.map_err(|fault| match fault.is_denial() {
+            true => RequestFault::Lasting(format!(
+                "{fault}: check the URL, and renew it if it is signed"
+            )),
+            false => fault,
+        })
     }
 }
 
@@ -104,13 +130,6 @@ pub async fn read_range(
                 "the server sends another range than was asked for".into(),
             )),
         };
-    }
-    if header(&response, "content-length") != Some(&body.len().to_string()) {
-        return Err(RequestFault::Lasting(format!(
-            "the server does not serve ranges, without which a file of more than {} MiB can be \
-             neither shuffled nor resumed: download it, or use a server that does",
-            WHOLE_ANSWER_BYTES >> 20
-        )));
     }
     let [start, end] = [range.start, range.end].map(|offset| body.len().min(offset as usize));
     // A slice would keep the whole file in memory.

@@ -8,9 +8,9 @@ use serde_json::json;
 use crate::blocks::Source;
 use crate::catalog::Listing;
 use crate::error::{Result, fail};
-use crate::job::{DataEntry, Job, url};
+use crate::job::{DataEntry, Job};
 use crate::state::SavedSource;
-use crate::storage::is_glob;
+use crate::storage::{is_glob, path_of};
 use crate::stream::{Stream, identity};
 
 impl Stream {
@@ -73,16 +73,17 @@ impl Stream {
 }
 
 fn paths(entries: &[DataEntry]) -> impl Iterator<Item = impl PartialEq> {
-    entries.iter().flat_map(|entry| &entry.path).map(|path| url::without_secrets(path))
+    entries.iter().flat_map(|entry| &entry.path).map(|path| path_of(path))
 }
 
 /// A file of `listing` that the former job has too. Paths are compared first, so that a source which
 /// lies elsewhere is not listed.
 fn shared_file<'a>(former: &Job, listing: &'a Listing) -> Option<&'a Path> {
     let files = || listing.files.iter().map(|file| &*file.path);
-    let patterns = Vec::from_iter(former.data.iter().flat_map(|entry| &entry.path).map(Path::new));
+    let patterns =
+        Vec::from_iter(former.data.iter().flat_map(|entry| &entry.path).map(|it| path_of(it)));
     let (globs, plain) =
-        patterns.into_iter().partition::<HashSet<_>, _>(|it| is_glob(it.as_os_str()));
+        patterns.iter().map(|it| &**it).partition::<HashSet<_>, _>(|it| is_glob(it.as_os_str()));
     let may_be_shared = |file: &&Path| {
         file.ancestors()
             .chain([&*file.with_extension("")])
