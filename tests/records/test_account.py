@@ -126,6 +126,9 @@ LOSSES = [
     (chat(HELLO[0], HELLO[1] | {"function_calls": "f(1)"}), "qwen3", "function_calls", "function_calls"),
     (chat(*HELLO, tools=[{"name": "tide"}]), TEMPLATE, "the tools", "tools"),
     (chat(*HELLO, chat_template_kwargs={"documents": ["Log"]}), TEMPLATE, "documents", "documents"),
+    (chat(HELLO[0] | {"context": "Log"}, HELLO[1]), TEMPLATE, '"context" in message 1', "context"),
+    (chat(say("tool", [{"type": "tool-result", "x": 1}]), *HELLO), TEMPLATE, "a part of", "tool-result"),
+    (chat(*turns("Hi", [{"text": "So", "functionCall": {"name": "f"}}])), "qwen3", "another kind", "text"),
     (chat(*turns("Hi", " \n")), TEMPLATE, "answer in message 2 is empty", "answer"),
     (PAIR | {"completion": ""}, TEMPLATE, "completion is empty", "answer"),
     (chat(HELLO[0], say("asistant", "Oh"), *HELLO), TEMPLATE, "gets no loss", "asistant"),
@@ -293,6 +296,17 @@ def test_every_answer_needs_its_stop_token(tmp_path):
     data = chats.write(tmp_path / "data.jsonl", [chat(*HELLO), chat(*HELLO, *HELLO)])
     with pytest.raises(batchring.DataError, match=r"line 2: .*no stop token .* message 2"):
         chats.read(data, chat_template=at_the_end)
+
+
+def test_a_tools_data_stays_data_and_its_parts_become_text(tmp_path, markers):
+    many = {f"k{n}": n for n in range(100)}
+    data = [{"type": "ferry", "time": 9}, [{"text": "a", "score": 1}], [], many]
+    parts = [{"type": "text", "text": "noon"}, [{"type": "tool_result", "tool_result": "noon"}]]
+    records = [chat(HELLO[0], CALLING, say("tool", it), HELLO[1]) for it in data + parts]
+    path = chats.write(tmp_path / "data.jsonl", records)
+    found, _ = chats.read(path, chat_template=SOURCES["qwen3"], **markers[0])
+    results = [re.search("_response>\n(.*)", decoder(markers[1])(ids))[1] for ids, _ in found]
+    assert results == [*map(json.dumps, data), "noon", "noon"]
 
 
 def test_olmos_own_template_gets_calls_and_tools_as_they_are_written(tmp_path, markers):

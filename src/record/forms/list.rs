@@ -45,6 +45,15 @@ pub fn is_conversation(value: &Value) -> bool {
         let has_role = role.is_some_and(|role| role.as_str().and_then(known_role).is_some());
         (has_role && message::is_message(it)) || responses::is_item(it)
     };
+    // Many answers are JSON, which need not be parsed to tell.
+    let could_be =
+        |text: &str| ROLE_KEYS.iter().chain(&["Role", "type"]).any(|key| text.contains(key));
+    if value
+        .as_str()
+        .is_some_and(|text| !text.trim_start().starts_with(['[', '{']) || !could_be(text))
+    {
+        return false;
+    }
     let mut notes = Notes::default();
     let list = notes.decoded(value);
     match list.kind() {

@@ -59,6 +59,9 @@ pub fn read(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordError> 
     if given.kind() != ValueKind::Map {
         return Err(bad!("is {}, not an object with a role and a content", describe(given)));
     }
+    if let Some(turn) = plainest(given) {
+        return Ok(vec![turn]);
+    }
     notes.revisions.note_if(!oldest::could_read(given), Revision::OtherShape);
     let turns = read_object(&with_usual_keys(given, notes)?, notes);
     let turns = turns.map_err(|it| it.by(Revision::DoubtfulExample))?;
@@ -66,12 +69,25 @@ pub fn read(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordError> 
     Ok(turns)
 }
 
+/// Most messages have a standard role, a text and nothing else, and are read at once.
+fn plainest(given: &Value) -> Option<Turn> {
+    let content = field(given, "content").filter(|_| given.len() == Some(2))?;
+    content.as_str().filter(|text| !text.starts_with('['))?;
+    let role = match field(given, "role")?.as_str()? {
+        "user" => TurnRole::User,
+        "assistant" => TurnRole::Assistant,
+        "system" => TurnRole::System,
+        _ => return None,
+    };
+    Some(Turn { members: pairs(given).collect(), ..Turn::saying(role, content) })
+}
+
 /// The message without its nulls, and with each known key in its usual letter case.
 fn with_usual_keys(given: &Value, notes: &mut Notes) -> Result<Value, RecordError> {
-    let is_plainest = |(key, value): (Value, Value)| {
+    let is_usual = |(key, value): (Value, Value)| {
         matches!(key.as_str(), Some("role" | "content" | "from" | "value")) && !value.is_none()
     };
-    if pairs(given).all(is_plainest) {
+    if pairs(given).all(is_usual) {
         return Ok(given.clone());
     }
     let mut members = Vec::new();

@@ -128,14 +128,17 @@ fn said_so_far(turn: &mut Turn, text: String) -> Option<Turn> {
 fn listed(content: &Value, role: &TurnRole, notes: &mut Notes) -> Option<Vec<Value>> {
     let (parts, is_sure): (Vec<_>, _) = match content.kind() {
         ValueKind::Seq => (items(content).collect(), *role != TurnRole::Tool),
-        ValueKind::Map if !role.gives_results() => (vec![content.clone()], false),
+        ValueKind::Map if !role.gives_results() || is_wrapper(content) => {
+            (vec![content.clone()], false)
+        }
         ValueKind::String if !role.gives_results() => (items(&spelled(content)?).collect(), false),
         _ => return None,
     };
-    let is_typed_text = |part: &Value| {
-        let is_it = |kind: &str| kind == "text" || is_medium(kind);
-        field(part, "type").is_some_and(|kind| kind.as_str().is_some_and(is_it))
-    };
+    if !is_sure && parts.iter().any(is_wrapper) {
+        let was_read = content.kind() == ValueKind::Seq && parts.iter().all(is_typed_text);
+        notes.revisions.note_if(!was_read || *role != TurnRole::Tool, Revision::NewForm);
+        return Some(parts);
+    }
     let is_old = |part: &Value| match is_sure {
         true => {
             part.as_str().is_some() || ["type", "text"].iter().any(|it| field(part, it).is_some())
@@ -164,6 +167,14 @@ fn listed(content: &Value, role: &TurnRole, notes: &mut Notes) -> Option<Vec<Val
 fn read(part: &Value, notes: &mut Notes) -> Result<Part, RecordError> {
     for reader in READERS {
         if let Some(found) = reader(part, notes)? {
+            let has_text =
+                field(part, "type").is_none() && field(part, "text").is_some_and(|it| it.is_true());
+            if has_text && !matches!(found, Part::Text(_) | Part::Reasoning(_)) {
+                notes.allow_loss(
+                    "text",
+                    format_args!("has text within a part of another kind: give it its own"),
+                )?;
+            }
             return Ok(found);
         }
     }
@@ -181,6 +192,22 @@ fn bare_text(part: &Value, notes: &mut Notes) -> Result<Option<Part>, RecordErro
         field(part, "text").filter(|_| field(part, "type").is_none() && !is_bare_medium(part));
     let text = text.map_or_else(|| part.clone(), |text| notes.number_as_text(text));
     Ok(text.as_str().map(|text| Part::Text(text.into())))
+}
+
+/// Whether an object is plainly a part and not a tool's data, although its type may be unknown.
+fn is_wrapper(part: &Value) -> bool {
+    let is_it = |kind: &str| {
+        let is_of_tool = kind.starts_with("tool") || kind.starts_with("function");
+        let is_result = ["result", "response", "output"].iter().any(|it| kind.ends_with(it));
+        (is_of_tool && is_result)
+            || (kind == "text" && part.len() == Some(2) && field(part, "text").is_some())
+    };
+    field(part, "type").is_some_and(|kind| kind.as_str().is_some_and(is_it))
+}
+
+fn is_typed_text(part: &Value) -> bool {
+    let is_it = |kind: &str| kind == "text" || is_medium(kind);
+    field(part, "type").is_some_and(|kind| kind.as_str().is_some_and(is_it))
 }
 
 fn is_medium(kind: &str) -> bool {

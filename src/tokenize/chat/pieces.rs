@@ -1,6 +1,9 @@
 //! The pieces of a message, and the search for each in a rendered text.
 
+use std::ops::Range;
+
 use minijinja::Value;
+use minijinja::value::ValueKind;
 
 use super::search::Regions;
 use crate::job::IgnoredFields;
@@ -19,7 +22,11 @@ const THOUGHT_TAGS: [[&str; 2]; 4] = [
 ];
 
 /// Members with content that a template may write anywhere.
-const SIDE_KEYS: [&str; 3] = [olmo::TOOLS_KEYS[0], olmo::TOOLS_KEYS[1], "tool_responses"];
+#[rustfmt::skip]
+const SIDE_KEYS: [&str; 8] = [
+    olmo::TOOLS_KEYS[0], olmo::TOOLS_KEYS[1], "tool_responses", "tool_results", "context", "documents",
+    "images", "videos",
+];
 
 /// Shorter reasoning could be a part of any header.
 const LEAST_THOUGHT_BYTES: usize = 4;
@@ -38,6 +45,8 @@ pub struct MessagePieces<'a> {
     number: usize,
     role: Value,
     content: Option<Value>,
+    /// The reasoning with which the text begins, and the start of the rest.
+    thought: (Range<usize>, usize),
     reasoning: Option<Value>,
     calls: Option<Value>,
     written_calls: Option<Value>,
@@ -81,11 +90,15 @@ impl Sought<'_> {
 impl<'a> MessagePieces<'a> {
     pub fn of(Message { fields, .. }: &'a Message, number: usize) -> Self {
         let get = |key| field(fields, key).filter(|it| !is_blank(it));
+        let (role, content) = (get("role").unwrap_or_default(), get("content"));
+        let answer =
+            content.as_ref().and_then(Value::as_str).filter(|_| role.as_str() == Some("assistant"));
         Self {
             fields,
             number,
-            role: get("role").unwrap_or_default(),
-            content: get("content"),
+            thought: answer.and_then(thought_in).unwrap_or_default(),
+            role,
+            content,
             reasoning: get(REASONING_KEYS[0]),
             calls: get("tool_calls"),
             written_calls: get(olmo::CALLS_KEY),
@@ -117,22 +130,7 @@ impl<'a> MessagePieces<'a> {
     fn texts(&self) -> [&str; 3] {
         let [reasoning, text] = [&self.reasoning, &self.content]
             .map(|it| it.as_ref().and_then(Value::as_str).unwrap_or_default());
-        let tagged =
-            |&[open, close]: &[&str; 2]| text.trim_start().strip_prefix(open)?.split_once(close);
-        // The opening tag is often left to the prompt. A closing one within a line is only quoted.
-        let [open, close] = THOUGHT_TAGS[0];
-        let ends_thought = |(before, after): &(&str, &str)| {
-            (before.ends_with('\n') || after.starts_with('\n')) && !before.contains(open)
-        };
-        let split = || {
-            THOUGHT_TAGS
-                .iter()
-                .find_map(tagged)
-                .or_else(|| text.split_once(close).filter(ends_thought))
-        };
-        let (thought, words) =
-            (self.role() == "assistant").then(split).flatten().unwrap_or(("", text));
-        [reasoning, thought, words].map(str::trim)
+        [reasoning, &text[self.thought.0.clone()], &text[self.thought.1..]].map(str::trim)
     }
 
     /// Finds the pieces from `from` on. `is_owed` tells for each of the two kinds of reasoning whether
@@ -181,13 +179,7 @@ impl<'a> MessagePieces<'a> {
             true => self.find_calls(sought, start)?,
             false => None,
         };
-        for (key, value) in SIDE_KEYS.iter().filter_map(|key| Some((key, field(self.fields, key)?)))
-        {
-            let are_tools = olmo::TOOLS_KEYS.contains(key) && value.as_str().is_none();
-            let search =
-                |it: Regions| if are_tools { find_tools(it, &value) } else { it.data(&value, 0) };
-            sought.find(key, &|| self.name(&format!("{key:?}")), &|it| it.anywhere(&search))?;
-        }
+        self.find_side_members(sought)?;
         // Some templates write a turn's words after the results of its calls.
         let least = words_end.into_iter().chain(calls_end).min().unwrap_or(start);
         Ok(Ends { least, last: thought_end.max(words_end).max(calls_end) })
@@ -233,6 +225,18 @@ impl<'a> MessagePieces<'a> {
         Ok(end.max(sought.find(olmo::CALLS_KEY, &what, &|it| it.data(written, from))?))
     }
 
+    fn find_side_members(&self, sought: Sought) -> Result<(), RecordError> {
+        let is_content = |it: &Value| matches!(it.kind(), ValueKind::String | ValueKind::Seq);
+        for key in SIDE_KEYS.iter().filter(|_| self.fields.len() > Some(2)) {
+            let Some(value) = field(self.fields, key).filter(is_content) else { continue };
+            let are_tools = olmo::TOOLS_KEYS.contains(key) && value.as_str().is_none();
+            let search =
+                |it: Regions| if are_tools { find_tools(it, &value) } else { it.data(&value, 0) };
+            sought.find(key, &|| self.name(&format!("{key:?}")), &|it| it.anywhere(&search))?;
+        }
+        Ok(())
+    }
+
     fn name(&self, piece: &str) -> String {
         format!("{piece} in message {}", self.number)
     }
@@ -247,6 +251,24 @@ impl<'a> MessagePieces<'a> {
             other => format!("the text of the role {:?}", excerpt(other)),
         }
     }
+}
+
+/// Where the reasoning is with which an answer's `text` begins, and where the rest starts.
+fn thought_in(text: &str) -> Option<(Range<usize>, usize)> {
+    let until = |start: usize, close: &str| {
+        let end = start + text[start..].find(close)?;
+        Some((start..end, end + close.len()))
+    };
+    let tagged = |&[open, close]: &[&str; 2]| {
+        until(text.len() - text.trim_start().strip_prefix(open)?.len(), close)
+    };
+    // The opening tag is often left to the prompt. A closing one within a line is only quoted.
+    let [open, close] = THOUGHT_TAGS[0];
+    let ends_thought = |(thought, rest): &(Range<usize>, usize)| {
+        let before = &text[..thought.end];
+        (before.ends_with('\n') || text[*rest..].starts_with('\n')) && !before.contains(open)
+    };
+    THOUGHT_TAGS.iter().find_map(tagged).or_else(|| until(0, close).filter(ends_thought))
 }
 
 /// Finds each tool's name and description. Templates spell parameters in too many ways.

@@ -10,13 +10,16 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use crate::record::example::{items, pairs};
-use crate::record::python::{ascii_only, is_space};
+use crate::record::python::{ascii_only, dumps, is_space};
 
 /// Words by which a prompt turns reasoning on or off.
 const SWITCHES: [&str; 4] = ["/no_think", "/nothink", "/think", "/system_override"];
 
 /// A piece is first looked for by this much of it, as preparing a search takes longer than the search.
 const HEAD_BYTES: usize = 16;
+
+/// Each key of an object takes a search from the object's start, so one with more is first tried whole.
+const MANY_KEYS: usize = 64;
 
 /// The parts of a rendered text in which a piece may lie, in order.
 #[derive(Clone, Copy)]
@@ -52,6 +55,12 @@ impl Regions<'_> {
 
     /// The same for the keys, the strings and the whole numbers in a value.
     pub fn data(self, value: &Value, from: usize) -> Option<usize> {
+        if value.kind() == ValueKind::Map
+            && value.len() > Some(MANY_KEYS)
+            && let Some(end) = dumps(value).ok().and_then(|json| self.words(&json, from))
+        {
+            return Some(end);
+        }
         match value.kind() {
             ValueKind::Seq => items(value).try_fold(from, |at, item| self.data(&item, at)),
             // Some templates sort the keys.
