@@ -52,7 +52,7 @@ class Loader:
                              "builtin" for bytes. Required unless the data is token ids.
         global_batch_size    Rows in an optimizer step, over all ranks. By default, one batch each.
                              [[0, 256], [1000, 512]] raises it at step 1000.
-        text_key="text"      The field of a record that holds its text.
+        text_key=None        The field of a record that holds its text, if not "text".
         packing="best-fit"   Or "concat", "pad" or "crop".
         shuffle=True         Whether to shuffle documents and rows.
         seed=0               The seed of the order. It must be the same on every rank.
