@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 import re
+import shutil
 import threading
 from urllib.parse import quote
 
@@ -405,3 +406,15 @@ def test_small_arrow_batches_come_in_large_ranges(tmp_path, server):
     with pytest.raises(batchring.DataError, match="nothing"):
         stream("s3://arrow/a.arrow", text_key="nothing")
     assert len(server.requests) < 20
+
+
+def test_the_ids_of_prepared_documents_count_as_an_index(tmp_path, corpus):
+    folder, huge = tmp_path / "tokens", psutil.virtual_memory().total
+    shutil.copytree(corpus / "prepared", folder)
+    ids, manifest = folder / "part-00000.origins", folder / "batchring.json"
+    manifest.write_text(re.sub(rf": ?{ids.stat().st_size}\b", f": {huge}", manifest.read_text()))
+    with ids.open("r+b") as sparse:
+        sparse.truncate(huge)
+    assert stream("s3://tokens", tokenizer=None, fields=["input_ids"])
+    with pytest.raises(batchring.SettingsError, match="indexes of the remote files need"):
+        stream("s3://tokens", tokenizer=None, fields=["input_ids", "document_ids"])
