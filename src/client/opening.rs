@@ -30,8 +30,8 @@ pub struct Host {
 pub struct Opening {
     attaching: Attaching,
     stopwatch: Stopwatch,
-    /// Whether it opens at a state.
-    is_resumed: bool,
+    /// The `ramp_steps` of the state that it opens at, if there is one.
+    resumed: Option<u64>,
 }
 
 impl Opening {
@@ -68,17 +68,20 @@ impl Opening {
         when_full: WhenFull,
         want: Want,
     ) -> Result<Self> {
-        let is_resumed = matches!(want, Want::Resume { .. });
+        let resumed = match &want {
+            Want::Resume { state, .. } => Some(state.ramp_steps),
+            _ => None,
+        };
         let stopwatch = Stopwatch::new(settings.timeout());
         let attaching =
             Attaching::begin(ReaderOptions::new(target, settings, when_full)?, None, want)?;
-        Ok(Self { attaching, stopwatch, is_resumed })
+        Ok(Self { attaching, stopwatch, resumed })
     }
 
     /// The reader, unless `wait` ends first.
     pub fn poll(&mut self, wait: Wait) -> Result<Option<Reader>> {
         let attachment = self.stopwatch.time(wait, |wait| self.attaching.poll(wait))?;
-        Ok(attachment.map(|attachment| Reader::new(attachment, self.is_resumed)))
+        Ok(attachment.map(|attachment| Reader::new(attachment, self.resumed)))
     }
 
     /// The reader, however long it takes within `timeout_s`.

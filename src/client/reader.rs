@@ -30,6 +30,8 @@ pub struct Reader {
     warnings: Vec<String>,
     /// Follows what was returned, never what was prefetched.
     position: Position,
+    /// How far the ramp had come before the last move or change of window.
+    ramp_steps: u64,
     /// The position before the last slot, until the caller keeps that slot.
     before: Option<EarlierPosition>,
     /// A state that the daemon has been asked about.
@@ -68,7 +70,8 @@ enum Link {
 }
 
 impl Reader {
-    pub(super) fn new(mut attachment: Attachment, is_resumed: bool) -> Self {
+    /// `resumed` has the `ramp_steps` of the state that it opens at.
+    pub(super) fn new(mut attachment: Attachment, resumed: Option<u64>) -> Self {
         let version = StreamVersion::new(attachment.about.identity.fingerprint.stream_version);
         let repeats = attachment.repeats.take();
         let mut reader = Self {
@@ -77,11 +80,12 @@ impl Reader {
             stream: None,
             warnings: attachment.warning.take().into_iter().collect(),
             position: attachment.start.clone(),
+            ramp_steps: resumed.unwrap_or(0),
             before: None,
             loading: None,
             skipping: None,
             needs_state: version
-                .filter(|_| !is_resumed)
+                .filter(|_| resumed.is_none())
                 .and_then(|it| it.check_starts_runs().err()),
             deaths: 0,
             stats: Stats::new(),
@@ -104,6 +108,7 @@ impl Reader {
     pub fn next_ready(&mut self) -> Result<Next> {
         self.check_process()?;
         self.needs_state.clone().map_or(Ok(()), Err)?;
+        self.check_ramp()?;
         let Link::Attached(attachment) = &mut self.link else { return Ok(Next::Pending) };
         let (next, progress) = match attachment.next(self.stream) {
             Err(error) if self.can_restart(&error) => (Next::Pending, None),
@@ -301,6 +306,7 @@ impl Reader {
             history: history.clone(),
             position: self.position.clone(),
             deal: SavedDeal::at(&self.position, fingerprint, &self.options.settings),
+            ramp_steps: if self.position.window.epoch > 0 { self.steps_of_ramp() } else { 0 },
         }
     }
 
@@ -326,6 +332,7 @@ impl Reader {
         let (known_warnings, repeats) =
             (std::mem::take(&mut self.setup.about.warnings), attachment.repeats.take());
         self.move_to(attachment.start.clone());
+        self.ramp_steps = loading.state.ramp_steps;
         self.adopt(attachment);
         self.warn_of_the_job(&known_warnings);
         self.note_repeats(repeats);
@@ -391,6 +398,7 @@ impl Reader {
         self.stats.tally.add(&header, note.as_ref());
         let Position { row, step, micro_step, digest, .. } = self.position;
         let window = note.map(|note| {
+            self.ramp_steps = self.steps_of_ramp();
             self.position.digest = note.digest;
             std::mem::replace(&mut self.position.window, note.window)
         });
@@ -434,9 +442,35 @@ impl Reader {
     }
 
     fn move_to(&mut self, position: Position) {
+        self.ramp_steps = self.steps_of_ramp();
         (self.position, self.before, self.skipping) = (position, None, None);
         self.stats.tally.leave_ring();
         self.stopwatch.restart();
+    }
+
+    /// The steps that it has made under its ramp, up to the start of the last size.
+    fn steps_of_ramp(&self) -> u64 {
+        let counts = self.position.counts_for_ramp(self.setup.about.identity.fingerprint.repeats());
+        let steps = self.ramp_steps.max(if counts { self.position.step } else { 0 });
+        steps.min(self.options.settings.step_sizes.last_start())
+    }
+
+    /// Later epochs have a ramp's last size, however they are reached, so the run must have come to it.
+    fn check_ramp(&self) -> Result<()> {
+        let (epoch, last) =
+            (self.position.window.epoch, self.options.settings.step_sizes.last_start());
+        if self.ramp_steps < last
+            && !self.position.counts_for_ramp(self.setup.about.identity.fingerprint.repeats())
+        {
+            fail!(
+                Settings,
+                "global_batch_size changes at step {last}, but the run made {} steps of that \
+                 schedule in epoch 0, and epoch {epoch} counts its own from 0. Set repeat to true, \
+                 under which steps count on; or end the schedule within epoch 0; or give one size",
+                self.ramp_steps
+            );
+        }
+        Ok(())
     }
 
     /// Whether its ring will go on delivering.

@@ -156,7 +156,7 @@ fn go_on(job: &Job, inputs: &Inputs, state: &State, waiter: &impl Fn() -> bool) 
 fn state_of(stream: &Arc<Stream>, history: History, position: Position) -> State {
     let (fingerprint, sources) = (stream.fingerprint.clone(), stream.saved_sources.clone());
     let (saved_by, deal) = (SavedBy::this_release(), SavedDeal::default());
-    State { saved_by, fingerprint, sources, history, position, deal }
+    State { saved_by, fingerprint, sources, history, position, deal, ramp_steps: 0 }
 }
 
 fn make_stops(folder: &Path) -> Vec<Stop> {

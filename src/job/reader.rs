@@ -264,6 +264,14 @@ fn parse_form(values: &Values, cp_size: u32) -> Result<Form> {
 }
 
 impl StepSizes {
+    /// The step from which the size no longer changes.
+    pub fn last_start(&self) -> u64 {
+        match self {
+            Self::Rows(ramp) => ramp.last_start(),
+            Self::Tokens(_) => 0,
+        }
+    }
+
     /// The size of the step that has this number in a ramp.
     pub fn at(&self, ramp_step: u64) -> StepSize {
         match self {

@@ -85,10 +85,15 @@ impl Position {
         self.window.index > 0 || self.row > 0 || self.micro_step > 0
     }
 
-    /// The number by which a ramp knows this step. Unless the job `repeats`, steps are numbered anew
-    /// in each epoch, and those of later epochs lie past any ramp.
+    /// Unless the job `repeats`, steps are numbered anew in each epoch, and those of later epochs lie
+    /// past any ramp.
+    pub fn counts_for_ramp(&self, repeats: bool) -> bool {
+        repeats || self.window.epoch == 0
+    }
+
+    /// The number by which a ramp knows this step.
     pub fn ramp_step(&self, repeats: bool) -> u64 {
-        if repeats || self.window.epoch == 0 { self.step } else { Ramp::MAX_STEP }
+        if self.counts_for_ramp(repeats) { self.step } else { Ramp::MAX_STEP }
     }
 
     /// The start of the step that is `steps` after this one's.

@@ -18,6 +18,8 @@ pub struct State {
     pub history: History,
     pub position: Position,
     pub deal: SavedDeal,
+    /// In a later epoch, how many steps of its ramp the run has made. Without a ramp it is 0.
+    pub ramp_steps: u64,
 }
 
 /// How a step that has begun was dealt: `micro_batch_size`, `global_batch_size`,

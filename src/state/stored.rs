@@ -62,6 +62,8 @@ struct StateDocument {
     #[serde(default, skip_serializing_if = "is_default")]
     backlogs_used: Vec<u64>,
     window_digest: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    ramp_steps: u64,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -69,13 +71,21 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 pub fn save(state: State) -> Value {
-    let State { saved_by, fingerprint, sources, history, position, deal } = state;
+    let State { saved_by, fingerprint, sources, history, position, deal, ramp_steps } = state;
     let Fingerprint { stream_version, data, tokenizer, settings } = fingerprint;
     let Position { window, row, step, micro_step, digest: window_digest } = position;
     let cursors = window.sources.iter();
     let backlogs_used =
         cursors.clone().filter(|_| window.follows_replan()).map(|it| it.backlog).collect();
-    let document = StateDocument { saved_by, data, sources, history, backlogs_used, window_digest };
+    let document = StateDocument {
+        saved_by,
+        data,
+        sources,
+        history,
+        backlogs_used,
+        window_digest,
+        ramp_steps,
+    };
     let text = serde_json::to_string(&document).expect("a state is plain data");
     let members = &text[1..];
     let mut outer = OuterKeys {
@@ -118,12 +128,21 @@ pub fn parse(text: &str) -> Result<State> {
         } else {
             let saved_by = v1::saved_by(outer.fingerprint.stream_version);
             let (data, sources, history) = v1::read_lines(&inner, &saved_by)?;
-            let (backlogs_used, window_digest) = Default::default();
-            let document =
-                StateDocument { saved_by, data, sources, history, backlogs_used, window_digest };
+            let (backlogs_used, window_digest, ramp_steps) = Default::default();
+            let document = StateDocument {
+                saved_by,
+                data,
+                sources,
+                history,
+                backlogs_used,
+                window_digest,
+                ramp_steps,
+            };
             (document, cursors.iter().map(|&numbers| v1::cursor(numbers)).collect())
         };
-    let StateDocument { saved_by, data, sources, history, window_digest: digest, .. } = document;
+    let StateDocument {
+        saved_by, data, sources, history, window_digest: digest, ramp_steps, ..
+    } = document;
     let OuterKeys { fingerprint, epoch, step, micro_step, window, row, carried, deal, .. } = outer;
     let OuterFingerprint { stream_version, tokenizer, settings, .. } = fingerprint;
     let window = WindowStart { epoch, index: window, carried, sources: cursors };
@@ -134,6 +153,7 @@ pub fn parse(text: &str) -> Result<State> {
         history,
         position: Position { window, row, step, micro_step, digest },
         deal,
+        ramp_steps,
     };
     state.check_plausible().map(|()| state)
 }

@@ -8,8 +8,8 @@ use super::steps::{batches_in, check_position, is_step, size_at};
 use super::window::Window;
 use super::windows::{PromisedWindow, Stream};
 use crate::batch::{Header, Note};
-use crate::error::{Error, Result, error};
-use crate::job::{ReaderSettings, StepSize, StepSizes};
+use crate::error::Result;
+use crate::job::{ReaderSettings, StepSize};
 use crate::ledger::Ledger;
 use crate::pack::{Deal, attention_cost};
 use crate::state::{Position, outside_the_data};
@@ -24,8 +24,6 @@ pub struct Dealer {
     step: Option<DealtStep>,
     /// The digest of the cursor's position.
     next_digest: Option<u64>,
-    /// Why the epoch that the position has come to cannot be read.
-    refusal: Option<Error>,
 }
 
 /// A step's rows, and which of them are this reader's.
@@ -79,7 +77,7 @@ impl Dealer {
         check_position(&stream, &reader, &position)?;
         let mut cursor = Cursor::new(stream, position.window.clone(), position.row);
         cursor.current = window;
-        Ok(Self { reader, cursor, position, step: None, next_digest: None, refusal: None })
+        Ok(Self { reader, cursor, position, step: None, next_digest: None })
     }
 
     pub fn next(&mut self, waiter: &dyn Waiter) -> Result<Dealt> {
@@ -143,31 +141,14 @@ impl Dealer {
         size_at(&self.cursor.stream, &self.reader, &self.position)
     }
 
-    /// Steps are numbered anew in the next epoch, so a ramp cannot go on there.
-    fn unfinished_ramp(&self) -> Option<Error> {
-        let StepSizes::Rows(ramp) = &self.reader.step_sizes else { return None };
-        let (steps, last) =
-            (self.position.ramp_step(self.cursor.stream.corpus.job.repeat), ramp.last_start());
-        (steps < last).then(|| {
-            error!(
-                Settings,
-                "global_batch_size changes at step {last}, but the first epoch had {steps} steps, \
-                 and the next counts its own from 0. Set repeat to true, under which steps count \
-                 on, or end the schedule within the first epoch"
-            )
-        })
-    }
-
     /// The next step, or `None` with the cursor moved to the next epoch, if there is one.
     fn next_step(&mut self, waiter: &dyn Waiter) -> Result<Option<DealtStep>> {
-        self.refusal.clone().map_or(Ok(()), Err)?;
         let (reader, size) = (&self.reader, self.step_size());
         let rows = self.cursor.take(size, waiter)?;
         if !is_step(&rows, reader) {
             self.cursor.ledger.tail_rows += rows.len() as u64;
             self.cursor.ledger.tail_tokens += rows.tokens;
             if self.cursor.next_epoch(waiter)? {
-                self.refusal = self.unfinished_ramp();
                 self.position.step = 0;
             }
             self.next_digest = self.cursor.digest(waiter)?;

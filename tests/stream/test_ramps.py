@@ -102,6 +102,33 @@ def test_a_ramp_that_outlasts_the_first_epoch_does_not_start_again_or_jump(job):
         assert rows == read_rows(job, global_batch_size=None)[0]
         with pytest.raises(batchring.SettingsError, match=r"at step 100, .* Set repeat"):
             next(loader)
+        state = loader.state_dict()
+    assert state["epoch"] == 1
+
+    long = {"global_batch_size": [[0, 6], [100, 12]]}
+    with open_loader(job, **long, state=state) as resumed, open_loader(job, **long) as moved:
+        moved.set_epoch(1)
+        for loader in resumed, moved:
+            with pytest.raises(batchring.SettingsError, match=r"at step 100, .* Set repeat"):
+                next(loader)
+    with open_loader(job, global_batch_size=6, state=state) as loader:
+        assert next(loader).epoch == 1
+
+
+def test_a_ramp_that_has_ended_is_known_to_have_in_later_epochs(job):
+    with open_loader(job) as loader, open_loader(job) as other:
+        loader.skip_steps(7)
+        loader.set_epoch(2)
+        next(loader)
+        state, batch = loader.state_dict(), support.digest(next(loader))
+        other.set_epoch(2)
+        other.load_state_dict(state)
+        assert other.state_dict() == state and support.digest(next(other)) == batch
+    with open_loader(job, state=state) as loader:
+        assert support.digest(next(loader)) == batch
+    longer = open_loader(job, global_batch_size=[[0, 6], [50, 18]], state=state)
+    with longer, pytest.raises(batchring.SettingsError, match="at step 50, but the run made 7"):
+        next(longer)
 
 
 def test_ranks_compare_the_ramp_by_its_meaning(job):
