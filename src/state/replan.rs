@@ -49,6 +49,9 @@ pub struct SourceStart {
     /// The epochs that the source has had to itself, each of which was a pass.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub earlier_passes: u64,
+    /// Whether it was read in earlier epochs of `epoch_tokens`, of which no count is kept.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub had_short_epochs: bool,
     /// What is still owed of the documents that had been drawn. It stays packed, as only the daemon
     /// reads it.
     #[serde(default, skip_serializing_if = "String::is_empty")]

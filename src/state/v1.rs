@@ -127,8 +127,18 @@ fn history(replan: Option<OldReplan>, saved_by: &SavedBy) -> Result<History> {
 
 fn start(old: OldStart) -> SourceStart {
     let OldStart { number, width, epoch, is_short, clear_pass, backlog, .. } = old;
-    let (cursor, earlier_passes) = (cursor(old.cursor), 0);
-    SourceStart { number, width, epoch, is_short, cursor, clear_pass, earlier_passes, backlog }
+    let (cursor, earlier_passes, had_short_epochs) = (cursor(old.cursor), 0, false);
+    SourceStart {
+        number,
+        width,
+        epoch,
+        is_short,
+        cursor,
+        clear_pass,
+        earlier_passes,
+        had_short_epochs,
+        backlog,
+    }
 }
 
 fn removed(old: OldRemoved, saved_by: &SavedBy) -> Result<RemovedSource> {

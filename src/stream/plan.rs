@@ -125,6 +125,7 @@ pub fn no_replan(job: &Job, epoch: u64) -> Replan {
         cursor: SourceCursor::default(),
         clear_pass: 0,
         earlier_passes: 0,
+        had_short_epochs: false,
         backlog: String::new(),
     };
     let starts = (0..).zip(widths(job)).map(start).collect();

@@ -178,6 +178,37 @@ def test_a_limit_that_a_replan_adds_counts_an_only_sources_earlier_epochs(source
     assert one.among(tokens + more + rest) == times(4, one)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_limit_is_refused_where_earlier_epochs_were_not_counted(sources):
+    one, other, idle, new = sources[:4]
+    with plans.open_rank({"data": str(one.path), "repeat": False}) as loader:
+        plans.take(loader)
+        state = loader.state_dict()
+    with pytest.raises(batchring.StateError, match=r"max_tokens cannot hold .* Give max_passes"):
+        plans.run({"data": str(one.path), "max_tokens": 99}, state)
+    # The count outlasts a time in which the source is not in the job.
+    away = plans.run({"data": [other.entry(1)]}, state, steps=1)[1]
+    assert Counter(plans.run({"data": [one.entry(1)], "max_passes": 2}, away)[0]) == one.tokens
+
+    data = [one.entry(1), other.entry(1), idle.entry(0)]
+    state = plans.run({"data": data, "epoch_tokens": 300}, steps=12)[1]
+    assert state["epoch"] > 0
+    once = [it.entry(50) | {"max_passes": 1} for it in (idle, new)]
+    tokens, later = plans.run({"data": [other.entry(1), *once]}, state, steps=2)
+    assert idle.among(tokens) and new.among(tokens)
+    for saved, limit in itertools.product([state, later], ["max_passes", "max_tokens"]):
+        with pytest.raises(batchring.StateError, match=f"{limit} cannot hold .* a weight of 0"):
+            plans.run({"data": [one.entry(1) | {limit: 2}, other.entry(1)]}, saved, steps=1)
+
+
+def test_a_replan_takes_no_passes_off_for_the_number_of_a_limited_runs_epoch(sources):
+    job = {"data": str(sources[0].path), "repeat": False, "max_passes": 2}
+    with plans.open_rank(job) as loader:
+        loader.set_epoch(1)
+        tokens, state = plans.take(loader, 1), loader.state_dict()
+    assert Counter(tokens + plans.run(job | {"seq_len": 32}, state)[0]) == times(2, sources[0])
+
+
 def test_short_epochs_cannot_take_a_source_past_its_limit(sources):
     data = [sources[0].entry(1) | {"max_passes": 1}, sources[1].entry(1)]
     with plans.open_rank({"data": data, "repeat": False, "epoch_tokens": 3000}) as loader:
@@ -195,8 +226,14 @@ def test_short_epochs_cannot_take_a_source_past_its_limit(sources):
 
 def test_a_source_that_gives_nothing_is_not_passed_over_in_silence(sources):
     data = [sources[0].entry(1), sources[1].entry(1) | {"holdout": 1e-9}]
-    with pytest.raises(batchring.DataError, match="gzip gives no tokens"):
-        plans.run({"data": data, "holdout": 0.5, "split": "validation", "max_passes": 1})
+    job = {"data": data, "holdout": 0.5, "split": "validation", "max_passes": 1}
+    said = r"gzip gives no tokens: its split .* is empty, as holdout leaves 45 .* weight of 0"
+    with pytest.raises(batchring.DataError, match=said):
+        plans.run(job)
+    assert plans.run(job | {"data": [data[0], data[1] | {"weight": 0}]})[0]
+    data[1] = sources[1].entry(1) | {"exclude": sources[1].ids}
+    with pytest.raises(batchring.DataError, match="gzip gives no tokens: exclude or keep"):
+        plans.run(job)
 
 
 def test_prepare_passes_limits_on_in_a_job_file_and_refuses_them_without(sources, tmp_path):

@@ -4,6 +4,7 @@
 //! old one in disguise. `former` opens the state's own stream again, and `settle` finds there what
 //! each source still owes. `starts` puts these together.
 
+mod earlier_epochs;
 mod former;
 pub(super) mod pairing;
 mod repeats;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::earlier_epochs::{self, had_no_length};
 use super::former::{Former, other_tokenizer};
 use super::pairing;
 use super::settle::Settled;
@@ -54,7 +55,16 @@ impl Stream {
         let index_now = |at: usize| pairs.iter().position(|&pair| pair == Some(at));
         let sources: Vec<_> =
             known.iter().enumerate().map(|(at, it)| (it, index_now(at))).collect();
-        let (settled, left) = self.settle_run(inputs, &state.saved_by, run, &sources, waiter)?;
+        let (settled, mut left) =
+            self.settle_run(inputs, &state.saved_by, run.clone(), &sources, waiter)?;
+        let count = |start: &mut SourceStart, at: usize| {
+            earlier_epochs::count(start, &run, at, &known[at], settled.window.epoch)
+        };
+        for (at, left) in left.iter_mut().enumerate() {
+            if let Some(RemovedSource { left_at: LeftAt::Start(start), .. }) = left {
+                count(start, at);
+            }
+        }
 
         let mut replan = no_replan(&self.corpus.job, settled.window.epoch);
         replan.step = state.position.step;
@@ -64,7 +74,8 @@ impl Stream {
         let mut repeats = settled.repeats;
         for (at, left) in left.into_iter().chain(earlier.iter().cloned().map(Some)).enumerate() {
             match (left, index_now(at)) {
-                (None, _) => {}
+                (None, None) => {}
+                (None, Some(index)) => count(&mut replan.starts[index], at),
                 (Some(left), None) => replan.removed.push(left),
                 (Some(left), Some(index)) => {
                     let (start, repeated) = self.start_of(inputs, left, index, waiter)?;
@@ -73,12 +84,7 @@ impl Stream {
                 }
             }
         }
-        for (at, &(source, index)) in sources.iter().enumerate() {
-            if let Some(index) = index {
-                replan.starts[index].earlier_passes =
-                    earlier_passes(state, at, source, replan.epoch);
-            }
-        }
+        replan.starts.iter().zip(present).try_for_each(earlier_epochs::check_limits)?;
         for added in (0..present.len()).filter(|&index| pairs[index].is_none()) {
             replan.removed.iter().try_for_each(|gone| self.check_is_new(added, &gone.source))?;
         }
@@ -124,7 +130,7 @@ impl Stream {
                 // One source has the same digest with a weight and without. Only with one does it
                 // make passes in an epoch of no set length.
                 let had_weight = (self.corpus.job.is_mixture() && present.len() == 1)
-                    || (only.pass > 0 && had_no_length(state));
+                    || (only.pass > 0 && had_no_length(&state.fingerprint.settings));
                 Ok(vec![SavedSource {
                     weight: had_weight.then_some(Weight::Constant(1.0)),
                     limits: Limits::default(),
@@ -204,7 +210,9 @@ impl Stream {
         };
         let mut settled =
             self.settle_former(inputs, &saved_by, &run, &[(&source, Some(index))], waiter)?;
-        Ok((settled.starts.remove(0), settled.repeats))
+        let mut start = settled.starts.remove(0);
+        earlier_epochs::count(&mut start, &run, 0, &source, settled.window.epoch);
+        Ok((start, settled.repeats))
     }
 
     /// An endless run of one source, which has just been replanned to `start`.
@@ -239,17 +247,4 @@ impl Stream {
         let (clock, epoch_tokens) = (base.clock + given, epoch_tokens + given);
         Ok(Settled { window, clock, epoch_tokens, starts: Vec::new(), repeats: None })
     }
-}
-
-fn had_no_length(state: &State) -> bool {
-    state.fingerprint.settings.get("epoch_tokens").is_some_and(|it| it.is_null())
-}
-
-/// The passes that the state's source with the index `at` had made before `epoch`, as far as they are
-/// known: an epoch of no set length was one pass over a job's only source.
-fn earlier_passes(state: &State, at: usize, source: &SavedSource, epoch: u64) -> u64 {
-    let last = state.history.replan.as_ref();
-    let (made, since) = last.map_or((0, 0), |it| (it.starts[at].earlier_passes, it.epoch));
-    let were_passes = source.weight.is_none() && had_no_length(state);
-    made.saturating_add(if were_passes { epoch.saturating_sub(since) } else { 0 })
 }
