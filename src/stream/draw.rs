@@ -11,7 +11,7 @@ use super::plan::{Plan, baseline};
 use crate::blocks::{Block, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 use crate::error::{Error, Result, error};
 use crate::frozen::{LEAD_DIVISOR, SHORT_DOCUMENT_TOKENS};
-use crate::job::{Limits, Overflow};
+use crate::job::{Limits, Overflow, VALIDATION_SPLIT};
 use crate::ledger::{Counts, Ledger};
 use crate::order::{Schedule, scramble};
 use crate::state::outside_the_data;
@@ -61,6 +61,8 @@ struct SourceDraw<'a> {
     /// A source is empty if its count still equals `baseline_tokens` after `clear_pass`.
     baseline_tokens: u64,
     clear_pass: u64,
+    /// The documents and records of the blocks that it has left, to explain why it gives nothing.
+    passed: Counts,
     reader: SourceReader<'a>,
     /// The source's share of the read-ahead, in blocks. It is often a small fraction of one.
     lead: f64,
@@ -120,6 +122,7 @@ impl<'a> Draw<'a> {
                 part_to_wait_for: plan.part_to_wait_for(source, start),
                 baseline_tokens: replanned_at.map_or(0, |it| it.cursor.tokens),
                 clear_pass: replanned_at.map_or(0, |it| it.clear_pass),
+                passed: Counts::default(),
                 reader,
                 lead,
                 kept_as: None,
@@ -196,6 +199,8 @@ impl<'a> Draw<'a> {
             return Err(outside_the_data());
         }
         self.ledger += block.ledger;
+        let documents = block.document_count() as u64;
+        draw.passed += Counts { documents, ..Counts::of_records(&block.ledger) };
         draw.cursor.document = 0;
         // Work that never has to wait must still stop when its reader has gone.
         if draw.kept_as.take().is_none() {
@@ -221,11 +226,24 @@ impl<'a> Draw<'a> {
     /// Without this error, an endless stream would search its files for ever.
     fn nothing_in(&self, source: usize) -> Error {
         let files = &self.plan.corpus.sources[source];
+        let passed = self.draws[source].passed;
+        let entries = self.plan.corpus.job.source_entries().nth(source).unwrap_or_default();
+        let is_validation = entries.iter().any(|it| it.split.as_deref() == Some(VALIDATION_SPLIT));
         let skipped = self.first_skipped.as_ref().filter(|skipped| skipped.0 == source);
         let example = skipped.and_then(|(_, promise)| promise.get()?.first_bad.as_ref());
         let cause = match example.map(|bad| files.error_of(bad)) {
             Some(bad) => format!("every record is bad, empty or dropped; for instance {bad}"),
-            None if let Some(cause) = Counts::of_records(&self.ledger).left_out_cause() => cause,
+            None if passed.documents == 0 && passed.held_out_records > 0 && is_validation => {
+                format!(
+                    "its split \"{VALIDATION_SPLIT}\" is empty, as holdout leaves {} of its records to \
+                 training and none here. Give its entry of data a higher holdout, or validate with \
+                 a job in which it has a weight of 0",
+                    passed.held_out_records
+                )
+            }
+            None if let Some(cause) = passed.left_out_cause().filter(|_| passed.documents == 0) => {
+                cause
+            }
             None if files.steering.is_set() => {
                 "exclude or keep leaves out every document that has any. To stop one source of a \
                  mixture, give it a weight of 0"
