@@ -1,6 +1,7 @@
 """`batchring prepare job.toml`, and looking at what it wrote."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -67,6 +68,38 @@ def test_a_prepared_mixture_gives_the_rows_of_the_raw_one_on_both_sides(tmp_path
     moved = out.rename(tmp_path / "moved")
     for split in {}, {"split": "validation"}:
         assert run_of(moved / "job.toml", **split) == run_of(job_file, **split)
+
+
+def test_every_setting_is_either_spent_or_passed_on(tmp_path, job_file):
+    """A new setting belongs in one of these, and if it is spent, in the command's own list too."""
+    spent = {"format": "jsonl", "config": "none", "split": "train", "keep_duplicates": True}
+    spent |= {"shuffle_files": 3, "where": "body", "holdout": 0.1}
+    spent |= {"holdout_by": "body", "ignore_fields": "x", "id_key": "body", "exclude": [2**40]}
+    spent |= {"tokenizer": "builtin", "eos": "auto", "split_special_tokens": True}
+    spent |= {"chat_template": "{{ messages }}", "train_on": "all", "on_error": "skip"}
+    instead_of_text = {"messages_key": "m", "prompt_key": "p", "completion_key": "c"}
+    passed_on = {"keep": 0.5, "pad_id": 1, "seq_len": 32, "packing": "pad", "overflow": "split"}
+    passed_on |= {"overlap": 2, "shuffle": True, "seed": 3, "shuffle_tokens": 99, "repeat": False}
+    passed_on |= {"stream_version": 2, "epoch_tokens": 999, "max_passes": 2, "max_tokens": 9999}
+    passed_on |= {"workers": 1}
+    flags = re.findall(r"^ +--([a-z-]+)", cli("prepare", "--help").stdout, re.MULTILINE)
+    names = {flag.replace("-", "_") for flag in flags} - {"out", "shard", "job", "data"}
+    assert names == {*spent, *instead_of_text, "text_key", "template", *passed_on}
+
+    save(tmp_path / "chat.jsonl", b'{"p": "a", "c": "b", "body": "c"}')
+    data = [{"path": "web.jsonl", "text_key": "body"}]
+    data += [{"path": "web.jsonl", "template": "{{ body }}"}]
+    data.append({"path": "chat.jsonl", "split": "train", "holdout": 1e-9, **instead_of_text})
+
+    def lines(settings):
+        return [f"{name} = {json.dumps(value)}" for name, value in settings.items()]
+
+    entries = [line for it in data for line in ["[[data]]", "weight = 1", *lines(it)]]
+    job_file.write_text("\n".join(lines(spent | passed_on) + entries))
+    cli("prepare", job_file, "--out", tmp_path / "out")
+    top, *entries = (tmp_path / "out/job.toml").read_text().split("[[data]]")
+    assert set(top.strip().splitlines()[1:]) == set(lines(passed_on))
+    assert [re.findall(r"(\w+) =", it) for it in entries] == [["name", "path", "weight"]] * 3
 
 
 def test_a_source_is_added_and_no_job_file_is_replaced(tmp_path, job_file):
