@@ -136,8 +136,9 @@ def test_a_record_without_a_chance_is_bad_and_keeps_its_place(tmp_path):
     path = tables.write(tmp_path, "jsonl", records)
     assert f"{path}, line 2: keep" in error_of(path, keep="p")
     assert "line 3: keep gives 50" in error_of(path, keep="p", exclude=[ids.of_text("b")])
-    texts, counts = tables.read(path, keep="p", on_error="skip")
-    assert (texts, counts["bad_records"], counts["documents"]) == (["a", "d"], 2, 4)
+    assert "line 3: keep gives 50" in error_of(path, keep="p", on_error="skip")
+    texts, counts = tables.read(path, keep="p >= 1", on_error="skip")
+    assert (texts, counts["bad_records"], counts["documents"]) == (["a", "c", "d"], 1, 4)
 
     assert 'no field "q"' in error_of(path, keep="q", on_error="skip")
     assert 'no column "q"' in error_of(tables.write(tmp_path, "parquet", records), keep="q")

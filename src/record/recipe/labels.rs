@@ -36,9 +36,11 @@ fn chance(keep: &Expression, raw: &RawFields) -> Result<f64, RecordError> {
     let mut revisions = Revisions::default();
     match keep.number(raw, &mut revisions).map_err(|it| RecordError::from(it.to_string()))? {
         chance if chance < TOO_HIGH => Ok(chance.clamp(0.0, 1.0)),
+        // To skip these would leave out the very documents that are wanted most.
         chance => Err(bad!(
             "keep gives {chance}, but a document comes at most once in a pass: divide by the \
              highest value, so that the chance is from 0 to 1"
-        )),
+        )
+        .never_skipped()),
     }
 }
