@@ -49,6 +49,7 @@ def test_a_list_has_ids_and_files_in_any_form(data, tmp_path):
     for exclude in [
         [IDS[0], "en/part.jsonl"],
         {str(IDS[0]), data / "en/part.jsonl"},
+        dict.fromkeys([IDS[0], IDS[2], IDS[3]]).keys(),
         torch.tensor([0, IDS[0], IDS[2], IDS[3]]),
         save(tmp_path / "list.txt", lines.encode("utf-8-sig")),
         save(tmp_path / "wide.txt", lines.encode("utf-16")),

@@ -3,10 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any, Literal, TypeAlias, TypedDict
-
-import numpy as np
 
 from ._dataset import Dataset
 from ._errors import SettingsError, StateError
@@ -115,18 +113,17 @@ def plain(value: object) -> object:
     """The JSON form of the paths, numbers, collections, devices and types that callers pass."""
     if isinstance(value, (os.PathLike, bytes)):
         return os.fsdecode(value)
-    if isinstance(value, (np.generic, np.ndarray)):
+    # NumPy, torch and pandas all have this method.
+    if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, (Iterator, Sequence)):
+    if isinstance(value, (Iterator, Sequence, KeysView, ValuesView)):
         return list(value)
     if isinstance(value, (set, frozenset)):
         return sorted(value, key=str)
     if (torch := sys.modules.get("torch")) and isinstance(value, (torch.device, torch.dtype)):
         return str(value).removeprefix("torch.")
-    if torch and isinstance(value, torch.Tensor):
-        return value.tolist()
     if is_tokenizer(value):
         return to_files(value)
     raise TypeError(f"a {type(value).__name__} cannot be used here; give a string, number or list")
