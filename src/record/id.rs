@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::example::{Example, REASONING_KEYS, field, items, pairs};
 
-/// No id is below this, so a line number or a value of `id_key` is never taken for one.
+/// No id is below this, so a line number or a small value of `id_key` is never taken for one.
 const LEAST_ID: u64 = 1 << 32;
 
 /// It is a positive int64, and is written in decimal, as in the field `document_ids`.
@@ -33,6 +33,13 @@ impl DocumentId {
 
     pub fn of_bytes(bytes: &[u8]) -> Self {
         Self(xxh3_64(bytes) >> 1 | LEAST_ID)
+    }
+
+    /// A value of `id_key` that is written like an id is its own. In `exclude` it passes for one, and
+    /// would otherwise leave out nothing.
+    pub fn of_key(key: &str) -> Self {
+        let own = Self::parse(key).filter(|_| !key.starts_with(['0', '+']));
+        own.unwrap_or_else(|| Self::of_bytes(key.as_bytes()))
     }
 
     pub fn of_tokens(tokens: &[i64]) -> Self {

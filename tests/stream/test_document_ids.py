@@ -168,7 +168,8 @@ def test_a_prepared_document_keeps_its_id_and_its_raw_file_and_line(tmp_path):
 def test_id_key_names_a_document_in_every_format_and_in_a_prepared_folder(tmp_path):
     records = [{"text": "same", "doc-id": n, "meta": {"url": f"u{n}"}} for n in (17, 2**62 + 1)]
     files = [tables.write(tmp_path, kind, records) for kind in tables.ALL]
-    by_number = [ids.of_text(str(it["doc-id"])) for it in records]
+    by_number = [ids.of_text("17"), 2**62 + 1]
+    assert ids.read(files[0], id_key="doc-id", exclude=[2**62 + 1]) == by_number[:1]
     assert ids.read(files, id_key="doc-id", keep_duplicates=True) == by_number * 4
     by_url = [ids.of_text(it["meta"]["url"]) for it in records]
     nested = {"id_key": "meta.url", "keep_duplicates": True}

@@ -36,7 +36,7 @@ impl IdKey {
             }
             _ => None,
         };
-        text.map(|text| DocumentId::of_bytes(text.to_string().as_bytes())).ok_or_else(|| {
+        text.map(|text| DocumentId::of_key(&text.to_string())).ok_or_else(|| {
             let (key, kind) = (&self.key, describe(&value));
             bad!("id_key {key:?} is {kind} that names no document: give a string or an integer")
         })
