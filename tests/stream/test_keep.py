@@ -141,6 +141,7 @@ def test_a_record_without_a_chance_is_bad_and_keeps_its_place(tmp_path):
     assert (texts, counts["bad_records"], counts["documents"]) == (["a", "c", "d"], 1, 4)
 
     assert 'no field "q"' in error_of(path, keep="q", on_error="skip")
+    assert 'no field "q"' in error_of(path, keep="q / 5", on_error="skip")
     assert 'no column "q"' in error_of(tables.write(tmp_path, "parquet", records), keep="q")
     assert "keep" in error_of(path, batchring.SettingsError, keep="p +")
     assert "already tokenized" in error_of(support.FIXTURES / "prepared-v1", keep="p")

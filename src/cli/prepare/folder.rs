@@ -244,8 +244,8 @@ impl Folder {
     fn made_otherwise(&self, how: &str) -> Error {
         error!(
             Settings,
-            "{} {how} from other files or with another tokenizer, or the files have changed: \
-             remove it, or give --out a new folder",
+            "{} {how} from other files or with another tokenizer, recipe or exclude, or the files \
+             have changed: remove it, or give --out a new folder",
             self.out.display()
         )
     }

@@ -91,7 +91,7 @@ impl Program {
         });
         let setting = self.setting;
         outcome.map_err(|cause| match cause.kind() {
-            ErrorKind::UndefinedError => {
+            _ if is_about_undefined(&cause) => {
                 let cure = match self.is_expression {
                     true => "test it first, as in \"x is defined and x > 1\"",
                     false => "give a default, as in {{ x | default('') }}",
@@ -110,6 +110,13 @@ impl Program {
 fn syntax() -> SyntaxConfig {
     let syntax = SyntaxConfig::builder().keep_trailing_newline(true).build();
     syntax.expect("the delimiters are the usual ones")
+}
+
+/// Arithmetic on an undefined value is an invalid operation, whose detail names the types.
+fn is_about_undefined(error: &Error) -> bool {
+    let names_it =
+        |detail: &str| detail.contains("unsupported types") && detail.contains("undefined");
+    error.kind() == ErrorKind::UndefinedError || error.detail().is_some_and(names_it)
 }
 
 fn describe(error: &Error) -> String {
