@@ -266,7 +266,9 @@ impl BlockBuilder<'_> {
                 .encode_around(text, split_special, self.ids, notes)
                 .map(|_| Vec::new()),
             Content::Example(example) => {
-                self.tokenizer.encode_example(example, split_special, self.ids, notes)
+                let encoded =
+                    self.tokenizer.encode_example(example, split_special, self.ids, notes);
+                encoded.and_then(|it| self.source.refuse_late_example(locator).map(|()| it))
             }
             Content::Blank => {
                 self.block.first_blank.get_or_insert(locator);

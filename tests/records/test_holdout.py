@@ -113,3 +113,19 @@ def test_a_state_resumes_only_under_its_own_split(tmp_path, replan):
     for by, message in (None, 'set holdout_by="@content"'), ("n", "has other files|data differs"):
         with pytest.raises(batchring.StateError, match=message):
             support.open_loader(job, holdout_by=by, state=state, replan=replan)
+
+
+def test_a_chat_among_texts_changes_sides_under_no_saved_state(tmp_path):
+    late = [{"text": f"#{n}"} for n in range(40)]
+    late += [{"messages": chats.turns(f"#{n}", "a")} for n in range(40, 80)]
+    data = [
+        {"path": tables.write(tmp_path, "jsonl", late, name="late"), "holdout": SHARE, "weight": 9},
+        {"path": tables.write(tmp_path, "jsonl", late[-1:], name="chat"), "weight": 1},
+    ]
+    job = {"data": data, "tokenizer": "builtin", "seq_len": 64, "micro_batch_size": 1, **CHAT}
+    job |= {"shuffle": False, "shuffle_tokens": 64, "epoch_tokens": 2000, "on_error": "skip"}
+    with support.open_loader(job, holdout_by="@content") as loader:
+        state = loader.state_dict()
+        assert len(list(loader)) > 20
+    with pytest.raises(batchring.DataError, match=r'late.jsonl, line .*holdout_by="@content"'):
+        support.read_rows(job, state=state)

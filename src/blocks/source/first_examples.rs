@@ -10,7 +10,9 @@ use super::{Locator, Source};
 use crate::error::Result;
 use crate::format::{Entry, Layout};
 use crate::frozen::RECORDS_SEARCHED;
+use crate::job::BY_CONTENT;
 use crate::record::Content;
+use crate::record::error::{RecordError, bad};
 use crate::record::example::Example;
 use crate::record::parser::Parser;
 use crate::record::recipe::Steps;
@@ -52,6 +54,21 @@ impl Source {
         let files = Vec::from_iter(self.files_for_examples().into_iter().filter(has_default));
         let has_example = |&file: &usize| Ok(self.example_at_start(file)?.is_some());
         Ok(open_each(&files, self.is_remote(), has_example)?.contains(&true))
+    }
+
+    /// Refuses an example that the starts of the files did not foretell, if the default of
+    /// `holdout_by` has chosen its side. The digest is then that of a run which chose otherwise.
+    pub fn refuse_late_example(&self, locator: Locator) -> Result<(), RecordError> {
+        let holdout = self.rules(locator.file as usize).steps.holdout;
+        if self.has_new_holdout || !holdout.is_some_and(|it| it.is_default()) {
+            return Ok(());
+        }
+        let cause = bad!(
+            "it is a conversation or a completion among files that begin with text, so holdout may \
+             put it on another side than a saved run did: put such records in files of their own, or \
+             set holdout_by. A saved state resumes with holdout_by=\"{BY_CONTENT}\""
+        );
+        Err(cause.never_skipped())
     }
 
     /// The files that were opened at the start, and whose format and settings allow examples.
