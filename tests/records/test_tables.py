@@ -78,6 +78,19 @@ def test_a_row_may_lack_its_last_cells(tmp_path):
         tables.read(tmp_path, template="{{ text }}{{ score }}")
 
 
+@pytest.mark.parametrize(("name", "end"), [("a.csv", "\r\n"), ("a.tsv", "\n")])
+def test_a_file_that_is_cut_off_in_its_last_row_is_no_short_row(tmp_path, name, end):
+    def save(text):
+        text = text.replace(",", "\t") if name == "a.tsv" else text
+        (tmp_path / name).write_text(text.replace("\n", end), newline="")
+        return tmp_path / name
+
+    with pytest.raises(batchring.DataError, match=r"line 3: .*cut off"):
+        tables.read(save("text,score\na,5\nb"))
+    for rows in "a,5\nb\n", "a,5\nb,", "a\nb", "a,5\nb\n ":
+        assert tables.texts(save("text,score\n" + rows)) == ["a", "b"]
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_quotes_in_tsv_merge_no_rows_unless_format_says_so(tmp_path, end):
     lines = ["text\tpage", '"I will go\t0', "The boat left.\t1", 'For good."\t2', '"Bye"\t3']

@@ -33,6 +33,8 @@ pub struct Cells<R> {
     /// The line of the next byte that no row has taken, counted from 1.
     line: u64,
     after_return: bool,
+    /// Whether the text has ended within a line.
+    lacks_last_break: bool,
     unquoted: UnquotedLines,
 }
 
@@ -112,7 +114,8 @@ impl<R: Read> Cells<R> {
         let mut options = ReaderBuilder::new();
         options.delimiter(delimiter).quoting(quoting != Quoting::Never);
         options.has_headers(false).flexible(true).buffer_capacity(BUFFER_BYTES);
-        Self { reader: options.from_reader(kept), dialect, line: 1, after_return: false, unquoted }
+        let reader = options.from_reader(kept);
+        Self { reader, dialect, line: 1, after_return: false, lacks_last_break: false, unquoted }
     }
 
     pub fn text(&mut self) -> &mut R {
@@ -122,6 +125,11 @@ impl<R: Read> Cells<R> {
     /// The line that has been reached.
     pub fn line(&self) -> u64 {
         self.line
+    }
+
+    /// Whether the text ends with the last row that was given, and without a line break.
+    pub fn ends_within_row(&self) -> bool {
+        self.lacks_last_break && self.unquoted.at >= self.unquoted.text.len()
     }
 
     /// The bytes of text that rows have taken.
@@ -146,6 +154,7 @@ impl<R: Read> Cells<R> {
         let (blank, row) = text.split_at(text.iter().take_while(|it| is_break(it)).count());
         let line = self.line + count_breaks(blank, &mut self.after_return);
         self.line = line + count_breaks(row, &mut self.after_return);
+        self.lacks_last_break = !row.last().is_some_and(is_break);
         if std::mem::take(&mut kept.size).passes_limits(text, delimiter) {
             *cells = ByteRecord::new();
             return Ok(CsvRow::TooLong { line });

@@ -126,6 +126,7 @@ impl CsvTable {
             table: self.clone(),
             row: ByteRecord::new(),
             waiting: None,
+            has_short_rows: false,
             slice: slicing.map(|_| 0),
             repeats_damage: slicing.is_some_and(|it| it.repeats_damage),
             damage: None,
@@ -304,6 +305,8 @@ struct RowDecoder {
     row: ByteRecord,
     /// A row that has been read and belongs to a later chunk, with its progress.
     waiting: Option<(CsvRow, u64)>,
+    /// Whether the file's writer has been seen to leave out a row's last cells.
+    has_short_rows: bool,
     /// The slice of the next chunk, or `None` if the chunks are blocks.
     slice: Option<u64>,
     repeats_damage: bool,
@@ -313,6 +316,20 @@ struct RowDecoder {
 }
 
 impl RowDecoder {
+    /// A file's only short row is more likely cut off, if nothing ends it.
+    fn entry(&mut self, out: &mut Vec<u8>) -> Option<Entry> {
+        let (cells, width) = (self.row.len(), self.table.width);
+        let is_short = cells < width && !is_blank(&self.row);
+        if is_short && !self.has_short_rows && self.cells.ends_within_row() {
+            return Some(Entry::Bad(bad!(
+                "the last row has {cells} cells of {width} and no line ending, so the file seems \
+                 cut off: if it is whole, end it with a line break"
+            )));
+        }
+        self.has_short_rows |= is_short;
+        self.table.entry(&self.row, out)
+    }
+
     fn read_row(&mut self) -> Result<(CsvRow, u64)> {
         let Text { file, coding, .. } = &self.table.text;
         match self.cells.next(&mut self.row) {
@@ -355,7 +372,7 @@ impl Decoder for RowDecoder {
                     chunk.entries.push((line, Entry::Bad(cause)))
                 }
                 CsvRow::Cells { line } | CsvRow::CellsOrLines { line } => {
-                    let entry = self.table.entry(&self.row, &mut chunk.bytes);
+                    let entry = self.entry(&mut chunk.bytes);
                     chunk.entries.extend(entry.map(|entry| (line, entry)));
                 }
                 CsvRow::BadQuotes { line } => {
