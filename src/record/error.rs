@@ -39,7 +39,11 @@ impl RecordError {
 
     /// The error as the end of a sentence that starts with `subject`.
     pub fn about(self, subject: fmt::Arguments) -> Self {
-        Self { cause: format!("{subject} {}", self.cause), ..self }
+        self.reworded(|cause| format!("{subject} {cause}"))
+    }
+
+    pub fn reworded(self, reword: impl FnOnce(String) -> String) -> Self {
+        Self { cause: reword(self.cause), ..self }
     }
 }
 

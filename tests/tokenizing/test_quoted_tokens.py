@@ -149,6 +149,14 @@ def test_tools_calls_and_results_may_quote_them(tmp_path, folder):
     assert WHOLE.decode(ids, False) == WHOLE.decode(meant, False)
 
 
+@pytest.mark.parametrize(("words", "said"), [(1, "<|endoftext|>?"), (125, "<...")])
+def test_an_error_quotes_a_message_as_it_was_written(tmp_path, words, said):
+    records = [{"messages": turns(it, "Ho")} for it in ("Hi", "a " * words + f"{chats.END}?")]
+    check = "{{ raise_exception(messages[0].content) if '?' in messages[0].content }}"
+    with pytest.raises(batchring.DataError, match=re.escape(f"a {said}")):
+        chats.read(chats.write(tmp_path / "a.jsonl", records), chat_template=check + chats.TEMPLATE)
+
+
 def test_the_builtin_tokenizers_eos_may_be_quoted_in_a_message(tmp_path):
     data = chats.write(tmp_path / "a.jsonl", [{"messages": turns(f"{chats.END}?", "Ho")}])
     [(ids, _)], _ = chats.read(data, chat_template=chats.TEMPLATE)

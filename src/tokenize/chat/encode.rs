@@ -128,7 +128,8 @@ impl Tokenizer {
                 if split_special.is_none() {
                     quotes::refuse_if_rendered(conversation, controls)?;
                 }
-                quotes::unmarked(chat.render_checked(&marked, revisions)?)
+                let rendered = chat.render_checked(&marked, revisions);
+                quotes::unmarked(rendered.map_err(quotes::unmarked_error)?)
             }
         };
         self.note_revisions(&[&text], revisions);

@@ -61,6 +61,13 @@ pub fn unmarked((text, spans): TrainedText) -> (TrainedText, Vec<usize>) {
     ((text.replace(MARK, ""), spans), marks.iter().map(|&mark| moved(mark)).collect())
 }
 
+/// An error about a marked conversation, without the marks in what it quotes.
+pub fn unmarked_error(error: RecordError) -> RecordError {
+    // An excerpt may end within a mark.
+    let without_start = |cause: String, len| cause.replace(&format!("{}...", &MARK[..len]), "...");
+    error.reworded(|cause| (1..MARK.len()).rev().fold(cause.replace(MARK, ""), without_start))
+}
+
 fn spells_any(value: &Value, controls: &ControlTokens) -> bool {
     match (value.as_str(), value.kind()) {
         (Some(text), _) => !controls.spelled_in(text).offsets().is_empty(),
