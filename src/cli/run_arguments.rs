@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::catalog::Inputs;
 use crate::error::{Error, Result, error, fail};
 use crate::job::{Job, ReaderSettings, Settings};
-use crate::state::{MAX_STATE_BYTES, Position, State, parse as parse_state};
+use crate::state::{MAX_STATE_BYTES, Position, parse as parse_state};
 use crate::storage::Storage;
 use crate::stream::{Continuation, PromisedWindow, Stream, skip_steps};
 use crate::text::without_bom;
@@ -61,14 +61,21 @@ impl RunArguments {
         let reader = self.reader(rows)?;
         let inputs = Inputs::find(&job, &Storage::default())?;
         let history = state.as_ref().map(|state| state.history_under(&job)).unwrap_or_default();
-        let stream = Stream::open(job, &inputs, history)?;
-        let resume =
-            |state: State| state.check_deal(&reader).and_then(|()| stream.resume(&state, &|| true));
-        let resumed = state.map(resume).transpose()?;
-        if let Some(repeats) = resumed.as_ref().and_then(|it| it.repeats) {
+        let mut stream = Stream::open(job.clone(), &inputs, history)?;
+        let Some(state) = state else { return self.go_to(step, stream, reader, None) };
+        state.check_deal(&reader)?;
+        let mut resumed = stream.resume(&state, &|| true)?;
+        if stream.is_better_replanned(&state, &resumed)?
+            && let Some(replanned) = stream.replan(&inputs, &state, &|| true)?
+        {
+            stream = Stream::open(job, &inputs, replanned.history.clone())?;
+            resumed = replanned;
+            stream.enter(&mut resumed, &|| true)?;
+        }
+        if let Some(repeats) = resumed.repeats {
             eprintln!("batchring: warning: {repeats}");
         }
-        self.go_to(step, stream, reader, resumed)
+        self.go_to(step, stream, reader, Some(resumed))
     }
 
     fn reader(&self, rows: Option<u64>) -> Result<ReaderSettings> {

@@ -134,9 +134,7 @@ impl Streams {
         state.check_deal(reader)?;
         let hold = change(hold, state.history_under(job))?;
         let found = hold.stream.resume(state, waiter)?;
-        // Where a new `overflow` would start the window again, a replan repeats nothing.
-        let is_between_steps = state.position.micro_step == 0;
-        if found.repeats.is_some() && is_between_steps && hold.stream.sets_overflow(state)? {
+        if hold.stream.is_better_replanned(state, &found)? {
             return self.resume(hold, state, true, reader, waiter);
         }
         Ok((hold, found))

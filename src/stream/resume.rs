@@ -42,6 +42,13 @@ impl Stream {
         )
     }
 
+    /// Whether a state that `found` resumes is to be replanned instead. Where a new `overflow` would
+    /// start the window again, a replan repeats nothing.
+    pub fn is_better_replanned(&self, state: &State, found: &Continuation) -> Result<bool> {
+        let is_between_steps = state.position.micro_step == 0;
+        Ok(found.repeats.is_some() && is_between_steps && self.sets_overflow(state)?)
+    }
+
     /// Whether the `saved` sources, which are this stream's, had another `split_special_tokens`.
     pub(super) fn splits_otherwise<'a>(
         &self,

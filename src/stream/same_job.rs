@@ -90,7 +90,7 @@ impl Stream {
 
     /// Whether the job sets an `overflow` that the state's left at `"auto"`, under which a long example
     /// may have stopped the run.
-    pub fn sets_overflow(&self, state: &State) -> Result<bool> {
+    pub(super) fn sets_overflow(&self, state: &State) -> Result<bool> {
         let both = [&self.fingerprint, &state.fingerprint].map(|it| Overflows::read(&it.settings));
         let [Some(is), Some(was)] = both else { return Ok(false) };
         Ok(match self.corpus.has_examples {

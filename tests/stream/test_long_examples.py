@@ -111,9 +111,18 @@ def test_an_overflow_that_cuts_the_states_window_otherwise_loses_and_repeats_not
     with support.open_loader(job) as loader:
         seen, state = segments([next(loader), next(loader)]), loader.state_dict()
     with support.open_loader(job, overflow="truncate", state=state) as loader:
-        starts = collections.Counter(ids[:4] for ids in seen + segments(loader))
+        rest = segments(loader)
+    starts = collections.Counter(ids[:4] for ids in seen + rest)
     del starts[tuple(b"tttt")]
     assert len(starts) == 180 and set(starts.values()) == {1}
+
+    # The commands follow such a state as the loader does.
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    flags = [f"--{name.replace('_', '-')}={str(it).lower()}" for name, it in JOB.items()]
+    flags += ["--overflow=truncate", "--state", tmp_path / "state.json", "--steps=2-9", "--json"]
+    lines = support.cli("trace", text, examples, *flags).stdout.splitlines()
+    traced = [json.loads(line)["first_words"][:4].encode() for line in lines]
+    assert traced == [bytes(ids[:4]) for ids in rest[:16]]
 
     # Another entry's setting leaves the rows as they were, and a replan knows whose it was.
     job["data"] = [text, {"path": examples, "overflow": "drop"}]
