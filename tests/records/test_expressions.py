@@ -120,6 +120,10 @@ GUARDED = [{"text": "a", "toxic": None, "meta": None}, {"text": "b", "meta": {"t
         ("jsonl", {"where": "'toxci' not in record"}, ["toxci", "toxic"]),
         ("jsonl", {"where": "toxc is none", "template": "{{ text }}"}, ["toxc", "toxic"]),
         ("jsonl", {"holdout": 0.1, "holdout_by": "txet | default('')"}, ["txet", "text"]),
+        ("jsonl", {"where": "not (is_toxic | default(false))"}, ["is_toxic", "toxic"]),
+        ("jsonl", {"where": "title | default('') != 'T'"}, ["title", "meta.title"]),
+        ("jsonl", {"where": "not meta or meta.text is none"}, ["meta.text", "text"]),
+        ("csv", {"where": "text and toxicity | default(0) < 1"}, ["toxicity", "toxic"]),
         ("csv", {"where": "text and not (toxc | default(false))"}, ["toxc", "toxic"]),
         ("parquet", {"where": "not meta or meta['titel'] is none"}, ["meta.titel", "title"]),
         ("arrow", {"template": "{{ text }}{{ meta.titel | default('') }}"}, ["titel", "title"]),
@@ -133,6 +137,9 @@ def test_a_misspelt_field_behind_a_guard_is_refused(tmp_path, kind, recipe, name
 def test_a_field_that_is_only_rare_is_not_refused(tmp_path):
     data = tables.write(tmp_path, "jsonl", [{"text": "a", "tag": 1, "score1": 1}, *GUARDED])
     assert tables.texts(data, where="toxic is none") == ["a", "a", "b"]
+    with pytest.warns(RuntimeWarning, match="none of the first records"):
+        assert len(tables.texts(data, where="text_length is none")) == 3
+        assert len(tables.texts(data, where="title is none or not meta or meta.title")) == 3
     where = "tags is none and tag is defined and score2 is none and flagged is none"
     with pytest.warns(RuntimeWarning, match='where names "flagged", which none of the first'):
         assert tables.texts(data, where=where) == ["a"]

@@ -82,8 +82,8 @@ impl Fields {
         names.find(|name| *name != WHOLE && !columns.contains(name) && !is_excused(name))
     }
 
-    /// Whether the step's `name` looks like a misspelling of `other`. It does not if the step names
-    /// both, or if the two are numbered.
+    /// Whether the step's `name` looks like a misspelling of `other`, or like a shorter or longer
+    /// name for it. It does not if the step names both, or if the two are numbered.
     pub fn may_mean(&self, name: &str, other: &str) -> bool {
         let only = |text: &str, is_kept: fn(char) -> bool| -> String {
             text.chars().filter(|&c| is_kept(c)).flat_map(char::to_lowercase).collect()
@@ -94,10 +94,18 @@ impl Fields {
             4..9 => 1,
             _ => 2,
         };
+        // Many fields are named after the text, which every record has.
+        let is_within = |part: &str, whole: &str| {
+            part.len() >= 4
+                && part != TEXT_KEY
+                && (whole.starts_with(part) || whole.ends_with(part))
+        };
         other != WHOLE
             && !self.paths.iter().flatten().any(|key| key == other)
             && only(name, char::is_numeric) == only(other, char::is_numeric)
-            && strsim::osa_distance(&letters, &others) <= slips
+            && (strsim::osa_distance(&letters, &others) <= slips
+                || is_within(&letters, &others)
+                || is_within(&others, &letters))
     }
 
     /// Builds the named fields of a record, or says why the record is bad.

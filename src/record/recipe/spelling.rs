@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use minijinja::Value;
 
-use super::fields::{FieldPath, Fields, RawFields, lacking, value_at};
+use super::fields::{FieldPath, Fields, RawFields, WHOLE, lacking, value_at};
 use crate::record::example::pairs;
 
 /// Of a map whose keys differ from record to record, no more names are kept.
@@ -44,10 +44,14 @@ impl FieldsSeen {
             // A record whose `meta` is null says nothing of `meta.lang`.
             let parent = &path[..path.len() - 1];
             let has_parent = record.as_ref().is_ok_and(|it| !value_at(it, parent).is_none());
-            match record.as_ref().map(|record| lacking(record, path)) {
-                Ok(Some((parent, key))) => instead.add(fields, &parent, key),
-                Ok(None) if has_parent => *seen = None,
-                _ => {}
+            let Ok(record) = record else { continue };
+            match lacking(record, path) {
+                Some((parent, key)) => {
+                    instead.add(fields, &parent, key);
+                    instead.near = instead.near.take().or_else(|| elsewhere(fields, record, path));
+                }
+                None if has_parent => *seen = None,
+                None => {}
             }
         }
     }
@@ -71,4 +75,22 @@ impl Instead {
             }
         }
     }
+}
+
+/// Where a `record` has the last key of `path`, at its top or one level down, unless the step names
+/// that too.
+fn elsewhere(fields: &Fields, record: &Value, path: &[String]) -> Option<String> {
+    let key = path.last()?;
+    let inner = pairs(record).map(|(name, _)| vec![name.to_string(), key.clone()]);
+    let places = std::iter::once(vec![key.clone()]).chain(inner).filter(|it| it[0] != WHOLE);
+    let is_named = |place: &FieldPath| {
+        fields
+            .paths()
+            .any(|named| named.strip_prefix(&[WHOLE.to_owned()]).unwrap_or(named) == place)
+    };
+    let is_there = |place: &FieldPath| {
+        let value = value_at(record, place);
+        !value.is_undefined() && !value.is_none()
+    };
+    places.filter(|it| !is_named(it)).find(is_there).map(|place| place.join("."))
 }
