@@ -144,6 +144,14 @@ LOSSES = [
     (PAIR | {"tools": [{"name": "tide"}]}, TEMPLATE, 'its "tools"', "tools"),
     (chat(say("system", "A"), *HELLO, system="Hush."), TEMPLATE, 'its "system"', "system"),
     (chat(*HELLO, system={"rule": "Hush."}), TEMPLATE, 'its "system"', "system"),
+    (chat(*HELLO, *turns("Why?"), answer="So."), TEMPLATE, "completion_key", "answer"),
+    (chat(*HELLO, *turns("Why?"), choices=[{"message": say("assistant", "So.")}]), TEMPLATE, "would not", "choices"),
+    (chat(HELLO[0] | {"attachments": [{"text": "Log"}]}, HELLO[1]), TEMPLATE, "in message 1", "attachments"),
+    (chat(HELLO[0], HELLO[1] | {"toolInvocations": [{"toolName": "tide"}]}), TEMPLATE, "in message 2", "toolInvocations"),
+    (ALPACA | {"options": ["Yo", "No"]}, TEMPLATE, 'its "options"', "options"),
+    (PAIR | {"chat_history": turns("Why?", "So.")}, TEMPLATE, "would not", "chat_history"),
+    (chat(*HELLO, chat_template_kwargs={"custom_instructions": "Hush."}), "qwen3", "variable", "system"),
+    (chat(*HELLO, chat_template_kwargs={"xml_tools": ["tide"]}), "qwen3", "variable", "tools"),
     (chat(*HELLO, completion="No"), TEMPLATE, 'its "completion"', "completion"),
     (chat(*HELLO, conversations=turns("Why?", "So")), TEMPLATE, "would not", "conversations"),
     (chat(HELLO[0], HELLO[1] | {"text": "No"}), TEMPLATE, 'differs from its "content"', "text"),
@@ -173,6 +181,13 @@ def test_a_loss_is_refused_by_name_until_ignore_fields_allows_it(
     assert (counts["documents"], counts["bad_records"]) == (2, 0)
 
 
+def test_an_answer_beside_messages_is_read_by_its_key(tmp_path):
+    data = chats.write(tmp_path / "a.jsonl", [chat(*HELLO, *turns("Why?"), answer="So.")])
+    keys = {"messages_key": "messages", "completion_key": "answer"}
+    [example], _ = chats.read(data, chat_template=TEMPLATE, **keys)
+    assert chats.trained_runs(*example) == ["Yo" + END, "So." + END]
+
+
 def test_the_loss_must_cover_the_answers_and_nothing_else(tmp_path):
     data = chats.write(tmp_path / "data.jsonl", [chat(*HELLO, *turns("Why?", "So"))])
     last = TAGGED.replace("{% generation %}", "{% if loop.last %}{% generation %}")
@@ -194,6 +209,11 @@ def test_metadata_and_copies_need_no_setting(tmp_path, markers):
         chat(*HELLO, prompt="Hi", response="Yo", system="", history=[], conversation="c-17"),
         chat(*HELLO, conversations=[{"from": "human", "value": "Hi"}], prompt="<user>Hi"),
         chat(*HELLO, label=True, weight="heavy", _input="cache"),
+        chat(*HELLO, prompt=" h\r\ni", choices=["A", "B"], target="B"),
+        chat(*HELLO, chat_template_kwargs={"custom_instructions": "", "xml_tools": []}),
+        chat(*HELLO, chat_template_kwargs={"custom_instructions": None}),
+        chat(HELLO[0], HELLO[1] | {"thought": "Yo", "action": "ls"}),
+        ALPACA | {"options": {"temperature": 0.7}, "answer": "42"},
         chat(HELLO[0], completion="Yo"),
         {"Instruction": "Hi", "OUTPUT": "Yo", "notes": "checked"},
         {"input": HELLO[:1], "output": "Yo", "reasoning": "on", "system_prompt": None},

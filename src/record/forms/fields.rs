@@ -82,12 +82,13 @@ impl<'a> RecordFields<'a> {
     }
 
     /// Refuses a field with content that is not among the example's `texts`, and a weight.
-    /// `question` is the first of the user's.
+    /// `question` is the first of the user's, and `is_open` whether the user has the last word.
     pub fn check_rest(
         &self,
         texts: &[&str],
         question: &str,
         is_list: bool,
+        is_open: bool,
     ) -> Result<(), RecordError> {
         let mut joined = None;
         for KnownField { key, holds, name, value, .. } in self.known.iter().filter(|it| !it.is_read)
@@ -109,20 +110,29 @@ impl<'a> RecordFields<'a> {
                 // Whoever has set keys has chosen among the conversations and the answers.
                 (Holds::Messages, _) => !self.keys.is_set() && is_conversation(value),
                 (Holds::Answer, _) => {
-                    !self.keys.is_set() && !is_scalar && value.kind() != ValueKind::Map
+                    let is_data = is_scalar || value.kind() == ValueKind::Map;
+                    !self.keys.is_set() && (is_open || !is_data)
                 }
+                (Holds::Reference, _) => is_open,
                 (Holds::Reasoning, _) => match text {
                     Some(text) => !SWITCHES.iter().any(|it| it.eq_ignore_ascii_case(text)),
                     None => value.kind() == ValueKind::Seq,
                 },
-                // A prompt may be the question as some template renders it.
+                // A prompt may be the question as some template renders it, or before it was tidied.
                 (_, PROMPT_KEY) => {
-                    let has_question =
-                        !question.is_empty() && text.is_some_and(|it| it.contains(question));
-                    self.keys.prompt_key.is_none() && !has_question
+                    let has_question = |prompt: &str| {
+                        prompt.contains(question) || letters(prompt).eq(letters(question))
+                    };
+                    self.keys.prompt_key.is_none()
+                        && (question.is_empty() || !text.is_some_and(has_question))
                 }
                 // Beside messages, these are what the conversation was made from.
                 (_, "question" | "query") => !is_list,
+                // An API has its answer under `choices`, and its settings under `options`.
+                (_, "choices") if is_open => true,
+                (_, "passage" | "choices" | "options") => {
+                    !is_list && !is_scalar && value.kind() != ValueKind::Map
+                }
                 (_, INPUT) => true,
                 (Holds::Prompt, _) => !is_scalar,
             };
@@ -134,6 +144,7 @@ impl<'a> RecordFields<'a> {
             if !repeats(value, joined, &mut 0) && !repeats(&value_of_text(), joined, &mut 0) {
                 let cure = match *key {
                     HISTORY => "make it a list of earlier messages beside a prompt",
+                    _ if *holds == Holds::Reference => "set messages_key and completion_key",
                     _ => "set template to one that uses it",
                 };
                 let cause = format_args!("its {name:?} would not be part of the example: {cure}");
@@ -172,6 +183,11 @@ impl<'a> RecordFields<'a> {
         self.notes.revisions.note_if(was_rejected && !is_rejected, Revision::FalseLabel);
         Ok(is_rejected)
     }
+}
+
+/// A text without its white space and its letter case.
+fn letters(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter(|it| !it.is_whitespace()).flat_map(char::to_lowercase)
 }
 
 /// Whether all the text in a value is in `text`. The search goes on from `at` where it can, so that

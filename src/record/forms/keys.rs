@@ -35,21 +35,25 @@ pub enum Holds {
     Prompt,
     Reasoning,
     Answer,
+    /// The answer if the turns end in a question, and otherwise a reference to check theirs by.
+    Reference,
     Weight,
     /// Something that is read if it is there, and is no loss if it is not read.
     Option,
 }
 
 #[rustfmt::skip]
-const KNOWN: [(Holds, &[&str]); 8] = [
+const KNOWN: [(Holds, &[&str]); 9] = [
     (Holds::Messages, &MESSAGES_KEYS),
     (Holds::Prompt, &SYSTEM_KEYS),
     (Holds::Prompt, &[
         PROMPT_KEY, INSTRUCTION, "instructions", "query", "question", INPUT, "context", "documents",
         HISTORY, "tools", "functions", "tool_calls", "function_call", "function_calls",
+        "preamble", "chat_history", "conversation_history", "passage", "choices", "options",
     ]),
     (Holds::Reasoning, &["reasoning_content", "thinking", "reasoning", "thought", "thoughts", "cot"]),
     (Holds::Answer, &[COMPLETION_KEY, "output", "response"]),
+    (Holds::Reference, &["answer", "answers", "target"]),
     (Holds::Weight, &["weight", "loss_weight", "loss_scale", "sample_weight"]),
     (Holds::Option, &MEDIA_KEYS),
     (Holds::Option, &[

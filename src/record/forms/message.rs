@@ -147,7 +147,7 @@ fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordErro
         return Ok(vec![preamble]);
     }
     turn.is_answer = turn.is_answer && flags::is_trained(given, notes)?;
-    turn.reasoning = reasoning_of(given, notes)?;
+    turn.reasoning = reasoning_of(given, content.and_then(|it| it.1.as_str()), notes)?;
     turn.members = Vec::from_iter(pairs(given).filter_map(|(key, value)| match key.as_str() {
         Some("function_call") => None,
         Some(olmo::CALLS_KEY) if value.as_str().is_none() => None,
@@ -194,15 +194,21 @@ fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordErro
     Ok(turns)
 }
 
-/// A switch or a setting under one of the keys of reasoning is none.
-fn reasoning_of(given: &Value, notes: &mut Notes) -> Result<Option<String>, RecordError> {
+/// A switch or a setting under one of the keys of reasoning is none. Nor is a copy of the message's
+/// `words`, such as agents keep under `thought`.
+fn reasoning_of(
+    given: &Value,
+    words: Option<&str>,
+    notes: &mut Notes,
+) -> Result<Option<String>, RecordError> {
     let mut found: Option<(&str, String)> = None;
     for key in REASONING_KEYS.into_iter().chain(RARE_REASONING_KEYS) {
         let Some(value) = field(given, key) else { continue };
         let is_usual = REASONING_KEYS.contains(&key);
         let known = found.as_ref().filter(|it| !it.1.trim().is_empty());
         let is_setting = matches!(value.kind(), ValueKind::Bool | ValueKind::Number);
-        if is_setting || (!is_usual && (known.is_some() || is_blank(&value))) {
+        let is_copy = || words.zip(value.as_str()).is_some_and(|(all, it)| all.contains(it.trim()));
+        if is_setting || (!is_usual && (known.is_some() || is_blank(&value) || is_copy())) {
             continue;
         }
         match (parts::text_of(&value, notes), known) {

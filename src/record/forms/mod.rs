@@ -193,7 +193,7 @@ fn finish(
             let is_rejected = fields.is_rejected()?;
             if !is_rejected {
                 let texts = texts.each_ref().map(|it| it.as_str().unwrap_or_default());
-                fields.check_rest(&texts, texts[0].trim(), false)?;
+                fields.check_rest(&texts, texts[0].trim(), false, false)?;
             }
             return Ok((completion_of(texts, &fields.notes.ignored), is_rejected));
         }
@@ -212,7 +212,8 @@ fn finish(
         let question = turns.iter().find(|turn| turn.role == TurnRole::User).map_or("", Turn::text);
         let is_list =
             MESSAGES_KEYS.contains(&key) || key == CHOSEN || fields.keys.messages_key.is_some();
-        fields.check_rest(&Vec::from_iter(texts), question.trim(), is_list)?;
+        let is_open = turns.last().is_some_and(|turn| turn.role == TurnRole::User);
+        fields.check_rest(&Vec::from_iter(texts), question.trim(), is_list, is_open)?;
     }
     let Notes { respellings, ignored, .. } = &fields.notes;
     let conversation = Conversation {

@@ -170,15 +170,15 @@ impl Account<'_> {
             let text = |document: Value| field(&document, "text").unwrap_or(document);
             let documents =
                 |it: Regions| items(value).try_fold(0, |at, one| it.data(&text(one), at));
+            let what = || format!("the template's variable \"{key}\"");
+            let find_whole = |name| sought.find(name, &what, &|it| it.data(value, 0));
             match key.as_str().unwrap_or_default() {
                 "tools" => {
                     sought.find("tools", &|| "the tools".into(), &|it| find_tools(it, value))
                 }
                 "documents" => sought.find("documents", &|| "the documents".into(), &documents),
-                "model_identity" => {
-                    sought
-                        .find("system", &|| "the model's identity".into(), &|it| it.data(value, 0))
-                }
+                "model_identity" | "custom_instructions" => find_whole("system"),
+                "xml_tools" | "python_tools" => find_whole("tools"),
                 _ => continue,
             }?;
         }

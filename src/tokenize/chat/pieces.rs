@@ -23,9 +23,9 @@ const THOUGHT_TAGS: [[&str; 2]; 4] = [
 
 /// Members with content that a template may write anywhere.
 #[rustfmt::skip]
-const SIDE_KEYS: [&str; 8] = [
+const SIDE_KEYS: [&str; 10] = [
     olmo::TOOLS_KEYS[0], olmo::TOOLS_KEYS[1], "tool_responses", "tool_results", "context", "documents",
-    "images", "videos",
+    "images", "videos", "attachments", "toolInvocations",
 ];
 
 /// Shorter reasoning could be a part of any header.
