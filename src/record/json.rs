@@ -197,6 +197,9 @@ fn sought(rules: Rules) -> (String, &'static str) {
         (None, Some(KeySet::Pair([prompt, completion]))) => {
             (format!("{prompt:?} with {completion:?}"), "prompt_key and completion_key")
         }
+        (Some(key), _) if rules.may_hold_examples() => {
+            (format!("{key:?}"), "text_key, or prompt_key and completion_key, or template")
+        }
         (key, _) => (format!("{:?}", key.unwrap_or_default()), "text_key"),
     }
 }

@@ -188,6 +188,12 @@ def test_an_answer_beside_messages_is_read_by_its_key(tmp_path):
     assert chats.trained_runs(*example) == ["Yo" + END, "So." + END]
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_unknown_names_of_a_question_and_its_answer_lead_to_their_settings(tmp_path, kind):
+    with pytest.raises(batchring.DataError, match="prompt_key and completion_key, or template"):
+        chats.read(tables.write(tmp_path, kind, [{"question": "Hi", "answer": "Yo"}]))
+
+
 def test_the_loss_must_cover_the_answers_and_nothing_else(tmp_path):
     data = chats.write(tmp_path / "data.jsonl", [chat(*HELLO, *turns("Why?", "So"))])
     last = TAGGED.replace("{% generation %}", "{% if loop.last %}{% generation %}")
