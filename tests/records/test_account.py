@@ -1,4 +1,4 @@
-"""The account of examples: each piece is in its place and each answer stops, or the record is bad."""
+"""The account of examples: each piece is in its place and each answer stops, or it is an error."""
 
 import collections
 import json
@@ -6,7 +6,6 @@ import random
 import re
 
 import chats
-import forms
 import pytest
 import support
 import tables
@@ -114,8 +113,10 @@ LOSSES = [
     (chat(say("system", "Hush."), *HELLO), ONLY_TURNS, "system prompt in message 1", "system"),
     (chat(*HELLO, say("tool", {"a": 1}), HELLO[1]), ONLY_TURNS, "result in message 3", "tool"),
     (chat(say("narrator", "Dusk."), *HELLO), ONLY_TURNS, 'role "narrator"', "narrator"),
-    (chat(*turns("One two", "Yo")), own("content", "content | replace('One', '')"), "question", "user"),
-    (chat(*turns("Hi", "Ho ho")), own("content", "content | replace('Ho', '')"), "answer", "assistant"),
+    (chat(*turns("One two", "Yo")),
+     own("content", "content | replace('One', '')"), "question", "user"),
+    (chat(*turns("Hi", "Ho ho")),
+     own("content", "content | replace('Ho', '')"), "answer", "assistant"),
     (chat(HELLO[0], THINKING), TEMPLATE, "reasoning in message 2", "reasoning"),
     (chat(HELLO[0], THINKING, *HELLO), TEMPLATE, "reasoning in message 2", "reasoning"),
     (chat(HELLO[0], THINKING | {"reasoning_content": "Yo"}), TEMPLATE, "reasoning", "reasoning"),
@@ -123,16 +124,20 @@ LOSSES = [
     (chat(*turns("Hi", 'Use split("</think>").')), "qwen3", "garbles the answer", "assistant"),
     (chat(*TWICE), "gptoss", 'call of "tide" in message 2', "tool_calls"),
     (chat(HELLO[0], CALLING | {"content": "Wait."}), "llama3_1", "words beside", "assistant"),
-    (chat(HELLO[0], HELLO[1] | {"function_calls": "f(1)"}), "qwen3", "function_calls", "function_calls"),
+    (chat(HELLO[0], HELLO[1] | {"function_calls": "f(1)"}),
+     "qwen3", "function_calls", "function_calls"),
     (chat(*HELLO, tools=[{"name": "tide"}]), TEMPLATE, "the tools", "tools"),
     (chat(*HELLO, chat_template_kwargs={"documents": ["Log"]}), TEMPLATE, "documents", "documents"),
     (chat(HELLO[0] | {"context": "Log"}, HELLO[1]), TEMPLATE, '"context" in message 1', "context"),
-    (chat(say("tool", [{"type": "tool-result", "x": 1}]), *HELLO), TEMPLATE, "a part of", "tool-result"),
-    (chat(*turns("Hi", [{"text": "So", "functionCall": {"name": "f"}}])), "qwen3", "another kind", "text"),
+    (chat(say("tool", [{"type": "tool-result", "x": 1}]), *HELLO),
+     TEMPLATE, "a part of", "tool-result"),
+    (chat(*turns("Hi", [{"text": "So", "functionCall": {"name": "f"}}])),
+     "qwen3", "another kind", "text"),
     (chat(*turns("Hi", " \n")), TEMPLATE, "answer in message 2 is empty", "answer"),
     (PAIR | {"completion": ""}, TEMPLATE, "completion is empty", "answer"),
     (chat(HELLO[0], say("asistant", "Oh"), *HELLO), TEMPLATE, "gets no loss", "asistant"),
-    (chat(HELLO[0], THINKING | {"reasoning_content": "Let me see."}, *HELLO), "qwen3_5_nothink_training", "no loss to the reasoning", "reasoning"),
+    (chat(HELLO[0], THINKING | {"reasoning_content": "Let me see."}, *HELLO),
+     "qwen3_5_nothink_training", "no loss to the reasoning", "reasoning"),
     (chat(HELLO[0], say("agent", "Yo")), TEMPLATE, "no answer", "answer"),
     (ALPACA | {"input": [31, 17]}, TEMPLATE, 'its "input" would not', "input"),
     (ALPACA | {"context": {"a": "Log"}}, TEMPLATE, 'its "context"', "context"),
@@ -145,12 +150,16 @@ LOSSES = [
     (chat(say("system", "A"), *HELLO, system="Hush."), TEMPLATE, 'its "system"', "system"),
     (chat(*HELLO, system={"rule": "Hush."}), TEMPLATE, 'its "system"', "system"),
     (chat(*HELLO, *turns("Why?"), answer="So."), TEMPLATE, "completion_key", "answer"),
-    (chat(*HELLO, *turns("Why?"), choices=[{"message": say("assistant", "So.")}]), TEMPLATE, "would not", "choices"),
-    (chat(HELLO[0] | {"attachments": [{"text": "Log"}]}, HELLO[1]), TEMPLATE, "in message 1", "attachments"),
-    (chat(HELLO[0], HELLO[1] | {"toolInvocations": [{"toolName": "tide"}]}), TEMPLATE, "in message 2", "toolInvocations"),
+    (chat(*HELLO, *turns("Why?"), choices=[{"message": say("assistant", "So.")}]),
+     TEMPLATE, "would not", "choices"),
+    (chat(HELLO[0] | {"attachments": [{"text": "Log"}]}, HELLO[1]),
+     TEMPLATE, "in message 1", "attachments"),
+    (chat(HELLO[0], HELLO[1] | {"toolInvocations": [{"toolName": "tide"}]}),
+     TEMPLATE, "in message 2", "toolInvocations"),
     (ALPACA | {"options": ["Yo", "No"]}, TEMPLATE, 'its "options"', "options"),
     (PAIR | {"chat_history": turns("Why?", "So.")}, TEMPLATE, "would not", "chat_history"),
-    (chat(*HELLO, chat_template_kwargs={"custom_instructions": "Hush."}), "qwen3", "variable", "system"),
+    (chat(*HELLO, chat_template_kwargs={"custom_instructions": "Hush."}),
+     "qwen3", "variable", "system"),
     (chat(*HELLO, chat_template_kwargs={"xml_tools": ["tide"]}), "qwen3", "variable", "tools"),
     (chat(*HELLO, completion="No"), TEMPLATE, 'its "completion"', "completion"),
     (chat(*HELLO, conversations=turns("Why?", "So")), TEMPLATE, "would not", "conversations"),
@@ -159,7 +168,8 @@ LOSSES = [
     (chat(*turns([{"text": "Hi"}, {"widget": {}}], "Yo")), TEMPLATE, 'type "widget"', "widget"),
     (chat(*turns("Hi", {"mood": "calm"})), TEMPLATE, "an object as its content", "content"),
     (chat({"type": "web_search_call"}, *HELLO), TEMPLATE, "are not read", "web_search_call"),
-    (chat(HELLO[0], CALLING | {"tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}), "qwen3", "rename", "kwargs"),
+    (chat(HELLO[0], CALLING | {"tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}),
+     "qwen3", "rename", "kwargs"),
     (chat(HELLO[0], HELLO[1] | {"weight": 0.01}), TEMPLATE, '"weight" of 0.01', "weight"),
     (chat(HELLO[0], HELLO[1] | {"Weight": -1}), TEMPLATE, '"weight" of -1', "weight"),
     (chat(*HELLO, weight=0), TEMPLATE, '"weight" of 0', "weight"),

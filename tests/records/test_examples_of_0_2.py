@@ -1,4 +1,4 @@
-"""A state of 0.2 keeps its rows under the setting that a refusal names, or starts its window again."""
+"""A state of 0.2 keeps its rows under the setting that a refusal names, or restarts its window."""
 
 import json
 import re
