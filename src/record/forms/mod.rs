@@ -30,6 +30,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 pub use keys::{ExampleColumns, MEDIA_KEYS, holds};
+pub use list::starts_like_messages;
 
 use super::error::RecordError;
 use super::example::{COMPLETION_KEY, Conversation, Example, KeySet, PROMPT_KEY, field, items};
