@@ -30,6 +30,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--checkpoint", type=Path, help="a file that every machine can read")
     parser.add_argument("--save-every", type=int, default=10)
+    parser.add_argument("--cache", help="a folder for tokenized data, which machines may share")
     return parser.parse_args(arguments)
 
 
@@ -42,6 +43,7 @@ def train(options: argparse.Namespace, device: Any) -> Iterator[tuple[int, float
         micro_batch_size=options.micro_batch_size,
         global_batch_size=options.global_batch_size,
         repeat=True,
+        cache=options.cache,
         device=device,
     )
     torch.manual_seed(0)

@@ -1,11 +1,11 @@
 //! A block of a file, tokenized.
 
+use std::any::Any;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::decoders::SharedDecoder;
 use super::source::{BadRecord, Locator, Origin, Source};
 use crate::cpu::{prefetch, vectorised};
 use crate::error::{Error, Result, error};
@@ -57,8 +57,8 @@ pub struct Block {
     pub source_bytes: u64,
     /// Whether a further part of its slice follows it.
     pub continues: bool,
-    /// Keeps the decoder alive while a reader holds one of the blocks that came from it.
-    pub(super) _decoder: Option<Arc<SharedDecoder>>,
+    /// Keeps what it came from, such as its decoder, alive for the blocks after it.
+    pub(super) _reading: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 pub(super) struct BlockDocument {
@@ -88,6 +88,27 @@ pub(super) enum BlockIds {
         source: Arc<Source>,
         limit: u32,
     },
+    /// Left in the cache, for the same reason.
+    Cached(Vec<IdRun>),
+}
+
+/// Some documents whose tokens follow each other in a chunk that the cache keeps.
+pub(super) struct IdRun {
+    /// The first of them among the block's tokens, and among the chunk's.
+    pub start: u64,
+    pub first: u64,
+    pub reader: Arc<dyn KeptReader>,
+    pub chunk: (u64, u64),
+}
+
+pub(super) trait KeptReader: Send + Sync {
+    fn append_ids(&self, chunk: (u64, u64), tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()>;
+}
+
+/// The sum of a document's ids, and `bits` with all that are set in them.
+#[inline(always)]
+pub(super) fn sum_and_bits(ids: &[u32], bits: u32) -> (u32, u32) {
+    ids.iter().fold((0, bits), |(sum, bits), &id| (sum.wrapping_add(id), bits | id))
 }
 
 impl Default for BlockIds {
@@ -123,8 +144,7 @@ impl Block {
                 let mut all_bits = 0;
                 for document in &mut self.documents {
                     let own = &ids[document.start as usize..][..document.len as usize];
-                    let add = |(sum, bits): (u32, u32), &id| (sum.wrapping_add(id), bits | id);
-                    (document.sum, all_bits) = own.iter().fold((0, all_bits), add);
+                    (document.sum, all_bits) = sum_and_bits(own, all_bits);
                 }
                 match all_bits <= u32::from(u16::MAX) {
                     true => BlockIds::Narrow(ids.iter().map(|&id| id as u16).collect()),
@@ -132,6 +152,11 @@ impl Block {
                 }
             },
         );
+    }
+
+    /// Gives the last document the sum of its ids, where those are not at hand.
+    pub(super) fn set_last_sum(&mut self, sum: u32) {
+        self.documents.last_mut().expect("a document has been pushed").sum = sum;
     }
 
     pub fn document_count(&self) -> usize {
@@ -223,7 +248,7 @@ impl Block {
         runs.map(|(_, run)| run.clone())
     }
 
-    /// Appends some of a document's tokens. Only a stored document's can fail.
+    /// Appends some of a document's tokens. Only those that are not in memory can fail.
     pub fn append_ids(&self, index: usize, tokens: Range<u32>, out: &mut Vec<u32>) -> Result<()> {
         self.append_unchecked(index, tokens, out)?;
         self.stored_in(index).map_or(Ok(()), |(source, file)| source.check_stored(file))
@@ -249,7 +274,7 @@ impl Block {
         match &self.ids {
             BlockIds::Narrow(ids) => warm(ids, first, tokens.len()),
             BlockIds::Wide(ids) => warm(ids, first, tokens.len()),
-            BlockIds::Stored { .. } => {}
+            BlockIds::Stored { .. } | BlockIds::Cached(_) => {}
         }
     }
 
@@ -283,6 +308,11 @@ impl Block {
                 |_| out.extend(ids[range].iter().map(|&id| u32::from(id))),
             ),
             BlockIds::Wide(ids) => out.extend_from_slice(&ids[range]),
+            BlockIds::Cached(runs) => {
+                let run = &runs[runs.partition_point(|run| run.start <= start) - 1];
+                let [from, to] = [tokens.start, tokens.end].map(|at| at - run.start + run.first);
+                run.reader.append_ids(run.chunk, from..to, out)?;
+            }
             BlockIds::Stored { source, limit } => {
                 let (locator, before) = (self.locator(index), out.len());
                 source.append_stored(locator.file, tokens, out)?;

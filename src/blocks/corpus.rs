@@ -1,7 +1,7 @@
 //! A job's opened sources, with the workers that turn a block's name into its documents.
 //!
 //! A block is a pure function of its name. Whoever asks for one shares it with everyone else who
-//! holds it, and nothing else is cached.
+//! holds it. Only a job with a `cache` keeps anything for longer.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};
@@ -9,36 +9,38 @@ use std::time::Instant;
 
 use super::block::Block;
 use super::budget::Budget;
-use super::builder::{self, WorkerBuffers};
+use super::cached::{BlockOrder, CachedBlocks, Maker};
 use super::effort::Effort;
+use super::encoder::WorkerBuffers;
 use super::pool::{Pool, Priority};
 use super::source::{BlockRequest, Source, Warning};
-use super::{first_records, remote, tokenizer};
+use super::{builder, first_records, remote, tokenizer};
 use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic};
 use crate::format::Lookup;
 use crate::job::{Eos, Job, Overflow};
 use crate::ledger::Stage;
-use crate::order::{BlockId, widths};
+use crate::order::{BlockId, Shuffle, widths};
 use crate::record::Content;
 use crate::storage::open_each;
 use crate::sync::{Promise, Registry};
-use crate::tokenize::{self, Tokenizer};
+use crate::tokenize::{self, Definition, Tokenizer};
 
 const SAMPLE_FOR_IDS: usize = 16;
 
 pub struct Corpus {
     pub job: Job,
     pub sources: Vec<Arc<Source>>,
-    pub tokenizer: Tokenizer,
-    pub effort: Effort,
+    pub tokenizer: Arc<Tokenizer>,
+    pub effort: Arc<Effort>,
     /// Whether the data has conversations or completions, raw or prepared.
     pub has_examples: bool,
     /// What samples of the records have shown.
     pub record_warnings: Vec<Warning>,
-    pub pool: Pool,
+    pub pool: Arc<Pool>,
     /// The threads that wait for remote data, so that no worker does.
-    pub fetchers: Option<Pool>,
+    pub fetchers: Option<Arc<Pool>>,
+    pub(super) cached: Option<Arc<CachedBlocks>>,
     pub(super) budget: Arc<Budget>,
     blocks: Registry<(usize, BlockId), Block>,
 }
@@ -52,6 +54,8 @@ impl Corpus {
     /// A source's width is the number of its shards that are read side by side. It shapes the
     /// source's order, so a replanned run keeps the widths that it had.
     pub fn with_widths(job: Job, inputs: &Inputs, widths: &[u64]) -> Result<Arc<Self>> {
+        let cache = inputs.storage().cache();
+        let _start = cache.map(|cache| cache.keep_start());
         let count = inputs.listings.len();
         let budget = Arc::new(Budget::beside_indexes(crate::machine::limit_bytes(), inputs, &job)?);
         let is_remote = job.is_remote();
@@ -80,13 +84,26 @@ impl Corpus {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = job.workers.unwrap_or_else(cores);
         let fetchers = remote::fetchers(workers);
+        let fetchers = job.is_remote().then(|| Pool::new("fetcher", fetchers).map(Arc::new));
+        let (pool, fetchers) = (Arc::new(Pool::new("worker", workers)?), fetchers.transpose()?);
+        let (tokenizer, effort) = (Arc::new(tokenizer), Arc::<Effort>::default());
+        // The cache has no lines, nor the blocks of stream version 1.
+        let cache = cache.filter(|_| job.version().slices_shards() && !job.names_lines);
+        let cached = cache.map(|cache| {
+            let files = inputs.tokenizer.as_ref().map(Definition::stamp);
+            let ids = format!("{files:?} {} {}", tokenizer.digest(), tokenizer.reads_examples());
+            let workers = (pool.clone(), fetchers.clone(), effort.clone());
+            let data = (cache.clone(), &job, sources.clone());
+            CachedBlocks::new(Maker::new(data, (tokenizer.clone(), &ids), workers, &budget))
+        });
         Ok(Arc::new(Self {
             has_examples,
             record_warnings,
-            pool: Pool::new("worker", workers)?,
-            fetchers: job.is_remote().then(|| Pool::new("fetcher", fetchers)).transpose()?,
+            pool,
+            fetchers,
+            cached: cached.transpose()?,
             sources,
-            effort: Effort::default(),
+            effort,
             blocks: Registry::default(),
             job,
             tokenizer,
@@ -125,15 +142,36 @@ impl Corpus {
         self.pool.size()
     }
 
-    /// A source's block, tokenized by the pool unless everyone has let go of it by then.
-    pub fn block(self: &Arc<Self>, source: usize, block: BlockId) -> Arc<Promise<Block>> {
+    /// Whether some tokens are read only when a row needs them.
+    pub fn reads_tokens_late(&self) -> bool {
+        self.cached.is_some() || self.sources.iter().any(|source| source.has_stored_documents())
+    }
+
+    /// A source's block, made by the pool unless everyone has let go of it by then. The `shuffle` of the
+    /// pass that asks tells the cache which blocks are wanted together.
+    pub fn block(
+        self: &Arc<Self>,
+        source: usize,
+        block: BlockId,
+        shuffle: Option<Shuffle>,
+    ) -> Arc<Promise<Block>> {
         self.blocks.get_or_start((source, block.clone()), |promise| {
-            let (request, wanted) = (self.sources[source].request(block), Arc::downgrade(promise));
-            match self.fetchers.as_ref().filter(|_| self.sources[source].is_remote()) {
-                Some(fetchers) => self.fetch_block(fetchers, source, request, wanted),
-                None => self.queue_block(self.pool.take_turn(), source, request, wanted),
-            }
+            let wanted = Arc::downgrade(promise);
+            let Some(cached) = self.cached.as_ref().filter(|cached| cached.serves(source)) else {
+                return self.start_block(source, block, wanted);
+            };
+            let (corpus, own_block, own_wanted) = (self.clone(), block.clone(), wanted.clone());
+            let directly = Box::new(move || corpus.start_block(source, own_block, own_wanted));
+            cached.ask(BlockOrder { source, block, shuffle, wanted, directly });
         })
+    }
+
+    fn start_block(self: &Arc<Self>, source: usize, block: BlockId, wanted: Weak<Promise<Block>>) {
+        let request = self.sources[source].request(block);
+        match self.fetchers.as_ref().filter(|_| self.sources[source].is_remote()) {
+            Some(fetchers) => self.fetch_block(fetchers, source, request, wanted),
+            None => self.queue_block(self.pool.take_turn(), source, request, wanted),
+        }
     }
 
     /// Passes a remote block on to the workers once reading it needs no more waiting.
@@ -152,7 +190,7 @@ impl Corpus {
             }
             while wanted.strong_count() > 0 && !files.approach(&request) {}
             // Fetchers wait side by side, and only a worker's share of that holds the stream up.
-            let side_by_side = corpus.fetchers.as_ref().map_or(1, Pool::size) / corpus.workers();
+            let side_by_side = corpus.fetchers.as_deref().map_or(1, Pool::size) / corpus.workers();
             corpus.effort.add(Stage::Read, started.elapsed() / side_by_side.max(1) as u32);
             corpus.queue_block(turn, source, request, wanted);
         });

@@ -212,7 +212,9 @@ impl SharedDecoder {
         let waiting = &mut self.requests.lock().unpoisoned().waiting;
         while let Some((id, cell)) = waiting.pop_front_if(|(id, _)| *id < end) {
             let chunk = decoded.take_if(|(decoded, _)| *decoded == id).map(|(_, chunk)| chunk);
-            let _ = cell.upgrade().map(|cell| cell.set(Ok(chunk.unwrap_or_default())));
+            if let Some(cell) = cell.upgrade() {
+                let _ = cell.set(Ok(chunk.unwrap_or_default()));
+            }
         }
     }
 

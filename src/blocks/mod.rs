@@ -3,9 +3,12 @@
 mod block;
 mod budget;
 mod builder;
+mod cached;
 mod corpus;
 mod decoders;
 mod effort;
+mod encoder;
+mod finding;
 mod first_records;
 mod memory;
 mod pool;
@@ -22,4 +25,4 @@ pub use reader::{End, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 pub use scan::Scan;
 pub use source::{BadRecord, FileSummary, Locator, Naming, Origin, Source, Warning};
 #[cfg(any(test, fuzzing))]
-pub use source::{Item, ReadBuffers};
+pub use source::{Item, ReadBuffers, Side};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 
-use super::builder::WorkerBuffers;
+use super::encoder::WorkerBuffers;
 use crate::error::{Result, error};
 use crate::sync::Unpoisoned;
 use crate::tokenize::confined;
@@ -20,7 +20,7 @@ pub struct Pool {
 
 /// When a task was asked for. A block that the network delays keeps its turn, or its reader would
 /// wait for all the later blocks that have overtaken it.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Priority(u64);
 
 #[derive(Default)]

@@ -78,12 +78,14 @@ impl QueuedBlock {
 
 /// The blocks that a source has in flight if it is the job's only one.
 pub fn blocks_ahead(corpus: &Corpus, source: usize) -> f64 {
+    let cached = corpus.cached.as_ref().filter(|cached| cached.serves(source));
     let (source, workers) = (&corpus.sources[source], corpus.workers());
     let is_all_stored = || source.has_stored_documents() && source.bytes_to_tokenize() == 0;
-    match source.is_remote() && !is_all_stored() {
-        true => super::remote::blocks_ahead(source, workers) as f64,
-        false => (BLOCKS_AHEAD_PER_WORKER * workers as u64) as f64,
-    }
+    let usual = match source.is_remote() && !is_all_stored() {
+        true => super::remote::blocks_ahead(source, workers),
+        false => BLOCKS_AHEAD_PER_WORKER * workers as u64,
+    };
+    usual.max(cached.map_or(0, |cached| cached.blocks_ahead() as u64)) as f64
 }
 
 impl<'a> SourceReader<'a> {
@@ -170,7 +172,8 @@ impl<'a> SourceReader<'a> {
         let source = &self.corpus.sources[self.source];
         let (id, block_number) =
             (source.block_of(&name), name.block_number + name.part * self.part_stride);
-        let (weight, block) = (source.weight_of(&id), self.corpus.block(self.source, id));
+        let shuffle = self.corpus.job.shuffle.then_some(Shuffle { pass, ..self.order });
+        let (weight, block) = (source.weight_of(&id), self.corpus.block(self.source, id, shuffle));
         self.latest.insert((name.lane, name.part > 0), block.clone());
         self.queue.insert(at, QueuedBlock { pass, block_number, block, name, weight });
         self.weight += weight;
@@ -187,6 +190,7 @@ impl<'a> SourceReader<'a> {
             return Ok(());
         };
         let (current, workers) = (current.block.clone(), self.corpus.workers() as u64);
+        current.note_awaited();
         // Waking this thread costs more than its work on a block, so it sleeps until several are done.
         self.queue[self.queue.len() / 3].block.wait_at_most(SLOW_BLOCK, waiter)?;
         let [usual, most] =

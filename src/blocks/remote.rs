@@ -6,6 +6,7 @@ use super::budget::Budget;
 use super::source::Source;
 use crate::frozen::BLOCK_BYTES;
 use crate::job::Job;
+use crate::storage::Object;
 
 /// Blocks in flight for each worker at the start. More would make the first batch share the network
 /// with blocks that are far off.
@@ -33,10 +34,27 @@ pub fn fetchers(workers: usize) -> usize {
     (BLOCKS_PER_WORKER * workers as u64).min(MOST_FETCHERS) as usize
 }
 
+/// Has the cache keep sources of stored tokens, the smallest first, while they fit. They are read all
+/// over, so of a source that does not fit, each range would go before it had paid for itself.
+fn share_out_cache(sources: &[Arc<Source>]) {
+    let sizes =
+        sources.iter().map(|source| (source.stored_remotely().map(Object::size).sum(), source));
+    let mut by_size: Vec<(u64, _)> = sizes.filter(|(bytes, _)| *bytes > 0).collect();
+    let Some(cache) = by_size.first().and_then(|it| it.1.listing.storage.cache()) else { return };
+    let mut room = cache.room();
+    by_size.sort_by_key(|(bytes, _)| *bytes);
+    for (bytes, source) in by_size {
+        let Some(left) = room.checked_sub(bytes) else { break };
+        source.stored_remotely().for_each(Object::keep_in_cache);
+        room = left;
+    }
+}
+
 /// Sets what remote files may hold. Two kinds of sources are kept in memory, the smallest first, while
 /// they fit: those of stored tokens, which cost a request for each segment, and small ones, which may
 /// be passed many times in one window. Keeping a part of a large source would save few requests.
 pub fn share_out_memory(job: &Job, sources: &[Arc<Source>], budget: &Budget) {
+    share_out_cache(sources);
     let mut room = budget.read_ahead() * BLOCK_BYTES;
     sources[0].listing.storage.limit_prefetching(room);
     // An only source that fills a window is passed no faster than a large one is read.

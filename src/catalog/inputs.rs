@@ -21,6 +21,8 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn find(job: &Job, storage: &Storage) -> Result<Self> {
+        storage.use_cache_of(job)?;
+        let _start = storage.cache().map(|cache| cache.keep_start());
         let listings = Listing::of_each(&Vec::from_iter(job.source_entries()), storage)?;
         let listings = Vec::from_iter(listings.into_iter().map(Arc::new));
         Ok(Self {

@@ -22,7 +22,7 @@ pub struct TextDecoder<'a> {
 
 impl DecodingArguments {
     pub fn open(self, corpus: &Corpus) -> Result<TextDecoder<'_>> {
-        let of_job = &corpus.tokenizer;
+        let of_job = &*corpus.tokenizer;
         let other = match (self.decode_with, of_job.vocabulary()) {
             (Some(name), _) => Some(load(&name, corpus)?),
             (None, Some(prepared)) if !of_job.has_engine() => load(&prepared.name, corpus)

@@ -1,5 +1,6 @@
 //! The command line: one file for each command.
 
+mod cache;
 mod decoding;
 mod demo;
 mod doctor;
@@ -59,6 +60,7 @@ enum Command {
     Preview(preview::PreviewArguments),
     Serve(serve::ServeArguments),
     Status(status::StatusArguments),
+    Cache(cache::CacheArguments),
     Trace(trace::TraceArguments),
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(batchring completions bash)")]
@@ -102,6 +104,7 @@ pub unsafe fn run() -> ExitCode {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Trace(arguments) => trace::run(arguments),
+        Command::Cache(arguments) => cache::run(arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "batchring", &mut script);

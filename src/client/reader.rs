@@ -414,6 +414,7 @@ impl Reader {
             return;
         };
         self.stats.traffic = bytemuck::cast(attachment.ring.memory().control().traffic());
+        self.stats.cache = bytemuck::cast(attachment.ring.memory().control().cache());
         if !waited.is_zero() {
             let stage = Stage::ALL.get(header.stage as usize).copied().unwrap_or(Stage::Expand);
             self.warnings.extend(self.stats.add_wait(stage, waited, &self.setup));

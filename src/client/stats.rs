@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::attachment::Attachment;
 use crate::job::ExpandOn;
-use crate::ledger::{Repeats, Stage, Tally, Traffic, Waits};
+use crate::ledger::{CacheCounts, Repeats, Stage, Tally, Traffic, Waits};
 use crate::protocol::About;
 use crate::ring::RingSpec;
 
@@ -27,6 +27,7 @@ pub struct Stats {
     pub waits: Waits,
     /// The daemon's, as of the last batch.
     pub traffic: Traffic,
+    pub cache: CacheCounts,
     pub copied_batches: u64,
     pub skipped_steps: u64,
     pub repeats: Repeats,
@@ -55,6 +56,7 @@ impl Stats {
             tally,
             waits,
             traffic: Traffic::default(),
+            cache: CacheCounts::default(),
             copied_batches: 0,
             skipped_steps: 0,
             repeats: Repeats::default(),
@@ -123,6 +125,7 @@ impl Stats {
             "repeated_on_resume": self.repeats,
         "restarts": self.restarts,
             "network": self.traffic.report(),
+            "cache": self.cache,
             "commits": about.identity.commits,
         });
         let counts = self.tally.report(

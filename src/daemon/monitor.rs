@@ -107,7 +107,7 @@ impl Monitor {
         let reader = Arc::new(WatchedReader { facts, paths, names, ring, attached, progress });
         watched.readers.retain(|reader| reader.strong_count() > 0);
         watched.readers.push(Arc::downgrade(&reader));
-        let reads_late = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
+        let reads_late = stream.corpus.reads_tokens_late();
         Monitored {
             batches,
             stream,
@@ -142,6 +142,7 @@ impl Monitor {
             "uptime_s": self.started.elapsed().as_secs_f64(),
             "memory_bytes": crate::machine::kibibytes("/proc/self/status", "VmRSS:").map(|size| size << 10),
             "network": self.storage.traffic().report(),
+            "cache": self.storage.cache().map(|it| it.counters.counts()).unwrap_or_default(),
             "readers": readers.iter().map(|reader| reader.report()).collect::<Value>(),
         });
         if let Some(stream) = stream {
@@ -182,6 +183,9 @@ impl Monitored<'_> {
         };
         delivery.header.stage = stage as u32;
         self.reader.ring.control().show_traffic(bytemuck::cast(self.storage.traffic()));
+        if let Some(cache) = self.storage.cache() {
+            self.reader.ring.control().show_cache(bytemuck::cast(cache.counters.counts()));
+        }
 
         let (header, mut progress) = (&delivery.header, self.reader.progress.lock().unpoisoned());
         progress.tally.add(header, delivery.note.as_ref());

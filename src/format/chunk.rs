@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Result;
 use crate::frozen::ID_BYTES;
 use crate::record::ids::Columns;
@@ -19,6 +21,8 @@ pub struct Chunk {
     /// Where each entry starts. It is empty unless the decoder has counted lines from the file's
     /// start.
     pub lines: Vec<LineAndColumn>,
+    /// In a table, each row that was read, with what it has added to the chunk's size.
+    pub row_bytes: Vec<(u64, u32)>,
     pub syntax: Syntax,
     pub was_utf16: bool,
     /// About how many of the file's stored bytes this chunk was decoded from.
@@ -33,14 +37,14 @@ pub struct Chunk {
 }
 
 /// A position in a text. Both numbers count from 1.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LineAndColumn {
     pub line: u64,
     pub column: u64,
 }
 
 /// How a record's line is found.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Lookup {
     Known(LineAndColumn),
     /// The line is unknown, as the record's offset counts from the zstd frame at this stored

@@ -82,6 +82,10 @@ impl<T: Groups> Records for Arc<T> {
         (0..self.count()).map(|group| self.decoded_bytes(group)).collect()
     }
 
+    fn groups(&self) -> Option<Vec<Range<u64>>> {
+        Some((0..self.count()).map(|group| self.rows(group)).collect())
+    }
+
     fn open_run(&self, group: usize) -> Result<Box<dyn Decoder>> {
         Ok(Box::new(BlockDecoder { table: self.clone(), groups: group..group + 1, rows: None }))
     }
@@ -97,14 +101,19 @@ impl<T: Groups> Records for Arc<T> {
     }
 }
 
+/// The groups of a [`Slicing`] with these `runs` and this `order`, in a table that has `count`.
+pub fn ordered_groups(runs: Option<Range<u32>>, count: usize, order: Option<u64>) -> Vec<usize> {
+    let mut groups = Vec::from_iter(runs.unwrap_or(0..count as u32).map(|run| run as usize));
+    if let Some(seed) = order {
+        Rng::new(seed, Purpose::RowGroups, &[]).shuffle(&mut groups);
+    }
+    groups
+}
+
 /// Lays the groups end to end, and cuts them into slices of equally many rows. The decoder starts
 /// with the group in which the first wanted slice starts.
 fn open_slices<T: Groups>(table: &Arc<T>, slicing: &Slicing) -> (u64, Box<dyn Decoder>) {
-    let runs = slicing.runs.clone().unwrap_or(0..table.count() as u32);
-    let mut waiting: Vec<_> = runs.map(|run| run as usize).collect();
-    if let Some(seed) = slicing.order {
-        Rng::new(seed, Purpose::RowGroups, &[]).shuffle(&mut waiting);
-    }
+    let mut waiting = ordered_groups(slicing.runs.clone(), table.count(), slicing.order);
     waiting.reverse();
     let rows_of = |group: usize| table.rows(group).end - table.rows(group).start;
     let rows = waiting.iter().map(|&group| rows_of(group)).sum();
@@ -167,10 +176,15 @@ impl<R: ReadRows> OpenGroup<R> {
         let (start, end) =
             (self.left.start, self.left.end.min(self.left.start.saturating_add(rows)));
         while self.damage.is_none() && *room > 0 && self.left.start < end {
-            let row = self.left.start;
+            let (row, room_before) = (self.left.start, *room);
             match self.read(row, room, &mut chunk.bytes) {
                 Ok(None) => {}
-                Ok(Some(entry)) => chunk.entries.push((row, entry)),
+                Ok(Some(entry)) => {
+                    chunk.entries.push((row, entry));
+                    chunk
+                        .row_bytes
+                        .push((row, (room_before - *room).try_into().unwrap_or(u32::MAX)));
+                }
                 Err(Fault::Machine(error)) => return Err(error),
                 Err(Fault::Damage(cause)) => {
                     let (first, last) = (row + 1, self.left.end);

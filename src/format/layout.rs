@@ -45,6 +45,11 @@ pub trait Records: Send + Sync {
     /// About how many bytes each run decodes to. A run can be decoded without those before it.
     fn runs(&self) -> Vec<u64>;
 
+    /// The rows of each run, if the file is a table.
+    fn groups(&self) -> Option<Vec<Range<u64>>> {
+        None
+    }
+
     /// A decoder for one run, which gives it in the blocks of stream version 1.
     fn open_run(&self, run: usize) -> Result<Box<dyn Decoder>>;
 

@@ -26,6 +26,7 @@ pub use arrow::{is_beside_saved, is_cache_name};
 pub use chunk::{Chunk, Decoder, Entry, LineAndColumn, Lookup};
 pub use family::{Family, Guess, Probe};
 pub use file::{DataFile, Endings, Reading};
+pub use groups::ordered_groups;
 pub use layout::{Extent, Layout, Records, Slicing, StoredTokens};
 pub use place::{ChunkPlaces, RecordPlace};
 pub use recognise::{guess, open};

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::blocks::{Item, Locator, ReadBuffers, Source};
+use crate::blocks::{Item, Locator, ReadBuffers, Side, Source};
 use crate::error::Result;
 use crate::format::Endings;
 use crate::job::Job;
@@ -62,7 +62,7 @@ pub fn by_blocks(source: &Source) -> Result<Found> {
         loop {
             let request = source.request(source.block_of(&visit));
             while !source.approach(&request) {}
-            let read = source.read_block(&request, &mut buffers, |at, item| {
+            let read = source.read_block(&request, Side::Own, &mut buffers, |at, item| {
                 found.extend(show_item(source, at, item).map(|shown| (at, shown)));
                 Continue(())
             });

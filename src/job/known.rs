@@ -62,6 +62,8 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("max_tokens", SettingKind::Number, "Stop each source once it has given this many tokens"),
     ("on_error", SettingKind::Text, "For a bad record: fail (default) or skip"),
     ("workers", SettingKind::Number, "Tokenizing threads (default: the usable cores)"),
+    ("cache", SettingKind::Text, "A folder, local or shared by machines, that keeps tokenized data"),
+    ("cache_bytes", SettingKind::Number, "The most that the cache may hold (default: half of the free space)"),
 ];
 
 const READER_SETTINGS: &[&str] = &[
@@ -111,6 +113,7 @@ pub fn scope_of(name: &str) -> Result<Scope> {
 fn habit(name: &str) -> Option<&'static str> {
     match name {
         "batch_size" => Some("micro_batch_size"),
+        "cache_dir" => Some("cache"),
         "num_workers" => Some("workers"),
         "max_length" | "max_seq_len" | "block_size" => Some("seq_len"),
         "filter" => Some("where"),

@@ -3,6 +3,7 @@
 //! Python keywords, the C API's JSON, job files and flags all become one [`Settings`] map, which
 //! is checked here and nowhere else.
 
+mod cache;
 mod data;
 mod ignored;
 mod known;
@@ -141,6 +142,11 @@ pub struct Job {
     pub epoch_tokens: Option<u64>,
     pub on_error: OnError,
     pub workers: Option<usize>,
+    /// The cache's folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_bytes: Option<u64>,
     /// A record without text is bad, even if it has token ids. No setting gives this.
     #[serde(skip)]
     pub text_only: bool,
@@ -201,6 +207,8 @@ impl Job {
             epoch_tokens: values.integer("epoch_tokens", 1..=1 << 60)?,
             on_error: values.choice("on_error")?.unwrap_or(OnError::Fail),
             workers: values.integer("workers", 1..=1024)?,
+            cache: cache::parse_folder(&values, base)?,
+            cache_bytes: cache::parse_bytes(&values)?,
             text_only: false,
             opens_every_file: false,
             names_lines: false,
@@ -349,6 +357,9 @@ pub fn anchor_paths(settings: &mut Settings, base: &Path) -> Result<()> {
     }
     if let Some(template) = parse_template(&Values::unchecked(settings), base)? {
         settings["chat_template"] = template.into();
+    }
+    if let Some(folder) = cache::parse_folder(&Values::unchecked(settings), base)? {
+        settings["cache"] = folder.into();
     }
     ExcludeSetting::anchor(settings, base)?;
     settings.get_mut("data").map_or(Ok(()), |data| data::anchor(data, base))

@@ -135,6 +135,10 @@ impl TemplateSetting {
 }
 
 impl HoldoutSetting {
+    pub fn other_side(self) -> Self {
+        Self { keeps_validation: !self.keeps_validation, ..self }
+    }
+
     pub fn parse_share(values: &Values) -> Result<Option<f64>> {
         let Some(given) = values.get("holdout") else { return Ok(None) };
         let share = given.as_f64().filter(|&share| share > 0.0 && share < 1.0);

@@ -3,6 +3,7 @@
 //! Over an epoch and all ranks: `tokens + repeated_tokens` equals the tokens delivered plus
 //! `truncated_tokens + cropped_tokens + dropped_tokens + tail_tokens`.
 
+mod cache;
 #[cfg(feature = "daemon")]
 mod counts;
 mod entries;
@@ -12,6 +13,9 @@ mod respelling;
 mod tally;
 mod traffic;
 
+#[cfg(feature = "daemon")]
+pub use cache::CacheCounters;
+pub use cache::CacheCounts;
 #[cfg(feature = "daemon")]
 pub use counts::Counts;
 pub use entries::Ledger;

@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 macro_rules! respellings {
     ($($kind:ident: $name:literal, $meaning:literal;)+) => {
@@ -49,7 +49,7 @@ respellings! {
 }
 
 /// The kinds of respelling that one record needed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Respellings(u32);
 
 impl Respellings {

@@ -70,7 +70,7 @@ impl<'a> LaneWalk<'a> {
             lane.next = steps.div_ceil(LAG_STEPS.into()) as u64;
         }
         Some(Self {
-            blocks: shuffle.map(|it| Permutation::new(blocks, it.rng(Purpose::Blocks))),
+            blocks: shuffle.map(|it| it.of_blocks(blocks)),
             runs_seed: shuffle.map(|it| it.of_shards().rng(Purpose::RowGroups).next()),
             strands,
             lanes,

@@ -1,5 +1,7 @@
 //! The names of blocks, and the seed of a pass over them.
 
+use serde::{Deserialize, Serialize};
+
 use super::permutation::Permutation;
 use super::random::{Purpose, Rng};
 use super::strands::Strand;
@@ -29,7 +31,7 @@ pub struct NumberedBlock {
 }
 
 /// What a pass's random choices are made from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shuffle {
     pub seed: u64,
     pub epoch: u64,
@@ -42,6 +44,11 @@ pub struct Shuffle {
 impl Shuffle {
     pub fn rng(self, purpose: Purpose) -> Rng {
         Rng::new(self.seed, purpose, &[self.epoch, self.source, self.pass])
+    }
+
+    /// The order of the blocks that can be read alone.
+    pub fn of_blocks(self, count: u64) -> Permutation {
+        Permutation::new(count, self.rng(Purpose::Blocks))
     }
 
     /// The epoch, if this is the first pass of a short one; else 0.

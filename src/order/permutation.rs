@@ -20,14 +20,25 @@ impl Permutation {
 
     /// The element at `index`, which must be below the length.
     pub fn get(&self, index: u64) -> u64 {
-        assert!(index < self.len);
+        self.walk(index, |halves, mask| {
+            let round = |(left, right), key| (right, left ^ (scramble(right ^ key) & mask));
+            self.keys.iter().fold(halves, round)
+        })
+    }
+
+    /// The index at which `element` is.
+    pub fn index_of(&self, element: u64) -> u64 {
+        self.walk(element, |halves, mask| {
+            let round = |(left, right), key| (right ^ (scramble(left ^ key) & mask), left);
+            self.keys.iter().rfold(halves, round)
+        })
+    }
+
+    fn walk(&self, mut value: u64, network: impl Fn((u64, u64), u64) -> (u64, u64)) -> u64 {
+        assert!(value < self.len);
         let mask = (1 << self.half_bits) - 1;
-        let mut value = index;
         loop {
-            let (mut left, mut right) = (value >> self.half_bits, value & mask);
-            for key in self.keys {
-                (left, right) = (right, left ^ (scramble(right ^ key) & mask));
-            }
+            let (left, right) = network((value >> self.half_bits, value & mask), mask);
             value = (left << self.half_bits) | right;
             if value < self.len {
                 return value;
@@ -43,6 +54,7 @@ mod tests {
 
     fn order(len: u64, seed: u64) -> Vec<u64> {
         let permutation = Permutation::new(len, Rng::new(seed, Purpose::Blocks, &[]));
+        assert!((0..len).all(|index| permutation.index_of(permutation.get(index)) == index));
         (0..len).map(|index| permutation.get(index)).collect()
     }
 

@@ -18,6 +18,14 @@ pub struct Strand {
     pub slices: u64,
 }
 
+impl Strand {
+    /// The stored bytes that a part of a slice stands for. The first has them all.
+    pub fn bytes_of(&self, slice: u64, part: u64) -> u64 {
+        let before = |slice| portion(self.bytes, slice, self.slices);
+        if part == 0 { before(slice + 1) - before(slice) } else { 0 }
+    }
+}
+
 /// A file that is not read in blocks.
 pub struct Shard {
     pub file: u32,

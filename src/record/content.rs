@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::error::RecordError;
 use super::example::Example;
 use super::id::DocumentId;
@@ -28,7 +30,7 @@ pub struct RecordLabels {
 }
 
 /// Why a sound record is not trained on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LeftOut {
     /// The record fails `where`, and its content is not read.
     Filtered,

@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::revision::{Revision, Revisions};
 use crate::job::IgnoredFields;
 
 /// Why a record gives no document. Every machine finds the same, so the record may be skipped.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RecordError {
     cause: String,
     /// The added rules that led to the error. With none, every release found the record bad.

@@ -5,6 +5,7 @@ use std::fmt;
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::example::{Example, REASONING_KEYS, field, items, pairs};
@@ -13,7 +14,7 @@ use super::example::{Example, REASONING_KEYS, field, items, pairs};
 const LEAST_ID: u64 = 1 << 32;
 
 /// It is a positive int64, and is written in decimal, as in the field `document_ids`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DocumentId(u64);
 
 impl DocumentId {

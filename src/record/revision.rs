@@ -7,6 +7,8 @@
 
 use std::ops::BitOrAssign;
 
+use serde::{Deserialize, Serialize};
+
 /// The releases that differ in how they read records, oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Release {
@@ -130,7 +132,7 @@ revisions! {
 }
 
 /// The added rules that one record needed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revisions(u64);
 
 impl Revisions {

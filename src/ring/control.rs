@@ -18,6 +18,8 @@ const TAKEN: usize = 16;
 const WAITS: usize = 17;
 const READER_ASLEEP: usize = 24;
 const WRITER_ASLEEP: usize = 32;
+/// What the daemon has had of its cache. The writer stores these for people to look at.
+const CACHE: usize = 33;
 /// One word a slot: the slot that holds batch n is in word `ORDER + n % slots`. After these comes
 /// one more word a slot, which is 1 from its claim to its release.
 const ORDER: usize = 40;
@@ -136,6 +138,14 @@ impl<W: ControlWords> Control<W> {
 
     pub fn traffic(&self) -> [u64; 4] {
         std::array::from_fn(|count| self.words.load(TRAFFIC + count, Relaxed))
+    }
+
+    pub fn show_cache(&self, counts: [u64; 5]) {
+        (CACHE..).zip(counts).for_each(|(index, count)| self.words.store(index, count, Relaxed));
+    }
+
+    pub fn cache(&self) -> [u64; 5] {
+        std::array::from_fn(|count| self.words.load(CACHE + count, Relaxed))
     }
 
     fn must_wake(&self, flag: usize) -> bool {

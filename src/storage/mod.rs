@@ -4,6 +4,7 @@
 //! Every call is synchronous. The runtime and the retries stay inside this folder.
 
 mod ahead;
+mod cache;
 mod environment;
 mod failure;
 pub mod glob;
@@ -21,6 +22,7 @@ mod stores;
 mod version;
 
 pub use ahead::Prefetcher;
+pub use cache::{Cache, CacheEntry, CacheFolder, CacheKey, CacheWait, Claim};
 pub use failure::{fatal, missing};
 pub use handle::Handle;
 pub use hub::HubModel;

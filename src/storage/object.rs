@@ -58,6 +58,19 @@ impl Object {
         self.remote.iter().for_each(|remote| remote.keep_in_memory());
     }
 
+    /// The same with the cache in place of memory.
+    pub fn keep_in_cache(&self) {
+        self.remote.iter().for_each(|remote| remote.keep_in_cache());
+    }
+
+    /// A text that stands for these very bytes in any run. `None` if its store would tell of no change.
+    pub fn lasting_version(&self) -> Option<String> {
+        match &self.remote {
+            Some(remote) => remote.lasting_version(),
+            None => Some(format!("{:?} {}", self.path, self.version.of_content())),
+        }
+    }
+
     /// Lets a remote file hold whatever is fetched of it.
     pub fn keep_fetched(&self) {
         self.remote.iter().for_each(|remote| remote.keep_fetched());

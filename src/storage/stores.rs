@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::cache::Cache;
 use super::failure::{unlistable, unreadable};
 use super::hub::HubModel;
 use super::local;
@@ -12,6 +13,7 @@ use super::object::Object;
 use super::path::{FolderEntry, PathKind, Reach, location_of};
 use super::remote::RemoteStores;
 use crate::error::{Result, fail};
+use crate::job::Job;
 use crate::ledger::Traffic;
 
 /// Finds files, and holds all that remote ones share: connections, credentials, the hub's commits,
@@ -24,6 +26,20 @@ pub struct Storage {
 }
 
 impl Storage {
+    /// Opens the job's cache, if it has one. A storage serves one job.
+    pub fn use_cache_of(&self, job: &Job) -> Result<()> {
+        if self.cache().is_none()
+            && let Some(cache) = Cache::of(job)?
+        {
+            let _ = self.remote.network.cache.set(cache);
+        }
+        Ok(())
+    }
+
+    pub fn cache(&self) -> Option<&Arc<Cache>> {
+        self.remote.network.cache.get()
+    }
+
     /// Begins a listing of `patterns`. What earlier listings learnt about buckets and web servers is
     /// forgotten, and the URLs are looked up together, since each takes a round trip.
     pub fn begin_listing<'a>(&self, patterns: impl Iterator<Item = &'a str>) -> Result<()> {

@@ -102,6 +102,11 @@ impl Version {
         }
     }
 
+    /// What every write changes, as every machine sees it.
+    pub(super) fn of_content(&self) -> String {
+        format!("{:?}", (self.size, self.modified, self.status_changed))
+    }
+
     /// A value that is equal for two paths that lead to one file.
     pub fn identity(&self) -> impl Eq + Hash + use<> {
         (self.inode, self.size, self.status_changed)

@@ -70,7 +70,7 @@ impl Batches {
         window: Option<PromisedWindow>,
     ) -> Result<Self> {
         let dealer = Dealer::new(stream.clone(), reader.clone(), position, window)?;
-        let has_stored = stream.corpus.sources.iter().any(|source| source.has_stored_documents());
+        let has_stored = stream.corpus.reads_tokens_late();
         let builder = Arc::new(BatchBuilder { stream, reader, has_stored });
         Ok(Self { builder, dealer, last: None, built: VecDeque::new(), tasks: VecDeque::new() })
     }

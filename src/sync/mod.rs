@@ -11,7 +11,7 @@ mod waiter;
 pub use locks::Unpoisoned;
 #[cfg(feature = "daemon")]
 pub use {
-    promise::{Promise, Registry},
+    promise::{Promise, Registry, WeakMap},
     threads::spawn,
     waiter::Waiter,
 };

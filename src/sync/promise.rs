@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -18,11 +19,13 @@ pub struct Promise<T> {
     value: OnceLock<T>,
     lock: Mutex<()>,
     kept: Condvar,
+    is_awaited: AtomicBool,
 }
 
 impl<T> Default for Promise<T> {
     fn default() -> Self {
-        Self { value: OnceLock::new(), lock: Mutex::new(()), kept: Condvar::new() }
+        let (value, lock, kept, is_awaited) = Default::default();
+        Self { value, lock, kept, is_awaited }
     }
 }
 
@@ -50,7 +53,17 @@ impl<T> Promise<T> {
         self.value.get()
     }
 
+    /// Tells its maker that somebody cannot go on without it.
+    pub fn note_awaited(&self) {
+        self.is_awaited.store(true, Relaxed);
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited.load(Relaxed)
+    }
+
     pub fn wait(&self, waiter: &dyn Waiter) -> Result<&T> {
+        self.note_awaited();
         loop {
             if let Some(value) = self.wait_at_most(CHECK_INTERVAL, waiter)? {
                 return Ok(value);
@@ -71,31 +84,47 @@ impl<T> Promise<T> {
 }
 
 /// Finds the promises that someone still holds, by key.
-pub struct Registry<K, T>(Mutex<HashMap<K, Weak<Promise<T>>>>);
+pub type Registry<K, T> = WeakMap<K, Promise<T>>;
 
-impl<K, T> Default for Registry<K, T> {
+/// Finds the values that someone still holds, by key.
+pub struct WeakMap<K, V>(Mutex<HashMap<K, Weak<V>>>);
+
+impl<K, V> Default for WeakMap<K, V> {
     fn default() -> Self {
         Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, V> WeakMap<K, V> {
+    pub fn get(&self, key: &K) -> Option<Arc<V>> {
+        self.0.lock().unpoisoned().get(key).and_then(Weak::upgrade)
+    }
+
+    /// The live value for `key` or a new one, and whether it is new.
+    pub fn get_or_insert(&self, key: K, new: impl FnOnce() -> V) -> (Arc<V>, bool) {
+        let mut values = self.0.lock().unpoisoned();
+        if let Some(value) = values.get(&key).and_then(Weak::upgrade) {
+            return (value, false);
+        }
+        // Sweeping only when full, and leaving as much room as was kept, costs O(1) an entry.
+        if values.len() == values.capacity() {
+            values.retain(|_, value| value.strong_count() > 0);
+            let live = values.len();
+            values.reserve(live);
+        }
+        let value = Arc::new(new());
+        values.insert(key, Arc::downgrade(&value));
+        (value, true)
     }
 }
 
 impl<K: Hash + Eq, T> Registry<K, T> {
     /// The live promise for `key`, or a new one, which `start` must see kept.
     pub fn get_or_start(&self, key: K, start: impl FnOnce(&Arc<Promise<T>>)) -> Arc<Promise<T>> {
-        let mut promises = self.0.lock().unpoisoned();
-        if let Some(promise) = promises.get(&key).and_then(Weak::upgrade) {
-            return promise;
+        let (promise, is_new) = self.get_or_insert(key, Promise::default);
+        if is_new {
+            start(&promise);
         }
-        // Sweeping only when full, and leaving as much room as was kept, costs O(1) an entry.
-        if promises.len() == promises.capacity() {
-            promises.retain(|_, promise| promise.strong_count() > 0);
-            let live = promises.len();
-            promises.reserve(live);
-        }
-        let promise = Arc::default();
-        promises.insert(key, Arc::downgrade(&promise));
-        drop(promises);
-        start(&promise);
         promise
     }
 }

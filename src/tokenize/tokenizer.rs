@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::chat::Chat;
 use super::config::{CONFIG_FILES, Config, Mention};
 use super::controls::{Bounds, ControlTokens};
@@ -42,7 +44,7 @@ pub struct Tokenizer {
 }
 
 /// What was done to a record on its way to ids.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct RecordNotes {
     pub respellings: Respellings,
     pub revisions: Revisions,

@@ -83,6 +83,8 @@ class Settings(ReaderSettings, total=False):
     max_tokens: int | None
     on_error: Literal["fail", "skip"]
     workers: int | None
+    cache: Path | None
+    cache_bytes: int | None
 
 
 def encode(settings: Mapping[str, object]) -> bytes:

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use super::{Locator, Source};
+use super::{Locator, Side, Source};
 use crate::error::Result;
 use crate::format::{Chunk, Layout};
 use crate::record::RecordError;
@@ -46,7 +46,7 @@ impl Source {
                 false => visit(locator, record),
             };
         self.chunks_from(start, |chunk| {
-            self.visit_chunk(start.file, chunk, &mut parser, &mut from_start)
+            self.visit_chunk((start.file, Side::Own), chunk, &mut parser, &mut from_start)
         })
     }
 

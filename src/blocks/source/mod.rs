@@ -6,6 +6,7 @@
 mod content;
 mod division;
 mod first_examples;
+mod for_cache;
 mod in_order;
 mod locator;
 mod mistaken;
@@ -34,7 +35,7 @@ use division::Division;
 pub use locator::Locator;
 use opening::Layouts;
 pub use pass::SourcePass;
-pub use read::{BlockRequest, Item, ReadBuffers};
+pub use read::{BlockRead, BlockRequest, Item, ReadBuffers, Side};
 pub use stored_ids::Origin;
 use stored_ids::StoredIds;
 pub use summary::{FileSummary, Naming};
@@ -215,7 +216,7 @@ impl Source {
         error!(Data, "{}: {}", self.describe(bad.locator, bad.lookup), bad.cause)
     }
 
-    fn file_of(&self, block: u64) -> usize {
+    pub(super) fn file_of(&self, block: u64) -> usize {
         self.first_blocks.partition_point(|&first| first <= block) - 1
     }
 }

@@ -22,7 +22,7 @@ pub struct Layouts {
     /// The files that were opened at the start, in order. Only these may shape the stream.
     pub opened: Vec<usize>,
     /// An opened file whose format was guessed from its content: as token ids, or as prose.
-    guessed: Option<(usize, Syntax)>,
+    pub guessed: Option<(usize, Syntax)>,
 }
 
 impl Layouts {

@@ -15,7 +15,7 @@ use crate::format::{
 };
 use crate::frozen::{BLOCK_BYTES, DOCUMENTS_A_BLOCK, USUAL_COMPRESSION};
 use crate::order::v1::Run;
-use crate::order::{BlockId, Permutation, Strand, portion};
+use crate::order::{BlockId, Permutation, Strand};
 use crate::record::RecordError;
 use crate::record::parser::Parser;
 use crate::record::rules::Rules;
@@ -43,13 +43,40 @@ pub struct BlockRequest {
     fetched: Option<Result<Chunk>>,
     /// For a remote block of stored documents: their loss masks.
     masks: Prefetched,
+    /// Its file, if that is open already.
+    layout: Option<Arc<Layout>>,
+}
+
+/// Which side of a hold-out is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Own,
+    Other,
 }
 
 impl BlockRequest {
+    pub fn in_layout(self, layout: Arc<Layout>) -> Self {
+        Self { layout: Some(layout), ..self }
+    }
+
+    /// Whether a further part follows a slice that has been approached.
+    pub fn continues(&self) -> bool {
+        self.decoded().is_some_and(|chunk| chunk.continues)
+    }
+
+    /// What a table's row has added to the size of a slice that has been approached.
+    pub fn row_bytes(&self, row: u64) -> u32 {
+        let sizes = self.decoded().map_or(&[][..], |chunk| &chunk.row_bytes);
+        sizes.binary_search_by_key(&row, |size| size.0).map_or(0, |at| sizes[at].1)
+    }
+
+    fn decoded(&self) -> Option<&Chunk> {
+        self.asked.as_ref()?.chunk().ok()
+    }
+
     /// How to find the line of one of the block's records, once the block has been read.
     pub fn lookup(&self, locator: Locator) -> Lookup {
-        let chunk = self.asked.as_ref().and_then(|asked| asked.chunk().ok());
-        chunk.map_or(Lookup::IfNear, |chunk| chunk.lookup(locator.offset))
+        self.decoded().map_or(Lookup::IfNear, |chunk| chunk.lookup(locator.offset))
     }
 
     /// The block's decoder. Holding it keeps it alive for the next block.
@@ -96,7 +123,7 @@ impl Source {
             ),
             _ => None,
         };
-        BlockRequest { block, asked, fetched: None, masks: Prefetched::default() }
+        BlockRequest { block, asked, fetched: None, masks: Prefetched::default(), layout: None }
     }
 
     /// Reads a block that can be read alone, on a thread that has the time to wait for it.
@@ -136,7 +163,8 @@ impl Source {
                 })
             }
             (BlockId::Slice { strand, order, .. }, Some(asked)) => {
-                asked.decode_towards(|first| self.open_slices(strand, *order, first), drop)
+                let open = |first| self.open_slices(strand, *order, first, request.layout.clone());
+                asked.decode_towards(open, drop)
             }
             _ => true,
         }
@@ -146,6 +174,7 @@ impl Source {
     pub fn read_block(
         &self,
         request: &BlockRequest,
+        side: Side,
         scratch: &mut ReadBuffers,
         visit: impl FnMut(Locator, Result<Item, RecordError>) -> ControlFlow<()>,
     ) -> Result<BlockRead> {
@@ -154,12 +183,16 @@ impl Source {
             (BlockId::Shuffled(number, order), _) => (*number, Some(order)),
             (_, None) => return Ok(BlockRead::default()),
             (&BlockId::InRun { run, .. }, Some(asked)) => {
-                return Ok(self.visit_block(self.run(run).file, asked.chunk()?, scratch, visit));
+                return Ok(self.visit_block(
+                    (self.run(run).file, side),
+                    asked.chunk()?,
+                    scratch,
+                    visit,
+                ));
             }
             (BlockId::Slice { strand, slice, part, .. }, Some(asked)) => {
-                let before = |slice| portion(strand.bytes, slice, strand.slices);
-                let stored_bytes = if *part == 0 { before(slice + 1) - before(*slice) } else { 0 };
-                let outcome = self.visit_block(strand.file, asked.chunk()?, scratch, visit);
+                let stored_bytes = strand.bytes_of(*slice, *part);
+                let outcome = self.visit_block((strand.file, side), asked.chunk()?, scratch, visit);
                 return Ok(BlockRead { stored_bytes, ..outcome });
             }
         };
@@ -172,11 +205,11 @@ impl Source {
         }
         if let Some(fetched) = &request.fetched {
             let chunk = fetched.as_ref().map_err(Clone::clone)?;
-            return Ok(self.visit_block(at as u32, chunk, scratch, visit));
+            return Ok(self.visit_block((at as u32, side), chunk, scratch, visit));
         }
         let mut chunk = std::mem::take(&mut scratch.chunk);
         self.read_alone(at, index, &mut chunk)?;
-        let outcome = self.visit_block(at as u32, &chunk, scratch, visit);
+        let outcome = self.visit_block((at as u32, side), &chunk, scratch, visit);
         if !is_huge(&chunk) {
             scratch.chunk = chunk;
         }
@@ -259,12 +292,13 @@ impl Source {
         strand: &Strand,
         order: Option<u64>,
         first: u64,
+        layout: Option<Arc<Layout>>,
     ) -> Result<(u64, Box<dyn Decoder>)> {
         // A job that skips damage loses all that follows it in the file, so it must see that damage.
         let stops = self.stops_in(strand.file);
         let may_jump = stops && !self.names_lines;
         let (runs, slices, repeats_damage) = (strand.runs.clone(), strand.slices, stops);
-        match self.layouts.get(strand.file as usize) {
+        match layout.map_or_else(|| self.layouts.get(strand.file as usize), Ok) {
             Ok(layout) => records(&layout).open_slices(&Slicing {
                 runs,
                 slices,
@@ -283,12 +317,12 @@ impl Source {
 
     fn visit_block(
         &self,
-        file: u32,
+        (file, side): (u32, Side),
         chunk: &Chunk,
         scratch: &mut ReadBuffers,
         mut visit: impl FnMut(Locator, Result<Item, RecordError>) -> ControlFlow<()>,
     ) -> BlockRead {
-        let _ = self.visit_chunk(file, chunk, &mut scratch.parser, |locator, record| {
+        let _ = self.visit_chunk((file, side), chunk, &mut scratch.parser, |locator, record| {
             visit(locator, record.map(Item::Record))
         });
         if is_huge(chunk) {
@@ -300,12 +334,15 @@ impl Source {
 
     pub(super) fn visit_chunk(
         &self,
-        file: u32,
+        (file, side): (u32, Side),
         chunk: &Chunk,
         parser: &mut Parser,
         mut visit: impl FnMut(Locator, Result<Record, RecordError>) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        let rules = self.rules(file as usize);
+        let mut rules = self.rules(file as usize);
+        if side == Side::Other {
+            rules.steps.holdout = self.listing.files[file as usize].recipe.other_side.as_ref();
+        }
         chunk.entries.iter().try_for_each(|(offset, entry)| {
             visit(Locator { file, offset: *offset }, chunk.parse(entry, parser, rules))
         })

@@ -19,7 +19,7 @@ const SPENT: &[&str] = &[
     "data", "path", "format", "config", "split", "keep_duplicates", "shuffle_files",
     "text_key", "messages_key", "prompt_key", "completion_key", "where", "template", "holdout",
     "tokenizer", "eos", "split_special_tokens", "chat_template", "train_on", "on_error",
-    "holdout_by", "ignore_fields", "id_key", "exclude",
+    "holdout_by", "ignore_fields", "id_key", "exclude", "cache", "cache_bytes",
 ];
 
 /// `settings` are those that were given for the `job`, and `folders` has one for each source.

@@ -21,6 +21,13 @@ const OF_NETWORK: [(&str, Metric); 4] = [
     ("retries", ("network_retries_total", "Requests that were made again after a fault")),
     ("wait_s", ("network_wait_seconds_total", "Time during which a read waited for the network")),
 ];
+const OF_CACHE: [(&str, Metric); 5] = [
+    ("hits", ("cache_hits_total", "Entries that the daemon has found in its cache")),
+    ("misses", ("cache_misses_total", "Entries that it has had to make")),
+    ("damaged", ("cache_damaged_total", "Entries that could not be read, and were removed")),
+    ("read_bytes", ("cache_read_bytes_total", "Bytes that it has read from its cache")),
+    ("written_bytes", ("cache_written_bytes_total", "Bytes that it has written there")),
+];
 const OF_READER: [(&str, Metric); 7] = [
     ("batches", ("reader_batches_total", "Batches built for the reader")),
     ("tokens", ("reader_tokens_total", "Tokens in them, without padding")),
@@ -52,6 +59,7 @@ pub fn render(daemons: &[Value]) -> String {
         samples.add(UP, &labels, &u8::from(daemon["answers"] != false).into());
         samples.add_keys(&OF_DAEMON, &labels, daemon);
         samples.add_keys(&OF_NETWORK, &labels, &daemon["network"]);
+        samples.add_keys(&OF_CACHE, &labels, &daemon["cache"]);
         samples.add_each(WORK, &labels, "stage", &daemon["work_s_by_stage"]);
         for reader in list(&daemon["readers"]) {
             let own = [("reader", "id"), ("rank", "rank"), ("expand_on", "expand_on")];

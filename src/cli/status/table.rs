@@ -48,6 +48,16 @@ fn lines(daemon: &Value) -> Vec<String> {
             bytes / 1e6
         ));
     }
+    let [hits, misses, damaged, read, written] =
+        ["hits", "misses", "damaged", "read_bytes", "written_bytes"]
+            .map(|key| number(&daemon["cache"][key]));
+    if hits + misses > 0.0 {
+        let [read, written] = [read, written].map(|bytes| bytes / 1e6);
+        lines.push(format!(
+            "  cache   {hits} hits, {misses} misses, {damaged} damaged, {read:.0} MB read, \
+             {written:.0} MB written"
+        ));
+    }
     let Some(first) = readers.first() else {
         let data = list(&daemon["data"]).iter().take(MAX_SOURCES);
         lines.extend(data.map(|path| format!("  data    {}", text(path))));

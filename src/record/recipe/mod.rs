@@ -21,7 +21,7 @@ pub use template::{RecordTemplate, Rendered};
 
 use super::example::LABEL_KEY;
 use crate::error::Result;
-use crate::job::{IgnoredFields, RecipeSettings, TrainOn};
+use crate::job::{HoldoutSetting, IgnoredFields, RecipeSettings, TrainOn};
 
 /// One entry's recipe, compiled.
 #[derive(Default)]
@@ -30,6 +30,8 @@ pub struct Recipe {
     filter: Option<Expression>,
     template: Option<RecordTemplate>,
     holdout: Option<Holdout>,
+    /// The same, for a job that reads the other side.
+    pub other_side: Option<Holdout>,
     id_key: Option<IdKey>,
     pub ignored: IgnoredFields,
 }
@@ -63,6 +65,11 @@ impl Recipe {
             ignored,
             template: settings.template.as_ref().map(RecordTemplate::compile).transpose()?,
             holdout: settings.holdout.map(holdout).transpose()?,
+            other_side: settings
+                .holdout
+                .map(HoldoutSetting::other_side)
+                .map(holdout)
+                .transpose()?,
             id_key: settings.id_key.as_deref().map(IdKey::new),
             settings: settings.clone(),
         })

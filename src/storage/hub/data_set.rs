@@ -216,6 +216,10 @@ impl Store for HubDataSet {
         }
     }
 
+    fn lasting_name(&self) -> Option<String> {
+        Some(format!("{} {} {}", self.client.endpoint, self.id, self.commit))
+    }
+
     fn is_frozen(&self) -> bool {
         true
     }

@@ -13,6 +13,7 @@ use super::client::Client;
 use super::fault::RequestFault;
 use super::retry::{Retries, Tries};
 use super::traffic::TrafficCounters;
+use crate::storage::cache::Cache;
 use crate::storage::environment::env;
 
 const PATIENCE_VARIABLE: &str = "BATCHRING_NETWORK_PATIENCE_S";
@@ -27,6 +28,8 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Network {
     pub counters: Arc<TrafficCounters>,
+    /// Where answers are kept, if the job has a cache.
+    pub cache: OnceLock<Arc<Cache>>,
     started: OnceLock<Result<StartedNetwork, RequestFault>>,
 }
 

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use memmap2::{Mmap, MmapMut};
 
+use super::cached_copy::CachedCopy;
 use super::copy::MemoryCopy;
 use super::memory::FetchMemory;
 use super::open_store::OpenStore;
@@ -34,6 +35,7 @@ pub struct RemoteFile {
     copy: OnceLock<MemoryCopy>,
     /// Every part so far, if the file keeps what is fetched.
     kept: OnceLock<Mutex<Vec<Arc<FilePart>>>>,
+    cached_copy: OnceLock<CachedCopy>,
     /// The end and the length of the last part that nobody had announced.
     last_miss: [AtomicU64; 2],
 }
@@ -52,13 +54,30 @@ impl RemoteFile {
             parts,
             copy,
             kept,
+            cached_copy: OnceLock::new(),
             last_miss,
         }
     }
 
-    /// Lets the file be copied to memory as ranges of it are prefetched.
+    /// Lets the file be copied to memory as ranges of it are prefetched, unless the cache keeps it.
     pub fn keep_in_memory(&self) {
-        self.copy.get_or_init(|| MemoryCopy::new(self.key.version.size, &self.memory));
+        if self.cached_copy.get().is_none() {
+            self.copy.get_or_init(|| MemoryCopy::new(self.key.version.size, &self.memory));
+        }
+    }
+
+    pub fn keep_in_cache(&self) {
+        let (Some(cache), Some(name)) = (self.key.network().cache.get(), self.lasting_version())
+        else {
+            return;
+        };
+        let permits = self.memory.copy_permits.clone();
+        self.cached_copy
+            .get_or_init(|| CachedCopy::new(cache, &name, self.key.version.size, permits));
+    }
+
+    pub fn lasting_version(&self) -> Option<String> {
+        self.key.lasting_version()
     }
 
     /// Lets no byte be fetched twice from now on.
@@ -138,6 +157,10 @@ impl Handle for RemoteFile {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         while !buffer.is_empty() {
+            if let Some(count) = self.cached_copy.get().and_then(|it| it.read_at(buffer, offset)) {
+                (buffer, offset) = (&mut buffer[count..], offset + count as u64);
+                continue;
+            }
             let part;
             let mut bytes = match self.copy.get().and_then(|copy| copy.bytes_from(offset)) {
                 Some(bytes) => bytes,
@@ -170,6 +193,9 @@ impl Handle for RemoteFile {
     }
 
     fn prefetch(&self, range: Range<u64>) -> Prefetched {
+        if self.cached_copy.get().is_some_and(|copy| copy.has_or_earns(&range, &self.key)) {
+            return Prefetched::default();
+        }
         match self.copy.get() {
             Some(copy) if copy.has(&range) => return Prefetched::default(),
             Some(copy) => copy.note_miss(&self.key),

@@ -4,9 +4,11 @@
 
 mod aws;
 mod bucket;
+mod cached_copy;
 mod cloud;
 mod copy;
 mod file;
+mod kept;
 mod keys;
 mod lack;
 mod memory;

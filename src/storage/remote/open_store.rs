@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 
+use super::kept::fetch_once;
 use super::keys::{KnownKeys, parent};
-use super::store::{KeyKind, Store};
+use super::store::{KeyKind, ListingPage, Store};
 use crate::storage::network::{Network, RequestFault, Tries};
 use crate::storage::path::{Reach, is_glob};
 use crate::storage::version::Version;
@@ -37,6 +38,10 @@ impl OpenStore {
         if !self.store.is_frozen() {
             *self.keys.lock().unpoisoned() = KnownKeys::default();
         }
+    }
+
+    pub fn query_of(&self, key: &str) -> Option<String> {
+        self.store.query_of(key)
     }
 
     pub async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
@@ -87,8 +92,7 @@ impl OpenStore {
             if let Some(kept) = self.store.kept_listing(folder, reach) {
                 break kept;
             }
-            let list = || self.store.list(folder, reach, next.as_deref());
-            let page = self.network.retrying(TRIES, &self.has_answered, list).await?;
+            let page = self.page(folder, reach, next.as_deref()).await?;
             entries.extend(page.entries);
             if page.next.is_none() {
                 self.store.keep_listing(folder, reach, &entries);
@@ -99,6 +103,25 @@ impl OpenStore {
         let mut keys = self.keys.lock().unpoisoned();
         keys.note_listing(folder, reach, entries);
         Ok(ask(&keys))
+    }
+
+    /// With a cache, one machine asks for each page of a listing that holds for ever.
+    async fn page(
+        &self,
+        folder: &str,
+        reach: Reach,
+        page: Option<&str>,
+    ) -> Result<ListingPage, RequestFault> {
+        let list = || self.store.list(folder, reach, page);
+        let fetch = self.network.retrying(TRIES, &self.has_answered, list);
+        let (Some(cache), Some(store)) = (self.network.cache.get(), self.store.lasting_name())
+        else {
+            return fetch.await;
+        };
+        let name = format!("{:?}", (store, folder, reach == Reach::Tree, page));
+        let to_bytes = |page| postcard::to_stdvec(&page).expect("it is plain values").into();
+        let bytes = fetch_once(cache, &name, async { fetch.await.map(to_bytes) }).await?;
+        Ok(postcard::from_bytes(&bytes).expect("this executable has written it"))
     }
 
     /// Exactly these bytes of the file that was listed as `version`.

@@ -9,7 +9,9 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::task::AbortHandle;
 
+use super::kept::fetch_once;
 use super::open_store::OpenStore;
+use super::store::tag_of;
 use crate::error::{Result, error};
 use crate::job::url::Location;
 use crate::storage::failure::unreadable;
@@ -42,7 +44,24 @@ impl RemoteKey {
         &self.store.network
     }
 
+    /// As [`Object::lasting_version`](crate::storage::Object::lasting_version).
+    pub fn lasting_version(&self) -> Option<String> {
+        let query = self.store.query_of(&self.url[self.key_start..]);
+        let name = || format!("{:?} {}", (&self.url, query), self.version.of_content());
+        (self.version.tag() != tag_of("")).then(name)
+    }
+
     pub async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        let cache = self.network().cache.get().filter(|cache| cache.is_starting());
+        match cache.and_then(|cache| Some((cache, self.lasting_version()?))) {
+            Some((cache, name)) => {
+                fetch_once(cache, &format!("{name} {range:?}"), self.fetch(range)).await
+            }
+            None => self.fetch(range).await,
+        }
+    }
+
+    pub async fn fetch(&self, range: Range<u64>) -> Result<Bytes> {
         let read = self.store.read(&self.url[self.key_start..], &self.version, range);
         match AssertUnwindSafe(read).catch_unwind().await {
             Ok(outcome) => outcome.map_err(|fault| unreadable(self.url.as_ref(), fault.into())),

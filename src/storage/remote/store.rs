@@ -5,6 +5,8 @@ use std::ops::Range;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+use serde::{Deserialize, Serialize};
+
 use crate::storage::network::RequestFault;
 use crate::storage::path::Reach;
 
@@ -24,6 +26,16 @@ pub trait Store: Send + Sync {
 
     async fn read(&self, key: &str, range: Range<u64>) -> Result<RangeAnswer, RequestFault>;
 
+    /// A text that stands for all its keys in any run, if they never change.
+    fn lasting_name(&self) -> Option<String> {
+        None
+    }
+
+    /// The query in a key's URL, which may choose the content.
+    fn query_of(&self, _key: &str) -> Option<String> {
+        None
+    }
+
     /// Whether nothing in the store ever changes.
     fn is_frozen(&self) -> bool {
         false
@@ -37,14 +49,14 @@ pub trait Store: Send + Sync {
     fn keep_listing(&self, _folder: &str, _reach: Reach, _entries: &[(String, KeyKind)]) {}
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum KeyKind {
     File(FileFacts),
     Folder,
 }
 
 /// What a store says of a file.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct FileFacts {
     pub size: u64,
     /// A hash of its ETag, or of whatever else changes with its content.
@@ -53,6 +65,7 @@ pub struct FileFacts {
     pub written: i64,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct ListingPage {
     pub entries: Vec<(String, KeyKind)>,
     pub next: Option<String>,

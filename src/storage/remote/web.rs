@@ -72,6 +72,11 @@ impl Store for WebServer {
         }
     }
 
+    fn query_of(&self, key: &str) -> Option<String> {
+        let (url, _) = self.given_urls.nearest(&self.root, key)?;
+        Some(url.split_once('?')?.1.to_owned())
+    }
+
     async fn list(&self, _: &str, _: Reach, _: Option<&str>) -> Result<ListingPage, RequestFault> {
         Err(RequestFault::Lasting(NO_LISTING.into()))
     }

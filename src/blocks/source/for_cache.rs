@@ -1,0 +1,44 @@
+//! What the cache asks of a source. Every machine gives the same answers, whatever it has opened.
+
+use std::sync::Arc;
+
+use super::Source;
+use crate::format::{self, Guess, Layout};
+use crate::record::rules::Syntax;
+
+impl Source {
+    /// The number of blocks that can be read alone.
+    pub fn blocks_alone(&self) -> u64 {
+        self.first_blocks[self.file_count()]
+    }
+
+    /// About the stored size of one of those, unless it has stored documents.
+    pub fn raw_block_bytes(&self, number: u64) -> Option<u64> {
+        let at = self.file_of(number);
+        let blocks = self.first_blocks[at + 1] - self.first_blocks[at];
+        self.layouts.stored_tokens(at).is_none().then(|| self.listing.files[at].size() / blocks)
+    }
+
+    /// Whether a shard's name, or the look at the start, says that it is a table.
+    pub fn is_table(&self, file: u32) -> bool {
+        match self.layouts.known(file as usize) {
+            Some(layout) => layout.records().is_some_and(|it| it.syntax() == Syntax::Value),
+            None => format::guess(&self.listing.files[file as usize]) == Guess::Table,
+        }
+    }
+
+    /// Opens a file if need be.
+    pub fn layout(&self, file: u32) -> Option<Arc<Layout>> {
+        self.layouts.get(file as usize).ok()
+    }
+
+    /// Whether its files are taken for ids or for prose, where that is guessed. The others are refused.
+    pub fn guessed_syntax(&self) -> Option<u8> {
+        self.layouts.guessed.map(|(_, syntax)| syntax as u8)
+    }
+
+    /// Which side of a file's hold-out the job reads, if it has one.
+    pub fn reads_validation(&self, file: u32) -> Option<bool> {
+        self.listing.files[file as usize].recipe.settings.holdout.map(|it| it.keeps_validation)
+    }
+}
