@@ -324,9 +324,10 @@ def test_what_a_start_costs_of_the_hubs_quotas(tmp_path, server):
     for number in range(2500):
         (folder / f"data/{number}.jsonl.zst").hardlink_to(first)
 
-    def start(data):
+    def start(data, **settings):
         server.requests.clear()
         job = JOB | {"data": data, "world_size": 2, "seq_len": 8, "shuffle_tokens": 1000}
+        job |= settings
         with support.open_loader(job, rank=0) as one, support.open_loader(job, rank=1):
             daemon, fingerprint = support.daemon_of(one), one.stats()["fingerprint"]
             calls = server.count("/api/"), server.count("README.md")
@@ -336,9 +337,7 @@ def test_what_a_start_costs_of_the_hubs_quotas(tmp_path, server):
     # The commit, the root and three pages. Both ranks read the card with one request.
     fingerprint, *calls = start("hf://datasets/lab/large")
     assert calls == [5, 1]
-    assert start("hf://datasets/lab/large") == (fingerprint, 2, 1)
-    assert start(f"hf://datasets/lab/large@{COMMIT}") == (fingerprint, 1, 1)
-    [kept] = (tmp_path / "home/hub/assets/batchring").iterdir()
-    assert kept.stat().st_mode & 0o077 == 0
-    kept.write_bytes(kept.read_bytes().replace(b"data/7.", b"data/x."))
-    assert start("hf://datasets/lab/large") == (fingerprint, 5, 1)
+    assert start(f"hf://datasets/lab/large@{COMMIT}") == (fingerprint, 4, 1)
+    for api_calls in (5, 1):
+        found = start("hf://datasets/lab/large", cache=tmp_path / "cache")
+        assert found[:2] == (fingerprint, api_calls)

@@ -12,7 +12,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::client::{Hub, HubClient};
-use super::kept_listings;
 use super::settings::{is_commit, is_plain_name, offline_variable};
 use super::token::log_in;
 use crate::storage::network::{RequestFault, Response, header};
@@ -222,14 +221,6 @@ impl Store for HubDataSet {
 
     fn is_frozen(&self) -> bool {
         true
-    }
-
-    fn kept_listing(&self, folder: &str, reach: Reach) -> Option<Vec<(String, KeyKind)>> {
-        kept_listings::read(&self.listing_url(folder, reach))
-    }
-
-    fn keep_listing(&self, folder: &str, reach: Reach, entries: &[(String, KeyKind)]) {
-        let _ = kept_listings::write(&self.listing_url(folder, reach), entries);
     }
 }
 

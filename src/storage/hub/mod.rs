@@ -5,7 +5,6 @@
 
 mod client;
 mod data_set;
-mod kept_listings;
 mod model;
 mod settings;
 mod token;

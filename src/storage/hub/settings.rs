@@ -66,11 +66,6 @@ pub fn cache_folder() -> PathBuf {
     named.unwrap_or_else(|| hub_home().join("hub"))
 }
 
-/// Where `huggingface_hub` lets other libraries keep their files.
-pub fn assets_folder() -> PathBuf {
-    env_path("HF_ASSETS_CACHE").unwrap_or_else(|| hub_home().join("assets")).join("batchring")
-}
-
 /// Whether `name` is safe as one part of a path or a URL.
 pub fn is_plain_name(name: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);

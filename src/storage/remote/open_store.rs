@@ -87,19 +87,14 @@ impl OpenStore {
             return Ok(ask(&keys));
         }
         let (mut entries, mut next) = (Vec::new(), None);
-        let entries = loop {
-            // Another machine may have come to the end meanwhile.
-            if let Some(kept) = self.store.kept_listing(folder, reach) {
-                break kept;
-            }
+        loop {
             let page = self.page(folder, reach, next.as_deref()).await?;
             entries.extend(page.entries);
-            if page.next.is_none() {
-                self.store.keep_listing(folder, reach, &entries);
-                break entries;
-            }
             next = page.next;
-        };
+            if next.is_none() {
+                break;
+            }
+        }
         let mut keys = self.keys.lock().unpoisoned();
         keys.note_listing(folder, reach, entries);
         Ok(ask(&keys))

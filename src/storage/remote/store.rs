@@ -40,13 +40,6 @@ pub trait Store: Send + Sync {
     fn is_frozen(&self) -> bool {
         false
     }
-
-    /// All that is in `folder`, if an earlier run has kept that.
-    fn kept_listing(&self, _folder: &str, _reach: Reach) -> Option<Vec<(String, KeyKind)>> {
-        None
-    }
-
-    fn keep_listing(&self, _folder: &str, _reach: Reach, _entries: &[(String, KeyKind)]) {}
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
