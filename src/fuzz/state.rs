@@ -170,9 +170,9 @@ fn make_stops(folder: &Path) -> Vec<Stop> {
             json!({"data": mix(&[("a", 1), ("b", 2)]), "repeat": true, "seq_len": 5}),
             json!({"data": mix(&[("a", 1), ("b", 0), ("c", 3)]), "epoch_tokens": 200}),
             json!({"data": mix(&[("c", 1)]), "repeat": true, "packing": "crop"}),
-            json!({"data": mix(&[("a", 1), ("c", 2)]), "max_passes": 9, "max_tokens": 900}),
             json!({"data": "b", "overflow": "truncate"}),
         ],
+        vec![json!({"data": mix(&[("a", 1), ("c", 2)]), "max_passes": 9, "max_tokens": 900})],
         vec![json!({"data": mix(&[("a", 1), ("b", 1)]), "epoch_tokens": 90, "stream_version": 1})],
     ];
     let mut stops = Vec::<Stop>::new();

@@ -77,6 +77,7 @@ def test_every_setting_is_either_spent_or_passed_on(tmp_path, job_file):
     spent |= {"holdout_by": "body", "ignore_fields": "x", "id_key": "body", "exclude": [2**40]}
     spent |= {"tokenizer": "builtin", "eos": "auto", "split_special_tokens": True}
     spent |= {"chat_template": "{{ messages }}", "train_on": "all", "on_error": "skip"}
+    spent |= {"cache": str(tmp_path / "cache"), "cache_bytes": 1 << 30}
     instead_of_text = {"messages_key": "m", "prompt_key": "p", "completion_key": "c"}
     passed_on = {"keep": 0.5, "pad_id": 1, "seq_len": 32, "packing": "pad", "overflow": "split"}
     passed_on |= {"overlap": 2, "shuffle": True, "seed": 3, "shuffle_tokens": 99, "repeat": False}

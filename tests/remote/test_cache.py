@@ -345,9 +345,14 @@ def test_prepared_data_is_fetched_in_large_ranges_once(cache, server):
         assert sum(1 for _ in loader) > 0
         support.wait_until(lambda: any(it.stat().st_size > 100_000 for it in entries(cache)))
     expected = read(**job, seed=1)[0]
-    server.requests.clear()
-    assert read(**job, seed=1, cache=cache)[0] == expected
-    assert not [it for it in server.requests if it.method == "GET" and it.path.endswith(".bin")]
+
+    def fetches_no_tokens():
+        server.requests.clear()
+        assert read(**job, seed=1, cache=cache)[0] == expected
+        return not any(it.method == "GET" and it.path.endswith(".bin") for it in server.requests)
+
+    # Ranges are kept in the background, so a run this short may end before its last one is.
+    support.wait_until(fetches_no_tokens)
     for entry in entries(cache):
         with entry.open("r+b") as file:
             file.seek(entry.stat().st_size // 2)

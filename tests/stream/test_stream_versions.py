@@ -83,6 +83,8 @@ def open_at(stop, truncates=True):
         is_ids = [isinstance(it, dict) and it["path"] == "limits/numbers.txt" for it in entries]
         pairs = zip(entries, is_ids, strict=True)
         settings = settings | {"data": [it | {"format": "ids"} if ids else it for it, ids in pairs]}
+    if settings["data"] == "wide-chats.parquet":
+        settings = settings | {"ignore_fields": ["context"]}
     if settings["data"] == "spelled-chats.jsonl":
         settings = settings | {"on_error": "skip"}  # For the records whose label is false.
     if settings["data"] in ("tools.jsonl", "spelled-chats.jsonl", "limits/renders.jsonl"):

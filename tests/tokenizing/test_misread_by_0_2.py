@@ -26,6 +26,8 @@ def case(request, monkeypatch):
 def open_at(case, state, **changes):
     if Path.cwd().name == "two-ids":  # Its texts end with a special token, which is meant as one.
         changes["split_special_tokens"] = False
+    if Path.cwd().name == "digits-in-chats":  # Its template ends an answer with no special token.
+        changes["ignore_fields"] = ["stop_token"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return batchring.Loader(**READER | case["settings"] | changes, state=state)
