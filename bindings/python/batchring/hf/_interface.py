@@ -33,6 +33,8 @@ MASKED_EAGER = "batchring_mask"
 # `call.segments` are those of the call in progress. Not every model passes the boundaries on to
 # its layers, and none to its masks. Layers never read it, as checkpointing runs them again later.
 call = threading.local()
+# Were these first set by a call, `torch.compile` would compile the second call again.
+call.segments, call.is_running = None, False
 
 
 def _packed_mask(plain: Callable[..., Any], **options: Any) -> Any:
