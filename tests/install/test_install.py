@@ -73,7 +73,13 @@ def test_a_git_url(tmp_path):
     # This tests the packaging, so optimising the core again would only cost minutes. Cargo finds
     # the setting in a folder above pip's clone.
     (tmp_path / ".cargo").mkdir()
-    (tmp_path / ".cargo/config.toml").write_text("profile.release.package.batchring.opt-level = 0")
+    packages = [
+        "release.package.batchring",
+        "client.package.batchring",
+        "client.package.batchring-c",
+    ]
+    quick = "".join(f"profile.{it}.opt-level = 0\n" for it in packages)
+    (tmp_path / ".cargo/config.toml").write_text(quick)
     compiled = os.environ.get("CARGO_TARGET_DIR", ROOT / "target")
     variables = {"CARGO_TARGET_DIR": compiled, "TMPDIR": tmp_path}
     install_and_run_the_readme(tmp_path, f"git+file://{repository}", **variables)
