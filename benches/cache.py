@@ -97,7 +97,8 @@ def judge(what: str, ratios: list[float], bound: str, goal: float) -> bool:
 
 
 def compare_raw(kind: str, size: int, scratch: Path, rounds: int) -> bool:
-    data, job = f"s3://bench/{kind}", {"tokenizer": common.TOKENIZER}
+    data = f"s3://bench/{kind}"
+    job: dict[str, Any] = {"tokenizer": common.TOKENIZER}
     rows = []
     for _ in range(rounds):
         bare = run(data, 1, **job)
@@ -118,7 +119,7 @@ def compare_raw(kind: str, size: int, scratch: Path, rounds: int) -> bool:
         ("the speed of a first pass, beside one without a cache", "at least", 0.85),
     ]
     columns = zip(goals, zip(*rows, strict=True), strict=True)
-    met = [judge(f"{kind}: {what}", list(it), *goal) for (what, *goal), it in columns]
+    met = [judge(f"{kind}: {what}", list(it), bound, goal) for (what, bound, goal), it in columns]
     return all(met)
 
 
