@@ -117,6 +117,8 @@ revisions! {
     ShortRow: V0_3, Nothing;
     /// A row of CSV that repeats the header is passed over.
     SecondHeader: V0_3, Unknown;
+    /// A row of CSV is bad if its cells may have shifted, or if it looks like totals or another header.
+    DoubtfulRow: V0_3, Unknown;
     /// Parquet's timestamps and 16-bit floats are written as Arrow's are.
     ParquetValue: V0_3, Unknown;
     /// More forms of examples are read, such as Gemini's, and fields that were passed over.

@@ -104,6 +104,73 @@ def test_quotes_in_tsv_merge_no_rows_unless_format_says_so(tmp_path, end):
     assert tables.texts(tmp_path) == ['"I will go', "The boat left."]
 
 
+@pytest.mark.parametrize(
+    ("content", "said", "kept"),
+    [
+        ("id,text,note\n1,a,\n2,b, c,\n3,d,x\n", "line 3: the row has 4 cells", ["a", "d"]),
+        ("id,text,note\n1,1,000 m,\n2,b,x\n", "line 2: the row has 4 cells", ["b"]),
+        ("id,text,note\n1,a, b,\n2,c\n", "line 2: the row has 4 cells", ["c"]),
+        ("id,text,note\n1,a,x,\n2,b,c,,\n3,d,,\n", "line 3: the row has 5 cells", ["a", "d"]),
+        ("text,note,n\nTotal,,1\nb,x,2\nTotal,,3", "line 4: .* row of totals", ["Total", "b"]),
+        ("id;text;n\r\n1;a;1,5\r\nSumme:;1;1,5 €\r\n;;\r\n", "line 3: .* totals", ["a"]),
+    ],
+)
+def test_a_row_that_may_have_shifted_or_holds_totals_is_bad(tmp_path, content, said, kept):
+    (tmp_path / "a.csv").write_bytes(content.encode())
+    with pytest.raises(batchring.DataError, match=said):
+        tables.read(tmp_path)
+    found, counts = tables.read(tmp_path, on_error="skip")
+    assert (found, counts["bad_records"]) == (kept, 1)
+
+
+def test_rows_that_only_resemble_those_are_records(tmp_path):
+    files = [
+        "sep=,\n" + "id,text\n1,a,\n2, b,\n" * 2,
+        "text,n\nc,,,\nTotal,1\nd,2\nTotal,recall\n",
+        "id,text,n\n1,e,2\nTotal,,2\n",
+        "text\nTotal\n",
+    ]
+    for n, content in enumerate(files):
+        (tmp_path / f"{n}.csv").write_text(content)
+    assert tables.texts(tmp_path) == [*["a", " b"] * 2, "c", "Total", "d", "Total", "e", "Total"]
+
+
+def test_a_joined_file_with_other_columns_first_stops_the_job(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1,a\n\ufefftext,id\nb,2\n")
+    with pytest.raises(batchring.DataError, match=r"line 3: .*columns in another order"):
+        tables.read(tmp_path, on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "form"),
+    [
+        (as_csv(HARD, delimiter="\t"), "utf-16", "tsv"),
+        (as_csv(["a" * 9000], delimiter="\t"), "utf-8", "tsv"),
+        (as_csv(HARD, delimiter=";"), "utf-8-sig", "csv"),
+        ("text\r\na\r\nb\r\n", "utf-16", "tsv"),
+    ],
+    ids=["unicode-text", "tabs", "semicolons", "one-column"],
+)
+def test_a_table_that_is_named_as_text_is_refused(tmp_path, content, encoding, form):
+    (tmp_path / "a.txt").write_bytes(content.encode(encoding))
+    with pytest.raises(batchring.DataError, match=f'table.*name it .{form}; .*format to "text"'):
+        tables.read(tmp_path, on_error="skip")
+    rows = csv.DictReader(io.StringIO(content), delimiter="\t" if form == "tsv" else ";")
+    (tmp_path / "a.txt").rename(tmp_path / f"a.{form}")
+    assert tables.texts(tmp_path, seq_len=9001) == [row["text"] for row in rows]
+
+
+def test_excels_unicode_text_is_told_from_prose_whatever_its_columns(tmp_path):
+    texts = ["text, then more\nof it, here\n", "\tOne\n\tTwo\n", "a\tb\nc\n", "text,more\nof it\n"]
+    for n, text in enumerate(texts):
+        (tmp_path / f"{n}.txt").write_text(text, encoding="utf-16")
+    assert tables.texts(tmp_path) == texts
+    (tmp_path / "9.txt").write_text('Frage\tAntwort\nWann?\t"Um\nneun"\n', encoding="utf-16")
+    with pytest.raises(batchring.DataError, match=r"9\.txt is a table with tabs"):
+        tables.read(tmp_path)
+    assert len(tables.texts(tmp_path, format="text")) == 5
+
+
 def test_a_file_that_is_not_utf8_says_so(tmp_path):
     files = {"a.csv": "résumé\nx\n", "a.jsonl": '{"text": "café"}\n', "a.txt": "a\ncafé\n"}
     for name, text in files.items():

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
+use super::csv;
 use super::decode::{Coding, Encoding};
 use super::sliced::Compression;
 use super::zstd_frames;
@@ -19,6 +20,14 @@ use crate::text::{BYTE_ORDER_MARK, without_bom};
 
 const NUMBERS: Verdict =
     ("numbers, which may be token ids or text to tokenize", "set format to \"ids\" or \"text\"");
+const TABS: Verdict = (
+    "a table with tabs, by its first lines",
+    "name it .tsv; or, for one document, set format to \"text\"",
+);
+const COMMAS: Verdict = (
+    "a CSV table, by its first lines",
+    "name it .csv; or, for one document, set format to \"text\"",
+);
 const WEB_PAGE: Verdict = ("a web page", "download the data file itself");
 
 /// A file's first bytes, decompressed.
@@ -101,8 +110,8 @@ pub fn sniff(
     if head.len() == HEAD_BYTES as usize && head.trim_ascii().len() < head.len() / 2 {
         head = read_head(file, coding, again(), MAX_BLANK_BYTES, HEAD_BYTES)?;
     }
-    let head = String::from_utf8_lossy(&head);
-    let head = FirstLines::new(&head, if coding.bare_returns { '\r' } else { '\n' });
+    let (start, is_cut) = (String::from_utf8_lossy(&head), head.len() == HEAD_BYTES as usize);
+    let head = FirstLines::new(&start, if coding.bare_returns { '\r' } else { '\n' });
     let syntax = match file.format {
         Format::Text => Syntax::Whole,
         Format::Lines => Syntax::Lines,
@@ -118,6 +127,13 @@ pub fn sniff(
         Format::Json | Format::Jsonl => head.json_syntax(),
         _ => head.syntax(file, rules.prefer_ids)?,
     };
+    if file.format == Format::Auto
+        && syntax == Syntax::Whole
+        && let Some(delimiter) =
+            csv::delimiter_of(&start, is_cut, coding.encoding != Encoding::Utf8, rules)
+    {
+        return Err(if delimiter == b'\t' { TABS } else { COMMAS }.into());
+    }
     let finds_messages = rules.may_hold_examples() && !rules.example_keys.is_set();
     let is_bare_lists = syntax == Syntax::JsonArray
         && finds_messages

@@ -18,6 +18,16 @@ pub struct Dialect {
     pub quoting: Quoting,
 }
 
+impl Dialect {
+    /// The dialect of a file whose `format` does not say how it quotes.
+    pub fn usual(delimiter: u8) -> Self {
+        Self {
+            delimiter,
+            quoting: if delimiter == b'\t' { Quoting::Unknown } else { Quoting::Always },
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Quoting {
     /// A cell that starts with a quote is quoted.
@@ -240,8 +250,7 @@ mod tests {
     use super::*;
 
     fn rows(text: &[u8], delimiter: u8) -> Vec<(u64, Option<Vec<String>>)> {
-        let quoting = if delimiter == b'\t' { Quoting::Unknown } else { Quoting::Always };
-        let mut reader = Cells::new(text, Dialect { delimiter, quoting });
+        let mut reader = Cells::new(text, Dialect::usual(delimiter));
         let mut cells = ByteRecord::new();
         let next = || match reader.next(&mut cells).unwrap() {
             CsvRow::Cells { line } | CsvRow::CellsOrLines { line } => {

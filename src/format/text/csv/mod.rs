@@ -1,6 +1,7 @@
 //! CSV and TSV. A cell may hold line breaks, so a file is read from its start.
 
 mod cells;
+mod signs;
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
@@ -25,6 +26,8 @@ use crate::record::rules::{Rules, Syntax};
 use crate::record::{Revision, too_long};
 use crate::text::{BYTE_ORDER_MARK, without_bom};
 use cells::{Cells, CsvRow, Dialect, Quoting};
+pub use signs::delimiter_of;
+use signs::{has_names_of, is_blank, is_total, names_in};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
@@ -38,6 +41,8 @@ pub struct CsvTable {
     /// The line on which the header starts. Rows come after it.
     header_line: u64,
     width: usize,
+    /// The most cells that a row may have, of which those past the width are empty.
+    most_cells: usize,
     /// The columns' names, as they are written.
     header: Arc<ByteRecord>,
     /// Whether the header has a space after each delimiter. Such a space is then no part of a cell.
@@ -61,8 +66,7 @@ impl CsvTable {
         let dialect = |delimiter| match format {
             Format::TsvUnquoted => Dialect { delimiter, quoting: Quoting::Never },
             Format::TsvQuoted => Dialect { delimiter, quoting: Quoting::Always },
-            _ if delimiter == b'\t' => Dialect { delimiter, quoting: Quoting::Unknown },
-            _ => Dialect { delimiter, quoting: Quoting::Always },
+            _ => Dialect::usual(delimiter),
         };
         let mut start = Vec::with_capacity(HEAD_BYTES as usize);
         let mut lines = text.coding.open(&text.file, 0)?.0.take(LINE_BYTES);
@@ -110,8 +114,20 @@ impl CsvTable {
         let column = |at: usize| CsvColumn { at, name: names[at].to_owned(), may_hold_ids: false };
         let labels =
             columns::of_labels(&names, rules).map(|it| it.into_iter().map(column).collect());
+        let most_cells =
+            signs::most_cells(&start, dialect, start.len() as u64 == LINE_BYTES, &header);
         let (width, header) = (names.len(), header.clone().into());
-        Ok(Self { text, dialect, header_line, width, header, is_spaced, columns, labels })
+        Ok(Self {
+            text,
+            dialect,
+            header_line,
+            width,
+            most_cells,
+            header,
+            is_spaced,
+            columns,
+            labels,
+        })
     }
 
     fn rows(
@@ -139,22 +155,29 @@ impl CsvTable {
         if is_blank(row) {
             return None;
         }
-        // Files get joined with `cat`, each with its header and any byte-order mark.
-        let mark = BYTE_ORDER_MARK.as_bytes();
-        let is_same =
-            |(cell, name): (&[u8], &[u8])| cell.strip_prefix(mark).unwrap_or(cell) == name;
-        if self.width > 1 && row.len() == self.width && row.iter().zip(&*self.header).all(is_same) {
+        if has_names_of(&self.header, row) {
+            if !names_in(row).eq(names_in(&self.header)) {
+                return Some(doubtful(RecordError::from(OTHER_ORDER).never_skipped()));
+            }
             return Some(Entry::Revised(Entry::Bytes(0..0).into(), Revision::SecondHeader.into()));
         }
         // Some writers leave out a row's last cells if they are empty.
         let lacks_first = self.columns.first().is_some_and(|column| column.at >= row.len());
-        if lacks_first || row.iter().skip(self.width).any(|cell| !cell.is_empty()) {
+        let has_any_from = |at| row.iter().skip(at).any(|cell| !cell.is_empty());
+        let miscounted = || {
             let (cells, width) = (row.len(), self.width);
-            return Some(Entry::Bad(bad!(
+            bad!(
                 "the row has {cells} cells and the header {width}; a cell with {:?} or a line \
                  break in it needs quotes around it",
                 char::from(self.dialect.delimiter)
-            )));
+            )
+        };
+        if lacks_first || has_any_from(self.width) {
+            return Some(Entry::Bad(miscounted()));
+        }
+        // A delimiter inside a cell pushes an empty last cell past the header's.
+        if row.len() > self.most_cells && has_any_from(1) {
+            return Some(doubtful(miscounted()));
         }
         if self.is_spaced && row.iter().skip(1).any(|cell| cell.starts_with(b" \"")) {
             return Some(Entry::Bad(
@@ -220,9 +243,9 @@ fn is_utf8(cell: &[u8]) -> bool {
     simdutf8::basic::from_utf8(cell).is_ok()
 }
 
-/// Spreadsheets write an empty row as delimiters alone.
-fn is_blank(row: &ByteRecord) -> bool {
-    row.as_slice().trim_ascii().is_empty()
+/// A bad row that release 0.2 took for a record.
+fn doubtful(cause: RecordError) -> Entry {
+    Entry::Revised(Entry::Bad(cause).into(), Revision::DoubtfulRow.into())
 }
 
 impl Records for CsvTable {
@@ -316,18 +339,34 @@ struct RowDecoder {
 }
 
 impl RowDecoder {
-    /// A file's only short row is more likely cut off, if nothing ends it.
-    fn entry(&mut self, out: &mut Vec<u8>) -> Option<Entry> {
+    /// The entry of the row that was read last, by what the rows around it show.
+    fn entry(&mut self, out: &mut Vec<u8>) -> Result<Option<Entry>> {
         let (cells, width) = (self.row.len(), self.table.width);
         let is_short = cells < width && !is_blank(&self.row);
+        // A file's only short row is more likely cut off, if nothing ends it.
         if is_short && !self.has_short_rows && self.cells.ends_within_row() {
-            return Some(Entry::Bad(bad!(
+            return Ok(Some(Entry::Bad(bad!(
                 "the last row has {cells} cells of {width} and no line ending, so the file seems \
                  cut off: if it is whole, end it with a line break"
-            )));
+            ))));
         }
         self.has_short_rows |= is_short;
-        self.table.entry(&self.row, out)
+        let entry = self.table.entry(&self.row, out);
+        let is_read = |it: &CsvColumn| self.row.get(it.at).is_some_and(|cell| !cell.is_empty());
+        let may_be_total = is_total(&self.row) && self.table.columns.iter().any(is_read);
+        Ok(if may_be_total && self.ends_table()? { Some(doubtful(TOTAL.into())) } else { entry })
+    }
+
+    /// Reads ahead to tell whether the file ends here, or goes on with an empty row or a footnote.
+    fn ends_table(&mut self) -> Result<bool> {
+        let (next, progress) = self.read_row()?;
+        let ends = match next {
+            CsvRow::End => true,
+            CsvRow::Cells { .. } => self.row.iter().skip(1).all(<[u8]>::is_empty),
+            _ => false,
+        };
+        self.waiting = Some((next, progress));
+        Ok(ends)
     }
 
     fn read_row(&mut self) -> Result<(CsvRow, u64)> {
@@ -372,7 +411,7 @@ impl Decoder for RowDecoder {
                     chunk.entries.push((line, Entry::Bad(cause)))
                 }
                 CsvRow::Cells { line } | CsvRow::CellsOrLines { line } => {
-                    let entry = self.entry(&mut chunk.bytes);
+                    let entry = self.entry(&mut chunk.bytes)?;
                     chunk.entries.extend(entry.map(|entry| (line, entry)));
                 }
                 CsvRow::BadQuotes { line } => {
@@ -411,6 +450,12 @@ impl Decoder for RowDecoder {
 }
 
 const BAD_QUOTES: &str = "a quoted cell does not end with its quote; write a quote inside it twice";
+
+const OTHER_ORDER: &str = "this row is a header with the columns in another order, so the rows \
+    after it would be misread: save them as a file of their own";
+
+const TOTAL: &str = "this last row looks like a spreadsheet's row of totals: delete it, or move it \
+    up if it is a record";
 
 const CELLS_OR_LINES: &str = "a quote opens here and closes in a later line, but each of these \
     lines has the header's number of cells: set format to \"tsv-unquoted\" if they are rows, or to \
