@@ -58,6 +58,17 @@ def test_all_records_with_one_first_prompt_are_on_one_side_in_every_spelling(tmp
         assert numbers(data, split, **CHAT, train_on="last") == sorted(wanted * 4)
 
 
+def test_a_first_prompt_may_have_another_role_or_follow_an_empty_one(tmp_path):
+    def chat(n, role, turns):
+        first = chats.turns("", "Hello") if role == "user" else []
+        asked = [{"role": role, "content": f"#{n}"}, {"role": "assistant", "content": "a"}]
+        return {"messages": first + asked * turns}
+
+    records = [chat(n, role, k) for n in range(40) for role in ("user", "client") for k in (1, 2)]
+    wanted = [n for n in range(40) if is_held_out(f"#{n}")]
+    assert numbers(tables.write(tmp_path, "jsonl", records), **CHAT) == sorted(wanted * 4)
+
+
 def test_examples_without_a_prompt_and_content_by_request_are_hashed_whole(tmp_path):
     data = tables.write(
         tmp_path, "jsonl", [{"prompt": "", "completion": f"#{n}"} for n in range(40)]

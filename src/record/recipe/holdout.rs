@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use super::expression::{Expression, Wanted};
 use crate::error::Result;
 use crate::job::{HoldoutBy, HoldoutSetting};
-use crate::record::example::{Example, field, items, pairs};
+use crate::record::example::{Example, Message, field, items, pairs};
 use crate::record::revision::Revision;
 use crate::record::{Content, LeftOut, Record};
 
@@ -74,13 +74,16 @@ impl Holdout {
 /// What all records of one conversation share, and all answers to one question. A system message
 /// would not do, as a whole data set may share it.
 fn first_prompt(example: &Example) -> Option<Value> {
-    let prompt = match example {
-        Example::Completion { prompt, .. } => prompt.clone(),
-        Example::Conversation(it) => {
-            field(&it.messages.iter().find(|message| message.has_role("user"))?.fields, "content")?
-        }
+    let messages = match example {
+        Example::Completion { prompt, .. } => return Some(prompt.clone()).filter(Value::is_true),
+        Example::Conversation(it) => &it.messages,
     };
-    prompt.is_true().then_some(prompt)
+    // Those who ask may have a role of their own, such as "customer".
+    let asks =
+        |it: &&Message| !["system", "developer", "assistant"].iter().any(|role| it.has_role(role));
+    let prompts =
+        messages.iter().filter(|it| it.has_role("user")).chain(messages.iter().filter(asks));
+    prompts.filter_map(|message| field(&message.fields, "content")).find(Value::is_true)
 }
 
 /// The hash leaves out all that depends on a file's format, such as the order or the types of a
