@@ -134,11 +134,14 @@ impl Spelled<'_> {
         refuse("writes", self.found.first().filter(|_| !self.are_bounds()).map(|it| it.0))
     }
 
-    /// The id of the first token with one of the `offsets` that is no BOS, EOS or turn's marker.
+    /// The id of the first token with one of the `offsets` that is no BOS, EOS or turn's marker, or
+    /// that opens an answer.
     pub fn first_other(&self, offsets: &[usize]) -> Option<u32> {
         let mut found = self.found.iter().zip(self.offsets());
-        let other =
-            found.find(|((token, _), at)| !token.has_role && offsets.binary_search(at).is_ok());
+        let other = found.find(|((token, range), at)| {
+            (!token.has_role || self.answer_after(range).is_some())
+                && offsets.binary_search(at).is_ok()
+        });
         other.map(|((token, _), _)| token.id)
     }
 
@@ -147,6 +150,7 @@ impl Spelled<'_> {
         // A template writes its marker right after the words. "cat <filename>" is no such text.
         let closes = |(token, at): &&(&ControlToken, Range<usize>)| {
             self.ends(at) && (token.is_eos || !self.text[..at.start].ends_with([' ', '/', '=']))
+                || self.answer_after(at) == Some("")
         };
         refuse("starts with", self.first_at_start())?;
         refuse("ends with", self.found.last().filter(closes).map(|&(token, _)| token))
@@ -159,6 +163,11 @@ impl Spelled<'_> {
                 || !(token.is_eos || ["end", "eot"].iter().any(|it| token.text.contains(it)))
         };
         refuse("starts with", self.first_at_start().filter(opens).filter(|_| self.found.len() > 1))
+    }
+
+    /// The rest of the text, if a token is followed by the line with which templates open an answer.
+    fn answer_after(&self, token: &Range<usize>) -> Option<&str> {
+        ["assistant\n", "model\n"].iter().find_map(|role| self.text[token.end..].strip_prefix(role))
     }
 
     fn first_at_start(&self) -> Option<&ControlToken> {

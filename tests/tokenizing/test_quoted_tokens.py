@@ -171,6 +171,7 @@ def test_the_builtin_tokenizers_eos_may_be_quoted_in_a_message(tmp_path):
         ({"text": f"USER: Hi BOT: Ho {EOS}USER: Hi BOT: Ho {EOS}\n"}, "the text ends"),
         ({"prompt": "Hi", "completion": f"Ho{END}"}, "the text ends"),
         ({"prompt": f"Hi{USER}", "completion": "Ho"}, "the prompt ends"),
+        ({"prompt": f"Hi\n{START}assistant\n", "completion": "Ho"}, "the prompt ends"),
         ({"messages": turns("Hi", f"Ho{END}")}, "message 2 ends"),
         ({"messages": turns(RENDERED, "Ho")}, "message 1 starts"),
     ],
@@ -191,6 +192,12 @@ def test_a_special_token_that_every_record_has_is_no_quote(tmp_path, folder, is_
     for split in True, False:
         found, _ = chats.read(data, tokenizer=folder, split_special_tokens=split)
         assert [ID[FILE] in ids for ids, _ in found] == [not split] * 20
+
+
+def test_chats_that_were_rendered_after_a_preface_are_refused(tmp_path, folder):
+    texts = [f"Chat {n}:\n{START}user\nHi{END}\n{START}assistant\nHo" for n in range(20)]
+    with pytest.raises(batchring.DataError, match=f"line 1: like the records around it.*{ASKS}"):
+        read_documents(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=folder)
 
 
 def test_a_recipe_that_writes_a_control_token_needs_the_setting(tmp_path, folder):
