@@ -12,13 +12,17 @@ use crate::tokenize::{CONFIG_FILES, Definition, Jinja, Unreached};
 /// The job's tokenizer, if it has one.
 pub fn read_tokenizer(job: &Job, storage: &Storage) -> Result<Option<Definition>> {
     let Some(name) = job.tokenizer.as_deref() else { return Ok(None) };
-    let read = || {
+    let read = || -> Result<_> {
         let Some(mut files) = ModelFiles::of(name, job, storage)? else {
             return Ok(Definition::builtin());
         };
         let contents = files.read_vocabulary()?;
         let configs = CONFIG_FILES.iter().map(|file| files.read(file)).collect::<Result<_>>()?;
-        Definition::new(name, contents, configs, files.unreached())
+        let is_one_file = contents.len() == 1;
+        let mut definition = Definition::new(name, contents, configs, files.unreached())?;
+        definition.is_as_written =
+            is_one_file && matches!(files, ModelFiles::Local { named: Some(_), .. });
+        Ok(definition)
     };
     read()
         .map(Some)

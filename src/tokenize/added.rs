@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
+use super::class::Class;
 use super::config::{Config, content};
 use super::engine::id;
 use super::error::LoadError;
 use crate::text::excerpt;
 
-const FLAGS: [&str; 5] = ["single_word", "lstrip", "rstrip", "normalized", "special"];
+pub const FLAGS: [&str; 5] = ["single_word", "lstrip", "rstrip", "normalized", "special"];
 
 /// Brings the `added_tokens` of a `tokenizer.json` up to date, and returns the entries that are new
 /// or have other flags. The engine gives the new ones their ids.
-pub fn complete(json: &mut Value, config: &Config) -> Result<Vec<Value>, LoadError> {
+pub fn complete(json: &mut Value, class: &Class, config: &Config) -> Result<Vec<Value>, LoadError> {
     let own = json["added_tokens"].as_array().cloned().unwrap_or_default();
     let (mut list, named) = (AddedList::of(own.clone()), config.special_tokens());
     let is_named = |token: &str| named.iter().any(|it| content(it) == Some(token));
@@ -39,6 +40,11 @@ pub fn complete(json: &mut Value, config: &Config) -> Result<Vec<Value>, LoadErr
             _ => list.put(text, entry(text, &token, is_named(text))),
         }
     }
+    // The class's own tokens take their turn among those that get an id here. Otherwise they would
+    // only lengthen the vocabulary.
+    let has_new = named.iter().filter_map(|it| content(it)).any(|text| list.get(text).is_none());
+    let filled = config.or_tokens(if has_new { class.tokens } else { &[] });
+    let named = filled.special_tokens();
     let named = named.iter().filter_map(|&token| Some((content(token)?, token)));
     for (text, token) in Vec::from_iter(named.filter(|(text, _)| list.get(text).is_none())) {
         list.put(text, entry(text, token, true));

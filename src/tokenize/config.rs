@@ -91,6 +91,20 @@ impl Config {
         merged
     }
 
+    /// The config with a class's `tokens` in the roles that it does not speak of.
+    pub fn or_tokens(&self, tokens: &[(&str, &str)]) -> Self {
+        let mut filled = self.clone();
+        for (role, token) in tokens.iter().filter(|(role, _)| !self.has_role(role)) {
+            filled.files[0][format!("{role}_token")] = (*token).into();
+        }
+        filled
+    }
+
+    /// Whether `tokenizer_config.json` names a token for a role, or says that there is none.
+    pub fn has_role(&self, role: &str) -> bool {
+        self.files[0].get(format!("{role}_token")).is_some()
+    }
+
     /// The tokens that `tokenizer_config.json` names or lists as special, in transformers' order.
     pub fn special_tokens(&self) -> Vec<&Value> {
         let (file, usual) = (&self.files[0], ROLES.map(|role| format!("{role}_token")));

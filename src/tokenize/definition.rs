@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::added;
+use super::class::{self, Class};
 use super::config::Config;
 use super::engine::{self, Bpe, Engine};
 use super::error::LoadError;
@@ -23,6 +24,8 @@ pub struct Definition {
     /// A digest of `contents`.
     pub(super) digest: String,
     pub(super) config: Config,
+    /// Whether the job names a `tokenizer.json` itself, which no class then changes.
+    pub is_as_written: bool,
 }
 
 /// What a definition gives, before a job chooses its special tokens.
@@ -31,6 +34,10 @@ pub struct Loaded {
     pub frame: Frame,
     /// The entries of `added_tokens` that the config files have brought or changed.
     pub changed: Vec<Value>,
+    /// The stages before the model, if the class has changed them.
+    pub restaged: Option<String>,
+    /// Whether the ids depend on a `config.json` that the files may lack.
+    pub rests_on_model: bool,
 }
 
 impl Definition {
@@ -58,6 +65,7 @@ impl Definition {
             digest: digest(&contents),
             contents,
             config: Config::default(),
+            is_as_written: false,
         }
     }
 
@@ -71,9 +79,15 @@ impl Definition {
         self.contents.len() == 2
     }
 
+    pub(super) fn class(&self) -> &'static Class {
+        if self.is_as_written { &class::PLAIN } else { Class::of(&self.config, self.is_pair()) }
+    }
+
     fn to_json(&self) -> Result<Value, LoadError> {
         match &self.contents[..] {
-            [vocab, merges] => vocab_merges::to_tokenizer_json(vocab, merges, &self.config),
+            [vocab, merges] => {
+                vocab_merges::to_tokenizer_json(vocab, merges, self.class(), &self.config.merged())
+            }
             contents => parse_json("tokenizer.json", &contents[0]),
         }
     }
@@ -93,21 +107,42 @@ impl Definition {
                 engine: Engine::bytes(),
                 frame: Frame::default(),
                 changed: vec![],
+                restaged: None,
+                rests_on_model: false,
             });
         }
-        let loaded = |engine, frame, changed| {
-            let frame = if self.is_pair() { vocab_merges::frame(config, &engine)? } else { frame };
-            Ok(Loaded { engine, frame, changed })
-        };
-        if let Some((mut json, model)) = self.to_own_model() {
-            let changed = added::complete(&mut json, config)?;
-            if let Some(engine) = Engine::with_own_model(&json, model) {
-                return loaded(engine, Frame::of(&json)?, changed);
-            }
+        if let Some((json, model)) = self.to_own_model()
+            && let Some(loaded) =
+                self.load_from(json, config, |json| Ok(Engine::with_own_model(&json, model)))?
+        {
+            return Ok(loaded);
         }
-        let mut json = self.to_json()?;
-        let (changed, frame) = (added::complete(&mut json, config)?, Frame::of(&json)?);
-        loaded(Engine::load(json)?, frame, changed)
+        let loaded =
+            self.load_from(self.to_json()?, config, |json| Engine::load(json).map(Some))?;
+        Ok(loaded.expect("the library's model takes any file that it does not refuse"))
+    }
+
+    /// Brings a `tokenizer.json` up to date with the config files, and has it built.
+    fn load_from(
+        &self,
+        mut json: Value,
+        config: &Config,
+        build: impl FnOnce(Value) -> Result<Option<Engine>, LoadError>,
+    ) -> Result<Option<Loaded>, LoadError> {
+        let class = self.class();
+        if !self.is_as_written {
+            class::refuse_scripted(&json, config)?;
+        }
+        let rests_on_model = class::rests_on_model(&json, config, self.is_pair());
+        let restaged = (class.restage(&mut json, config)?)
+            .then(|| format!("{} {}", json["normalizer"], json["pre_tokenizer"]));
+        let (changed, mut frame) = (added::complete(&mut json, class, config)?, Frame::of(&json)?);
+        let Some(engine) = build(json)? else { return Ok(None) };
+        match self.is_pair() {
+            true => frame = class.frame(config, &engine)?,
+            false => class.check_frame(&frame, config, &engine)?,
+        }
+        Ok(Some(Loaded { engine, frame, changed, restaged, rests_on_model }))
     }
 }
 
@@ -122,7 +157,9 @@ impl Loaded {
                 && self.engine.id_in_file(text).is_some()
         };
         let changes = self.changed.iter().filter(|it| !is_only_special(it)).map(Value::to_string);
-        changes.fold(files.to_owned(), |all, change| digest([all, change]))
+        changes
+            .chain(self.restaged.clone())
+            .fold(files.to_owned(), |all, change| digest([all, change]))
     }
 }
 

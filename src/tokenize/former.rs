@@ -1,14 +1,15 @@
 //! What releases up to 0.2 made of a tokenizer's files, so that their states still load.
 //!
 //! They read no added tokens from config files, took the ids of special tokens from the file and not
-//! from Python's numbering, and put nothing around the documents of a vocabulary pair.
+//! from Python's numbering, put nothing around the documents of a vocabulary pair, and let no
+//! class change the stages.
 
 use aho_corasick::AhoCorasick;
 
+use super::class::END_OF_TEXT;
 use super::config::Mention;
 use super::definition::{Definition, Loaded};
 use super::special::{Frame, Specials};
-use super::vocab_merges::END_OF_TEXT;
 use crate::job::Job;
 
 /// The texts to which those releases gave other ids for one of these reasons.
@@ -31,13 +32,22 @@ pub fn specials(definition: &Definition, loaded: &Loaded, job: &Job) -> Option<S
 }
 
 impl FormerIds {
-    pub fn of(loaded: &Loaded, then: Option<&Specials>, today: &Specials) -> Self {
+    pub fn of(
+        definition: &Definition,
+        loaded: &Loaded,
+        then: Option<&Specials>,
+        today: &Specials,
+    ) -> Self {
         let changed = loaded.changed.iter().filter_map(|entry| entry["content"].as_str());
-        let tokens: Vec<_> = changed.chain(loaded.engine.renumbered()).collect();
+        let dropped = definition.is_pair() && !loaded.engine.is_added(END_OF_TEXT);
+        let tokens =
+            changed.chain(loaded.engine.renumbered()).chain(dropped.then_some(END_OF_TEXT));
+        let tokens = Vec::from_iter(tokens);
         let finder = || AhoCorasick::builder().ascii_case_insensitive(true).build(&tokens).ok();
         let around = |it: &Specials| (it.prefix.clone(), it.suffix.clone(), it.eos);
         Self {
-            all_differ: then.is_some_and(|then| around(then) != around(today)),
+            all_differ: loaded.restaged.is_some()
+                || then.is_some_and(|then| around(then) != around(today)),
             changed_tokens: (!tokens.is_empty()).then(finder).flatten(),
         }
     }

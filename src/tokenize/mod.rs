@@ -2,6 +2,7 @@
 
 mod added;
 mod chat;
+mod class;
 mod config;
 mod confine;
 mod controls;
@@ -12,12 +13,14 @@ mod error;
 mod former;
 mod json;
 mod portrait;
+mod restage;
 mod special;
 mod tokenizer;
 mod unreached;
 mod vocab_merges;
 
 pub use chat::Jinja;
+pub use class::END_OF_TEXT;
 pub use config::CONFIG_FILES;
 pub use confine::confined;
 pub use controls::needs_setting;
@@ -29,4 +32,3 @@ pub use portrait::Portrait;
 pub use tokenizer::{RecordNotes, Tokenizer, decode_builtin, missing, outside_vocabulary};
 
 pub use unreached::Unreached;
-pub use vocab_merges::END_OF_TEXT;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::chat::Chat;
-use super::config::{CONFIG_FILES, Config, Mention};
+use super::config::{Config, Mention};
 use super::controls::{Bounds, ControlTokens};
 use super::definition::{Definition, Loaded, load_error};
 use super::digests::Digests;
@@ -13,7 +13,6 @@ use super::engine::{Engine, IdLists};
 use super::error::RefusedText;
 use super::former::{self, FormerIds};
 use super::special::Specials;
-use super::vocab_merges;
 use crate::error::{Error, Result, error, fail};
 use crate::format::Endings;
 use crate::format::megatron::Vocabulary;
@@ -67,8 +66,8 @@ impl Tokenizer {
         let (name, config) = (&definition.name, &definition.config.merged());
         let loaded = definition.load(config).map_err(|cause| load_error(name, &cause))?;
         let Loaded { engine, frame, .. } = &loaded;
-        refuse_unsettled(definition, config, engine, job)?;
-        let usual_eos = definition.is_pair().then(|| vocab_merges::usual_eos(config));
+        refuse_unsettled(definition, config, &loaded, job)?;
+        let usual_eos = definition.class().token("eos");
         let id_of = |mention: &Mention| mention.id(engine);
         let specials =
             Specials::choose(job, name, engine, config, frame.clone(), usual_eos, id_of)?;
@@ -94,7 +93,7 @@ impl Tokenizer {
             controls,
             bounds,
             digests: digests.or_formerly(&definition.digest, former.as_ref(), job),
-            former_ids: FormerIds::of(&loaded, former.as_ref(), &specials),
+            former_ids: FormerIds::of(definition, &loaded, former.as_ref(), &specials),
             ..Self::assemble(Some(loaded.engine), Some(vocabulary), specials, job)
         })
     }
@@ -315,18 +314,19 @@ pub fn outside_vocabulary(id: i64, limit: u32) -> RecordError {
     format!("the id {id} is outside the vocabulary, which is 0 to {}", limit - 1).into()
 }
 
-/// Refuses files that leave the ids open: some are out of reach, or the EOS that they name is none.
+/// Refuses files that leave the ids open: some are out of reach, or they settle no EOS.
 fn refuse_unsettled(
     definition: &Definition,
     config: &Config,
-    engine: &Engine,
+    loaded: &Loaded,
     job: &Job,
 ) -> Result<()> {
-    let (name, unreached) = (&definition.name, &config.unreached);
-    // A pair has its class and all its added tokens from other files.
-    let could_add = |file: &str| {
-        let is_complete = config.declares_added_tokens();
-        file == CONFIG_FILES[0] || (definition.is_pair() && !is_complete && file != CONFIG_FILES[3])
+    let (name, unreached, engine) = (&definition.name, &config.unreached, &loaded.engine);
+    let could_add = |file: &str| match file {
+        "tokenizer_config.json" => true,
+        "special_tokens_map.json" | "added_tokens.json" => !config.declares_added_tokens(),
+        "config.json" => loaded.rests_on_model,
+        _ => false,
     };
     unreached.refuse(name, could_add, None)?;
     for setting in ["eos", "pad_id"] {
@@ -339,6 +339,27 @@ fn refuse_unsettled(
     {
         let token = excerpt(token);
         fail!(Settings, "the tokenizer {name:?} names the EOS {token:?}, and lacks it: set eos");
+    }
+    if let (Eos::Auto, Some(usual)) = (&job.eos, definition.class().token("eos"))
+        && !config.has_role("eos")
+        && let Some(id) =
+            config.id_of("eos", engine).filter(|&id| Some(id) != engine.token_id(usual))
+    {
+        fail!(
+            Settings,
+            "the tokenizer {name:?} has the EOS {usual:?} by its class in transformers, and the id \
+             {id} by its config files: set eos to the one that ends a document"
+        );
+    }
+    if config.tokenizer_config()["split_special_tokens"] == true
+        && !(definition.is_as_written || job.text_only)
+        && job.data.iter().any(|entry| entry.split_special_tokens.is_none())
+    {
+        fail!(
+            Settings,
+            "the tokenizer {name:?} reads every special token as text, by its tokenizer_config.json: \
+             set split_special_tokens to true for the same, or to false to read them as tokens"
+        );
     }
     Ok(())
 }

@@ -96,6 +96,15 @@ def test_robertas_pair_gets_its_own_tokens_around_a_text(tmp_path):
     check(tmp_path, pair, "Boats leave at<mask>, <unk> or </s> later.")
 
 
+def test_a_pair_has_only_the_special_tokens_and_flags_that_its_config_names(tmp_path):
+    named = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<a>")
+    stripping = {"unk_token": {"content": END, "lstrip": True, "__type": "AddedToken"}}
+    for at, config in enumerate([named, named | stripping]):
+        config = config | {"tokenizer_class": "GPT2Tokenizer"}
+        save(tmp_path / str(at), pair=True, tokenizer_config=config)
+        check(tmp_path, tmp_path / str(at), f"a {END} b")
+
+
 def test_a_token_that_a_config_file_adds_is_in_the_fingerprint(tmp_path):
     data, found = write_jsonl(tmp_path / "data.jsonl", ["a"]), set()
     for name in "bc":

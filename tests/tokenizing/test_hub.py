@@ -164,6 +164,10 @@ def cut_off(request):
     return cut
 
 
+# transformers reads no other file's tokens if the config has this list.
+LISTED = {"added_tokens_decoder": {}, "eos_token": "<eos>"}
+
+
 def with_files(hub, folder, **files):
     """Makes the hub serve a copy of its model, in which each keyword is a JSON file."""
     hub.folder = shutil.copytree(hub.folder, folder)
@@ -191,8 +195,9 @@ def test_a_download_is_cached_for_both_clients(start_hub, preview, environment):
     assert hub.requests == []
 
 
-def test_the_python_clients_cache_serves_without_a_hub(start_hub, preview, environment):
-    hub = start_hub()
+def test_the_python_clients_cache_serves_without_a_hub(tmp_path, start_hub, preview, environment):
+    config = LISTED | {"pad_token": "<pad>"}
+    hub = with_files(start_hub(), tmp_path / "model", tokenizer_config=config)
     python_download(hub, environment)
     hub.shutdown()
     hub.server_close()
@@ -259,7 +264,7 @@ def test_a_file_that_exists_and_does_not_arrive_is_not_taken_for_absent(
 def test_files_that_cannot_be_reached_stop_the_job_if_they_could_matter(
     tmp_path, start_hub, environment, refusal_of, cut_off
 ):
-    config = {"tokenizer_config": {"eos_token": "<eos>"}, "generation_config": {"pad_token_id": 7}}
+    config = {"tokenizer_config": LISTED, "generation_config": {"pad_token_id": 7}}
     hub = with_files(start_hub(), tmp_path / "model", **config)
     python_download(hub, environment)
     variables = cut_off(hub)
@@ -276,19 +281,31 @@ def test_files_that_cannot_be_reached_stop_the_job_if_they_could_matter(
     assert refusal_of(hub, variables, "--eos=1", name=snapshot) is None
 
 
-def test_files_that_would_not_be_believed_need_not_be_reached(
+def test_only_files_that_would_be_believed_need_be_reached(
     start_hub, environment, refusal_of, cut_off
 ):
     hub = start_hub()
     python_download(hub, environment)
-    assert refusal_of(hub, cut_off(hub)) is None
+    variables, [snapshot] = cut_off(hub), environment["HF_HOME"].glob("hub/*/snapshots/*")
+    assert "may have special_tokens_map.json and added_tokens.json," in refusal_of(hub, variables)
+    config = LISTED | {"pad_token": "<pad>"}
+    (snapshot / "tokenizer_config.json").write_text(json.dumps(config))
+    assert refusal_of(hub, variables) is None
+
+    # Whether this option applies depends on the type of the model.
+    (snapshot / "tokenizer_config.json").write_text(json.dumps(config | {"do_lower_case": True}))
+    definition = json.loads((snapshot / "tokenizer.json").read_text())
+    flags = dict.fromkeys(["clean_text", "handle_chinese_chars", "strip_accents"], True)
+    definition["normalizer"] = {"type": "BertNormalizer", "lowercase": False, **flags}
+    (snapshot / "tokenizer.json").write_text(json.dumps(definition))
+    assert "may have config.json," in refusal_of(hub, variables)
 
 
 def test_a_chat_template_that_cannot_be_reached_stops_the_job(
     tmp_path, start_hub, environment, refusal_of, cut_off
 ):
     template = "{% for m in messages %}7 {{ m.content }} {{ eos_token }} {% endfor %}"
-    config = {"eos_token": "<eos>", "pad_token": "<pad>", "bos_token": None}
+    config = LISTED | {"pad_token": "<pad>", "bos_token": None}
     hub = with_files(
         start_hub(), tmp_path / "model", tokenizer_config=config | {"chat_template": template}
     )
@@ -312,7 +329,7 @@ def test_a_chat_template_that_cannot_be_reached_stops_the_job(
 def test_what_cannot_be_reached_is_not_said_to_be_missing(
     tmp_path, start_hub, preview, environment, cut_off
 ):
-    hub = with_files(start_hub(), tmp_path / "model", tokenizer_config={})
+    hub = with_files(start_hub(), tmp_path / "model", tokenizer_config={"added_tokens_decoder": {}})
     python_download(hub, environment)
     variables = cut_off(hub)
     assert "may have special_tokens_map.json" in preview(hub, status=2, **variables)

@@ -30,8 +30,8 @@ pub use bpe::Bpe;
 use bpe::BpeFile;
 pub use load::with_one_section;
 use misread::MisreadTexts;
-pub use sections::id;
-use sections::{for_library, is_byte_level, steps_of};
+use sections::for_library;
+pub use sections::{id, is_byte_level, steps_of};
 use stages::{AsText, Stages, WordModel};
 pub use words::IdLists;
 

@@ -34,7 +34,10 @@ def _difference(tokenizer: Any, loader: Loader) -> str | None:
         text, expected = sample
         options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
         if tokenizer.encode(text, **options) != expected:
-            return "they give other ids for the same text, as a name and its AutoTokenizer can"
+            return (
+                "they give other ids for the same text. AutoTokenizer drops rules of some models, "
+                "which PreTrainedTokenizerFast.from_pretrained keeps"
+            )
     return None
 
 
