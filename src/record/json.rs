@@ -61,7 +61,7 @@ fn parse_strictly(
     let rivals = &Cell::new(Rivals::default());
     let mut search = |key: &str, numbers: Option<&mut Vec<i64>>, takes_booleans| {
         let key = Some(key).filter(|_| !is_bare);
-        if numbers.is_none()
+        if let Some(key) = key.filter(|key| numbers.is_none() && !key.contains('.'))
             && let Some(found) = find_text(record, key, text, rivals)
         {
             return Ok(found);
@@ -130,22 +130,41 @@ fn parse_strictly(
     })
 }
 
-/// The search in a sound record that has a text under `key`, or nothing.
+/// The search in a sound object that has a text under `key`, or nothing.
 ///
 /// sonic-rs undoes escapes in two thirds of serde_json's time, which is a twentieth of the whole job.
+/// Its deserializer grows a buffer anew for each record, so its parser is called directly.
 /// serde_json reads everything else, so that numbers and messages come from one parser.
 fn find_text(
     record: &str,
-    key: Option<&str>,
+    key: &str,
     text: &mut String,
     rivals: &Cell<Rivals>,
 ) -> Option<FoundValue> {
-    let mut parser = sonic_rs::Deserializer::from_str(record);
-    let found = KeySearch { key, text, numbers: None, takes_booleans: false, rivals }
-        .deserialize(&mut parser)
-        .ok()?;
-    (matches!(found, FoundValue::Text | FoundValue::Nothing) && parser.end().is_ok())
-        .then_some(found)
+    type SonicParser<'a> = sonic_rs::parser::Parser<sonic_rs::Read<'a>>;
+    let pass = |parser: &mut SonicParser, mark| parser.skip_space().filter(|&it| it == mark);
+    let parser = &mut SonicParser::new(sonic_rs::Read::from(record));
+    let (unescaped, mut found) = (&mut Vec::with_capacity(record.len() + 64), FoundValue::Nothing);
+    pass(parser, b'{')?;
+    loop {
+        pass(parser, b'"')?;
+        let name = parser.parse_str(unescaped).ok()?;
+        rivals.update(|rivals| rivals.with(&name));
+        let is_sought = *name == *key;
+        pass(parser, b':')?;
+        if is_sought {
+            pass(parser, b'"')?;
+            parser.parse_str(unescaped).ok()?.clone_into(text);
+            found = FoundValue::Text;
+        } else {
+            parser.skip_one(true).ok()?;
+        }
+        match parser.skip_space()? {
+            b',' => {}
+            b'}' => return parser.skip_space().is_none().then_some(found),
+            _ => return None,
+        }
+    }
 }
 
 fn holds_objects(record: &str) -> bool {
@@ -446,7 +465,7 @@ mod tests {
             let mut line = r#"{"a": [1, -2.5e3, {"b": null}, "s\\\u0041"], "text": "x\n\ud83d\ude00", "c": {"d": true}}   "#.to_owned();
             line.replace_range(at..at + cut, &put);
             let mut text = String::new();
-            if let Some(FoundValue::Text) = find_text(&line, Some("text"), &mut text, &Cell::default()) {
+            if let Some(FoundValue::Text) = find_text(&line, "text", &mut text, &Cell::default()) {
                 #[derive(serde::Deserialize)]
                 struct Fields { text: String }
                 prop_assert_eq!(serde_json::from_str::<Fields>(&line).unwrap().text, text);
