@@ -6,6 +6,7 @@
 mod alphabet;
 mod bpe;
 mod cuts;
+mod huge_table;
 mod library_model;
 mod load;
 mod misread;

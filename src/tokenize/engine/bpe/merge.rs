@@ -101,7 +101,7 @@ impl Merger {
         self.tokens.clear();
         self.tokens.extend(self.bytes.iter().map(|&byte| tables.token_of(byte)));
         self.choices.clear();
-        self.choices.extend(self.bytes.array_windows().map(|&pair| tables.first_choice(pair)));
+        self.choices.extend(tables.first_choices(&self.bytes));
         // The search for a piece's lowest rank reads as far as the longest piece would reach.
         self.choices.resize(len + LONGEST[LONGEST.len() - 1], CUT);
         self.tokens.push(NO_TOKEN);

@@ -1,6 +1,6 @@
 //! The rank of the merge that joins two tokens. The lowest rank merges first.
 
-use memmap2::{Advice, MmapMut};
+use crate::tokenize::engine::huge_table::HugeTable;
 
 const ID_BITS: u32 = 21;
 const RANK_BITS: u32 = 64 - 2 * ID_BITS;
@@ -15,8 +15,6 @@ pub const NO_RANK: u32 = (1 << RANK_BITS) - 1;
 type PairBucket = [u64; 8];
 /// At this load one bucket in fifty is full, and sends a search on to the next.
 const PAIRS_A_BUCKET: usize = 3;
-/// A mapping gets a huge page only where it covers a whole one.
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Two ids, shifted past a rank.
 #[derive(Clone, Copy, Default)]
@@ -32,29 +30,20 @@ impl TokenPair {
     }
 }
 
-pub struct PairTable {
-    memory: MmapMut,
-    buckets: usize,
-}
+pub struct PairTable(HugeTable<PairBucket>);
 
 #[derive(Clone, Copy)]
 pub struct Ranks<'a>(&'a [PairBucket]);
 
 impl PairTable {
     pub fn with_room_for(pairs: usize) -> std::io::Result<Self> {
-        let buckets = pairs / PAIRS_A_BUCKET + 1;
-        let bytes = (buckets * size_of::<PairBucket>()).next_multiple_of(HUGE_PAGE_BYTES);
-        let memory = MmapMut::map_anon(bytes)?;
-        // With small pages most look-ups would also miss the processor's table of pages.
-        let _ = memory.advise(Advice::HugePage);
-        Ok(Self { memory, buckets })
+        HugeTable::zeroed(pairs / PAIRS_A_BUCKET + 1).map(Self)
     }
 
     /// A pair that is listed twice has its later rank, as in `tokenizers`.
     pub fn insert(&mut self, pair: TokenPair, rank: u32) {
         let home = self.ranks().home(pair);
-        let bytes = &mut self.memory[..self.buckets * size_of::<PairBucket>()];
-        let entries: &mut [u64] = bytemuck::cast_slice_mut(bytes);
+        let entries = self.0.as_flattened_mut();
         let (before, from_home) = entries.split_at_mut(home * size_of::<PairBucket>() / 8);
         let is_free = |entry: &&mut u64| **entry == 0 || (!**entry ^ pair.0) >> RANK_BITS == 0;
         let entry = from_home.iter_mut().chain(before).find(is_free).expect("there is room");
@@ -62,7 +51,7 @@ impl PairTable {
     }
 
     pub fn ranks(&self) -> Ranks<'_> {
-        Ranks(&bytemuck::cast_slice(&self.memory)[..self.buckets])
+        Ranks(&self.0)
     }
 }
 

@@ -4,6 +4,7 @@ use super::file::Merges;
 use super::pairs::{NO_RANK, NO_TOKEN, PairTable, TokenPair};
 use super::vocab::Vocab;
 use crate::tokenize::engine::alphabet;
+use crate::tokenize::engine::huge_table::HugeTable;
 
 /// A choice is a merge's rank, above this many bits for its position in a piece.
 pub const POSITION_BITS: u32 = 8;
@@ -13,13 +14,13 @@ pub const CUT: u32 = u32::MAX;
 pub struct MergeTables {
     pub pairs: PairTable,
     /// For each rank, the token that its merge makes.
-    pub products: Vec<u32>,
+    pub products: HugeTable<u32>,
     /// For each byte, its token, or `NO_TOKEN` if the vocabulary lacks it.
     byte_tokens: [u32; 256],
     pub has_all_bytes: bool,
     /// For two bytes as a little-endian number, the choice that merges them. Its rank is `NO_RANK` if
     /// they merge only as the ends of longer tokens.
-    first_choices: Box<[u32; 1 << 16]>,
+    first_choices: HugeTable<u32>,
 }
 
 impl MergeTables {
@@ -36,9 +37,14 @@ impl MergeTables {
             alphabet::utf8_bytes().all(|it| byte_tokens[usize::from(it)] != NO_TOKEN);
 
         let mut pairs = PairTable::with_room_for(merge_count).ok()?;
-        let products = vocab.ids_of(merge_count, |rank| sides.joined(2 * rank, 2));
-        let mut products: Vec<_> = products.collect::<Option<_>>()?;
-        let mut first_choices = vec![CUT; 1 << 16];
+        // The merger prefetches the last entry for a piece that has no merge left.
+        let mut products = HugeTable::zeroed(merge_count + 1).ok()?;
+        let joined = vocab.ids_of(merge_count, |rank| sides.joined(2 * rank, 2));
+        for (product, id) in products.iter_mut().zip(joined) {
+            *product = id?;
+        }
+        let mut first_choices = HugeTable::zeroed(1 << 16).ok()?;
+        first_choices.fill(CUT);
         let ids_of_sides: Vec<_> =
             vocab.ids_of(sides.count(), |at| sides.get(at)).collect::<Option<_>>()?;
         for (rank, &ids) in ids_of_sides.as_chunks::<2>().0.iter().enumerate() {
@@ -52,9 +58,6 @@ impl MergeTables {
                 false => (NO_RANK << POSITION_BITS).min(*choice),
             };
         }
-        // The merger prefetches this entry for a piece that has no merge left.
-        products.push(NO_TOKEN);
-        let first_choices = first_choices.try_into().ok()?;
         Some(Self { pairs, products, byte_tokens, has_all_bytes, first_choices })
     }
 
@@ -63,8 +66,10 @@ impl MergeTables {
         self.byte_tokens[usize::from(byte)]
     }
 
+    /// The choice for each byte and the one after it.
     #[inline(always)]
-    pub fn first_choice(&self, bytes: [u8; 2]) -> u32 {
-        self.first_choices[usize::from(u16::from_le_bytes(bytes))]
+    pub fn first_choices(&self, bytes: &[u8]) -> impl Iterator<Item = u32> {
+        let choices = &self.first_choices[..1 << 16];
+        bytes.array_windows().map(move |&pair| choices[usize::from(u16::from_le_bytes(pair))])
     }
 }

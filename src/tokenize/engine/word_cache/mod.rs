@@ -10,6 +10,9 @@ mod tests;
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+
+use super::huge_table::HugeTable;
 use super::words::{IdLists, Words};
 use crate::cpu::{ones, prefetch, vectorised};
 use crate::tokenize::error::{LoadError, RefusedText};
@@ -43,14 +46,14 @@ pub struct WordCache {
 /// A word's ids, packed, with their number in the top byte. If they do not fit, the first cell says
 /// where they start in `Lookups::spilled`, and the second has their number and `SPILLED` in its top
 /// byte.
-#[derive(Clone, Copy, Default)]
-#[repr(align(16))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(16))]
 struct WordIds([u64; 2]);
 
 const SPILLED: u64 = 0xff;
 
-#[derive(Clone, Copy, Default)]
-#[repr(align(32))]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(32))]
 struct OwnSlot {
     /// The word, with its length plus one in the top byte.
     key: [u64; 2],
@@ -67,7 +70,7 @@ struct Miss {
 
 /// One thread's own table for one cache, and what it has found of its last batch.
 pub struct Lookups {
-    own: Box<[OwnSlot; OWN_SLOTS]>,
+    own: HugeTable<OwnSlot>,
     found: Box<[WordIds; WORDS_A_BATCH]>,
     /// The packed ids of the words that have too many for a `WordIds`.
     spilled: Vec<u64>,
@@ -98,12 +101,9 @@ impl<T: FnMut(&[u32], &mut IdLists) -> Result<(), RefusedText>> FindIds for T {}
 
 impl Default for Lookups {
     fn default() -> Self {
-        fn boxed<T: Clone + Default, const LEN: usize>() -> Box<[T; LEN]> {
-            vec![T::default(); LEN].try_into().ok().expect("it has that length")
-        }
         Self {
-            own: boxed(),
-            found: boxed(),
+            own: HugeTable::zeroed(OWN_SLOTS).expect("there is memory for a table of words"),
+            found: Box::new([WordIds::zeroed(); WORDS_A_BATCH]),
             spilled: Vec::new(),
             short_misses: Vec::new(),
             long_misses: Vec::new(),
@@ -196,21 +196,29 @@ impl BatchSearch<'_> {
         short_misses.clear();
         long_misses.clear();
         new.clear();
+        let own = &own[..OWN_SLOTS];
+        let ask_for = |word| {
+            let (key, home) = own_key(word);
+            prefetch(&own[home]);
+            (key, home)
+        };
+        // Each word's slot is asked for 64 words before it is read.
+        let mut later = self.words.padded(self.first..self.first + count);
         let mut keys = [([0; 2], 0); 64];
+        keys.iter_mut().zip(&mut later).for_each(|(key, word)| *key = ask_for(word));
         for (group, found) in found[..count].chunks_mut(64).enumerate() {
             // The misses are gathered in a mask, so that the loop has no branch on whether a word
             // is one.
             let (start, mut missed) = (self.first + 64 * group, 0u64);
             let len = found.len();
-            for (word, key) in self.words.padded(start..start + len).zip(&mut keys) {
-                *key = own_key(word);
-                prefetch(&own[key.1]);
-            }
-            for (&(key, home), found) in keys.iter().zip(found) {
-                let slot = &own[home % OWN_SLOTS];
+            for (asked, found) in keys.iter_mut().zip(found) {
+                let (key, slot) = (asked.0, &own[asked.1 % OWN_SLOTS]);
                 *found = slot.found;
                 let is_miss = (slot.key[0] ^ key[0]) | (slot.key[1] ^ key[1]) != 0;
                 missed = missed << 1 | u64::from(is_miss);
+                if let Some(word) = later.next() {
+                    *asked = ask_for(word);
+                }
             }
             for at in ones(missed).map(|from_end| start + len - 1 - from_end) {
                 let (padded, word) = (self.words.padded_word(at), (at - self.first) as u32);
