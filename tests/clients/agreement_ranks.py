@@ -71,6 +71,9 @@ def together(*loaders):
     for each in loaders:
         with each:
             found.append(outcome(each))
+            if each is loaders[0]:
+                # A closed loader is withdrawn, and a slow rank must still find it.
+                dist.barrier()
     return found
 
 
