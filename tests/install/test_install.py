@@ -56,7 +56,6 @@ def test_the_c_library_without_python(tmp_path):
     assert run(prefix / "bin/batchring", "--version").stdout == f"batchring {version}"
 
 
-# This comes last, because it replaces the wheel's build, which the test above uses again.
 @pytest.mark.timeout(1800)
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_git_url(tmp_path):
@@ -70,16 +69,13 @@ def test_a_git_url(tmp_path):
     for command in [["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]]:
         run("git", *command, cwd=repository)
 
-    # This tests the packaging, so optimising the core again would only cost minutes. Cargo finds
-    # the setting in a folder above pip's clone.
-    (tmp_path / ".cargo").mkdir()
-    packages = [
-        "release.package.batchring",
-        "client.package.batchring",
-        "client.package.batchring-c",
-    ]
-    quick = "".join(f"profile.{it}.opt-level = 0\n" for it in packages)
-    (tmp_path / ".cargo/config.toml").write_text(quick)
-    compiled = os.environ.get("CARGO_TARGET_DIR", ROOT / "target")
-    variables = {"CARGO_TARGET_DIR": compiled, "TMPDIR": tmp_path}
+    # Cargo goes by the files' times. With the checkout's, it compiles again only if the clone lacks
+    # a file of the wheel's build.
+    hook = tmp_path / "hooks/post-checkout"
+    hook.parent.mkdir()
+    hook.write_text('#!/bin/sh\ngit ls-files -z | xargs -0 -I{} touch -r "$CHECKOUT/{}" {}\n')
+    hook.chmod(0o755)
+    variables = {"GIT_CONFIG_COUNT": 1, "GIT_CONFIG_KEY_0": "core.hooksPath"}
+    variables |= {"GIT_CONFIG_VALUE_0": hook.parent, "CHECKOUT": ROOT}
+    variables["CARGO_TARGET_DIR"] = os.environ.get("CARGO_TARGET_DIR", ROOT / "target")
     install_and_run_the_readme(tmp_path, f"git+file://{repository}", **variables)
