@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import signal
 import tempfile
 
@@ -23,6 +24,9 @@ for variable in [*filter(LAUNCHER_VARIABLE.fullmatch, os.environ), "BATCHRING_DA
 # A shell starts background jobs with Ctrl-C ignored, and they pass that on to their children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+os.environ["PYTHONPATH"] = str(support.ROOT / "tests")
+runpy.run_path(str(support.ROOT / "tests/sitecustomize.py"))
 
 
 def pytest_collection_modifyitems(items):
@@ -64,6 +68,8 @@ def ray_environment(tmp_path_factory):
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
             "RAY_DEDUP_LOGS": 0,
+            # At Ray's usual low priority, its workers would get no time beside the other tests.
+            "RAY_worker_niceness": 0,
         }
 
 

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -194,10 +195,7 @@ def cli(*arguments, **options):
 
 def python_command(code, job=None):
     """The command that runs `code` with `batchring` and `support` imported, and `job` set."""
-    preamble = (
-        f"import json, os, sys; sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
-        "import batchring, support; job = json.loads(sys.argv[1])\n"
-    )
+    preamble = "import json, os, sys, batchring, support; job = json.loads(sys.argv[1])\n"
     # The `if` lets `code` keep the indentation that it has in a test.
     body = f"if True:\n{code}" if code.startswith("\n") else code
     return sys.executable, "-u", "-c", preamble + body, json.dumps(job, default=str)
@@ -264,14 +262,16 @@ def is_asleep(process, watch_s=0.02):
     """Whether no thread ran or was ready to run. One that is denied a core is not asleep."""
 
     def look():
-        threads = [psutil.Process(thread.id) for thread in process.threads()]
-        return [(it.status(), it.num_ctx_switches()) for it in threads]
+        # psutil takes so long over many threads that on a busy machine some timer always ends.
+        threads = Path(f"/proc/{process.pid}/task").iterdir()
+        wanted = r"(?s)State:\s(\w).*?(voluntary_ctxt.*)"
+        return [re.search(wanted, (it / "status").read_text()).groups() for it in threads]
 
     try:
         before = look()
         time.sleep(watch_s)
-        return look() == before and {status for status, _ in before} == {psutil.STATUS_SLEEPING}
-    except psutil.NoSuchProcess:
+        return look() == before and {state for state, _ in before} == {"S"}
+    except (FileNotFoundError, ProcessLookupError):
         return False
 
 

@@ -51,8 +51,9 @@ def run_tests(overlay, file, tmp_path):
     """Runs a file of tests in a process that has the overlay, and returns pytest's report."""
     program = f"import sys, pytest; {overlay.preamble}; sys.exit(pytest.main())"
     options = ["-q", "-p", "no:cacheprovider", "-p", "timeout", f"--basetemp={tmp_path / 'inner'}"]
+    env = {"PYTHONPATH": f"{install(overlay.pip_arguments)}:{os.environ['PYTHONPATH']}"}
     # The newer hub client has a plugin, which the older one would be asked for.
-    env = {"PYTHONPATH": install(overlay.pip_arguments), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = 1
     # An overlay is installed without bytecode, so the first run keeps that of what it imports.
     env["PYTHONDONTWRITEBYTECODE"] = ""
     command = [sys.executable, "-c", program, *options, Path(__file__).with_name(file)]

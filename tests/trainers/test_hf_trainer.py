@@ -282,8 +282,7 @@ def test_a_loss_that_ignores_the_steps_targets_is_replaced(tmp_path, job, expect
 def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, job, expected):
     losses, weights, metrics = expected
     launcher = [*TORCHRUN, *launch(free_port(), processes=2)]
-    env = ON_CPU | {"PYTHONPATH": support.ROOT / "tests"}
-    support.run(*launcher, __file__, json.dumps(job), tmp_path, env=env)
+    support.run(*launcher, __file__, json.dumps(job), tmp_path, env=ON_CPU)
     history = json.loads((tmp_path / "history.json").read_text())
     assert logged(history) == pytest.approx(losses, rel=1e-4)
     assert {key: logged(history, key)[-1] for key in metrics} == pytest.approx(metrics, rel=1e-4)

@@ -70,7 +70,7 @@ def seen(tmp_path_factory, numbers):
     support.write_numbered(folder / "a.jsonl", [7] * 20)
     job = {"data": folder / "a.jsonl", "tokenizer": numbers, "seq_len": 16, "micro_batch_size": 1}
     arguments = json.dumps([job, folder], default=str)
-    support.run(sys.executable, __file__, arguments, env={"PYTHONPATH": support.ROOT / "tests"})
+    support.run(sys.executable, __file__, arguments)
     return [json.loads((folder / f"{it}.json").read_text()) for it in range(PROCESSES)]
 
 
