@@ -10,6 +10,8 @@ use super::launch::Target;
 use super::loading::Loading;
 use super::next::{Next, SlotNews, ToMake};
 use super::options::ReaderOptions;
+use super::ramp_progress::RampProgress;
+use super::skipping::Skipping;
 use super::stats::{Setup, Stats};
 use crate::batch::{Array, HEADER_BYTES, Header, Shape};
 use crate::error::{Error, ErrorKind, Result, fail};
@@ -30,8 +32,7 @@ pub struct Reader {
     warnings: Vec<String>,
     /// Follows what was returned, never what was prefetched.
     position: Position,
-    /// How far the ramp had come before the last move or change of window.
-    ramp_steps: u64,
+    ramp: RampProgress,
     /// The position before the last slot, until the caller keeps that slot.
     before: Option<EarlierPosition>,
     /// A state that the daemon has been asked about.
@@ -56,13 +57,6 @@ struct EarlierPosition {
     window: Option<WindowStart>,
 }
 
-struct Skipping {
-    from: Position,
-    steps: u64,
-    attaching: Attaching,
-    stopwatch: Stopwatch,
-}
-
 enum Link {
     /// A new ring has been asked for, at `position`.
     Seeking(Box<Attaching>),
@@ -80,7 +74,7 @@ impl Reader {
             stream: None,
             warnings: attachment.warning.take().into_iter().collect(),
             position: attachment.start.clone(),
-            ramp_steps: resumed.unwrap_or(0),
+            ramp: RampProgress::new(resumed.unwrap_or(0), &attachment),
             before: None,
             loading: None,
             skipping: None,
@@ -108,7 +102,7 @@ impl Reader {
     pub fn next_ready(&mut self) -> Result<Next> {
         self.check_process()?;
         self.needs_state.clone().map_or(Ok(()), Err)?;
-        self.check_ramp()?;
+        self.ramp.check(&self.position)?;
         let Link::Attached(attachment) = &mut self.link else { return Ok(Next::Pending) };
         let (next, progress) = match attachment.next(self.stream) {
             Err(error) if self.can_restart(&error) => (Next::Pending, None),
@@ -266,15 +260,10 @@ impl Reader {
         let from = self.position.clone();
         let begun = self.skipping.take().filter(|it| it.from == from && it.steps == steps);
         let begin = || {
-            let (stream, want) =
-                (self.setup.about.identity.clone(), Want::Skip { from: from.clone(), steps });
-            let attaching = Attaching::begin(self.options.clone(), Some(stream), want)?;
-            let stopwatch = Stopwatch::new(self.options.settings.timeout());
-            Ok(Box::new(Skipping { from, steps, attaching, stopwatch }))
+            Skipping::begin(&self.options, &self.setup.about.identity, from, steps).map(Box::new)
         };
         let mut skipping = begun.map_or_else(begin, Ok)?;
-        let Skipping { attaching, stopwatch, .. } = &mut *skipping;
-        let Some(attachment) = stopwatch.time(wait, |wait| attaching.poll(wait))? else {
+        let Some(attachment) = skipping.poll(wait)? else {
             self.skipping = Some(skipping);
             return Ok(None);
         };
@@ -306,7 +295,11 @@ impl Reader {
             history: history.clone(),
             position: self.position.clone(),
             deal: SavedDeal::at(&self.position, fingerprint, &self.options.settings),
-            ramp_steps: if self.position.window.epoch > 0 { self.steps_of_ramp() } else { 0 },
+            ramp_steps: if self.position.window.epoch > 0 {
+                self.ramp.at(&self.position)
+            } else {
+                0
+            },
         }
     }
 
@@ -332,7 +325,7 @@ impl Reader {
         let (known_warnings, repeats) =
             (std::mem::take(&mut self.setup.about.warnings), attachment.repeats.take());
         self.move_to(attachment.start.clone());
-        self.ramp_steps = loading.state.ramp_steps;
+        self.ramp = RampProgress::new(loading.state.ramp_steps, &attachment);
         self.adopt(attachment);
         self.warn_of_the_job(&known_warnings);
         self.note_repeats(repeats);
@@ -398,7 +391,7 @@ impl Reader {
         self.stats.tally.add(&header, note.as_ref());
         let Position { row, step, micro_step, digest, .. } = self.position;
         let window = note.map(|note| {
-            self.ramp_steps = self.steps_of_ramp();
+            self.ramp.leave(&self.position);
             self.position.digest = note.digest;
             std::mem::replace(&mut self.position.window, note.window)
         });
@@ -443,35 +436,10 @@ impl Reader {
     }
 
     fn move_to(&mut self, position: Position) {
-        self.ramp_steps = self.steps_of_ramp();
+        self.ramp.leave(&self.position);
         (self.position, self.before, self.skipping) = (position, None, None);
         self.stats.tally.leave_ring();
         self.stopwatch.restart();
-    }
-
-    /// The steps that it has made under its ramp, up to the start of the last size.
-    fn steps_of_ramp(&self) -> u64 {
-        let counts = self.position.counts_for_ramp(self.setup.about.identity.fingerprint.repeats());
-        let steps = self.ramp_steps.max(if counts { self.position.step } else { 0 });
-        steps.min(self.options.settings.step_sizes.last_start())
-    }
-
-    /// Later epochs have a ramp's last size, however they are reached, so the run must have come to it.
-    fn check_ramp(&self) -> Result<()> {
-        let (epoch, last) =
-            (self.position.window.epoch, self.options.settings.step_sizes.last_start());
-        if self.ramp_steps < last
-            && !self.position.counts_for_ramp(self.setup.about.identity.fingerprint.repeats())
-        {
-            fail!(
-                Settings,
-                "global_batch_size changes at step {last}, but the run made {} steps of that \
-                 schedule in epoch 0, and epoch {epoch} counts its own from 0. Set repeat to true, \
-                 under which steps count on; or end the schedule within epoch 0; or give one size",
-                self.ramp_steps
-            );
-        }
-        Ok(())
     }
 
     /// Whether its ring will go on delivering.
