@@ -20,6 +20,7 @@ mod plan;
 mod replan;
 mod resume;
 mod same_job;
+mod same_tokenizer;
 mod saved_steering;
 mod sections;
 mod steps;

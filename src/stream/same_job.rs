@@ -51,11 +51,6 @@ impl Stream {
         }
     }
 
-    /// Whether a saved digest is that of this stream's tokenizer.
-    pub(super) fn has_tokenizer(&self, saved_by: &SavedBy, digest: &str) -> bool {
-        self.corpus.tokenizer.digests().include(digest, saved_by.release())
-    }
-
     /// A run stops at data that needs `split_special_tokens`, so its state goes on once that is set.
     /// A value that was set must stay. An older state has no digest of its window, so it goes on
     /// only if its entries are read as its job's setting said.

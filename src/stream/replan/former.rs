@@ -57,14 +57,8 @@ impl Stream {
         {
             return Err(needs_removed(source, &"they have changed"));
         }
-        // The digest covers the chat template only in a job that has conversations.
-        let digests = [former.corpus.tokenizer.digest(), self.corpus.tokenizer.digest()];
-        let is_comparable = former.corpus.has_examples == self.corpus.has_examples;
-        if ![&*former, self].iter().any(|it| it.has_tokenizer(saved_by, &run.tokenizer))
-            || (is_comparable && digests[0] != digests[1])
-        {
-            return Err(other_tokenizer());
-        }
+        self.check_tokenizer(saved_by, &run.tokenizer, || Ok(former.corpus.tokenizer.clone()))?;
+        self.check_tokenizer_stays(&former)?;
         let is_read_anew = former.splits_otherwise(sources.iter().map(|source| source.0));
         let found = former.find_position(
             saved_by,
@@ -146,15 +140,6 @@ impl FormerRun {
         }
         run
     }
-}
-
-pub fn other_tokenizer() -> Error {
-    error!(
-        State,
-        "the state cannot be replanned, as the tokenizer differs (its files, eos, pad_id, \
-         split_special_tokens, chat_template or train_on), and its positions count the old one's tokens. \
-         Restore that, or start without the state"
-    )
 }
 
 fn needs_removed(source: &SavedSource, cause: &dyn std::fmt::Display) -> Error {

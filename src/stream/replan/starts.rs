@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::earlier_epochs::{self, had_no_length};
-use super::former::{Former, other_tokenizer};
+use super::former::Former;
 use super::pairing;
 use super::settle::Settled;
 use crate::blocks::tokenizer;
@@ -230,11 +230,7 @@ impl Stream {
     fn estimate(&self, inputs: &Inputs, saved_by: &SavedBy, run: &FormerRun) -> Result<Settled> {
         let present = &self.corpus.job;
         let for_text = || tokenizer::for_sources(inputs.tokenizer.as_ref(), present, &[]);
-        if !self.has_tokenizer(saved_by, &run.tokenizer)
-            && !for_text()?.digests().include(&run.tokenizer, saved_by.release())
-        {
-            return Err(other_tokenizer());
-        }
+        self.check_tokenizer(saved_by, &run.tokenizer, || for_text().map(Arc::new))?;
         let (weight, limits) = Default::default();
         let job =
             self.former_job(run, &[DataEntry { weight, limits, ..present.data[0].clone() }])?;
