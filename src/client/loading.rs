@@ -9,7 +9,7 @@ use super::call::Stopwatch;
 use super::options::ReaderOptions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Identity, Wait, Want};
-use crate::state::{SavedBy, State};
+use crate::state::State;
 
 /// A refusal is not held up for longer than this by the search for its cause.
 const EXPLANATION_WAIT: Duration = Duration::from_secs(10);
@@ -31,12 +31,12 @@ impl Loading {
         may_replan: bool,
     ) -> Result<Self> {
         let (was, is) = (&state.fingerprint, &reading.fingerprint);
-        // Only the daemon knows whether a state of 0.1 may gain the job's chat template, and
-        // whether a state may get another `overflow`.
+        // Only the daemon knows whether a state may go on under another tokenizer's digest, or
+        // another `overflow`.
         let is_comparable = was.stream_version == is.stream_version
+            && was.tokenizer == is.tokenizer
             && was.settings.get("overflow") == is.settings.get("overflow")
-            && !may_replan
-            && state.saved_by != SavedBy::Release01;
+            && !may_replan;
         let refusal = is.check_state(was, None).err().filter(|_| is_comparable);
         if let Some(refusal) = refusal.clone().filter(|_| was.data == is.data) {
             return Err(refusal);

@@ -252,7 +252,10 @@ def test_a_run_that_stopped_at_rendered_data_goes_on_with_the_setting(
     setting = {"split_special_tokens": split}
     job |= {"data": [{"path": data, **setting}]} if is_of_entry else setting
     job |= {"seq_len": 4096} if replan else {}
+    with support.open_loader(job) as loaded:
+        loaded.load_state_dict(state, replan=replan)
     with support.open_loader(job, state=state, replan=replan) as loader:
+        assert loader.state_dict() == loaded.state_dict()
         # The quotes have other lengths as tokens, so then the window starts again.
         assert (loader.stats()["repeated_on_resume"]["rows"] == 0) == split
         state = loader.state_dict()
