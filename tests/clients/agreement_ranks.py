@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -206,15 +207,26 @@ def a_smaller_world_differs_while_a_process_opens_nothing():
 
 @scene
 def replicas_are_all_rank_0_of_1():
-    def first_call(wrap, cut=lambda ids: ids, is_training=True, **settings):
+    def first_call(wrap, cut=lambda ids: ids, before="", is_training=True, **settings):
         global seed
         seed += 1
-        model = wrap(torch.nn.Embedding(2000, 2)).train(is_training)
+        mine, twin = (loader(rank=0, world_size=1, **settings) for _ in range(2))
+        batches = iter(mine)
+        for _ in range(5 if before == "late" else 0):
+            next(batches)
+        model = wrap(torch.nn.Embedding(2000, 2))
         # The model stops where its collectives would begin, which one that was refused cannot join.
         model.register_forward_pre_hook(lambda *_: 1 / 0, prepend=True)
-        ids = torch.tensor(next(loader(rank=0, world_size=1, **settings))["input_ids"])
+        with torch.set_grad_enabled(before != "no_grad"):
+            ids = torch.tensor(next(batches)["input_ids"])
+            next(twin) if before == "twin" else None
+        mine.close()
+        if before == "eval":
+            with pytest.raises(ZeroDivisionError):
+                model.eval()(ids)
+            pickle.dumps(next(iter(model._forward_pre_hooks.values())))
         with pytest.raises((batchring.SettingsError, ZeroDivisionError)) as ending:
-            model(cut(ids))
+            model.train(is_training)(cut(ids))
         dist.barrier()
         return "ok" if ending.type is ZeroDivisionError else str(ending.value)
 
@@ -222,6 +234,11 @@ def replicas_are_all_rank_0_of_1():
     return {
         "ddp": first_call(ddp),
         "fsdp": first_call(lambda model: fully_shard(model, mesh=mesh)),
+        "ddp_wrapped_late": first_call(ddp, before="late"),
+        "fsdp_wrapped_late": first_call(lambda it: fully_shard(it, mesh=mesh), before="late"),
+        "ddp_after_no_grad": first_call(ddp, before="no_grad"),
+        "ddp_after_evaluation": first_call(ddp, before="eval"),
+        "two_loaders": first_call(ddp, lambda ids: ids[:, rank::WORLD], before="twin"),
         "no_replicas": first_call(lambda model: model),
         "evaluation": first_call(ddp, is_training=False),
         "cut_by_the_trainer": first_call(ddp, lambda ids: ids[:, rank::WORLD]),

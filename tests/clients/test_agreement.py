@@ -139,7 +139,7 @@ def test_replicas_that_train_on_the_same_rows_are_refused_and_no_others(seen):
     ranks = seen["replicas_are_all_rank_0_of_1"]
     for name in ranks[0]:
         refusals = [rank[name] for rank in ranks if rank[name] != "ok"]
-        assert len(refusals) == (2 if name in ("ddp", "fsdp") else 0), name
+        assert len(refusals) == (2 if name.startswith(("ddp", "fsdp")) else 0), name
         assert all("has 3 replicas, and two of them train on the same" in it for it in refusals)
 
 

@@ -199,7 +199,7 @@ class Loader:
             _read_ahead.check_callers()
             _workers.check_twins(member.terms, self._reader_settings["cp_rank"])
         member.check(self)
-        if not is_new and not member.watch:
+        if not is_new and not member.checks_every_batch:
             loops.unchecked = loops.last
         return is_new
 

@@ -24,10 +24,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from . import _replicas
 from ._board import Board, Start, Terms
 from ._errors import SettingsError
 from ._model_parallel import check_world_size
+from ._replicas import ReplicaWatch
 
 _GRACE_S = 5.0
 # After this many steps with collectives between them, a rank that has not moved is not just late.
@@ -69,6 +69,7 @@ class Member:
 
     def __init__(self, terms: Terms, world_size: int, is_size_given: bool, compares: bool) -> None:
         self.world_size, self._is_size_given, self._compares = world_size, is_size_given, compares
+        self._replicas: ReplicaWatch | None = None
         self._begin_with(terms)
         if world_size > 1 and compares:
             with _changing() as process:
@@ -77,8 +78,7 @@ class Member:
     def _begin_with(self, terms: Terms) -> None:
         self.terms = terms
         self.start: Start | None = None
-        # While this is set, every batch needs a check.
-        self.watch: _Watch | None = None
+        self._watch: _Watch | None = None
         self._origin: str | None = None
         self._shared_move: str | None = None
         self._is_checked = self._is_known_to_all = self._has_moved = self._has_returned = False
@@ -103,7 +103,11 @@ class Member:
             # What one rank does alone has no collective in it.
             self._has_returned = (_collectives(), position) in self._visited
         if self._is_checked:
-            self._origin, self._has_moved, self._is_checked, self.watch = origin, True, False, None
+            self._origin, self._has_moved, self._is_checked, self._watch = origin, True, False, None
+
+    @property
+    def checks_every_batch(self) -> bool:
+        return bool(self._watch or (self._replicas and self._replicas.is_open))
 
     def leave(self) -> None:
         if self in _process.members:
@@ -115,10 +119,14 @@ class Member:
 
     def check(self, loader: Compared) -> None:
         """Raise if the loader's next batch is not its share of a step that all ranks agree on."""
-        if self.watch:
-            self._look_again(self.watch, loader)
-        if self._is_checked or not (board := _find_board()):
-            return
+        if self._watch:
+            self._look_again(self._watch, loader)
+        if not self._is_checked and (board := _find_board()):
+            self._check_start(board, loader)
+        if self._replicas:
+            self._replicas.before_batch()
+
+    def _check_start(self, board: Board, loader: Compared) -> None:
         if self.world_size != board.size and not self._is_size_given:
             raise SettingsError(
                 "this loader was made before init_process_group, so it reads one share in "
@@ -127,9 +135,9 @@ class Member:
             )
         if self.world_size == board.size:
             check_world_size(board.size)
-        elif self._compares and self.terms.id not in _process.watched:
-            _process.watched.add(self.terms.id)
-            _replicas.watch(self.terms.rank, self.world_size, partial(_count_in, self.terms))
+        elif self._compares and not self._replicas:
+            count_in = partial(_count_in, self.terms)
+            self._replicas = ReplicaWatch(self.terms.rank, self.world_size, count_in)
         if self in _process.members:
             start = self._start_at(loader._terms())
             with contextlib.suppress(*_STORE_IS_GONE):
@@ -171,7 +179,7 @@ class Member:
         if not self._has_returned:
             self._had_company = have_started
             if not have_started:
-                self.watch = _Watch(key, self._shared_move, _collectives(), terms.batch[0])
+                self._watch = _Watch(key, self._shared_move, _collectives(), terms.batch[0])
         is_first = start.move not in _process.moves if self._has_moved else not is_again
         self._shared_move = start.move if have_started and is_first else None
 
@@ -215,7 +223,7 @@ class Member:
                 self._check_others_have_moved(board, self.start.terms, watch)
         elif watch.batches < _WATCHED_BATCHES:
             return
-        self.watch = None
+        self._watch = None
 
     def _check_others_have_moved(self, board: Board, terms: Terms, watch: _Watch) -> None:
         def elsewhere() -> list[Start]:
@@ -253,8 +261,8 @@ class _Process:
     moves: set[str] = field(default_factory=set)
     # How many loaders of each id have begun to read.
     begun: Counter[str] = field(default_factory=Counter)
-    # The ids of the loaders for whose first batch the models have been looked at.
-    watched: set[str] = field(default_factory=set)
+    # The keys under which it has counted a model's inputs. Two of its loaders may have the same.
+    inputs: set[str] = field(default_factory=set)
     # What each process group's store has been told of `opened`.
     posted: weakref.WeakKeyDictionary[Any, set[tuple[str, int]]] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -282,9 +290,11 @@ def _compare(board: Board, start: Start, other: Start, loader: Compared) -> None
 
 def _count_in(terms: Terms, inputs: str) -> int:
     """How many processes have given a model these `inputs` as this rank, this one included."""
+    key = f"{terms.id}/{terms.rank}/{inputs}"
     with contextlib.suppress(*_STORE_IS_GONE):
-        if board := _find_board():
-            return int(board.store.add(f"{terms.id}/{terms.rank}/{inputs}", 1))
+        if key not in _process.inputs and (board := _find_board()):
+            _process.inputs.add(key)
+            return int(board.store.add(key, 1))
     return 1
 
 
