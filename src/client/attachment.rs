@@ -135,6 +135,23 @@ impl Attachment {
         Ok((Next::Batch(batch), Some(progress)))
     }
 
+    /// Whether the next slot is an epoch's end, unless `wait` ends first.
+    pub fn has_end_next(&mut self, wait: Wait) -> Result<Option<bool>> {
+        while self.made() == 0 {
+            if let Some(header) = self.look()? {
+                return Ok(Some(header.ends_epoch != 0));
+            }
+            // No slot will come then.
+            if self.end.is_some() || self.ring.held() >= self.spec.slots {
+                break;
+            }
+            if self.wait(wait)?.is_none() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(false))
+    }
+
     /// The next batch for the caller to make tensors of, if it is ready and not too far ahead.
     pub fn make_ahead(&mut self, stream: StreamId) -> Result<Option<ToMake>> {
         self.needs_memory = false;

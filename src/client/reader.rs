@@ -141,6 +141,15 @@ impl Reader {
         }
     }
 
+    /// Whether its ring has an epoch's end next, unless `wait` ends first. It takes nothing.
+    pub fn is_at_end(&mut self, wait: Wait) -> Result<Option<bool>> {
+        let (Link::Attached(attachment), false) = (&mut self.link, self.process.has_forked())
+        else {
+            return Ok(Some(false));
+        };
+        self.stopwatch.time(wait, |wait| attachment.has_end_next(wait))
+    }
+
     /// The next batch to make, if one is ready and due, and how many are made before it. The caller
     /// drops any others that it has, as a move has left those behind.
     pub fn make_ahead(&mut self) -> Result<Option<(ToMake, usize)>> {
@@ -285,7 +294,16 @@ impl Reader {
         state::save(self.state())
     }
 
+    /// The state that the reader would have at the start of `epoch`. It does not move.
+    pub fn save_state_at(&self, epoch: u64) -> Value {
+        state::save(self.state_at(Position::of_epoch(epoch, self.setup.about.paths.len())))
+    }
+
     pub(super) fn state(&self) -> State {
+        self.state_at(self.position.clone())
+    }
+
+    fn state_at(&self, position: Position) -> State {
         let About { identity: Identity { fingerprint, history, .. }, saved_sources, .. } =
             &self.setup.about;
         State {
@@ -293,13 +311,9 @@ impl Reader {
             fingerprint: fingerprint.clone(),
             sources: saved_sources.clone(),
             history: history.clone(),
-            position: self.position.clone(),
-            deal: SavedDeal::at(&self.position, fingerprint, &self.options.settings),
-            ramp_steps: if self.position.window.epoch > 0 {
-                self.ramp.at(&self.position)
-            } else {
-                0
-            },
+            deal: SavedDeal::at(&position, fingerprint, &self.options.settings),
+            ramp_steps: if position.window.epoch > 0 { self.ramp.at(&self.position) } else { 0 },
+            position,
         }
     }
 

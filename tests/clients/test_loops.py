@@ -109,8 +109,8 @@ def test_len_is_the_running_loops_epoch_and_else_the_next_loops(job, epochs):
 def test_a_resumed_loop_gives_the_rest_and_each_later_epoch_once(job, epochs, sets_epoch, left):
     with counted(job) as loader:
         list(sliced(loader))
-        list(islice(loader, len(loader) - left))
-        state = loader.state_dict()
+        batches = islice(loader, len(loader) - left)
+        state = [loader.state_dict() for _ in batches][-1]
     for loop in LOOPS:
         loader, found = counted(job), []
         loader.load_state_dict(state)
@@ -119,6 +119,30 @@ def test_a_resumed_loop_gives_the_rest_and_each_later_epoch_once(job, epochs, se
                 loader.set_epoch(epoch)
             found.append(list(map(digest, loop(loader))))
         assert found == [epochs[1][len(epochs[1]) - left :], *epochs[2:]], loop
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_state_from_after_a_loop_is_at_the_next_epoch_whatever_the_loop(job, epochs, loop):
+    with counted(job) as loader, open_loader(job) as straight:
+        for _ in range(2):
+            list(loop(loader)), list(straight)
+            assert loader.state_dict() == straight.state_dict()
+    with open_loader(job, state=loader.state_dict()) as resumed:
+        assert list(map(digest, resumed)) == epochs[2]
+
+
+def test_a_state_from_after_a_kept_length_goes_on_as_the_loader_does(numbered, job):
+    ramp = {"micro_batch_size": 1, "global_batch_size": [[0, 1], [2, 2]]}
+    for settings in job, numbered([16] * 6, "alike.jsonl")[0] | ramp:
+        with counted(settings) as loader:
+            length = len(loader)
+            list(islice(loader, length))
+            for number in range(5):
+                if number == 3:
+                    loader.set_epoch(loader.state_dict()["epoch"] - 1)
+                with open_loader(settings, state=loader.state_dict()) as resumed:
+                    expected = list(map(digest, islice(resumed, length)))
+                assert list(map(digest, islice(loader, length))) == expected
 
 
 def test_a_resumed_loop_may_count_what_is_left(job, epochs):

@@ -136,6 +136,31 @@ pub unsafe extern "C" fn batchring_py_state_load(
     }
 }
 
+/// Says whether an epoch's end comes next. After [`AGAIN`] it is to be called again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_is_at_end(
+    reader: *mut batchring_reader,
+    answer: *mut bool,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader and a writable pointer.
+    unsafe {
+        with_reader(reader, |inner| {
+            inner.reader.is_at_end(slice())?.map_or(Ok(AGAIN), |it| put(answer, "answer", it))
+        })
+    }
+}
+
+/// As `batchring_state_save`, for the start of an epoch.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_state_at(
+    epoch: u64,
+    reader: *mut batchring_reader,
+    json: *mut *const c_char,
+) -> batchring_status {
+    // SAFETY: the package passes an open reader and a writable pointer.
+    unsafe { put_json(reader, json, |reader| reader.save_state_at(epoch)) }
+}
+
 /// As `batchring_skip_steps`, but it gives `AGAIN` after a slice of time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_skip_steps(

@@ -74,7 +74,7 @@ pub unsafe fn put<T>(out: *mut T, name: &str, value: T) -> Result<batchring_stat
 pub unsafe fn put_json(
     reader: *mut batchring_reader,
     out: *mut *const c_char,
-    make: fn(&mut Reader) -> Value,
+    make: impl FnOnce(&mut Reader) -> Value,
 ) -> batchring_status {
     let body = |inner: &mut Inner| {
         inner.json = CString::new(make(&mut inner.reader).to_string()).expect("JSON escapes NUL");

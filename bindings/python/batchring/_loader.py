@@ -190,7 +190,7 @@ class Loader:
 
     def _stays_at_end(self) -> bool:
         """After an epoch's end: whether limits have made it the stream's, so that none follows."""
-        return self._has_limits and self.state_dict()["step"] > 0
+        return self._has_limits and self._state()["step"] > 0
 
     def _check_take(self, loop: Loop) -> bool:
         """Raise if the next batch would be wrong for its taker. Returns whether the loop is new."""
@@ -209,9 +209,31 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch returned, as plain JSON values. It needs no daemon."""
+        with self._lock:
+            state = self._state()
+            if self._reader and self._has_ended_epoch(state):
+                # The next loop would pass the end, and so must the first loop after a resume.
+                named = self._loops.named_epoch
+                at = partial(_native.state_at, state["epoch"] + 1 if named is None else named)
+                return dict(_native.read_json(at, self._reader))
+            return state
+
+    def _state(self) -> dict[str, Any]:
+        """Where the reader is, which may be before the end of an epoch that a loop has ended."""
         state = self._report("state_save")
         self._member.visit(state)
         return state
+
+    def _has_ended_epoch(self, state: dict[str, Any]) -> bool:
+        """Whether a loop that is over has counted its way to the end of an epoch, not the last."""
+        if not (self._count and self._loops.is_one_over()) or self._has_limits:
+            return False
+        if self._count.epoch == state["epoch"]:
+            return self._count.ends_at(state)
+        # A program may keep the length of an earlier epoch, and then only the ring can tell.
+        is_at_end = ctypes.c_bool()
+        self._call(_native.is_at_end, ctypes.byref(is_at_end))
+        return is_at_end.value
 
     def load_state_dict(self, state: Mapping[str, Any], *, replan: bool = False) -> None:
         """Go on from a saved state, or raise `StateError` and change nothing.
@@ -228,7 +250,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the loader is inside it."""
         with self._lock:
-            loops, state = self._loops, self.state_dict()
+            loops, state = self._loops, self._state()
             is_inside = state["epoch"] == epoch
             # A program may name the epoch before every step, which the ranks need not compare.
             is_idle = is_inside and state["step"] > 0
@@ -276,7 +298,7 @@ class Loader:
             self._call(_native.begin_count, task)
             return OK
 
-        epoch = self.state_dict()["epoch"]
+        epoch = self._state()["epoch"]
         if again or not self._count or self._count.epoch != epoch:
             self._count = Count(epoch, *_native.finish(begin))
         return self._counted() if self._pass_end() else self._count
@@ -289,8 +311,8 @@ class Loader:
     def _pass_end(self) -> bool:
         """Go to where the next loop begins, if one that is over has ended the counted epoch."""
         with self._lock:
-            loops, state = self._loops, self.state_dict()
-            if loops.count != 1 or loops.last() or not (self._count and self._count.ends_at(state)):
+            loops, state = self._loops, self._state()
+            if not (loops.is_one_over() and self._count and self._count.ends_at(state)):
                 return False
             self._next(NEXT)
             if loops.named_epoch is None:
@@ -345,7 +367,7 @@ class Loader:
         """Leave the daemon. Arrays stay valid, and `state_dict` and `stats` keep working."""
         with self._lock:
             try:
-                self._final = {name: self._report(name) for name in ("state_save", "stats")}
+                self._final = {"state_save": self.state_dict(), "stats": self.stats()}
             finally:
                 if self._ahead:
                     self._ahead.clear()
@@ -381,7 +403,7 @@ class Loader:
         self, function: Callable[..., int], *arguments: object, is_idle: bool = False
     ) -> None:
         with self._lock:
-            before = self.state_dict() if self._member.start and not is_idle else None
+            before = self._state() if self._member.start and not is_idle else None
             self._call(function, *arguments)
             self._loops = Loops()
             self._is_moved = True

@@ -4,7 +4,7 @@ A reader reports an epoch's end after its last batch, and `islice(loader, len(lo
 between the two. Once the program has counted the steps, a loop that takes all the batches since the
 last end or move has ended the epoch, and the next loop begins another. Otherwise the next loop is
 told of the end, because a program that reads in pieces or has loaded a state has no other way to
-find it.
+find it. A state that is saved once a loop has ended the epoch is at the start of the next.
 """
 
 import weakref
@@ -45,6 +45,10 @@ class Loops:
     def joined_by(self, loop: Loop, first: Batch) -> "Loops":
         began_epoch = first.step == first.micro_step == 0
         return Loops(self.count + 1, weakref.ref(loop), began_epoch=began_epoch)
+
+    def is_one_over(self) -> bool:
+        """Whether one loop has taken all those batches, and runs no more."""
+        return self.count == 1 and not self.last()
 
     def have_ended(self, new: Loop, has_counted: bool) -> bool:
         """Whether the end of an epoch, which is the first thing that `new` finds, is theirs."""

@@ -43,7 +43,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 class Compared(Protocol):
     """What the comparison needs of a loader."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def _state(self) -> dict[str, Any]: ...
 
     def _terms(self) -> Terms: ...
 
@@ -145,7 +145,7 @@ class Member:
             _process.moves.add(start.move)
         self._is_checked = True
         if self.start:
-            self.visit(loader.state_dict())
+            self.visit(loader._state())
 
     def _start_at(self, terms: Terms) -> Start:
         with _changing() as process:
@@ -171,7 +171,7 @@ class Member:
             self._compare_streams(board, start, loader)
             self._check_share(board)
         # If this rank has stayed where it was, those that have not will look at it.
-        if not have_started and start.origin != _position(loader.state_dict()):
+        if not have_started and start.origin != _position(loader._state()):
             note = board.note(terms)
             for other in _others(board, terms.id, key) + (note[1] if note != old_note else []):
                 if other.origin == start.origin and other.move not in _process.moves:
@@ -215,7 +215,7 @@ class Member:
     def _look_again(self, watch: _Watch, loader: Compared) -> None:
         watch.batches += 1
         collectives = _collectives()
-        if collectives != watch.collectives and (step := loader.state_dict()["step"]) != watch.step:
+        if collectives != watch.collectives and (step := loader._state()["step"]) != watch.step:
             watch.collectives, watch.step = collectives, step
             watch.joint_steps += 1
         if watch.joint_steps >= _JOINT_STEPS and self.start and (board := _find_board()):

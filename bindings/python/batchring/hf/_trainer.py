@@ -146,7 +146,7 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
         self.loader.load_state_dict(self.start.state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        saved = state.stateful_callbacks[_STATE_KEY] = self.loader.state_dict()
+        saved = state.stateful_callbacks[_STATE_KEY] = self.loader._state()
         epoch_steps = self.steps_by_epoch.get(saved["epoch"], math.inf)
         state.epoch = saved["epoch"] + saved["step"] / epoch_steps
 
