@@ -63,6 +63,7 @@ impl FindingSink for BlockBuilder<'_> {
             Finding::Document { len, untrained, label } => {
                 self.first_of_record.get_or_insert(self.block.document_count());
                 let label = label.map(|(id, chance)| self.label(locator, id, None, chance));
+                self.check_label(locator, label)?;
                 self.block.push(locator, label, self.tokens, len, untrained.into_iter());
                 self.tokens += u64::from(len);
             }
@@ -90,6 +91,7 @@ impl FindingSink for BlockBuilder<'_> {
             Finding::Stored { first_token, len, untrained, id, raw_file } => {
                 self.is_stored = true;
                 let label = id.map(|id| self.label(locator, id, raw_file, 1.0));
+                self.check_label(locator, label)?;
                 self.block.push(locator, label, first_token, len, untrained.into_iter());
             }
             Finding::Failed(failure) => {
@@ -136,6 +138,19 @@ impl<'a> BlockBuilder<'a> {
             || steering.excludes_id(entry, id);
         let chance = chance * steering.keep(entry).map_or(1.0, |keep| keep.chance);
         Label { id, is_excluded, chance }
+    }
+
+    /// Stops the job at a document that `exclude` was meant to leave out, and does not.
+    #[inline(always)]
+    fn check_label(&mut self, locator: Locator, label: Option<Label>) -> ControlFlow<()> {
+        if let Some(Label { id, is_excluded: false, .. }) = label {
+            let entry = self.source.listing.files[locator.file as usize].entry;
+            if let Err(failure) = self.source.steering.check_is_not_meant(entry, id) {
+                self.block.failure = Some(failure);
+                return ControlFlow::Break(());
+            }
+        }
+        ControlFlow::Continue(())
     }
 
     fn count_record(&mut self, locator: Locator, notes: RecordNotes) {

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use ahash::AHashSet;
 
+use super::wrong_ids::{Listed, Lookalikes, first_rounded};
 use crate::error::{Error, Result, error, fail};
-use crate::job::ExcludeSetting;
+use crate::job::{ExcludeList, ExcludeSetting, ROUNDED_ID};
 use crate::order::scramble;
 use crate::record::DocumentId;
 use crate::storage;
@@ -27,12 +28,14 @@ pub struct IdList {
     pub digest: u64,
     /// The file that it was read from.
     pub path: Option<String>,
+    lookalikes: Lookalikes,
 }
 
 pub struct Exclusions {
     pub ids: Arc<IdList>,
     /// Whatever is no id, with its line or its place in the list.
     names: Vec<(usize, String)>,
+    rounded: Option<Listed>,
 }
 
 /// The files that a list may name, by the last part of their paths. Each has a value of the caller's.
@@ -43,10 +46,31 @@ impl IdList {
         self.set.contains(&id)
     }
 
-    fn push(&mut self, id: DocumentId) {
-        if self.set.insert(id) {
+    /// Refuses an id that was meant for the document with this hash, which is not excluded.
+    pub fn check_is_not_meant(&self, document: DocumentId) -> Result<()> {
+        let Some((id, number)) = self.lookalikes.find(document) else { return Ok(()) };
+        fail!(
+            Settings,
+            "{}: {id} is nearly the id of a document that would be trained on, so it was mistyped \
+             or rounded. Add {document} to the list, and resume with replan=True",
+            self.place(number)
+        )
+    }
+
+    /// Returns whether the id is new.
+    fn push(&mut self, id: DocumentId) -> bool {
+        let is_new = self.set.insert(id);
+        if is_new {
             self.ids.push(id);
             self.digest = self.digest.wrapping_add(scramble(id.value()));
+        }
+        is_new
+    }
+
+    fn place(&self, number: usize) -> String {
+        match &self.path {
+            Some(path) => format!("exclude: {path}, line {number}"),
+            None => format!("exclude, item {number}"),
         }
     }
 }
@@ -54,22 +78,30 @@ impl IdList {
 impl FromIterator<DocumentId> for IdList {
     fn from_iter<I: IntoIterator<Item = DocumentId>>(ids: I) -> Self {
         let mut list = Self::default();
-        ids.into_iter().for_each(|id| list.push(id));
+        for id in ids {
+            list.push(id);
+        }
         list
     }
 }
 
 impl Exclusions {
-    pub fn read(setting: &ExcludeSetting) -> Result<Self> {
-        let (mut ids, mut names) = (IdList::default(), Vec::new());
+    /// One for each list of a setting.
+    pub fn read_all(setting: Option<&ExcludeSetting>) -> Result<Vec<Self>> {
+        setting.iter().flat_map(|it| &it.lists).map(Self::read).collect()
+    }
+
+    pub fn read(list: &ExcludeList) -> Result<Self> {
+        let mut ids = IdList { path: list.path().map(str::to_owned), ..IdList::default() };
+        let (mut listed, mut names) = (Vec::new(), Vec::new());
         let mut add = |number: usize, item: &str| match DocumentId::parse(item) {
-            Some(id) => ids.push(id),
+            Some(id) => listed.extend(ids.push(id).then_some((id, number))),
             // This is the value of `document_ids` for padding.
             None if item == "0" => {}
             None => names.push((number, item.to_owned())),
         };
-        match setting {
-            ExcludeSetting::List(items) => {
+        match list {
+            ExcludeList::Items(items) => {
                 for (number, item) in (1..).zip(items) {
                     match item.as_str() {
                         Some(text) => add(number, text.trim()),
@@ -77,14 +109,20 @@ impl Exclusions {
                     }
                 }
             }
-            ExcludeSetting::File(path) => {
+            ExcludeList::File(path) => {
                 let text = read_text(path)?.replace("\r\n", "\n");
                 let lines = (1..).zip(text.split(['\n', '\r']).map(item_in));
                 lines.filter(|it| !it.1.is_empty()).for_each(|(number, item)| add(number, item));
-                ids.path = Some(path.clone());
             }
         }
-        Ok(Self { ids: Arc::new(ids), names })
+        ids.lookalikes = Lookalikes::of(&listed);
+        Ok(Self { ids: Arc::new(ids), names, rounded: first_rounded(&listed) })
+    }
+
+    /// Refuses a list whose ids, which are to be hashes, have been rounded.
+    pub fn check_hashes(&self) -> Result<()> {
+        let Some((id, number)) = self.rounded else { return Ok(()) };
+        fail!(Settings, "{}: {id} {ROUNDED_ID}", self.ids.place(number))
     }
 
     pub fn names_files(&self) -> bool {
@@ -107,7 +145,8 @@ impl Exclusions {
                 return Err(self.names_nothing(*number, name, files));
             };
             if let Some((other, _)) = found.iter().find(|(path, _)| path != first) {
-                let (at, first, other) = (self.place(*number), first.display(), other.display());
+                let (at, first, other) =
+                    (self.ids.place(*number), first.display(), other.display());
                 fail!(
                     Settings,
                     "{at}: {name:?} could be {first} or {other}: give more of its path"
@@ -124,15 +163,13 @@ impl Exclusions {
             true => "To leave out this file itself, give its path in a list",
             false => "Give an id as `batchring trace` prints it, or the end of a file's path",
         };
-        let (at, name) = (self.place(number), excerpt(name));
-        error!(Settings, "{at}: {name:?} is neither a document's id nor a file of the data. {cure}")
-    }
-
-    fn place(&self, number: usize) -> String {
-        match &self.ids.path {
-            Some(path) => format!("exclude: {path}, line {number}"),
-            None => format!("exclude, item {number}"),
+        let (at, name) = (self.ids.place(number), excerpt(name));
+        // A spreadsheet may write a comma for the point.
+        let value = name.replace(',', ".").parse::<f64>();
+        if value.is_ok_and(|it| it > 1e15 && it < 1e19) && name.contains(['.', ',', 'e', 'E']) {
+            return error!(Settings, "{at}: {name} {ROUNDED_ID}");
         }
+        error!(Settings, "{at}: {name:?} is neither a document's id nor a file of the data. {cure}")
     }
 }
 

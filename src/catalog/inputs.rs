@@ -32,6 +32,16 @@ impl Inputs {
         })
     }
 
+    /// The same files and tokenizer under the lists of `exclude` as they are now, if those differ.
+    pub fn with_edited_lists(&self, job: &Job) -> Result<Option<Arc<Self>>> {
+        if job.exclude_files().is_empty() {
+            return Ok(None);
+        }
+        let (listings, tokenizer) = (self.listings.clone(), self.tokenizer.clone());
+        let now = Self { steering: Steering::of_job(job, &listings)?, listings, tokenizer };
+        Ok((now.lists() != self.lists()).then(|| now.into()))
+    }
+
     /// The storage in which the inputs were found.
     pub fn storage(&self) -> &Storage {
         &self.listings[0].storage

@@ -16,11 +16,13 @@ mod splits;
 mod steering;
 mod tokenizer;
 mod twins;
+mod wrong_ids;
 
 pub use exclusions::{Exclusions, IdList};
 pub use inputs::Inputs;
 pub use left_out::LeftOutBy;
 pub use listing::{Listing, common_folder};
+pub use splits::is_held_out;
 pub use steering::{EntrySteering, Keep, Steering, first_files};
 pub use tokenizer::{read_templates, read_tokenizer};
 pub use twins::{ending, same_data};

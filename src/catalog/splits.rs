@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Result, fail};
-use crate::job::{ALL_SPLITS, TRAIN_SPLIT, VALIDATION_SPLIT};
+use crate::job::{ALL_SPLITS, Job, TRAIN_SPLIT, VALIDATION_SPLIT};
 use crate::text::quoted_list;
 
 /// The words that give a split. Those of the `datasets` library are all among them.
@@ -36,6 +36,12 @@ fn split_of(word: &[u8]) -> Splits {
     let is_it =
         |known: &&str| known.len() == word.len() && known.as_bytes().eq_ignore_ascii_case(word);
     WORDS.iter().position(|(_, words)| words.iter().any(is_it)).map_or(0, |at| 1 << at)
+}
+
+/// Whether all of a job's data is of splits for validation or tests.
+pub fn is_held_out(job: &Job) -> bool {
+    let mut splits = job.data.iter().map(|it| Path::new(it.split.as_deref().unwrap_or_default()));
+    splits.all(|split| names_a_split(split) && splits_in(split) & TRAIN == 0)
 }
 
 pub fn names_a_split(path: &Path) -> bool {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::exclusions::{Exclusions, FilesByName, IdList};
 use super::listing::Listing;
+use super::splits::is_held_out;
 use crate::error::{Result, fail};
 use crate::format::megatron::origins;
 use crate::job::{DataEntry, Job};
@@ -28,8 +29,10 @@ pub struct EntrySteering {
     /// The index of its first file. Unlike its place in `data`, that outlasts the job.
     pub first_file: Option<u32>,
     pub keep: Option<Arc<Keep>>,
-    /// The job's list and the entry's own, unless they are empty.
+    /// The job's lists and the entry's own, unless they are empty.
     pub lists: Vec<Arc<IdList>>,
+    /// Whether its ids are known to be hashes, so that a wrong one can be told.
+    pub has_hashes: bool,
 }
 
 /// A file by its index in the listing; and, to leave out only the documents that were prepared from
@@ -70,17 +73,24 @@ impl Steering {
                 file.display()
             );
         }
-        let of_job = job.exclude.as_ref().map(Exclusions::read).transpose()?;
+        let of_job = Exclusions::read_all(job.exclude.as_ref())?;
         let (mut keeps, mut raw_files) = (HashMap::new(), RawFiles::default());
+        // `keep` steers training, and a replan may change it. What measures a run must stay fixed.
+        let applies_keep = !is_held_out(job);
         for (source, entries) in job.source_entries().enumerate() {
             let first_files = first_files(&listings[source], entries.len());
+            let was_keyed = listings[source].prepared.values().any(|it| it.has_id_key);
             for (at, entry) in entries.iter().enumerate() {
-                let own = entry.exclude.as_ref().map(Exclusions::read).transpose()?;
-                if let Some(own) = &own {
+                let own = Exclusions::read_all(entry.exclude.as_ref())?;
+                for own in &own {
                     let scope = Some((source, at));
                     exclude_files(own, job, listings, scope, &mut raw_files, &mut all)?;
                 }
-                let keep = entry.keep.as_deref().filter(|&text| text != "1");
+                let has_hashes = entry.id_key.is_none() && !was_keyed;
+                if has_hashes {
+                    own.iter().try_for_each(Exclusions::check_hashes)?;
+                }
+                let keep = entry.keep.as_deref().filter(|&text| text != "1" && applies_keep);
                 let keep =
                     keep.map(|it| keeps.entry(it).or_insert_with(|| Keep::compile(it)).clone());
                 let lists = of_job.iter().chain(&own).map(|list| list.ids.clone());
@@ -88,11 +98,15 @@ impl Steering {
                     first_file: first_files[at],
                     keep: keep.transpose()?,
                     lists: lists.filter(|list| !list.ids.is_empty()).collect(),
+                    has_hashes,
                 });
             }
         }
-        if let Some(of_job) = &of_job {
-            exclude_files(of_job, job, listings, None, &mut raw_files, &mut all)?;
+        for list in &of_job {
+            exclude_files(list, job, listings, None, &mut raw_files, &mut all)?;
+            if all.iter().flat_map(|it| &it.entries).all(|entry| entry.has_hashes) {
+                list.check_hashes()?;
+            }
         }
         Ok(all.into_iter().map(Arc::new).collect())
     }
@@ -125,6 +139,12 @@ impl Steering {
 
     pub fn excludes_id(&self, entry: usize, id: DocumentId) -> bool {
         self.entries.get(entry).is_some_and(|it| it.lists.iter().any(|list| list.contains(id)))
+    }
+
+    /// Refuses a list with an id that was meant for this document, which is not excluded.
+    pub fn check_is_not_meant(&self, entry: usize, id: DocumentId) -> Result<()> {
+        let entry = self.entries.get(entry).filter(|entry| entry.has_hashes);
+        entry.iter().flat_map(|it| &it.lists).try_for_each(|list| list.check_is_not_meant(id))
     }
 
     /// What `value` gives for the entries in the order of their files, each with its first file. Equal

@@ -24,10 +24,8 @@ impl JobArguments {
     /// Returns the file's settings, overridden by the flags. Paths are relative to the working
     /// folder.
     pub fn settings(self) -> Result<Settings> {
-        let mut settings = self.file.as_deref().map(read_job_file).transpose()?.unwrap_or_default();
-        job::check_overrides(&mut settings, &self.flags)?;
-        settings.extend(self.flags);
-        Ok(settings)
+        let Some(file) = &self.file else { return Ok(self.flags) };
+        job::put_over(read_job_file(file)?, self.flags, &job::working_folder())
     }
 
     pub fn has_file(&self) -> bool {

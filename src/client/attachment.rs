@@ -30,8 +30,8 @@ pub struct Attachment {
     /// Where its first batch comes from.
     pub start: Position,
     pub repeats: Option<Repeats>,
-    /// The fallbacks that attaching took, for the user.
-    pub warning: Option<String>,
+    /// What the user should hear of a replan, and of the fallbacks that attaching took.
+    pub warnings: Vec<String>,
     /// The error to report once the published slots have been taken.
     pub end: Option<Error>,
     /// Whether `end` is the daemon's death.
@@ -53,12 +53,12 @@ pub struct Attachment {
 impl Attachment {
     pub fn new(
         options: ReaderOptions,
-        Attached { ring: spec, about, position, repeats, .. }: Attached,
+        Attached { ring: spec, about, position, repeats, warning, .. }: Attached,
         channel: Channel,
         ring: RingReader,
         gpu: Option<Arc<GpuRing>>,
         daemon_log: DaemonLog,
-        warning: Option<String>,
+        fallbacks: Option<String>,
     ) -> Self {
         let form = Arc::new(options.settings.form.clone());
         let ahead =
@@ -70,7 +70,7 @@ impl Attachment {
             start: position,
             repeats,
             has_asked: false,
-            warning,
+            warnings: warning.into_iter().chain(fallbacks).collect(),
             end: None,
             has_died: false,
             daemon_log,

@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::attaching::Attaching;
 use super::call::Stopwatch;
-use super::launch::Target;
+use super::launch::{Target, read_job_file};
 use super::options::{ReaderOptions, WhenFull};
 use super::reader::Reader;
 use crate::error::{Result, fail};
@@ -38,7 +38,7 @@ impl Opening {
     /// Joins the job's daemon, or starts it.
     pub fn of_job(mut settings: Settings, host: Host) -> Result<Self> {
         let want = take_start(&mut settings)?;
-        let (job, reader) = job::split(settings)?;
+        let (job, reader) = job::split(with_job_file(settings)?)?;
         let job = Job::parse(&job, &job::working_folder())?;
         let reader = ReaderSettings::parse_in_trainer(reader, host.place)?;
         reader.check_against(job.seq_len)?;
@@ -91,6 +91,17 @@ impl Opening {
                 return Ok(reader);
             }
         }
+    }
+}
+
+/// The settings over those of the job file that they name, if any.
+fn with_job_file(mut settings: Settings) -> Result<Settings> {
+    match settings.remove("job_file").unwrap_or_default() {
+        Value::Null => Ok(settings),
+        Value::String(path) => {
+            job::put_over(read_job_file(Path::new(&path))?, settings, &job::working_folder())
+        }
+        other => fail!(Settings, "job_file must be a path, not {}", excerpt(&other.to_string())),
     }
 }
 

@@ -7,6 +7,7 @@ use super::attachment::Attachment;
 use super::call::{Counting, Stopwatch};
 use super::daemon_log::MAX_DEATHS;
 use super::launch::Target;
+use super::list_files::ListFiles;
 use super::loading::Loading;
 use super::next::{Next, SlotNews, ToMake};
 use super::options::ReaderOptions;
@@ -30,6 +31,7 @@ pub struct Reader {
     /// The stream that the caller will use its next batches on.
     stream: Option<StreamId>,
     warnings: Vec<String>,
+    list_files: ListFiles,
     /// Follows what was returned, never what was prefetched.
     position: Position,
     ramp: RampProgress,
@@ -72,7 +74,8 @@ impl Reader {
             options: attachment.options.clone(),
             setup: Setup::of(&attachment),
             stream: None,
-            warnings: attachment.warning.take().into_iter().collect(),
+            warnings: std::mem::take(&mut attachment.warnings),
+            list_files: ListFiles::now(&attachment.about.exclude_files),
             position: attachment.start.clone(),
             ramp: RampProgress::new(resumed.unwrap_or(0), &attachment),
             before: None,
@@ -98,7 +101,7 @@ impl Reader {
         self.stream = Some(stream);
     }
 
-    /// What is ready in the ring. For a host reader it makes no system call, and reads no clock.
+    /// What is ready in the ring. Within a window, a host reader makes no system call and reads no clock.
     pub fn next_ready(&mut self) -> Result<Next> {
         self.check_process()?;
         self.needs_state.clone().map_or(Ok(()), Err)?;
@@ -322,7 +325,8 @@ impl Reader {
     pub fn load_state(&mut self, text: &str, may_replan: bool, wait: Wait) -> Result<Option<()>> {
         self.check_process()?;
         let state = state::parse(text)?;
-        if self.is_sound() && state == self.state() {
+        let reads_lists = may_replan && !self.list_files.is_empty();
+        if self.is_sound() && state == self.state() && !reads_lists {
             return Ok(Some(()));
         }
         let begun =
@@ -339,6 +343,9 @@ impl Reader {
         let (known_warnings, repeats) =
             (std::mem::take(&mut self.setup.about.warnings), attachment.repeats.take());
         self.move_to(attachment.start.clone());
+        if reads_lists {
+            self.list_files = ListFiles::now(&attachment.about.exclude_files);
+        }
         self.ramp = RampProgress::new(loading.state.ramp_steps, &attachment);
         self.adopt(attachment);
         self.warn_of_the_job(&known_warnings);
@@ -396,7 +403,7 @@ impl Reader {
 
     fn adopt(&mut self, mut attachment: Attachment) {
         (self.options, self.setup) = (attachment.options.clone(), Setup::of(&attachment));
-        self.warnings.extend(attachment.warning.take());
+        self.warnings.append(&mut attachment.warnings);
         self.link = Link::Attached(Box::new(attachment));
     }
 
@@ -405,6 +412,9 @@ impl Reader {
         self.stats.tally.add(&header, note.as_ref());
         let Position { row, step, micro_step, digest, .. } = self.position;
         let window = note.map(|note| {
+            if self.options.settings.is_first_rank() {
+                self.warnings.extend(self.list_files.take_edits());
+            }
             self.ramp.leave(&self.position);
             self.position.digest = note.digest;
             std::mem::replace(&mut self.position.window, note.window)

@@ -35,7 +35,7 @@ pub fn deliver(
     monitor: &Monitor,
 ) -> Result<()> {
     let stream = &*hold.stream;
-    let Continuation { position, repeats, window, .. } = from;
+    let Continuation { position, repeats, warning, window, .. } = from;
     let mut batches = Batches::new(hold.stream.clone(), reader.clone(), position.clone(), window)?;
     let largest = Shape::largest(reader, stream.corpus.job.seq_len);
     let (slots, slot_bytes) = ring_size(reader, largest, stream.corpus.sources.len())?;
@@ -66,6 +66,7 @@ pub fn deliver(
         about: About::clone(&hold.about),
         position,
         repeats,
+        warning: warning.filter(|_| reader.is_first_rank()),
     };
     // The first bell says that the reader wants a batch. Until then it may yet move, so nothing is read.
     let mut answer = |attached, descriptors: [Option<OwnedFd>; 2]| {

@@ -161,6 +161,7 @@ impl OpenedStream {
             paths: sources().map(|source| source.name().to_owned()).collect(),
 
             saved_sources: stream.saved_sources.clone(),
+            exclude_files: stream.corpus.job.exclude_files(),
             files,
             files_passed_over: sources().map(|source| source.passed_over()).sum(),
             warnings,

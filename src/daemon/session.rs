@@ -56,13 +56,13 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
         Want::Batches { from } => {
             let position = from.unwrap_or_else(|| Position::of_epoch(0, hold.about.paths.len()));
             let history = hold.about.identity.history.clone();
-            (hold, Continuation { history, position, repeats: None, window: None })
+            (hold, Continuation::at(history, position))
         }
         Want::Skip { from, steps } => {
             monitor.watch_stream(&hold.stream);
             let (position, window) = skip_steps(&hold.stream, &reader, from, steps, &is_open)?;
             let history = hold.about.identity.history.clone();
-            (hold, Continuation { history, position, repeats: None, window })
+            (hold, Continuation { window, ..Continuation::at(history, position) })
         }
     };
     monitor.watch_stream(&hold.stream);

@@ -21,7 +21,7 @@ use crate::sync::{Registry, Unpoisoned, Waiter};
 #[derive(Default)]
 pub struct Streams {
     job: OnceLock<Arc<Job>>,
-    /// `serve` keeps the files that it started with. A daemon started on demand is invisible to
+    /// `serve` keeps the data that it started with. A daemon started on demand is invisible to
     /// its user, so a new loader must see the files as they are now.
     fixed: Option<Arc<Inputs>>,
     listings: Arc<Listings>,
@@ -75,19 +75,31 @@ impl Streams {
             before.is_some() && served.identity() == before && has_all()
         };
         let known = self.table.lock().unpoisoned().live().find(is_known);
+        // Only a replan takes edited lists to a reader that is under way.
+        let may_replan = matches!(request.want, Want::Resume { may_replan: true, .. });
         if let Some(served) = known {
-            return served.hold(reader, waiter).map(Answer::Stream);
+            let edited = if may_replan { served.inputs.with_edited_lists(job)? } else { None };
+            let hold = match edited {
+                Some(inputs) => self.hold(job, served.key.clone(), inputs, reader, waiter),
+                None => served.hold(reader, waiter),
+            };
+            return hold.map(Answer::Stream);
         }
+        let current = |fixed: &Arc<Inputs>| {
+            fixed.with_edited_lists(job).map(|edited| edited.unwrap_or_else(|| fixed.clone()))
+        };
         // A run stays on its commits, even if a branch has moved since its daemon died.
         before.inspect(|before| self.listings.storage.pin(&before.commits));
         let has_other_view = request.view.as_ref().is_some_and(|view| *view != own_view());
         let inputs = match (has_other_view, &request.inputs, &self.fixed) {
             (true, None, _) => return Ok(Answer::Doubted(Reply::ShowInputs)),
             (true, Some(theirs), _) => match self.listings.find(job, waiter) {
-                Ok(ours) if ours.digest(job) == *theirs => self.fixed.clone().unwrap_or(ours),
+                Ok(ours) if ours.digest(job) == *theirs => {
+                    self.fixed.as_ref().map_or(Ok(ours), current)?
+                }
                 _ => return Ok(Answer::Doubted(Reply::OtherInputs)),
             },
-            (false, _, Some(fixed)) => fixed.clone(),
+            (false, _, Some(fixed)) => current(fixed)?,
             (false, _, None) => self.listings.find(job, waiter)?,
         };
         let key = match (before, &request.want) {
@@ -102,7 +114,8 @@ impl Streams {
         let inputs =
             self.table.lock().unpoisoned().inputs_of_run(&inputs, reader).unwrap_or(inputs);
         let hold = self.hold(job, key.for_reader(reader), inputs, reader, waiter)?;
-        before.map_or(Ok(()), |before| check_unchanged(&hold.about.identity, before))?;
+        before
+            .map_or(Ok(()), |before| check_unchanged(&hold.about.identity, before, may_replan))?;
         Ok(Answer::Stream(hold))
     }
 
@@ -225,13 +238,22 @@ fn first_key(job: &Job, state: &State, may_replan: bool) -> StreamKey {
     StreamKey { version: state.fingerprint.version_under(job), history, ..StreamKey::of(job) }
 }
 
-fn check_unchanged(now: &Identity, before: &Identity) -> Result<()> {
-    let mut changes = now.fingerprint.changes_since(&before.fingerprint);
+fn check_unchanged(now: &Identity, before: &Identity, may_replan: bool) -> Result<()> {
+    let [mut is, mut was] = [now, before].map(|it| it.fingerprint.clone());
+    let has_other_lists = is.data.facts.remove("exclude") != was.data.facts.remove("exclude");
+    let mut changes = is.changes_since(&was);
     if changes.is_empty() {
         changes.extend(now.files.change_since(&before.files).map(String::from));
     }
     if !changes.is_empty() {
         fail!(Data, "the stream has changed since this loader was made: {}", changes.join("; "));
+    }
+    if has_other_lists && !may_replan {
+        fail!(
+            Data,
+            "a list of exclude has changed since this loader was made, and the daemon must read it \
+             again: to go on under the new list, load a state with replan=True on every rank"
+        );
     }
     Ok(())
 }

@@ -9,8 +9,8 @@ use super::ignored::{self, IgnoredFields};
 use super::paths::absolute;
 use super::recipe::{HoldoutBy, HoldoutSetting, Overflow, RecipeSettings, TemplateSetting, View};
 use super::steering::{ExcludeSetting, parse_keep};
-use super::values::{Settings, Values, one_or_many, wrong_value};
-use super::{Limits, TrainOn, Weight, limits, url, weight};
+use super::values::{Values, one_or_many, wrong_value};
+use super::{Limits, TrainOn, Weight, url, weight};
 use crate::error::{Result, fail};
 
 #[rustfmt::skip]
@@ -350,36 +350,6 @@ fn parse_keys(values: &Values) -> Result<Option<(Option<String>, ExampleKeys)>> 
         None if !examples.is_set() => Ok(None),
         text => Ok(Some((text, examples))),
     }
-}
-
-/// Refuses a setting that is `given` over a job file, where an entry in the `file` would win over it.
-/// A limit that is lower than an entry's takes its place.
-pub fn check_overrides(file: &mut Settings, given: &Settings) -> Result<()> {
-    // These say together what a record is, so an entry that has one of them has them all.
-    const RECORD_KEYS: [&str; 4] = ["text_key", "messages_key", "prompt_key", "completion_key"];
-    let entries = match file.get_mut("data").filter(|_| !given.contains_key("data")) {
-        Some(Value::Array(entries)) => entries,
-        data => data.map_or(&mut [][..], std::slice::from_mut),
-    };
-    for entry in entries.iter_mut().filter_map(Value::as_object_mut) {
-        limits::lower(entry, given);
-        // An entry's `exclude` adds to the job's.
-        for (name, value) in given.iter().filter(|(name, it)| !it.is_null() && *name != "exclude") {
-            let is_rival = |own: &&String| {
-                *own == name || [own, name].iter().all(|key| RECORD_KEYS.contains(&key.as_str()))
-            };
-            if let Some(own) =
-                entry.keys().find(is_rival).filter(|_| entry.get(name) != Some(value))
-            {
-                fail!(
-                    Settings,
-                    "{name} would not apply to an entry of data in the job file, which sets its own \
-                     {own}: move {own} to the top of the file, or leave {name} out"
-                );
-            }
-        }
-    }
-    Ok(())
 }
 
 /// Makes the paths in a `data` value absolute, and leaves the rest for `parse` to check.

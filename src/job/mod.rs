@@ -11,6 +11,7 @@ mod known;
 mod launcher;
 mod limits;
 mod names;
+mod overrides;
 mod paths;
 mod placement;
 mod ramp;
@@ -29,7 +30,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use data::{DataEntry, check_overrides};
+pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
 #[cfg(feature = "daemon")]
@@ -39,6 +40,7 @@ pub use known::{JOB_SETTINGS, Setting, SettingKind};
 pub use ignored::IgnoredFields;
 pub use launcher::Place;
 pub use limits::Limits;
+pub use overrides::put_over;
 pub use placement::{DeviceSetting, ExpandOn, Placement};
 pub use ramp::Ramp;
 #[cfg(feature = "daemon")]
@@ -51,6 +53,8 @@ pub use recipe::{
 };
 pub use recipe::{Overflow, TrainOn};
 pub use steering::ExcludeSetting;
+#[cfg(feature = "daemon")]
+pub use steering::{ExcludeList, ROUNDED_ID};
 pub use values::Settings;
 pub use version::StreamVersion;
 pub use weight::Weight;
@@ -293,6 +297,14 @@ impl Job {
         let splits = self.data.iter().map(|entry| entry.split_special_tokens == Some(true));
         (splits.clone().any(|it| it != (self.split_special_tokens == Some(true))))
             .then(|| crate::text::digest(splits.map(|it| [u8::from(it)])))
+    }
+
+    /// The paths of the lists that `exclude` names.
+    #[cfg(feature = "daemon")]
+    pub fn exclude_files(&self) -> Vec<String> {
+        let all = self.exclude.iter().chain(self.data.iter().flat_map(|entry| &entry.exclude));
+        let paths = all.flat_map(|it| &it.lists).filter_map(ExcludeList::path);
+        std::collections::BTreeSet::from_iter(paths).into_iter().map(str::to_owned).collect()
     }
 
     /// Whether any of its data is at a URL.

@@ -78,6 +78,8 @@ pub struct Attached {
     /// Where the ring's first batch comes from.
     pub position: Position,
     pub repeats: Option<Repeats>,
+    /// What the user should hear of a replan.
+    pub warning: Option<String>,
 }
 
 /// Device memory of `bytes` bytes, in which slot n's arrays start at `offset + n * stride`.
@@ -117,6 +119,8 @@ pub struct About {
 
     /// What a state says of the sources.
     pub saved_sources: Vec<SavedSource>,
+    /// The files that `exclude` was read from.
+    pub exclude_files: Vec<String>,
     pub files: usize,
     pub files_passed_over: usize,
     /// Why the job may not train on what its user means.

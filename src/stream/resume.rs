@@ -22,8 +22,16 @@ pub struct Continuation {
     pub position: Position,
     /// It is set if the window starts again.
     pub repeats: Option<Repeats>,
+    /// What the user should hear of a replan.
+    pub warning: Option<String>,
     /// The position's window, if it has been built. Holding it keeps it for the reader.
     pub window: Option<PromisedWindow>,
+}
+
+impl Continuation {
+    pub fn at(history: History, position: Position) -> Self {
+        Self { history, position, repeats: None, warning: None, window: None }
+    }
 }
 
 impl Stream {
@@ -69,7 +77,7 @@ impl Stream {
         waiter: &dyn Waiter,
     ) -> Result<Continuation> {
         let (history, position) = (history.clone(), saved.clone());
-        let mut found = Continuation { history, position, repeats: None, window: None };
+        let mut found = Continuation::at(history, position);
 
         let is_cut_otherwise = |found: &mut Continuation| {
             Ok::<_, Error>(sets_overflow && self.is_cut_otherwise(found, waiter)?)

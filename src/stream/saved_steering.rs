@@ -10,9 +10,11 @@ use std::sync::Arc;
 
 use super::packed;
 use crate::blocks::Source;
-use crate::catalog::{EntrySteering, Exclusions, IdList, Keep, Listing, Steering, first_files};
+use crate::catalog::{
+    EntrySteering, Exclusions, IdList, Inputs, Keep, Listing, Steering, first_files,
+};
 use crate::error::{Result, damaged_state, fail};
-use crate::job::ExcludeSetting;
+use crate::job::ExcludeList;
 use crate::record::DocumentId;
 use crate::state::{SavedEntrySteering, SavedList, SavedSource, SavedSteering};
 
@@ -73,7 +75,7 @@ impl<'a> FormerLists<'a> {
             let keep = saved.keep.as_deref().map(Keep::compile).transpose();
             let keep = keep.map_err(|cause| damaged_state(&cause))?;
             let lists = saved.lists.iter().map(|list| self.find(list)).collect::<Result<_>>()?;
-            Ok(EntrySteering { first_file: None, keep, lists })
+            Ok(EntrySteering { keep, lists, ..EntrySteering::default() })
         };
         let restored = entries.iter().map(|(_, it)| restore(it)).collect::<Result<Vec<_>>>()?;
         let count = listing.files.iter().map(|file| file.entry + 1).max().unwrap_or(0);
@@ -110,7 +112,7 @@ impl<'a> FormerLists<'a> {
             lists.filter(|list| tried.insert(Arc::as_ptr(list))).find_map(start_of)
         };
         let in_file =
-            || start_of(&Exclusions::read(&ExcludeSetting::File(saved.path.clone()?)).ok()?.ids);
+            || start_of(&Exclusions::read(&ExcludeList::File(saved.path.clone()?)).ok()?.ids);
         let Some(list) = in_state().or_else(in_job).or_else(in_file) else {
             let (count, cure) = (saved.count, "Put new ids after the old ones");
             let other_cure = match &saved.path {
@@ -125,6 +127,37 @@ impl<'a> FormerLists<'a> {
         };
         Ok(self.found.entry(saved.digest).or_insert(list).clone())
     }
+}
+
+/// A warning, if a replan lets documents come again that the `known` sources had excluded. Each has its
+/// index in `inputs`.
+pub fn warn_of_returns<'a>(
+    known: impl Iterator<Item = (&'a SavedSource, usize)>,
+    inputs: &Inputs,
+) -> Result<Option<String>> {
+    let (mut lists, mut ids, mut files) = (FormerLists::new(&inputs.steering), HashSet::new(), 0);
+    let mut compared = HashSet::new();
+    for (source, index) in known.filter(|(source, _)| source.steering.is_some()) {
+        let (was, is) = (lists.steering(source, &inputs.listings[index])?, &inputs.steering[index]);
+        files += was.files.difference(&is.files).filter(|it| !is.excludes_file(it.0)).count();
+        let mut kept = Vec::from_iter(is.lists());
+        kept.sort_by_key(|list| list.digest);
+        kept.dedup_by_key(|list| list.digest);
+        let digests = Vec::from_iter(kept.iter().map(|list| list.digest));
+        // Thousands of sources may share one long list.
+        for list in was.lists().filter(|it| compared.insert((it.digest, digests.clone()))) {
+            ids.extend(
+                list.ids.iter().filter(|&&id| !kept.iter().any(|it| it.contains(id))).copied(),
+            );
+        }
+    }
+    Ok((files + ids.len() > 0).then(|| {
+        format!(
+            "this replan takes {} ids and {files} files off exclude, so their documents will be \
+             trained on. To keep them out, give the old list together with the new",
+            ids.len()
+        )
+    }))
 }
 
 /// Gives every source the ids that only one of them holds, so that any can be taken by itself.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import support
+from stream import ids
 
 import batchring
 from batchring import _native
@@ -59,6 +60,34 @@ def test_the_example_starts_a_daemon_and_trains(tmp_path, compiler, checker):
     *epochs, state = done.stdout.splitlines()
     found = [*epochs, json.loads(state.removeprefix("state: "))]
     assert found == list(bigram_losses(job | {"data": tmp_path / "data.jsonl"}))
+
+
+def test_a_job_file_with_limits_runs_under_a_ramp(tmp_path):
+    for name, first in ("a", 10), ("b", 20):
+        lines = (json.dumps({"input_ids": [first + n] * 4}) + "\n" for n in range(5))
+        (tmp_path / f"{name}.jsonl").write_text("".join(lines))
+    (tmp_path / "job.toml").write_text(f"""
+        seq_len = 4
+        shuffle = false
+        repeat = true
+        exclude = {ids.of_tokens([10] * 4)}
+        data = [
+            {{ path = "a.jsonl", weight = 1, max_passes = 2 }},
+            {{ path = "b.jsonl", weight = 1, max_tokens = 12 }},
+        ]
+    """)
+    settings = {"job_file": "job.toml", "exclude": [ids.of_tokens([11] * 4)]}
+    settings |= {"micro_batch_size": 1, "global_batch_size": [[0, 1], [2, 2], [3, 5]]}
+    program = support.build_c("tests/c/steps.c", tmp_path)
+
+    def run(skipped):
+        lines = support.run(program, json.dumps(settings), str(skipped), cwd=tmp_path).stdout
+        return [tuple(map(int, line.split())) for line in lines.splitlines()]
+
+    batches = run(0)
+    assert [step for step, _ in batches] == [0, 1, 2, 2, 3, 3, 3, 3, 3]
+    assert sorted(first for _, first in batches) == [12, 12, 13, 13, 14, 14, 20, 21, 22]
+    assert run(3) == batches[4:]
 
 
 def test_the_example_reports_an_error(tmp_path):
@@ -110,8 +139,8 @@ def check_contract(tmp_path, numbered, spawn, checker, compiler):
 
     program = support.build_c("tests/c/contract.c", tmp_path, compiler)
     done = support.run(*checker, program, address, json.dumps(loader.state_dict()))
-    state, ids = done.stdout.splitlines()
-    assert list(map(int, ids.split())) == next(iter(loader))["input_ids"][0].tolist()
+    state, row = done.stdout.splitlines()
+    assert list(map(int, row.split())) == next(iter(loader))["input_ids"][0].tolist()
     loader.load_state_dict(json.loads(state))
     assert (loader.state_dict()["epoch"], loader.state_dict()["step"]) >= (0, 4)
 

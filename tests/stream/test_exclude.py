@@ -1,8 +1,11 @@
 """`exclude` leaves out documents and files, from the start or from a replan on."""
 
 import json
+import random
 import shutil
+import uuid
 from collections import Counter
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -75,9 +78,14 @@ def test_an_entrys_list_holds_for_it_alone_and_adds_to_the_jobs(data, tmp_path, 
         return [IDS.index(it) for it, _ in ids.segments_of(batch)]
 
     assert found() == [0, 3, 4, 5]
-    assert found(exclude=IDS[5]) == [0, 1, 3, 4]
+    assert found(exclude=IDS[5]) == [0, 3, 4]
+    assert (
+        found(exclude=None) == found(exclude=[]) == found(exclude=tmp_path / "all.txt") == found()
+    )
+    assert found(data=[data / "de", {"path": data / "en", "exclude": IDS[3]}]) == [0, 4, 5]
+    assert found(data=data / "en/part.jsonl") == [3]
     shown = support.cli("preview", job, f'--exclude=[{IDS[0]}, "rest.jsonl.gz"]', "--json").stdout
-    assert json.loads(shown)["read"]["excluded_documents"] == 4
+    assert json.loads(shown)["read"]["excluded_documents"] == 5
     twice = [data, {"path": data / "en", "exclude": [IDS[2]]}]
     assert "differ in keep or exclude" in error_of(twice, batchring.SettingsError)
 
@@ -94,11 +102,94 @@ def test_a_wrong_list_is_refused_with_its_line(data, tmp_path):
     assert "give its path in a list" in error(data / "de/part.jsonl")
     assert f"cannot read {tmp_path}/none.txt: No such file" in error(tmp_path / "none.txt")
     assert "it is not a file" in error(tmp_path)
-    assert "exclude must be" in error([float(IDS[0])])
+    assert "exclude must be" in error([-1])
     with (tmp_path / "huge.txt").open("wb") as huge:
         huge.truncate(1 << 40)
     assert "larger than 512 MiB" in error(tmp_path / "huge.txt")
     assert "exclude or keep leaves out every document" in error_of(data, exclude=IDS, repeat=True)
+
+
+def as_javascript(found):
+    return int(Decimal(repr(float(found))))
+
+
+def test_rounded_ids_are_refused(data, tmp_path):
+    def error(exclude):
+        return error_of(data, batchring.SettingsError, exclude=exclude)
+
+    assert "has been rounded" in error([float(IDS[0])])
+    for line in "1.23E+18", "1,23E+18", f"{IDS[0]}.0", 123 * 10**16, int(np.float32(IDS[0])):
+        assert f"line 2: {line} has been rounded" in error(
+            write_list(tmp_path / "a", [IDS[1], line])
+        )
+    # No document need come up for these to be found.
+    for rounded in (lambda it: int(float(it)), as_javascript, lambda it: it - it % 10_000):
+        assert "item 1: " in error(list(map(rounded, others(3))))
+        assert "has been rounded" in error([*IDS[:2], *map(rounded, others(20))])
+
+
+def test_an_id_that_was_meant_for_a_document_stops_the_job_before_it(data, tmp_path):
+    right, rng = str(IDS[3]), random.Random(0)
+    wrong = [int(float(IDS[3])), as_javascript(IDS[3]), IDS[3] - IDS[3] % 10_000, int(right[:12])]
+    for at in rng.sample(range(1, len(right) - 1), 3):
+        start, one, other, end = right[:at], right[at], right[at + 1], right[at + 2 :]
+        wrong += [start + other + end, start + other + one + end]
+        wrong += [start + str(9 - int(one)) + other + end]
+    support.cli("prepare", data, "--tokenizer=builtin", "--out", tmp_path / "out")
+    path = tmp_path / "list.txt"
+    for number, slip in enumerate(it for it in map(str, wrong) if it != right):
+        write_list(path, [IDS[0], slip])
+        said = error_of([data, tmp_path / "out"][number % 2], batchring.SettingsError, exclude=path)
+        assert f"line 2: {int(slip)} is nearly the id" in said and f"Add {right} to" in said
+    assert read_texts(data, exclude=[*wrong[-1:], right])[0] == TEXTS[:3] + TEXTS[4:]
+    flags = ["--tokenizer=builtin", f"--exclude={[IDS[0], *others(3)]}", "--json"]
+    [warning] = json.loads(support.cli("inspect", data, *flags).stdout)["warnings"]
+    assert warning["kind"] == "unmatched-ids" and f"{others(1)[0]} and 2 more" in warning["message"]
+
+
+def test_ids_from_id_key_may_be_round_and_close_together(tmp_path):
+    keys = [10**18 + 100 * number for number in range(9)] + [10**18 + 1]
+    lines = "".join(json.dumps({"text": "a", "key": key}) + "\n" for key in keys)
+    path, out = save(tmp_path / "a.jsonl", lines.encode()), tmp_path / "out"
+    support.cli("prepare", path, "--tokenizer=builtin", "--id-key=key", "--out", out)
+    assert ids.read(path, id_key="key", exclude=keys[:8]) == keys[8:]
+    assert ids.read(out, exclude=keys[:8]) == keys[8:]
+
+
+def test_an_edited_list_is_announced_and_holds_from_a_replan_on(source, tmp_path):
+    path = write_list(tmp_path / "list.txt", [])
+    job = {"data": str(source.path), "exclude": path} | ONCE
+    with plans.open_rank(job) as loader:
+        before, state = Counter(plans.take(loader, 3)), loader.state_dict()
+        write_list(path, source.ids[:50])
+        with pytest.warns(RuntimeWarning, match=f"{path} has changed.*replan=True"):
+            assert Counter(plans.take(loader)) == source.tokens - before
+        for count in 50, 80:
+            loader.load_state_dict(state, replan=True)
+            state = loader.state_dict()
+            assert Counter(plans.take(loader)) == source.tokens_without(range(count)) - before
+            loader.load_state_dict(state)
+            write_list(path, source.ids[:80])
+
+        # A new daemon cannot know the old list.
+        write_list(path, source.ids[:90])
+        support.kill(support.daemon_of(loader))
+        with pytest.raises(batchring.DataError, match=r"exclude has changed.*replan=True"):
+            loader.set_epoch(1), next(loader)
+        loader.load_state_dict(state, replan=True)
+        assert Counter(plans.take(loader)) == source.tokens_without(range(90)) - before
+        write_list(path, source.ids[10:90])
+        with pytest.warns(RuntimeWarning, match="takes 10 ids and 0 files off exclude"):
+            loader.load_state_dict(loader.state_dict(), replan=True)
+
+
+def test_serve_gives_a_new_reader_the_list_as_it_is_then(data, tmp_path, spawn):
+    path, socket = write_list(tmp_path / "list.txt", []), f"@batchring-test-{uuid.uuid4()}"
+    flags = ["--tokenizer=builtin", "--seq-len=16", "--exclude", path, "--socket", socket]
+    spawn(support.EXECUTABLE, "serve", data, *flags).stdout.readline()
+    write_list(path, IDS[1:])
+    with batchring.Loader.attach(socket, micro_batch_size=8, fields=ids.FIELDS) as loader:
+        assert [it for it, _ in ids.segments_of(next(loader))] == IDS[:1]
 
 
 def test_an_excluded_file_may_be_damaged_or_of_another_split(tmp_path):

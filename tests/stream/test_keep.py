@@ -126,6 +126,19 @@ def test_a_replan_raises_the_bar(tmp_path):
     assert Counter(plans.run(job, state)[0]) == best - Counter(before)
 
 
+def test_it_leaves_held_out_splits_whole(tmp_path):
+    records = scored(100)
+    for name in "train", "valid", "test":
+        (tmp_path / name).mkdir()
+        tables.write(tmp_path / name, "jsonl", records[: 100 - len(name)])
+    for settings in {"split": "validation", "holdout": 0.5}, {"split": "dev"}, {"split": "test"}:
+        whole = tables.texts(tmp_path, **settings)
+        assert tables.texts(tmp_path, **settings, keep="score >= 4") == whole
+        assert tables.texts({"path": tmp_path, "keep": 0.1}, **settings) == whole
+    best = [it["text"] for it in records[:95] if it["score"] >= 4]
+    assert tables.texts(tmp_path, split="train", keep="score >= 4") == best
+
+
 def test_a_record_without_a_chance_is_bad_and_keeps_its_place(tmp_path):
     records = [
         {"text": "a", "p": 1},

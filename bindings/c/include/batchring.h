@@ -107,7 +107,8 @@ enum batchring_status batchring_field(const struct batchring_batch *batch,
 enum batchring_status batchring_release(const struct batchring_batch *batch, void *stream);
 
 // Starts the job's daemon or joins the one that runs, and waits until its tokenizer is loaded.
-// `settings` is a JSON object of job and reader settings. On failure `*reader` is NULL.
+// `settings` is a JSON object of job and reader settings, in which "job_file" may name a TOML file
+// of more. On failure `*reader` is NULL.
 enum batchring_status batchring_open(const char *settings, struct batchring_reader **reader);
 
 // Joins a daemon started with `batchring serve`. `socket` is its path or "@name", and `settings`

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use client_core::client::{
     Array, BLOCK_TOKENS, BatchLocation, Counting, Header, Host, Next, Opening, Place, StreamId,
-    ToMake, Trial, Wait, WhenFull, check_overrides, read_job_file,
+    ToMake, Trial, Wait, WhenFull, read_job_file,
 };
 use serde_json::json;
 
@@ -183,21 +183,15 @@ pub unsafe extern "C" fn batchring_py_reset(reader: *mut batchring_reader) -> ba
 }
 
 /// A job file's settings, as JSON that is valid until this thread's next call of this function.
-/// `overrides` is a JSON object of the settings that the caller will put over them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_job_file(
     path: *const c_char,
-    overrides: *const c_char,
     json: *mut *const c_char,
 ) -> batchring_status {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
-    // SAFETY: the package passes two C strings and a writable pointer.
+    // SAFETY: the package passes a C string and a writable pointer.
     guard(|| unsafe {
-        let mut settings =
-            read_job_file(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).as_ref())?;
-        // Settings that are not JSON are refused when the loader opens.
-        let overrides = serde_json::from_slice(CStr::from_ptr(overrides).to_bytes());
-        check_overrides(&mut settings, &overrides.unwrap_or_default())?;
+        let settings = read_job_file(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).as_ref())?;
         TEXT.set(
             CString::new(serde_json::Value::from(settings).to_string()).expect("JSON escapes NUL"),
         );

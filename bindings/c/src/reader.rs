@@ -97,7 +97,8 @@ pub fn begin(socket: Option<&str>, settings: &str, host: Host) -> Result<Opening
 }
 
 /// Starts the job's daemon or joins the one that runs, and waits until its tokenizer is loaded.
-/// `settings` is a JSON object of job and reader settings. On failure `*reader` is NULL.
+/// `settings` is a JSON object of job and reader settings, in which "job_file" may name a TOML file
+/// of more. On failure `*reader` is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_open(
     settings: *const c_char,

@@ -73,10 +73,13 @@ class Loader:
 
     @classmethod
     def from_job(cls, path: _settings.Path, **settings: Unpack[_settings.Settings]) -> Self:
-        """A loader for a TOML job file. `settings` add the reader's, and override the file's."""
-        read = partial(_native.job_file, os.fsencode(path))
-        job = {**_native.read_json(read, _settings.overrides(settings)), **settings}
-        return cls(job.pop("data", None), **job)
+        """A loader for a TOML job file. `settings` override the file's, but `exclude` adds."""
+        given: dict[str, Any] = {**settings, "job_file": path}
+        if "data" in given and "shuffle" not in given:
+            # A Dataset is resolved here, in a way that depends on `shuffle`.
+            file = _native.read_json(_native.job_file, os.fsencode(path))
+            given["shuffle"] = file.get("shuffle", True)
+        return cls(given.pop("data", None), **given)
 
     @classmethod
     def attach(cls, socket: _settings.Path, **settings: Unpack[_settings.ReaderSettings]) -> Self:

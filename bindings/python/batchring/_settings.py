@@ -98,12 +98,6 @@ def encode(settings: Mapping[str, object]) -> bytes:
     return b"{" + b",".join(members) + b"}"
 
 
-def overrides(settings: Mapping[str, object]) -> bytes:
-    """`settings` for comparing with a job file's. Large values and iterators are only named."""
-    apart = ("data", "tokenizer", "state", "fields", "exclude")
-    return encode({name: None if name in apart else value for name, value in settings.items()})
-
-
 def state_text(state: object) -> str:
     try:
         return json.dumps(state, default=plain)

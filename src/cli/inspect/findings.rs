@@ -1,5 +1,6 @@
 //! One reading of a source, or of a sample of it.
 
+use std::collections::HashSet;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use crate::cli::progress::Progress;
 use crate::error::Result;
 use crate::job::Overflow;
 use crate::ledger::{Counts, RespellingCounts};
+use crate::record::DocumentId;
 use crate::stream::{Document, LongExamples, Omitted, omitted};
 
 /// Few are shown, because finding a bad record's line means reading its file up to it.
@@ -35,6 +37,7 @@ pub struct Findings {
     pub trained_tokens: u64,
     /// The tokens of the documents that lose the draw of `keep` in the first pass.
     pub unkept_tokens: u64,
+    pub excluded_ids: HashSet<DocumentId>,
     pub share_read: f64,
     pub ranges: Option<Ranges>,
 }
@@ -60,6 +63,7 @@ impl Findings {
             self.omitted.extend(is_steered.then_some(omitted));
             if block.is_excluded(index) {
                 counts.excluded_documents += 1;
+                self.excluded_ids.extend(block.document_id(index));
                 continue;
             }
             counts += Counts { documents: 1, tokens: len.into(), ..Counts::default() };

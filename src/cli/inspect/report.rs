@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::findings::Findings;
 use super::forecast::Forecast;
 use super::ranges::Ranges;
-use super::warnings::warnings;
+use super::warnings::{unmatched_ids, warnings};
 use crate::blocks::{BadRecord, Corpus, FileSummary, Warning};
 use crate::catalog::LeftOutBy;
 use crate::error::Result;
@@ -107,6 +107,7 @@ impl Report {
             bad,
             trained_tokens,
             unkept_tokens,
+            excluded_ids,
             share_read,
             ranges,
             ..
@@ -132,6 +133,9 @@ impl Report {
             format: file.format,
         });
         let passed_over = source.listing.passed_over.iter().map(|it| it.0.display().to_string());
+        let mut warnings =
+            warnings(job, corpus, mixture, &counts, long_examples, forecast.as_ref());
+        warnings.extend(unmatched_ids(corpus, &excluded_ids).filter(|_| ranges.is_none()));
         let example = |bad: &BadRecord| source.error_at(bad.locator, &bad.cause).to_string();
         Ok(Self {
             version: JSON_VERSION,
@@ -150,7 +154,7 @@ impl Report {
             global_batch_size,
             packings: packings.into_iter().collect::<Result<_>>()?,
             bad_record_messages: bad.iter().map(example).collect(),
-            warnings: warnings(job, corpus, mixture, &counts, long_examples, forecast.as_ref()),
+            warnings,
             forecast,
         })
     }

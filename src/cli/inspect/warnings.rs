@@ -1,10 +1,27 @@
 //! What a loader would warn of, and what only reading all records shows.
 
+use std::collections::HashSet;
+
 use super::forecast::Forecast;
 use crate::blocks::{Corpus, Warning};
 use crate::job::{Job, OnError};
 use crate::ledger::Counts;
+use crate::record::DocumentId;
 use crate::stream::LongExamples;
+
+/// The ids of `exclude` that a reading of all the data has not `met`.
+pub fn unmatched_ids(corpus: &Corpus, met: &HashSet<DocumentId>) -> Option<Warning> {
+    let mut lists = Vec::from_iter(corpus.sources[0].steering.lists());
+    lists.sort_by_key(|list| list.digest);
+    lists.dedup_by_key(|list| list.digest);
+    let mut unmatched = lists.iter().flat_map(|list| &list.ids).filter(|id| !met.contains(id));
+    let (first, more) = (unmatched.next()?, unmatched.count());
+    let message = format!(
+        "exclude has ids of no document that this job reads: {first} and {more} more. Check that \
+         they are of this data, with the same id_key and template"
+    );
+    Some(Warning::new("unmatched-ids", message))
+}
 
 /// `corpus` has all files as one source, and `mixture` has them as a loader does, if that differs.
 pub fn warnings(

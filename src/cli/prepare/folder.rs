@@ -220,6 +220,8 @@ impl Folder {
             reading: Some(self.reading.name().into()),
             tokenizer: corpus.tokenizer.vocabulary().cloned(),
             examples: corpus.has_examples,
+            has_id_key: corpus.job.data.iter().any(|entry| entry.id_key.is_some())
+                || corpus.sources[0].listing.prepared.values().any(|it| it.has_id_key),
             counts,
             files: files.iter().map(|file| self.move_out(file)).collect::<Result<_>>()?,
         };

@@ -29,6 +29,9 @@ pub struct Manifest {
     /// Whether the folder's documents that have a loss mask are conversations or completions.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub examples: bool,
+    /// Whether any of its documents' ids come from `id_key`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_id_key: bool,
     pub counts: Counts,
     pub files: Vec<ListedFile>,
 }

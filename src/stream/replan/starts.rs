@@ -96,7 +96,9 @@ impl Stream {
         // A replan straight from a state of 0.2 gives the rows that it gave there.
         let draws_at_once = has_begun && !matches!(state.saved_by, SavedBy::Later(_));
         let history = History { replan, draws_at_once };
-        Ok(Some(Continuation { history, position, repeats, window: None }))
+        let staying = sources.iter().filter_map(|&(source, index)| Some((source, index?)));
+        let warning = saved_steering::warn_of_returns(staying, inputs)?;
+        Ok(Some(Continuation { repeats, warning, ..Continuation::at(history, position) }))
     }
 
     fn check_replannable(&self, state: &State) -> Result<()> {
