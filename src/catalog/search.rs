@@ -77,7 +77,7 @@ pub fn search(
             fail!(
                 Settings,
                 "config and split choose among a folder's files, and {shown} is a file. \
-                 To cut a split out of a file, set holdout"
+                 To cut a split out of a file, set holdout, for training too"
             );
         }
         let files = vec![FoundFile { path: named, kind, format: entry.format }];

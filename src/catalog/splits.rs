@@ -167,5 +167,16 @@ pub fn no_such_split<'a, T>(
     known: impl IntoIterator<Item = &'a str>,
 ) -> Result<T> {
     let known = quoted_list(known.into_iter().chain([ALL_SPLITS]));
-    fail!(Settings, "{} has no split {wanted:?}: set split to one of {known}", folder.display())
+    let cure = match wanted {
+        VALIDATION_SPLIT => {
+            ". To cut one out of it, set holdout, for training too. To validate a mixture without it, \
+             give data with only the other sources"
+        }
+        _ => "",
+    };
+    fail!(
+        Settings,
+        "{} has no split {wanted:?}: set split to one of {known}{cure}",
+        folder.display()
+    )
 }

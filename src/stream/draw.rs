@@ -223,6 +223,15 @@ impl<'a> Draw<'a> {
         }
     }
 
+    /// Takes out a source that has no held-out documents, as long as another has some.
+    fn stop_empty(&mut self, source: usize) -> Result<()> {
+        let cursor = &mut self.draws[source].cursor;
+        (cursor.pass, cursor.block) = (cursor.pass + 1, 0);
+        self.stop(source);
+        let has_nothing = self.draws.iter().all(|draw| draw.cursor.tokens == 0);
+        if self.schedule.has_ended() && has_nothing { Err(self.nothing_in(source)) } else { Ok(()) }
+    }
+
     /// Without this error, an endless stream would search its files for ever.
     fn nothing_in(&self, source: usize) -> Error {
         let files = &self.plan.corpus.sources[source];
@@ -236,8 +245,7 @@ impl<'a> Draw<'a> {
             None if passed.documents == 0 && passed.held_out_records > 0 && is_validation => {
                 format!(
                     "its split \"{VALIDATION_SPLIT}\" is empty, as holdout leaves {} of its records to \
-                 training and none here. Give its entry of data a higher holdout, or validate with \
-                 a job in which it has a weight of 0",
+                 training and none here. Raise holdout, for training too",
                     passed.held_out_records
                 )
             }
@@ -273,6 +281,10 @@ impl Documents for Draw<'_> {
             let draw = &mut self.draws[source];
             if draw.kept_as.is_none() {
                 if draw.is_barren() {
+                    if self.plan.is_held_out && draw.has_no_documents() {
+                        self.stop_empty(source)?;
+                        continue;
+                    }
                     self.long_examples.check(&self.plan.corpus)?;
                     if !chances::was_unlucky(&self.plan.corpus, source, self.waiter)? {
                         return Err(self.nothing_in(source));
@@ -418,6 +430,13 @@ impl SourceDraw<'_> {
         let has_passed = |at: &QueuedBlock| at.pass > self.clear_pass;
         self.cursor.tokens == self.baseline_tokens
             && self.reader.current().map_or(self.cursor.tokens == 0, has_passed)
+    }
+
+    /// Whether a source that is barren has no record, or has those of its other split.
+    fn has_no_documents(&self) -> bool {
+        let Counts { documents, bad_records, held_out_records, .. } = self.passed;
+        let is_divided = documents + bad_records == 0 && held_out_records > 0;
+        self.cursor.tokens == 0 && (is_divided || self.passed == Counts::default())
     }
 
     /// Asks for the next blocks, further as more of the current one is used.

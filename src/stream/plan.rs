@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::backlog::Backlog;
 use crate::blocks::{Corpus, End};
-use crate::catalog::Inputs;
+use crate::catalog::{Inputs, is_held_out};
 use crate::error::{Result, fail};
 use crate::frozen::GOLDEN_GAMMA;
 use crate::job::{Job, Limits};
@@ -19,6 +19,8 @@ pub struct Plan {
     /// Each source's backlog from that replan.
     backlogs: Vec<Backlog>,
     draws_at_once: bool,
+    /// Whether the job is for validation or tests, to which a small source may have nothing to give.
+    pub is_held_out: bool,
 }
 
 impl Plan {
@@ -27,8 +29,9 @@ impl Plan {
         let backlogs = Backlog::unpack_all(replan.starts.iter().map(|start| &*start.backlog))?;
         let widths = Vec::from_iter(replan.starts.iter().map(|start| start.width));
         let phases = Phases::new(job.phase_weights());
+        let (is_held_out, draws_at_once) = (is_held_out(&job), history.draws_at_once);
         let corpus = Corpus::with_widths(job, inputs, &widths)?;
-        Ok(Self { corpus, phases, replan, backlogs, draws_at_once: history.draws_at_once })
+        Ok(Self { corpus, phases, replan, backlogs, draws_at_once, is_held_out })
     }
 
     /// A source starts again when it ends, unless that is what ends the epoch.
@@ -48,7 +51,9 @@ impl Plan {
     pub fn schedule(&self, start: &WindowStart, cursors: &[SourceCursor]) -> Schedule<'_> {
         let (baseline, _) = baseline(&self.corpus.job, &self.replan, start);
         let limits = self.limits(start).zip(cursors);
-        let has_stopped = limits.map(|(limits, at)| limits.are_reached(at.pass, at.tokens));
+        let is_empty = |at: &SourceCursor| self.is_held_out && at.pass > 0 && at.tokens == 0;
+        let has_stopped =
+            limits.map(|(limits, at)| limits.are_reached(at.pass, at.tokens) || is_empty(at));
         let tokens = cursors.iter().map(|cursor| cursor.tokens).collect();
         Schedule::new(&self.phases, baseline, tokens, has_stopped.collect())
     }

@@ -70,6 +70,25 @@ def test_a_prepared_mixture_gives_the_rows_of_the_raw_one_on_both_sides(tmp_path
         assert run_of(moved / "job.toml", **split) == run_of(job_file, **split)
 
 
+def test_a_source_may_hold_nothing_out(tmp_path):
+    saving.save(tmp_path / "tiny.jsonl", saving.jsonl(["a"]))
+    saving.save(tmp_path / "web.jsonl", saving.jsonl(f"text {n}" for n in range(50)))
+    text = """tokenizer = "builtin"\nseq_len = 16\nmax_passes = 1\nshuffle = false\nholdout = 0.2
+        [[data]]\npath = "tiny.jsonl"\nweight = 1\nholdout = 1e-9
+        [[data]]\npath = "web.jsonl"\nweight = 1"""
+    job = saving.save(tmp_path / "job.toml", text.encode())
+    for shard in "0/2", "1/2":
+        cli("prepare", job, "--out", tmp_path / "out", "--shard", shard)
+    for settings in {}, {"split": "validation"}, {"split": "validation", "exclude": [2**40 + 1]}:
+        assert run_of(tmp_path / "out/job.toml", **settings) == run_of(job, **settings)
+    for path in job, tmp_path / "out/job.toml":
+        report = json.loads(
+            cli("inspect", path, "--split=validation", "--tokens=9", "--json").stdout
+        )
+        assert [it["tokens"] for it in report["plan"]["sources"]] == [0, 9]
+        assert report["warnings"] == []
+
+
 def test_every_setting_is_either_spent_or_passed_on(tmp_path, job_file):
     """A new setting belongs in one of these, and if it is spent, in the command's own list too."""
     spent = {"format": "jsonl", "config": "none", "split": "train", "keep_duplicates": True}

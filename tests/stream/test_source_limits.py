@@ -224,13 +224,30 @@ def test_short_epochs_cannot_take_a_source_past_its_limit(sources):
         assert plans.take(loader) == tokens
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "end", [{"max_passes": 1}, {"max_tokens": 900, "epoch_tokens": 1e6, "repeat": False}]
+)
+def test_a_mixture_is_validated_without_a_source_that_holds_nothing_out(sources, end):
+    data = [sources[1].entry(5) | {"holdout": 1e-9}, sources[2].entry(1)]
+    job = {"data": data, "holdout": 0.5, "split": "validation", "shuffle_tokens": 200} | end
+    expected = plans.run(job | {"data": [data[0] | {"weight": 0}, data[1]]})[0]
+    with plans.open_rank(job) as loader:
+        for _ in range(2):
+            assert plans.take(loader) == expected
+        assert [it["tokens"] > 0 for it in loader.stats()["sources"]] == [False, True]
+    before, state = plans.run(job, steps=3)
+    assert before + plans.run(job, state, replan=False)[0] == expected
+
+
 def test_a_source_that_gives_nothing_is_not_passed_over_in_silence(sources):
-    data = [sources[0].entry(1), sources[1].entry(1) | {"holdout": 1e-9}]
+    data = [sources[0].entry(1), sources[1].entry(1)]
     job = {"data": data, "holdout": 0.5, "split": "validation", "max_passes": 1}
-    said = r"gzip gives no tokens: its split .* is empty, as holdout leaves 45 .* weight of 0"
+    said = r"gzip gives no tokens: its split .* is empty, as holdout leaves 45 .* Raise holdout"
     with pytest.raises(batchring.DataError, match=said):
-        plans.run(job)
-    assert plans.run(job | {"data": [data[0], data[1] | {"weight": 0}]})[0]
+        plans.run(job | {"holdout": 1e-9})
+    with pytest.raises(batchring.SettingsError, match="give data with only the other sources"):
+        plans.run(job | {"holdout": None})
     data[1] = sources[1].entry(1) | {"exclude": sources[1].ids}
     with pytest.raises(batchring.DataError, match="gzip gives no tokens: exclude or keep"):
         plans.run(job)

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::blocks::Warning;
+use crate::catalog::is_held_out;
 use crate::job::{Job, Limits};
 use crate::order::{Phases, Stretch};
 
@@ -42,7 +43,13 @@ pub struct SourceUse {
 impl Forecast {
     /// `pass_tokens` has what one pass over each source gives.
     pub fn new(job: &Job, pass_tokens: &[u64], tokens: u64) -> Self {
-        let most = job.limits().zip(pass_tokens).map(|(it, &pass)| most_tokens(job, it, pass));
+        let gives =
+            |weights: Vec<f64>| weights.iter().zip(pass_tokens).any(|(&w, &n)| w > 0.0 && n > 0);
+        let skips_empty = is_held_out(job) && job.phase_weights().any(|phase| gives(phase.1));
+        let most = job.limits().zip(pass_tokens).map(|(limits, &pass)| match pass {
+            0 if skips_empty => Some(0),
+            _ => most_tokens(job, limits, pass),
+        });
         let (most, all_phases) = (Vec::from_iter(most), Phases::new(job.phase_weights()));
         let reached =
             all_phases.stretches(0, most.clone()).take_while(|it| it.clock.start < tokens);

@@ -196,7 +196,9 @@ impl Folder {
             let part = self.part_files(shard);
             let Some(done) = part.checkpoint()?.filter(|last| last.is_done) else { return Ok(()) };
             counts += done.counts;
-            files.extend(part.results(&done));
+            // A split without documents still needs a file, or jobs would not find it.
+            let is_last = shard + 1 == self.agreement.shards;
+            files.extend(part.results(&done, is_last && counts.documents == 0));
         }
         if counts.documents == 0 && !may_be_empty {
             self.discard();

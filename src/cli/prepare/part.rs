@@ -60,9 +60,10 @@ impl PartFiles {
         read_json(&self.0.with_extension("json"))
     }
 
-    /// The files that belong in the finished folder. Megatron cannot open an empty pair.
-    pub fn results(&self, done: &Checkpoint) -> Vec<PathBuf> {
-        let has_documents = done.counts.documents > 0;
+    /// The files that belong in the finished folder. Megatron cannot open an empty pair, so one
+    /// is kept only if it `stands_for_all`.
+    pub fn results(&self, done: &Checkpoint, stands_for_all: bool) -> Vec<PathBuf> {
+        let has_documents = done.counts.documents > 0 || stands_for_all;
         let kinds = [
             ("bin", has_documents),
             ("idx", has_documents),
