@@ -240,6 +240,7 @@ def test_machines_may_have_replanned_with_their_sources_at_other_paths(job_and_c
         paths = [shutil.copy(it["data"], folder) for it in (job, changes["data"])]
         data = [{"path": path, "weight": 1} for path in paths]
         mixed = job | {"data": data, "repeat": True, "rank": rank, "world_size": 2}
+        mixed["shuffle_tokens"] = 256
         next(former := open_loader(mixed))
         ranks.append(open_loader(mixed, data=data[:1], state=former.state_dict(), replan=True))
     assert ranks[0].state_dict() != ranks[1].state_dict()
