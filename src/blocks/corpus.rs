@@ -73,12 +73,13 @@ impl Corpus {
         }
         let tokenizer =
             contain_panic(|| tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
-        let record_warnings = open_each(&sources, is_remote, |source| {
+        let mut shown = open_each(&sources, is_remote, |source| {
             source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
             contain_panic(|| source.refuse_mistaken_files(&tokenizer))?;
             contain_panic(|| first_records::run(&job, source, count, &tokenizer))
-        })?
-        .concat();
+        })?;
+        contain_panic(|| first_records::refuse_absent_fields(&sources, &mut shown))?;
+        let record_warnings = shown.into_iter().flat_map(|it| it.warnings).collect();
         let mut manifests = sources.iter().flat_map(|source| source.listing.prepared.values());
         let has_examples = tokenizer.reads_examples() || manifests.any(|it| it.examples);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);

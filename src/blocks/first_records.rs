@@ -1,11 +1,12 @@
 //! What a sample of a source's records shows before the first step.
 
-use super::source::Warning;
-use super::source::{Locator, Source};
+use std::sync::Arc;
+
+use super::source::{Locator, Patience, Source, Warning};
 use crate::error::{Result, error};
 use crate::format::Lookup;
 use crate::job::{Job, Overflow};
-use crate::record::recipe::AbsentField;
+use crate::record::recipe::{AbsentField, FieldsSeen};
 use crate::record::{Content, LeftOut, Record};
 use crate::tokenize::Tokenizer;
 
@@ -28,23 +29,29 @@ struct FirstRecords {
     examples: u64,
     without_answer: u64,
     answer_cut_off: u64,
+    patience: Patience,
+    /// The example at which it ran out, as the chat template kept passing its limit.
+    too_costly: Option<(Locator, String)>,
+    rendered: u64,
 }
 
-/// The warnings about a source, which is one of `sources`. A recipe that fits no record is an error.
-pub fn run(
-    job: &Job,
-    source: &Source,
-    sources: usize,
-    tokenizer: &Tokenizer,
-) -> Result<Vec<Warning>> {
+/// What the first records of one source have shown.
+#[derive(Default)]
+pub struct Shown {
+    pub warnings: Vec<Warning>,
+    fields: FieldsSeen,
+}
+
+/// Looks at a source, which is one of `sources`. A recipe that fits no record is an error.
+pub fn run(job: &Job, source: &Source, sources: usize, tokenizer: &Tokenizer) -> Result<Shown> {
     let has_recipe = (0..source.file_count()).any(|at| source.rules(at).steps.fields().count() > 0);
     let checks_examples = tokenizer.reads_examples();
     if !has_recipe && !checks_examples {
-        return Ok(Vec::new());
+        return Ok(Shown::default());
     }
     let mut first = FirstRecords::default();
     let sampled = (RECORDS / sources).max(LEAST_RECORDS_A_SOURCE);
-    let seen = source.sample(sampled, |locator, record| match record {
+    let mut seen = source.sample(sampled, |locator, record| match record {
         Ok(record) => first.add(locator, record, source, job, tokenizer),
         Err(cause) => {
             (first.records, first.bad) = (first.records + 1, first.bad + 1);
@@ -56,6 +63,9 @@ pub fn run(
     };
     let (name, FirstRecords { records, filtered, bad, .. }) = (source.name(), &first);
     let mut warnings = Vec::new();
+    if let Some(costly) = first.too_costly.as_ref().filter(|_| first.rendered == 0) {
+        return Err(error!(Data, "{}", at(costly)));
+    }
     if has_recipe && *records > 0 && filtered + bad == *records {
         let first_bad = first.first_bad.as_ref().map(at);
         if let Some(first_bad) = first_bad.as_ref().filter(|_| bad > filtered) {
@@ -68,17 +78,38 @@ pub fn run(
         );
         warnings.push(Warning::new("strict-filter", message));
     }
-    for AbsentField { setting, path, near } in seen.absent().filter(|_| records > bad) {
-        let fact =
-            format!("{setting} names {path:?}, which none of the first records of {name} has");
-        if let Some(near) = near {
-            let cure = "correct it, or name both if there are both";
-            return Err(error!(Data, "{fact}, though they have {near:?}: {cure}"));
-        }
-        warnings.push(Warning::new("absent-field", format!("{fact}: check its spelling")));
-    }
     warnings.extend(first.nothing_to_train(name, job));
-    Ok(warnings)
+    if records == bad {
+        seen = FieldsSeen::default();
+    }
+    Ok(Shown { warnings, fields: seen })
+}
+
+/// Refuses a field behind a guard that no record seems to have. One recipe may serve sources with
+/// different fields, so it is enough that one has it, unless another has a like name.
+pub fn refuse_absent_fields(sources: &[Arc<Source>], shown: &mut [Shown]) -> Result<()> {
+    let refusal = |shown: &[Shown]| {
+        sources.iter().zip(shown).find_map(|(source, own)| {
+            let is_allowed = |field: &AbsentField| {
+                (0..source.file_count()).any(|at| source.rules(at).ignored.has(&field.path))
+                    || (field.near.is_none() && shown.iter().any(|it| it.fields.has(field)))
+            };
+            let AbsentField { setting, path, near } = own.fields.absent().find(|it| !is_allowed(it))?;
+            let near = near.map_or(String::new(), |near| format!(", though they have {near:?}"));
+            Some(error!(
+                Data,
+                "{setting} names {path:?}, which none of the first records of {} has{near}: correct \
+                 it, or add {path:?} to ignore_fields if it is only rare",
+                source.name()
+            ))
+        })
+    };
+    for (at, source) in sources.iter().enumerate() {
+        if refusal(shown).is_some() {
+            source.look_for_absent_fields(sources.len(), &mut shown[at].fields)?;
+        }
+    }
+    refusal(shown).map_or(Ok(()), Err)
 }
 
 impl FirstRecords {
@@ -95,19 +126,22 @@ impl FirstRecords {
         self.filtered += u64::from(record.left_out == Some(LeftOut::Filtered));
         let Content::Example(example) = record.content else { return };
         let mut ids = Vec::new();
-        if self.examples == EXAMPLES || record.left_out == Some(LeftOut::Rejected) {
+        if self.examples == EXAMPLES
+            || self.too_costly.is_some()
+            || record.left_out == Some(LeftOut::Rejected)
+        {
             return;
         }
         self.examples += 1;
+        let split_special = source.split_special_tokens(locator);
+        let encoded =
+            tokenizer.encode_example(example, split_special, &mut ids, &mut Default::default());
+        if self.patience.ends_at(&encoded) {
+            self.too_costly = encoded.as_ref().err().map(|cause| (locator, cause.to_string()));
+        }
         // A bad record stops the job, or is counted, when the stream reaches it.
-        let Ok(untrained) = tokenizer.encode_example(
-            example,
-            source.split_special_tokens(locator),
-            &mut ids,
-            &mut Default::default(),
-        ) else {
-            return;
-        };
+        let Ok(untrained) = encoded else { return };
+        self.rendered += 1;
         let first_target = untrained.first().map_or(0, |run| run.end);
         let truncates = job.overflow == Overflow::Truncate;
         if first_target as usize == ids.len() {

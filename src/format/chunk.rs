@@ -133,6 +133,12 @@ impl Chunk {
         match entry {
             Entry::Bytes(json) if self.syntax.is_json() => show(json, &mut steps.fields()),
             Entry::Json(json) => show(json, &mut steps.fields()),
+            Entry::Bytes(_) if self.syntax != Syntax::IdLines => {
+                steps.fields().for_each(|it| seen.add(it, r#"{"text": ""}"#));
+            }
+            Entry::Bytes(_) | Entry::Ids(_) => {
+                steps.fields().for_each(|it| seen.add(it, r#"{"input_ids": []}"#));
+            }
             Entry::Revised(entry, _) => self.show_fields(entry, steps, seen),
             Entry::WithFields(entry, json) => {
                 show(json, &mut steps.expressions().map(|it| &it.fields));

@@ -106,7 +106,8 @@ struct Json<'a> {
 impl Json<'_> {
     fn write(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         // A list can hold the same value many times, so its JSON may be far larger than it is.
-        let bytes = value.as_str().map_or(0, str::len) + self.separators.concat().len();
+        let bytes = value.as_str().map_or(0, str::len)
+            + self.separators.iter().map(String::len).sum::<usize>();
         self.state.consume_fuel(1 + (bytes + depth * self.indent.unwrap_or(0)) as u64 / 64)?;
         match value.kind() {
             _ if depth > MAX_JSON_DEPTH => return Err(invalid("tojson: the value is too deep")),
@@ -159,7 +160,7 @@ impl Json<'_> {
     fn start_line(&mut self, depth: usize) {
         if let Some(indent) = self.indent {
             self.out.push('\n');
-            self.out.extend(std::iter::repeat_n(' ', indent * depth));
+            self.out += &" ".repeat(indent * depth);
         }
     }
 

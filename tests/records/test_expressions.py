@@ -134,15 +134,40 @@ def test_a_misspelt_field_behind_a_guard_is_refused(tmp_path, kind, recipe, name
         tables.read(tables.write(tmp_path, kind, GUARDED), **recipe, on_error="skip")
 
 
+def test_a_field_behind_a_guard_that_no_record_has_is_refused(tmp_path):
+    records = [{"text": "a", "turns": [{"said": "b"}]}]
+    (tmp_path / "a.txt").write_text("a")
+    cases = [(tmp_path / "a.txt", "where", "nsfw is none")]
+    cases += [
+        (tables.write(tmp_path, it, records), "where", "text and nsfw is none") for it in tables.ALL
+    ]
+    data = tmp_path / "data.jsonl"
+    cases += [
+        (data, "keep", "1 - record.get('nsfw', 0)"),
+        (data, "where", "turns[0].nsfw is none"),
+        (
+            data,
+            "template",
+            "{% for it in turns %}{{ text }}{{ it.nsfw | default('') }}{% endfor %}",
+        ),
+    ]
+    for data, setting, source in cases:
+        with pytest.raises(batchring.DataError, match=f'{setting} names "nsfw".*to ignore_fields'):
+            tables.read(data, **{setting: source}, on_error="skip")
+    entries = [{"path": path, "ignore_fields": ["nsfw"], key: it} for path, key, it in cases]
+    assert tables.texts(entries) == ["a"] * len(cases)
+
+
 def test_a_field_that_is_only_rare_is_not_refused(tmp_path):
-    data = tables.write(tmp_path, "jsonl", [{"text": "a", "tag": 1, "score1": 1}, *GUARDED])
-    assert tables.texts(data, where="toxic is none") == ["a", "a", "b"]
-    with pytest.warns(RuntimeWarning, match="none of the first records"):
-        assert len(tables.texts(data, where="text_length is none")) == 3
-        assert len(tables.texts(data, where="title is none or not meta or meta.title")) == 3
-    where = "tags is none and tag is defined and score2 is none and flagged is none"
-    with pytest.warns(RuntimeWarning, match='where names "flagged", which none of the first'):
-        assert tables.texts(data, where=where) == ["a"]
+    usual = [{"text": "a", "toxic": None, "turns": [{}]}] * 1500
+    late = {"text": "b", "flagged": 1, "turns": [{"flagged": 1}]}
+    rare = tables.write(tmp_path, "jsonl", [*usual, late], "rare")
+    for where in "flagged is none and toxic is none", "turns[0].flagged is none":
+        assert tables.texts(rare, where=where) == ["a"] * 1500
+    # One source of a mixture is enough.
+    other = tables.write(tmp_path, "jsonl", [{"text": "c"}], "other")
+    mixture = [{"path": it, "weight": 1} for it in (other, rare)]
+    assert set(tables.texts(mixture, where="flagged is none", max_passes=1)) == {"a", "c"}
 
 
 def test_floats_stay_as_python_wrote_them(tmp_path):
@@ -196,6 +221,14 @@ def test_a_template_past_its_limit_is_refused_after_a_few_records(tmp_path):
     data = tables.write(tmp_path, "jsonl", records)
     with pytest.raises(batchring.DataError, match="line 1: template passes its limit"):
         tables.read(data, template="{{ text * n }}", on_error="skip")
+
+
+def test_so_is_a_chat_template_that_only_the_data_takes_to_its_limit(tmp_path):
+    records = [{"messages": chats.turns(it, "a")} for it in ["long"] * 20 + ["q"]]
+    template = "{{ 'x' * 10**7 if messages[0].content == 'long' }}" + chats.TEMPLATE
+    data = chats.write(tmp_path / "a.jsonl", records)
+    with pytest.raises(batchring.DataError, match="line 3: the chat template passes its limit"):
+        chats.read(data, chat_template=template, on_error="skip")
 
 
 @pytest.mark.parametrize("step", ["[ns.x]", "{'a': ns.x}", "ns", "[ns.x | reverse]"])

@@ -40,6 +40,7 @@ pub use stored_ids::Origin;
 use stored_ids::StoredIds;
 pub use summary::{FileSummary, Naming};
 
+pub use sample::Patience;
 pub use warnings::Warning;
 
 /// The files that are shuffled together: a whole job's, or one weighted entry's.

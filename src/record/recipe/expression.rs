@@ -31,7 +31,8 @@ pub struct Expression {
 impl Expression {
     pub fn compile(setting: &'static str, source: &str, wanted: Wanted) -> Result<Self> {
         let program = Program::compile(setting, source, true)?;
-        let fields = Fields::new(setting, program.paths.clone(), source);
+        let mut fields = Fields::new(setting, program.paths.clone(), source);
+        fields.item_keys.clone_from(&program.item_keys);
         if program.paths.is_empty() {
             let example = "score >= 3 and meta.lang == 'en'";
             let source = excerpt(source);

@@ -18,6 +18,9 @@ use crate::text::quoted_list;
 /// name"]`.
 pub const WHOLE: &str = "record";
 
+/// Stands for an index into a list, where keys lead through one. No field has this name.
+pub const ITEM: &str = "\0";
+
 /// The keys that lead to a field.
 pub type FieldPath = Vec<String>;
 
@@ -48,13 +51,16 @@ pub struct Fields {
     names: BTreeSet<String>,
     /// Whether the step tests for missing fields, so that a record may lack some.
     may_lack: bool,
+    /// The keys that it takes from the items of lists.
+    pub item_keys: BTreeSet<String>,
 }
 
 impl Fields {
     /// The fields at `paths`, which the Jinja `source` reads.
     pub fn new(setting: &'static str, paths: BTreeSet<FieldPath>, source: &str) -> Self {
         let may_lack = ["defined", "none", "default"].iter().any(|test| source.contains(test));
-        Self { setting, names: paths.iter().map(|it| it[0].clone()).collect(), paths, may_lack }
+        let names = paths.iter().map(|it| it[0].clone()).collect();
+        Self { setting, names, paths, may_lack, item_keys: BTreeSet::new() }
     }
 
     /// The field at `key`, in which a dot leads into a nested object or is part of a name.

@@ -8,7 +8,7 @@ use minijinja::machinery::{Instruction, Instructions};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value, escape_formatter};
 
-use super::fields::{FieldPath, Fields, RawFields};
+use super::fields::{FieldPath, Fields, ITEM, RawFields};
 use super::operands::{self, Converted, OperatorKind, Unlike};
 use crate::error::{Result, error};
 use crate::frozen::TEMPLATE_FUEL;
@@ -54,14 +54,17 @@ pub struct Program {
     code: JinjaCode,
     /// The fields that it reads.
     pub paths: BTreeSet<FieldPath>,
+    /// The keys that it takes from the items of lists, as in `turns[0].text` or in a loop.
+    pub item_keys: BTreeSet<String>,
 }
 
 impl Program {
     pub fn compile(setting: &'static str, source: &str, is_expression: bool) -> Result<Self> {
         let compile = || {
-            let mut paths = BTreeSet::new();
+            let (mut paths, mut looped) = (BTreeSet::new(), BTreeSet::new());
             let code = JinjaCode::compile(source, (!is_expression).then(syntax), |code| {
                 paths.extend(paths_in(code));
+                looped.extend(loop_variables(code));
                 jinja::filter_operands(code, filter_for);
             })?;
             let names = match is_expression {
@@ -69,8 +72,21 @@ impl Program {
                 false => ENVIRONMENT.template_from_str(source)?.undeclared_variables(false),
             };
             let is_function = |name: &str| ENVIRONMENT.globals().any(|(global, _)| global == name);
-            paths.retain(|path| names.contains(&path[0]) && !is_function(&path[0]));
-            Ok(Self { setting, is_expression, code, paths })
+            let is_field = |path: &FieldPath| names.contains(&path[0]) && !is_function(&path[0]);
+            // A loop may also go through objects that the program has made.
+            let makes_objects =
+                ["groupby", "dict(", "':", "\":"].iter().any(|it| source.contains(it));
+            let of_items =
+                paths.iter().flat_map(|path| match path.iter().position(|it| it == ITEM) {
+                    _ if looped.contains(&path[0]) && !makes_objects => &path[1..],
+                    Some(at) if is_field(path) => &path[at..],
+                    _ => &[],
+                });
+            let item_keys = of_items.filter(|key| *key != ITEM).cloned().collect();
+            let up_to_item =
+                |path: FieldPath| path.into_iter().take_while(|key| key != ITEM).collect();
+            let paths = paths.into_iter().filter(is_field).map(up_to_item).collect();
+            Ok(Self { setting, is_expression, code, paths, item_keys })
         };
         compile().map_err(|cause| error!(Settings, "{setting}: {}", describe(&cause)))
     }
@@ -137,6 +153,7 @@ fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = FieldPath> + 'a 
     };
     let key = move |at: u32| match [0, 1, 2].map(|ahead| code.get(at + ahead)) {
         [Some(GetAttr(name)), ..] => Some((*name, 1)),
+        [Some(LoadConst(index)), Some(GetItem), _] if index.is_integer() => Some((ITEM, 2)),
         [_, Some(GetItem | CallMethod("get", Some(2))), _] => Some((text(at)?, 2)),
         [.., Some(CallMethod("get", Some(3)))] => Some((text(at)?, 3)),
         _ => None,
@@ -151,6 +168,13 @@ fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = FieldPath> + 'a 
         let is_searched = *name == super::fields::WHOLE && matches!(code.get(first + 1), Some(In));
         path.extend(first.checked_sub(1).filter(|_| is_searched).and_then(text).map(str::to_owned));
         Some(path)
+    })
+}
+
+fn loop_variables<'a>(code: &'a Instructions) -> impl Iterator<Item = String> + 'a {
+    (1..).map_while(|at| Some([code.get(at - 1)?, code.get(at)?])).filter_map(|pair| match pair {
+        [Instruction::Iterate(_), Instruction::StoreLocal(name)] => Some(name.to_string()),
+        _ => None,
     })
 }
 

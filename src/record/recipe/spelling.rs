@@ -5,9 +5,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use minijinja::Value;
+use minijinja::value::ValueKind;
 
-use super::fields::{FieldPath, Fields, RawFields, WHOLE, lacking, value_at};
-use crate::record::example::pairs;
+use super::fields::{FieldPath, Fields, ITEM, RawFields, WHOLE, lacking, value_at};
+use crate::record::example::{items, pairs};
 
 /// Of a map whose keys differ from record to record, no more names are kept.
 const MAX_NAMES: usize = 1000;
@@ -54,13 +55,39 @@ impl FieldsSeen {
                 None => {}
             }
         }
+        for key in &fields.item_keys {
+            let seen = self.by_path.entry((fields.setting, vec![ITEM.into(), key.clone()]));
+            let seen = seen.or_insert_with(|| Some(Instead::default()));
+            if seen.is_some()
+                && fields.pick(&RawFields::Json(json)).is_ok_and(|it| has_key(&it, key))
+            {
+                *seen = None;
+            }
+        }
+    }
+
+    /// Whether a record has had the `field` that other records lack.
+    pub fn has(&self, field: &AbsentField) -> bool {
+        let mut had = self.by_path.iter().filter(|(_, instead)| instead.is_none());
+        had.any(|((_, path), _)| name_of(path) == field.path)
     }
 
     pub fn absent(&self) -> impl Iterator<Item = AbsentField<'_>> {
         self.by_path.iter().filter_map(|((setting, path), instead)| {
             let near = instead.as_ref()?.near.as_deref();
-            Some(AbsentField { setting, path: path.join("."), near })
+            Some(AbsentField { setting, path: name_of(path), near })
         })
+    }
+}
+
+fn name_of(path: &[String]) -> String {
+    path[usize::from(path.len() > 1 && [WHOLE, ITEM].contains(&&*path[0]))..].join(".")
+}
+
+fn has_key(value: &Value, key: &str) -> bool {
+    match value.kind() {
+        ValueKind::Seq => items(value).any(|item| has_key(&item, key)),
+        _ => pairs(value).any(|(name, member)| name.as_str() == Some(key) || has_key(&member, key)),
     }
 }
 

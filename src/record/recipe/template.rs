@@ -31,7 +31,8 @@ impl RecordTemplate {
         let compile = |source| Program::compile("template", source, false);
         let programs: Vec<_> = setting.strings().into_iter().map(compile).collect::<Result<_>>()?;
         let paths = programs.iter().flat_map(|it| it.paths.clone()).collect();
-        let fields = Fields::new("template", paths, &setting.strings().concat());
+        let mut fields = Fields::new("template", paths, &setting.strings().concat());
+        fields.item_keys.extend(programs.iter().flat_map(|it| it.item_keys.clone()));
         if fields.paths().next().is_none() {
             fail!(
                 Settings,

@@ -16,6 +16,9 @@ use crate::text::excerpt;
 
 const PROMPT: &str = "add_generation_prompt";
 
+/// A trial has a few short messages, so a template without an end shows long before the whole budget.
+const TRIAL_FUEL: u64 = TEMPLATE_FUEL / 8;
+
 /// While this variable is set, `{% generation %}` blocks are put between the two marks.
 const MARKS_BLOCKS: &str = "batchring_marks_blocks";
 const OPEN: &str = "\u{fdd0}(";
@@ -26,6 +29,8 @@ pub type TrainedText = (String, Vec<Range<usize>>);
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    /// The same with less fuel.
+    for_trials: Environment<'static>,
     code: JinjaCode,
     /// Whether the template has `{% generation %}` blocks.
     pub has_tags: bool,
@@ -61,7 +66,16 @@ impl ChatTemplate {
         let code = code.map_err(|cause| describe(&cause))?;
         let words =
             source.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from).collect();
-        Ok(Self { environment, code, has_tags, writes_prompts: source.contains(PROMPT), words })
+        let mut for_trials = environment.clone();
+        for_trials.set_fuel(Some(TRIAL_FUEL));
+        Ok(Self {
+            environment,
+            for_trials,
+            code,
+            has_tags,
+            writes_prompts: source.contains(PROMPT),
+            words,
+        })
     }
 
     /// The text of `messages`, with the conversation's tools. A `prompt` opens the next answer.
@@ -106,11 +120,16 @@ impl ChatTemplate {
         let own = [("messages", messages.into()), (PROMPT, false.into()), switch];
         let own = own.map(|(name, value)| (Value::from(name), value));
         let context = Value::from_pairs(conversation.variables.iter().cloned().chain(own));
+        // A trial comes from no record.
+        let environment =
+            if conversation.bytes == 0 { &self.for_trials } else { &self.environment };
         let (_, text) =
-            self.code.run(&self.environment, context, |_| ()).map_err(|cause| describe(&cause))?;
+            self.code.run(environment, context, |_| ()).map_err(|cause| describe(&cause))?;
         if text.len() > TEMPLATE_FIXED_BYTES + TEMPLATE_GROWTH * conversation.bytes {
             let (made, given) = (text.len(), conversation.bytes);
-            return Err(bad!("the chat template passes its limit: {made} bytes from {given}"));
+            return Err(
+                bad!("the chat template passes its limit: {made} bytes from {given}").costly()
+            );
         }
         Ok(text)
     }
@@ -119,7 +138,9 @@ impl ChatTemplate {
 fn describe(error: &minijinja::Error) -> RecordError {
     let line = error.line().map_or(String::new(), |line| format!(" in its line {line}"));
     match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => bad!("the chat template passes its limit of work{line}"),
+        (ErrorKind::OutOfFuel, _) => {
+            bad!("the chat template passes its limit of work{line}").costly()
+        }
         (kind, None) => bad!("the chat template fails{line}: {kind}"),
         (_, Some(detail)) => {
             let (head, tail) = detail.split_at(detail.floor_char_boundary(200));
