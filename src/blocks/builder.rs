@@ -9,7 +9,9 @@ use super::encoder::{Encoded, FindingSink, WorkerBuffers, encode};
 use super::finding::Finding;
 use super::source::{BadRecord, BlockRequest, Locator, Side, Source};
 use crate::format::Lookup;
+use crate::job::TEXT_KEY;
 use crate::record::DocumentId;
+use crate::record::error::bad;
 use crate::text::excerpt;
 use crate::tokenize::{self, RecordNotes, Tokenizer};
 
@@ -25,6 +27,8 @@ pub struct BlockBuilder<'a> {
     is_stored: bool,
     /// For each special token that records quote without a setting, the first of those and their number.
     quoted: BTreeMap<u32, (Locator, usize)>,
+    /// The same for the texts that spell lists of messages.
+    spelled: Option<(Locator, usize)>,
     source: &'a Source,
 }
 
@@ -107,7 +111,15 @@ impl<'a> BlockBuilder<'a> {
     pub fn new(source: &'a Source) -> Self {
         let block = Block { stops_at_bad_records: source.stops_at_bad_records, ..Block::default() };
         let quoted = BTreeMap::new();
-        Self { block, tokens: 0, first_of_record: None, is_stored: false, quoted, source }
+        Self {
+            block,
+            tokens: 0,
+            first_of_record: None,
+            is_stored: false,
+            quoted,
+            spelled: None,
+            source,
+        }
     }
 
     /// The block, which still lacks its ids.
@@ -120,6 +132,19 @@ impl<'a> BlockBuilder<'a> {
                 format_args!("like the records around it, it has the special token {token:?}");
             let cause = tokenize::needs_setting(sign);
             let _ = self.note_bad(BadRecord { locator, lookup: lookup(locator), cause });
+        }
+        let Some((locator, spelled)) = self.spelled else { return self.block };
+        match self.source.spells_conversations(locator, spelled, self.block.document_count()) {
+            Ok(true) => {
+                let cause = bad!(
+                    "like the texts around it, it spells a list of messages: set messages_key=\"{TEXT_KEY}\" \
+                     to train on the conversations, or text_key=\"{TEXT_KEY}\" to train on that spelling"
+                );
+                let cause = cause.never_skipped();
+                let _ = self.note_bad(BadRecord { locator, lookup: lookup(locator), cause });
+            }
+            Ok(false) => {}
+            Err(failure) => self.block.failure = Some(failure),
         }
         self.block
     }
@@ -158,6 +183,9 @@ impl<'a> BlockBuilder<'a> {
             && self.source.split_special_tokens(locator).is_none()
         {
             self.quoted.entry(id).or_insert((locator, 0)).1 += 1;
+        }
+        if notes.spells_messages {
+            self.spelled.get_or_insert((locator, 0)).1 += 1;
         }
         self.block.ledger.respelled_records += u64::from(!notes.respellings.is_empty());
         self.block.respellings.count(notes.respellings);

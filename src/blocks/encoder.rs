@@ -8,6 +8,7 @@ use super::source::{BlockRead, BlockRequest, Item, Locator, ReadBuffers, Side, S
 use crate::error::{Result, contain_panic};
 use crate::ledger::Respelling;
 use crate::record::Ids as GivenIds;
+use crate::record::forms::spells_messages;
 use crate::record::{Content, DocumentId, Record, RecordError, Revision};
 use crate::tokenize::{self, IdLists, RecordNotes, Tokenizer};
 
@@ -122,10 +123,11 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
             true => self.id_and_chance(locator, &mut record, waiting)?,
             false => (None, 1.0),
         };
-        let notes = RecordNotes { respellings, revisions, quoted: None };
+        let notes = RecordNotes { respellings, revisions, ..RecordNotes::default() };
         let mut facts = RecordFacts { locator, id, chance, repaired, notes };
         if let Content::Text(text) = record.content {
             self.tokenizer.note_revisions(&[text], &mut facts.notes.revisions);
+            facts.notes.spells_messages = spells_messages(text);
         }
         match record {
             Record { left_out: Some(reason), .. } => {

@@ -2,8 +2,8 @@
 
 use super::refusal::OpenError;
 use crate::record::forms::ExampleColumns;
+use crate::record::forms::ValueShape;
 pub use crate::record::forms::holds;
-use crate::record::forms::rivals::ValueShape;
 use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::rules::Rules;

@@ -149,6 +149,7 @@ impl DataEntry {
                 everything: false,
             },
             ignores_text: self.text_key.is_none()
+                && !self.example_keys.is_set()
                 && self.ignore_fields.iter().any(|it| it == TEXT_KEY),
         })
     }

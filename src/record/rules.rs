@@ -1,8 +1,7 @@
 //! How the records of one file are parsed.
 
 use super::error::RecordError;
-use super::forms::ExampleColumns;
-use super::forms::rivals::{self, ValueShape};
+use super::forms::{ExampleColumns, ValueShape, rivals};
 use super::ids::IDS_KEY;
 use super::recipe::Steps;
 use crate::frozen::MAX_RECORD_BYTES;
@@ -89,8 +88,7 @@ impl<'a> Rules<'a> {
                 rivals::check_table(shape, key, self.ignored).map(|()| None)
             }
             None if self.may_hold_examples() => {
-                let is_list = |name: &str| shape(name) == Some(ValueShape::Nested);
-                Ok(ExampleColumns::among(names, self.example_keys, &is_list))
+                Ok(ExampleColumns::among(names, self.example_keys, shape))
             }
             _ => Ok(None),
         }

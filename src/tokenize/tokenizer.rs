@@ -49,6 +49,8 @@ pub struct RecordNotes {
     pub revisions: Revisions,
     /// The first special token that it quotes, of those that the user may have added to use them.
     pub quoted: Option<u32>,
+    /// Whether it is a text that spells a list of messages.
+    pub spells_messages: bool,
 }
 
 impl RecordNotes {

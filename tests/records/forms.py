@@ -39,7 +39,7 @@ class Talk:
         return f"{self.word(place)}{self.rng.choice(AWKWARD)} {self.word(place)}"
 
     def call(self):
-        port = {"type": "string", "description": "Where"}
+        port = {"type": "string", "description": self.word("D")}
         parameters = {"type": "object", "properties": {"port": port}, "required": ["port"]}
         name = f"tide{len(self.tools)}"
         self.tools.append({"name": name, "description": self.word("D"), "parameters": parameters})

@@ -353,17 +353,3 @@ def test_olmos_own_template_gets_calls_and_tools_as_they_are_written(tmp_path, m
     [(ids, _)], _ = chats.read(data, chat_template=SOURCES["olmo3_instruct"], **markers[0])
     pattern = f"{re.escape(tools)}.*{re.escape(calls)}.*environment\nnoon"
     assert re.search(pattern, decoder(markers[1])(ids), re.DOTALL)
-
-
-@pytest.mark.parametrize("kind", tables.ALL)
-def test_texts_that_all_spell_messages_need_a_setting(tmp_path, kind):
-    def trained(data, **settings):
-        return chats.trained_runs(*chats.read(data, chat_template=TEMPLATE, **settings)[0][0])
-
-    spelled = json.dumps(HELLO)
-    data = tables.write(tmp_path, kind, [{"text": spelled}] * 3, name="chats")
-    with pytest.raises(batchring.SettingsError, match='set messages_key="text"'):
-        trained(data)
-    assert trained(data, messages_key="text") == [f"Yo{END}"]
-    code = tables.write(tmp_path, kind, [{"text": spelled}, {"text": "x = 1"}], name="code")
-    assert trained(data, text_key="text") == trained(code) == [spelled[1:] + END]

@@ -8,9 +8,8 @@ use super::{Locator, Source};
 use crate::catalog::{ending, same_data};
 use crate::error::{Result, fail};
 use crate::format::{Entry, flat, names};
-use crate::job::{Format, TEXT_KEY};
+use crate::job::Format;
 use crate::record::Content;
-use crate::record::forms::starts_like_messages;
 use crate::record::parser::Parser;
 use crate::record::rules::Syntax;
 use crate::text::{digest, excerpt};
@@ -30,7 +29,6 @@ impl Source {
     pub fn refuse_mistaken_files(&self, tokenizer: &Tokenizer) -> Result<()> {
         self.refuse_flat_without_eos(tokenizer)?;
         self.refuse_separated_text(tokenizer)?;
-        self.refuse_spelled_messages()?;
         self.refuse_converted_copies()
     }
 
@@ -105,40 +103,6 @@ impl Source {
                     excerpt(mark)
                 );
             }
-        }
-        Ok(())
-    }
-
-    /// A corpus of code may have some texts that are lists of messages, but not a run of them.
-    fn refuse_spelled_messages(&self) -> Result<()> {
-        let has_default_key = |file: usize, syntax: Syntax| {
-            let rules = self.rules(file);
-            // A remote table's first rows cost a download, which a start would otherwise not make.
-            (syntax.is_json() || (syntax == Syntax::Value && !self.is_remote()))
-                && rules.may_hold_examples()
-                && !rules.ignored.beside_text
-                && rules.steps.template.is_none()
-        };
-        let Some(&file) = self.some_opened(has_default_key).first() else { return Ok(()) };
-        let (mut parser, mut spelled, mut read) = (Parser::default(), 0, 0);
-        self.chunks_from(start_of(file), |chunk| {
-            for (_, entry) in chunk.entries.iter().take(RECORDS_COMPARED - read) {
-                let content =
-                    chunk.parse(entry, &mut parser, self.rules(file)).map(|it| it.content);
-                spelled += usize::from(
-                    matches!(content, Ok(Content::Text(it)) if starts_like_messages(it)),
-                );
-                read += 1;
-            }
-            stop_if(spelled < read || read == RECORDS_COMPARED)
-        })?;
-        if read > 0 && spelled == read {
-            fail!(
-                Settings,
-                "the texts of {} spell lists of messages: set messages_key=\"{TEXT_KEY}\" to train \
-                 on the conversations, or text_key=\"{TEXT_KEY}\" to train on that spelling",
-                self.listing.files[file].path.display()
-            );
         }
         Ok(())
     }

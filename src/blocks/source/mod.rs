@@ -15,6 +15,7 @@ mod pass;
 mod read;
 mod sample;
 mod share;
+mod spelled;
 mod stored_ids;
 mod summary;
 mod version_1;

@@ -23,7 +23,7 @@ use super::{DataFile, Entry, Family, Guess, Layout, OpenError, Probe};
 use crate::error::Result;
 use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
 use crate::job::Format;
-use crate::record::forms::rivals::ValueShape;
+use crate::record::forms::ValueShape;
 use crate::record::ids::{BESIDE_KEYS, Columns};
 use crate::record::rules::{Rules, Syntax};
 use crate::record::too_long;
@@ -268,9 +268,18 @@ impl Groups for ArrowTable {
 }
 
 fn shape_of(kind: &DataType) -> ValueShape {
+    use DataType::*;
     match kind {
-        DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => ValueShape::Text,
-        _ if kind.is_nested() => ValueShape::Nested,
+        Utf8 | LargeUtf8 | Utf8View => ValueShape::Text,
+        Dictionary(_, values) => shape_of(values),
+        Struct(fields) => ValueShape::around(fields.iter().map(|it| shape_of(it.data_type()))),
+        List(item)
+        | LargeList(item)
+        | FixedSizeList(item, _)
+        | ListView(item)
+        | LargeListView(item)
+        | Map(item, _) => ValueShape::around([shape_of(item.data_type())].into_iter()),
+        _ if kind.is_binary() || !values::is_readable(kind) => ValueShape::Bytes,
         _ => ValueShape::Other,
     }
 }

@@ -10,6 +10,7 @@ use arrow_schema::{DataType, Field};
 
 use crate::format::columns::{Nulls, write_all, write_bytes, write_json, write_key};
 use crate::frozen::{ID_BYTES, MAX_RECORD_BYTES};
+use crate::record::forms::names_medium;
 
 /// The row's string, unless it is null or the column's type is JSON.
 pub fn text<'a>(field: &Field, column: &'a dyn Array, row: usize) -> Option<&'a [u8]> {
@@ -61,7 +62,15 @@ impl ArrowRowWriter {
     ) {
         write_all(members, *b"{}", out, |(name, field, column), out| {
             write_key(name, out);
+            let start = out.len();
             self.write(field, column, row, out);
+            // Nothing reads the bytes of an example's media, so they need not be UTF-8.
+            if self.nulls == Nulls::LeftOut
+                && simdutf8::basic::from_utf8(&out[start..]).is_err()
+                && names_medium(name)
+            {
+                out[start..].iter_mut().filter(|it| !it.is_ascii()).for_each(|it| *it = b'?');
+            }
         });
     }
 

@@ -18,7 +18,7 @@ use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 use super::library::{Pages, too_few_rows};
 use crate::format::columns::{Nulls, bytes_as_members, write_all, write_json, write_key};
 use crate::format::guard::{Fault, guarded};
-use crate::record::forms::MEDIA_KEYS;
+use crate::record::forms::names_medium;
 use crate::record::{Revision, Revisions};
 use crate::storage::Object;
 
@@ -108,10 +108,10 @@ impl RowWriter<'_> {
         write_all(present, *b"{}", out, |((name, field), schema), out| {
             write_key(name, out);
             // Only a count of an example's media is written, since nothing reads their bytes.
-            let is_medium = is_top && *nulls == Nulls::LeftOut && MEDIA_KEYS.contains(&&**name);
+            let is_medium = || is_top && *nulls == Nulls::LeftOut && names_medium(name);
             match field {
-                Field::ListInternal(list) if is_medium => write_json(&list.len(), out),
-                Field::Group(_) | Field::Bytes(_) if is_medium => write_json(&1, out),
+                Field::ListInternal(list) if is_medium() => write_json(&list.len(), out),
+                Field::Group(_) | Field::Bytes(_) if is_medium() => write_json(&1, out),
                 _ => self.write_field(field, schema, out),
             }
         });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parquet::basic::{CompressionCodec, Repetition, Type};
+use parquet::basic::{CompressionCodec, ConvertedType, Repetition, Type};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
@@ -13,7 +13,7 @@ use crate::format::columns::{self, Nulls, holds};
 use crate::format::guard::guarded;
 use crate::format::version_1::measured_columns;
 use crate::frozen::ID_BYTES;
-use crate::record::forms::rivals::ValueShape;
+use crate::record::forms::ValueShape;
 use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::rules::Rules;
@@ -176,11 +176,17 @@ impl ParquetTable {
 }
 
 fn shape_of(field: &parquet::schema::types::Type) -> ValueShape {
-    match field.is_group() || field.get_basic_info().repetition() == Repetition::REPEATED {
-        true => ValueShape::Nested,
-        false if field.get_physical_type() == Type::BYTE_ARRAY => ValueShape::Text,
-        false => ValueShape::Other,
+    if field.is_group() {
+        return ValueShape::around(field.get_fields().iter().map(|it| shape_of(it)));
     }
+    let info = field.get_basic_info();
+    let shape = match (field.get_physical_type(), info.converted_type()) {
+        (Type::BYTE_ARRAY, ConvertedType::UTF8 | ConvertedType::JSON) => ValueShape::Text,
+        (Type::BYTE_ARRAY | Type::FIXED_LEN_BYTE_ARRAY, _) => ValueShape::Bytes,
+        _ => ValueShape::Other,
+    };
+    let is_list = info.repetition() == Repetition::REPEATED;
+    if is_list { ValueShape::around([shape].into_iter()) } else { shape }
 }
 
 fn top_level_names(schema: &SchemaDescriptor) -> Vec<&str> {

@@ -10,7 +10,7 @@ use super::turn::{Turn, TurnRole};
 use super::{parts, tools};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
-use crate::record::example::{describe, field, pairs};
+use crate::record::example::{describe, field, member, pairs};
 use crate::record::revision::Revision;
 
 const MEDIA_TAGS: [&str; 3] = ["<image>", "<video>", "<audio>"];
@@ -98,11 +98,11 @@ pub fn variables(
     Ok(variables)
 }
 
-/// A message must refer to the medium, because a field `image` may just name a container's image.
+/// Messages that refer to a medium make no sense without it, so no setting lets them pass.
 pub fn refuse_media(fields: &RecordFields, turns: &[Turn]) -> Result<(), RecordError> {
-    let is_given = |key: &&str| fields.get(key).is_some_and(|it| it.is_true());
+    let is_given = |key: &&str| member(fields.record, key).is_some_and(|it| it.is_true());
     let has_tag = |turn: &Turn| MEDIA_TAGS.iter().any(|tag| turn.text().contains(tag));
-    match MEDIA_KEYS.into_iter().find(is_given).filter(|_| turns.iter().any(has_tag)) {
+    match turns.iter().any(has_tag).then(|| MEDIA_KEYS.into_iter().find(is_given)).flatten() {
         Some(key) => Err(bad!("its messages refer to {key:?}, {}", parts::ONLY_TEXT)
             .by(Revision::DoubtfulExample)),
         None => Ok(()),

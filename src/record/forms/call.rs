@@ -5,6 +5,7 @@ use minijinja::value::ValueKind;
 
 use super::notes::Notes;
 use super::turn::ToolCall;
+use super::unknown;
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{field, items, member, pairs};
@@ -77,6 +78,7 @@ pub fn read(call: &Value, notes: &mut Notes) -> Result<ToolCall, RecordError> {
     if given.is_none() {
         refuse_other_arguments(&name, function, notes)?;
     }
+    unknown::refuse_other_members(function, |key| ARGUMENTS_KEYS.contains(&key), notes)?;
     let mut arguments = given.unwrap_or_else(none);
     // Arguments that were encoded twice are common too.
     while let Some(json) = arguments.as_str() {

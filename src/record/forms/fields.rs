@@ -1,4 +1,6 @@
-//! The account of a record: each known field is read, repeats what was read, or is refused.
+//! The account of a record: each field with content is read, repeats what was read, or is refused.
+
+use std::cell::LazyCell;
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
@@ -8,11 +10,13 @@ use super::keys::{self, CHOSEN, HISTORY, Holds, INPUT};
 use super::list::is_conversation;
 use super::message::{CONTENT_KEYS, ROLE_KEYS};
 use super::notes::Notes;
+use super::unknown::{Beside, is_alternative, names_medium};
 use crate::job::ExampleKeys;
 use crate::ledger::Respelling;
 use crate::record::error::RecordError;
 use crate::record::example::{LABEL_KEY, PROMPT_KEY, field, is_blank, items, look_up, pairs};
 use crate::record::revision::Revision;
+use crate::text::excerpt;
 
 /// Under a key of reasoning, these say how much of it there is.
 const SWITCHES: [&str; 10] =
@@ -116,7 +120,10 @@ impl<'a> RecordFields<'a> {
                 (Holds::Reference, _) => is_open,
                 (Holds::Reasoning, _) => match text {
                     Some(text) => !SWITCHES.iter().any(|it| it.eq_ignore_ascii_case(text)),
-                    None => value.kind() == ValueKind::Seq,
+                    None => {
+                        value.kind() == ValueKind::Seq
+                            || Beside::Whole.loses(self.record, (key, value), &|_| false)
+                    }
                 },
                 // A prompt may be the question as some template renders it, or before it was tidied.
                 (_, PROMPT_KEY) => {
@@ -131,7 +138,11 @@ impl<'a> RecordFields<'a> {
                 // An API has its answer under `choices`, and its settings under `options`.
                 (_, "choices") if is_open => true,
                 (_, "passage" | "choices" | "options") => {
-                    !is_list && !is_scalar && value.kind() != ValueKind::Map
+                    let is_setting =
+                        |(_, it): (Value, Value)| it.is_number() || it.kind() == ValueKind::Bool;
+                    let are_settings = *key == "options"
+                        && pairs(&Notes::default().decoded(value)).any(is_setting);
+                    !is_list && !is_scalar && !are_settings
                 }
                 (_, INPUT) => true,
                 (Holds::Prompt, _) => !is_scalar,
@@ -147,11 +158,52 @@ impl<'a> RecordFields<'a> {
                     _ if *holds == Holds::Reference => "set messages_key and completion_key",
                     _ => "set template to one that uses it",
                 };
-                let cause = format_args!("its {name:?} would not be part of the example: {cure}");
-                self.notes.allow_loss(name, cause)?;
+                self.refuse_loss(name, cure)?;
             }
         }
         Ok(())
+    }
+
+    /// The same for the fields that no form knows. The last of the `texts` is the answer.
+    pub fn check_unknown(
+        &self,
+        texts: &[&str],
+        question: &str,
+        is_list: bool,
+    ) -> Result<(), RecordError> {
+        let is_whole = is_list || self.notes.respellings.has(Respelling::Chosen);
+        let beside = if is_whole { Beside::Whole } else { Beside::Pair };
+        let joined = LazyCell::new(|| texts.join("\n"));
+        let ends = [question.trim().lines().next(), texts.last().map(|it| it.trim())];
+        let is_rendering =
+            |text: &str| ends.iter().all(|it| it.is_some_and(|it| text.contains(it)));
+        let is_kept = |value: &Value| {
+            repeats(value, &joined, &mut 0) || value.as_str().is_some_and(is_rendering)
+        };
+        for (key, value) in pairs(self.record) {
+            let name = key.as_str().unwrap_or_default();
+            let is_known = self.has_key(name) || self.keys.given().any(|key| key == name);
+            // A count of media, as a table gives it, is no text to look for.
+            let is_kept = |value: &Value| value.kind() != ValueKind::Number && is_kept(value);
+            if is_known || !beside.loses(self.record, (name, &value), &is_kept) {
+                continue;
+            }
+            let read = self.known.iter().filter(|it| it.is_read).map(|it| it.key);
+            let read = Vec::from_iter(read.chain(self.keys.given()));
+            if !is_alternative(name, &read, self.keys.is_set()) {
+                let cure = match names_medium(name) {
+                    true => "only text can be trained on, so leave such records out with where",
+                    false => "set template to one that uses it",
+                };
+                self.refuse_loss(&excerpt(name), cure)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse_loss(&self, name: &str, cure: &str) -> Result<(), RecordError> {
+        let cause = format_args!("its {name:?} would not be part of the example: {cure}");
+        self.notes.allow_loss(name, cause)
     }
 
     /// Whether the record says that its answer is a bad one. A false `label` may as well be a class.

@@ -1,5 +1,8 @@
 //! The fields of a record that examples are read from, and the columns that a table needs for them.
 
+use super::flags::may_list_flags;
+use super::shape::ValueShape;
+use super::unknown::{Beside, may_judge, names_medium};
 use crate::job::ExampleKeys;
 use crate::ledger::Respelling;
 use crate::record::example::{COMPLETION_KEY, KeySet, PROMPT_KEY};
@@ -27,7 +30,7 @@ pub const SYSTEM_KEYS: [&str; 4] =
     ["system", "system_prompt", "system_message", "system_instruction"];
 pub const MEDIA_KEYS: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
 
-/// What a known field holds. Every other field is metadata.
+/// What a known field holds.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Holds {
     Messages,
@@ -43,7 +46,7 @@ pub enum Holds {
 }
 
 #[rustfmt::skip]
-const KNOWN: [(Holds, &[&str]); 9] = [
+const KNOWN: [(Holds, &[&str]); 8] = [
     (Holds::Messages, &MESSAGES_KEYS),
     (Holds::Prompt, &SYSTEM_KEYS),
     (Holds::Prompt, &[
@@ -55,7 +58,6 @@ const KNOWN: [(Holds, &[&str]); 9] = [
     (Holds::Answer, &[COMPLETION_KEY, "output", "response"]),
     (Holds::Reference, &["answer", "answers", "target"]),
     (Holds::Weight, &["weight", "loss_weight", "loss_scale", "sample_weight"]),
-    (Holds::Option, &MEDIA_KEYS),
     (Holds::Option, &[
         CHOSEN, "rejected", "label", "kto_tag", "tool_config", "chat_template_kwargs", THINKING_SWITCH,
     ]),
@@ -71,6 +73,8 @@ pub fn known(name: &str) -> Option<(&'static str, Holds)> {
 pub struct ExampleColumns<'a> {
     /// The keys that release 0.2 read.
     older: Vec<&'a str>,
+    /// The columns under other names that may hold content.
+    unknown: Vec<String>,
 }
 
 impl<'a> ExampleColumns<'a> {
@@ -78,7 +82,7 @@ impl<'a> ExampleColumns<'a> {
     pub fn among(
         names: &[&str],
         keys: &'a ExampleKeys,
-        is_list: &dyn Fn(&str) -> bool,
+        shape: &dyn Fn(&str) -> Option<ValueShape>,
     ) -> Option<Self> {
         let mut sets: Vec<Vec<&str>> = KeySet::all(keys).map(|it| it.keys().into()).collect();
         if keys.completion_key.is_none() && keys.messages_key.is_none() {
@@ -94,11 +98,23 @@ impl<'a> ExampleColumns<'a> {
         let has_any_spelling = |key: &&str| {
             has(key) || names.iter().any(|name| known(name).is_some_and(|it| it.0 == *key))
         };
+        let is_list = |name: &str| shape(name).is_some_and(ValueShape::is_nested);
         let is_new_list = |name: &&str| [MESSAGES_KEYS[3], INPUT].contains(name) && is_list(name);
         let has_set = sets.iter().any(|set| set.iter().all(has_any_spelling));
         if !has_set && (keys.is_set() || !names.iter().any(is_new_list)) {
             return None;
         }
+        let is_pair = |set: &Vec<&str>| set.len() == 2 && set.iter().all(has_any_spelling);
+        let beside = if sets.iter().any(is_pair) { Beside::Pair } else { Beside::Whole };
+        let may_be_lost = |name: &&&str| match shape(name) {
+            // Two columns of one name could not be read, such as a spreadsheet's spare ones.
+            _ if names.iter().filter(|it| it == name).count() > 1 => false,
+            Some(ValueShape::Bytes | ValueShape::NestedBytes) => names_medium(name),
+            _ if names_medium(name) || may_list_flags(name) || may_judge(name, names) => true,
+            None | Some(ValueShape::Text | ValueShape::NestedText) => beside.may_lose(name),
+            Some(_) => false,
+        };
+        let unknown = names.iter().filter(may_be_lost).map(|it| it.to_string()).collect();
         sets.retain(|set| set[0] != INPUT || keys.is_set());
         sets.retain(|set| set.iter().all(has));
         let mut older = sets.concat();
@@ -115,11 +131,13 @@ impl<'a> ExampleColumns<'a> {
             ]);
         }
         older.extend(keys.given());
-        Some(Self { older })
+        Some(Self { older, unknown })
     }
 
     pub fn reads(&self, name: &str) -> bool {
-        known(name).is_some() || self.older.iter().any(|key| holds(name, key))
+        known(name).is_some()
+            || self.older.iter().any(|key| holds(name, key))
+            || self.unknown.iter().any(|it| it == name)
     }
 
     /// Whether a column that is read counts towards the size of a block. Those that release 0.2 did

@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use super::flags::{self, LOSS_FLAGS};
 use super::notes::Notes;
 use super::turn::{Joins, Turn, TurnRole};
-use super::{call, harmony, oldest, olmo, parts, responses};
+use super::{call, harmony, oldest, olmo, parts, responses, unknown};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{REASONING_KEYS, describe, field, is_blank, member, pairs};
@@ -20,8 +20,13 @@ const CALL_KEYS: [&str; 3] = ["tool_calls", "function_call", olmo::CALLS_KEY];
 const RARE_REASONING_KEYS: [&str; 5] =
     ["thought", "thoughts", "tool_plan", "thinking_blocks", "reasoning_details"];
 
+/// Under these, LangChain, LlamaIndex and LiteLLM keep what their own messages have no member for.
+const WRAPPER_KEYS: [&str; 2] = ["additional_kwargs", "provider_specific_fields"];
+
 /// The roles of a message whose content is tool calls.
 const CALL_ROLES: [&str; 3] = ["tool_call", "function_call", "tool_calls"];
+/// The roles of one whose content is the reasoning of the next answer.
+const REASONING_ROLES: [&str; 4] = ["reasoning", "thinking", "think", "thought"];
 
 #[rustfmt::skip]
 const ROLES: [(TurnRole, &[&str]); 5] = [
@@ -40,6 +45,15 @@ pub fn is_message(value: &Value) -> bool {
 /// Whether a key is that of reasoning, of calls or of a flag of the loss.
 pub fn belongs_to_answer(name: &str) -> bool {
     answer_keys().any(|key| is_spelling_of(name, key))
+}
+
+/// Whether a message's member of this name is read.
+pub fn is_known_member(name: &str) -> bool {
+    ROLE_KEYS
+        .into_iter()
+        .chain(CONTENT_KEYS)
+        .chain(answer_keys())
+        .any(|it| is_spelling_of(name, it))
 }
 
 fn answer_keys() -> impl Iterator<Item = &'static str> {
@@ -65,6 +79,10 @@ pub fn read(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordError> 
     notes.revisions.note_if(!oldest::could_read(given), Revision::OtherShape);
     let turns = read_object(&with_usual_keys(given, notes)?, notes);
     let turns = turns.map_err(|it| it.by(Revision::DoubtfulExample))?;
+    // The members of any other turn are looked for in what the template writes.
+    if turns.iter().any(|turn| turn.joins != Joins::Nothing) {
+        unknown::refuse_other_members(given, is_known_member, notes)?;
+    }
     turns.iter().for_each(|turn| oldest::note_changes(turn, given, &mut notes.revisions));
     Ok(turns)
 }
@@ -82,7 +100,7 @@ fn plainest(given: &Value) -> Option<Turn> {
     Some(Turn { members: pairs(given).collect(), ..Turn::saying(role, content) })
 }
 
-/// The message without its nulls, and with each known key in its usual letter case.
+/// The message without its nulls, and with each known key at its top and in its usual letter case.
 fn with_usual_keys(given: &Value, notes: &mut Notes) -> Result<Value, RecordError> {
     let is_usual = |(key, value): (Value, Value)| {
         matches!(key.as_str(), Some("role" | "content" | "from" | "value")) && !value.is_none()
@@ -105,6 +123,24 @@ fn with_usual_keys(given: &Value, notes: &mut Notes) -> Result<Value, RecordErro
             _ => {}
         }
         members.push((key, value));
+    }
+    for (key, value) in
+        WRAPPER_KEYS.iter().filter_map(|it| field(given, it)).flat_map(|it| pairs(&it))
+    {
+        let name = key.as_str().unwrap_or_default();
+        let is_vacant = member(given, name).is_none_or(|it| is_blank(&it));
+        if [REASONING_KEYS, CALL_KEYS].as_flattened().contains(&name)
+            && is_vacant
+            && !is_blank(&value)
+        {
+            notes.revisions.note(Revision::NewForm);
+            notes.note(if CALL_KEYS.contains(&name) {
+                Respelling::Call
+            } else {
+                Respelling::Reasoning
+            });
+            members.push((key, value));
+        }
     }
     Ok(Value::from_pairs(members))
 }
@@ -187,6 +223,18 @@ fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordErro
             "has no content"
         }
         .into());
+    }
+    if REASONING_ROLES.iter().any(|it| it.eq_ignore_ascii_case(name.to_string().trim()))
+        && turn.content.as_ref().is_some_and(|it| it.as_str().is_some())
+    {
+        notes.note_new(Respelling::Reasoning);
+        let is_answer = flags::is_trained(given, notes)?;
+        turns.push(Turn {
+            is_answer,
+            calls: turn.calls.clone(),
+            ..Turn::thinking(turn.text().into())
+        });
+        return Ok(turns);
     }
     let turn = harmony::on_channel(turn, given, notes)?;
     notes.note_if(known.is_none() && !turn.role.gives_results(), Respelling::UnknownRole);

@@ -2,7 +2,8 @@
 //!
 //! Each form has a small reader, and all of them give `turn`s. `pair` and this file find the turns
 //! in a record, `list` and `message` read them, and `parts` their content. Whatever no reader takes
-//! is refused where it is met, and `fields` accounts for the rest of the record.
+//! is refused where it is met, and `fields` accounts for the rest of the record, with the help of
+//! `unknown`.
 
 mod bedrock;
 mod beside;
@@ -22,15 +23,21 @@ mod pair;
 mod parts;
 mod responses;
 pub mod rivals;
+mod shape;
+mod spelled;
 mod tools;
 mod turn;
 mod typed;
+mod unknown;
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-pub use keys::{ExampleColumns, MEDIA_KEYS, holds};
-pub use list::starts_like_messages;
+pub use keys::{ExampleColumns, holds};
+pub use message::is_known_member;
+pub use shape::ValueShape;
+pub use spelled::spells_messages;
+pub use unknown::{Beside, names_medium};
 
 use super::error::RecordError;
 use super::example::{COMPLETION_KEY, Conversation, Example, KeySet, PROMPT_KEY, field, items};
@@ -195,11 +202,13 @@ fn finish(
             if !is_rejected {
                 let texts = texts.each_ref().map(|it| it.as_str().unwrap_or_default());
                 fields.check_rest(&texts, texts[0].trim(), false, false)?;
+                fields.check_unknown(&texts, texts[0], false)?;
             }
             return Ok((completion_of(texts, &fields.notes.ignored), is_rejected));
         }
     };
     beside::refuse_media(fields, &turns)?;
+    flags::refuse_lists_of_flags(fields.record, &turns, &fields.notes)?;
     let of_turns = turns.iter_mut().flat_map(|turn| std::mem::take(&mut turn.variables)).collect();
     turns.retain(|turn| {
         turn.content.is_some() || !matches!(turn.role, TurnRole::System | TurnRole::Developer)
@@ -214,7 +223,9 @@ fn finish(
         let is_list =
             MESSAGES_KEYS.contains(&key) || key == CHOSEN || fields.keys.messages_key.is_some();
         let is_open = turns.last().is_some_and(|turn| turn.role == TurnRole::User);
-        fields.check_rest(&Vec::from_iter(texts), question.trim(), is_list, is_open)?;
+        let texts = Vec::from_iter(texts);
+        fields.check_rest(&texts, question.trim(), is_list, is_open)?;
+        fields.check_unknown(&texts, question, is_list)?;
     }
     let Notes { respellings, ignored, .. } = &fields.notes;
     let conversation = Conversation {

@@ -48,6 +48,14 @@ impl Notes {
     /// Parses a string that holds a list or an object, as JSON or as Python prints it. Tables hold
     /// values of varying shape that way.
     pub fn decoded(&mut self, value: &Value) -> Value {
+        let twice = value.as_str().filter(|it| it.starts_with("\"[") || it.starts_with("\"{"));
+        if let Some(once) =
+            twice.and_then(|it| serde_json::from_str(it).ok()).map(|it| self.decoded(&it))
+            && once.as_str().is_none()
+        {
+            self.revisions.note(Revision::NewForm);
+            return once;
+        }
         let text = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
         let Some(text) = text else { return value.clone() };
         let printed = || literal::parse(text).inspect(|_| self.note_new(Respelling::Printed));

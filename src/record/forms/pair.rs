@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use super::fields::RecordFields;
 use super::keys::{CHOSEN, CONTEXT_KEYS, HISTORY, INPUT, INSTRUCTION, SYSTEM_KEYS};
 use super::turn::{Turn, TurnRole};
-use super::{beside, list, parts};
+use super::{beside, list, parts, spelled};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{COMPLETION_KEY, describe, is_blank};
@@ -58,8 +58,12 @@ pub fn read(
     let mut turns = history(fields)?;
     let are_strings = prompt.as_str().is_some() && answer.as_str().is_some();
     let is_plain = !is_turn && !has_system && turns.is_empty();
-    if is_plain && are_strings && !spells_messages(&prompt) && !spells_messages(&answer) {
-        return Ok(Some(Draft::Completion([prompt, answer])));
+    let is_text = |part: &Value| !spells_messages(part) && parts::spelled(part).is_none();
+    if is_plain && are_strings {
+        if is_text(&prompt) && is_text(&answer) {
+            return Ok(Some(Draft::Completion([prompt, answer])));
+        }
+        fields.notes.revisions.note(Revision::NewForm);
     }
     let revisions = &mut fields.notes.revisions;
     revisions.note_if(are_strings || !turns.is_empty(), Revision::SideField);
@@ -192,8 +196,7 @@ fn history(fields: &mut RecordFields) -> Result<Vec<Turn>, RecordError> {
 }
 
 fn spells_messages(part: &Value) -> bool {
-    part.as_str()
-        .is_some_and(|text| list::starts_like_messages(text) || list::is_conversation(part))
+    part.as_str().is_some_and(spelled::spells_messages)
 }
 
 /// The turns of a prompt or an answer, which is a text, a message or a list of messages.
@@ -207,7 +210,14 @@ fn part(
     match part.kind() {
         ValueKind::String if spells_messages(part) => {
             notes.note_new(Respelling::Printed);
-            list::read(&name, part, notes)
+            let decoded = notes.decoded(part);
+            if decoded.as_str().is_none() && !list::is_conversation(&decoded) {
+                return Err(bad!(
+                    "{name} spells JSON that has messages within it: save it as a list of them, or \
+                     set template to train on its text"
+                ));
+            }
+            list::read(&name, &decoded, notes)
         }
         ValueKind::String => {
             let (mut turn, mut turns) = (Turn::new(role), Vec::new());

@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 
 use super::notes::Notes;
 use super::turn::{Part, Turn, TurnRole};
-use super::{bedrock, gemini, typed};
+use super::{bedrock, gemini, typed, unknown};
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{describe, field, items, pairs};
@@ -107,13 +107,14 @@ pub fn text_of(value: &Value, notes: &mut Notes) -> Option<String> {
     parts.iter().map(text).collect()
 }
 
-/// The list that a string spells, if it has only parts of text, reasoning or calls. A table needs
-/// such strings where some contents are texts and others are lists.
+/// The list that a string spells, if it has only parts, and not media alone. A table needs such
+/// strings where some contents are texts and others are lists.
 pub fn spelled(content: &Value) -> Option<Value> {
-    content.as_str().filter(|text| text.starts_with("[{"))?;
+    content.as_str()?.strip_prefix('[').filter(|rest| rest.trim_start().starts_with('{'))?;
     let list = Some(Notes::default().decoded(content)).filter(|it| it.kind() == ValueKind::Seq)?;
-    let is_part = |part| matches!(typed::part(&part, &mut Notes::default()), Ok(Some(_)));
-    items(&list).all(is_part).then_some(list)
+    let is_part = |part: &Value| matches!(typed::part(part, &mut Notes::default()), Ok(Some(_)));
+    let are_parts = items(&list).all(|it| is_part(&it) || is_typed_text(&it));
+    (are_parts && items(&list).any(|it| is_part(&it))).then_some(list)
 }
 
 /// Takes what the `turn` has so far out of it, unless that is nothing.
@@ -174,6 +175,9 @@ fn read(part: &Value, notes: &mut Notes) -> Result<Part, RecordError> {
                     "text",
                     format_args!("has text within a part of another kind: give it its own"),
                 )?;
+            }
+            if matches!(found, Part::Text(_)) {
+                unknown::refuse_other_members(part, |_| false, notes)?;
             }
             return Ok(found);
         }

@@ -10,9 +10,10 @@ use crate::record::error::{RecordError, bad};
 use crate::record::example::{field, items};
 use crate::text::excerpt;
 
+pub const ITEM_KINDS: [&str; 3] = ["function_call", "function_call_output", "reasoning"];
+
 pub fn is_item(value: &Value) -> bool {
-    let is_known =
-        |kind: &str| ["function_call", "function_call_output", "reasoning"].contains(&kind);
+    let is_known = |kind: &str| ITEM_KINDS.contains(&kind);
     field(value, "type").is_some_and(|kind| kind.as_str().is_some_and(is_known))
 }
 

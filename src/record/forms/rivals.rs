@@ -7,6 +7,7 @@ use minijinja::Value;
 
 use super::keys::{CHOSEN, MESSAGES_KEYS, QUESTIONS};
 use super::list::is_conversation;
+use super::shape::ValueShape;
 use crate::job::{IgnoredFields, TEXT_KEY};
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{COMPLETION_KEY, PROMPT_KEY, field, is_blank, items};
@@ -20,14 +21,6 @@ pub struct Rivals {
     question: bool,
     answer: bool,
     ids: bool,
-}
-
-/// What a field or a column holds, as far as its type tells.
-#[derive(Clone, Copy, PartialEq)]
-pub enum ValueShape {
-    Nested,
-    Text,
-    Other,
 }
 
 impl Rivals {
@@ -83,10 +76,12 @@ pub fn check_table(
 ) -> Result<(), RecordError> {
     check(key, ignored, &|name, wanted| {
         shape(name).is_some_and(|shape| match (wanted, shape) {
-            (RivalKind::Anything, _) | (_, ValueShape::Nested) => true,
+            (RivalKind::Anything, _) => true,
             // Under the other keys, a string is more likely an id or a page.
-            (RivalKind::Messages, ValueShape::Text) => MESSAGES_KEYS[..2].contains(&name),
-            _ => false,
+            (RivalKind::Messages, ValueShape::Text | ValueShape::Bytes) => {
+                MESSAGES_KEYS[..2].contains(&name)
+            }
+            _ => shape.is_nested(),
         })
     })
 }

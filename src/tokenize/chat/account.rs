@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::pieces::{MessagePieces, Sought, find_tools};
+use super::pieces::{MessagePieces, Sought};
 use super::search::Regions;
 use super::stop::{STOP_TOKEN, Stops};
+use super::tools::find_tools;
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, allow_loss};
 use crate::record::example::{Conversation, Message, field, items};
@@ -125,8 +126,8 @@ impl Account<'_> {
         for at in (1..messages.len()).filter(|_| respellings.has(Respelling::UnknownRole)) {
             let role =
                 excerpt(&field(&messages[at].fields, "role").unwrap_or_default().to_string());
-            let answers =
-                is_question(&messages[at - 1]) && messages.get(at + 1).is_none_or(is_question);
+            let answers = is_question(&messages[at - 1])
+                && messages.get(at + 1).is_none_or(|it| is_question(it) || it.has_role("tool"));
             if answers && !KNOWN_ROLES.contains(&&*role) {
                 let number = at + 1;
                 let cause = format_args!(
@@ -174,7 +175,7 @@ impl Account<'_> {
             let find_whole = |name| sought.find(name, &what, &|it| it.data(value, 0));
             match key.as_str().unwrap_or_default() {
                 "tools" => {
-                    sought.find("tools", &|| "the tools".into(), &|it| find_tools(it, value))
+                    find_tools(sought, "tools", &|| "the tools".into(), value).map(|()| None)
                 }
                 "documents" => sought.find("documents", &|| "the documents".into(), &documents),
                 "model_identity" | "custom_instructions" => find_whole("system"),

@@ -6,6 +6,7 @@
 
 mod account;
 mod answers;
+mod doubles;
 mod encode;
 mod jinja;
 mod needs;
@@ -16,6 +17,7 @@ mod render;
 mod search;
 mod stop;
 mod template;
+mod tools;
 
 pub use jinja::Jinja;
 pub use render::Chat;

@@ -3,8 +3,11 @@
 //! A clean conversation has strings as content and objects as arguments. A template that wants
 //! something else fails on those, or prints them as Python would.
 
+use std::cell::OnceCell;
+
 use minijinja::Value;
 
+use super::doubles::{Additions, RESULT_TAGS};
 use super::template::ChatTemplate;
 use crate::record::error::RecordError;
 use crate::record::example::{Conversation, Message, field, items, pairs, with_field};
@@ -85,20 +88,32 @@ pub struct TemplateNeeds {
     reads_written_calls: bool,
     reads_own_tools: [bool; 2],
     pub writes_reasoning: bool,
+    adds: Additions,
     /// The rules of reading that make no difference to the template's text.
     ignored: Revisions,
 }
 
 impl TemplateNeeds {
-    pub fn of(template: &ChatTemplate) -> Self {
-        let render = |needs: Self, trial: &str| {
-            let trial: Value = serde_json::from_str(trial).expect("the trials are JSON");
-            let messages: Result<Vec<_>, _> = items(&trial).map(|it| needs.adapt(&it)).collect();
-            messages.and_then(|it| template.render(&Conversation::default(), &it, false))
+    /// Fails if a trial takes the template to one of its limits, after which no other is run.
+    pub fn of(template: &ChatTemplate) -> Result<Self, RecordError> {
+        let at_limit = OnceCell::new();
+        let as_it_is = |messages: &[Value]| {
+            let text = at_limit
+                .get()
+                .is_none()
+                .then(|| template.render(&Conversation::default(), messages, false))?;
+            text.map_err(|cause| cause.is_costly.then(|| at_limit.set(cause))).ok()
+        };
+        let parsed =
+            |trial| serde_json::from_str::<Vec<Value>>(trial).expect("the trials are JSON");
+        let render = |needs: Self, trial| {
+            let messages: Result<Vec<_>, _> =
+                parsed(trial).iter().map(|it| needs.adapt(it)).collect();
+            as_it_is(&messages.ok()?)
         };
         let shows = |needs, trial| {
             render(needs, trial)
-                .is_ok_and(|text| text.contains("Brest") && !text.contains("'Brest'"))
+                .is_some_and(|text| text.contains("Brest") && !text.contains("'Brest'"))
         };
         let mut needs = Self::default();
         let mut try_out = |trial, change: fn(&mut Self)| {
@@ -117,20 +132,24 @@ impl TemplateNeeds {
         needs.lacks_role[0] |= !shows(needs, WITH_DEVELOPER);
         needs.reads_written_calls = shows(needs, WITH_WRITTEN_CALL);
         needs.reads_own_tools = WITH_OWN_TOOLS.map(|trial| shows(needs, trial));
-        needs.writes_reasoning = names("reasoning_content") || shows(needs, WITH_REASONING);
-        let as_it_is = |trial: &str| {
-            let trial: Vec<Value> = serde_json::from_str(trial).expect("the trials are JSON");
-            template.render(&Conversation::default(), &trial, false).ok()
-        };
-        let plain = as_it_is(PLAIN);
+        needs.adds.reasoning = shows(needs, WITH_REASONING);
+        needs.writes_reasoning = names("reasoning_content") || needs.adds.reasoning;
+        needs.adds.calls = shows(needs, WITH_CALL);
+        needs.adds.result_tags = render(needs, WITH_RESULT).and_then(|text| {
+            let (before, after) = text.rsplit_once("Brest")?;
+            RESULT_TAGS
+                .into_iter()
+                .find(|[open, close]| before.contains(open) && after.contains(close))
+        });
+        let plain = as_it_is(&parsed(PLAIN));
         for (rule, trial) in VARIANTS {
-            needs.ignored.note_if(plain.is_some() && as_it_is(trial) == plain, rule);
+            needs.ignored.note_if(plain.is_some() && as_it_is(&parsed(trial)) == plain, rule);
         }
         needs.ignored.note_if(!template.words.contains("tools"), Revision::Tools);
         needs
             .ignored
             .note_if(!template.words.contains("enable_thinking"), Revision::ThinkingSwitch);
-        needs
+        at_limit.into_inner().map_or(Ok(needs), Err)
     }
 
     /// Takes back the rules of reading that make no difference to the `template`'s text.
@@ -149,7 +168,8 @@ impl TemplateNeeds {
         revisions.note_if(reads_others, Revision::OtherMembers);
     }
 
-    /// The conversation with the roles, calls and tools that the template knows, if it has others.
+    /// The conversation with the roles, calls and tools that the template knows and with nothing twice,
+    /// if that is a change.
     pub fn reword(self, given: &Conversation) -> Option<Conversation> {
         let mut changed = None::<Conversation>;
         let mut has_tools = given.variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
@@ -181,7 +201,7 @@ impl TemplateNeeds {
                 changed.get_or_insert_with(|| given.clone()).messages[at].fields = fields;
             }
         }
-        changed
+        self.adds.without_doubles(changed.as_ref().unwrap_or(given)).or(changed)
     }
 
     /// The conversation as the template wants it.

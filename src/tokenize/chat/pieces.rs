@@ -6,11 +6,12 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::search::Regions;
+use super::tools::find_tools;
 use crate::job::IgnoredFields;
 use crate::record::Revision;
 use crate::record::error::{RecordError, allow_loss};
-use crate::record::example::{Message, REASONING_KEYS, field, is_blank, items, look_up};
-use crate::record::forms::olmo;
+use crate::record::example::{Message, REASONING_KEYS, field, is_blank, items, pairs};
+use crate::record::forms::{Beside, is_known_member, olmo};
 use crate::text::excerpt;
 
 /// The tags between which an answer's text may begin with its reasoning.
@@ -227,12 +228,29 @@ impl<'a> MessagePieces<'a> {
 
     fn find_side_members(&self, sought: Sought) -> Result<(), RecordError> {
         let is_content = |it: &Value| matches!(it.kind(), ValueKind::String | ValueKind::Seq);
-        for key in SIDE_KEYS.iter().filter(|_| self.fields.len() > Some(2)) {
-            let Some(value) = field(self.fields, key).filter(is_content) else { continue };
-            let are_tools = olmo::TOOLS_KEYS.contains(key) && value.as_str().is_none();
-            let search =
-                |it: Regions| if are_tools { find_tools(it, &value) } else { it.data(&value, 0) };
-            sought.find(key, &|| self.name(&format!("{key:?}")), &|it| it.anywhere(&search))?;
+        if self.fields.len() <= Some(2) {
+            return Ok(());
+        }
+        let all = 0..sought.regions.text.len();
+        let regions = Regions { ranges: std::slice::from_ref(&all), ..sought.regions };
+        let (sought, reasoning) = (Sought { regions, ..sought }, self.texts()[0]);
+        // The turn's reasoning has its own account, which allows for dropping that of earlier turns.
+        let is_kept = |piece: &Value| {
+            piece.as_str().is_some_and(|it| reasoning.contains(it.trim()))
+                || regions.data(piece, 0).is_some()
+        };
+        for (key, value) in pairs(self.fields) {
+            let key = key.as_str().unwrap_or_default();
+            let what = || self.name(&format!("{:?}", excerpt(key)));
+            if olmo::TOOLS_KEYS.contains(&key) && value.kind() == ValueKind::Seq {
+                find_tools(sought, key, &what, &value)?;
+            } else if SIDE_KEYS.contains(&key) && is_content(&value) {
+                sought.find(key, &what, &|it| it.data(&value, 0))?;
+            } else if !is_known_member(key)
+                && Beside::Turn.loses(self.fields, (key, &value), &is_kept)
+            {
+                sought.find(key, &what, &|_| None)?;
+            }
         }
         Ok(())
     }
@@ -254,7 +272,7 @@ impl<'a> MessagePieces<'a> {
 }
 
 /// Where the reasoning is with which an answer's `text` begins, and where the rest starts.
-fn thought_in(text: &str) -> Option<(Range<usize>, usize)> {
+pub fn thought_in(text: &str) -> Option<(Range<usize>, usize)> {
     let until = |start: usize, close: &str| {
         let end = start + text[start..].find(close)?;
         Some((start..end, end + close.len()))
@@ -269,11 +287,4 @@ fn thought_in(text: &str) -> Option<(Range<usize>, usize)> {
         (before.ends_with('\n') || text[*rest..].starts_with('\n')) && !before.contains(open)
     };
     THOUGHT_TAGS.iter().find_map(tagged).or_else(|| until(0, close).filter(ends_thought))
-}
-
-/// Finds each tool's name and description. Templates spell parameters in too many ways.
-pub fn find_tools(regions: Regions, tools: &Value) -> Option<usize> {
-    let paths = ["function.name", "function.description"];
-    let pieces = items(tools).flat_map(|tool| paths.map(|path| look_up(&tool, path)));
-    pieces.flatten().try_fold(0, |end, piece| Some(end.max(regions.data(&piece, 0)?)))
 }

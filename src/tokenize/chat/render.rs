@@ -56,7 +56,7 @@ impl Chat {
         let compile = |source: &Option<String>| {
             let template =
                 source.as_deref().map(|it| ChatTemplate::compile(it, &tokens)).transpose()?;
-            let needs = template.as_ref().map(TemplateNeeds::of);
+            let needs = template.as_ref().map(TemplateNeeds::of).transpose()?;
             Ok::<_, RecordError>(template.zip(needs))
         };
         let both = || Ok((compile(&jinja.usual)?, compile(&jinja.for_tools)?));
