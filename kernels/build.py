@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
-SOURCES = ["expand.cu", "variants.cu"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchring"
 
 # A driver refuses PTX from a newer toolkit than its own, so the compiler is an old one.
@@ -63,8 +62,7 @@ def check(ptx: str) -> None:
 
 
 def main() -> None:
-    sources = (f'#line 1 "{name}"\n{(FOLDER / name).read_text()}' for name in SOURCES)
-    ptx = compile_to_ptx("".join(sources))
+    ptx = compile_to_ptx((FOLDER / "expand.cu").read_text())
     if sys.argv[1:] == ["--check"]:
         check(ptx)
     elif sys.argv[1:]:

@@ -35,6 +35,6 @@ pub use terms::Terms;
 
 pub use crate::batch::{Array, BLOCK_TOKENS, Dtype, Field, Header, Shape};
 pub use crate::error::{Error, ErrorKind, Result, contain_panic};
-pub use crate::gpu::{StreamId, Trial};
+pub use crate::gpu::{StreamId, repeat_kernels};
 pub use crate::job::{Place, Settings};
 pub use crate::protocol::Wait;

@@ -34,7 +34,6 @@ pub(super) struct BatchArgument {
 const _: () = assert!(size_of::<BatchArgument>() == 64);
 
 /// An array, and its address on the device.
-#[derive(Clone)]
 pub(super) struct Output {
     pub array: Array,
     pub start: DevicePointer,

@@ -4,7 +4,6 @@ use std::ptr::null_mut;
 
 use super::driver::{StreamId, call};
 use super::kernel::{BatchArgument, Kernel, Output, WARP_THREADS, by_address, mask_arguments};
-use super::variants::Variants;
 use crate::batch::{Array, Field};
 use crate::error::Result;
 
@@ -14,7 +13,6 @@ pub(super) struct Kernels {
     expand_arrays: Kernel,
     pub expand_burst: Kernel,
     dense_mask: Kernel,
-    pub variants: Variants,
 }
 
 impl Kernels {
@@ -27,7 +25,6 @@ impl Kernels {
             expand_arrays: Kernel::find(module, c"expand_arrays")?,
             expand_burst: Kernel::find(module, c"expand_burst")?,
             dense_mask: Kernel::find(module, c"dense_mask")?,
-            variants: Variants::find(module)?,
         })
     }
 

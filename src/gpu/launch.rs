@@ -1,13 +1,21 @@
 //! One batch's upload, and the kernels that follow it.
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 use super::device::Gpu;
 use super::driver::{DevicePointer, StreamId};
 use super::kernel::{BatchArgument, Output};
-use super::trial::Trial;
 use crate::batch::{Array, Flat, Form, Shape};
 use crate::error::Result;
+
+thread_local!(static REPEATS: Cell<u32> = const { Cell::new(1) });
+
+/// Makes this thread launch each batch's kernels `count` times after the one upload. That is how
+/// `python -m batchring --check-gpu` times them, and no setting leads here.
+pub fn repeat_kernels(count: u32) {
+    REPEATS.set(count.max(1));
+}
 
 /// One batch's way from its flat form in host memory to its arrays on the device.
 pub struct Launch<'a> {
@@ -39,15 +47,12 @@ impl Launch<'_> {
         assert!(self.flat.bytes() <= self.staged.len());
         let staged = NonNull::slice_from_raw_parts(self.staged.cast(), self.flat.bytes());
         let batch = BatchArgument::new(self.form, self.cp_share, self.flat, self.scratch);
-        let outputs = self.form.arrays(self.shape).enumerate();
-        let outputs = outputs.map(|(index, array)| Output::new(address_of(index, &array), array));
+        let output = |(index, array)| Output::new(address_of(index, &array), array);
+        let outputs = || self.form.arrays(self.shape).enumerate().map(output);
         // SAFETY: passed on from the caller.
         unsafe {
             gpu.upload(staged, self.scratch, stream)?;
-            match Trial::current() {
-                None => kernels.expand(&batch, outputs, stream),
-                Some(trial) => trial.expand(kernels, &batch, outputs.collect(), stream),
-            }
+            (0..REPEATS.get()).try_for_each(|_| kernels.expand(&batch, outputs(), stream))
         }
     }
 }

@@ -12,15 +12,12 @@ mod kernels;
 mod launch;
 mod memory;
 mod stream;
-mod trial;
-mod variants;
 
 pub use check::SelfCheck;
 pub use device::{Device, Gpu};
 pub use driver::{DevicePointer, StreamId};
-pub use launch::Launch;
+pub use launch::{Launch, repeat_kernels};
 pub use memory::{DeviceMemory, Pinned};
 pub use stream::{CudaEvent, CudaStream};
-pub use trial::Trial;
 #[cfg(feature = "daemon")]
 pub use {burst::Burst, driver::version as driver_version};

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use client_core::client::{
     Array, BLOCK_TOKENS, BatchLocation, Counting, Header, Host, Next, Opening, Place, StreamId,
-    ToMake, Trial, Wait, WhenFull, read_job_file,
+    ToMake, Wait, WhenFull, read_job_file, repeat_kernels,
 };
 use serde_json::json;
 
@@ -375,9 +375,8 @@ pub unsafe extern "C" fn batchring_py_warning(
     unsafe { put_json(reader, json, |reader| reader.take_warning().into()) }
 }
 
-/// For the check of a GPU: until a call with 0 `repeats`, this thread launches each batch's kernels,
-/// or their variants, that many times.
+/// For the check of a GPU: this thread launches each batch's kernels `count` times from now on.
 #[unsafe(no_mangle)]
-pub extern "C" fn batchring_py_trial(runs_variants: bool, repeats: u32) {
-    Trial::set((repeats > 0).then_some(Trial { runs_variants, repeats }));
+pub extern "C" fn batchring_py_repeat_kernels(count: u32) {
+    repeat_kernels(count);
 }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._errors import GpuError
-from .job import CYCLES_IN_2_MS, GPU_MODES, HOST_MODES, Job, Shape, Sizes, kill_daemon, trial
+from .job import CYCLES_IN_2_MS, GPU_MODES, HOST_MODES, Job, Shape, Sizes, kill_daemon
 from .report import Report
 
 FIELDS = [
@@ -37,9 +37,6 @@ def check(report: Report, job: Job, sizes: Sizes) -> None:
                 anchor = stack.enter_context(job.open(shape))
             for name, mode in modes.items():
                 report.check(f"{name}: every field, {size}", every_field, job, shape, mode)
-            with trial(runs_variants=True):
-                mode = GPU_MODES["trainer-gpu"]
-                report.check(f"variants: every field, {size}", every_field, job, shape, mode)
             if shape != sizes.checked[-1]:
                 kill_daemon(anchor)
                 continue

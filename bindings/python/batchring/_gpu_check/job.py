@@ -1,16 +1,13 @@
 """What the checks share: the ways to a GPU, their sizes, and a job made of random text."""
 
-import contextlib
 import json
 import os
 import random
 import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from .. import _native
 from .._loader import Loader
 
 # The daemon's comes last, so that its context is not on the card while the others are measured.
@@ -80,16 +77,6 @@ class Job:
         fixed: Any = {"tokenizer": "builtin", "rank": 0, "world_size": 1, "timeout_s": 60}
         fixed |= {"micro_batch_size": shape[0], "seq_len": shape[1], "overlap": 5, "repeat": True}
         return Loader(self.path, **fixed | settings)
-
-
-@contextlib.contextmanager
-def trial(runs_variants: bool, repeats: int = 1) -> Iterator[None]:
-    """Inside, `trainer-gpu` launches each batch's kernels, or their variants, `repeats` times."""
-    _native.trial(runs_variants, repeats)
-    try:
-        yield
-    finally:
-        _native.trial(False, 0)
 
 
 def kill_daemon(loader: Loader) -> None:

@@ -1,4 +1,4 @@
-"""Each kernel and its variant beside a plain fill, and beside what torch offers in their place."""
+"""Each kernel beside a plain fill, and beside what torch offers in its place."""
 
 import statistics
 from collections.abc import Callable
@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from .. import _native
 from .._attention import fits_varlen
 from .._loader import Loader
 from . import attention
-from .delivery import spoil, tensors_of
-from .job import CYCLES_IN_2_MS, GPU_MODES, Job, Shape, Sizes, trial
+from .delivery import tensors_of
+from .job import CYCLES_IN_2_MS, GPU_MODES, Job, Shape, Sizes
 from .report import Report
 
 FILL_GOAL, TABLES_GOAL, ATTENTION_GOAL = 0.95, 20, 2.5
@@ -52,12 +53,15 @@ def once_and_again(repeat: Callable[[int], object], sizes: Sizes) -> tuple[float
     return once, (often - once) / sizes.repeats if often > once else often / (1 + sizes.repeats)
 
 
-def expansion(loader: Loader, runs_variants: bool, sizes: Sizes) -> tuple[float, float]:
+def expansion(loader: Loader, sizes: Sizes) -> tuple[float, float]:
     """The kernels' time with their upload, and without."""
 
     def repeat(count: int) -> None:
-        with trial(runs_variants, count):
+        _native.repeat_kernels(count)
+        try:
             next(loader)
+        finally:
+            _native.repeat_kernels(1)
 
     return once_and_again(repeat, sizes)
 
@@ -67,44 +71,22 @@ def open_for_timing(job: Job, shape: Shape, **settings: Any) -> Loader:
     return job.open(shape, **GPU_MODES["trainer-gpu"], slots=2, **settings)
 
 
-def expect_equal_variant(loader: Loader) -> None:
-    """The timed shapes are larger than the checked ones, and a wrong kernel must win no race."""
-    found = []
-    for runs_variants in (False, True):
-        loader.rewind()
-        with trial(runs_variants):
-            found.append(tensors_of(next(loader)))
-    is_equal = all(map(torch.equal, *found))
-    spoil(found)
-    if not is_equal:
-        raise AssertionError("the variant writes other bytes than the kernel in use")
-
-
 def beside_a_fill(
     report: Report, name: str, job: Job, field: str, dtype: str, shape: Shape, sizes: Sizes
 ) -> None:
     form = {} if field == "default" else {"fields": [field], "mask_dtype": dtype}
     with open_for_timing(job, shape, **form) as loader:
-        if form:
-            expect_equal_variant(loader)
         size = sum(tensor.nbytes for tensor in tensors_of(next(loader)))
         words = torch.empty(size // 4, dtype=torch.int32, device="cuda")
         _, fill = once_and_again(lambda count: [words.zero_() for _ in range(count)], sizes)
-        for is_variant in (False, True) if form else (False,):
-            with_upload, alone = expansion(loader, is_variant, sizes)
-            text = f"{alone:.1f} µs, {fill / alone:.0%} of a fill's speed"
-            text += f"; {with_upload:.1f} µs with the upload"
-            values = {
-                "kernel_us": alone,
-                "fill_us": fill,
-                "with_upload_us": with_upload,
-                "bytes": size,
-            }
-            whose = name + ", variant" * is_variant
-            if field == "dense_mask":
-                report.hold(whose, text, f"{FILL_GOAL:.0%}", fill / alone >= FILL_GOAL, **values)
-            else:
-                report.add("measured", whose, text, **values)
+        with_upload, alone = expansion(loader, sizes)
+    text = f"{alone:.1f} µs, {fill / alone:.0%} of a fill's speed"
+    text += f"; {with_upload:.1f} µs with the upload"
+    values = {"kernel_us": alone, "fill_us": fill, "with_upload_us": with_upload, "bytes": size}
+    if field == "dense_mask":
+        report.hold(name, text, f"{FILL_GOAL:.0%}", fill / alone >= FILL_GOAL, **values)
+    else:
+        report.add("measured", name, text, **values)
 
 
 def beside_torch(report: Report, name: str, job: Job, sizes: Sizes) -> None:
@@ -122,15 +104,10 @@ def beside_torch(report: Report, name: str, job: Job, sizes: Sizes) -> None:
             lambda: create(sees, rows, None, width, width, device="cuda"), sizes.runs
         )
     with open_for_timing(job, sizes.attention, fields=["block_mask"]) as loader:
-        for is_variant in (False, True):
-            with_upload, alone = expansion(loader, is_variant, sizes)
-            text = f"{theirs / with_upload:.1f} times as fast with the upload"
-            text += f", {theirs / alone:.1f} without"
-            values = {"kernel_us": alone, "with_upload_us": with_upload, "torch_us": theirs}
-            is_met = theirs / with_upload >= TABLES_GOAL
-            report.hold(
-                name + ", variant" * is_variant, text, f"{TABLES_GOAL} times", is_met, **values
-            )
+        with_upload, alone = expansion(loader, sizes)
+    text = f"{theirs / with_upload:.1f} times as fast with the upload, {theirs / alone:.1f} without"
+    values = {"kernel_us": alone, "with_upload_us": with_upload, "torch_us": theirs}
+    report.hold(name, text, f"{TABLES_GOAL} times", theirs / with_upload >= TABLES_GOAL, **values)
 
 
 def packed_attention(report: Report, name: str, job: Job, sizes: Sizes) -> None:

@@ -1,7 +1,18 @@
-// Kernels on trial. Each writes the same bytes as one of expand.cu, and only `python -m batchring
-// --check-gpu` runs it, to time the two side by side. One that wins on a card takes the other's place.
-//
-// This file is compiled as the end of expand.cu.
+// Kernels on trial, which variants.py times. Each writes the same bytes as one of kernels/expand.cu,
+// and takes its place once it has won on a card. This file is compiled as the end of that one.
+
+// All that a causal mask is made from.
+struct Rows {
+  const u32 *bounds;
+  u32 rows, width, segments, window;
+};
+
+DEVICE Batch batch_of(const Rows &rows) {
+  Batch batch = {};
+  batch.bounds = rows.bounds, batch.rows = rows.rows, batch.width = rows.width;
+  batch.segments = rows.segments, batch.window = rows.window;
+  return batch;
+}
 
 // One query's line of the dense mask. It steps to the next query without a search.
 struct Line {
@@ -29,8 +40,9 @@ DEVICE u32 bytes_before(int limit) { return (1u << min(max(limit, 0), 16)) - 1; 
 // As dense_mask, but a warp writes an aligned tile of the mask, however many lines that holds. Short
 // lines then share one search, and a line of odd length needs no stores of single bytes.
 // `tile_bytes` is a multiple of 512.
-extern "C" __global__ void dense_mask_by_tiles(Batch batch, unsigned char *out, u32 element_bytes,
+extern "C" __global__ void dense_mask_by_tiles(Rows rows, unsigned char *out, u32 element_bytes,
                                                u32 seen, u32 hidden, u32 tile_bytes) {
+  Batch batch = batch_of(rows);
   u32 tokens = batch.rows * batch.width, line_bytes = batch.width * element_bytes;
   u64 bytes = (u64)tokens * line_bytes, stride = (u64)gridDim.x * (blockDim.x / 32) * tile_bytes;
   u32 warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
@@ -72,7 +84,8 @@ struct Tables {
 
 // As expand_arrays for the block tables, but a warp searches once for a block, and writes its two
 // counts and its two lines of indices. blockIdx.y is 1 for the backward pass.
-extern "C" __global__ void block_tables_by_lines(Batch batch, Tables forward, Tables backward) {
+extern "C" __global__ void block_tables_by_lines(Rows rows, Tables forward, Tables backward) {
+  Batch batch = batch_of(rows);
   u32 pass = blockIdx.y * BACKWARD, *out[4];
 #pragma unroll
   for (u32 table = 0; table < 4; table++) out[table] = pass ? +backward.array[table] : +forward.array[table];
