@@ -18,7 +18,7 @@ struct Batch {
   u32 rows, width, segments, runs;
   u32 cp_rank, cp_size;
   u32 window;  // a query sees this many keys at most, itself included
-  u32 unused;
+  int ignore_index;
 };
 
 // The order of `Outputs`. The columns follow SEGMENT_COLUMNS in src/batch/field.rs, and the eight
@@ -42,7 +42,7 @@ struct Task {
   u32 array, unused;
 };
 
-enum : int { IGNORED_LABEL = -100, FLOAT_ONE = 0x3f800000 };
+enum : int { FLOAT_ONE = 0x3f800000 };
 enum : u32 { BLOCK = 128 };
 
 #define DEVICE static __device__ __forceinline__
@@ -89,7 +89,7 @@ DEVICE int token_element(const Batch &batch, u32 array, u32 index) {
   if (array == LABELS || array == SHIFT_LABELS || array == LOSS_MASK) {
     token += array != LABELS;
     if (array == LOSS_MASK) return is_target(batch, token) ? FLOAT_ONE : 0;
-    return is_target(batch, token) ? (int)batch.ids[token] : IGNORED_LABEL;
+    return is_target(batch, token) ? (int)batch.ids[token] : batch.ignore_index;
   }
   u32 segment = segment_of(batch, token);
   if (array == POSITION_IDS) return token - batch.bounds[segment];

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice_mut};
 
-use super::field::{Field, Form, IGNORED_LABEL};
+use super::field::{Field, Form};
 use super::{CompactBatch, masks};
 
 /// Writes a batch's arrays to the start of `out`, which is aligned for them. Returns their bytes.
@@ -62,21 +62,21 @@ fn expand_portable(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
                     *out = segment.values[column];
                 }
             }
-            field => per_token(batch, field, out),
+            field => per_token(batch, field, form.ignore_index.into(), out),
         }
     }
     end
 }
 
 #[inline(always)]
-fn per_token(batch: &CompactBatch, field: Field, out: &mut [u8]) {
+fn per_token(batch: &CompactBatch, field: Field, ignored: i64, out: &mut [u8]) {
     let part_bytes = out.len() / batch.share.len();
     for (part, out) in batch.share.iter().zip(out.chunks_exact_mut(part_bytes)) {
         let mut out = PartOutput { bytes: out, first: part.start };
         match field {
             Field::InputIds => widen(&batch.ids[part.clone()], out.at(part)),
-            Field::Labels => labels(batch, part, 0, out),
-            Field::ShiftLabels => labels(batch, part, 1, out),
+            Field::Labels => labels(batch, part, 0, ignored, out),
+            Field::ShiftLabels => labels(batch, part, 1, ignored, out),
             Field::LossMask => {
                 out.at(part).fill(0f32);
                 for run in batch.targets_in(part, 1) {
@@ -127,14 +127,14 @@ impl PartOutput<'_> {
 }
 
 #[inline(always)]
-fn labels(batch: &CompactBatch, part: &Range<usize>, shift: usize, mut out: PartOutput) {
+fn labels(batch: &CompactBatch, part: &Range<usize>, shift: usize, ignored: i64, mut out: PartOutput) {
     let mut done = part.start;
     for run in batch.targets_in(part, shift) {
-        out.at(&(done..run.start)).fill(IGNORED_LABEL);
+        out.at(&(done..run.start)).fill(ignored);
         widen(&batch.ids[run.start + shift..run.end + shift], out.at(&run));
         done = run.end;
     }
-    out.at(&(done..part.end)).fill(IGNORED_LABEL);
+    out.at(&(done..part.end)).fill(ignored);
 }
 
 #[inline(always)]
@@ -147,7 +147,7 @@ fn widen(ids: &[u32], out: &mut [i64]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::batch::field::Dtype;
+    use crate::batch::field::{Dtype, IGNORED_LABEL};
 
     const X: i64 = IGNORED_LABEL;
 

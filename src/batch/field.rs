@@ -64,12 +64,19 @@ pub struct Form {
     pub mask_dtype: Dtype,
     /// The most keys that a query sees, itself included.
     pub sliding_window: Option<u32>,
+    /// The label of a token without loss. It is negative, so that it is no token's id.
+    pub ignore_index: i32,
 }
 
 impl Form {
-    /// These fields, with the masks' defaults.
+    /// These fields, with the other settings' defaults.
     pub fn of(fields: &[Field]) -> Self {
-        Self { fields: fields.to_vec(), mask_dtype: Dtype::Bool, sliding_window: None }
+        Self {
+            fields: fields.to_vec(),
+            mask_dtype: Dtype::Bool,
+            sliding_window: None,
+            ignore_index: IGNORED_LABEL as i32,
+        }
     }
 
     /// Whether `field` is among its fields.

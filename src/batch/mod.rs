@@ -10,9 +10,7 @@ mod tally;
 
 pub use compact::CompactBatch;
 pub use expand::expand;
-#[cfg(feature = "daemon")]
-pub use field::IGNORED_LABEL;
-pub use field::{Dtype, Field, Form};
+pub use field::{Dtype, Field, Form, IGNORED_LABEL};
 pub use flat::Flat;
 #[cfg(feature = "daemon")]
 pub use layout::slot_bytes;

@@ -42,7 +42,7 @@ impl<'a> SelfCheck<'a> {
             batch.end_row();
         }
         batch.finish(0, 1);
-        let form = Form { sliding_window: Some(270), ..Form::of(&Field::ALL) };
+        let form = Form { sliding_window: Some(270), ignore_index: -7, ..Form::of(&Field::ALL) };
         Ok(Self { gpu, stream: CudaStream::new(gpu)?, memory, batch, form })
     }
 

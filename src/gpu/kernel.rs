@@ -28,7 +28,7 @@ pub(super) struct BatchArgument {
     runs: u32,
     cp_share: [u32; 2],
     window: u32,
-    unused: u32,
+    ignore_index: i32,
 }
 
 const _: () = assert!(size_of::<BatchArgument>() == 64);
@@ -44,7 +44,8 @@ impl BatchArgument {
     pub fn new(form: &Form, cp_share: [u32; 2], flat: Flat, start: DevicePointer) -> Self {
         let (Flat { rows, width, segments, runs, .. }, offsets) = (flat, flat.offsets());
         let arrays = std::array::from_fn(|array| start + offsets[array] as u64);
-        Self { arrays, rows, width, segments, runs, cp_share, window: form.window(), unused: 0 }
+        let (window, ignore_index) = (form.window(), form.ignore_index);
+        Self { arrays, rows, width, segments, runs, cp_share, window, ignore_index }
     }
 }
 

@@ -82,6 +82,7 @@ const READER_SETTINGS: &[&str] = &[
     "fields",
     "mask_dtype",
     "sliding_window",
+    "ignore_index",
     "device",
     "pin",
     "expand_on",

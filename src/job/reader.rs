@@ -8,7 +8,7 @@ use super::known::Scope;
 use super::ramp::{MAX_STEP_ROWS, Ramp};
 use super::values::{self, Values, choose, one_or_many, wrong_value};
 use super::{Place, Placement, Settings, launcher};
-use crate::batch::{Dtype, Field, Form};
+use crate::batch::{Dtype, Field, Form, IGNORED_LABEL};
 use crate::error::{Result, fail};
 
 const MAX_STEP_TOKENS: u64 = 1 << 30;
@@ -234,6 +234,14 @@ fn parse_fields(values: &Values, cp_size: u32) -> Result<Vec<Field>> {
     if fields.is_empty() { Err(wrong()) } else { Ok(fields) }
 }
 
+/// With a token's id, the trainer would leave that token out of the loss wherever it is a target.
+fn parse_ignore_index(values: &Values) -> Result<i32> {
+    let Some(given) = values.get("ignore_index") else { return Ok(IGNORED_LABEL as i32) };
+    let label = given.as_i64().and_then(|it| i32::try_from(it).ok()).filter(|&it| it < 0);
+    let wanted = "a negative whole number of 32 bits, which no token has as its id";
+    label.ok_or_else(|| wrong_value("ignore_index", wanted, given))
+}
+
 fn parse_form(values: &Values, cp_size: u32) -> Result<Form> {
     let form = Form {
         fields: parse_fields(values, cp_size)?,
@@ -248,6 +256,7 @@ fn parse_form(values: &Values, cp_size: u32) -> Result<Form> {
             }
         },
         sliding_window: values.integer("sliding_window", 1..=i32::MAX as u64)?,
+        ignore_index: parse_ignore_index(values)?,
     };
     let has_mask = form.fields.iter().any(|field| field.is_mask());
     if has_mask && cp_size > 1 {

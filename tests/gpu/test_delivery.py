@@ -48,6 +48,7 @@ def random_job(numbered, seed):
         "mask_dtype": rng.choice(["bool", "float32", "float16", "bfloat16"]),
         "sliding_window": rng.choice([None, None, 1, 128, 129, 257, rng.randint(1, 600)]),
         "slots": rng.choice([2, 3, None]),
+        "ignore_index": [None, -1, -(2**31)][seed % 3],
     }
     longest = rng.choice([4, seq_len // 3, seq_len, 2 * seq_len]) + 2
     return numbered(support.random_lengths(seed, rng.randint(3, 9), longest), **settings)[0]

@@ -24,11 +24,18 @@ Reader: TypeAlias = Mapping[str, Any]
 def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, Any]:
     need_whole_rows(reader, "for_transformers")
     *by_token, boundaries = tensors(batch, "for_transformers", *BY_TOKEN, "cu_seqlens")
+    if reader["ignore_index"] != IGNORED_LABEL:
+        by_token[1] = usual_labels(by_token[1])
     targets = _step_targets(batch, reader, boundaries)
     if "averaged_batches" not in reader:
         targets = _accelerate.allow_for(targets, step_batches(reader), batch.ends_step)
     longest = _longest(batch, reader, "for_transformers")
     return transformers_inputs(by_token, boundaries, longest, targets, flatten)
+
+
+def usual_labels(labels: Any) -> Any:
+    """The labels for a library that knows only the default `ignore_index`."""
+    return labels.masked_fill(labels < 0, IGNORED_LABEL)
 
 
 def note(batch: Batch, reader: Reader, ids: Any) -> dict[str, Any]:
@@ -44,6 +51,7 @@ def note(batch: Batch, reader: Reader, ids: Any) -> dict[str, Any]:
         "cu_seqlens": boundaries,
         "longest": positions.shape[1] if _has_fixed_shapes(reader) else batch.max_seqlen,
         "targets": _step_targets(batch, reader, boundaries),
+        "has_usual_labels": reader["ignore_index"] == IGNORED_LABEL,
         "has_trainer": "averaged_batches" in reader,
         "step_batches": step_batches(reader),
         "ends_step": batch.ends_step,

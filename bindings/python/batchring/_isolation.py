@@ -94,7 +94,7 @@ def _find_packed_batch(loader: Loader) -> tuple[Batch, list[slice]]:
             last_in_row = {
                 start // ids.shape[1]: slice(start, end)
                 for start, end in itertools.pairwise(boundaries.tolist())
-                if start % ids.shape[1] and (targets[start:end] != _adapters.IGNORED_LABEL).any()
+                if start % ids.shape[1] and (targets[start:end] >= 0).any()
             }
             if last_in_row:
                 return batch, list(last_in_row.values())[:_ROWS_CHECKED]

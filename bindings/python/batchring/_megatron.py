@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ._adapters import IGNORED_LABEL, Reader, need_whole_rows, shifted_labels, tensors
+from ._adapters import Reader, need_whole_rows, shifted_labels, tensors
 from ._errors import SettingsError
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def _by_token(batch: Batch) -> tuple[dict[str, Any], Any]:
         "tokens": tokens,
         # Megatron looks every label up, and leaves it to loss_mask to ignore some.
         "labels": targets.clamp(min=0),
-        "loss_mask": (targets != IGNORED_LABEL).float(),
+        "loss_mask": (targets >= 0).float(),
         "position_ids": positions,
     }
     return inputs, boundaries

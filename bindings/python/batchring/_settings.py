@@ -31,6 +31,7 @@ class ReaderSettings(TypedDict, total=False):
     fields: Sequence[str] | None
     mask_dtype: Any
     sliding_window: int | None
+    ignore_index: int
     device: Any
     pin: bool | None
     expand_on: Literal["auto", "daemon-gpu", "trainer-gpu", "cpu"]

@@ -18,7 +18,7 @@ FIELDS = [
 FORMS: list[dict[str, Any]] = [
     {"fields": FIELDS, "mask_dtype": "bool", "max_segments": 80},
     {"fields": FIELDS, "mask_dtype": "float32", "sliding_window": 130},
-    {"fields": FIELDS, "mask_dtype": "float16", "alignment": 1},
+    {"fields": FIELDS, "mask_dtype": "float16", "alignment": 1, "ignore_index": -1},
     {"fields": FIELDS, "mask_dtype": "bfloat16", "alignment": 1, "sliding_window": 1},
     {"fields": ["input_ids", "shift_labels", "position_ids"], "cp_rank": 1, "cp_size": 3},
 ]

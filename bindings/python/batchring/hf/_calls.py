@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .. import _accelerate, _guard
-from .._adapters import BY_TOKEN, IGNORED_LABEL, as_tensor, transformers_inputs
+from .._adapters import BY_TOKEN, IGNORED_LABEL, as_tensor, transformers_inputs, usual_labels
 from .._attention import Segments
 from .._errors import SettingsError
 from ._interface import call
@@ -109,6 +109,8 @@ def _from_whole_batch(
     if options.get("position_ids") is None:
         raise SettingsError("the model needs position_ids: add it to the loader's fields")
     ids, labels, positions = (as_tensor(options.get(name)) for name in BY_TOKEN)
+    if labels is not None and not (note and note["has_usual_labels"]):
+        labels = usual_labels(labels)
     targets = options.get("num_items_in_batch")
     if targets is None and labels is not None:
         targets = _step_targets(how, note, labels)
