@@ -10,6 +10,7 @@ use super::daemon_log::DaemonLog;
 use super::gpu_ring::GpuRing;
 use super::next::{Next, SlotNews, ToMake};
 use super::options::{ReaderOptions, WhenFull};
+use super::ramp_progress::RampProgress;
 use super::slot::{Taken, damaged};
 use crate::batch::{Form, Header, Shape};
 use crate::error::{Error, Result, error, fail};
@@ -82,6 +83,11 @@ impl Attachment {
             ring,
             channel,
         }
+    }
+
+    /// For a run that had made `steps` when it got this ring.
+    pub fn ramp_after(&self, steps: u64) -> RampProgress {
+        RampProgress::new(steps, &self.options.settings, &self.about.identity.fingerprint)
     }
 
     pub fn is_pinned(&self) -> bool {

@@ -7,6 +7,7 @@ mod ahead;
 mod attaching;
 mod attachment;
 mod batch;
+mod bookmark;
 mod call;
 mod daemon_log;
 mod gpu_ring;
@@ -25,6 +26,7 @@ mod stats;
 mod terms;
 
 pub use batch::{Batch, BatchLocation};
+pub use bookmark::state_after;
 pub use call::Counting;
 pub use launch::read_job_file;
 pub use next::{Next, ToMake};

@@ -1,9 +1,9 @@
 //! How far a run has come in its ramp. A position alone cannot tell, as each epoch of a job without
 //! `repeat` counts its steps from 0.
 
-use super::attachment::Attachment;
 use crate::error::{Result, fail};
-use crate::state::Position;
+use crate::job::ReaderSettings;
+use crate::state::{Fingerprint, Position};
 
 #[derive(Clone, Copy)]
 pub struct RampProgress {
@@ -15,10 +15,9 @@ pub struct RampProgress {
 }
 
 impl RampProgress {
-    /// For a run that had made `steps` when it got this ring.
-    pub fn new(steps: u64, attachment: &Attachment) -> Self {
-        let last_start = attachment.options.settings.step_sizes.last_start();
-        Self { steps, last_start, repeats: attachment.about.identity.fingerprint.repeats() }
+    /// For a run that has made `steps`.
+    pub fn new(steps: u64, reader: &ReaderSettings, stream: &Fingerprint) -> Self {
+        Self { steps, last_start: reader.step_sizes.last_start(), repeats: stream.repeats() }
     }
 
     /// The steps that a run at `position` has made, up to the start of the last size.

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::attaching::Attaching;
 use super::attachment::Attachment;
+use super::bookmark;
 use super::call::{Counting, Stopwatch};
 use super::daemon_log::MAX_DEATHS;
 use super::launch::Target;
@@ -35,6 +36,8 @@ pub struct Reader {
     /// Follows what was returned, never what was prefetched.
     position: Position,
     ramp: RampProgress,
+    /// How often a new bookmark has become due.
+    bookmarks: u64,
     /// The position before the last slot, until the caller keeps that slot.
     before: Option<EarlierPosition>,
     /// A state that the daemon has been asked about.
@@ -77,7 +80,8 @@ impl Reader {
             warnings: std::mem::take(&mut attachment.warnings),
             list_files: ListFiles::now(&attachment.about.exclude_files),
             position: attachment.start.clone(),
-            ramp: RampProgress::new(resumed.unwrap_or(0), &attachment),
+            ramp: attachment.ramp_after(resumed.unwrap_or(0)),
+            bookmarks: 0,
             before: None,
             loading: None,
             skipping: None,
@@ -302,6 +306,17 @@ impl Reader {
         state::save(self.state_at(Position::of_epoch(epoch, self.setup.about.paths.len())))
     }
 
+    /// What [`super::state_after`] needs for the last batch, and for all that follow while
+    /// [`Self::bookmark_number`] stays the same.
+    pub fn bookmark(&self) -> String {
+        bookmark::make(self.state(), &self.options.settings)
+    }
+
+    /// It grows when the reader gets a new ring, as after any move, or enters a window.
+    pub fn bookmark_number(&self) -> u64 {
+        self.bookmarks
+    }
+
     pub(super) fn state(&self) -> State {
         self.state_at(self.position.clone())
     }
@@ -346,7 +361,7 @@ impl Reader {
         if reads_lists {
             self.list_files = ListFiles::now(&attachment.about.exclude_files);
         }
-        self.ramp = RampProgress::new(loading.state.ramp_steps, &attachment);
+        self.ramp = attachment.ramp_after(loading.state.ramp_steps);
         self.adopt(attachment);
         self.warn_of_the_job(&known_warnings);
         self.note_repeats(repeats);
@@ -404,6 +419,7 @@ impl Reader {
     fn adopt(&mut self, mut attachment: Attachment) {
         (self.options, self.setup) = (attachment.options.clone(), Setup::of(&attachment));
         self.warnings.append(&mut attachment.warnings);
+        self.bookmarks += 1;
         self.link = Link::Attached(Box::new(attachment));
     }
 
@@ -416,6 +432,7 @@ impl Reader {
                 self.warnings.extend(self.list_files.take_edits());
             }
             self.ramp.leave(&self.position);
+            self.bookmarks += 1;
             self.position.digest = note.digest;
             std::mem::replace(&mut self.position.window, note.window)
         });

@@ -57,6 +57,7 @@ RANDOM_MOVES = """
             with torch.cuda.stream(streams[0]), torch.inference_mode(rng.random() < 0.5):
                 batch, expected = next(loader, None), lists(next(twin, None))
             assert lists(batch) == expected and loader.state_dict() == twin.state_dict()
+            assert not batch or batch.state == twin.state_dict()
             assert loader.stats()["tokens"] == twin.stats()["tokens"]
             if number < 30:
                 let_fill(loader)

@@ -12,10 +12,10 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, BLOCK_TOKENS, BatchLocation, Counting, Header, Host, Next, Opening, Place, StreamId,
-    ToMake, Wait, WhenFull, read_job_file, repeat_kernels,
+    Array, BLOCK_TOKENS, BatchLocation, Counting, Header, Host, Next, Opening, Place, Result, StreamId,
+    ToMake, Wait, WhenFull, read_job_file, repeat_kernels, state_after,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::batch::{batchring_batch, hand_over, take_back};
 use crate::dlpack;
@@ -44,10 +44,14 @@ pub enum Task {
 #[repr(C)]
 pub struct View {
     counts: batchring_batch,
+    /// For `batchring_py_state_after`.
+    next: [u64; 3],
     /// A host batch, for `batchring_py_release`; for a GPU batch, how many are made before it.
     handle: u64,
     /// A host batch's address; for one that needs memory, the bytes of its scratch.
     memory: u64,
+    /// The number of the batch's bookmark. A take sets it even for a GPU reader.
+    bookmark: u64,
     /// For each array in turn, its place and then the sizes of its dimensions. The place is an offset
     /// in a host batch, a device address, or 0 for a batch that needs memory.
     arrays: [u64; Array::MAX_COUNT * 5],
@@ -55,7 +59,9 @@ pub struct View {
 
 impl View {
     fn new(header: &Header, memory: u64, arrays: impl Iterator<Item = (usize, Array)>) -> Self {
-        let mut view = Self { counts: header.into(), handle: 0, memory, arrays: [0; _] };
+        let next = [header.next_row, header.next_step, header.next_micro_step.into()];
+        let mut view =
+            Self { counts: header.into(), next, handle: 0, memory, bookmark: 0, arrays: [0; _] };
         let mut words = view.arrays.iter_mut();
         for (place, Array { dims, ndim, .. }) in arrays {
             let sizes = dims[..ndim].iter().map(|&size| u64::from(size));
@@ -76,6 +82,7 @@ pub extern "C" fn batchring_py_constants() -> *const c_char {
             "view_offsets": [
                 offset_of!(View, handle),
                 offset_of!(View, memory),
+                offset_of!(View, bookmark),
                 offset_of!(View, arrays),
             ],
             "view_bytes": size_of::<View>(),
@@ -182,20 +189,53 @@ pub unsafe extern "C" fn batchring_py_reset(reader: *mut batchring_reader) -> ba
     unsafe { with_reader(reader, |inner| inner.reader.start_afresh(0).map(|()| BATCHRING_OK)) }
 }
 
-/// A job file's settings, as JSON that is valid until this thread's next call of this function.
+/// The last batch's bookmark. The text is valid until the next call on this reader.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_bookmark(
+    reader: *mut batchring_reader,
+    text: *mut *const c_char,
+) -> batchring_status {
+    let body = |inner: &mut Inner| {
+        inner.json = CString::new(inner.reader.bookmark()).expect("JSON escapes NUL");
+        // SAFETY: the package passes a writable pointer.
+        unsafe { put(text, "text", inner.json.as_ptr()) }
+    };
+    // SAFETY: the package passes an open reader.
+    unsafe { with_reader(reader, body) }
+}
+
+/// The state after a batch, as [`put_for_thread`] gives it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_state_after(
+    next: &[u64; 3],
+    bookmark: *const c_char,
+    json: *mut *const c_char,
+) -> batchring_status {
+    // SAFETY: the package passes a C string and a writable pointer.
+    guard(|| unsafe { put_for_thread(json, state_after(string(bookmark, "bookmark")?, *next)?) })
+}
+
+/// Hands out JSON that is valid until this thread's next call of this function.
+///
+/// # Safety
+/// As for [`put`].
+unsafe fn put_for_thread(out: *mut *const c_char, value: Value) -> Result<batchring_status> {
+    thread_local!(static TEXT: RefCell<CString> = RefCell::default());
+    TEXT.set(CString::new(value.to_string()).expect("JSON escapes NUL"));
+    // SAFETY: passed on from the caller.
+    unsafe { put(out, "json", TEXT.with_borrow(|text| text.as_ptr())) }
+}
+
+/// A job file's settings, as [`put_for_thread`] gives them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_job_file(
     path: *const c_char,
     json: *mut *const c_char,
 ) -> batchring_status {
-    thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     // SAFETY: the package passes a C string and a writable pointer.
     guard(|| unsafe {
         let settings = read_job_file(OsStr::from_bytes(CStr::from_ptr(path).to_bytes()).as_ref())?;
-        TEXT.set(
-            CString::new(serde_json::Value::from(settings).to_string()).expect("JSON escapes NUL"),
-        );
-        put(json, "json", TEXT.with_borrow(|text| text.as_ptr()))
+        put_for_thread(json, settings.into())
     })
 }
 
@@ -231,7 +271,7 @@ pub unsafe extern "C" fn batchring_py_end(task: *mut Task) {
 /// The next batch. Unless `may_wait`, it looks only at the ring, so the caller can keep the GIL.
 /// A warning comes first, as [`AGAIN`], so that one raised as an exception loses no batch.
 ///
-/// A GPU reader gets no view. Its batch is the oldest from [`batchring_py_make_ahead`], which it
+/// A GPU reader's view gets only the bookmark's number. Its batch is the oldest from [`batchring_py_make_ahead`], which it
 /// calls after [`AGAIN`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_py_next(
@@ -250,7 +290,10 @@ pub unsafe extern "C" fn batchring_py_next(
         }
         let batch = match if may_wait == 0 { reader.next_ready()? } else { reader.next(slice())? } {
             Next::Batch(batch) => batch,
-            Next::Made => return Ok(BATCHRING_OK),
+            // SAFETY: the package passes room for a view.
+            Next::Made => unsafe {
+                return put(&raw mut (*view).bookmark, "view", reader.bookmark_number());
+            },
             Next::EndOfEpoch => return Ok(BATCHRING_END_OF_EPOCH),
             Next::Unmade | Next::Pending | Next::SlotsHeld => return Ok(AGAIN),
         };
@@ -259,8 +302,9 @@ pub unsafe extern "C" fn batchring_py_next(
         };
         let offsets = batch.arrays().map(|array| (array.span.start, array));
         let filled = View::new(batch.header(), bytes.as_ptr().expose_provenance() as u64, offsets);
+        let (handle, bookmark) = (hand_over(batch) as u64, reader.bookmark_number());
         // SAFETY: the package passes room for a view.
-        unsafe { put(view, "view", View { handle: hand_over(batch) as u64, ..filled }) }
+        unsafe { put(view, "view", View { handle, bookmark, ..filled }) }
     };
     // SAFETY: the package passes an open reader.
     unsafe { with_reader(reader, body) }

@@ -25,7 +25,7 @@ pub struct Inner {
     /// The tensors of that call's device batch that Python has yet to take.
     pub tensors: std::vec::IntoIter<Tensor>,
     /// The last JSON handed out.
-    json: CString,
+    pub json: CString,
 }
 
 impl batchring_reader {

@@ -13,8 +13,8 @@ from . import _native
 from ._batch import Batch
 from ._errors import SettingsError
 
-# The indices of a view's words. The batch's counts come before them.
-HANDLE, MEMORY, ARRAYS = (offset // 8 for offset in _native.CONSTANTS["view_offsets"])
+# The indices of a view's words. The batch's counts and the position after it come before them.
+HANDLE, MEMORY, BOOKMARK, ARRAYS = (offset // 8 for offset in _native.CONSTANTS["view_offsets"])
 
 
 class View:
@@ -22,6 +22,7 @@ class View:
 
     def __init__(self, form: Mapping[str, Any]) -> None:
         self.buffer = ctypes.create_string_buffer(_native.CONSTANTS["view_bytes"])
+        self.words = memoryview(self.buffer).cast("B").cast("q")
         starts = list(accumulate((1 + array["ndim"] for array in form["arrays"]), initial=ARRAYS))
         # For each array, which word has its place, and which words have its shape.
         self.arrays = [(start, slice(start + 1, end)) for start, end in pairwise(starts)]

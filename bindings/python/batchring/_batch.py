@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from . import _adapters, _guard, _megatron
+from . import _adapters, _guard, _megatron, _native
 
 
 # Lightning rebuilds a batch to cast its tensors. It can rebuild a dataclass, but not this mapping.
@@ -21,6 +21,8 @@ class Batch(Mapping[str, Any]):
     _arrays: dict[str, Any]
     _counts: tuple[int, ...]
     _reader: _adapters.Reader
+    # With the last three counts, it gives the state: see src/client/bookmark.rs.
+    _bookmark: bytes = b""
 
     # Mapping's own would compare arrays with ==, which has no truth value.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -92,6 +94,11 @@ class Batch(Mapping[str, Any]):
     def step_targets(self) -> int:
         """Tokens to predict in the whole step, over all ranks."""
         return self._counts[8]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The loader's state after this batch, however far the loader has been read since."""
+        return _native.state_after(self._bookmark, self._counts[-3:])
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """This batch as torch tensors on `device`. What is there already is not copied."""

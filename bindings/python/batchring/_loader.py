@@ -16,6 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 from . import _arrays, _cuda, _dataset, _native, _ranks, _read_ahead, _settings, _workers
+from ._arrays import BOOKMARK
 from ._batch import Batch
 from ._board import Terms
 from ._errors import Error, SettingsError
@@ -111,7 +112,8 @@ class Loader:
         self._final: dict[str, dict[str, Any]] = {}
         form = _native.read_json(_native.describe, self._reader)
         view = _arrays.View(form)
-        self._view = view.buffer
+        self._view, self._words = view.buffer, view.words
+        self._bookmark_number, self._bookmark = -1, b""
         self._gpu: int | None = form["gpu"]
         form["settings"]["packing"] = form["packing"]
         self._reader_settings: Mapping[str, Any] = form["settings"]
@@ -162,6 +164,10 @@ class Loader:
                     status = take(self._reader, may_wait, stream, ticket, self._view)
                     if status == OK:
                         batch = ahead.hand_out(stream) if ahead else self._make_batch()
+                        if self._words[BOOKMARK] != self._bookmark_number:
+                            self._bookmark = _native.read_text(_native.bookmark, self._reader)
+                            self._bookmark_number = self._words[BOOKMARK]
+                        batch._bookmark = self._bookmark
                         if is_new:
                             self._loops = self._loops.joined_by(loop, batch)
                         self._loops.named_epoch = None

@@ -4,6 +4,7 @@ import ctypes
 import json
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ terms_compare = _bind(_instant, "terms_compare", c_void_p, c_char_p)
 stats = _bind(_instant, "stats", c_void_p, c_void_p)
 state_save = _bind(_instant, "state_save", c_void_p, c_void_p)
 state_at = _bind(_instant, "py_state_at", c_uint64, c_void_p, c_void_p)
+bookmark = _bind(_instant, "py_bookmark", c_void_p, c_void_p)
+_state_after = _bind(_instant, "py_state_after", c_void_p, c_char_p, c_void_p)
 is_at_end = _bind(_blocking, "py_is_at_end", c_void_p, c_void_p)
 state_load = _bind(_blocking, "py_state_load", c_void_p, c_char_p, ctypes.c_bool)
 job_file = _bind(_blocking, "py_job_file", c_char_p, c_void_p)
@@ -106,7 +109,15 @@ def next_capsule(reader: c_void_p) -> object:
     return _capsule(reader, _CAPSULE_FUNCTIONS)
 
 
-def read_json(function: Any, subject: c_void_p | bytes) -> Any:
+def state_after(bookmark: bytes, position: tuple[int, ...]) -> dict[str, Any]:
+    return dict(read_json(partial(_state_after, (c_uint64 * 3)(*position)), bookmark))
+
+
+def read_text(function: Any, subject: c_void_p | bytes) -> bytes:
     text = c_char_p()
     check(function(subject, byref(text)))
-    return json.loads(text.value or b"")
+    return text.value or b""
+
+
+def read_json(function: Any, subject: c_void_p | bytes) -> Any:
+    return json.loads(read_text(function, subject))
