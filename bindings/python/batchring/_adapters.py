@@ -112,7 +112,8 @@ def for_varlen(batch: Batch, reader: Reader, kernel: str) -> dict[str, Any]:
             ends | sizes | {"causal": True, "window_size": window if window[0] >= 0 else (-1, -1)}
         )
     if kernel == "torch":
-        ends = {"cu_seq_q": boundaries, "cu_seq_k": boundaries}
+        # With two objects, torch keeps causal attention from cuDNN: see `without_plans`.
+        ends = {"cu_seq_q": boundaries, "cu_seq_k": boundaries[:]}
         return ends | {"max_q": longest, "max_k": longest, "window_size": window}
     raise SettingsError(f'kernel must be "flash-attn" or "torch", not {kernel!r}')
 

@@ -5,12 +5,14 @@ Queries, keys and values are [rows, heads, width, size], and results [rows, widt
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 # Attends within each row. Its last argument is true where a query sees a key; None means causal.
@@ -20,6 +22,11 @@ Kernel: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 _HAS_VARLEN = torch.__version__ >= "2.12"
 # A group's segments are padded to its longest, which is less than √2 times its shortest.
 _GROUPS_PER_DOUBLING = 2
+_WITHOUT_PLANS = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
 
 class _Groups(NamedTuple):
@@ -98,7 +105,8 @@ def attend(
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if dropout == 0 and not mask.is_chunked and fits_varlen(query, value):
-        return _attend_varlen(query, key, value, mask, scale)
+        with without_plans(query):
+            return _attend_varlen(query, key, value, mask, scale)
 
     def sdpa(query: Any, key: Any, value: Any, sees: Any) -> Any:
         # On a GPU, `enable_gqa` with a mask or in 32 bits would choose the slowest kernel.
@@ -108,7 +116,20 @@ def attend(
             query, key, value, sees, dropout, is_causal=sees is None, scale=scale
         ).transpose(1, 2)
 
-    return attend_by(sdpa, query, key, value, mask)
+    with without_plans(query):
+        return attend_by(sdpa, query, key, value, mask)
+
+
+def without_plans(query: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps torch from cuDNN's attention, unless the program allows no other.
+
+    torch prefers it on H100 and later cards. It builds a plan for each count of sequences and longest
+    length, which takes longer than many batches, and packed batches keep bringing new ones.
+    """
+    allowed = list(_WITHOUT_PLANS) if query.is_cuda else []
+    if allowed and not torch.compiler.is_compiling():
+        allowed = [kernel for kernel, is_enabled in _WITHOUT_PLANS.items() if is_enabled()]
+    return sdpa_kernel(allowed) if allowed else contextlib.nullcontext()
 
 
 def attend_by(kernel: Kernel, query: Any, key: Any, value: Any, mask: PackedMask) -> Any:

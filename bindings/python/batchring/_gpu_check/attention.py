@@ -68,17 +68,18 @@ def expect_sdpa(job: Job, adapter: Adapter, dtype: Any, key_heads: int, needs_gr
                 raise AssertionError(f"off by {error:.2g}, with a window of {window}")
 
 
-def dense(batch: Batch, _: int | None, inputs: list[Any]) -> Any:
+def dense(batch: Batch, _: int | None, inputs: list[Any], dropout: float = 0.0) -> Any:
     query, *others = inputs
     # As transformers does it under a mask.
     key, value = (it.repeat_interleave(query.shape[1] // it.shape[1], 1) for it in others)
-    return scaled_dot_product_attention(query, key, value, batch["dense_mask"]).transpose(1, 2)
+    mask = batch["dense_mask"]
+    return scaled_dot_product_attention(query, key, value, mask, dropout).transpose(1, 2)
 
 
-def packed(batch: Batch, window: int | None, inputs: list[Any]) -> Any:
+def packed(batch: Batch, window: int | None, inputs: list[Any], dropout: float = 0.0) -> Any:
     given, (query, key, value) = batch.for_transformers(), inputs
     segments = Segments(given["cu_seq_lens_q"], given["max_length_q"])
-    return attend(query, key, value, PackedMask(segments, window))
+    return attend(query, key, value, PackedMask(segments, window), dropout=dropout)
 
 
 def torch_varlen(batch: Batch, _: int | None, inputs: list[Any]) -> Any:

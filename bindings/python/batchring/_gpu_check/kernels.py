@@ -13,6 +13,7 @@ from . import attention
 from .delivery import tensors_of
 from .job import CYCLES_IN_2_MS, GPU_MODES, Job, Shape, Sizes
 from .report import Report
+from .steps import seconds_each
 
 FILL_GOAL, TABLES_GOAL, ATTENTION_GOAL = 0.95, 20, 2.5
 
@@ -25,7 +26,8 @@ def measure(report: Report, job: Job, sizes: Sizes) -> None:
         report.measure(
             f"{what}, {rows} x {width}", beside_a_fill, job, field, dtype, (rows, width), sizes
         )
-    report.measure("packed attention", packed_attention, job, sizes)
+    for name, dropout in ("packed attention", 0.0), ("packed attention with dropout", 0.1):
+        report.measure(name, packed_attention, job, sizes, dropout)
     # It compiles, and so takes longest.
     report.measure("block_mask beside create_block_mask", beside_torch, job, sizes)
 
@@ -110,17 +112,26 @@ def beside_torch(report: Report, name: str, job: Job, sizes: Sizes) -> None:
     report.hold(name, text, f"{TABLES_GOAL} times", theirs / with_upload >= TABLES_GOAL, **values)
 
 
-def packed_attention(report: Report, name: str, job: Job, sizes: Sizes) -> None:
-    """Forward and backward, beside `sdpa` under the dense mask."""
-    with open_for_timing(job, sizes.attention, fields=attention.FIELDS) as loader:
-        batch = next(loader)
+def packed_attention(report: Report, name: str, job: Job, sizes: Sizes, dropout: float) -> None:
+    """Forward and backward, beside `sdpa` under the dense mask.
+
+    Each batch is new and the clock is the host's, so a kernel that plans for each shape shows.
+    """
     inputs = attention.attention_inputs(sizes.attention, torch.bfloat16, 2, needs_grad=True)
 
-    def microseconds(adapter: attention.Adapter) -> float:
-        return gpu_microseconds(lambda: adapter(batch, None, inputs).sum().backward(), sizes.runs)
+    def microseconds(adapter: Callable[..., Any], fields: list[str] | None) -> float:
+        with open_for_timing(job, sizes.attention, fields=fields) as loader:
 
-    ours, theirs = microseconds(attention.packed), microseconds(attention.dense)
-    kernel = "varlen_attn" if fits_varlen(inputs[0], inputs[2]) else "sdpa over documents"
+            def work() -> None:
+                adapter(next(loader), None, inputs, dropout).sum().backward()
+
+            work()
+            return seconds_each(work, sizes.repeats) * 1e6
+
+    ours = microseconds(attention.packed, None)
+    theirs = microseconds(attention.dense, ["dense_mask"])
+    is_varlen = not dropout and fits_varlen(inputs[0], inputs[2])
+    kernel = "varlen_attn" if is_varlen else "sdpa over documents"
     text = (
         f"{ours / 1000:.2f} ms by {kernel}, {theirs / ours:.1f} times as fast as sdpa under a mask"
     )
