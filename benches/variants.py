@@ -49,11 +49,15 @@ class Variants:
         kernel, blocks = ctypes.c_void_p(), min(-(-warps * WARP_THREADS // THREADS), MAX_BLOCKS)
         self.call("cuModuleGetFunction", ctypes.byref(kernel), self.module, name.encode())
         pointers = (ctypes.c_char_p * len(arguments))(*arguments)
-        self.call("cuLaunchKernel", kernel, blocks, layers, 1, THREADS, 1, 1, 0, None, pointers, None)
+        self.call(
+            "cuLaunchKernel", kernel, blocks, layers, 1, THREADS, 1, 1, 0, None, pointers, None
+        )
 
     def write(self, outputs: list[Any], bounds: Any, shape: Shape, window: int | None) -> None:
         """Fills a dense mask, or the eight block tables."""
-        rows = struct.pack("P4I", bounds.data_ptr(), *shape, bounds.shape[0] - 1, window or 2**32 - 1)
+        rows = struct.pack(
+            "P4I", bounds.data_ptr(), *shape, bounds.shape[0] - 1, window or 2**32 - 1
+        )
         first, starts = outputs[0], [struct.pack("P", it.data_ptr()) for it in outputs]
         if len(outputs) > 1:
             forward, backward = b"".join(starts[:4]), b"".join(starts[4:])

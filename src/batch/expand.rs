@@ -127,7 +127,13 @@ impl PartOutput<'_> {
 }
 
 #[inline(always)]
-fn labels(batch: &CompactBatch, part: &Range<usize>, shift: usize, ignored: i64, mut out: PartOutput) {
+fn labels(
+    batch: &CompactBatch,
+    part: &Range<usize>,
+    shift: usize,
+    ignored: i64,
+    mut out: PartOutput,
+) {
     let mut done = part.start;
     for run in batch.targets_in(part, shift) {
         out.at(&(done..run.start)).fill(ignored);

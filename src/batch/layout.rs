@@ -126,7 +126,7 @@ impl Form {
             let blocks = width.div_ceil(BLOCK_TOKENS);
             let (dtype, ndim, dims) = match field {
                 Field::CuSeqlens => (Dtype::Int32, 1, [boundaries, 1, 1, 1]),
-                Field::DocumentIds => (Dtype::Int64, 1, [boundaries - 1, 1, 1, 1]),
+                Field::DocumentIds => (Dtype::Int64, 1, [boundaries.saturating_sub(1), 1, 1, 1]),
                 Field::LossMask => (Dtype::Float32, 2, [rows, width, 1, 1]),
                 Field::SegmentIds | Field::SourceIds => (Dtype::Int32, 2, [rows, width, 1, 1]),
                 Field::DenseMask => (self.mask_dtype, 4, [rows, 1, width, width]),

@@ -87,6 +87,13 @@ impl Batch {
         self.form.arrays(self.header.shape)
     }
 
+    /// Says that `stream` reads the batch too, so that its slot waits for that stream when it is dropped.
+    pub fn note_use(&self, stream: StreamId) {
+        if let BatchMemory::Guarded(slot) = &self.storage {
+            slot.note_use(stream);
+        }
+    }
+
     /// Drops the batch. If a GPU can reach its slot, that is reused only after all that is on `stream` now.
     pub fn release_after(self, stream: StreamId) -> Result<()> {
         match self.storage {

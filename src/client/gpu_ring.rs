@@ -147,6 +147,12 @@ impl Drop for GpuRing {
 }
 
 impl GuardedSlot {
+    pub fn note_use(&self, stream: StreamId) {
+        if let Some(slot) = self.slot.as_ref().filter(|_| !self.ring.process.has_forked()) {
+            self.ring.releases().note_use(slot.index, stream);
+        }
+    }
+
     /// Lets the slot leave after `stream` too. It marks the streams now, as the caller may destroy
     /// them next.
     pub fn release_after(mut self, stream: StreamId) -> Result<()> {

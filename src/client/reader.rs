@@ -105,6 +105,20 @@ impl Reader {
         self.stream = Some(stream);
     }
 
+    /// Fails if a batch that is taken now would go into a CUDA graph. Call it before a take.
+    pub fn refuse_capture(&self) -> Result<()> {
+        let (Some(gpu), Some(stream)) = (self.options.gpu, self.stream) else { return Ok(()) };
+        self.check_process()?;
+        if gpu.is_capturing(stream)? {
+            fail!(
+                Gpu,
+                "a batch cannot be taken while a CUDA graph is captured, as every replay would read \
+                 memory that has been used again: take it before, and copy it into the graph's inputs"
+            );
+        }
+        Ok(())
+    }
+
     /// What is ready in the ring. Within a window, a host reader makes no system call and reads no clock.
     pub fn next_ready(&mut self) -> Result<Next> {
         self.check_process()?;

@@ -91,6 +91,20 @@ impl Drop for CudaEvent {
     }
 }
 
+impl Gpu {
+    /// Whether `stream` records its work for a graph, and does not run it. The default one cannot.
+    pub fn is_capturing(&self, stream: StreamId) -> Result<bool> {
+        if stream == StreamId::DEFAULT {
+            return Ok(false);
+        }
+        let idle = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (_entered, mut status) = (self.enter()?, idle);
+        // SAFETY: it writes one status, and whoever names a stream keeps it alive.
+        unsafe { call!(cuStreamIsCapturing(stream.handle(), &mut status)) }?;
+        Ok(status != idle)
+    }
+}
+
 /// Copies that return at once.
 ///
 /// # Safety

@@ -59,7 +59,7 @@ struct work {
 };
 
 struct CUctx_st { int device, users; };
-struct CUstream_st { struct work *first, *last; uint64_t queued, done; int device, is_destroyed; };
+struct CUstream_st { struct work *first, *last; uint64_t queued, done; int device, is_destroyed, is_capturing; };
 struct CUevent_st { CUstream stream; uint64_t mark; int device, refusals; };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

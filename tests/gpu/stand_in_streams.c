@@ -2,7 +2,8 @@
 
 static CUstream stream_on(CUstream stream, int device) {
   stream = stream ?: &default_streams[device];
-  REQUIRE(stream->device == device && !stream->is_destroyed);
+  /* What is put on a stream during a capture would not run. */
+  REQUIRE(stream->device == device && !stream->is_destroyed && !stream->is_capturing);
   return stream;
 }
 
@@ -121,6 +122,15 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 
 /* Its events outlive it, so it is only marked. */
 CUresult cuStreamDestroy(CUstream stream) { IN_CONTEXT; stream_on(stream, device)->is_destroyed = 1; return 0; }
+
+void stand_in_capture(CUstream stream, int is_capturing) { stream->is_capturing = is_capturing; }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  IN_CONTEXT;
+  REQUIRE(stream && !stream->is_destroyed);
+  *status = stream->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
 
 CUresult cuStreamSynchronize(CUstream stream) {
   IN_CONTEXT;

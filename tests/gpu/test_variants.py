@@ -19,8 +19,8 @@ def test_the_variants_equal_the_kernels_in_use(on_stand_in, tmp_path):
     for width in 17, 385:
         for dtype in "bool", "float16", "float32", None:
             shape, window = (rng.randint(1, 2), width), rng.choice([None, None, 1, 129, 257])
-            field = "dense_mask" if dtype else "block_mask"
-            variants.compare(loaded, job, shape, sizes, field, mask_dtype=dtype, sliding_window=window)
+            field, form = "dense_mask" if dtype else "block_mask", {"mask_dtype": dtype}
+            variants.compare(loaded, job, shape, sizes, field, **form, sliding_window=window)
     """
     ptx = runpy.run_path(str(support.ROOT / "benches/variants.py"))["compile_variants"]()
     (tmp_path / "variants.ptx").write_text(ptx)

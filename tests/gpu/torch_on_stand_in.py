@@ -58,6 +58,15 @@ def use_stream(stream):
     current.pop()
 
 
+@contextlib.contextmanager
+def capture(graph):
+    stream = Stream()
+    driver.stand_in_capture(c_void_p(stream.cuda_stream), 1)
+    with use_stream(stream):
+        yield
+    driver.stand_in_capture(c_void_p(stream.cuda_stream), 0)
+
+
 def synchronize():
     for stream in streams:
         driver.cuStreamSynchronize(c_void_p(stream.cuda_stream))
@@ -98,8 +107,11 @@ class OnStandIn(TorchFunctionMode):
             options["device"] = "cpu"
         if name == "clone" and not options:
             return copy(driver.cuMemcpyDtoDAsync_v2, *arguments)
-        if name == "cuda":
-            return copy(driver.cuMemcpyHtoDAsync_v2, *arguments)
+        if name == "cuda" or (name == "to" and str(arguments[-1]).startswith("cuda")):
+            copied = copy(driver.cuMemcpyHtoDAsync_v2, arguments[0])
+            if not options.get("non_blocking"):
+                synchronize()
+            return copied
         if name == "is_pinned":
             return bool(driver.stand_in_is_pinned(c_uint64(arguments[0].data_ptr())))
         if name not in ("data_ptr", "__get__", "device", "view", "numel"):
@@ -117,6 +129,8 @@ for name, replacement in {
     "current_stream": lambda device=None: current[-1],
     "default_stream": lambda device=None: current[0],
     "stream": use_stream,
+    "graph": capture,
+    "CUDAGraph": object,
     "Stream": Stream,
     "Event": Event,
     "synchronize": synchronize,

@@ -30,6 +30,7 @@ def test_the_adapters_give_what_their_libraries_expect(pair):
     model = prepare_model(models.tiny("llama"), pair[1])
     expected = model(**usual).loss
     assert model(**other).loss == model(**{name: other[name].clone() for name in other}).loss
+    pair[1].rewind()
     assert model(**other).loss == expected and batchring.check_isolation(model, pair[1])
 
 

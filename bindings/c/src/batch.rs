@@ -88,6 +88,15 @@ pub unsafe fn take_back(batch: *const batchring_batch) -> Batch {
     unsafe { Box::from_raw(batch.cast::<Owned>().cast_mut()) }.batch
 }
 
+/// A batch that `hand_over` gave.
+///
+/// # Safety
+/// It must not be taken back meanwhile.
+pub unsafe fn borrow<'a>(batch: *const batchring_batch) -> &'a Batch {
+    // SAFETY: `hand_over` made it from a box.
+    unsafe { &(*batch.cast::<Owned>()).batch }
+}
+
 /// Gives a batch to the caller, until `batchring_release`.
 pub fn hand_over(batch: Batch) -> *const batchring_batch {
     Box::into_raw(Box::new(Owned { public: batch.header().into(), batch })).cast()

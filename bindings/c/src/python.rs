@@ -12,12 +12,12 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use client_core::client::{
-    Array, BLOCK_TOKENS, BatchLocation, Counting, Header, Host, Next, Opening, Place, Result, StreamId,
-    ToMake, Wait, WhenFull, read_job_file, repeat_kernels, state_after,
+    Array, BLOCK_TOKENS, BatchLocation, Counting, Header, Host, Next, Opening, Place, Result,
+    StreamId, ToMake, Wait, WhenFull, read_job_file, repeat_kernels, state_after,
 };
 use serde_json::{Value, json};
 
-use crate::batch::{batchring_batch, hand_over, take_back};
+use crate::batch::{batchring_batch, borrow, hand_over, take_back};
 use crate::dlpack;
 use crate::reader::{Inner, batchring_reader, begin, put, put_json, with_reader};
 use crate::status::batchring_status::{self, *};
@@ -282,9 +282,11 @@ pub unsafe extern "C" fn batchring_py_next(
     view: *mut View,
 ) -> batchring_status {
     let body = |Inner { reader, ticket: last_ticket, .. }: &mut Inner| {
+        reader.set_stream(StreamId(stream));
+        // This comes before the ticket, so that a refusal leaves nothing to take back.
+        reader.refuse_capture()?;
         *last_ticket = ticket;
         reader.keep();
-        reader.set_stream(StreamId(stream));
         if reader.has_warning() {
             return Ok(AGAIN);
         }
@@ -395,6 +397,16 @@ pub unsafe extern "C" fn batchring_py_release(batch: *const batchring_batch) {
     guard(|| {
         // SAFETY: the package passes a view's handle, once.
         drop(unsafe { take_back(batch) });
+        Ok(BATCHRING_OK)
+    });
+}
+
+/// Keeps a pinned host batch's slot until `stream` too has passed its release.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn batchring_py_note_use(batch: *const batchring_batch, stream: usize) {
+    guard(|| {
+        // SAFETY: the package passes a view's handle that it has not released.
+        unsafe { borrow(batch) }.note_use(StreamId(stream));
         Ok(BATCHRING_OK)
     });
 }

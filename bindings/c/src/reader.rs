@@ -143,6 +143,7 @@ pub unsafe extern "C" fn batchring_next(
     let body = |inner: &mut Inner| {
         required((!batch.is_null()).then_some(()), "batch")?;
         let timeout = u64::try_from(timeout_ms).map(Duration::from_millis);
+        inner.reader.refuse_capture()?;
         let next = inner.reader.next(timeout.map_or(Wait::FOREVER, Wait::at_most));
         print_warnings(&mut inner.reader);
         match next? {

@@ -12,6 +12,7 @@ import numpy as np
 from . import _native
 from ._batch import Batch
 from ._errors import SettingsError
+from ._pinned import PinnedSlot
 
 # The indices of a view's words. The batch's counts and the position after it come before them.
 HANDLE, MEMORY, BOOKMARK, ARRAYS = (offset // 8 for offset in _native.CONSTANTS["view_offsets"])
@@ -51,6 +52,7 @@ def host_maker(form: Mapping[str, Any], view: View, torch: Any) -> Callable[[], 
     base = ctypes.c_ubyte * form["payload_bytes"]
     slot_type: Any = type("Slot", (base,), {"__slots__": ("__del__",)})
     slot_at, release, ndarray = slot_type.from_address, _native.release, np.ndarray
+    settings, gpu = form["settings"], form["gpu"]
 
     def make() -> Batch:
         words = read()
@@ -60,7 +62,10 @@ def host_maker(form: Mapping[str, Any], view: View, torch: Any) -> Callable[[], 
         for name, dtype, to_tensor, offset, shape in arrays:
             array = ndarray(words[shape], dtype, slot, words[offset])
             made[name] = to_tensor(array) if to_tensor else array
-        return Batch(nested(made) if is_nested else made, words[:HANDLE], form["settings"])
+        batch = Batch(nested(made) if is_nested else made, words[:HANDLE], settings)
+        if gpu is not None:
+            batch._pinned = PinnedSlot(slot, words[HANDLE], gpu)
+        return batch
 
     return make
 

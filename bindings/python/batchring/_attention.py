@@ -123,8 +123,8 @@ def attend(
 def without_plans(query: Any) -> contextlib.AbstractContextManager[Any]:
     """Keeps torch from cuDNN's attention, unless the program allows no other.
 
-    torch prefers it on H100 and later cards. It builds a plan for each count of sequences and longest
-    length, which takes longer than many batches, and packed batches keep bringing new ones.
+    torch prefers it on H100 and later cards. It builds a plan for each count of sequences and
+    longest length, which takes longer than many batches, and packed batches keep bringing new ones.
     """
     allowed = list(_WITHOUT_PLANS) if query.is_cuda else []
     if allowed and not torch.compiler.is_compiling():

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _adapters, _guard, _megatron, _native
+from ._pinned import PinnedSlot
 
 
 # Lightning rebuilds a batch to cast its tensors. It can rebuild a dataclass, but not this mapping.
@@ -23,6 +24,7 @@ class Batch(Mapping[str, Any]):
     _reader: _adapters.Reader
     # With the last three counts, it gives the state: see src/client/bookmark.rs.
     _bookmark: bytes = b""
+    _pinned: PinnedSlot | None = None
 
     # Mapping's own would compare arrays with ==, which has no truth value.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -102,6 +104,8 @@ class Batch(Mapping[str, Any]):
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """This batch as torch tensors on `device`. What is there already is not copied."""
+        if non_blocking and self._pinned:
+            non_blocking = self._pinned.wait_for_copy_to(device)
         return replace(self, _arrays=_adapters.moved(self._arrays, device, non_blocking))
 
     def for_transformers(self, *, flatten: bool = False) -> dict[str, Any]:

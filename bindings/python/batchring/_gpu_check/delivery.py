@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ def check(report: Report, job: Job, sizes: Sizes) -> None:
             for name, mode in modes.items():
                 report.check(f"{name}: the default ring", default_ring, job, shape, mode, sizes)
                 report.check(f"{name}: slow streams", slow_streams, job, shape, mode, sizes)
+                report.check(f"{name}: no take in a graph", no_take_in_a_graph, job, shape, mode)
+            report.check("pinned host: a prefetcher", prefetcher, job, shape, sizes)
             report.check("every mode: kept batches", kept_batches, job, shape, modes)
 
 
@@ -113,6 +116,32 @@ def slow_streams(job: Job, shape: Shape, mode: dict[str, Any], sizes: Sizes) -> 
                     copies.append(copied(tensors, mode))
         torch.cuda.synchronize()
         expect_twin(job, shape, copies)
+
+
+def prefetcher(job: Job, shape: Shape, sizes: Sizes) -> None:
+    """Each batch is copied on a stream that did not take it, and dropped long before that runs."""
+    copies, side = [], torch.cuda.Stream()
+    with job.open(shape, **HOST_MODES["pinned host"], slots=8) as loader:
+        for batch in itertools.islice(loader, sizes.stressed):
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(CYCLES_IN_2_MS)
+                copies.append(tensors_of(batch.to("cuda", non_blocking=True)))
+    torch.cuda.synchronize()
+    expect_twin(job, shape, copies)
+
+
+def no_take_in_a_graph(job: Job, shape: Shape, mode: dict[str, Any]) -> None:
+    """The refusal loses no batch."""
+    with job.open(shape, **mode, slots=8) as loader:
+        found = [tensors_of(next(loader)) for _ in range(3)]
+        # torch warns of a graph that is empty.
+        with warnings.catch_warnings(), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            warnings.simplefilter("ignore")
+            with contextlib.suppress(GpuError):
+                next(loader)
+                raise AssertionError("a batch was taken during a capture")
+        found += [tensors_of(next(loader)) for _ in range(3)]
+        expect_twin(job, shape, found)
 
 
 def kept_batches(job: Job, shape: Shape, modes: dict[str, dict[str, Any]]) -> None:
