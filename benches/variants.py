@@ -82,10 +82,12 @@ def compare(
         raise AssertionError(f"the variant writes another {field} at {shape}, with {form}")
     with kernels.open_for_timing(job, shape, fields=[field], **form) as loader:
         _, in_library = kernels.expansion(loader, sizes)
-    _, variant = kernels.once_and_again(
-        lambda count: [variants.write(outputs, bounds, shape, window) for _ in range(count)], sizes
-    )
-    return in_library, variant
+
+    def repeat(count: int) -> None:
+        for _ in range(count):
+            variants.write(outputs, bounds, shape, window)
+
+    return in_library, kernels.once_and_again(repeat, sizes)[1]
 
 
 def main() -> None:

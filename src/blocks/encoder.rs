@@ -249,6 +249,17 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
         if let Err(cause) = self.tokenizer.check_vocabulary(given.ids) {
             return self.note_bad(locator, cause.by(notes.revisions.accepting()));
         }
+        // A flat file is cut after its EOS, so its documents cannot be told to start at a token.
+        if let Some(bos) = self.tokenizer.named_bos()
+            && (!given.takes_eos
+                || given
+                    .documents()
+                    .any(|(ids, _)| ids.first().is_some_and(|&it| it != i64::from(bos))))
+        {
+            let cause =
+                format!("token ids are read as they are, and get no BOS {bos}: leave bos out");
+            return self.note_bad(locator, RecordError::from(cause).never_skipped());
+        }
         for (document, untrained) in given.documents() {
             let start = self.ids.len();
             self.tokenizer.accept(document, given.takes_eos, self.ids);

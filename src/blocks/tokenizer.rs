@@ -55,14 +55,18 @@ pub fn for_sources(
         if job.eos != Eos::Auto && theirs.eos_id != tokenizer.named_eos() {
             fail!(Settings, "{folder} was prepared with another eos: leave eos out");
         }
+        if !job.bos.is_auto() && theirs.bos_id.is_none_or(|it| Some(it) != tokenizer.named_bos()) {
+            fail!(Settings, "{folder} keeps the BOS that it was prepared with: leave bos out");
+        }
     }
     let mut files = sources.iter().flat_map(|source| &source.listing.files);
     let has_known_eos = |path: &Path| prepared().any(|(folder, _)| path.parent() == Some(folder));
-    if tokenizer.named_eos().is_some()
+    let named = tokenizer.named_eos().map(|_| "eos").or(tokenizer.named_bos().map(|_| "bos"));
+    if let Some(setting) = named
         && let Some(file) = files.find(|file| file.index.is_some() && !has_known_eos(&file.path))
     {
         let path = file.path.display();
-        fail!(Settings, "{path} is a Megatron file, which is read as it is: leave eos out");
+        fail!(Settings, "{path} is a Megatron file, which is read as it is: leave {setting} out");
     }
     Ok(tokenizer)
 }

@@ -40,7 +40,7 @@ fn load(name: &str, corpus: &Corpus) -> Result<Tokenizer> {
     let mut settings = Settings::from_iter([("tokenizer".into(), name.into())]);
     job::anchor_paths(&mut settings, &job::working_folder())?;
     let tokenizer = settings["tokenizer"].as_str().map(str::to_owned);
-    let job = Job { tokenizer, eos: Eos::None, pad_id: None, ..corpus.job.clone() };
+    let job = Job { tokenizer, bos: Eos::Auto, eos: Eos::None, pad_id: None, ..corpus.job.clone() };
     let definition = read_tokenizer(&job, &Storage::default())?.expect("the job names one");
     let tokenizer = Tokenizer::build(&definition, &job)?;
     if let (Some(of_ids), Some(found)) = (corpus.tokenizer.vocabulary(), tokenizer.vocabulary())

@@ -42,6 +42,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("exclude", SettingKind::Text, "Documents and files to leave out: an id, a JSON list, or a text file with one on each line"),
     ("keep", SettingKind::Text, "The chance that a document comes in each pass: a number, or an expression such as 'score / 5'"),
     ("tokenizer", SettingKind::Text, "A hub name, a folder, a tokenizer.json, a vocab.json, or builtin; token ids need none"),
+    ("bos", SettingKind::Number, "What begins a document: auto (default: what the tokenizer adds), none, a token or its id"),
     ("eos", SettingKind::Number, "What ends a document: auto (default), none, a token or its id"),
     ("pad_id", SettingKind::Number, "The id in padding (default: the tokenizer's, else EOS, else 0)"),
     ("split_special_tokens", SettingKind::Flag, "Whether special tokens that the data spells are plain text (true) or tokens (false)"),

@@ -99,7 +99,7 @@ pub enum OnError {
     Skip,
 }
 
-/// What ends a document.
+/// What ends a document. The same choices say what begins one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Eos {
@@ -111,6 +111,12 @@ pub enum Eos {
     Token(String),
     #[serde(untagged)]
     Id(u32),
+}
+
+impl Eos {
+    pub fn is_auto(&self) -> bool {
+        *self == Self::Auto
+    }
 }
 
 /// The settings that define a stream. Paths are absolute; it serializes back into [`Settings`].
@@ -125,6 +131,8 @@ pub struct Job {
     /// A tokenizer from the trainer's memory. With one, `tokenizer` is only its name.
     #[serde(skip)]
     pub inline_tokenizer: Option<Arc<InlineTokenizer>>,
+    #[serde(skip_serializing_if = "Eos::is_auto")]
+    pub bos: Eos,
     pub eos: Eos,
     pub pad_id: Option<u32>,
     /// Each entry of `data` has the value that applies to it.
@@ -189,7 +197,8 @@ impl Job {
             exclude: ExcludeSetting::parse(&values, base)?,
             tokenizer,
             inline_tokenizer,
-            eos: parse_eos(&values)?,
+            bos: parse_token(&values, "bos")?,
+            eos: parse_token(&values, "eos")?,
             pad_id: values.integer("pad_id", 0..=MAX_TOKEN_ID)?,
             split_special_tokens: values.flag("split_special_tokens")?,
             chat_template: parse_template(&values, base)?,
@@ -417,11 +426,11 @@ fn parse_template(values: &Values, base: &Path) -> Result<Option<String>> {
     }
 }
 
-fn parse_eos(values: &Values) -> Result<Eos> {
-    if let Some(Value::Number(_)) = values.get("eos") {
-        return Ok(values.integer("eos", 0..=MAX_TOKEN_ID)?.map_or(Eos::Auto, Eos::Id));
+fn parse_token(values: &Values, name: &str) -> Result<Eos> {
+    if let Some(Value::Number(_)) = values.get(name) {
+        return Ok(values.integer(name, 0..=MAX_TOKEN_ID)?.map_or(Eos::Auto, Eos::Id));
     }
-    Ok(match values.text("eos")? {
+    Ok(match values.text(name)? {
         None | Some("auto") => Eos::Auto,
         Some("none") => Eos::None,
         Some(token) => Eos::Token(token.to_owned()),
@@ -439,7 +448,7 @@ mod tests {
         for eos in [json!("auto"), json!("none"), json!("</s>"), json!(7)] {
             let settings = json!({
                 "data": [{"path": "a", "weight": 0.1}, {"path": ["b", "/c"], "weight": 2}],
-                "tokenizer": "./t", "seq_len": 8, "eos": eos, "repeat": true, "text_key": "x.y",
+                "tokenizer": "./t", "seq_len": 8, "bos": eos, "eos": eos, "repeat": true, "text_key": "x.y",
             });
             let job = Job::parse(settings.as_object().unwrap(), Path::new("/base")).unwrap();
             assert_eq!(job.data[1].path, ["/base/b", "/c"]);

@@ -187,7 +187,7 @@ impl Fingerprint {
         }
         if self.tokenizer != before.tokenizer {
             changes.push(
-                "the tokenizer differs (its files, eos, pad_id, split_special_tokens, \
+                "the tokenizer differs (its files, bos, eos, pad_id, split_special_tokens, \
                  chat_template or train_on)"
                     .to_owned(),
             );

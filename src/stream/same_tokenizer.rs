@@ -46,7 +46,7 @@ fn is_of(tokenizer: &Tokenizer, saved_by: &SavedBy, digest: &str) -> bool {
 fn other_tokenizer() -> Error {
     error!(
         State,
-        "the state cannot be replanned, as the tokenizer differs (its files, eos, pad_id, \
+        "the state cannot be replanned, as the tokenizer differs (its files, bos, eos, pad_id, \
          split_special_tokens, chat_template or train_on), and its positions count the old one's tokens. \
          Restore that, or start without the state"
     )

@@ -6,7 +6,7 @@ use super::config::{Config, Mention, NAMING_FILES};
 use super::controls::Bounds;
 use super::engine::{Engine, with_one_section};
 use super::error::LoadError;
-use crate::error::{Result, fail};
+use crate::error::{Error, Result, fail};
 use crate::format::megatron::Vocabulary;
 use crate::job::{Eos, Job};
 
@@ -22,6 +22,8 @@ pub struct Frame {
 
 pub struct Specials {
     pub prefix: Vec<u32>,
+    /// The prefix's one token, if the `bos` setting names it.
+    pub named_bos: Option<u32>,
     pub suffix: Vec<u32>,
     /// This token is added unless the document already ends with it.
     pub eos: Option<u32>,
@@ -56,8 +58,23 @@ impl Specials {
         let vocab_size = engine.vocab_size();
         let configured = |role| config.mentions(role).find_map(|mention| id_of(&mention));
         let own_eos = configured("eos").or_else(|| engine.token_id(usual_eos?));
+        let named = |setting: &str, choice: &Eos| match choice {
+            Eos::Id(id) if *id < vocab_size => Ok(Some(*id)),
+            Eos::Id(id) => {
+                fail!(Settings, "{setting} {id} is outside the {vocab_size} ids of {name:?}")
+            }
+            Eos::Token(token) => match id_of(&Mention::Token(token)) {
+                None => {
+                    fail!(
+                        Settings,
+                        "{setting} {token:?} is not one token of the tokenizer {name:?}"
+                    )
+                }
+                id => Ok(id),
+            },
+            Eos::Auto | Eos::None | Eos::Frame => Ok::<_, Error>(None),
+        };
         let eos = match &job.eos {
-            Eos::None | Eos::Frame => None,
             Eos::Auto if own_eos.is_some() => own_eos,
             Eos::Auto => {
                 let likely = LIKELY_ENDINGS.iter().find(|token| engine.token_id(token).is_some());
@@ -69,16 +86,15 @@ impl Specials {
                     NAMING_FILES.join(", ")
                 )
             }
-            Eos::Id(id) if *id < vocab_size => Some(*id),
-            Eos::Id(id) => fail!(Settings, "eos {id} is outside the {vocab_size} ids of {name:?}"),
-            Eos::Token(token) => match id_of(&Mention::Token(token)) {
-                None => fail!(Settings, "eos {token:?} is not one token of the tokenizer {name:?}"),
-                id => id,
-            },
+            choice => named("eos", choice)?,
         };
         let pad = job.pad_id.or_else(|| configured("pad")).or(eos).or(own_eos).unwrap_or(0);
-        let Frame { prefix, mut suffix } =
+        let Frame { mut prefix, mut suffix } =
             if eos.is_some() || job.eos == Eos::Frame { frame } else { Frame::default() };
+        let named_bos = named("bos", &job.bos)?;
+        if !job.bos.is_auto() {
+            prefix = Vec::from_iter(named_bos);
+        }
         // An EOS in the suffix is left to `eos`, so that a text that ends with it does not get a
         // second.
         suffix.pop_if(|last| Some(*last) == eos);
@@ -88,14 +104,14 @@ impl Specials {
                 "the tokenizer {name:?} adds the id {id}, which is not in its vocabulary"
             );
         }
-        Ok(Self { prefix, suffix, eos, pad })
+        Ok(Self { prefix, named_bos, suffix, eos, pad })
     }
 
     /// Every id that is a BOS or an EOS to the job or to the tokenizer's files.
     pub fn bounds(&self, engine: &Engine, config: &Config, frame: &Frame) -> Bounds {
         let of = |role| config.ids_of(role, engine);
         Bounds {
-            bos: of("bos").chain(frame.prefix.iter().copied()).collect(),
+            bos: of("bos").chain(frame.prefix.iter().copied()).chain(self.named_bos).collect(),
             eos: of("eos").chain(frame.suffix.iter().copied()).chain(self.eos).collect(),
         }
     }
@@ -118,13 +134,16 @@ impl Specials {
     /// The special ids of a job that has token ids and no tokenizer. The data may have been
     /// `prepared` with one.
     pub fn for_ids(job: &Job, prepared: Option<&Vocabulary>) -> Result<Self> {
-        let eos = match &job.eos {
-            Eos::Token(token) => fail!(Settings, "eos {token:?} needs a tokenizer: give its id"),
-            Eos::Id(id) => Some(*id),
-            _ => None,
+        let named = |setting: &str, choice: &Eos| match choice {
+            Eos::Token(token) => {
+                fail!(Settings, "{setting} {token:?} needs a tokenizer: give its id")
+            }
+            Eos::Id(id) => Ok(Some(*id)),
+            _ => Ok::<_, Error>(None),
         };
+        let (named_bos, eos) = (named("bos", &job.bos)?, named("eos", &job.eos)?);
         let pad = job.pad_id.or(prepared.map(|vocabulary| vocabulary.pad_id)).or(eos).unwrap_or(0);
-        Ok(Self { prefix: Vec::new(), suffix: Vec::new(), eos, pad })
+        Ok(Self { prefix: Vec::new(), named_bos, suffix: Vec::new(), eos, pad })
     }
 
     /// The choices as text. It goes into the fingerprint, so its form never changes.

@@ -77,6 +77,7 @@ impl Tokenizer {
             name: name.clone(),
             digest: definition.digest.clone(),
             vocab_size: engine.vocab_size(),
+            bos_id: specials.named_bos,
             eos_id: specials.eos,
             pad_id: specials.pad,
         };
@@ -235,8 +236,8 @@ impl Tokenizer {
             ids.truncate(start);
             return outcome.map(|()| start..start);
         }
-        // Without an EOS, the prefix is `Eos::Frame`'s, which adds just what the tokenizer's `encode` does.
-        if self.specials.eos.is_some()
+        // Any other prefix is `Eos::Frame`'s, which adds just what the tokenizer's `encode` does.
+        if (self.specials.eos.is_some() || self.specials.named_bos.is_some())
             && body > start
             && ids[body..].starts_with(&self.specials.prefix)
         {
@@ -283,6 +284,11 @@ impl Tokenizer {
     /// The token that ends a record of ids, if the `eos` setting names one.
     pub fn named_eos(&self) -> Option<u32> {
         self.named_eos
+    }
+
+    /// The token that begins each document, if the `bos` setting names one.
+    pub fn named_bos(&self) -> Option<u32> {
+        self.specials.named_bos
     }
 
     pub fn endings(&self) -> Endings {

@@ -20,7 +20,7 @@ class PinnedSlot:
         if (_memory := self._memory()) is None or not isinstance(device, (str, int, torch.device)):
             return True
         if (device := torch.device(device)).type != "cuda":
-            return device.type == "cpu"
+            return bool(device.type == "cpu")
         gpu = torch.cuda.current_device() if device.index is None else device.index
         # The reader's events cannot follow a stream of another card.
         if gpu == self._gpu:

@@ -64,6 +64,7 @@ class Settings(ReaderSettings, total=False):
     split: str | None
     keep_duplicates: bool | None
     tokenizer: Path | TransformersTokenizer | None
+    bos: str | int
     eos: str | int
     pad_id: int | None
     split_special_tokens: bool | None

@@ -18,7 +18,7 @@ const FIRST_LINE: &str = "# Written by batchring prepare. Paths start at this fi
 const SPENT: &[&str] = &[
     "data", "path", "format", "config", "split", "keep_duplicates", "shuffle_files",
     "text_key", "messages_key", "prompt_key", "completion_key", "where", "template", "holdout",
-    "tokenizer", "eos", "split_special_tokens", "chat_template", "train_on", "on_error",
+    "tokenizer", "bos", "eos", "split_special_tokens", "chat_template", "train_on", "on_error",
     "holdout_by", "ignore_fields", "id_key", "exclude", "cache", "cache_bytes",
 ];
 

@@ -43,6 +43,9 @@ pub struct Vocabulary {
     /// The digest of the tokenizer's files.
     pub digest: String,
     pub vocab_size: u32,
+    /// The token that the `bos` setting named.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bos_id: Option<u32>,
     pub eos_id: Option<u32>,
     pub pad_id: u32,
 }
