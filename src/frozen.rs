@@ -123,6 +123,14 @@ pub const SETTLING_TOKENS: u64 = 1_000_000;
 pub const SHORT_DOCUMENT_TOKENS: u64 = 512;
 pub const LEAD_DIVISOR: u64 = 8;
 
+// Transforms.
+
+/// The default of `fim_spm_rate`.
+pub const FIM_SPM_RATE: f64 = 0.5;
+
+/// A piece of a long document leaves room for this many tokens, which cuts inside words may add.
+pub const FIM_SPARE_TOKENS: usize = 4;
+
 // Random numbers.
 
 /// SplitMix64 adds this to its state for each number.
@@ -145,6 +153,8 @@ pub enum Purpose {
     RowGroups = 8,
     Waits = 9,
     Keep = 10,
+    Fim = 11,
+    FimCuts = 12,
 }
 
 /// A permutation's Feistel network has this many rounds.

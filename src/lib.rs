@@ -49,6 +49,8 @@ mod storage;
 mod stream;
 #[cfg(feature = "daemon")]
 mod tokenize;
+#[cfg(feature = "daemon")]
+mod transform;
 
 #[cfg(all(feature = "daemon", any(test, fuzzing)))]
 pub mod fuzz;

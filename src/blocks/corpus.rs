@@ -14,6 +14,7 @@ use super::effort::Effort;
 use super::encoder::WorkerBuffers;
 use super::pool::{Pool, Priority};
 use super::source::{BlockRequest, Source, Warning};
+use super::transformed::Transform;
 use super::{builder, first_records, remote, tokenizer};
 use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic};
@@ -32,6 +33,8 @@ pub struct Corpus {
     pub job: Job,
     pub sources: Vec<Arc<Source>>,
     pub tokenizer: Arc<Tokenizer>,
+    /// What each pass makes of the documents, unless it takes them as they are.
+    pub transform: Option<Transform>,
     pub effort: Arc<Effort>,
     /// Whether the data has conversations or completions, raw or prepared.
     pub has_examples: bool,
@@ -88,6 +91,7 @@ impl Corpus {
         let fetchers = job.is_remote().then(|| Pool::new("fetcher", fetchers).map(Arc::new));
         let (pool, fetchers) = (Arc::new(Pool::new("worker", workers)?), fetchers.transpose()?);
         let (tokenizer, effort) = (Arc::new(tokenizer), Arc::<Effort>::default());
+        let transform = contain_panic(|| Transform::of(&job, &sources, &tokenizer))?;
         // The cache has no lines, nor the blocks of stream version 1.
         let cache = cache.filter(|_| job.version().slices_shards() && !job.names_lines);
         let cached = cache.map(|cache| {
@@ -100,6 +104,7 @@ impl Corpus {
         Ok(Arc::new(Self {
             has_examples,
             record_warnings,
+            transform,
             pool,
             fetchers,
             cached: cached.transpose()?,

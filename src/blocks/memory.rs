@@ -10,11 +10,15 @@ const QUICK_SHARD_BYTES: u64 = 8 << 20;
 /// Few texts have fewer tokens than one for this many bytes.
 const BYTES_A_TOKEN: u64 = 4;
 
+/// About what a token takes once more in a transformed piece.
+const PIECE_BYTES: u64 = 5;
+
 impl Corpus {
     /// A reader holds the window that it is in, and the next.
     pub fn check_windows_fit(&self) -> Result<()> {
         let (tokens, limit) = (2 * self.job.shuffle_tokens, self.budget.limit_bytes);
         let token_bytes = if self.tokenizer.vocab_size() > 1 << 16 { 4 } else { 2 };
+        let token_bytes = token_bytes + if self.transform.is_some() { PIECE_BYTES } else { 0 };
         if tokens * token_bytes <= limit {
             return Ok(());
         }

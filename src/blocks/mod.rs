@@ -17,6 +17,7 @@ mod remote;
 mod scan;
 mod source;
 pub mod tokenizer;
+mod transformed;
 
 pub use block::Block;
 pub use corpus::Corpus;
@@ -26,3 +27,4 @@ pub use scan::Scan;
 pub use source::{BadRecord, FileSummary, Locator, Naming, Origin, Source, Warning};
 #[cfg(any(test, fuzzing))]
 pub use source::{Item, ReadBuffers, Side};
+pub use transformed::DrawnTokens;

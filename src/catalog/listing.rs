@@ -26,7 +26,7 @@ pub struct Listing {
     pub passed_over: LeftOutFiles,
     /// A held-out file that `data` names beside files for training, without `split="all"`.
     pub named_held_out: Option<PathBuf>,
-    /// A file that is read once, though its two entries differ in `keep` or `exclude`.
+    /// A file that is read once, though its two entries differ in `keep`, `exclude` or `fim_rate`.
     pub(super) steered_twice: Option<PathBuf>,
     /// Whether a folder or a glob may have brought in a copy of some data, unasked.
     pub may_have_copies: bool,
@@ -165,9 +165,12 @@ impl Listing {
     }
 }
 
-/// A file that two entries take, which differ in `keep` or `exclude`.
+/// A file that two entries take, which differ in `keep`, `exclude` or `fim_rate`.
 fn steered_twice(sorted: &[DataFile], entries: &[DataEntry]) -> Option<PathBuf> {
-    let steering = |file: &DataFile| (&entries[file.entry].keep, &entries[file.entry].exclude);
+    let steering = |file: &DataFile| {
+        let entry = &entries[file.entry];
+        (&entry.keep, &entry.exclude, entry.fim_rate)
+    };
     let are_rivals = |[a, b]: &&[DataFile; 2]| {
         a.entry != b.entry && a.key() == b.key() && steering(a) != steering(b)
     };

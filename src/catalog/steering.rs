@@ -1,6 +1,6 @@
-//! What `exclude` and `keep` say of one source's documents.
+//! What `exclude`, `keep` and `fim_rate` say of one source's documents.
 //!
-//! Neither takes a file from the listing or a document from its block, so positions mean the same
+//! None takes a file from the listing or a document from its block, so positions mean the same
 //! under any value of them.
 
 use std::collections::{BTreeSet, HashMap};
@@ -12,7 +12,7 @@ use super::listing::Listing;
 use super::splits::is_held_out;
 use crate::error::{Result, fail};
 use crate::format::megatron::origins;
-use crate::job::{DataEntry, Job};
+use crate::job::{DataEntry, FimSettings, Job};
 use crate::record::DocumentId;
 use crate::record::recipe::{Expression, Wanted};
 use crate::text::digest;
@@ -29,6 +29,7 @@ pub struct EntrySteering {
     /// The index of its first file. Unlike its place in `data`, that outlasts the job.
     pub first_file: Option<u32>,
     pub keep: Option<Arc<Keep>>,
+    pub fim: Option<FimSettings>,
     /// The job's lists and the entry's own, unless they are empty.
     pub lists: Vec<Arc<IdList>>,
     /// Whether its ids are known to be hashes, so that a wrong one can be told.
@@ -60,7 +61,9 @@ impl Steering {
     /// One for each source. It reads the lists as they are now.
     pub fn of_job(job: &Job, listings: &[Arc<Listing>]) -> Result<Vec<Arc<Self>>> {
         let mut all = Vec::from_iter(listings.iter().map(|_| Self::default()));
-        let is_steered = |entry: &DataEntry| entry.keep.is_some() || entry.exclude.is_some();
+        let is_steered = |entry: &DataEntry| {
+            entry.keep.is_some() || entry.exclude.is_some() || entry.fim_rate.is_some()
+        };
         if job.exclude.is_none() && !job.data.iter().any(is_steered) {
             return Ok(all.into_iter().map(Arc::new).collect());
         }
@@ -68,8 +71,8 @@ impl Steering {
         if let Some(file) = twice.next().filter(|_| !job.is_derived) {
             fail!(
                 Settings,
-                "two entries of data take {}, and differ in keep or exclude: give it to one of \
-                 them, or give each a weight",
+                "two entries of data take {}, and differ in keep or exclude, or in fim_rate: give it \
+                 to one of them, or give each a weight",
                 file.display()
             );
         }
@@ -97,6 +100,7 @@ impl Steering {
                 all[source].entries.push(EntrySteering {
                     first_file: first_files[at],
                     keep: keep.transpose()?,
+                    fim: job.fim_of(entry),
                     lists: lists.filter(|list| !list.ids.is_empty()).collect(),
                     has_hashes,
                 });
@@ -118,7 +122,15 @@ impl Steering {
 
     /// Whether the source's documents get their ids in this job.
     pub fn needs_ids(&self, job: &Job) -> bool {
-        job.names_documents || self.is_set()
+        job.names_documents || self.is_set() || self.has_fim()
+    }
+
+    pub fn has_fim(&self) -> bool {
+        self.entries.iter().any(|entry| entry.fim.is_some())
+    }
+
+    pub fn fim(&self, entry: usize) -> Option<&FimSettings> {
+        self.entries.get(entry)?.fim.as_ref()
     }
 
     pub fn has_keep(&self) -> bool {
@@ -167,6 +179,11 @@ impl Steering {
         is_set.then(|| {
             digest([serde_json::json!((self.by_first_file(digests), &self.files)).to_string()])
         })
+    }
+
+    pub fn fim_digest(&self) -> Option<String> {
+        let all = || serde_json::json!(self.by_first_file(|it| it.fim.clone())).to_string();
+        self.has_fim().then(|| digest([all()]))
     }
 
     pub fn keep_digest(&self) -> Option<String> {

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::fim::parse_chance;
 use super::ignored::{self, IgnoredFields};
 use super::paths::absolute;
 use super::recipe::{HoldoutBy, HoldoutSetting, Overflow, RecipeSettings, TemplateSetting, View};
@@ -18,7 +19,7 @@ const ENTRY_KEYS: &[&str] = &[
     "path", "name", "weight", "format", "text_key", "messages_key", "prompt_key", "completion_key",
     "where", "template", "holdout", "holdout_by", "config", "split", "keep_duplicates", "train_on",
     "ignore_fields", "max_passes", "max_tokens",
-    "id_key", "exclude", "keep", "split_special_tokens", "overflow",
+    "id_key", "exclude", "keep", "split_special_tokens", "overflow", "fim_rate",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -120,6 +121,8 @@ pub struct DataEntry {
     pub exclude: Option<ExcludeSetting>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fim_rate: Option<f64>,
     /// The entry's own. [`Job::overflow_of`](super::Job::overflow_of) fills in the job's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub overflow: Option<Overflow>,
@@ -169,7 +172,7 @@ impl DataEntry {
         });
         keys.retain(|key, value| {
             let is_default = value.is_null() || (key == "format" && value == "auto");
-            !is_default && !["exclude", "keep"].contains(&&**key)
+            !is_default && !["exclude", "keep", "fim_rate"].contains(&&**key)
         });
         self.views.is_empty().then_some(keys.into())
     }
@@ -255,6 +258,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         train_on: None,
         exclude: None,
         keep: parse_keep(job)?,
+        fim_rate: parse_chance(job, "fim_rate")?,
         overflow: None,
         views: Vec::new(),
     }
@@ -328,6 +332,7 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         train_on: values.choice("train_on")?,
         exclude: ExcludeSetting::parse(&values, base)?,
         keep: parse_keep(&values)?.or(defaults.keep.clone()),
+        fim_rate: parse_chance(&values, "fim_rate")?.or(defaults.fim_rate),
         overflow: values.choice("overflow")?,
         ..defaults.clone()
     };

@@ -5,6 +5,7 @@
 
 mod cache;
 mod data;
+mod fim;
 mod ignored;
 mod known;
 
@@ -37,6 +38,9 @@ pub use data::{ExampleKeys, Format, TEXT_KEY};
 pub use known::{JOB_SETTINGS, Setting, SettingKind};
 
 #[cfg(feature = "daemon")]
+pub use fim::{FIM_OF_JOB, TokenSetting};
+pub use fim::{FimSettings, FimTokens};
+#[cfg(feature = "daemon")]
 pub use ignored::IgnoredFields;
 pub use launcher::Place;
 pub use limits::Limits;
@@ -60,7 +64,7 @@ pub use version::StreamVersion;
 pub use weight::Weight;
 
 use crate::error::{Result, fail};
-use crate::frozen::{SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
+use crate::frozen::{FIM_SPM_RATE, SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
 use known::Scope;
 use values::Values;
 
@@ -140,6 +144,10 @@ pub struct Job {
     /// Jinja text, or a path.
     pub chat_template: Option<String>,
     pub train_on: TrainOn,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fim_spm_rate: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fim_tokens: Option<FimTokens>,
     pub seq_len: u32,
     pub packing: Packing,
     pub overflow: Overflow,
@@ -203,6 +211,8 @@ impl Job {
             split_special_tokens: values.flag("split_special_tokens")?,
             chat_template: parse_template(&values, base)?,
             train_on: values.choice("train_on")?.unwrap_or(TrainOn::Assistant),
+            fim_spm_rate: fim::parse_chance(&values, "fim_spm_rate")?,
+            fim_tokens: fim::parse_tokens(&values)?,
             seq_len,
             packing: values.choice("packing")?.unwrap_or(Packing::BestFit),
             overflow: values.choice("overflow")?.unwrap_or(Overflow::Auto),
@@ -249,6 +259,18 @@ impl Job {
     /// The `overflow` of an entry of `data`: its own, or else the job's.
     pub fn overflow_of(&self, entry: usize) -> Overflow {
         self.data.get(entry).and_then(|it| it.overflow).unwrap_or(self.overflow)
+    }
+
+    /// `None` unless some of the entry's documents are filled in the middle.
+    pub fn fim_of(&self, entry: &DataEntry) -> Option<FimSettings> {
+        let rate = entry.fim_rate.filter(|&rate| rate > 0.0)?;
+        let spm_rate = self.fim_spm_rate.unwrap_or(FIM_SPM_RATE);
+        Some(FimSettings { rate, spm_rate, tokens: self.fim_tokens.clone() })
+    }
+
+    /// The setting by which documents are changed in each pass, if any.
+    pub fn transforming_setting(&self) -> Option<&'static str> {
+        self.data.iter().any(|entry| entry.fim_rate > Some(0.0)).then_some("fim_rate")
     }
 
     /// The entries of each source: one each in a mixture, and else all together.
@@ -341,6 +363,20 @@ impl Job {
                 Settings,
                 "overlap applies to split documents: it needs overflow \"split\" \
                  and a packing other than \"crop\""
+            );
+        }
+        if (self.fim_spm_rate.is_some() || self.fim_tokens.is_some())
+            && self.data.iter().all(|entry| entry.fim_rate.is_none())
+        {
+            fail!(Settings, "fim_spm_rate and fim_tokens need fim_rate: give one, such as 0.5");
+        }
+        if let Some(setting) = self.transforming_setting()
+            && (matches!(self.packing, Packing::Concat | Packing::Crop) || self.overlap > 0)
+        {
+            fail!(
+                Settings,
+                "{setting} cuts long documents into pieces that must each stay whole: leave \
+                 overlap out, and let packing be \"best-fit\" or \"pad\""
             );
         }
         if self.shuffle_files != SHUFFLE_FILES && !self.version().slices_shards() {

@@ -23,6 +23,8 @@ ledger!(
     tokens,
     split_documents,
     repeated_tokens,
+    transformed_documents,
+    added_tokens,
     truncated_documents,
     truncated_tokens,
     cropped_documents,

@@ -1,6 +1,6 @@
 //! The counts that account for every token.
 //!
-//! Over an epoch and all ranks: `tokens + repeated_tokens` equals the tokens delivered plus
+//! Over an epoch and all ranks: `tokens + repeated_tokens + added_tokens` equals those delivered plus
 //! `truncated_tokens + cropped_tokens + dropped_tokens + tail_tokens`.
 
 mod cache;

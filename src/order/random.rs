@@ -32,6 +32,11 @@ impl Rng {
         ((u128::from(self.next()) * u128::from(bound)) >> 64) as u64
     }
 
+    /// Whether something of this `chance`, from 0 to 1, happens.
+    pub fn wins(&mut self, chance: f64) -> bool {
+        ((self.next() >> 11) as f64) < chance * (1u64 << 53) as f64
+    }
+
     /// Fisher-Yates, from the back.
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
         for last in (1..items.len()).rev() {

@@ -94,8 +94,9 @@ impl DataPart {
         let differs = |name: &&str| before.facts.get(*name) != self.facts.get(*name);
         let steering =
             ["exclude", "keep"].into_iter().filter(differs).map(|it| format!("{it} differs"));
+        let fim = differs(&"fim").then(|| "fim_rate, fim_spm_rate or fim_tokens differs".into());
         let limits = Limits::NAMES.into_iter().filter_map(limit);
-        let settings = Vec::from_iter(width.into_iter().chain(limits).chain(steering));
+        let settings = Vec::from_iter(width.into_iter().chain(limits).chain(steering).chain(fim));
         let files = match change("files") {
             Some((was, is)) => Some(format!("the data differs (it had {was} files and has {is})")),
             None => (self.digest != before.digest || (self != before && settings.is_empty())).then(

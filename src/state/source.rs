@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::job::{Limits, Weight};
+use crate::job::{FimSettings, Limits, Weight};
 #[cfg(feature = "daemon")]
 use crate::record::Release;
 
@@ -30,7 +30,7 @@ pub struct SavedSource {
     pub steering: Option<SavedSteering>,
 }
 
-/// A source's `exclude` and `keep`, which a replan needs to draw the state's window again.
+/// A source's `exclude`, `keep` and `fim_rate`, which a replan needs to draw the state's window again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedSteering {
     /// Each holds for the entries of `data` whose first file has this index, or a later one.
@@ -44,6 +44,8 @@ pub struct SavedSteering {
 pub struct SavedEntrySteering {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keep: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fim: Option<FimSettings>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lists: Vec<SavedList>,
 }

@@ -1,6 +1,6 @@
 //! A window's rows, from nothing but its documents' lengths.
 
-use super::document::{Document, Documents, Omitted};
+use super::document::{Document, Documents, Omitted, WindowPieces};
 use super::sections::Sections;
 use crate::error::Result;
 use crate::frozen::{DOCUMENT_LIMIT, TOKENS_A_DOCUMENT};
@@ -13,6 +13,7 @@ use crate::state::{WindowStart, outside_the_data};
 pub struct Arrangement {
     /// The documents that the rows' segments refer to.
     pub documents: Vec<Document>,
+    pub pieces: WindowPieces,
     pub rows: Rows,
     pub ledger: Ledger,
     pub ends_epoch: bool,
@@ -35,9 +36,10 @@ impl Arrangement {
             rng(Purpose::Documents).shuffle(&mut arranger.documents[fixed..]);
         }
         let sections = arranger.sections();
+        let pieces = arranger.draw.transform(&arranger.documents)?;
         let mut rows = match job.packing {
-            Packing::BestFit => sections.best_fit(&arranger.pieces(), job.seq_len),
-            Packing::Pad => Rows::one_each(arranger.pieces()),
+            Packing::BestFit => sections.best_fit(&arranger.segments(&pieces), job.seq_len),
+            Packing::Pad => Rows::one_each(arranger.segments(&pieces)),
             Packing::Crop => Rows::one_each(arranger.crops(rng(Purpose::Crops))),
             Packing::Concat => arranger.concatenate(start.carried)?,
         };
@@ -45,12 +47,13 @@ impl Arrangement {
             rows.reorder(|rows| rng(Purpose::Rows).shuffle(rows));
         }
         sections.put_in_order(&mut rows);
-        arranger.count_cuts(&rows);
+        arranger.count_cuts(&rows, &pieces);
+        arranger.count_pieces(&pieces);
         if start.follows_replan() {
             rows.shift(|document| arranger.documents[document as usize].start);
         }
         let Arranger { documents, ledger, ends_epoch, carried, .. } = arranger;
-        Ok(Self { documents, rows, ledger, ends_epoch, carried })
+        Ok(Self { documents, pieces, rows, ledger, ends_epoch, carried })
     }
 }
 
@@ -125,10 +128,20 @@ impl<D: Documents> Arranger<'_, D> {
     }
 
     /// The documents, in pieces that each fit a row.
-    fn pieces(&self) -> Vec<Segment> {
-        let whole =
-            (0..).zip(&self.documents).map(|(at, doc)| Segment::new(at, 0, doc.kept(self.job)));
-        whole.flat_map(|segment| segment.split(self.job.seq_len, self.job.overlap)).collect()
+    fn segments(&self, pieces: &WindowPieces) -> Vec<Segment> {
+        let mut segments = Vec::with_capacity(self.documents.len());
+        for (at, document) in (0..).zip(&self.documents) {
+            match pieces.of_document(at) {
+                [] => segments.extend(
+                    Segment::new(at, 0, document.kept(self.job))
+                        .split(self.job.seq_len, self.job.overlap),
+                ),
+                own => segments.extend(
+                    own.iter().map(|it| Segment::new(at, it.covers.start - document.start, it.len)),
+                ),
+            }
+        }
+        segments
     }
 
     fn crops(&self, mut rng: Rng) -> Vec<Segment> {
@@ -167,8 +180,23 @@ impl<D: Documents> Arranger<'_, D> {
         Ok(concat.finish())
     }
 
-    fn count_cuts(&mut self, rows: &Rows) {
-        for segment in rows.segments() {
+    fn count_pieces(&mut self, WindowPieces(all): &WindowPieces) {
+        let (job, ledger) = (self.job, &mut self.ledger);
+        for (document, own) in self.documents.iter().zip(all) {
+            ledger.transformed_documents += u64::from(!own.is_empty());
+            ledger.split_documents += u64::from(own.len() > 1);
+            for piece in own {
+                ledger.added_tokens += u64::from(piece.added());
+                ledger.truncated_tokens += u64::from(piece.lost);
+                ledger.truncated_documents +=
+                    u64::from(piece.lost > 0 && document.kept(job) == document.len);
+            }
+        }
+    }
+
+    fn count_cuts(&mut self, rows: &Rows, pieces: &WindowPieces) {
+        let is_plain = |segment: &&Segment| pieces.of_document(segment.document).is_empty();
+        for segment in rows.segments().iter().filter(is_plain) {
             let is_first = segment.start == 0 && segment.repeated == 0;
             // Looking a document up waits for memory, and only `concat` cuts short of a whole row.
             let may_be_cut = segment.len == self.job.seq_len || self.job.packing == Packing::Concat;

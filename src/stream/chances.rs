@@ -18,8 +18,8 @@ pub fn omitted(block: &Block, index: usize, seed: u64, [epoch, pass]: [u64; 2]) 
         return Some(Omitted::Excluded);
     }
     let chance = block.chance(index);
-    let drawn = || Rng::new(seed, Purpose::Keep, &[epoch, pass, id.value()]).next() >> 11;
-    (chance < 1.0 && drawn() as f64 >= chance * (1u64 << 53) as f64).then_some(Omitted::Unkept)
+    let is_kept = || Rng::new(seed, Purpose::Keep, &[epoch, pass, id.value()]).wins(chance);
+    (chance < 1.0 && !is_kept()).then_some(Omitted::Unkept)
 }
 
 /// Whether a source that has given nothing in a whole pass may well do so in a later one.

@@ -1,9 +1,13 @@
 //! A document as packing sees it: by its length alone.
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 
+use crate::blocks::{Block, Corpus, DrawnTokens};
 use crate::error::Result;
 use crate::job::{Job, Overflow, Packing};
+use crate::pack::Segment;
+use crate::transform::Piece;
 
 /// A document of one of a window's blocks.
 #[derive(Clone, Copy)]
@@ -58,12 +62,47 @@ impl Document {
             _ => self.len,
         }
     }
+
+    /// What a transform gets of it, in the epoch and the pass of its `turn`.
+    pub fn drawn<'a>(&self, corpus: &Corpus, block: &'a Block, turn: [u64; 2]) -> DrawnTokens<'a> {
+        let (index, tokens) =
+            (self.index as usize, self.start..self.start + self.kept(&corpus.job));
+        let (is_too_long, overflow) =
+            (self.len > corpus.job.seq_len, corpus.overflow(block, index));
+        // No first token has loss, so ids whose labels say only that are text.
+        let is_example = block.untrained(index, u32::from(!corpus.has_examples)).next().is_some();
+        DrawnTokens { block, index, is_example, tokens, is_too_long, overflow, turn }
+    }
+}
+
+/// What a transform has made of each of a window's documents. One that has no pieces stays as it is.
+#[derive(Default)]
+pub struct WindowPieces(pub Vec<Vec<Piece>>);
+
+impl WindowPieces {
+    pub fn of_document(&self, document: u32) -> &[Piece] {
+        self.0.get(document as usize).map_or(&[], Vec::as_slice)
+    }
+
+    /// The piece that a segment is. Then the segment has the piece's length, and starts where that does.
+    pub fn of(&self, segment: &Segment) -> Option<&Piece> {
+        let own = self.of_document(segment.document);
+        own.get(own.partition_point(|piece| piece.covers.start < segment.start))
+    }
+
+    /// The tokens of its document that a segment delivers for the first time.
+    pub fn covered_by(&self, segment: &Segment) -> Range<u32> {
+        let plain = segment.start + segment.repeated..segment.start + segment.len;
+        self.of(segment).map_or(plain, |piece| piece.covers.clone())
+    }
 }
 
 /// The source of a block, and the pass over it in which the block was drawn.
 #[derive(Clone, Copy)]
 pub struct BlockOrigin {
     pub source: usize,
+    /// The epoch whose order the source is in.
+    pub epoch: u64,
     pub pass: u64,
 }
 
@@ -84,4 +123,7 @@ pub trait Documents {
     fn origins(&self) -> &[BlockOrigin] {
         &[]
     }
+
+    /// What the job's transform makes of some documents that it has given.
+    fn transform(&self, documents: &[Document]) -> Result<WindowPieces>;
 }

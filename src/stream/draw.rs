@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::backlog::{Backlog, Owed};
 use super::chances;
-use super::document::{BlockOrigin, Document, Documents};
+use super::document::{BlockOrigin, Document, Documents, WindowPieces};
 use super::long_examples::LongExamples;
+use super::pieces;
 use super::plan::{Plan, baseline};
 use crate::blocks::{Block, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
 use crate::error::{Error, Result, error};
@@ -360,7 +361,7 @@ impl Documents for Draw<'_> {
             self.peeked = block.document_mark(index);
             let block = *draw.kept_as.get_or_insert_with(|| {
                 self.blocks.push(promise.clone());
-                self.origins.push(BlockOrigin { source, pass: *pass });
+                self.origins.push(BlockOrigin { source, epoch: draw.epoch, pass: *pass });
                 self.blocks.len() as u32 - 1
             });
             if draw.lead < AMPLE_LEAD {
@@ -377,6 +378,10 @@ impl Documents for Draw<'_> {
 
     fn origins(&self) -> &[BlockOrigin] {
         &self.origins
+    }
+
+    fn transform(&self, documents: &[Document]) -> Result<WindowPieces> {
+        pieces::transform(&self.plan.corpus, (&self.blocks, &self.origins), documents, self.waiter)
     }
 
     fn advance(&mut self, kept_tokens: u32) {

@@ -41,6 +41,7 @@ pub fn data_part(job: &Job, sources: &[Arc<Source>], phases: &Phases) -> DataPar
     };
     part.facts.extend(steering_fact("exclude", sources, Steering::exclude_digest));
     part.facts.extend(steering_fact("keep", sources, Steering::keep_digest));
+    part.facts.extend(steering_fact("fim", sources, Steering::fim_digest));
     part.facts.extend(job.splitting_entries().map(|it| (SPLITTING_FACT.to_owned(), it)));
     if !job.version().slices_shards() {
         return part;

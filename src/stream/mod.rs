@@ -16,6 +16,7 @@ mod identity;
 mod long_examples;
 mod misread;
 mod packed;
+mod pieces;
 mod plan;
 mod replan;
 mod resume;
@@ -31,7 +32,7 @@ mod windows;
 pub use arrangement::Arrangement;
 pub use batches::{Batches, Delivery};
 pub use chances::omitted;
-pub use document::{Document, Documents, Omitted};
+pub use document::{Document, Documents, Omitted, WindowPieces};
 pub use long_examples::LongExamples;
 #[cfg(any(test, fuzzing))]
 pub use packed::pack;

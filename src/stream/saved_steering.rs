@@ -1,4 +1,4 @@
-//! A source's `exclude` and `keep` in a state, and back.
+//! A source's `exclude`, `keep` and `fim_rate` in a state, and back.
 //!
 //! A replan draws the state's window again, which takes the ids that were excluded then. A state has
 //! room only for a short list. A long one is found by its digest: at the start of a new list, or in
@@ -35,7 +35,11 @@ pub fn save(sources: &[Arc<Source>]) -> Vec<Option<SavedSteering>> {
                 ids: None,
             };
             let keep = entry.keep.as_ref().map(|keep| keep.text.clone());
-            SavedEntrySteering { keep, lists: entry.lists.iter().map(list).collect() }
+            SavedEntrySteering {
+                keep,
+                fim: entry.fim.clone(),
+                lists: entry.lists.iter().map(list).collect(),
+            }
         });
         let files = serde_json::json!(steering.files).to_string();
         let files = (!steering.files.is_empty()).then(|| packed::pack(files.as_bytes()));
@@ -51,7 +55,8 @@ pub fn save(sources: &[Arc<Source>]) -> Vec<Option<SavedSteering>> {
         }
         saved
     };
-    sources.iter().map(|it| it.steering.is_set().then(|| save_one(&it.steering))).collect()
+    let is_set = |steering: &Steering| steering.is_set() || steering.has_fim();
+    sources.iter().map(|it| is_set(&it.steering).then(|| save_one(&it.steering))).collect()
 }
 
 /// Finds the lists that a state's sources had.
@@ -75,7 +80,7 @@ impl<'a> FormerLists<'a> {
             let keep = saved.keep.as_deref().map(Keep::compile).transpose();
             let keep = keep.map_err(|cause| damaged_state(&cause))?;
             let lists = saved.lists.iter().map(|list| self.find(list)).collect::<Result<_>>()?;
-            Ok(EntrySteering { keep, lists, ..EntrySteering::default() })
+            Ok(EntrySteering { keep, fim: saved.fim.clone(), lists, ..EntrySteering::default() })
         };
         let restored = entries.iter().map(|(_, it)| restore(it)).collect::<Result<Vec<_>>>()?;
         let count = listing.files.iter().map(|file| file.entry + 1).max().unwrap_or(0);

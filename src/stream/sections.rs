@@ -24,7 +24,7 @@ impl Sections {
         seq_len: u32,
     ) -> Self {
         let mut passes = BTreeMap::new();
-        for &BlockOrigin { source, pass } in origins {
+        for &BlockOrigin { source, pass, .. } in origins {
             passes.entry(source).or_insert(pass..pass).end = pass;
         }
         passes.retain(|_, passes| !passes.is_empty());

@@ -33,7 +33,10 @@ pub struct PlacedSegment {
     column: u32,
     /// Its first token in its document.
     start: u32,
-    pub length: u32,
+    length: u32,
+    /// Its document's tokens, which are fewer than its length if a transform has added some.
+    #[serde(skip)]
+    pub tokens: u32,
 }
 
 /// Calls `visit` for each step from that of `at` to the `last`. `window` is that of `at`, if it has
@@ -83,7 +86,15 @@ fn appearances<'a>(
             });
             let (row, start, length) =
                 (number % reader.micro_batch_size, segment.start, segment.len);
-            found[at].segments.push(PlacedSegment { micro_step, row, column, start, length });
+            let tokens = length - window.pieces.of(segment).map_or(0, |piece| piece.added());
+            found[at].segments.push(PlacedSegment {
+                micro_step,
+                row,
+                column,
+                start,
+                length,
+                tokens,
+            });
             column += length;
         }
     }

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::arrangement::Arrangement;
-use super::document::Document;
+use super::document::{Document, WindowPieces};
 use super::draw::{Draw, Drawn, Queues};
 use super::plan::Plan;
 use crate::batch::CompactBatch;
 use crate::blocks::{Block, Source};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ledger::Ledger;
 use crate::pack::{Rows, Segment};
 use crate::record::DocumentId;
@@ -20,6 +20,7 @@ use crate::sync::{Promise, Waiter};
 pub struct Window {
     blocks: Vec<Arc<Promise<Block>>>,
     documents: Vec<Document>,
+    pub(super) pieces: WindowPieces,
     /// Whether any document has tokens without loss.
     has_untrained: bool,
     /// The blocks that were read ahead, held so that the next window finds them done.
@@ -47,7 +48,7 @@ impl Window {
     ) -> Result<Self> {
         plan.check_epoch(&start)?;
         let mut draw = Draw::new(plan, &start, asked_for, wanted)?;
-        let Arrangement { documents, rows, mut ledger, ends_epoch, carried } =
+        let Arrangement { documents, pieces, rows, mut ledger, ends_epoch, carried } =
             Arrangement::make(&plan.corpus.job, &start, &mut draw)?;
         let Drawn {
             blocks,
@@ -58,6 +59,8 @@ impl Window {
             ledger: records,
         } = draw.finish()?;
         ledger += records;
+        // A release that transformed otherwise would pack other rows.
+        let digest = digest.wrapping_add(ledger.added_tokens);
         plan.corpus.sources.iter().try_for_each(|source| source.check_indexes())?;
         let ends_stream = ends_epoch && plan.ends_stream(&start, &sources);
         let next = if ends_epoch {
@@ -70,6 +73,7 @@ impl Window {
         Ok(Self {
             blocks,
             documents,
+            pieces,
             has_untrained,
             read_ahead,
             rows,
@@ -90,7 +94,7 @@ impl Window {
         files: &mut Vec<(&'a Source, u32)>,
     ) -> Result<()> {
         // Short documents lie far apart in memory, and in this loop the waits for them overlap.
-        for segment in self.rows.row(row) {
+        for segment in self.plain_segments(row) {
             let (block, index) = self.document_of(segment);
             block.warm(index, segment.start..segment.start + segment.len);
         }
@@ -98,6 +102,13 @@ impl Window {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;
             let id = block.document_id(index).map_or(0, DocumentId::value);
+            if let Some(piece) = self.pieces.of(segment) {
+                batch.push_segment(block.source, [id], piece.targets(), |ids| {
+                    ids.extend_from_slice(&piece.ids);
+                    Ok::<_, Error>(())
+                })?;
+                continue;
+            }
             batch.push_segment(block.source, [id], self.targets(segment), |ids| {
                 block.append_unchecked(index, tokens, ids)
             })?;
@@ -109,7 +120,7 @@ impl Window {
 
     /// Starts to fetch what [`Self::copy_row`] will read from remote files.
     pub(super) fn prefetch_row(&self, row: usize) -> impl Iterator<Item = Prefetched> {
-        self.rows.row(row).iter().map(|segment| {
+        self.plain_segments(row).map(|segment| {
             let (block, index) = self.document_of(segment);
             block.prefetch(index, segment.start..segment.start + segment.len)
         })
@@ -122,9 +133,10 @@ impl Window {
 
     /// The number of a row's tokens that are trained on.
     pub(super) fn count_targets(&self, row: usize) -> u64 {
-        let count = |segment: &Segment| match self.has_untrained {
-            true => self.targets(segment).map(|run| run.len() as u64).sum(),
-            false => u64::from(segment.targets()),
+        let count = |segment: &Segment| match self.pieces.of(segment) {
+            Some(piece) => u64::from(piece.count_targets()),
+            None if self.has_untrained => self.targets(segment).map(|run| run.len() as u64).sum(),
+            None => u64::from(segment.targets()),
         };
         self.rows.row(row).iter().map(count).sum()
     }
@@ -139,6 +151,11 @@ impl Window {
             let run = std::mem::replace(&mut from, gap.end)..gap.start;
             (!run.is_empty()).then(|| run.start - start..run.end - start)
         })
+    }
+
+    /// Those of a row's segments whose tokens are still in their blocks.
+    fn plain_segments(&self, row: usize) -> impl Iterator<Item = &Segment> {
+        self.rows.row(row).iter().filter(|it| self.pieces.of_document(it.document).is_empty())
     }
 
     fn document_of(&self, segment: &Segment) -> (&Block, usize) {

@@ -12,6 +12,7 @@ mod engine;
 mod error;
 mod former;
 mod json;
+mod parts;
 mod portrait;
 mod restage;
 mod special;
@@ -28,7 +29,9 @@ pub use definition::Definition;
 pub use engine::IdLists;
 pub use engine::id as token_id;
 pub use json::parse_json;
+pub use parts::{PartEncoder, TextPoint};
 pub use portrait::Portrait;
+pub use special::Frame;
 pub use tokenizer::{RecordNotes, Tokenizer, decode_builtin, missing, outside_vocabulary};
 
 pub use unreached::Unreached;

@@ -12,7 +12,7 @@ use super::digests::Digests;
 use super::engine::{Engine, IdLists};
 use super::error::RefusedText;
 use super::former::{self, FormerIds};
-use super::special::Specials;
+use super::special::{Frame, Specials};
 use crate::error::{Error, Result, error, fail};
 use crate::format::Endings;
 use crate::format::megatron::Vocabulary;
@@ -293,6 +293,25 @@ impl Tokenizer {
 
     pub fn endings(&self) -> Endings {
         Endings { eos: self.specials.eos, is_named: self.named_eos.is_some() }
+    }
+
+    /// All that goes before and after a text, its EOS included.
+    pub fn whole_frame(&self) -> Frame {
+        let Specials { prefix, suffix, eos, .. } = &self.specials;
+        Frame { prefix: prefix.clone(), suffix: suffix.iter().chain(eos).copied().collect() }
+    }
+
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.engine.as_ref()?.token_id(token)
+    }
+
+    /// Its name, or the error of a job that has only ids, and needs the tokenizer for a `reason`.
+    pub fn name_for(&self, reason: &str) -> Result<&str> {
+        let name = self.vocabulary().map(|it| it.name.as_str());
+        let known = name.map_or(String::new(), |name| format!(", which was {name:?}"));
+        name.filter(|_| self.has_engine()).ok_or_else(|| {
+            error!(Settings, "{reason}: set tokenizer to the one that made the ids{known}")
+        })
     }
 
     pub fn pad_id(&self) -> u32 {

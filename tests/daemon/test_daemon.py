@@ -192,6 +192,8 @@ LEDGER_KEYS = {
     "tokens",
     "split_documents",
     "repeated_tokens",
+    "transformed_documents",
+    "added_tokens",
     "truncated_documents",
     "truncated_tokens",
     "cropped_documents",

@@ -35,7 +35,9 @@ def status_of(loader):
 
 def adds_up(read):
     fates = ["delivered", "buffered", "passed", "truncated", "cropped", "dropped", "tail"]
-    return read["tokens"] + read["repeated_tokens"] == sum(read[f"{it}_tokens"] for it in fates)
+    return read["tokens"] + read["repeated_tokens"] + read["added_tokens"] == sum(
+        read[f"{it}_tokens"] for it in fates
+    )
 
 
 @pytest.mark.parametrize(

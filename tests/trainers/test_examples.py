@@ -76,6 +76,12 @@ def test_annealing_goes_on_with_longer_rows_and_learns_the_new_source(
     assert after[-1] < 0.9 * min(before)
 
 
+def test_filling_in_the_middle(tmp_path):
+    example = runs.Example("fill_in_the_middle.py", tmp_path)
+    losses = example.assert_resumes([write_passages(tmp_path), "--steps", 12])
+    assert losses[-1] < 0.8 * losses[0]
+
+
 def test_accelerate_leaves_a_loader_unsharded(numbered):
     loader = batchring.Loader(**numbered([5, 6])[0])
     assert accelerate.Accelerator(cpu=True).prepare(loader) is loader

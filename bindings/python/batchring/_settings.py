@@ -70,6 +70,9 @@ class Settings(ReaderSettings, total=False):
     split_special_tokens: bool | None
     chat_template: Path | None
     train_on: Literal["assistant", "last", "all"]
+    fim_rate: float | None
+    fim_spm_rate: float | None
+    fim_tokens: Sequence[str | int] | None
     seq_len: int
     packing: Literal["best-fit", "concat", "pad", "crop"]
     overflow: Literal["auto", "split", "truncate", "drop"]

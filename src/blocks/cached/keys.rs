@@ -15,12 +15,12 @@ use crate::text::digest;
 const NOT_OF_JOB: &[&str] = &[
     "data", "exclude", "tokenizer", "chat_template", "seq_len", "packing", "overflow", "overlap",
     "shuffle", "seed", "shuffle_tokens", "shuffle_files", "stream_version", "repeat", "epoch_tokens",
-    "workers", "cache", "cache_bytes",
+    "workers", "cache", "cache_bytes", "fim_spm_rate", "fim_tokens",
 ];
 #[rustfmt::skip]
 const NOT_OF_ENTRY: &[&str] = &[
     "path", "views", "name", "weight", "max_passes", "max_tokens", "config", "split",
-    "keep_duplicates", "exclude", "overflow",
+    "keep_duplicates", "exclude", "overflow", "fim_rate",
 ];
 
 pub struct SourceKeys {

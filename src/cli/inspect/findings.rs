@@ -12,6 +12,7 @@ use crate::job::Overflow;
 use crate::ledger::{Counts, RespellingCounts};
 use crate::record::DocumentId;
 use crate::stream::{Document, LongExamples, Omitted, omitted};
+use crate::transform::Piece;
 
 /// Few are shown, because finding a bad record's line means reading its file up to it.
 const BAD_RECORDS_SHOWN: usize = 5;
@@ -26,6 +27,8 @@ pub struct Findings {
     /// Whether the first pass leaves each out. The list is empty without `exclude` and `keep`.
     pub omitted: Vec<Option<Omitted>>,
     pub overflows: Vec<Overflow>,
+    /// What the first pass makes of each, without the ids. The list is empty without a transform.
+    pub pieces: Vec<Vec<Piece>>,
     pub long_examples: LongExamples,
     /// The tokens that are kept of each document, weighed by its chance.
     pub expected_tokens: f64,
@@ -49,7 +52,7 @@ impl Findings {
     }
 
     /// Returns the block's counts.
-    fn add(&mut self, block: &Block, corpus: &Corpus) -> Counts {
+    fn add(&mut self, block: &Block, corpus: &Corpus) -> Result<Counts> {
         let (mut counts, job) = (Counts::of_records(&block.ledger), &corpus.job);
         let is_steered = corpus.sources[block.source].steering.is_set();
         for index in 0..block.document_count() {
@@ -61,6 +64,15 @@ impl Findings {
             self.overflows.push(overflow);
             self.first_targets.extend(corpus.has_examples.then_some(first_target));
             self.omitted.extend(is_steered.then_some(omitted));
+            let whole =
+                Document { index: index as u32, overflow, ..Document::whole(len, first_target) };
+            let pieces = first_pieces(corpus, block, &Document { omitted, ..whole })?;
+            let transformed_targets = pieces.iter().map(|it| u64::from(it.count_targets()));
+            let transformed_targets = transformed_targets.reduce(|a, b| a + b);
+            let without_ids = |it: Piece| Piece { ids: Vec::new(), ..it };
+            self.pieces.extend(
+                corpus.transform.is_some().then(|| pieces.into_iter().map(without_ids).collect()),
+            );
             if block.is_excluded(index) {
                 counts.excluded_documents += 1;
                 self.excluded_ids.extend(block.document_id(index));
@@ -75,20 +87,28 @@ impl Findings {
             if block.chance(index) > 0.0 {
                 self.long_examples.add(corpus, block, index);
             }
-            let whole = Document { overflow, ..Document::whole(len, first_target) };
             self.expected_tokens += f64::from(whole.kept(job)) * block.chance(index);
             let kept = Document { omitted, ..whole }.kept(job);
             let masked =
                 block.untrained(index, 1).map(|run| (run.start.max(1)..run.end.min(kept)).len());
-            self.trained_tokens += ((1..kept).len() - masked.sum::<usize>()) as u64;
+            let targets = ((1..kept).len() - masked.sum::<usize>()) as u64;
+            self.trained_tokens += transformed_targets.unwrap_or(targets);
         }
         self.counts += counts;
         self.respellings += block.respellings;
         self.bad.extend(block.first_bad.clone());
         self.bad.sort_by_key(|record| record.locator);
         self.bad.truncate(BAD_RECORDS_SHOWN);
-        counts
+        Ok(counts)
     }
+}
+
+fn first_pieces(corpus: &Corpus, block: &Block, document: &Document) -> Result<Vec<Piece>> {
+    let transform = corpus.transform.as_ref().filter(|_| document.kept(&corpus.job) > 0);
+    let Some(transform) = transform else { return Ok(Vec::new()) };
+    let drawn = document.drawn(corpus, block, [0, 0]);
+    let lot = transform.lot(&corpus.job, &corpus.sources[block.source], &drawn)?;
+    lot.map_or(Ok(Vec::new()), |lot| transform.pieces(lot, &drawn, &mut Vec::new()))
 }
 
 pub fn read(corpus: &Arc<Corpus>, source: usize, sample: f64) -> Result<Findings> {
@@ -97,7 +117,7 @@ pub fn read(corpus: &Arc<Corpus>, source: usize, sample: f64) -> Result<Findings
     let (mut scan, mut progress) = (Scan::of_source(corpus, source), Progress::new(0, enough));
     let (mut findings, mut sampled, mut bytes) = (Findings::default(), Vec::new(), 0);
     while let Some(block) = scan.next(&|| true)? {
-        let (counts, source_bytes) = (findings.add(block, corpus), block.source_bytes);
+        let (counts, source_bytes) = (findings.add(block, corpus)?, block.source_bytes);
         if sample < 1.0 {
             sampled.push(Sampled::new(scan.lane, source_bytes, &counts));
         }

@@ -14,7 +14,8 @@ use crate::error::Result;
 use crate::job::{Job, Overflow, Packing, Ramp};
 use crate::ledger::{Counts, Ledger, Respelled};
 use crate::state::WindowStart;
-use crate::stream::{Arrangement, Document, Documents, Omitted};
+use crate::stream::{Arrangement, Document, Documents, Omitted, WindowPieces};
+use crate::transform::Piece;
 
 const JSON_VERSION: u32 = 1;
 
@@ -101,6 +102,7 @@ impl Report {
             first_targets,
             omitted,
             overflows,
+            pieces,
             long_examples,
             mut counts,
             respellings,
@@ -119,9 +121,14 @@ impl Report {
             first_targets: &first_targets,
             omitted: &omitted,
             overflows: &overflows,
+            pieces: &pieces,
         };
+        let keeps_pieces = |it: &Packing| matches!(it, Packing::BestFit | Packing::Pad);
         let packings =
-            packings.map(|packing| pack(job, packing, unplanned, &global_batch_size, scale));
+            packings.into_iter().filter(|it| corpus.transform.is_none() || keeps_pieces(it));
+        let packings = Vec::from_iter(
+            packings.map(|packing| pack(job, packing, unplanned, &global_batch_size, scale)),
+        );
         counts.each_mut().into_iter().for_each(|count| *count = scale(*count));
         let spellings = respellings.met().map(|it| Respelled { records: scale(it.records), ..it });
         let mut omitted = omitted.into_iter();
@@ -213,7 +220,7 @@ fn pack(
     }
     let lost = ledger.truncated_tokens + ledger.cropped_tokens + ledger.dropped_tokens;
     let cut = ledger.split_documents + ledger.truncated_documents + ledger.cropped_documents;
-    let delivered = ledger.tokens + ledger.repeated_tokens
+    let delivered = ledger.tokens + ledger.repeated_tokens + ledger.added_tokens
         - lost
         - ledger.excluded_tokens
         - ledger.unkept_tokens;
@@ -235,6 +242,8 @@ struct Unplanned<'a> {
     first_targets: &'a [Option<NonZeroU32>],
     omitted: &'a [Option<Omitted>],
     overflows: &'a [Overflow],
+    /// Those of all documents, planned or not. A document's index counts from their end.
+    pieces: &'a [Vec<Piece>],
 }
 
 impl Documents for Unplanned<'_> {
@@ -242,6 +251,7 @@ impl Documents for Unplanned<'_> {
         let first_target = self.first_targets.first().copied().flatten();
         let omitted = self.omitted.first().copied().flatten();
         Ok(self.lengths.first().map(|&len| Document {
+            index: self.lengths.len() as u32,
             omitted,
             overflow: self.overflows[0],
             ..Document::whole(len, first_target)
@@ -253,5 +263,10 @@ impl Documents for Unplanned<'_> {
         self.overflows.split_off_first();
         self.first_targets.split_off_first();
         self.omitted.split_off_first();
+    }
+
+    fn transform(&self, documents: &[Document]) -> Result<WindowPieces> {
+        let own = |it: &Document| self.pieces.iter().nth_back(it.index as usize - 1).cloned();
+        Ok(WindowPieces(documents.iter().map_while(own).collect()))
     }
 }

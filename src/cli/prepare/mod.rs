@@ -95,6 +95,13 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
             "prepare takes all the data once: give max_passes and max_tokens to the job that reads it"
         );
     }
+    if !has_job_file && job.data.iter().any(|entry| entry.fim_rate.is_some()) {
+        fail!(
+            Settings,
+            "fim_rate is drawn anew in each pass: give it, with the tokenizer, to the job that reads \
+             the folder"
+        );
+    }
     if !has_job_file {
         return prepare(&OutputFolder { folder: out, job, is_held_out: false }, shard);
     }

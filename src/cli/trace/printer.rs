@@ -185,7 +185,7 @@ impl<'a> Printer<'a> {
 impl TracedDocument {
     /// The tokens that its rank got of it in its step, or else all.
     fn tokens(&self) -> u64 {
-        let delivered = self.segments.iter().map(|it| u64::from(it.length)).sum();
+        let delivered = self.segments.iter().map(|it| u64::from(it.tokens)).sum();
         if self.when.is_some() { delivered } else { self.length.into() }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::settle::{Settled, settle};
 use crate::catalog::{Inputs, Listing};
 use crate::error::{Error, ErrorKind, Result, damaged_state, error};
-use crate::job::{DataEntry, Job, OnError};
+use crate::job::{DataEntry, FIM_OF_JOB, Job, OnError, Settings};
 use crate::state::{FormerRun, Overflows, Replan, SavedBy, SavedSource};
 use crate::stream::plan::no_replan;
 use crate::stream::saved_steering::FormerLists;
@@ -72,12 +72,13 @@ impl Stream {
     }
 
     pub(super) fn former_job(&self, run: &FormerRun, entries: &[DataEntry]) -> Result<Job> {
-        let mut settings = self.corpus.job.to_settings();
+        let mut settings = self.settings_without_fim();
         settings.extend(run.settings.clone());
         let overflows = Overflows::read(&run.settings)
             .ok_or_else(|| damaged_state(&"its overflow is unknown"))?;
         let entry = |(at, entry): (usize, &DataEntry)| DataEntry {
             overflow: Some(overflows.of_entry(at)),
+            fim_rate: None,
             ..entry.clone()
         };
         settings["data"] = json!(Vec::from_iter(entries.iter().enumerate().map(entry)));
@@ -102,9 +103,16 @@ impl Stream {
 
     /// This stream's job, over other `data`.
     pub(super) fn job_over(&self, data: Value) -> Result<Job> {
-        let mut settings = self.corpus.job.to_settings();
+        let mut settings = self.settings_without_fim();
         settings["data"] = data;
         Job::parse(&settings, Path::new("/"))
+    }
+
+    /// A former source has its own in its steering.
+    fn settings_without_fim(&self) -> Settings {
+        let mut settings = self.corpus.job.to_settings();
+        settings.retain(|name, _| !FIM_OF_JOB.contains(&name.as_str()));
+        settings
     }
 
     fn find_removed(&self, source: &SavedSource) -> Result<(Vec<DataEntry>, Arc<Listing>)> {

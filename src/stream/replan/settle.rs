@@ -14,7 +14,7 @@ use crate::stream::backlog::{Backlog, Owed};
 use crate::stream::document::BlockOrigin;
 use crate::stream::draw::Draw;
 use crate::stream::plan::baseline;
-use crate::stream::{Arrangement, Continuation, Document, Documents, Stream};
+use crate::stream::{Arrangement, Continuation, Document, Documents, Stream, WindowPieces};
 use crate::sync::Waiter;
 
 /// A stream at a position.
@@ -100,7 +100,7 @@ fn delivered(arrangement: &Arrangement, carried: u32, rows: u64) -> Delivered {
     for segment in
         (0..arrangement.rows.len().min(rows as usize)).flat_map(|row| arrangement.rows.row(row))
     {
-        let tokens = segment.start + segment.repeated..segment.start + segment.len;
+        let tokens = arrangement.pieces.covered_by(segment);
         delivered
             .entry((&arrangement.documents[segment.document as usize]).into())
             .or_default()
@@ -209,5 +209,9 @@ impl Documents for Logged<'_> {
 
     fn origins(&self) -> &[BlockOrigin] {
         self.draw.origins()
+    }
+
+    fn transform(&self, documents: &[Document]) -> Result<WindowPieces> {
+        self.draw.transform(documents)
     }
 }

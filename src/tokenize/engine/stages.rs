@@ -115,6 +115,13 @@ impl Stages {
         })
     }
 
+    /// Our own patterns end a word before a space, and without a pattern only merges join anything.
+    pub fn parts_words_alike(&self) -> bool {
+        let only_merges = matches!(&self.model, WordModel::Library(model) if model.cuts.is_some());
+        self.own_pattern.is_some()
+            || (only_merges && !self.has_pattern && self.inner_space.is_none())
+    }
+
     /// A token as the model's vocabulary spells it.
     pub fn token(&self, id: u32) -> Option<Cow<'_, str>> {
         match &self.model {

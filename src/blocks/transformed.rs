@@ -1,0 +1,81 @@
+//! A block's documents through the job's transform.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::block::Block;
+use super::source::Source;
+use crate::error::{Result, error};
+use crate::format::Lookup;
+use crate::job::{Job, Overflow};
+use crate::tokenize::Tokenizer;
+use crate::transform::{Fim, Lot, Piece};
+
+pub enum Transform {
+    Fim(Fim),
+}
+
+/// Some tokens of a block's document, as one pass has drawn them.
+pub struct DrawnTokens<'a> {
+    pub block: &'a Block,
+    pub index: usize,
+    /// Whether the document has a loss mask.
+    pub is_example: bool,
+    /// Those that are kept.
+    pub tokens: Range<u32>,
+    /// Whether more were drawn than a row holds, and what is to happen then.
+    pub is_too_long: bool,
+    pub overflow: Overflow,
+    /// The epoch whose order its source is in, and the pass there.
+    pub turn: [u64; 2],
+}
+
+impl Transform {
+    /// A replan's former stream has its settings in its sources' steering, so they are taken from there.
+    pub fn of(
+        job: &Job,
+        sources: &[Arc<Source>],
+        tokenizer: &Arc<Tokenizer>,
+    ) -> Result<Option<Self>> {
+        let mut entries = sources.iter().flat_map(|source| &source.steering.entries);
+        let fim = entries.find_map(|entry| entry.fim.as_ref());
+        fim.map(|fim| Fim::new(tokenizer, fim, job.seq_len).map(Self::Fim)).transpose()
+    }
+
+    /// The document's lot, if the transform takes it in this pass.
+    pub fn lot(&self, job: &Job, source: &Source, drawn: &DrawnTokens) -> Result<Option<Lot>> {
+        let &DrawnTokens { block, index, turn, .. } = drawn;
+        let locator = block.locator(index);
+        let Some(fim) = source.steering.fim(source.listing.files[locator.file as usize].entry)
+        else {
+            return Ok(None);
+        };
+        if drawn.is_example {
+            return Err(error!(
+                Settings,
+                "{}: it is an example or has a loss mask, and fim_rate applies to \
+                 plain text: give its entry of data a fim_rate of 0",
+                source.describe(locator, Lookup::IfNear)
+            ));
+        }
+        let id = block.document_id(index).expect("a source with a transform names its documents");
+        Ok(Some(Lot { seed: job.seed, turn, id }).filter(|&lot| Fim::takes(lot, fim.rate)))
+    }
+
+    /// The document's pieces, or none if it stays as it is after all. `ids` is a buffer.
+    pub fn pieces(&self, lot: Lot, drawn: &DrawnTokens, ids: &mut Vec<u32>) -> Result<Vec<Piece>> {
+        let DrawnTokens { block, index, tokens, is_too_long, overflow, .. } = drawn;
+        ids.clear();
+        block.append_ids(*index, tokens.clone(), ids)?;
+        let mut pieces = match self {
+            Self::Fim(fim) => fim.pieces(lot, tokens.start, ids, *is_too_long),
+        };
+        if matches!(overflow, Overflow::Truncate | Overflow::Drop) {
+            pieces.truncate(1);
+            for Piece { covers, lost, .. } in &mut pieces {
+                (*lost, covers.end) = (tokens.end - covers.end, tokens.end);
+            }
+        }
+        Ok(pieces)
+    }
+}
