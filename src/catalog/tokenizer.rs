@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::error::{Result, error, fail};
+use crate::error::{Result, fail};
 use crate::job::{BUILTIN_TOKENIZER, InlineTokenizer, Job, is_template_text};
 use crate::storage::{HubModel, Storage, read_small};
-use crate::tokenize::{CONFIG_FILES, Definition, Jinja, Unreached};
+use crate::tokenize::{CONFIG_FILES, Definition, Jinja, MAKERS_FILES, Unreached};
 
 /// The job's tokenizer, if it has one.
 pub fn read_tokenizer(job: &Job, storage: &Storage) -> Result<Option<Definition>> {
@@ -94,7 +94,7 @@ impl ModelFiles {
         }
     }
 
-    /// The contents of `tokenizer.json`, or else of `vocab.json` and `merges.txt`.
+    /// The contents of `tokenizer.json`, or else of `vocab.json` and `merges.txt`, or of a maker's file.
     fn read_vocabulary(&mut self) -> Result<Vec<Vec<u8>>> {
         let named = match self {
             Self::Local { named, .. } => named.clone(),
@@ -111,19 +111,27 @@ impl ModelFiles {
         }
         let prefix = pair_prefix.unwrap_or_default();
         let (vocab, merges) = (format!("{prefix}vocab.json"), format!("{prefix}merges.txt"));
-        let neither = || {
-            error!(
+        let pair = (self.read(&vocab)?, self.read(&merges)?);
+        // A file that the hub could not be asked for would come before a maker's.
+        if let (Self::Hub(model), (None, _) | (_, None)) = (&*self, &pair)
+            && let Some(cause) = model.why_not_found()
+        {
+            return Err(cause);
+        }
+        match pair {
+            (Some(vocab), Some(merges)) => return Ok(vec![vocab, merges]),
+            (Some(_), None) => fail!(Settings, "{vocab} needs {merges} beside it"),
+            (None, Some(_)) => fail!(Settings, "{merges} needs {vocab} beside it"),
+            (None, None) => {}
+        }
+        match MAKERS_FILES.iter().find_map(|file| self.read(file).transpose()) {
+            Some(contents) => Ok(vec![contents?]),
+            None => fail!(
                 Settings,
-                "it has neither tokenizer.json nor vocab.json with merges.txt; transformers writes \
-                 a tokenizer.json with AutoTokenizer.from_pretrained(...).save_pretrained(...)"
-            )
-        };
-        match (self.read(&vocab)?, self.read(&merges)?, &*self) {
-            (Some(vocab), Some(merges), _) => Ok(vec![vocab, merges]),
-            (.., Self::Hub(model)) => Err(model.why_not_found().unwrap_or_else(neither)),
-            (Some(_), None, _) => fail!(Settings, "{vocab} needs {merges} beside it"),
-            (None, Some(_), _) => fail!(Settings, "{merges} needs {vocab} beside it"),
-            (None, None, _) => Err(neither()),
+                "it has no tokenizer.json, vocab.json with merges.txt, tekken.json or tokenizer.model: \
+                 name the tokenizer's file, or write a tokenizer.json with \
+                 AutoTokenizer.from_pretrained(...).save_pretrained(...)"
+            ),
         }
     }
 

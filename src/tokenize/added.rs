@@ -120,6 +120,13 @@ fn declared(
     Ok(by_id)
 }
 
+/// An entry of `added_tokens` with its id, and the usual flags.
+pub fn numbered(id: u32, text: &str, is_special: bool) -> Value {
+    let mut entry = entry(text, &Value::Null, is_special);
+    entry["id"] = id.into();
+    entry
+}
+
 /// An entry of `added_tokens` with the `given` flags, and the defaults of Python's `AddedToken`.
 pub fn entry(text: &str, given: &Value, is_special: bool) -> Value {
     let is_special = is_special || given["special"] == true;

@@ -239,6 +239,19 @@ pub fn refuse_scripted(json: &Value, config: &Config) -> Result<(), LoadError> {
     }
 }
 
+/// Refuses a folder with only a SentencePiece model, if transformers would give that a class.
+pub fn refuse_over_sentencepiece(config: &Config) -> Result<(), LoadError> {
+    match class_name(config).or(model_type(config)) {
+        None => Ok(()),
+        Some(_) => Err(LoadError::new(
+            "it has a SentencePiece model and no tokenizer.json, and transformers gives other ids for \
+             that than SentencePiece does. For SentencePiece's, set tokenizer to the path of the model's \
+             file. For the others, set it to the object that AutoTokenizer loads, or to a folder that \
+             this object's save_pretrained has written",
+        )),
+    }
+}
+
 /// Whether the files name no class, and the model's type could bring one that changes the ids.
 pub fn rests_on_model(json: &Value, config: &Config, is_pair: bool) -> bool {
     let stages =

@@ -1,13 +1,17 @@
 //! A tokenizer's files, and the engine that is built from them.
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::added;
 use super::class::{self, Class};
 use super::config::Config;
-use super::engine::{self, Bpe, Engine};
+use super::engine::{self, Bpe, Engine, SentencePiece};
 use super::error::LoadError;
 use super::json::parse_json;
+use super::makers::{Converted, Maker};
 use super::special::Frame;
 use super::unreached::Unreached;
 use super::vocab_merges;
@@ -19,12 +23,14 @@ use crate::text::digest;
 #[derive(Clone)]
 pub struct Definition {
     pub(super) name: String,
-    /// Empty for the builtin tokenizer; else `tokenizer.json`, or `vocab.json` and `merges.txt`.
+    /// Empty for the builtin tokenizer; else `tokenizer.json`, a maker's file, or `vocab.json` and `merges.txt`.
     pub(super) contents: Vec<Vec<u8>>,
+    /// The model of a converted file whose `contents` only list its pieces.
+    sentencepiece: Option<Arc<SentencePiece>>,
     /// A digest of `contents`.
     pub(super) digest: String,
     pub(super) config: Config,
-    /// Whether the job names a `tokenizer.json` itself, which no class then changes.
+    /// Whether the job names the one file itself, which no class then changes.
     pub is_as_written: bool,
 }
 
@@ -64,6 +70,7 @@ impl Definition {
             name: name.to_owned(),
             digest: digest(&contents),
             contents,
+            sentencepiece: None,
             config: Config::default(),
             is_as_written: false,
         }
@@ -72,6 +79,26 @@ impl Definition {
     /// A digest of all that was read, to tell whether a loaded tokenizer is still current.
     pub fn stamp(&self) -> String {
         digest([&self.digest, &self.config.to_string()])
+    }
+
+    /// The definition with a `tokenizer.json` in place of a maker's file.
+    pub(super) fn converted(&self) -> Result<Cow<'_, Self>, LoadError> {
+        let [file] = &self.contents[..] else { return Ok(Cow::Borrowed(self)) };
+        let Some(maker) = Maker::of(file) else { return Ok(Cow::Borrowed(self)) };
+        if maker == Maker::SentencePiece && !self.is_as_written {
+            class::refuse_over_sentencepiece(&self.config)?;
+        }
+        let adds_bos = self.config.tokenizer_config()["add_bos_token"] != false;
+        let Converted { json, model, roles } = maker.convert(file, adds_bos)?;
+        let roles = Vec::from_iter(roles.iter().map(|(role, token)| (*role, &**token)));
+        Ok(Cow::Owned(Self {
+            name: self.name.clone(),
+            contents: vec![json],
+            sentencepiece: model,
+            digest: self.digest.clone(),
+            config: self.config.or_tokens(&roles),
+            is_as_written: true,
+        }))
     }
 
     /// Whether the files are `vocab.json` and `merges.txt`.
@@ -111,14 +138,18 @@ impl Definition {
                 rests_on_model: false,
             });
         }
-        if let Some((json, model)) = self.to_own_model()
+        if self.sentencepiece.is_none()
+            && let Some((json, model)) = self.to_own_model()
             && let Some(loaded) =
                 self.load_from(json, config, |json| Ok(Engine::with_own_model(&json, model)))?
         {
             return Ok(loaded);
         }
-        let loaded =
-            self.load_from(self.to_json()?, config, |json| Engine::load(json).map(Some))?;
+        let build = |json| match self.sentencepiece.clone() {
+            Some(model) => Engine::with_sentencepiece(json, model).map(Some),
+            None => Engine::load(json).map(Some),
+        };
+        let loaded = self.load_from(self.to_json()?, config, build)?;
         Ok(loaded.expect("the library's model takes any file that it does not refuse"))
     }
 

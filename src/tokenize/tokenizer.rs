@@ -65,7 +65,9 @@ impl RecordNotes {
 
 impl Tokenizer {
     pub fn build(definition: &Definition, job: &Job) -> Result<Self> {
-        let (name, config) = (&definition.name, &definition.config.merged());
+        let name = &definition.name;
+        let definition = &*definition.converted().map_err(|cause| load_error(name, &cause))?;
+        let config = &definition.config.merged();
         let loaded = definition.load(config).map_err(|cause| load_error(name, &cause))?;
         let Loaded { engine, frame, .. } = &loaded;
         refuse_unsettled(definition, config, &loaded, job)?;

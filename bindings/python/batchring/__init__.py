@@ -19,6 +19,7 @@ from ._errors import (
 )
 from ._isolation import Isolation, check_isolation
 from ._loader import Loader
+from ._tokenizer_object import save_tokenizer
 
 __all__ = [
     "Batch",
@@ -33,6 +34,7 @@ __all__ = [
     "StateError",
     "Timeout",
     "check_isolation",
+    "save_tokenizer",
 ]
 
 # Tracebacks and pickles then use the public names.

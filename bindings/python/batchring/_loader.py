@@ -49,7 +49,7 @@ class Loader:
 
         seq_len              Tokens in a row. Required.
         micro_batch_size     Rows in a batch. Required.
-        tokenizer            A hub name, a folder, a tokenizer.json, a transformers tokenizer, or
+        tokenizer            A hub name, a folder, a file, an object of transformers or tiktoken, or
                              "builtin" for bytes. Required unless the data is token ids.
         global_batch_size    Rows in an optimizer step, over all ranks. By default, one batch each.
                              [[0, 256], [1000, 512]] raises it at step 1000.

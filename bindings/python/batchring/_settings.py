@@ -8,7 +8,13 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from ._dataset import Dataset
 from ._errors import SettingsError, StateError
-from ._tokenizer_object import TransformersTokenizer, is_tokenizer, to_files
+from ._tokenizer_object import (
+    TiktokenEncoding,
+    TransformersTokenizer,
+    is_encoding,
+    is_tokenizer,
+    to_files,
+)
 
 Path: TypeAlias = str | os.PathLike[str]
 Entry: TypeAlias = Path | Mapping[str, Any] | Dataset
@@ -63,7 +69,7 @@ class Settings(ReaderSettings, total=False):
     config: str | None
     split: str | None
     keep_duplicates: bool | None
-    tokenizer: Path | TransformersTokenizer | None
+    tokenizer: Path | TransformersTokenizer | TiktokenEncoding | None
     bos: str | int
     eos: str | int
     pad_id: int | None
@@ -125,7 +131,7 @@ def plain(value: object) -> object:
         return sorted(value, key=str)
     if (torch := sys.modules.get("torch")) and isinstance(value, (torch.device, torch.dtype)):
         return str(value).removeprefix("torch.")
-    if is_tokenizer(value):
+    if is_tokenizer(value) or is_encoding(value):
         return to_files(value)
     raise TypeError(f"a {type(value).__name__} cannot be used here; give a string, number or list")
 

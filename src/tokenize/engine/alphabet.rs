@@ -37,6 +37,11 @@ pub fn fallback_byte(piece: &str) -> Option<u8> {
     u8::from_str_radix(piece.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }
 
+/// The bytes that a piece of SentencePiece stands for.
+pub fn spell_piece(piece: &str) -> Vec<u8> {
+    fallback_byte(piece).map_or_else(|| piece.replace('\u{2581}', " ").into(), |byte| vec![byte])
+}
+
 /// Whether every character of `token` stands for a byte.
 pub fn can_spell(token: &str) -> bool {
     token.chars().all(|char| char_of(byte_of(char)) == char)

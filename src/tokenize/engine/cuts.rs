@@ -23,8 +23,7 @@ impl Cuts {
         {
             return None;
         }
-        let starts_char = |pair: usize| u8::from((pair >> 8) & 0xc0 != 0x80);
-        let mut cuts = Self((0..1 << 16).map(starts_char).collect::<Vec<_>>().try_into().ok()?);
+        let mut cuts = Self::between_characters(|_| true);
         for (left, right) in &bpe.merges {
             let pair = if bpe.byte_level {
                 [left.chars().next_back()?, right.chars().next()?].map(alphabet::byte_of)
@@ -36,6 +35,26 @@ impl Cuts {
             cuts.0[usize::from(u16::from_le_bytes(pair))] = 0;
         }
         Some(cuts)
+    }
+
+    /// The cuts that are within none of a SentencePiece model's `pieces`. Unless it `knows_all`
+    /// characters, unknown neighbours are one token, so a cut needs a known one on either side.
+    pub fn around<'a>(pieces: impl Iterator<Item = &'a str> + Clone, knows_all: bool) -> Self {
+        let mut is_known = [knows_all; 256];
+        for letter in pieces.clone().filter(|piece| piece.len() == 1).flat_map(str::bytes) {
+            is_known[usize::from(letter)] = true;
+        }
+        let mut cuts =
+            Self::between_characters(|pair| pair.iter().any(|&it| is_known[usize::from(it)]));
+        for &pair in pieces.flat_map(|piece| piece.as_bytes().array_windows()) {
+            cuts.0[usize::from(u16::from_le_bytes(pair))] = 0;
+        }
+        cuts
+    }
+
+    fn between_characters(allows: impl Fn([u8; 2]) -> bool) -> Self {
+        let is_safe = |pair: [u8; 2]| pair[1] & 0xc0 != 0x80 && allows(pair);
+        Self(Box::new(std::array::from_fn(|pair| is_safe((pair as u16).to_le_bytes()).into())))
     }
 
     /// Appends the pieces of a `word` of `text`.

@@ -72,6 +72,13 @@ pub fn front_for(mut json: Value) -> Option<Tokenizer> {
     is_ours.then(|| front(json).ok())?
 }
 
+/// Builds a front that only finds the `added` tokens.
+pub fn front_of_added(added: Value) -> Result<Tokenizer> {
+    let mut json = json!({"added_tokens": added, "model": stand_in_model(Map::new())});
+    canonicalize(&mut json)?;
+    front(json)
+}
+
 /// Rewrites a file in the library's own format.
 fn canonicalize(json: &mut Value) -> Result<()> {
     const READ: [&str; 5] = ["added_tokens", "normalizer", "pre_tokenizer", "model", "decoder"];

@@ -3,7 +3,7 @@
 //! The choice of stages depends on the tokenizer's file alone, never on the machine, so that
 //! a fault in one cannot make two machines' streams differ.
 
-mod alphabet;
+pub mod alphabet;
 mod bpe;
 mod cuts;
 mod huge_table;
@@ -14,6 +14,7 @@ mod nfc;
 mod numbering;
 mod patterns;
 mod sections;
+mod sentencepiece;
 mod spaces;
 mod split;
 mod stages;
@@ -22,6 +23,7 @@ mod word_cache;
 mod words;
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -33,6 +35,7 @@ pub use load::with_one_section;
 use misread::MisreadTexts;
 use sections::for_library;
 pub use sections::{id, is_byte_level, steps_of};
+pub use sentencepiece::SentencePiece;
 use stages::{AsText, Stages, WordModel};
 pub use words::IdLists;
 
@@ -93,6 +96,17 @@ impl Engine {
         let (front, model) = (load::front_for(json)?, WordModel::Own(bpe.into()));
         let stages = Stages::new(front, inner_space, model, engine.vocab_size).ok()?;
         Some(Self { stages: Some(stages.into()), ..engine })
+    }
+
+    /// Builds an engine from a `model`, and a `json` that lists its pieces and the added tokens.
+    pub fn with_sentencepiece(
+        mut json: Value,
+        model: Arc<SentencePiece>,
+    ) -> Result<Self, LoadError> {
+        let engine = Self::describe(&mut json, None)?;
+        let front = load::front_of_added(json["added_tokens"].take()).map_err(LoadError::new)?;
+        let stages = Stages::new(front, None, WordModel::SentencePiece(model), engine.vocab_size)?;
+        Ok(Self { stages: Some(stages.into()), ..engine })
     }
 
     /// Builds an engine from a `tokenizer.json`, with the library's model.
@@ -267,11 +281,10 @@ impl Engine {
     }
 
     fn spell(&self, piece: &str) -> Vec<u8> {
-        if self.is_byte_level {
-            return piece.chars().map(alphabet::byte_of).collect();
+        match self.is_byte_level {
+            true => piece.chars().map(alphabet::byte_of).collect(),
+            false => alphabet::spell_piece(piece),
         }
-        let byte = alphabet::fallback_byte(piece);
-        byte.map_or_else(|| piece.replace('\u{2581}', " ").into_bytes(), |byte| vec![byte])
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {

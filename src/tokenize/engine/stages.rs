@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 use std::cell::RefCell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokenizers::pipeline::{
@@ -12,7 +13,9 @@ use tokenizers::pipeline::{
 };
 
 use super::bpe::{Bpe, BpeScratch};
+use super::cuts::Cuts;
 use super::library_model::{LibraryModel, LibraryScratch};
+use super::sentencepiece::SentencePiece;
 use super::spaces::InnerPrefixSpace;
 use super::split::{Pattern, Starts};
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
@@ -32,6 +35,18 @@ const UNCUT_WORD_BYTES: usize = 15;
 pub enum WordModel {
     Own(Box<Bpe>),
     Library(Box<LibraryModel>),
+    /// It has its own normalizer too.
+    SentencePiece(Arc<SentencePiece>),
+}
+
+impl WordModel {
+    fn cuts(&self) -> Option<&Cuts> {
+        match self {
+            Self::Own(_) => None,
+            Self::Library(model) => model.cuts.as_ref(),
+            Self::SentencePiece(model) => model.cuts.as_ref(),
+        }
+    }
 }
 
 /// Which of the added tokens that a text spells are plain text.
@@ -127,6 +142,7 @@ impl Stages {
         match &self.model {
             WordModel::Own(bpe) => bpe.vocab.token(id).map(Cow::from),
             WordModel::Library(model) => model.tokenizer.id_to_token(id).map(Cow::from),
+            WordModel::SentencePiece(model) => model.token(id).map(Cow::from),
         }
     }
 
@@ -134,6 +150,11 @@ impl Stages {
         if let WordModel::Library(model) = &self.model {
             let options = DecodeOptions::keep_specials();
             return model.tokenizer.decode(ids, &options);
+        }
+        if let WordModel::SentencePiece(_) = &self.model {
+            let token =
+                |&id: &u32| self.token(id).or_else(|| self.front.id_to_token(id).map(Cow::from));
+            return Ok(SentencePiece::decode(ids.iter().filter_map(token)));
         }
         let mut bytes = Vec::new();
         for &id in ids {
@@ -191,7 +212,10 @@ impl Stages {
         let (normalizers, spaces) =
             (self.front.get_normalizers(), self.front.get_piece_normalizer());
         self.around_added(text, false, split_special, to, |text, offset, to| {
-            let normal = normalized(normalizers, text)?;
+            let normal = match &self.model {
+                WordModel::SentencePiece(model) => model.normalizer.normalize(text).into(),
+                _ => normalized(normalizers, text)?,
+            };
             self.around_added(&normal, true, split_special, to, |text, within, to| {
                 let text = spaces::rewritten(spaces, text, offset + within == 0);
                 match mark {
@@ -258,9 +282,7 @@ impl Stages {
             }
             return Ok(());
         }
-        if let WordModel::Library(model) = &self.model
-            && let Some(cuts) = &model.cuts
-        {
+        if let Some(cuts) = self.model.cuts() {
             pieces.clear();
             for &word in spans.iter() {
                 match word.range().len() <= UNCUT_WORD_BYTES {
@@ -291,6 +313,14 @@ impl Stages {
                 lists.end_list();
                 Ok(())
             }),
+            WordModel::SentencePiece(model) => {
+                for word in indices.iter().map(|&index| words.word(index as usize)) {
+                    let word = str::from_utf8(word).expect("words are cut between characters");
+                    model.encode(word, &mut lists.ids);
+                    lists.end_list();
+                }
+                Ok(())
+            }
         };
         let (mut batch, mut next) = (0..0, 0);
         for &(words_before, mark) in non_words.iter() {
