@@ -3,6 +3,7 @@
 //! With small pages most look-ups would also miss the processor's table of pages, and the table would
 //! fall unevenly on its cache.
 
+use std::alloc::{Layout, handle_alloc_error};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 
@@ -19,13 +20,16 @@ pub struct HugeTable<T> {
 }
 
 impl<T: Pod> HugeTable<T> {
-    pub fn zeroed(len: usize) -> std::io::Result<Self> {
+    /// A lack of memory ends the process, as it does for a `Vec`.
+    pub fn zeroed(len: usize) -> Self {
         // Only a whole and aligned page can be huge, and older kernels do not align a mapping.
         let size = len * size_of::<T>();
-        let memory = MmapMut::map_anon(size.next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES)?;
+        let memory = MmapMut::map_anon(size.next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES);
+        let lacking = Layout::array::<T>(len).unwrap_or(Layout::new::<T>());
+        let memory = memory.unwrap_or_else(|_| handle_alloc_error(lacking));
         let start = memory.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
         let _ = memory.advise(Advice::HugePage);
-        Ok(Self { memory, bytes: start..start + size, entries: PhantomData })
+        Self { memory, bytes: start..start + size, entries: PhantomData }
     }
 }
 

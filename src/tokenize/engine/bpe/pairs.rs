@@ -36,8 +36,8 @@ pub struct PairTable(HugeTable<PairBucket>);
 pub struct Ranks<'a>(&'a [PairBucket]);
 
 impl PairTable {
-    pub fn with_room_for(pairs: usize) -> std::io::Result<Self> {
-        HugeTable::zeroed(pairs / PAIRS_A_BUCKET + 1).map(Self)
+    pub fn with_room_for(pairs: usize) -> Self {
+        Self(HugeTable::zeroed(pairs / PAIRS_A_BUCKET + 1))
     }
 
     /// A pair that is listed twice has its later rank, as in `tokenizers`.

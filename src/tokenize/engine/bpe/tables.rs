@@ -36,14 +36,14 @@ impl MergeTables {
         let has_all_bytes =
             alphabet::utf8_bytes().all(|it| byte_tokens[usize::from(it)] != NO_TOKEN);
 
-        let mut pairs = PairTable::with_room_for(merge_count).ok()?;
+        let mut pairs = PairTable::with_room_for(merge_count);
         // The merger prefetches the last entry for a piece that has no merge left.
-        let mut products = HugeTable::zeroed(merge_count + 1).ok()?;
+        let mut products = HugeTable::zeroed(merge_count + 1);
         let joined = vocab.ids_of(merge_count, |rank| sides.joined(2 * rank, 2));
         for (product, id) in products.iter_mut().zip(joined) {
             *product = id?;
         }
-        let mut first_choices = HugeTable::zeroed(1 << 16).ok()?;
+        let mut first_choices = HugeTable::zeroed(1 << 16);
         first_choices.fill(CUT);
         let ids_of_sides: Vec<_> =
             vocab.ids_of(sides.count(), |at| sides.get(at)).collect::<Option<_>>()?;

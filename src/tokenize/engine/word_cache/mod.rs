@@ -102,7 +102,7 @@ impl<T: FnMut(&[u32], &mut IdLists) -> Result<(), RefusedText>> FindIds for T {}
 impl Default for Lookups {
     fn default() -> Self {
         Self {
-            own: HugeTable::zeroed(OWN_SLOTS).expect("there is memory for a table of words"),
+            own: HugeTable::zeroed(OWN_SLOTS),
             found: Box::new([WordIds::zeroed(); WORDS_A_BATCH]),
             spilled: Vec::new(),
             short_misses: Vec::new(),
