@@ -11,7 +11,7 @@ use super::config::Config;
 use super::engine::{self, Bpe, Engine, SentencePiece};
 use super::error::LoadError;
 use super::json::parse_json;
-use super::makers::{Converted, Maker};
+use super::makers::{ConvertedFile, MakersFormat};
 use super::special::Frame;
 use super::unreached::Unreached;
 use super::vocab_merges;
@@ -84,12 +84,12 @@ impl Definition {
     /// The definition with a `tokenizer.json` in place of a maker's file.
     pub(super) fn converted(&self) -> Result<Cow<'_, Self>, LoadError> {
         let [file] = &self.contents[..] else { return Ok(Cow::Borrowed(self)) };
-        let Some(maker) = Maker::of(file) else { return Ok(Cow::Borrowed(self)) };
-        if maker == Maker::SentencePiece && !self.is_as_written {
+        let Some(maker) = MakersFormat::of(file) else { return Ok(Cow::Borrowed(self)) };
+        if maker == MakersFormat::SentencePiece && !self.is_as_written {
             class::refuse_over_sentencepiece(&self.config)?;
         }
         let adds_bos = self.config.tokenizer_config()["add_bos_token"] != false;
-        let Converted { json, model, roles } = maker.convert(file, adds_bos)?;
+        let ConvertedFile { json, model, roles } = maker.convert(file, adds_bos)?;
         let roles = Vec::from_iter(roles.iter().map(|(role, token)| (*role, &**token)));
         Ok(Cow::Owned(Self {
             name: self.name.clone(),

@@ -78,7 +78,7 @@ pub enum Beside {
 
 /// What a name says of its field.
 #[derive(Clone, Copy, PartialEq)]
-enum Naming {
+enum NameSense {
     Metadata,
     Content,
     Reasons,
@@ -100,17 +100,17 @@ impl Beside {
             return false;
         }
         let naming = self.naming(name);
-        if naming == Naming::Metadata || (naming == Naming::Nothing && self == Self::Whole) {
+        if naming == NameSense::Metadata || (naming == NameSense::Nothing && self == Self::Whole) {
             return false;
         }
         let decoded = Notes::default().decoded(value);
         let is_content = match (naming, decoded.kind()) {
             // Beside a pair, a score is as likely to be of the reasons as to be explained by them.
-            (Naming::Reasons, _) if self != Self::Pair && has_verdict(object) => false,
-            (Naming::Content | Naming::Reasons, _) => any_text(&decoded, &|it| !is_label(it)),
-            (Naming::Tools, _) => items(&decoded).any(|it| is_schema(&it)),
-            (Naming::Medium, _) => holds_medium(&decoded),
-            (Naming::MediaFile, _) => any_text(&decoded, &is_media_file),
+            (NameSense::Reasons, _) if self != Self::Pair && has_verdict(object) => false,
+            (NameSense::Content | NameSense::Reasons, _) => any_text(&decoded, &|it| !is_label(it)),
+            (NameSense::Tools, _) => items(&decoded).any(|it| is_schema(&it)),
+            (NameSense::Medium, _) => holds_medium(&decoded),
+            (NameSense::MediaFile, _) => any_text(&decoded, &is_media_file),
             (_, ValueKind::Seq) => {
                 return items(&decoded).any(|item| self.loses(object, (name, &item), is_kept));
             }
@@ -119,7 +119,7 @@ impl Beside {
                 return pairs(&decoded).any(|(key, member)| {
                     let key = key.as_str().unwrap_or_default();
                     let explains =
-                        matches!(Self::Whole.naming(key), Naming::Content | Naming::Reasons);
+                        matches!(Self::Whole.naming(key), NameSense::Content | NameSense::Reasons);
                     !(is_judged && explains) && self.loses(&decoded, (key, &member), is_kept)
                 });
             }
@@ -131,13 +131,13 @@ impl Beside {
     /// Whether a table's column of this `name` must be read for the account, if it has text.
     pub fn may_lose(self, name: &str) -> bool {
         match self.naming(name) {
-            Naming::Metadata => false,
-            Naming::Nothing => self != Self::Whole,
+            NameSense::Metadata => false,
+            NameSense::Nothing => self != Self::Whole,
             _ => true,
         }
     }
 
-    fn naming(self, name: &str) -> Naming {
+    fn naming(self, name: &str) -> NameSense {
         let words = words_of(name);
         let is_in = |list: &[&str], word: &String| list.contains(&&**word);
         let has = |list| words.iter().any(|word| is_in(list, word));
@@ -152,21 +152,23 @@ impl Beside {
             Self::Turn => ends_in(MATERIAL) || is_second_text,
         };
         match () {
-            () if name.starts_with('_') || has(VERDICTS) => Naming::Metadata,
-            () if has(MEDIA) && ends_in(ADDRESSES) && is_in(MEDIA, &words[0]) => Naming::MediaFile,
-            () if words == ["reason"] => Naming::Reasons,
-            () if has(NOTES) => Naming::Metadata,
+            () if name.starts_with('_') || has(VERDICTS) => NameSense::Metadata,
+            () if has(MEDIA) && ends_in(ADDRESSES) && is_in(MEDIA, &words[0]) => {
+                NameSense::MediaFile
+            }
+            () if words == ["reason"] => NameSense::Reasons,
+            () if has(NOTES) => NameSense::Metadata,
             () if words
                 .iter()
                 .rfind(|it| !is_in(ENCODINGS, it))
                 .is_some_and(|it| is_in(MEDIA, it)) =>
             {
-                Naming::Medium
+                NameSense::Medium
             }
-            () if ends_in(CONTENT) || is_system || is_material => Naming::Content,
-            () if ends_in(REASONS) => Naming::Reasons,
-            () if ends_in(TOOLS) => Naming::Tools,
-            () => Naming::Nothing,
+            () if ends_in(CONTENT) || is_system || is_material => NameSense::Content,
+            () if ends_in(REASONS) => NameSense::Reasons,
+            () if ends_in(TOOLS) => NameSense::Tools,
+            () => NameSense::Nothing,
         }
     }
 }
@@ -191,11 +193,11 @@ pub fn refuse_other_members(
 
 /// Whether the column `name` is needed to tell what one of the `others` holds.
 pub fn may_judge(name: &str, others: &[&str]) -> bool {
-    is_verdict(name) && others.iter().any(|it| Beside::Whole.naming(it) == Naming::Reasons)
+    is_verdict(name) && others.iter().any(|it| Beside::Whole.naming(it) == NameSense::Reasons)
 }
 
 pub fn names_medium(name: &str) -> bool {
-    Beside::Whole.naming(name) == Naming::Medium
+    Beside::Whole.naming(name) == NameSense::Medium
 }
 
 /// Whether a name is one of the `read` ones with a language's code, as `output_en` is, or that of
@@ -206,7 +208,7 @@ pub fn is_alternative(name: &str, read: &[&str], has_chosen: bool) -> bool {
         (language.len() == 2 || language == "english") && read.iter().any(|it| words_of(it) == rest)
     };
     let is_answer = || {
-        Beside::Pair.naming(name) == Naming::Nothing
+        Beside::Pair.naming(name) == NameSense::Nothing
             && words.iter().any(|it| ANSWERS.contains(&&**it))
     };
     [words.split_first(), words.split_last()].into_iter().flatten().any(is_translation)

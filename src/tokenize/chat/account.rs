@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::pieces::{MessagePieces, Sought};
+use super::pieces::MessagePieces;
 use super::search::Regions;
+use super::sought::Sought;
 use super::stop::{STOP_TOKEN, Stops};
 use super::tools::find_tools;
 use crate::ledger::Respelling;

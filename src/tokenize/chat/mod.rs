@@ -15,6 +15,7 @@ mod pieces;
 mod quotes;
 mod render;
 mod search;
+mod sought;
 mod stop;
 mod template;
 mod tools;

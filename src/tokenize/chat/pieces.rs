@@ -6,10 +6,10 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::search::Regions;
+use super::sought::Sought;
 use super::tools::find_tools;
-use crate::job::IgnoredFields;
 use crate::record::Revision;
-use crate::record::error::{RecordError, allow_loss};
+use crate::record::error::RecordError;
 use crate::record::example::{Message, REASONING_KEYS, field, is_blank, items, pairs};
 use crate::record::forms::{Beside, is_known_member, olmo};
 use crate::text::excerpt;
@@ -32,15 +32,6 @@ const SIDE_KEYS: [&str; 10] = [
 /// Shorter reasoning could be a part of any header.
 const LEAST_THOUGHT_BYTES: usize = 4;
 
-/// Where the pieces of one message are looked for.
-#[derive(Clone, Copy)]
-pub struct Sought<'a> {
-    pub regions: Regions<'a>,
-    /// Whether the pieces should get the loss.
-    pub is_wanted: bool,
-    pub ignored: &'a IgnoredFields,
-}
-
 pub struct MessagePieces<'a> {
     fields: &'a Value,
     number: usize,
@@ -59,33 +50,6 @@ pub struct Ends {
     pub least: usize,
     /// It is `None` if none of the pieces was looked for.
     pub last: Option<usize>,
-}
-
-type PieceSearch<'a> = &'a dyn Fn(Regions) -> Option<usize>;
-
-impl Sought<'_> {
-    /// Where a piece ends. If it is not there, it must be one that the job may lose by this `name`.
-    pub fn find(
-        self,
-        name: &str,
-        what: &dyn Fn() -> String,
-        search: PieceSearch,
-    ) -> Result<Option<usize>, RecordError> {
-        let end = search(self.regions);
-        if end.is_none() && !self.ignored.has(name) {
-            let (how, cure) = match self.regions.anywhere(search).is_some() {
-                true if self.is_wanted => ("gives no loss to", "trains on it"),
-                true => ("puts the loss on", "does not"),
-                false => ("drops or garbles", "writes it"),
-            };
-            let what = what();
-            let cause = format_args!(
-                "the chat template {how} {what}: set chat_template to one that {cure}"
-            );
-            allow_loss(self.ignored, &excerpt(name), cause)?;
-        }
-        Ok(end)
-    }
 }
 
 impl<'a> MessagePieces<'a> {

@@ -6,8 +6,8 @@
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::pieces::Sought;
 use super::search::Regions;
+use super::sought::Sought;
 use crate::record::error::RecordError;
 use crate::record::example::{field, items, pairs};
 use crate::text::excerpt;

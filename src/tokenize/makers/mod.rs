@@ -1,17 +1,14 @@
 //! Tokenizers as their makers ship them, rewritten as the `tokenizer.json` that the engines read.
 //! See "The makers' files" in docs/tokenizers.md.
 
+mod converted;
 mod published;
 mod ranks;
 mod sentencepiece;
 mod tekken;
 
-use std::sync::Arc;
-
-use serde_json::{Value, json};
-
-use super::engine::SentencePiece;
 use super::error::LoadError;
+pub use converted::ConvertedFile;
 
 /// What such a file is called in a folder. The first that is there is read.
 pub const MAKERS_FILES: [&str; 6] = [
@@ -25,7 +22,7 @@ pub const MAKERS_FILES: [&str; 6] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Maker {
+pub enum MakersFormat {
     SentencePiece,
     Tekken,
     /// A file with a token and its rank on each line, and nothing else.
@@ -33,15 +30,7 @@ pub enum Maker {
     TiktokenObject,
 }
 
-pub struct Converted {
-    pub json: Vec<u8>,
-    /// The model, if `json` only lists its pieces.
-    pub model: Option<Arc<SentencePiece>>,
-    /// The token of each role, such as `eos`, that the file has one for.
-    pub roles: Vec<(&'static str, String)>,
-}
-
-impl Maker {
+impl MakersFormat {
     /// The content decides, as Llama 2 and Llama 3 give one name to two kinds of file.
     pub fn of(file: &[u8]) -> Option<Self> {
         let is_tekken = || memchr::memmem::find(file, b"\"default_num_special_tokens\"").is_some();
@@ -55,7 +44,7 @@ impl Maker {
     }
 
     /// `adds_bos` says whether a document starts with the BOS, if there is one.
-    pub fn convert(self, file: &[u8], adds_bos: bool) -> Result<Converted, LoadError> {
+    pub fn convert(self, file: &[u8], adds_bos: bool) -> Result<ConvertedFile, LoadError> {
         match self {
             Self::SentencePiece => sentencepiece::convert(file, adds_bos),
             Self::Tekken => tekken::read(file)?.convert(adds_bos),
@@ -63,17 +52,4 @@ impl Maker {
             Self::TiktokenObject => ranks::read_object(file)?.convert(adds_bos),
         }
     }
-}
-
-/// A post-processor that puts a token before each text, or none.
-fn starting_with(bos: Option<(&str, u32)>) -> Value {
-    let Some((token, id)) = bos else { return Value::Null };
-    let first = json!({"SpecialToken": {"id": token, "type_id": 0}});
-    let [text, other] = ["A", "B"].map(|id| json!({"Sequence": {"id": id, "type_id": 0}}));
-    json!({
-        "type": "TemplateProcessing",
-        "single": [first, text],
-        "pair": [first, text, other],
-        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}},
-    })
 }

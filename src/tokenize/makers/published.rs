@@ -3,10 +3,10 @@
 use bitcannon::regexes::{CL100K, GPT2, O200K};
 use sha2::{Digest, Sha256};
 
-use super::ranks::{Ranks, read_lines};
+use super::ranks::{RankedTokens, read_lines};
 use crate::tokenize::error::LoadError;
 
-pub fn read(file: &[u8]) -> Result<Ranks, LoadError> {
+pub fn read(file: &[u8]) -> Result<RankedTokens, LoadError> {
     let tokens = read_lines(file)?;
     // The digest is that of the file as it was published, whatever its line ends have become.
     let mut hash = Sha256::new();
@@ -37,7 +37,11 @@ pub fn read(file: &[u8]) -> Result<Ranks, LoadError> {
             ));
         }
     };
-    Ok(Ranks { pattern: pattern.to_owned(), tokens, special_tokens: names.into_iter().collect() })
+    Ok(RankedTokens {
+        pattern: pattern.to_owned(),
+        tokens,
+        special_tokens: names.into_iter().collect(),
+    })
 }
 
 fn numbered(first: u32, names: impl IntoIterator<Item: AsRef<str>>) -> Vec<(u32, String)> {

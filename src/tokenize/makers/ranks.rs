@@ -8,7 +8,7 @@ use bitcannon::regexes::{CL100K, GPT2};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Converted, starting_with};
+use super::converted::{ConvertedFile, starting_with};
 use crate::text::excerpt;
 use crate::tokenize::added;
 use crate::tokenize::engine::alphabet;
@@ -26,7 +26,7 @@ const ROLES: [(&str, &[&str]); 3] = [
     ("pad", &["<|finetune_right_pad_id|>", "<|finetune_right_pad|>", "<pad>"]),
 ];
 
-pub struct Ranks {
+pub struct RankedTokens {
     pub pattern: String,
     /// The tokens by their ids, which are in the order of their ranks.
     pub tokens: BTreeMap<u32, Vec<u8>>,
@@ -66,7 +66,7 @@ pub fn read_lines(file: &[u8]) -> Result<BTreeMap<u32, Vec<u8>>, LoadError> {
 }
 
 /// Reads what the Python client sends of an `Encoding`.
-pub fn read_object(file: &[u8]) -> Result<Ranks, LoadError> {
+pub fn read_object(file: &[u8]) -> Result<RankedTokens, LoadError> {
     #[derive(Deserialize)]
     struct SentEncoding {
         pat_str: String,
@@ -74,7 +74,7 @@ pub fn read_object(file: &[u8]) -> Result<Ranks, LoadError> {
         special_tokens: Vec<(u32, String)>,
     }
     let sent: SentEncoding = serde_json::from_slice(file).map_err(LoadError::new)?;
-    Ok(Ranks {
+    Ok(RankedTokens {
         pattern: sent.pat_str,
         tokens: read_lines(sent.ranks.as_bytes())?,
         // Of two names for one id, the first is the one in use.
@@ -82,8 +82,8 @@ pub fn read_object(file: &[u8]) -> Result<Ranks, LoadError> {
     })
 }
 
-impl Ranks {
-    pub fn convert(&self, adds_bos: bool) -> Result<Converted, LoadError> {
+impl RankedTokens {
+    pub fn convert(&self, adds_bos: bool) -> Result<ConvertedFile, LoadError> {
         let spell =
             |token: &Vec<u8>| String::from_iter(token.iter().map(|&it| alphabet::char_of(it)));
         let spelled = Vec::from_iter(self.tokens.values().map(spell));
@@ -130,7 +130,7 @@ impl Ranks {
             }),
         };
         let json = serde_json::to_vec(&file).map_err(LoadError::new)?;
-        Ok(Converted { json, model: None, roles: roles.collect() })
+        Ok(ConvertedFile { json, model: None, roles: roles.collect() })
     }
 
     fn fastest_pattern(&self) -> &str {

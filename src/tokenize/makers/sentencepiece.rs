@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::{Converted, starting_with};
+use super::converted::{ConvertedFile, starting_with};
 use crate::tokenize::added;
 use crate::tokenize::engine::SentencePiece;
 use crate::tokenize::error::LoadError;
 
-pub fn convert(file: &[u8], adds_bos: bool) -> Result<Converted, LoadError> {
+pub fn convert(file: &[u8], adds_bos: bool) -> Result<ConvertedFile, LoadError> {
     let model = SentencePiece::read(file)?;
     let added =
         model.whole_pieces().map(|(id, text, is_control)| added::numbered(id, text, is_control));
@@ -18,5 +18,5 @@ pub fn convert(file: &[u8], adds_bos: bool) -> Result<Converted, LoadError> {
     });
     let role = |role| Some((role, model.role(role)?.0.to_owned()));
     let roles = ["bos", "eos", "pad"].into_iter().filter_map(role).collect();
-    Ok(Converted { json: json.to_string().into(), roles, model: Some(model.into()) })
+    Ok(ConvertedFile { json: json.to_string().into(), roles, model: Some(model.into()) })
 }

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::Deserialize;
 
-use super::ranks::Ranks;
+use super::ranks::RankedTokens;
 use crate::tokenize::error::LoadError;
 
 /// Files up to version 7 do not list their special tokens.
@@ -39,7 +39,7 @@ struct TekkenSpecial {
     token_str: String,
 }
 
-pub fn read(file: &[u8]) -> Result<Ranks, LoadError> {
+pub fn read(file: &[u8]) -> Result<RankedTokens, LoadError> {
     let invalid = |cause: String| LoadError::new(format!("it is not a valid tekken.json: {cause}"));
     let TekkenFile { config, vocab, special_tokens } =
         serde_json::from_slice(file).map_err(|cause| invalid(cause.to_string()))?;
@@ -58,7 +58,7 @@ pub fn read(file: &[u8]) -> Result<Ranks, LoadError> {
             Ok(bytes) if token.rank == rank => Ok((first + rank, bytes)),
             _ => Err(invalid(format!("the token of rank {rank} is damaged or out of order"))),
         };
-    Ok(Ranks {
+    Ok(RankedTokens {
         pattern: config.pattern,
         tokens: (0..).zip(used).map(token).collect::<Result<_, _>>()?,
         special_tokens: (0..first)
