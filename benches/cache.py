@@ -6,7 +6,6 @@ shares them too, which counts against every rate from the bucket.
 
 import contextlib
 import itertools
-import json
 import os
 import statistics
 import subprocess
@@ -50,12 +49,8 @@ class Run(NamedTuple):
 
 
 def write_shard(corpus: Path, path: Path) -> None:
-    texts, size = [], 0
-    with corpus.open("rb") as file:
-        while size < TEXT_BYTES_A_SHARD and (line := file.readline()):
-            texts.append(json.loads(line)["text"])
-            size += len(line)
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+    texts = common.texts_of(corpus, TEXT_BYTES_A_SHARD)
+    lines = common.as_json_lines(texts)
     if path.suffix == ".parquet":
         pq.write_table(pa.table({"text": texts}), path, row_group_size=1000)
     else:

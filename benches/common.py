@@ -50,9 +50,14 @@ def arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return options
 
 
-def texts_of(corpus: Path) -> list[str]:
+def texts_of(corpus: Path, enough_bytes: int = -1) -> list[str]:
+    """The corpus's texts, or those of its first lines up to `enough_bytes`."""
     with corpus.open("rb") as file:
-        return [json.loads(line)["text"] for line in file]
+        return [json.loads(line)["text"] for line in file.readlines(enough_bytes)]
+
+
+def as_json_lines(texts: list[str]) -> bytes:
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
 
 
 def in_fresh_process(function: Callable[..., Result], *arguments: object) -> Result:

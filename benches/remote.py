@@ -56,12 +56,8 @@ class Run(NamedTuple):
 
 def write_shards(corpus: Path, folder: Path) -> dict[str, int]:
     """Returns the bytes that an epoch of each kind needs. Parquet has a column that it does not."""
-    texts, size = [], 0
-    with corpus.open("rb") as file:
-        while size < TEXT_BYTES_A_SHARD and (line := file.readline()):
-            texts.append(json.loads(line)["text"])
-            size += len(line)
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+    texts = common.texts_of(corpus, TEXT_BYTES_A_SHARD)
+    lines = common.as_json_lines(texts)
     (folder / "first.jsonl").write_bytes(lines)
     (folder / "first.jsonl.zst").write_bytes(zstandard.compress(lines))
     table = pa.table({"text": texts, "other": [text[::2] for text in texts]})
