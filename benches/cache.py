@@ -61,6 +61,8 @@ def run(data: str, machines: int = 1, most_tokens: float = float("inf"), **setti
     """One epoch, or `most_tokens` of it. The machines keep in step, as in training."""
     job: Any = {"seq_len": common.SEQ_LEN, "micro_batch_size": common.ROWS, "world_size": machines}
     job |= {"keep_duplicates": True, "compare_ranks": False} | settings
+    # What an earlier run or an upload has written must not go to the disk during this one.
+    os.sync()
     in_step, opened = threading.Barrier(machines), time.perf_counter()
 
     def read(rank: int) -> tuple[batchring.Loader, float]:
@@ -132,6 +134,8 @@ def compare_prepared(scratch: Path, corpus: Path, upload: Callable[..., int], ro
         size += upload(file, f"prepared/{copy}-{file.name}")
     data, ratios = "s3://bench/prepared", []
     print(f"prepared, {size / 1e6:.0f} MB, first:", run(data, 1, PREPARED_TOKENS, cache=cache))
+    # The local copy gets a run beforehand too, so that both are in the kernel's memory.
+    run(str(local), 1, PREPARED_TOKENS)
     for seed in range(1, rounds + 1):
         near = run(str(local), 1, PREPARED_TOKENS, seed=seed)
         cached = run(data, 1, PREPARED_TOKENS, seed=seed, cache=cache)
