@@ -341,3 +341,21 @@ def test_what_a_start_costs_of_the_hubs_quotas(tmp_path, server):
     for api_calls in (5, 1):
         found = start("hf://datasets/lab/large", cache=tmp_path / "cache")
         assert found[:2] == (fingerprint, api_calls)
+
+
+def test_a_start_lists_no_folder_on_the_way_to_its_data(tmp_path, server):
+    server.page_size, root = 1000, "hf://datasets/lab/set"
+    card = "configs: [{config_name: a, data_files: [data/de/train/*, data/en/train/*]}]"
+    write_set(tmp_path / "lab/set", card, "data/de/train/a data/en/train/a data/fr/train/a")
+    (tmp_path / "lab/set/data/fr/plain").write_bytes(corpora.jsonl(["plain"]))
+    for path, listed in {
+        "": ["", "/data/de/train", "/data/en/train"],
+        "/data/en/train": ["/data/en/train"],
+        "/data/en/train/*.jsonl": ["/data/en/train"],
+        "/data/*/train/*.jsonl": ["/data"],
+        # A file without an extension is first taken for a folder.
+        "/data/fr/plain": ["/data/fr/plain", "/data/fr"],
+    }.items():
+        server.requests.clear()
+        assert names_read(root + path, format="jsonl")
+        assert [it.path.split(COMMIT)[1] for it in server.requests if "/tree/" in it.path] == listed

@@ -45,17 +45,23 @@ impl OpenStore {
     }
 
     pub async fn look_up(&self, key: &str) -> Result<Option<KeyKind>, RequestFault> {
+        let known = || self.keys.lock().unpoisoned().get(key);
         // A listing that holds for ever is the cheapest way to all of a folder's files.
-        if self.store.is_frozen() && !key.is_empty() {
+        if self.store.is_frozen() && !key.is_empty() && known().is_none() {
+            // What looks like a folder is about to be searched, and its own listing shows that it is one.
+            if Path::new(key).extension().is_none() && !is_glob(key.as_ref()) {
+                self.learn(key, Reach::Tree, |_| ()).await?;
+            }
             // A wildcard among the folders is for a glob, which will list all below it.
             match Path::new(parent(key)).ancestors().find(|it| !is_glob(it.as_os_str())) {
+                _ if known().is_some() => {}
                 Some(start) if start != parent(key) => {
                     self.learn(&start.to_string_lossy(), Reach::Tree, |_| ()).await?;
                 }
                 _ => self.learn(parent(key), Reach::Entries, |_| ()).await?,
             }
         }
-        if let Some(known) = self.keys.lock().unpoisoned().get(key) {
+        if let Some(known) = known() {
             return Ok(known);
         }
         let entry =
