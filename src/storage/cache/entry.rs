@@ -52,11 +52,6 @@ impl CacheKey {
     pub fn number(self) -> u64 {
         self.0[1]
     }
-
-    /// A page fits only its own place in its own entry.
-    fn check(self, number: u64, page: &[u8]) -> [u8; CHECK_BYTES] {
-        (xxh3_64(page) ^ self.0[0].wrapping_add(number)).to_le_bytes()
-    }
 }
 
 impl EntryHeader {
@@ -67,6 +62,18 @@ impl EntryHeader {
     pub fn file_bytes(&self) -> u64 {
         let bytes = HEADER_BYTES + self.content_bytes;
         bytes + bytes.div_ceil(PAGE_BYTES as u64) * CHECK_BYTES as u64
+    }
+
+    /// A page fits only its own place in its own entry. Two makers may lay out one entry differently,
+    /// and both write to its file if one takes over the claim just as the other opens it.
+    fn check(&self, number: u64, page: &[u8]) -> [u8; CHECK_BYTES] {
+        (xxh3_64(page) ^ (self.key.0[0] ^ self.maker).wrapping_add(number)).to_le_bytes()
+    }
+
+    /// A stored page's bytes, if they are those that were written.
+    fn checked<'a>(&self, number: u64, stored: &'a [u8]) -> Option<&'a [u8]> {
+        let (page, check) = stored.split_last_chunk()?;
+        (self.check(number, page) == *check).then_some(page)
     }
 
     /// Writes the entry whose content is all of `parts`.
@@ -81,7 +88,7 @@ impl EntryHeader {
                 pages.extend_from_slice(taken);
                 left -= taken.len() as u64;
                 if pages.len() == start + PAGE_BYTES || left == 0 {
-                    pages.extend(self.key.check(number, &pages[start..]));
+                    pages.extend(self.check(number, &pages[start..]));
                     number += 1;
                 }
                 if pages.len() == PAGES_AT_ONCE * STORED_PAGE_BYTES || left == 0 {
@@ -101,8 +108,8 @@ impl CacheEntry {
         let size = file.metadata().ok()?.len();
         let first = &mut first[..size.min(STORED_PAGE_BYTES as u64) as usize];
         file.read_exact_at(first, 0).ok()?;
-        let page = checked(key, 0, first)?;
-        let header: EntryHeader = bytemuck::pod_read_unaligned(page.get(..HEADER_BYTES as usize)?);
+        let header: EntryHeader = bytemuck::pod_read_unaligned(first.get(..HEADER_BYTES as usize)?);
+        header.checked(0, first)?;
         let is_sound = header.magic == MAGIC && header.key == key && header.file_bytes() == size;
         is_sound.then(|| {
             OPEN.fetch_add(1, Relaxed);
@@ -137,7 +144,7 @@ impl CacheEntry {
                 self.file.read_exact_at(&mut pages[..len], start).ok()?;
                 self.counters.read_bytes.fetch_add(len as u64, Relaxed);
                 for stored in pages[..len].chunks(STORED_PAGE_BYTES) {
-                    let page = &checked(self.header.key, number, stored)?[skipped..];
+                    let page = &self.header.checked(number, stored)?[skipped..];
                     out.write_all(&page[..page.len().min(out.len())]).ok()?;
                     (number, skipped) = (number + 1, 0);
                 }
@@ -163,17 +170,26 @@ impl Drop for CacheEntry {
     }
 }
 
-/// A stored page's bytes, if they are those that were written.
-fn checked(key: CacheKey, number: u64, stored: &[u8]) -> Option<&[u8]> {
-    let (page, check) = stored.split_last_chunk()?;
-    (key.check(number, page) == *check).then_some(page)
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn the_pages_of_two_makers_do_not_mix() {
+        let key = CacheKey([1, 2]);
+        let [one, other] = [7, 8].map(|maker| {
+            let file = tempfile::tempfile().unwrap();
+            EntryHeader::new(maker, key, 3000).write(&[&[maker as u8; 3000]], &file).unwrap();
+            file
+        });
+        let mut page = [0; STORED_PAGE_BYTES];
+        other.read_exact_at(&mut page, STORED_PAGE_BYTES as u64).unwrap();
+        one.write_all_at(&page, STORED_PAGE_BYTES as u64).unwrap();
+        let entry = CacheEntry::open(one, key, Arc::default()).unwrap();
+        assert_eq!((entry.read(0..9), entry.read_all()), (Some(vec![7; 9]), None));
+    }
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
