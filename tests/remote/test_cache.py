@@ -8,7 +8,9 @@ import os
 import random
 import shutil
 import stat
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import corpora
 import pyarrow as pa
@@ -317,10 +319,40 @@ def test_the_claim_of_a_dead_machine_is_taken_over(cache, corpus):
     assert not any(claim.exists() for claim in claims)
 
 
+def test_many_machines_that_are_alive_and_bring_nothing_hold_nobody_up(cache, tmp_path):
+    """To wait for each of them in turn would pass the deadline."""
+    for number in range(64):
+        write(tmp_path / f"data/{number}.jsonl.zst", zstandard.compress(jsonl(texts(number, 2))))
+    job, folder = JOB | {"data": tmp_path / "data"}, cache / "batchring-cache/machines"
+    expected = read(**job)[0]
+    with support.open_loader(job, cache=cache) as loader:
+        support.kill(support.daemon_of(loader))
+    job_id = next(folder.iterdir()).name.split("-")[1]
+    support.cli("cache", cache, "--clear")
+
+    def beat(files):
+        names = [f"{peer + 1:x}-{job_id}-{time.time_ns() // 10**6:x}" for peer in range(200)]
+        return [file.rename(folder / name) for file, name in zip(files, names, strict=True)]
+
+    files = beat([write(folder / str(peer), b"") for peer in range(200)])
+    with ThreadPoolExecutor() as threads:
+        reading = threads.submit(read, **job, cache=cache)
+        while not wait([reading], 0.5).done:
+            files = beat(files)
+    found, stats = reading.result()
+    assert found == expected and "took over" in Path(stats["log"]).read_text()
+
+
 def test_it_is_private_and_holds_no_secret(cache, server):
-    url = server.url.replace("://", "://user:pass-word@")
-    check(cache, f"{url}/signed/bucket/zst/a/0.jsonl.zst?signature={server.signature}")
-    assert entries(cache)
+    for password in ("pass-word", "another"):
+        url = server.url.replace("://", f"://user:{password}@")
+        data = f"{url}/signed/bucket/zst/a/0.jsonl.zst?signature={server.signature}"
+        with support.open_loader(JOB, data=data, cache=cache) as loader:
+            assert sum(1 for _ in loader) > 0
+            support.kill(support.daemon_of(loader))
+    # Not even the job's digest depends on the password.
+    jobs = [file.name.split("-")[1] for file in cache.glob("batchring-cache/machines/*")]
+    assert entries(cache) and jobs == jobs[:1] * 2
     for path in [cache, *cache.rglob("*")]:
         with contextlib.suppress(FileNotFoundError):
             assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0

@@ -6,25 +6,23 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Once};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::stat::futimens;
 use nix::sys::time::TimeSpec;
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::entry::{CacheEntry, CacheKey, EntryHeader};
 use super::folder::CacheFolder;
-use super::peers::{BEAT, CacheWait, Peers};
+use super::peers::{BEAT, CacheWait, Peers, WaitVerdict};
 use crate::error::{Result, error};
-use crate::job::Job;
+use crate::job::{Job, url};
 use crate::ledger::CacheCounters;
 use crate::sync::spawn;
 use crate::text::digest;
 
 /// An entry that is found counts as new again, unless it is younger than this.
 const FRESH: Duration = Duration::from_secs(60);
-/// Nobody waits for more machines than this in turn, for one entry.
-const MOST_PEERS_GIVEN_UP: u32 = 2;
 
 pub struct Cache {
     folder: Arc<CacheFolder>,
@@ -38,13 +36,6 @@ pub struct Cache {
     /// The number of jobs that are being opened.
     openings: AtomicU64,
     complaint: Once,
-}
-
-enum Attempt {
-    Found(CacheEntry),
-    Make(Claim),
-    /// Another machine is to make it.
-    Wait,
 }
 
 /// The turn to make an entry. Its file keeps other machines from that, and becomes the entry.
@@ -62,13 +53,17 @@ impl Cache {
     pub fn of(job: &Job) -> Result<Option<Arc<Self>>> {
         let Some(given) = &job.cache else { return Ok(None) };
         let folder = Arc::new(CacheFolder::new(Path::new(given), job.cache_bytes));
-        let shared = Job { workers: None, cache: None, cache_bytes: None, ..job.clone() };
-        let shared = xxh3_64(serde_json::json!(shared).to_string().as_bytes());
-        let peers = Peers::new(folder.clone(), shared);
-        peers.beat();
         let build = own_digest().map_err(|cause| {
             error!(System, "cache needs to read /proc/self/exe: {cause}; or leave cache out")
         })?;
+        // The job's digest is in a file's name, where a weak password could be guessed from it.
+        let mut shared = Job { workers: None, cache: None, cache_bytes: None, ..job.clone() };
+        for path in shared.data.iter_mut().flat_map(|entry| &mut entry.path) {
+            *path = url::without_secrets(path).into_owned();
+        }
+        let shared = key_of(build, &serde_json::json!(shared).to_string());
+        let peers = Peers::new(folder.clone(), shared.number());
+        peers.beat();
         let (counters, was_used, claims, openings) = Default::default();
         let complaint = Once::new();
         let cache = Arc::new(Self {
@@ -118,9 +113,7 @@ impl Cache {
 
     /// `name` must say all that decides the entry's content.
     pub fn key(&self, name: &str) -> CacheKey {
-        let text = digest([&self.build.to_le_bytes(), name.as_bytes()]);
-        let number = u128::from_str_radix(&text, 16).expect("a digest is hexadecimal");
-        CacheKey(bytemuck::cast(number))
+        key_of(self.build, name)
     }
 
     pub fn find(&self, key: CacheKey) -> Option<CacheEntry> {
@@ -156,36 +149,8 @@ impl Cache {
         let _ = fs::remove_file(self.folder.entry(key));
     }
 
-    /// What to do for an entry just now. One machine makes all entries of a `share`, if it is in time.
-    fn attempt(
-        self: &Arc<Self>,
-        key: CacheKey,
-        share: Option<u64>,
-        wait: &mut CacheWait,
-    ) -> Attempt {
-        if let Some(entry) = self.find(key) {
-            return Attempt::Found(entry);
-        }
-        let holder = self.holder(key);
-        let owner = || self.peers.owner(share.filter(|_| wait.peers_given_up == 0)?);
-        if let Some(peer) = holder.or_else(owner)
-            && wait.peers_given_up < MOST_PEERS_GIVEN_UP
-            && self.peers.is_worth_waiting_for(peer, wait)
-        {
-            return Attempt::Wait;
-        }
-        if holder.is_some() {
-            let _ = fs::remove_file(self.folder.claim(key));
-        }
-        let claim = self.claim(key);
-        if !claim.has_file && self.holder(key).is_some_and(|other| Some(other) != holder) {
-            return Attempt::Wait;
-        }
-        // Its maker may have finished since the first look.
-        self.find(key).map_or(Attempt::Make(claim), Attempt::Found)
-    }
-
-    /// What `read` makes of an entry, or else the turn to make it. `None` is a reason to wait.
+    /// What `read` makes of an entry, or else the turn to make it. `None` is a reason to wait. One
+    /// machine makes all entries of a `share`, if it is in time.
     pub fn read_or_claim<T>(
         self: &Arc<Self>,
         key: CacheKey,
@@ -193,15 +158,41 @@ impl Cache {
         wait: &mut CacheWait,
         read: impl FnOnce(CacheEntry) -> Option<T>,
     ) -> Option<Result<T, Claim>> {
-        let found = match self.attempt(key, share, wait) {
-            Attempt::Found(entry) => {
-                self.count_hit(key, read(entry)).ok_or_else(|| self.claim(key))
+        let found = match self.find(key) {
+            Some(entry) => Ok(entry),
+            None => {
+                let claim = self.claim_in_turn(key, share, wait)?;
+                // Its maker may have finished since the first look.
+                self.find(key).ok_or(claim)
             }
-            Attempt::Make(claim) => Err(claim),
-            Attempt::Wait => return None,
         };
+        let found =
+            found.and_then(|it| self.count_hit(key, read(it)).ok_or_else(|| self.claim(key)));
         self.counters.misses.fetch_add(found.is_err().into(), Relaxed);
         Some(found)
+    }
+
+    /// `None` while another machine is to make the entry.
+    fn claim_in_turn(
+        self: &Arc<Self>,
+        key: CacheKey,
+        share: Option<u64>,
+        wait: &mut CacheWait,
+    ) -> Option<Claim> {
+        let (holder, now) = (self.holder(key), Instant::now());
+        let verdict = match (holder, share) {
+            (Some(holder), _) => self.peers.judge_claim(holder, wait, now),
+            (None, Some(share)) => self.peers.judge_share(share, wait, now),
+            (None, None) => WaitVerdict::Make,
+        };
+        match verdict {
+            WaitVerdict::Wait => return None,
+            WaitVerdict::TakeOver => drop(fs::remove_file(self.folder.claim(key))),
+            WaitVerdict::Make => {}
+        }
+        let claim = self.claim(key);
+        let has_lost = !claim.has_file && self.holder(key).is_some_and(|it| Some(it) != holder);
+        (!has_lost).then_some(claim)
     }
 
     /// A claim that is to be had without waiting. It may be unable to store anything.
@@ -283,6 +274,11 @@ impl Drop for KeptStart {
         self.0.openings.fetch_sub(1, Relaxed);
         self.0.peers.beat();
     }
+}
+
+fn key_of(build: u128, name: &str) -> CacheKey {
+    let text = digest([&build.to_le_bytes(), name.as_bytes()]);
+    CacheKey(bytemuck::cast(u128::from_str_radix(&text, 16).expect("a digest is hexadecimal")))
 }
 
 /// To open a pipe would otherwise wait for its writer.
