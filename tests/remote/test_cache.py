@@ -360,15 +360,13 @@ def test_it_is_private_and_holds_no_secret(cache, server):
             assert b"pass-word" not in held and server.signature.encode() not in held
 
 
-def test_a_second_run_asks_the_hub_only_for_the_commit(cache, server):
-    data = "hf://datasets/lab/corpus/parquet"
-    check(cache, data)
-    expected = read(data, seed=1)[0]
-    server.requests.clear()
-    server.storage.requests.clear()
-    assert read(data, seed=1, cache=cache)[0] == expected
-    assert [request.path.split("/")[-2] for request in server.requests] == ["revision"]
-    assert server.storage.requests == []
+def test_a_second_run_asks_the_hub_only_for_the_commit(cache, corpus, server):
+    # A run from the hub without a cache would read ahead for a while after it is closed.
+    data, expected = "hf://datasets/lab/corpus/parquet", corpora.stream(corpus / "parquet", seed=1)
+    read(data, cache=cache)
+    found, stats = corpora.read(data, seed=1, cache=cache)
+    assert found == expected and stats["network"]["requests"] == 1
+    assert server.count("/revision/") == 2
 
 
 def test_prepared_data_is_fetched_in_large_ranges_once(cache, server):
