@@ -78,7 +78,7 @@ impl Definition {
 
     /// A digest of all that was read, to tell whether a loaded tokenizer is still current.
     pub fn stamp(&self) -> String {
-        digest([&self.digest, &self.config.to_string()])
+        digest([&self.digest, &self.config.to_string(), &self.is_as_written.to_string()])
     }
 
     /// The definition with a `tokenizer.json` in place of a maker's file.

@@ -80,10 +80,7 @@ impl Maker {
     ) -> Self {
         let lanes = 1 + sources.iter().map(|source| source.lanes() as u64).sum::<u64>();
         let holds_ids = lanes * LANE_BYTES <= budget.read_ahead() * BLOCK_BYTES;
-        let keys = |(index, source): (usize, &Arc<Source>)| {
-            SourceKeys::new(job, index, source, ids).filter(|_| source.bytes_to_tokenize() > 0)
-        };
-        let keys = sources.iter().enumerate().map(keys).collect();
+        let keys = SourceKeys::of_job(job, &sources, ids);
         let mut maker = Self {
             cache,
             sources,

@@ -9,7 +9,7 @@ use crate::blocks::builder::BlockBuilder;
 use crate::blocks::encoder::FindingSink;
 use crate::blocks::finding::Finding;
 use crate::blocks::source::{Locator, Source};
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::format::Lookup;
 use crate::frozen::PART_BYTES;
 use crate::tokenize::Tokenizer;
@@ -22,7 +22,8 @@ pub struct KeptRecords<'a> {
 }
 
 /// The block of all these records of `file`; or, for a slice of a table, one `part` of them. A part ends
-/// with the row that fills it, as it does when the table is decoded.
+/// with the row that fills it, as it does when the table is decoded. A block that stops the job is left to
+/// the reading without a cache, which can name the line.
 pub fn replay(
     (tokenizer, source, file): (&Tokenizer, &Source, u32),
     all: &[KeptRecords],
@@ -53,8 +54,9 @@ pub fn replay(
                             (builder.tokens, reader.clone(), chunk.head.name);
                         runs.push(IdRun { start, reader, chunk, first });
                     }
-                    // A chunk has no record that stops a job.
-                    let _ = builder.take(Locator { file, offset }, finding);
+                    if builder.take(Locator { file, offset }, finding).is_break() {
+                        fail!(Data, "{} has a record that stops the job", source.name());
+                    }
                     if len > 0 {
                         builder.block.set_last_sum(sum);
                     }

@@ -26,6 +26,12 @@ impl Source {
         let each = (CONTENT_SAMPLES / files.len() as u64).max(2);
         open_each(&files, false, |&at| samples(&self.listing.files[at], each)).ok().map(digest)
     }
+
+    /// The same for one file, of its first and last bytes.
+    pub fn digest_of_ends(&self, file: u32) -> Option<String> {
+        let file = Some(&self.listing.files[file as usize]).filter(|it| !it.is_remote())?;
+        samples(file, 2).ok().map(|bytes| digest([bytes]))
+    }
 }
 
 /// A file's size, and `count` samples from its first bytes to its last.

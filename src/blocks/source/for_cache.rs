@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Source;
-use crate::format::{self, Guess, Layout};
+use crate::format::{self, Guess, Layout, Reading};
 use crate::record::rules::Syntax;
 
 impl Source {
@@ -32,9 +32,17 @@ impl Source {
         self.layouts.get(file as usize).ok()
     }
 
-    /// Whether its files are taken for ids or for prose, where that is guessed. The others are refused.
-    pub fn guessed_syntax(&self) -> Option<u8> {
-        self.layouts.guessed.map(|(_, syntax)| syntax as u8)
+    /// What was settled at its opening about the reading of one entry's files. Settings that are no part of
+    /// a key may decide that, as may other files.
+    pub fn reading_facts(&self, entry: usize) -> String {
+        // The tokenizer counts by itself, and decides the endings.
+        let Reading { prefer_ids, text_only, in_version_1, endings: _, keeps } =
+            &self.layouts.reading;
+        let has_expression = keeps.get(entry).is_some_and(Option::is_some);
+        let keep = self.steering.keep(entry).filter(|_| has_expression).map(|it| &it.text);
+        let guessed = self.layouts.guessed.map(|(_, syntax)| syntax as u8);
+        let settled = (self.names_documents, self.has_new_holdout, guessed);
+        format!("{:?}", (prefer_ids, text_only, in_version_1, keep, settled))
     }
 
     /// Which side of a file's hold-out the job reads, if it has one.
