@@ -12,6 +12,8 @@ import support
 import zstandard
 
 JOB = {"tokenizer": "builtin", "seq_len": 2048, "micro_batch_size": 32, "shuffle_tokens": 200_000}
+# These show every token, boundary and loss span. The other fields are made of the same.
+JOB |= {"fields": ["input_ids", "labels", "cu_seqlens"]}
 FORMATS = ["jsonl", "zst", "gz", "parquet", "json", "txt", "csv", "arrow", "chats"]
 FORMATS += ["prepared", "npy", "ds"]
 END = 256
