@@ -33,6 +33,8 @@ struct PoolState {
 struct WorkQueue {
     tasks: BTreeMap<Priority, Work>,
     is_closed: bool,
+    /// The threads that have no task. To wake none would cost a system call too.
+    idle: usize,
 }
 
 impl Pool {
@@ -72,8 +74,12 @@ impl Pool {
         task: impl FnOnce(&mut WorkerBuffers) + Send + 'static,
     ) {
         let task = Box::new(task);
-        self.shared.queue.lock().unpoisoned().tasks.insert(turn, task);
-        self.shared.changed.notify_one();
+        let mut queue = self.shared.queue.lock().unpoisoned();
+        queue.tasks.insert(turn, task);
+        if queue.idle > 0 {
+            drop(queue);
+            self.shared.changed.notify_one();
+        }
     }
 }
 
@@ -81,8 +87,11 @@ impl PoolState {
     /// `None` once the pool is dropped and no task is left.
     fn next_task(&self) -> Option<Work> {
         let is_idle = |queue: &mut WorkQueue| queue.tasks.is_empty() && !queue.is_closed;
-        let queue = self.changed.wait_while(self.queue.lock().unpoisoned(), is_idle);
-        queue.unpoisoned().tasks.pop_first().map(|(_, task)| task)
+        let mut queue = self.queue.lock().unpoisoned();
+        queue.idle += 1;
+        queue = self.changed.wait_while(queue, is_idle).unpoisoned();
+        queue.idle -= 1;
+        queue.tasks.pop_first().map(|(_, task)| task)
     }
 }
 

@@ -17,15 +17,16 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// A value that is being made.
 pub struct Promise<T> {
     value: OnceLock<T>,
-    lock: Mutex<()>,
+    /// Whether anybody has slept on it. To wake nobody would cost a system call too.
+    has_slept: Mutex<bool>,
     kept: Condvar,
     is_awaited: AtomicBool,
 }
 
 impl<T> Default for Promise<T> {
     fn default() -> Self {
-        let (value, lock, kept, is_awaited) = Default::default();
-        Self { value, lock, kept, is_awaited }
+        let (value, has_slept, kept, is_awaited) = Default::default();
+        Self { value, has_slept, kept, is_awaited }
     }
 }
 
@@ -45,8 +46,10 @@ impl<T> Promise<T> {
     pub fn keep(&self, value: T) {
         let _ = self.value.set(value);
         // A waiter holds the lock between its check and its sleep, so it cannot miss this.
-        drop(self.lock.lock());
-        self.kept.notify_all();
+        let has_slept = *self.has_slept.lock().unpoisoned();
+        if has_slept {
+            self.kept.notify_all();
+        }
     }
 
     pub fn get(&self) -> Option<&T> {
@@ -76,8 +79,9 @@ impl<T> Promise<T> {
         if self.get().is_none() {
             waiter.before_wait()?;
             waiter.check()?;
-            let lock = self.lock.lock().unpoisoned();
-            drop(self.kept.wait_timeout_while(lock, time, |()| self.get().is_none()));
+            let mut has_slept = self.has_slept.lock().unpoisoned();
+            *has_slept = true;
+            drop(self.kept.wait_timeout_while(has_slept, time, |_| self.get().is_none()));
         }
         Ok(self.get())
     }
