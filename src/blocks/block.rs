@@ -98,11 +98,12 @@ pub(super) struct IdRun {
     pub start: u64,
     pub first: u64,
     pub reader: Arc<dyn KeptReader>,
-    pub chunk: (u64, u64),
+    /// The chunk's index among the reader's.
+    pub chunk: usize,
 }
 
 pub(super) trait KeptReader: Send + Sync {
-    fn append_ids(&self, chunk: (u64, u64), tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()>;
+    fn append_ids(&self, chunk: usize, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()>;
 }
 
 /// The sum of a document's ids, and `bits` with all that are set in them.

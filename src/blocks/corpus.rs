@@ -99,7 +99,7 @@ impl Corpus {
             let ids = format!("{files:?} {} {}", tokenizer.digest(), tokenizer.reads_examples());
             let workers = (pool.clone(), fetchers.clone(), effort.clone());
             let data = (cache.clone(), &job, sources.clone());
-            CachedBlocks::new(Maker::new(data, (tokenizer.clone(), &ids), workers, &budget))
+            CachedBlocks::new(Maker::new(data, (tokenizer.clone(), &ids), workers))
         });
         Ok(Arc::new(Self {
             has_examples,

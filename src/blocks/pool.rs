@@ -21,7 +21,15 @@ pub struct Pool {
 /// When a task was asked for. A block that the network delays keeps its turn, or its reader would
 /// wait for all the later blocks that have overtaken it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Priority(u64);
+pub struct Priority(u64, u64);
+
+impl Priority {
+    /// Returns a further turn each time, all of which come before any that was taken after this one.
+    pub fn advance(&mut self) -> Self {
+        self.1 += 1;
+        *self
+    }
+}
 
 #[derive(Default)]
 struct PoolState {
@@ -60,7 +68,7 @@ impl Pool {
     }
 
     pub fn take_turn(&self) -> Priority {
-        Priority(self.turns.fetch_add(1, Relaxed))
+        Priority(self.turns.fetch_add(1, Relaxed), 0)
     }
 
     /// `task` must not panic.

@@ -47,6 +47,8 @@ struct BatchBuilder {
     stream: Arc<Stream>,
     reader: ReaderSettings,
     has_stored: bool,
+    /// Whether some of those tokens come over the network.
+    has_remote_tokens: bool,
 }
 
 struct Built {
@@ -71,7 +73,9 @@ impl Batches {
     ) -> Result<Self> {
         let dealer = Dealer::new(stream.clone(), reader.clone(), position, window)?;
         let has_stored = stream.corpus.reads_tokens_late();
-        let builder = Arc::new(BatchBuilder { stream, reader, has_stored });
+        let mut sources = stream.corpus.sources.iter();
+        let has_remote_tokens = sources.any(|it| it.is_remote() && it.has_stored_documents());
+        let builder = Arc::new(BatchBuilder { stream, reader, has_stored, has_remote_tokens });
         Ok(Self { builder, dealer, last: None, built: VecDeque::new(), tasks: VecDeque::new() })
     }
 
@@ -119,10 +123,11 @@ impl Batches {
     }
 
     fn deal_ahead(&mut self, waiter: &dyn Waiter) -> Result<()> {
-        let BatchBuilder { stream, reader, has_stored } = &*self.builder;
+        let BatchBuilder { stream, reader, has_stored, has_remote_tokens } = &*self.builder;
         let batch_tokens =
             u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len);
-        let threads = stream.corpus.fetchers.as_ref().unwrap_or(&stream.corpus.pool);
+        let threads = stream.corpus.fetchers.as_ref().filter(|_| *has_remote_tokens);
+        let threads = threads.unwrap_or(&stream.corpus.pool);
         let builds_ahead = *has_stored || stream.corpus.workers() >= MANY_WORKERS;
         let most = if builds_ahead { (2 * threads.size()).min(MOST_TASKS_AHEAD) } else { 0 };
         while self.tasks.len() < most && self.dealer.is_ready() {
@@ -151,7 +156,7 @@ impl Batches {
 impl BatchBuilder {
     /// Asks for all of these batches' remote segments at once.
     fn prefetch(&self, dealt: &[Dealt]) -> Prefetched {
-        if !self.has_stored || self.stream.corpus.fetchers.is_none() {
+        if !self.has_remote_tokens {
             return Prefetched::default();
         }
         let rows = dealt.iter().flat_map(|dealt| dealt.rows.iter().flatten());

@@ -1,5 +1,6 @@
 //! What the records of one chunk have given, and its form in an entry.
 
+use std::cell::RefCell;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
@@ -38,7 +39,7 @@ pub struct KeptHead {
     pub source_bytes: u64,
     /// Its records' offsets lie within these.
     pub offsets: Range<u64>,
-    documents: u64,
+    pub documents: u64,
     is_wide: bool,
     findings_bytes: u64,
     ids_bytes: u64,
@@ -171,14 +172,21 @@ impl KeptChunk {
 
     /// Appends some of its documents' tokens. `None` if its entry can no longer be read.
     pub fn append_ids(&self, tokens: Range<u64>, out: &mut Vec<u32>) -> Option<()> {
+        thread_local!(static READ: RefCell<Vec<u8>> = RefCell::default());
         let width = if self.head.is_wide { 4 } else { 2 };
-        let (range, mut read) = (tokens.start * width..tokens.end * width, None::<Vec<u8>>);
-        let bytes = match &self.ids {
-            KeptIds::InMemory(bytes) => bytes.get(range.start as usize..range.end as usize)?,
-            KeptIds::InEntry(entry, start) => {
-                read.insert(entry.read(start + range.start..start + range.end)?)
-            }
-        };
+        let (start, end) = (tokens.start as usize * width, tokens.end as usize * width);
+        match &self.ids {
+            KeptIds::InMemory(bytes) => self.widen(bytes.get(start..end)?, out),
+            KeptIds::InEntry(entry, first) => READ.with_borrow_mut(|read| {
+                read.resize(read.len().max(end - start), 0);
+                let bytes = &mut read[..end - start];
+                entry.read_at(bytes, first + start as u64).map(|()| self.widen(bytes, out))
+            })?,
+        }
+        Some(())
+    }
+
+    fn widen(&self, bytes: &[u8], out: &mut Vec<u32>) {
         vectorised(
             #[inline(always)]
             |_| match self.head.is_wide {
@@ -188,7 +196,6 @@ impl KeptChunk {
                 ),
             },
         );
-        Some(())
     }
 
     /// The entry that it reads its ids from, if any.

@@ -7,15 +7,13 @@ use super::kept::{self, ChunkName, KeptChunk, KeptHead};
 use super::keys::SourceKeys;
 use super::stretch::{PassOrder, StretchName, blocks_of, index_of_block, slices_of};
 use super::table::{GroupSize, TablePlan};
-use crate::blocks::budget::Budget;
 use crate::blocks::decoders::SharedDecoder;
 use crate::blocks::effort::Effort;
 use crate::blocks::encoder::WorkerBuffers;
-use crate::blocks::pool::Pool;
+use crate::blocks::pool::{Pool, Priority};
 use crate::blocks::source::{BlockRequest, Source};
 use crate::error::{Result, contain_panic, error, fail};
 use crate::format::{Layout, Records};
-use crate::frozen::BLOCK_BYTES;
 use crate::job::Job;
 use crate::order::{BlockId, Strand};
 use crate::storage::{Cache, CacheEntry, CacheKey, CacheWait};
@@ -26,8 +24,6 @@ use crate::tokenize::Tokenizer;
 const MOST_STRETCH_BYTES: u64 = 128 << 20;
 /// The same for a file that is one block of more stored bytes than this.
 const MOST_BLOCK_BYTES: u64 = 4 << 20;
-/// About what the stretches under way take in one lane.
-const LANE_BYTES: u64 = 16 << 20;
 /// The passes in whose stretches a block is looked for.
 const MOST_ORDERS: usize = 8;
 
@@ -38,8 +34,6 @@ pub struct Maker {
     pub pool: Arc<Pool>,
     fetchers: Option<Arc<Pool>>,
     effort: Arc<Effort>,
-    /// Whether there is memory for the ids of the stretches that it makes, which saves reading them.
-    holds_ids: bool,
     /// `None` for a source that is read without the cache.
     keys: Vec<Option<SourceKeys>>,
     /// For each source, the orders in which the cache has stretches of its blocks.
@@ -76,22 +70,10 @@ impl Maker {
         (cache, job, sources): (Arc<Cache>, &Job, Vec<Arc<Source>>),
         (tokenizer, ids): (Arc<Tokenizer>, &str),
         (pool, fetchers, effort): (Arc<Pool>, Option<Arc<Pool>>, Arc<Effort>),
-        budget: &Budget,
     ) -> Self {
-        let lanes = 1 + sources.iter().map(|source| source.lanes() as u64).sum::<u64>();
-        let holds_ids = lanes * LANE_BYTES <= budget.read_ahead() * BLOCK_BYTES;
         let keys = SourceKeys::of_job(job, &sources, ids);
-        let mut maker = Self {
-            cache,
-            sources,
-            tokenizer,
-            pool,
-            fetchers,
-            effort,
-            holds_ids,
-            keys,
-            orders: Vec::new(),
-        };
+        let mut maker =
+            Self { cache, sources, tokenizer, pool, fetchers, effort, keys, orders: Vec::new() };
         let has_blocks = |at: usize| maker.serves(at) && maker.sources[at].blocks_alone() > 0;
         let orders = |at| if has_blocks(at) { maker.stored_orders(at) } else { Vec::new() };
         maker.orders = (0..maker.sources.len()).map(orders).map(Mutex::new).collect();
@@ -163,8 +145,8 @@ impl Maker {
             if let StretchName::Blocks { order, .. } = name {
                 self.store_order(source, *order);
             }
-            let again = || kept::load(self.cache.find(key)?, is_own);
-            let left_on_disk = if self.holds_ids { None } else { again() };
+            // To hold the ids too would take megabytes for each lane.
+            let left_on_disk = self.cache.find(key).and_then(|it| kept::load(it, is_own));
             Ok(left_on_disk.unwrap_or_else(|| self.own_side(wanted, chunks)))
         });
         if let StretchName::Blocks { order, .. } = name {
@@ -264,8 +246,8 @@ impl Maker {
         waiter: Option<&dyn Waiter>,
     ) -> Result<Vec<KeptChunk>> {
         let source = &self.sources[wanted.source];
-        let mut made =
-            Making { maker: self, source, waiter, asked: VecDeque::new(), done: Vec::new() };
+        let (turn, (asked, done)) = (self.pool.take_turn(), Default::default());
+        let mut made = Making { maker: self, source, waiter, turn, asked, done };
         match wanted.name {
             StretchName::Earlier(number) => made.add_alone(number)?,
             StretchName::Blocks { order, index } => {
@@ -287,7 +269,7 @@ impl Maker {
                         }
                         let continues = request.continues();
                         made.add(strand.file, (slice, part), request)?;
-                        made.collect(2 * self.pool.size() + 2)?;
+                        made.collect(2 * self.pool.size() + 4)?;
                         if !continues {
                             break;
                         }
@@ -305,6 +287,8 @@ struct Making<'a> {
     maker: &'a Arc<Maker>,
     source: &'a Arc<Source>,
     waiter: Option<&'a dyn Waiter>,
+    /// Its chunks come before those of later stretches, so few stretches are half made at a time.
+    turn: Priority,
     asked: VecDeque<PromisedChunks>,
     done: Vec<KeptChunk>,
 }
@@ -327,7 +311,7 @@ impl Making<'_> {
         }
         let promise = PromisedChunks::default();
         let (kept, pool, turn) =
-            (Arc::downgrade(&promise), self.maker.pool.clone(), self.maker.pool.take_turn());
+            (Arc::downgrade(&promise), self.maker.pool.clone(), self.turn.advance());
         self.asked.push_back(promise);
         let is_far = self.source.is_remote() && request.decoder().is_none();
         let queue = move |request: BlockRequest| {
@@ -350,11 +334,13 @@ impl Making<'_> {
         Ok(())
     }
 
-    /// Waits until no more than `most` chunks are with the workers.
+    /// Waits until no more than `most` chunks are with the workers. It sleeps until several are done, as
+    /// to be woken for each would cost more than to take it.
     fn collect(&mut self, most: usize) -> Result<()> {
-        while self.asked.len() > most
-            && let (Some(promise), Some(waiter)) = (self.asked.pop_front(), self.waiter)
-        {
+        let Some(waiter) = self.waiter.filter(|_| self.asked.len() > most) else { return Ok(()) };
+        let count = self.asked.len() - most / 2;
+        self.asked[count - 1].wait(waiter)?;
+        for promise in self.asked.drain(..count) {
             let chunks = promise.wait(waiter)?.lock().unpoisoned().take();
             self.done.extend(chunks.expect("it is taken once")?);
             if self.done.iter().map(KeptChunk::bytes).sum::<u64>() > MOST_STRETCH_BYTES {

@@ -17,7 +17,9 @@ use crate::tokenize::Tokenizer;
 /// The records of some chunks whose offsets lie in a range.
 pub struct KeptRecords<'a> {
     pub offsets: Range<u64>,
+    /// All that `reader` has, and the indices of those that are meant.
     pub chunks: &'a [KeptChunk],
+    pub among: Range<usize>,
     pub reader: Arc<dyn KeptReader>,
 }
 
@@ -32,12 +34,13 @@ pub fn replay(
     let (mut builder, mut runs) = (BlockBuilder::new(source), Vec::new());
     let (mut parts_before, mut room) = (part.unwrap_or(0), PART_BYTES as i64);
     let mut continues = false;
-    'all: for (at, KeptRecords { offsets, chunks, reader }) in all.iter().enumerate() {
-        let overlaps = |it: &&KeptChunk| {
+    'all: for (at, KeptRecords { offsets, chunks, among, reader }) in all.iter().enumerate() {
+        let overlaps = |(_, it): &(usize, &KeptChunk)| {
             it.head.offsets.start < offsets.end && offsets.start < it.head.offsets.end
         };
-        for chunk in chunks.iter().filter(overlaps) {
+        for (index, chunk) in among.clone().map(|it| (it, &chunks[it])).filter(overlaps) {
             let (mut token, mut has_run) = (0, false);
+            builder.block.documents.reserve(chunk.head.documents as usize);
             for kept in chunk.findings() {
                 let KeptFinding { offset, finding, sum, row_bytes } = kept?;
                 let len = if let Finding::Document { len, .. } = finding { len } else { 0 };
@@ -50,9 +53,8 @@ pub fn replay(
                 }
                 if parts_before == 0 {
                     if len > 0 && !std::mem::replace(&mut has_run, true) {
-                        let (start, reader, chunk) =
-                            (builder.tokens, reader.clone(), chunk.head.name);
-                        runs.push(IdRun { start, reader, chunk, first });
+                        let (start, reader) = (builder.tokens, reader.clone());
+                        runs.push(IdRun { start, reader, chunk: index, first });
                     }
                     if builder.take(Locator { file, offset }, finding).is_break() {
                         fail!(Data, "{} has a record that stops the job", source.name());

@@ -3,8 +3,8 @@
 //! Blocks are asked for far ahead, so that every machine has stretches to make. No thread waits for one:
 //! a block lies with its stretch, and a stretch that another machine makes lies in a list that is polled.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -20,17 +20,17 @@ use crate::order::{BlockId, Shuffle};
 use crate::storage::CacheWait;
 use crate::sync::{Promise, Unpoisoned, WeakMap, spawn};
 
-/// About the blocks of one stretch. So many are asked for ahead in each lane, and twice as many for each
-/// machine.
+/// Few stretches have more blocks. Twice as many are asked for ahead for each machine.
 const BLOCKS_A_STRETCH: usize = 64;
 const LEAST_STRETCHES_AHEAD: usize = 4;
 /// The stretches that are made side by side from remote files, since each waits for the network.
 const REMOTE_MAKERS: usize = 32;
-/// A stretch is looked for again after a quarter of the time that it has been waited for, within these.
-const PAUSES: Range<Duration> = Duration::from_millis(20)..Duration::from_secs(1);
-/// Only so many of the first stretches are looked for, and so many at the shortest pause if need be.
-const MOST_POLLED: usize = 128;
-const MOST_HURRIED: usize = 16;
+/// A stretch is looked for again after as long as it has been waited for, within these.
+const PAUSES: Range<Duration> = Duration::from_millis(100)..Duration::from_secs(1);
+/// The pause grows by that much again for each so many stretches that are waited for.
+const LOOKS_A_PAUSE: usize = 256;
+/// One that holds up a reader is looked for this often.
+const TICK: Duration = Duration::from_millis(20);
 
 pub struct CachedBlocks {
     maker: Arc<Maker>,
@@ -40,11 +40,13 @@ pub struct CachedBlocks {
     /// The stretches that other machines are to make, each with the time to look again.
     awaited: Mutex<Awaited>,
     lanes: usize,
+    /// The most chunks that a stretch has had, which is about its number of blocks.
+    most_chunks: AtomicUsize,
 }
 
 #[derive(Default)]
 struct Awaited {
-    stretches: BTreeMap<Priority, (Instant, Errand)>,
+    stretches: Vec<(Instant, Errand)>,
     is_polled: bool,
 }
 
@@ -61,7 +63,6 @@ pub struct BlockOrder {
 
 struct PendingBlock {
     order: BlockOrder,
-    turn: Priority,
     /// The stretches that it has needed so far.
     held: Vec<Arc<SharedStretch>>,
 }
@@ -102,6 +103,7 @@ impl CachedBlocks {
             stretches: WeakMap::default(),
             layouts: WeakMap::default(),
             awaited: Mutex::default(),
+            most_chunks: 0.into(),
         }))
     }
 
@@ -109,17 +111,20 @@ impl CachedBlocks {
         self.maker.serves(source)
     }
 
-    /// The blocks that a source has in flight if it is the job's only one.
+    /// The blocks that a source has in flight if it is the job's only one. Each lane's next stretch is
+    /// made while its last is read. More would cost every machine time, as each window asks for them anew.
     pub fn blocks_ahead(&self) -> usize {
-        let stretches = self.lanes.max(2 * self.maker.cache.machines());
-        BLOCKS_A_STRETCH * stretches.max(LEAST_STRETCHES_AHEAD)
+        let for_lanes = self.lanes * self.most_chunks.load(Relaxed).min(BLOCKS_A_STRETCH);
+        let stretches = LEAST_STRETCHES_AHEAD.max(2 * self.maker.cache.machines());
+        for_lanes.max(BLOCKS_A_STRETCH * stretches)
     }
 
     pub fn ask(self: &Arc<Self>, order: BlockOrder) {
-        self.advance(PendingBlock { order, turn: self.maker.pool.take_turn(), held: Vec::new() });
+        self.advance(PendingBlock { order, held: Vec::new() });
     }
 
-    /// Leaves a block with the first stretch that it lacks, or else with the workers.
+    /// Leaves a block with the first stretch that it lacks, or else builds it. That costs less than to wake a
+    /// worker for it.
     fn advance(self: &Arc<Self>, mut block: PendingBlock) {
         while block.order.wanted.strong_count() > 0 {
             let lacking = match self.place_of(&mut block) {
@@ -222,16 +227,13 @@ impl CachedBlocks {
         self.stretches.get_or_insert((source, name.clone()), new).0
     }
 
-    fn build(&self, PendingBlock { order, turn, held }: PendingBlock, place: BlockPlace) {
-        let maker = self.maker.clone();
-        self.maker.pool.run_in_turn(turn, move |_| {
-            let Some(promise) = order.wanted.upgrade() else { return };
-            let block = contain_panic(|| place.to_block(&maker, order.source, &order.block));
-            let Some(block) = block.ok().filter(|block| block.failure.is_none()) else {
-                return (order.directly)();
-            };
-            promise.keep(Block { source: order.source, _reading: Some(Arc::new(held)), ..block });
-        });
+    fn build(&self, PendingBlock { order, held }: PendingBlock, place: BlockPlace) {
+        let block = contain_panic(|| place.to_block(&self.maker, order.source, &order.block));
+        let Some(block) = block.ok().filter(|block| block.failure.is_none()) else {
+            return (order.directly)();
+        };
+        let block = Block { source: order.source, _reading: Some(Arc::new(held)), ..block };
+        order.wanted.upgrade().inspect(|promise| promise.keep(block));
     }
 
     fn send(self: &Arc<Self>, errand: Errand) {
@@ -251,8 +253,8 @@ impl CachedBlocks {
             let decoder = previous.request.decoder.lock().unpoisoned().take();
             *stretch.request.decoder.lock().unpoisoned() = decoder;
         }
-        errand.wait.is_needed = stretch.has_block(Promise::is_awaited);
-        let is_wanted = || stretch.has_block(|_| true);
+        errand.wait.is_needed = stretch.is_needed(usize::MAX);
+        let is_wanted = || stretch.is_wanted();
         let get = || self.maker.get(&stretch.request, &mut errand.wait, &is_wanted).transpose();
         let product = match contain_panic(get) {
             Ok(None) => return self.await_peer(errand),
@@ -265,31 +267,29 @@ impl CachedBlocks {
         let _ = stretch.product.set(product);
         let blocks = std::mem::take(&mut *waiting);
         drop(waiting);
+        self.most_chunks.fetch_max(stretch.chunks().map_or(0, <[_]>::len), Relaxed);
         blocks.into_iter().for_each(|block| self.advance(block));
     }
 
     fn await_peer(self: &Arc<Self>, errand: Errand) {
-        let pause = (errand.since.elapsed() / 4).clamp(PAUSES.start, PAUSES.end);
+        let pause = errand.since.elapsed().clamp(PAUSES.start, PAUSES.end);
         let (mut awaited, own) = (self.awaited.lock().unpoisoned(), self.clone());
         if !awaited.is_polled && spawn("cache-poll", move || own.poll()).is_err() {
             return self.send(errand);
         }
         awaited.is_polled = true;
-        awaited.stretches.insert(errand.turn, (Instant::now() + pause, errand));
+        let pause = pause * (1 + awaited.stretches.len() / LOOKS_A_PAUSE) as u32;
+        awaited.stretches.push((Instant::now() + pause, errand));
     }
 
     fn poll(self: &Arc<Self>) {
         loop {
-            std::thread::sleep(PAUSES.start);
+            std::thread::sleep(TICK);
             let (mut awaited, now) = (self.awaited.lock().unpoisoned(), Instant::now());
-            let first = awaited.stretches.iter().take(MOST_POLLED).enumerate();
-            let due = first.filter(|(at, (_, (time, errand)))| {
-                *time <= now
-                    || (*at < MOST_HURRIED && errand.stretch.has_block(Promise::is_awaited))
-            });
-            for turn in Vec::from_iter(due.map(|(_, (turn, _))| *turn)) {
-                self.send(awaited.stretches.remove(&turn).expect("it is there").1);
-            }
+            let is_due = |(time, errand): &mut (Instant, Errand)| {
+                *time <= now || errand.stretch.is_needed(1)
+            };
+            awaited.stretches.extract_if(.., is_due).for_each(|(_, errand)| self.send(errand));
             if awaited.stretches.is_empty() {
                 awaited.is_polled = false;
                 return;
@@ -306,10 +306,16 @@ impl SharedStretch {
         std::iter::successors(Some(self.clone()).filter(lacks), previous).last()
     }
 
-    /// Whether a block that waits for it is still wanted, and passes the `test`.
-    fn has_block(&self, test: impl Fn(&Promise<Block>) -> bool) -> bool {
+    fn is_wanted(&self) -> bool {
+        self.waiting.lock().unpoisoned().iter().any(|block| block.order.wanted.strong_count() > 0)
+    }
+
+    /// Whether one of the first `count` blocks that wait for it holds up a reader. That is nearly always
+    /// the very first.
+    fn is_needed(&self, count: usize) -> bool {
         let waiting = self.waiting.lock().unpoisoned();
-        waiting.iter().filter_map(|block| block.order.wanted.upgrade()).any(|it| test(&it))
+        let mut blocks = waiting.iter().filter_map(|it| it.order.wanted.upgrade()).take(count);
+        blocks.any(|block| block.is_awaited())
     }
 
     fn chunks(&self) -> Option<&[KeptChunk]> {
@@ -318,16 +324,16 @@ impl SharedStretch {
 }
 
 impl KeptReader for SharedStretch {
-    fn append_ids(&self, name: ChunkName, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()> {
-        let chunk = &named(self.chunks().expect("a block was made of them"), name)[0];
+    fn append_ids(&self, index: usize, tokens: Range<u64>, out: &mut Vec<u32>) -> Result<()> {
+        let chunk = &self.chunks().expect("a block was made of them")[index];
         if self.made_again.get().is_none() && chunk.append_ids(tokens.clone(), out).is_some() {
             return Ok(());
         }
         let failed = || self.chunks().into_iter().flatten().find_map(KeptChunk::entry);
         let make = || self.maker.make_again(&self.request, failed().expect("it has failed").key());
         let chunks = self.made_again.get_or_init(make).as_ref().map_err(Clone::clone)?;
-        let read = named(chunks, name).first().and_then(|it| it.append_ids(tokens, out));
-        read.ok_or_else(other_records)
+        let again = chunks.get(index).filter(|it| it.head.name == chunk.head.name);
+        again.and_then(|it| it.append_ids(tokens, out)).ok_or_else(other_records)
     }
 }
 
@@ -344,20 +350,24 @@ impl BlockPlace {
         let tools = (&*maker.tokenizer, files, file);
         match self {
             Self::Chunk(stretch, name) => {
-                let chunks = named(stretch.chunks().expect("it has come"), *name);
-                if chunks.is_empty() && part == 0 {
-                    return Err(other_records());
-                }
-                let records = KeptRecords { offsets: 0..u64::MAX, chunks, reader: stretch.clone() };
-                let head = chunks.first().map(|it| (it.head.continues, it.head.source_bytes));
+                let chunks = stretch.chunks().expect("it has come");
+                let (among, head) = match chunks.binary_search_by_key(name, |it| it.head.name) {
+                    Ok(at) => (at..at + 1, Some(&chunks[at].head)),
+                    Err(_) if part == 0 => return Err(other_records()),
+                    // It is a part that its slice lacks.
+                    Err(_) => (0..0, None),
+                };
+                let (offsets, reader) = (0..u64::MAX, stretch.clone());
+                let records = KeptRecords { offsets, chunks, among, reader };
+                let head = head.map(|it| (it.continues, it.source_bytes));
                 let (continues, source_bytes) = head.unwrap_or_default();
                 Ok(Block { continues, source_bytes, ..replay(tools, &[records], None)? })
             }
             Self::Rows(runs) => {
-                let all = Vec::from_iter(runs.iter().map(|(rows, stretch)| KeptRecords {
-                    offsets: rows.clone(),
-                    chunks: stretch.chunks().expect("it has come"),
-                    reader: stretch.clone(),
+                let all = Vec::from_iter(runs.iter().map(|(rows, stretch)| {
+                    let (chunks, reader) =
+                        (stretch.chunks().expect("it has come"), stretch.clone());
+                    KeptRecords { offsets: rows.clone(), chunks, among: 0..chunks.len(), reader }
                 }));
                 Ok(Block { source_bytes: stored_bytes, ..replay(tools, &all, Some(part))? })
             }
@@ -368,10 +378,4 @@ impl BlockPlace {
 
 fn other_records() -> Error {
     error!(System, "the cache has other records than their file: clear it, and report this")
-}
-
-/// The chunk of that name, or none for a part that its slice lacks.
-fn named(chunks: &[KeptChunk], name: ChunkName) -> &[KeptChunk] {
-    let found = chunks.binary_search_by_key(&name, |chunk| chunk.head.name);
-    found.map_or(&[], |at| &chunks[at..=at])
 }
