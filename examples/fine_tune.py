@@ -22,6 +22,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--micro-batch-size", type=int, default=1)
     parser.add_argument("--accumulation", type=int, default=1, help="batches a rank in each step")
+    parser.add_argument("--loss-per", choices=["token", "document"], default="token")
+    parser.add_argument("--loss-weight", help="an expression over a record, such as 'score / 5'")
     parser.add_argument("--epochs", type=float, default=3)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--save-every", type=int, default=500, help="steps between checkpoints")
@@ -51,6 +53,8 @@ def main() -> None:
             data,
             tokenizer=tokenizer,
             seq_len=options.seq_len,
+            loss_per=options.loss_per,
+            loss_weight=options.loss_weight,
             micro_batch_size=rows,
             global_batch_size=rows * options.accumulation * arguments.world_size,
         )

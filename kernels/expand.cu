@@ -14,18 +14,19 @@ struct Batch {
   const u32 *tags;     // a segment's number in its row, times 2, plus 1 if it is padding;
                        // then, if source_ids is asked for, each segment's source; then the
                        // columns that are asked for, the first last: two words for each segment
-  const u32 *targets;  // the start and the end of each run of tokens to predict
+  const u32 *targets;  // the start and the end of each run of tokens to predict; then, if loss_mask
+                       // is asked for, the number of changes of the weight, their tokens and their bits
   u32 rows, width, segments, runs;
   u32 cp_rank, cp_size;
   u32 window;  // a query sees this many keys at most, itself included
   int ignore_index;
 };
 
-// The order of `Outputs`. The columns follow SEGMENT_COLUMNS in src/batch/field.rs, and the eight
-// tables BLOCK_TABLES.
+// The order of `Outputs`. The eight tables follow BLOCK_TABLES in src/batch/field.rs. The columns are
+// document_ids and the carried values.
 enum Array : u32 {
   INPUT_IDS, LABELS, POSITION_IDS, CU_SEQLENS, SHIFT_LABELS, LOSS_MASK, ATTENTION_MASK, SEGMENT_IDS,
-  SOURCE_IDS, FIRST_COLUMN, FIRST_TABLE = FIRST_COLUMN + 1, ARRAYS = FIRST_TABLE + 8,
+  SOURCE_IDS, FIRST_TABLE, FIRST_COLUMN = FIRST_TABLE + 8, ARRAYS = FIRST_COLUMN + 9,
 };
 // The bits of a table's number.
 enum : u32 { INDICES = 1, FULL = 2, BACKWARD = 4 };
@@ -66,6 +67,13 @@ DEVICE bool is_target(const Batch &batch, u32 token) {
   return count_up_to(batch.targets, 2 * batch.runs, token) % 2;
 }
 
+// The bits of the weight of a target.
+DEVICE u32 weight_at(const Batch &batch, u32 token) {
+  const u32 *tail = batch.targets + 2 * batch.runs;
+  u32 before = count_up_to(tail + 1, tail[0], token);
+  return before ? tail[tail[0] + before] : FLOAT_ONE;
+}
+
 DEVICE u32 first_key(const Batch &batch, u32 query) {
   return query - min(query - batch.bounds[segment_of(batch, query)], batch.window - 1);
 }
@@ -88,7 +96,7 @@ DEVICE int token_element(const Batch &batch, u32 array, u32 index) {
   if (array == INPUT_IDS) return batch.ids[token];
   if (array == LABELS || array == SHIFT_LABELS || array == LOSS_MASK) {
     token += array != LABELS;
-    if (array == LOSS_MASK) return is_target(batch, token) ? FLOAT_ONE : 0;
+    if (array == LOSS_MASK) return is_target(batch, token) ? weight_at(batch, token) : 0;
     return is_target(batch, token) ? (int)batch.ids[token] : batch.ignore_index;
   }
   u32 segment = segment_of(batch, token);
@@ -148,11 +156,11 @@ DEVICE void expand_array(const Batch &batch, u32 array, u32 *out) {
   u32 blocks = (batch.width + BLOCK - 1) / BLOCK, table = array - FIRST_TABLE;
   bool is_wide = array <= POSITION_IDS || array == SHIFT_LABELS || array == ATTENTION_MASK;
   u64 words = (u64)(batch.rows * batch.width / batch.cp_size) << is_wide;
-  bool is_column = array >= FIRST_COLUMN && array < FIRST_TABLE;
+  bool is_table = array >= FIRST_TABLE && array < FIRST_COLUMN, is_column = array >= FIRST_COLUMN;
   if (array == CU_SEQLENS) words = batch.segments + 1;
   if (is_column) words = 2ull * batch.segments;
   const u32 *column = batch.targets - (array - FIRST_COLUMN + 1) * words;
-  if (array >= FIRST_TABLE) words = (u64)(batch.rows * blocks) * (table & INDICES ? blocks : 1);
+  if (is_table) words = (u64)(batch.rows * blocks) * (table & INDICES ? blocks : 1);
 
   u64 stride = 4ull * gridDim.x * blockDim.x;
   for (u64 first = 4 * ((u64)blockIdx.x * blockDim.x + threadIdx.x); first < words; first += stride) {
@@ -163,7 +171,7 @@ DEVICE void expand_array(const Batch &batch, u32 array, u32 *out) {
       int word = is_wide && at % 2   ? (int)vector.w >> 31
                  : array == CU_SEQLENS  ? batch.bounds[at]
                  : is_column            ? column[at]
-                 : array >= FIRST_TABLE ? table_element(batch, table, blocks, at)
+                 : is_table             ? table_element(batch, table, blocks, at)
                                         : token_element(batch, array, at >> is_wide);
       vector = {vector.y, vector.z, vector.w, (u32)word};
       if (!is_whole) out[at] = word;

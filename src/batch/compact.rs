@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::Shape;
-use super::field::SegmentValues;
 
 /// The value of `source_ids` on padding.
 const NO_SOURCE: i32 = -1;
@@ -18,6 +17,9 @@ pub struct CompactBatch {
     pub(super) segments: Vec<BatchSegment>,
     /// The tokens to predict, in order. No run includes a segment's first token.
     pub(super) targets: Vec<Range<usize>>,
+    /// Each is a target's weight from that token on, in order. Before the first it is 1.
+    pub(super) weights: Vec<(usize, f32)>,
+    carried: Vec<f64>,
     /// The parts that this reader gets: everything, or its context-parallel chunks.
     pub(super) share: Vec<Range<usize>>,
     pad_id: u32,
@@ -30,10 +32,16 @@ pub(super) struct BatchSegment {
     pub id: u32,
     /// The index in the job of the source that its tokens come from, or [`NO_SOURCE`].
     pub source: i32,
-    pub values: SegmentValues,
+    document_id: u64,
+    /// Its part of the batch's carried values.
+    carried: Range<u32>,
 }
 
 impl BatchSegment {
+    fn new(tokens: Range<usize>, id: u32, source: i32, document_id: u64) -> Self {
+        Self { tokens, id, source, document_id, carried: 0..0 }
+    }
+
     pub fn is_padding(&self) -> bool {
         self.source == NO_SOURCE
     }
@@ -46,6 +54,8 @@ impl CompactBatch {
         self.ids.clear();
         self.segments.clear();
         self.targets.clear();
+        self.weights.clear();
+        self.carried.clear();
         self.share.clear();
     }
 
@@ -58,7 +68,7 @@ impl CompactBatch {
     pub fn push_segment<E>(
         &mut self,
         source: usize,
-        values: SegmentValues,
+        document_id: u64,
         targets: impl IntoIterator<Item = Range<u32>>,
         append: impl FnOnce(&mut Vec<u32>) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -66,8 +76,46 @@ impl CompactBatch {
         append(&mut self.ids)?;
         let flattened = |run: Range<u32>| start + run.start as usize..start + run.end as usize;
         self.targets.extend(targets.into_iter().filter(|run| !run.is_empty()).map(flattened));
-        self.close_segment(start, source as i32, values);
+        self.close_segment(start, source as i32, document_id);
         Ok(())
+    }
+
+    /// Gives the last segment its `carried` values, and the `weights` of its targets. Each holds from
+    /// a token on, which is counted from the segment's start.
+    pub fn add_values(&mut self, carried: &[f64], weights: impl IntoIterator<Item = (u32, f32)>) {
+        let segment = self.segments.last_mut().expect("a segment has been pushed");
+        let first = self.carried.len() as u32;
+        self.carried.extend(carried);
+        segment.carried = first..self.carried.len() as u32;
+        for (from, weight) in weights {
+            if self.weights.last().map_or(1.0, |last| last.1) != weight {
+                self.weights.push((segment.tokens.start + from as usize, weight));
+            }
+        }
+    }
+
+    /// A segment's eight bytes in a column. Those of padding are zeros.
+    pub(super) fn value_of(&self, segment: &BatchSegment, column: usize) -> u64 {
+        let carried = &self.carried[segment.carried.start as usize..segment.carried.end as usize];
+        match column.checked_sub(1) {
+            None => segment.document_id,
+            Some(at) => carried.get(at).map_or(0, |value| value.to_bits()),
+        }
+    }
+
+    /// The pieces of a run of tokens, each with the weight of the targets `shift` to its right.
+    pub(super) fn weights_in(
+        &self,
+        run: Range<usize>,
+        shift: usize,
+    ) -> impl Iterator<Item = (Range<usize>, f32)> {
+        let (mut from, end) = (run.start, run.end);
+        let later = self.weights.partition_point(|it| it.0 <= from + shift);
+        let mut weight = later.checked_sub(1).map_or(1.0, |at| self.weights[at].1);
+        let changes = self.weights[later..].iter().map(move |&(at, next)| (at - shift, next));
+        changes.take_while(move |it| it.0 < end).chain([(end, 0.0)]).map(move |(at, next)| {
+            (std::mem::replace(&mut from, at)..at, std::mem::replace(&mut weight, next))
+        })
     }
 
     /// Pads the current row. With no segments, that makes a filler row.
@@ -76,7 +124,7 @@ impl CompactBatch {
         let end = if self.segments_in_row == 0 { start + 1 } else { start };
         self.ids.resize(end.next_multiple_of(self.width), self.pad_id);
         if self.ids.len() > start {
-            self.close_segment(start, NO_SOURCE, SegmentValues::default());
+            self.close_segment(start, NO_SOURCE, 0);
         }
         self.segments_in_row = 0;
     }
@@ -87,8 +135,8 @@ impl CompactBatch {
         if self.segments.len() > count as usize {
             return Err(self.segments.len());
         }
-        let (end, values) = (self.ids.len(), SegmentValues::default());
-        let empty = || BatchSegment { tokens: end..end, id: 0, source: NO_SOURCE, values };
+        let end = self.ids.len();
+        let empty = || BatchSegment::new(end..end, 0, NO_SOURCE, 0);
         self.segments.resize_with(count as usize, empty);
         Ok(())
     }
@@ -111,7 +159,8 @@ impl CompactBatch {
     pub fn shape(&self) -> Shape {
         let rows = self.ids.len() / self.width;
         let width = self.share.iter().map(Range::len).sum::<usize>() / rows;
-        Shape { rows: rows as u32, width: width as u32, boundaries: self.segments.len() as u32 + 1 }
+        let (boundaries, weights) = (self.segments.len() as u32 + 1, self.weights.len() as u32);
+        Shape { rows: rows as u32, width: width as u32, boundaries, weights, pairs: 0 }
     }
 
     /// The longest segment. Padding counts, because attention kernels run over it too.
@@ -153,9 +202,9 @@ impl CompactBatch {
         shifted.take_while(|run| run.start < part.end).map(|run| clip(&run, part))
     }
 
-    fn close_segment(&mut self, start: usize, source: i32, values: SegmentValues) {
+    fn close_segment(&mut self, start: usize, source: i32, document_id: u64) {
         let id = self.segments_in_row;
-        self.segments.push(BatchSegment { tokens: start..self.ids.len(), id, source, values });
+        self.segments.push(BatchSegment::new(start..self.ids.len(), id, source, document_id));
         self.segments_in_row += 1;
     }
 }

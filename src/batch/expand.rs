@@ -57,9 +57,10 @@ fn expand_portable(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
                     _ => masks::dense(batch, window, words, cast_slice_mut(out)),
                 }
             }
-            field if let Some(column) = field.column() => {
+            Field::DocumentIds | Field::Carried => {
+                let column = usize::from(array.field == Field::Carried) + array.table;
                 for (out, segment) in cast_slice_mut(out).iter_mut().zip(&batch.segments) {
-                    *out = segment.values[column];
+                    *out = batch.value_of(segment, column);
                 }
             }
             field => per_token(batch, field, form.ignore_index.into(), out),
@@ -80,7 +81,9 @@ fn per_token(batch: &CompactBatch, field: Field, ignored: i64, out: &mut [u8]) {
             Field::LossMask => {
                 out.at(part).fill(0f32);
                 for run in batch.targets_in(part, 1) {
-                    out.at(&run).fill(1f32);
+                    for (piece, weight) in batch.weights_in(run, 1) {
+                        out.at(&piece).fill(weight);
+                    }
                 }
             }
             Field::PositionIds => {
@@ -106,7 +109,11 @@ fn per_token(batch: &CompactBatch, field: Field, ignored: i64, out: &mut [u8]) {
                     out.at(&run).fill(segment.source);
                 }
             }
-            Field::CuSeqlens | Field::DocumentIds | Field::BlockMask | Field::DenseMask => {
+            Field::CuSeqlens
+            | Field::DocumentIds
+            | Field::Carried
+            | Field::BlockMask
+            | Field::DenseMask => {
                 unreachable!("it is not per token")
             }
         }
@@ -169,7 +176,7 @@ mod tests {
             batch
                 .push_segment(
                     source,
-                    [u64::from(segment[0]) << 40],
+                    u64::from(segment[0]) << 40,
                     Some(1..segment.len() as u32),
                     append,
                 )
@@ -230,7 +237,7 @@ mod tests {
                 batch
                     .push_segment(
                         len as usize,
-                        [len.into()],
+                        len.into(),
                         (len > 1).then_some(len / 3..len),
                         append,
                     )

@@ -2,6 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Result, fail};
+
+/// The most names in `carry`.
+pub const MOST_CARRIED: usize = 8;
+
 /// The label that PyTorch's cross-entropy leaves out.
 pub const IGNORED_LABEL: i64 = -100;
 
@@ -19,17 +24,14 @@ pub enum Field {
     AttentionMask,
     SegmentIds,
     SourceIds,
-    DocumentIds,
     BlockMask,
-    DenseMask,
+    /// This and the next are the columns: eight bytes for each segment, which are only copied.
+    DocumentIds = Self::BlockMask as isize + BLOCK_TABLES.len() as isize,
+    /// An array for each name in the job's `carry`. No reader names it.
+    #[serde(skip)]
+    Carried,
+    DenseMask = Self::Carried as isize + MOST_CARRIED as isize,
 }
-
-/// The fields that have eight bytes for each segment, which are only copied. Padding has zeros. They
-/// follow each other in [`Field`].
-pub const SEGMENT_COLUMNS: [Field; 1] = [Field::DocumentIds];
-
-/// A segment's value in each of the [`SEGMENT_COLUMNS`].
-pub type SegmentValues = [u64; SEGMENT_COLUMNS.len()];
 
 /// The arrays of `block_mask`, named as FlexAttention names them. In an array's number, bit 0 means
 /// indices and not counts, bit 1 full blocks and not partial ones, and bit 2 the backward pass.
@@ -52,9 +54,18 @@ pub enum Dtype {
     Int32,
     Int64,
     Float32,
+    Float64,
     Bool,
     Float16,
     Bfloat16,
+}
+
+/// What a job needs in the batches of every reader.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobFields {
+    pub carry: Vec<String>,
+    /// Whether its settings weigh the targets.
+    pub is_weighted: bool,
 }
 
 /// The settings that decide a batch's arrays.
@@ -66,6 +77,12 @@ pub struct Form {
     pub sliding_window: Option<u32>,
     /// The label of a token without loss. It is negative, so that it is no token's id.
     pub ignore_index: i32,
+    /// Whether `fields` was left out, so that the job may add to them.
+    #[serde(skip)]
+    pub has_default_fields: bool,
+    /// It is empty until [`Self::fit`] has been called.
+    #[serde(skip)]
+    pub of_job: JobFields,
 }
 
 impl Form {
@@ -76,7 +93,26 @@ impl Form {
             mask_dtype: Dtype::Bool,
             sliding_window: None,
             ignore_index: IGNORED_LABEL as i32,
+            has_default_fields: false,
+            of_job: JobFields::default(),
         }
+    }
+
+    /// Adds what the job needs. A reader that attaches learns of that only from the daemon, so each
+    /// end calls this.
+    pub fn fit(&mut self, of_job: &JobFields) -> Result<()> {
+        if of_job.is_weighted && !self.has(Field::LossMask) {
+            if !self.has_default_fields {
+                fail!(
+                    Settings,
+                    "loss_weight and loss_per act through \"loss_mask\" alone: add it to fields, \
+                     and multiply each token's loss by it"
+                );
+            }
+            self.fields.push(Field::LossMask);
+        }
+        self.of_job = of_job.clone();
+        Ok(())
     }
 
     /// Whether `field` is among its fields.
@@ -84,9 +120,12 @@ impl Form {
         self.fields.contains(&field)
     }
 
-    /// How many of the [`SEGMENT_COLUMNS`] there are up to the last that is among its fields.
+    /// How many columns there are up to the last that is among its arrays.
     pub(crate) fn columns(&self) -> usize {
-        self.fields.iter().filter_map(|field| Some(field.column()? + 1)).max().unwrap_or(0)
+        match self.of_job.carry.len() {
+            0 => usize::from(self.has(Field::DocumentIds)),
+            carried => 1 + carried,
+        }
     }
 
     /// Returns `sliding_window`, or else a window so wide that it hides nothing.
@@ -96,7 +135,7 @@ impl Form {
 }
 
 impl Field {
-    /// Every field.
+    /// Every field that a reader can name.
     pub const ALL: [Self; 12] = [
         Self::InputIds,
         Self::Labels,
@@ -125,14 +164,10 @@ impl Field {
             Self::SegmentIds => "segment_ids",
             Self::SourceIds => "source_ids",
             Self::DocumentIds => "document_ids",
+            Self::Carried => "carry",
             Self::BlockMask => "block_mask",
             Self::DenseMask => "dense_mask",
         }
-    }
-
-    /// Its index among the [`SEGMENT_COLUMNS`].
-    pub(crate) fn column(self) -> Option<usize> {
-        SEGMENT_COLUMNS.iter().position(|&column| column == self)
     }
 
     pub(crate) fn is_mask(self) -> bool {
@@ -147,7 +182,7 @@ impl Dtype {
             Self::Bool => 1,
             Self::Float16 | Self::Bfloat16 => 2,
             Self::Int32 | Self::Float32 => 4,
-            Self::Int64 => 8,
+            Self::Int64 | Self::Float64 => 8,
         }
     }
 
@@ -159,7 +194,7 @@ impl Dtype {
             Self::Float16 => [0, 0xfbff_fbff],
             Self::Bfloat16 => [0, 0xff7f_ff7f],
             Self::Float32 => [0, f32::MIN.to_bits()],
-            Self::Int32 | Self::Int64 => unreachable!("mask_dtype is checked"),
+            Self::Int32 | Self::Int64 | Self::Float64 => unreachable!("mask_dtype is checked"),
         }
     }
 }

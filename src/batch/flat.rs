@@ -15,28 +15,32 @@ pub struct Flat {
     has_sources: bool,
     /// The number of columns of the segments' values. They lie before the targets, the first last.
     columns: usize,
+    /// The words that follow the targets.
+    tail: usize,
 }
 
 impl Flat {
-    fn new(form: &Form, rows: u32, width: u32, segments: u32, runs: u32) -> Self {
+    /// `shape` is that of whole rows.
+    fn new(form: &Form, shape: Shape, runs: u32) -> Self {
+        let (Shape { rows, width, weights, .. }, segments) = (shape, shape.boundaries - 1);
+        let tail = if form.has(Field::LossMask) { 1 + 2 * weights as usize } else { 0 };
         let (has_sources, columns) = (form.has(Field::SourceIds), form.columns());
-        Self { rows, width, segments, runs, has_sources, columns }
+        Self { rows, width, segments, runs, has_sources, columns, tail }
     }
 
     /// Works out the sizes of a flat batch from its `bytes` and from the `shape` of one
     /// context-parallel share of it. Returns `None` if they do not fit together.
     pub fn of(form: &Form, shape: Shape, cp_size: u32, bytes: usize) -> Option<Self> {
-        let (width, segments) =
-            (shape.width.checked_mul(cp_size)?, shape.boundaries.checked_sub(1)?);
-        let flat = Self::new(form, shape.rows, width, segments, 0);
+        let width = shape.width.checked_mul(cp_size).filter(|_| shape.boundaries > 0)?;
+        let flat = Self::new(form, Shape { width, ..shape }, 0);
         let runs = bytes.checked_sub(flat.bytes())? / 8;
         Some(Self { runs: runs.try_into().ok()?, ..flat })
     }
 
     /// The size that no batch of this shape exceeds. Each run of targets follows a token that
     /// is no target, so there is at most one run for two tokens.
-    pub fn max_bytes(form: &Form, Shape { rows, width, boundaries }: Shape) -> usize {
-        Self::new(form, rows, width, boundaries - 1, rows * width / 2).bytes()
+    pub fn max_bytes(form: &Form, shape: Shape) -> usize {
+        Self::new(form, shape, shape.rows * shape.width / 2).bytes()
     }
 
     /// Where ids, bounds, tags and targets start, and where they end, in bytes.
@@ -44,7 +48,7 @@ impl Flat {
         let (tokens, segments) = (self.rows as usize * self.width as usize, self.segments as usize);
         let targets =
             tokens + (2 + usize::from(self.has_sources) + 2 * self.columns) * segments + 1;
-        [0, tokens, tokens + segments + 1, targets, targets + 2 * self.runs as usize]
+        [0, tokens, tokens + segments + 1, targets, targets + 2 * self.runs as usize + self.tail]
             .map(|at| 4 * at)
     }
 
@@ -57,8 +61,8 @@ impl CompactBatch {
     /// Writes the flat batch to the start of `out`, which is aligned for words.
     pub fn flatten(&self, form: &Form, out: &mut [u8]) -> Flat {
         let (segments, targets) = (&self.segments, &self.targets);
-        let (rows, width) = ((self.ids.len() / self.width) as u32, self.width as u32);
-        let flat = Flat::new(form, rows, width, segments.len() as u32, targets.len() as u32);
+        let shape = Shape { width: self.width as u32, ..self.shape() };
+        let flat = Flat::new(form, shape, targets.len() as u32);
         let words: &mut [u32] = bytemuck::cast_slice_mut(&mut out[..flat.bytes()]);
         let (ids, rest) = words.split_at_mut(self.ids.len());
         ids.copy_from_slice(&self.ids);
@@ -67,11 +71,14 @@ impl CompactBatch {
         let tags = segments.iter().map(|segment| 2 * segment.id + u32::from(segment.is_padding()));
         let with_source = if flat.has_sources { &segments[..] } else { &[] };
         let sources = with_source.iter().map(|segment| segment.source as u32);
-        let column = |column: usize| segments.iter().map(move |segment| segment.values[column]);
+        let column = |column: usize| segments.iter().map(move |it| self.value_of(it, column));
         let values = (0..flat.columns).rev().flat_map(column);
         let values = values.flat_map(|value| [value as u32, (value >> 32) as u32]);
         let targets = targets.iter().flat_map(|run| [run.start as u32, run.end as u32]);
-        let words = bounds.chain(tags).chain(sources).chain(values).chain(targets);
+        let starts = self.weights.iter().map(|it| it.0 as u32);
+        let weights = self.weights.iter().map(|it| it.1.to_bits());
+        let tail = [shape.weights].into_iter().chain(starts).chain(weights);
+        let words = bounds.chain(tags).chain(sources).chain(values).chain(targets).chain(tail);
         rest.iter_mut().zip(words).for_each(|(out, word)| *out = word);
         flat
     }

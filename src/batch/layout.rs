@@ -6,13 +6,13 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::field::{BLOCK_TABLES, Dtype, Field, Form};
+use super::field::{BLOCK_TABLES, Dtype, Field, Form, MOST_CARRIED};
 use crate::job::ReaderSettings;
 use crate::ledger::Ledger;
 use crate::state::{SourceCursor, WindowStart};
 
 /// Where a slot's payload starts.
-pub const HEADER_BYTES: usize = 128;
+pub const HEADER_BYTES: usize = 192;
 /// The side of FlexAttention's blocks, in tokens.
 pub const BLOCK_TOKENS: u32 = 128;
 const ARRAY_ALIGNMENT: usize = 64;
@@ -27,6 +27,10 @@ pub struct Shape {
     pub width: u32,
     /// Entries in `cu_seqlens`.
     pub boundaries: u32,
+    /// Entries in `pairs`.
+    pub pairs: u32,
+    /// The tokens at which the targets' weight changes.
+    pub weights: u32,
 }
 
 /// The start of every slot. The public counts are defined in docs/batches.md.
@@ -61,12 +65,16 @@ pub struct Header {
     pub buffered_tokens: u64,
     /// The `Stage` that a reader who had to wait for this slot was waiting for.
     pub stage: u32,
-    pub unused: u32,
+    /// 1 if the step's `loss_mask` may hold other values than 0 and 1.
+    pub is_weighted: u32,
+    pub step_weight: f64,
+    pub step_pairs: u64,
+    pub unused: [u64; 5],
 }
 
 const _: () = {
     assert!(size_of::<Header>() == HEADER_BYTES);
-    assert!(offset_of!(Header, epoch) == 16 && offset_of!(Header, next_row) == 64);
+    assert!(offset_of!(Header, epoch) == 24 && offset_of!(Header, next_row) == 72);
 };
 
 /// What changes only from window to window, as JSON after the payload.
@@ -86,7 +94,7 @@ pub struct Note {
 pub struct Array {
     /// The field that the array is, or is a part of.
     pub field: Field,
-    /// The array's index among the block mask's tables, and 0 for any other field.
+    /// The array's index among the block mask's tables or the carried values, and 0 for any other field.
     pub table: usize,
     /// The type of its elements.
     pub dtype: Dtype,
@@ -102,31 +110,41 @@ impl Shape {
     /// The shape that none of a reader's batches exceeds.
     pub(crate) fn largest(reader: &ReaderSettings, seq_len: u32) -> Self {
         let rows = reader.micro_batch_size;
-        Self { rows, width: seq_len, boundaries: reader.max_segments.unwrap_or(rows * seq_len) + 1 }
+        let segments = reader.max_segments.unwrap_or(rows * seq_len);
+        let (boundaries, pairs, weights) = (segments + 1, segments / 2, rows * seq_len);
+        Self { rows, width: seq_len, boundaries, pairs, weights }
     }
 }
 
 impl Array {
     /// The most arrays that a batch has.
-    pub const MAX_COUNT: usize = 19;
-
-    /// The array's public name.
-    pub fn name(&self) -> &'static str {
-        if self.field == Field::BlockMask { BLOCK_TABLES[self.table] } else { self.field.name() }
-    }
+    pub const MAX_COUNT: usize = Field::DenseMask as usize + 1;
 }
 
+const _: () = assert!(Array::MAX_COUNT == Field::ALL.len() + BLOCK_TABLES.len() - 1 + MOST_CARRIED);
+
 impl Form {
-    /// A batch's arrays, in the order of the `fields` setting.
+    /// The public name of one of its arrays.
+    pub fn name_of(&self, array: &Array) -> &str {
+        match array.field {
+            Field::BlockMask => BLOCK_TABLES[array.table],
+            Field::Carried => &self.of_job.carry[array.table],
+            field => field.name(),
+        }
+    }
+
+    /// A batch's arrays, in the order of the `fields` setting and then of `carry`.
     pub(crate) fn arrays(&self, shape: Shape) -> impl Iterator<Item = Array> {
-        let Shape { rows, width, boundaries } = shape;
+        let Shape { rows, width, boundaries, .. } = shape;
         let tables = |field| if field == Field::BlockMask { BLOCK_TABLES.len() } else { 1 };
         let parts = self.fields.iter().flat_map(move |&f| (0..tables(f)).map(move |t| (f, t)));
-        parts.scan(0, move |next, (field, table)| {
+        let carried = (0..self.of_job.carry.len()).map(|at| (Field::Carried, at));
+        parts.chain(carried).scan(0, move |next, (field, table)| {
             let blocks = width.div_ceil(BLOCK_TOKENS);
             let (dtype, ndim, dims) = match field {
                 Field::CuSeqlens => (Dtype::Int32, 1, [boundaries, 1, 1, 1]),
                 Field::DocumentIds => (Dtype::Int64, 1, [boundaries.saturating_sub(1), 1, 1, 1]),
+                Field::Carried => (Dtype::Float64, 1, [boundaries.saturating_sub(1), 1, 1, 1]),
                 Field::LossMask => (Dtype::Float32, 2, [rows, width, 1, 1]),
                 Field::SegmentIds | Field::SourceIds => (Dtype::Int32, 2, [rows, width, 1, 1]),
                 Field::DenseMask => (self.mask_dtype, 4, [rows, 1, width, width]),

@@ -10,7 +10,7 @@ mod tally;
 
 pub use compact::CompactBatch;
 pub use expand::expand;
-pub use field::{Dtype, Field, Form, IGNORED_LABEL};
+pub use field::{Dtype, Field, Form, IGNORED_LABEL, JobFields, MOST_CARRIED};
 pub use flat::Flat;
 #[cfg(feature = "daemon")]
 pub use layout::slot_bytes;

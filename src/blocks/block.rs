@@ -11,7 +11,7 @@ use crate::cpu::{prefetch, vectorised};
 use crate::error::{Error, Result, error};
 use crate::format::{ChunkPlaces, Lookup, RecordPlace};
 use crate::ledger::{Ledger, RespellingCounts};
-use crate::record::{DocumentId, Release, Revisions};
+use crate::record::{DocumentId, DocumentValues, MaybeValues, Release, Revisions};
 use crate::storage::Prefetched;
 use crate::tokenize;
 
@@ -39,6 +39,9 @@ pub struct Block {
     pub(super) documents: Vec<BlockDocument>,
     /// One for each document, or none if the source does not name its documents.
     pub(super) labels: Vec<Label>,
+    /// By the documents' indices. It ends with the last that has any.
+    pub(super) values: Vec<MaybeValues>,
+    pub(super) has_turn_weights: bool,
     pub places: ChunkPlaces,
     /// The runs of tokens that get no loss, each with its document's index, in order.
     pub(super) untrained: Vec<(u32, Range<u32>)>,
@@ -158,6 +161,20 @@ impl Block {
     /// Gives the last document the sum of its ids, where those are not at hand.
     pub(super) fn set_last_sum(&mut self, sum: u32) {
         self.documents.last_mut().expect("a document has been pushed").sum = sum;
+    }
+
+    pub(super) fn set_last_values(&mut self, values: Box<DocumentValues>) {
+        self.has_turn_weights |= !values.turn_weights.is_empty();
+        self.values.resize(self.documents.len() - 1, None);
+        self.values.push(Some(values));
+    }
+
+    pub fn values(&self, index: usize) -> &DocumentValues {
+        self.values.get(index).and_then(Option::as_deref).unwrap_or(DocumentValues::NONE)
+    }
+
+    pub fn has_turn_weights(&self) -> bool {
+        self.has_turn_weights
     }
 
     pub fn document_count(&self) -> usize {

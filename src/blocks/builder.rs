@@ -64,11 +64,14 @@ impl FindingSink for BlockBuilder<'_> {
     #[inline(always)]
     fn take(&mut self, locator: Locator, finding: Finding) -> ControlFlow<()> {
         match finding {
-            Finding::Document { len, untrained, label } => {
+            Finding::Document { len, untrained, label, values } => {
                 self.first_of_record.get_or_insert(self.block.document_count());
                 let label = label.map(|(id, chance)| self.label(locator, id, None, chance));
                 self.check_label(locator, label)?;
                 self.block.push(locator, label, self.tokens, len, untrained.into_iter());
+                if let Some(values) = values.filter(|_| len > 0) {
+                    self.block.set_last_values(values);
+                }
                 self.tokens += u64::from(len);
             }
             Finding::Sound { repaired, notes } => {

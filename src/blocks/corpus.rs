@@ -19,7 +19,7 @@ use super::{builder, first_records, remote, tokenizer};
 use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic};
 use crate::format::Lookup;
-use crate::job::{Eos, Job, Overflow};
+use crate::job::{Eos, Job, LossWeight, Overflow};
 use crate::ledger::Stage;
 use crate::order::{BlockId, Shuffle, widths};
 use crate::record::Content;
@@ -130,6 +130,16 @@ impl Corpus {
     pub fn overflow(&self, block: &Block, index: usize) -> Overflow {
         let file = &self.sources[block.source].listing.files[block.locator(index).file as usize];
         self.job.overflow_of(if self.job.is_mixture() { block.source } else { file.entry })
+    }
+
+    /// What `loss_weight` gives a document of a block.
+    pub fn loss_weight(&self, block: &Block, index: usize) -> f64 {
+        let source = &self.sources[block.source];
+        let entry = source.listing.files[block.locator(index).file as usize].entry;
+        match source.steering.entries.get(entry).and_then(|it| it.loss_weight.as_ref()) {
+            Some(&LossWeight::Constant(weight)) => weight,
+            _ => block.values(index).weight.unwrap_or(1.0),
+        }
     }
 
     /// Whether the data has token ids, which may have a loss mask. This reads a sample.

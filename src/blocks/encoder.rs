@@ -9,7 +9,7 @@ use crate::error::{Result, contain_panic};
 use crate::ledger::Respelling;
 use crate::record::Ids as GivenIds;
 use crate::record::forms::spells_messages;
-use crate::record::{Content, DocumentId, Record, RecordError, Revision};
+use crate::record::{Content, DocumentId, MaybeValues, Record, RecordError, Revision};
 use crate::tokenize::{self, IdLists, RecordNotes, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
@@ -37,12 +37,13 @@ struct ShortTexts {
 }
 
 /// What is known of a record besides its content.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct RecordFacts {
     locator: Locator,
     id: Option<DocumentId>,
     /// What an expression of `keep` gives it, or else 1.
     chance: f64,
+    values: MaybeValues,
     repaired: bool,
     notes: RecordNotes,
 }
@@ -119,12 +120,13 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
             }
         };
         let Record { repaired, respellings, revisions, .. } = record;
+        let values = record.labels.as_mut().and_then(|labels| labels.values.take());
         let (id, chance) = match self.source.names_documents && record.left_out.is_none() {
             true => self.id_and_chance(locator, &mut record, waiting)?,
             false => (None, 1.0),
         };
         let notes = RecordNotes { respellings, revisions, ..RecordNotes::default() };
-        let mut facts = RecordFacts { locator, id, chance, repaired, notes };
+        let mut facts = RecordFacts { locator, id, chance, values, repaired, notes };
         if let Content::Text(text) = record.content {
             self.tokenizer.note_revisions(&[text], &mut facts.notes.revisions);
             facts.notes.spells_messages = spells_messages(text);
@@ -195,7 +197,7 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
         let (started, ShortTexts { joined, records, split_special, ids: lists }) =
             (Instant::now(), &mut *waiting);
         let texts = records.iter().map(|(span, _)| &joined[span.clone()]);
-        let all_facts = records.iter().map(|&(_, facts)| facts);
+        let all_facts = records.iter().map(|(_, facts)| facts.clone());
         let is_encoded = self.tokenizer.encode_together(texts.clone(), *split_special, lists);
         let mut own_ids = lists.iter();
         let flow = texts.zip(all_facts).enumerate().try_for_each(|(at, (text, mut facts))| {
@@ -233,8 +235,9 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
                 .encode_around(text, split_special, self.ids, notes)
                 .map(|_| Vec::new()),
             Content::Example(example) => {
+                let (ids, values) = (&mut *self.ids, &mut facts.values);
                 let encoded =
-                    self.tokenizer.encode_example(example, split_special, self.ids, notes);
+                    self.tokenizer.encode_example(example, split_special, ids, notes, values);
                 encoded.and_then(|it| self.source.refuse_late_example(locator).map(|()| it))
             }
             Content::Blank => return self.sink.take(locator, Finding::Blank(facts.notes)),
@@ -245,7 +248,7 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
 
     /// A record of ids may hold several documents.
     fn add_ids(&mut self, facts: RecordFacts, given: GivenIds) -> ControlFlow<()> {
-        let RecordFacts { locator, id, chance, repaired, notes } = facts;
+        let RecordFacts { locator, id, chance, values, repaired, notes } = facts;
         if let Err(cause) = self.tokenizer.check_vocabulary(given.ids) {
             return self.note_bad(locator, cause.by(notes.revisions.accepting()));
         }
@@ -269,8 +272,8 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
                 |run: Range<u32>| run.start..if run.end == given_len { len } else { run.end };
             let label = || (id.unwrap_or_else(|| DocumentId::of_tokens(document)), chance);
             let label = self.source.names_documents.then(label);
-            let untrained = untrained.map(extend).collect();
-            self.sink.take(locator, Finding::Document { len, untrained, label })?;
+            let (untrained, values) = (untrained.map(extend).collect(), values.clone());
+            self.sink.take(locator, Finding::Document { len, untrained, label, values })?;
         }
         self.sink.take(locator, Finding::Sound { repaired, notes })
     }
@@ -279,13 +282,13 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
     fn end_record(
         &mut self,
         start: usize,
-        RecordFacts { locator, id, chance, repaired, mut notes }: RecordFacts,
+        RecordFacts { locator, id, chance, values, repaired, mut notes }: RecordFacts,
         untrained: Result<Vec<Range<u32>>, RecordError>,
     ) -> ControlFlow<()> {
         match untrained {
             Ok(untrained) => {
                 let (len, label) = (self.len_from(start), id.map(|id| (id, chance)));
-                self.sink.take(locator, Finding::Document { len, untrained, label })?;
+                self.sink.take(locator, Finding::Document { len, untrained, label, values })?;
                 notes
                     .revisions
                     .note_if(notes.respellings.has(Respelling::Bos), Revision::SingleBos);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::format::Lookup;
-use crate::record::{DocumentId, LeftOut, RecordError, Revisions};
+use crate::record::{DocumentId, LeftOut, MaybeValues, RecordError, Revisions};
 use crate::tokenize::RecordNotes;
 
 /// A block is made of findings alone, so it is the same whether they are new or come from the cache.
@@ -18,6 +18,7 @@ pub enum Finding {
         untrained: Vec<Range<u32>>,
         /// Its id and its own chance under `keep`, if the source names its documents.
         label: Option<(DocumentId, f64)>,
+        values: MaybeValues,
     },
     /// The end of a record that has given any number of documents.
     Sound {
@@ -27,7 +28,7 @@ pub enum Finding {
     Blank(RecordNotes),
     LeftOut(LeftOut, Revisions),
     Bad(RecordError, Lookup),
-    /// `keep` fails on a record, which is bad unless it is excluded. The record goes on.
+    /// `keep`, `carry` or `loss_weight` fails on a record, which is bad unless it is excluded. The record goes on.
     NoChance(RecordError, Lookup, Option<DocumentId>),
     /// As [`Item::Stored`](super::source::Item::Stored).
     Stored {

@@ -134,8 +134,8 @@ impl FirstRecords {
         }
         self.examples += 1;
         let split_special = source.split_special_tokens(locator);
-        let encoded =
-            tokenizer.encode_example(example, split_special, &mut ids, &mut Default::default());
+        let (notes, values) = &mut Default::default();
+        let encoded = tokenizer.encode_example(example, split_special, &mut ids, notes, values);
         if self.patience.ends_at(&encoded) {
             self.too_costly = encoded.as_ref().err().map(|cause| (locator, cause.to_string()));
         }

@@ -26,7 +26,8 @@ pub struct Listing {
     pub passed_over: LeftOutFiles,
     /// A held-out file that `data` names beside files for training, without `split="all"`.
     pub named_held_out: Option<PathBuf>,
-    /// A file that is read once, though its two entries differ in `keep`, `exclude` or `fim_rate`.
+    /// A file that is read once, though its two entries differ in `keep`, `exclude`, `fim_rate` or
+    /// `loss_weight`.
     pub(super) steered_twice: Option<PathBuf>,
     /// Whether a folder or a glob may have brought in a copy of some data, unasked.
     pub may_have_copies: bool,
@@ -169,7 +170,7 @@ impl Listing {
 fn steered_twice(sorted: &[DataFile], entries: &[DataEntry]) -> Option<PathBuf> {
     let steering = |file: &DataFile| {
         let entry = &entries[file.entry];
-        (&entry.keep, &entry.exclude, entry.fim_rate)
+        (&entry.keep, &entry.exclude, entry.fim_rate, &entry.loss_weight)
     };
     let are_rivals = |[a, b]: &&[DataFile; 2]| {
         a.entry != b.entry && a.key() == b.key() && steering(a) != steering(b)

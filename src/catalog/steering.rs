@@ -1,4 +1,4 @@
-//! What `exclude`, `keep` and `fim_rate` say of one source's documents.
+//! What `exclude`, `keep`, `fim_rate`, `carry` and `loss_weight` say of one source's documents.
 //!
 //! None takes a file from the listing or a document from its block, so positions mean the same
 //! under any value of them.
@@ -12,9 +12,9 @@ use super::listing::Listing;
 use super::splits::is_held_out;
 use crate::error::{Result, fail};
 use crate::format::megatron::origins;
-use crate::job::{DataEntry, FimSettings, Job};
+use crate::job::{DataEntry, FimSettings, IgnoredFields, Job, LossWeight};
 use crate::record::DocumentId;
-use crate::record::recipe::{Expression, Wanted};
+use crate::record::recipe::{Expression, ValueRules, Wanted};
 use crate::text::digest;
 
 #[derive(Default)]
@@ -34,6 +34,9 @@ pub struct EntrySteering {
     pub lists: Vec<Arc<IdList>>,
     /// Whether its ids are known to be hashes, so that a wrong one can be told.
     pub has_hashes: bool,
+    pub loss_weight: Option<LossWeight>,
+    /// A record that fails these is left out, as one that fails `keep` is.
+    pub values: Option<Arc<ValueRules>>,
 }
 
 /// A file by its index in the listing; and, to leave out only the documents that were prepared from
@@ -62,22 +65,26 @@ impl Steering {
     pub fn of_job(job: &Job, listings: &[Arc<Listing>]) -> Result<Vec<Arc<Self>>> {
         let mut all = Vec::from_iter(listings.iter().map(|_| Self::default()));
         let is_steered = |entry: &DataEntry| {
-            entry.keep.is_some() || entry.exclude.is_some() || entry.fim_rate.is_some()
+            entry.keep.is_some()
+                || entry.exclude.is_some()
+                || entry.fim_rate.is_some()
+                || entry.loss_weight.is_some()
         };
-        if job.exclude.is_none() && !job.data.iter().any(is_steered) {
+        if job.exclude.is_none() && job.carry.is_empty() && !job.data.iter().any(is_steered) {
             return Ok(all.into_iter().map(Arc::new).collect());
         }
         let mut twice = listings.iter().flat_map(|listing| &listing.steered_twice);
         if let Some(file) = twice.next().filter(|_| !job.is_derived) {
             fail!(
                 Settings,
-                "two entries of data take {}, and differ in keep or exclude, or in fim_rate: give it \
-                 to one of them, or give each a weight",
+                "two entries of data take {}, and differ in keep or exclude, or in fim_rate or \
+                 loss_weight: give it to one of them, or give each a weight",
                 file.display()
             );
         }
         let of_job = Exclusions::read_all(job.exclude.as_ref())?;
         let (mut keeps, mut raw_files) = (HashMap::new(), RawFiles::default());
+        let mut values = HashMap::new();
         // `keep` steers training, and a replan may change it. What measures a run must stay fixed.
         let applies_keep = !is_held_out(job);
         for (source, entries) in job.source_entries().enumerate() {
@@ -97,7 +104,11 @@ impl Steering {
                 let keep =
                     keep.map(|it| keeps.entry(it).or_insert_with(|| Keep::compile(it)).clone());
                 let lists = of_job.iter().chain(&own).map(|list| list.ids.clone());
+                let expression = entry.loss_weight.as_ref().and_then(LossWeight::expression);
+                let compile = || Ok(ValueRules::compile(&job.carry, expression)?.map(Arc::new));
                 all[source].entries.push(EntrySteering {
+                    loss_weight: entry.loss_weight.clone(),
+                    values: Result::clone(values.entry(expression).or_insert_with(compile))?,
                     first_file: first_files[at],
                     keep: keep.transpose()?,
                     fim: job.fim_of(entry),
@@ -117,7 +128,8 @@ impl Steering {
 
     /// Whether it may leave out a document.
     pub fn is_set(&self) -> bool {
-        !self.files.is_empty() || self.has_keep() || self.lists().next().is_some()
+        let has_values = self.entries.iter().any(|entry| entry.values.is_some());
+        !self.files.is_empty() || self.has_keep() || self.lists().next().is_some() || has_values
     }
 
     /// Whether the source's documents get their ids in this job.
@@ -184,6 +196,22 @@ impl Steering {
     pub fn fim_digest(&self) -> Option<String> {
         let all = || serde_json::json!(self.by_first_file(|it| it.fim.clone())).to_string();
         self.has_fim().then(|| digest([all()]))
+    }
+
+    pub fn loss_weight_digest(&self) -> Option<String> {
+        let weights = self.by_first_file(|it| it.loss_weight.clone());
+        let is_set = weights.iter().any(|it| it.1.is_some());
+        is_set.then(|| digest([serde_json::json!(weights).to_string()]))
+    }
+
+    /// Each entry's `carry` and `loss_weight`, with what its examples may lose beside those.
+    pub fn value_rules(&self, listing: &Listing) -> Vec<Option<(Arc<ValueRules>, IgnoredFields)>> {
+        let of_entry = |entry: &EntrySteering| {
+            let (rules, file) = (entry.values.clone()?, &listing.files[entry.first_file? as usize]);
+            let used = rules.fields().flat_map(|it| it.names()).cloned().collect();
+            Some((rules, IgnoredFields { used, ..file.recipe.ignored.clone() }))
+        };
+        self.entries.iter().map(of_entry).collect()
     }
 
     pub fn keep_digest(&self) -> Option<String> {

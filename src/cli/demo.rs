@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::output::print;
 use super::rows::{self, FIELDS, LEGEND};
+use crate::batch::Form;
 use crate::client::{Batch, BatchLocation, Host, Next, Opening, Reader};
 use crate::error::{ErrorKind, Result, error};
 use crate::gpu::Device;
@@ -98,5 +99,5 @@ fn to_rows(batch: &Batch) -> Vec<rows::ShownRow> {
         unreachable!("no device was asked for")
     };
     // SAFETY: the batch is borrowed, so its memory is alive, and nothing here writes to it.
-    rows::rows(unsafe { payload.as_ref() }, batch.header().shape, decode_builtin)
+    rows::rows(unsafe { payload.as_ref() }, &Form::of(&FIELDS), batch.header(), decode_builtin)
 }

@@ -131,14 +131,17 @@ fn respellings(stream: &Arc<Stream>) -> Result<RespellingCounts> {
 
 /// If the job names its documents, each segment gets its document's id and origin.
 fn show(run: OpenedRun, decoding: &TextDecoder, counting: LineCounting) -> Result<ShownStep> {
-    let OpenedRun { stream, reader, start, step, window } = run;
+    let OpenedRun { stream, mut reader, start, step, window } = run;
+    reader.form = Form::of(&FIELDS);
+    reader.form.fit(&stream.corpus.job.fields())?;
+    let form = reader.form.clone();
     let (batch_tokens, epoch) = (
         u64::from(reader.micro_batch_size) * u64::from(stream.corpus.job.seq_len),
         start.window.epoch,
     );
     let is_too_large = |batches: u32| batch_tokens * u64::from(batches) > MAX_TOKENS;
     let mut batches = Batches::new(stream.clone(), reader, start, window)?;
-    let (form, mut rows, mut read) = (Form::of(&FIELDS), Vec::new(), Ledger::default());
+    let (mut rows, mut read) = (Vec::new(), Ledger::default());
     let (mut next_micro_step, mut documents) = (0, Vec::new());
     loop {
         if is_too_large(next_micro_step + 1) {
@@ -152,7 +155,7 @@ fn show(run: OpenedRun, decoding: &TextDecoder, counting: LineCounting) -> Resul
         let mut words = vec![0u64; form.bytes(last.shape).div_ceil(8)];
         let payload: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
         expand(batch, &form, payload);
-        let mut more = rows::rows(payload, last.shape, |ids| decoding.text(ids));
+        let mut more = rows::rows(payload, &form, &last, |ids| decoding.text(ids));
         if stream.corpus.job.names_documents {
             more.iter_mut().for_each(|row| row.micro_step = Some(last.micro_step));
             for (block, index) in batches.origins() {

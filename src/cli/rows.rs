@@ -1,18 +1,19 @@
 //! Rows for people to read, made from the very fields that a trainer gets.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
 use super::output::has_colour;
-use crate::batch::{Field, Form, IGNORED_LABEL, Shape};
+use crate::batch::{Field, Form, Header, IGNORED_LABEL};
 use crate::ledger::Respelled;
 use crate::text::printable;
 
 /// The fields that [`rows`] takes, in its order.
-pub const FIELDS: [Field; 4] =
-    [Field::InputIds, Field::Labels, Field::AttentionMask, Field::CuSeqlens];
+pub const FIELDS: [Field; 5] =
+    [Field::InputIds, Field::Labels, Field::AttentionMask, Field::CuSeqlens, Field::LossMask];
 
 pub const LEGEND: &str = "Attention stays inside a segment. Tokens in ‹ › are not trained on.";
 
@@ -36,6 +37,9 @@ pub struct ShownSegment {
     length: usize,
     trained: usize,
     text: String,
+    /// Its weights in their order, and its carried values, as in "weight 0.5, margin 2".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    values: Option<String>,
     /// Its document's id, and the file and line of its record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
@@ -53,10 +57,29 @@ pub struct ShownSpan {
     ids: String,
 }
 
-/// The rows of a batch that are not filler. `payload` holds the arrays of [`FIELDS`].
-pub fn rows(payload: &[u8], shape: Shape, decode: impl Fn(&[u32]) -> String) -> Vec<ShownRow> {
-    let bytes: Vec<_> = Form::of(&FIELDS).arrays(shape).map(|array| &payload[array.span]).collect();
-    let width = shape.width as usize;
+/// The rows of a batch that are not filler. `payload` holds the arrays of a `form` that starts with
+/// [`FIELDS`].
+pub fn rows(
+    payload: &[u8],
+    form: &Form,
+    header: &Header,
+    decode: impl Fn(&[u32]) -> String,
+) -> Vec<ShownRow> {
+    let bytes: Vec<_> = form.arrays(header.shape).map(|array| &payload[array.span]).collect();
+    let width = header.shape.width as usize;
+    let values = |number: usize, tokens: Range<usize>| {
+        let mut weights = bytemuck::cast_slice::<u8, f32>(bytes[4])[tokens].to_vec();
+        weights.retain(|&weight| weight != 0.0 && header.is_weighted != 0);
+        weights.dedup();
+        let weights = Vec::from_iter(weights.iter().map(f32::to_string)).join(" then ");
+        let columns = &bytes[bytes.len() - form.of_job.carry.len()..];
+        let carried = form.of_job.carry.iter().zip(columns).map(|(name, column)| {
+            format!("{} {}", printable(name), bytemuck::cast_slice::<u8, f64>(column)[number])
+        });
+        let weights = (!weights.is_empty()).then(|| format!("weight {weights}"));
+        Some(Vec::from_iter(weights.into_iter().chain(carried)).join(", "))
+            .filter(|it| !it.is_empty())
+    };
     let [ids, labels, real] = [0, 1, 2].map(|field| bytemuck::cast_slice::<u8, i64>(bytes[field]));
     let decode = |ids: &[i64]| decode(&ids.iter().map(|&id| id as u32).collect::<Vec<_>>());
     let row = |(ids, labels): (&[i64], &[i64])| ShownRow {
@@ -67,17 +90,15 @@ pub fn rows(payload: &[u8], shape: Shape, decode: impl Fn(&[u32]) -> String) -> 
         padding: 0,
     };
     let mut rows: Vec<_> = ids.chunks(width).zip(labels.chunks(width)).map(row).collect();
-    for ends in bytemuck::cast_slice::<u8, i32>(bytes[3]).windows(2) {
+    for (number, ends) in bytemuck::cast_slice::<u8, i32>(bytes[3]).windows(2).enumerate() {
         let (start, end) = (ends[0] as usize, ends[1] as usize);
         let row = &mut rows[start / width];
         match real[start] {
             0 => row.padding = end - start,
-            _ => row.segments.push(segment(
-                start % width,
-                &ids[start..end],
-                &labels[start..end],
-                decode,
-            )),
+            _ => row.segments.push(ShownSegment {
+                values: values(number, start..end),
+                ..segment(start % width, &ids[start..end], &labels[start..end], decode)
+            }),
         }
     }
     rows.retain(|row| !row.segments.is_empty());
@@ -107,7 +128,8 @@ fn segment(
         text_done = text_end;
     }
     let trained = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
-    ShownSegment { start, length: ids.len(), trained, text, id: None, origin: None, spans }
+    let (values, id, origin) = Default::default();
+    ShownSegment { start, length: ids.len(), trained, text, values, id, origin, spans }
 }
 
 /// The rows as text for a terminal.
@@ -122,10 +144,11 @@ pub fn render(rows: &[ShownRow], with_ids: bool) -> String {
             "row {number}{batch}: {tokens} tokens, {trained} trained, {} padding",
             row.padding
         );
-        for ShownSegment { start, length, origin, spans, .. } in &row.segments {
+        for ShownSegment { start, length, origin, values, spans, .. } in &row.segments {
             let origin =
                 origin.as_ref().map_or(String::new(), |at| format!(" from {}", printable(at)));
-            let _ = writeln!(out, "  segment {start}..{}{origin}", start + length);
+            let values = values.as_ref().map_or(String::new(), |values| format!(": {values}"));
+            let _ = writeln!(out, "  segment {start}..{}{origin}{values}", start + length);
             wrap(&mut out, "text", marked(spans, "", |it| printable(&it.text)), has_colour);
             if with_ids {
                 wrap(&mut out, "ids", marked(spans, " ", |it| it.ids.clone()), has_colour);

@@ -74,6 +74,7 @@ impl Attaching {
         mut channel: Channel,
         daemon_log: DaemonLog,
     ) -> Result<Option<Attachment>> {
+        self.options.settings.form.fit(&attached.about.fields)?;
         let mut descriptors = channel.take_descriptors().into_iter();
         let is_named = attached.ring.name.is_some();
         let descriptor = if is_named { None } else { descriptors.next() };

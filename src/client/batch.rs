@@ -94,6 +94,11 @@ impl Batch {
         }
     }
 
+    /// The public name of one of its arrays.
+    pub fn name_of(&self, array: &Array) -> &str {
+        self.form.name_of(array)
+    }
+
     /// Drops the batch. If a GPU can reach its slot, that is reused only after all that is on `stream` now.
     pub fn release_after(self, stream: StreamId) -> Result<()> {
         match self.storage {

@@ -38,9 +38,14 @@ impl Opening {
     /// Joins the job's daemon, or starts it.
     pub fn of_job(mut settings: Settings, host: Host) -> Result<Self> {
         let want = take_start(&mut settings)?;
-        let (job, reader) = job::split(with_job_file(settings)?)?;
+        let (job, mut reader) = job::split(with_job_file(settings)?)?;
         let job = Job::parse(&job, &job::working_folder())?;
-        let reader = ReaderSettings::parse_in_trainer(reader, host.place)?;
+        if let Some(Value::Array(fields)) = reader.get_mut("fields") {
+            // The carried values come whether `fields` names them or not.
+            fields.retain(|field| !job.carry.iter().any(|name| field == name));
+        }
+        let mut reader = ReaderSettings::parse_in_trainer(reader, host.place)?;
+        reader.form.fit(&job.fields())?;
         reader.check_against(job.seq_len)?;
         Self::begin(
             Target::Job {

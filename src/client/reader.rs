@@ -399,17 +399,18 @@ impl Reader {
 
     /// The form of this reader's batches, and what made their ids.
     pub fn describe(&self) -> Value {
-        let array =
-            |array: Array| json!({"name": array.name(), "dtype": array.dtype, "ndim": array.ndim});
+        let form = &self.options.settings.form;
+        let array = |array: Array| json!({"name": form.name_of(&array), "dtype": array.dtype, "ndim": array.ndim});
         json!({
             "settings": self.options.settings,
             "packing": self.setup.about.identity.fingerprint.settings.get("packing"),
+            "of_job": form.of_job,
             "is_endless": self.setup.about.is_endless,
             "has_limits": self.setup.about.saved_sources.iter().any(|it| it.limits.is_set()),
             "tokenizer": self.setup.about.tokenizer,
             "gpu": self.options.gpu.map(|gpu| gpu.device.number),
             "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,
-            "arrays": self.options.settings.form.arrays(Shape::default()).map(array).collect::<Value>(),
+            "arrays": form.arrays(Shape::default()).map(array).collect::<Value>(),
         })
     }
 

@@ -155,6 +155,7 @@ impl OpenedStream {
             },
             seq_len: stream.corpus.job.seq_len,
             is_endless: stream.corpus.job.is_endless(),
+            fields: stream.corpus.job.fields(),
             vocab_size: stream.corpus.tokenizer.vocab_size(),
             pad_id: stream.corpus.tokenizer.pad_id(),
             tokenizer: serde_json::json!(Portrait::of(&stream.corpus.tokenizer)),

@@ -36,11 +36,12 @@ fn answer(channel: &mut Channel, streams: &Streams, monitor: &Monitor) -> Result
     if let Some(log) = log::file() {
         channel.send(&Reply::Log { pid: std::process::id() }, &[log.as_fd()])?;
     }
-    let reader = ReaderSettings::parse(&request.reader)?;
+    let mut reader = ReaderSettings::parse(&request.reader)?;
     let hold = match streams.answer(&request, &reader, &|| channel.is_open())? {
         Answer::Stream(hold) => hold,
         Answer::Doubted(reply) => return channel.send(&reply, &[]),
     };
+    reader.form.fit(&hold.about.fields)?;
     let is_open = || channel.is_open();
     let (hold, from) = match request.want.clone() {
         Want::StepCount { epoch, follows_replan } => {

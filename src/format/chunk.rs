@@ -70,7 +70,7 @@ pub enum Entry {
     Revised(Box<Entry>, Revisions),
     /// A table's row, with the JSON of the fields that the recipe's expressions read.
     WithFields(Box<Entry>, Range<usize>),
-    /// The same for `id_key` and `keep`. No other entry holds this one.
+    /// The same for `id_key`, `keep`, `carry` and `loss_weight`. No other entry holds this one.
     WithLabels(Box<Entry>, Range<usize>),
 }
 

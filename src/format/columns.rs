@@ -63,7 +63,7 @@ pub fn of_filter(names: &[&str], rules: Rules) -> Vec<usize> {
     those(names, &|name| rules.steps.expressions().any(|it| it.fields.reads(name)))
 }
 
-/// The columns that `id_key` and `keep` read, if either is set.
+/// The columns that `id_key`, `keep`, `carry` and `loss_weight` read, if any is set.
 pub fn of_labels(names: &[&str], rules: Rules) -> Option<Vec<usize>> {
     let labelling = rules.steps.labelling;
     labelling.is_set().then(|| those(names, &|name| labelling.fields().any(|it| it.reads(name))))

@@ -5,8 +5,8 @@ use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use super::names::has_extension;
-use crate::job::{ExampleKeys, Format, RecipeSettings, View};
-use crate::record::recipe::{Expression, Recipe};
+use crate::job::{ExampleKeys, Format, IgnoredFields, RecipeSettings, View};
+use crate::record::recipe::{Expression, Recipe, ValueRules};
 use crate::record::rules::{Rules, Syntax};
 use crate::storage::Object;
 
@@ -37,6 +37,8 @@ pub struct Reading {
     pub endings: Arc<OnceLock<Endings>>,
     /// For each entry of `data`, its `keep` if that is an expression. It may be empty.
     pub keeps: Vec<Option<Arc<Expression>>>,
+    /// The same for its `carry` and `loss_weight`, with what its examples may then lose.
+    pub values: Vec<Option<(Arc<ValueRules>, IgnoredFields)>>,
 }
 
 /// The job's token that a flat file may be cut at. It is known once the tokenizer has been loaded.
@@ -90,15 +92,17 @@ impl DataFile {
     /// The rules for parsing the file's records. Their syntax is a table's until a chunk gives its
     /// own.
     pub fn rules<'a>(&'a self, reading: &'a Reading) -> Rules<'a> {
+        let values = reading.values.get(self.entry).and_then(Option::as_ref);
+        let mut steps = self.recipe.steps(reading.keeps.get(self.entry).and_then(Option::as_deref));
+        steps.labelling.values = values.map(|it| &*it.0);
         Rules {
             syntax: Syntax::Value,
             text_key: &self.text_key,
             example_keys: &self.example_keys,
-            ignored: &self.recipe.ignored,
+            ignored: values.map_or(&self.recipe.ignored, |it| &it.1),
             prefer_ids: reading.prefer_ids,
             text_only: reading.text_only,
-
-            steps: self.recipe.steps(reading.keeps.get(self.entry).and_then(Option::as_deref)),
+            steps,
             was_utf16: false,
         }
     }

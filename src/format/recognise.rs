@@ -38,5 +38,10 @@ pub fn open(file: &Arc<DataFile>, reading: &Reading) -> Result<Layout, OpenError
         let cure = "it has no fields, so give it a number for keep, or read the raw files";
         return Err(("already tokenized", cure).into());
     }
+    if layout.tokens().is_some() && probe.rules().steps.labelling.values.is_some() {
+        let cure = "it has no fields for carry or for an expression in loss_weight, so read the raw \
+                    files. With cache, they too are tokenized only once";
+        return Err(("already tokenized", cure).into());
+    }
     Ok(layout)
 }

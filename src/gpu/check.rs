@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{CudaStream, DeviceMemory, Gpu, Launch};
-use crate::batch::{CompactBatch, Field, Flat, Form, expand};
+use crate::batch::{CompactBatch, Field, Flat, Form, JobFields, expand};
 use crate::error::{Error, Result, fail};
 
 /// The width is odd and past two blocks, so that there are full blocks and unaligned lines.
@@ -37,12 +37,16 @@ impl<'a> SelfCheck<'a> {
                     Ok::<_, Error>(())
                 };
                 let id = u64::from(len) << 33 | 0x8000_0001;
-                batch.push_segment(len as usize, [id], [1..len / 3, len / 2 + 1..len], append)?;
+                batch.push_segment(len as usize, id, [1..len / 3, len / 2 + 1..len], append)?;
+                let weights = [(0, 1.0 / len as f32), (len * 2 / 3 + 1, 2.5)];
+                batch.add_values(&[-0.1, len.into()], weights.into_iter().filter(|it| it.0 < len));
             }
             batch.end_row();
         }
         batch.finish(0, 1);
-        let form = Form { sliding_window: Some(270), ignore_index: -7, ..Form::of(&Field::ALL) };
+        let of_job = JobFields { carry: vec!["a".into(), "b".into()], ..JobFields::default() };
+        let form =
+            Form { sliding_window: Some(270), ignore_index: -7, of_job, ..Form::of(&Field::ALL) };
         Ok(Self { gpu, stream: CudaStream::new(gpu)?, memory, batch, form })
     }
 
@@ -104,7 +108,7 @@ impl<'a> SelfCheck<'a> {
         copied.and(self.stream.finish())?;
         for array in self.form.arrays(self.batch.shape()) {
             if found[array.span.clone()] != cast_slice::<_, u8>(&expected)[array.span.clone()] {
-                let (name, device) = (array.name(), &self.gpu.device.name);
+                let (name, device) = (self.form.name_of(&array), &self.gpu.device.name);
                 fail!(
                     Gpu,
                     "the self-check failed: {name} from the {device} differs from the CPU's. Please report this"

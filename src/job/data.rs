@@ -11,7 +11,7 @@ use super::paths::absolute;
 use super::recipe::{HoldoutBy, HoldoutSetting, Overflow, RecipeSettings, TemplateSetting, View};
 use super::steering::{ExcludeSetting, parse_keep};
 use super::values::{Values, one_or_many, wrong_value};
-use super::{Limits, TrainOn, Weight, url, weight};
+use super::{Limits, LossWeight, TrainOn, Weight, url, weight};
 use crate::error::{Result, fail};
 
 #[rustfmt::skip]
@@ -20,6 +20,7 @@ const ENTRY_KEYS: &[&str] = &[
     "where", "template", "holdout", "holdout_by", "config", "split", "keep_duplicates", "train_on",
     "ignore_fields", "max_passes", "max_tokens",
     "id_key", "exclude", "keep", "split_special_tokens", "overflow", "fim_rate",
+    "loss_weight",
 ];
 /// The key under which the Python package describes a `datasets.Dataset`.
 const VIEWS_KEY: &str = "views";
@@ -123,6 +124,8 @@ pub struct DataEntry {
     pub keep: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fim_rate: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss_weight: Option<LossWeight>,
     /// The entry's own. [`Job::overflow_of`](super::Job::overflow_of) fills in the job's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub overflow: Option<Overflow>,
@@ -150,6 +153,7 @@ impl DataEntry {
                 names: self.ignore_fields.as_slice().into(),
                 beside_text: self.text_key.is_some(),
                 everything: false,
+                used: Default::default(),
             },
             ignores_text: self.text_key.is_none()
                 && !self.example_keys.is_set()
@@ -172,7 +176,7 @@ impl DataEntry {
         });
         keys.retain(|key, value| {
             let is_default = value.is_null() || (key == "format" && value == "auto");
-            !is_default && !["exclude", "keep", "fim_rate"].contains(&&**key)
+            !is_default && !["exclude", "keep", "fim_rate", "loss_weight"].contains(&&**key)
         });
         self.views.is_empty().then_some(keys.into())
     }
@@ -259,6 +263,7 @@ pub fn parse(job: &Values, base: &Path) -> Result<Vec<DataEntry>> {
         exclude: None,
         keep: parse_keep(job)?,
         fim_rate: parse_chance(job, "fim_rate")?,
+        loss_weight: LossWeight::parse(job)?,
         overflow: None,
         views: Vec::new(),
     }
@@ -333,6 +338,7 @@ fn parse_entry(entry: &Value, defaults: &DataEntry, base: &Path) -> Result<DataE
         exclude: ExcludeSetting::parse(&values, base)?,
         keep: parse_keep(&values)?.or(defaults.keep.clone()),
         fim_rate: parse_chance(&values, "fim_rate")?.or(defaults.fim_rate),
+        loss_weight: LossWeight::parse(&values)?.or(defaults.loss_weight.clone()),
         overflow: values.choice("overflow")?,
         ..defaults.clone()
     };

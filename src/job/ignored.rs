@@ -24,6 +24,8 @@ pub struct IgnoredFields {
     pub beside_text: bool,
     /// No setting gives this. It serves to find out whether a file has examples at all.
     pub everything: bool,
+    /// The record's own fields that `carry` and `loss_weight` read, and that are therefore not lost.
+    pub used: Arc<[String]>,
 }
 
 /// A flag gives the names with commas between them.
@@ -41,6 +43,10 @@ pub fn parse_names(values: &Values) -> Result<Option<Vec<String>>> {
 impl IgnoredFields {
     pub fn everything(&self) -> Self {
         Self { everything: true, ..self.clone() }
+    }
+
+    pub fn uses(&self, name: &str) -> bool {
+        self.used.iter().any(|used| used == name)
     }
 
     pub fn has(&self, name: &str) -> bool {

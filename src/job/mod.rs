@@ -4,6 +4,7 @@
 //! is checked here and nowhere else.
 
 mod cache;
+mod carried;
 mod data;
 mod fim;
 mod ignored;
@@ -31,6 +32,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+#[cfg(feature = "daemon")]
+pub use carried::MAX_LOSS_WEIGHT;
+pub use carried::{LossPer, LossWeight};
 pub use data::DataEntry;
 #[cfg(feature = "daemon")]
 pub use data::{ExampleKeys, Format, TEXT_KEY};
@@ -63,6 +67,7 @@ pub use values::Settings;
 pub use version::StreamVersion;
 pub use weight::Weight;
 
+use crate::batch::JobFields;
 use crate::error::{Result, fail};
 use crate::frozen::{FIM_SPM_RATE, SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
 use known::Scope;
@@ -148,6 +153,8 @@ pub struct Job {
     pub fim_spm_rate: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fim_tokens: Option<FimTokens>,
+    pub carry: Vec<String>,
+    pub loss_per: LossPer,
     pub seq_len: u32,
     pub packing: Packing,
     pub overflow: Overflow,
@@ -213,6 +220,8 @@ impl Job {
             train_on: values.choice("train_on")?.unwrap_or(TrainOn::Assistant),
             fim_spm_rate: fim::parse_chance(&values, "fim_spm_rate")?,
             fim_tokens: fim::parse_tokens(&values)?,
+            carry: carried::parse_carry(&values)?,
+            loss_per: values.choice("loss_per")?.unwrap_or(LossPer::Token),
             seq_len,
             packing: values.choice("packing")?.unwrap_or(Packing::BestFit),
             overflow: values.choice("overflow")?.unwrap_or(Overflow::Auto),
@@ -249,6 +258,15 @@ impl Job {
 
     pub fn version(&self) -> StreamVersion {
         self.stream_version.unwrap_or(StreamVersion::NEWEST)
+    }
+
+    /// Whether its settings weigh the targets.
+    pub fn is_weighted(&self) -> bool {
+        self.loss_per != LossPer::Token || self.data.iter().any(|entry| entry.loss_weight.is_some())
+    }
+
+    pub fn fields(&self) -> JobFields {
+        JobFields { carry: self.carry.clone(), is_weighted: self.is_weighted() }
     }
 
     /// Whether the entries of `data` are separate sources, mixed by weight.

@@ -8,7 +8,7 @@ use super::known::Scope;
 use super::ramp::{MAX_STEP_ROWS, Ramp};
 use super::values::{self, Values, choose, one_or_many, wrong_value};
 use super::{Place, Placement, Settings, launcher};
-use crate::batch::{Dtype, Field, Form, IGNORED_LABEL};
+use crate::batch::{Dtype, Field, Form, IGNORED_LABEL, JobFields};
 use crate::error::{Result, fail};
 
 const MAX_STEP_TOKENS: u64 = 1 << 30;
@@ -160,9 +160,11 @@ impl ReaderSettings {
         Duration::try_from_secs_f64(self.timeout_s?).ok()
     }
 
-    /// The settings with every default spelled out.
+    /// The settings with every default spelled out, but for `fields`, whose default depends on the job.
     pub fn to_settings(&self) -> Settings {
-        values::to_settings(self)
+        let mut settings = values::to_settings(self);
+        settings.retain(|name, _| name != "fields" || !self.form.has_default_fields);
+        settings
     }
 }
 
@@ -257,6 +259,8 @@ fn parse_form(values: &Values, cp_size: u32) -> Result<Form> {
         },
         sliding_window: values.integer("sliding_window", 1..=i32::MAX as u64)?,
         ignore_index: parse_ignore_index(values)?,
+        has_default_fields: values.get("fields").is_none(),
+        of_job: JobFields::default(),
     };
     let has_mask = form.fields.iter().any(|field| field.is_mask());
     if has_mask && cp_size > 1 {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::batch::JobFields;
 use crate::error::Error;
 use crate::job::Settings;
 use crate::ledger::Repeats;
@@ -110,6 +111,7 @@ pub struct About {
     pub identity: Identity,
     pub seq_len: u32,
     pub is_endless: bool,
+    pub fields: JobFields,
     pub vocab_size: u32,
     pub pad_id: u32,
     /// A [`Portrait`](crate::tokenize::Portrait), which the client only passes on.

@@ -8,6 +8,7 @@ use super::error::RecordError;
 use super::example::Example;
 use super::id::DocumentId;
 use super::revision::Revisions;
+use super::values::MaybeValues;
 use crate::ledger::{Ledger, Respellings};
 
 pub struct Record<'a> {
@@ -18,15 +19,17 @@ pub struct Record<'a> {
     pub revisions: Revisions,
     /// Why the record gives no document, whatever its content.
     pub left_out: Option<LeftOut>,
-    /// It is there under `id_key` or an expression in `keep`, unless the record is left out.
+    /// It is there under `id_key`, `carry`, or an expression in `keep` or `loss_weight`,
+    /// unless the record is left out.
     pub labels: Option<Box<RecordLabels>>,
 }
 
 pub struct RecordLabels {
     pub id: Option<DocumentId>,
     /// An error makes the record bad. It still gives its documents, which then never come, so that
-    /// positions mean the same under another `keep`.
+    /// positions mean the same under another `keep`, `carry` or `loss_weight`.
     pub chance: Result<f64, RecordError>,
+    pub values: MaybeValues,
 }
 
 /// Why a sound record is not trained on.

@@ -51,6 +51,8 @@ pub struct Message {
     pub fields: Value,
     /// Whether the message is the assistant's, and neither part of a prompt nor of weight 0.
     pub is_answer: bool,
+    /// The weight of an answer's loss.
+    pub weight: f32,
 }
 
 /// The keys under which a record may hold an example.
@@ -110,7 +112,7 @@ impl Example {
 impl Message {
     pub fn new(role: &str, content: impl Into<Value>) -> Self {
         let fields = Value::from_pairs([("role", role.into()), ("content", content.into())]);
-        Self { fields, is_answer: role == "assistant" }
+        Self { fields, is_answer: role == "assistant", weight: 1.0 }
     }
 
     pub fn has_role(&self, role: &str) -> bool {

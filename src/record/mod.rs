@@ -16,6 +16,7 @@ pub mod recipe;
 mod repair;
 mod revision;
 pub mod rules;
+mod values;
 
 pub use content::{Content, Ids, LeftOut, Record};
 pub use error::RecordError;
@@ -23,3 +24,4 @@ pub use id::DocumentId;
 pub use repair::to_strict_json;
 pub use revision::{Release, Revision, Revisions};
 pub use rules::too_long;
+pub use values::{DocumentValues, MaybeValues};

@@ -92,9 +92,11 @@ impl DataPart {
             (was != is).then(|| format!("{name} was {} and is {}", excerpt(was), excerpt(is)))
         };
         let differs = |name: &&str| before.facts.get(*name) != self.facts.get(*name);
-        let steering =
-            ["exclude", "keep"].into_iter().filter(differs).map(|it| format!("{it} differs"));
         let fim = differs(&"fim").then(|| "fim_rate, fim_spm_rate or fim_tokens differs".into());
+        let steering = ["exclude", "keep", "carry", "loss_weight", "loss_per"]
+            .into_iter()
+            .filter(differs)
+            .map(|it| format!("{it} differs"));
         let limits = Limits::NAMES.into_iter().filter_map(limit);
         let settings = Vec::from_iter(width.into_iter().chain(limits).chain(steering).chain(fim));
         let files = match change("files") {

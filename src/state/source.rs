@@ -48,6 +48,11 @@ pub struct SavedEntrySteering {
     pub fim: Option<FimSettings>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lists: Vec<SavedList>,
+    /// These two left out the records that lack their fields.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub carry: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss_weight: Option<String>,
 }
 
 /// The ids of an `exclude` list.

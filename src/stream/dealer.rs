@@ -7,8 +7,9 @@ use super::cursor::{Cursor, RowRun};
 use super::steps::{batches_in, check_position, is_step, size_at};
 use super::window::Window;
 use super::windows::{PromisedWindow, Stream};
-use crate::batch::{Header, Note};
-use crate::error::Result;
+use crate::batch::{Field, Header, Note};
+use crate::error::{Result, fail};
+use crate::format::Lookup;
 use crate::job::{ReaderSettings, StepSize};
 use crate::ledger::Ledger;
 use crate::pack::{Deal, attention_cost};
@@ -33,6 +34,8 @@ struct DealtStep {
     mine: Vec<usize>,
     micro_steps: u32,
     targets: u64,
+    /// The sum of their weights, if any may be other than 1.
+    weight: Option<f64>,
 }
 
 /// A window, and the number of one of its rows.
@@ -161,8 +164,32 @@ impl Dealer {
         let mine = deal(&rows, reader, micro_steps, reader.rank..reader.rank + 1).swap_remove(0);
         let located = (0..rows.len()).filter_map(|row| rows.locate(row));
         let targets = located.map(|(window, row)| window.count_targets(row)).sum();
+        let weight = self.weigh(&rows)?;
         self.next_digest = self.cursor.digest(waiter)?;
-        Ok(Some(DealtStep { rows, mine, micro_steps, targets }))
+        Ok(Some(DealtStep { rows, mine, micro_steps, targets, weight }))
+    }
+
+    /// Only the data shows that turns have weights, so every rank without `loss_mask` fails here.
+    fn weigh(&self, rows: &RowRun) -> Result<Option<f64>> {
+        let corpus = &self.cursor.stream.corpus;
+        let located = || (0..rows.len()).filter_map(|row| rows.locate(row));
+        if !self.reader.form.of_job.is_weighted {
+            let turn = located().find_map(|(window, row)| window.find_weighted_turn(row));
+            let Some((block, index)) = turn else { return Ok(None) };
+            if !self.reader.form.has(Field::LossMask) {
+                fail!(
+                    Data,
+                    "{}: an answer has a weight, which only \"loss_mask\" can hold: add that to \
+                     fields, or set loss_weight=1, which does. Or, to train on it in full, add a key \
+                     such as \"weight\" to ignore_fields",
+                    corpus.sources[block.source].describe(block.locator(index), Lookup::IfNear)
+                );
+            }
+        }
+        let weigh = |(window, row): (&Arc<Window>, usize)| {
+            window.weigh_targets(row).unwrap_or_else(|| window.count_targets(row) as f64)
+        };
+        Ok(Some(located().map(weigh).sum()))
     }
 
     /// The header and the rows of the batch at the current position.
@@ -175,6 +202,8 @@ impl Dealer {
             epoch: step.rows.epoch,
             step: self.position.step,
             step_targets: step.targets,
+            step_weight: step.weight.unwrap_or(step.targets as f64),
+            is_weighted: step.weight.is_some().into(),
             micro_step,
             ends_step: u32::from(micro_step + 1 == step.micro_steps),
             num_rows: rows.iter().flatten().count() as u32,

@@ -26,6 +26,7 @@ mod saved_steering;
 mod sections;
 mod steps;
 mod trace;
+mod weights;
 mod window;
 mod windows;
 

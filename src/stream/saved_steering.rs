@@ -16,6 +16,7 @@ use crate::catalog::{
 use crate::error::{Result, damaged_state, fail};
 use crate::job::ExcludeList;
 use crate::record::DocumentId;
+use crate::record::recipe::ValueRules;
 use crate::state::{SavedEntrySteering, SavedList, SavedSource, SavedSteering};
 
 /// A state holds the ids of a list of up to this many.
@@ -35,11 +36,10 @@ pub fn save(sources: &[Arc<Source>]) -> Vec<Option<SavedSteering>> {
                 ids: None,
             };
             let keep = entry.keep.as_ref().map(|keep| keep.text.clone());
-            SavedEntrySteering {
-                keep,
-                fim: entry.fim.clone(),
-                lists: entry.lists.iter().map(list).collect(),
-            }
+            let values = entry.values.as_ref().map(|it| (it.carry.clone(), it.loss_weight.clone()));
+            let (carry, loss_weight) = values.unwrap_or_default();
+            let lists = entry.lists.iter().map(list).collect();
+            SavedEntrySteering { keep, fim: entry.fim.clone(), lists, carry, loss_weight }
         });
         let files = serde_json::json!(steering.files).to_string();
         let files = (!steering.files.is_empty()).then(|| packed::pack(files.as_bytes()));
@@ -80,7 +80,15 @@ impl<'a> FormerLists<'a> {
             let keep = saved.keep.as_deref().map(Keep::compile).transpose();
             let keep = keep.map_err(|cause| damaged_state(&cause))?;
             let lists = saved.lists.iter().map(|list| self.find(list)).collect::<Result<_>>()?;
-            Ok(EntrySteering { keep, fim: saved.fim.clone(), lists, ..EntrySteering::default() })
+            let values = ValueRules::compile(&saved.carry, saved.loss_weight.as_deref());
+            let values = values.map_err(|cause| damaged_state(&cause))?.map(Arc::new);
+            Ok(EntrySteering {
+                keep,
+                fim: saved.fim.clone(),
+                lists,
+                values,
+                ..EntrySteering::default()
+            })
         };
         let restored = entries.iter().map(|(_, it)| restore(it)).collect::<Result<Vec<_>>>()?;
         let count = listing.files.iter().map(|file| file.entry + 1).max().unwrap_or(0);

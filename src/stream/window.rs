@@ -7,9 +7,10 @@ use super::arrangement::Arrangement;
 use super::document::{Document, WindowPieces};
 use super::draw::{Draw, Drawn, Queues};
 use super::plan::Plan;
+use super::weights::{self, WeighedSegment, trained_runs};
 use crate::batch::CompactBatch;
 use crate::blocks::{Block, Source};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ledger::Ledger;
 use crate::pack::{Rows, Segment};
 use crate::record::DocumentId;
@@ -23,6 +24,10 @@ pub struct Window {
     pub(super) pieces: WindowPieces,
     /// Whether any document has tokens without loss.
     has_untrained: bool,
+    /// One for each document, or none if the job's settings weigh no targets.
+    factors: Vec<f64>,
+    /// Whether any segment may have carried values, or weights other than 1.
+    has_values: bool,
     /// The blocks that were read ahead, held so that the next window finds them done.
     pub(super) read_ahead: Queues,
     pub(super) rows: Rows,
@@ -70,8 +75,15 @@ impl Window {
         };
         let has_untrained =
             blocks.iter().any(|block| block.get().is_some_and(Block::has_untrained));
+        let block_of = |it: &Document| blocks[it.block as usize].get().expect("it was read");
+        let factors = weights::factors(&plan.corpus, &documents, (&rows, &pieces), block_of);
+        let has_values = !factors.is_empty()
+            || !plan.corpus.job.carry.is_empty()
+            || blocks.iter().any(|block| block.get().is_some_and(Block::has_turn_weights));
         Ok(Self {
             blocks,
+            factors,
+            has_values,
             documents,
             pieces,
             has_untrained,
@@ -102,17 +114,16 @@ impl Window {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;
             let id = block.document_id(index).map_or(0, DocumentId::value);
-            if let Some(piece) = self.pieces.of(segment) {
-                batch.push_segment(block.source, [id], piece.targets(), |ids| {
-                    ids.extend_from_slice(&piece.ids);
-                    Ok::<_, Error>(())
-                })?;
-                continue;
-            }
-            batch.push_segment(block.source, [id], self.targets(segment), |ids| {
-                block.append_unchecked(index, tokens, ids)
+            let piece = self.pieces.of(segment);
+            batch.push_segment(block.source, id, self.targets(segment), |ids| {
+                let Some(piece) = piece else { return block.append_unchecked(index, tokens, ids) };
+                ids.extend_from_slice(&piece.ids);
+                Ok(())
             })?;
-            files.extend(block.stored_in(index));
+            if self.has_values {
+                batch.add_values(&block.values(index).carried, self.weighed(segment).changes());
+            }
+            files.extend(block.stored_in(index).filter(|_| piece.is_none()));
         }
         batch.end_row();
         Ok(())
@@ -134,23 +145,37 @@ impl Window {
     /// The number of a row's tokens that are trained on.
     pub(super) fn count_targets(&self, row: usize) -> u64 {
         let count = |segment: &Segment| match self.pieces.of(segment) {
-            Some(piece) => u64::from(piece.count_targets()),
-            None if self.has_untrained => self.targets(segment).map(|run| run.len() as u64).sum(),
-            None => u64::from(segment.targets()),
+            Some(piece) if !self.has_values => u64::from(piece.count_targets()),
+            None if !self.has_values && !self.has_untrained => u64::from(segment.targets()),
+            _ => self.targets(segment).map(|run| run.len() as u64).sum(),
         };
         self.rows.row(row).iter().map(count).sum()
     }
 
-    /// The runs of a segment that are trained on, counted from its start.
+    /// The sum of the weights of a row's targets, unless it is known that all are 1.
+    pub(super) fn weigh_targets(&self, row: usize) -> Option<f64> {
+        let weigh = |segment| self.weighed(segment).sum(self.targets(segment));
+        self.has_values.then(|| self.rows.row(row).iter().map(weigh).sum())
+    }
+
+    /// The first document of a row that has a turn with a weight.
+    pub(super) fn find_weighted_turn(&self, row: usize) -> Option<(&Block, usize)> {
+        let is_it =
+            |(block, index): &(&Block, usize)| !block.values(*index).turn_weights.is_empty();
+        self.has_values.then(|| self.origins(row).find(is_it))?
+    }
+
+    fn weighed<'a>(&'a self, segment: &'a Segment) -> WeighedSegment<'a> {
+        let (block, index) = self.document_of(segment);
+        let factor = self.factors.get(segment.document as usize).copied().unwrap_or(1.0);
+        WeighedSegment { segment, factor, turns: &block.values(index).turn_weights }
+    }
+
+    /// The runs of a segment that are trained on, counted from its start. A weight of 0 leaves none.
     fn targets(&self, segment: &Segment) -> impl Iterator<Item = Range<u32>> {
         let (block, index) = self.document_of(segment);
-        let (start, end) = (segment.start, segment.start + segment.len);
-        let mut from = start + segment.untrained();
-        let gaps = block.untrained(index, from).take_while(move |gap| gap.start < end);
-        gaps.chain(std::iter::once(end..end)).filter_map(move |gap| {
-            let run = std::mem::replace(&mut from, gap.end)..gap.start;
-            (!run.is_empty()).then(|| run.start - start..run.end - start)
-        })
+        let has_weight = self.factors.get(segment.document as usize) != Some(&0.0);
+        trained_runs(block, index, segment, self.pieces.of(segment)).take_while(move |_| has_weight)
     }
 
     /// Those of a row's segments whose tokens are still in their blocks.

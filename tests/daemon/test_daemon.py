@@ -233,12 +233,14 @@ def test_protocol_2_and_ring_layout_1_are_as_written_down(serve, address, job):
         wait_until(lambda: read("<Q", 64) == (2,))
         slot = 4096 + read("<Q", 320 + 8)[0] * slot_bytes
         batch = list(open_loader(job, shuffle=False, packing="pad", micro_batch_size=1))[1]
-        assert read("<4I3Q", slot) == (0, 1, 16, len(batch["cu_seqlens"]), 0, 1, batch.num_targets)
-        assert list(read("<16q", slot + 128)) == batch["input_ids"][0].tolist()
-        assert list(read("<16q", slot + 256)) == batch["labels"][0].tolist()
+        assert read("<6I", slot) == (0, 1, 16, len(batch["cu_seqlens"]), 0, 0)
+        assert read("<3Q", slot + 24) == (0, 1, batch.num_targets)
+        assert read("<d", slot + 136) == (batch.step_weight,)
+        assert list(read("<16q", slot + 192)) == batch["input_ids"][0].tolist()
+        assert list(read("<16q", slot + 320)) == batch["labels"][0].tolist()
         first = 4096 + read("<Q", 320)[0] * slot_bytes
-        note_bytes, payload_bytes = read("<IQ", first + 84)
-        note = json.loads(os.pread(ring, note_bytes, first + 128 + payload_bytes))
+        note_bytes, payload_bytes = read("<IQ", first + 92)
+        note = json.loads(os.pread(ring, note_bytes, first + 192 + payload_bytes))
         assert note["window"] == {"epoch": 0, "index": 0, "carried": 0, "sources": [[0] * 5]}
         assert set(note) == {"window", "digest", "ledger", "sources"}
         assert set(note["ledger"]) == LEDGER_KEYS

@@ -60,6 +60,15 @@ def test_random_shapes_equal_the_cpu_twin(numbered, train, seed):
     assert_equal(train(random_job(numbered, seed), "s" * (seed % 4 < 2), **MODES[mode[seed % 6]]))
 
 
+@pytest.mark.parametrize(("mode", "cp_size"), [("daemon-gpu", 1), ("trainer-gpu", 2)])
+def test_weights_and_carried_values(tmp_path, train, mode, cp_size):
+    records = [{"input_ids": [n] * (n % 7 + 1), "a": n / 3, "b": -n} for n in range(40)]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    job = {"data": tmp_path / "data.jsonl", "seq_len": 12, "micro_batch_size": 3, "carry": "a,b"}
+    job |= {"loss_weight": "a", "loss_per": "document", "cp_rank": 0, "cp_size": cp_size}
+    assert_equal(train(job | {"fields": ["loss_mask", "source_ids"]}, **MODES[mode]))
+
+
 @pytest.mark.parametrize("mode", ["daemon-gpu", "trainer-gpu"])
 @pytest.mark.parametrize(("cp_rank", "cp_size"), [(0, 2), (2, 4)])
 def test_context_parallel_shares(job, train, mode, cp_rank, cp_size):

@@ -45,7 +45,7 @@ static void check(batchring_status status) {
 }
 
 static void train_on(const batchring_batch *batch, char **names) {
-  static const size_t element_bytes[] = {4, 8, 4, 1, 2, 2};
+  static const size_t element_bytes[] = {4, 8, 4, 1, 2, 2, 8};
   for (batchring_array array; *names; names++) {
     check(batchring_field(batch, *names, &array));
     size_t bytes = element_bytes[array.dtype];

@@ -170,7 +170,7 @@ LOSSES = [
     (chat({"type": "web_search_call"}, *HELLO), TEMPLATE, "are not read", "web_search_call"),
     (chat(HELLO[0], CALLING | {"tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}),
      "qwen3", "rename", "kwargs"),
-    (chat(HELLO[0], HELLO[1] | {"weight": 0.01}), TEMPLATE, '"weight" of 0.01', "weight"),
+    (chat(HELLO[0], HELLO[1] | {"loss": 0.01}), TEMPLATE, '"loss" of 0.01', "loss"),
     (chat(HELLO[0], HELLO[1] | {"Weight": -1}), TEMPLATE, '"weight" of -1', "weight"),
     (chat(*HELLO, weight=0), TEMPLATE, '"weight" of 0', "weight"),
     (PAIR | {"sample_weight": "2.5"}, TEMPLATE, '"sample_weight" of 2.5', "sample_weight"),

@@ -13,6 +13,7 @@ from stream import ids
 IDS_A_DOCUMENT, IDS_A_SOURCE = 100, 1_000_000
 JOB = {"seq_len": 16, "shuffle_tokens": 600, "repeat": True, "tail": "pad", "workers": 1}
 STEP_ROWS = 6
+FIELDS = ["input_ids", "attention_mask", "loss_mask"]
 
 
 def records(documents, filler=0):
@@ -80,7 +81,7 @@ def tokens_of(batch):
 def open_rank(job, world_size=1, rank=0):
     sizes = {"micro_batch_size": 1, "global_batch_size": STEP_ROWS}
     reader = {"rank": rank, "world_size": world_size, "timeout_s": 120}
-    return support.new_loader(**JOB | sizes | reader | job, fields=["input_ids", "attention_mask"])
+    return support.new_loader(**JOB | sizes | reader | job, fields=FIELDS)
 
 
 def take(loader, steps=None, ramp=None, world_size=1):

@@ -73,10 +73,12 @@ def with_exclude_and_keep(rng, job, large):
             own.append(str(source.files[1]))
             gone |= set(numbers[1 :: len(source.files)])
         entry["keep"] = rng.choice([1, 1, 0.6, 0.9, *[BY_NUMBER] * 2 * (not source.is_stored)])
+        entry["loss_weight"] = [None, 0.5, None if source.is_stored else BY_NUMBER][len(own) % 3]
         for at in numbers:
             chance = 0.5 + at % 5 / 8 if entry["keep"] == BY_NUMBER else entry["keep"]
             gone |= set() if ids.is_kept(source.ids[at], chance, job["seed"]) else {at}
         left_out[source] = gone
+    job = job | {"loss_per": ["token", "document"][job["seq_len"] % 2]}
     return job | {"data": entries if is_mixture else entries[0], "exclude": shared}, left_out
 
 

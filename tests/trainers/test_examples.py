@@ -30,7 +30,8 @@ def chats(tmp_path_factory, numbers):
 
 
 def test_the_trainer(tmp_path, chats):
-    arguments = [*chats, "--epochs", 3, "--learning-rate", 0.01]
+    arguments = [*chats, "--epochs", 3, "--learning-rate", 0.01, "--loss-per", "document"]
+    arguments += ["--loss-weight", "messages[0].content | length"]
     runs.Example("fine_tune.py", tmp_path).assert_resumes(arguments, resume=["--resume"])
 
 

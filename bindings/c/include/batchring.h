@@ -49,6 +49,7 @@ typedef enum batchring_dtype {
   BATCHRING_BOOL = 3,
   BATCHRING_FLOAT16 = 4,
   BATCHRING_BFLOAT16 = 5,
+  BATCHRING_FLOAT64 = 6,
 } batchring_dtype;
 
 // One attached client. Close it with batchring_close().
@@ -74,6 +75,10 @@ typedef struct batchring_batch {
   int64_t num_targets;
   // Tokens to predict in the whole step, over all ranks.
   int64_t step_targets;
+  // The sum of `loss_mask` in the whole step, over all ranks.
+  double step_weight;
+  // 1 if the step's `loss_mask` may hold other values than 0 and 1, else 0.
+  int64_t is_weighted;
 } batchring_batch;
 
 // One field of a batch: a dense array in row-major order.
@@ -92,7 +97,8 @@ typedef struct batchring_array {
 extern "C" {
 #endif // __cplusplus
 
-// Finds the field `name`, such as "input_ids", which must be among the reader's `fields`.
+// Finds the field `name`, such as "input_ids", which must be among the reader's `fields`
+// or in the job's `carry`.
 // The block mask has eight arrays, with names such as "block_mask.kv_indices".
 enum batchring_status batchring_field(const struct batchring_batch *batch,
                                       const char *name,

@@ -29,6 +29,10 @@ pub struct batchring_batch {
     pub num_targets: i64,
     /// Tokens to predict in the whole step, over all ranks.
     pub step_targets: i64,
+    /// The sum of `loss_mask` in the whole step, over all ranks.
+    pub step_weight: f64,
+    /// 1 if the step's `loss_mask` may hold other values than 0 and 1, else 0.
+    pub is_weighted: i64,
 }
 
 /// The type of a field's elements.
@@ -41,6 +45,7 @@ pub enum batchring_dtype {
     BATCHRING_BOOL = 3,
     BATCHRING_FLOAT16 = 4,
     BATCHRING_BFLOAT16 = 5,
+    BATCHRING_FLOAT64 = 6,
 }
 
 /// One field of a batch: a dense array in row-major order.
@@ -75,6 +80,8 @@ impl From<&Header> for batchring_batch {
             num_tokens: header.num_tokens.into(),
             num_targets: header.num_targets.into(),
             step_targets: header.step_targets as i64,
+            step_weight: header.step_weight,
+            is_weighted: header.is_weighted.into(),
         }
     }
 }
@@ -102,7 +109,8 @@ pub fn hand_over(batch: Batch) -> *const batchring_batch {
     Box::into_raw(Box::new(Owned { public: batch.header().into(), batch })).cast()
 }
 
-/// Finds the field `name`, such as "input_ids", which must be among the reader's `fields`.
+/// Finds the field `name`, such as "input_ids", which must be among the reader's `fields`
+/// or in the job's `carry`.
 /// The block mask has eight arrays, with names such as "block_mask.kv_indices".
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchring_field(
@@ -117,8 +125,8 @@ pub unsafe extern "C" fn batchring_field(
             (batch.cast::<Owned>().as_ref(), string(name, "name")?, out)
         };
         let (batch, out) = (&required(owned, "batch")?.batch, required(out, "array")?);
-        let Some(array) = batch.arrays().find(|array| array.name() == name) else {
-            let present: Vec<_> = batch.arrays().map(|array| array.name()).collect();
+        let Some(array) = batch.arrays().find(|array| batch.name_of(array) == name) else {
+            let present: Vec<_> = batch.arrays().map(|array| batch.name_of(&array)).collect();
             let message = format!("the batch has no field {name:?}; its fields are {present:?}");
             return Err(Error::new(ErrorKind::Settings, message));
         };
@@ -133,6 +141,7 @@ pub unsafe extern "C" fn batchring_field(
                 Dtype::Int32 => batchring_dtype::BATCHRING_INT32,
                 Dtype::Int64 => batchring_dtype::BATCHRING_INT64,
                 Dtype::Float32 => batchring_dtype::BATCHRING_FLOAT32,
+                Dtype::Float64 => batchring_dtype::BATCHRING_FLOAT64,
             },
             device: match batch.location() {
                 BatchLocation::Host(_) => -1,

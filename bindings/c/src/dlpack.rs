@@ -54,7 +54,7 @@ pub fn tensors(batch: Batch) -> Vec<Tensor> {
         let sizes = Box::new([shape, std::array::from_fn(|dim| shape[dim + 1..].iter().product())]);
         let kind = match array.dtype {
             Dtype::Int32 | Dtype::Int64 => 0,
-            Dtype::Float16 | Dtype::Float32 => 2,
+            Dtype::Float16 | Dtype::Float32 | Dtype::Float64 => 2,
             Dtype::Bfloat16 => 4,
             Dtype::Bool => 6,
         };

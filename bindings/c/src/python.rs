@@ -85,6 +85,7 @@ pub extern "C" fn batchring_py_constants() -> *const c_char {
                 offset_of!(View, bookmark),
                 offset_of!(View, arrays),
             ],
+            "step_weight_offset": offset_of!(batchring_batch, step_weight),
             "view_bytes": size_of::<View>(),
             "block_tokens": BLOCK_TOKENS,
         });

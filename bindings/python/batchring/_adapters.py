@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 IGNORED_LABEL = -100
 BY_TOKEN = ("input_ids", "labels", "position_ids")
 
-# The checked settings of the reader that a batch came from, and its job's `packing`.
+# The checked settings of the reader that a batch came from, its job's `packing`, and what that job
+# adds to a batch.
 Reader: TypeAlias = Mapping[str, Any]
 
 
@@ -30,7 +31,12 @@ def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, A
     if "averaged_batches" not in reader:
         targets = _accelerate.allow_for(targets, step_batches(reader), batch.ends_step)
     longest = _longest(batch, reader, "for_transformers")
-    return transformers_inputs(by_token, boundaries, longest, targets, flatten)
+    return transformers_inputs(by_token, boundaries, longest, targets, flatten) | weights(batch)
+
+
+def weights(batch: Batch) -> dict[str, Any]:
+    """The argument by which a prepared model weighs its targets, unless all weigh 1."""
+    return {"loss_mask": as_tensor(batch["loss_mask"])} if batch.is_weighted else {}
 
 
 def usual_labels(labels: Any) -> Any:
@@ -40,7 +46,8 @@ def usual_labels(labels: Any) -> Any:
 
 def note(batch: Batch, reader: Reader, ids: Any) -> dict[str, Any]:
     """What a prepared model needs to know when it is called with these `input_ids`."""
-    known: dict[str, Any] = {"is_packed": packs_rows(reader)}
+    known: dict[str, Any] = {"is_packed": packs_rows(reader), "carry": reader["carry"]}
+    known |= weights(batch)
     try:
         need_whole_rows(reader, "model")
         positions, boundaries = tensors(batch, "model", "position_ids", "cu_seqlens")
@@ -61,7 +68,7 @@ def note(batch: Batch, reader: Reader, ids: Any) -> dict[str, Any]:
 def _step_targets(batch: Batch, reader: Reader, boundaries: Any) -> Any:
     # Ranks average their gradients, and Lightning averages over a step's batches too. Dividing the
     # step's targets by those numbers cancels both.
-    targets = max(batch.step_targets, 1) / reader["world_size"] / reader.get("averaged_batches", 1)
+    targets = (batch.step_weight or 1) / reader["world_size"] / reader.get("averaged_batches", 1)
     if not _has_fixed_shapes(reader):
         return targets
     import torch

@@ -16,6 +16,7 @@ from ._pinned import PinnedSlot
 
 # The indices of a view's words. The batch's counts and the position after it come before them.
 HANDLE, MEMORY, BOOKMARK, ARRAYS = (offset // 8 for offset in _native.CONSTANTS["view_offsets"])
+STEP_WEIGHT = _native.CONSTANTS["step_weight_offset"] // 8
 
 
 class View:
@@ -27,7 +28,8 @@ class View:
         starts = list(accumulate((1 + array["ndim"] for array in form["arrays"]), initial=ARRAYS))
         # For each array, which word has its place, and which words have its shape.
         self.arrays = [(start, slice(start + 1, end)) for start, end in pairwise(starts)]
-        self.read = partial(struct.Struct(f"{starts[-1]}q").unpack_from, self.buffer)
+        layout = f"{STEP_WEIGHT}qd{starts[-1] - STEP_WEIGHT - 1}q"
+        self.read = partial(struct.Struct(layout).unpack_from, self.buffer)
 
 
 def import_torch(device: str) -> Any:
@@ -46,7 +48,7 @@ def host_maker(form: Mapping[str, Any], view: View, torch: Any) -> Callable[[], 
         (array["name"], *_host_type(array["dtype"], torch), *words)
         for array, words in zip(form["arrays"], view.arrays, strict=True)
     ]
-    is_nested, read = any("." in array["name"] for array in form["arrays"]), view.read
+    is_nested, read = "block_mask" in form["settings"]["fields"], view.read
     # Every array refers to one such buffer, whose finalizer releases the slot. The finalizer is
     # stored for each buffer as a native call: one written in Python would swallow a Ctrl-C.
     base = ctypes.c_ubyte * form["payload_bytes"]
@@ -84,8 +86,8 @@ def nested(arrays: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, array in arrays.items():
         field, _, table = name.partition(".")
-        if table:
+        if field == "block_mask":
             fields.setdefault(field, {})[table] = array
         else:
-            fields[field] = array
+            fields[name] = array
     return fields

@@ -102,6 +102,16 @@ class Batch(Mapping[str, Any]):
         """The loader's state after this batch, however far the loader has been read since."""
         return _native.state_after(self._bookmark, self._counts[-3:])
 
+    @property
+    def step_weight(self) -> float:
+        """The sum of `loss_mask` in the whole step, over all ranks."""
+        return self._counts[9]
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the step's `loss_mask` may hold other values than 0 and 1."""
+        return bool(self._counts[10])
+
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """This batch as torch tensors on `device`. What is there already is not copied."""
         if non_blocking and self._pinned:
@@ -112,7 +122,8 @@ class Batch(Mapping[str, Any]):
         """Arguments with which a transformers model treats each document as if it were alone.
 
         The model must have been through `batchring.hf.prepare_model`. Its loss is then this batch's
-        share of the step's, for ranks that average their gradients.
+        share of the step's, for ranks that average their gradients. If the targets have weights,
+        they come as `loss_mask`, which such a model applies.
         `flatten` joins the rows into one and adds `seq_idx`, for state-space and hybrid models.
         """
         inputs = _adapters.for_transformers(self, self._reader, flatten)

@@ -58,7 +58,7 @@ class Ahead:
         self._torch, self._reader = torch, reader
         self._gpu, self._settings = form["gpu"], form["settings"]
         self._names = [array["name"] for array in form["arrays"]]
-        self._is_nested = any("." in name for name in self._names)
+        self._is_nested = "block_mask" in self._settings["fields"]
         self._view = View(form)
         self._kinds = [
             (shape, getattr(torch, array["dtype"]))

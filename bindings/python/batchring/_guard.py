@@ -39,6 +39,11 @@ def note_in(arguments: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str,
     return getattr(arguments[0] if arguments else options.get("input_ids"), "_batchring", None)
 
 
+def needs_care(note: Mapping[str, Any]) -> bool:
+    """Whether a plain call with these `input_ids` would leak, or would lose the weights."""
+    return note["is_packed"] or "loss_mask" in note
+
+
 def is_whole_batch(options: Mapping[str, Any]) -> bool:
     """Whether these are the arguments of `model(**batch)`."""
     return options.get("cu_seqlens") is not None and options.get("input_ids") is not None
@@ -72,5 +77,5 @@ def _is_at_risk(arguments: tuple[Any, ...], options: Mapping[str, Any]) -> bool:
     note = note_in(arguments, options)
     # A copy of a tensor has no note, so the two usual calls are also known by their arguments.
     is_adapted = options.get("cu_seq_lens_q") is not None and options.get("use_cache") is False
-    is_batch = is_adapted or is_whole_batch(options) or (note is not None and note["is_packed"])
+    is_batch = is_adapted or is_whole_batch(options) or (note is not None and needs_care(note))
     return is_batch and not getattr(_thread, "is_lifted", False)

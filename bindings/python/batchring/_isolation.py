@@ -175,7 +175,7 @@ def sample_logits(model: Any, inputs: Mapping[str, Any]) -> Any:
     """A sample of each token's logits, over the flattened rows."""
     device = next(model.parameters()).device
     moved = {name: it.to(device) if hasattr(it, "to") else it for name, it in inputs.items()}
-    moved.pop("labels", None)
+    moved = {name: it for name, it in moved.items() if name not in ("labels", "loss_mask")}
     logits = logits_of(model(**moved))
     sample = logits[..., :: max(logits.shape[-1] // _LOGITS_KEPT, 1)]
     return sample.flatten(0, -2).float().cpu().clone()

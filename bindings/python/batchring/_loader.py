@@ -115,7 +115,7 @@ class Loader:
         self._view, self._words = view.buffer, view.words
         self._bookmark_number, self._bookmark = -1, b""
         self._gpu: int | None = form["gpu"]
-        form["settings"]["packing"] = form["packing"]
+        form["settings"] |= {"packing": form["packing"], **form["of_job"]}
         self._reader_settings: Mapping[str, Any] = form["settings"]
         self._tokenizer: Mapping[str, Any] = form["tokenizer"]
         self._is_endless: bool = form["is_endless"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ._adapters import Reader, need_whole_rows, shifted_labels, tensors
+from ._adapters import Reader, need_whole_rows, shifted_labels, tensors, weights
 from ._errors import SettingsError
 
 if TYPE_CHECKING:
@@ -83,4 +83,4 @@ def _by_token(batch: Batch) -> tuple[dict[str, Any], Any]:
         "loss_mask": (targets >= 0).float(),
         "position_ids": positions,
     }
-    return inputs, boundaries
+    return inputs | weights(batch), boundaries

@@ -79,6 +79,9 @@ class Settings(ReaderSettings, total=False):
     fim_rate: float | None
     fim_spm_rate: float | None
     fim_tokens: Sequence[str | int] | None
+    carry: str | Sequence[str] | None
+    loss_weight: str | float | None
+    loss_per: Literal["token", "document"]
     seq_len: int
     packing: Literal["best-fit", "concat", "pad", "crop"]
     overflow: Literal["auto", "split", "truncate", "drop"]

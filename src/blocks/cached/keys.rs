@@ -7,7 +7,9 @@ use std::sync::{Arc, OnceLock};
 
 use crate::blocks::source::Source;
 use crate::format::DataFile;
-use crate::job::{DataEntry, HoldoutSetting, Job, Limits, Overflow, Packing, RecipeSettings};
+use crate::job::{
+    DataEntry, HoldoutSetting, Job, Limits, LossPer, Overflow, Packing, RecipeSettings,
+};
 use crate::text::digest;
 
 pub struct SourceKeys {
@@ -85,6 +87,8 @@ fn of_job(job: &Job) -> String {
         chat_template: None,
         fim_spm_rate: None,
         fim_tokens: None,
+        carry: Vec::new(),
+        loss_per: LossPer::Token,
         seq_len: 0,
         packing: Packing::BestFit,
         overflow: Overflow::Auto,
@@ -106,7 +110,8 @@ fn of_job(job: &Job) -> String {
     format!("{reading:?}")
 }
 
-/// The same for an entry of `data`. Its `keep` counts as the source applies it, which `split` decides.
+/// The same for an entry of `data`. Its `keep` and `loss_weight`, and the job's `carry`, count as the
+/// source applies them: `split` or a replan's state may decide that.
 fn of_entry(entry: &DataEntry) -> String {
     let reading = DataEntry {
         path: Vec::new(),
@@ -120,6 +125,7 @@ fn of_entry(entry: &DataEntry) -> String {
         exclude: None,
         keep: None,
         fim_rate: None,
+        loss_weight: None,
         overflow: None,
         ..entry.clone()
     };

@@ -36,13 +36,15 @@ impl Source {
     /// a key may decide that, as may other files.
     pub fn reading_facts(&self, entry: usize) -> String {
         // The tokenizer counts by itself, and decides the endings.
-        let Reading { prefer_ids, text_only, in_version_1, endings: _, keeps } =
+        let Reading { prefer_ids, text_only, in_version_1, endings: _, keeps, values } =
             &self.layouts.reading;
         let has_expression = keeps.get(entry).is_some_and(Option::is_some);
         let keep = self.steering.keep(entry).filter(|_| has_expression).map(|it| &it.text);
+        let values = values.get(entry).and_then(Option::as_ref);
+        let values = values.map(|(rules, _)| (&rules.carry, &rules.loss_weight));
         let guessed = self.layouts.guessed.map(|(_, syntax)| syntax as u8);
         let settled = (self.names_documents, self.has_new_holdout, guessed);
-        format!("{:?}", (prefer_ids, text_only, in_version_1, keep, settled))
+        format!("{:?}", (prefer_ids, text_only, in_version_1, keep, values, settled))
     }
 
     /// Which side of a file's hold-out the job reads, if it has one.

@@ -86,6 +86,7 @@ impl Source {
             in_version_1: !job.version().slices_shards(),
             endings: Arc::default(),
             keeps: steering.entries.iter().map(|it| it.keep.as_ref()?.expression.clone()).collect(),
+            values: steering.value_rules(&listing),
         };
         let mut layouts = Layouts::new(listing.clone(), steering.clone(), reading);
         let (division, first_blocks) = division::divide(&listing, &mut layouts, job, width)?;

@@ -88,6 +88,7 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
              only some documents, use where. A job that reads the folder takes keep as a number"
         );
     }
+    refuse_values(&job, has_job_file)?;
     refuse_output_among_input(&job, &out)?;
     if !has_job_file && job.has_limits() {
         fail!(
@@ -113,6 +114,22 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
         let path = job_file::write(&out, &text, shard.index)?;
         outputs.end();
         print(&format!("The job that reads it is {}\n", printable(&path.display().to_string())))?;
+    }
+    Ok(())
+}
+
+/// A number in `loss_weight`, and `loss_per`, carry over to the job that is written.
+fn refuse_values(job: &Job, has_job_file: bool) -> Result<()> {
+    let mut weights = job.data.iter().flat_map(|entry| &entry.loss_weight);
+    if !job.carry.is_empty() || weights.any(|it| it.expression().is_some()) {
+        fail!(
+            Settings,
+            "prepared data has no fields for carry or for an expression in loss_weight: train on the \
+             raw files. With cache, they too are tokenized only once"
+        );
+    }
+    if job.is_weighted() && !has_job_file {
+        fail!(Settings, "give loss_weight and loss_per to the job that reads the prepared data");
     }
     Ok(())
 }

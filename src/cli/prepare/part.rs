@@ -147,6 +147,11 @@ impl<'a> PartWriter<'a> {
         let all = 0..block.document_count();
         let taken = Vec::from_iter(all.clone().filter(|&index| !block.is_excluded(index)));
         self.written.counts.excluded_documents += (all.len() - taken.len()) as u64;
+        if let Some(&index) = taken.iter().find(|&&it| !block.values(it).turn_weights.is_empty()) {
+            let cause = "an answer has a weight, which prepared data cannot hold: train on the raw \
+                         files, or add a key such as \"weight\" to ignore_fields";
+            return Err(source.error_at(block.locator(index), cause));
+        }
         self.append_tokens(block, &taken)?;
         for index in taken {
             let len = block.document_len(index);

@@ -43,6 +43,8 @@ struct TracedDocument {
     whereabouts: Whereabouts,
     length: u32,
     first_words: String,
+    loss_weight: f64,
+    carried: Vec<f64>,
 }
 
 impl<'a> Printer<'a> {
@@ -85,6 +87,8 @@ impl<'a> Printer<'a> {
             segments: seen.map(|it| it.segments).unwrap_or_default(),
             whereabouts: Whereabouts::of(self.corpus, block, index)?,
             length,
+            loss_weight: self.corpus.loss_weight(block, index),
+            carried: block.values(index).carried.clone(),
             first_words: self
                 .decoder
                 .text_or_ids(&ids)
@@ -173,6 +177,13 @@ impl<'a> Printer<'a> {
             set("step", step.into());
             set("rank", rank.into());
             set("segments", json!(document.segments));
+        }
+        let job = &self.corpus.job;
+        if job.is_weighted() {
+            set("loss_weight", document.loss_weight.into());
+        }
+        if !document.carried.is_empty() {
+            set("carry", job.carry.iter().cloned().zip(document.carried.iter().copied()).collect());
         }
         if let Some(ids) = &self.whole {
             set("text", self.decoder.text(ids).into());

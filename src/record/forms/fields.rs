@@ -104,8 +104,9 @@ impl<'a> RecordFields<'a> {
                 (Holds::Weight, _) => {
                     let is_number =
                         is_scalar || text.is_some_and(|it| it.parse().is_ok_and(f64::is_finite));
-                    if is_number && truth(value) != Some(true) {
-                        refuse_weight(name, value, &self.notes)
+                    if is_number && truth(value) != Some(true) && !self.notes.ignored.uses(name) {
+                        let cure = format!("set loss_weight to {name:?}");
+                        refuse_weight(name, value, &cure, &self.notes)
                             .map_err(|it| it.about(format_args!("it")))?;
                     }
                     false
@@ -182,7 +183,9 @@ impl<'a> RecordFields<'a> {
         };
         for (key, value) in pairs(self.record) {
             let name = key.as_str().unwrap_or_default();
-            let is_known = self.has_key(name) || self.keys.given().any(|key| key == name);
+            let is_named =
+                self.keys.given().any(|key| key == name) || self.notes.ignored.uses(name);
+            let is_known = self.has_key(name) || is_named;
             // A count of media, as a table gives it, is no text to look for.
             let is_kept = |value: &Value| value.kind() != ValueKind::Number && is_kept(value);
             if is_known || !beside.loses(self.record, (name, &value), &is_kept) {
@@ -218,7 +221,8 @@ impl<'a> RecordFields<'a> {
             [LABEL_KEY, "kto_tag"].iter().filter(|it| self.has_key(it)).find_map(|it| self.get(it));
         let was_rejected =
             first.or(chosen).is_some_and(|it| truth(&it) == Some(false) && is_word(&it));
-        if let Some(label) = label.filter(|_| !is_rejected) {
+        let is_used = self.notes.ignored.uses(LABEL_KEY);
+        if let Some(label) = label.filter(|_| !is_rejected && !is_used) {
             let cause = format_args!(
                 "its \"label\" is {label}, which may mark a bad answer or name a class. To leave \
                  such records out, set where to \"label\"{}",

@@ -6,6 +6,7 @@ use minijinja::value::ValueKind;
 use super::notes::Notes;
 use super::turn::{Turn, TurnRole};
 use super::unknown::words_of;
+use crate::job::MAX_LOSS_WEIGHT;
 use crate::ledger::Respelling;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{LABEL_KEY, field, items, pairs};
@@ -18,6 +19,8 @@ pub const LOSS_FLAGS: [(&str, bool); 10] = [
     ("loss_weight", false), ("loss_scale", false), ("loss_mask", false), ("step_loss_mask", false),
     ("masked", true),
 ];
+/// Those of them that may be any weight.
+const WEIGHT_KEYS: [&str; 3] = ["weight", "loss_weight", "loss_scale"];
 const PARTIAL_LOSS_KEYS: [&str; 4] =
     ["train_detail", "train_details", "training_detail", "training_details"];
 
@@ -26,7 +29,14 @@ const LOSS_WORDS: [&str; 6] = ["loss", "train", "trainable", "training", "superv
 /// With one of these, it is a true flag that would leave a turn out.
 const NEGATIONS: [&str; 5] = ["no", "not", "ignore", "skip", "exclude"];
 
-pub fn is_trained(message: &Value, notes: &mut Notes) -> Result<bool, RecordError> {
+/// Sets whether an answer's turn gets the loss, and with what weight.
+pub fn apply(turn: &mut Turn, message: &Value, notes: &mut Notes) -> Result<(), RecordError> {
+    let weight = weight_of(message, notes)?;
+    (turn.is_answer, turn.weight) = (weight.is_some(), weight.unwrap_or(1.0));
+    Ok(())
+}
+
+fn weight_of(message: &Value, notes: &mut Notes) -> Result<Option<f32>, RecordError> {
     let is_given = |key: &&str| field(message, key).is_some_and(|it| it.is_true());
     if let Some(key) = PARTIAL_LOSS_KEYS.into_iter().find(is_given) {
         return Err(bad!(
@@ -38,7 +48,7 @@ pub fn is_trained(message: &Value, notes: &mut Notes) -> Result<bool, RecordErro
         || LOSS_FLAGS.iter().filter_map(|&(key, off)| Some((key, off, field(message, key)?)));
     if flags().any(|(_, off, flag)| truth(&flag) == Some(off)) {
         notes.note(Respelling::LossFlag);
-        return Ok(false);
+        return Ok(None);
     }
     for (key, flag) in pairs(message).filter(|(_, it)| is_flag(it)) {
         let name = key.as_str().unwrap_or_default();
@@ -49,8 +59,17 @@ pub fn is_trained(message: &Value, notes: &mut Notes) -> Result<bool, RecordErro
             notes.allow_loss(name, cause)?;
         }
     }
-    let mut others = flags().filter(|(.., flag)| truth(flag).is_none() && flag.is_true());
-    others.try_for_each(|(key, _, flag)| refuse_weight(key, &flag, notes)).map(|()| true)
+    let mut weight = None;
+    for (key, _, flag) in flags().filter(|(.., flag)| truth(flag).is_none() && flag.is_true()) {
+        let number = flag.to_string().trim().parse::<f32>().ok();
+        let number = number.filter(|&it| it > 0.0 && f64::from(it) <= MAX_LOSS_WEIGHT);
+        let is_read = WEIGHT_KEYS.contains(&key) && !notes.ignored.has(key);
+        match number.filter(|&it| is_read && weight.is_none_or(|known| known == it)) {
+            Some(number) => weight = Some(number),
+            None => refuse_weight(key, &flag, "leave such records out with where", notes)?,
+        }
+    }
+    Ok(weight.or(Some(1.0)))
 }
 
 fn is_flag(value: &Value) -> bool {
@@ -116,11 +135,14 @@ pub fn refuse_lists_of_flags(
     Ok(())
 }
 
-pub fn refuse_weight(key: &str, weight: &Value, notes: &Notes) -> Result<(), RecordError> {
+pub fn refuse_weight(
+    key: &str,
+    weight: &Value,
+    cure: &str,
+    notes: &Notes,
+) -> Result<(), RecordError> {
     let weight = excerpt(&weight.to_string());
-    let cause = format_args!(
-        "has a {key:?} of {weight}, and would be trained on in full: leave such records out with where"
-    );
+    let cause = format_args!("has a {key:?} of {weight}, and would be trained on in full: {cure}");
     notes.allow_loss(key, cause)
 }
 

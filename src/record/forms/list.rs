@@ -24,11 +24,19 @@ pub fn read(name: &str, list: &Value, notes: &mut Notes) -> Result<Vec<Turn>, Re
             for given in exchange(&given, notes)?.unwrap_or(vec![given]) {
                 for turn in message::read(&given, notes)? {
                     refuse_spelled_answer(&turn, notes)?;
+                    let weighs_otherwise = turns.last().is_some_and(|it| it.weight != turn.weight);
                     let apart = match turns.last_mut() {
                         Some(last) => last.join(turn),
                         None => Some(turn),
                     };
                     notes.revisions.note_if(apart.is_none(), Revision::StandardSpelling);
+                    if apart.is_none() && weighs_otherwise {
+                        let cause = format_args!(
+                            "is one turn with the message before it, and has another weight: give \
+                             both the same"
+                        );
+                        notes.allow_loss("weight", cause)?;
+                    }
                     turns.extend(apart);
                 }
             }

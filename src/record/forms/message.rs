@@ -152,7 +152,7 @@ fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordErro
     if let Some(kind) = kind.as_ref().and_then(Value::as_str) {
         let mut turn = responses::read(given, kind, notes)?;
         if let Some(turn) = turn.as_mut().filter(|turn| turn.is_answer) {
-            turn.is_answer = flags::is_trained(given, notes)?;
+            flags::apply(turn, given, notes)?;
         }
         return Ok(Vec::from_iter(turn));
     }
@@ -182,7 +182,9 @@ fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordErro
     if let Some(preamble) = content.map_or(Ok(None), |it| harmony::preamble(&it.1, notes))? {
         return Ok(vec![preamble]);
     }
-    turn.is_answer = turn.is_answer && flags::is_trained(given, notes)?;
+    if turn.is_answer {
+        flags::apply(&mut turn, given, notes)?;
+    }
     turn.reasoning = reasoning_of(given, content.and_then(|it| it.1.as_str()), notes)?;
     turn.members = Vec::from_iter(pairs(given).filter_map(|(key, value)| match key.as_str() {
         Some("function_call") => None,
@@ -228,12 +230,9 @@ fn read_object(given: &Value, notes: &mut Notes) -> Result<Vec<Turn>, RecordErro
         && turn.content.as_ref().is_some_and(|it| it.as_str().is_some())
     {
         notes.note_new(Respelling::Reasoning);
-        let is_answer = flags::is_trained(given, notes)?;
-        turns.push(Turn {
-            is_answer,
-            calls: turn.calls.clone(),
-            ..Turn::thinking(turn.text().into())
-        });
+        let mut thinking = Turn { calls: turn.calls.clone(), ..Turn::thinking(turn.text().into()) };
+        flags::apply(&mut thinking, given, notes)?;
+        turns.push(thinking);
         return Ok(turns);
     }
     let turn = harmony::on_channel(turn, given, notes)?;

@@ -23,6 +23,7 @@ pub struct Turn {
     pub calls: Vec<ToolCall>,
     /// Whether the turn is the assistant's, and gets the loss.
     pub is_answer: bool,
+    pub weight: f32,
     pub joins: Joins,
     /// The other members of its message, which a template may read. They keep their order.
     pub members: Vec<(Value, Value)>,
@@ -92,6 +93,7 @@ impl Turn {
     pub fn new(role: TurnRole) -> Self {
         Self {
             is_answer: role == TurnRole::Assistant,
+            weight: 1.0,
             role,
             content: None,
             reasoning: None,
@@ -153,7 +155,11 @@ impl Turn {
             fields.push((REASONING_KEYS[1].into(), reasoning.clone()));
             fields.push((REASONING_KEYS[0].into(), reasoning));
         }
-        Message { fields: Value::from_pairs(fields), is_answer: self.is_answer }
+        Message {
+            fields: Value::from_pairs(fields),
+            is_answer: self.is_answer,
+            weight: self.weight,
+        }
     }
 }
 

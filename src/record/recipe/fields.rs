@@ -65,10 +65,21 @@ impl Fields {
 
     /// The field at `key`, in which a dot leads into a nested object or is part of a name.
     pub fn of_key(setting: &'static str, key: &str) -> Self {
-        let mut fields =
-            Self::new(setting, [key.split('.').map(String::from).collect()].into(), "");
-        fields.may_lack = fields.names.insert(key.into());
+        Self::of_keys(setting, &[key.into()])
+    }
+
+    pub fn of_keys(setting: &'static str, keys: &[String]) -> Self {
+        let paths = keys.iter().map(|key| key.split('.').map(String::from).collect());
+        let mut fields = Self::new(setting, paths.collect(), "");
+        for key in keys {
+            fields.may_lack |= fields.names.insert(key.clone());
+        }
         fields
+    }
+
+    /// The top-level fields that it names, also as members of the whole record.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.paths().filter_map(|path| path.get(usize::from(path[0] == WHOLE)))
     }
 
     pub fn all() -> Self {

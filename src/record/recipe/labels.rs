@@ -1,5 +1,6 @@
-//! `id_key` and `keep`: what a record's fields say of its documents, beside their content.
+//! What a record's fields say of its documents beside their content: ids, chances and values.
 
+use super::carried::ValueRules;
 use super::expression::Expression;
 use super::fields::{Fields, RawFields};
 use super::id_key::IdKey;
@@ -14,20 +15,26 @@ const TOO_HIGH: f64 = 2.0;
 pub struct Labelling<'a> {
     pub id_key: Option<&'a IdKey>,
     pub keep: Option<&'a Expression>,
+    pub values: Option<&'a ValueRules>,
 }
 
 impl<'a> Labelling<'a> {
     pub fn is_set(self) -> bool {
-        self.id_key.is_some() || self.keep.is_some()
+        self.id_key.is_some() || self.keep.is_some() || self.values.is_some()
     }
 
     pub fn fields(self) -> impl Iterator<Item = &'a Fields> {
-        self.id_key.map(|it| &it.fields).into_iter().chain(self.keep.map(|it| &it.fields))
+        let own = [self.id_key.map(|it| &it.fields), self.keep.map(|it| &it.fields)];
+        own.into_iter().flatten().chain(self.values.into_iter().flat_map(ValueRules::fields))
     }
 
     pub fn labels(self, raw: &RawFields) -> Result<RecordLabels, RecordError> {
         let id = self.id_key.map(|key| key.id(raw)).transpose()?;
-        Ok(RecordLabels { id, chance: self.keep.map_or(Ok(1.0), |keep| chance(keep, raw)) })
+        let chance = self.keep.map_or(Ok(1.0), |keep| chance(keep, raw));
+        Ok(match self.values.map(|rules| rules.read(raw)).transpose() {
+            Ok(values) => RecordLabels { id, chance, values: values.map(Box::new) },
+            Err(cause) => RecordLabels { id, chance: chance.and(Err(cause)), values: None },
+        })
     }
 }
 

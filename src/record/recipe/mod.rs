@@ -1,5 +1,6 @@
 //! What a job does to each record: `where` filters, `template` reshapes, and `holdout` divides.
 
+mod carried;
 mod expectations;
 mod expression;
 mod fields;
@@ -11,6 +12,7 @@ mod program;
 mod spelling;
 mod template;
 
+pub use carried::ValueRules;
 pub use expression::{Expression, Wanted};
 pub use fields::{Fields, RawFields};
 pub use holdout::Holdout;
@@ -81,7 +83,7 @@ impl Recipe {
             filter: self.filter.as_ref(),
             template: self.template.as_ref(),
             holdout: self.holdout.as_ref(),
-            labelling: Labelling { id_key: self.id_key.as_ref(), keep },
+            labelling: Labelling { id_key: self.id_key.as_ref(), keep, values: None },
             train_on: self.settings.train_on,
             ignores_text: self.settings.ignores_text,
         }

@@ -9,9 +9,9 @@ use super::render::Chat;
 use crate::error::{Result, error};
 use crate::job::{Job, TrainOn};
 use crate::ledger::Respelling;
-use crate::record::RecordError;
 use crate::record::error::allow_loss;
 use crate::record::example::{Conversation, Example};
+use crate::record::{MaybeValues, RecordError};
 use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
@@ -82,6 +82,7 @@ impl Tokenizer {
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
         notes: &mut RecordNotes,
+        values: &mut MaybeValues,
     ) -> Result<Vec<Range<u32>>, RecordError> {
         let (Some(engine), Some(chat)) = (&self.engine, &self.chat) else {
             return Err("it is a conversation or a completion, but none of the files that were \
@@ -92,7 +93,16 @@ impl Tokenizer {
         let trained = match example {
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
+                let weigh = |trained: Vec<Range<usize>>| {
+                    let weights = chat.weights(conversation, trained.len())?;
+                    if !weights.is_empty() {
+                        let starts = trained.iter().map(|run| run.start as u32);
+                        values.get_or_insert_default().turn_weights = starts.zip(weights).collect();
+                    }
+                    Ok(trained)
+                };
                 self.encode_conversation(engine, chat, conversation, split_special, ids, notes)
+                    .and_then(weigh)
             }
             Example::Completion { prompt, completion, train_on, ignored } => {
                 let parts = [prompt, completion].map(|it| it.as_str().unwrap_or_default());

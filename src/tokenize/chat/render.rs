@@ -11,7 +11,7 @@ use super::stop::{STOP_TOKEN, Stops};
 use super::template::{ChatTemplate, TrainedText};
 use crate::error::{Result, error, fail};
 use crate::job::{Job, TrainOn};
-use crate::record::error::bad;
+use crate::record::error::{allow_loss, bad};
 use crate::record::example::{Conversation, Message, field};
 use crate::record::{RecordError, Revision, Revisions};
 use crate::text::digest;
@@ -163,6 +163,28 @@ impl Chat {
             TrainOn::Last => answers.rev().take(1).collect(),
             TrainOn::Assistant | TrainOn::All => answers.collect(),
         }
+    }
+
+    /// The weight of each of a conversation's `parts` that get the loss, unless all weigh 1.
+    pub(super) fn weights(
+        &self,
+        conversation: &Conversation,
+        parts: usize,
+    ) -> Result<Vec<f32>, RecordError> {
+        let Conversation { messages, train_on, ignored, .. } = conversation;
+        if messages.iter().all(|message| message.weight == 1.0) {
+            return Ok(Vec::new());
+        }
+        let weights =
+            Vec::from_iter(self.wanted(conversation).iter().map(|&at| messages[at].weight));
+        let cause = match train_on.unwrap_or(self.train_on) {
+            _ if weights.iter().all(|&weight| weight == 1.0) => return Ok(Vec::new()),
+            TrainOn::All => "train_on=\"all\" does not tell its answers apart: leave that out",
+            _ if weights.len() == parts => return Ok(weights),
+            _ => "the chat template's tags do not mark each answer once: set chat_template",
+        };
+        let cause = format_args!("it has an answer with a weight, and {cause}");
+        allow_loss(ignored, "weight", cause).map(|()| Vec::new())
     }
 
     /// Fails unless the conversation's account balances.

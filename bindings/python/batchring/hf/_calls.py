@@ -14,6 +14,7 @@ from .._adapters import BY_TOKEN, IGNORED_LABEL, as_tensor, transformers_inputs,
 from .._attention import Segments
 from .._errors import SettingsError
 from ._interface import call
+from ._weighted_loss import with_weighted_loss
 
 _BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # A batch's fields that `for_transformers` leaves out.
@@ -36,6 +37,8 @@ class Preparation(NamedTuple):
     shifts_labels: bool = True
     heeds_step_targets: bool = True
     """Whether all of its loss is divided by `num_items_in_batch`."""
+    takes_weights: bool = True
+    """Whether its loss is one that can be made again from its logits, with weights."""
 
 
 def watch_calls(part: Any, preparation: Preparation | None) -> None:
@@ -43,6 +46,17 @@ def watch_calls(part: Any, preparation: Preparation | None) -> None:
         # Not a hook, since some versions of PEFT call `forward` itself.
         part.forward = update_wrapper(partial(_watched, part, part.forward), part.forward)
     part._preparation = preparation
+
+
+def refuse_weights(wrapper: Any) -> None:
+    """For a wrapper with a loss of its own, which might not pass `loss_mask` on."""
+    wrapper.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
+
+
+def _refuse_weights(_: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    note = _guard.note_in(arguments, options)
+    if options.get("labels") is not None and "loss_mask" in (note or options):
+        _check_weights(Preparation(takes_weights=False), has_labels=True)
 
 
 def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -58,9 +72,11 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
             "this model was prepared with flatten=True: "
             "call it with **batch.for_transformers(flatten=True)"
         )
-    options, share, segments = _unmasked(options), None, None
+    options, share, segments = dict(_unmasked(options)), None, None
     labels, positions = options.get("labels"), options.get("position_ids")
     has_labels = labels is not None and positions is not None and labels.shape == positions.shape
+    if (weights := options.pop("loss_mask", None)) is not None:
+        _check_weights(how, has_labels)
     has_router_loss = has_labels and _has_router_loss(part, options)
     if has_router_loss:
         # Only that loss gets the mask, as the inner model's call drops it again.
@@ -70,7 +86,10 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
     else:
         options = _without_boundaries(how, options)
     is_mean = has_router_loss or not (how.heeds_step_targets and how.shifts_labels)
-    if has_labels and is_mean and options.get("num_items_in_batch") is not None:
+    if weights is not None:
+        del options["labels"]
+        divisor = options.pop("num_items_in_batch", None)
+    elif has_labels and is_mean and options.get("num_items_in_batch") is not None:
         options["labels"], targets = _labels_for_mean(how, labels)
         share = targets / options.pop("num_items_in_batch")
 
@@ -79,7 +98,23 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
         output = forward(*arguments, **options)
     finally:
         call.segments, call.is_running = outer, is_inner
+    if weights is not None:
+        return with_weighted_loss(part, output, labels, weights, divisor)
     return output if share is None else _scaled(output, share)
+
+
+def _check_weights(how: Preparation, has_labels: bool) -> None:
+    if not has_labels:
+        raise SettingsError(
+            "the targets have weights, which the model cannot apply without labels: take loss_mask "
+            "out of its arguments too, and multiply each token's loss by it"
+        )
+    if not (how.takes_weights and how.is_causal):
+        raise SettingsError(
+            "the targets have weights, and this model's loss is not the cross-entropy of its "
+            "logits for the next token, so they cannot be applied: leave labels and loss_mask out "
+            "of its arguments, and compute the loss with batch['loss_mask']"
+        )
 
 
 def _completed(
@@ -89,7 +124,10 @@ def _completed(
     note = _guard.note_in(arguments, options)
     if _guard.is_whole_batch(options):
         return _from_whole_batch(how, note, options)
-    if note is None or not (note["is_packed"] and how.is_checked):
+    if note is None:
+        return options
+    has_weights = "loss_mask" in note and options.get("labels") is not None
+    if not (has_weights or (note["is_packed"] and how.is_checked)):
         return options
     if "lack" in note:
         raise SettingsError(note["lack"])
@@ -97,6 +135,7 @@ def _completed(
     boundaries, longest = note["cu_seqlens"], note["longest"]
     values = note["position_ids"], boundaries, boundaries, longest, longest
     given = {name: value for name, value in options.items() if value is not None}
+    given = {"loss_mask": note["loss_mask"]} | given if has_weights else given
     return dict(zip(_BOUNDARIES, values, strict=True)) | given | {"use_cache": False}
 
 
@@ -112,17 +151,30 @@ def _from_whole_batch(
     if labels is not None and not (note and note["has_usual_labels"]):
         labels = usual_labels(labels)
     targets = options.get("num_items_in_batch")
+    weights = _weights_in(note, options) if labels is not None else None
     if targets is None and labels is not None:
-        targets = _step_targets(how, note, labels)
+        targets = _step_targets(how, note, labels != IGNORED_LABEL if weights is None else weights)
     boundaries = as_tensor(options["cu_seqlens"])
     longest = note["longest"] if note else ids.shape[1]
     inputs = transformers_inputs(
         [ids, labels, positions], boundaries, longest, targets, how.flatten
     )
-    return {name: it for name, it in options.items() if name not in _OTHER_FIELDS} | inputs
+    inputs |= {} if weights is None else {"loss_mask": weights}
+    others = (*_OTHER_FIELDS, *(note["carry"] if note else ()))
+    return {name: it for name, it in options.items() if name not in others} | inputs
 
 
-def _step_targets(how: Preparation, note: dict[str, Any] | None, labels: Any) -> Any:
+def _weights_in(note: dict[str, Any] | None, options: dict[str, Any]) -> Any:
+    """A whole batch's `loss_mask`, if it has weights. Only the values of a copy can tell that."""
+    mask = as_tensor(options.get("loss_mask"))
+    if note and "loss_mask" not in note:
+        return None
+    if note:
+        return note["loss_mask"] if mask is None else mask
+    return mask if mask is not None and ((mask != 0) & (mask != 1)).any() else None
+
+
+def _step_targets(how: Preparation, note: dict[str, Any] | None, weights: Any) -> Any:
     if note and note["has_trainer"]:
         return note["targets"]
     if note:
@@ -132,7 +184,8 @@ def _step_targets(how: Preparation, note: dict[str, Any] | None, labels: Any) ->
             "these arrays do not say how many targets their step has, as they are copies or "
             "NumPy's: call model(**batch.to(model.device))"
         )
-    return _accelerate.allow_for((labels != IGNORED_LABEL).sum().clamp(min=1), 1, True)
+    total = weights.sum()
+    return _accelerate.allow_for(total + (total == 0), 1, True)
 
 
 def _unmasked(options: dict[str, Any]) -> dict[str, Any]:

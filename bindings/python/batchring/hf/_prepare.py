@@ -14,7 +14,7 @@ from .._errors import SettingsError
 from .._isolation import evaluating
 from .._loader import Loader
 from .._model_parallel import check_tensor_parallel
-from ._calls import Preparation, watch_calls
+from ._calls import Preparation, refuse_weights, watch_calls
 from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA
 from ._probe import Context, Probe
 from ._weights import strengthened
@@ -112,11 +112,23 @@ def _mend_loss(probe: Probe, how: Preparation, opt_out: str) -> Preparation:
         _watch(probe.model, tried, *wrappers)
         with contextlib.suppress(*_REFUSALS):
             if probe.heeds_step_targets(how.flatten):
-                return tried
+                return _check_weights(probe, tried, wrappers)
     raise SettingsError(
         f"the loss of {_name(probe.model)} cannot be made a share of the step's: pass {opt_out}, "
         "and divide the summed loss of its logits by num_items_in_batch yourself"
     )
+
+
+def _check_weights(probe: Probe, how: Preparation, wrappers: list[Any]) -> Preparation:
+    """A model that cannot apply weights raises when it gets some, and so does its wrapper."""
+    with contextlib.suppress(*_REFUSALS):
+        if probe.takes_weights(how.flatten):
+            return how
+    how = how._replace(takes_weights=False)
+    _watch(probe.model, how, *wrappers)
+    if "_preparation" not in vars(probe.model):
+        refuse_weights(probe.model)
+    return how
 
 
 def _parts(model: Any) -> list[Any]:

@@ -97,12 +97,21 @@ class Probe:
 
     def heeds_step_targets(self, flatten: bool) -> bool:
         """Whether all of the loss is divided by `num_items_in_batch`."""
+        return bool(loss_of(self.model(**self._one_document(2.0**50, flatten))).abs() < 1e-9)
+
+    def takes_weights(self, flatten: bool) -> bool:
+        """Whether weights of 2 double the model's own loss."""
+        inputs = self._one_document(1, flatten)
+        weights = 2.0 * (inputs["labels"].roll(-1, 1) != IGNORED_LABEL)
+        own, weighted = (loss_of(self.model(**inputs, **it)) for it in ({}, {"loss_mask": weights}))
+        return bool((weighted - 2 * own).abs() <= (0.04 if is_half(self.model) else 2e-5) * own)
+
+    def _one_document(self, targets: float, flatten: bool) -> dict[str, Any]:
         ids = self.ids[None, self.measured[0]].to(self.device)
-        length = ids.shape[1]
-        by_token = [ids, ids, torch.arange(length, device=self.device)[None]]
-        boundaries = torch.tensor([0, length], dtype=torch.int32, device=self.device)
-        inputs = transformers_inputs(by_token, boundaries, length, 2.0**50, flatten)
-        return bool(loss_of(self.model(**inputs)).abs() < 1e-9)
+        positions = torch.arange(ids.shape[1], device=self.device)[None]
+        by_token = [ids, ids.masked_fill(positions == 0, IGNORED_LABEL), positions]
+        boundaries = torch.tensor([0, ids.shape[1]], dtype=torch.int32, device=self.device)
+        return transformers_inputs(by_token, boundaries, ids.shape[1], targets, flatten)
 
     def _replace(self, parts: list[slice]) -> Any:
         ids = self.ids.clone()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import datasets
+import torch
 import trl
 
 from .._errors import SettingsError
@@ -70,12 +71,43 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
         coefficient: float = self.router_aux_loss_coef
         if isinstance(inputs, Inputs):
             batches = self.args.gradient_accumulation_steps * self.args.world_size
-            share = inputs.batch.num_targets / max(inputs.batch.step_targets, 1)
+            share = inputs.weight() / (inputs.batch.step_weight or 1)
             self.router_aux_loss_coef: float = coefficient * share * batches
         try:
             return super().training_step(model, inputs, *others, **options)
         finally:
             self.router_aux_loss_coef = coefficient
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """TRL has no weights. It gives its metrics and the experts' loss, and the rest is added."""
+        if "loss_mask" not in inputs or "cu_seq_lens_q" not in inputs:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if self.compute_loss_func is not None or self.label_smoother is not None:
+            raise SettingsError(
+                "the targets have weights, which TRL cannot apply with compute_loss_func or "
+                "label_smoothing_factor: leave that out, or use batchring.hf.Trainer"
+            )
+        inputs, taken = dict(inputs), []
+        weights = inputs.pop("loss_mask")
+
+        def without_token_loss(**options: Any) -> Any:
+            output = model(**options)
+            if options.get("fused_lm_head"):
+                taken.append(output.log_probs)
+                output.log_probs = torch.zeros_like(output.log_probs)
+            return output
+
+        found = super().compute_loss(without_token_loss, inputs, return_outputs, num_items_in_batch)
+        losses = -taken[0] * weights.view_as(inputs["input_ids"])[:, :-1].to(taken[0].device)
+        if self.args.loss_type == "dft":
+            losses = losses * taken[0].exp().detach()
+        if num_items_in_batch is None:
+            loss = losses.sum() / (weights.sum().item() or 1)
+        else:
+            loss = losses.sum() * self._loss_factor() / num_items_in_batch
+        return (found[0] + loss, found[1]) if return_outputs else found + loss
 
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
         loss, logits, _ = trl.SFTTrainer.prediction_step(

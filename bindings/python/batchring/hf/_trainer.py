@@ -24,6 +24,7 @@ from .._trainers import check_rank, job_settings, refuse_ramp
 from ._calls import Preparation
 from ._prepare import Unchecked, prepare, trust
 from ._tokenizer import adopt_template, check_ids
+from ._weighted_loss import summed_loss
 
 # Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and
 # the one that the run began with, from which its length is counted.
@@ -38,7 +39,11 @@ class Inputs(dict[str, Any]):
     is_packed: bool
 
     def summed(self, mean_loss: Any) -> Any:
-        return mean_loss * self.batch.num_targets if self.batch.num_targets else 0.0
+        return mean_loss * self.weight() if self.batch.num_targets else 0.0
+
+    def weight(self) -> Any:
+        """The batch's part of `step_weight`."""
+        return self["loss_mask"].sum().item() if "loss_mask" in self else self.batch.num_targets
 
 
 class _Feed:
@@ -293,7 +298,7 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         is_done = self.state.global_step >= self.state.max_steps
         samples = list(itertools.islice(epoch_iterator, 0 if is_done else num_batches))
-        targets = max(samples[0].batch.step_targets, 1) if samples else 1
+        targets = (samples[0].batch.step_weight or 1) if samples else 1
         return samples, targets * self._loss_factor() / self.args.world_size
 
     def _loss_factor(self) -> int:
@@ -356,7 +361,7 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         batch, shape = inputs.batch, inputs.batch["input_ids"].shape
         loss, logits = self._evaluate_batch(model, inputs, not prediction_loss_only)
         self._totals[0] += loss
-        self._totals[1] += batch.num_targets
+        self._totals[1] += inputs.weight()
         self._totals[2] += batch.num_rows
         if prediction_loss_only:
             return None, None, None
@@ -404,6 +409,23 @@ class Trainer(ReadsLoaders):
         if self.compute_loss_func is None and (smoothing or not self.model_accepts_loss_kwargs):
             self.compute_loss_func: Any = partial(_summed_loss, smoothing)
 
+    def compute_loss(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
+        """A loss function gets the labels in the model's place, so it must get the weights too."""
+        function = self.compute_loss_func
+        if "loss_mask" not in inputs or "cu_seq_lens_q" not in inputs or function is None:
+            return super().compute_loss(model, inputs, *others, **options)
+        if getattr(function, "func", None) is not _summed_loss:
+            raise SettingsError(
+                "the targets have weights, which compute_loss_func does not get: leave it out, or "
+                "override compute_loss and multiply each token's loss by inputs['loss_mask']"
+            )
+        inputs = dict(inputs)
+        self.compute_loss_func = partial(function, weights=inputs.pop("loss_mask"))
+        try:
+            return super().compute_loss(model, inputs, *others, **options)
+        finally:
+            self.compute_loss_func = function
+
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
         moved = self._prepare_inputs(dict(inputs))
         with torch.no_grad(), self.compute_loss_context_manager():
@@ -413,9 +435,7 @@ class Trainer(ReadsLoaders):
         return loss, outputs["logits"] if wants_logits else None
 
 
-def _summed_loss(smoothing: float, outputs: Any, labels: Any, num_items_in_batch: float) -> Any:
-    logits, targets = outputs["logits"].flatten(0, 1).float(), labels.roll(-1, 1).flatten()
-    loss = torch.nn.functional.cross_entropy(
-        logits, targets.to(logits.device), reduction="sum", label_smoothing=smoothing
-    )
-    return loss / num_items_in_batch
+def _summed_loss(
+    smoothing: float, outputs: Any, labels: Any, num_items_in_batch: float, weights: Any = None
+) -> Any:
+    return summed_loss(outputs["logits"], labels, weights, smoothing) / num_items_in_batch
