@@ -16,10 +16,13 @@ GOAL = 0.7
 # It has StarCoder's stages, and tokens to spare for the markers.
 CODE = {"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 MARKERS = {"fim_tokens": ["<jupyter_start>", "<jupyter_text>", "<jupyter_code>"]}
+BERT, MASKED = {"tokenizer": "google-bert/bert-base-uncased"}, {"objective": "masked"}
 # Each has the settings of both sides, and then those of the objective.
 CONTENDERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "fim_rate=0.5": (CODE, MARKERS | {"fim_rate": 0.5}),
     "fim_rate=1": (CODE, MARKERS | {"fim_rate": 1}),
+    "masked, ModernBERT": ({"tokenizer": "answerdotai/ModernBERT-base"}, MASKED),
+    "masked, BERT": (BERT | {"eos": "[SEP]"}, MASKED | {"eos": "auto"}),
 }
 
 

@@ -9,7 +9,7 @@ typedef unsigned long long u64;
 
 // Offsets count tokens over the flattened rows, which stay below 2^31. Outputs can be far larger.
 struct Batch {
-  const u32 *ids;      // rows x width
+  const u32 *ids;      // rows x width; if is_masked, then as many originals of the targets
   const u32 *bounds;   // segments + 1: they tile the rows
   const u32 *tags;     // a segment's number in its row, times 2, plus 1 if it is padding;
                        // then, if source_ids is asked for, each segment's source; then the
@@ -18,8 +18,10 @@ struct Batch {
                        // is asked for, the number of changes of the weight, their tokens and their bits
   u32 rows, width, segments, runs;
   u32 cp_rank, cp_size;
-  u32 window;  // a query sees this many keys at most, itself included
+  u32 window;  // a query sees this many keys at most on a side, itself included
   int ignore_index;
+  u32 is_masked;  // then a query sees both sides, and the target of a position is its own label
+  u32 unused;
 };
 
 // The order of `Outputs`. The eight tables follow BLOCK_TABLES in src/batch/field.rs. The columns are
@@ -74,13 +76,14 @@ DEVICE u32 weight_at(const Batch &batch, u32 token) {
   return before ? tail[tail[0] + before] : FLOAT_ONE;
 }
 
-DEVICE u32 first_key(const Batch &batch, u32 query) {
-  return query - min(query - batch.bounds[segment_of(batch, query)], batch.window - 1);
+// The first token of its segment that lies within the window of `token`.
+DEVICE u32 reach_begin(const Batch &batch, u32 token) {
+  return token - min(token - batch.bounds[segment_of(batch, token)], batch.window - 1);
 }
 
-// One past the last query that sees `key`.
-DEVICE u32 queries_end(const Batch &batch, u32 key) {
-  return key + min(batch.bounds[segment_of(batch, key) + 1] - key, batch.window);
+// One past the last such token.
+DEVICE u32 reach_end(const Batch &batch, u32 token) {
+  return token + min(batch.bounds[segment_of(batch, token) + 1] - token, batch.window);
 }
 
 // The token at `index` of this context-parallel rank's share.
@@ -95,9 +98,10 @@ DEVICE int token_element(const Batch &batch, u32 array, u32 index) {
   u32 token = token_at(batch, index);
   if (array == INPUT_IDS) return batch.ids[token];
   if (array == LABELS || array == SHIFT_LABELS || array == LOSS_MASK) {
-    token += array != LABELS;
+    token += array != LABELS && !batch.is_masked;
     if (array == LOSS_MASK) return is_target(batch, token) ? weight_at(batch, token) : 0;
-    return is_target(batch, token) ? (int)batch.ids[token] : batch.ignore_index;
+    const u32 *labels = batch.ids + batch.is_masked * batch.rows * batch.width;
+    return is_target(batch, token) ? (int)labels[token] : batch.ignore_index;
   }
   u32 segment = segment_of(batch, token);
   if (array == POSITION_IDS) return token - batch.bounds[segment];
@@ -115,18 +119,18 @@ DEVICE Met blocks_met(const Batch &batch, u32 table, u32 blocks, u32 line) {
   u32 block = line % blocks, row = line / blocks * batch.width;
   u32 first = row + block * BLOCK, last = min(first + BLOCK, row + batch.width) - 1;
 
-  u32 begin, end, full_begin, full_end;
-  if (table & BACKWARD) {
-    begin = block, end = (queries_end(batch, last) - 1 - row) / BLOCK + 1;
-    full_begin = block + 1, full_end = max(full_begin, (queries_end(batch, first) - row) / BLOCK);
-  } else {
-    begin = (first_key(batch, first) - row) / BLOCK, end = block + 1;
-    full_begin = full_end = block;
-    // A block that the row's end cuts short is never full.
-    if (last - first == BLOCK - 1) {
-      full_begin = min(block, (first_key(batch, last) - row + BLOCK - 1) / BLOCK);
-    }
+  bool looks_back = batch.is_masked || !(table & BACKWARD), looks_ahead = batch.is_masked || table & BACKWARD;
+  u32 begin = block, end = block + 1, full_begin = block + 1, full_end = block;
+  if (looks_back) {
+    begin = (reach_begin(batch, first) - row) / BLOCK;
+    full_begin = (reach_begin(batch, last) - row + BLOCK - 1) / BLOCK;
   }
+  if (looks_ahead) {
+    end = (reach_end(batch, last) - 1 - row) / BLOCK + 1;
+    full_end = (reach_end(batch, first) - row) / BLOCK;
+  }
+  // A block that the row's end cuts short is never full.
+  if (last - first < BLOCK - 1 || full_begin >= full_end) full_begin = full_end = block;
   u32 full = full_end - full_begin;
   return {begin, end, full_begin, full, end - begin - full};
 }
@@ -219,8 +223,8 @@ extern "C" __global__ void dense_mask(Batch batch, unsigned char *out, u32 eleme
     unsigned char *line = out + (offset & ~15ull);
     u32 row = query - query % batch.width;
     int begin = offset % 16, end = begin + batch.width * element_bytes;
-    int seen_begin = begin + (first_key(batch, query) - row) * element_bytes;
-    int seen_end = begin + (query + 1 - row) * element_bytes;
+    int seen_begin = begin + (reach_begin(batch, query) - row) * element_bytes;
+    int seen_end = begin + ((batch.is_masked ? reach_end(batch, query) : query + 1) - row) * element_bytes;
     auto word = [&](int at) {
       u32 bits = bits_before(seen_end, at) & ~bits_before(seen_begin, at);
       return (seen & bits) | (hidden & ~bits);

@@ -131,6 +131,13 @@ pub const FIM_SPM_RATE: f64 = 0.5;
 /// A piece of a long document leaves room for this many tokens, which cuts inside words may add.
 pub const FIM_SPARE_TOKENS: usize = 4;
 
+/// The default of `mask_rate`.
+pub const MASK_RATE: f64 = 0.15;
+
+/// Of ten chosen tokens, these many become the mask token, and these many a random one. The rest stay.
+pub const MASKED_TENTHS: u64 = 8;
+pub const RANDOM_TENTHS: u64 = 1;
+
 // Random numbers.
 
 /// SplitMix64 adds this to its state for each number.
@@ -153,8 +160,10 @@ pub enum Purpose {
     RowGroups = 8,
     Waits = 9,
     Keep = 10,
-    Fim = 11,
+    Transformed = 11,
     FimCuts = 12,
+    MaskChoices = 13,
+    MaskFates = 14,
 }
 
 /// A permutation's Feistel network has this many rounds.

@@ -8,6 +8,7 @@ import json
 import os
 import random
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -59,6 +60,13 @@ def write_number_tokenizer(folder):
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>", "pad_token": "<pad>"}')
     return folder
+
+
+def as_masked(job):
+    """A job of the `numbers` tokenizer under a masked objective. Its texts then have no frame."""
+    folder = shutil.copytree(job["tokenizer"], job["data"].with_name("masked"))
+    (folder / "tokenizer_config.json").write_text('{"mask_token": "<unk>", "pad_token": "<pad>"}')
+    return job | {"tokenizer": folder, "objective": "masked", "packing": "best-fit", "overlap": 0}
 
 
 def write_numbered(path, lengths, first=FIRST_WORD):

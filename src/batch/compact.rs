@@ -15,8 +15,12 @@ pub struct CompactBatch {
     pub(super) ids: Vec<u32>,
     /// The segments tile the rows. Only those of `fill_segments` are empty, and they come last.
     pub(super) segments: Vec<BatchSegment>,
-    /// The tokens to predict, in order. No run includes a segment's first token.
+    /// The tokens to predict, in order. No two runs touch. Only in a masked batch does one include a
+    /// segment's first token.
     pub(super) targets: Vec<Range<usize>>,
+    pub(super) is_masked: bool,
+    /// In a masked batch, one for each id. That of a target is what it was before it was masked.
+    pub(super) originals: Vec<u32>,
     /// Each is a target's weight from that token on, in order. Before the first it is 1.
     pub(super) weights: Vec<(usize, f32)>,
     carried: Vec<f64>,
@@ -49,9 +53,11 @@ impl BatchSegment {
 
 impl CompactBatch {
     /// Empties the batch for rows of `width` tokens, keeping its memory.
-    pub fn begin(&mut self, width: u32, pad_id: u32) {
+    pub fn begin(&mut self, width: u32, pad_id: u32, is_masked: bool) {
         (self.width, self.pad_id, self.segments_in_row) = (width as usize, pad_id, 0);
+        self.is_masked = is_masked;
         self.ids.clear();
+        self.originals.clear();
         self.segments.clear();
         self.targets.clear();
         self.weights.clear();
@@ -61,10 +67,11 @@ impl CompactBatch {
 
     pub fn reserve(&mut self, rows: usize) {
         self.ids.reserve(rows * self.width);
+        self.originals.reserve(if self.is_masked { rows * self.width } else { 0 });
     }
 
     /// Adds the segment whose ids `append` writes. `targets` are its runs of trained tokens, in
-    /// order, counted from its start; its first token is in none.
+    /// order, counted from its start.
     pub fn push_segment<E>(
         &mut self,
         source: usize,
@@ -74,10 +81,21 @@ impl CompactBatch {
     ) -> Result<(), E> {
         let start = self.ids.len();
         append(&mut self.ids)?;
-        let flattened = |run: Range<u32>| start + run.start as usize..start + run.end as usize;
-        self.targets.extend(targets.into_iter().filter(|run| !run.is_empty()).map(flattened));
+        targets.into_iter().filter(|run| !run.is_empty()).for_each(|run| {
+            let run = start + run.start as usize..start + run.end as usize;
+            match self.targets.last_mut() {
+                Some(last) if last.end == run.start => last.end = run.end,
+                _ => self.targets.push(run),
+            }
+        });
         self.close_segment(start, source as i32, document_id);
         Ok(())
+    }
+
+    /// Says what the last segment's masked tokens were. Each place is counted from its start.
+    pub fn add_originals(&mut self, originals: &[(u32, u32)]) {
+        let start = self.segments.last().expect("a segment has been pushed").tokens.start;
+        originals.iter().for_each(|&(at, id)| self.originals[start + at as usize] = id);
     }
 
     /// Gives the last segment its `carried` values, and the `weights` of its targets. Each holds from
@@ -174,9 +192,15 @@ impl CompactBatch {
         segments.filter(|(segment, _)| !segment.is_padding()).map(|(_, at)| at.len() as u32).sum()
     }
 
-    /// The share's tokens whose successor is a target.
+    /// The share's tokens at which a target is predicted.
     pub fn num_targets(&self) -> u32 {
-        self.share.iter().flat_map(|part| self.targets_in(part, 1)).map(|at| at.len() as u32).sum()
+        let runs = self.share.iter().flat_map(|part| self.targets_in(part, self.shift()));
+        runs.map(|at| at.len() as u32).sum()
+    }
+
+    /// How far to the right of a token the target lies that is predicted at it.
+    pub(super) fn shift(&self) -> usize {
+        usize::from(!self.is_masked)
     }
 
     /// The segments that touch `part`, each with its tokens inside it.
@@ -206,6 +230,9 @@ impl CompactBatch {
         let id = self.segments_in_row;
         self.segments.push(BatchSegment::new(start..self.ids.len(), id, source, document_id));
         self.segments_in_row += 1;
+        if self.is_masked {
+            self.originals.resize(self.ids.len(), 0);
+        }
     }
 }
 

@@ -77,11 +77,11 @@ fn per_token(batch: &CompactBatch, field: Field, ignored: i64, out: &mut [u8]) {
         match field {
             Field::InputIds => widen(&batch.ids[part.clone()], out.at(part)),
             Field::Labels => labels(batch, part, 0, ignored, out),
-            Field::ShiftLabels => labels(batch, part, 1, ignored, out),
+            Field::ShiftLabels => labels(batch, part, batch.shift(), ignored, out),
             Field::LossMask => {
                 out.at(part).fill(0f32);
-                for run in batch.targets_in(part, 1) {
-                    for (piece, weight) in batch.weights_in(run, 1) {
+                for run in batch.targets_in(part, batch.shift()) {
+                    for (piece, weight) in batch.weights_in(run, batch.shift()) {
                         out.at(&piece).fill(weight);
                     }
                 }
@@ -141,6 +141,14 @@ fn labels(
     ignored: i64,
     mut out: PartOutput,
 ) {
+    if batch.is_masked {
+        // Most runs have one token, so one fill of all is quicker than one between each two.
+        out.at(part).fill(ignored);
+        for run in batch.targets_in(part, 0) {
+            widen(&batch.originals[run.clone()], out.at(&run));
+        }
+        return;
+    }
     let mut done = part.start;
     for run in batch.targets_in(part, shift) {
         out.at(&(done..run.start)).fill(ignored);
@@ -167,7 +175,7 @@ mod tests {
     /// The row `[11 12 13][14 15] P` of sources 4 and 0, then a filler row.
     fn example(cp_rank: u32, cp_size: u32) -> CompactBatch {
         let mut batch = CompactBatch::default();
-        batch.begin(6, 9);
+        batch.begin(6, 9, false);
         for (source, segment) in [(4, &[11, 12, 13][..]), (0, &[14, 15])] {
             let append = |ids: &mut Vec<u32>| {
                 ids.extend(segment);
@@ -227,7 +235,7 @@ mod tests {
         }
         // Long segments reach the vector loops, and odd lengths reach the loops' remainders.
         let mut batch = CompactBatch::default();
-        batch.begin(256, 9);
+        batch.begin(256, 9, false);
         for row in [&[131, 1, 67, 33][..], &[256], &[]] {
             for &len in row {
                 let append = |ids: &mut Vec<u32>| {

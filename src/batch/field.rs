@@ -66,6 +66,8 @@ pub struct JobFields {
     pub carry: Vec<String>,
     /// Whether its settings weigh the targets.
     pub is_weighted: bool,
+    /// Whether its objective is masked: no label is shifted, and a query sees both sides.
+    pub is_masked: bool,
 }
 
 /// The settings that decide a batch's arrays.
@@ -128,9 +130,10 @@ impl Form {
         }
     }
 
-    /// Returns `sliding_window`, or else a window so wide that it hides nothing.
+    /// The most keys that a query sees on a side, itself included.
     pub fn window(&self) -> u32 {
-        self.sliding_window.unwrap_or(u32::MAX)
+        // To both sides, the setting leaves out the query itself, as transformers does.
+        self.sliding_window.map_or(u32::MAX, |keys| keys + u32::from(self.of_job.is_masked))
     }
 }
 

@@ -11,6 +11,8 @@ pub struct Flat {
     pub width: u32,
     pub segments: u32,
     pub runs: u32,
+    /// Whether the originals of a masked batch follow the ids.
+    is_masked: bool,
     /// Whether each segment's source follows the tags. Only `source_ids` needs that.
     has_sources: bool,
     /// The number of columns of the segments' values. They lie before the targets, the first last.
@@ -25,7 +27,8 @@ impl Flat {
         let (Shape { rows, width, weights, .. }, segments) = (shape, shape.boundaries - 1);
         let tail = if form.has(Field::LossMask) { 1 + 2 * weights as usize } else { 0 };
         let (has_sources, columns) = (form.has(Field::SourceIds), form.columns());
-        Self { rows, width, segments, runs, has_sources, columns, tail }
+        let is_masked = form.of_job.is_masked;
+        Self { rows, width, segments, runs, is_masked, has_sources, columns, tail }
     }
 
     /// Works out the sizes of a flat batch from its `bytes` and from the `shape` of one
@@ -37,18 +40,18 @@ impl Flat {
         Some(Self { runs: runs.try_into().ok()?, ..flat })
     }
 
-    /// The size that no batch of this shape exceeds. Each run of targets follows a token that
-    /// is no target, so there is at most one run for two tokens.
+    /// The size that no batch of this shape exceeds. No two runs of targets touch, so there is at
+    /// most one for two tokens.
     pub fn max_bytes(form: &Form, shape: Shape) -> usize {
-        Self::new(form, shape, shape.rows * shape.width / 2).bytes()
+        Self::new(form, shape, (shape.rows * shape.width).div_ceil(2)).bytes()
     }
 
     /// Where ids, bounds, tags and targets start, and where they end, in bytes.
     pub fn offsets(&self) -> [usize; 5] {
         let (tokens, segments) = (self.rows as usize * self.width as usize, self.segments as usize);
-        let targets =
-            tokens + (2 + usize::from(self.has_sources) + 2 * self.columns) * segments + 1;
-        [0, tokens, tokens + segments + 1, targets, targets + 2 * self.runs as usize + self.tail]
+        let ids = tokens << u8::from(self.is_masked);
+        let targets = ids + (2 + usize::from(self.has_sources) + 2 * self.columns) * segments + 1;
+        [0, ids, ids + segments + 1, targets, targets + 2 * self.runs as usize + self.tail]
             .map(|at| 4 * at)
     }
 
@@ -66,6 +69,8 @@ impl CompactBatch {
         let words: &mut [u32] = bytemuck::cast_slice_mut(&mut out[..flat.bytes()]);
         let (ids, rest) = words.split_at_mut(self.ids.len());
         ids.copy_from_slice(&self.ids);
+        let (originals, rest) = rest.split_at_mut(self.originals.len());
+        originals.copy_from_slice(&self.originals);
         let bounds =
             [0].into_iter().chain(segments.iter().map(|segment| segment.tokens.end as u32));
         let tags = segments.iter().map(|segment| 2 * segment.id + u32::from(segment.is_padding()));

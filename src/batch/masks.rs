@@ -1,4 +1,5 @@
-//! The two attention masks, on the CPU. Both are causal within each segment and the sliding window.
+//! The two attention masks, on the CPU. A query sees keys of its own segment within the sliding
+//! window: up to itself, or in a masked batch to both sides.
 
 use std::ops::Range;
 
@@ -12,10 +13,11 @@ const BLOCK: usize = BLOCK_TOKENS as usize;
 /// Writes `seen` where a query attends to a key, and `hidden` elsewhere.
 #[inline(always)]
 pub fn dense<T: Pod>(batch: &CompactBatch, window: usize, [seen, hidden]: [T; 2], out: &mut [T]) {
-    let queries = batch.segments.iter().flat_map(|segment| segment.tokens.clone().enumerate());
-    for ((earlier, query), line) in queries.zip(out.chunks_exact_mut(batch.width)) {
-        let end = query % batch.width + 1;
-        let start = end - window.min(earlier + 1);
+    let queries = batch.segments.iter().flat_map(|it| it.tokens.clone().map(|at| (&it.tokens, at)));
+    for ((segment, query), line) in queries.zip(out.chunks_exact_mut(batch.width)) {
+        let column = query % batch.width;
+        let start = column + 1 - window.min(query - segment.start + 1);
+        let end = column + if batch.is_masked { window.min(segment.end - query) } else { 1 };
         line[..start].fill(hidden);
         line[start..end].fill(seen);
         line[end..].fill(hidden);
@@ -60,14 +62,16 @@ fn reach(
         tokens.start - row..tokens.end - row
     };
     let (first, last) = (block * BLOCK, ((block + 1) * BLOCK).min(batch.width) - 1);
-    if is_backward {
-        let queries_end = |key: usize| segment_of(key).end.min(key + window);
-        let full_end = (queries_end(first) / BLOCK).max(block + 1);
-        return (block..queries_end(last).div_ceil(BLOCK), block + 1..full_end);
-    }
-    let first_key = |query: usize| segment_of(query).start.max((query + 1).saturating_sub(window));
+    // The tokens that one token meets, as a query or as a key.
+    let (looks_back, looks_ahead) =
+        (batch.is_masked || !is_backward, batch.is_masked || is_backward);
+    let begin = |at: usize| match looks_back {
+        true => segment_of(at).start.max((at + 1).saturating_sub(window)),
+        false => at,
+    };
+    let end = |at: usize| if looks_ahead { segment_of(at).end.min(at + window) } else { at + 1 };
     // A block that the row's end cuts short is never full.
-    let is_whole = last + 1 - first == BLOCK;
-    let full_start = if is_whole { first_key(last).div_ceil(BLOCK).min(block) } else { block };
-    (first_key(first) / BLOCK..block + 1, full_start..block)
+    let full = begin(last).div_ceil(BLOCK)..end(first) / BLOCK;
+    let has_full = last + 1 - first == BLOCK && !full.is_empty();
+    (begin(first) / BLOCK..end(last).div_ceil(BLOCK), if has_full { full } else { block..block })
 }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use super::block::Block;
 use super::source::Source;
-use crate::error::{Result, error};
+use crate::error::{Result, fail};
 use crate::format::Lookup;
 use crate::job::{Job, Overflow};
 use crate::tokenize::Tokenizer;
-use crate::transform::{Fim, Lot, Piece};
+use crate::transform::{Fim, Lot, Masking, Piece};
 
 pub enum Transform {
     Fim(Fim),
+    Masking(Masking),
 }
 
 /// Some tokens of a block's document, as one pass has drawn them.
@@ -37,6 +38,9 @@ impl Transform {
         sources: &[Arc<Source>],
         tokenizer: &Arc<Tokenizer>,
     ) -> Result<Option<Self>> {
+        if let Some(rate) = job.masking() {
+            return Masking::new(tokenizer, rate, job.seq_len).map(|it| Some(Self::Masking(it)));
+        }
         let mut entries = sources.iter().flat_map(|source| &source.steering.entries);
         let fim = entries.find_map(|entry| entry.fim.as_ref());
         fim.map(|fim| Fim::new(tokenizer, fim, job.seq_len).map(Self::Fim)).transpose()
@@ -46,20 +50,22 @@ impl Transform {
     pub fn lot(&self, job: &Job, source: &Source, drawn: &DrawnTokens) -> Result<Option<Lot>> {
         let &DrawnTokens { block, index, turn, .. } = drawn;
         let locator = block.locator(index);
-        let Some(fim) = source.steering.fim(source.listing.files[locator.file as usize].entry)
-        else {
-            return Ok(None);
+        let entry = source.listing.files[locator.file as usize].entry;
+        let (chance, cure) = match (self, source.steering.fim(entry)) {
+            (Self::Masking(_), _) => {
+                (1.0, "objective \"masked\" needs plain text: make that with template")
+            }
+            (Self::Fim(_), Some(fim)) => {
+                (fim.rate, "fim_rate needs plain text: give its entry of data a fim_rate of 0")
+            }
+            (Self::Fim(_), None) => return Ok(None),
         };
         if drawn.is_example {
-            return Err(error!(
-                Settings,
-                "{}: it is an example or has a loss mask, and fim_rate applies to \
-                 plain text: give its entry of data a fim_rate of 0",
-                source.describe(locator, Lookup::IfNear)
-            ));
+            let record = source.describe(locator, Lookup::IfNear);
+            fail!(Settings, "{record}: it is an example or has a loss mask, and {cure}");
         }
         let id = block.document_id(index).expect("a source with a transform names its documents");
-        Ok(Some(Lot { seed: job.seed, turn, id }).filter(|&lot| Fim::takes(lot, fim.rate)))
+        Ok(Some(Lot { seed: job.seed, turn, id }).filter(|lot| lot.wins(chance)))
     }
 
     /// The document's pieces, or none if it stays as it is after all. `ids` is a buffer.
@@ -69,6 +75,7 @@ impl Transform {
         block.append_ids(*index, tokens.clone(), ids)?;
         let mut pieces = match self {
             Self::Fim(fim) => fim.pieces(lot, tokens.start, ids, *is_too_long),
+            Self::Masking(masking) => masking.pieces(lot, tokens.start, ids),
         };
         if matches!(overflow, Overflow::Truncate | Overflow::Drop) {
             pieces.truncate(1);

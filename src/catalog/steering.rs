@@ -134,7 +134,7 @@ impl Steering {
 
     /// Whether the source's documents get their ids in this job.
     pub fn needs_ids(&self, job: &Job) -> bool {
-        job.names_documents || self.is_set() || self.has_fim()
+        job.names_documents || self.is_set() || self.has_fim() || job.masking().is_some()
     }
 
     pub fn has_fim(&self) -> bool {

@@ -37,6 +37,9 @@ pub struct ShownSegment {
     length: usize,
     trained: usize,
     text: String,
+    /// Under a masked objective, what each target was.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    hidden: Vec<String>,
     /// Its weights in their order, and its carried values, as in "weight 0.5, margin 2".
     #[serde(skip_serializing_if = "Option::is_none")]
     values: Option<String>,
@@ -97,6 +100,12 @@ pub fn rows(
             0 => row.padding = end - start,
             _ => row.segments.push(ShownSegment {
                 values: values(number, start..end),
+                hidden: Vec::from_iter(
+                    labels[start..end]
+                        .iter()
+                        .filter(|&&label| form.of_job.is_masked && label != IGNORED_LABEL)
+                        .map(|&label| decode(&[label])),
+                ),
                 ..segment(start % width, &ids[start..end], &labels[start..end], decode)
             }),
         }
@@ -128,8 +137,8 @@ fn segment(
         text_done = text_end;
     }
     let trained = labels.iter().filter(|&&label| label != IGNORED_LABEL).count();
-    let (values, id, origin) = Default::default();
-    ShownSegment { start, length: ids.len(), trained, text, values, id, origin, spans }
+    let (hidden, values, id, origin) = Default::default();
+    ShownSegment { start, length: ids.len(), trained, text, hidden, values, id, origin, spans }
 }
 
 /// The rows as text for a terminal.
@@ -144,12 +153,14 @@ pub fn render(rows: &[ShownRow], with_ids: bool) -> String {
             "row {number}{batch}: {tokens} tokens, {trained} trained, {} padding",
             row.padding
         );
-        for ShownSegment { start, length, origin, values, spans, .. } in &row.segments {
+        for ShownSegment { start, length, origin, hidden, values, spans, .. } in &row.segments {
             let origin =
                 origin.as_ref().map_or(String::new(), |at| format!(" from {}", printable(at)));
             let values = values.as_ref().map_or(String::new(), |values| format!(": {values}"));
             let _ = writeln!(out, "  segment {start}..{}{origin}{values}", start + length);
             wrap(&mut out, "text", marked(spans, "", |it| printable(&it.text)), has_colour);
+            let hidden = printable(&hidden.join(" | "));
+            wrap(&mut out, "was", hidden.chars().map(|it| (it, TRAINED)).collect(), has_colour);
             if with_ids {
                 wrap(&mut out, "ids", marked(spans, " ", |it| it.ids.clone()), has_colour);
             }

@@ -28,7 +28,7 @@ struct Task {
     unused: u32,
 }
 
-const _: () = assert!(size_of::<Task>() == 80);
+const _: () = assert!(size_of::<Task>() == 88);
 
 pub struct Burst {
     gpu: &'static Gpu,

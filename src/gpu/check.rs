@@ -29,7 +29,7 @@ impl<'a> SelfCheck<'a> {
     pub fn new(gpu: &'static Gpu, memory: &'a DeviceMemory) -> Result<Self> {
         assert!(memory.bytes >= Self::BYTES);
         let (mut batch, mut next_id) = (CompactBatch::default(), 70_000..);
-        batch.begin(WIDTH, 3);
+        batch.begin(WIDTH, 3, false);
         for row in ROWS {
             for &len in row {
                 let append = |ids: &mut Vec<u32>| {

@@ -29,9 +29,11 @@ pub(super) struct BatchArgument {
     cp_share: [u32; 2],
     window: u32,
     ignore_index: i32,
+    is_masked: u32,
+    unused: u32,
 }
 
-const _: () = assert!(size_of::<BatchArgument>() == 64);
+const _: () = assert!(size_of::<BatchArgument>() == 72);
 
 /// An array, and its address on the device.
 pub(super) struct Output {
@@ -44,8 +46,20 @@ impl BatchArgument {
     pub fn new(form: &Form, cp_share: [u32; 2], flat: Flat, start: DevicePointer) -> Self {
         let (Flat { rows, width, segments, runs, .. }, offsets) = (flat, flat.offsets());
         let arrays = std::array::from_fn(|array| start + offsets[array] as u64);
+        let is_masked = form.of_job.is_masked.into();
         let (window, ignore_index) = (form.window(), form.ignore_index);
-        Self { arrays, rows, width, segments, runs, cp_share, window, ignore_index }
+        Self {
+            arrays,
+            rows,
+            width,
+            segments,
+            runs,
+            cp_share,
+            window,
+            ignore_index,
+            is_masked,
+            unused: 0,
+        }
     }
 }
 

@@ -13,6 +13,7 @@ mod known;
 mod launcher;
 mod limits;
 mod names;
+mod objective;
 mod overrides;
 mod paths;
 mod placement;
@@ -48,6 +49,7 @@ pub use fim::{FimSettings, FimTokens};
 pub use ignored::IgnoredFields;
 pub use launcher::Place;
 pub use limits::Limits;
+pub use objective::Objective;
 pub use overrides::put_over;
 pub use placement::{DeviceSetting, ExpandOn, Placement};
 pub use ramp::Ramp;
@@ -69,7 +71,7 @@ pub use weight::Weight;
 
 use crate::batch::JobFields;
 use crate::error::{Result, fail};
-use crate::frozen::{FIM_SPM_RATE, SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
+use crate::frozen::{FIM_SPM_RATE, MASK_RATE, SHUFFLE_FILES, SHUFFLE_ROWS, SHUFFLE_TOKENS};
 use known::Scope;
 use values::Values;
 
@@ -149,6 +151,9 @@ pub struct Job {
     /// Jinja text, or a path.
     pub chat_template: Option<String>,
     pub train_on: TrainOn,
+    pub objective: Objective,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mask_rate: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fim_spm_rate: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -207,6 +212,7 @@ impl Job {
             fail!(Settings, "seq_len is missing: give the length of a row in tokens");
         };
         let row = u64::from(seq_len);
+        let objective = values.choice("objective")?.unwrap_or_default();
         let mut job = Self {
             data,
             exclude: ExcludeSetting::parse(&values, base)?,
@@ -218,6 +224,8 @@ impl Job {
             split_special_tokens: values.flag("split_special_tokens")?,
             chat_template: parse_template(&values, base)?,
             train_on: values.choice("train_on")?.unwrap_or(TrainOn::Assistant),
+            objective,
+            mask_rate: objective::parse_mask_rate(&values, objective)?,
             fim_spm_rate: fim::parse_chance(&values, "fim_spm_rate")?,
             fim_tokens: fim::parse_tokens(&values)?,
             carry: carried::parse_carry(&values)?,
@@ -266,7 +274,11 @@ impl Job {
     }
 
     pub fn fields(&self) -> JobFields {
-        JobFields { carry: self.carry.clone(), is_weighted: self.is_weighted() }
+        JobFields {
+            carry: self.carry.clone(),
+            is_weighted: self.is_weighted(),
+            is_masked: self.masking().is_some(),
+        }
     }
 
     /// Whether the entries of `data` are separate sources, mixed by weight.
@@ -288,7 +300,17 @@ impl Job {
 
     /// The setting by which documents are changed in each pass, if any.
     pub fn transforming_setting(&self) -> Option<&'static str> {
-        self.data.iter().any(|entry| entry.fim_rate > Some(0.0)).then_some("fim_rate")
+        let masks = self.masking().map(|_| "objective \"masked\"");
+        masks.or(self.has_fim().then_some("fim_rate"))
+    }
+
+    fn has_fim(&self) -> bool {
+        self.data.iter().any(|entry| entry.fim_rate > Some(0.0))
+    }
+
+    /// The share of tokens that are chosen, if the objective is to tell what they were.
+    pub fn masking(&self) -> Option<f64> {
+        (self.objective == Objective::Masked).then(|| self.mask_rate.unwrap_or(MASK_RATE))
     }
 
     /// The entries of each source: one each in a mixture, and else all together.
@@ -387,6 +409,18 @@ impl Job {
             && self.data.iter().all(|entry| entry.fim_rate.is_none())
         {
             fail!(Settings, "fim_spm_rate and fim_tokens need fim_rate: give one, such as 0.5");
+        }
+        let rivals = [
+            ("fim_rate", self.has_fim()),
+            ("bos", !self.bos.is_auto()),
+            ("eos", !self.eos.is_auto()),
+        ];
+        if let Some((name, _)) = rivals.iter().find(|it| it.1 && self.masking().is_some()) {
+            fail!(
+                Settings,
+                "objective \"masked\" puts each text, as it is, in the tokenizer's own frame: leave \
+                 {name} out"
+            );
         }
         if let Some(setting) = self.transforming_setting()
             && (matches!(self.packing, Packing::Concat | Packing::Crop) || self.overlap > 0)

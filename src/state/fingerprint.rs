@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::overflows::Overflows;
 use crate::error::{Result, fail};
-use crate::job::{Job, Limits, Settings, StreamVersion};
+use crate::job::{Job, Limits, Objective, Settings, StreamVersion};
 use crate::text::{digest, excerpt};
 
 /// The settings that shape rows, apart from those that act through the data or the tokenizer.
@@ -87,8 +87,9 @@ impl DataPart {
         };
         let width =
             change("shuffle_files").map(|(was, is)| format!("shuffle_files was {was} and is {is}"));
-        let limit = |name| {
-            let [was, is] = [before, self].map(|it| it.facts.get(name).map_or("none", |it| it));
+        let spelled = |name| {
+            let unset = if name == "objective" { Objective::default().name() } else { "none" };
+            let [was, is] = [before, self].map(|it| it.facts.get(name).map_or(unset, |it| it));
             (was != is).then(|| format!("{name} was {} and is {}", excerpt(was), excerpt(is)))
         };
         let differs = |name: &&str| before.facts.get(*name) != self.facts.get(*name);
@@ -97,8 +98,9 @@ impl DataPart {
             .into_iter()
             .filter(differs)
             .map(|it| format!("{it} differs"));
-        let limits = Limits::NAMES.into_iter().filter_map(limit);
-        let settings = Vec::from_iter(width.into_iter().chain(limits).chain(steering).chain(fim));
+        let spelled =
+            Limits::NAMES.into_iter().chain(["objective", "mask_rate"]).filter_map(spelled);
+        let settings = Vec::from_iter(width.into_iter().chain(spelled).chain(steering).chain(fim));
         let files = match change("files") {
             Some((was, is)) => Some(format!("the data differs (it had {was} files and has {is})")),
             None => (self.digest != before.digest || (self != before && settings.is_empty())).then(
@@ -165,10 +167,14 @@ impl Fingerprint {
         )
     }
 
-    /// Those of the changes since `before` that put a source's documents in another order.
+    /// Those of the changes since `before` that no replan can make: another objective, or another
+    /// order of a source's documents.
     pub fn changes_of_order(&self, before: &Self) -> Vec<String> {
-        let [is, mut was] = [self, before].map(|it| it.data.clone());
-        was.facts.retain(|name, _| name == "shuffle_files" && is.facts.contains_key(name));
+        let [mut is, mut was] = [self, before].map(|it| it.data.clone());
+        is.facts.remove("objective");
+        was.facts.retain(|name, _| {
+            name == "objective" || (name == "shuffle_files" && is.facts.contains_key(name))
+        });
         let data = DataPart { facts: is.facts.into_iter().chain(was.facts).collect(), ..is };
         let mut earlier = Self { stream_version: before.stream_version, data, ..self.clone() };
         for name in ORDER_SETTINGS {

@@ -180,7 +180,8 @@ impl BatchBuilder {
             let longest = rows.map(|(window, row)| tokens_in(window.rows.row(*row))).max();
             longest.unwrap_or(0).max(1).next_multiple_of(alignment)
         });
-        compact.begin(width, self.stream.corpus.tokenizer.pad_id());
+        let corpus = &self.stream.corpus;
+        compact.begin(width, corpus.tokenizer.pad_id(), corpus.job.masking().is_some());
         compact.reserve(dealt.rows.len());
         let mut files = Vec::new();
         for row in &dealt.rows {

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{packed, saved_steering};
 use crate::blocks::{Naming, Source};
 use crate::catalog::Steering;
-use crate::job::{DataEntry, Job, Limits, LossPer};
+use crate::job::{DataEntry, Job, Limits, LossPer, Objective};
 use crate::order::{Phases, integer_weights};
 use crate::state::{DataPart, SavedEntry, SavedSource};
 use crate::text::digest;
@@ -44,6 +44,9 @@ pub fn data_part(job: &Job, sources: &[Arc<Source>], phases: &Phases) -> DataPar
     part.facts.extend(steering_fact("fim", sources, Steering::fim_digest));
     part.facts.extend(steering_fact("loss_weight", sources, Steering::loss_weight_digest));
     part.facts.extend((!job.carry.is_empty()).then(|| ("carry".into(), digest(&job.carry))));
+    let objective = (job.objective != Objective::default()).then(|| job.objective.name());
+    part.facts.extend(objective.map(|name| ("objective".into(), name.into())));
+    part.facts.extend(job.masking().map(|rate| ("mask_rate".into(), rate.to_string())));
     let is_by_document = job.loss_per == LossPer::Document;
     part.facts.extend(is_by_document.then(|| ("loss_per".into(), "document".into())));
     part.facts.extend(job.splitting_entries().map(|it| (SPLITTING_FACT.to_owned(), it)));

@@ -89,7 +89,10 @@ pub fn factors<'a>(
     // Other windows may have some of a document. Then it counts as if it had not been cut.
     for (sum, document) in sums.iter_mut().zip(documents) {
         let whole = block_of(document).document_len(document.index as usize);
-        if document.len < whole {
+        if document.len < whole && job.masking().is_some() {
+            // The other parts' targets are not known here, so each part weighs as its length.
+            *sum *= f64::from(whole) / f64::from(document.len);
+        } else if document.len < whole {
             *sum = sum_of(document, &Segment::new(0, 0, whole), None);
         } else if job.packing == Packing::Concat {
             *sum = sum_of(document, &Segment::new(0, 0, document.kept(job)), None);

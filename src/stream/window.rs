@@ -120,6 +120,9 @@ impl Window {
                 ids.extend_from_slice(&piece.ids);
                 Ok(())
             })?;
+            if let Some(originals) = piece.and_then(|piece| piece.originals.as_deref()) {
+                batch.add_originals(originals);
+            }
             if self.has_values {
                 batch.add_values(&block.values(index).carried, self.weighed(segment).changes());
             }

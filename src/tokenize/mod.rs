@@ -13,6 +13,7 @@ mod error;
 mod former;
 mod json;
 mod makers;
+mod mask_tokens;
 mod parts;
 mod portrait;
 mod restage;

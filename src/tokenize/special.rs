@@ -75,6 +75,8 @@ impl Specials {
             Eos::Auto | Eos::None | Eos::Frame => Ok::<_, Error>(None),
         };
         let eos = match &job.eos {
+            // A masked model's text ends as its tokenizer ends it, whatever is called the EOS.
+            Eos::Auto if job.masking().is_some() => frame.suffix.last().copied(),
             Eos::Auto if own_eos.is_some() => own_eos,
             Eos::Auto => {
                 let likely = LIKELY_ENDINGS.iter().find(|token| engine.token_id(token).is_some());
@@ -90,7 +92,11 @@ impl Specials {
         };
         let pad = job.pad_id.or_else(|| configured("pad")).or(eos).or(own_eos).unwrap_or(0);
         let Frame { mut prefix, mut suffix } =
-            if eos.is_some() || job.eos == Eos::Frame { frame } else { Frame::default() };
+            if eos.is_some() || job.eos == Eos::Frame || job.masking().is_some() {
+                frame
+            } else {
+                Frame::default()
+            };
         let named_bos = named("bos", &job.bos)?;
         if !job.bos.is_auto() {
             prefix = Vec::from_iter(named_bos);

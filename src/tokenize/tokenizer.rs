@@ -12,6 +12,7 @@ use super::digests::Digests;
 use super::engine::{Engine, IdLists};
 use super::error::RefusedText;
 use super::former::{self, FormerIds};
+use super::mask_tokens::MaskTokens;
 use super::special::{Frame, Specials};
 use crate::error::{Error, Result, error, fail};
 use crate::format::Endings;
@@ -30,6 +31,8 @@ pub struct Tokenizer {
     pub(super) engine: Option<Engine>,
     vocabulary: Option<Vocabulary>,
     specials: Specials,
+    /// Only the tokenizer of a masked objective has them.
+    mask_tokens: Option<MaskTokens>,
     /// The token that is added to a record of ids. There is one only if the `eos` setting names it.
     named_eos: Option<u32>,
     pub(super) bounds: Bounds,
@@ -93,10 +96,17 @@ impl Tokenizer {
             checked.map_err(|cause| error!(Settings, "template {cause}"))?;
         }
         let former = former::specials(definition, &loaded, job);
-        let digests = Digests::of(&loaded.digest(&definition.digest), &specials, job);
+        let mask_tokens =
+            job.masking().map(|_| MaskTokens::of(name, engine, config, definition.class()));
+        let mask_tokens = mask_tokens.transpose()?;
+        let files = mask_tokens
+            .iter()
+            .fold(loaded.digest(&definition.digest), |files, it| it.add_to(files));
+        let digests = Digests::of(&files, &specials, job);
         Ok(Self {
             controls,
             bounds,
+            mask_tokens,
             digests: digests.or_formerly(&definition.digest, former.as_ref(), job),
             former_ids: FormerIds::of(definition, &loaded, former.as_ref(), &specials),
             ..Self::assemble(Some(loaded.engine), Some(vocabulary), specials, job)
@@ -123,6 +133,7 @@ impl Tokenizer {
             controls: ControlTokens::default(),
             chat_controls: ControlTokens::default(),
             chat: None,
+            mask_tokens: None,
             former_ids: FormerIds::default(),
             engine,
             vocabulary,
@@ -301,6 +312,10 @@ impl Tokenizer {
     pub fn whole_frame(&self) -> Frame {
         let Specials { prefix, suffix, eos, .. } = &self.specials;
         Frame { prefix: prefix.clone(), suffix: suffix.iter().chain(eos).copied().collect() }
+    }
+
+    pub fn mask_tokens(&self) -> Option<&MaskTokens> {
+        self.mask_tokens.as_ref()
     }
 
     pub fn token_id(&self, token: &str) -> Option<u32> {

@@ -71,11 +71,6 @@ impl Fim {
         Ok(fim)
     }
 
-    /// Whether a document is filled in the middle in this pass.
-    pub fn takes(lot: Lot, rate: f64) -> bool {
-        lot.rng(Purpose::Fim, 0).wins(rate)
-    }
-
     /// The pieces of a document's `ids` from token `first` on, or none if it stays as it is. One that
     /// is `too_long` for a row is cut.
     pub fn pieces(&self, lot: Lot, first: u32, ids: &[u32], too_long: bool) -> Vec<Piece> {

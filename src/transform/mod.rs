@@ -5,7 +5,9 @@
 //! know only the tokens as they were read, so none of them depends on it.
 
 mod fim;
+mod masking;
 mod piece;
 
 pub use fim::Fim;
+pub use masking::Masking;
 pub use piece::{Lot, Piece};

@@ -24,9 +24,16 @@ pub struct Piece {
     /// The number of its ids, which is never less than that of the tokens that it stands for.
     pub len: u32,
     pub ids: Vec<u32>,
+    /// The place of each target, and the id that was there. Without these it predicts its next tokens.
+    pub originals: Option<Vec<(u32, u32)>>,
 }
 
 impl Lot {
+    /// Whether a transform that takes documents with this `chance` takes this one.
+    pub fn wins(self, chance: f64) -> bool {
+        self.rng(Purpose::Transformed, 0).wins(chance)
+    }
+
     /// The generator of the piece that starts at this token of the document.
     pub(super) fn rng(self, purpose: Purpose, start: u32) -> Rng {
         let [epoch, pass] = self.turn;
@@ -45,11 +52,12 @@ impl Piece {
     }
 
     pub fn count_targets(&self) -> u32 {
-        self.len - 1
+        self.originals.as_ref().map_or(self.len - 1, |all| all.len() as u32)
     }
 
     /// The runs of its tokens that are trained on.
     pub fn targets(&self) -> impl Iterator<Item = Range<u32>> {
-        std::iter::once(1..self.len)
+        let chosen = self.originals.iter().flatten().map(|&(at, _)| at..at + 1);
+        self.originals.is_none().then_some(1..self.len).into_iter().chain(chosen)
     }
 }

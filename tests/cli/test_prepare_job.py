@@ -94,17 +94,19 @@ def test_every_setting_is_either_spent_or_passed_on(tmp_path, job_file):
     spent = {"format": "jsonl", "config": "none", "split": "train", "keep_duplicates": True}
     spent |= {"shuffle_files": 3, "where": "body", "holdout": 0.1}
     spent |= {"holdout_by": "body", "ignore_fields": "x", "id_key": "body", "exclude": [2**40]}
-    spent |= {"tokenizer": "builtin", "eos": "auto", "split_special_tokens": True}
+    spent |= {"tokenizer": "builtin", "bos": "auto", "eos": "auto", "split_special_tokens": True}
     spent |= {"chat_template": "{{ messages }}", "train_on": "all", "on_error": "skip"}
     spent |= {"cache": str(tmp_path / "cache"), "cache_bytes": 1 << 30}
     instead_of_text = {"messages_key": "m", "prompt_key": "p", "completion_key": "c"}
     passed_on = {"keep": 0.5, "pad_id": 1, "seq_len": 32, "packing": "pad", "overflow": "split"}
     passed_on |= {"overlap": 2, "shuffle": True, "seed": 3, "shuffle_tokens": 99, "repeat": False}
     passed_on |= {"stream_version": 2, "epoch_tokens": 999, "max_passes": 2, "max_tokens": 9999}
-    passed_on |= {"workers": 1}
+    passed_on |= {"workers": 1, "objective": "next-token", "loss_weight": 2, "loss_per": "token"}
+    # The tests of each objective prepare its data.
+    others = {"carry", "mask_rate", "fim_rate", "fim_spm_rate", "fim_tokens"}
     flags = re.findall(r"^ +--([a-z-]+)", cli("prepare", "--help").stdout, re.MULTILINE)
     names = {flag.replace("-", "_") for flag in flags} - {"out", "shard", "job", "data"}
-    assert names == {*spent, *instead_of_text, "text_key", "template", *passed_on}
+    assert names == {*spent, *instead_of_text, "text_key", "template", *passed_on, *others}
 
     save(tmp_path / "chat.jsonl", b'{"p": "a", "c": "b", "body": "c"}')
     data = [{"path": "web.jsonl", "text_key": "body"}]

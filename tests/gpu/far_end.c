@@ -31,7 +31,7 @@ int main(void) {
   uint32_t bounds[] = {0, 40000, 80000, 120000}, element_bytes = 4, seen = 0, hidden = 1;
   struct {
     void *arrays[4];
-    uint32_t sizes[8];
+    uint32_t sizes[10];
   } batch = {{NULL, bounds}, {3, 40000, 3, 0, 0, 1, UINT32_MAX}};
   void *parameters[] = {&batch, &out, &element_bytes, &seen, &hidden};
   struct place at = {.block_size_x = 32, .block_x = 119999, .grid_size_x = 120000};

@@ -69,6 +69,16 @@ def test_weights_and_carried_values(tmp_path, train, mode, cp_size):
     assert_equal(train(job | {"fields": ["loss_mask", "source_ids"]}, **MODES[mode]))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_masked_batches_equal_the_cpu_twin(numbered, train, seed):
+    job = support.as_masked(random_job(numbered, seed)) | {"mask_rate": [0.15, 1][seed % 3 == 0]}
+    job |= {"fields": support.ALL_FIELDS + MASKS, "seq_len": [300, 385, 517, 16][seed // 2]}
+    if seed >= 6:
+        job |= {"fields": ["shift_labels", "loss_mask"], "cp_rank": 1, "cp_size": 2}
+        job |= {"sliding_window": None, "alignment": None, "loss_per": "document"}
+    assert_equal(train(job, **MODES[["daemon-gpu", "trainer-gpu"][seed % 2]]))
+
+
 @pytest.mark.parametrize("mode", ["daemon-gpu", "trainer-gpu"])
 @pytest.mark.parametrize(("cp_rank", "cp_size"), [(0, 2), (2, 4)])
 def test_context_parallel_shares(job, train, mode, cp_rank, cp_size):

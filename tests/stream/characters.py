@@ -12,11 +12,11 @@ PAD, UNKNOWN, CLS, SEP, MASK, PRE, SUF, MID = range(len(SPECIALS))
 FIRST, VOCAB_SIZE, OFFSET = 200, 20_000, 0x4E00
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, vocab_size=VOCAB_SIZE):
     from tokenizers import Tokenizer, decoders, models, processors
 
     tokens = [*SPECIALS, *map(chr, range(128))]
-    tokens += [chr(OFFSET + id) for id in range(len(tokens), VOCAB_SIZE)]
+    tokens += [chr(OFFSET + id) for id in range(len(tokens), vocab_size)]
     tokenizer = Tokenizer(models.BPE(dict(zip(tokens, itertools.count())), [], unk_token="[UNK]"))
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.decoder = decoders.Fuse()

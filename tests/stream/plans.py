@@ -6,6 +6,7 @@ import itertools
 import json
 from collections import Counter
 
+import numpy as np
 import saving
 import support
 from stream import ids
@@ -13,7 +14,7 @@ from stream import ids
 IDS_A_DOCUMENT, IDS_A_SOURCE = 100, 1_000_000
 JOB = {"seq_len": 16, "shuffle_tokens": 600, "repeat": True, "tail": "pad", "workers": 1}
 STEP_ROWS = 6
-FIELDS = ["input_ids", "attention_mask", "loss_mask"]
+FIELDS = ["input_ids", "labels", "attention_mask", "loss_mask"]
 
 
 def records(documents, filler=0):
@@ -75,7 +76,10 @@ class Source:
 
 
 def tokens_of(batch):
-    return batch["input_ids"][batch["attention_mask"] == 1].tolist()
+    """A masked token counts as what it was."""
+    labels = batch.get("labels", batch["input_ids"])
+    tokens = np.where(labels < 0, batch["input_ids"], labels)
+    return tokens[batch["attention_mask"] == 1].tolist()
 
 
 def open_rank(job, world_size=1, rank=0):

@@ -11,17 +11,18 @@ from torch.nn.functional import scaled_dot_product_attention
 FIELDS = ["segment_ids", "cu_seqlens", "dense_mask", "block_mask"]
 
 
-def rule(batch, window):
+def rule(batch, window, is_masked=False):
     segments = batch["segment_ids"]
 
     def sees(row, head, query, key):
         is_near = (key <= query) & (query - key < (window or 2**31 - 1))
+        is_near = (query - key).abs() <= (window or 2**31 - 1) if is_masked else is_near
         return is_near & (segments[row, query] == segments[row, key])
 
     return sees
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(40))
 def test_both_masks_equal_torchs(numbered, seed):
     rng = random.Random(seed)
     seq_len = rng.choice([1, 100, 128, 129, 512, 640, 777, 1024])
@@ -31,8 +32,9 @@ def test_both_masks_equal_torchs(numbered, seed):
     ]
     job, _ = numbered(lengths, seq_len=seq_len, packing=rng.choice(["best-fit", "concat", "pad"]))
     job |= {"fields": FIELDS, "sliding_window": window, "alignment": rng.choice([None, 1])}
+    job = support.as_masked(job) if (is_masked := seed >= 24) else job
     for _, batch in zip(range(4), support.open_loader(job, device="cpu"), strict=False):
-        (rows, width), sees = batch["segment_ids"].shape, rule(batch, window)
+        (rows, width), sees = batch["segment_ids"].shape, rule(batch, window, is_masked)
         at = torch.arange(width)
         assert torch.equal(
             batch["dense_mask"], sees(torch.arange(rows).view(-1, 1, 1, 1), 0, at[:, None], at)

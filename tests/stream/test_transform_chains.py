@@ -37,9 +37,15 @@ def with_fim(rng, job):
     return job | {"data": entries, "fim_spm_rate": rng.random(), "fim_tokens": markers}
 
 
+def with_masks(rng, job):
+    return job | {"mask_rate": rng.choice([None, 0.5, 1])}
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(("transformed", "fixed"), [(with_fim, {})])
+@pytest.mark.parametrize(
+    ("transformed", "fixed"), [(with_fim, {}), (with_masks, {"objective": "masked"})]
+)
 def test_every_token_comes_once_in_its_pass(data, transformed, fixed, seed):
     (tokenizer, sources), rng = data, random.Random(seed)
     fixed = fixed | {"tokenizer": tokenizer, "seed": seed}

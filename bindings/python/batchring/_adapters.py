@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -47,7 +47,7 @@ def usual_labels(labels: Any) -> Any:
 def note(batch: Batch, reader: Reader, ids: Any) -> dict[str, Any]:
     """What a prepared model needs to know when it is called with these `input_ids`."""
     known: dict[str, Any] = {"is_packed": packs_rows(reader), "carry": reader["carry"]}
-    known |= weights(batch)
+    known |= {"is_masked": reader["is_masked"], "has_labels": has_labels(batch), **weights(batch)}
     try:
         need_whole_rows(reader, "model")
         positions, boundaries = tensors(batch, "model", "position_ids", "cu_seqlens")
@@ -83,6 +83,10 @@ def step_batches(reader: Reader) -> int | None:
     return rows // at_once if isinstance(rows, int) else None
 
 
+def has_labels(fields: Container[str]) -> bool:
+    return "labels" in fields or "shift_labels" in fields
+
+
 def packs_rows(reader: Reader) -> bool:
     return reader["packing"] not in ("pad", "crop")
 
@@ -110,14 +114,13 @@ def for_varlen(batch: Batch, reader: Reader, kernel: str) -> dict[str, Any]:
     need_whole_rows(reader, "for_varlen")
     [boundaries] = tensors(batch, "for_varlen", "cu_seqlens")
     longest = _longest(batch, reader, "for_varlen")
-    # The kernels count the keys before the query, and sliding_window counts the query too.
-    window = ((reader["sliding_window"] or 0) - 1, 0)
+    keys, is_causal = reader["sliding_window"], not reader["is_masked"]
+    # The kernels count the keys before the query, and a causal window counts the query too.
+    window = ((keys or 0) - 1, 0) if is_causal else (keys or -1, keys or -1)
     if kernel == "flash-attn":
         ends = {"cu_seqlens_q": boundaries, "cu_seqlens_k": boundaries}
         sizes = {"max_seqlen_q": longest, "max_seqlen_k": longest}
-        return (
-            ends | sizes | {"causal": True, "window_size": window if window[0] >= 0 else (-1, -1)}
-        )
+        return ends | sizes | {"causal": is_causal, "window_size": window if keys else (-1, -1)}
     if kernel == "torch":
         # With two objects, torch keeps causal attention from cuDNN: see `without_plans`.
         ends = {"cu_seq_q": boundaries, "cu_seq_k": boundaries[:]}
@@ -129,18 +132,21 @@ def for_flex(batch: Batch, reader: Reader) -> Any:
     from torch.nn.attention.flex_attention import BlockMask
 
     tables, positions = tensors(batch, "for_flex", "block_mask", "position_ids")
-    width = positions.shape[1]
+    width, is_masked = positions.shape[1], reader["is_masked"]
     # How far back each query sees. It is a copy, so the rule keeps no slot of the ring.
-    reach = positions.clamp(max=(reader["sliding_window"] or width) - 1)
+    reach = positions.clamp(max=(reader["sliding_window"] or width) - (not is_masked))
 
-    def sees(row: Any, head: Any, query: Any, key: Any) -> Any:
+    def looks_back(row: Any, head: Any, query: Any, key: Any) -> Any:
         return (key <= query) & (query - key <= reach[row, query])
+
+    def looks_around(row: Any, head: Any, query: Any, key: Any) -> Any:
+        return looks_back(row, head, query, key) | looks_back(row, head, key, query)
 
     return BlockMask(
         **{name: as_tensor(table) for name, table in tables.items()},
         seq_lengths=(width, width),
         BLOCK_SIZE=(CONSTANTS["block_tokens"],) * 2,
-        mask_mod=sees,
+        mask_mod=looks_around if is_masked else looks_back,
     )
 
 
@@ -162,7 +168,7 @@ def shifted_labels(batch: Batch, caller: str) -> Any:
     """The target at each position, from either field of labels."""
     if "labels" in batch and "shift_labels" not in batch:
         # A row's first label is always ignored, so it serves as the last target.
-        return as_tensor(batch["labels"]).roll(-1, 1)
+        return as_tensor(batch["labels"]).roll(0 if batch._reader["is_masked"] else -1, 1)
     return tensors(batch, caller, "shift_labels")[0]
 
 

@@ -85,6 +85,7 @@ fn of_job(job: &Job) -> String {
         tokenizer: None,
         inline_tokenizer: None,
         chat_template: None,
+        mask_rate: None,
         fim_spm_rate: None,
         fim_tokens: None,
         carry: Vec::new(),

@@ -49,12 +49,13 @@ pub fn text(settings: &Settings, job: &Job, folders: &[String]) -> Result<String
         entry.extend([("name".into(), name.into()), ("path".into(), folder.as_str().into())]);
         Value::Object(entry)
     });
-    let eos = settings.get("eos").cloned();
+    let mut frame = settings.clone();
+    frame.retain(|name, _| name == "bos" || name == "eos");
     let mut settings = left(settings);
     // A transform needs the tokenizer's own tokens.
     if job.transforming_setting().is_some() {
         settings.extend(job.tokenizer.clone().map(|name| ("tokenizer".into(), name.into())));
-        settings.extend(eos.map(|eos| ("eos".into(), eos)));
+        settings.extend(frame);
     }
     settings.insert("data".into(), data.collect());
     let text = toml::to_string(&settings);

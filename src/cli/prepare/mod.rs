@@ -96,10 +96,11 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
             "prepare takes all the data once: give max_passes and max_tokens to the job that reads it"
         );
     }
-    if !has_job_file && job.data.iter().any(|entry| entry.fim_rate.is_some()) {
+    let is_given = |name: &&str| !has_job_file && settings.contains_key(*name);
+    if let Some(rate) = ["fim_rate", "mask_rate"].into_iter().find(is_given) {
         fail!(
             Settings,
-            "fim_rate is drawn anew in each pass: give it, with the tokenizer, to the job that reads \
+            "{rate} is drawn anew in each pass: give it, with the tokenizer, to the job that reads \
              the folder"
         );
     }
