@@ -22,10 +22,9 @@ def test_the_check_passes_and_measures(on_stand_in):
     import torch.nn.attention.varlen
 
     def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size):
-        tokens, back = torch.arange(len(query)), window_size[0] % max_q
-        first = cu_seq_q[torch.searchsorted(cu_seq_k, tokens, right=True) - 1]
-        first = first.maximum(tokens - back)
-        sees = (first[:, None] <= tokens) & (tokens <= tokens[:, None])
+        tokens, (back, ahead) = torch.arange(len(query)), (it % max_q for it in window_size)
+        segments, lead = torch.searchsorted(cu_seq_k, tokens, right=True), tokens - tokens[:, None]
+        sees = (segments[:, None] == segments) & (-back <= lead) & (lead <= ahead)
         inputs = (it.transpose(0, 1).float() for it in (query, key, value))
         return torch.nn.functional.scaled_dot_product_attention(*inputs, sees).transpose(0, 1)
 
@@ -36,7 +35,7 @@ def test_the_check_passes_and_measures(on_stand_in):
     results = [json.loads(line) for line in done.stdout.splitlines()]
     counts = collections.Counter(it["status"] for it in results)
     assert [it["name"] for it in results if it["status"] == "skipped"] == ["for_varlen, flash-attn"]
-    assert (counts["ok"], counts["measured"], counts["met"] + counts["missed"]) == (33, 8, 10)
+    assert (counts["ok"], counts["measured"], counts["met"] + counts["missed"]) == (35, 8, 10)
     checks_end = [it["name"] for it in results].index("correctness")
     assert all(it["status"] != "ok" for it in results[checks_end:])
     assert results[-1]["failures"] == 0

@@ -1,4 +1,4 @@
-"""Causal attention that computes only within the segments of a packed batch.
+"""Attention that computes only within the segments of a packed batch.
 
 Queries, keys and values are [rows, heads, width, size], and results [rows, width, heads, size].
 """
@@ -37,13 +37,15 @@ class _Groups(NamedTuple):
     """For each position in those batches, laid end to end, the token that goes there."""
     scatter: Any
     """For each token, its position in those batches."""
+    are_real: Any
+    """For each position in those batches, whether it is not padding."""
 
 
 class Segments:
     """A batch's `cu_seqlens` and a bound on its segments' lengths. All layers share one."""
 
-    def __init__(self, boundaries: Any, longest: int) -> None:
-        self.boundaries, self.longest = boundaries, longest
+    def __init__(self, boundaries: Any, longest: int, is_causal: bool = True) -> None:
+        self.boundaries, self.longest, self.is_causal = boundaries, longest, is_causal
         self._groups: dict[Any, _Groups] = {}
 
     def numbers(self, rows: int, width: int, device: Any) -> Any:
@@ -54,8 +56,8 @@ class Segments:
 
     def groups(self, device: Any) -> _Groups:
         if device not in self._groups:
-            shapes, gather, scatter = _group(self.boundaries.tolist())
-            self._groups[device] = _Groups(shapes, gather.to(device), scatter.to(device))
+            shapes, *tensors = _group(self.boundaries.tolist())
+            self._groups[device] = _Groups(shapes, *(it.to(device) for it in tensors))
         return self._groups[device]
 
 
@@ -63,18 +65,21 @@ class PackedMask:
     """What one kind of layer sees of each segment, in place of a mask over the whole row.
 
     With a `span`, a query sees only so many keys, itself included; or if `is_chunked`, only the
-    keys in its own chunk of that size.
+    keys in its own chunk of that size. If segments are not causal, that holds for each side.
     """
 
     def __init__(self, segments: Segments, span: int | None = None, is_chunked: bool = False):
         self.segments, self.span, self.is_chunked = segments, span, is_chunked
 
-    def within(self, length: int, device: Any) -> Any:
-        """The mask of one segment, or None if that is plainly causal."""
+    def within(self, are_real: Any) -> Any:
+        """The mask of a group's segments, or None if that is plainly causal."""
+        length, is_causal = are_real.shape[1], self.segments.is_causal
         if self.span is None or length <= self.span:
-            return None
-        positions = torch.arange(length, device=device)
-        return self._sees(positions[:, None], positions)
+            return None if is_causal else are_real[:, None, None]
+        positions = torch.arange(length, device=are_real.device)
+        sees = self._sees(positions[:, None], positions)
+        # Padding sees padding, so that no query is without a key.
+        return sees if is_causal else sees & (are_real[:, None, :, None] <= are_real[:, None, None])
 
     def dense(self, rows: int, width: int, device: Any) -> Any:
         """The mask of whole rows, as [rows, 1, width, width]."""
@@ -85,6 +90,8 @@ class PackedMask:
         return (is_own & self._sees(positions[:, :, None], positions[:, None, :]))[:, None]
 
     def _sees(self, query: Any, key: Any) -> Any:
+        if not self.segments.is_causal:
+            return (key - query).abs() < (self.span or math.inf)
         if self.span is None:
             return key <= query
         first = query - query % self.span if self.is_chunked else query - self.span + 1
@@ -139,13 +146,13 @@ def attend_by(kernel: Kernel, query: Any, key: Any, value: Any, mask: PackedMask
         # Groups have other shapes in every batch, and each would be compiled anew.
         return kernel(query, key, value, mask.dense(rows, width, device)).contiguous()
 
-    shapes, gather, scatter = mask.segments.groups(device)
+    shapes, gather, scatter, are_real = mask.segments.groups(device)
     sizes = [count * length for count, length in shapes]
     parts = (_by_token(it).index_select(0, gather).split(sizes) for it in (query, key, value))
     results = []
-    for shape, *inputs in zip(shapes, *parts, strict=True):
+    for shape, real, *inputs in zip(shapes, are_real.split(sizes), *parts, strict=True):
         queries, keys, values = (it.unflatten(0, shape).transpose(1, 2) for it in inputs)
-        results.append(kernel(queries, keys, values, mask.within(shape[1], device)).flatten(0, 1))
+        results.append(kernel(queries, keys, values, mask.within(real.view(shape))).flatten(0, 1))
     return torch.cat(results).index_select(0, scatter).unflatten(0, (rows, width))
 
 
@@ -173,7 +180,7 @@ def _attend_varlen(query: Any, key: Any, value: Any, mask: PackedMask, scale: fl
         *map(_by_token, (query, key, value)),
         *(boundaries, boundaries, longest, longest),
         scale=scale,
-        window_size=(keys_before, 0),
+        window_size=(keys_before, 0 if mask.segments.is_causal else keys_before),
         enable_gqa=query.shape[1] != key.shape[1],
     )
     return result.unflatten(0, (query.shape[0], query.shape[2]))
@@ -196,8 +203,9 @@ def _group(boundaries: list[int]) -> _Groups:
         starts, ends = torch.tensor(members, device="cpu").T[..., None]
         padded = starts + torch.arange(int((ends - starts).max()), device="cpu")
         shapes.append(tuple(padded.shape))
-        # Padding repeats a segment's last token. It comes after every real query, so none sees it.
+        # Padding repeats a segment's last token. No real query sees it.
         tokens.append(torch.minimum(padded, ends - 1).flatten())
         are_real.append((padded < ends).flatten())
-    gather, real = torch.cat(tokens), torch.cat(are_real).nonzero().flatten()
-    return _Groups(shapes, gather, real[gather[real].argsort()])
+    gather, mask = torch.cat(tokens), torch.cat(are_real)
+    real = mask.nonzero().flatten()
+    return _Groups(shapes, gather, real[gather[real].argsort()], mask)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,8 +48,8 @@ def attention_inputs(shape: Shape, dtype: Any, key_heads: int, needs_grad: bool)
 
 def expect_sdpa(job: Job, adapter: Adapter, dtype: Any, key_heads: int, needs_grad: bool) -> None:
     """Holds the results to `sdpa`, and with `needs_grad` the gradients too."""
-    for window in (None, WINDOW):
-        with job.open(
+    for own, window in itertools.product((job, job.masked()), (None, WINDOW)):
+        with own.open(
             SHAPE, fields=FIELDS, sliding_window=window, device="cuda", slots=2
         ) as loader:
             batch = next(loader)
@@ -65,7 +66,9 @@ def expect_sdpa(job: Job, adapter: Adapter, dtype: Any, key_heads: int, needs_gr
         for ours, theirs in zip(found, expected, strict=True):
             error = float((ours - theirs).detach().float().norm() / theirs.detach().float().norm())
             if not error < ERRORS[dtype]:
-                raise AssertionError(f"off by {error:.2g}, with a window of {window}")
+                raise AssertionError(
+                    f"off by {error:.2g}, with {own.settings} and a window of {window}"
+                )
 
 
 def dense(batch: Batch, _: int | None, inputs: list[Any], dropout: float = 0.0) -> Any:
@@ -78,8 +81,10 @@ def dense(batch: Batch, _: int | None, inputs: list[Any], dropout: float = 0.0) 
 
 def packed(batch: Batch, window: int | None, inputs: list[Any], dropout: float = 0.0) -> Any:
     given, (query, key, value) = batch.for_transformers(), inputs
-    segments = Segments(given["cu_seq_lens_q"], given["max_length_q"])
-    return attend(query, key, value, PackedMask(segments, window), dropout=dropout)
+    is_masked = batch._reader["is_masked"]
+    segments = Segments(given["cu_seq_lens_q"], given["max_length_q"], not is_masked)
+    mask = PackedMask(segments, window and window + is_masked)
+    return attend(query, key, value, mask, dropout=dropout)
 
 
 def torch_varlen(batch: Batch, _: int | None, inputs: list[Any]) -> Any:

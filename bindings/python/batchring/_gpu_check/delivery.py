@@ -48,6 +48,15 @@ def check(report: Report, job: Job, sizes: Sizes) -> None:
                 report.check(f"{name}: no take in a graph", no_take_in_a_graph, job, shape, mode)
             report.check("pinned host: a prefetcher", prefetcher, job, shape, sizes)
             report.check("every mode: kept batches", kept_batches, job, shape, modes)
+    check_masked(report, job.masked(), sizes.checked[0])
+
+
+def check_masked(report: Report, job: Job, shape: Shape) -> None:
+    """The two modes that run kernels, on masks to both sides."""
+    with job.open(shape) as anchor:
+        for name in ("trainer-gpu", "daemon-gpu"):
+            report.check(f"{name}: every field, masked", every_field, job, shape, GPU_MODES[name])
+        kill_daemon(anchor)
 
 
 def tensors_of(batch: Mapping[str, Any]) -> list[Any]:

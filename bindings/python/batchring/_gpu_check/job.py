@@ -1,5 +1,6 @@
 """What the checks share: the ways to a GPU, their sizes, and a job made of random text."""
 
+import copy
 import json
 import os
 import random
@@ -70,12 +71,26 @@ class Job:
         rng = random.Random(0)
         texts = (rng.randbytes(rng.randint(1, longest // 2)).hex() for _ in range(documents))
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-        self.path = path
+        self.path, self.settings = path, {"tokenizer": "builtin", "overlap": 5}
+
+    def masked(self) -> "Job":
+        """The same texts under a masked objective, with a token for each of their characters."""
+        tokens = ["[MASK]", *"0123456789abcdef"]
+        model = {"type": "BPE", "vocab": {it: id for id, it in enumerate(tokens)}, "merges": []}
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        mask = {"id": 0, "content": tokens[0], "special": True, **flags}
+        file = self.path.with_name("tokenizer.json")
+        # A daemon takes a file that was written again for another.
+        if not file.exists():
+            file.write_text(json.dumps({"version": "1.0", "added_tokens": [mask], "model": model}))
+        job = copy.copy(self)
+        job.settings = {"tokenizer": file, "objective": "masked"}
+        return job
 
     def open(self, shape: Shape, **settings: Any) -> Loader:
         """An endless loader. Those of one width share a daemon."""
-        fixed: Any = {"tokenizer": "builtin", "rank": 0, "world_size": 1, "timeout_s": 60}
-        fixed |= {"micro_batch_size": shape[0], "seq_len": shape[1], "overlap": 5, "repeat": True}
+        fixed: Any = {**self.settings, "rank": 0, "world_size": 1, "timeout_s": 60}
+        fixed |= {"micro_batch_size": shape[0], "seq_len": shape[1], "repeat": True}
         return Loader(self.path, **fixed | settings)
 
 
