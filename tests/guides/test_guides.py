@@ -78,7 +78,7 @@ def environment(server, home):
 def test_a_page_runs_as_written(page, tmp_path, server):
     folder = tmp_path / "checkout"
     shutil.copytree(support.ROOT / "examples", folder / "examples")
-    for name in (GPT2, SMOLLM2):
+    for name in (GPT2, SMOLLM2, "answerdotai/ModernBERT-base"):
         if name in page.read_text():
             shutil.copytree(support.hub_folder(name), folder / name, ignore=WEIGHTS)
     if page.stem in SET_UP:

@@ -12,6 +12,7 @@ import support
 import transformers
 from launching import EXAMPLES, write_passages
 from numbered_chats import TEMPLATE, write_chats
+from stream import characters
 
 import batchring
 
@@ -80,6 +81,14 @@ def test_annealing_goes_on_with_longer_rows_and_learns_the_new_source(
 def test_filling_in_the_middle(tmp_path):
     example = runs.Example("fill_in_the_middle.py", tmp_path)
     losses = example.assert_resumes([write_passages(tmp_path), "--steps", 12])
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_a_masked_model(tmp_path):
+    tokenizer = characters.write_tokenizer(tmp_path / "tokenizer", 200)
+    arguments = [write_passages(tmp_path), "--tokenizer", tokenizer, "--steps", 12]
+    example = runs.Example("masked_model.py", tmp_path)
+    losses = example.assert_resumes(arguments, resume=["--resume"])
     assert losses[-1] < 0.8 * losses[0]
 
 

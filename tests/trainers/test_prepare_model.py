@@ -76,11 +76,13 @@ def test_weights_that_are_zero_or_small_hide_no_leak_and_come_back(job, scale, d
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_new_encoder_still_sees_all_of_its_own_document(job, dtype):
-    [batch] = loader = batchring.Loader(**job[0])
+    [batch] = loader = batchring.Loader(
+        **job[0], fields=["input_ids", "position_ids", "cu_seqlens"]
+    )
     model = prepare_model(models.encoder().to(dtype), loader).float().eval()
     for weight in model.parameters():
         weight.data.normal_(std=0.3)
-    logits = model(**batch.for_transformers()).logits.flatten(0, 1)
+    logits = model(**batch).logits.flatten(0, 1)
     ids = batch["input_ids"].ravel().tolist()
     for document in job[1]:
         start, alone = ids.index(document[0]), model(torch.tensor([document])).logits[0]

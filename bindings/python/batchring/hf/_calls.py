@@ -14,7 +14,7 @@ from .._adapters import BY_TOKEN, IGNORED_LABEL, as_tensor, transformers_inputs,
 from .._attention import Segments
 from .._errors import SettingsError
 from ._interface import call
-from ._weighted_loss import with_weighted_loss
+from ._weighted_loss import targets_of, with_weighted_loss
 
 _BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # A batch's fields that `for_transformers` leaves out.
@@ -39,6 +39,26 @@ class Preparation(NamedTuple):
     """Whether all of its loss is divided by `num_items_in_batch`."""
     takes_weights: bool = True
     """Whether its loss is one that can be made again from its logits, with weights."""
+    first_position: int = 0
+    """The position that the model gives a text's first token. RoBERTa's is 2."""
+    is_masked: bool = False
+    """Whether its loader's objective is masked."""
+    has_labels: bool = True
+    """Whether its loader gives labels. If not, they are the caller's own."""
+
+
+def check_objective(how: Preparation, is_masked: bool, opt_out: str = "check=False") -> None:
+    """Raises unless the model can learn from the labels of such a loader."""
+    if is_masked and how.is_causal:
+        raise SettingsError(
+            'objective="masked" is for encoders such as BERT, and this model sees no later tokens: '
+            "leave objective out, or use a masked model"
+        )
+    if not is_masked and not how.is_causal:
+        raise SettingsError(
+            "this model sees later tokens, so it would read each next token off its input: make "
+            f'the loader with objective="masked", or pass {opt_out} if you hide targets yourself'
+        )
 
 
 def watch_calls(part: Any, preparation: Preparation | None) -> None:
@@ -62,8 +82,12 @@ def _refuse_weights(_: Any, arguments: tuple[Any, ...], options: dict[str, Any])
 def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     how = part._preparation
     outer, is_inner = getattr(call, "segments", None), getattr(call, "is_running", False)
-    if how is not None and not is_inner and options.get("cu_seq_lens_q") is None:
-        options = _completed(how, arguments, options)
+    if how is not None and not is_inner:
+        note = _guard.note_in(arguments, options)
+        if how.is_checked and note and note["has_labels"] and options.get("labels") is not None:
+            check_objective(how, note["is_masked"])
+        if options.get("cu_seq_lens_q") is None:
+            options = _completed(how, note, options)
     if how is None or options.get("cu_seq_lens_q") is None:
         return forward(*arguments, **(options if outer is None else _unmasked(options)))
 
@@ -82,7 +106,10 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
         # Only that loss gets the mask, as the inner model's call drops it again.
         options["attention_mask"] = _without_padding(labels, positions)
     if how.takes_boundaries:
-        segments = Segments(options["cu_seq_lens_q"], options["max_length_q"])
+        segments = Segments(options["cu_seq_lens_q"], options["max_length_q"], how.is_causal)
+        if how.first_position and positions is not None:
+            # Each row begins a segment, so positions that are moved already stay where they are.
+            options["position_ids"] = positions - positions[:, :1] + how.first_position
     else:
         options = _without_boundaries(how, options)
     is_mean = has_router_loss or not (how.heeds_step_targets and how.shifts_labels)
@@ -99,7 +126,7 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
     finally:
         call.segments, call.is_running = outer, is_inner
     if weights is not None:
-        return with_weighted_loss(part, output, labels, weights, divisor)
+        return with_weighted_loss(part, output, targets_of(labels, how.is_causal), weights, divisor)
     return output if share is None else _scaled(output, share)
 
 
@@ -109,19 +136,18 @@ def _check_weights(how: Preparation, has_labels: bool) -> None:
             "the targets have weights, which the model cannot apply without labels: take loss_mask "
             "out of its arguments too, and multiply each token's loss by it"
         )
-    if not (how.takes_weights and how.is_causal):
+    if not how.takes_weights:
         raise SettingsError(
             "the targets have weights, and this model's loss is not the cross-entropy of its "
-            "logits for the next token, so they cannot be applied: leave labels and loss_mask out "
+            "logits, so they cannot be applied: leave labels and loss_mask out "
             "of its arguments, and compute the loss with batch['loss_mask']"
         )
 
 
 def _completed(
-    how: Preparation, arguments: tuple[Any, ...], options: dict[str, Any]
+    how: Preparation, note: dict[str, Any] | None, options: dict[str, Any]
 ) -> dict[str, Any]:
     """The call with the boundaries, if it brings a batch or a packed batch's `input_ids`."""
-    note = _guard.note_in(arguments, options)
     if _guard.is_whole_batch(options):
         return _from_whole_batch(how, note, options)
     if note is None:

@@ -43,6 +43,12 @@ def _packed_mask(plain: Callable[..., Any], **options: Any) -> Any:
     if segments is None or options.get("use_vmap"):
         return _dense_mask(plain, **options)
     span = options.get("local_size")
+    if not segments.is_causal:
+        # A model that sees later tokens may have causal layers too.
+        if "allow_is_bidirectional_skip" not in options or options.get("allow_is_causal_skip"):
+            return _dense_mask(plain, **options)
+        # To both sides, transformers' window leaves out the query itself.
+        return PackedMask(segments, span and span + 1)
     is_chunked = span is not None and span == getattr(options["config"], "attention_chunk_size", 0)
     return PackedMask(segments, span, is_chunked)
 

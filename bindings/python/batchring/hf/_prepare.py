@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from .._adapters import packs_rows, step_batches
+from .._adapters import has_labels, packs_rows, step_batches
 from .._errors import SettingsError
 from .._isolation import evaluating
 from .._loader import Loader
 from .._model_parallel import check_tensor_parallel
-from ._calls import Preparation, refuse_weights, watch_calls
+from .._trainers import job_settings
+from ._calls import Preparation, check_objective, refuse_weights, watch_calls
 from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA
 from ._probe import Context, Probe
 from ._weights import strengthened
@@ -52,6 +53,8 @@ def prepare_model(
     reader = loader._reader_settings
     is_step_one_batch = reader["world_size"] == step_batches(reader) == 1
     how = Preparation(check, flatten, is_step_one_batch)
+    how = how._replace(is_masked=reader["is_masked"], has_labels=has_labels(reader["fields"]))
+    check_positions(model, loader)
     if check:
         check_tensor_parallel(model, loader)
         prepare(model, packs_rows(reader), how, "check=False")
@@ -60,8 +63,21 @@ def prepare_model(
     return model
 
 
+def check_positions(model: Any, loader: Loader) -> None:
+    """Masked pieces fill their rows, so a table of positions must be as long as those."""
+    if loader._reader_settings["is_masked"] and (table := _position_table(model)) is not None:
+        most = table.num_embeddings - _first_position(model)
+        if job_settings(loader)["seq_len"] > most:
+            raise SettingsError(
+                f"{_name(model)} has positions for {most} tokens: give the loader seq_len={most}"
+            )
+
+
 def trust(model: Any, how: Preparation) -> None:
     """Lets the model take batches unchecked. What an earlier check found stays."""
+    if how.is_masked:
+        first = _first_position(model)
+        how = how._replace(is_causal=False, shifts_labels=False, first_position=first)
     for part in _parts(model):
         watch_calls(part, getattr(part, "_preparation", None) or how)
 
@@ -83,7 +99,10 @@ def prepare(model: Any, is_packed: bool, how: Preparation, opt_out: str) -> Prep
                 f"not run on input_ids ({cause}): load its weights and put it on its device "
                 f"first, or pass {opt_out} if you know that it does"
             ) from cause
-        how = how._replace(is_causal=context.is_causal())
+        how = how._replace(is_causal=context.is_causal(), first_position=_first_position(model))
+        if how.is_masked:
+            check_objective(how, is_masked=True)
+        own = _get_attention(model)
         try:
             if attention := _choose_attention(probe, how):
                 _set_attention(model, attention)
@@ -91,6 +110,7 @@ def prepare(model: Any, is_packed: bool, how: Preparation, opt_out: str) -> Prep
                 raise _refusal(probe, how)
             return _mend_loss(probe, how._replace(takes_boundaries=bool(attention)), opt_out)
         except BaseException:
+            _set_attention(model, own)
             for part, preparation in before:
                 watch_calls(part, preparation)
             raise
@@ -105,6 +125,13 @@ def _mend_loss(probe: Probe, how: Preparation, opt_out: str) -> Preparation:
         shifts_labels = None
     if shifts_labels is None:
         return how
+    if how.has_labels:
+        check_objective(how, how.is_masked, opt_out)
+    if how.is_masked and shifts_labels:
+        raise SettingsError(
+            f"{_name(probe.model)} shifts its labels, and masked ones are in their places already: "
+            "use the model's class for masked language modelling"
+        )
     how = how._replace(shifts_labels=shifts_labels)
     mean = how._replace(heeds_step_targets=False)
     # The loss may also be that of a wrapper around the transformers model.
@@ -122,7 +149,7 @@ def _mend_loss(probe: Probe, how: Preparation, opt_out: str) -> Preparation:
 def _check_weights(probe: Probe, how: Preparation, wrappers: list[Any]) -> Preparation:
     """A model that cannot apply weights raises when it gets some, and so does its wrapper."""
     with contextlib.suppress(*_REFUSALS):
-        if probe.takes_weights(how.flatten):
+        if probe.takes_weights(how.flatten, how.is_causal):
             return how
     how = how._replace(takes_weights=False)
     _watch(probe.model, how, *wrappers)
@@ -149,8 +176,6 @@ def _choose_attention(probe: Probe, how: Preparation) -> str | None:
     _watch(probe.model, how)
     try:
         for attention in _CANDIDATES.get(own, [own]):
-            if attention in (PACKED_SDPA, PACKED_EAGER) and not how.is_causal:
-                continue
             _set_attention(probe.model, attention)
             with contextlib.suppress(*_REFUSALS):
                 if probe.fault(how.flatten) is None:
@@ -197,6 +222,18 @@ def _set_attention(model: Any, attention: str) -> None:
     # `set_attn_implementation` passes over the very models that need a mask of ours.
     if attention != _get_attention(model):
         _inner(model).config.get_text_config()._attn_implementation = attention
+
+
+def _position_table(model: Any) -> Any:
+    """The learned positions of BERT and its kin, or None."""
+    tables = (getattr(part, "position_embeddings", None) for part in model.modules())
+    return next((it for it in tables if isinstance(it, torch.nn.Embedding)), None)
+
+
+def _first_position(model: Any) -> int:
+    """A table with an entry for padding, such as RoBERTa's, counts from the next one."""
+    padding: int | None = getattr(_position_table(model), "padding_idx", None)
+    return 0 if padding is None else padding + 1
 
 
 def _vocab_size(model: Any) -> int:

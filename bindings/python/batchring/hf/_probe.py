@@ -14,6 +14,7 @@ import torch
 from .._adapters import IGNORED_LABEL, transformers_inputs
 from .._isolation import distances, is_half, logits_of, sample_logits
 from ._calls import loss_of
+from ._weighted_loss import targets_of
 
 # Every second document of the first two rows is measured. The last row shows the rounding.
 _ROWS = [[3, 6, 2, 5, 4, 12], [5, 4, 7, 9, 2, 5], [11, 21]]
@@ -99,10 +100,10 @@ class Probe:
         """Whether all of the loss is divided by `num_items_in_batch`."""
         return bool(loss_of(self.model(**self._one_document(2.0**50, flatten))).abs() < 1e-9)
 
-    def takes_weights(self, flatten: bool) -> bool:
+    def takes_weights(self, flatten: bool, is_causal: bool) -> bool:
         """Whether weights of 2 double the model's own loss."""
         inputs = self._one_document(1, flatten)
-        weights = 2.0 * (inputs["labels"].roll(-1, 1) != IGNORED_LABEL)
+        weights = 2.0 * (targets_of(inputs["labels"], is_causal) != IGNORED_LABEL)
         own, weighted = (loss_of(self.model(**inputs, **it)) for it in ({}, {"loss_mask": weights}))
         return bool((weighted - 2 * own).abs() <= (0.04 if is_half(self.model) else 2e-5) * own)
 

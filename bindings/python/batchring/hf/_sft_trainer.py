@@ -57,6 +57,11 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
         super().__init__(model, args, data_collator, shown, *others, **options)
         self._adopt(train_dataset, flatten, prepare_model, replan)
 
+    def _check_loader(self, loader: Loader) -> None:
+        if loader._reader_settings["is_masked"]:
+            raise SettingsError("TRL's loss is for the next token: use batchring.hf.Trainer")
+        super()._check_loader(loader)
+
     def _prepare_dataset(self, dataset: Any, *others: Any, **options: Any) -> Any:
         if isinstance(dataset, Loader) or dataset is self._placeholder:
             return dataset

@@ -21,10 +21,10 @@ from .._batch import Batch
 from .._errors import SettingsError, StateError
 from .._loader import Loader
 from .._trainers import check_rank, job_settings, refuse_ramp
-from ._calls import Preparation
-from ._prepare import Unchecked, prepare, trust
+from ._calls import Preparation, check_objective
+from ._prepare import Unchecked, check_positions, prepare, trust
 from ._tokenizer import adopt_template, check_ids
-from ._weighted_loss import summed_loss
+from ._weighted_loss import summed_loss, targets_of
 
 # Where a checkpoint's trainer_state.json has the loader's state, among `stateful_callbacks`, and
 # the one that the run began with, from which its length is counted.
@@ -167,6 +167,8 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         # The model that was last prepared, and whether for packed rows.
         self._prepared: tuple[Any, bool] = None, False
         self._progress = None
+        # Whether its loaders' objective is masked, once it has seen one.
+        self._is_masked: bool | None = None
         held_out = self.eval_dataset
         others = held_out.values() if isinstance(held_out, dict) else [held_out]
         loaders = [it for it in (train_dataset, *others) if isinstance(it, Loader)]
@@ -187,7 +189,7 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
         prepared, was_packed = self._prepared
         if model is None or (model is prepared and (was_packed or not is_packed)):
             return
-        how = Preparation(self._prepares_model, self._flatten)
+        how = Preparation(self._prepares_model, self._flatten, is_masked=bool(self._is_masked))
         try:
             if self._prepares_model:
                 with self.accelerator.autocast():
@@ -199,11 +201,8 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
                 # It may run once training has put it on its device.
                 return
             raise
-        if not how.is_causal:
-            raise SettingsError(
-                "this model sees later tokens, so it would read each target off its input: use a "
-                "causal model, or pass prepare_model=False if your own compute_loss hides them"
-            )
+        if how.is_checked:
+            check_objective(how, how.is_masked, "prepare_model=False")
         self._prepared = model, is_packed
 
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
@@ -217,6 +216,12 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
 
     def _check_loader(self, loader: Loader) -> None:
         check_ids(self.processing_class, loader)
+        if self._is_masked not in (None, loader._reader_settings["is_masked"]):
+            raise SettingsError(
+                "one model cannot fit two objectives: give all its loaders the same"
+            )
+        self._is_masked = loader._reader_settings["is_masked"]
+        check_positions(self.model, loader)
         if self.args.n_gpu > 1:
             raise SettingsError(
                 "DataParallel would slice packed batches: start one process for each GPU with "
@@ -407,7 +412,7 @@ class Trainer(ReadsLoaders):
         self.model_accepts_loss_kwargs: bool = self.model_accepts_loss_kwargs or prepare_model
         smoothing = self.args.label_smoothing_factor
         if self.compute_loss_func is None and (smoothing or not self.model_accepts_loss_kwargs):
-            self.compute_loss_func: Any = partial(_summed_loss, smoothing)
+            self.compute_loss_func: Any = partial(_summed_loss, smoothing, not self._is_masked)
 
     def compute_loss(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
         """A loss function gets the labels in the model's place, so it must get the weights too."""
@@ -436,6 +441,12 @@ class Trainer(ReadsLoaders):
 
 
 def _summed_loss(
-    smoothing: float, outputs: Any, labels: Any, num_items_in_batch: float, weights: Any = None
+    smoothing: float,
+    is_causal: bool,
+    outputs: Any,
+    labels: Any,
+    num_items_in_batch: float,
+    weights: Any = None,
 ) -> Any:
-    return summed_loss(outputs["logits"], labels, weights, smoothing) / num_items_in_batch
+    targets = targets_of(labels, is_causal)
+    return summed_loss(outputs["logits"], targets, weights, smoothing) / num_items_in_batch

@@ -11,24 +11,28 @@ from .._errors import SettingsError
 from .._isolation import logits_of
 
 
-def summed_loss(logits: Any, labels: Any, weights: Any = None, smoothing: float = 0.0) -> Any:
-    """`labels` are not shifted, and `weights` are, as a batch has both."""
-    logits, targets = logits.flatten(0, 1).float(), labels.roll(-1, 1).flatten()
+def targets_of(labels: Any, is_causal: bool) -> Any:
+    """What the logits at each position predict. A batch's `loss_mask` goes with these."""
+    return labels.roll(-1, 1) if is_causal else labels
+
+
+def summed_loss(logits: Any, targets: Any, weights: Any = None, smoothing: float = 0.0) -> Any:
+    logits, targets = logits.flatten(0, 1).float(), targets.flatten()
     losses = torch.nn.functional.cross_entropy(
         logits, targets.to(logits.device), reduction="none", label_smoothing=smoothing
     )
     return losses.sum() if weights is None else (losses * weights.flatten().to(losses)).sum()
 
 
-def with_weighted_loss(part: Any, output: Any, labels: Any, weights: Any, divisor: Any) -> Any:
+def with_weighted_loss(part: Any, output: Any, targets: Any, weights: Any, divisor: Any) -> Any:
     """The `output` of a call without labels, with the loss in its usual place."""
     logits, total = logits_of(output), weights.sum()
-    if logits.shape[:2] != labels.shape:
+    if logits.shape[:2] != targets.shape:
         raise SettingsError(
             f"the targets have weights, and {type(part).__name__} does not give one row of logits "
             "for each token to apply them to: train it without weights"
         )
-    loss = summed_loss(logits, labels, weights)
+    loss = summed_loss(logits, targets, weights)
     if (balance := getattr(output, "aux_loss", None)) is not None:
         # The loss that balances the experts is a mean, so it gets this batch's share of the step.
         config = part.config.get_text_config()
