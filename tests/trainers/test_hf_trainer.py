@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -283,13 +284,17 @@ def test_two_processes_train_and_evaluate_as_one_and_one_resumes_them(tmp_path, 
     losses, weights, metrics = expected
     launcher = [*TORCHRUN, *launch(free_port(), processes=2)]
     support.run(*launcher, __file__, json.dumps(job), tmp_path, env=ON_CPU)
-    history = json.loads((tmp_path / "history.json").read_text())
-    assert logged(history) == pytest.approx(losses, rel=1e-4)
-    assert {key: logged(history, key)[-1] for key in metrics} == pytest.approx(metrics, rel=1e-4)
-
     trainer = make_trainer(job, tmp_path / "again", save_strategy="no")
-    trainer.train(str(tmp_path / "checkpoint-2"))
+    trainer.train(str(tmp_path / "DDP/checkpoint-2"))
     assert_close(trainer.model.state_dict(), weights, **CLOSE)
+
+    norms = logged(trainer.state.log_history, "grad_norm")
+    for run in "DDP", "FSDP2":
+        history = json.loads((tmp_path / f"{run}.json").read_text())
+        assert logged(history) == pytest.approx(losses, rel=1e-4), run
+        assert logged(history, "grad_norm") == pytest.approx(norms, rel=1e-3), run
+        found = {key: logged(history, key)[-1] for key in metrics}
+        assert found == pytest.approx(metrics, rel=1e-4), run
 
 
 @pytest.mark.parametrize(("repeat", "length"), [(True, {"max_steps": 1000}), (False, {})])
@@ -329,12 +334,24 @@ def test_what_would_go_wrong_is_refused(tmp_path, job):
 
 
 def one_of_two_processes(job, folder):
-    trainer = make_trainer(job, folder, world_size=2, options={"compute_metrics": count_targets})
-    trainer.train()
-    trainer.evaluate()
-    if trainer.is_world_process_zero():
-        with open(f"{folder}/history.json", "w") as file:
-            json.dump(trainer.state.log_history, file)
+    def run(name, model=None, **changes):
+        options = {"compute_metrics": count_targets}
+        trainer = make_trainer(job, f"{folder}/{name}", 2, model, options, **changes)
+        trainer.train()
+        trainer.evaluate()
+        if trainer.is_world_process_zero():
+            Path(folder, f"{name}.json").write_text(json.dumps(trainer.state.log_history))
+
+    def sharded():
+        config = transformers.distributed.DistributedConfig(fsdp_size=2)
+        model = transformers.AutoModelForCausalLM.from_pretrained(start, distributed_config=config)
+        assert isinstance(model, torch.distributed.fsdp.FSDPModule)
+        return model
+
+    models.tiny("llama").save_pretrained(start := f"{folder}/start-{os.environ['RANK']}")
+    run("DDP")
+    # transformers cannot save the optimizer of a model that it has sharded.
+    run("FSDP2", sharded(), save_strategy="no")
     torch.distributed.destroy_process_group()
 
 
