@@ -36,9 +36,9 @@ def test_a_library_is_imported_only_when_asked_for_and_a_wrong_one_is_named():
         refused("batchring.hf", f"does not support transformers {version}: pip install")
     del sys.modules["transformers"]
 
-    sys.modules["trl"] = types.SimpleNamespace(__version__="0.24.0")
+    sys.modules["trl"] = types.SimpleNamespace(__version__="0.23.1")
     import batchring.hf, transformers
-    with pytest.raises(batchring.Error, match="SFTTrainer does not support trl 0.24.0"):
+    with pytest.raises(batchring.Error, match="SFTTrainer does not support trl 0.23.1"):
         batchring.hf.SFTTrainer
     sys.modules["transformers"].__version__ = "4.57.6"
     with pytest.raises(batchring.Error, match="Trainer does not support transformers 4.57.6"):

@@ -18,6 +18,7 @@ import batchring.hf
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 COUNT, ROWS = 10, 6
+DEFAULT_LOSS = trl.SFTConfig.loss_type
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,34 @@ def test_it_gives_trls_own_loss(tmp_path, job, tokenizer, kind, has_lora, loss_t
         assert logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-3), key
     assert_close(ours.model.state_dict(), theirs.model.state_dict(), **CLOSE)
     assert ours.evaluate(held_out)["eval_loss"] == logged(ours, "eval_loss")[1]
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_it_trains_as_on_documents_alone_and_resumes(tmp_path, numbered, tokenizer, smoothing):
+    """It needs none of TRL's own data code, and so holds any release to the same."""
+    job, documents = numbered([5, 9, 3, 12, 7], micro_batch_size=1, global_batch_size=4)
+    model, losses = models.tiny("llama"), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for _ in range(2):
+        logits = torch.cat([it[:-1] for it in models.run_alone(model, documents)[0]])
+        targets = torch.tensor([id for ids in documents for id in ids[1:]])
+        losses.append(torch.nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for checkpoint in None, str(tmp_path / "checkpoint-1"):
+        changes = {"gradient_accumulation_steps": 4, "label_smoothing_factor": smoothing}
+        changes |= {"save_strategy": "epoch", "lr_scheduler_type": "constant"}
+        arguments = config(tmp_path, **changes, loss_type="nll" if smoothing else DEFAULT_LOSS)
+        loaders = batchring.Loader(**job), batchring.Loader(**job)
+        trainer = batchring.hf.SFTTrainer(
+            models.tiny("llama"), arguments, None, *loaders, processing_class=tokenizer
+        )
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(losses[0].item(), rel=1e-4)
+        trainer.train(checkpoint)
+        assert logged(trainer, "loss") == pytest.approx([it.item() for it in losses], rel=1e-4)
+        assert_close(trainer.model.state_dict(), model.state_dict(), **CLOSE)
 
 
 @pytest.mark.parametrize("trainer_class", ["Trainer", "SFTTrainer"])

@@ -10,15 +10,19 @@ class MissingLibrary(SettingsError, ImportError):
     """Programs that try an optional import catch `ImportError`."""
 
 
-def require(user: str, library: str, oldest: str, below: str) -> None:
+def require(user: str, library: str, oldest: str, below: str, package: str | None = None) -> None:
     """Raises unless `library` imports, with a version from `oldest` and before `below`."""
-    cure = f"pip install '{library}>={oldest},<{below}'"
+    cure = f"pip install '{package or library}>={oldest},<{below}'"
     try:
         found = importlib.import_module(library).__version__
     except ImportError as cause:
         raise MissingLibrary(f"{user} needs {library} ({cause}): {cure}") from cause
     if not _numbers(oldest) <= _numbers(found) < _numbers(below):
         raise MissingLibrary(f"{user} does not support {library} {found}: {cure}")
+
+
+def is_at_least(library: str, version: str) -> bool:
+    return _numbers(importlib.import_module(library).__version__) >= _numbers(version)
 
 
 def _numbers(version: str) -> list[int]:

@@ -28,13 +28,13 @@ def __getattr__(name: str) -> Any:
     if name not in ("Trainer", "SFTTrainer"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     user = f"{__name__}.{name}"
-    require(user, "transformers", "5.27", "6")
+    require(user, "transformers", "5.6", "6")
     require(user, "accelerate", "1", "2")
     if name == "Trainer":
         from ._trainer import Trainer
 
         return Trainer
-    require(user, "trl", "1.20", "2")
+    require(user, "trl", "0.24", "2")
     from ._sft_trainer import SFTTrainer
 
     return SFTTrainer

@@ -11,6 +11,7 @@ import trl
 from .._errors import SettingsError
 from .._loader import Loader
 from .._trainers import job_settings
+from .._versions import is_at_least
 from ._trainer import Inputs, ReadsLoaders
 
 # The fields of SFTConfig that say what is trained on, and the loader's settings for the same.
@@ -21,6 +22,8 @@ _LOADERS_PART = {
     "dataset_text_field": "text_key",
     "eos_token": "eos",
 }
+# Older releases leave the loss to the model.
+_COMPUTES_LOSS = is_at_least("trl", "1.15")
 
 
 class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
@@ -51,11 +54,12 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
             _check_config(args, train_dataset)
             # TRL insists on a data set of its own kind, and looks at the first record.
             self._placeholder = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
-            # Its loss is divided by the step's targets, whatever arguments the model takes.
-            self.loss_is_scaled_for_ga = True
         shown = self._placeholder or train_dataset
         super().__init__(model, args, data_collator, shown, *others, **options)
         self._adopt(train_dataset, flatten, prepare_model, replan)
+        if self._placeholder:
+            smoothing = 0 if self.args.loss_type == "dft" else self.args.label_smoothing_factor
+            self._divide_by_step_targets(prepare_model or _COMPUTES_LOSS, smoothing)
 
     def _check_loader(self, loader: Loader) -> None:
         if loader._reader_settings["is_masked"]:
@@ -73,7 +77,7 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
 
     def training_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
         """TRL gives each batch's balancing loss the same weight, even that of filler."""
-        coefficient: float = self.router_aux_loss_coef
+        coefficient: float = getattr(self, "router_aux_loss_coef", 0.0)
         if isinstance(inputs, Inputs):
             batches = self.args.gradient_accumulation_steps * self.args.world_size
             share = inputs.weight() / (inputs.batch.step_weight or 1)
@@ -89,6 +93,11 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
         """TRL has no weights. It gives its metrics and the experts' loss, and the rest is added."""
         if "loss_mask" not in inputs or "cu_seq_lens_q" not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if not _COMPUTES_LOSS:
+            raise SettingsError(
+                f"the targets have weights, which TRL {trl.__version__} cannot apply: "
+                "pip install 'trl>=1.15', or use batchring.hf.Trainer"
+            )
         if self.compute_loss_func is not None or self.label_smoother is not None:
             raise SettingsError(
                 "the targets have weights, which TRL cannot apply with compute_loss_func or "
@@ -115,6 +124,9 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
         return (found[0] + loss, found[1]) if return_outputs else found + loss
 
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
+        if not _COMPUTES_LOSS:
+            # The step that they inherit would divide by the targets of all ranks.
+            return super()._evaluate_batch(model, inputs, wants_logits)
         loss, logits, _ = trl.SFTTrainer.prediction_step(
             self, model, dict(inputs), not wants_logits
         )

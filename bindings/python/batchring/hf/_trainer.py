@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -205,9 +207,20 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             check_objective(how, how.is_masked, "prepare_model=False")
         self._prepared = model, is_packed
 
+    def _divide_by_step_targets(self, model_does: bool, smoothing: float) -> None:
+        """A prepared model divides its loss by the step's targets, even if it says otherwise."""
+        self.model_accepts_loss_kwargs: bool = self.model_accepts_loss_kwargs or model_does
+        if self.compute_loss_func is None and (smoothing or not self.model_accepts_loss_kwargs):
+            self.compute_loss_func: Any = partial(_summed_loss, smoothing, not self._is_masked)
+
     def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
         """The batch's summed loss, and its logits."""
-        raise NotImplementedError
+        moved = self._prepare_inputs(dict(inputs))
+        with torch.no_grad(), self.compute_loss_context_manager():
+            loss, outputs = self.compute_loss(model, moved, True, self._loss_factor())
+        if not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
+            loss = inputs.summed(loss)
+        return loss, outputs["logits"] if wants_logits else None
 
     def training_step(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
         if isinstance(inputs, Inputs):
@@ -269,7 +282,12 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             return super().train(resume_from_checkpoint, *others, **options)
         self._progress.prepare(Path(checkpoint) if checkpoint else None, self.args.ignore_data_skip)
         try:
-            return super().train(resume_from_checkpoint, *others, **options)
+            with contextlib.ExitStack() as stack:
+                if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+                    # Older Trainers call accelerate's function in the method's place.
+                    name = "transformers.trainer.skip_first_batches"
+                    stack.enter_context(mock.patch(name, self.get_resumed_dataloader))
+                return super().train(resume_from_checkpoint, *others, **options)
         finally:
             self._progress.loader._is_moved = False
 
@@ -406,13 +424,8 @@ class Trainer(ReadsLoaders):
         shown = None if is_ours else train_dataset
         super().__init__(model, args, data_collator, shown, *others, **options)
         self._adopt(train_dataset, flatten, prepare_model, replan)
-        if not is_ours:
-            return
-        # A prepared model divides its loss by the step's targets, even if it says otherwise.
-        self.model_accepts_loss_kwargs: bool = self.model_accepts_loss_kwargs or prepare_model
-        smoothing = self.args.label_smoothing_factor
-        if self.compute_loss_func is None and (smoothing or not self.model_accepts_loss_kwargs):
-            self.compute_loss_func: Any = partial(_summed_loss, smoothing, not self._is_masked)
+        if is_ours:
+            self._divide_by_step_targets(prepare_model, self.args.label_smoothing_factor)
 
     def compute_loss(self, model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
         """A loss function gets the labels in the model's place, so it must get the weights too."""
@@ -431,22 +444,16 @@ class Trainer(ReadsLoaders):
         finally:
             self.compute_loss_func = function
 
-    def _evaluate_batch(self, model: Any, inputs: Inputs, wants_logits: bool) -> tuple[Any, Any]:
-        moved = self._prepare_inputs(dict(inputs))
-        with torch.no_grad(), self.compute_loss_context_manager():
-            loss, outputs = self.compute_loss(model, moved, True, self._loss_factor())
-        if not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
-            loss = inputs.summed(loss)
-        return loss, outputs["logits"] if wants_logits else None
-
 
 def _summed_loss(
     smoothing: float,
     is_causal: bool,
     outputs: Any,
     labels: Any,
-    num_items_in_batch: float,
+    num_items_in_batch: Any,
     weights: Any = None,
 ) -> Any:
     targets = targets_of(labels, is_causal)
-    return summed_loss(outputs["logits"], targets, weights, smoothing) / num_items_in_batch
+    # TRL evaluates without a count, and expects the batch's mean.
+    count = num_items_in_batch or (targets >= 0).sum().clamp(min=1)
+    return summed_loss(outputs["logits"], targets, weights, smoothing) / count
