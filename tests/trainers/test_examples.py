@@ -92,6 +92,12 @@ def test_a_masked_model(tmp_path):
     assert losses[-1] < 0.8 * losses[0]
 
 
+def test_a_nanochat_loop_that_reads_ahead_loses_no_batch(tmp_path):
+    example = runs.Example("nanochat_loop.py", tmp_path)
+    losses = example.assert_resumes([write_passages(tmp_path), "--steps", 12, "--vocab-size", 257])
+    assert losses[-1] < 0.8 * losses[0]
+
+
 def test_accelerate_leaves_a_loader_unsharded(numbered):
     loader = batchring.Loader(**numbered([5, 6])[0])
     assert accelerate.Accelerator(cpu=True).prepare(loader) is loader
