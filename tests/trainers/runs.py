@@ -1,11 +1,13 @@
 """Runs an example straight, and then with a kill and a resume."""
 
+import gc
 import multiprocessing
 import os
 import re
 import runpy
 import signal
 import sys
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import torch
 from launching import EXAMPLES, ON_CPU, free_port
@@ -15,6 +17,8 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["batchring.hf._sft_trainer", "jax", "lightning", "transformers.models.llama.modeling_llama"]
 )
+# For a process that has other versions of those, or more libraries.
+OWN_FORKS = multiprocessing.get_context("fork")
 SAVE_EVERY, KILLED_AFTER = 3, 8
 
 
@@ -54,6 +58,30 @@ class Example:
                 rank.kill()
                 rank.join()
         return [float(figure) for figure in re.findall(self.pattern, log.read_text())]
+
+
+def on_ranks(count, function, *arguments, **options):
+    """What `function` returns on each of that many ranks, as torchrun would start them."""
+    port = free_port()
+    with ProcessPoolExecutor(count, OWN_FORKS) as pool:
+        places = (ON_CPU | _as_torchrun_sets(rank, count, port) for rank in range(count))
+        results = [pool.submit(_call, env, function, arguments, options) for env in places]
+        try:
+            for result in as_completed(results):
+                result.result()
+            return [it.result() for it in results]
+        finally:
+            # A rank whose peer has failed would wait for it.
+            for process in pool._processes.values():
+                process.kill()
+
+
+def _call(env, function, arguments, options):
+    os.environ.update({name: str(value) for name, value in env.items()})
+    torch.set_num_threads(1)
+    # Trainers collect garbage often, and each time would go through all that was imported.
+    gc.freeze()
+    return function(*arguments, **options)
 
 
 class _Output:
