@@ -290,3 +290,15 @@ def test_next_stops_once_at_each_epochs_end(job, epochs):
     batches = iter(loader)
     assert [digest(next(loader)), *map(digest, batches)] == epochs[2]
     assert list(batches) == [] and digest(next(loader)) == epochs[3][0]
+
+
+def test_a_generator_may_hold_a_loader_open_until_python_ends(job):
+    code = """
+    def batches():
+        with batchring.Loader(**job) as loader:
+            yield from loader
+
+    json.kept = batches()
+    next(json.kept)
+    """
+    assert support.run(*support.python_command(code, job)).stderr == ""

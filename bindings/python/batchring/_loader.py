@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import operator
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -387,8 +388,10 @@ class Loader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, *_: object, _is_python_ending: Any = sys.is_finalizing) -> None:
+        # A generator may leave its `with` when Python has emptied its modules, this one too.
+        if not _is_python_ending():
+            self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
