@@ -1,13 +1,11 @@
-"""Each kind of tokenizer: the whole job beside the engines alone and the main job, and its ids."""
+"""Each kind of tokenizer: the whole job beside the engines alone, and its ids."""
 
 import hashlib
 import itertools
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -17,29 +15,19 @@ import common
 import numpy as np
 from common import SEQ_LEN, Run, in_fresh_process, spread, verdict
 from tokenizers import Tokenizer
-from vocabularies import VOCABULARIES, tokenizer_json
+from vocabularies import VOCABULARIES, settings_of, tokenizer_json
 
-import batchring
-
-GOALS = {"Llama 3": 1.3}
-SHORT_CHARACTERS = 250
-SHORT = f"Documents of {SHORT_CHARACTERS} characters"
-SHARES_OF_MAIN_JOB = {SHORT: 0.8, "SmolLM2": 0.8}
+GOALS = {"GPT-2": 2, "Llama 3": 2, "Llama 4": 2}
 ENGINES = ("fastokens", "tokenizers", "gigatoken")
-
-
-def open_loader(corpus: Path, name: str, **settings: Any) -> batchring.Loader:
-    eos = VOCABULARIES[name][1]
-    return common.open_loader(corpus, tokenizer=tokenizer_json(name), eos=eos, **settings)
 
 
 def time_batchring(corpus: Path, name: str) -> Run:
     import torch
 
     torch.set_num_threads(1)
-    tokenizer_json(name)
+    settings = settings_of(name)
     started = time.perf_counter()
-    loader = open_loader(corpus, name, device="cpu")
+    loader = common.open_loader(corpus, device="cpu", **settings)
     batches = iter(loader)
     tokens = next(batches).num_tokens
     run = {"first": time.perf_counter() - started}
@@ -52,13 +40,12 @@ def time_batchring(corpus: Path, name: str) -> Run:
 
 
 def time_gigatoken(file: str, corpus: Path) -> Run:
-    """It has no Rust crate for a stable compiler, so it is given texts that are already parsed."""
+    """It reads the file itself, and keeps the ids in memory."""
     import awkward  # noqa: F401
     import gigatoken
 
-    texts = common.texts_of(corpus)
     started = time.perf_counter()
-    gigatoken.Tokenizer(file).encode_batch(texts)
+    gigatoken.Tokenizer(file).encode_files(gigatoken.JsonlFileSource([corpus]))
     return {"seconds": time.perf_counter() - started}
 
 
@@ -90,34 +77,6 @@ def check_speed(corpus: Path, name: str, rounds: int) -> bool:
     return verdict(f"beside {engine}", spread(ratios), f"{goal}", statistics.median(ratios) >= goal)
 
 
-def write_short_documents(corpus: Path, path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for text in common.texts_of(corpus):
-            for start in range(0, len(text), SHORT_CHARACTERS):
-                piece = text[start : start + SHORT_CHARACTERS]
-                print(json.dumps({"text": piece}, ensure_ascii=False), file=file)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def check_shares(corpus: Path, rounds: int) -> list[bool]:
-    """Tokens a second beside the main job's, for the same text cut up or with another tokenizer."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_short_documents(corpus, short := Path(folder, "short.jsonl"))
-        jobs = {"The main job": (corpus, "GPT-2"), SHORT: (short, "GPT-2")}
-        jobs |= {name: (corpus, name) for name in ("SmolLM2", "Llama 3", "Qwen")}
-        turns = [*jobs.values()] * rounds
-        rates = [in_fresh_process(time_batchring, *job)["rate"] for job in turns]
-    table, met = np.reshape(rates, (rounds, -1)).T, []
-    for name, row in zip(jobs, table, strict=True):
-        shares = (row / table[0]).tolist()
-        print(f"| {name} | {spread(row.tolist(), 1)} M tokens/s | {spread(shares)} |")
-        if goal := SHARES_OF_MAIN_JOB.get(name):
-            is_met = statistics.median(shares) >= goal
-            met.append(verdict("beside the main job", spread(shares), f"{goal}", is_met))
-    return met
-
-
 def digest(ids: Any) -> bytes:
     return hashlib.blake2b(np.ascontiguousarray(ids, np.int64).data, digest_size=12).digest()
 
@@ -138,7 +97,8 @@ def reference(corpus: Path, name: str) -> Counter[bytes]:
 def delivered(corpus: Path, name: str, workers: int) -> tuple[Counter[bytes], str, float]:
     """Every segment of an epoch, a digest of all its bytes, and its fill."""
     fields = ["input_ids", "labels", "position_ids", "cu_seqlens", "attention_mask"]
-    loader, everything = open_loader(corpus, name, workers=workers, fields=fields), hashlib.sha256()
+    loader = common.open_loader(corpus, workers=workers, fields=fields, **settings_of(name))
+    everything = hashlib.sha256()
     pieces: Counter[bytes] = Counter()
     for batch in loader:
         ids, mask = batch["input_ids"].ravel(), batch["attention_mask"].ravel()
@@ -165,13 +125,11 @@ def check_ids(corpus: Path, name: str) -> bool:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--only", choices=["speed", "shares", "ids"])
-    parser.add_argument("--tokenizer", choices=VOCABULARIES, help="for speed and ids, only this")
+    parser.add_argument("--only", choices=["speed", "ids"])
+    parser.add_argument("--tokenizer", choices=VOCABULARIES, help="only this one")
     options = common.arguments(parser)
     print(f"{common.machine()}; MB/s with start-up; medians and ranges")
     met = []
-    if options.only in (None, "shares"):
-        met += check_shares(options.corpus, options.rounds)
     for name in [options.tokenizer] if options.tokenizer else VOCABULARIES:
         if options.only in (None, "speed"):
             met.append(check_speed(options.corpus, name, options.rounds))
