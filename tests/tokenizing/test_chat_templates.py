@@ -345,3 +345,28 @@ def test_other_templates_without_a_trained_stop(tmp_path, tokenizer, answer, adv
         stops_of(tmp_path, tokenizer, template(answer))
     runs = stops_of(tmp_path, tokenizer, template(mended))
     assert [run.endswith(("</s>", "<|im_end|>")) for run in runs] == [True, True]
+
+
+def plain_conversations(seed, count):
+    """Their edges and tags are those that could move an answer's start or end."""
+    rng = random.Random(seed)
+    edges = ["", "", "", " ", "\n", "\n\n", "\x1c", "<", "<think>", "</think>\n", "/no_think", "é"]
+
+    def text():
+        return "".join([*rng.choices(edges, k=2), f"w{rng.random()}", *rng.choices(edges, k=2)])
+
+    for _ in range(count):
+        contents = [text() for _ in range(2 * rng.randint(1, 3))]
+        yield turns(*contents, system=rng.choice([None, None, text()]))
+
+
+@pytest.mark.parametrize("name", [*NAMES, "qwen3_training", "smollm2_training"])
+def test_the_short_cut_for_plain_conversations_finds_the_same_answers(tmp_path, tokenizer, name):
+    conversations = list(plain_conversations(name, 150))
+    # With a variable, even one that the template does not read, answers are searched for in full.
+    extras = [{}, {"chat_template_kwargs": {"unread": 1}}]
+    records = [{"messages": it} | extra for it in conversations for extra in extras]
+    job = {"tokenizer": tokenizer, "chat_template": SOURCES[name], "on_error": "skip"}
+    job |= {"split_special_tokens": False, "ignore_fields": ["system", "reasoning", "stop_token"]}
+    found, _ = chats.read(chats.write(tmp_path / "data.jsonl", records), **job)
+    assert len(found) > 100 and found[::2] == found[1::2]

@@ -2,7 +2,8 @@
 //!
 //! A conversation is fitted to its template's `needs`, rendered, and held to `account`. It is
 //! tokenized whole, so its ids are those of transformers. The template's generation tags, or else
-//! `answers`, give the text to train on, and `offsets` turns that into tokens.
+//! `answers`, give the text to train on, which `outlines` spares most conversations. `offsets` turns
+//! that text into tokens.
 
 mod account;
 mod answers;
@@ -11,6 +12,7 @@ mod encode;
 mod jinja;
 mod needs;
 mod offsets;
+mod outlines;
 mod pieces;
 mod quotes;
 mod render;

@@ -10,7 +10,7 @@ use minijinja::Value;
 use super::doubles::{Additions, RESULT_TAGS};
 use super::template::ChatTemplate;
 use crate::record::error::RecordError;
-use crate::record::example::{Conversation, Message, field, items, pairs, with_field};
+use crate::record::example::{Conversation, Message, field, items, with_field};
 use crate::record::forms::olmo;
 use crate::record::python::dumps;
 use crate::record::{Revision, Revisions};
@@ -159,11 +159,8 @@ impl TemplateNeeds {
         conversation: &Conversation,
         revisions: &mut Revisions,
     ) {
-        let is_read =
-            |key: &str| !["role", "content"].contains(&key) && template.words.contains(key);
-        let mut keys = conversation.messages.iter().flat_map(|it| pairs(&it.fields));
         let reads_others = revisions.has(Revision::OtherMembers)
-            && keys.any(|(key, _)| key.as_str().is_some_and(is_read));
+            && conversation.messages.iter().any(|it| template.reads_more_of(it));
         revisions.forget(self.ignored);
         revisions.note_if(reads_others, Revision::OtherMembers);
     }

@@ -1,5 +1,7 @@
 //! A job's chat templates, which give a conversation's text and the parts of it to train on.
 
+use std::ops::Range;
+
 use minijinja::Value;
 
 use super::account::{Account, Imbalance};
@@ -7,6 +9,7 @@ use super::answers::Answers;
 use super::jinja::Jinja;
 use super::needs::TemplateNeeds;
 use super::offsets::{SpecialTexts, TokenBytes};
+use super::outlines::Outlines;
 use super::stop::{STOP_TOKEN, Stops};
 use super::template::{ChatTemplate, TrainedText};
 use crate::error::{Result, error, fail};
@@ -28,8 +31,8 @@ const TRIAL: [(&str, &str); 4] = [
 /// What a job with examples needs beside its engine.
 pub struct Chat {
     pub(super) jinja: Jinja,
-    usual: Option<(ChatTemplate, TemplateNeeds)>,
-    for_tools: Option<(ChatTemplate, TemplateNeeds)>,
+    usual: Option<TriedTemplate>,
+    for_tools: Option<TriedTemplate>,
     /// Why no conversation can be read, if there is no `usual` template.
     refusal: String,
     pub(super) train_on: TrainOn,
@@ -43,6 +46,13 @@ pub struct Chat {
     pub(super) is_declared: bool,
 }
 
+/// A template, and what trials have shown of it.
+struct TriedTemplate {
+    template: ChatTemplate,
+    needs: TemplateNeeds,
+    outlines: Outlines,
+}
+
 impl Chat {
     pub(super) fn build(
         job: &Job,
@@ -53,12 +63,12 @@ impl Chat {
     ) -> Result<Self> {
         let name = job.tokenizer.as_deref().unwrap_or_default();
         let tokens = config.named_tokens(engine);
-        let compile = |source: &Option<String>| {
-            let template =
-                source.as_deref().map(|it| ChatTemplate::compile(it, &tokens)).transpose()?;
-            let needs = template.as_ref().map(TemplateNeeds::of).transpose()?;
-            Ok::<_, RecordError>(template.zip(needs))
+        let try_out = |source| {
+            let template = ChatTemplate::compile(source, &tokens)?;
+            let (needs, outlines) = (TemplateNeeds::of(&template)?, Outlines::of(&template));
+            Ok::<_, RecordError>(TriedTemplate { template, needs, outlines })
         };
+        let compile = |source| Option::as_deref(source).map(try_out).transpose();
         let both = || Ok((compile(&jinja.usual)?, compile(&jinja.for_tools)?));
         let templates = both()
             .map_err(|cause: RecordError| format!("{cause}: correct it, or set chat_template"));
@@ -142,10 +152,7 @@ impl Chat {
         Stops { specials: &self.specials, eos: self.eos.as_deref() }
     }
 
-    fn template_for(
-        &self,
-        conversation: &Conversation,
-    ) -> Result<&(ChatTemplate, TemplateNeeds), RecordError> {
+    fn template_for(&self, conversation: &Conversation) -> Result<&TriedTemplate, RecordError> {
         let has_tools =
             conversation.variables.iter().any(|(name, _)| name.as_str() == Some("tools"));
         let usual = self.usual.as_ref().ok_or_else(|| self.refusal.clone())?;
@@ -209,7 +216,7 @@ impl Chat {
         given: &Conversation,
         revisions: &mut Revisions,
     ) -> Result<TrainedText, Imbalance> {
-        let reworded = self.template_for(given)?.1.reword(given);
+        let reworded = self.template_for(given)?.needs.reword(given);
         revisions.note_if(reworded.is_some(), Revision::Reworded);
         let conversation = reworded.as_ref().unwrap_or(given);
         let (text, mut spans) = match self.render(conversation, revisions) {
@@ -228,7 +235,7 @@ impl Chat {
             text: &text,
             wanted: &self.wanted(conversation),
             is_all_trained: conversation.train_on.unwrap_or(self.train_on) == TrainOn::All,
-            writes_reasoning: self.template_for(conversation)?.1.writes_reasoning,
+            writes_reasoning: self.template_for(conversation)?.needs.writes_reasoning,
             stops: self.stops(),
         };
         account.balance(&mut spans, revisions)?;
@@ -241,13 +248,11 @@ impl Chat {
         given: &Conversation,
         revisions: &mut Revisions,
     ) -> Result<TrainedText, RecordError> {
-        let (template, needs) = self.template_for(given)?;
+        let TriedTemplate { template, needs, outlines } = self.template_for(given)?;
         let conversation = &needs.apply(given).map_err(|it| it.by(Revision::Fitted))?;
         revisions.note_if(conversation.messages != given.messages, Revision::Fitted);
         needs.forget_ignored(template, given, revisions);
-        let messages = &conversation.messages;
-        let fields: Vec<Value> = messages.iter().map(|message| message.fields.clone()).collect();
-        let text = template.render(conversation, &fields, false)?;
+        let text = template.render(conversation, &fields_of(conversation), false)?;
 
         if conversation.train_on.unwrap_or(self.train_on) == TrainOn::All {
             revisions.forget(Revision::LossFlag);
@@ -257,23 +262,53 @@ impl Chat {
         if wanted.is_empty() {
             return Ok((text, Vec::new()));
         }
-        let turns: Vec<_> =
-            (0..messages.len()).filter(|&at| messages[at].has_role("assistant")).collect();
-        let blocks = template.has_tags.then(|| template.tagged(conversation, &fields, &text));
-        let spans = match blocks.flatten().filter(|blocks| !blocks.is_empty()) {
-            Some(blocks) if wanted == turns => blocks,
-            Some(blocks) if blocks.len() == turns.len() => {
-                let chosen =
-                    turns.iter().zip(blocks).filter(|(at, _)| wanted.binary_search(at).is_ok());
-                chosen.map(|(_, block)| block).collect()
-            }
-            _ => {
-                let answers = Answers::new(template, &self.specials, conversation, &text);
-                wanted.into_iter().map(|at| answers.find(at)).collect::<Result<_, _>>()?
-            }
+        let render = |trial: &Conversation, prompt| {
+            template.render(trial, &fields_of(&needs.apply(trial).ok()?), prompt).ok()
+        };
+        let find = |trial: &Conversation, text: &str| {
+            self.find_answers(template, &needs.apply(trial).ok()?, text, &turns_of(trial)).ok()
+        };
+        let spans = match outlines.answers(template, given, &text, &render, &find) {
+            Some(answers) => chosen(&turns_of(given), answers, &wanted),
+            None => self.find_answers(template, conversation, &text, &wanted)?,
         };
         Ok((text, spans))
     }
+
+    /// Where the `wanted` messages are in the conversation's `text`.
+    fn find_answers(
+        &self,
+        template: &ChatTemplate,
+        conversation: &Conversation,
+        text: &str,
+        wanted: &[usize],
+    ) -> Result<Vec<Range<usize>>, RecordError> {
+        let turns = turns_of(conversation);
+        let tagged = || template.tagged(conversation, &fields_of(conversation), text);
+        match template.has_tags.then(tagged).flatten().filter(|blocks| !blocks.is_empty()) {
+            Some(blocks) if wanted == turns => Ok(blocks),
+            Some(blocks) if blocks.len() == turns.len() => Ok(chosen(&turns, blocks, wanted)),
+            _ => {
+                let answers = Answers::new(template, &self.specials, conversation, text);
+                wanted.iter().map(|&at| answers.find(at)).collect()
+            }
+        }
+    }
+}
+
+fn fields_of(conversation: &Conversation) -> Vec<Value> {
+    conversation.messages.iter().map(|message| message.fields.clone()).collect()
+}
+
+/// The assistant's messages.
+fn turns_of(Conversation { messages, .. }: &Conversation) -> Vec<usize> {
+    (0..messages.len()).filter(|&at| messages[at].has_role("assistant")).collect()
+}
+
+/// Of the `spans` of all `turns`, those of the `wanted` ones.
+fn chosen(turns: &[usize], spans: Vec<Range<usize>>, wanted: &[usize]) -> Vec<Range<usize>> {
+    let is_wanted = |(at, _): &(&usize, _)| wanted.binary_search(at).is_ok();
+    turns.iter().zip(spans).filter(is_wanted).map(|(_, span)| span).collect()
 }
 
 /// The trial's messages, under the settings of the data's `first` conversation.

@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use minijinja::machinery::Instruction;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, State, Value};
 
 use crate::record::error::{RecordError, bad};
 
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_FUEL, TEMPLATE_GROWTH};
-use crate::record::example::Conversation;
+use crate::record::example::{Conversation, Message, pairs};
 use crate::record::jinja::{self, JinjaCode};
 use crate::record::python;
 use crate::text::excerpt;
@@ -38,6 +39,8 @@ pub struct ChatTemplate {
     pub writes_prompts: bool,
     /// Every word of the template's source. It can read no variable or member by another name.
     pub words: HashSet<String>,
+    /// The strings in the template's expressions.
+    pub strings: Vec<String>,
 }
 
 impl ChatTemplate {
@@ -62,7 +65,13 @@ impl ChatTemplate {
         for name in ["tools", "documents"] {
             environment.add_global(name, ());
         }
-        let code = JinjaCode::compile(&with_filters, Some(syntax), |_| ());
+        let mut strings = Vec::new();
+        let code = JinjaCode::compile(&with_filters, Some(syntax), |code| {
+            strings.extend((0..).map_while(|at| code.get(at)).filter_map(|it| match it {
+                Instruction::LoadConst(value) => value.as_str().map(String::from),
+                _ => None,
+            }));
+        });
         let code = code.map_err(|cause| describe(&cause))?;
         let words =
             source.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from).collect();
@@ -75,7 +84,14 @@ impl ChatTemplate {
             has_tags,
             writes_prompts: source.contains(PROMPT),
             words,
+            strings,
         })
+    }
+
+    /// Whether the template names a member of the `message` other than its role and its content.
+    pub fn reads_more_of(&self, Message { fields, .. }: &Message) -> bool {
+        let is_read = |key: &str| !["role", "content"].contains(&key) && self.words.contains(key);
+        pairs(fields).any(|(key, _)| key.as_str().is_some_and(is_read))
     }
 
     /// The text of `messages`, with the conversation's tools. A `prompt` opens the next answer.
