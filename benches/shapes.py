@@ -1,81 +1,85 @@
-"""Other tokenizers, records and rows beside the main job, in bytes of text a second.
+"""Other tokenizers, records, formats, settings and commands, as shares of the main job's rate.
 
 Every job reads the same text, cut up as its shape needs, and its time includes its start. The
-share by the daemon's CPU time stands beside it, as other work on the machine changes that little.
+share by CPU time stands beside it, as other work on the machine changes that little.
 """
 
-import json
 import os
+import resource
+import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import common
+import copies
 import numpy as np
 from common import spread
 from vocabularies import packaged, settings_of
 
 
-class Records(NamedTuple):
-    characters: int
-    make: Callable[[str], dict[str, Any]]
-
-
 class Shape(NamedTuple):
-    goal: float
+    goal: float = 1 / 3
     tokenizer: str = "GPT-2"
-    records: Records | None = None
+    write: copies.Writer | None = None
     settings: dict[str, Any] | None = None
+    command: str | None = None
+    """What is run in place of a loader. It may write to the folder `out`, as may a loader."""
 
 
-def parts(text: str, count: int) -> list[str]:
-    return [text[len(text) * at // count : len(text) * (at + 1) // count] for at in range(count)]
+def plain(**settings: Any) -> Shape:
+    return Shape(write=copies.with_fields, settings=settings)
 
 
-def chat(text: str) -> dict[str, Any]:
-    turns = zip(["user", "assistant"] * 2, parts(text, 4), strict=True)
-    return {"messages": [{"role": role, "content": content} for role, content in turns]}
-
-
-SHORT = Records(250, lambda text: {"text": text})
-CHATS = Records(2000, chat)
-PROMPTS = Records(2000, lambda it: dict(zip(["prompt", "completion"], parts(it, 2), strict=True)))
 # A cut may leave an answer blank, or more tokens than a row holds.
 EXAMPLES = {"ignore_fields": ["answer"], "overflow": "truncate"}
 QWEN_3 = {"chat_template": packaged("trl", "chat_templates/qwen3.jinja")}
+ALL_FLAT_FIELDS = ["input_ids", "labels", "shift_labels", "loss_mask", "position_ids", "cu_seqlens"]
+TOKENIZERS = dict.fromkeys(["SmolLM2", "Llama 3", "Llama 4", "DeepSeek", "Qwen"], 0.7)
+TOKENIZERS |= {"Mistral": 0.7, "ModernBERT": 0.7, "BERT": 0.5, "T5": 0.4, "XLM-R": 0.3}
 
 SHAPES = {
-    "Documents of 250 characters": Shape(0.8, records=SHORT),
-    "Rows of 128": Shape(0.75, settings={"seq_len": 128}),
-    "Prompts and completions": Shape(0.7, "SmolLM2", PROMPTS, EXAMPLES),
-    "Chats of four turns": Shape(0.4, "SmolLM2", CHATS, EXAMPLES),
-    "Chats with Qwen3's template": Shape(0.3, "SmolLM2", CHATS, EXAMPLES | QWEN_3),
-    **{name: Shape(0.7, name) for name in ("SmolLM2", "Llama 3", "Mistral", "ModernBERT")},
-    **{name: Shape(goal, name) for name, goal in [("BERT", 0.5), ("T5", 0.4), ("XLM-R", 0.3)]},
+    **{name: Shape(goal, name) for name, goal in TOKENIZERS.items()},
+    **{name: Shape(0.7, write=write) for name, write in copies.FORMATS.items()},
+    "Short documents": Shape(0.8, write=copies.short_texts),
+    "Short rows": Shape(0.75, settings={"seq_len": 128}),
+    "Prompts": Shape(0.7, "SmolLM2", copies.prompts, EXAMPLES),
+    "Chats": Shape(0.4, "SmolLM2", copies.chats, EXAMPLES),
+    "Qwen3's chats": Shape(0.3, "SmolLM2", copies.chats, EXAMPLES | QWEN_3),
+    "concat": plain(packing="concat"),
+    "where": plain(where="score >= 1"),
+    "template": plain(template="{{ text }}"),
+    "holdout": plain(holdout=0.001),
+    "keep": plain(keep="score", id_key="id"),
+    "More fields": plain(fields=[*ALL_FLAT_FIELDS, "segment_ids", "document_ids"]),
+    "global_batch_tokens": plain(global_batch_tokens=1 << 19),
+    "An empty cache": plain(cache="out"),
+    "prepare": Shape(command="prepare --out out"),
+    "inspect": Shape(command=f"inspect --seq-len {common.SEQ_LEN}"),
+    "trace": Shape(command=f"trace --seq-len {common.SEQ_LEN} --micro-batch-size 8 --steps 0-999999"),
 }
 
 
-def write(records: Records, corpus: Path, path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        texts = common.texts_of(corpus)
-        # Examples are all of one size, so they are cut across documents.
-        for text in texts if records is SHORT else ["\n".join(texts)]:
-            for start in range(0, len(text), records.characters):
-                record = records.make(text[start : start + records.characters])
-                print(json.dumps(record, ensure_ascii=False), file=file)
-        file.flush()
-        os.fsync(file.fileno())
+def cpu_of_commands() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def seconds(data: Path, shape: Shape) -> tuple[float, float]:
-    """The time of an epoch, by the clock and of the daemon's CPU."""
+    """The time of an epoch, by the clock and of the daemon's or the command's CPU."""
     settings = settings_of(shape.tokenizer) | (shape.settings or {})
-    started = time.perf_counter()
+    shutil.rmtree("out", ignore_errors=True)
+    os.sync()
+    started, before = time.perf_counter(), cpu_of_commands()
+    if shape.command:
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        command = [common.EXECUTABLE, *shape.command.split(), str(data), *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - started, cpu_of_commands() - before
     loader = common.open_loader(data, **settings)
     for _ in loader:
         pass
@@ -89,21 +93,23 @@ def main() -> bool:
     parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
     options = common.arguments(parser)
     warnings.simplefilter("ignore")
-    print(f"{common.machine()}; medians and ranges")
-    shapes = [Shape(1), *(SHAPES[name] for name in options.only)]
-    with tempfile.TemporaryDirectory() as folder:
-        files: dict[Records | None, Path] = {None: options.corpus}
-        for records in {it.records for it in shapes if it.records}:
-            files[records] = Path(folder, f"{len(files)}.jsonl")
-            write(records, options.corpus, files[records])
-        times = [[seconds(files[it.records], it) for it in shapes] for _ in range(options.rounds)]
+    print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
+    shapes, texts = [Shape(), *map(SHAPES.__getitem__, options.only)], common.texts_of(options.corpus)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        data: dict[copies.Writer | None, Path] = {None: options.corpus}
+        for write in {it.write for it in shapes if it.write}:
+            data[write] = Path(tempfile.mkdtemp(dir=scratch))
+            write(texts, data[write])
+        times = [[seconds(data[it.write], it) for it in shapes] for _ in range(options.rounds)]
     main_job, *others = np.transpose(times, (1, 2, 0))
+    print(f"The main job takes {spread(main_job[0].tolist())} s")
     print("| Job | Share of the main job | By CPU time |\n|---|---|---|")
     shares = {name: (main_job / it).tolist() for name, it in zip(options.only, others, strict=True)}
     for name, (by_clock, by_cpu) in shares.items():
         print(f"| {name} | {spread(by_clock)} | {spread(by_cpu)} |")
-    medians = {name: (statistics.median(it[0]), SHAPES[name].goal) for name, it in shares.items()}
-    met = [common.verdict(n, f"{it:.2f}", str(goal), it >= goal) for n, (it, goal) in medians.items()]
+    found = {name: (statistics.median(it[0]), SHAPES[name].goal) for name, it in shares.items()}
+    met = [common.verdict(n, f"{it:.2f}", f"{of:.2f}", it >= of) for n, (it, of) in found.items()]
     return all(met)
 
 
