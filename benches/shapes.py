@@ -39,6 +39,7 @@ def plain(**settings: Any) -> Shape:
 # A cut may leave an answer blank, or more tokens than a row holds.
 EXAMPLES = {"ignore_fields": ["answer"], "overflow": "truncate"}
 QWEN_3 = {"chat_template": packaged("trl", "chat_templates/qwen3.jinja")}
+SEQ_LEN = f"--seq-len {common.SEQ_LEN}"
 ALL_FLAT_FIELDS = ["input_ids", "labels", "shift_labels", "loss_mask", "position_ids", "cu_seqlens"]
 TOKENIZERS = dict.fromkeys(["SmolLM2", "Llama 3", "Llama 4", "DeepSeek", "Qwen"], 0.7)
 TOKENIZERS |= {"Mistral": 0.7, "ModernBERT": 0.7, "BERT": 0.5, "T5": 0.4, "XLM-R": 0.3}
@@ -60,8 +61,8 @@ SHAPES = {
     "global_batch_tokens": plain(global_batch_tokens=1 << 19),
     "An empty cache": plain(cache="out"),
     "prepare": Shape(command="prepare --out out"),
-    "inspect": Shape(command=f"inspect --seq-len {common.SEQ_LEN}"),
-    "trace": Shape(command=f"trace --seq-len {common.SEQ_LEN} --micro-batch-size 8 --steps 0-999999"),
+    "inspect": Shape(command=f"inspect {SEQ_LEN}"),
+    "trace": Shape(command=f"trace {SEQ_LEN} --micro-batch-size {common.ROWS} --steps 0-999999"),
 }
 
 
@@ -94,7 +95,8 @@ def main() -> bool:
     options = common.arguments(parser)
     warnings.simplefilter("ignore")
     print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
-    shapes, texts = [Shape(), *map(SHAPES.__getitem__, options.only)], common.texts_of(options.corpus)
+    shapes = [Shape(), *(SHAPES[name] for name in options.only)]
+    texts = common.texts_of(options.corpus)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         data: dict[copies.Writer | None, Path] = {None: options.corpus}
