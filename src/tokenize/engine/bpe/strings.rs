@@ -28,6 +28,13 @@ impl Strings {
         str::from_utf8(self.get(index)).expect("only UTF-8 is pushed")
     }
 
+    /// All in turn. One check of the whole buffer is much quicker than one for each.
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        let all = simdutf8::basic::from_utf8(&self.bytes).expect("only UTF-8 is pushed");
+        let mut start = 0;
+        self.ends.iter().map(move |&end| &all[std::mem::replace(&mut start, end)..end])
+    }
+
     /// `count` strings from `index` on, as one.
     #[inline]
     pub fn joined(&self, index: usize, count: usize) -> &[u8] {

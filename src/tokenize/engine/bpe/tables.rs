@@ -2,6 +2,7 @@
 
 use super::file::Merges;
 use super::pairs::{NO_RANK, NO_TOKEN, PairTable, TokenPair};
+use super::strings::Strings;
 use super::vocab::Vocab;
 use crate::tokenize::engine::alphabet;
 use crate::tokenize::engine::huge_table::HugeTable;
@@ -36,28 +37,21 @@ impl MergeTables {
         let has_all_bytes =
             alphabet::utf8_bytes().all(|it| byte_tokens[usize::from(it)] != NO_TOKEN);
 
-        let mut pairs = PairTable::with_room_for(merge_count);
-        // The merger prefetches the last entry for a piece that has no merge left.
-        let mut products = HugeTable::zeroed(merge_count + 1);
-        let joined = vocab.ids_of(merge_count, |rank| sides.joined(2 * rank, 2));
-        for (product, id) in products.iter_mut().zip(joined) {
-            *product = id?;
-        }
-        let mut first_choices = HugeTable::zeroed(1 << 16);
-        first_choices.fill(CUT);
-        let ids_of_sides: Vec<_> =
-            vocab.ids_of(sides.count(), |at| sides.get(at)).collect::<Option<_>>()?;
-        for (rank, &ids) in ids_of_sides.as_chunks::<2>().0.iter().enumerate() {
-            let (left, right) = (sides.get_str(2 * rank), sides.get_str(2 * rank + 1));
-            pairs.insert(TokenPair::of(ids[0], ids[1]), rank as u32);
-
-            let bytes = [left.chars().next_back()?, right.chars().next()?].map(alphabet::byte_of);
-            let choice = &mut first_choices[usize::from(u16::from_le_bytes(bytes))];
-            *choice = match ids == bytes.map(|byte| byte_tokens[usize::from(byte)]) {
-                true => (rank as u32) << POSITION_BITS,
-                false => (NO_RANK << POSITION_BITS).min(*choice),
-            };
-        }
+        let find_products = || {
+            // The merger prefetches the last entry for a piece that has no merge left.
+            let mut products = HugeTable::zeroed(merge_count + 1);
+            let joined = vocab.ids_of(merge_count, |rank| sides.joined(2 * rank, 2));
+            for (product, id) in products.iter_mut().zip(joined) {
+                *product = id?;
+            }
+            Some(products)
+        };
+        // Every worker waits for the tables, so a second core is free.
+        let (products, (pairs, first_choices)) = std::thread::scope(|scope| {
+            let products = scope.spawn(find_products);
+            let ranks = rank_pairs(vocab, &sides, &byte_tokens);
+            Some((products.join().expect("it does not panic")?, ranks?))
+        })?;
         Some(Self { pairs, products, byte_tokens, has_all_bytes, first_choices })
     }
 
@@ -72,4 +66,33 @@ impl MergeTables {
         let choices = &self.first_choices[..1 << 16];
         bytes.array_windows().map(move |&pair| choices[usize::from(u16::from_le_bytes(pair))])
     }
+}
+
+/// The `pairs` and the `first_choices` of the merges that have these `sides`.
+fn rank_pairs(
+    vocab: &Vocab,
+    sides: &Strings,
+    byte_tokens: &[u32; 256],
+) -> Option<(PairTable, HugeTable<u32>)> {
+    const PREFETCHED_PAIRS: usize = 16;
+    let ids: Vec<_> = vocab.ids_of(sides.count(), |at| sides.get(at)).collect::<Option<_>>()?;
+    let (ids, mut texts) = (ids.as_chunks::<2>().0, sides.iter());
+    let mut pairs = PairTable::with_room_for(ids.len());
+    let mut first_choices = HugeTable::zeroed(1 << 16);
+    first_choices.fill(CUT);
+    for (rank, &[left, right]) in ids.iter().enumerate() {
+        if let Some(&[left, right]) = ids.get(rank + PREFETCHED_PAIRS) {
+            pairs.ranks().prefetch(TokenPair::of(left, right));
+        }
+        pairs.insert(TokenPair::of(left, right), rank as u32);
+
+        let inner = [texts.next()?.chars().next_back()?, texts.next()?.chars().next()?];
+        let bytes = inner.map(alphabet::byte_of);
+        let choice = &mut first_choices[usize::from(u16::from_le_bytes(bytes))];
+        *choice = match [left, right] == bytes.map(|byte| byte_tokens[usize::from(byte)]) {
+            true => (rank as u32) << POSITION_BITS,
+            false => (NO_RANK << POSITION_BITS).min(*choice),
+        };
+    }
+    Some((pairs, first_choices))
 }

@@ -95,7 +95,7 @@ impl Vocab {
     }
 
     pub fn tokens(&self) -> impl Iterator<Item = &str> {
-        (0..self.count()).map(|index| self.tokens.get_str(index))
+        self.tokens.iter()
     }
 
     pub fn count(&self) -> usize {
