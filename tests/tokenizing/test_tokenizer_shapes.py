@@ -8,6 +8,7 @@ import json
 import random
 import unicodedata
 
+import chats
 import pytest
 import saving
 import support
@@ -139,6 +140,26 @@ def test_normal_form_c_on_any_text_of_old_characters(tmp_path, byte_vocabulary):
     rng, category = random.Random(3), unicodedata.ucd_3_2_0.category
     documents = ["".join(it for it in any_text(rng) if category(it) != "Cn") for _ in range(500)]
     check(tmp_path, tokenizer, documents)
+
+
+@pytest.mark.parametrize("shape", ["gpt-2", "qwen", "prefix-space"])
+def test_a_completion_starts_at_the_same_token_if_changes_of_length_cancel_out(tmp_path, shape):
+    """Normal form C shortens the first piece and lengthens the second, and the tag eats spaces."""
+    pieces = ["e\u0301", "\u0344", "a <tag_12>", "é", "word", " two words"]
+    alphabet = {char: id for id, char in enumerate(ByteLevel.alphabet())}
+    tokenizer = Tokenizer(models.BPE(alphabet, []))
+    tokenizer.pre_tokenizer = BYTE_LEVEL[shape]
+    tokenizer.normalizer = normalizers.NFC() if shape == "qwen" else None
+    tokenizer.add_tokens(ADDED)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    rng = random.Random(4)
+    sides = [["".join(rng.choices(pieces, k=2)) + "." for _ in "ab"] for _ in range(300)]
+    records = [{"prompt": prompt, "completion": f"Q{rest}"} for prompt, rest in sides]
+    data = chats.write(tmp_path / "data.jsonl", records)
+    found, _ = chats.read(data, tokenizer=tmp_path / "tokenizer.json", eos="none", seq_len=64)
+    for record, (ids, mask) in zip(records, found, strict=True):
+        assert ids == tokenizer.encode("".join(record.values())).ids
+        assert mask.index(True) == ids.index(alphabet["Q"]), record
 
 
 def test_bytes_that_the_vocabulary_lacks_are_left_out_before_merging(tmp_path):

@@ -113,7 +113,7 @@ impl Tokenizer {
                         format_args!("its completion is empty: leave such records out with where");
                     allow_loss(ignored, ANSWER, cause)?;
                 }
-                self.encode_completion(chat, parts, train_on, split_special, ids, notes)
+                self.encode_completion((engine, chat), parts, train_on, split_special, ids, notes)
             }
         };
         let trained = trained.inspect_err(|_| ids.truncate(start))?;
@@ -147,13 +147,13 @@ impl Tokenizer {
         let quotes = controls.quotes(engine, &offsets);
         let encode = |text: &str, ids: &mut _| engine.encode_quoting(text, false, quotes, ids);
         encode(&text, ids)?;
-        chat.token_bytes.tokens_in(encode, &text, &ids[start..], &spans)
+        chat.token_bytes.tokens_in(engine, encode, &text, &ids[start..], &spans)
     }
 
     /// Encodes a prompt and its completion as one text, with the special tokens of any document.
     fn encode_completion(
         &self,
-        chat: &Chat,
+        (engine, chat): (&Engine, &Chat),
         [prompt, completion]: [&str; 2],
         train_on: TrainOn,
         split_special: Option<bool>,
@@ -177,8 +177,13 @@ impl Tokenizer {
                 let encode = |head: &str, ids: &mut _| {
                     self.encode_quoting(head, split_special, &offsets, ids)
                 };
-                let tokens =
-                    chat.token_bytes.tokens_in(encode, &text, &ids[body.clone()], &[span])?;
+                let tokens = chat.token_bytes.tokens_in(
+                    engine,
+                    encode,
+                    &text,
+                    &ids[body.clone()],
+                    &[span],
+                )?;
                 body.start - start + tokens[0].start
             }
         };

@@ -51,23 +51,31 @@ impl SpecialTexts {
 }
 
 /// The bytes that each id stands for.
-pub struct TokenBytes(Vec<Box<[u8]>>);
+pub struct TokenBytes {
+    spellings: Vec<Box<[u8]>>,
+    /// Their lengths up to 255, in a table that is small enough for the processor's cache.
+    lengths: Vec<u8>,
+}
 
 impl TokenBytes {
     pub fn of(engine: &Engine) -> Self {
-        Self(engine.spellings())
+        let spellings = engine.spellings();
+        let lengths = spellings.iter().map(|it| it.len().try_into().unwrap_or(u8::MAX)).collect();
+        Self { spellings, lengths }
     }
 
     /// For each of `spans`, the tokens that have some of it. `ids` are those of all of `text`, and
     /// `encode` appends those of a start of it.
     pub fn tokens_in(
         &self,
+        engine: &Engine,
         encode: impl Fn(&str, &mut Vec<u32>) -> Result<(), RefusedText>,
         text: &str,
         ids: &[u32],
         spans: &[Range<usize>],
     ) -> Result<Vec<Range<usize>>, RecordError> {
-        if let Some(ends) = self.ends(text, ids) {
+        let by_lengths = engine.can_only_omit(text).then(|| self.ends_by_lengths(text, ids));
+        if let Some(ends) = by_lengths.flatten().or_else(|| self.ends(text, ids)) {
             let tokens = |span: &Range<usize>| {
                 let last = ends.partition_point(|&end| end < span.end);
                 ends.partition_point(|&end| end <= span.start)..ids.len().min(last + 1)
@@ -76,7 +84,7 @@ impl TokenBytes {
         }
         // The tokenizer has changed or lost characters. The text up to an offset has the ids of the
         // whole but for its last few, and the lengths of those tell where the offset is among them.
-        let (mut head, width) = (Vec::new(), |id: &u32| self.0[*id as usize].len());
+        let (mut head, width) = (Vec::new(), |id: &u32| self.spellings[*id as usize].len());
         let mut before = |offset: usize| {
             head.clear();
             encode(&text[..offset], &mut head)?;
@@ -96,12 +104,22 @@ impl TokenBytes {
         spans.iter().map(tokens).collect()
     }
 
+    /// Where each token ends, if together they are as long as the text.
+    fn ends_by_lengths(&self, text: &str, ids: &[u32]) -> Option<Vec<usize>> {
+        let mut end = 0;
+        let ends = Vec::from_iter(ids.iter().map(|&id| {
+            end += usize::from(self.lengths[id as usize]);
+            end
+        }));
+        (end == text.len()).then_some(ends)
+    }
+
     /// Where each token ends, if together they spell the text. A tokenizer may add a space before a
     /// word, and may swallow white space.
     fn ends(&self, text: &str, ids: &[u32]) -> Option<Vec<usize>> {
         let (mut rest, mut ends) = (text.as_bytes(), Vec::with_capacity(ids.len()));
         for &id in ids {
-            let token = &**self.0.get(id as usize)?;
+            let token = &**self.spellings.get(id as usize)?;
             let word = token.strip_prefix(b" ").unwrap_or(token);
             rest = (rest.strip_prefix(token).or_else(|| rest.strip_prefix(word)))
                 .or_else(|| rest.trim_ascii_start().strip_prefix(word))?;

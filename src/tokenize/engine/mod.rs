@@ -248,6 +248,11 @@ impl Engine {
         self.stages.as_ref().is_none_or(|stages| stages.parts_words_alike())
     }
 
+    /// Whether the tokens of a `text` are sure to spell it, except that bytes may be left out.
+    pub fn can_only_omit(&self, text: &str) -> bool {
+        self.stages.as_ref().is_none_or(|stages| stages.can_only_omit(text))
+    }
+
     pub fn added_tokens(&self) -> impl Iterator<Item = &AddedToken> {
         self.added_tokens.values()
     }

@@ -137,6 +137,13 @@ impl Stages {
             || (only_merges && !self.has_pattern && self.inner_space.is_none())
     }
 
+    pub fn can_only_omit(&self, text: &str) -> bool {
+        let adds_spaces = self.inner_space.is_some() || self.front.get_piece_normalizer().is_some();
+        matches!(self.model, WordModel::Own(_))
+            && !adds_spaces
+            && is_surely_normal(self.front.get_normalizers(), text)
+    }
+
     /// A token as the model's vocabulary spells it.
     pub fn token(&self, id: u32) -> Option<Cow<'_, str>> {
         match &self.model {
@@ -356,9 +363,13 @@ fn start_of_added(front: &Tokenizer) -> Option<u8> {
 
 #[inline(always)]
 fn normalized<'a>(normalizers: &[Normalizer], text: &'a str) -> Result<Cow<'a, str>, RefusedText> {
-    match normalizers {
-        [] => Ok(text.into()),
-        [Normalizer::NFC(_)] if nfc::is_normal(text) => Ok(text.into()),
-        _ => normalize_all(normalizers, text).map_err(RefusedText::new),
+    match is_surely_normal(normalizers, text) {
+        true => Ok(text.into()),
+        false => normalize_all(normalizers, text).map_err(RefusedText::new),
     }
+}
+
+#[inline(always)]
+fn is_surely_normal(normalizers: &[Normalizer], text: &str) -> bool {
+    normalizers.is_empty() || (matches!(normalizers, [Normalizer::NFC(_)]) && nfc::is_normal(text))
 }
