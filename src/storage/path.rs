@@ -11,6 +11,8 @@ use crate::job::url::{Location, Scheme, without_secrets};
 
 /// After a web URL, this keeps the escapes in its file's name, as the states of release 0.2 have them.
 pub const KEEP_ESCAPES: &str = "#escaped";
+/// A cache touches nothing outside its subfolder of this name, whatever the user keeps beside it.
+pub const CACHE_FOLDER: &str = "batchring-cache";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PathKind {
@@ -64,8 +66,9 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     if location_of(path).is_some() { Ok(path.to_owned()) } else { path.canonicalize() }
 }
 
+/// A cache may lie among the data, and must never be taken for a part of it.
 pub fn is_hidden(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b".")
+    name.as_encoded_bytes().starts_with(b".") || name == CACHE_FOLDER
 }
 
 pub fn is_glob(pattern: &OsStr) -> bool {

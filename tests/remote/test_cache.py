@@ -266,6 +266,16 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, corpus):
         assert check(cache, corpus / "zst")["written_bytes"] == 0
 
 
+@pytest.mark.parametrize("pattern", ["", "*", "**/*"])
+def test_a_cache_among_the_data_is_no_part_of_it(pattern, corpus, tmp_path):
+    data = shutil.copytree(corpus / "zst", tmp_path / "data")
+    expected = read(data / pattern)[0]
+    for folder in (data, data / "cache", data / "cache"):
+        assert read(data / pattern, cache=folder)[0] == expected
+    # Other users of the data must be able to list it.
+    assert entries(folder) and folder.stat().st_mode == (tmp_path / "lab").stat().st_mode
+
+
 def test_a_rank_reads_only_its_own_tokens_and_mends_what_is_damaged(cache, corpus):
     job = {"data": corpus / "gz", "world_size": 8, "rank": 3, "micro_batch_size": 2}
     written = check(cache, **job)["written_bytes"]
@@ -436,7 +446,7 @@ def test_it_is_private_and_holds_no_secret(cache, server):
     # Not even the job's digest depends on the password.
     jobs = [file.name.split("-")[1] for file in cache.glob("batchring-cache/machines/*")]
     assert entries(cache) and jobs == jobs[:1] * 2
-    for path in [cache, *cache.rglob("*")]:
+    for path in cache.rglob("*"):
         with contextlib.suppress(FileNotFoundError):
             assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
             held = os.fsencode(path) + (path.read_bytes() if path.is_file() else b"")

@@ -11,9 +11,8 @@ use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
 
 use super::entry::CacheKey;
+use crate::storage::path::CACHE_FOLDER;
 
-/// Nothing outside this folder is ever touched, whatever else the user keeps beside it.
-const OWN_FOLDER: &str = "batchring-cache";
 const CLAIM: &str = "claim";
 const MACHINES: &str = "machines";
 /// What a daemon has not touched for this long has been left behind.
@@ -42,7 +41,7 @@ pub struct CacheFile {
 
 impl CacheFolder {
     pub fn new(given: &Path, limit: Option<u64>) -> Self {
-        Self { root: given.join(OWN_FOLDER), limit, held: 0.into() }
+        Self { root: given.join(CACHE_FOLDER), limit, held: 0.into() }
     }
 
     pub(super) fn entry(&self, CacheKey([high, low]): CacheKey) -> PathBuf {
@@ -59,12 +58,16 @@ impl CacheFolder {
     }
 
     /// Makes a file that is not there yet, and any folder that it lacks. Both are as private as the
-    /// cache's own folder, which is made for its owner alone.
+    /// cache's own folder, which is made for its owner alone. Those above that are the user's, where others
+    /// may have to look for data.
     pub(super) fn create(&self, path: &Path) -> io::Result<File> {
         let make =
             |folder: &Path, mode| DirBuilder::new().recursive(true).mode(mode).create(folder);
         let root = fs::metadata(&self.root);
-        let root = root.or_else(|_| make(&self.root, 0o700).and_then(|()| self.root.metadata()));
+        let root = root.or_else(|_| {
+            self.root.parent().map_or(Ok(()), fs::create_dir_all)?;
+            make(&self.root, 0o700).and_then(|()| self.root.metadata())
+        });
         // An obstacle there must not pass for the file itself.
         let mode = root.map_err(io::Error::other)?.mode() & 0o777;
         let create =
