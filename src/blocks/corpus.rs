@@ -96,7 +96,7 @@ impl Corpus {
         let cache = cache.filter(|_| job.version().slices_shards() && !job.names_lines);
         let cached = cache.map(|cache| {
             let files = inputs.tokenizer.as_ref().map(Definition::stamp);
-            let ids = format!("{files:?} {} {}", tokenizer.digest(), tokenizer.reads_examples());
+            let ids = format!("{files:?} {}", tokenizer.reading_facts());
             let workers = (pool.clone(), fetchers.clone(), effort.clone());
             let data = (cache.clone(), &job, sources.clone());
             CachedBlocks::new(Maker::new(data, (tokenizer.clone(), &ids), workers))

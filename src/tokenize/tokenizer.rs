@@ -343,6 +343,26 @@ impl Tokenizer {
     pub fn digests(&self) -> &Digests {
         &self.digests
     }
+
+    /// What the cache's key needs beside the job and the tokenizer's files, as the data may have decided it.
+    /// Every field is named, so that no new one is forgotten.
+    pub fn reading_facts(&self) -> String {
+        let Self {
+            digests,
+            chat,
+            // These follow from the job, the files and the two above.
+            engine: _,
+            vocabulary: _,
+            specials: _,
+            mask_tokens: _,
+            named_eos: _,
+            bounds: _,
+            controls: _,
+            chat_controls: _,
+            former_ids: _,
+        } = self;
+        format!("{:?}", (&digests.today, self.id_limit(), chat.is_some()))
+    }
 }
 
 /// The error of a job that has no tokenizer and has met text. `record` names the file and the line.

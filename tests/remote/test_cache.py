@@ -152,6 +152,29 @@ def test_whatever_decides_the_tokens_makes_another_entry(cache, tmp_path, number
     refuse_alike(cache, "line 51", **job | {"on_error": "fail"})
 
 
+def test_what_the_key_leaves_out_changes_no_entry(cache, tmp_path):
+    """Each run must get its own rows from the entries that the first has made."""
+    data = write(tmp_path / "data/train.jsonl.gz", gzip.compress(jsonl(texts(0, 60, 200)))).parent
+    job = {"data": data, "seq_len": 256, "fields": ["input_ids", "labels", "document_ids"]}
+    assert check(cache, **job, overflow="truncate")["misses"] > 0
+    changes = [{"overflow": "drop"}, {"overlap": 9, "seq_len": 64}, {"packing": "crop"}]
+    changes += [{"shuffle": False, "workers": 1}, {"shuffle_tokens": 999, "epoch_tokens": 30_000}]
+    changes += [{"keep": 0.5, "max_passes": 2}, {"split": "train", "keep_duplicates": True}]
+    for change in changes:
+        counts = check(cache, **job | change)
+        assert counts["hits"] > 0 and counts["misses"] == 0, change
+
+
+def test_a_replan_reads_each_side_under_its_own_keep(cache, tmp_path):
+    lines = "".join(json.dumps({"text": f"text {n}", "n": n % 3}) + "\n" for n in range(900))
+    job = {"data": write(tmp_path / "data.jsonl", lines.encode()), "seq_len": 32}
+    with support.open_loader(JOB | job, keep="n > 0", cache=cache) as loader:
+        next(loader)
+        state = loader.state_dict()
+    for keep in ("n < 2", "n == 1"):
+        check(cache, **job, keep=keep, state=state, replan=True)
+
+
 def test_keep_thins_training_whichever_side_was_cached_first(cache, tmp_path):
     """One job file serves both sides, and `keep` applies to only one."""
     lines = "".join(json.dumps({"text": f"text {n}", "n": n % 2}) + "\n" for n in range(200))

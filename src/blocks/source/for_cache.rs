@@ -33,8 +33,24 @@ impl Source {
     }
 
     /// What was settled at its opening about the reading of one entry's files. Settings that are no part of
-    /// a key may decide that, as may other files.
+    /// a key may decide that, as may other files. Every field is named, so that no new one is forgotten.
     pub fn reading_facts(&self, entry: usize) -> String {
+        let Self {
+            stops_at_bad_records,
+            names_lines,
+            names_documents,
+            has_new_holdout,
+            // These count below, file by file, or in the name of a stretch.
+            layouts: _,
+            steering: _,
+            listing: _,
+            first_blocks: _,
+            division: _,
+            // No stretch has anything of these.
+            first_documents: _,
+            stored_ids: _,
+            decoders: _,
+        } = self;
         // The tokenizer counts by itself, and decides the endings.
         let Reading { prefer_ids, text_only, in_version_1, endings: _, keeps, values } =
             &self.layouts.reading;
@@ -43,7 +59,8 @@ impl Source {
         let values = values.get(entry).and_then(Option::as_ref);
         let values = values.map(|(rules, _)| (&rules.carry, &rules.loss_weight));
         let guessed = self.layouts.guessed.map(|(_, syntax)| syntax as u8);
-        let settled = (self.names_documents, self.has_new_holdout, guessed);
+        let settled =
+            (stops_at_bad_records, names_lines, names_documents, has_new_holdout, guessed);
         format!("{:?}", (prefer_ids, text_only, in_version_1, keep, values, settled))
     }
 
