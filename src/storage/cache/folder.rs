@@ -53,6 +53,11 @@ impl CacheFolder {
         self.entry(key).with_extension(CLAIM)
     }
 
+    /// An NFS client believes for up to a minute that a name is missing, unless its folder is opened.
+    pub(super) fn refresh(&self, key: CacheKey) {
+        let _ = self.entry(key).parent().map(fs::read_dir);
+    }
+
     pub(super) fn machines(&self) -> PathBuf {
         self.root.join(MACHINES)
     }

@@ -83,6 +83,11 @@ impl CacheWait {
     pub fn of_needed() -> Self {
         Self { is_needed: true, ..Self::default() }
     }
+
+    /// Whether the entry has been looked for in vain, and is needed now.
+    pub(super) fn holds_up_reader(&self) -> bool {
+        self.is_needed && self.since.is_some()
+    }
 }
 
 impl Peer {

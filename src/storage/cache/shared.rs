@@ -158,6 +158,9 @@ impl Cache {
         wait: &mut CacheWait,
         read: impl FnOnce(CacheEntry) -> Option<T>,
     ) -> Option<Result<T, Claim>> {
+        if wait.holds_up_reader() {
+            self.folder.refresh(key);
+        }
         let found = match self.find(key) {
             Some(entry) => Ok(entry),
             None => {
