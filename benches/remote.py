@@ -37,6 +37,7 @@ KINDS = [*RAW_KINDS, "prepared", "prepared-large"]
 # Prepared data that is not kept in memory costs a request for each segment, and an epoch minutes.
 LARGE_PREPARED_TOKENS = 10_000_000
 STREAMING_SECONDS = 3
+SOURCES = 100
 
 
 class Run(NamedTuple):
@@ -193,6 +194,32 @@ def first_batch(folder: Path, kind: str, tokenizer: str) -> bool:
     return verdict("requests until then, the listing aside", requests, "no growth", is_flat)
 
 
+def many_sources(folder: Path, tokenizer: str, rounds: int) -> bool:
+    """Small files, as one source and as a mixture with a source for each."""
+    texts = common.texts_of(folder / "first.jsonl", 64 << 10)
+    (folder / "small.jsonl").write_bytes(common.as_json_lines(texts))
+    link(folder / "small.jsonl", folder / "lab/sources", SOURCES)
+    urls = [f"s3://lab/sources/{number}.jsonl" for number in range(SOURCES)]
+    job: Any = {"tokenizer": tokenizer, "keep_duplicates": True, "repeat": True}
+
+    def first_batch_s(data: Any) -> float:
+        opened = time.perf_counter()
+        next(loader := common.open_loader(data, **job))
+        seconds = time.perf_counter() - opened
+        common.stop_daemon(loader)
+        return seconds
+
+    mixture = [{"path": url, "weight": 1} for url in urls]
+    runs = [(first_batch_s(urls), first_batch_s(mixture)) for _ in range(rounds)]
+    one, many = zip(*runs, strict=True)
+    return verdict(
+        f"seconds to the first batch of {SOURCES} sources",
+        spread(many),
+        f"about the {spread(one)} of one",
+        statistics.median(many) < 1.25 * statistics.median(one),
+    )
+
+
 def from_the_hub(tokenizer: str) -> None:
     ours = run("hf://datasets/lab/parquet", tokenizer).rate
     theirs = common.in_fresh_process(streaming_rate, "lab/parquet", tokenizer)
@@ -202,7 +229,7 @@ def from_the_hub(tokenizer: str) -> None:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.set_defaults(rounds=2)
-    parts = [*KINDS, "first-batch", "hub"]
+    parts = [*KINDS, "first-batch", "sources", "hub"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = common.arguments(parser)
     # The shards are copies of one, and the trainer here never has enough.
@@ -219,6 +246,8 @@ def main() -> None:
             met = [compare(folder, it, needed.get(it), tokenizer, options.rounds) for it in kinds]
             if "first-batch" in options.only:
                 met += [first_batch(folder, kind, tokenizer) for kind in RAW_KINDS]
+            if "sources" in options.only:
+                met.append(many_sources(folder, tokenizer, options.rounds))
             if "hub" in options.only:
                 from_the_hub(tokenizer)
     print(f"load {os.getloadavg()[0]:.1f}")
