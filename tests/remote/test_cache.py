@@ -9,7 +9,7 @@ import random
 import shutil
 import stat
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import corpora
@@ -335,15 +335,21 @@ def test_machines_fetch_and_tokenize_everything_once(cache, shards, tmp_path):
     shutil.copytree(shards, tmp_path / "bucket/shards")
     job = JOB | {"data": "s3://bucket/shards", "fields": ["input_ids"]}
     alone = read(**job, cache=tmp_path / "alone")[1]
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
-        loaders = machines(stack, job | {"cache": cache}, 3, 1 << 39)
-        found = list(threads.map(lambda it: [support.digest(batch) for batch in it], loaders))
-        all_stats = [loader.stats() for loader in loaders]
-    for rank in range(3):
-        assert found[rank] == support.read_digests(job, rank=rank, world_size=3)
-    # A machine that is held up for seconds loses an entry or two to another.
-    assert sum(it["cache"]["misses"] for it in all_stats) < 1.5 * alone["cache"]["misses"]
-    assert sum(it["network"]["bytes"] for it in all_stats) < 1.5 * alone["network"]["bytes"]
+    expected = [support.read_digests(job, rank=rank, world_size=3) for rank in range(3)]
+    all_stats = []
+
+    def runs_undisturbed():
+        """A machine that is held up for seconds loses entries to another, which counts twice."""
+        folder = cache / str(room := next(ROOMY))
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+            loaders = machines(stack, job | {"cache": folder}, 3, 3 * room)
+            assert list(threads.map(lambda it: list(map(support.digest, it)), loaders)) == expected
+            all_stats[:] = [loader.stats() for loader in loaders]
+            return not any("took over" in Path(it["log"]).read_text() for it in all_stats)
+
+    support.wait_until(runs_undisturbed)
+    for part, count in ("cache", "misses"), ("network", "bytes"):
+        assert sum(it[part][count] for it in all_stats) < 1.5 * alone[part][count]
 
 
 def harm(cache, rng):
@@ -445,17 +451,10 @@ def test_many_machines_that_are_alive_and_bring_nothing_hold_nobody_up(cache, tm
         support.kill(support.daemon_of(loader))
     job_id = next(folder.iterdir()).name.split("-")[1]
     support.cli("cache", cache, "--clear")
-
-    def beat(files):
-        names = [f"{peer + 1:x}-{job_id}-{time.time_ns() // 10**6:x}" for peer in range(200)]
-        return [file.rename(folder / name) for file, name in zip(files, names, strict=True)]
-
-    files = beat([write(folder / str(peer), b"") for peer in range(200)])
-    with ThreadPoolExecutor() as threads:
-        reading = threads.submit(read, **job, cache=cache)
-        while not wait([reading], 0.5).done:
-            files = beat(files)
-    found, stats = reading.result()
+    # Their clocks are an hour ahead, so their signs of life are fresh whenever they are seen.
+    for peer in range(1, 201):
+        write(folder / f"{peer:x}-{job_id}-{int(time.time() + 3600) * 1000:x}", b"")
+    found, stats = read(**job, cache=cache)
     assert found == expected and "took over" in Path(stats["log"]).read_text()
 
 

@@ -77,35 +77,29 @@ def test_the_pause_that_a_server_asks_for_is_kept(corpus, server):
     assert times[1] - times[0] >= 1
 
 
-def write_many(folder, ending):
-    """More than a daemon reads ahead."""
-    content = corpora.jsonl(corpora.texts(0, 280))
-    content = corpora.zstandard.compress(content) if ending.endswith("zst") else content
-    for number in range(150):
-        corpora.write(folder / f"{number}.{ending}", content)
-    return JOB | {
-        "workers": 1,
-        "on_error": "skip",
-        "fields": ["input_ids"],
-        "micro_batch_size": 128,
-    }
-
-
 @pytest.mark.filterwarnings("ignore:the trainer waited")
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.zst"])
-def test_an_outage_is_an_error_and_the_state_resumes(ending, tmp_path, server, setenv):
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_an_outage_is_an_error_and_the_state_resumes(ending, has_cache, tmp_path, server, setenv):
     setenv(BATCHRING_NETWORK_PATIENCE_S=1)
-    job, digests = write_many(tmp_path / "many", ending), []
-    with support.open_loader(job, data="s3://many") as loader:
-        words = r"s3://many/\d+.jsonl.*503 after \d+ tries"
-        with pytest.raises(batchring.NetworkError, match=words):
+    for number in range(80):
+        content = corpora.jsonl(corpora.texts(number, 4))
+        content = corpora.zstandard.compress(content) if ending.endswith("zst") else content
+        corpora.write(tmp_path / f"many/{number:02}.{ending}", content)
+    job = JOB | {"on_error": "skip", "micro_batch_size": 2}
+    job |= {"shuffle_tokens": 9000, "shuffle_files": 4}
+    remote = job | {"data": "s3://many", "cache": tmp_path / "cache" if has_cache else None}
+    # No start opens this file, so the stream meets the outage however far ahead the daemon reads.
+    server.page_size, lost, digests = 1000, f"/many/54.{ending}", []
+    server.intercept = lambda request: (503, {}) if request.path == lost else None
+    with support.open_loader(remote) as loader:
+        with pytest.raises(batchring.NetworkError, match=rf"s3:/{lost}.*503 after \d+ tries"):
             for batch in loader:
                 digests.append(support.digest(batch))
-                server.intercept = lambda request: (503, {})
         state = loader.state_dict()
+    assert digests
     server.intercept = lambda request: None
-    with support.open_loader(job, data="s3://many") as loader:
-        loader.load_state_dict(state)
+    with support.open_loader(remote, state=state) as loader:
         digests += [support.digest(batch) for batch in loader]
     assert digests == support.read_digests(job, data=tmp_path / "many")
 
