@@ -123,7 +123,19 @@ impl Corpus {
         // One of each kind is enough to send the user to the data, however many sources have it.
         let mut kinds = HashSet::new();
         let of_data = of_data.chain(self.record_warnings.iter().cloned());
-        of_data.filter(|warning| kinds.insert(warning.kind)).collect()
+        of_data.filter(|warning| kinds.insert(warning.kind)).chain(self.unusable_cache()).collect()
+    }
+
+    /// The folder is most often another user's, or on a file system that is not mounted here.
+    fn unusable_cache(&self) -> Option<Warning> {
+        let (folder, cache) =
+            self.job.cache.as_ref().zip(self.sources[0].listing.storage.cache())?;
+        let message = format!(
+            "the cache in {folder} cannot be used ({}), so this machine does all the work itself: \
+             give cache a folder that this user may write to",
+            cache.obstacle()?
+        );
+        Some(Warning::new("unusable-cache", message))
     }
 
     /// What happens to a document of a block if it is longer than a row.

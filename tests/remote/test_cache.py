@@ -286,7 +286,8 @@ def test_a_remote_file_that_changes_or_cannot_tell_is_read_anew(cache, tmp_path,
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, corpus):
     (tmp_path / "file").touch()
     for cache in (tmp_path / "file", "/proc/no-folder"):
-        assert check(cache, corpus / "zst")["written_bytes"] == 0
+        with pytest.warns(RuntimeWarning, match=f"the cache in {cache} cannot be used"):
+            assert check(cache, corpus / "txt")["written_bytes"] == 0
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "**/*"])

@@ -62,28 +62,35 @@ impl CacheFolder {
         self.root.join(MACHINES)
     }
 
-    /// Makes a file that is not there yet, and any folder that it lacks. Both are as private as the
-    /// cache's own folder, which is made for its owner alone. Those above that are the user's, where others
-    /// may have to look for data.
-    pub(super) fn create(&self, path: &Path) -> io::Result<File> {
-        let make =
-            |folder: &Path, mode| DirBuilder::new().recursive(true).mode(mode).create(folder);
-        let root = fs::metadata(&self.root);
-        let root = root.or_else(|_| {
+    /// Makes the cache's own folder for its owner alone, unless it is there, and returns its permissions.
+    /// The folders above it are the user's, where others may have to look for data.
+    fn make_root(&self) -> io::Result<u32> {
+        let root = fs::metadata(&self.root).or_else(|_| {
             self.root.parent().map_or(Ok(()), fs::create_dir_all)?;
-            make(&self.root, 0o700).and_then(|()| self.root.metadata())
+            make_folder(&self.root, 0o700).and_then(|()| self.root.metadata())
         });
+        Ok(root?.mode() & 0o777)
+    }
+
+    /// Makes a file that is not there yet, and any folder that it lacks. Both are as private as the
+    /// cache's own folder.
+    pub(super) fn create(&self, path: &Path) -> io::Result<File> {
         // An obstacle there must not pass for the file itself.
-        let mode = root.map_err(io::Error::other)?.mode() & 0o777;
+        let mode = self.make_root().map_err(io::Error::other)?;
         let create =
             || OpenOptions::new().write(true).create_new(true).mode(mode & 0o666).open(path);
         match create() {
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                make(path.parent().unwrap_or(path), mode).map_err(io::Error::other)?;
+                make_folder(path.parent().unwrap_or(path), mode).map_err(io::Error::other)?;
                 create()
             }
             file => file,
         }
+    }
+
+    /// Why nothing can be read from it or written to it, if that is so.
+    pub(super) fn obstacle(&self) -> Option<io::Error> {
+        self.make_root().and_then(|_| fs::read_dir(&self.root)).err()
     }
 
     /// Its entries and claims, the oldest first.
@@ -158,4 +165,8 @@ impl CacheFolder {
         }
         held <= most
     }
+}
+
+fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(mode).create(path)
 }

@@ -111,6 +111,11 @@ impl Cache {
         self.folder.room()
     }
 
+    /// Why nothing can be read from it or written to it, if that is so.
+    pub fn obstacle(&self) -> Option<io::Error> {
+        self.folder.obstacle()
+    }
+
     /// `name` must say all that decides the entry's content.
     pub fn key(&self, name: &str) -> CacheKey {
         key_of(self.build, name)
