@@ -8,7 +8,7 @@ use serde_json::json;
 use super::figures::count;
 use super::output::print;
 use crate::error::{Result, error, fail};
-use crate::storage::CacheFolder;
+use crate::storage::{CACHE_FOLDER, CacheFolder};
 
 /// Show what a job's cache holds, or clear it
 #[derive(clap::Args)]
@@ -28,7 +28,9 @@ pub struct CacheArguments {
 }
 
 pub fn run(CacheArguments { folder, clear, json }: CacheArguments) -> Result<()> {
-    let (cache, shown) = (CacheFolder::new(&folder, None), folder.display());
+    let is_subfolder = folder.ends_with(CACHE_FOLDER) && !folder.join(CACHE_FOLDER).exists();
+    let given = folder.parent().filter(|_| is_subfolder).unwrap_or(&folder);
+    let (cache, shown) = (CacheFolder::new(given, None), folder.display());
     if !folder.is_dir() {
         fail!(Settings, "{shown} is not a folder: give the one that the job has as cache");
     }

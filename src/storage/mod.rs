@@ -30,7 +30,9 @@ pub use local::read_small;
 pub use mapped::Mapped;
 pub use object::Object;
 pub use opening::open_each;
-pub use path::{FolderEntry, PathKind, Reach, is_glob, is_hidden, location_of, path_of, resolve};
+pub use path::{
+    CACHE_FOLDER, FolderEntry, PathKind, Reach, is_glob, is_hidden, location_of, path_of, resolve,
+};
 pub use remote::Prefetched;
 pub use sequential::Sequential;
 pub use stores::Storage;

@@ -517,7 +517,8 @@ def test_status_and_the_command_show_it_and_the_command_clears_it(cache, corpus)
         assert f'batchring_cache_hits_total{{daemon="{pid}"}} 3\n' in metrics
     shown = json.loads(support.cli("cache", cache, "--json").stdout)
     assert shown["entries"] == 3 and 0 <= shown["bytes"] - held_bytes(cache) < 3 * 4096
-    assert support.cli("cache", cache).stdout.startswith("3 entries, ")
+    for folder in (cache, cache / "batchring-cache"):
+        assert support.cli("cache", folder).stdout.startswith("3 entries, ")
     assert support.cli("cache", cache, "--clear").stdout.startswith("removed 3 entries, ")
     assert not entries(cache)
     assert "is not a folder" in support.cli("cache", cache / "none", status=2).stderr
