@@ -138,6 +138,8 @@ def test_whatever_decides_the_tokens_makes_another_entry(cache, tmp_path, number
     changes += [{"bos": 5}, {"bos": 6}, {"eos": 6}]
     ids = {"fields": ["input_ids", "document_ids"]}
     changes += [ids | {"id_key": "n"}, ids, {"format": "lines"}, {"split_special_tokens": True}]
+    changes += [{"loss_weight": it, "fields": ["input_ids", "loss_mask"]} for it in ("n", "n + 1")]
+    changes += [{"carry": "n", "fields": None}]
     for change in changes:
         assert check(cache, **job | change)["misses"] > 0, change
 
@@ -152,6 +154,7 @@ def test_whatever_decides_the_tokens_makes_another_entry(cache, tmp_path, number
     refuse_alike(cache, "line 51", **job | {"on_error": "fail"})
 
 
+@pytest.mark.filterwarnings("ignore:.*only be read from its start")
 def test_what_the_key_leaves_out_changes_no_entry(cache, tmp_path):
     """Each run must get its own rows from the entries that the first has made."""
     data = write(tmp_path / "data/train.jsonl.gz", gzip.compress(jsonl(texts(0, 60, 200)))).parent
@@ -160,6 +163,7 @@ def test_what_the_key_leaves_out_changes_no_entry(cache, tmp_path):
     changes = [{"overflow": "drop"}, {"overlap": 9, "seq_len": 64}, {"packing": "crop"}]
     changes += [{"shuffle": False, "workers": 1}, {"shuffle_tokens": 999, "epoch_tokens": 30_000}]
     changes += [{"keep": 0.5, "max_passes": 2}, {"split": "train", "keep_duplicates": True}]
+    changes += [{"loss_weight": 2, "loss_per": "document", "fields": [*job["fields"], "loss_mask"]}]
     for change in changes:
         counts = check(cache, **job | change)
         assert counts["hits"] > 0 and counts["misses"] == 0, change
