@@ -67,6 +67,23 @@ def test_device_slots_and_failures_in_mid_take(run):
     assert run(code).stderr == ""
 
 
+def test_batches_that_were_made_together_are_freed_together(run):
+    code = """
+    import weakref
+    job |= {"repeat": True, "slots": 16}
+    with batchring.Loader(**job, device="cuda") as loader, batchring.Loader(**job) as twin:
+        taken = []
+        for _ in range(60):
+            batch = next(loader)
+            assert all(batch[name].tolist() == it.tolist() for name, it in next(twin).items())
+            taken.append(weakref.ref(batch["labels"]))
+            assert sum(it() is not None for it in taken) <= job["slots"] // 4
+    del batch
+    assert not any(it() is not None for it in taken)
+    """
+    run(code)
+
+
 @pytest.mark.parametrize(
     ("variables", "chosen", "reason"),
     [

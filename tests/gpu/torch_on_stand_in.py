@@ -20,7 +20,7 @@ driver.cuCtxPushCurrent_v2(context)
 
 capsule_pointer = ctypes.pythonapi.PyCapsule_GetPointer
 capsule_pointer.restype, capsule_pointer.argtypes = c_void_p, [ctypes.py_object, ctypes.c_char_p]
-real_from_dlpack, streams, recorded = torch.from_dlpack, [], []
+real_from_dlpack, streams, recorded, allocated = torch.from_dlpack, [], [], set()
 
 
 class Stream:
@@ -79,6 +79,7 @@ def allocate(shape, dtype):
     if size == 0:
         return torch.empty(shape, dtype=dtype)
     driver.cuMemAlloc_v2(byref(start), c_size_t(size))
+    allocated.add(start.value)
     return torch.frombuffer((ctypes.c_ubyte * size).from_address(start.value), dtype=dtype).view(
         shape
     )
@@ -105,6 +106,8 @@ class OnStandIn(TorchFunctionMode):
             if function is torch.empty:
                 return allocate(*arguments, options["dtype"])
             options["device"] = "cpu"
+        if function is torch.empty_like and arguments[0].data_ptr() in allocated:
+            return allocate(arguments[0].shape, arguments[0].dtype)
         if name == "clone" and not options:
             return copy(driver.cuMemcpyDtoDAsync_v2, *arguments)
         if name == "cuda" or (name == "to" and str(arguments[-1]).startswith("cuda")):

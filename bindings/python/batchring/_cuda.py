@@ -68,10 +68,14 @@ class Ahead:
         self._addresses = (ctypes.c_uint64 * len(self._names))()
         # Each with the tensors that torch allocated for it, and the stream that it was made on.
         self._made: deque[tuple[Batch, list[Any], int, Any]] = deque()
+        # Those that were made with them and are handed out. Freeing is faster together too.
+        self._spent: list[object] = []
 
     def make(self, handle: int) -> bool:
         """Make the due batches on the current stream, which has `handle`. False if none was due."""
+        self._spent.clear()
         torch, scratch, batch = self._torch, None, None
+        earlier: tuple[tuple[int, ...], list[Any]] | None = None
         stream = torch.cuda.current_stream(self._gpu)
         # A batch that is made during an evaluation may be trained on.
         is_evaluating = torch.is_inference_mode_enabled()
@@ -87,7 +91,10 @@ class Ahead:
                     # torch reuses memory only later on the same stream, so all share one scratch.
                     if scratch is None or scratch.numel() < view[MEMORY]:
                         scratch = self._empty(view[MEMORY] * 9 // 8, dtype=torch.uint8)
-                    tensors = allocated = self._fill(view, scratch, handle)
+                    # If torch runs out of memory here, the batch is still to come.
+                    tensors = allocated = self._allocate(view, earlier)
+                    self._fill(tensors, scratch, handle)
+                    earlier = view, tensors
                 arrays = dict(zip(self._names, tensors, strict=True))
                 arrays = nested(arrays) if self._is_nested else arrays
                 batch = Batch(arrays, view[:HANDLE], self._settings)
@@ -98,7 +105,10 @@ class Ahead:
 
     def hand_out(self, handle: int) -> Batch:
         """The oldest batch, ready on the current stream, which has `handle`."""
-        batch, allocated, made_on, earlier = self._made.popleft()
+        made = batch, allocated, made_on, earlier = self._made.popleft()
+        # A device slot must go back at once, and a batch that was made alone may be large.
+        if allocated and self._made:
+            self._spent.append(made)
         if made_on != handle and allocated:
             stream = self._torch.cuda.current_stream(self._gpu)
             stream.wait_stream(earlier)
@@ -108,10 +118,20 @@ class Ahead:
 
     def clear(self) -> None:
         self._made.clear()
+        self._spent.clear()
 
-    def _fill(self, view: tuple[int, ...], scratch: Any, handle: int) -> list[Any]:
-        # If torch runs out of memory here, the batch is still to come.
-        tensors = [self._empty(view[shape], dtype=dtype) for shape, dtype in self._kinds]
+    def _allocate(self, view: tuple[int, ...], earlier: Any) -> list[Any]:
+        """`earlier` is the view and the tensors of a batch that nobody has had yet, or None."""
+        if not earlier:
+            return [self._empty(view[shape], dtype=dtype) for shape, dtype in self._kinds]
+        # With no arguments to parse, `empty_like` takes half the time.
+        (other, tensors), like = earlier, self._torch.empty_like
+        return [
+            like(tensor) if other[shape] == view[shape] else self._empty(view[shape], dtype=dtype)
+            for tensor, (shape, dtype) in zip(tensors, self._kinds, strict=True)
+        ]
+
+    def _fill(self, tensors: list[Any], scratch: Any, handle: int) -> None:
         # As a device slot does, these wait for the default stream as well as their own.
         for tensor in tensors if handle else ():
             tensor.record_stream(self._torch.cuda.default_stream(self._gpu))
@@ -119,4 +139,3 @@ class Ahead:
         _native.check(
             _native.transfer(self._reader, self._addresses, len(tensors), scratch.data_ptr())
         )
-        return tensors
