@@ -96,7 +96,7 @@ impl RecordBuffers {
             let repaired = repaired || (json.contains("\\u") && to_strict_json(json).1);
             return Ok(Record {
                 repaired,
-                ..self.render(template, &RawFields::Json(json), rules)?
+                ..self.render(template, &fields_of(json, rules), rules)?
             });
         }
         let record = match json::parse(json, rules, &mut self.text, &mut self.columns)? {

@@ -88,6 +88,15 @@ impl Expression {
     }
 }
 
+/// A row of CSV with false at `path`, if that cell is not empty and an expression would take it as false.
+pub fn with_false_cell(row: &Value, path: &[String]) -> Option<Value> {
+    let convert = |cell: &Value| {
+        let meant = conform(cell, Expected::Anything, true).ok().flatten();
+        Ok(meant.filter(|it| cell.is_true() && !it.is_true()))
+    };
+    replaced(row, path, &convert).ok()?
+}
+
 /// The object with another value at `path`, if `convert` gives one.
 fn replaced(
     object: &Value,

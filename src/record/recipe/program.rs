@@ -54,6 +54,8 @@ pub struct Program {
     code: JinjaCode,
     /// The fields that it reads.
     pub paths: BTreeSet<FieldPath>,
+    /// The keys of which it uses more than whether they are true.
+    pub value_keys: BTreeSet<String>,
     /// The keys that it takes from the items of lists, as in `turns[0].text` or in a loop.
     pub item_keys: BTreeSet<String>,
 }
@@ -62,8 +64,12 @@ impl Program {
     pub fn compile(setting: &'static str, source: &str, is_expression: bool) -> Result<Self> {
         let compile = || {
             let (mut paths, mut looped) = (BTreeSet::new(), BTreeSet::new());
+            let mut value_keys = BTreeSet::new();
             let code = JinjaCode::compile(source, (!is_expression).then(syntax), |code| {
-                paths.extend(paths_in(code));
+                for (path, is_only_tested) in paths_in(code) {
+                    value_keys.extend(path.last().filter(|_| !is_only_tested).cloned());
+                    paths.insert(path);
+                }
                 looped.extend(loop_variables(code));
                 jinja::filter_operands(code, filter_for);
             })?;
@@ -86,7 +92,7 @@ impl Program {
             let up_to_item =
                 |path: FieldPath| path.into_iter().take_while(|key| key != ITEM).collect();
             let paths = paths.into_iter().filter(is_field).map(up_to_item).collect();
-            Ok(Self { setting, is_expression, code, paths, item_keys })
+            Ok(Self { setting, is_expression, code, paths, value_keys, item_keys })
         };
         compile().map_err(|cause| error!(Settings, "{setting}: {}", describe(&cause)))
     }
@@ -144,8 +150,8 @@ fn describe(error: &Error) -> String {
 }
 
 /// Each variable that is looked up, with the keys that are then taken from it: as in `meta.lang`,
-/// `meta["lang"]`, `meta.get("lang")` or `"lang" in record`.
-fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = FieldPath> + 'a {
+/// `meta["lang"]`, `meta.get("lang")` or `"lang" in record`. Also whether it is only a condition there.
+fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = (FieldPath, bool)> + 'a {
     use Instruction::*;
     let text = |at: u32| match code.get(at)? {
         LoadConst(value) => value.as_str(),
@@ -167,7 +173,7 @@ fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = FieldPath> + 'a 
         }
         let is_searched = *name == super::fields::WHOLE && matches!(code.get(first + 1), Some(In));
         path.extend(first.checked_sub(1).filter(|_| is_searched).and_then(text).map(str::to_owned));
-        Some(path)
+        Some((path, matches!(code.get(at), Some(Not | JumpIfFalse(_) | JumpIfFalseOrPop(_)))))
     })
 }
 

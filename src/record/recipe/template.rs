@@ -4,20 +4,23 @@
 
 use minijinja::Value;
 
-use super::fields::{Fields, RawFields};
+use super::expression::with_false_cell;
+use super::fields::{FieldPath, Fields, RawFields};
 use super::program::Program;
 use crate::error::{Result, fail};
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_GROWTH};
 use crate::job::TemplateSetting;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::{COMPLETION_KEY, PROMPT_KEY};
-use crate::record::revision::Revisions;
+use crate::record::revision::{Revision, Revisions};
 
 pub struct RecordTemplate {
     /// One for each of the setting's strings.
     programs: Vec<Program>,
     setting: TemplateSetting,
     pub fields: Fields,
+    /// The fields that are only conditions. As text, the cells `0` and `False` would be true.
+    conditions: Vec<FieldPath>,
 }
 
 pub enum Rendered {
@@ -39,7 +42,10 @@ impl RecordTemplate {
                 "template: it names no field: write one in double braces, as in {{{{ title }}}}"
             );
         }
-        Ok(Self { programs, setting: setting.clone(), fields })
+        let is_value = |key: &String| programs.iter().any(|it| it.value_keys.contains(key));
+        let paths = programs.iter().flat_map(|it| &it.paths);
+        let conditions = paths.filter(|path| !path.last().is_some_and(is_value)).cloned().collect();
+        Ok(Self { programs, setting: setting.clone(), fields, conditions })
     }
 
     /// `record` has the fields that were picked from `raw`, whose size bounds the result's.
@@ -49,10 +55,17 @@ impl RecordTemplate {
         raw: &RawFields,
         revisions: &mut Revisions,
     ) -> Result<Rendered, RecordError> {
+        let mut record = record.clone();
+        for path in self.conditions.iter().filter(|_| matches!(raw, RawFields::Cells(_))) {
+            if let Some(changed) = with_false_cell(&record, path) {
+                revisions.note(Revision::TextAsNumber);
+                record = changed;
+            }
+        }
         let (mut programs, bytes, mut made) = (self.programs.iter(), raw.size(), 0);
         let mut render = || {
             let program = programs.next().expect("each string has one");
-            let (_, text) = program.run((&self.fields, raw), record, revisions)?;
+            let (_, text) = program.run((&self.fields, raw), &record, revisions)?;
             made += text.len();
             match made > TEMPLATE_FIXED_BYTES + TEMPLATE_GROWTH * bytes {
                 true => Err(bad!("template passes its limit: {made} bytes from {bytes}").costly()),
