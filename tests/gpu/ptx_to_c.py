@@ -19,6 +19,8 @@ def c_type(name):
 def operand(text):
     if special := re.fullmatch(r"%(\w+)\.([xy])", text):
         return f"at->{SPECIAL[special[1]]}_{special[2]}"
+    if parameter := re.fullmatch(r"\w+_param_(\d+)", text):
+        return f"(uint64_t)parameters[{parameter[1]}]"
     return text[1:] if text.startswith("%") else f"{int(text, 0) % 2**64}ull"
 
 
@@ -62,7 +64,7 @@ def access(name, parts, rest):
     values = [operand(it) for it in re.findall(r"%\w+|-?\d+", re.sub(r"\[.*\]", "", rest))]
     element, size = c_type(parts[-1]), len(values) * int(parts[-1][1:]) // 8
     if parts[0] == "param":
-        where = f"(char *)parameters[{base.rpartition('_')[2]}] + {offset or 0}"
+        where = f"{operand(base)} + {offset or 0}"
     else:
         assert parts[0] == "global", parts
         where = f"reach({operand(base)} + {offset or 0}, {size}, {size})"
