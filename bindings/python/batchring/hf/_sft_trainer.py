@@ -13,6 +13,7 @@ from .._loader import Loader
 from .._trainers import job_settings
 from .._versions import is_at_least
 from ._trainer import Inputs, ReadsLoaders
+from ._trl_options import is_set, refuse_options
 
 # The fields of SFTConfig that say what is trained on, and the loader's settings for the same.
 _LOADERS_PART = {
@@ -143,21 +144,10 @@ class SFTTrainer(ReadsLoaders, trl.SFTTrainer):  # type: ignore[misc]
 
 
 def _check_config(config: Any, loader: Loader) -> None:
-    """TRL applies these while it prepares a data set, so with a Loader they would do nothing."""
-    for name, setting in _LOADERS_PART.items():
-        if _is_set(config, name):
-            raise SettingsError(
-                f"the loader makes the batches, so {name} would have no effect: "
-                f"leave it out, and use the loader's {setting}"
-            )
+    refuse_options(config, trl.SFTConfig, _LOADERS_PART)
     seq_len = job_settings(loader)["seq_len"]
-    if _is_set(config, "max_length") and (config.max_length or seq_len) < seq_len:
+    if is_set(config, trl.SFTConfig, "max_length") and (config.max_length or seq_len) < seq_len:
         raise SettingsError(
             f"the loader's rows have {seq_len} tokens, and max_length={config.max_length} would "
             "not cut them: leave it out, and use the loader's seq_len"
         )
-
-
-def _is_set(config: Any, name: str) -> bool:
-    default = getattr(trl.SFTConfig, name)
-    return bool(getattr(config, name, default) != default)
