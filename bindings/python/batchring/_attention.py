@@ -41,11 +41,21 @@ class _Groups(NamedTuple):
     """For each position in those batches, whether it is not padding."""
 
 
+class SharedTokens(NamedTuple):
+    """For a model that gets a batch in one row, with each token that segments share only once."""
+
+    kept: Any
+    """For each token of that row, its place in the batch."""
+    places: Any
+    """For each token of the batch, its place in that row."""
+
+
 class Segments:
     """A batch's `cu_seqlens` and a bound on its segments' lengths. All layers share one."""
 
     def __init__(self, boundaries: Any, longest: int, is_causal: bool = True) -> None:
         self.boundaries, self.longest, self.is_causal = boundaries, longest, is_causal
+        self.shared: SharedTokens | None = None
         self._groups: dict[Any, _Groups] = {}
 
     def numbers(self, rows: int, width: int, device: Any) -> Any:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from .. import _accelerate, _guard
 from .._adapters import BY_TOKEN, IGNORED_LABEL, as_tensor, transformers_inputs, usual_labels
-from .._attention import Segments
+from .._attention import Segments, SharedTokens
 from .._errors import SettingsError
 from ._interface import call
 from ._weighted_loss import targets_of, with_weighted_loss
@@ -20,7 +20,7 @@ _BOUNDARIES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q",
 # A batch's fields that `for_transformers` leaves out.
 _OTHER_FIELDS = (
     *("cu_seqlens", "shift_labels", "loss_mask", "attention_mask"),
-    *("segment_ids", "source_ids", "document_ids", "dense_mask", "block_mask"),
+    *("segment_ids", "source_ids", "document_ids", "dense_mask", "block_mask", "pairs"),
 )
 
 
@@ -68,6 +68,14 @@ def watch_calls(part: Any, preparation: Preparation | None) -> None:
     part._preparation = preparation
 
 
+def with_shared_tokens(inputs: dict[str, Any], sources: Any) -> dict[str, Any]:
+    """A batch's arguments, with which each token is computed at its place in `sources`."""
+    is_kept = sources == torch.arange(len(sources), device=sources.device)
+    shared = SharedTokens(is_kept.nonzero().flatten(), (is_kept.cumsum(0) - 1)[sources])
+    kept = {name: inputs[name].flatten()[None, shared.kept] for name in BY_TOKEN if name in inputs}
+    return inputs | kept | {"shared_tokens": shared}
+
+
 def refuse_weights(wrapper: Any) -> None:
     """For a wrapper with a loss of its own, which might not pass `loss_mask` on."""
     wrapper.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
@@ -107,6 +115,7 @@ def _watched(part: Any, forward: Callable[..., Any], /, *arguments: Any, **optio
         options["attention_mask"] = _without_padding(labels, positions)
     if how.takes_boundaries:
         segments = Segments(options["cu_seq_lens_q"], options["max_length_q"], how.is_causal)
+        segments.shared = options.get("shared_tokens")
         if how.first_position and positions is not None:
             # Each row begins a segment, so positions that are moved already stay where they are.
             options["position_ids"] = positions - positions[:, :1] + how.first_position
@@ -174,6 +183,8 @@ def _from_whole_batch(
     if options.get("position_ids") is None:
         raise SettingsError("the model needs position_ids: add it to the loader's fields")
     ids, labels, positions = (as_tensor(options.get(name)) for name in BY_TOKEN)
+    if "pairs" in options:
+        labels, options = None, options | {"labels": None}
     if labels is not None and not (note and note["has_usual_labels"]):
         labels = usual_labels(labels)
     targets = options.get("num_items_in_batch")

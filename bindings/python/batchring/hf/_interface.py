@@ -95,9 +95,19 @@ def _eager(
     return attend_by(kernel, query, key, value, attention_mask), None
 
 
+def _unshared(attention: Callable[..., Any], module: Any, *arguments: Any, **options: Any) -> Any:
+    """Attention alone must see a token that segments share in each of them."""
+    mask = arguments[3] if len(arguments) > 3 else options.get("attention_mask")
+    if not isinstance(mask, PackedMask) or mask.segments.shared is None:
+        return attention(module, *arguments, **options)
+    kept, places = (it.to(arguments[0].device) for it in mask.segments.shared)
+    whole = (it.index_select(2, places) for it in arguments[:3])
+    return attention(module, *whole, *arguments[3:], **options)[0].index_select(1, kept), None
+
+
 for _name, _mask, _attention in [
-    (PACKED_SDPA, partial(_packed_mask, sdpa_mask), _sdpa),
-    (PACKED_EAGER, partial(_packed_mask, eager_mask), _eager),
+    (PACKED_SDPA, partial(_packed_mask, sdpa_mask), partial(_unshared, _sdpa)),
+    (PACKED_EAGER, partial(_packed_mask, eager_mask), partial(_unshared, _eager)),
     (MASKED_EAGER, partial(_dense_mask, eager_mask), _eager),
 ]:
     AttentionMaskInterface.register(_name, _mask)

@@ -17,7 +17,7 @@ from .._model_parallel import check_tensor_parallel
 from .._trainers import job_settings
 from ._calls import Preparation, check_objective, refuse_weights, watch_calls
 from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA
-from ._probe import Context, Probe
+from ._probe import Context, Probe, SharingProbe
 from ._weights import strengthened
 
 Model = TypeVar("Model")
@@ -87,12 +87,8 @@ def prepare(model: Any, is_packed: bool, how: Preparation, opt_out: str) -> Prep
     before = [(part, getattr(part, "_preparation", None)) for part in _parts(model)]
     with evaluating(model), contextlib.ExitStack() as weights:
         try:
-            vocab_size = _vocab_size(model)
-            weights.enter_context(strengthened(model, below=_FAINT_GAIN))
-            if (context := Context.of(model, vocab_size)).earlier < _TRAINED_CONTEXT:
-                weights.enter_context(strengthened(model, below=0.5))
-                context = Context.of(model, vocab_size)
-            probe = Probe(model, vocab_size)
+            context = _strengthen(model, weights)
+            probe = Probe(model, _vocab_size(model))
         except (*_REFUSALS, StopIteration) as cause:
             raise Unchecked(
                 f"could not check that {_name(model)} keeps packed documents apart, as it does "
@@ -114,6 +110,26 @@ def prepare(model: Any, is_packed: bool, how: Preparation, opt_out: str) -> Prep
             for part, preparation in before:
                 watch_calls(part, preparation)
             raise
+
+
+def can_share_tokens(model: Any) -> bool:
+    """Whether a prepared model mixes tokens only in our attention, so that it can compute a token
+    once for several segments."""
+    if _get_attention(model) not in (PACKED_SDPA, PACKED_EAGER):
+        return False
+    with evaluating(model), contextlib.ExitStack() as weights, contextlib.suppress(*_REFUSALS):
+        _strengthen(model, weights)
+        return SharingProbe(model, _vocab_size(model)).fault(flatten=False) is None
+    return False
+
+
+def _strengthen(model: Any, weights: contextlib.ExitStack) -> Context:
+    """Gives a model weights that show a fault, until `weights` is closed."""
+    weights.enter_context(strengthened(model, below=_FAINT_GAIN))
+    if (context := Context.of(model, _vocab_size(model))).earlier < _TRAINED_CONTEXT:
+        weights.enter_context(strengthened(model, below=0.5))
+        return Context.of(model, _vocab_size(model))
+    return context
 
 
 def _mend_loss(probe: Probe, how: Preparation, opt_out: str) -> Preparation:
@@ -203,25 +219,25 @@ def _refusal(probe: Probe, how: Preparation) -> SettingsError:
     return SettingsError(f"{model} {fault}: {cure}")
 
 
-def _inner(model: Any) -> Any:
+def inner_model(model: Any) -> Any:
     """The transformers model in such wrappers as PEFT's, or None."""
     found = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
     return next(found, None)
 
 
 def _name(model: Any) -> str:
-    return type(_inner(model) or model).__name__
+    return type(inner_model(model) or model).__name__
 
 
 def _get_attention(model: Any) -> str:
-    inner = _inner(model)
+    inner = inner_model(model)
     return str(inner.config.get_text_config()._attn_implementation) if inner else "its own"
 
 
 def _set_attention(model: Any, attention: str) -> None:
     # `set_attn_implementation` passes over the very models that need a mask of ours.
     if attention != _get_attention(model):
-        _inner(model).config.get_text_config()._attn_implementation = attention
+        inner_model(model).config.get_text_config()._attn_implementation = attention
 
 
 def _position_table(model: Any) -> Any:
@@ -237,7 +253,7 @@ def _first_position(model: Any) -> int:
 
 
 def _vocab_size(model: Any) -> int:
-    if inner := _inner(model):
+    if inner := inner_model(model):
         return int(inner.config.get_text_config().vocab_size)
     tables = [part for part in model.modules() if isinstance(part, torch.nn.Embedding)]
     return int(tables[0].num_embeddings)

@@ -13,7 +13,7 @@ import torch
 
 from .._adapters import IGNORED_LABEL, transformers_inputs
 from .._isolation import distances, is_half, logits_of, sample_logits
-from ._calls import loss_of
+from ._calls import loss_of, with_shared_tokens
 from ._weighted_loss import targets_of
 
 # Every second document of the first two rows is measured. The last row shows the rounding.
@@ -60,7 +60,7 @@ class Probe:
         self.boundaries = [0, *itertools.accumulate(self.lengths)]
         documents = list(itertools.starmap(slice, itertools.pairwise(self.boundaries)))
         self.replaced, self.measured = documents[:-2:2], documents[1:-2:2]
-        self.ids = _random_ids(vocab_size, self.boundaries[-1])
+        self.ids = self._choose_ids(vocab_size)
         self.alone = [
             sample_logits(model, {"input_ids": self.ids[None, at], "use_cache": False})
             for at in self.measured
@@ -107,6 +107,9 @@ class Probe:
         own, weighted = (loss_of(self.model(**inputs, **it)) for it in ({}, {"loss_mask": weights}))
         return bool((weighted - 2 * own).abs() <= (0.04 if is_half(self.model) else 2e-5) * own)
 
+    def _choose_ids(self, vocab_size: int) -> Any:
+        return _random_ids(vocab_size, self.boundaries[-1])
+
     def _one_document(self, targets: float, flatten: bool) -> dict[str, Any]:
         ids = self.ids[None, self.measured[0]].to(self.device)
         positions = torch.arange(ids.shape[1], device=self.device)[None]
@@ -130,6 +133,21 @@ class Probe:
         by_token = [field.view(-1, _WIDTH).to(self.device) for field in fields]
         boundaries = torch.tensor(self.boundaries, dtype=torch.int32, device=self.device)
         return transformers_inputs(by_token, boundaries, max(self.lengths), 1, flatten)
+
+
+class SharingProbe(Probe):
+    """Each measured document starts as the one before it does, and that token is computed once."""
+
+    def _choose_ids(self, vocab_size: int) -> Any:
+        self.sources = torch.arange(self.boundaries[-1])
+        self.sources[[it.start for it in self.measured]] = torch.tensor(self.boundaries[:-3:2])
+        self.replaced = [slice(it.start + 1, it.stop) for it in self.replaced]
+        return super()._choose_ids(vocab_size)[self.sources]
+
+    def _run(self, ids: Any, flatten: bool) -> list[Any]:
+        inputs = with_shared_tokens(self._inputs(ids, flatten), self.sources.to(self.device))
+        logits = sample_logits(self.model, inputs)[inputs["shared_tokens"].places.cpu()]
+        return [logits[at] for at in self.measured]
 
 
 def _random_ids(vocab_size: int, *shape: int) -> Any:
