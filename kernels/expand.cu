@@ -10,7 +10,7 @@ typedef unsigned long long u64;
 // Offsets count tokens over the flattened rows, which stay below 2^31. Outputs can be far larger.
 struct Batch {
   const u32 *ids;      // rows x width; if is_masked, then as many originals of the targets
-  const u32 *bounds;   // segments + 1: they tile the rows
+  const u32 *bounds;   // segments + 1: they tile the rows; then the pairs, which end at `tags`
   const u32 *tags;     // a segment's number in its row, times 2, plus 1 if it is padding;
                        // then, if source_ids is asked for, each segment's source; then the
                        // columns that are asked for, the first last: two words for each segment
@@ -28,7 +28,7 @@ struct Batch {
 // document_ids and the carried values.
 enum Array : u32 {
   INPUT_IDS, LABELS, POSITION_IDS, CU_SEQLENS, SHIFT_LABELS, LOSS_MASK, ATTENTION_MASK, SEGMENT_IDS,
-  SOURCE_IDS, FIRST_TABLE, FIRST_COLUMN = FIRST_TABLE + 8, ARRAYS = FIRST_COLUMN + 9,
+  SOURCE_IDS, PAIRS, FIRST_TABLE, FIRST_COLUMN = FIRST_TABLE + 8, ARRAYS = FIRST_COLUMN + 9,
 };
 // The bits of a table's number.
 enum : u32 { INDICES = 1, FULL = 2, BACKWARD = 4 };
@@ -164,6 +164,7 @@ DEVICE void expand_array(const Batch &batch, u32 array, u32 *out) {
   if (array == CU_SEQLENS) words = batch.segments + 1;
   if (is_column) words = 2ull * batch.segments;
   const u32 *column = batch.targets - (array - FIRST_COLUMN + 1) * words;
+  if (array == PAIRS) column = batch.bounds + batch.segments + 1, words = batch.tags - column;
   if (is_table) words = (u64)(batch.rows * blocks) * (table & INDICES ? blocks : 1);
 
   u64 stride = 4ull * gridDim.x * blockDim.x;
@@ -174,7 +175,7 @@ DEVICE void expand_array(const Batch &batch, u32 array, u32 *out) {
     for (u64 at = first; at < min(first + 4, words); at++) {
       int word = is_wide && at % 2   ? (int)vector.w >> 31
                  : array == CU_SEQLENS  ? batch.bounds[at]
-                 : is_column            ? column[at]
+                 : is_column || array == PAIRS ? column[at]
                  : is_table             ? table_element(batch, table, blocks, at)
                                         : token_element(batch, array, at >> is_wide);
       vector = {vector.y, vector.z, vector.w, (u32)word};

@@ -24,6 +24,8 @@ pub struct CompactBatch {
     /// Each is a target's weight from that token on, in order. Before the first it is 1.
     pub(super) weights: Vec<(usize, f32)>,
     carried: Vec<f64>,
+    /// The chosen and the rejected segment of each preference pair.
+    pub(super) pairs: Vec<[i32; 2]>,
     /// The parts that this reader gets: everything, or its context-parallel chunks.
     pub(super) share: Vec<Range<usize>>,
     pad_id: u32,
@@ -62,6 +64,7 @@ impl CompactBatch {
         self.targets.clear();
         self.weights.clear();
         self.carried.clear();
+        self.pairs.clear();
         self.share.clear();
     }
 
@@ -110,6 +113,14 @@ impl CompactBatch {
                 self.weights.push((segment.tokens.start + from as usize, weight));
             }
         }
+    }
+
+    /// Makes a pair of each two segments that are not padding. With a `count`, there are that many
+    /// entries, and those left over name no segment.
+    pub fn pair_segments(&mut self, count: Option<u32>) {
+        let real = (0..).zip(&self.segments).filter(|it| !it.1.is_padding());
+        self.pairs.extend(real.step_by(2).map(|(chosen, _)| [chosen, chosen + 1]));
+        self.pairs.resize(count.map_or(self.pairs.len(), |count| count as usize), [-1; 2]);
     }
 
     /// A segment's eight bytes in a column. Those of padding are zeros.
@@ -178,7 +189,13 @@ impl CompactBatch {
         let rows = self.ids.len() / self.width;
         let width = self.share.iter().map(Range::len).sum::<usize>() / rows;
         let (boundaries, weights) = (self.segments.len() as u32 + 1, self.weights.len() as u32);
-        Shape { rows: rows as u32, width: width as u32, boundaries, weights, pairs: 0 }
+        Shape {
+            rows: rows as u32,
+            width: width as u32,
+            boundaries,
+            weights,
+            pairs: self.pairs.len() as u32,
+        }
     }
 
     /// The longest segment. Padding counts, because attention kernels run over it too.

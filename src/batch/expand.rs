@@ -43,6 +43,7 @@ fn expand_portable(batch: &CompactBatch, form: &Form, out: &mut [u8]) -> usize {
                     *out = boundary;
                 }
             }
+            Field::Pairs => out.copy_from_slice(bytemuck::cast_slice(&batch.pairs)),
             Field::BlockMask => masks::block_table(batch, window, array.table, cast_slice_mut(out)),
             Field::DenseMask => {
                 let words = array.dtype.mask_words();
@@ -112,6 +113,7 @@ fn per_token(batch: &CompactBatch, field: Field, ignored: i64, out: &mut [u8]) {
             Field::CuSeqlens
             | Field::DocumentIds
             | Field::Carried
+            | Field::Pairs
             | Field::BlockMask
             | Field::DenseMask => {
                 unreachable!("it is not per token")

@@ -24,6 +24,7 @@ pub enum Field {
     AttentionMask,
     SegmentIds,
     SourceIds,
+    Pairs,
     BlockMask,
     /// This and the next are the columns: eight bytes for each segment, which are only copied.
     DocumentIds = Self::BlockMask as isize + BLOCK_TABLES.len() as isize,
@@ -68,6 +69,7 @@ pub struct JobFields {
     pub is_weighted: bool,
     /// Whether its objective is masked: no label is shifted, and a query sees both sides.
     pub is_masked: bool,
+    pub has_pairs: bool,
 }
 
 /// The settings that decide a batch's arrays.
@@ -113,6 +115,11 @@ impl Form {
             }
             self.fields.push(Field::LossMask);
         }
+        match (of_job.has_pairs, self.has(Field::Pairs)) {
+            (true, false) => self.fields.push(Field::Pairs),
+            (false, true) => fail!(Settings, "the field \"pairs\" needs objective \"pairs\""),
+            _ => {}
+        }
         self.of_job = of_job.clone();
         Ok(())
     }
@@ -139,7 +146,7 @@ impl Form {
 
 impl Field {
     /// Every field that a reader can name.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::InputIds,
         Self::Labels,
         Self::PositionIds,
@@ -150,6 +157,7 @@ impl Field {
         Self::SegmentIds,
         Self::SourceIds,
         Self::DocumentIds,
+        Self::Pairs,
         Self::BlockMask,
         Self::DenseMask,
     ];
@@ -167,6 +175,7 @@ impl Field {
             Self::SegmentIds => "segment_ids",
             Self::SourceIds => "source_ids",
             Self::DocumentIds => "document_ids",
+            Self::Pairs => "pairs",
             Self::Carried => "carry",
             Self::BlockMask => "block_mask",
             Self::DenseMask => "dense_mask",

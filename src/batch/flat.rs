@@ -13,6 +13,8 @@ pub struct Flat {
     pub runs: u32,
     /// Whether the originals of a masked batch follow the ids.
     is_masked: bool,
+    /// The number of pairs, which follow the bounds.
+    pairs: usize,
     /// Whether each segment's source follows the tags. Only `source_ids` needs that.
     has_sources: bool,
     /// The number of columns of the segments' values. They lie before the targets, the first last.
@@ -28,7 +30,17 @@ impl Flat {
         let tail = if form.has(Field::LossMask) { 1 + 2 * weights as usize } else { 0 };
         let (has_sources, columns) = (form.has(Field::SourceIds), form.columns());
         let is_masked = form.of_job.is_masked;
-        Self { rows, width, segments, runs, is_masked, has_sources, columns, tail }
+        Self {
+            rows,
+            width,
+            segments,
+            runs,
+            is_masked,
+            pairs: shape.pairs as usize,
+            has_sources,
+            columns,
+            tail,
+        }
     }
 
     /// Works out the sizes of a flat batch from its `bytes` and from the `shape` of one
@@ -50,9 +62,9 @@ impl Flat {
     pub fn offsets(&self) -> [usize; 5] {
         let (tokens, segments) = (self.rows as usize * self.width as usize, self.segments as usize);
         let ids = tokens << u8::from(self.is_masked);
-        let targets = ids + (2 + usize::from(self.has_sources) + 2 * self.columns) * segments + 1;
-        [0, ids, ids + segments + 1, targets, targets + 2 * self.runs as usize + self.tail]
-            .map(|at| 4 * at)
+        let tags = ids + segments + 1 + 2 * self.pairs;
+        let targets = tags + (1 + usize::from(self.has_sources) + 2 * self.columns) * segments;
+        [0, ids, tags, targets, targets + 2 * self.runs as usize + self.tail].map(|at| 4 * at)
     }
 
     pub fn bytes(&self) -> usize {
@@ -73,6 +85,7 @@ impl CompactBatch {
         originals.copy_from_slice(&self.originals);
         let bounds =
             [0].into_iter().chain(segments.iter().map(|segment| segment.tokens.end as u32));
+        let bounds = bounds.chain(self.pairs.as_flattened().iter().map(|&it| it as u32));
         let tags = segments.iter().map(|segment| 2 * segment.id + u32::from(segment.is_padding()));
         let with_source = if flat.has_sources { &segments[..] } else { &[] };
         let sources = with_source.iter().map(|segment| segment.source as u32);

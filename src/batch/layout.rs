@@ -133,9 +133,15 @@ impl Form {
         }
     }
 
+    /// The arrays that have elements, each with its index. A batch of filler has no pairs, and an
+    /// empty tensor has no address.
+    pub(crate) fn filled_arrays(&self, shape: Shape) -> impl Iterator<Item = (usize, Array)> {
+        self.arrays(shape).enumerate().filter(|(_, array)| !array.span.is_empty())
+    }
+
     /// A batch's arrays, in the order of the `fields` setting and then of `carry`.
     pub(crate) fn arrays(&self, shape: Shape) -> impl Iterator<Item = Array> {
-        let Shape { rows, width, boundaries, .. } = shape;
+        let Shape { rows, width, boundaries, pairs, .. } = shape;
         let tables = |field| if field == Field::BlockMask { BLOCK_TABLES.len() } else { 1 };
         let parts = self.fields.iter().flat_map(move |&f| (0..tables(f)).map(move |t| (f, t)));
         let carried = (0..self.of_job.carry.len()).map(|at| (Field::Carried, at));
@@ -145,6 +151,7 @@ impl Form {
                 Field::CuSeqlens => (Dtype::Int32, 1, [boundaries, 1, 1, 1]),
                 Field::DocumentIds => (Dtype::Int64, 1, [boundaries.saturating_sub(1), 1, 1, 1]),
                 Field::Carried => (Dtype::Float64, 1, [boundaries.saturating_sub(1), 1, 1, 1]),
+                Field::Pairs => (Dtype::Int32, 2, [pairs, 2, 1, 1]),
                 Field::LossMask => (Dtype::Float32, 2, [rows, width, 1, 1]),
                 Field::SegmentIds | Field::SourceIds => (Dtype::Int32, 2, [rows, width, 1, 1]),
                 Field::DenseMask => (self.mask_dtype, 4, [rows, 1, width, width]),

@@ -25,10 +25,10 @@ pub fn for_sources(
         Some(definition) => {
             let mut tokenizer = Tokenizer::build(definition, job)?;
             let firsts = open_each(sources, job.is_remote(), |source| source.first_example())?;
-            let is_completion = |it: &&Example| matches!(it, Example::Completion { .. });
+            let is_completion = |it: &&Example| it.conversation().is_none();
             let first = firsts.iter().flatten().min_by_key(is_completion);
             let is_declared = match job.version().slices_shards() {
-                true => first.is_some(),
+                true => first.is_some() || job.has_pairs(),
                 false => sources.iter().try_fold(false, |had, it| {
                     Ok::<_, Error>(had || it.had_examples_in_version_1()?)
                 })?,
@@ -36,6 +36,8 @@ pub fn for_sources(
             if first.is_some() || is_declared {
                 let templates = read_templates(job, &sources[0].listing.storage)?;
                 tokenizer.learn_examples(job, definition, templates, first, is_declared)?;
+                let has_margin = |it: &Example| matches!(it, Example::Pair(it) if it.has_margin);
+                tokenizer.has_margins = firsts.iter().flatten().any(has_margin);
             }
             tokenizer
         }

@@ -40,7 +40,8 @@ pub struct ShownSegment {
     /// Under a masked objective, what each target was.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     hidden: Vec<String>,
-    /// Its weights in their order, and its carried values, as in "weight 0.5, margin 2".
+    /// Its side of a pair, its weights in their order, and its carried values, as in
+    /// "weight 0.5, score 2".
     #[serde(skip_serializing_if = "Option::is_none")]
     values: Option<String>,
     /// Its document's id, and the file and line of its record.
@@ -80,7 +81,11 @@ pub fn rows(
             format!("{} {}", printable(name), bytemuck::cast_slice::<u8, f64>(column)[number])
         });
         let weights = (!weights.is_empty()).then(|| format!("weight {weights}"));
-        Some(Vec::from_iter(weights.into_iter().chain(carried)).join(", "))
+        let pairs = form.fields.iter().position(|&it| it == Field::Pairs);
+        let mut pairs = pairs.iter().flat_map(|&at| bytemuck::cast_slice::<u8, i32>(bytes[at]));
+        let side = pairs.position(|&it| it as usize == number);
+        let side = side.map(|at| ["chosen", "rejected"][at % 2].to_owned());
+        Some(Vec::from_iter(side.into_iter().chain(weights).chain(carried)).join(", "))
             .filter(|it| !it.is_empty())
     };
     let [ids, labels, real] = [0, 1, 2].map(|field| bytemuck::cast_slice::<u8, i64>(bytes[field]));

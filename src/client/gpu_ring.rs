@@ -103,7 +103,7 @@ impl GpuRing {
         stream: StreamId,
     ) -> Result<()> {
         let (gpu, form, shape) = (self.gpu, &reader.form, taken.header.shape);
-        let mut arrays = form.arrays(shape).enumerate();
+        let mut arrays = form.filled_arrays(shape);
         let outcome = match reader.placement.expand_on {
             ExpandOn::TrainerGpu => {
                 let flat =

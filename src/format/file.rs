@@ -32,6 +32,7 @@ pub struct Reading {
     /// This field and the next are as in [`Rules`].
     pub prefer_ids: bool,
     pub text_only: bool,
+    pub wants_pairs: bool,
     /// Whether files are measured for the order of stream version 1. Records are read alike.
     pub in_version_1: bool,
     pub endings: Arc<OnceLock<Endings>>,
@@ -102,6 +103,7 @@ impl DataFile {
             ignored: values.map_or(&self.recipe.ignored, |it| &it.1),
             prefer_ids: reading.prefer_ids,
             text_only: reading.text_only,
+            wants_pairs: reading.wants_pairs,
             steps,
             was_utf16: false,
         }

@@ -43,5 +43,10 @@ pub fn open(file: &Arc<DataFile>, reading: &Reading) -> Result<Layout, OpenError
                     files. With cache, they too are tokenized only once";
         return Err(("already tokenized", cure).into());
     }
+    if layout.tokens().is_some() && reading.wants_pairs {
+        let cure = "it has no sides for objective \"pairs\", so read the raw files. With cache, they \
+                    too are tokenized only once";
+        return Err(("already tokenized", cure).into());
+    }
     Ok(layout)
 }

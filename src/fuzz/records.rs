@@ -36,6 +36,7 @@ pub fn records(mut input: &[u8]) {
         ignored: &recipe.ignored,
         prefer_ids,
         text_only: false,
+        wants_pairs: false,
         was_utf16,
         steps: recipe.steps(None),
     };

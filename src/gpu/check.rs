@@ -43,6 +43,7 @@ impl<'a> SelfCheck<'a> {
             }
             batch.end_row();
         }
+        batch.pair_segments(Some(7));
         batch.finish(0, 1);
         let of_job = JobFields { carry: vec!["a".into(), "b".into()], ..JobFields::default() };
         let form =

@@ -48,7 +48,7 @@ impl Launch<'_> {
         let staged = NonNull::slice_from_raw_parts(self.staged.cast(), self.flat.bytes());
         let batch = BatchArgument::new(self.form, self.cp_share, self.flat, self.scratch);
         let output = |(index, array)| Output::new(address_of(index, &array), array);
-        let outputs = || self.form.arrays(self.shape).enumerate().map(output);
+        let outputs = || self.form.filled_arrays(self.shape).map(output);
         // SAFETY: passed on from the caller.
         unsafe {
             gpu.upload(staged, self.scratch, stream)?;

@@ -48,7 +48,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("split_special_tokens", SettingKind::Flag, "Whether special tokens that the data spells are plain text (true) or tokens (false)"),
     ("chat_template", SettingKind::Text, "A Jinja file or text that renders conversations (default: the tokenizer's)"),
     ("train_on", SettingKind::Text, "What gets the loss in a conversation: assistant (default), last or all"),
-    ("objective", SettingKind::Text, "What is predicted: next-token (default), or masked tokens"),
+    ("objective", SettingKind::Text, "What is predicted: next-token (default), masked tokens, or the better side of pairs"),
     ("mask_rate", SettingKind::Number, "The share of tokens that objective masked chooses in each pass (default: 0.15)"),
     ("fim_rate", SettingKind::Number, "The chance that a document is filled in the middle, in each pass (default: 0)"),
     ("fim_spm_rate", SettingKind::Number, "The share of those that have the suffix first (default: 0.5)"),

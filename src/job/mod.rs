@@ -278,6 +278,7 @@ impl Job {
             carry: self.carry.clone(),
             is_weighted: self.is_weighted(),
             is_masked: self.masking().is_some(),
+            has_pairs: self.has_pairs(),
         }
     }
 
@@ -302,6 +303,11 @@ impl Job {
     pub fn transforming_setting(&self) -> Option<&'static str> {
         let masks = self.masking().map(|_| "objective \"masked\"");
         masks.or(self.has_fim().then_some("fim_rate"))
+    }
+
+    /// Whether each document is a preference pair.
+    pub fn has_pairs(&self) -> bool {
+        self.objective == Objective::Pairs
     }
 
     fn has_fim(&self) -> bool {
@@ -392,7 +398,60 @@ impl Job {
         settings
     }
 
+    fn check_pairs(&self) -> Result<()> {
+        let any = |has: fn(&DataEntry) -> bool| self.data.iter().any(has);
+        if !self.has_pairs() {
+            if any(|it| matches!(it.template, Some(recipe::TemplateSetting::Pair { .. }))) {
+                fail!(
+                    Settings,
+                    "a template with \"chosen\" and \"rejected\" needs objective \"pairs\""
+                );
+            }
+            return Ok(());
+        }
+        let refusals = [
+            (
+                matches!(self.packing, Packing::Concat | Packing::Crop),
+                "keeps each pair in one row: let packing be \"best-fit\" or \"pad\"",
+            ),
+            (
+                self.overlap > 0
+                    || (0..self.data.len()).any(|it| self.overflow_of(it) == Overflow::Split),
+                "never splits a pair: leave overlap out, and let overflow be \"drop\" or \"truncate\"",
+            ),
+            (self.has_fim(), "keeps each side as it is: leave fim_rate out"),
+            (
+                self.train_on != TrainOn::Assistant || any(|it| it.train_on.is_some()),
+                "trains on all that follows the prompt: leave train_on out",
+            ),
+            (
+                self.is_weighted(),
+                "has one loss for a pair, and none for a token: leave loss_weight and loss_per out. \
+                 carry brings a pair's weight to a loop of your own",
+            ),
+            (
+                any(|it| it.text_key.is_some() || it.example_keys.completion_key.is_some()),
+                "reads \"chosen\" and \"rejected\": leave text_key and completion_key out. template \
+                 names other fields",
+            ),
+            (
+                any(|it| !matches!(it.template, None | Some(recipe::TemplateSetting::Pair { .. }))),
+                "needs a template of the form {\"prompt\", \"chosen\", \"rejected\"}",
+            ),
+            (
+                self.tokenizer.is_none(),
+                "reads text, and prepared data has no pairs: set tokenizer, and give the raw files",
+            ),
+            (!self.version().slices_shards(), "is newer than stream_version 1: leave that out"),
+        ];
+        match refusals.iter().find(|it| it.0) {
+            Some((_, cause)) => fail!(Settings, "objective \"pairs\" {cause}"),
+            None => Ok(()),
+        }
+    }
+
     fn check_combinations(&self) -> Result<()> {
+        self.check_pairs()?;
         let all = || self.data.iter().filter_map(|it| it.overflow).chain([self.overflow]);
         let splits = |it| matches!(it, Overflow::Auto | Overflow::Split);
         if self.packing == Packing::Crop && !all().all(splits) {

@@ -11,6 +11,7 @@ pub enum Objective {
     #[default]
     NextToken,
     Masked,
+    Pairs,
 }
 
 impl Objective {
@@ -18,6 +19,7 @@ impl Objective {
         match self {
             Self::NextToken => "next-token",
             Self::Masked => "masked",
+            Self::Pairs => "pairs",
         }
     }
 }

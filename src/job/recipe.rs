@@ -43,6 +43,7 @@ pub enum TemplateSetting {
     Text(String),
     Conversation(Vec<TurnTemplate>),
     Completion { prompt: String, completion: String },
+    Pair { prompt: Box<Self>, chosen: String, rejected: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -114,6 +115,9 @@ impl TemplateSetting {
                 turns.iter().flat_map(|it| [&*it.role, &it.content]).collect()
             }
             Self::Completion { prompt, completion } => vec![prompt, completion],
+            Self::Pair { prompt, chosen, rejected } => {
+                [prompt.strings(), vec![chosen, rejected]].concat()
+            }
         }
     }
 
@@ -127,7 +131,7 @@ impl TemplateSetting {
             Some(template) if !template.strings().is_empty() => Ok(Some(template)),
             _ => Err(wrong_value(
                 "template",
-                r#"a string, a list of {"role", "content"}, or {"prompt", "completion"}"#,
+                r#"a string, a list of {"role", "content"}, {"prompt", "completion"} or {"prompt", "chosen", "rejected"}"#,
                 given,
             )),
         }

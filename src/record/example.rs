@@ -29,6 +29,17 @@ pub enum Example {
         ignored: IgnoredFields,
     },
     Conversation(Conversation),
+    Pair(Box<PreferencePair>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PreferencePair {
+    /// The chosen side and the rejected one, each with the prompt.
+    pub sides: [Example; 2],
+    /// How many of their messages are the prompt, if they are conversations.
+    pub prompt_messages: usize,
+    /// Whether its record has a margin that `ignore_fields` does not name.
+    pub has_margin: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -87,9 +98,23 @@ impl<'a> KeySet<'a> {
 impl Example {
     /// Gives the example the `train_on` of its entry of `data`. `None` is the job's.
     pub fn set_train_on(&mut self, of_entry: Option<TrainOn>) {
-        let (Self::Completion { train_on, .. } | Self::Conversation(Conversation { train_on, .. })) =
-            self;
-        *train_on = of_entry;
+        match self {
+            Self::Completion { train_on, .. }
+            | Self::Conversation(Conversation { train_on, .. }) => *train_on = of_entry,
+            // The prompt is told by its ids, so no template need show where the answers are.
+            Self::Pair(it) => {
+                it.sides.iter_mut().for_each(|it| it.set_train_on(Some(TrainOn::All)))
+            }
+        }
+    }
+
+    /// The example, if it is a conversation, or else a pair's chosen side, if that is one.
+    pub fn conversation(&self) -> Option<&Conversation> {
+        match self {
+            Self::Completion { .. } => None,
+            Self::Conversation(it) => Some(it),
+            Self::Pair(it) => it.sides[0].conversation(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -98,12 +123,13 @@ impl Example {
                 !prompt.is_true() && !completion.is_true()
             }
             Self::Conversation(it) => it.messages.is_empty(),
+            Self::Pair(_) => false,
         }
     }
 
     pub fn has_answer(&self) -> bool {
         match self {
-            Self::Completion { .. } => true,
+            Self::Completion { .. } | Self::Pair(_) => true,
             Self::Conversation(it) => it.messages.iter().any(|message| message.is_answer),
         }
     }

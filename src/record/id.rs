@@ -49,20 +49,7 @@ impl DocumentId {
 
     pub fn of_example(example: &Example) -> Self {
         let mut bytes = Vec::new();
-        match example {
-            Example::Completion { prompt, completion, .. } => {
-                [prompt, completion].into_iter().for_each(|part| write_value(part, &mut bytes));
-            }
-            Example::Conversation(conversation) => {
-                for message in &conversation.messages {
-                    let parts = ["role", REASONING_KEYS[0], "content"];
-                    let parts = parts.into_iter().filter_map(|key| field(&message.fields, key));
-                    let calls = field(&message.fields, "tool_calls").unwrap_or_default();
-                    let calls = items(&calls).filter_map(|call| field(&call, "function"));
-                    parts.chain(calls).for_each(|part| write_value(&part, &mut bytes));
-                }
-            }
-        }
+        write_example(example, &mut bytes);
         Self::of_bytes(&bytes)
     }
 }
@@ -70,6 +57,24 @@ impl DocumentId {
 impl fmt::Display for DocumentId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+fn write_example(example: &Example, out: &mut Vec<u8>) {
+    match example {
+        Example::Completion { prompt, completion, .. } => {
+            [prompt, completion].into_iter().for_each(|part| write_value(part, out));
+        }
+        Example::Conversation(conversation) => {
+            for message in &conversation.messages {
+                let parts = ["role", REASONING_KEYS[0], "content"];
+                let parts = parts.into_iter().filter_map(|key| field(&message.fields, key));
+                let calls = field(&message.fields, "tool_calls").unwrap_or_default();
+                let calls = items(&calls).filter_map(|call| field(&call, "function"));
+                parts.chain(calls).for_each(|part| write_value(&part, out));
+            }
+        }
+        Example::Pair(pair) => pair.sides.iter().for_each(|side| write_example(side, out)),
     }
 }
 

@@ -177,12 +177,8 @@ fn find_example(
     rules: Rules,
 ) -> serde_json::Result<Result<Option<CleanExample>, RecordError>> {
     let find = |json| {
-        Ok(forms::find(
-            &serde_json::from_str(json)?,
-            rules.example_keys,
-            rules.ignored,
-            record.len(),
-        ))
+        let find = if rules.wants_pairs { forms::find_pair } else { forms::find };
+        Ok(find(&serde_json::from_str(json)?, rules.example_keys, rules.ignored, record.len()))
     };
     let Some(Repaired { original, .. }) = repaired else { return find(record) };
     let with_nulls = repair::to_json_with_nulls(original);
@@ -212,6 +208,7 @@ fn stray(key: &str, value: &str) -> RecordError {
 /// The key that is tried first, and the settings that choose it, for an error message.
 fn sought(rules: Rules) -> (String, &'static str) {
     match (rules.keys().next(), KeySet::all(rules.example_keys).next()) {
+        _ if rules.wants_pairs => (r#""chosen" with "rejected""#.into(), "objective, or template"),
         (None, Some(KeySet::Messages(key))) => (format!("{key:?}"), "messages_key"),
         (None, Some(KeySet::Pair([prompt, completion]))) => {
             (format!("{prompt:?} with {completion:?}"), "prompt_key and completion_key")
@@ -407,6 +404,7 @@ mod tests {
             ignored: &Default::default(),
             prefer_ids: false,
             text_only: false,
+            wants_pairs: false,
             was_utf16: false,
 
             steps: Default::default(),

@@ -131,6 +131,11 @@ impl RecordBuffers {
         };
         with_all_fields(&raw, rules, || match rules.steps.template {
             Some(template) => self.render(template, &raw, rules),
+            None if rules.wants_pairs => {
+                let cause = "it is only a text or ids, and objective \"pairs\" needs records with \
+                             \"chosen\" and \"rejected\"";
+                Err(RecordError::from(cause).never_skipped())
+            }
             None => Ok(held_out(record, rules)),
         })
     }
@@ -164,6 +169,10 @@ impl RecordBuffers {
             Rendered::Text(text) => {
                 self.text = text;
                 Ok(Content::Text(&self.text).into())
+            }
+            Rendered::Example(record) if rules.wants_pairs => {
+                let found = forms::find_pair(&record, rules.example_keys, rules.ignored, bytes)?;
+                Ok(self.keep_example(found.expect("a template writes both sides"), rules))
             }
             Rendered::Example(record) => {
                 Ok(self.keep_example(forms::of_template(&record, rules.ignored, bytes)?, rules))

@@ -45,6 +45,8 @@ pub struct Rules<'a> {
     pub prefer_ids: bool,
     /// Whether every record must give text, even if it has ids.
     pub text_only: bool,
+    /// Whether every record must be a preference pair.
+    pub wants_pairs: bool,
     pub was_utf16: bool,
     pub steps: Steps<'a>,
 }
@@ -62,7 +64,7 @@ impl<'a> Rules<'a> {
                     is_default && !(self.steps.ignores_text && key == TEXT_KEY)
                 }),
             )
-            .filter(move |_| !self.example_keys.is_set())
+            .filter(move |_| !self.example_keys.is_set() && !self.wants_pairs)
     }
 
     /// Whether a record with none of those keys may be a conversation or a completion.
@@ -86,6 +88,9 @@ impl<'a> Rules<'a> {
         match self.keys().find(|key| names.contains(key)) {
             Some(key) if self.may_have_rivals(key) => {
                 rivals::check_table(shape, key, self.ignored).map(|()| None)
+            }
+            None if self.wants_pairs => {
+                Ok(ExampleColumns::of_pairs(names, self.example_keys, shape))
             }
             None if self.may_hold_examples() => {
                 Ok(ExampleColumns::among(names, self.example_keys, shape))

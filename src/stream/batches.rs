@@ -202,6 +202,9 @@ impl BatchBuilder {
                 dealt.header.step
             );
         }
+        if self.reader.form.of_job.has_pairs {
+            compact.pair_segments(self.reader.max_segments.map(|most| most / 2));
+        }
         compact.finish(self.reader.cp_rank, self.reader.cp_size);
         dealt.header = Header {
             shape: compact.shape(),

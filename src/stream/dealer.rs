@@ -34,6 +34,7 @@ struct DealtStep {
     mine: Vec<usize>,
     micro_steps: u32,
     targets: u64,
+    pairs: u64,
     /// The sum of their weights, if any may be other than 1.
     weight: Option<f64>,
 }
@@ -165,8 +166,10 @@ impl Dealer {
         let located = (0..rows.len()).filter_map(|row| rows.locate(row));
         let targets = located.map(|(window, row)| window.count_targets(row)).sum();
         let weight = self.weigh(&rows)?;
+        let has_pairs = self.reader.form.of_job.has_pairs;
+        let pairs = if has_pairs { rows.iter().map(|row| row.len() as u64).sum() } else { 0 };
         self.next_digest = self.cursor.digest(waiter)?;
-        Ok(Some(DealtStep { rows, mine, micro_steps, targets, weight }))
+        Ok(Some(DealtStep { rows, mine, micro_steps, targets, pairs, weight }))
     }
 
     /// Only the data shows that turns have weights, so every rank without `loss_mask` fails here.
@@ -202,6 +205,7 @@ impl Dealer {
             epoch: step.rows.epoch,
             step: self.position.step,
             step_targets: step.targets,
+            step_pairs: step.pairs,
             step_weight: step.weight.unwrap_or(step.targets as f64),
             is_weighted: step.weight.is_some().into(),
             micro_step,

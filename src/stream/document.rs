@@ -54,6 +54,9 @@ impl Document {
         let (fits, target) = (self.len.min(job.seq_len), self.first_target.map(u32::from));
         match (job.packing, self.overflow, target) {
             _ if self.omitted.is_some() => 0,
+            // Each side of a pair that is cut must keep a target.
+            (_, Overflow::Truncate, Some(target)) if job.has_pairs() && target < fits / 2 => fits,
+            _ if job.has_pairs() && self.len > fits => 0,
             (.., Some(target)) if target >= self.len => 0,
             (Packing::Crop, ..) | (_, Overflow::Truncate, None) => fits,
             (_, Overflow::Auto | Overflow::Truncate, Some(target)) if target < fits => fits,

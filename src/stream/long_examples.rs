@@ -20,7 +20,7 @@ impl LongExamples {
         let Some(last) = block.untrained(index, 0).last() else { return };
         // No first token has loss, so ids whose labels say only that are text.
         let is_example = corpus.has_examples || last.end > 1;
-        let needed = if last.end == len { last.start } else { len };
+        let needed = if last.end == len && !job.has_pairs() { last.start } else { len };
         if is_example
             && needed > job.seq_len
             && job.packing != Packing::Crop
@@ -40,6 +40,15 @@ impl LongExamples {
     pub fn refusal(&self, corpus: &Corpus) -> Option<String> {
         let (Self { count, needed, .. }, (source, locator)) = (self, self.first?);
         let record = corpus.sources[source].describe(locator, Lookup::IfNear);
+        if corpus.job.has_pairs() {
+            return Some(format!(
+                "of the pairs so far, {count} would not fit in a row of seq_len {}, starting with \
+                 {record}. A row has both sides, each with the prompt, and seq_len={needed} would \
+                 hold them. Or set overflow: \"drop\" leaves them out, and \"truncate\" cuts off their \
+                 ends and stop tokens. A saved state resumes once it is set",
+                corpus.job.seq_len
+            ));
+        }
         let count = if *count == 1 { "1 example".into() } else { format!("{count} examples") };
         let as_before = if corpus.has_examples { "truncate" } else { "split" };
         Some(format!(

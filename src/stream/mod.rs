@@ -24,6 +24,7 @@ mod same_job;
 mod same_tokenizer;
 mod saved_steering;
 mod sections;
+mod sides;
 mod steps;
 mod trace;
 mod weights;
@@ -38,6 +39,7 @@ pub use long_examples::LongExamples;
 #[cfg(any(test, fuzzing))]
 pub use packed::pack;
 pub use resume::Continuation;
+pub use sides::count_pair_targets;
 pub use steps::{count_steps, skip_steps};
 pub use trace::{Appearance, PlacedSegment, trace_steps};
 pub use windows::{PromisedWindow, Stream};

@@ -78,7 +78,7 @@ fn appearances<'a>(
     for (number, &row) in (0..).zip(mine) {
         let Some((window, in_window)) = rows.locate(row) else { continue };
         let (micro_step, mut column) = (number / reader.micro_batch_size, 0);
-        for (segment, (block, index)) in rows.segments(row).iter().zip(window.origins(in_window)) {
+        for (segment, (block, index)) in window.segments(in_window).zip(window.origins(in_window)) {
             let at = *known.entry((Arc::as_ptr(window), segment.document)).or_insert_with(|| {
                 let (epoch, segments) = (rows.epoch, Vec::new());
                 found.push(Appearance { epoch, step, rank, block, index, segments });
@@ -86,7 +86,7 @@ fn appearances<'a>(
             });
             let (row, start, length) =
                 (number % reader.micro_batch_size, segment.start, segment.len);
-            let tokens = length - window.pieces.of(segment).map_or(0, |piece| piece.added());
+            let tokens = length - window.pieces.of(&segment).map_or(0, |piece| piece.added());
             found[at].segments.push(PlacedSegment {
                 micro_step,
                 row,

@@ -7,6 +7,7 @@ use super::arrangement::Arrangement;
 use super::document::{Document, WindowPieces};
 use super::draw::{Draw, Drawn, Queues};
 use super::plan::Plan;
+use super::sides;
 use super::weights::{self, WeighedSegment, trained_runs};
 use crate::batch::CompactBatch;
 use crate::blocks::{Block, Source};
@@ -28,6 +29,7 @@ pub struct Window {
     factors: Vec<f64>,
     /// Whether any segment may have carried values, or weights other than 1.
     has_values: bool,
+    has_pairs: bool,
     /// The blocks that were read ahead, held so that the next window finds them done.
     pub(super) read_ahead: Queues,
     pub(super) rows: Rows,
@@ -84,6 +86,7 @@ impl Window {
             blocks,
             factors,
             has_values,
+            has_pairs: plan.corpus.job.has_pairs(),
             documents,
             pieces,
             has_untrained,
@@ -110,7 +113,7 @@ impl Window {
             let (block, index) = self.document_of(segment);
             block.warm(index, segment.start..segment.start + segment.len);
         }
-        for segment in self.rows.row(row) {
+        for ref segment in self.segments(row) {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;
             let id = block.document_id(index).map_or(0, DocumentId::value);
@@ -140,9 +143,16 @@ impl Window {
         })
     }
 
+    /// A row's segments as a reader gets them.
+    pub(super) fn segments(&self, row: usize) -> impl Iterator<Item = Segment> {
+        self.rows.row(row).iter().flat_map(|packed| {
+            sides::delivered(self.has_pairs.then(|| self.document_of(packed)), *packed)
+        })
+    }
+
     /// The document of each of a row's segments, as its block and its index there.
     pub(super) fn origins(&self, row: usize) -> impl Iterator<Item = (&Block, usize)> {
-        self.rows.row(row).iter().map(|segment| self.document_of(segment))
+        self.segments(row).map(|segment| self.document_of(&segment))
     }
 
     /// The number of a row's tokens that are trained on.
@@ -152,13 +162,13 @@ impl Window {
             None if !self.has_values && !self.has_untrained => u64::from(segment.targets()),
             _ => self.targets(segment).map(|run| run.len() as u64).sum(),
         };
-        self.rows.row(row).iter().map(count).sum()
+        self.segments(row).map(|it| count(&it)).sum()
     }
 
     /// The sum of the weights of a row's targets, unless it is known that all are 1.
     pub(super) fn weigh_targets(&self, row: usize) -> Option<f64> {
-        let weigh = |segment| self.weighed(segment).sum(self.targets(segment));
-        self.has_values.then(|| self.rows.row(row).iter().map(weigh).sum())
+        let weigh = |segment| self.weighed(&segment).sum(self.targets(&segment));
+        self.has_values.then(|| self.segments(row).map(weigh).sum())
     }
 
     /// The first document of a row that has a turn with a weight.

@@ -18,6 +18,7 @@ pub struct Portrait {
     /// The chat templates, if the job has examples.
     chat_template: Option<String>,
     tool_template: Option<String>,
+    has_margins: bool,
 }
 
 impl Portrait {
@@ -31,6 +32,7 @@ impl Portrait {
         let jinja = tokenizer.chat.as_ref().map(|chat| chat.jinja());
         Self {
             sample,
+            has_margins: tokenizer.has_margins,
             chat_template: jinja.and_then(|jinja| jinja.usual.clone()),
             tool_template: jinja.and_then(|jinja| jinja.for_tools.clone()),
         }

@@ -35,7 +35,7 @@ def test_the_check_passes_and_measures(on_stand_in):
     results = [json.loads(line) for line in done.stdout.splitlines()]
     counts = collections.Counter(it["status"] for it in results)
     assert [it["name"] for it in results if it["status"] == "skipped"] == ["for_varlen, flash-attn"]
-    assert (counts["ok"], counts["measured"], counts["met"] + counts["missed"]) == (35, 8, 10)
+    assert (counts["ok"], counts["measured"], counts["met"] + counts["missed"]) == (39, 8, 10)
     checks_end = [it["name"] for it in results].index("correctness")
     assert all(it["status"] != "ok" for it in results[checks_end:])
     assert results[-1]["failures"] == 0

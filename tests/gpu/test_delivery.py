@@ -69,6 +69,17 @@ def test_weights_and_carried_values(tmp_path, train, mode, cp_size):
     assert_equal(train(job | {"fields": ["loss_mask", "source_ids"]}, **MODES[mode]))
 
 
+@pytest.mark.parametrize(("mode", "most"), [("daemon-gpu", None), ("trainer-gpu", 25)])
+def test_pairs_equal_the_cpu_twin(tmp_path, train, mode, most):
+    """The last step has batches of filler, without pairs."""
+    records = [{"prompt": "?", "chosen": "a" * (n % 7), "rejected": "b", "n": n} for n in range(30)]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    job = {"data": tmp_path / "data.jsonl", "tokenizer": "builtin", "objective": "pairs"}
+    job |= {"seq_len": 20, "micro_batch_size": 3, "global_batch_size": 12, "max_segments": most}
+    job |= {"carry": "n", "fields": [*support.ALL_FIELDS, "pairs"]}
+    assert_equal(train(job, **MODES[mode]))
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_masked_batches_equal_the_cpu_twin(numbered, train, seed):
     job = support.as_masked(random_job(numbered, seed)) | {"mask_rate": [0.15, 1][seed % 3 == 0]}

@@ -79,6 +79,8 @@ typedef struct batchring_batch {
   double step_weight;
   // 1 if the step's `loss_mask` may hold other values than 0 and 1, else 0.
   int64_t is_weighted;
+  // Preference pairs in the whole step, over all ranks.
+  int64_t step_pairs;
 } batchring_batch;
 
 // One field of a batch: a dense array in row-major order.

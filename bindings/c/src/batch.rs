@@ -33,6 +33,8 @@ pub struct batchring_batch {
     pub step_weight: f64,
     /// 1 if the step's `loss_mask` may hold other values than 0 and 1, else 0.
     pub is_weighted: i64,
+    /// Preference pairs in the whole step, over all ranks.
+    pub step_pairs: i64,
 }
 
 /// The type of a field's elements.
@@ -82,6 +84,7 @@ impl From<&Header> for batchring_batch {
             step_targets: header.step_targets as i64,
             step_weight: header.step_weight,
             is_weighted: header.is_weighted.into(),
+            step_pairs: header.step_pairs as i64,
         }
     }
 }

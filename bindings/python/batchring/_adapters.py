@@ -27,6 +27,9 @@ def for_transformers(batch: Batch, reader: Reader, flatten: bool) -> dict[str, A
     *by_token, boundaries = tensors(batch, "for_transformers", *BY_TOKEN, "cu_seqlens")
     if reader["ignore_index"] != IGNORED_LABEL:
         by_token[1] = usual_labels(by_token[1])
+    if reader["has_pairs"]:
+        # The model's own loss would teach it the rejected answers too.
+        by_token[1] = None
     targets = _step_targets(batch, reader, boundaries)
     if "averaged_batches" not in reader:
         targets = _accelerate.allow_for(targets, step_batches(reader), batch.ends_step)
@@ -88,7 +91,7 @@ def has_labels(fields: Container[str]) -> bool:
 
 
 def packs_rows(reader: Reader) -> bool:
-    return reader["packing"] not in ("pad", "crop")
+    return reader["packing"] not in ("pad", "crop") or bool(reader["has_pairs"])
 
 
 def transformers_inputs(

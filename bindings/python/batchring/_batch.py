@@ -112,6 +112,11 @@ class Batch(Mapping[str, Any]):
         """Whether the step's `loss_mask` may hold other values than 0 and 1."""
         return bool(self._counts[10])
 
+    @property
+    def step_pairs(self) -> int:
+        """Preference pairs in the whole step, over all ranks."""
+        return self._counts[11]
+
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """This batch as torch tensors on `device`. What is there already is not copied."""
         if non_blocking and self._pinned:
@@ -123,7 +128,7 @@ class Batch(Mapping[str, Any]):
 
         The model must have been through `batchring.hf.prepare_model`. Its loss is then this batch's
         share of the step's, for ranks that average their gradients. If the targets have weights,
-        they come as `loss_mask`, which such a model applies.
+        they come as `loss_mask`, which such a model applies. Pairs come without labels.
         `flatten` joins the rows into one and adds `seq_idx`, for state-space and hybrid models.
         """
         inputs = _adapters.for_transformers(self, self._reader, flatten)

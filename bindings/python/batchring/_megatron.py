@@ -73,6 +73,10 @@ def share(batch: Batch, reader: Reader, rank: int | None, size: int | None) -> d
 
 
 def _by_token(batch: Batch) -> tuple[dict[str, Any], Any]:
+    if "pairs" in batch:
+        raise SettingsError(
+            "for_megatron() would train on the rejected answers too: leave objective out"
+        )
     names = ("input_ids", "position_ids", "cu_seqlens")
     tokens, positions, boundaries = tensors(batch, "for_megatron", *names)
     targets = shifted_labels(batch, "for_megatron")

@@ -76,7 +76,7 @@ class Settings(ReaderSettings, total=False):
     split_special_tokens: bool | None
     chat_template: Path | None
     train_on: Literal["assistant", "last", "all"]
-    objective: Literal["next-token", "masked"]
+    objective: Literal["next-token", "masked", "pairs"]
     mask_rate: float | None
     fim_rate: float | None
     fim_spm_rate: float | None

@@ -32,7 +32,7 @@ impl Source {
     pub fn first_example(&self) -> Result<Option<Example>> {
         let files = self.files_for_examples();
         let kinds = open_each(&files, self.is_remote(), |&file| {
-            Ok(self.example_at_start(file)?.map(|it| matches!(it, Example::Conversation(_))))
+            Ok(self.example_at_start(file)?.map(|it| it.conversation().is_some()))
         })?;
         let first = |kind| kinds.iter().position(|&found| found == Some(kind));
         let Some(file) = first(true).or(first(false)).map(|at| files[at]) else { return Ok(None) };

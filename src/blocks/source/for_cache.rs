@@ -52,7 +52,7 @@ impl Source {
             decoders: _,
         } = self;
         // The tokenizer counts by itself, and decides the endings.
-        let Reading { prefer_ids, text_only, in_version_1, endings: _, keeps, values } =
+        let Reading { prefer_ids, text_only, wants_pairs, in_version_1, endings: _, keeps, values } =
             &self.layouts.reading;
         let has_expression = keeps.get(entry).is_some_and(Option::is_some);
         let keep = self.steering.keep(entry).filter(|_| has_expression).map(|it| &it.text);
@@ -61,7 +61,7 @@ impl Source {
         let guessed = self.layouts.guessed.map(|(_, syntax)| syntax as u8);
         let settled =
             (stops_at_bad_records, names_lines, names_documents, has_new_holdout, guessed);
-        format!("{:?}", (prefer_ids, text_only, in_version_1, keep, values, settled))
+        format!("{:?}", (prefer_ids, text_only, wants_pairs, in_version_1, keep, values, settled))
     }
 
     /// Which side of a file's hold-out the job reads, if it has one.

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::job::Overflow;
 use crate::ledger::{Counts, RespellingCounts};
 use crate::record::DocumentId;
-use crate::stream::{Document, LongExamples, Omitted, omitted};
+use crate::stream::{Document, LongExamples, Omitted, count_pair_targets, omitted};
 use crate::transform::Piece;
 
 /// Few are shown, because finding a bad record's line means reading its file up to it.
@@ -92,6 +92,8 @@ impl Findings {
             let masked =
                 block.untrained(index, 1).map(|run| (run.start.max(1)..run.end.min(kept)).len());
             let targets = ((1..kept).len() - masked.sum::<usize>()) as u64;
+            let targets =
+                if job.has_pairs() { count_pair_targets(block, index, kept) } else { targets };
             self.trained_tokens += transformed_targets.unwrap_or(targets);
         }
         self.counts += counts;

@@ -124,8 +124,8 @@ impl Report {
             pieces: &pieces,
         };
         let keeps_pieces = |it: &Packing| matches!(it, Packing::BestFit | Packing::Pad);
-        let packings =
-            packings.into_iter().filter(|it| corpus.transform.is_none() || keeps_pieces(it));
+        let may_cut = corpus.transform.is_none() && !job.has_pairs();
+        let packings = packings.into_iter().filter(|it| may_cut || keeps_pieces(it));
         let packings = Vec::from_iter(
             packings.map(|packing| pack(job, packing, unplanned, &global_batch_size, scale)),
         );

@@ -121,6 +121,13 @@ pub fn run(Arguments { out, shard, job }: Arguments) -> Result<()> {
 
 /// A number in `loss_weight`, and `loss_per`, carry over to the job that is written.
 fn refuse_values(job: &Job, has_job_file: bool) -> Result<()> {
+    if job.has_pairs() {
+        fail!(
+            Settings,
+            "prepared data has no sides for objective \"pairs\": train on the raw files. With cache, \
+             they too are tokenized only once"
+        );
+    }
     let mut weights = job.data.iter().flat_map(|entry| &entry.loss_weight);
     if !job.carry.is_empty() || weights.any(|it| it.expression().is_some()) {
         fail!(

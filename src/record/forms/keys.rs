@@ -13,6 +13,9 @@ pub const MESSAGES_KEYS: [&str; 4] = ["messages", "conversations", "conversation
 pub const INSTRUCTION: &str = "instruction";
 pub const INPUT: &str = "input";
 pub const CHOSEN: &str = "chosen";
+pub const REJECTED: &str = "rejected";
+/// The lead that a reward model is to give the chosen side.
+pub const MARGIN: &str = "margin";
 pub const HISTORY: &str = "history";
 pub const THINKING_SWITCH: &str = "enable_thinking";
 
@@ -106,15 +109,7 @@ impl<'a> ExampleColumns<'a> {
         }
         let is_pair = |set: &Vec<&str>| set.len() == 2 && set.iter().all(has_any_spelling);
         let beside = if sets.iter().any(is_pair) { Beside::Pair } else { Beside::Whole };
-        let may_be_lost = |name: &&&str| match shape(name) {
-            // Two columns of one name could not be read, such as a spreadsheet's spare ones.
-            _ if names.iter().filter(|it| it == name).count() > 1 => false,
-            Some(ValueShape::Bytes | ValueShape::NestedBytes) => names_medium(name),
-            _ if names_medium(name) || may_list_flags(name) || may_judge(name, names) => true,
-            None | Some(ValueShape::Text | ValueShape::NestedText) => beside.may_lose(name),
-            Some(_) => false,
-        };
-        let unknown = names.iter().filter(may_be_lost).map(|it| it.to_string()).collect();
+        let unknown = unknown_among(names, beside, shape);
         sets.retain(|set| set[0] != INPUT || keys.is_set());
         sets.retain(|set| set.iter().all(has));
         let mut older = sets.concat();
@@ -134,6 +129,19 @@ impl<'a> ExampleColumns<'a> {
         Some(Self { older, unknown })
     }
 
+    /// The same for a job that reads preference pairs.
+    pub fn of_pairs(
+        names: &[&str],
+        keys: &'a ExampleKeys,
+        shape: &dyn Fn(&str) -> Option<ValueShape>,
+    ) -> Option<Self> {
+        let has = |key| names.iter().any(|name| is_spelling_of(name, key));
+        let mut unknown = unknown_among(names, Beside::Whole, shape);
+        unknown.push(MARGIN.into());
+        let older = [CHOSEN, REJECTED, PROMPT_KEY].into_iter().chain(keys.given()).collect();
+        (has(CHOSEN) && has(REJECTED)).then_some(Self { older, unknown })
+    }
+
     pub fn reads(&self, name: &str) -> bool {
         known(name).is_some()
             || self.older.iter().any(|key| holds(name, key))
@@ -145,6 +153,23 @@ impl<'a> ExampleColumns<'a> {
     pub fn measures(&self, name: &str) -> bool {
         self.older.is_empty() || self.older.iter().any(|key| holds(name, key))
     }
+}
+
+/// The columns that the account of a record must see.
+fn unknown_among(
+    names: &[&str],
+    beside: Beside,
+    shape: &dyn Fn(&str) -> Option<ValueShape>,
+) -> Vec<String> {
+    let may_be_lost = |name: &&&str| match shape(name) {
+        // Two columns of one name could not be read, such as a spreadsheet's spare ones.
+        _ if names.iter().filter(|it| it == name).count() > 1 => false,
+        Some(ValueShape::Bytes | ValueShape::NestedBytes) => names_medium(name),
+        _ if names_medium(name) || may_list_flags(name) || may_judge(name, names) => true,
+        None | Some(ValueShape::Text | ValueShape::NestedText) => beside.may_lose(name),
+        Some(_) => false,
+    };
+    names.iter().filter(may_be_lost).map(|it| it.to_string()).collect()
 }
 
 /// Whether `key` is the field or the column `name`, or lies within it.

@@ -21,6 +21,7 @@ mod oldest;
 pub mod olmo;
 mod pair;
 mod parts;
+mod preference;
 mod responses;
 pub mod rivals;
 mod shape;
@@ -35,6 +36,7 @@ use minijinja::value::ValueKind;
 
 pub use keys::{ExampleColumns, holds};
 pub use message::is_known_member;
+pub use preference::find_pair;
 pub use shape::ValueShape;
 pub use spelled::spells_messages;
 pub use unknown::{Beside, names_medium};
@@ -202,7 +204,7 @@ fn finish(
             if !is_rejected {
                 let texts = texts.each_ref().map(|it| it.as_str().unwrap_or_default());
                 fields.check_rest(&texts, texts[0].trim(), false, false)?;
-                fields.check_unknown(&texts, texts[0], false)?;
+                fields.check_unknown(&texts, texts[0], key == CHOSEN)?;
             }
             return Ok((completion_of(texts, &fields.notes.ignored), is_rejected));
         }
@@ -271,7 +273,7 @@ mod tests {
             Example::Conversation(it) => {
                 Some(it.messages.into_iter().map(|it| it.fields).collect())
             }
-            Example::Completion { .. } => None,
+            _ => None,
         }
     }
 

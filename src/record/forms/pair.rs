@@ -4,7 +4,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::fields::RecordFields;
-use super::keys::{CHOSEN, CONTEXT_KEYS, HISTORY, INPUT, INSTRUCTION, SYSTEM_KEYS};
+use super::keys::{CHOSEN, CONTEXT_KEYS, HISTORY, INPUT, INSTRUCTION, REJECTED, SYSTEM_KEYS};
 use super::turn::{Turn, TurnRole};
 use super::{beside, list, parts, spelled};
 use crate::ledger::Respelling;
@@ -53,12 +53,10 @@ pub fn read(
     if key == INSTRUCTION && !spells_messages(&prompt) {
         prompt = with_context(fields, prompt);
     }
-    let has_system = SYSTEM_KEYS[..2].iter().any(|key| fields.has_key(key))
-        || beside::system_prompt(fields, key == INPUT).is_some();
+    let has_system = has_system(fields, key == INPUT);
     let mut turns = history(fields)?;
     let are_strings = prompt.as_str().is_some() && answer.as_str().is_some();
     let is_plain = !is_turn && !has_system && turns.is_empty();
-    let is_text = |part: &Value| !spells_messages(part) && parts::spelled(part).is_none();
     if is_plain && are_strings {
         if is_text(&prompt) && is_text(&answer) {
             return Ok(Some(Draft::Completion([prompt, answer])));
@@ -75,6 +73,12 @@ pub fn read(
     answered(fields, (key, turns), answer_key, &answer).map(|it| Some(Draft::Turns(it)))
 }
 
+/// An empty or null one counts too, so that all records of a file take the same form.
+pub fn has_system(fields: &mut RecordFields, is_responses: bool) -> bool {
+    SYSTEM_KEYS[..2].iter().any(|key| fields.has_key(key))
+        || beside::system_prompt(fields, is_responses).is_some()
+}
+
 /// The turns under `key`, with the answer that the record has beside them if they end in a question.
 pub fn with_answer(
     fields: &mut RecordFields,
@@ -82,7 +86,7 @@ pub fn with_answer(
     turns: Vec<Turn>,
 ) -> Result<Vec<Turn>, RecordError> {
     let last = turns.last().filter(|last| last.role == TurnRole::Assistant);
-    let chosen = fields.get(CHOSEN).filter(|it| it.kind() != ValueKind::Bool && key != "rejected");
+    let chosen = fields.get(CHOSEN).filter(|it| it.kind() != ValueKind::Bool && key != REJECTED);
     if let Some(chosen) = chosen.map(|it| fields.notes.number_as_text(it)) {
         let Some(last) = last else { return answered(fields, (key, turns), CHOSEN, &chosen) };
         let is_same =
@@ -135,8 +139,8 @@ pub fn answered(
         // The answer repeats its prompt, which is the part that it shares with the rejected
         // conversation.
         fields.notes.revisions.note(Revision::SideField);
-        let rejected = fields.get("rejected").and_then(|it| {
-            in_side_field(fields, |fields| part(fields, "rejected", &it, TurnRole::Assistant)).ok()
+        let rejected = fields.get(REJECTED).and_then(|it| {
+            in_side_field(fields, |fields| part(fields, REJECTED, &it, TurnRole::Assistant)).ok()
         });
         let said = |turn: &Turn| turn.clone().into_message().fields;
         let is_shared = |(ours, theirs): &(&Turn, &Turn)| said(ours) == said(theirs);
@@ -170,7 +174,7 @@ pub fn in_side_field<T>(
     outcome.map_err(|it| it.by(Revision::DoubtfulExample))
 }
 
-fn with_context(fields: &mut RecordFields, instruction: Value) -> Value {
+pub fn with_context(fields: &mut RecordFields, instruction: Value) -> Value {
     let Some(text) = instruction.as_str() else { return instruction };
     let mut texts = Vec::from_iter((!text.is_empty()).then(|| text.to_owned()));
     for key in CONTEXT_KEYS {
@@ -186,7 +190,7 @@ fn with_context(fields: &mut RecordFields, instruction: Value) -> Value {
 }
 
 /// The exchanges before a prompt. Their answers are trained on.
-fn history(fields: &mut RecordFields) -> Result<Vec<Turn>, RecordError> {
+pub fn history(fields: &mut RecordFields) -> Result<Vec<Turn>, RecordError> {
     let history = fields.get(HISTORY).map(|it| fields.notes.decoded(&it));
     let Some(history) = history.filter(|it| it.kind() == ValueKind::Seq) else {
         return Ok(Vec::new());
@@ -195,12 +199,17 @@ fn history(fields: &mut RecordFields) -> Result<Vec<Turn>, RecordError> {
     in_side_field(fields, |fields| list::read("\"history\"", &history, &mut fields.notes))
 }
 
+/// Whether a prompt or an answer is a string that spells no messages and no parts.
+pub fn is_text(part: &Value) -> bool {
+    part.as_str().is_some() && !spells_messages(part) && parts::spelled(part).is_none()
+}
+
 fn spells_messages(part: &Value) -> bool {
     part.as_str().is_some_and(spelled::spells_messages)
 }
 
 /// The turns of a prompt or an answer, which is a text, a message or a list of messages.
-fn part(
+pub fn part(
     fields: &mut RecordFields,
     key: &str,
     part: &Value,

@@ -77,6 +77,7 @@ fn first_prompt(example: &Example) -> Option<Value> {
     let messages = match example {
         Example::Completion { prompt, .. } => return Some(prompt.clone()).filter(Value::is_true),
         Example::Conversation(it) => &it.messages,
+        Example::Pair(it) => return first_prompt(&it.sides[0]),
     };
     // Those who ask may have a role of their own, such as "customer".
     let asks =
@@ -94,6 +95,7 @@ fn add_example(hash: &mut Sha256, example: &Example) {
         hash.update([0]);
     };
     match example {
+        Example::Pair(it) => it.sides.iter().for_each(|side| add_example(hash, side)),
         Example::Completion { prompt, completion, .. } => {
             [prompt, completion].into_iter().for_each(|part| add(Some(part.clone())));
         }

@@ -25,7 +25,7 @@ pub struct RecordTemplate {
 
 pub enum Rendered {
     Text(String),
-    /// A record with the usual keys of a conversation or a completion.
+    /// A record with the usual keys of a conversation, a completion or a pair.
     Example(Value),
 }
 
@@ -74,21 +74,39 @@ impl RecordTemplate {
         };
         Ok(match &self.setting {
             TemplateSetting::Text(_) => Rendered::Text(render()?),
-            TemplateSetting::Completion { .. } => Rendered::Example(Value::from_pairs([
-                (PROMPT_KEY, render()?),
-                (COMPLETION_KEY, render()?),
-            ])),
-            TemplateSetting::Conversation(turns) => {
-                let mut messages = Vec::new();
-                for _ in turns {
-                    let (role, content) = (render()?, render()?);
-                    // An empty system message is left out, since it comes from a record without a prompt.
-                    if role != "system" || !content.is_empty() {
-                        messages.push(Value::from_pairs([("role", role), ("content", content)]));
-                    }
-                }
-                Rendered::Example(Value::from_pairs([("messages", Value::from(messages))]))
+            turns @ TemplateSetting::Conversation(_) => {
+                Rendered::Example(Value::from_pairs([("messages", fill(turns, &mut render)?)]))
             }
+            other => Rendered::Example(fill(other, &mut render)?),
         })
     }
+}
+
+/// The value that has the shape of a `setting`, and what `render` gives in place of each string.
+fn fill(
+    setting: &TemplateSetting,
+    render: &mut dyn FnMut() -> Result<String, RecordError>,
+) -> Result<Value, RecordError> {
+    Ok(match setting {
+        TemplateSetting::Text(_) => render()?.into(),
+        TemplateSetting::Completion { .. } => {
+            Value::from_pairs([(PROMPT_KEY, render()?), (COMPLETION_KEY, render()?)])
+        }
+        TemplateSetting::Pair { prompt, .. } => Value::from_pairs([
+            (PROMPT_KEY, fill(prompt, render)?),
+            ("chosen", render()?.into()),
+            ("rejected", render()?.into()),
+        ]),
+        TemplateSetting::Conversation(turns) => {
+            let mut messages = Vec::new();
+            for _ in turns {
+                let (role, content) = (render()?, render()?);
+                // An empty system message is left out, since it comes from a record without a prompt.
+                if role != "system" || !content.is_empty() {
+                    messages.push(Value::from_pairs([("role", role), ("content", content)]));
+                }
+            }
+            messages.into()
+        }
+    })
 }

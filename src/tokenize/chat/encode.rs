@@ -6,12 +6,13 @@ use super::account::ANSWER;
 use super::jinja::{Jinja, TOOL_TEMPLATE_FILE};
 use super::quotes;
 use super::render::Chat;
+use super::template::TrainedText;
 use crate::error::{Result, error};
 use crate::job::{Job, TrainOn};
 use crate::ledger::Respelling;
 use crate::record::error::allow_loss;
 use crate::record::example::{Conversation, Example};
-use crate::record::{MaybeValues, RecordError};
+use crate::record::{MaybeValues, RecordError, Revisions};
 use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
@@ -43,7 +44,7 @@ impl Tokenizer {
             jinja.unreached.refuse(name, matters, Some("chat_template"))?;
         }
         let chat = Chat::build(job, engine, config, jinja, is_declared)?;
-        if let Some(Example::Conversation(first)) = first {
+        if let Some(first) = first.and_then(Example::conversation) {
             let has_fields = QUESTIONS_AND_ANSWERS.iter().any(|&kind| first.respellings.has(kind));
             chat.try_out(first).map_err(|refusal| match has_fields {
                 true => error!(
@@ -91,6 +92,10 @@ impl Tokenizer {
         };
         let start = ids.len();
         let trained = match example {
+            Example::Pair(pair) => {
+                let encoded = self.encode_pair((engine, chat), pair, split_special, ids, notes);
+                return encoded.inspect_err(|_| ids.truncate(start));
+            }
             Example::Conversation(conversation) if conversation.messages.is_empty() => Ok(vec![]),
             Example::Conversation(conversation) => {
                 let weigh = |trained: Vec<Range<usize>>| {
@@ -130,28 +135,46 @@ impl Tokenizer {
         ids: &mut Vec<u32>,
         notes: &mut RecordNotes,
     ) -> Result<Vec<Range<usize>>, RecordError> {
-        let (start, controls, revisions) = (ids.len(), &self.chat_controls, &mut notes.revisions);
+        let (start, render) =
+            (ids.len(), |it: &_, revisions: &mut _| chat.render_checked(it, revisions));
+        let ((text, spans), offsets) =
+            self.encode_rendered(engine, conversation, render, split_special, ids, notes)?;
+        let quotes = self.chat_controls.quotes(engine, &offsets);
+        let encode = |text: &str, ids: &mut _| engine.encode_quoting(text, false, quotes, ids);
+        chat.token_bytes.tokens_in(engine, encode, &text, &ids[start..], &spans)
+    }
+
+    /// Appends the ids of what `render` makes of a conversation. Returns that, and an offset in each
+    /// token that it only quotes.
+    pub(super) fn encode_rendered(
+        &self,
+        engine: &Engine,
+        conversation: &Conversation,
+        render: impl Fn(&Conversation, &mut Revisions) -> Result<TrainedText, RecordError>,
+        split_special: Option<bool>,
+        ids: &mut Vec<u32>,
+        notes: &mut RecordNotes,
+    ) -> Result<(TrainedText, Vec<usize>), RecordError> {
+        let (controls, revisions) = (&self.chat_controls, &mut notes.revisions);
         let marked = (split_special != Some(false)).then(|| quotes::marked(conversation, controls));
         let ((text, spans), offsets) = match marked.flatten() {
-            None => (chat.render_checked(conversation, revisions)?, Vec::new()),
+            None => (render(conversation, revisions)?, Vec::new()),
             Some(marked) => {
                 if split_special.is_none() {
                     quotes::refuse_if_rendered(conversation, controls)?;
                 }
-                let rendered = chat.render_checked(&marked, revisions);
+                let rendered = render(&marked, revisions);
                 quotes::unmarked(rendered.map_err(quotes::unmarked_error)?)
             }
         };
         self.note_revisions(&[&text], revisions);
         notes.note_quotes(controls, &text, &offsets);
-        let quotes = controls.quotes(engine, &offsets);
-        let encode = |text: &str, ids: &mut _| engine.encode_quoting(text, false, quotes, ids);
-        encode(&text, ids)?;
-        chat.token_bytes.tokens_in(engine, encode, &text, &ids[start..], &spans)
+        engine.encode_quoting(&text, false, controls.quotes(engine, &offsets), ids)?;
+        Ok(((text, spans), offsets))
     }
 
     /// Encodes a prompt and its completion as one text, with the special tokens of any document.
-    fn encode_completion(
+    pub(super) fn encode_completion(
         &self,
         (engine, chat): (&Engine, &Chat),
         [prompt, completion]: [&str; 2],

@@ -13,6 +13,7 @@ mod jinja;
 mod needs;
 mod offsets;
 mod outlines;
+mod pairs;
 mod pieces;
 mod quotes;
 mod render;

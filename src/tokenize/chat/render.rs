@@ -211,6 +211,15 @@ impl Chat {
         })
     }
 
+    /// The text of a conversation that waits for its answer.
+    pub(super) fn render_prompt(&self, given: &Conversation) -> Result<String, RecordError> {
+        let TriedTemplate { template, needs, .. } = self.template_for(given)?;
+        let reworded = needs.reword(given);
+        let conversation = reworded.as_ref().unwrap_or(given);
+        (needs.apply(conversation).and_then(|it| template.render(&it, &fields_of(&it), true)))
+            .or_else(|error| self.render_prompt(&without_ignored_roles(conversation).ok_or(error)?))
+    }
+
     fn balanced(
         &self,
         given: &Conversation,

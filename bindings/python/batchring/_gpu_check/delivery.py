@@ -48,14 +48,17 @@ def check(report: Report, job: Job, sizes: Sizes) -> None:
                 report.check(f"{name}: no take in a graph", no_take_in_a_graph, job, shape, mode)
             report.check("pinned host: a prefetcher", prefetcher, job, shape, sizes)
             report.check("every mode: kept batches", kept_batches, job, shape, modes)
-    check_masked(report, job.masked(), sizes.checked[0])
+    shape = sizes.checked[0]
+    others = {"masked": job.masked(), "weighted": job.weighted(), "pairs": job.paired(shape)}
+    for kind, other in others.items():
+        check_kernels(report, kind, other, shape)
 
 
-def check_masked(report: Report, job: Job, shape: Shape) -> None:
-    """The two modes that run kernels, on masks to both sides."""
+def check_kernels(report: Report, kind: str, job: Job, shape: Shape) -> None:
+    """The two modes that run kernels, on a job with other fields."""
     with job.open(shape) as anchor:
         for name in ("trainer-gpu", "daemon-gpu"):
-            report.check(f"{name}: every field, masked", every_field, job, shape, GPU_MODES[name])
+            report.check(f"{name}: every field, {kind}", every_field, job, shape, GPU_MODES[name])
         kill_daemon(anchor)
 
 

@@ -70,7 +70,8 @@ class Job:
     def __init__(self, path: Path, documents: int, longest: int) -> None:
         rng = random.Random(0)
         texts = (rng.randbytes(rng.randint(1, longest // 2)).hex() for _ in range(documents))
-        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        records = ({"text": text, "n": len(text) % 7 / 3} for text in texts)
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
         self.path, self.settings = path, {"tokenizer": "builtin", "overlap": 5}
 
     def masked(self) -> "Job":
@@ -87,11 +88,30 @@ class Job:
         job.settings = {"tokenizer": file, "objective": "masked"}
         return job
 
+    def weighted(self) -> "Job":
+        """The same texts, each with a weight and a value of its own."""
+        job = copy.copy(self)
+        job.settings = self.settings | {"carry": "n", "loss_weight": "n", "loss_per": "document"}
+        return job
+
+    def paired(self, shape: Shape) -> "Job":
+        """A single step of pairs, whose third batch is filler and has none."""
+        job, (rows, width) = copy.copy(self), shape
+        job.path = self.path.with_name("pairs.jsonl")
+        pairs = (
+            {"prompt": "?", "chosen": "a" * (width // 8), "rejected": "b" * (n % 3), "n": n}
+            for n in range(3 * rows)
+        )
+        job.path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+        job.settings = {"tokenizer": "builtin", "objective": "pairs", "carry": "n"}
+        job.settings |= {"repeat": False, "global_batch_size": 3 * rows}
+        return job
+
     def open(self, shape: Shape, **settings: Any) -> Loader:
-        """An endless loader. Those of one width share a daemon."""
-        fixed: Any = {**self.settings, "rank": 0, "world_size": 1, "timeout_s": 60}
+        """A loader, endless unless it has pairs. Those of one width share a daemon."""
+        fixed: Any = {"rank": 0, "world_size": 1, "timeout_s": 60}
         fixed |= {"micro_batch_size": shape[0], "seq_len": shape[1], "repeat": True}
-        return Loader(self.path, **fixed | settings)
+        return Loader(self.path, **fixed | self.settings | settings)
 
 
 def kill_daemon(loader: Loader) -> None:

@@ -164,6 +164,8 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
 class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
     """What lets a Trainer read from Loaders. A subclass calls `_adopt` once it is made."""
 
+    _reads_pairs = False
+
     def _adopt(self, train_dataset: Any, flatten: bool, prepare_model: bool, replan: bool) -> None:
         self._flatten, self._prepares_model = flatten, prepare_model
         # The model that was last prepared, and whether for packed rows.
@@ -235,6 +237,11 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             )
         self._is_masked = loader._reader_settings["is_masked"]
         check_positions(self.model, loader)
+        if loader._reader_settings["has_pairs"] != self._reads_pairs:
+            raise SettingsError(
+                'a loader with objective="pairs" goes with batchring.hf.DPOTrainer and '
+                "RewardTrainer, and those take no other: change the objective or the trainer"
+            )
         if self.args.n_gpu > 1:
             raise SettingsError(
                 "DataParallel would slice packed batches: start one process for each GPU with "
