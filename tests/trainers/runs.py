@@ -15,7 +15,10 @@ from launching import EXAMPLES, ON_CPU, free_port
 # Each run is a fork of one process that has imported these, which takes longer than any run.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["batchring.hf._sft_trainer", "jax", "lightning", "transformers.models.llama.modeling_llama"]
+    [
+        *("batchring.hf._sft_trainer", "batchring.hf._pair_trainers", "jax", "lightning"),
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 # For a process that has other versions of those, or more libraries.
 OWN_FORKS = multiprocessing.get_context("fork")

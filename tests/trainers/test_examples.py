@@ -11,7 +11,7 @@ import runs
 import support
 import transformers
 from launching import EXAMPLES, write_passages
-from numbered_chats import TEMPLATE, write_chats
+from numbered_chats import TEMPLATE, write_chats, write_pairs
 from stream import characters
 
 import batchring
@@ -38,6 +38,20 @@ def test_the_trainer(tmp_path, chats):
 
 def test_trl_with_lora_on_two_processes(tmp_path, chats):
     runs.Example("trl_sft.py", tmp_path).assert_resumes([*chats, "--steps", 10], 2, ["--resume"])
+
+
+def test_dpo_on_two_processes_trains_as_on_one(tmp_path, numbers):
+    """The ranks have different numbers of pairs, and one gets filler at each epoch's end."""
+    write_pairs(data := tmp_path / "pairs.jsonl", 9)
+    models.tiny("llama").save_pretrained(model := tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(numbers, chat_template=TEMPLATE).save_pretrained(
+        model
+    )
+    arguments = [data, "--model", model, "--seq-len", 44, "--steps", 10, "--learning-rate", 0.01]
+    example = runs.Example("trl_dpo.py", tmp_path)
+    losses = example.assert_resumes(arguments, 2, ["--resume"])
+    assert example.run("alone", arguments) == pytest.approx(losses, rel=2e-3)
+    assert losses[-1] < 0.8 * losses[0]
 
 
 def test_accelerate_on_two_processes_trains_as_on_one(tmp_path):
