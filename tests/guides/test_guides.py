@@ -52,6 +52,7 @@ def write_tiny_chat_model(folder, served):
 
 
 SET_UP = {"pre-train": write_remote_corpora, "fine-tune": write_tiny_chat_model}
+SET_UP["pairs"] = write_tiny_chat_model
 
 
 @pytest.fixture
