@@ -6,13 +6,15 @@ take turns within one run, so other work on the machine matters little.
 
 import statistics
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 import common
+import pairs
 
-GOAL = 0.7
+GOAL, PAIRS = 0.7, 30_000
 # It has StarCoder's stages, and tokens to spare for the markers.
 CODE = {"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 MARKERS = {"fim_tokens": ["<jupyter_start>", "<jupyter_text>", "<jupyter_code>"]}
@@ -21,6 +23,7 @@ BERT, MASKED = {"tokenizer": "google-bert/bert-base-uncased"}, {"objective": "ma
 CONTENDERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "fim_rate=0.5": (CODE, MARKERS | {"fim_rate": 0.5}),
     "fim_rate=1": (CODE, MARKERS | {"fim_rate": 1}),
+    "loss_weight": (CODE, {"loss_weight": "text | length / 1000", "loss_per": "document"}),
     "masked, ModernBERT": ({"tokenizer": "answerdotai/ModernBERT-base"}, MASKED),
     "masked, BERT": (BERT | {"eos": "[SEP]"}, MASKED | {"eos": "auto"}),
 }
@@ -36,21 +39,45 @@ def tokens_a_second(data: Path, settings: dict[str, Any]) -> float:
     return tokens / seconds
 
 
+def jobs_of_pairs(corpus: Path, folder: Path) -> dict[str, list[tuple[Path, dict[str, Any]]]]:
+    """Next-token training gets each side, with its prompt, as a record of its own."""
+    chats: list[Any] = pairs.make_pairs(corpus, PAIRS)
+    texts: list[Any] = [{key: turns[0]["content"] for key, turns in it.items()} for it in chats]
+    shared, jobs = CODE | {"seq_len": 8192, "split_special_tokens": True}, {}
+    for key, records in ("messages", chats), ("text", texts):
+        sides = [
+            {key: it["prompt"] + it[side]} for it in records for side in ("chosen", "rejected")
+        ]
+        plain = pairs.write_pairs(sides, folder / f"{key}.jsonl")
+        paired = pairs.write_pairs(records, folder / f"pairs-{key}.jsonl")
+        jobs[f"pairs of {key}"] = [(plain, shared), (paired, shared | {"objective": "pairs"})]
+    return jobs
+
+
+def compare(name: str, jobs: list[tuple[Path, dict[str, Any]]], rounds: int) -> bool:
+    rates = [[tokens_a_second(*job) / 1e6 for job in jobs] for _ in range(rounds)]
+    plain, changed = map(common.spread, zip(*rates, strict=True))
+    print(f"{name}: {changed} M tokens a CPU second, and {plain} for the next token")
+    ratios = [after / before for before, after in rates]
+    return common.verdict(
+        "ratio", common.spread(ratios), str(GOAL), statistics.median(ratios) >= GOAL
+    )
+
+
 def main() -> bool:
-    options = common.arguments(common.parser(__doc__))
+    parser = common.parser(__doc__)
+    parser.add_argument("--only", default="", help="a word in the names of the contenders to run")
+    options = common.arguments(parser)
     warnings.filterwarnings("ignore", "the trainer waited")
     print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB of text")
-    verdicts = []
-    for name, (shared, own) in CONTENDERS.items():
-        rounds = [
-            [tokens_a_second(options.corpus, it) / 1e6 for it in (shared, shared | own)]
-            for _ in range(options.rounds)
-        ]
-        plain, changed = map(common.spread, zip(*rounds, strict=True))
-        print(f"{name}: {changed} M tokens a CPU second, and {plain} for the next token")
-        ratios = [after / before for before, after in rounds]
-        is_met = statistics.median(ratios) >= GOAL
-        verdicts.append(common.verdict("ratio", common.spread(ratios), str(GOAL), is_met))
+    jobs = {
+        name: [(options.corpus, shared), (options.corpus, shared | own)]
+        for name, (shared, own) in CONTENDERS.items()
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs |= jobs_of_pairs(options.corpus, Path(scratch))
+        chosen = [name for name in jobs if options.only in name]
+        verdicts = [compare(name, jobs[name], options.rounds) for name in chosen]
     return all(verdicts)
 
 
