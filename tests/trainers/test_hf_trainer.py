@@ -337,6 +337,8 @@ def one_of_two_processes(job, folder):
     def run(name, model=None, **changes):
         options = {"compute_metrics": count_targets}
         trainer = make_trainer(job, f"{folder}/{name}", 2, model, options, **changes)
+        # After this, transformers' own Trainer would leave the gradients unsummed.
+        trainer.evaluate()
         trainer.train()
         trainer.evaluate()
         if trainer.is_world_process_zero():

@@ -287,6 +287,10 @@ class ReadsLoaders(transformers.Trainer):  # type: ignore[misc]
             checkpoint = get_last_checkpoint(self.args.output_dir)
         if not self._progress:
             return super().train(resume_from_checkpoint, *others, **options)
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded:
+            # An evaluation leaves this mark. With it, the model gets no DDP, and ranks train apart.
+            self.model._is_accelerate_prepared = False
         self._progress.prepare(Path(checkpoint) if checkpoint else None, self.args.ignore_data_skip)
         try:
             with contextlib.ExitStack() as stack:
