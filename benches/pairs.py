@@ -105,7 +105,7 @@ def main() -> bool:
     import torch
 
     parser = common.parser(__doc__)
-    parser.add_argument("--pairs", type=int, default=64)
+    parser.add_argument("--pairs", type=int, default=32)
     options = common.arguments(parser)
     torch.set_num_threads(1)
     pairs = make_pairs(options.corpus, max(options.pairs, 2000))
