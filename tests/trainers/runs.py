@@ -79,11 +79,15 @@ def on_ranks(count, function, *arguments, **options):
                 process.kill()
 
 
-def _call(env, function, arguments, options):
+def _become_rank(env):
     os.environ.update({name: str(value) for name, value in env.items()})
     torch.set_num_threads(1)
     # Trainers collect garbage often, and each time would go through all that was imported.
     gc.freeze()
+
+
+def _call(env, function, arguments, options):
+    _become_rank(env)
     return function(*arguments, **options)
 
 
@@ -122,7 +126,6 @@ def _as_torchrun_sets(rank, processes, port):
 
 
 def _rank(argv, env, output):
-    os.environ.update({name: str(value) for name, value in env.items()})
-    torch.set_num_threads(1)
+    _become_rank(env)
     sys.argv, sys.stdout = argv, output.open()
     runpy.run_path(argv[0], run_name="__main__")

@@ -1,6 +1,7 @@
 """`batchring.hf.DPOTrainer` and `RewardTrainer`, against TRL's own on the same pairs."""
 
 import copy
+import gc
 
 import datasets
 import models
@@ -22,6 +23,14 @@ CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 COUNT, ROWS = 8, 8
 # TRL averages these two over its batches, so they depend on how a step is cut.
 BY_BATCH = ("min_reward", "max_reward")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Trainers collect garbage often, and each time would go through all that was imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
