@@ -81,7 +81,7 @@ def test_annealing_goes_on_with_longer_rows_and_learns_the_new_source(
     data = [write_passages(tmp_path), support.write_jsonl(tmp_path / "sums.jsonl", sums)]
     flags = ["--steps=12", "--anneal-steps=12", "--device=cpu"]
     monkeypatch.setattr("sys.argv", ["anneal.py", *map(str, data), *flags])
-    runpy.run_path(EXAMPLES / "anneal.py", run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "anneal.py"), run_name="__main__")
     printed = capsys.readouterr().out
     steps = re.findall(r"step (\d+): rows of (\d+)", printed)
     assert steps == [(str(step), "64" if step < 12 else "256") for step in range(24)]
