@@ -25,12 +25,12 @@ pub type AnswerFinder<'a> = &'a dyn Fn(&Conversation, &str) -> Option<Vec<Range<
 pub struct Outlines {
     /// By the number of messages, which is odd if there is a system prompt. An outline comes from a
     /// trial and never from data, so no record's loss depends on those that were read before it.
-    by_length: [OnceLock<Option<Outline>>; MAX_MESSAGES + 1],
+    by_length: [OnceLock<Option<ChatOutline>>; MAX_MESSAGES + 1],
     /// Words such as `</think>`, by which a message may change what only a prompt shows.
     tags: AhoCorasick,
 }
 
-struct Outline {
+struct ChatOutline {
     places: Vec<MessagePlace>,
     ending: String,
 }
@@ -73,12 +73,12 @@ impl Outlines {
         };
         let contents: Vec<Value> =
             messages.iter().zip(roles(messages.len())).map(words).collect::<Option<_>>()?;
-        let outline = outline.get_or_init(|| Outline::try_out(messages.len(), render, find));
+        let outline = outline.get_or_init(|| ChatOutline::try_out(messages.len(), render, find));
         outline.as_ref()?.answers(&contents, text)
     }
 }
 
-impl Outline {
+impl ChatOutline {
     fn try_out(len: usize, render: Renderer, find: AnswerFinder) -> Option<Self> {
         let words: Vec<_> = (0..len).map(|at| format!("Zq{at} says Qz")).collect();
         let first = |count| Conversation {
