@@ -29,6 +29,8 @@ def install_and_run_the_readme(folder, requirement, **variables):
     shown = run(python, "-c", f"{example}\n{report}", cwd=folder, env={"PATH": "/usr/bin:/bin"})
     documents, location = shown.stdout.splitlines()[-1].split()
     assert int(documents) == len(TEXTS) and location.startswith(str(folder))
+    version = run(python, "-c", "import batchring; print(batchring.__version__)", cwd=folder).stdout
+    assert run(folder / "venv/bin/batchring", "--version").stdout == f"batchring {version}"
     assert "tokens/s" in run(folder / "venv/bin/batchring", "demo", cwd=folder).stdout
     assert list((folder / "venv").glob("lib/*/site-packages/batchring/include/batchring.h"))
 

@@ -78,6 +78,7 @@ pub extern "C" fn batchring_py_constants() -> *const c_char {
         let statuses = STATUSES.iter().map(|&it| (format!("{it:?}"), json!(it as c_int)));
         let constants = json!({
             "statuses": statuses.collect::<serde_json::Map<_, _>>(),
+            "version": env!("CARGO_PKG_VERSION"),
             "again": AGAIN as c_int,
             "view_offsets": [
                 offset_of!(View, handle),

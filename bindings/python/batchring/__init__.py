@@ -6,6 +6,7 @@ with batchring.Loader("data/*.jsonl", tokenizer="openai-community/gpt2",
         print(batch["input_ids"].shape)
 """
 
+from . import _native
 from ._batch import Batch
 from ._errors import (
     DaemonLost,
@@ -21,6 +22,7 @@ from ._isolation import Isolation, check_isolation
 from ._loader import Loader
 from ._tokenizer_object import save_tokenizer
 
+__version__: str = _native.CONSTANTS["version"]
 __all__ = [
     "Batch",
     "DaemonLost",
