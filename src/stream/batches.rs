@@ -183,6 +183,8 @@ impl BatchBuilder {
         let corpus = &self.stream.corpus;
         compact.begin(width, corpus.tokenizer.pad_id(), corpus.job.masking().is_some());
         compact.reserve(dealt.rows.len());
+        // Segments lie far apart in memory, and in this loop the waits for them overlap.
+        dealt.rows.iter().flatten().for_each(|(window, row)| window.warm_row(*row));
         let mut files = Vec::new();
         for row in &dealt.rows {
             match row {

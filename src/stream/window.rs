@@ -101,6 +101,14 @@ impl Window {
         })
     }
 
+    /// Starts to bring a row's tokens into the processor's cache.
+    pub(super) fn warm_row(&self, row: usize) {
+        for segment in self.plain_segments(row) {
+            let (block, index) = self.document_of(segment);
+            block.warm(index, segment.start..segment.start + segment.len);
+        }
+    }
+
     /// Adds one of its rows to a batch, and to `files` those that it read, which must be checked.
     pub(super) fn copy_row<'a>(
         &'a self,
@@ -108,11 +116,6 @@ impl Window {
         batch: &mut CompactBatch,
         files: &mut Vec<(&'a Source, u32)>,
     ) -> Result<()> {
-        // Short documents lie far apart in memory, and in this loop the waits for them overlap.
-        for segment in self.plain_segments(row) {
-            let (block, index) = self.document_of(segment);
-            block.warm(index, segment.start..segment.start + segment.len);
-        }
         for ref segment in self.segments(row) {
             let (block, index) = self.document_of(segment);
             let tokens = segment.start..segment.start + segment.len;
