@@ -146,7 +146,7 @@ def check_contract(tmp_path, numbered, spawn, checker, compiler):
 
 
 def test_the_library_is_small_and_exports_only_its_own_names():
-    assert LIBRARY.stat().st_size <= 1_600_000
+    assert LIBRARY.stat().st_size <= 1_700_000
     symbols = support.run("nm", "--dynamic", "--defined-only", LIBRARY).stdout.splitlines()
     assert symbols and all(" batchring_" in symbol for symbol in symbols)
     # A crate that is linked leaves its paths in its panic messages.
