@@ -18,6 +18,7 @@ mod sentencepiece;
 mod spaces;
 mod split;
 mod stages;
+mod strings;
 mod unicode;
 mod word_cache;
 mod words;

@@ -5,6 +5,7 @@
 //! `tokenizers` 1.0 have 17. So they are shown a text in which what is newer is still unassigned.
 
 use std::borrow::Cow;
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use regex_syntax::hir::{Class, HirKind};
@@ -17,15 +18,22 @@ pub const FIRST_CLASSLESS: u32 = 0x40000;
 
 /// A bit for each code point that needs a stand-in.
 static IS_NEW: LazyLock<Vec<u64>> = LazyLock::new(|| {
-    let newer = regex_syntax::parse(r"\P{Age=16.0}").map(|class| class.into_kind());
-    let Ok(HirKind::Class(Class::Unicode(newer))) = newer else { unreachable!("it is a class") };
+    let newer = ranges_of(r"\P{Age=16.0}");
     let mut bits = vec![0; char::MAX as usize / 64 + 1];
-    let ranges = newer.iter().map(|it| it.start() as u32..FIRST_CLASSLESS.min(it.end() as u32 + 1));
+    let ranges =
+        newer.iter().map(|it| *it.start() as u32..FIRST_CLASSLESS.min(*it.end() as u32 + 1));
     for code in ranges.flatten().chain([RECLASSIFIED as u32]) {
         bits[code as usize / 64] |= 1 << (code as usize % 64);
     }
     bits
 });
+
+/// The characters of a regex's `class`.
+pub fn ranges_of(class: &str) -> Vec<RangeInclusive<char>> {
+    let class = regex_syntax::parse(class).map(|class| class.into_kind());
+    let Ok(HirKind::Class(Class::Unicode(class))) = class else { unreachable!("it is a class") };
+    class.iter().map(|it| it.start()..=it.end()).collect()
+}
 
 /// Returns `text` with a stand-in of the same length for each new character. The `Digits`
 /// pre-tokenizer has always known the new digits, so a tokenizer with that step `keeps_digits`.

@@ -9,7 +9,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 use serde::{Deserialize, de};
 use serde_json::{Map, Value};
 
-use super::strings::Strings;
+use crate::tokenize::engine::strings::Strings;
 
 #[derive(Deserialize)]
 pub struct BpeFile {

@@ -7,7 +7,6 @@ mod file;
 mod long_piece;
 mod merge;
 mod pairs;
-mod strings;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -16,11 +15,11 @@ mod vocab;
 use serde_json::Value;
 
 use super::alphabet;
+use super::strings::Strings;
 use super::words::{IdLists, Words};
 pub use file::BpeFile;
 use file::{Merges, Tokens};
 use merge::Merger;
-use strings::Strings;
 use tables::MergeTables;
 use vocab::Vocab;
 

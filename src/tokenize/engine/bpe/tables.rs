@@ -2,10 +2,10 @@
 
 use super::file::Merges;
 use super::pairs::{NO_RANK, NO_TOKEN, PairTable, TokenPair};
-use super::strings::Strings;
 use super::vocab::Vocab;
 use crate::tokenize::engine::alphabet;
 use crate::tokenize::engine::huge_table::HugeTable;
+use crate::tokenize::engine::strings::Strings;
 
 /// A choice is a merge's rank, above this many bits for its position in a piece.
 pub const POSITION_BITS: u32 = 8;

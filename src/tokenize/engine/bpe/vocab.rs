@@ -2,8 +2,8 @@
 
 use super::file::Tokens;
 use super::pairs::NO_TOKEN;
-use super::strings::Strings;
 use crate::cpu::prefetch;
+use crate::tokenize::engine::strings::Strings;
 
 const VACANT: u32 = u32::MAX;
 

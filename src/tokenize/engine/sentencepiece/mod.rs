@@ -6,6 +6,7 @@
 mod file;
 mod merges;
 mod normalizer;
+mod rules;
 mod unigram;
 
 use std::collections::HashSet;

@@ -118,17 +118,6 @@ impl Classes {
     /// Characters of several bytes get no class here.
     #[inline(always)]
     fn of_ascii(bytes: &[u8; 64]) -> Self {
-        #[inline(always)]
-        fn mask(bytes: &[u8; 64], has: impl Fn(u8) -> bool) -> u64 {
-            let flags: [u8; 64] = std::array::from_fn(|at| has(bytes[at]).into());
-            // The product has the eight flags side by side in its top byte.
-            let gathered = |eight| u64::from_le_bytes(eight).wrapping_mul(0x0102_0408_1020_4080);
-            flags
-                .as_chunks()
-                .0
-                .iter()
-                .fold(0, |mask, &eight| mask >> 8 | gathered(eight) >> 56 << 56)
-        }
         Self {
             letters: mask(bytes, |byte| byte.is_ascii_alphabetic()),
             digits: mask(bytes, |byte| byte.is_ascii_digit()),
@@ -175,6 +164,15 @@ impl Classes {
             continuations,
         }
     }
+}
+
+/// The bytes that it `has`.
+#[inline(always)]
+pub fn mask(bytes: &[u8; 64], has: impl Fn(u8) -> bool) -> u64 {
+    let flags: [u8; 64] = std::array::from_fn(|at| has(bytes[at]).into());
+    // The product has the eight flags side by side in its top byte.
+    let gathered = |eight| u64::from_le_bytes(eight).wrapping_mul(0x0102_0408_1020_4080);
+    flags.as_chunks().0.iter().fold(0, |mask, &eight| mask >> 8 | gathered(eight) >> 56 << 56)
 }
 
 /// The bytes that follow one of `mask`, given the same mask for the `previous` 64 bytes.

@@ -1,6 +1,6 @@
 //! Many strings in one buffer.
 
-use crate::tokenize::engine::alphabet;
+use super::alphabet;
 
 #[derive(Default)]
 pub struct Strings {
