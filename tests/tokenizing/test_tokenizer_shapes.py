@@ -6,13 +6,13 @@ and a word that is cut in the wrong place gets other ids.
 
 import json
 import random
+import re
 import unicodedata
 
 import chats
 import pytest
-import saving
 import support
-from awkward_texts import PIECES, texts
+from awkward_texts import PIECES, check, texts
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Punctuation, Sequence, Split
 
@@ -48,6 +48,7 @@ BYTE_LEVEL = {
     "llama-3": split_by(LLAMA_3),
     "qwen": split_by(LLAMA_3.replace("{1,3}", "")),
     "o200k": split_by(O200K),
+    "tekken": split_by(O200K.replace(f"{CONTRACTIONS}?", "").replace("{1,3}", "")),
     "deepseek": split_by(*DEEPSEEK),
     "starcoder": Sequence([Digits(individual_digits=True), GPT_2]),
     "uncut": BYTES,
@@ -87,15 +88,6 @@ def samples():
     rng, pieces = random.Random(1), [*PIECES, "<s>", "<tag_12>", "▁", "\x04", "\U00050000"]
     pieces += ["\u180e", "\u2e80", "〇"]
     return texts() + ["".join(rng.choices(pieces, k=rng.randint(1, 300))) for _ in range(100)]
-
-
-def check(folder, tokenizer, documents, **sections):
-    (folder / "tokenizer.json").write_text(json.dumps(json.loads(tokenizer.to_str()) | sections))
-    data = support.write_jsonl(folder / "data.jsonl", documents)
-    options = [f"--tokenizer={folder}", "--eos=none", f"--out={folder / 'out'}"]
-    support.cli("prepare", data, *options)
-    expected = [it.ids for it in tokenizer.encode_batch_fast(documents) if it.ids]
-    assert saving.read_megatron(folder / "out" / "part-00000") == expected
 
 
 @pytest.fixture(scope="module")
@@ -205,6 +197,30 @@ def test_sentencepiece(tmp_path, shape, unknown):
     tokenizer.normalizer, tokenizer.pre_tokenizer = SENTENCEPIECE[shape]
     tokenizer.add_tokens(ADDED)
     check(tmp_path, tokenizer, samples())
+
+
+@pytest.mark.parametrize("shape", ["llama-2", "mistral", "gemma"])
+def test_spaces_that_get_their_marks_late(tmp_path, shape):
+    """Without a token that is looked for in normal text, every shape takes that path."""
+    vocab, merges = trained(None, MARK_SPACES)
+    vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = SENTENCEPIECE[shape]
+    tokenizer.add_tokens([AddedToken("<tag_12>", normalized=False)])
+    rng = random.Random(4)
+    mixed = [re.sub(" ", lambda _: rng.choice(" ▁"), text) for text in samples()]
+    check(tmp_path, tokenizer, samples() + mixed)
+
+
+@pytest.mark.parametrize("is_normal", [False, True])
+def test_added_runs_of_spaces(tmp_path, byte_vocabulary, is_normal):
+    tokenizer = Tokenizer(models.BPE(*byte_vocabulary))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFC(), GPT_2
+    added = [*(" " * count for count in (2, 3, 7)), "  \n", "\t", "data", "dat", "ata\xa0", "é"]
+    tokenizer.add_tokens([AddedToken(it, normalized=is_normal) for it in added])
+    rng, pieces = random.Random(5), [*added, *" dta", "e\u0301"]
+    runs = ["".join(rng.choices(pieces, k=rng.randint(1, 40))) for _ in range(300)]
+    check(tmp_path, tokenizer, samples() + runs)
 
 
 @pytest.mark.parametrize("shape", ["o200k", "kimi", "deepseek", "starcoder"])

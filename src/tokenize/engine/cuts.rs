@@ -9,6 +9,7 @@ use tokenizers::models::bpe::BpeConfig;
 use tokenizers::pipeline::Span;
 
 use super::alphabet;
+use super::spaces::SPACE_MARK;
 
 /// For two bytes as a little-endian number, the entry is 1 if a cut between them is safe.
 pub struct Cuts(Box<[u8; 1 << 16]>);
@@ -32,7 +33,12 @@ impl Cuts {
             } else {
                 [left.bytes().next_back()?, right.bytes().next()?]
             };
-            cuts.0[usize::from(u16::from_le_bytes(pair))] = 0;
+            // A text may still have a space for a mark.
+            let first = if left.ends_with(SPACE_MARK) { b' ' } else { pair[0] };
+            let second = if right.starts_with(SPACE_MARK) { b' ' } else { pair[1] };
+            for pair in [pair, [first, pair[1]], [pair[0], second], [first, second]] {
+                cuts.0[usize::from(u16::from_le_bytes(pair))] = 0;
+            }
         }
         Some(cuts)
     }

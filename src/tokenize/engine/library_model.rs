@@ -1,4 +1,4 @@
-//! A model of `tokenizers`: WordPiece, Unigram, and the kinds of BPE that `bpe/` does not take.
+//! A model of `tokenizers`: WordPiece, and the kinds that `bpe/` and `unigram/` do not take.
 
 use tokenizers::pipeline::{
     ModelScratch, PreTokenize, PreTokenizer, PreTokenizerScratch, Span, Token, Tokenize, Tokenizer,
@@ -12,6 +12,7 @@ pub struct LibraryModel {
     /// Only its model and its decoder are used.
     pub tokenizer: Tokenizer,
     pub cuts: Option<Cuts>,
+    pub is_byte_level: bool,
     /// This is set if the model takes words that are spelled in the byte alphabet. It has the steps
     /// that cut a word further once it is spelled.
     pub after_spelling: Option<PreTokenizer>,

@@ -13,20 +13,26 @@ use tokenizers::pipeline::{Model, PreTokenizer, Tokenizer};
 use super::alphabet;
 use super::cuts::Cuts;
 use super::library_model::LibraryModel;
+use super::model::WordModel;
 use super::sections::id;
+use super::unigram::ListedUnigram;
 
 /// The format that `tokenizers` 1.0 writes. It says in the model whether that is byte-level.
 const CANONICAL_VERSION: &str = "2.0";
 
-/// Builds the front and the library's own model.
-pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
+/// Builds the front and the model, which is the library's unless it is a usual Unigram.
+pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, WordModel)> {
     let merges = json["model"].get_mut("merges").map(Value::take);
     let later_steps = take_steps_after_byte_level(&mut json);
     canonicalize(&mut json)?;
+    if let Some(model) = ListedUnigram::of(&json["model"]) {
+        return Ok((front(json)?, WordModel::Unigram(model.into())));
+    }
     if json["model"]["type"] != "BPE" {
-        let whole = tokenizers::from_json(&json.to_string())?;
-        let model = LibraryModel { tokenizer: whole.clone(), cuts: None, after_spelling: None };
-        return Ok((whole, model));
+        let tokenizer = tokenizers::from_json(&json.to_string())?;
+        let model =
+            LibraryModel { tokenizer, cuts: None, is_byte_level: false, after_spelling: None };
+        return Ok((model.tokenizer.clone(), WordModel::Library(model.into())));
     }
     let mut bpe = bpe_config(json["model"].take(), merges.unwrap_or_default())?;
     let knows = |byte| bpe.vocab.contains_key(&alphabet::char_of(byte).to_string());
@@ -44,7 +50,8 @@ pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
 
     // The library is faster on raw bytes, but it has been exact on them only for a model that has
     // every byte and takes whole words. Other models get each word spelled in the byte alphabet.
-    let is_spelled = bpe.byte_level && !(is_plain && bpe.ignore_merges);
+    let is_byte_level = bpe.byte_level;
+    let is_spelled = is_byte_level && !(is_plain && bpe.ignore_merges);
     bpe.byte_level &= !is_spelled;
     let after_spelling = is_spelled.then(|| pre_tokenizer_of(later_steps)).transpose()?;
 
@@ -61,7 +68,8 @@ pub fn front_and_model(mut json: Value) -> Result<(Tokenizer, LibraryModel)> {
         None,
         None,
     );
-    Ok((front, LibraryModel { tokenizer, cuts, after_spelling }))
+    let model = LibraryModel { tokenizer, cuts, is_byte_level, after_spelling };
+    Ok((front, WordModel::Library(model.into())))
 }
 
 /// Builds the front for our own model. Returns `None` unless `json` is of a byte-level BPE that the

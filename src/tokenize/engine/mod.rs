@@ -3,6 +3,7 @@
 //! The choice of stages depends on the tokenizer's file alone, never on the machine, so that
 //! a fault in one cannot make two machines' streams differ.
 
+mod added_search;
 pub mod alphabet;
 mod bpe;
 mod cuts;
@@ -10,9 +11,11 @@ mod huge_table;
 mod library_model;
 mod load;
 mod misread;
+mod model;
 mod nfc;
 mod numbering;
 mod patterns;
+mod raw_words;
 mod sections;
 mod sentencepiece;
 mod spaces;
@@ -20,6 +23,7 @@ mod split;
 mod stages;
 mod strings;
 mod unicode;
+mod unigram;
 mod word_cache;
 mod words;
 
@@ -34,10 +38,11 @@ pub use bpe::Bpe;
 use bpe::BpeFile;
 pub use load::with_one_section;
 use misread::MisreadTexts;
+use model::WordModel;
 use sections::for_library;
 pub use sections::{id, is_byte_level, steps_of};
 pub use sentencepiece::SentencePiece;
-use stages::{AsText, Stages, WordModel};
+use stages::{AsText, Stages};
 pub use words::IdLists;
 
 /// How the builtin tokenizer spells its one special token, which follows the 256 bytes.
@@ -110,13 +115,12 @@ impl Engine {
         Ok(Self { stages: Some(stages.into()), ..engine })
     }
 
-    /// Builds an engine from a `tokenizer.json`, with the library's model.
+    /// Builds an engine from a `tokenizer.json` that has its whole model.
     pub fn load(mut json: Value) -> Result<Self, LoadError> {
         let engine = Self::describe(&mut json, None)?;
         let (json, inner_space) = for_library(json);
         let (front, model) = load::front_and_model(json).map_err(LoadError::new)?;
-        let stages =
-            Stages::new(front, inner_space, WordModel::Library(model.into()), engine.vocab_size)?;
+        let stages = Stages::new(front, inner_space, model, engine.vocab_size)?;
         Ok(Self { stages: Some(stages.into()), ..engine })
     }
 

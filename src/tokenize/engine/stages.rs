@@ -4,23 +4,22 @@
 
 use std::borrow::Cow;
 use std::cell::RefCell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokenizers::pipeline::{
-    DecodeOptions, Normalizer, PreTokenize, PreTokenizer, PreTokenizerScratch, Segment, Span,
+    Normalizer, PreTokenize, PreTokenizer, PreTokenizerScratch, Segment, Span,
     SpecialSegmentIterator, Tokenizer, normalize_all,
 };
 
-use super::bpe::{Bpe, BpeScratch};
-use super::cuts::Cuts;
-use super::library_model::{LibraryModel, LibraryScratch};
-use super::sentencepiece::SentencePiece;
-use super::spaces::InnerPrefixSpace;
+use super::added_search::AddedSearch;
+use super::bpe::BpeScratch;
+use super::model::{WordModel, WordScratch};
+use super::raw_words::{IS_FINISHED, RawScratch, RawWords};
+use super::spaces::{InnerPrefixSpace, LateMarks};
 use super::split::{Pattern, Starts};
 use super::word_cache::{Lookups, WORDS_A_BATCH, WordCache};
 use super::words::{IdLists, Words};
-use super::{alphabet, nfc, patterns, spaces, unicode};
+use super::{nfc, patterns, spaces, unicode};
 use crate::tokenize::error::{LoadError, RefusedText};
 
 /// After a call with more text than this, a thread frees its buffers, which are several times as
@@ -31,23 +30,6 @@ const KEPT_TEXT_BYTES: usize = 1 << 20;
 const KEPT_SCRATCHES: usize = 4;
 /// A longer word is cut into pieces where its model allows, because pieces come again more often.
 const UNCUT_WORD_BYTES: usize = 15;
-
-pub enum WordModel {
-    Own(Box<Bpe>),
-    Library(Box<LibraryModel>),
-    /// It has its own normalizer too.
-    SentencePiece(Arc<SentencePiece>),
-}
-
-impl WordModel {
-    fn cuts(&self) -> Option<&Cuts> {
-        match self {
-            Self::Own(_) => None,
-            Self::Library(model) => model.cuts.as_ref(),
-            Self::SentencePiece(model) => model.cuts.as_ref(),
-        }
-    }
-}
 
 /// Which of the added tokens that a text spells are plain text.
 #[derive(Clone, Copy, Default)]
@@ -61,8 +43,10 @@ pub struct AsText {
 pub struct Stages {
     /// Only its added tokens, normalizers and pre-tokenizer are used.
     front: Tokenizer,
-    /// The byte that every added token starts with, if there is one.
-    start_of_added: Option<u8>,
+    added: AddedSearch,
+    /// With either of these the cache has words as the text spells them, which saves rewriting it.
+    raw_words: Option<RawWords>,
+    late_marks: Option<LateMarks>,
     /// Our own splitter replaces the pre-tokenizer, if it knows that one's pattern.
     own_pattern: Option<Pattern>,
     inner_space: Option<InnerPrefixSpace>,
@@ -92,7 +76,9 @@ struct StageBuffers {
     spans: Vec<Span>,
     pieces: Vec<Span>,
     own_model: BpeScratch,
-    library_model: LibraryScratch,
+    other_model: WordScratch,
+    raw: RawScratch,
+    rewritten: Vec<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -113,8 +99,19 @@ impl Stages {
             PreTokenizer::Sequence(steps) => steps.pre_tokenizers(),
             step => std::slice::from_ref(step),
         };
+        let added = AddedSearch::new(&front);
+        // Only the models of a `tokenizer.json` that is not byte-level have stages to put off.
+        let takes_text = match &model {
+            WordModel::Library(model) => !model.is_byte_level,
+            other => matches!(other, WordModel::Unigram(_)),
+        };
+        let may_put_off = takes_text && !added.looks_in_normal_text();
+        let raw_words = may_put_off.then(|| RawWords::of(&front)).flatten();
+        let has_only_merges = takes_text && model.cuts().is_some() && raw_words.is_none();
         Ok(Self {
-            start_of_added: start_of_added(&front),
+            late_marks: has_only_merges.then(|| LateMarks::of(&front, may_put_off)).flatten(),
+            raw_words,
+            added,
             own_pattern: Pattern::of(steps).filter(|_| inner_space.is_none()),
             inner_space,
             has_pattern: steps.iter().any(|step| patterns::regex_of(step).is_some()),
@@ -146,34 +143,11 @@ impl Stages {
 
     /// A token as the model's vocabulary spells it.
     pub fn token(&self, id: u32) -> Option<Cow<'_, str>> {
-        match &self.model {
-            WordModel::Own(bpe) => bpe.vocab.token(id).map(Cow::from),
-            WordModel::Library(model) => model.tokenizer.id_to_token(id).map(Cow::from),
-            WordModel::SentencePiece(model) => model.token(id).map(Cow::from),
-        }
+        self.model.token(id)
     }
 
     pub fn decode(&self, ids: &[u32]) -> tokenizers::Result<String> {
-        if let WordModel::Library(model) = &self.model {
-            let options = DecodeOptions::keep_specials();
-            return model.tokenizer.decode(ids, &options);
-        }
-        if let WordModel::SentencePiece(_) = &self.model {
-            let token =
-                |&id: &u32| self.token(id).or_else(|| self.front.id_to_token(id).map(Cow::from));
-            return Ok(SentencePiece::decode(ids.iter().filter_map(token)));
-        }
-        let mut bytes = Vec::new();
-        for &id in ids {
-            match (self.front.id_to_token(id), self.token(id)) {
-                (Some(added), _) => bytes.extend(added.bytes()),
-                (None, Some(token)) if !alphabet::can_spell(&token) => bytes.extend(token.bytes()),
-                (None, token) => {
-                    bytes.extend(token.unwrap_or_default().chars().map(alphabet::byte_of))
-                }
-            }
-        }
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        self.model.decode(&self.front, ids)
     }
 
     /// Adds a list of ids for each text.
@@ -218,13 +192,19 @@ impl Stages {
     ) -> Result<(), RefusedText> {
         let (normalizers, spaces) =
             (self.front.get_normalizers(), self.front.get_piece_normalizer());
+        let normalizers = self.late_marks.map_or(normalizers, |it| &normalizers[..it.normalizers]);
         self.around_added(text, false, split_special, to, |text, offset, to| {
+            if let (Some(raw), None) = (&self.raw_words, mark) {
+                check_size(&to.words, text)?;
+                raw.cuts.split(text, &mut to.starts, &mut to.words);
+                return Ok(());
+            }
             let normal = match &self.model {
                 WordModel::SentencePiece(model) => model.normalizer.normalize(text).into(),
                 _ => normalized(normalizers, text)?,
             };
             self.around_added(&normal, true, split_special, to, |text, within, to| {
-                let text = spaces::rewritten(spaces, text, offset + within == 0);
+                let text = spaces::rewritten(spaces, text, offset + within == 0, self.late_marks);
                 match mark {
                     None => self.split(&text, to),
                     Some(mark) if mark_ends_word => {
@@ -246,13 +226,7 @@ impl Stages {
         to: &mut StageBuffers,
         mut between: impl FnMut(&str, usize, &mut StageBuffers) -> Result<(), RefusedText>,
     ) -> Result<(), RefusedText> {
-        // The library sets up a new search for each text, which takes longer than a short one does.
-        let is_lacking = |byte| memchr::memchr(byte, text.as_bytes()).is_none();
-        if !text.is_empty() && self.start_of_added.is_some_and(is_lacking) {
-            return between(text, 0, to);
-        }
-        let added = self.front.get_added_vocabulary();
-        for segment in SpecialSegmentIterator::new(text, added, is_normal, split_special) {
+        for segment in SpecialSegmentIterator::new(text, &self.added, is_normal, split_special) {
             match segment {
                 Segment::SpecialToken(id) => {
                     to.non_words.push((to.words.count(), NonWord::AddedToken(id)))
@@ -265,9 +239,7 @@ impl Stages {
 
     fn split(&self, text: &str, to: &mut StageBuffers) -> Result<(), RefusedText> {
         let StageBuffers { words, starts, cutting, spans, pieces, .. } = to;
-        if u32::try_from(words.byte_count() + text.len()).is_err() {
-            return Err(RefusedText::new("it is over 4 GiB once it is normalized"));
-        }
+        check_size(words, text)?;
         if let Some(pattern) = self.own_pattern {
             pattern.split(text, starts, words);
             return Ok(());
@@ -278,7 +250,11 @@ impl Stages {
         };
         let seen = if self.has_usual_pattern { unicode::without_long_s(seen) } else { seen };
         spans.clear();
-        let pre_tokenizer = self.front.get_pre_tokenizer();
+        let pre_tokenizer = if self.late_marks.is_some() {
+            &PreTokenizer::None
+        } else {
+            self.front.get_pre_tokenizer()
+        };
         pre_tokenizer.pre_tokenize(&seen, cutting, spans).map_err(RefusedText::new)?;
         if let Some(InnerPrefixSpace { uses_regex }) = self.inner_space {
             for word in spans.iter().map(|span| spaces::with_prefix_space(&text[span.range()])) {
@@ -286,6 +262,12 @@ impl Stages {
                     true => Pattern::Gpt2.split(&word, starts, words),
                     false => words.push(word.as_bytes()),
                 }
+            }
+            return Ok(());
+        }
+        if self.raw_words.is_some() {
+            for word in spans.iter().map(|span| &text.as_bytes()[span.range()]) {
+                words.push(&[&[IS_FINISHED], word].concat());
             }
             return Ok(());
         }
@@ -309,25 +291,22 @@ impl Stages {
         lists: &mut IdLists,
     ) -> Result<(), RefusedText> {
         let ThreadScratch { lookups, buffers, .. } = scratch;
-        let StageBuffers { words, non_words, own_model, library_model, .. } = buffers;
-        let mut run_model = |indices: &[u32], lists: &mut IdLists| match &self.model {
-            WordModel::Own(bpe) => {
+        let StageBuffers { words, non_words, own_model, other_model, raw, rewritten, .. } = buffers;
+        let mut run_model = |indices: &[u32], lists: &mut IdLists| {
+            if let WordModel::Own(bpe) = &self.model {
                 bpe.encode(words, indices, own_model, lists);
-                Ok(())
+                return Ok(());
             }
-            WordModel::Library(model) => indices.iter().try_for_each(|&index| {
-                model.encode(words.word(index as usize), library_model, &mut lists.ids)?;
-                lists.end_list();
-                Ok(())
-            }),
-            WordModel::SentencePiece(model) => {
-                for word in indices.iter().map(|&index| words.word(index as usize)) {
-                    let word = str::from_utf8(word).expect("words are cut between characters");
-                    model.encode(word, &mut lists.ids);
-                    lists.end_list();
+            for word in indices.iter().map(|&index| words.word(index as usize)) {
+                let mut encode = |word: &[u8]| self.model.encode(word, other_model, &mut lists.ids);
+                match (&self.raw_words, self.late_marks) {
+                    (Some(stages), _) => stages.finish(word, raw, encode)?,
+                    (None, Some(_)) => encode(LateMarks::marked(word, rewritten))?,
+                    (None, None) => encode(word)?,
                 }
-                Ok(())
+                lists.end_list();
             }
+            Ok(())
         };
         let (mut batch, mut next) = (0..0, 0);
         for &(words_before, mark) in non_words.iter() {
@@ -352,13 +331,12 @@ impl Stages {
     }
 }
 
-fn start_of_added(front: &Tokenizer) -> Option<u8> {
-    let mut starts = front.get_added_vocabulary().get_added_tokens_decoder().map(|(_, token)| {
-        let normalizers = if token.normalized { front.get_normalizers() } else { &[] };
-        normalized(normalizers, &token.content).ok()?.bytes().next()
-    });
-    let first = starts.next()?;
-    first.filter(|_| starts.all(|start| start == first))
+#[inline(always)]
+fn check_size(words: &Words, text: &str) -> Result<(), RefusedText> {
+    match u32::try_from(words.byte_count() + text.len()) {
+        Ok(_) => Ok(()),
+        Err(_) => Err(RefusedText::new("it is over 4 GiB once it is normalized")),
+    }
 }
 
 #[inline(always)]

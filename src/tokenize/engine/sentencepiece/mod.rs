@@ -1,13 +1,12 @@
 //! A SentencePiece model, with the ids of that library.
 //!
-//! Converted to the stages of `tokenizers`, it would give other ids for some texts. Each file here
-//! says for which.
+//! Converted to the stages of `tokenizers`, it would give other ids for some texts. The file of each
+//! stage says for which.
 
 mod file;
 mod merges;
 mod normalizer;
 mod rules;
-mod unigram;
 
 use std::collections::HashSet;
 
@@ -15,11 +14,12 @@ use prost::Message;
 
 use super::alphabet;
 use super::cuts::Cuts;
+use super::unigram::Unigram;
 use crate::tokenize::error::LoadError;
 use file::{ModelProto, PieceKind, PieceProto, TrainerSpec};
 use merges::ScoredMerges;
 use normalizer::SentenceNormalizer;
-use unigram::Unigram;
+pub use rules::NormalizerRules;
 
 pub struct SentencePiece {
     pieces: Vec<PieceProto>,
@@ -34,7 +34,8 @@ pub struct SentencePiece {
 
 enum PieceSplitter {
     Bpe(ScoredMerges),
-    Unigram(Unigram),
+    /// Its sum goes over the whole text, so a text is not cut into words first.
+    Unigram(Unigram<f32>),
 }
 
 impl SentencePiece {
@@ -56,7 +57,15 @@ impl SentencePiece {
         let (normal, defined) = (of_kind(PieceKind::Normal), of_kind(PieceKind::UserDefined));
         let (splitter, cuts) = match trainer.model_type() {
             file::UNIGRAM => {
-                (PieceSplitter::Unigram(Unigram::new(normal.chain(defined.clone()))), None)
+                let rarest = normal.clone().map(|it| it.1.score).fold(f32::MAX, f32::min);
+                let score = |piece: &PieceProto| match piece.kind() {
+                    PieceKind::UserDefined => (0.1 * (piece.text.len() - 1) as f64) as f32,
+                    _ => piece.score,
+                };
+                let known = normal.chain(defined.clone()).map(|(id, it)| (it.text.as_bytes(), id));
+                let model =
+                    Unigram::new(known.collect(), pieces.iter().map(score).collect(), rarest);
+                (PieceSplitter::Unigram(model.expect("the pieces have been checked")), None)
             }
             file::BPE if of_kind(PieceKind::Unused).next().is_none() => {
                 let texts = normal.clone().map(|(_, piece)| &*piece.text);
@@ -137,7 +146,7 @@ impl SentencePiece {
     /// Appends the ids of a normalized text, or of a part of one that `cuts` has made.
     pub fn encode(&self, text: &str, ids: &mut Vec<u32>) {
         let mut follows_unknown = false;
-        let emit = |part: &str, id: Option<u32>| {
+        let mut emit = |part: &str, id: Option<u32>| {
             match (id, &self.bytes) {
                 (Some(id), _) => ids.push(id),
                 (None, Some(bytes)) => ids.extend(part.bytes().map(|it| bytes[usize::from(it)])),
@@ -147,7 +156,9 @@ impl SentencePiece {
         };
         match &self.splitter {
             PieceSplitter::Bpe(model) => model.split(text, emit),
-            PieceSplitter::Unigram(model) => model.split(text, emit),
+            PieceSplitter::Unigram(model) => {
+                model.split(text, &mut Vec::new(), |part, id| emit(&text[part], id));
+            }
         }
     }
 

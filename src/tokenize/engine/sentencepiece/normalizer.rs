@@ -5,8 +5,7 @@ use aho_corasick::{AhoCorasick, Anchored, Input, MatchKind, StartKind};
 
 use super::file::NormalizerSpec;
 use super::rules::NormalizerRules;
-
-const SPACE_MARK: &str = "\u{2581}";
+use crate::tokenize::engine::spaces::SPACE_MARK;
 
 pub struct SentenceNormalizer {
     rules: NormalizerRules,

@@ -6,6 +6,7 @@
 //! which take every other pattern.
 
 mod classes;
+mod raw;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use super::patterns::{llama_3_with, regex_of_words};
 use super::words::Words;
 use crate::cpu::{Avx2, ones, vectorised};
 use classes::{CHAR_TABLE, CharTable, Classes, after, extended};
+pub use raw::RawCuts;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pattern {
