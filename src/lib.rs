@@ -1,7 +1,7 @@
 //! The core of batchring. Its interfaces are the executable, the C header and the Python package;
 //! this crate's own API is private to them.
 //!
-//! docs/architecture.md follows a token through the modules.
+//! docs/internals/architecture.md follows a token through the modules.
 
 // The client alone uses one side of the ring and of the settings.
 #![cfg_attr(not(feature = "daemon"), allow(dead_code))]

@@ -1,4 +1,4 @@
-"""docs/stream.md and docs/batches.md in slow, plain Python, to hold the daemon to its manual."""
+"""docs/internals/stream.md and docs/batches.md in slow, plain Python, to hold the daemon to."""
 
 import bisect
 import itertools

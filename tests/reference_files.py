@@ -1,4 +1,4 @@
-"""The order of a pass over files in both stream versions, as docs/stream.md specifies it.
+"""The order of a pass over files in both stream versions, as docs/internals/stream.md specifies it.
 
 It works from the files' bytes, with Python's zlib, zstandard and pyarrow. Text files have one
 document a line, and Parquet files a column `text`.

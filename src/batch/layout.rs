@@ -1,4 +1,5 @@
-//! The bytes of a slot: a header, a payload, and now and then a note. See docs/protocol.md.
+//! The bytes of a slot: a header, a payload, and now and then a note. See
+//! docs/internals/protocol.md.
 
 use std::mem::offset_of;
 use std::ops::Range;

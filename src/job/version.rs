@@ -5,7 +5,7 @@ use crate::error::{Result, fail};
 use serde::Serialize;
 
 /// The edition of the rules that give a job's rows. It rises whenever equal data and settings would
-/// give other rows; see docs/stream.md.
+/// give other rows; see docs/internals/stream.md.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct StreamVersion(u32);
 

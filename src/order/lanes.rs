@@ -1,4 +1,4 @@
-//! The order of a pass in stream version 2; docs/stream.md specifies it.
+//! The order of a pass in stream version 2; docs/internals/stream.md specifies it.
 //!
 //! Every lane's length is known from the listing, and all lanes start and end together. So a lane and
 //! an index in it say where all the others are, and one number names a block.

@@ -1,7 +1,7 @@
 //! Order as a pure function of the seed: permutations, a pass's blocks and the mixing schedule.
 //!
 //! Nothing here comes from a library, because no dependency update may move a stream.
-//! docs/stream.md specifies the algorithms.
+//! docs/internals/stream.md specifies the algorithms.
 
 pub mod lanes;
 mod mix;

@@ -1,4 +1,5 @@
-//! How stream version 2 divides a source's shards, from their sizes; docs/stream.md specifies it.
+//! How stream version 2 divides a source's shards, from their sizes; docs/internals/stream.md
+//! specifies it.
 //!
 //! A strand is a shard, or some row groups of a large one, and is decoded from front to back in
 //! slices of about equally many stored bytes. A lane is a stretch of the sorted list of strands. All

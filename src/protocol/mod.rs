@@ -1,4 +1,4 @@
-//! The socket between a client and its daemon, as docs/protocol.md specifies it.
+//! The socket between a client and its daemon, as docs/internals/protocol.md specifies it.
 
 mod access;
 mod address;

@@ -1,5 +1,5 @@
 //! A document's id. Users keep ids in lists and in prepared folders, so these rules never change;
-//! docs/stream.md specifies them.
+//! docs/internals/stream.md specifies them.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! The shared memory in which batches wait, as docs/protocol.md specifies it.
+//! The shared memory in which batches wait, as docs/internals/protocol.md specifies it.
 //!
 //! A ring has one writer, the daemon, and one reader. The writer fills only free slots, and only
 //! the reader frees a slot, so a batch that is held never changes. A side that cannot go on says so

@@ -69,8 +69,8 @@ impl Backlog {
         }
     }
 
-    /// The text of a backlog with these entries; docs/stream.md specifies it. Like numbers stand
-    /// together, which compresses better.
+    /// The text of a backlog with these entries; docs/internals/stream.md specifies it. Like
+    /// numbers stand together, which compresses better.
     pub fn pack(entries: &[Owed]) -> String {
         let (mut kinds, mut bounds, mut wholes) = (Vec::new(), Vec::new(), 0);
         for &owed in entries {

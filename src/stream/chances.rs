@@ -1,4 +1,5 @@
-//! Whether a document comes in a pass, by `exclude` and `keep`. docs/stream.md specifies the draw.
+//! Whether a document comes in a pass, by `exclude` and `keep`. docs/internals/stream.md specifies
+//! the draw.
 
 use std::sync::Arc;
 

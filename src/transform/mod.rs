@@ -1,4 +1,5 @@
-//! What a pass makes of a document before it is packed. docs/stream.md specifies each draw.
+//! What a pass makes of a document before it is packed. docs/internals/stream.md specifies each
+//! draw.
 //!
 //! A transform turns a document's tokens into pieces that each fit a row. It is a pure function of
 //! those tokens, the seed, the pass and the document's id. Blocks, the cache, cursors and backlogs

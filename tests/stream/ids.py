@@ -1,4 +1,4 @@
-"""Documents' ids as docs/stream.md specifies them, by the reference library of their hash."""
+"""Documents' ids as in docs/internals/stream.md, by the reference library of their hash."""
 
 import itertools
 import struct

@@ -1,4 +1,4 @@
-"""Fill-in-the-middle, against docs/stream.md and the ids that `tokenizers` gives each part."""
+"""Fill-in-the-middle, against docs/internals/stream.md and each part's ids from `tokenizers`."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""`keep` gives each document its chance in each pass, by the draw of docs/stream.md."""
+"""`keep` gives each document its chance in each pass, by the draw of docs/internals/stream.md."""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""objective="masked", against docs/stream.md and against transformers' own collator."""
+"""objective="masked", against docs/internals/stream.md and against transformers' own collator."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-//! The order of a pass in stream version 1; docs/stream.md specifies it.
+//! The order of a pass in stream version 1; docs/internals/stream.md specifies it.
 //!
 //! A pass is a sequence of groups, and a group is some lanes that advance together: a stretch of
 //! the blocks that can be read alone, and whole runs. Each lane keeps a pace in proportion to its
