@@ -1,7 +1,7 @@
 //! The numbers that shape rows and fingerprints.
 //!
 //! Saved states depend on every one of them, so none may change within a stream version.
-//! docs/internals/stream.md and docs/formats.md specify their use, and the tests pin them.
+//! docs/internals/stream.md and docs/internals/files.md specify their use, and the tests pin them.
 
 // Telling what a file holds.
 

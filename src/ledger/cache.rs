@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 
-/// docs/cache.md defines each count.
+/// docs/monitoring.md defines each count.
 #[derive(Clone, Copy, Default, Pod, Zeroable, Serialize)]
 #[repr(C)]
 pub struct CacheCounts {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! respellings {
     ($($kind:ident: $name:literal, $meaning:literal;)+) => {
-        /// docs/records.md defines each.
+        /// docs/internals/records.md defines each.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Respelling {
             $($kind),+

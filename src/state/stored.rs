@@ -1,4 +1,4 @@
-//! A state as users store it, in format 2; docs/resume.md specifies it.
+//! A state as users store it, in format 2; docs/internals/stored-formats.md specifies it.
 //!
 //! torch.distributed.checkpoint loads a checkpoint into the keys of a fresh state, so the outer keys
 //! never change. All else is one document, which is kept as the text of `fingerprint.data`.

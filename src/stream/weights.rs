@@ -1,4 +1,4 @@
-//! The weights of a window's targets. docs/objectives.md specifies them.
+//! The weights of a window's targets. docs/internals/objectives.md specifies them.
 
 use std::ops::Range;
 

@@ -1,5 +1,5 @@
 //! The classes of transformers, which bring tokens and stages that a model's files do not name.
-//! See "Folders and AutoTokenizer" in docs/tokenizers.md.
+//! See "Folders and AutoTokenizer" in docs/internals/tokenizers.md.
 
 use serde_json::Value;
 

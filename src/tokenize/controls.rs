@@ -1,5 +1,6 @@
 //! Control tokens: those that begin and end documents and turns. Data that spells one only quotes
-//! it, unless it was rendered before. See "Tokens that the data spells" in docs/tokenizers.md.
+//! it, unless it was rendered before. See "Tokens that the data spells" in
+//! docs/internals/tokenizers.md.
 
 use std::fmt;
 use std::ops::Range;

@@ -4,7 +4,10 @@ import re
 
 import support
 
-PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").rglob("*.md"))]
+README = support.ROOT / "README.md"
+MANUAL = sorted((support.ROOT / "docs").rglob("*.md"))
+PAGES = [README, support.ROOT / "CHANGELOG.md", *MANUAL]
+SOURCES = (".rs", ".py", ".c", ".h")
 
 
 def prose_of(page):
@@ -34,7 +37,15 @@ def test_every_link_resolves():
     assert links and broken == []
 
 
-def test_the_index_has_every_page():
-    index = support.ROOT / "docs/README.md"
-    listed = {file for file, _ in links_of(index)}
-    assert [page.name for page in PAGES[1:] if page.resolve() not in listed] == [index.name]
+def test_the_indexes_have_every_page():
+    indexes = [README, support.ROOT / "docs/internals/README.md"]
+    listed = {file for index in indexes for file, _ in links_of(index)}
+    assert [page for page in MANUAL if page.resolve() not in listed] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = [support.ROOT / name for name in ("src", "bindings", "tests", "benches", "examples")]
+    files = [it for folder in folders for it in folder.rglob("*") if it.suffix in SOURCES]
+    files += [it for it in (support.ROOT / "scripts").iterdir() if it.is_file()]
+    named = {name for it in files for name in re.findall(r"\bdocs/[\w/-]+\.md", it.read_text())}
+    assert named and [name for name in named if not (support.ROOT / name).exists()] == []

@@ -117,7 +117,7 @@ def test_the_manuals_loss_by_document(numbered):
 
 
 def origins_in(folder):
-    """Each document's id, raw file, unit and number, as docs/prepare.md specifies them."""
+    """Each document's id, raw file, unit and number, as in docs/internals/stored-formats.md."""
     names, units = (
         json.loads((folder / "batchring.origins").read_text()),
         [None, "line", "byte", "row"],

@@ -115,7 +115,7 @@ def test_a_state_of_0_1_may_gain_the_template_that_its_records_need_now(how, tmp
 
 
 def as_if_saved_by(release, state, **changes):
-    """The state with another document, and the checksum that docs/resume.md specifies."""
+    """The state with another document, and the checksum of docs/internals/stored-formats.md."""
     document = json.loads(state["fingerprint"]["data"]) | {"saved_by": release} | changes
     del document["checksum"]
     fingerprint, compact = state["fingerprint"], {"separators": (",", ":")}

@@ -1,4 +1,5 @@
-//! What `inspect` reports. As JSON it is version 1, which docs/prepare.md describes.
+//! What `inspect` reports. As JSON it is version 1, which docs/internals/stored-formats.md
+//! describes.
 
 use std::num::NonZeroU32;
 

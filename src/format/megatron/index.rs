@@ -1,4 +1,5 @@
-//! The layout of Megatron's `.idx`, for reading and for writing; docs/prepare.md gives it.
+//! The layout of Megatron's `.idx`, for reading and for writing; docs/internals/stored-formats.md
+//! gives it.
 //!
 //! Opening checks the header and the ends, in constant time. Each document's entries are checked
 //! when it is drawn.

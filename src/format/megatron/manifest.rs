@@ -1,4 +1,4 @@
-//! The manifest of a prepared folder, version 1; docs/prepare.md describes it.
+//! The manifest of a prepared folder, version 1; docs/internals/stored-formats.md describes it.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Reads an example in any usual form; docs/records.md lists the forms.
+//! Reads an example in any usual form; docs/internals/records.md lists the forms.
 //!
 //! Each form has a small reader, and all of them give `turn`s. `pair` and this file find the turns
 //! in a record, `list` and `message` read them, and `parts` their content. Whatever no reader takes

@@ -1,4 +1,4 @@
-//! `holdout`: the side of each record, by a hash. docs/records.md specifies it.
+//! `holdout`: the side of each record, by a hash. docs/internals/records.md specifies it.
 
 use minijinja::Value;
 use minijinja::value::ValueKind;

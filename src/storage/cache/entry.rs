@@ -1,4 +1,5 @@
-//! An entry's file, any part of which can be read and checked alone. docs/cache.md specifies it.
+//! An entry's file, any part of which can be read and checked alone. docs/internals/cache.md
+//! specifies it.
 
 use std::cell::RefCell;
 use std::fs::File;

@@ -1,7 +1,8 @@
 //! A folder of entries that runs and machines share. Nothing here knows what an entry holds.
 //!
 //! An entry is found by a digest of all that decides it, is written once, and is checked whenever it
-//! is read. So whatever happens to the folder costs only time. docs/cache.md has the rules.
+//! is read. So whatever happens to the folder costs only time. docs/internals/cache.md has the
+//! rules.
 
 mod entry;
 mod folder;

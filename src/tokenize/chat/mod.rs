@@ -1,4 +1,4 @@
-//! Examples to token ids, with the runs of them that get no loss; see docs/conversations.md.
+//! Examples to token ids, with the runs of them that get no loss; see docs/internals/records.md.
 //!
 //! A conversation is fitted to its template's `needs`, rendered, and held to `account`. It is
 //! tokenized whole, so its ids are those of transformers. The template's generation tags, or else

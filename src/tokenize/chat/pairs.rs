@@ -1,4 +1,5 @@
-//! The part of the tokenizer that encodes preference pairs. docs/objectives.md specifies it.
+//! The part of the tokenizer that encodes preference pairs. docs/internals/objectives.md specifies
+//! it.
 
 use std::ops::Range;
 

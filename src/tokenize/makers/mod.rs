@@ -1,5 +1,5 @@
 //! Tokenizers as their makers ship them, rewritten as the `tokenizer.json` that the engines read.
-//! See "The makers' files" in docs/tokenizers.md.
+//! See "The makers' files" in docs/internals/tokenizers.md.
 
 mod converted;
 mod published;

@@ -1,8 +1,8 @@
 """Older dataset interfaces under their own names, run by batchring's core in this process.
 
 Code written for Hetu's data utilities, GPT-1's token-id datasets or JoeyLLM's streaming dataset
-changes its import and gets the same results. This package needs torch. docs/compat.md lists each
-difference from the originals.
+changes its import and gets the same results. This package needs torch. docs/internals/compat.md
+lists each difference from the originals.
 """
 
 from ._bucket import Bucket
