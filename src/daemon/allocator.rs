@@ -58,6 +58,7 @@ mod tests {
             String::from_utf8(said).unwrap().parse().unwrap()
         };
         let (tuned, untuned) = (kept("tuned"), kept("untuned"));
-        assert!(tuned < 8 && untuned > 32, "{tuned} MiB when tuned, and {untuned} when not");
+        let allowed = super::KEPT_BYTES as u64 >> 20;
+        assert!(tuned <= allowed && untuned > 2 * allowed, "{tuned} MiB, and {untuned} untuned");
     }
 }
