@@ -100,6 +100,16 @@ def run_fastokens(tokenizer_json: str, corpus: Path) -> Run:
     return {"seconds": seconds, "rate": tokens / seconds / 1e6}
 
 
+def run_gigatoken(tokenizer_json: str, corpus: Path) -> Run:
+    """gigatoken alone. It reads the file itself, and keeps the ids in memory."""
+    import awkward  # noqa: F401
+    import gigatoken
+
+    started = time.perf_counter()
+    gigatoken.Tokenizer(tokenizer_json).encode_files(gigatoken.JsonlFileSource([corpus]))
+    return {"seconds": time.perf_counter() - started}
+
+
 def open_loader(corpus: Path, **settings: Any) -> batchring.Loader:
     job: Any = {"tokenizer": TOKENIZER, "seq_len": SEQ_LEN, "micro_batch_size": ROWS} | settings
     return batchring.Loader(corpus, **job)

@@ -64,16 +64,13 @@ def time_epoch(data: Path, **settings: Any) -> Run:
 
 
 def time_prepare(data: Path, tokenizer_json: str, out: Path) -> float:
-    """Millions of tokens a second, from the command's start until they are safely on disk."""
+    """Seconds from the command's start until all is safely on disk."""
     shutil.rmtree(out, ignore_errors=True)
     os.sync()
     started = time.perf_counter()
     command = [EXECUTABLE, "prepare", data, "--tokenizer", tokenizer_json, "--out", out]
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-    seconds = time.perf_counter() - started
-    counts = json.loads((out / "batchring.json").read_text())["counts"]
-    # The EOS is left out, as bare tokenizing adds none.
-    return float(counts["tokens"] - counts["documents"]) / seconds / 1e6
+    return time.perf_counter() - started
 
 
 def check_rates(corpus: Path, _: str, scratch: Path, rounds: int) -> list[bool]:
@@ -90,13 +87,12 @@ def check_rates(corpus: Path, _: str, scratch: Path, rounds: int) -> list[bool]:
 
 
 def check_prepare(corpus: Path, tokenizer_json: str, scratch: Path, rounds: int) -> list[bool]:
-    bare, prepared = [], []
+    ratios = []
     for _ in range(rounds):
-        bare.append(common.in_fresh_process(common.run_fastokens, tokenizer_json, corpus)["rate"])
-        prepared.append(time_prepare(corpus, tokenizer_json, scratch / "prepared"))
-    print(f"bare {spread(bare, 1)}, prepare {spread(prepared, 1)} M tokens/s")
-    shares = np.divide(prepared, bare).tolist()
-    return [verdict("prepare over bare", spread(shares), "0.85", statistics.median(shares) >= 0.85)]
+        theirs = common.in_fresh_process(common.run_gigatoken, tokenizer_json, corpus)["seconds"]
+        ratios.append(theirs / time_prepare(corpus, tokenizer_json, scratch / "prepared"))
+    is_met = statistics.median(ratios) >= 2
+    return [verdict("prepare beside gigatoken alone", spread(ratios), "2", is_met)]
 
 
 def check_scale(corpus: Path, tokenizer_json: str, scratch: Path, _: int) -> list[bool]:
@@ -106,8 +102,8 @@ def check_scale(corpus: Path, tokenizer_json: str, scratch: Path, _: int) -> lis
         for copies in 1, 10:
             data = save_as("jsonl" if kind == "prepared" else kind, corpus, copies, scratch)
             if kind == "prepared":
-                rate = time_prepare(data, tokenizer_json, scratch / kind)
-                print(f"prepare, {copies} times the corpus: {rate:.1f} M tokens/s")
+                seconds = time_prepare(data, tokenizer_json, scratch / kind)
+                print(f"prepare, {copies} times the corpus: {seconds:.1f} s")
             os.sync()
             is_raw = kind != "prepared"
             runs.append(time_epoch(data) if is_raw else time_epoch(scratch / kind, tokenizer=None))

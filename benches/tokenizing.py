@@ -19,6 +19,8 @@ from vocabularies import VOCABULARIES, settings_of, tokenizer_json
 
 GOALS = {"GPT-2": 2, "Llama 3": 2, "Llama 4": 2}
 ENGINES = ("fastokens", "tokenizers", "gigatoken")
+# An engine whose trial took up to this many times the fastest one's is timed in every round.
+CLOSE = 1.5
 
 
 def time_batchring(corpus: Path, name: str) -> Run:
@@ -39,21 +41,11 @@ def time_batchring(corpus: Path, name: str) -> Run:
     return run
 
 
-def time_gigatoken(file: str, corpus: Path) -> Run:
-    """It reads the file itself, and keeps the ids in memory."""
-    import awkward  # noqa: F401
-    import gigatoken
-
-    started = time.perf_counter()
-    gigatoken.Tokenizer(file).encode_files(gigatoken.JsonlFileSource([corpus]))
-    return {"seconds": time.perf_counter() - started}
-
-
 def time_engine(engine: str, name: str, corpus: Path) -> float:
     """Seconds, or infinity if the engine refuses the tokenizer."""
     try:
         if engine == "gigatoken":
-            return in_fresh_process(time_gigatoken, tokenizer_json(name), corpus)["seconds"]
+            return in_fresh_process(common.run_gigatoken, tokenizer_json(name), corpus)["seconds"]
         if engine == "fastokens":
             return in_fresh_process(common.run_fastokens, tokenizer_json(name), corpus)["seconds"]
         return common.run_bare(tokenizer_json(name), corpus)["seconds"]
@@ -64,17 +56,22 @@ def time_engine(engine: str, name: str, corpus: Path) -> float:
 def check_speed(corpus: Path, name: str, rounds: int) -> bool:
     trials = {engine: time_engine(engine, name, corpus) for engine in ENGINES}
     print(f"{name}, seconds by engine:", {it: round(trials[it], 1) for it in trials})
-    engine, runs, theirs = min(trials, key=trials.__getitem__), [], []
+    rivals = [it for it in ENGINES if trials[it] <= CLOSE * min(trials.values())]
+    runs, theirs = [], []
     for _ in range(rounds):
         runs.append(in_fresh_process(time_batchring, corpus, name))
-        theirs.append(time_engine(engine, name, corpus))
+        theirs.append([time_engine(engine, name, corpus) for engine in rivals])
     ours, megabytes = [run["seconds"] for run in runs], corpus.stat().st_size / 1e6
-    rates = [spread([megabytes / it for it in seconds], 0) for seconds in (ours, theirs)]
-    ratios, goal = np.divide(theirs, ours).tolist(), GOALS.get(name, 1)
     first, memory = ([run[key] for run in runs] for key in ("first", "daemon_mb"))
-    cells = [rates[0], engine, rates[1], spread(ratios), spread(first), f"{max(memory):.0f}"]
-    print(f"| {name} | {' | '.join(cells)} |")
-    return verdict(f"beside {engine}", spread(ratios), f"{goal}", statistics.median(ratios) >= goal)
+    met, goal = [], GOALS.get(name, 1)
+    for engine, seconds in zip(rivals, zip(*theirs, strict=True), strict=True):
+        rates = [spread([megabytes / it for it in each], 0) for each in (ours, seconds)]
+        ratios = np.divide(seconds, ours).tolist()
+        cells = [rates[0], engine, rates[1], spread(ratios), spread(first), f"{max(memory):.0f}"]
+        print(f"| {name} | {' | '.join(cells)} |")
+        is_met = statistics.median(ratios) >= goal
+        met.append(verdict(f"beside {engine}", spread(ratios), f"{goal}", is_met))
+    return all(met)
 
 
 def digest(ids: Any) -> bytes:
@@ -126,11 +123,11 @@ def check_ids(corpus: Path, name: str) -> bool:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--only", choices=["speed", "ids"])
-    parser.add_argument("--tokenizer", choices=VOCABULARIES, help="only this one")
+    parser.add_argument("--tokenizer", nargs="+", choices=VOCABULARIES, default=VOCABULARIES)
     options = common.arguments(parser)
     print(f"{common.machine()}; MB/s with start-up; medians and ranges")
     met = []
-    for name in [options.tokenizer] if options.tokenizer else VOCABULARIES:
+    for name in options.tokenizer:
         if options.only in (None, "speed"):
             met.append(check_speed(options.corpus, name, options.rounds))
         if options.only in (None, "ids"):
