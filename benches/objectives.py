@@ -44,6 +44,8 @@ def jobs_of_pairs(corpus: Path, folder: Path) -> dict[str, list[tuple[Path, dict
     chats: list[Any] = pairs.make_pairs(corpus, PAIRS)
     texts: list[Any] = [{key: turns[0]["content"] for key, turns in it.items()} for it in chats]
     shared, jobs = CODE | {"seq_len": 8192, "split_special_tokens": True}, {}
+    # A cut may leave an answer blank.
+    shared |= {"ignore_fields": ["answer"]}
     for key, records in ("messages", chats), ("text", texts):
         sides = [
             {key: it["prompt"] + it[side]} for it in records for side in ("chosen", "rejected")
