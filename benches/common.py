@@ -71,6 +71,11 @@ def with_default_start(function: Callable[..., Result], *arguments: object) -> R
     return function(*arguments)
 
 
+def better_of_two(run: Callable[[], Run]) -> Run:
+    """A virtual machine is slow to provide memory that lay idle, and some engines take 1 GB."""
+    return min(run(), run(), key=lambda it: it["seconds"])
+
+
 @functools.cache
 def bare_executable() -> str:
     command = ["cargo", "build", "--release", "--locked", "--bench=bare", "--message-format=json"]
@@ -106,7 +111,9 @@ def run_gigatoken(tokenizer_json: str, corpus: Path) -> Run:
     import gigatoken
 
     started = time.perf_counter()
-    gigatoken.Tokenizer(tokenizer_json).encode_files(gigatoken.JsonlFileSource([corpus]))
+    source = gigatoken.JsonlFileSource([corpus])
+    # In a process of `multiprocessing` it would use only one core.
+    gigatoken.Tokenizer(tokenizer_json).encode_files(source, parallel=True)
     return {"seconds": time.perf_counter() - started}
 
 

@@ -87,10 +87,14 @@ def check_rates(corpus: Path, _: str, scratch: Path, rounds: int) -> list[bool]:
 
 
 def check_prepare(corpus: Path, tokenizer_json: str, scratch: Path, rounds: int) -> list[bool]:
-    ratios = []
-    for _ in range(rounds):
-        theirs = common.in_fresh_process(common.run_gigatoken, tokenizer_json, corpus)["seconds"]
-        ratios.append(theirs / time_prepare(corpus, tokenizer_json, scratch / "prepared"))
+    def ratio() -> float:
+        theirs = common.better_of_two(
+            lambda: common.in_fresh_process(common.run_gigatoken, tokenizer_json, corpus)
+        )
+        ours = min(time_prepare(corpus, tokenizer_json, scratch / "prepared") for _ in range(2))
+        return theirs["seconds"] / ours
+
+    ratios = [ratio() for _ in range(rounds)]
     is_met = statistics.median(ratios) >= 2
     return [verdict("prepare beside gigatoken alone", spread(ratios), "2", is_met)]
 

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import common
 import numpy as np
-from common import SEQ_LEN, Run, in_fresh_process, spread, verdict
+from common import SEQ_LEN, Run, better_of_two, in_fresh_process, spread, verdict
 from tokenizers import Tokenizer
 from vocabularies import VOCABULARIES, settings_of, tokenizer_json
 
@@ -43,12 +45,13 @@ def time_batchring(corpus: Path, name: str) -> Run:
 
 def time_engine(engine: str, name: str, corpus: Path) -> float:
     """Seconds, or infinity if the engine refuses the tokenizer."""
+    runs: dict[str, Callable[[str, Path], Run]] = {
+        "fastokens": partial(in_fresh_process, common.run_fastokens),
+        "tokenizers": common.run_bare,
+        "gigatoken": partial(in_fresh_process, common.run_gigatoken),
+    }
     try:
-        if engine == "gigatoken":
-            return in_fresh_process(common.run_gigatoken, tokenizer_json(name), corpus)["seconds"]
-        if engine == "fastokens":
-            return in_fresh_process(common.run_fastokens, tokenizer_json(name), corpus)["seconds"]
-        return common.run_bare(tokenizer_json(name), corpus)["seconds"]
+        return better_of_two(partial(runs[engine], tokenizer_json(name), corpus))["seconds"]
     except (subprocess.CalledProcessError, RuntimeError, ValueError):
         return float("inf")
 
@@ -59,7 +62,7 @@ def check_speed(corpus: Path, name: str, rounds: int) -> bool:
     rivals = [it for it in ENGINES if trials[it] <= CLOSE * min(trials.values())]
     runs, theirs = [], []
     for _ in range(rounds):
-        runs.append(in_fresh_process(time_batchring, corpus, name))
+        runs.append(better_of_two(partial(in_fresh_process, time_batchring, corpus, name)))
         theirs.append([time_engine(engine, name, corpus) for engine in rivals])
     ours, megabytes = [run["seconds"] for run in runs], corpus.stat().st_size / 1e6
     first, memory = ([run[key] for run in runs] for key in ("first", "daemon_mb"))
