@@ -45,7 +45,7 @@ def jobs_of_pairs(corpus: Path, folder: Path) -> dict[str, list[tuple[Path, dict
     texts: list[Any] = [{key: turns[0]["content"] for key, turns in it.items()} for it in chats]
     shared, jobs = CODE | {"seq_len": 8192, "split_special_tokens": True}, {}
     # A cut may leave an answer blank.
-    shared |= {"ignore_fields": ["answer"]}
+    shared |= {"ignore_fields": "answer"}
     for key, records in ("messages", chats), ("text", texts):
         sides = [
             {key: it["prompt"] + it[side]} for it in records for side in ("chosen", "rejected")
