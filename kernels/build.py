@@ -4,7 +4,6 @@ It needs no GPU and no toolkit: pip fetches NVRTC and ptxas into ~/.cache/batchr
 """
 
 import ctypes
-import locale
 import os
 import subprocess
 import sys
@@ -36,10 +35,7 @@ def compile_to_ptx(source: str) -> str:
     nvrtc, program = ctypes.CDLL(str(fetch(NVRTC, "libnvrtc.so.11*"))), ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"expand.cu", 0, None, None)
     options = (ctypes.c_char_p * 2)(b"--gpu-architecture=compute_70", b"--std=c++17")
-    # NVRTC leaves the process in the C locale, in which Python reads text files as ASCII.
-    own_locale = locale.setlocale(locale.LC_ALL)
     failed = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    locale.setlocale(locale.LC_ALL, own_locale)
 
     def text(what: str) -> str:
         size = ctypes.c_size_t()

@@ -1,6 +1,6 @@
 """The benchmark's kernels write the library's bytes, at random shapes."""
 
-import runpy
+import sys
 
 import pytest
 import support
@@ -22,6 +22,8 @@ def test_the_variants_equal_the_kernels_in_use(on_stand_in, tmp_path):
             field, form = "dense_mask" if dtype else "block_mask", {"mask_dtype": dtype}
             variants.compare(loaded, job, shape, sizes, field, **form, sliding_window=window)
     """
-    ptx = runpy.run_path(str(support.ROOT / "benches/variants.py"))["compile_variants"]()
+    # NVRTC leaves its thread in the C locale, in which later tests would read files as ASCII.
+    compiling = "import runpy, sys; print(runpy.run_path(sys.argv[1])['compile_variants']())"
+    ptx = support.run(sys.executable, "-c", compiling, support.ROOT / "benches/variants.py").stdout
     (tmp_path / "variants.ptx").write_text(ptx)
     support.run(*support.python_command(code, tmp_path), env=on_stand_in(ptx, STAND_IN_VISIBLE=1))
