@@ -13,7 +13,7 @@
 #include <stdint.h>
 
 // This header's release, as major * 10000 + minor * 100 + patch. Release 0.1.0 has no such macro.
-#define BATCHRING_VERSION 200
+#define BATCHRING_VERSION 300
 
 // The outcome of a call. Positive statuses are part of normal reading; negative ones are errors.
 typedef enum batchring_status {

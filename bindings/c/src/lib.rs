@@ -14,7 +14,7 @@ mod reader;
 mod status;
 
 /// This header's release, as major * 10000 + minor * 100 + patch. Release 0.1.0 has no such macro.
-pub const BATCHRING_VERSION: u32 = 200;
+pub const BATCHRING_VERSION: u32 = 300;
 
 #[cfg(test)]
 mod tests {
