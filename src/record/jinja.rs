@@ -68,7 +68,14 @@ impl JinjaCode {
     }
 }
 
-/// Passes the two operands of some instructions, as a list, through the filter that `choose` names.
+/// Whether an instruction goes by the truth of its one operand.
+pub fn tests_truth(instruction: &Instruction) -> bool {
+    use Instruction::*;
+    matches!(instruction, Not | JumpIfFalse(_) | JumpIfFalseOrPop(_) | JumpIfTrueOrPop(_))
+}
+
+/// Passes the operands of some instructions, as a list, through the filter that `choose` names. Each
+/// has two, unless it [`tests_truth`].
 ///
 /// The engine has no hook for that. So each such instruction is moved behind the program's end,
 /// after a call of the filter, and a jump takes its place.
@@ -82,9 +89,12 @@ pub fn filter_operands(
         let instruction = code.get_mut(at).expect("it lies before the end");
         let Some(filter) = choose(instruction) else { continue };
         let (moved, line) = (instruction.clone(), code.get_line(at).unwrap_or(0) as u16);
-        let detour = code.add_with_line(BuildList(Some(2)), line);
+        let count = if tests_truth(&moved) { 1 } else { 2 };
+        let detour = code.add_with_line(BuildList(Some(count)), line);
         // Unpacking leaves a list's first item on top of the stack.
-        for it in [ApplyFilter(filter, Some(1), u8::MAX), UnpackList(2), Swap, moved, Jump(at + 1)]
+        let filtered = [ApplyFilter(filter, Some(1), u8::MAX), UnpackList(count)];
+        for it in
+            filtered.into_iter().chain((count == 2).then_some(Swap)).chain([moved, Jump(at + 1)])
         {
             code.add_with_line(it, line);
         }

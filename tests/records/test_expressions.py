@@ -23,7 +23,7 @@ ROUTES = [
     "meta.get('score')",
     "meta.values() | first",
     "score | trim",
-    "(score if text else 0)",
+    "(score if three else 0)",
     "{'a': score}.a",
     "scores[0] * 2 / 2",
     "scores[0] + 0",
@@ -89,6 +89,82 @@ def test_a_cell_has_its_type_behind_a_guard_and_digits_in_quotes_stay_text(tmp_p
     }
     recipes = [*({"where": it} for it in cases), {"template": "{{ '0' * (b | int) }}{{ b * 2 }}"}]
     assert each_kept(data, recipes) == [*cases.values(), ["00000000018", "004", "02"]]
+
+
+FLAGS = ["0", "1", "False", "True", "false", "true", "0.0", "0.5", "-0", "hello"]
+FLAG_ROUTES = [
+    *["X", "X", "X", "X | bool", "X | default(false, true)", "X | d(0, true)", "X | default(1)"],
+    *["record['X']", "record.get('X')", "record['' ~ 'X' | lower]", "[X] | first", "{'k': X}.k"],
+    *["[X] | select | list", "[X] | reject | list", "[X] | map('bool') | first", "X | string"],
+    *["[record] | selectattr('X') | list", "[record] | rejectattr('X') | list", "X is false"],
+    *["X == true", "false != X", "X is true", "X | string | length and X"],
+]
+TESTING_TEMPLATES = [
+    "{{ 'a' if C else 'b' }}",
+    "{% if n == 'x' %}{% elif C %}a{% else %}b{% endif %}",
+    "{% set kept = C %}{% if kept %}a{% else %}b{% endif %}",
+    "{% for it in [C, 1] if it %}a{% endfor %}",
+    "{% macro f(it) %}{{ 'a' if it else 'b' }}{% endmacro %}{{ f(C) }}",
+]
+
+
+def condition(rng, depth=2):
+    if depth == 0 or rng.random() < 0.3:
+        return f"({rng.choice(FLAG_ROUTES)})".replace("X", rng.choice(["won", "tie"]))
+    shape = rng.choice(["({} or {})", "({} and {})", "(not {})", "({} if {} else {})"])
+    return shape.format(*(condition(rng, depth - 1) for _ in range(3)))
+
+
+def test_a_cell_is_as_true_as_its_value_in_json_by_every_route(tmp_path):
+    rng = random.Random(0)
+    flags = [(it, it) for it in FLAGS] + [rng.choices(FLAGS, k=2) for _ in range(20)]
+    cells = [{"n": f"n{n}", "won": won, "tie": tie} for n, (won, tie) in enumerate(flags)]
+    values = [
+        {key: json.loads(it.lower()) if it in FLAGS[:-1] else it for key, it in row.items()}
+        for row in cells
+    ]
+    recipes = []
+    for source in (condition(rng) for _ in range(100)):
+        recipes.append({"template": "{{ n }}" + rng.choice(TESTING_TEMPLATES).replace("C", source)})
+        recipes.append({"template": "{{ n }}", "where": source})
+    found, expected = (
+        each_kept(tables.write(tmp_path, *given), recipes)
+        for given in [("csv", cells), ("jsonl", values)]
+    )
+    for recipe, ours, theirs in zip(recipes, found, expected, strict=True):
+        assert ours == theirs, recipe
+
+
+def test_a_false_cell_keeps_its_text(tmp_path):
+    data = tmp_path / "a.csv"
+    data.write_text("won,tie,a,note\n0,false,00,0 or false\n")
+    cases = {
+        "{{ a if won or tie else note }}": "0 or false",
+        "{{ note if won else a }}": "00",
+        "{{ note or 'none' }}": "0 or false",
+        "{{ note.split() | select | join('-') }}": "0-or-false",
+        "{{ {'0': 'no', '1': 'yes'}[won] }} {{ tie | upper }}": "no FALSE",
+        "{{ a if a != '' else 'none' }}": "00",
+        "{{ a if a | bool else 'none' }}": "none",
+    }
+    found = each_kept(data, [{"template": it} for it in cases])
+    assert found == [[it] for it in cases.values()]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ answer or 'none' }}",
+        "{{ (answer or 'none') | trim }}",
+        "{{ answer | default('none', true) }}",
+        "{% if answer %}{{ 'A: ' ~ answer ~ '.' }}{% endif %}",
+        "{{ 'none' if not record['answer'] else record['answer'].strip() }}",
+    ],
+)
+def test_a_false_cell_that_is_tested_and_printed_is_refused(tmp_path, template):
+    data = tables.write(tmp_path, "csv", [{"n": 1, "answer": it} for it in ("hello", "", 0)])
+    with pytest.raises(batchring.DataError, match=r'line 4: .*tests and prints "answer".* \| bool'):
+        tables.read(data, template=template)
 
 
 @pytest.mark.parametrize(

@@ -201,13 +201,6 @@ def test_parquet_reads_only_the_columns_named(tmp_path):
         tables.read(data, where="zip == '1234'")
 
 
-def test_a_cell_that_a_template_only_tests_is_what_it_spells(tmp_path):
-    records = [{"won": it, "n": 0} for it in (0, 1, False, True, None)]
-    template = "{{ 'a' if won else 'b' }}{% if not won %}!{% endif %}{% if n %}{{ n }}{% endif %}"
-    found = tables.texts(tables.write(tmp_path, "csv", records), template=template)
-    assert found == ["b!0", "a0", "b!0", "a0", "b!0"]
-
-
 def test_a_state_of_0_2_whose_filter_kept_everything_loses_no_record(tmp_path):
     """Release 0.2.0 saved the state after records 0 to 149 of this file."""
     case = json.loads((support.FIXTURES / "where-0.2.json").read_text())

@@ -4,6 +4,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::expectations::{Expectations, Expected};
+use super::false_cells;
 use super::fields::{FieldPath, Fields, RawFields};
 use super::operands::{number, shown, truth};
 use super::program::Program;
@@ -49,7 +50,11 @@ impl Expression {
     }
 
     pub fn truth(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<bool, RecordError> {
-        self.run(raw, revisions).map(|value| value.is_true())
+        let record = self.record(raw, revisions)?;
+        let (value, _) = self.program.run((&self.fields, raw), &record, revisions)?;
+        let is_false_cell = false_cells::has(&record, &value);
+        revisions.note_if(is_false_cell, Revision::TextAsNumber);
+        Ok(value.is_true() && !is_false_cell)
     }
 
     /// True is 1 and false is 0.
@@ -71,6 +76,12 @@ impl Expression {
     }
 
     fn run(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<Value, RecordError> {
+        let record = self.record(raw, revisions)?;
+        self.program.run((&self.fields, raw), &record, revisions).map(|(value, _)| value)
+    }
+
+    /// The fields that it reads, each as what it is used as.
+    fn record(&self, raw: &RawFields, revisions: &mut Revisions) -> Result<Value, RecordError> {
         let mut record = self.fields.pick(raw)?;
         let (setting, cells) = (self.program.setting, matches!(raw, RawFields::Cells(_)));
         for (path, expected, is_new) in &self.expectations {
@@ -84,17 +95,8 @@ impl Expression {
             revisions.note_if(*is_new && !matches!(converted, Ok(None)), Revision::TextAsNumber);
             record = converted?.unwrap_or(record);
         }
-        self.program.run((&self.fields, raw), &record, revisions).map(|(value, _)| value)
+        Ok(false_cells::listed(record, raw))
     }
-}
-
-/// A row of CSV with false at `path`, if that cell is not empty and an expression would take it as false.
-pub fn with_false_cell(row: &Value, path: &[String]) -> Option<Value> {
-    let convert = |cell: &Value| {
-        let meant = conform(cell, Expected::Anything, true).ok().flatten();
-        Ok(meant.filter(|it| cell.is_true() && !it.is_true()))
-    };
-    replaced(row, path, &convert).ok()?
 }
 
 /// The object with another value at `path`, if `convert` gives one.

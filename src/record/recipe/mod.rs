@@ -3,6 +3,7 @@
 mod carried;
 mod expectations;
 mod expression;
+mod false_cells;
 mod fields;
 mod holdout;
 mod id_key;

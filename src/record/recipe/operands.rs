@@ -49,6 +49,7 @@ impl OperatorKind {
         use OperatorKind::*;
         use ValueKind::{Bool, Number, Seq, String, Undefined};
         let numbers = || Some([number(left)?, number(right)?]);
+        let flag = |text: &Value| truth(text).or_else(|| number(text));
         // The program marks its own digits in quotes as safe, and those are meant as text.
         let is_data = !left.is_safe() && !right.is_safe();
         Ok(match (self, left.kind(), right.kind()) {
@@ -62,8 +63,8 @@ impl OperatorKind {
             {
                 numbers()
             }
-            (Equate, String, Bool) => truth(left).map(|it| [it, right.clone()]),
-            (Equate, Bool, String) => truth(right).map(|it| [left.clone(), it]),
+            (Equate, String, Bool | Number) => flag(left).map(|it| [it, right.clone()]),
+            (Equate, Bool | Number, String) => flag(right).map(|it| [left.clone(), it]),
             (Equate | Order, Seq, Seq) => self.converted_items(left, right)?,
             (Order, String, String) => {
                 numbers().filter(|[one, other]| is_data && one.cmp(other) != left.cmp(right))
@@ -130,6 +131,15 @@ pub fn install(environment: &mut Environment) {
     for (name, verdict) in [("odd", tests::is_odd as fn(Value) -> bool), ("even", tests::is_even)] {
         environment.add_test(name, move |state: &mut State, value: &Value| {
             Order.alike(state, value, &2.into()).map(|[value, _]| verdict(value))
+        });
+    }
+    for (name, verdict) in
+        [("true", tests::is_true as fn(&Value) -> bool), ("false", tests::is_false)]
+    {
+        environment.add_test(name, move |state: &mut State, value: &Value| {
+            let Some(spelled) = truth(value) else { return verdict(value) };
+            state.get_or_insert_extension(Converted);
+            verdict(&spelled)
         });
     }
     type Ranking = fn(&State, Value, Kwargs) -> Result<Value, Error>;

@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 
 use minijinja::machinery::{Instruction, Instructions};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value, escape_formatter};
+use minijinja::{Environment, Error, ErrorKind, State, UndefinedBehavior, Value, escape_formatter};
 
+use super::false_cells;
 use super::fields::{FieldPath, Fields, ITEM, RawFields};
 use super::operands::{self, Converted, OperatorKind, Unlike};
 use crate::error::{Result, error};
@@ -17,6 +18,8 @@ use crate::record::jinja::{self, JinjaCode};
 use crate::record::python;
 use crate::record::revision::{Revision, Revisions};
 use crate::text::excerpt;
+
+const DEFAULT_FILTERS: [&str; 2] = ["default", "d"];
 
 /// Jinja as Python has it, except that `none`, `defined` and `default` treat null and missing
 /// values alike.
@@ -28,6 +31,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja::install(&mut environment);
     python::install(&mut environment);
     operands::install(&mut environment);
+    false_cells::install(&mut environment);
     // Printing a null is an error, because nobody means to train on the word "None".
     environment.set_formatter(|out, state, value| match value.is_none() {
         true => Err(Error::from(ErrorKind::UndefinedError)),
@@ -36,13 +40,12 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let is_absent = |value: &Value| value.is_undefined() || value.is_none();
     environment.add_test("none", is_absent);
     environment.add_test("defined", move |value: &Value| !is_absent(value));
-    environment.add_filter(
-        "default",
-        move |value: &Value, other: Option<Value>, if_false: Option<bool>| {
-            let is_replaced = is_absent(value) || (if_false == Some(true) && !value.is_true());
-            if is_replaced { other.unwrap_or("".into()) } else { value.clone() }
-        },
-    );
+    let default =
+        move |state: &mut State, value: &Value, other: Option<Value>, if_false: Option<bool>| {
+            let is_false = if_false == Some(true) && !false_cells::tested(state, value).is_true();
+            if is_absent(value) || is_false { other.unwrap_or("".into()) } else { value.clone() }
+        };
+    DEFAULT_FILTERS.into_iter().for_each(|name| environment.add_filter(name, default));
     environment
 });
 
@@ -54,8 +57,8 @@ pub struct Program {
     code: JinjaCode,
     /// The fields that it reads.
     pub paths: BTreeSet<FieldPath>,
-    /// The keys of which it uses more than whether they are true.
-    pub value_keys: BTreeSet<String>,
+    /// Those that it both tests and prints.
+    pub printed_conditions: Vec<FieldPath>,
     /// The keys that it takes from the items of lists, as in `turns[0].text` or in a loop.
     pub item_keys: BTreeSet<String>,
 }
@@ -64,10 +67,11 @@ impl Program {
     pub fn compile(setting: &'static str, source: &str, is_expression: bool) -> Result<Self> {
         let compile = || {
             let (mut paths, mut looped) = (BTreeSet::new(), BTreeSet::new());
-            let mut value_keys = BTreeSet::new();
+            let (mut tested, mut printed) = (BTreeSet::new(), BTreeSet::new());
             let code = JinjaCode::compile(source, (!is_expression).then(syntax), |code| {
-                for (path, is_only_tested) in paths_in(code) {
-                    value_keys.extend(path.last().filter(|_| !is_only_tested).cloned());
+                for (path, end) in paths_in(code) {
+                    tested.extend(is_tested(code, end).then(|| path.clone()));
+                    printed.extend(is_printed(code, end).then(|| path.clone()));
                     paths.insert(path);
                 }
                 looped.extend(loop_variables(code));
@@ -92,7 +96,8 @@ impl Program {
             let up_to_item =
                 |path: FieldPath| path.into_iter().take_while(|key| key != ITEM).collect();
             let paths = paths.into_iter().filter(is_field).map(up_to_item).collect();
-            Ok(Self { setting, is_expression, code, paths, value_keys, item_keys })
+            let printed_conditions = tested.intersection(&printed).cloned().collect();
+            Ok(Self { setting, is_expression, code, paths, printed_conditions, item_keys })
         };
         compile().map_err(|cause| error!(Settings, "{setting}: {}", describe(&cause)))
     }
@@ -150,8 +155,8 @@ fn describe(error: &Error) -> String {
 }
 
 /// Each variable that is looked up, with the keys that are then taken from it: as in `meta.lang`,
-/// `meta["lang"]`, `meta.get("lang")` or `"lang" in record`. Also whether it is only a condition there.
-fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = (FieldPath, bool)> + 'a {
+/// `meta["lang"]`, `meta.get("lang")` or `"lang" in record`. Also the instruction after that.
+fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = (FieldPath, u32)> + 'a {
     use Instruction::*;
     let text = |at: u32| match code.get(at)? {
         LoadConst(value) => value.as_str(),
@@ -173,8 +178,32 @@ fn paths_in<'a>(code: &'a Instructions) -> impl Iterator<Item = (FieldPath, bool
         }
         let is_searched = *name == super::fields::WHOLE && matches!(code.get(first + 1), Some(In));
         path.extend(first.checked_sub(1).filter(|_| is_searched).and_then(text).map(str::to_owned));
-        Some((path, matches!(code.get(at), Some(Not | JumpIfFalse(_) | JumpIfFalseOrPop(_)))))
+        Some((path, at))
     })
+}
+
+/// Whether the instructions from `at` on take the truth of a value as it is, and not through `bool`.
+fn is_tested(code: &Instructions, at: u32) -> bool {
+    match [0, 2].map(|ahead| code.get(at + ahead)) {
+        [Some(next), _] if jinja::tests_truth(next) => true,
+        [_, Some(Instruction::ApplyFilter(name, Some(3), _))] => DEFAULT_FILTERS.contains(name),
+        _ => false,
+    }
+}
+
+/// Whether the instructions from `at` on write out a value that is true, perhaps through filters or
+/// with other text.
+fn is_printed(code: &Instructions, mut at: u32) -> bool {
+    use Instruction::*;
+    loop {
+        at = match code.get(at) {
+            Some(Emit) => return true,
+            Some(Jump(to) | JumpIfTrueOrPop(to)) if *to > at => *to,
+            Some(Lookup(_) | LoadConst(_) | GetAttr(_) | GetItem | StringConcat | Add) => at + 1,
+            Some(ApplyFilter(..) | CallMethod(..)) => at + 1,
+            _ => return false,
+        };
+    }
 }
 
 fn loop_variables<'a>(code: &'a Instructions) -> impl Iterator<Item = String> + 'a {
@@ -184,10 +213,11 @@ fn loop_variables<'a>(code: &'a Instructions) -> impl Iterator<Item = String> + 
     })
 }
 
-/// The filter that makes an instruction's operands alike. Digits in quotes are marked for it.
+/// The filter that makes an instruction's operands fit for it. Digits in quotes are marked for it.
 fn filter_for(instruction: &mut Instruction) -> Option<&'static str> {
     use Instruction::*;
     let kind = match instruction {
+        _ if jinja::tests_truth(instruction) => return Some(false_cells::TESTED),
         Eq | Ne => OperatorKind::Equate,
         Lt | Lte | Gt | Gte => OperatorKind::Order,
         In => OperatorKind::Search,

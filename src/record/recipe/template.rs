@@ -4,8 +4,9 @@
 
 use minijinja::Value;
 
-use super::expression::with_false_cell;
-use super::fields::{FieldPath, Fields, RawFields};
+use super::false_cells;
+use super::fields::{FieldPath, Fields, RawFields, WHOLE, value_at};
+use super::operands::shown;
 use super::program::Program;
 use crate::error::{Result, fail};
 use crate::frozen::{TEMPLATE_FIXED_BYTES, TEMPLATE_GROWTH};
@@ -19,8 +20,8 @@ pub struct RecordTemplate {
     programs: Vec<Program>,
     setting: TemplateSetting,
     pub fields: Fields,
-    /// The fields that are only conditions. As text, the cells `0` and `False` would be true.
-    conditions: Vec<FieldPath>,
+    /// The fields that one of the strings both tests and prints, as in `{{ answer or "none" }}`.
+    printed_conditions: Vec<FieldPath>,
 }
 
 pub enum Rendered {
@@ -42,10 +43,9 @@ impl RecordTemplate {
                 "template: it names no field: write one in double braces, as in {{{{ title }}}}"
             );
         }
-        let is_value = |key: &String| programs.iter().any(|it| it.value_keys.contains(key));
-        let paths = programs.iter().flat_map(|it| &it.paths);
-        let conditions = paths.filter(|path| !path.last().is_some_and(is_value)).cloned().collect();
-        Ok(Self { programs, setting: setting.clone(), fields, conditions })
+        let printed_conditions = programs.iter().flat_map(|it| it.printed_conditions.clone());
+        let printed_conditions = printed_conditions.collect();
+        Ok(Self { programs, setting: setting.clone(), fields, printed_conditions })
     }
 
     /// `record` has the fields that were picked from `raw`, whose size bounds the result's.
@@ -55,13 +55,10 @@ impl RecordTemplate {
         raw: &RawFields,
         revisions: &mut Revisions,
     ) -> Result<Rendered, RecordError> {
-        let mut record = record.clone();
-        for path in self.conditions.iter().filter(|_| matches!(raw, RawFields::Cells(_))) {
-            if let Some(changed) = with_false_cell(&record, path) {
-                revisions.note(Revision::TextAsNumber);
-                record = changed;
-            }
+        if matches!(raw, RawFields::Cells(_)) {
+            self.refuse_printed_false_cells(record)?;
         }
+        let record = false_cells::listed(record.clone(), raw);
         let (mut programs, bytes, mut made) = (self.programs.iter(), raw.size(), 0);
         let mut render = || {
             let program = programs.next().expect("each string has one");
@@ -79,6 +76,23 @@ impl RecordTemplate {
             }
             other => Rendered::Example(fill(other, &mut render)?),
         })
+    }
+
+    /// The test may be there to leave out an empty cell, and would then lose an answer of `0`.
+    fn refuse_printed_false_cells(&self, row: &Value) -> Result<(), RecordError> {
+        for path in &self.printed_conditions {
+            let cell = value_at(row, path);
+            if false_cells::spelled(&cell).is_some() {
+                let name = path.last().map_or(WHOLE, String::as_str);
+                let cause = bad!(
+                    "template both tests and prints {name:?}, whose cell {} may be a text or false: \
+                     test it as in \"x != ''\" for a text, or as in \"x | bool\" for false",
+                    shown(&cell)
+                );
+                return Err(cause.by(Revision::TextAsNumber));
+            }
+        }
+        Ok(())
     }
 }
 
