@@ -70,7 +70,9 @@ pub struct Header {
     pub is_weighted: u32,
     pub step_weight: f64,
     pub step_pairs: u64,
-    pub unused: [u64; 5],
+    /// 1 if a pair of the step has a margin that `ignore_fields` does not name.
+    pub has_margin: u64,
+    pub unused: [u64; 4],
 }
 
 const _: () = {

@@ -36,8 +36,6 @@ pub fn for_sources(
             if first.is_some() || is_declared {
                 let templates = read_templates(job, &sources[0].listing.storage)?;
                 tokenizer.learn_examples(job, definition, templates, first, is_declared)?;
-                let has_margin = |it: &Example| matches!(it, Example::Pair(it) if it.has_margin);
-                tokenizer.has_margins = firsts.iter().flatten().any(has_margin);
             }
             tokenizer
         }

@@ -35,6 +35,7 @@ struct DealtStep {
     micro_steps: u32,
     targets: u64,
     pairs: u64,
+    has_margin: bool,
     /// The sum of their weights, if any may be other than 1.
     weight: Option<f64>,
 }
@@ -163,13 +164,14 @@ impl Dealer {
             return Err(outside_the_data());
         }
         let mine = deal(&rows, reader, micro_steps, reader.rank..reader.rank + 1).swap_remove(0);
-        let located = (0..rows.len()).filter_map(|row| rows.locate(row));
-        let targets = located.map(|(window, row)| window.count_targets(row)).sum();
+        let located = || (0..rows.len()).filter_map(|row| rows.locate(row));
+        let has_margin = located().any(|(window, row)| window.has_margin(row));
+        let targets = located().map(|(window, row)| window.count_targets(row)).sum();
         let weight = self.weigh(&rows)?;
         let has_pairs = self.reader.form.of_job.has_pairs;
         let pairs = if has_pairs { rows.iter().map(|row| row.len() as u64).sum() } else { 0 };
         self.next_digest = self.cursor.digest(waiter)?;
-        Ok(Some(DealtStep { rows, mine, micro_steps, targets, pairs, weight }))
+        Ok(Some(DealtStep { rows, mine, micro_steps, targets, pairs, has_margin, weight }))
     }
 
     /// Only the data shows that turns have weights, so every rank without `loss_mask` fails here.
@@ -206,6 +208,7 @@ impl Dealer {
             step: self.position.step,
             step_targets: step.targets,
             step_pairs: step.pairs,
+            has_margin: step.has_margin.into(),
             step_weight: step.weight.unwrap_or(step.targets as f64),
             is_weighted: step.weight.is_some().into(),
             micro_step,

@@ -181,6 +181,10 @@ impl Window {
         self.has_values.then(|| self.origins(row).find(is_it))?
     }
 
+    pub(super) fn has_margin(&self, row: usize) -> bool {
+        self.has_pairs && self.origins(row).any(|(block, index)| block.values(index).has_margin)
+    }
+
     fn weighed<'a>(&'a self, segment: &'a Segment) -> WeighedSegment<'a> {
         let (block, index) = self.document_of(segment);
         let factor = self.factors.get(segment.document as usize).copied().unwrap_or(1.0);

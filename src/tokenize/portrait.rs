@@ -18,7 +18,6 @@ pub struct Portrait {
     /// The chat templates, if the job has examples.
     chat_template: Option<String>,
     tool_template: Option<String>,
-    has_margins: bool,
 }
 
 impl Portrait {
@@ -32,7 +31,6 @@ impl Portrait {
         let jinja = tokenizer.chat.as_ref().map(|chat| chat.jinja());
         Self {
             sample,
-            has_margins: tokenizer.has_margins,
             chat_template: jinja.and_then(|jinja| jinja.usual.clone()),
             tool_template: jinja.and_then(|jinja| jinja.for_tools.clone()),
         }

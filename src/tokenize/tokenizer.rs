@@ -43,8 +43,6 @@ pub struct Tokenizer {
     pub(super) chat: Option<Box<Chat>>,
     pub(super) digests: Digests,
     former_ids: FormerIds,
-    /// Whether the data starts with a pair that has a margin, which a reward model must not lose.
-    pub has_margins: bool,
 }
 
 /// What was done to a record on its way to ids.
@@ -135,7 +133,6 @@ impl Tokenizer {
             controls: ControlTokens::default(),
             chat_controls: ControlTokens::default(),
             chat: None,
-            has_margins: false,
             mask_tokens: None,
             former_ids: FormerIds::default(),
             engine,
@@ -363,8 +360,6 @@ impl Tokenizer {
             controls: _,
             chat_controls: _,
             former_ids: _,
-            // This decides no token.
-            has_margins: _,
         } = self;
         format!("{:?}", (&digests.today, self.id_limit(), chat.is_some()))
     }

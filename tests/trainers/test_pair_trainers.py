@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 
 import datasets
 import models
@@ -145,6 +146,25 @@ def test_carried_scores_stand_for_the_reference_model(tmp_path, job, records, to
     assert ours.ref_model is None
 
 
+def test_no_margin_is_lost_wherever_its_pair_lies(tmp_path, job, records, tokenizer):
+    bare = [it | {"margin": None} for it in records[1]]
+    late, plain = tmp_path / "late.jsonl", tmp_path / "plain.jsonl"
+    for path, pairs in (late, bare[1:] + records[1][:1]), (plain, bare):
+        path.write_text("".join(json.dumps(it) + "\n" for it in pairs))
+    cached = {"data": late, "cache": tmp_path / "cache"}
+    mixture = {"data": [{"path": it, "weight": 1} for it in (plain, late)], "repeat": True}
+
+    def train(settings):
+        given = scorer("llama"), tmp_path, tokenizer, job | settings
+        make(batchring.hf, *given, max_steps=4).train()
+
+    for settings in cached, cached, mixture:
+        with pytest.raises(batchring.SettingsError, match=r'carry=\["margin"\]'):
+            train(settings)
+    train(cached | {"ignore_fields": "margin"})
+    train({"data": plain})
+
+
 @pytest.mark.filterwarnings("ignore:The `'keep_end'` truncation mode")
 def test_what_would_train_on_something_else_is_refused(tmp_path, job, tokenizer):
     model = models.tiny("llama")
@@ -152,11 +172,9 @@ def test_what_would_train_on_something_else_is_refused(tmp_path, job, tokenizer)
         (model, job | {"objective": "next-token"}, {}, "change the objective"),
         (model, job, {"max_length": 16}, "use the loader's seq_len"),
         (model, job, {"truncation_mode": "keep_end"}, "use the loader's overflow"),
-        (scorer("llama"), job, {}, r'carry=\["margin"\]'),
     ]:
         with pytest.raises(batchring.SettingsError, match=said):
             make(batchring.hf, given, tmp_path, tokenizer, data, **changes)
-    make(batchring.hf, scorer("llama"), tmp_path, tokenizer, job | {"ignore_fields": "margin"})
     loader = batchring.Loader(**job, device="cpu")
     with pytest.raises(batchring.SettingsError, match="DPOTrainer"):
         batchring.hf.Trainer(model, transformers.TrainingArguments(tmp_path), None, loader)

@@ -44,6 +44,7 @@ pub enum Task {
 #[repr(C)]
 pub struct View {
     counts: batchring_batch,
+    has_margin: u64,
     /// For `batchring_py_state_after`.
     next: [u64; 3],
     /// A host batch, for `batchring_py_release`; for a GPU batch, how many are made before it.
@@ -60,8 +61,9 @@ pub struct View {
 impl View {
     fn new(header: &Header, memory: u64, arrays: impl Iterator<Item = (usize, Array)>) -> Self {
         let next = [header.next_row, header.next_step, header.next_micro_step.into()];
+        let (counts, has_margin) = (header.into(), header.has_margin);
         let mut view =
-            Self { counts: header.into(), next, handle: 0, memory, bookmark: 0, arrays: [0; _] };
+            Self { counts, has_margin, next, handle: 0, memory, bookmark: 0, arrays: [0; _] };
         let mut words = view.arrays.iter_mut();
         for (place, Array { dims, ndim, .. }) in arrays {
             let sizes = dims[..ndim].iter().map(|&size| u64::from(size));

@@ -117,6 +117,11 @@ class Batch(Mapping[str, Any]):
         """Preference pairs in the whole step, over all ranks."""
         return self._counts[11]
 
+    @property
+    def _has_margin(self) -> bool:
+        """Whether a pair of the whole step has a margin that `ignore_fields` does not name."""
+        return bool(self._counts[12])
+
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """This batch as torch tensors on `device`. What is there already is not copied."""
         if non_blocking and self._pinned:

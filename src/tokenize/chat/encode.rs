@@ -93,6 +93,9 @@ impl Tokenizer {
         let start = ids.len();
         let trained = match example {
             Example::Pair(pair) => {
+                if pair.has_margin {
+                    values.get_or_insert_default().has_margin = true;
+                }
                 let encoded = self.encode_pair((engine, chat), pair, split_special, ids, notes);
                 return encoded.inspect_err(|_| ids.truncate(start));
             }

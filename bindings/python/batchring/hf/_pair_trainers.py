@@ -251,13 +251,14 @@ class RewardTrainer(ReadsPairs, trl.RewardTrainer):  # type: ignore[misc]
         super().__init__(model, args, data_collator, shown, *others, **options)
         self._adopt(train_dataset, *own)
 
-    def _check_loader(self, loader: Loader) -> None:
-        super()._check_loader(loader)
-        if loader._tokenizer["has_margins"] and "margin" not in loader._reader_settings["carry"]:
+    def _run(self, model: Any, inputs: Inputs) -> tuple[Any, int]:
+        """Only the data shows that pairs have margins, so every rank fails at the same step."""
+        if inputs.batch._has_margin and "margin" not in inputs.batch:
             raise SettingsError(
-                'the pairs have a "margin", which TRL would subtract: make the loader with '
+                'a pair has a "margin", which TRL would subtract: make the loader with '
                 'carry=["margin"], or with ignore_fields=["margin"] to train without it'
             )
+        return super()._run(model, inputs)
 
     def _choose_layout(self, model: Any, how: Preparation, may_share: bool) -> Layout:
         if not hasattr(inner_model(model), "score"):
