@@ -14,6 +14,8 @@ use crate::text::excerpt;
 
 /// A text of this many words is prose. Few labels are as long.
 const PROSE_WORDS: usize = 12;
+/// So is one of this many that ends as a sentence does.
+const SENTENCE_WORDS: usize = 3;
 /// A string this long under the name of a medium is the medium itself, encoded.
 const ENCODED_BYTES: usize = 512;
 
@@ -52,6 +54,7 @@ const REASONS: &[&str] = &["rationale", "explanation", "justification", "analysi
 const MATERIAL: &[&str] = &[
     "passage", "paragraph", "document", "doc", "article", "excerpt", "evidence", "background", "fact",
     "hint", "option", "choice", "step", "solution", "input", "prefix", "suffix",
+    "sentence", "statement", "premise", "hypothesis", "claim", "snippet",
 ];
 const ANSWERS: &[&str] = &["answer", "response", "output", "completion"];
 const SYSTEMS: &[&str] = &["system", "sys", "developer"];
@@ -264,7 +267,9 @@ fn is_prose(text: &str) -> bool {
         let is_word = !word.is_empty() && word.chars().all(char::is_alphabetic);
         (wide / 2).max(usize::from(is_word))
     };
-    text.split_whitespace().map(words).sum::<usize>() >= PROSE_WORDS
+    let is_sentence = text.trim_end().ends_with(['.', '?', '!', '。', '？', '！']);
+    let least = if is_sentence { SENTENCE_WORDS } else { PROSE_WORDS };
+    text.split_whitespace().map(words).sum::<usize>() >= least
 }
 
 fn is_schema(tool: &Value) -> bool {
