@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::listing::Listing;
 use super::steering::Steering;
 use super::tokenizer::{local_templates, read_tokenizer};
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::job::Job;
 use crate::storage::{Storage, Version};
 use crate::text::digest;
@@ -24,6 +24,9 @@ impl Inputs {
         storage.use_cache_of(job)?;
         let _start = storage.cache().map(|cache| cache.keep_start());
         let listings = Listing::of_each(&Vec::from_iter(job.source_entries()), storage)?;
+        if !job.is_derived {
+            listings.iter().try_for_each(|listing| refuse_named_held_out(listing, job))?;
+        }
         let listings = Vec::from_iter(listings.into_iter().map(Arc::new));
         Ok(Self {
             steering: Steering::of_job(job, &listings)?,
@@ -91,4 +94,19 @@ impl Inputs {
     fn tokenizer_stamp(&self) -> Option<String> {
         self.tokenizer.as_ref().map(Definition::stamp)
     }
+}
+
+/// A list of files is as often what a shell has made of a glob as what somebody has chosen.
+fn refuse_named_held_out(listing: &Listing, job: &Job) -> Result<()> {
+    let Some(file) = &listing.named_held_out else { return Ok(()) };
+    let cure = match job.data.iter().any(|entry| entry.holdout.is_some()) {
+        true => "give a glob that spells its split, such as \"{train,test}.jsonl\",",
+        false => "set split to \"all\"",
+    };
+    fail!(
+        Settings,
+        "data names {} beside files for training, and it is named like held-out data: leave it \
+         out, or {cure} to train on it too",
+        file.display()
+    )
 }

@@ -145,11 +145,10 @@ def test_it_warns_of_one_long_run_and_not_of_the_cures(tmp_path):
     assert "a resume may decode" in warnings_of(archive, "--sample=1e-9")["slow-resume"]
 
 
-def test_it_warns_of_held_out_splits_bad_records_and_no_documents(tmp_path):
+def test_it_warns_of_bad_records_and_no_documents(tmp_path):
     save(tmp_path / "train-0.jsonl", jsonl(["a", None]))
     empty = save(tmp_path / "validation/0.jsonl", jsonl([""]))
     assert set(warnings_of(tmp_path)) == {"bad-records"}
-    assert set(warnings_of(tmp_path / "train-0.jsonl", empty)) == {"bad-records", "several-splits"}
     assert warnings_of(tmp_path / "train*", "--on-error=skip") == {}
     assert "a job on this data fails" in cli("inspect", empty, "--tokenizer=builtin").stdout
 

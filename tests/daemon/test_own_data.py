@@ -288,9 +288,10 @@ def test_ordinary_data_gets_no_warning(tmp_path):
 
 
 def test_one_rank_gives_the_warnings_and_all_have_them(tmp_path):
-    data = [str(write_jsonl(tmp_path / f"{split}.jsonl", "ab")) for split in ("train", "test")]
+    path = str(write_jsonl(tmp_path / "a.jsonl", "a" * 2000 + "bc"))
+    data = {"path": path, "where": "text != 'a'"}
     [warning] = warnings_of(data, rank=0, world_size=2)
-    assert f"{tmp_path}/test.jsonl beside files for training" in warning
+    assert "where passes none of the first" in warning
     assert warnings_of(data, rank=1, world_size=2) == []
     assert open_loader(JOB, data=data, rank=1, world_size=2).stats()["warnings"] == [warning]
 

@@ -72,6 +72,18 @@ def test_a_usual_layout_needs_no_setting(tmp_path, training, others):
     assert sum(side["documents"] for side in sides) == len(training.split())
 
 
+def test_a_test_file_in_a_list_as_from_a_shells_glob_is_refused(tmp_path):
+    write(tmp_path, "train.jsonl test.jsonl")
+    files, both = sorted(tmp_path.iterdir()), ["test.jsonl", "train.jsonl"]
+    with pytest.raises(SettingsError, match=r'test\.jsonl beside files for training.*"all"'):
+        read(files)
+    with pytest.raises(SettingsError, match="a glob that spells its split"):
+        read(files, holdout=1e-9)
+    assert read(files, split="all") == both
+    assert read(tmp_path / "{train,test}.jsonl", holdout=1e-9) == both
+    assert read(files[0]) == both[:1]
+
+
 def test_a_split_leaves_out_only_other_splits(tmp_path):
     training = "books.parquet gsm8k_train.jsonl web.jsonl"
     write(tmp_path, f"{training} gsm8k_test.jsonl dev.jsonl")
@@ -105,12 +117,6 @@ def test_a_folder_that_is_mostly_code_is_refused(tmp_path):
     save(tmp_path / "16.py", b"pass")
     with pytest.raises(DataError, match=r"0\.py .* may be data: give a glob"):
         read(tmp_path)
-
-
-def test_files_that_are_named_one_by_one_are_chosen(tmp_path):
-    files = sorted(write(tmp_path, "test.jsonl train.jsonl").iterdir())
-    with pytest.warns(RuntimeWarning, match='set split to "all"'):
-        assert read(files) == read(files, split="all") == ["test.jsonl", "train.jsonl"]
 
 
 def test_an_older_state_names_the_setting_with_which_it_goes_on(tmp_path):

@@ -35,15 +35,11 @@ impl Warning {
 impl Source {
     /// `tokens` are those of one pass, if they have been counted.
     pub fn warnings(&self, job: &Job, tokens: Option<u64>) -> Vec<Warning> {
-        self.long_run(job, tokens).into_iter().chain([self.several_splits()]).flatten().collect()
-    }
-
-    fn long_run(&self, job: &Job, tokens: Option<u64>) -> [Option<Warning>; 2] {
         let longest_run = |file: &FileSummary| file.runs.iter().copied().max().unwrap_or(0);
         let decoded = |file: FileSummary| {
             if file.runs.is_empty() { file.bytes } else { file.runs.iter().sum() }
         };
-        let Some(file) = self.files().max_by_key(longest_run) else { return [None, None] };
+        let Some(file) = self.files().max_by_key(longest_run) else { return Vec::new() };
         let (path, bytes) = (file.path.display(), longest_run(&file));
         let (run, cure) = match file.format.as_str() {
             "parquet" => (format!("a row group of {path}"), "write smaller row groups"),
@@ -67,18 +63,10 @@ impl Source {
             DecimalBytes(bytes)
         );
         let shuffles_poorly = job.shuffle && share > DOMINANT_SHARE && windows > WINDOWS_SPANNED;
-        [
+        let warnings = [
             shuffles_poorly.then(|| Warning::new("poor-shuffle", poor_shuffle)),
             (bytes > SLOW_RUN_BYTES).then(|| Warning::new("slow-resume", slow_resume)),
-        ]
-    }
-
-    fn several_splits(&self) -> Option<Warning> {
-        let held_out = self.listing.named_held_out.as_ref()?.display();
-        let message = format!(
-            "data names {held_out} beside files for training, so it is trained on too: if that is \
-             meant, set split to \"all\""
-        );
-        Some(Warning::new("several-splits", message))
+        ];
+        warnings.into_iter().flatten().collect()
     }
 }
