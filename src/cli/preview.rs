@@ -93,7 +93,7 @@ pub fn run(arguments: PreviewArguments) -> Result<()> {
     let warnings = stream.corpus.warnings();
     if let Some(path) = html {
         let with_spans = |row: &ShownRow| {
-            let segments = row.segments.iter().map(|it| json!([it, it.spans]));
+            let segments = row.segments.iter().map(|it| json!([it, it.spans, it.values.text()]));
             json!({"micro_step": row.micro_step, "width": row.input_ids.len(), "padding": row.padding, "segments": Vec::from_iter(segments)})
         };
         let values = json!({

@@ -1,5 +1,6 @@
 //! Rows for people to read, made from the very fields that a trainer gets.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Range;
 
@@ -40,10 +41,8 @@ pub struct ShownSegment {
     /// Under a masked objective, what each target was.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     hidden: Vec<String>,
-    /// Its side of a pair, its weights in their order, and its carried values, as in
-    /// "weight 0.5, score 2".
-    #[serde(skip_serializing_if = "Option::is_none")]
-    values: Option<String>,
+    #[serde(flatten)]
+    pub values: ShownValues,
     /// Its document's id, and the file and line of its record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
@@ -51,6 +50,30 @@ pub struct ShownSegment {
     pub origin: Option<String>,
     #[serde(skip)]
     pub spans: Vec<ShownSpan>,
+}
+
+#[derive(Default, Serialize)]
+pub struct ShownValues {
+    /// Its side of a pair.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    side: Option<&'static str>,
+    /// The weight of each run of targets that weigh the same.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    weights: Vec<f32>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    carry: BTreeMap<String, f64>,
+}
+
+impl ShownValues {
+    /// What follows a segment's heading, such as ": weight 0.5, score 2".
+    pub fn text(&self) -> String {
+        let weights = Vec::from_iter(self.weights.iter().map(f32::to_string)).join(" then ");
+        let weights = (!weights.is_empty()).then(|| format!("weight {weights}"));
+        let carried = self.carry.iter().map(|(name, it)| format!("{} {it}", printable(name)));
+        let parts = self.side.map(String::from).into_iter().chain(weights).chain(carried);
+        let text = Vec::from_iter(parts).join(", ");
+        if text.is_empty() { text } else { format!(": {text}") }
+    }
 }
 
 /// Neighbouring tokens of a segment that are all trained on, or of which none is.
@@ -75,18 +98,13 @@ pub fn rows(
         let mut weights = bytemuck::cast_slice::<u8, f32>(bytes[4])[tokens].to_vec();
         weights.retain(|&weight| weight != 0.0 && header.is_weighted != 0);
         weights.dedup();
-        let weights = Vec::from_iter(weights.iter().map(f32::to_string)).join(" then ");
         let columns = &bytes[bytes.len() - form.of_job.carry.len()..];
-        let carried = form.of_job.carry.iter().zip(columns).map(|(name, column)| {
-            format!("{} {}", printable(name), bytemuck::cast_slice::<u8, f64>(column)[number])
-        });
-        let weights = (!weights.is_empty()).then(|| format!("weight {weights}"));
+        let carried = columns.iter().map(|it| bytemuck::cast_slice::<u8, f64>(it)[number]);
+        let carry = form.of_job.carry.iter().cloned().zip(carried).collect();
         let pairs = form.fields.iter().position(|&it| it == Field::Pairs);
         let mut pairs = pairs.iter().flat_map(|&at| bytemuck::cast_slice::<u8, i32>(bytes[at]));
         let side = pairs.position(|&it| it as usize == number);
-        let side = side.map(|at| ["chosen", "rejected"][at % 2].to_owned());
-        Some(Vec::from_iter(side.into_iter().chain(weights).chain(carried)).join(", "))
-            .filter(|it| !it.is_empty())
+        ShownValues { side: side.map(|at| ["chosen", "rejected"][at % 2]), weights, carry }
     };
     let [ids, labels, real] = [0, 1, 2].map(|field| bytemuck::cast_slice::<u8, i64>(bytes[field]));
     let decode = |ids: &[i64]| decode(&ids.iter().map(|&id| id as u32).collect::<Vec<_>>());
@@ -161,7 +179,7 @@ pub fn render(rows: &[ShownRow], with_ids: bool) -> String {
         for ShownSegment { start, length, origin, hidden, values, spans, .. } in &row.segments {
             let origin =
                 origin.as_ref().map_or(String::new(), |at| format!(" from {}", printable(at)));
-            let values = values.as_ref().map_or(String::new(), |values| format!(": {values}"));
+            let values = values.text();
             let _ = writeln!(out, "  segment {start}..{}{origin}{values}", start + length);
             wrap(&mut out, "text", marked(spans, "", |it| printable(&it.text)), has_colour);
             let hidden = printable(&hidden.join(" | "));

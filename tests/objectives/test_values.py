@@ -224,6 +224,8 @@ def test_the_commands_and_an_attached_reader_get_the_values(tmp_path, spawn):
     assert f"weight 0.5, meta.n {2**40 + 1}" in support.cli("preview", *flags).stdout
     support.cli("preview", *flags, "--html", tmp_path / "page.html")
     assert "weight 0.5" in (tmp_path / "page.html").read_text()
+    [shown] = json.loads(support.cli("preview", *flags, "--json").stdout)["rows"][0]["segments"]
+    assert (shown["weights"], shown["carry"]) == ([0.5], {"meta.n": 2**40 + 1})
     traced = json.loads(support.cli("trace", *flags, "--micro-batch-size", 1, "--json").stdout)
     assert (traced["loss_weight"], traced["carry"]) == (0.5, {"meta.n": 2**40 + 1})
     assert "is null or missing" in support.cli("inspect", data, "--carry", "m", status=1).stderr
