@@ -18,7 +18,7 @@ from batchring import _native
 
 LIBRARY = Path(batchring.__file__).with_name("libbatchring.so")
 HEADER = LIBRARY.with_name("include") / "batchring.h"
-FIRST_HEADER = support.ROOT / "tests/fixtures/header-v1/batchring.h"
+RELEASED = ["header-v1", "header-0.2", "header-0.3"]
 C99, CPP = ["gcc", "-std=c99"], ["g++", "-std=c++11", "-x", "c++"]
 VALGRIND = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full"]
 VALGRIND += ["--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no"]
@@ -103,21 +103,29 @@ def test_the_headers_promises(tmp_path, numbered, spawn, checker):
     check_contract(tmp_path, numbered, spawn, checker, C99)
 
 
-def test_a_program_built_with_the_first_header_runs_on_this_library(tmp_path, numbered, spawn):
+@pytest.mark.parametrize("release", RELEASED)
+def test_a_program_built_with_a_released_header_runs(tmp_path, numbered, spawn, release):
     # The first folder that has the header wins.
-    check_contract(tmp_path, numbered, spawn, [], [*C99, f"-I{FIRST_HEADER.parent}"])
-    assert b"batchring_terms" not in (tmp_path / "program").read_bytes()
+    check_contract(tmp_path, numbered, spawn, [], [*C99, f"-I{support.FIXTURES / release}"])
+    assert (b"batchring_terms" in (tmp_path / "program").read_bytes()) == (release != "header-v1")
 
 
-def test_all_that_the_first_header_declares_is_declared_alike_and_exported():
-    def declarations(header):
-        code = re.sub(r"(?s:/\*.*?\*/)|//.*|#.*", "", header.read_text())
-        return {" ".join(part.split()) for part in re.split(r"[;{}]|(?<=\d),", code)}
+@pytest.mark.parametrize("release", RELEASED)
+def test_all_that_a_released_header_declares_is_declared_alike_and_exported(release):
+    def code_of(header):
+        return " ".join(re.sub(r"(?s:/\*.*?\*/)|//.*|#.*", "", header.read_text()).split())
 
-    assert declarations(FIRST_HEADER) <= declarations(HEADER)
-    functions = set(re.findall(r"(batchring_\w+)\(", FIRST_HEADER.read_text()))
+    def declarations(code):
+        return {part.strip() for part in re.split(r"[;{}]|(?<=\d),", code)}
+
+    old, new = code_of(support.FIXTURES / release / "batchring.h"), code_of(HEADER)
+    assert declarations(old) <= declarations(new)
+    # A batch may gain members at its end. An array may not, as the caller allocates it.
+    assert re.search(r"struct batchring_batch \{[^}]*", old)[0] in new
+    assert re.search(r"struct batchring_array \{[^}]*\}", old)[0] in new
+    functions = set(re.findall(r"(batchring_\w+)\(", old))
     exported = support.run("nm", "--dynamic", "--defined-only", LIBRARY).stdout.split()
-    assert len(functions) == 14 and functions <= set(exported)
+    assert len(functions) >= 14 and functions <= set(exported)
 
 
 def test_the_package_numbers_the_statuses_as_the_header_does():
