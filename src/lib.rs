@@ -3,8 +3,9 @@
 //!
 //! docs/internals/architecture.md follows a token through the modules.
 
-// The client alone uses one side of the ring and of the settings.
-#![cfg_attr(not(feature = "daemon"), allow(dead_code))]
+// The client alone uses one side of the ring and of the settings. The linker drops the other, so
+// only what needs the daemon's modules or crates is marked with the feature.
+#![cfg_attr(not(feature = "daemon"), allow(dead_code, unused_imports))]
 
 pub mod client;
 
@@ -15,7 +16,6 @@ mod gpu;
 mod job;
 mod ledger;
 mod machine;
-
 mod protocol;
 mod ring;
 mod state;
@@ -42,7 +42,6 @@ mod order;
 mod pack;
 #[cfg(feature = "daemon")]
 mod record;
-
 #[cfg(feature = "daemon")]
 mod storage;
 #[cfg(feature = "daemon")]

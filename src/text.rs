@@ -89,7 +89,6 @@ pub fn excerpt(text: &str) -> String {
 }
 
 /// Names as a message lists them, such as `["id", "text"]`. Of many, only the first few are shown.
-#[cfg(feature = "daemon")]
 pub fn quoted_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const MAX_NAMES: usize = 20;
     let mut quoted = names.into_iter().map(|name| format!("{:?}", excerpt(name.as_ref())));
@@ -99,7 +98,6 @@ pub fn quoted_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 }
 
 /// Whether two names differ at most in letter case and in what sets their words apart.
-#[cfg(feature = "daemon")]
 pub fn is_spelling_of(name: &str, other: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
         let mut bytes = name.bytes();
@@ -123,7 +121,6 @@ pub fn digest<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> String {
 }
 
 /// The pieces of a text between `offsets`, which are in order.
-#[cfg(feature = "daemon")]
 pub fn cut_at<'a>(text: &'a str, offsets: &'a [usize]) -> impl Iterator<Item = &'a str> {
     let mut start = 0;
     let ends = offsets.iter().copied().chain([text.len()]);

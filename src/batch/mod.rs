@@ -12,9 +12,7 @@ pub use compact::CompactBatch;
 pub use expand::expand;
 pub use field::{Dtype, Field, Form, IGNORED_LABEL, JobFields, MOST_CARRIED};
 pub use flat::Flat;
-#[cfg(feature = "daemon")]
-pub use layout::slot_bytes;
-pub use layout::{Array, BLOCK_TOKENS, HEADER_BYTES, Header, Note, Shape};
+pub use layout::{Array, BLOCK_TOKENS, HEADER_BYTES, Header, Note, Shape, slot_bytes};
 
 /// The most batches that a GPU reader takes from its ring before its trainer asks for them.
 pub const MOST_BATCHES_AHEAD: usize = 16;

@@ -76,7 +76,6 @@ impl<'a> SelfCheck<'a> {
     }
 
     /// Builds the arrays as the daemon does, in a burst, and compares.
-    #[cfg(feature = "daemon")]
     pub fn burst(&self) -> Result<()> {
         let mut burst = super::Burst::new(self.gpu, &self.form, [0, 1], self.batch.shape(), 1)?;
         // SAFETY: the burst is new, the arrays fit the memory, and the stream finishes while both live.

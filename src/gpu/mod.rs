@@ -2,7 +2,6 @@
 //!
 //! The daemon and the client share this module. Every call into the driver is in it.
 
-#[cfg(feature = "daemon")]
 mod burst;
 mod check;
 mod device;
@@ -13,11 +12,10 @@ mod launch;
 mod memory;
 mod stream;
 
+pub use burst::Burst;
 pub use check::SelfCheck;
 pub use device::{Device, Gpu};
-pub use driver::{DevicePointer, StreamId};
+pub use driver::{DevicePointer, StreamId, version as driver_version};
 pub use launch::{Launch, repeat_kernels};
 pub use memory::{DeviceMemory, Pinned};
 pub use stream::{CudaEvent, CudaStream};
-#[cfg(feature = "daemon")]
-pub use {burst::Burst, driver::version as driver_version};

@@ -41,7 +41,6 @@ impl LossWeight {
         }
     }
 
-    #[cfg(feature = "daemon")]
     pub fn expression(&self) -> Option<&str> {
         if let Self::Expression(source) = self { Some(source) } else { None }
     }

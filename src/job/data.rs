@@ -57,13 +57,11 @@ pub enum Format {
 }
 
 impl Format {
-    #[cfg(feature = "daemon")]
     pub fn is_delimited(self) -> bool {
         matches!(self, Self::Csv | Self::Tsv | Self::TsvQuoted | Self::TsvUnquoted)
     }
 
     /// The bytes of an id, in a flat token file.
-    #[cfg(feature = "daemon")]
     pub fn token_bytes(self) -> Option<u64> {
         match self {
             Self::Uint16 => Some(2),
@@ -162,7 +160,6 @@ impl DataEntry {
     }
 
     /// What finds its records again, without secrets and defaults. A Dataset's rows would be too many.
-    #[cfg(feature = "daemon")]
     pub fn for_a_state(&self) -> Option<Value> {
         let path = self.path.iter().map(|path| url::without_secrets(path).into_owned()).collect();
         let (name, weight, limits, overflow) = Default::default();
@@ -224,7 +221,6 @@ impl ExampleKeys {
         *self != Self::default()
     }
 
-    #[cfg(feature = "daemon")]
     pub fn given(&self) -> impl Iterator<Item = &str> {
         [&self.messages_key, &self.prompt_key, &self.completion_key]
             .into_iter()

@@ -9,7 +9,6 @@ use super::values::{Values, one_or_many, wrong_value};
 use crate::error::Result;
 
 /// Names that mean the same.
-#[cfg(feature = "daemon")]
 const SYNONYMS: [&[&str]; 4] = [
     &["reasoning", "reasoning_content", "thinking", "redacted_thinking"],
     &["system", "developer", "system_prompt", "system_message", "system_instruction"],
@@ -39,7 +38,6 @@ pub fn parse_names(values: &Values) -> Result<Option<Vec<String>>> {
     Ok(Some(names.filter(|name| !name.is_empty()).map(str::to_owned).collect()))
 }
 
-#[cfg(feature = "daemon")]
 impl IgnoredFields {
     pub fn everything(&self) -> Self {
         Self { everything: true, ..self.clone() }

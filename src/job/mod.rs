@@ -9,7 +9,6 @@ mod data;
 mod fim;
 mod ignored;
 mod known;
-
 mod launcher;
 mod limits;
 mod names;
@@ -33,38 +32,23 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-#[cfg(feature = "daemon")]
-pub use carried::MAX_LOSS_WEIGHT;
-pub use carried::{LossPer, LossWeight};
-pub use data::DataEntry;
-#[cfg(feature = "daemon")]
-pub use data::{ExampleKeys, Format, TEXT_KEY};
-#[cfg(feature = "daemon")]
-pub use known::{JOB_SETTINGS, Setting, SettingKind};
-
-#[cfg(feature = "daemon")]
-pub use fim::{FIM_OF_JOB, TokenSetting};
-pub use fim::{FimSettings, FimTokens};
-#[cfg(feature = "daemon")]
+pub use carried::{LossPer, LossWeight, MAX_LOSS_WEIGHT};
+pub use data::{DataEntry, ExampleKeys, Format, TEXT_KEY};
+pub use fim::{FIM_OF_JOB, FimSettings, FimTokens, TokenSetting};
 pub use ignored::IgnoredFields;
+pub use known::{JOB_SETTINGS, Setting, SettingKind};
 pub use launcher::Place;
 pub use limits::Limits;
 pub use objective::Objective;
 pub use overrides::put_over;
 pub use placement::{DeviceSetting, ExpandOn, Placement};
 pub use ramp::Ramp;
-#[cfg(feature = "daemon")]
-pub use reader::Tail;
-pub use reader::{Backing, ReaderSettings, StepSize, StepSizes};
-#[cfg(feature = "daemon")]
+pub use reader::{Backing, ReaderSettings, StepSize, StepSizes, Tail};
 pub use recipe::{
-    ALL_SPLITS, BY_CONTENT, HoldoutBy, HoldoutSetting, RecipeSettings, TRAIN_SPLIT,
-    TemplateSetting, VALIDATION_SPLIT, View,
+    ALL_SPLITS, BY_CONTENT, HoldoutBy, HoldoutSetting, Overflow, RecipeSettings, TRAIN_SPLIT,
+    TemplateSetting, TrainOn, VALIDATION_SPLIT, View,
 };
-pub use recipe::{Overflow, TrainOn};
-pub use steering::ExcludeSetting;
-#[cfg(feature = "daemon")]
-pub use steering::{ExcludeList, ROUNDED_ID};
+pub use steering::{ExcludeList, ExcludeSetting, ROUNDED_ID};
 pub use values::Settings;
 pub use version::StreamVersion;
 pub use weight::Weight;
@@ -369,7 +353,6 @@ impl Job {
     }
 
     /// Which entries split special tokens, as a digest, if that is not as the job's own setting says.
-    #[cfg(feature = "daemon")]
     pub fn splitting_entries(&self) -> Option<String> {
         let splits = self.data.iter().map(|entry| entry.split_special_tokens == Some(true));
         (splits.clone().any(|it| it != (self.split_special_tokens == Some(true))))
@@ -377,7 +360,6 @@ impl Job {
     }
 
     /// The paths of the lists that `exclude` names.
-    #[cfg(feature = "daemon")]
     pub fn exclude_files(&self) -> Vec<String> {
         let all = self.exclude.iter().chain(self.data.iter().flat_map(|entry| &entry.exclude));
         let paths = all.flat_map(|it| &it.lists).filter_map(ExcludeList::path);

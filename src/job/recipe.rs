@@ -12,7 +12,6 @@ use crate::error::{Result, fail};
 pub const TRAIN_SPLIT: &str = "train";
 pub const VALIDATION_SPLIT: &str = "validation";
 /// The value of `split` that takes the files of every split.
-#[cfg(feature = "daemon")]
 pub const ALL_SPLITS: &str = "all";
 
 /// The value of `holdout_by` that hashes a document's whole content. It is no expression.
@@ -99,7 +98,6 @@ pub struct View {
     pub rows: Option<String>,
 }
 
-#[cfg(feature = "daemon")]
 impl RecipeSettings {
     pub fn is_set(&self) -> bool {
         *self != Self { ignored: self.ignored.clone(), ..Self::default() }

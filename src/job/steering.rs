@@ -71,7 +71,6 @@ impl ExcludeList {
         }
     }
 
-    #[cfg(feature = "daemon")]
     pub fn path(&self) -> Option<&str> {
         if let Self::File(path) = self { Some(path) } else { None }
     }

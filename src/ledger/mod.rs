@@ -4,23 +4,17 @@
 //! `truncated_tokens + cropped_tokens + dropped_tokens + tail_tokens`.
 
 mod cache;
-#[cfg(feature = "daemon")]
 mod counts;
 mod entries;
 mod repeats;
-#[cfg(feature = "daemon")]
 mod respelling;
 mod tally;
 mod traffic;
 
-#[cfg(feature = "daemon")]
-pub use cache::CacheCounters;
-pub use cache::CacheCounts;
-#[cfg(feature = "daemon")]
+pub use cache::{CacheCounters, CacheCounts};
 pub use counts::Counts;
 pub use entries::Ledger;
 pub use repeats::Repeats;
-#[cfg(feature = "daemon")]
 pub use respelling::{Respelled, Respelling, RespellingCounts, Respellings};
 pub use tally::{Stage, Tally, Waits};
 pub use traffic::Traffic;

@@ -12,5 +12,4 @@ mod writer;
 
 pub use memory::{Memory, RingSpec};
 pub use reader::{HeldSlot, RingReader};
-#[cfg(feature = "daemon")]
 pub use writer::{ClaimedSlot, LONGEST_BURST, RingWriter};

@@ -9,18 +9,10 @@ mod source;
 mod stored;
 mod v1;
 
-pub use fingerprint::{Fingerprint, Stamp};
-pub use position::{EpochLength, Position, SourceCursor, WindowStart};
-pub use replan::History;
+pub use fingerprint::{DataChange, DataPart, Fingerprint, Stamp};
+pub use overflows::Overflows;
+pub use position::{EpochLength, Position, SourceCursor, WindowStart, outside_the_data};
+pub use replan::{FormerRun, History, LeftAt, RemovedSource, Replan, SourceStart};
 pub use saved::{SavedDeal, State};
-pub use source::{SavedBy, SavedSource};
-pub use stored::{parse, save};
-#[cfg(feature = "daemon")]
-pub use {
-    fingerprint::{DataChange, DataPart},
-    overflows::Overflows,
-    position::outside_the_data,
-    replan::{FormerRun, LeftAt, RemovedSource, Replan, SourceStart},
-    source::{SavedEntry, SavedEntrySteering, SavedList, SavedSteering},
-    stored::MAX_STATE_BYTES,
-};
+pub use source::{SavedBy, SavedEntry, SavedEntrySteering, SavedList, SavedSource, SavedSteering};
+pub use stored::{MAX_STATE_BYTES, parse, save};
