@@ -23,3 +23,8 @@ pub fn absolute(path: &str, base: &Path) -> Result<String> {
         error!(Settings, "the path {} is not UTF-8: rename it or link to it", path.display())
     })
 }
+
+/// The folder that a caller's relative paths start at.
+pub fn working_folder() -> PathBuf {
+    std::env::current_dir().unwrap_or_else(|_| "/".into())
+}
