@@ -20,7 +20,7 @@ STEP_WEIGHT = _native.CONSTANTS["step_weight_offset"] // 8
 
 
 class View:
-    """The buffer in which the core describes one batch: `View` in bindings/c/src/python.rs."""
+    """The buffer in which the core describes a batch: see bindings/c/src/python/batches.rs."""
 
     def __init__(self, form: Mapping[str, Any]) -> None:
         self.buffer = ctypes.create_string_buffer(_native.CONSTANTS["view_bytes"])
