@@ -6,13 +6,14 @@ use std::sync::Arc;
 use super::backlog::{Backlog, Owed};
 use super::chances;
 use super::document::{BlockOrigin, Document, Documents, WindowPieces};
+use super::empty_source;
 use super::long_examples::LongExamples;
 use super::pieces;
 use super::plan::{Plan, baseline};
 use crate::blocks::{Block, QueuedBlock, QueuedBlocks, SourceReader, blocks_ahead};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::frozen::{LEAD_DIVISOR, SHORT_DOCUMENT_TOKENS};
-use crate::job::{Limits, Overflow, VALIDATION_SPLIT};
+use crate::job::{Limits, Overflow};
 use crate::ledger::{Counts, Ledger};
 use crate::order::{Schedule, scramble};
 use crate::state::outside_the_data;
@@ -235,40 +236,10 @@ impl<'a> Draw<'a> {
 
     /// Without this error, an endless stream would search its files for ever.
     fn nothing_in(&self, source: usize) -> Error {
-        let files = &self.plan.corpus.sources[source];
-        let passed = self.draws[source].passed;
-        let entries = self.plan.corpus.job.source_entries().nth(source).unwrap_or_default();
-        let is_validation = entries.iter().any(|it| it.split.as_deref() == Some(VALIDATION_SPLIT));
         let skipped = self.first_skipped.as_ref().filter(|skipped| skipped.0 == source);
-        let example = skipped.and_then(|(_, promise)| promise.get()?.first_bad.as_ref());
-        let cause = match example.map(|bad| files.error_of(bad)) {
-            Some(bad) => format!("every record is bad, empty or dropped; for instance {bad}"),
-            None if passed.documents == 0 && passed.held_out_records > 0 && is_validation => {
-                format!(
-                    "its split \"{VALIDATION_SPLIT}\" is empty, as holdout leaves {} of its records to \
-                 training and none here. Raise holdout, for training too",
-                    passed.held_out_records
-                )
-            }
-            None if let Some(cause) = passed.left_out_cause().filter(|_| passed.documents == 0) => {
-                cause
-            }
-            None if files.steering.is_set() => {
-                "exclude or keep leaves out every document that has any. To stop one source of a \
-                 mixture, give it a weight of 0"
-                    .to_owned()
-            }
-            None if self.plan.corpus.has_examples => {
-                "every example is dropped: none has an assistant's turn or a completion that fits \
-                 in seq_len"
-                    .to_owned()
-            }
-            None if self.differs_from_auto => {
-                "every document is empty, or longer than seq_len and dropped".to_owned()
-            }
-            None => "it has no records, or only empty ones".to_owned(),
-        };
-        error!(Data, "{} gives no tokens: {cause}", files.name())
+        let first_bad = skipped.and_then(|(_, promise)| promise.get()?.first_bad.as_ref());
+        let passed = self.draws[source].passed;
+        empty_source::explain(&self.plan.corpus, source, passed, first_bad, self.differs_from_auto)
     }
 }
 

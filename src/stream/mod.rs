@@ -12,6 +12,7 @@ mod cursor;
 mod dealer;
 mod document;
 mod draw;
+mod empty_source;
 mod identity;
 mod long_examples;
 mod misread;
