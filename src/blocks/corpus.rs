@@ -19,7 +19,7 @@ use super::{builder, first_records, remote, tokenizer};
 use crate::catalog::Inputs;
 use crate::error::{Result, contain_panic};
 use crate::format::Lookup;
-use crate::job::{Eos, Job, LossWeight, Overflow};
+use crate::job::{Job, LossWeight, Overflow, TokenChoice};
 use crate::ledger::Stage;
 use crate::order::{BlockId, Shuffle, widths};
 use crate::record::Content;
@@ -77,7 +77,7 @@ impl Corpus {
         let tokenizer =
             contain_panic(|| tokenizer::for_sources(inputs.tokenizer.as_ref(), &job, &sources))?;
         let mut shown = open_each(&sources, is_remote, |source| {
-            source.learn_endings(tokenizer.endings(), job.eos == Eos::None)?;
+            source.learn_endings(tokenizer.endings(), job.eos == TokenChoice::None)?;
             contain_panic(|| source.refuse_mistaken_files(&tokenizer))?;
             contain_panic(|| first_records::run(&job, source, count, &tokenizer))
         })?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::source::Source;
 use crate::catalog::read_templates;
 use crate::error::{Error, Result, fail};
-use crate::job::{Eos, Job};
+use crate::job::{Job, TokenChoice};
 use crate::record::example::Example;
 use crate::storage::open_each;
 use crate::tokenize::{Definition, Tokenizer};
@@ -52,7 +52,7 @@ pub fn for_sources(
                 ours.name
             );
         }
-        if job.eos != Eos::Auto && theirs.eos_id != tokenizer.named_eos() {
+        if job.eos != TokenChoice::Auto && theirs.eos_id != tokenizer.named_eos() {
             fail!(Settings, "{folder} was prepared with another eos: leave eos out");
         }
         if !job.bos.is_auto() && theirs.bos_id.is_none_or(|it| Some(it) != tokenizer.named_bos()) {

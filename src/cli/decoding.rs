@@ -3,7 +3,7 @@
 use crate::blocks::Corpus;
 use crate::catalog::read_tokenizer;
 use crate::error::{Result, fail};
-use crate::job::{self, Eos, Job, Settings};
+use crate::job::{self, Job, Settings, TokenChoice};
 use crate::storage::Storage;
 use crate::tokenize::Tokenizer;
 
@@ -40,7 +40,13 @@ fn load(name: &str, corpus: &Corpus) -> Result<Tokenizer> {
     let mut settings = Settings::from_iter([("tokenizer".into(), name.into())]);
     job::anchor_paths(&mut settings, &job::working_folder())?;
     let tokenizer = settings["tokenizer"].as_str().map(str::to_owned);
-    let job = Job { tokenizer, bos: Eos::Auto, eos: Eos::None, pad_id: None, ..corpus.job.clone() };
+    let job = Job {
+        tokenizer,
+        bos: TokenChoice::Auto,
+        eos: TokenChoice::None,
+        pad_id: None,
+        ..corpus.job.clone()
+    };
     let definition = read_tokenizer(&job, &Storage::default())?.expect("the job names one");
     let tokenizer = Tokenizer::build(&definition, &job)?;
     if let (Some(of_ids), Some(found)) = (corpus.tokenizer.vocabulary(), tokenizer.vocabulary())

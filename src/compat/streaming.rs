@@ -10,7 +10,7 @@ use super::lazy::{ItemIndex, ItemIndexBuilder, Itemize, LazyFiles};
 use super::reply::{CompatReply, room_for};
 use crate::catalog::read_tokenizer;
 use crate::error::{Result, error};
-use crate::job::{Eos, Job, Settings};
+use crate::job::{Job, Settings, TokenChoice};
 use crate::record::Content;
 use crate::record::error::RecordError;
 use crate::storage::Storage;
@@ -55,7 +55,8 @@ impl Chunks {
         let ChunksDescription { mut job, folder, tokenizer_json, chunking, padded, .. } =
             description;
         job.insert("data".into(), path.into());
-        let eos = if description.add_special_tokens { Eos::Frame } else { Eos::None };
+        let eos =
+            if description.add_special_tokens { TokenChoice::Frame } else { TokenChoice::None };
         let job = Job { eos, ..documents::job_in_file_order(job, "json", &folder)? };
         let name = job.tokenizer.as_deref().unwrap_or_default();
         let definition = match tokenizer_json {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DataEntry, Eos, ExcludeList, ExcludeSetting, FimSettings, FimTokens, InlineTokenizer, Limits,
-    LossPer, Objective, Overflow, Settings, StreamVersion, TrainOn, Weight, names, url, values,
-    weight,
+    DataEntry, ExcludeList, ExcludeSetting, FimSettings, FimTokens, InlineTokenizer, Limits,
+    LossPer, Objective, Overflow, Settings, StreamVersion, TokenChoice, TrainOn, Weight, names,
+    url, values, weight,
 };
 use crate::batch::JobFields;
 use crate::frozen::{FIM_SPM_RATE, MASK_RATE};
@@ -45,9 +45,9 @@ pub struct Job {
     /// A tokenizer from the trainer's memory. With one, `tokenizer` is only its name.
     #[serde(skip)]
     pub inline_tokenizer: Option<Arc<InlineTokenizer>>,
-    #[serde(skip_serializing_if = "Eos::is_auto")]
-    pub bos: Eos,
-    pub eos: Eos,
+    #[serde(skip_serializing_if = "TokenChoice::is_auto")]
+    pub bos: TokenChoice,
+    pub eos: TokenChoice,
     pub pad_id: Option<u32>,
     /// Each entry of `data` has the value that applies to it.
     pub split_special_tokens: Option<bool>,

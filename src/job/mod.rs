@@ -49,7 +49,7 @@ pub use recipe::{
     TemplateSetting, TrainOn, VALIDATION_SPLIT, View,
 };
 pub use steering::{ExcludeList, ExcludeSetting, ROUNDED_ID};
-pub use tokenizer::{BUILTIN_TOKENIZER, Eos, InlineTokenizer, is_template_text};
+pub use tokenizer::{BUILTIN_TOKENIZER, InlineTokenizer, TokenChoice, is_template_text};
 pub use values::Settings;
 pub use version::StreamVersion;
 pub use weight::Weight;

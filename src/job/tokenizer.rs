@@ -26,10 +26,10 @@ pub struct InlineTokenizer {
     pub files: BTreeMap<String, String>,
 }
 
-/// What ends a document. The same choices say what begins one.
+/// What begins or ends a document.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Eos {
+pub enum TokenChoice {
     Auto,
     None,
     /// The tokenizer's own prefix and suffix, and no EOS besides. No setting parses to it.
@@ -40,7 +40,7 @@ pub enum Eos {
     Id(u32),
 }
 
-impl Eos {
+impl TokenChoice {
     pub fn is_auto(&self) -> bool {
         *self == Self::Auto
     }
@@ -81,13 +81,15 @@ pub fn parse_template(values: &Values, base: &Path) -> Result<Option<String>> {
     }
 }
 
-pub fn parse_token(values: &Values, name: &str) -> Result<Eos> {
+pub fn parse_token(values: &Values, name: &str) -> Result<TokenChoice> {
     if let Some(Value::Number(_)) = values.get(name) {
-        return Ok(values.integer(name, 0..=MAX_TOKEN_ID)?.map_or(Eos::Auto, Eos::Id));
+        return Ok(values
+            .integer(name, 0..=MAX_TOKEN_ID)?
+            .map_or(TokenChoice::Auto, TokenChoice::Id));
     }
     Ok(match values.text(name)? {
-        None | Some("auto") => Eos::Auto,
-        Some("none") => Eos::None,
-        Some(token) => Eos::Token(token.to_owned()),
+        None | Some("auto") => TokenChoice::Auto,
+        Some("none") => TokenChoice::None,
+        Some(token) => TokenChoice::Token(token.to_owned()),
     })
 }

@@ -23,7 +23,7 @@ pub enum Owed {
     },
 }
 
-/// What is owed of each of a source's documents, in order, from the source's bookmark on. All
+/// What is owed of each of a source's documents, in order, from the source's start on. All
 /// documents after those are owed whole.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Backlog {

@@ -8,7 +8,7 @@ use super::engine::{Engine, with_one_section};
 use super::error::LoadError;
 use crate::error::{Error, Result, fail};
 use crate::format::megatron::Vocabulary;
-use crate::job::{Eos, Job};
+use crate::job::{Job, TokenChoice};
 
 /// Endings that a message can suggest when the config files name none.
 const LIKELY_ENDINGS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];
@@ -58,12 +58,12 @@ impl Specials {
         let vocab_size = engine.vocab_size();
         let configured = |role| config.mentions(role).find_map(|mention| id_of(&mention));
         let own_eos = configured("eos").or_else(|| engine.token_id(usual_eos?));
-        let named = |setting: &str, choice: &Eos| match choice {
-            Eos::Id(id) if *id < vocab_size => Ok(Some(*id)),
-            Eos::Id(id) => {
+        let named = |setting: &str, choice: &TokenChoice| match choice {
+            TokenChoice::Id(id) if *id < vocab_size => Ok(Some(*id)),
+            TokenChoice::Id(id) => {
                 fail!(Settings, "{setting} {id} is outside the {vocab_size} ids of {name:?}")
             }
-            Eos::Token(token) => match id_of(&Mention::Token(token)) {
+            TokenChoice::Token(token) => match id_of(&Mention::Token(token)) {
                 None => {
                     fail!(
                         Settings,
@@ -72,13 +72,13 @@ impl Specials {
                 }
                 id => Ok(id),
             },
-            Eos::Auto | Eos::None | Eos::Frame => Ok::<_, Error>(None),
+            TokenChoice::Auto | TokenChoice::None | TokenChoice::Frame => Ok::<_, Error>(None),
         };
         let eos = match &job.eos {
             // A masked model's text ends as its tokenizer ends it, whatever is called the EOS.
-            Eos::Auto if job.masking().is_some() => frame.suffix.last().copied(),
-            Eos::Auto if own_eos.is_some() => own_eos,
-            Eos::Auto => {
+            TokenChoice::Auto if job.masking().is_some() => frame.suffix.last().copied(),
+            TokenChoice::Auto if own_eos.is_some() => own_eos,
+            TokenChoice::Auto => {
                 let likely = LIKELY_ENDINGS.iter().find(|token| engine.token_id(token).is_some());
                 let example = likely.map_or(String::new(), |token| format!(", such as {token:?}"));
                 fail!(
@@ -92,7 +92,7 @@ impl Specials {
         };
         let pad = job.pad_id.or_else(|| configured("pad")).or(eos).or(own_eos).unwrap_or(0);
         let Frame { mut prefix, mut suffix } =
-            if eos.is_some() || job.eos == Eos::Frame || job.masking().is_some() {
+            if eos.is_some() || job.eos == TokenChoice::Frame || job.masking().is_some() {
                 frame
             } else {
                 Frame::default()
@@ -130,21 +130,26 @@ impl Specials {
         config: &Config,
     ) -> Option<&'static str> {
         let could_name = |role| config.files_before(role, engine).contains(&file);
-        let pads_with_own_eos =
-            || matches!(job.eos, Eos::None | Eos::Frame) && config.id_of("pad", engine).is_none();
+        let pads_with_own_eos = || {
+            matches!(job.eos, TokenChoice::None | TokenChoice::Frame)
+                && config.id_of("pad", engine).is_none()
+        };
         let pad_is_open = || could_name("pad") || (could_name("eos") && pads_with_own_eos());
-        ((job.eos == Eos::Auto && could_name("eos")).then_some("eos"))
-            .or((job.pad_id.is_none() && pad_is_open()).then_some("pad_id"))
+        ((job.eos == TokenChoice::Auto && could_name("eos")).then_some("eos")).or((job
+            .pad_id
+            .is_none()
+            && pad_is_open())
+        .then_some("pad_id"))
     }
 
     /// The special ids of a job that has token ids and no tokenizer. The data may have been
     /// `prepared` with one.
     pub fn for_ids(job: &Job, prepared: Option<&Vocabulary>) -> Result<Self> {
-        let named = |setting: &str, choice: &Eos| match choice {
-            Eos::Token(token) => {
+        let named = |setting: &str, choice: &TokenChoice| match choice {
+            TokenChoice::Token(token) => {
                 fail!(Settings, "{setting} {token:?} needs a tokenizer: give its id")
             }
-            Eos::Id(id) => Ok(Some(*id)),
+            TokenChoice::Id(id) => Ok(Some(*id)),
             _ => Ok::<_, Error>(None),
         };
         let (named_bos, eos) = (named("bos", &job.bos)?, named("eos", &job.eos)?);

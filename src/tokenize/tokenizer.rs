@@ -17,7 +17,7 @@ use super::special::{Frame, Specials};
 use crate::error::{Error, Result, error, fail};
 use crate::format::Endings;
 use crate::format::megatron::Vocabulary;
-use crate::job::{BUILTIN_TOKENIZER, Eos, Job};
+use crate::job::{BUILTIN_TOKENIZER, Job, TokenChoice};
 use crate::ledger::{Respelling, Respellings};
 use crate::record::{RecordError, Revision, Revisions};
 use crate::text::excerpt;
@@ -128,7 +128,7 @@ impl Tokenizer {
         let files = vocabulary.as_ref().map_or("none", |vocabulary| &vocabulary.digest);
         Self {
             digests: Digests::of(files, &specials, job),
-            named_eos: specials.eos.filter(|_| job.eos != Eos::Auto),
+            named_eos: specials.eos.filter(|_| job.eos != TokenChoice::Auto),
             bounds: Bounds::default(),
             controls: ControlTokens::default(),
             chat_controls: ControlTokens::default(),
@@ -249,7 +249,7 @@ impl Tokenizer {
             ids.truncate(start);
             return outcome.map(|()| start..start);
         }
-        // Any other prefix is `Eos::Frame`'s, which adds just what the tokenizer's `encode` does.
+        // Any other prefix is `TokenChoice::Frame`'s, which adds just what the tokenizer's `encode` does.
         if (self.specials.eos.is_some() || self.specials.named_bos.is_some())
             && body > start
             && ids[body..].starts_with(&self.specials.prefix)
@@ -398,13 +398,14 @@ fn refuse_unsettled(
             |file: &str| Specials::left_open_by(file, job, engine, config) == Some(setting);
         unreached.refuse(name, matters, Some(setting))?;
     }
-    if let (Eos::Auto, Some(Mention::Token(token))) = (&job.eos, config.mentions("eos").next())
+    if let (TokenChoice::Auto, Some(Mention::Token(token))) =
+        (&job.eos, config.mentions("eos").next())
         && engine.token_id(token).is_none()
     {
         let token = excerpt(token);
         fail!(Settings, "the tokenizer {name:?} names the EOS {token:?}, and lacks it: set eos");
     }
-    if let (Eos::Auto, Some(usual)) = (&job.eos, definition.class().token("eos"))
+    if let (TokenChoice::Auto, Some(usual)) = (&job.eos, definition.class().token("eos"))
         && !config.has_role("eos")
         && let Some(id) =
             config.id_of("eos", engine).filter(|&id| Some(id) != engine.token_id(usual))

@@ -11,7 +11,7 @@ use crate::blocks::{Block, Locator, Source};
 use crate::compat::documents;
 use crate::compat::reply::{CompatReply, NumpyArray};
 use crate::error::{Error, Result};
-use crate::job::{BUILTIN_TOKENIZER, Eos, Job, OnError, Overflow, Settings};
+use crate::job::{BUILTIN_TOKENIZER, Job, OnError, Overflow, Settings, TokenChoice};
 use crate::ledger::Ledger;
 use crate::pack::Segment;
 use crate::record::{Content, Record};
@@ -44,7 +44,7 @@ impl HetuJson {
         let job = documents::job_in_file_order(self.job, "json", Path::new("/"))?;
         let HetuVocabulary { definition, end_of_text, doubt, numbering } =
             HetuVocabulary::read(&self.vocab_file, &self.merge_file)?;
-        let eos = if self.add_eos { Eos::Id(end_of_text) } else { Eos::None };
+        let eos = if self.add_eos { TokenChoice::Id(end_of_text) } else { TokenChoice::None };
         let job = Job { eos, ..job };
         let corpus = documents::open_stream(job, definition)?;
         let (job, source) = (&corpus.job, &corpus.sources[0]);
