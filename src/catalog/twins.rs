@@ -9,8 +9,6 @@ use crate::error::{Error, Result, error};
 use crate::format::roles::{self, Role};
 use crate::format::{DataFile, names};
 
-const COMPARED_BYTES: u64 = 4 << 10;
-
 /// Keeps only the first of several paths to one file.
 pub fn drop_links(files: &mut Vec<DataFile>, left_out: &mut LeftOutFiles) -> Result<()> {
     let filled = files.iter().enumerate().filter(|(_, file)| file.size() > 0);
@@ -24,8 +22,8 @@ pub fn drop_links(files: &mut Vec<DataFile>, left_out: &mut LeftOutFiles) -> Res
             let others = others.entry(first).or_default();
             for kept in std::iter::once(first).chain(others.iter().copied()).map(|at| &files[at]) {
                 // Some file systems give all their files one inode, so the bytes must agree too.
-                is_link[at] =
-                    is_link[at] || (is_read_alike(kept, file) && ends(kept)? == ends(file)?);
+                is_link[at] = is_link[at]
+                    || (is_read_alike(kept, file) && kept.read_ends()? == file.read_ends()?);
             }
             others.extend((!is_link[at]).then_some(at));
         }
@@ -82,14 +80,4 @@ pub fn same_data(one: &Path, other: &Path) -> Error {
 fn is_read_alike(one: &DataFile, other: &DataFile) -> bool {
     (&one.text_key, &one.example_keys, one.selection())
         == (&other.text_key, &other.example_keys, other.selection())
-}
-
-/// A file's first and last bytes.
-fn ends(file: &DataFile) -> Result<Vec<u8>> {
-    let each = file.size().min(COMPARED_BYTES);
-    let mut bytes = vec![0; 2 * each as usize];
-    let (first, last) = bytes.split_at_mut(each as usize);
-    file.read_at(first, 0)?;
-    file.read_at(last, file.size() - each)?;
-    Ok(bytes)
 }

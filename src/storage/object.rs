@@ -84,6 +84,17 @@ impl Object {
         outcome.map_err(|cause| self.read_error(cause))
     }
 
+    /// Its first and then its last 4 KiB, which tell most files apart. Documents' ids depend on that
+    /// size.
+    pub fn read_ends(&self) -> Result<Vec<u8>> {
+        let each = self.size().min(4 << 10);
+        let mut bytes = vec![0; 2 * each as usize];
+        let (first, last) = bytes.split_at_mut(each as usize);
+        self.read_at(first, 0)?;
+        self.read_at(last, self.size() - each)?;
+        Ok(bytes)
+    }
+
     /// Fails if the file has changed. Call this after reading, as bytes from a changed file would
     /// spoil the stream unseen.
     pub fn check_unchanged(&self, handle: &dyn Handle) -> Result<()> {

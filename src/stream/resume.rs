@@ -93,9 +93,7 @@ impl Stream {
                 self.differs(digest, is_read_alike, &mut found, waiter)?
             }
             (older, _) => {
-                let is_first = *older == SavedBy::Release01;
-                let release = if is_first { Release::V0_1 } else { Release::V0_2 };
-                self.was_misread(release, &mut found, waiter)?
+                self.was_misread(older.release(), &mut found, waiter)?
                     || (has_delivered(saved) && is_cut_otherwise(&mut found)?)
             }
         };

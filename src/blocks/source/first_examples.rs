@@ -11,20 +11,13 @@ use crate::error::Result;
 use crate::format::{Entry, Layout};
 use crate::frozen::RECORDS_SEARCHED;
 use crate::job::BY_CONTENT;
-use crate::record::Content;
 use crate::record::error::{RecordError, bad};
 use crate::record::example::Example;
 use crate::record::parser::Parser;
 use crate::record::recipe::Steps;
 use crate::record::rules::Rules;
+use crate::record::{Content, Record};
 use crate::storage::open_each;
-
-/// What the first records of one file have shown.
-struct FileStart {
-    found: Option<Example>,
-    /// Whether a record has told what the file holds, so that no later one would be read.
-    is_decided: bool,
-}
 
 impl Source {
     /// The first example of one of the files that were opened at the start. A conversation is
@@ -82,40 +75,60 @@ impl Source {
         self.layouts.opened.iter().copied().filter(may_have_one).collect()
     }
 
-    /// If `where` passes none of the first records, those that it filters out stand for the rest.
-    /// An example that would lose something counts too.
     fn example_at_start(&self, file: usize) -> Result<Option<Example>> {
-        let ignored = &self.rules(file).ignored.everything();
-        let rules = Rules { ignored, ..self.rules(file) };
-        let search = self.search(file, rules)?;
-        if search.found.is_some() || search.is_decided || rules.steps.filter.is_none() {
-            return Ok(search.found);
-        }
-        let unfiltered = Rules { steps: Steps { filter: None, ..rules.steps }, ..rules };
-        Ok(self.search(file, unfiltered)?.found)
-    }
-
-    fn search(&self, file: usize, rules: Rules) -> Result<FileStart> {
-        let (mut found, mut searched, mut parser) = (None, 0, Parser::default());
-        let (mut is_decided, mut patience) = (false, Patience::default());
-        self.chunks_from(Locator { file: file as u32, offset: 0 }, |chunk| {
-            for (_, entry) in &chunk.entries {
-                searched += 1;
-                let record = chunk.parse(entry, &mut parser, rules);
+        self.search_start(file, |rules| {
+            let (mut found, mut patience) = (None, Patience::default());
+            let verdict = self.first_verdict(file, rules, |entry, record| {
                 let is_last = patience.ends_at(&record);
-                is_decided = match record.map(|record| record.content) {
+                let is_decided = match record.map(|record| record.content) {
                     Ok(Content::Example(example)) => found.insert(example.clone()).has_answer(),
                     Ok(Content::Text(_) | Content::Ids(_)) => true,
                     Ok(Content::Blank) => false,
                     // The end of a record that is too long may be a terabyte away.
                     Err(_) => is_last || matches!(entry, Entry::TooLong),
                 };
-                if is_decided || searched == RECORDS_SEARCHED {
+                is_decided.then_some(())
+            })?;
+            Ok((verdict.is_some() || found.is_some()).then_some(found))
+        })
+        .map(Option::flatten)
+    }
+
+    /// Runs a `search` that gives `None` if a file's first records tell nothing. Those that `where`
+    /// filters out then stand for the rest. An example that would lose something counts too.
+    pub(super) fn search_start<T>(
+        &self,
+        file: usize,
+        search: impl Fn(Rules) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let ignored = &self.rules(file).ignored.everything();
+        let rules = Rules { ignored, ..self.rules(file) };
+        match search(rules)? {
+            None if rules.steps.filter.is_some() => {
+                search(Rules { steps: Steps { filter: None, ..rules.steps }, ..rules })
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// The first that `judge` gives for any of a file's first records.
+    pub(super) fn first_verdict<T>(
+        &self,
+        file: usize,
+        rules: Rules,
+        mut judge: impl FnMut(&Entry, Result<Record, RecordError>) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let (mut verdict, mut searched, mut parser) = (None, 0, Parser::default());
+        self.chunks_from(Locator::start_of(file), |chunk| {
+            for (_, entry) in &chunk.entries {
+                searched += 1;
+                verdict = judge(entry, chunk.parse(entry, &mut parser, rules));
+                if verdict.is_some() || searched == RECORDS_SEARCHED {
                     return ControlFlow::Break(());
                 }
             }
             ControlFlow::Continue(())
         })?;
-        Ok(FileStart { found, is_decided })
+        Ok(verdict)
     }
 }

@@ -8,3 +8,9 @@ pub struct Locator {
     /// All count from 0.
     pub offset: u64,
 }
+
+impl Locator {
+    pub fn start_of(file: usize) -> Self {
+        Self { file: file as u32, offset: 0 }
+    }
+}

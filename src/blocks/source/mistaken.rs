@@ -43,7 +43,7 @@ impl Source {
                 id == i64::from(eos) || (is_llm_c && id == i64::from(flat::LLAMA3_BEGIN_OF_TEXT))
             };
             let (mut tokens, mut has_it) = (0, false);
-            self.chunks_from(start_of(file), |chunk| {
+            self.chunks_from(Locator::start_of(file), |chunk| {
                 for (_, entry) in &chunk.entries {
                     if let Entry::Ids(columns) = entry {
                         tokens += columns.ids.len();
@@ -86,7 +86,7 @@ impl Source {
                 bytes.resize(TEXT_BYTES as usize, 0);
                 file.read_at(&mut bytes, 0)?;
             } else if read < LOCAL_FILES as u64 * TEXT_BYTES {
-                self.chunks_from(start_of(at), |chunk| {
+                self.chunks_from(Locator::start_of(at), |chunk| {
                     bytes.extend(&chunk.bytes[..chunk.bytes.len().min(TEXT_BYTES as usize)]);
                     read += chunk.bytes.len() as u64;
                     ControlFlow::Break(())
@@ -124,7 +124,7 @@ impl Source {
         let (mut seen, mut parser) = (BTreeMap::new(), Parser::default());
         for file in BTreeSet::from_iter(firsts.take(LOCAL_FILES).chain(files)) {
             let (mut records, mut left) = (Vec::new(), RECORDS_COMPARED);
-            self.chunks_from(start_of(file), |chunk| {
+            self.chunks_from(Locator::start_of(file), |chunk| {
                 for (_, entry) in chunk.entries.iter().take(left) {
                     let record = chunk.parse(entry, &mut parser, self.rules(file));
                     let content = record.map(|record| record.content);
@@ -171,10 +171,6 @@ fn summary(content: &Content) -> Option<String> {
 fn is_separated(text: &str, mark: &str) -> bool {
     let inner = text.trim().trim_start_matches(mark).trim_end_matches(mark);
     inner.lines().map(str::trim).any(|line| line.starts_with(mark) || line.ends_with(mark))
-}
-
-fn start_of(file: usize) -> Locator {
-    Locator { file: file as u32, offset: 0 }
 }
 
 fn stop_if(is_done: bool) -> ControlFlow<()> {

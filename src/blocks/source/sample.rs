@@ -44,7 +44,7 @@ impl Source {
         let (mut parser, mut seen) = (Parser::default(), FieldsSeen::default());
         for &file in &files {
             let (mut left, mut bytes) = (records.div_ceil(files.len()), 0);
-            let start = Locator { file: file as u32, offset: 0 };
+            let start = Locator::start_of(file);
             let (rules, mut patience) = (self.rules(file), Patience::default());
             self.chunks_from(start, |chunk| {
                 for (offset, entry) in chunk.entries.iter().take(left) {
@@ -81,7 +81,7 @@ impl Source {
                 break;
             }
             let (steps, mut bytes) = (self.rules(file).steps, 0);
-            self.chunks_from(Locator { file: file as u32, offset: 0 }, |chunk| {
+            self.chunks_from(Locator::start_of(file), |chunk| {
                 chunk.entries.iter().for_each(|(_, entry)| chunk.show_fields(entry, steps, seen));
                 bytes += chunk.bytes.len()
                     + chunk.entries.iter().map(|it| it.1.bytes_of_ids()).sum::<usize>();

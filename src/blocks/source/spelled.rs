@@ -26,7 +26,7 @@ impl Source {
         if spelled >= MANY || (is_small && self.spelled_from(first)? == Some(MANY)) {
             return Ok(true);
         }
-        let from_start = |file: usize| self.spelled_from(Locator { file: file as u32, offset: 0 });
+        let from_start = |file: usize| self.spelled_from(Locator::start_of(file));
         match from_start(file)? {
             // Where each record has a file, the other files tell.
             Some(1) => self

@@ -14,9 +14,6 @@ use crate::format::megatron::origins::{self, OriginEntry};
 use crate::record::DocumentId;
 use crate::storage::{Mapped, Object, open_each};
 
-/// A file is known by its size, and by this many of its first and of its last bytes.
-const END_BYTES: u64 = 4096;
-
 /// A record's file and its place there.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Origin {
@@ -93,11 +90,7 @@ impl FileIds {
                 && map.read(|bytes| bytes.starts_with(origins::HEADER))?;
             return if is_sound { Ok(Self::Prepared(map)) } else { Err(damaged(&map.file)) };
         }
-        let len = file.size().min(END_BYTES);
-        let mut bytes = vec![0; 2 * len as usize];
-        let (first, last) = bytes.split_at_mut(len as usize);
-        file.read_at(first, 0)?;
-        file.read_at(last, file.size() - len)?;
+        let mut bytes = file.read_ends()?;
         bytes.extend(file.size().to_le_bytes());
         Ok(Self::Numbered(DocumentId::of_bytes(&bytes)))
     }
