@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod cache;
+mod columns;
 mod decoding;
 mod demo;
 mod doctor;

@@ -5,6 +5,7 @@ use indicatif::DecimalBytes;
 use super::forecast::Forecast;
 use super::ranges::Ranges;
 use super::report::{Lengths, Report};
+use crate::cli::columns::align;
 use crate::cli::figures::{count, percent};
 use crate::cli::rows;
 use crate::text::printable;
@@ -67,7 +68,8 @@ fn totals(report: &Report) -> Vec<String> {
         ("unkept tokens", report.unkept_tokens),
     ];
     let totals = totals.into_iter().chain(left_out.into_iter().filter(|(_, total)| *total > 0));
-    let table = table(totals.map(|(name, total)| [name.to_owned(), count(total)]).collect());
+    let table =
+        align(&Vec::from_iter(totals.map(|(name, total)| [name.to_owned(), count(total)])), 1);
     [estimate(report), table].concat()
 }
 
@@ -94,7 +96,7 @@ fn histogram(
         let share = 100.0 * bin.tokens as f64 / report.counts.tokens as f64;
         [format!("{} to {}", bin.min, bin.max), count(bin.documents), format!("{share:.1}%")]
     }));
-    let mut lines = table(rows);
+    let mut lines = align(&rows, 1);
     let most = report.histogram.iter().map(|bin| bin.documents).max().unwrap_or(1);
     for (line, bin) in lines[1..].iter_mut().zip(&report.histogram).filter(|at| at.1.documents > 0)
     {
@@ -122,7 +124,7 @@ fn packings(Report { packings, seq_len, global_batch_size, .. }: &Report) -> Vec
     }));
     let title =
         format!("An epoch with --seq-len {seq_len} --global-batch-size {global_batch_size}:");
-    std::iter::once(title).chain(table(rows)).collect()
+    std::iter::once(title).chain(align(&rows, 1)).collect()
 }
 
 fn phases(Forecast { tokens, phases, sources }: &Forecast) -> Vec<String> {
@@ -146,16 +148,5 @@ fn source_uses(forecast: &Forecast) -> Vec<String> {
             source.runs_out_at.map_or("-".into(), count),
         ]
     }));
-    table(rows)
-}
-
-/// The first column is set to the left, and the others to the right.
-fn table<const COLUMNS: usize>(rows: Vec<[String; COLUMNS]>) -> Vec<String> {
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let cell = |(column, text): (usize, &String)| match column {
-        0 => format!("{text:<0$}", width(0)),
-        _ => format!("  {text:>0$}", width(column)),
-    };
-    rows.iter().map(|row| row.iter().enumerate().map(cell).collect()).collect()
+    align(&rows, 1)
 }

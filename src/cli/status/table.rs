@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::values::{list, number, text};
+use crate::cli::columns::align;
 use crate::text::printable;
 
 const COLUMNS: [&str; 10] = [
@@ -77,9 +78,7 @@ fn lines(daemon: &Value) -> Vec<String> {
 
     let rows: Vec<_> =
         [COLUMNS.map(String::from)].into_iter().chain(readers.iter().map(row)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let cell = |(column, cell): (usize, &String)| format!("  {cell:>0$}", width(column));
-    lines.extend(rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>()));
+    lines.extend(align(&rows, 0).iter().map(|line| format!("  {line}")));
     lines
 }
 

@@ -1,11 +1,11 @@
 //! The documents that `trace` has found, as lines of text or of JSON.
 
-use std::fmt::Write;
 use std::ops::Range;
 
 use serde_json::{Value, json};
 
 use crate::blocks::{Block, Corpus};
+use crate::cli::columns::align;
 use crate::cli::decoding::TextDecoder;
 use crate::cli::origins::{LineCounting, Whereabouts, count_lines};
 use crate::cli::output::print;
@@ -120,12 +120,16 @@ impl<'a> Printer<'a> {
         let mut documents = std::mem::take(&mut self.waiting);
         let all_whereabouts = documents.iter_mut().map(|it| &mut it.whereabouts);
         self.lacks_lines |= !count_lines(self.corpus, all_whereabouts, self.counting)?;
-        let text = match self.is_json {
+        let text: String = match self.is_json {
             true => documents.iter().map(|it| format!("{}\n", self.object(it))).collect(),
             false => {
                 let titles =
                     (self.printed == 0 && !documents.is_empty()).then(|| TITLES.map(String::from));
-                table(titles.into_iter().chain(documents.iter().map(|it| self.cells(it))).collect())
+                let rows = titles.into_iter().chain(documents.iter().map(|it| self.cells(it)));
+                align(&Vec::from_iter(rows), TITLES.len())
+                    .into_iter()
+                    .map(|line| line + "\n")
+                    .collect()
             }
         };
         self.printed += documents.len();
@@ -207,18 +211,4 @@ fn first_tokens(block: &Block, index: usize) -> Range<u32> {
     let start =
         block.first_target(index).map(u32::from).filter(|&it| it > 1 && it < length).unwrap_or(0);
     start..length.min(start.saturating_add(FIRST_TOKENS))
-}
-
-/// Every column but the last is filled up to its widest cell.
-fn table(rows: Vec<[String; 7]>) -> String {
-    let widest =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let (widths, mut text) = (std::array::from_fn::<_, 6, _>(widest), String::new());
-    for [cells @ .., last] in &rows {
-        for (cell, width) in cells.iter().zip(widths) {
-            let _ = write!(text, "{cell:width$}  ");
-        }
-        let _ = writeln!(text, "{last}");
-    }
-    text
 }
