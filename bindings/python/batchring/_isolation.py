@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,13 +13,12 @@ from . import _adapters, _guard
 from ._batch import Batch
 from ._errors import SettingsError
 from ._loader import Loader
+from ._logits import distances, evaluating, is_half, sample_logits
 
 Inputs: TypeAlias = Callable[[Batch], Mapping[str, Any]]
 
 _BATCHES_SEARCHED = 100
 _ROWS_CHECKED = 4
-# Whole logits can take gigabytes, and a leak shows in any sample of the vocabulary.
-_LOGITS_KEPT = 512
 
 
 @dataclass(frozen=True)
@@ -57,30 +55,6 @@ def check_isolation(model: Any, loader: Loader, inputs: Inputs | None = None) ->
     if not found:
         warnings.warn(str(found), RuntimeWarning, stacklevel=2)
     return found
-
-
-@contextlib.contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """Eval mode without gradients, after which the modes and the random state are as before."""
-    import torch
-
-    modes = [(module, module.training) for module in model.modules()]
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    model.eval()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(list(gpus)):
-            yield
-    finally:
-        for module, was_training in modes:
-            module.training = was_training
-
-
-def is_half(model: Any) -> bool:
-    """Whether the model computes in fewer than 32 bits."""
-    import torch
-
-    is_autocast = torch.is_autocast_enabled(next(model.parameters()).device.type)
-    return is_autocast or any(parameter.element_size() < 4 for parameter in model.parameters())
 
 
 def _find_packed_batch(loader: Loader) -> tuple[Batch, list[slice]]:
@@ -169,26 +143,3 @@ def _advice(passed: Mapping[str, Any], cures: Callable[[Inputs], bool]) -> str:
         "batch.for_varlen(), batch.for_flex() or the dense_mask field. "
         "batchring.hf.prepare_model mends some of transformers' models."
     )
-
-
-def sample_logits(model: Any, inputs: Mapping[str, Any]) -> Any:
-    """A sample of each token's logits, over the flattened rows."""
-    device = next(model.parameters()).device
-    moved = {name: it.to(device) if hasattr(it, "to") else it for name, it in inputs.items()}
-    moved = {name: it for name, it in moved.items() if name not in ("labels", "loss_mask")}
-    logits = logits_of(model(**moved))
-    sample = logits[..., :: max(logits.shape[-1] // _LOGITS_KEPT, 1)]
-    return sample.flatten(0, -2).float().cpu().clone()
-
-
-def logits_of(output: Any) -> Any:
-    """A model's logits, or the last hidden states of one that has no head."""
-    if isinstance(output, Mapping):
-        return output["logits"] if "logits" in output else output["last_hidden_state"]
-    return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
-
-
-def distances(found: Any, expected: Any) -> Any:
-    """The change in each token's logits, as a share of their spread."""
-    spread = expected.std(dim=1).clamp(min=1e-12)
-    return (found - expected).square().mean(dim=1).sqrt() / spread

@@ -11,13 +11,13 @@ import transformers
 
 from .._adapters import has_labels, packs_rows, step_batches
 from .._errors import SettingsError
-from .._isolation import evaluating
 from .._loader import Loader
-from .._model_parallel import check_tensor_parallel
+from .._logits import evaluating
 from .._trainers import job_settings
 from ._calls import Preparation, check_objective, refuse_weights, watch_calls
 from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA
 from ._probe import Context, Probe, SharingProbe
+from ._tensor_parallel import check_tensor_parallel
 from ._weights import strengthened
 
 Model = TypeVar("Model")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._adapters import IGNORED_LABEL, transformers_inputs
-from .._isolation import distances, is_half, logits_of, sample_logits
+from .._logits import distances, is_half, logits_of, sample_logits
 from ._calls import loss_of, with_shared_tokens
 from ._weighted_loss import targets_of
 

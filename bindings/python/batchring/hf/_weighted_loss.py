@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._errors import SettingsError
-from .._isolation import logits_of
+from .._logits import logits_of
 
 
 def targets_of(labels: Any, is_causal: bool) -> Any:
