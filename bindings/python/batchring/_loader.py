@@ -264,7 +264,7 @@ class Loader:
             is_inside = state["epoch"] == epoch
             # A program may name the epoch before every step, which the ranks need not compare.
             is_idle = is_inside and state["step"] > 0
-            self._move(_native.set_epoch, _count("epoch", epoch), is_idle=is_idle)
+            self._move(_native.set_epoch, _whole_number("epoch", epoch), is_idle=is_idle)
             if not is_inside:
                 self._forget_count()
             elif loops.count:
@@ -287,7 +287,7 @@ class Loader:
 
     def skip_steps(self, steps: int) -> None:
         """Pass over optimizer steps, counting one that is begun. It stops at an epoch's end."""
-        self._move(_native.skip_steps, _count("steps", steps), is_idle=steps == 0)
+        self._move(_native.skip_steps, _whole_number("steps", steps), is_idle=steps == 0)
 
     def count_steps(self) -> int:
         """The optimizer steps in this epoch. It tokenizes the whole epoch, and makes `len` work."""
@@ -434,7 +434,7 @@ def _close(reader: ctypes.c_void_p) -> None:
     _native.close(address)
 
 
-def _count(name: str, value: int) -> int:
+def _whole_number(name: str, value: int) -> int:
     """ctypes would wrap a number that does not fit."""
     if not 0 <= operator.index(value) < 2**64:
         raise SettingsError(f"{name} must be a whole number from 0, not {value}")

@@ -17,8 +17,8 @@ from .._trainers import job_settings
 from ._calls import Preparation, check_objective, refuse_weights, watch_calls
 from ._interface import MASKED_EAGER, PACKED_EAGER, PACKED_SDPA
 from ._probe import Context, Probe, SharingProbe
+from ._strengthen import strengthened
 from ._tensor_parallel import check_tensor_parallel
-from ._weights import strengthened
 
 Model = TypeVar("Model")
 
@@ -155,14 +155,14 @@ def _mend_loss(probe: Probe, how: Preparation, opt_out: str) -> Preparation:
         _watch(probe.model, tried, *wrappers)
         with contextlib.suppress(*_REFUSALS):
             if probe.heeds_step_targets(how.flatten):
-                return _check_weights(probe, tried, wrappers)
+                return _try_loss_weights(probe, tried, wrappers)
     raise SettingsError(
         f"the loss of {_name(probe.model)} cannot be made a share of the step's: pass {opt_out}, "
         "and divide the summed loss of its logits by num_items_in_batch yourself"
     )
 
 
-def _check_weights(probe: Probe, how: Preparation, wrappers: list[Any]) -> Preparation:
+def _try_loss_weights(probe: Probe, how: Preparation, wrappers: list[Any]) -> Preparation:
     """A model that cannot apply weights raises when it gets some, and so does its wrapper."""
     with contextlib.suppress(*_REFUSALS):
         if probe.takes_weights(how.flatten, how.is_causal):
