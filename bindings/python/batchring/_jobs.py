@@ -1,6 +1,5 @@
 """What the adapters share whose trainers make their loaders themselves, from a job file."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,7 +24,7 @@ class JobFile:
         if taken := [name for name in _TRAINERS_PART if name in settings]:
             raise SettingsError(f"the trainer decides {taken[0]}: leave it out of the settings")
         self._path, self._given = path, dict(settings)
-        self.settings = _native.read_json(_native.job_file, os.fsencode(path)) | self._given
+        self.settings = _native.read_job_file(path) | self._given
 
     def open(self, tokenizer: Any, **decided: Any) -> Loader:
         """`tokenizer` serves a job that names none. The trainer has `decided` the rest."""
@@ -56,13 +55,12 @@ class JobFile:
             )
         has_nvidia_gpu = torch.cuda.is_available() and torch.version.cuda is not None
         return {
-            **{
-                "seq_len": seq_len,
-                "micro_batch_size": rows,
-                "rank": rank,
-                "world_size": world_size,
-            },
-            **{"device": "cpu", "pin": self._given.get("pin", has_nvidia_gpu)},
+            "seq_len": seq_len,
+            "micro_batch_size": rows,
+            "rank": rank,
+            "world_size": world_size,
+            "device": "cpu",
+            "pin": self._given.get("pin", has_nvidia_gpu),
             "fields": [*_FLAT_ROW, "cu_seqlens", "loss_mask"],
         }
 

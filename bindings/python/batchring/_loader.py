@@ -20,6 +20,7 @@ from . import _arrays, _cuda, _dataset, _native, _ranks, _read_ahead, _settings,
 from ._arrays import BOOKMARK
 from ._batch import Batch
 from ._board import Terms
+from ._distributed import distributed_place
 from ._errors import Error, SettingsError
 from ._loops import NEXT, Count, Loop, Loops
 from ._native import AGAIN, END_OF_EPOCH, OK
@@ -79,8 +80,7 @@ class Loader:
         given: dict[str, Any] = {**settings, "job_file": path}
         if "data" in given and "shuffle" not in given:
             # A Dataset is resolved here, in a way that depends on `shuffle`.
-            file = _native.read_json(_native.job_file, os.fsencode(path))
-            given["shuffle"] = file.get("shuffle", True)
+            given["shuffle"] = _native.read_job_file(path).get("shuffle", True)
         return cls(given.pop("data", None), **given)
 
     @classmethod
@@ -99,7 +99,7 @@ class Loader:
             settings = {**settings, "device": _cuda.start_cuda(torch, device)}
         if (state := settings.get("state")) is not None:
             settings = {**settings, "state": _settings.state_text(state)}
-        request = (socket, _settings.encode(settings), *_settings.distributed_place())
+        request = (socket, _settings.encode(settings), *distributed_place())
         address, _ = _native.finish(lambda task: _native.begin_open(*request, task))
         self._reader = ctypes.c_void_p(address)
         self._close_reader = weakref.finalize(self, _close, self._reader)

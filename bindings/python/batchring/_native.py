@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import partial
@@ -54,7 +55,7 @@ bookmark = _bind(_instant, "py_bookmark", c_void_p, c_void_p)
 _state_after = _bind(_instant, "py_state_after", c_void_p, c_char_p, c_void_p)
 is_at_end = _bind(_blocking, "py_is_at_end", c_void_p, c_void_p)
 state_load = _bind(_blocking, "py_state_load", c_void_p, c_char_p, ctypes.c_bool)
-job_file = _bind(_blocking, "py_job_file", c_char_p, c_void_p)
+_job_file = _bind(_blocking, "py_job_file", c_char_p, c_void_p)
 set_epoch = _bind(_blocking, "set_epoch", c_void_p, c_uint64)
 skip_steps = _bind(_blocking, "py_skip_steps", c_void_p, c_uint64)
 rewind = _bind(_blocking, "rewind", c_void_p)
@@ -112,6 +113,10 @@ def next_capsule(reader: c_void_p) -> object:
 
 def state_after(bookmark: bytes, position: tuple[int, ...]) -> dict[str, Any]:
     return dict(read_json(partial(_state_after, (c_uint64 * 3)(*position)), bookmark))
+
+
+def read_job_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return dict(read_json(_job_file, os.fsencode(path)))
 
 
 def read_text(function: Any, subject: c_void_p | bytes) -> bytes:

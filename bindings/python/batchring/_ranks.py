@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ._board import Board, Start, Terms
+from ._distributed import torch_distributed
 from ._errors import SettingsError
 from ._model_parallel import check_world_size
 from ._replicas import ReplicaWatch
@@ -304,14 +305,14 @@ def _position(state: Mapping[str, Any]) -> str:
 
 def _collectives() -> int:
     """A number that grows with each collective of the default group, or 0 if it keeps none."""
-    if distributed := _distributed():
+    if distributed := torch_distributed():
         with contextlib.suppress(AttributeError, RuntimeError):
             return int(distributed.group.WORLD._get_sequence_number_for_group())
     return 0
 
 
 def _find_board() -> Board | None:
-    distributed = _distributed()
+    distributed = torch_distributed()
     if not distributed or distributed.group.WORLD in _process.inherited:
         return None
     return Board(distributed) if distributed.get_world_size() > 1 else None
@@ -329,16 +330,10 @@ def _changing(posts: bool = True) -> Iterator[_Process]:
                 board.post(opened, before, [it.start for it in _process.members[:] if it.start])
 
 
-def _distributed() -> Any:
-    """torch.distributed if it is up. This never imports torch."""
-    module = sys.modules.get("torch.distributed")
-    return module if module and module.is_available() and module.is_initialized() else None
-
-
 def _forget_parent() -> None:
     global _process
     _process = _Process()
-    if distributed := _distributed():
+    if distributed := torch_distributed():
         _process.inherited.add(distributed.group.WORLD)
 
 
@@ -350,5 +345,5 @@ def _is_forked() -> bool:
 _process = _Process()
 os.register_at_fork(after_in_child=_forget_parent)
 # A child that imports this package only after its fork has missed the hook.
-if _distributed() and _is_forked():
+if torch_distributed() and _is_forked():
     _forget_parent()

@@ -139,11 +139,3 @@ def plain(value: object) -> object:
     if is_tokenizer(value) or is_encoding(value):
         return to_files(value)
     raise TypeError(f"a {type(value).__name__} cannot be used here; give a string, number or list")
-
-
-def distributed_place() -> tuple[int, int]:
-    """The rank and world size by torch.distributed, or a size of 0. It never imports torch."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 0

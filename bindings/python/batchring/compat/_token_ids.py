@@ -11,8 +11,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .._distributed import distributed_place
 from .._errors import SettingsError
-from .._settings import Path, distributed_place
+from .._settings import Path
 from . import _checks
 from ._checks import MAX_INTEGER
 from ._core import Ints, call, cut
