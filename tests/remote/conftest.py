@@ -21,6 +21,11 @@ def setenv(monkeypatch):
     return set_all
 
 
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """A folder with a subfolder for each format. It is also the hub's `lab/corpus`."""
