@@ -42,6 +42,14 @@ def turns(*contents, system=None):
     return first + [{"role": next(roles), "content": content} for content in contents]
 
 
+def chat(*messages, **more):
+    return {"messages": list(messages), **more}
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
 def write(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path

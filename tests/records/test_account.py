@@ -9,7 +9,7 @@ import chats
 import pytest
 import support
 import tables
-from chats import END, SOURCES, TEMPLATE, turns
+from chats import END, SOURCES, TEMPLATE, chat, say, turns
 from forms import FORMS, WORD, Talk
 
 import batchring
@@ -22,14 +22,6 @@ CALLING = {"role": "assistant", "content": "", "tool_calls": CALLS}
 THINKING = {"role": "assistant", "content": "Yo", "reasoning_content": "Hm."}
 PAIR = {"prompt": "Hi", "completion": "Yo"}
 ALPACA = {"instruction": "Hi", "output": "Yo"}
-
-
-def chat(*messages, **more):
-    return {"messages": list(messages), **more}
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 import support
 import tables
 import transformers
-from chats import turns
+from chats import chat, say, turns
 
 import batchring
 
@@ -19,10 +19,6 @@ HELLO = turns("Hi", "Yo")
 ASK = turns("When?")
 
 
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
 def calling(*functions, content="", **more):
     calls = [{"type": "function", "function": function} for function in functions]
     return say("assistant", content, tool_calls=calls, **more)
@@ -30,10 +26,6 @@ def calling(*functions, content="", **more):
 
 def sharegpt(**said):
     return [{"from": role, "value": value} for role, value in said.items()]
-
-
-def chat(*messages, **more):
-    return {"messages": list(messages), **more}
 
 
 CALL = chat(*ASK, calling(TIDE))

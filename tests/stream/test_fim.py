@@ -1,5 +1,6 @@
 """Fill-in-the-middle, against docs/internals/stream.md and each part's ids from `tokenizers`."""
 
+import functools
 import json
 import random
 
@@ -54,19 +55,9 @@ def save(tokenizer, folder, eos="<eos>"):
     return folder
 
 
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    return characters.write_tokenizer(tmp_path_factory.mktemp("characters"))
-
-
 @pytest.fixture
-def make_job(tmp_path, tokenizer):
-    def make(lengths, **settings):
-        documents = characters.write_texts(tmp_path / "data.jsonl", lengths)
-        job = {"data": tmp_path / "data.jsonl", "tokenizer": tokenizer, "fim_rate": 0.5}
-        return job | {"seq_len": 32, "micro_batch_size": 4} | settings, documents
-
-    return make
+def make_job(character_job):
+    return functools.partial(character_job, fim_rate=0.5)
 
 
 @pytest.fixture(scope="module")
@@ -214,10 +205,10 @@ def test_a_long_document_is_cut_into_pieces_that_each_have_their_context(make_jo
     assert read["tokens"] + read["added_tokens"] == stats["tokens"] + read["truncated_tokens"]
 
 
-def test_special_tokens_are_not_cut_and_quoted_ones_stay_text(tmp_path, tokenizer):
+def test_special_tokens_are_not_cut_and_quoted_ones_stay_text(tmp_path, character_tokenizer):
     texts = [f"{n}a[MASK]b" for n in range(60)]
     data = support.write_jsonl(tmp_path / "data.jsonl", [*texts, "a<fim_middle>b"])
-    job = {"tokenizer": tokenizer, "fim_rate": 1, "fim_spm_rate": 0}
+    job = {"tokenizer": character_tokenizer, "fim_rate": 1, "fim_spm_rate": 0}
     *pieces, own = support.read_documents(data, **job, split_special_tokens=False)
     assert all(it.count(characters.MASK) == 1 and PRE in it for it in pieces)
     assert own.count(MID) == 1 and PRE not in own
@@ -311,9 +302,11 @@ def test_settings_that_cannot_work_are_refused(make_job, settings, message):
         support.open_loader(make_job([5], **settings)[0])
 
 
-def test_a_tokenizer_that_loses_text_and_examples_are_refused(tmp_path, numbered, tokenizer):
+def test_a_tokenizer_that_loses_text_and_examples_are_refused(
+    tmp_path, numbered, character_tokenizer
+):
     with pytest.raises(batchring.SettingsError, match="spell a text exactly"):
         support.open_loader(numbered([5], fim_rate=0.5, fim_tokens=[7, 8, 9])[0])
     (data := tmp_path / "examples.jsonl").write_text('{"prompt": "ab", "completion": "cd"}\n')
     with pytest.raises(batchring.SettingsError, match=r"line 1.*a fim_rate of 0"):
-        support.read_documents(data, tokenizer=tokenizer, fim_rate=0.01)
+        support.read_documents(data, tokenizer=character_tokenizer, fim_rate=0.01)

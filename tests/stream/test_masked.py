@@ -1,5 +1,6 @@
 """objective="masked", against docs/internals/stream.md and against transformers' own collator."""
 
+import functools
 import itertools
 import json
 import math
@@ -16,19 +17,9 @@ from support import IGNORED
 import batchring
 
 
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    return characters.write_tokenizer(tmp_path_factory.mktemp("characters"))
-
-
 @pytest.fixture
-def make_job(tmp_path, tokenizer):
-    def make(lengths, **settings):
-        documents = characters.write_texts(tmp_path / "data.jsonl", lengths)
-        job = {"data": tmp_path / "data.jsonl", "tokenizer": tokenizer, "objective": "masked"}
-        return job | {"seq_len": 32, "micro_batch_size": 4} | settings, documents
-
-    return make
+def make_job(character_job):
+    return functools.partial(character_job, objective="masked")
 
 
 def expected_pieces(text, found_id, seq_len, rate=0.15, seed=0, epoch=0):
