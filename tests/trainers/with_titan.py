@@ -30,7 +30,7 @@ from torchtitan.components.data.dataset import TextSequence  # noqa: E402
 from torchtitan.components.loss import CrossEntropyLoss  # noqa: E402
 from torchtitan.components.optim import AdamW, Optim, OptimizersContainer  # noqa: E402
 from torchtitan.components.tokenizer import HuggingFaceTokenizer  # noqa: E402
-from torchtitan.components.validator import Validator  # noqa: E402
+from torchtitan.components.validator import BaseValidator, Validator  # noqa: E402
 from torchtitan.config import DebugConfig, PrecisionConfig, TrainingConfig  # noqa: E402
 from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
 from torchtitan.models.llama3 import build_model_config  # noqa: E402
@@ -187,6 +187,20 @@ def test_a_microbatch_has_the_targets_and_counts_of_torchtitans_own(job, assets,
         for name in "loss_token_counts", "routing_token_counts":
             torch.testing.assert_close(getattr(ours, name), getattr(theirs, name))
         assert (ours.labels[ours.padding_mask] == -100).all()
+
+
+def test_a_validator_of_the_users_own_gets_the_held_out_split(job, assets):
+    class Own(BaseValidator):
+        def validate(self):
+            return build(job, assets, repeat=False)
+
+    def words(batches):
+        return sorted(int(it) for batch in batches for it in batch.flatten() if it > 2)
+
+    settings = {"tokenizer": assets, "seq_len": 16, "micro_batch_size": 2}
+    held_out = batchring.Loader.from_job(job, split="validation", **settings)
+    found = words(it.input for it in Own(BaseValidator.Config()).validate())
+    assert found == words(it["input_ids"] for it in held_out) != []
 
 
 def test_what_would_go_wrong_is_refused(job, assets):

@@ -21,6 +21,7 @@ require("batchring.titan", "torchtitan", "0.5", "0.6")
 
 from torchtitan.components.data.loader import BaseDataLoader  # noqa: E402
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch  # noqa: E402
+from torchtitan.components.validator import BaseValidator  # noqa: E402
 from torchtitan.models.common.mtp import get_mtp_token_counts  # noqa: E402
 
 __all__ = ["DataLoader"]
@@ -110,8 +111,11 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
 
 
 def _is_for_validator() -> bool:
-    """The validator passes no sign of itself, and must never get the training data by default."""
-    callers = (
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    return "torchtitan.components.validator" in callers
+    """A validator builds its loader just as the trainer does, so only the callers tell of it.
+
+    One of the user's own must not get the training data either, so the class decides.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    # Looking at a frame's variables keeps them alive, so only methods are looked at.
+    methods = (it for it in frames if it.f_code.co_varnames[:1] == ("self",))
+    return any(isinstance(it.f_locals.get("self"), BaseValidator) for it in methods)
