@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::block::Block;
 use super::budget::Budget;
-use super::cached::{BlockOrder, CachedBlocks, Maker};
+use super::cached::{AskedBlock, CachedBlocks, Maker};
 use super::effort::Effort;
 use super::encoder::WorkerBuffers;
 use super::pool::{Pool, Priority};
@@ -190,7 +190,7 @@ impl Corpus {
             };
             let (corpus, own_block, own_wanted) = (self.clone(), block.clone(), wanted.clone());
             let directly = Box::new(move || corpus.start_block(source, own_block, own_wanted));
-            cached.ask(BlockOrder { source, block, shuffle, wanted, directly });
+            cached.ask(AskedBlock { source, block, shuffle, wanted, directly });
         })
     }
 

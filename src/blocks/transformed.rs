@@ -28,7 +28,7 @@ pub struct DrawnTokens<'a> {
     pub is_too_long: bool,
     pub overflow: Overflow,
     /// The epoch whose order its source is in, and the pass there.
-    pub turn: [u64; 2],
+    pub epoch_and_pass: [u64; 2],
 }
 
 impl Transform {
@@ -48,7 +48,7 @@ impl Transform {
 
     /// The document's lot, if the transform takes it in this pass.
     pub fn lot(&self, job: &Job, source: &Source, drawn: &DrawnTokens) -> Result<Option<Lot>> {
-        let &DrawnTokens { block, index, turn, .. } = drawn;
+        let &DrawnTokens { block, index, epoch_and_pass, .. } = drawn;
         let locator = block.locator(index);
         let entry = source.listing.files[locator.file as usize].entry;
         let (chance, cure) = match (self, source.steering.fim(entry)) {
@@ -65,7 +65,7 @@ impl Transform {
             fail!(Settings, "{record}: it is an example or has a loss mask, and {cure}");
         }
         let id = block.document_id(index).expect("a source with a transform names its documents");
-        Ok(Some(Lot { seed: job.seed, turn, id }).filter(|lot| lot.wins(chance)))
+        Ok(Some(Lot { seed: job.seed, epoch_and_pass, id }).filter(|lot| lot.wins(chance)))
     }
 
     /// The document's pieces, or none if it stays as it is after all. `ids` is a buffer.

@@ -66,15 +66,20 @@ impl Document {
         }
     }
 
-    /// What a transform gets of it, in the epoch and the pass of its `turn`.
-    pub fn drawn<'a>(&self, corpus: &Corpus, block: &'a Block, turn: [u64; 2]) -> DrawnTokens<'a> {
+    /// What a transform gets of it in one pass.
+    pub fn drawn<'a>(
+        &self,
+        corpus: &Corpus,
+        block: &'a Block,
+        epoch_and_pass: [u64; 2],
+    ) -> DrawnTokens<'a> {
         let (index, tokens) =
             (self.index as usize, self.start..self.start + self.kept(&corpus.job));
         let (is_too_long, overflow) =
             (self.len > corpus.job.seq_len, corpus.overflow(block, index));
         // No first token has loss, so ids whose labels say only that are text.
         let is_example = block.untrained(index, u32::from(!corpus.has_examples)).next().is_some();
-        DrawnTokens { block, index, is_example, tokens, is_too_long, overflow, turn }
+        DrawnTokens { block, index, is_example, tokens, is_too_long, overflow, epoch_and_pass }
     }
 }
 

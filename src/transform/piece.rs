@@ -10,7 +10,7 @@ use crate::record::DocumentId;
 pub struct Lot {
     pub seed: u64,
     /// The epoch whose order its source is in, and the pass there.
-    pub turn: [u64; 2],
+    pub epoch_and_pass: [u64; 2],
     pub id: DocumentId,
 }
 
@@ -36,7 +36,7 @@ impl Lot {
 
     /// The generator of the piece that starts at this token of the document.
     pub(super) fn rng(self, purpose: Purpose, start: u32) -> Rng {
-        let [epoch, pass] = self.turn;
+        let [epoch, pass] = self.epoch_and_pass;
         Rng::new(self.seed, purpose, &[epoch, pass, self.id.value(), start.into()])
     }
 }

@@ -13,4 +13,4 @@ mod stretch;
 mod table;
 
 pub use maker::Maker;
-pub use schedule::{BlockOrder, CachedBlocks};
+pub use schedule::{AskedBlock, CachedBlocks};

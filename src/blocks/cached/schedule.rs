@@ -51,7 +51,7 @@ struct Awaited {
 }
 
 /// A block that has been asked for.
-pub struct BlockOrder {
+pub struct AskedBlock {
     pub source: usize,
     pub block: BlockId,
     /// The order of the pass that has first asked for it.
@@ -62,7 +62,7 @@ pub struct BlockOrder {
 }
 
 struct PendingBlock {
-    order: BlockOrder,
+    asked: AskedBlock,
     /// The stretches that it has needed so far.
     held: Vec<Arc<SharedStretch>>,
 }
@@ -119,16 +119,16 @@ impl CachedBlocks {
         for_lanes.max(BLOCKS_A_STRETCH * stretches)
     }
 
-    pub fn ask(self: &Arc<Self>, order: BlockOrder) {
-        self.advance(PendingBlock { order, held: Vec::new() });
+    pub fn ask(self: &Arc<Self>, asked: AskedBlock) {
+        self.advance(PendingBlock { asked, held: Vec::new() });
     }
 
     /// Leaves a block with the first stretch that it lacks, or else builds it. That costs less than to wake a
     /// worker for it.
     fn advance(self: &Arc<Self>, mut block: PendingBlock) {
-        while block.order.wanted.strong_count() > 0 {
+        while block.asked.wanted.strong_count() > 0 {
             let lacking = match self.place_of(&mut block) {
-                Ok(BlockPlace::Nowhere) => return (block.order.directly)(),
+                Ok(BlockPlace::Nowhere) => return (block.asked.directly)(),
                 Ok(place) => return self.build(block, place),
                 Err(lacking) => lacking,
             };
@@ -151,7 +151,7 @@ impl CachedBlocks {
 
     /// The error is a stretch that has to come first.
     fn place_of(&self, block: &mut PendingBlock) -> Result<BlockPlace, Arc<SharedStretch>> {
-        let PendingBlock { order: BlockOrder { source, block, shuffle, .. }, held, .. } = block;
+        let PendingBlock { asked: AskedBlock { source, block, shuffle, .. }, held, .. } = block;
         let (source, files) = (*source, &self.maker.sources[*source]);
         let mut get = |name: StretchName| {
             let stretch = self.stretch(source, name, block);
@@ -227,13 +227,13 @@ impl CachedBlocks {
         self.stretches.get_or_insert((source, name.clone()), new).0
     }
 
-    fn build(&self, PendingBlock { order, held }: PendingBlock, place: BlockPlace) {
-        let block = contain_panic(|| place.to_block(&self.maker, order.source, &order.block));
+    fn build(&self, PendingBlock { asked, held }: PendingBlock, place: BlockPlace) {
+        let block = contain_panic(|| place.to_block(&self.maker, asked.source, &asked.block));
         let Some(block) = block.ok().filter(|block| block.failure.is_none()) else {
-            return (order.directly)();
+            return (asked.directly)();
         };
-        let block = Block { source: order.source, _reading: Some(Arc::new(held)), ..block };
-        order.wanted.upgrade().inspect(|promise| promise.keep(block));
+        let block = Block { source: asked.source, _reading: Some(Arc::new(held)), ..block };
+        asked.wanted.upgrade().inspect(|promise| promise.keep(block));
     }
 
     fn send(self: &Arc<Self>, errand: Errand) {
@@ -244,7 +244,7 @@ impl CachedBlocks {
     fn run(self: &Arc<Self>, mut errand: Errand) {
         let stretch = errand.stretch.clone();
         let mut waiting = stretch.waiting.lock().unpoisoned();
-        waiting.retain(|block| block.order.wanted.strong_count() > 0);
+        waiting.retain(|block| block.asked.wanted.strong_count() > 0);
         if waiting.is_empty() {
             return;
         }
@@ -307,14 +307,14 @@ impl SharedStretch {
     }
 
     fn is_wanted(&self) -> bool {
-        self.waiting.lock().unpoisoned().iter().any(|block| block.order.wanted.strong_count() > 0)
+        self.waiting.lock().unpoisoned().iter().any(|block| block.asked.wanted.strong_count() > 0)
     }
 
     /// Whether one of the first `count` blocks that wait for it holds up a reader. That is nearly always
     /// the very first.
     fn is_needed(&self, count: usize) -> bool {
         let waiting = self.waiting.lock().unpoisoned();
-        let mut blocks = waiting.iter().filter_map(|it| it.order.wanted.upgrade()).take(count);
+        let mut blocks = waiting.iter().filter_map(|it| it.asked.wanted.upgrade()).take(count);
         blocks.any(|block| block.is_awaited())
     }
 
