@@ -165,6 +165,7 @@ def test_a_false_cell_that_is_tested_and_printed_is_refused(tmp_path, template):
     data = tables.write(tmp_path, "csv", [{"n": 1, "answer": it} for it in ("hello", "", 0)])
     with pytest.raises(batchring.DataError, match=r'line 4: .*tests and prints "answer".* \| bool'):
         tables.read(data, template=template)
+    assert "0" in tables.texts(data, template=template, ignore_fields="answer")[-1]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ impl Expression {
             revisions.note_if(*is_new && !matches!(converted, Ok(None)), Revision::TextAsNumber);
             record = converted?.unwrap_or(record);
         }
-        Ok(false_cells::listed(record, raw))
+        Ok(false_cells::listed(record, raw, &[]))
     }
 }
 

@@ -26,11 +26,15 @@ pub fn spelled(cell: &Value) -> Option<Value> {
     null.or_else(|| number(cell)).or_else(|| truth(cell)).filter(|it| !it.is_true())
 }
 
-/// The `record` that was picked from `raw`, with its false cells known to a program.
-pub fn listed(record: Value, raw: &RawFields) -> Value {
-    fn visit(value: Value, found: &mut Vec<Value>) -> Value {
+/// The `record` that was picked from `raw`, with its false cells known to a program. Those of the columns
+/// `texts` stay true.
+pub fn listed(record: Value, raw: &RawFields, texts: &[String]) -> Value {
+    fn visit(value: Value, texts: &[String], found: &mut Vec<Value>) -> Value {
         if value.as_object().is_some() {
-            return Value::from_pairs(pairs(&value).map(|(key, it)| (key, visit(it, found))));
+            return Value::from_pairs(pairs(&value).map(|(key, it)| {
+                let is_text = texts.iter().any(|name| key.as_str() == Some(name));
+                (key, if is_text { it } else { visit(it, texts, found) })
+            }));
         }
         let Some(text) = spelled(&value).and(value.as_str()) else { return value };
         // A short string would otherwise be copied with its value, and have no address of its own.
@@ -42,7 +46,7 @@ pub fn listed(record: Value, raw: &RawFields) -> Value {
         return record;
     }
     let mut found = Vec::new();
-    let record = visit(record, &mut found);
+    let record = visit(record, texts, &mut found);
     if found.is_empty() { record } else { with_field(&record, LIST, found.into()) }
 }
 

@@ -63,10 +63,11 @@ impl Recipe {
         if filter.as_ref().is_some_and(|it| it.fields.reads(LABEL_KEY)) {
             ignored.names = ignored.names.iter().cloned().chain([LABEL_KEY.into()]).collect();
         }
+        let template = |setting| RecordTemplate::compile(setting, &settings.ignored.names);
         Ok(Self {
             filter,
             ignored,
-            template: settings.template.as_ref().map(RecordTemplate::compile).transpose()?,
+            template: settings.template.as_ref().map(template).transpose()?,
             holdout: settings.holdout.map(holdout).transpose()?,
             other_side: settings
                 .holdout

@@ -22,6 +22,9 @@ pub struct RecordTemplate {
     pub fields: Fields,
     /// The fields that one of the strings both tests and prints, as in `{{ answer or "none" }}`.
     printed_conditions: Vec<FieldPath>,
+    /// The names of more such fields, which `ignore_fields` says are text. No state's fingerprint has
+    /// that setting, so a run that has met a false cell can go on.
+    texts: Vec<String>,
 }
 
 pub enum Rendered {
@@ -31,7 +34,7 @@ pub enum Rendered {
 }
 
 impl RecordTemplate {
-    pub fn compile(setting: &TemplateSetting) -> Result<Self> {
+    pub fn compile(setting: &TemplateSetting, ignored: &[String]) -> Result<Self> {
         let compile = |source| Program::compile("template", source, false);
         let programs: Vec<_> = setting.strings().into_iter().map(compile).collect::<Result<_>>()?;
         let paths = programs.iter().flat_map(|it| it.paths.clone()).collect();
@@ -44,8 +47,10 @@ impl RecordTemplate {
             );
         }
         let printed_conditions = programs.iter().flat_map(|it| it.printed_conditions.clone());
-        let printed_conditions = printed_conditions.collect();
-        Ok(Self { programs, setting: setting.clone(), fields, printed_conditions })
+        let (texts, printed_conditions): (Vec<_>, _) =
+            printed_conditions.partition(|path| path.last().is_some_and(|it| ignored.contains(it)));
+        let texts = texts.into_iter().filter_map(|mut path| path.pop()).collect();
+        Ok(Self { programs, setting: setting.clone(), fields, printed_conditions, texts })
     }
 
     /// `record` has the fields that were picked from `raw`, whose size bounds the result's.
@@ -58,7 +63,7 @@ impl RecordTemplate {
         if matches!(raw, RawFields::Cells(_)) {
             self.refuse_printed_false_cells(record)?;
         }
-        let record = false_cells::listed(record.clone(), raw);
+        let record = false_cells::listed(record.clone(), raw, &self.texts);
         let (mut programs, bytes, mut made) = (self.programs.iter(), raw.size(), 0);
         let mut render = || {
             let program = programs.next().expect("each string has one");
@@ -86,7 +91,8 @@ impl RecordTemplate {
                 let name = path.last().map_or(WHOLE, String::as_str);
                 let cause = bad!(
                     "template both tests and prints {name:?}, whose cell {} may be a text or false: \
-                     test it as in \"x != ''\" for a text, or as in \"x | bool\" for false",
+                     test it as in \"x != ''\" for a text, or as in \"x | bool\" for false. To \
+                     resume a run with it as a text, add {name:?} to ignore_fields",
                     shown(&cell)
                 );
                 return Err(cause.by(Revision::TextAsNumber));
