@@ -1,12 +1,15 @@
 //! The streaming dataset: JSON records, tokenized again for each chunk that is asked for.
 
+use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI64, Ordering};
 
 use serde::Deserialize;
 
 use super::chunks::Chunking;
 use super::documents;
-use super::lazy::{ItemIndex, ItemIndexBuilder, Itemize, LazyFiles};
+use super::lazy::{ItemIndex, ItemIndexBuilder, Itemize, LazyFiles, LongRecords};
 use super::reply::{CompatReply, room_for};
 use crate::catalog::read_tokenizer;
 use crate::error::{Result, error};
@@ -36,6 +39,9 @@ pub struct Chunks {
     definition: Definition,
     chunking: Chunking,
     padded: bool,
+    long_records: Mutex<LongRecords>,
+    /// The item after the one that was asked for last.
+    next_item: AtomicI64,
 }
 
 impl Itemize for Chunks {
@@ -65,7 +71,8 @@ impl Chunks {
                 .ok_or_else(|| error!(Settings, "there is no tokenizer"))?,
         };
         let tokenizer = confined(|| Tokenizer::build(&definition, &job))?;
-        Ok(Self { job, tokenizer, definition, chunking, padded })
+        let (long_records, next_item) = Default::default();
+        Ok(Self { job, tokenizer, definition, chunking, padded, long_records, next_item })
     }
 
     /// Tokenizes every record once, to index the chunks and count their tokens.
@@ -92,12 +99,7 @@ impl Chunks {
 
     /// Replies with the items' ids end to end, their masks end to end, and their sizes.
     pub fn read(&self, files: &LazyFiles, index: ItemIndex, wanted: &[i64]) -> Result<CompatReply> {
-        let wanted: Vec<_> = wanted.iter().map(|&item| item as u64).collect();
-        let mut chunks = vec![Vec::new(); wanted.len()];
-        files.visit(self, index, &wanted, |at, document, nth| {
-            let chunk = self.chunking.nth(document.len() as u32, nth);
-            chunks[at] = document[chunk.start as usize..][..chunk.len as usize].to_vec();
-        })?;
+        let chunks = self.chunks(files, index, wanted)?;
         let sizes: Vec<i64> = chunks.iter().map(|it| self.width(it.len() as u32).into()).collect();
         let total = sizes.iter().sum::<i64>() as u64;
         let (mut ids, mut mask) = (room_for::<i64>(total)?, room_for::<i64>(total)?);
@@ -114,6 +116,49 @@ impl Chunks {
     /// The text of `ids`, safe to show in a terminal.
     pub fn decode(&self, ids: &[u32]) -> String {
         printable(&confined(|| self.tokenizer.decode(ids)))
+    }
+
+    fn chunks(&self, files: &LazyFiles, index: ItemIndex, wanted: &[i64]) -> Result<Vec<Vec<u32>>> {
+        // The lock is only tried, as in `LazyFiles::visit`.
+        let mut long = self.long_records.try_lock().ok().filter(|_| !self.is_in_order(wanted));
+        let (mut chunks, mut unread) = (vec![Vec::new(); wanted.len()], Vec::new());
+        for (at, &item) in wanted.iter().enumerate() {
+            let ids = match long.as_ref().and_then(|long| long.find(item as u64)) {
+                Some((record, nth)) => {
+                    record.read(self, &files.source, self.tokens_of(record.len, nth))?
+                }
+                None => None,
+            };
+            match ids {
+                Some(ids) => chunks[at] = ids,
+                None => unread.push(at),
+            }
+        }
+        let items = Vec::from_iter(unread.iter().map(|&at| wanted[at] as u64));
+        let mut added = Ok(());
+        files.visit(self, index, &items, |at, document, nth| {
+            let Range { start, end } = self.tokens_of(document.len() as u32, nth);
+            chunks[unread[at]] = document[start as usize..end as usize].to_vec();
+            if let (Some(long), Ok(())) = (&mut long, &added) {
+                added = long.add(self, &files.source, index, items[at] - nth, document);
+            }
+        })?;
+        added.map(|()| chunks)
+    }
+
+    /// Whether the items follow each other, or a single one those before. A record is then
+    /// tokenized only once anyway.
+    fn is_in_order(&self, wanted: &[i64]) -> bool {
+        let next = self.next_item.swap(wanted.last().map_or(0, |it| it + 1), Ordering::Relaxed);
+        match wanted {
+            [item] => *item == next,
+            _ => wanted.is_sorted_by(|item, next| item + 1 == *next),
+        }
+    }
+
+    fn tokens_of(&self, len: u32, nth: u64) -> Range<u32> {
+        let chunk = self.chunking.nth(len, nth);
+        chunk.start..chunk.start + chunk.len
     }
 
     fn width(&self, len: u32) -> u32 {

@@ -3,6 +3,8 @@
 import json
 import pickle
 import random
+import re
+from pathlib import Path
 
 import pytest
 import stream_v2
@@ -85,6 +87,50 @@ def test_any_chunk_can_be_indexed_and_every_token_is_counted(
     assert (stats["padding_tokens"] > 0) == (remainder == "pad")
     with pytest.raises(IndexError):
         dataset[len(chunks)]
+
+
+def long_text(rng, bits):
+    return "".join(rng.choice(bits) * rng.choice([1, 1, 1, 2, 3]) for _ in range(4000))
+
+
+def bytes_read():
+    return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
+
+
+BITS = ["word", " words", "日本語", "😀", " Привет", "\n", " ", '"', "\\", "u00e9", "é", "12", "\t/"]
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("name", [GPT2, BERT, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+def test_long_records_give_the_same_chunks_in_any_order(tmp_path, name, ensure_ascii):
+    rng, tokenizer = random.Random(0), Tokenizer.from_pretrained(name)
+    odd = [*BITS * 200, "<|endoftext|>", "[SEP]", " " * 700, "7" * 300, "ab" * 1500]
+    texts = [long_text(rng, BITS), "Short.", long_text(rng, odd), "ha " * 3000, "a" * 9000]
+    records = [{"text": text} for text in texts]
+    # The longest string of this record is not its text.
+    records.append({"source": texts[2] * 2, "text": texts[0]})
+    lines = (json.dumps(it, ensure_ascii=ensure_ascii) + "\n" for it in records)
+    (tmp_path / "data.jsonl").write_text("".join(lines), encoding="utf-8")
+    dataset = StreamingDataset(tmp_path / "data.jsonl", tokenizer, 200, overlap=7)
+    documents = (tokenizer.encode(it["text"]).ids for it in records)
+    chunks = [chunk for ids in documents for chunk in chunk_text(ids, 200, overlap=7)]
+    order = rng.sample(range(len(chunks)), len(chunks))
+    found = [real_ids(dataset.__getitems__(order[at : at + 8])) for at in range(0, len(order), 8)]
+    assert [chunk for batch in found for chunk in batch] == [chunks[index] for index in order]
+
+
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+def test_a_shuffled_pass_reads_long_records_only_a_few_times(tmp_path, ensure_ascii):
+    rng, path = random.Random(0), tmp_path / "data.json"
+    records = [{"id": "a\\", "text": long_text(rng, BITS)} for _ in range(4)]
+    path.write_text(json.dumps(records, ensure_ascii=ensure_ascii), encoding="utf-8")
+    dataset = StreamingDataset(path, "builtin", 768)
+    expected, before = real_ids(dataset), bytes_read()
+    for index in rng.sample(range(len(dataset)), len(dataset)):
+        assert real_ids([dataset[index]]) == [expected[index]]
+    # Each record has over 40 chunks.
+    assert bytes_read() - before < 8 * path.stat().st_size
 
 
 def test_a_dataloader_batches_it_and_sees_what_a_subclass_changes(texts):

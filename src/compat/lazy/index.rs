@@ -22,9 +22,20 @@ pub struct ItemIndex<'a> {
 impl ItemIndex<'_> {
     /// The last entry at or before `item`: where its record is, and that record's first item.
     pub fn before(&self, item: u64) -> (Locator, u64) {
-        let at = self.first_items.partition_point(|&first| first as u64 <= item) - 1;
+        let at = self.entry_of(item);
         let locator = Locator { file: self.files[at] as u32, offset: self.offsets[at] as u64 };
         (locator, self.first_items[at] as u64)
+    }
+
+    /// The same place, and the offset of the next entry if its file has one.
+    pub fn around(&self, item: u64) -> (Locator, Option<u64>) {
+        let at = self.entry_of(item);
+        let has_next = self.files.get(at + 1) == Some(&self.files[at]);
+        (self.before(item).0, has_next.then(|| self.offsets[at + 1] as u64))
+    }
+
+    fn entry_of(&self, item: u64) -> usize {
+        self.first_items.partition_point(|&first| first as u64 <= item) - 1
     }
 }
 

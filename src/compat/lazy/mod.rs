@@ -1,6 +1,7 @@
 //! Files whose items are read when they are asked for.
 
 mod index;
+mod long_records;
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Mutex;
@@ -11,6 +12,7 @@ use crate::record::Content;
 use crate::record::error::RecordError;
 use crate::text::digest;
 pub use index::{ItemIndex, ItemIndexBuilder};
+pub use long_records::LongRecords;
 
 /// How records become items.
 pub trait Itemize {
