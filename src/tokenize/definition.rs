@@ -110,21 +110,19 @@ impl Definition {
         if self.is_as_written { &class::PLAIN } else { Class::of(&self.config, self.is_pair()) }
     }
 
+    fn tokenizer_json(&self) -> Result<Cow<'_, [u8]>, LoadError> {
+        let [vocab, merges] = &self.contents[..] else { return Ok(self.contents[0][..].into()) };
+        vocab_merges::to_tokenizer_json(vocab, merges, self.class(), &self.config.merged())
+            .map(Cow::Owned)
+    }
+
     fn to_json(&self) -> Result<Value, LoadError> {
-        match &self.contents[..] {
-            [vocab, merges] => {
-                vocab_merges::to_tokenizer_json(vocab, merges, self.class(), &self.config.merged())
-            }
-            contents => parse_json("tokenizer.json", &contents[0]),
-        }
+        parse_json("tokenizer.json", &self.tokenizer_json()?)
     }
 
     /// Returns `None` for a faulty file too. The library then says what is wrong with it.
     fn to_own_model(&self) -> Option<(Value, Bpe)> {
-        engine::own_model(match &self.contents[..] {
-            [json] => serde_json::from_slice(json).ok()?,
-            _ => serde_json::from_value(self.to_json().ok()?).ok()?,
-        })
+        engine::own_model(serde_json::from_slice(&self.tokenizer_json().ok()?).ok()?)
     }
 
     /// `config` is the definition's own, merged.

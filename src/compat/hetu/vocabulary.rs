@@ -34,7 +34,8 @@ impl HetuVocabulary {
     pub fn read(vocab_file: &Path, merge_file: &Path) -> Result<Self> {
         let entries = read_entries(vocab_file)?;
         let ids = entries.iter().map(|&(id, _)| id).collect();
-        let mut pieces: HashMap<_, _> = entries.into_iter().map(|it| it.1).zip(0u32..).collect();
+        let mut pieces: HashMap<_, _, ahash::RandomState> =
+            entries.into_iter().map(|it| it.1).zip(0u32..).collect();
         let Some(&end_of_text) = pieces.get(END_OF_TEXT) else {
             fail!(Settings, "{} has no {END_OF_TEXT} entry: add one", vocab_file.display());
         };
@@ -98,20 +99,21 @@ impl Numbering {
 /// The entries of a `vocab.json`, each an id and its piece, in order of id.
 fn read_entries(path: &Path) -> Result<Vec<(u32, String)>> {
     let shown = path.display();
-    let vocab = parse_json("vocab.json", &read(path)?)
+    let mut vocab = parse_json("vocab.json", &read(path)?)
         .map_err(|cause| error!(Settings, "cannot use {shown}: {cause}"))?;
-    let vocab = vocab.as_object().expect("it was parsed as an object");
-    let entry = |(piece, id): (&String, &serde_json::Value)| match token_id(id) {
-        Some(id) if id as usize != vocab.len() => Ok((id, piece.clone())),
+    let vocab = std::mem::take(vocab.as_object_mut().expect("it was parsed as an object"));
+    let count = vocab.len();
+    let entry = |(piece, id): (String, serde_json::Value)| match token_id(&id) {
+        Some(id) if id as usize != count => Ok((id, piece)),
         Some(id) => fail!(
             Settings,
             "{shown} has {id} entries, which makes {id} the pad id, but {:?} has that id: \
              number the entries from 0",
-            excerpt(piece)
+            excerpt(&piece)
         ),
-        None => fail!(Settings, "{shown} is not a vocab.json: {:?} has no id", excerpt(piece)),
+        None => fail!(Settings, "{shown} is not a vocab.json: {:?} has no id", excerpt(&piece)),
     };
-    let mut entries = vocab.iter().map(entry).collect::<Result<Vec<_>>>()?;
+    let mut entries = vocab.into_iter().map(entry).collect::<Result<Vec<_>>>()?;
     entries.sort_unstable();
     Ok(entries)
 }
