@@ -97,7 +97,21 @@ def bytes_read():
     return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
 
 
-BITS = ["word", " words", "日本語", "😀", " Привет", "\n", " ", '"', "\\", "u00e9", "é", "12", "\t/"]
+BITS = [
+    "word",
+    " words",
+    "日本語",
+    "😀",
+    " Привет",
+    "\n",
+    " ",
+    '"',
+    "\\",
+    "u00e9",
+    "é",
+    "12",
+    "\t/",
+]
 
 
 @pytest.mark.network
