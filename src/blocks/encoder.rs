@@ -10,7 +10,7 @@ use crate::ledger::Respelling;
 use crate::record::Ids as GivenIds;
 use crate::record::forms::spells_messages;
 use crate::record::{Content, DocumentId, MaybeValues, Record, RecordError, Revision};
-use crate::tokenize::{self, IdLists, RecordNotes, Tokenizer};
+use crate::tokenize::{self, IdLists, ListedText, RecordNotes, Tokenizer};
 
 /// Shorter texts wait until they are this many bytes together.
 const TOGETHER_BYTES: usize = 16 << 10;
@@ -197,25 +197,8 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
         let (started, ShortTexts { joined, records, split_special, ids: lists }) =
             (Instant::now(), &mut *waiting);
         let texts = records.iter().map(|(span, _)| &joined[span.clone()]);
-        let all_facts = records.iter().map(|(_, facts)| facts.clone());
-        let is_encoded = self.tokenizer.encode_together(texts.clone(), *split_special, lists);
-        let mut own_ids = lists.iter();
-        let flow = texts.zip(all_facts).enumerate().try_for_each(|(at, (text, mut facts))| {
-            let quotes_nothing = |_: &_| {
-                let quoted = self.tokenizer.quoted_in(text, *split_special, lists.added_in(at));
-                quoted.is_ok_and(|offsets| offsets.is_empty())
-            };
-            let Some(own) = own_ids.next().filter(|_| is_encoded).filter(quotes_nothing) else {
-                return self.add(Content::Text(text), facts);
-            };
-            let start = self.ids.len();
-            let framed = self.tokenizer.frame(self.ids, &mut facts.notes.respellings, |ids| {
-                ids.extend_from_slice(own);
-                Ok(())
-            });
-            self.end_record(start, facts, framed.map(|_| Vec::new()))
-        });
-        drop(own_ids);
+        let flow = (self.tokenizer.encode_together(texts, *split_special, lists).zip(&*records))
+            .try_for_each(|(text, (_, facts))| self.add_text(text, *split_special, facts.clone()));
         waiting.clear();
         self.tokenizing += started.elapsed();
         flow
@@ -230,10 +213,7 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
         }
         let (split_special, notes) = (self.source.split_special_tokens(locator), &mut facts.notes);
         let untrained = match content {
-            Content::Text(text) => self
-                .tokenizer
-                .encode_around(text, split_special, self.ids, notes)
-                .map(|_| Vec::new()),
+            Content::Text(text) => return self.add_text(text.into(), split_special, facts),
             Content::Example(example) => {
                 let (ids, values) = (&mut *self.ids, &mut facts.values);
                 let encoded =
@@ -244,6 +224,17 @@ impl<S: FindingSink> RecordEncoder<'_, S> {
             Content::Ids(given) => return self.add_ids(facts, given),
         };
         self.end_record(start, facts, untrained)
+    }
+
+    fn add_text(
+        &mut self,
+        text: ListedText,
+        split_special: Option<bool>,
+        mut facts: RecordFacts,
+    ) -> ControlFlow<()> {
+        let start = self.ids.len();
+        let encoded = self.tokenizer.encode_around(text, split_special, self.ids, &mut facts.notes);
+        self.end_record(start, facts, encoded.map(|_| Vec::new()))
     }
 
     /// A record of ids may hold several documents.

@@ -48,7 +48,7 @@ impl Itemize for Chunks {
     fn read_ids(&self, content: Content, ids: &mut Vec<u32>) -> Result<(), RecordError> {
         let Content::Text(text) = content else { return Ok(()) };
         let (split_special, notes) = (self.job.split_special_tokens, &mut Default::default());
-        confined(|| self.tokenizer.encode_around(text, split_special, ids, notes).map(drop))
+        confined(|| self.tokenizer.encode_around(text.into(), split_special, ids, notes).map(drop))
     }
 
     fn count(&self, len: u32) -> u64 {

@@ -35,6 +35,8 @@ pub use makers::MAKERS_FILES;
 pub use parts::{PartEncoder, TextPoint};
 pub use portrait::Portrait;
 pub use special::Frame;
-pub use tokenizer::{RecordNotes, Tokenizer, decode_builtin, missing, outside_vocabulary};
+pub use tokenizer::{
+    ListedText, RecordNotes, Tokenizer, decode_builtin, missing, outside_vocabulary,
+};
 
 pub use unreached::Unreached;

@@ -66,6 +66,19 @@ impl RecordNotes {
     }
 }
 
+/// A text, and its list of ids if it has been encoded with others.
+#[derive(Clone, Copy)]
+pub struct ListedText<'a> {
+    pub text: &'a str,
+    list: Option<(&'a IdLists, usize)>,
+}
+
+impl<'a> From<&'a str> for ListedText<'a> {
+    fn from(text: &'a str) -> Self {
+        Self { text, list: None }
+    }
+}
+
 impl Tokenizer {
     pub fn build(definition: &Definition, job: &Job) -> Result<Self> {
         let name = &definition.name;
@@ -163,7 +176,7 @@ impl Tokenizer {
     /// where in `ids` the text's own tokens are, and an offset in each token that it only quotes.
     pub fn encode_around(
         &self,
-        text: &str,
+        ListedText { text, list }: ListedText,
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
         notes: &mut RecordNotes,
@@ -172,7 +185,13 @@ impl Tokenizer {
         let body = self.frame(ids, &mut notes.respellings, |ids| {
             let Some(engine) = &self.engine else { return Ok(()) };
             let start = ids.len();
-            let added = engine.encode(text, split_special == Some(true), ids)?;
+            let added = match list {
+                Some((lists, at)) => {
+                    ids.extend_from_slice(lists.get(at));
+                    lists.added_in(at).collect()
+                }
+                None => engine.encode(text, split_special == Some(true), ids)?,
+            };
             offsets = self.quoted_in(text, split_special, added.into_iter())?;
             if !offsets.is_empty() {
                 ids.truncate(start);
@@ -186,7 +205,7 @@ impl Tokenizer {
 
     /// An offset inside each control token that a text only quotes. `added` are the added tokens
     /// that the engine has met in it, so a text without any is not searched again.
-    pub fn quoted_in(
+    fn quoted_in(
         &self,
         text: &str,
         split_special: Option<bool>,
@@ -218,24 +237,25 @@ impl Tokenizer {
         engine.encode_quoting(text, split_special == Some(true), quotes, ids)
     }
 
-    /// Replaces `lists` by each text's own tokens, for [`Self::frame`]. Short texts go faster this
-    /// way. Returns false if the tokenizer refuses any; [`Self::encode_around`] then tells which.
-    /// A list is right unless [`Self::quoted_in`] finds something in its text.
+    /// Readies texts for [`Self::encode_around`]. Short ones go faster this way.
     pub fn encode_together<'a>(
         &self,
-        texts: impl Iterator<Item = &'a str>,
+        texts: impl Iterator<Item = &'a str> + Clone,
         split_special: Option<bool>,
-        lists: &mut IdLists,
-    ) -> bool {
+        lists: &'a mut IdLists,
+    ) -> impl Iterator<Item = ListedText<'a>> {
         lists.clear();
         let encode =
-            |engine: &Engine| engine.encode_each(texts, split_special == Some(true), lists);
-        self.engine.as_ref().map(encode).is_some_and(|outcome| outcome.is_ok())
+            |it: &Engine| it.encode_each(texts.clone(), split_special == Some(true), lists);
+        // If the tokenizer refuses any, each goes alone, which tells which one it was.
+        let is_encoded = self.engine.as_ref().map(encode).is_some_and(|outcome| outcome.is_ok());
+        let lists = is_encoded.then_some(&*lists);
+        texts.enumerate().map(move |(at, text)| ListedText { text, list: lists.zip(Some(at)) })
     }
 
     /// Puts a document's special tokens around the tokens that `append` adds, if it adds any.
     /// Returns where in `ids` those are.
-    pub fn frame(
+    fn frame(
         &self,
         ids: &mut Vec<u32>,
         respellings: &mut Respellings,

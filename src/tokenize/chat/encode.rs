@@ -16,7 +16,7 @@ use crate::record::{MaybeValues, RecordError, Revisions};
 use crate::tokenize::controls::ControlTokens;
 use crate::tokenize::definition::Definition;
 use crate::tokenize::engine::Engine;
-use crate::tokenize::tokenizer::{RecordNotes, Tokenizer};
+use crate::tokenize::tokenizer::{ListedText, RecordNotes, Tokenizer};
 
 /// The spellings whose records may as well be prompts and completions.
 const QUESTIONS_AND_ANSWERS: [Respelling; 5] = {
@@ -121,7 +121,9 @@ impl Tokenizer {
                         format_args!("its completion is empty: leave such records out with where");
                     allow_loss(ignored, ANSWER, cause)?;
                 }
-                self.encode_completion((engine, chat), parts, train_on, split_special, ids, notes)
+                let text = parts.concat();
+                let whole = (text.as_str().into(), parts[0].len());
+                self.encode_completion((engine, chat), whole, train_on, split_special, ids, notes)
             }
         };
         let trained = trained.inspect_err(|_| ids.truncate(start))?;
@@ -176,18 +178,20 @@ impl Tokenizer {
         Ok(((text, spans), offsets))
     }
 
-    /// Encodes a prompt and its completion as one text, with the special tokens of any document.
+    /// Encodes a prompt of `prompt_bytes` and its completion as one text, with the special tokens of any
+    /// document.
     pub(super) fn encode_completion(
         &self,
         (engine, chat): (&Engine, &Chat),
-        [prompt, completion]: [&str; 2],
+        (whole, prompt_bytes): (ListedText, usize),
         train_on: TrainOn,
         split_special: Option<bool>,
         ids: &mut Vec<u32>,
         notes: &mut RecordNotes,
     ) -> Result<Vec<Range<usize>>, RecordError> {
-        let (start, text) = (ids.len(), [prompt, completion].concat());
-        let (body, offsets) = self.encode_around(&text, split_special, ids, notes)?;
+        let (start, text) = (ids.len(), whole.text);
+        let (prompt, completion) = text.split_at(prompt_bytes);
+        let (body, offsets) = self.encode_around(whole, split_special, ids, notes)?;
         if split_special.is_none() && !offsets.is_empty() {
             // A token between the two is there to set them apart.
             for (name, part) in [("prompt", prompt), ("completion", completion)] {
@@ -206,7 +210,7 @@ impl Tokenizer {
                 let tokens = chat.token_bytes.tokens_in(
                     engine,
                     encode,
-                    &text,
+                    text,
                     &ids[body.clone()],
                     &[span],
                 )?;

@@ -8,7 +8,7 @@ use crate::job::TrainOn;
 use crate::record::RecordError;
 use crate::record::error::bad;
 use crate::record::example::{Conversation, Example, PreferencePair};
-use crate::tokenize::engine::Engine;
+use crate::tokenize::engine::{Engine, IdLists};
 use crate::tokenize::tokenizer::{RecordNotes, Tokenizer};
 
 impl Tokenizer {
@@ -22,42 +22,45 @@ impl Tokenizer {
         ids: &mut Vec<u32>,
         notes: &mut RecordNotes,
     ) -> Result<Vec<Range<u32>>, RecordError> {
-        let mut ends = [ids.len(); 3];
-        for (at, side) in pair.sides.iter().enumerate() {
-            match side {
-                Example::Conversation(it) => {
+        let (start, prompt_notes) = (ids.len(), &mut RecordNotes::default());
+        let mut ends = [start; 2];
+        match &pair.sides {
+            [Example::Conversation(chosen), Example::Conversation(rejected)] => {
+                for (side, end) in [chosen, rejected].into_iter().zip(&mut ends) {
                     let render = |it: &_, revisions: &mut _| chat.render_checked(it, revisions);
-                    self.encode_rendered(engine, it, render, split_special, ids, notes)?;
+                    self.encode_rendered(engine, side, render, split_special, ids, notes)?;
+                    *end = ids.len();
                 }
-                Example::Completion { prompt, completion, .. } => {
-                    let parts = [prompt, completion].map(|it| it.as_str().unwrap_or_default());
-                    let (with, all) = ((engine, chat), TrainOn::All);
-                    self.encode_completion(with, parts, all, split_special, ids, notes)?;
+                if pair.prompt_messages > 0 {
+                    let messages = chosen.messages[..pair.prompt_messages].to_vec();
+                    let prompt = &Conversation { messages, ..chosen.clone() };
+                    let render = |it: &_, _: &mut _| Ok((chat.render_prompt(it)?, Vec::new()));
+                    self.encode_rendered(engine, prompt, render, split_special, ids, prompt_notes)?;
                 }
-                Example::Pair(_) => unreachable!("a side is no pair"),
             }
-            if ids.len() == ends[at] {
-                return Err(bad!("a side has no tokens: leave such records out with where"));
-            }
-            ends[at + 1] = ids.len();
-        }
-        let [start, cut, end] = ends;
-        let notes = &mut RecordNotes::default();
-        match &pair.sides[0] {
-            Example::Conversation(it) if pair.prompt_messages > 0 => {
-                let messages = it.messages[..pair.prompt_messages].to_vec();
-                let (prompt, render) =
-                    (Conversation { messages, ..it.clone() }, |it: &_, _: &mut _| {
-                        Ok((chat.render_prompt(it)?, Vec::new()))
-                    });
-                self.encode_rendered(engine, &prompt, render, split_special, ids, notes)?;
-            }
-            Example::Completion { prompt, .. } => {
-                let text = prompt.as_str().unwrap_or_default();
-                let (body, _) = self.encode_around(text, split_special, ids, notes)?;
+            [
+                Example::Completion { prompt, completion: chosen, .. },
+                Example::Completion { completion: rejected, .. },
+            ] => {
+                let [prompt, chosen, rejected] =
+                    [prompt, chosen, rejected].map(|it| it.as_str().unwrap_or_default());
+                let sides = [chosen, rejected].map(|answer| [prompt, answer].concat());
+                let (texts, lists) = ([&*sides[0], &*sides[1], prompt], &mut IdLists::default());
+                let mut texts = self.encode_together(texts.into_iter(), split_special, lists);
+                for (end, side) in ends.iter_mut().zip(&mut texts) {
+                    let (with, side) = ((engine, chat), (side, prompt.len()));
+                    self.encode_completion(with, side, TrainOn::All, split_special, ids, notes)?;
+                    *end = ids.len();
+                }
+                let prompt = texts.next().expect("it is the third");
+                let (body, _) = self.encode_around(prompt, split_special, ids, prompt_notes)?;
                 ids.truncate(body.end);
             }
-            _ => {}
+            _ => unreachable!("both sides are read in one form"),
+        }
+        let [cut, end] = ends;
+        if cut == start || end == cut {
+            return Err(bad!("a side has no tokens: leave such records out with where"));
         }
         let shared =
             |side: &[u32]| side.iter().zip(&ids[end..]).take_while(|(a, b)| a == b).count();

@@ -155,6 +155,10 @@ impl IdLists {
         self.ends.push(self.ids.len());
     }
 
+    pub fn get(&self, list: usize) -> &[u32] {
+        &self.ids[list.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[list]]
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &[u32]> {
         let mut start = 0;
         self.ends.iter().map(move |&end| &self.ids[std::mem::replace(&mut start, end)..end])
