@@ -14,6 +14,7 @@ use super::ids::{BESIDE_KEYS, Columns, IDS_KEY, OLDEST_BESIDE_KEYS, faulty_list}
 use super::repair;
 use super::revision::{Revision, Revisions};
 use super::rules::{Rules, Syntax};
+use crate::job::TEXT_KEY;
 use crate::text::{excerpt, quoted_list};
 
 /// What a record turned out to be. Text and ids are left in the caller's buffers.
@@ -73,6 +74,10 @@ fn parse_strictly(
     };
     let mut found = ("", FoundValue::Nothing);
     for key in rules.keys() {
+        // The search for the text has seen every key, so an example is not read through again.
+        if (found.0, key) == (TEXT_KEY, IDS_KEY) && !rivals.get().ids {
+            break;
+        }
         let holds_ids = rules.may_hold_ids(key) || (is_bare && !rules.text_only);
         found = (key, search(key, holds_ids.then_some(&mut columns.ids), false)?);
         if !matches!(found.1, FoundValue::Nothing) {

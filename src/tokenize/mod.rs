@@ -18,6 +18,7 @@ mod parts;
 mod portrait;
 mod restage;
 mod special;
+mod sums;
 mod tokenizer;
 mod unreached;
 mod vocab_merges;

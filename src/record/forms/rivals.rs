@@ -20,7 +20,7 @@ pub struct Rivals {
     messages: bool,
     question: bool,
     answer: bool,
-    ids: bool,
+    pub ids: bool,
 }
 
 impl Rivals {

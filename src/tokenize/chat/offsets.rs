@@ -1,11 +1,14 @@
 //! Which tokens lie in a range of text. The engines give no offsets, so the tokens' bytes tell.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
+
+use ahash::HashSet;
 
 use crate::record::error::RecordError;
 use crate::tokenize::engine::Engine;
 use crate::tokenize::error::RefusedText;
+use crate::tokenize::sums::SizeSums;
 
 /// The special tokens, as text.
 pub struct SpecialTexts {
@@ -74,13 +77,19 @@ impl TokenBytes {
         ids: &[u32],
         spans: &[Range<usize>],
     ) -> Result<Vec<Range<usize>>, RecordError> {
-        let by_lengths = engine.can_only_omit(text).then(|| self.ends_by_lengths(text, ids));
-        if let Some(ends) = by_lengths.flatten().or_else(|| self.ends(text, ids)) {
+        // `ending_before` counts the tokens that end before an offset.
+        let tokens_by = |ending_before: &dyn Fn(usize) -> usize| {
             let tokens = |span: &Range<usize>| {
-                let last = ends.partition_point(|&end| end < span.end);
-                ends.partition_point(|&end| end <= span.start)..ids.len().min(last + 1)
+                ending_before(span.start + 1)..ids.len().min(ending_before(span.end) + 1)
             };
-            return Ok(spans.iter().map(tokens).collect());
+            Ok(spans.iter().map(tokens).collect())
+        };
+        let sums = engine.can_only_omit(text).then(|| SizeSums::new(ids, &self.lengths));
+        if let Some(sums) = sums.filter(|sums| sums.total() == text.len()) {
+            return tokens_by(&|offset| sums.before(offset).0);
+        }
+        if let Some(ends) = self.ends(text, ids) {
+            return tokens_by(&|offset| ends.partition_point(|&end| end < offset));
         }
         // The tokenizer has changed or lost characters. The text up to an offset has the ids of the
         // whole but for its last few, and the lengths of those tell where the offset is among them.
@@ -102,16 +111,6 @@ impl TokenBytes {
             Ok(first..ids.len().min(whole + usize::from(has_part)))
         };
         spans.iter().map(tokens).collect()
-    }
-
-    /// Where each token ends, if together they are as long as the text.
-    fn ends_by_lengths(&self, text: &str, ids: &[u32]) -> Option<Vec<usize>> {
-        let mut end = 0;
-        let ends = Vec::from_iter(ids.iter().map(|&id| {
-            end += usize::from(self.lengths[id as usize]);
-            end
-        }));
-        (end == text.len()).then_some(ends)
     }
 
     /// Where each token ends, if together they spell the text. A tokenizer may add a space before a

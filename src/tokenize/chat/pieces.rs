@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use memchr::memmem;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
@@ -238,7 +239,7 @@ impl<'a> MessagePieces<'a> {
 /// Where the reasoning is with which an answer's `text` begins, and where the rest starts.
 pub fn thought_in(text: &str) -> Option<(Range<usize>, usize)> {
     let until = |start: usize, close: &str| {
-        let end = start + text[start..].find(close)?;
+        let end = start + memmem::find(&text.as_bytes()[start..], close.as_bytes())?;
         Some((start..end, end + close.len()))
     };
     let tagged = |&[open, close]: &[&str; 2]| {

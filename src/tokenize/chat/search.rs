@@ -3,6 +3,7 @@
 //! Templates trim, escape and indent what they write, and take switches out of it. Nothing else may
 //! differ.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use memchr::memmem;
@@ -97,6 +98,7 @@ impl Regions<'_> {
 
 fn end_of(piece: &str, text: &str) -> Option<usize> {
     let (piece, text) = (piece.as_bytes(), text.as_bytes());
+    text.len().checked_sub(piece.len())?;
     let at = memmem::find(text, &piece[..piece.len().min(HEAD_BYTES)])?;
     let more = if text[at..].starts_with(piece) { 0 } else { memmem::find(&text[at..], piece)? };
     Some(at + more + piece.len())
@@ -119,8 +121,12 @@ fn by_words(piece: &str, text: &str) -> Option<usize> {
 }
 
 fn by_lines(piece: &str, text: &str) -> Option<usize> {
-    let piece = SWITCHES.iter().fold(piece.to_owned(), |piece, it| piece.replace(it, "\n"));
-    in_order(piece.lines().map(|line| line.trim_matches(is_space)), text)
+    // Most calls are for a region that the piece is not in, and end at its first line.
+    piece.lines().try_fold(0, |at, line| {
+        let switches = SWITCHES.iter().filter(|it| line.contains('/') && line.contains(*it));
+        let line = switches.fold(Cow::from(line), |line, it| line.replace(it, "\n").into());
+        Some(at + in_order(line.lines().map(|part| part.trim_matches(is_space)), &text[at..])?)
+    })
 }
 
 fn in_order<'a>(mut parts: impl Iterator<Item = &'a str>, text: &str) -> Option<usize> {
