@@ -272,6 +272,10 @@ impl Block {
         self.stored_in(index).map_or(Ok(()), |(source, file)| source.check_stored(file))
     }
 
+    pub fn holds_ids(&self) -> bool {
+        matches!(self.ids, BlockIds::Narrow(_) | BlockIds::Wide(_))
+    }
+
     /// All its documents' tokens in order, if it holds them as 16-bit numbers.
     pub fn narrow_ids(&self) -> Option<&[u16]> {
         if let BlockIds::Narrow(ids) = &self.ids { Some(ids) } else { None }

@@ -83,6 +83,10 @@ impl Transform {
                 (*lost, covers.end) = (tokens.end - covers.end, tokens.end);
             }
         }
+        // Tokens that are not in memory would be read a second time.
+        if !block.holds_ids() {
+            pieces.iter_mut().try_for_each(|piece| piece.detach(tokens.start, ids))?;
+        }
         Ok(pieces)
     }
 }

@@ -122,9 +122,11 @@ impl Window {
             let id = block.document_id(index).map_or(0, DocumentId::value);
             let piece = self.pieces.of(segment);
             batch.push_segment(block.source, id, self.targets(segment), |ids| {
-                let Some(piece) = piece else { return block.append_unchecked(index, tokens, ids) };
-                ids.extend_from_slice(&piece.ids);
-                Ok(())
+                let append = |tokens, ids: &mut _| block.append_unchecked(index, tokens, ids);
+                match piece {
+                    Some(piece) => piece.append_to(ids, append),
+                    None => append(tokens, ids),
+                }
             })?;
             if let Some(originals) = piece.and_then(|piece| piece.originals.as_deref()) {
                 batch.add_originals(originals);

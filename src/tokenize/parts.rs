@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::engine::Engine;
+use super::sums::SizeSums;
 use super::tokenizer::Tokenizer;
 
 /// A tokenizer that does not give this text back has lost case or white space.
@@ -19,6 +20,8 @@ pub struct PartEncoder {
     tokenizer: Arc<Tokenizer>,
     spellings: Vec<Box<[u8]>>,
     shapes: Vec<TokenShape>,
+    /// The characters that start in each token.
+    characters: Vec<u16>,
     /// The ids of [`LEAD`], if the tokenizer puts a space before a text. A part then goes behind that
     /// character, since a space in the middle of a word or before an indent would change the text.
     lead: Vec<u32>,
@@ -26,11 +29,9 @@ pub struct PartEncoder {
 
 #[derive(Clone, Copy)]
 struct TokenShape {
-    /// The characters that start in it.
-    characters: u32,
     /// A special token counts as one character, and is never cut.
     is_special: bool,
-    /// A word that ends in a letter is tokenized alike whatever word follows it after a space.
+    /// The text on each side of it and a space is tokenized as if the other were not there.
     ends_word: bool,
     starts_word: bool,
     starts_character: bool,
@@ -58,22 +59,29 @@ impl PartEncoder {
     pub fn new(tokenizer: Arc<Tokenizer>) -> Option<Self> {
         let engine = tokenizer.engine.as_ref()?;
         let spellings = engine.spellings();
-        let spans_words = |spelling: &[u8]| {
-            spelling.array_windows().any(|[last, next]| last.is_ascii_alphabetic() && *next == b' ')
+        let mut joins_space = [!engine.parts_words_alike(); 256];
+        for &[last, next] in spellings.iter().flat_map(|it| it.array_windows()) {
+            joins_space[usize::from(last)] |= next == b' ';
+        }
+        let ends_word = |spelling: &[u8]| {
+            let end = spelling.utf8_chunks().last().filter(|it| it.invalid().is_empty());
+            let last = end.and_then(|it| it.valid().chars().next_back());
+            last.is_some_and(|it| !it.is_whitespace() && !it.is_control())
+                && !joins_space[usize::from(spelling[spelling.len() - 1])]
         };
-        let has_words = engine.parts_words_alike() && !spellings.iter().any(|it| spans_words(it));
         let shape = |spelling: &[u8]| TokenShape {
-            characters: spelling.iter().filter(|it| starts_character(it)).count() as u32,
             is_special: false,
-            ends_word: has_words && spelling.last().is_some_and(u8::is_ascii_alphabetic),
+            ends_word: ends_word(spelling),
             starts_word: spelling.starts_with(b" "),
             starts_character: spelling.first().is_none_or(starts_character),
         };
         let mut shapes = Vec::from_iter(spellings.iter().map(|it| shape(it)));
+        let count = |it: &[u8]| it.iter().filter(|byte| starts_character(byte)).count().try_into();
+        let mut characters =
+            Vec::from_iter(spellings.iter().map(|it| count(it).unwrap_or(u16::MAX)));
         for token in engine.added_tokens() {
             if token.is_special || tokenizer.controls.has(token.id) {
-                let shape = &mut shapes[token.id as usize];
-                (shape.characters, shape.is_special) = (1, true);
+                (characters[token.id as usize], shapes[token.id as usize].is_special) = (1, true);
             }
         }
         let mut lead = Vec::new();
@@ -81,7 +89,7 @@ impl PartEncoder {
         if !spellings[*lead.first().unwrap_or(&0) as usize].starts_with(b" ") {
             lead.clear();
         }
-        let encoder = Self { tokenizer, spellings, shapes, lead };
+        let encoder = Self { tokenizer, spellings, shapes, characters, lead };
         encoder.append_text(SAMPLE, &mut Vec::new()).map(|()| encoder)
     }
 
@@ -93,32 +101,34 @@ impl PartEncoder {
         self.shape(id).starts_character
     }
 
-    pub fn characters(&self, ids: &[u32]) -> u64 {
-        ids.iter().map(|&id| u64::from(self.shape(id).characters)).sum()
+    /// Two places among some of a text's `tokens`. `choose` gets the number of their characters, and
+    /// gives how many come before each place.
+    pub fn points(
+        &self,
+        text: &[u32],
+        tokens: Range<usize>,
+        choose: impl FnOnce(u64) -> [u64; 2],
+    ) -> [TextPoint; 2] {
+        let sums = SizeSums::new(&text[tokens.clone()], &self.characters);
+        choose(sums.total() as u64).map(|characters| {
+            let (whole, before) = sums.before(characters as usize + 1);
+            let token = tokens.start + whole;
+            let spelling = text[..tokens.end].get(token).map(|&id| &self.spellings[id as usize]);
+            let bytes = spelling.into_iter().flatten().enumerate();
+            let start = bytes.filter(|it| starts_character(it.1)).nth(characters as usize - before);
+            TextPoint { token, byte: start.map_or(0, |it| it.0) }
+        })
     }
 
-    /// The place after the first `characters` of some of a text's `tokens`.
-    pub fn point(&self, text: &[u32], tokens: Range<usize>, mut characters: u64) -> TextPoint {
-        for token in tokens.clone() {
-            let own = u64::from(self.shape(text[token]).characters);
-            if characters < own {
-                let spelling = self.spellings[text[token] as usize].iter().enumerate();
-                let start = spelling.filter(|it| starts_character(it.1)).nth(characters as usize);
-                return TextPoint { token, byte: start.map_or(0, |it| it.0) };
-            }
-            characters -= own;
-        }
-        TextPoint::before(tokens.end)
-    }
-
-    /// Appends the ids of a part of a text. `None` if they would not spell that part, as it has half
-    /// a character or the tokenizer would change it.
+    /// Appends the ids of a part of a text, but for a run of the text's own tokens. Returns where in `out`
+    /// that run belongs, and the run. `None` if the ids would not spell the part, as it has half a character
+    /// or the tokenizer would change it.
     pub fn append(
         &self,
         text: &[u32],
         [from, to]: [TextPoint; 2],
         out: &mut Vec<u32>,
-    ) -> Option<()> {
+    ) -> Option<(usize, Range<usize>)> {
         let is_break = |&at: &usize| {
             let Some(&[last, next]) = text[at.saturating_sub(1)..].first_chunk().filter(|_| at > 0)
             else {
@@ -128,11 +138,13 @@ impl PartEncoder {
             last.is_special || next.is_special || (last.ends_word && next.starts_word)
         };
         let mut breaks = (from.token + usize::from(from.byte > 0)..=to.token).filter(is_break);
-        let Some(first) = breaks.next() else { return self.append_anew(text, from, to, out) };
+        let Some(first) = breaks.next() else {
+            return self.append_anew(text, from, to, out).map(|()| (out.len(), 0..0));
+        };
         let last = breaks.next_back().unwrap_or(first);
         self.append_anew(text, from, TextPoint::before(first), out)?;
-        out.extend_from_slice(&text[first..last]);
-        self.append_anew(text, TextPoint::before(last), to, out)
+        let kept = (out.len(), first..last);
+        self.append_anew(text, TextPoint::before(last), to, out).map(|()| kept)
     }
 
     /// There must be no special token between the two points.
@@ -166,8 +178,10 @@ impl PartEncoder {
             let offsets = controls.spelled_in(whole).offsets();
             self.tokenizer.encode_quoting(whole, Some(true), &offsets, out).ok()?;
         }
-        out[start..].starts_with(&self.lead).then_some(())?;
-        out.drain(start..start + self.lead.len());
+        if led.is_some() {
+            out[start..].starts_with(&self.lead).then_some(())?;
+            out.drain(start..start + self.lead.len());
+        }
         let left = out[start..].iter().try_fold(text.as_bytes(), |left, &id| {
             left.strip_prefix(&*self.spellings[id as usize]).filter(|_| !self.is_special(id))
         });

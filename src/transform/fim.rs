@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::piece::{Lot, Piece};
+use crate::cpu::vectorised;
 use crate::error::{Result, error, fail};
 use crate::frozen::FIM_SPARE_TOKENS;
 use crate::job::{FimSettings, FimTokens, TokenSetting};
@@ -13,6 +14,9 @@ use crate::tokenize::{Frame, PartEncoder, TextPoint, Tokenizer};
 
 /// A piece has room for at least this many tokens of text, which is two characters of any kind.
 const LEAST_TEXT_TOKENS: usize = 8;
+
+/// A piece's markers, and the words on each side of its cuts, seldom have more tokens than this.
+const USUAL_NEW_TOKENS: usize = 64;
 
 /// The markers of StarCoder, SantaCoder, Qwen and CodeGemma, DeepSeek, and CodeLlama.
 const FAMILIES: [[&str; 3]; 5] = [
@@ -39,6 +43,8 @@ pub struct Fim {
 struct Body<'a> {
     lot: Lot,
     text: &'a [u32],
+    /// The document's token at which the text starts.
+    first: u32,
     ending: &'a [u32],
 }
 
@@ -76,7 +82,11 @@ impl Fim {
     pub fn pieces(&self, lot: Lot, first: u32, ids: &[u32], too_long: bool) -> Vec<Piece> {
         let [prefix, suffix, middle] = self.markers;
         let is_marker = |id: u32| (id == prefix) | (id == suffix) | (id == middle);
-        if ids.iter().fold(false, |found, &id| found | is_marker(id)) {
+        let has_marker = vectorised(
+            #[inline(always)]
+            |_| ids.iter().fold(0, |found, &id| found | u32::from(is_marker(id))) != 0,
+        );
+        if has_marker {
             return Vec::new();
         }
         let framed = ids.strip_prefix(&*self.frame.prefix).unwrap_or(ids);
@@ -88,7 +98,8 @@ impl Fim {
             }
             (None, text) => (text, &*self.frame.suffix),
         };
-        let (body, head) = (Body { lot, text, ending }, ids.len() - framed.len());
+        let head = ids.len() - framed.len();
+        let body = Body { lot, text, first: first + head as u32, ending };
         let room = self.seq_len - self.overhead() - FIM_SPARE_TOKENS;
         let (mut pieces, mut start, mut take) = (Vec::new(), 0, room);
         while start < text.len() {
@@ -102,14 +113,15 @@ impl Fim {
                 head + end
             };
             let covers = first + covered.start as u32..first + covered.end as u32;
-            let filled = self.fill(&body, start..end, covers.start);
-            let excess = filled.as_ref().map_or(0, |it| it.len().saturating_sub(self.seq_len));
+            let filled = self.fill(&body, start..end, covers.clone());
+            let len = filled.as_ref().map_or(0, |it| it.len as usize);
+            let excess = len.saturating_sub(self.seq_len);
             if too_long && (1..end - start).contains(&excess) {
                 take = end - start - excess;
                 continue;
             }
-            match filled.filter(|it| excess == 0 && it.len() >= covered.len()) {
-                Some(filled) => pieces.push(Piece::new(covers, filled)),
+            match filled.filter(|_| excess == 0 && len >= covered.len()) {
+                Some(filled) => pieces.push(filled),
                 None if too_long => pieces.push(Piece::new(covers, ids[covered].to_vec())),
                 None => {}
             }
@@ -125,26 +137,29 @@ impl Fim {
     }
 
     /// `None` if its parts would not spell the text of these `tokens`.
-    fn fill(&self, body: &Body, tokens: Range<usize>, start: u32) -> Option<Vec<u32>> {
-        let (mut rng, encoder) = (body.lot.rng(Purpose::FimCuts, start), &self.encoder);
-        let places = encoder.characters(&body.text[tokens.clone()]) + 1;
-        let (one, other) = (rng.below(places), rng.below(places));
-        let [left, right] =
-            [one.min(other), one.max(other)].map(|at| encoder.point(body.text, tokens.clone(), at));
+    fn fill(&self, body: &Body, tokens: Range<usize>, covers: Range<u32>) -> Option<Piece> {
+        let (mut rng, encoder) = (body.lot.rng(Purpose::FimCuts, covers.start), &self.encoder);
+        let [left, right] = encoder.points(body.text, tokens.clone(), |characters| {
+            let (one, other) = (rng.below(characters + 1), rng.below(characters + 1));
+            [one.min(other), one.max(other)]
+        });
         let prefix = [TextPoint::before(tokens.start), left];
         let (middle, suffix) = ([left, right], [right, TextPoint::before(tokens.end)]);
         let after_markers: [&[_]; 3] = match rng.wins(self.spm_rate) {
             true => [&[], &[suffix], &[prefix, middle]],
             false => [&[prefix], &[suffix], &[middle]],
         };
-        let mut ids = Vec::with_capacity(tokens.len() + self.overhead() + 2 * FIM_SPARE_TOKENS);
+        let (mut ids, mut kept) = (Vec::with_capacity(USUAL_NEW_TOKENS), Vec::new());
         ids.extend(&self.frame.prefix);
         for (marker, parts) in self.markers.into_iter().zip(after_markers) {
             ids.push(marker);
-            parts.iter().try_for_each(|&part| encoder.append(body.text, part, &mut ids))?;
+            for &part in parts {
+                let (before, Range { start, end }) = encoder.append(body.text, part, &mut ids)?;
+                kept.push((before, body.first + start as u32..body.first + end as u32));
+            }
         }
         ids.extend(self.end_of_middle.iter().chain(body.ending));
-        Some(ids)
+        Some(Piece::new(covers, ids).with_kept(kept))
     }
 
     /// A piece's tokens that are not text.

@@ -80,6 +80,8 @@ impl Masking {
                 };
             }
         }
-        Piece { originals: Some(originals), ..Piece::new(covers, ids) }
+        let mut piece = Piece::new(covers, ids);
+        piece.originals = Some(originals);
+        piece
     }
 }

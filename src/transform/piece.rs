@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::error::Result;
 use crate::order::{Purpose, Rng};
 use crate::record::DocumentId;
 
@@ -23,7 +24,11 @@ pub struct Piece {
     pub lost: u32,
     /// The number of its ids, which is never less than that of the tokens that it stands for.
     pub len: u32,
-    pub ids: Vec<u32>,
+    /// Its ids, without those that are `kept`.
+    ids: Vec<u32>,
+    /// The runs of its document's tokens that it has unchanged, each with the number of `ids` before it.
+    /// Copies of them would be most of a window's memory.
+    kept: Vec<(usize, Range<u32>)>,
     /// The place of each target, and the id that was there. Without these it predicts its next tokens.
     pub originals: Option<Vec<(u32, u32)>>,
 }
@@ -44,6 +49,41 @@ impl Lot {
 impl Piece {
     pub(super) fn new(covers: Range<u32>, ids: Vec<u32>) -> Self {
         Self { covers, len: ids.len() as u32, ids, ..Self::default() }
+    }
+
+    pub(super) fn with_kept(self, kept: Vec<(usize, Range<u32>)>) -> Self {
+        Self { len: kept.iter().fold(self.len, |len, it| len + it.1.len() as u32), kept, ..self }
+    }
+
+    /// Appends all its ids. `append_kept` appends some of its document's tokens.
+    pub fn append_to(
+        &self,
+        out: &mut Vec<u32>,
+        append_kept: impl Fn(Range<u32>, &mut Vec<u32>) -> Result<()>,
+    ) -> Result<()> {
+        let mut done = 0;
+        for (before, tokens) in &self.kept {
+            out.extend_from_slice(&self.ids[std::mem::replace(&mut done, *before)..*before]);
+            append_kept(tokens.clone(), out)?;
+        }
+        out.extend_from_slice(&self.ids[done..]);
+        Ok(())
+    }
+
+    /// Copies the tokens that it keeps of its document's `ids`, which start at token `first`.
+    pub fn detach(&mut self, first: u32, ids: &[u32]) -> Result<()> {
+        let mut all = Vec::with_capacity(self.len as usize);
+        self.append_to(&mut all, |Range { start, end }, out| {
+            out.extend_from_slice(&ids[(start - first) as usize..(end - first) as usize]);
+            Ok(())
+        })?;
+        (self.ids, self.kept) = (all, Vec::new());
+        Ok(())
+    }
+
+    /// What packing needs of it.
+    pub fn without_ids(self) -> Self {
+        Self { covers: self.covers, lost: self.lost, len: self.len, ..Self::default() }
     }
 
     /// Its tokens beyond those that it stands for.

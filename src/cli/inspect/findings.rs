@@ -69,9 +69,11 @@ impl Findings {
             let pieces = first_pieces(corpus, block, &Document { omitted, ..whole })?;
             let transformed_targets = pieces.iter().map(|it| u64::from(it.count_targets()));
             let transformed_targets = transformed_targets.reduce(|a, b| a + b);
-            let without_ids = |it: Piece| Piece { ids: Vec::new(), originals: None, ..it };
             self.pieces.extend(
-                corpus.transform.is_some().then(|| pieces.into_iter().map(without_ids).collect()),
+                corpus
+                    .transform
+                    .is_some()
+                    .then(|| pieces.into_iter().map(Piece::without_ids).collect()),
             );
             if block.is_excluded(index) {
                 counts.excluded_documents += 1;

@@ -247,7 +247,7 @@ impl Engine {
         self.misread.as_ref().is_some_and(|texts| texts.include(&parts.concat()))
     }
 
-    /// Whether the text on each side of a letter and a space gets the ids that it has alone, as long
+    /// Whether the text on each side of a visible character and a space gets the ids that it has alone, as long
     /// as no token spans the two.
     pub fn parts_words_alike(&self) -> bool {
         self.stages.as_ref().is_none_or(|stages| stages.parts_words_alike())
