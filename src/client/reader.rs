@@ -233,7 +233,19 @@ impl Reader {
         if epoch == self.position.window.epoch {
             return Ok(());
         }
+        if self.has_limits() && self.position.step > 0 && epoch > self.position.window.epoch {
+            fail!(
+                Settings,
+                "epoch {epoch} would start every source afresh, and so take it past max_passes or \
+                 max_tokens. Train in one loop, and raise the limits for a longer one; or, to read \
+                 the same batches again, leave set_epoch out"
+            );
+        }
         self.seek(Position::of_epoch(epoch, self.setup.about.paths.len()))
+    }
+
+    fn has_limits(&self) -> bool {
+        self.setup.about.saved_sources.iter().any(|it| it.limits.is_set())
     }
 
     /// Goes to the start of this epoch. If a replan was made in it, the job runs as if it were new.
@@ -406,7 +418,7 @@ impl Reader {
             "packing": self.setup.about.identity.fingerprint.settings.get("packing"),
             "of_job": form.of_job,
             "is_endless": self.setup.about.is_endless,
-            "has_limits": self.setup.about.saved_sources.iter().any(|it| it.limits.is_set()),
+            "has_limits": self.has_limits(),
             "tokenizer": self.setup.about.tokenizer,
             "gpu": self.options.gpu.map(|gpu| gpu.device.number),
             "payload_bytes": self.setup.ring.slot_bytes - HEADER_BYTES,

@@ -209,6 +209,15 @@ def test_a_replan_takes_no_passes_off_for_the_number_of_a_limited_runs_epoch(sou
     assert Counter(tokens + plans.run(job | {"seq_len": 32}, state)[0]) == times(2, sources[0])
 
 
+def test_a_loop_over_epochs_cannot_take_a_source_past_its_limit(sources):
+    job = {"data": str(sources[0].path), "repeat": False, "max_passes": 2}
+    with plans.open_rank(job) as loader:
+        loader.set_epoch(0)
+        assert Counter(plans.take(loader)) == times(2, sources[0])
+        with pytest.raises(batchring.SettingsError, match="epoch 1 would start every source"):
+            loader.set_epoch(1)
+
+
 def test_short_epochs_cannot_take_a_source_past_its_limit(sources):
     data = [sources[0].entry(1) | {"max_passes": 1}, sources[1].entry(1)]
     with plans.open_rank({"data": data, "repeat": False, "epoch_tokens": 3000}) as loader:
