@@ -190,14 +190,14 @@ CHECKS = {
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--only", choices=CHECKS)
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     options = common.arguments(parser)
     tokenizer_json = hf_hub_download(common.TOKENIZER, "tokenizer.json")
     print(f"{common.machine()}; {options.corpus.stat().st_size / 1e6:.0f} MB; medians and ranges")
     # Untimed, so that every timed run finds the corpus and the tokenizer's files cached.
     time_epoch(options.corpus)
     met = []
-    for name in [options.only] if options.only else CHECKS:
+    for name in options.only:
         with tempfile.TemporaryDirectory() as scratch:
             met += CHECKS[name](options.corpus, tokenizer_json, Path(scratch), options.rounds)
     sys.exit(0 if all(met) else 1)

@@ -39,6 +39,7 @@ def plain(**settings: Any) -> Shape:
 # A cut may leave an answer blank, or more tokens than a row holds.
 EXAMPLES = {"ignore_fields": ["answer"], "overflow": "truncate"}
 QWEN_3 = {"chat_template": packaged("trl", "chat_templates/qwen3.jinja")}
+TEKKEN = packaged("mistral_common", "data/tekken_240911.json")
 SEQ_LEN = f"--seq-len {common.SEQ_LEN}"
 ALL_FLAT_FIELDS = ["input_ids", "labels", "shift_labels", "loss_mask", "position_ids", "cu_seqlens"]
 TOKENIZERS = dict.fromkeys(["SmolLM2", "Llama 3", "Llama 4", "DeepSeek", "Qwen"], 0.7)
@@ -46,6 +47,7 @@ TOKENIZERS |= {"Mistral": 0.7, "ModernBERT": 0.7, "BERT": 0.5, "T5": 0.4, "XLM-R
 
 SHAPES = {
     **{name: Shape(goal, name) for name, goal in TOKENIZERS.items()},
+    "tekken": Shape(0.7, settings={"tokenizer": TEKKEN, "eos": "auto"}),
     **{name: Shape(0.7, write=write) for name, write in copies.FORMATS.items()},
     "Short documents": Shape(0.8, write=copies.short_texts),
     "Short rows": Shape(0.75, settings={"seq_len": 128}),
