@@ -83,6 +83,14 @@ def bare_executable() -> str:
     return str(next(it["executable"] for it in built if it.get("target", {}).get("name") == "bare"))
 
 
+def build_take(folder: Path) -> Path:
+    """A trainer in C; see take.c."""
+    flags = subprocess.check_output([sys.executable, "-m", "batchring", "--c-flags"]).split()
+    source, program = ROOT / "benches" / "take.c", folder / "take"
+    subprocess.run(["cc", "-O2", source, *flags, "-o", program], check=True)
+    return program
+
+
 def run_bare(tokenizer_json: str, corpus: Path) -> Run:
     """`tokenizers` alone; see bare.rs."""
     command = [bare_executable(), tokenizer_json, str(corpus)]
@@ -130,6 +138,10 @@ def stop_daemon(loader: batchring.Loader) -> None:
     """Close a loader and end its daemon, so that the next run pays for a start of its own."""
     daemon = daemon_of(loader)
     loader.close()
+    end_daemon(daemon)
+
+
+def end_daemon(daemon: psutil.Process) -> None:
     daemon.kill()
     while daemon.is_running() and daemon.status() != psutil.STATUS_ZOMBIE:
         psutil.wait_procs([daemon], timeout=0.02)

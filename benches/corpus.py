@@ -3,9 +3,11 @@
 They are downloaded with apt-get and not installed. Equal versions of them give equal bytes.
 """
 
+import gettext
 import gzip
 import hashlib
 import html
+import io
 import itertools
 import json
 import re
@@ -13,6 +15,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 SHORTEST = 64
 MACHINE_MADE = re.compile("DO NOT EDIT|[Aa]uto-?generated|automatically generated|@generated")
@@ -63,6 +66,22 @@ def sayings(files: Iterable[Path]) -> Iterator[str]:
         yield from re.sub("\x1b\\[[0-9;]*m", "", text).split("\n%\n")
 
 
+def in_hundreds(lines: list[str]) -> Iterator[str]:
+    return ("\n".join(lines[at : at + 100]) for at in range(0, len(lines), 100))
+
+
+def translated_messages(files: Iterable[Path]) -> Iterator[str]:
+    for file in files:
+        translations: Any = gettext.GNUTranslations(io.BytesIO(file.read_bytes()))
+        yield from in_hundreds(list(translations._catalog.values()))
+
+
+def emoji_with_names(files: Iterable[Path]) -> Iterator[str]:
+    for text in map(text_of, files):
+        named = re.findall(r'<annotation cp="([^"]*)">(.*?)<', text)
+        yield from in_hundreds([" ".join(it) for it in named])
+
+
 MANUALS, SAYINGS = "usr/share/man/**/*.gz", "usr/share/games/fortunes/**/*"
 PACKAGES: list[tuple[str, str, Splitter]] = [
     ("dict-gcide dict-wn", "**/*.dict.dz", dictionary_entries),
@@ -73,6 +92,18 @@ PACKAGES: list[tuple[str, str, Splitter]] = [
     ("fortunes fortunes-ru fortunes-zh", SAYINGS, sayings),
     ("golang-1.19-src", "**/*.go", whole_files),
     ("rust-src", "**/*.rs **/*.md", whole_files),
+]
+HELP_PAGES = " ".join(
+    f"libreoffice-help-{it}" for it in ["el", "ja", "km", "ko", "ru", "zh-cn", "zh-tw"]
+)
+MESSAGES = " ".join(
+    f"libreoffice-l10n-{it}"
+    for it in ["ar", "bn", "fa", "he", "hi", "ja", "ta", "th", "uk", "zh-cn"]
+)
+OTHER_SCRIPTS: list[tuple[str, str, Splitter]] = [
+    (HELP_PAGES, "**/text/**/*.html", web_pages),
+    (MESSAGES, "**/*.mo", translated_messages),
+    ("unicode-cldr-core", "**/annotations/*.xml", emoji_with_names),
 ]
 
 
@@ -87,10 +118,10 @@ def documents_of(package: str, globs: str, split: Splitter) -> list[str]:
         return [text for text in map(str.strip, split(files)) if len(text) >= SHORTEST]
 
 
-def build(path: Path) -> None:
+def build(path: Path, sources: list[tuple[str, str, Splitter]] = PACKAGES) -> None:
     """Each document once, in the order of its hash, so that any part is a fair sample."""
     texts: set[str] = set()
-    for packages, globs, split in PACKAGES:
+    for packages, globs, split in sources:
         for package in packages.split():
             print(f"Adding {package} to {path}", flush=True)
             texts.update(documents_of(package, globs, split))

@@ -75,9 +75,7 @@ def python_take(corpus: Path, device: str | None) -> float:
 
 
 def c_takes(corpus: Path, folder: Path, rounds: int) -> list[list[float]]:
-    flags = subprocess.check_output([sys.executable, "-m", "batchring", "--c-flags"]).split()
-    source, program = Path(__file__).with_name("take.c"), folder / "take"
-    subprocess.run(["cc", "-O2", source, *flags, "-o", program], check=True)
+    program = common.build_take(folder)
     job = {"data": str(corpus), "tokenizer": common.TOKENIZER, "seq_len": SEQ_LEN}
     command = [str(program), json.dumps(job | {"micro_batch_size": ROWS, "slots": 64})]
     return [list(map(float, subprocess.check_output(command).split())) for _ in range(rounds)]

@@ -1,5 +1,6 @@
 /* A C trainer's CPU for a batch, in microseconds: over an epoch, and for batches that are waiting.
- * Each is taken, its three fields are found, and it is released. Usage: take SETTINGS-AS-JSON */
+ * Each is taken, its three fields are found, and it is released.
+ * Usage: take SETTINGS-AS-JSON [once], where `once` only reads an epoch and prints its statistics. */
 
 #define _POSIX_C_SOURCE 200809L
 #include <batchring.h>
@@ -44,11 +45,18 @@ static int ascending(const void *a, const void *b) {
 
 int main(int argc, char **argv) {
   batchring_reader *reader;
-  check(batchring_open(argc == 2 ? argv[1] : "{}", &reader));
+  check(batchring_open(argc >= 2 ? argv[1] : "{}", &reader));
 
   double batches = 0, started = microseconds(CLOCK_PROCESS_CPUTIME_ID);
   while (take(reader)) batches++;
   double whole = (microseconds(CLOCK_PROCESS_CPUTIME_ID) - started) / batches, waiting[ROUNDS];
+  if (argc == 3) {
+    const char *stats;
+    check(batchring_stats(reader, &stats));
+    puts(stats);
+    batchring_close(reader);
+    return 0;
+  }
 
   for (int round = 0; round < ROUNDS; round++) {
     /* Draining half of the ring has the daemon fill it again. */
