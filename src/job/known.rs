@@ -30,7 +30,7 @@ pub const JOB_SETTINGS: &[Setting] = &[
     ("split", SettingKind::Text, "A data set's split, all, or a side of holdout (default: the files for training)"),
     ("keep_duplicates", SettingKind::Flag, "Read links to one file, and copies of it, each on their own"),
     ("text_key", SettingKind::Text, "The field that holds the text; dots go into nested objects (default: text)"),
-    ("messages_key", SettingKind::Text, "The field that holds a conversation (default: messages, then conversations)"),
+    ("messages_key", SettingKind::Text, "The field that holds a conversation (default: messages, or another usual name)"),
     ("prompt_key", SettingKind::Text, "The field that holds a prompt (default: prompt)"),
     ("completion_key", SettingKind::Text, "The field that holds its completion (default: completion)"),
     ("ignore_fields", SettingKind::Text, "The fields and roles that an example may lose, such as reasoning,system"),
