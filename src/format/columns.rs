@@ -8,6 +8,8 @@ use crate::record::ids::BESIDE_KEYS;
 use crate::record::json::missing_column;
 use crate::record::rules::Rules;
 
+const QUICK_STRING_BYTES: usize = 256 << 10;
+
 /// What becomes of a struct's null members.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Nulls {
@@ -115,6 +117,12 @@ pub fn write_key(name: &str, out: &mut Vec<u8>) {
 
 /// Writes a JSON string. Bytes that are not UTF-8 stay as they are, for the parser to refuse.
 pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    // sonic-rs escapes much faster than serde_json, but first makes room for six times the text.
+    if bytes.len() <= QUICK_STRING_BYTES
+        && let Ok(text) = simdutf8::basic::from_utf8(bytes)
+    {
+        return sonic_rs::to_writer(out, text).expect("memory takes any string");
+    }
     out.push(b'"');
     for piece in bytes.utf8_chunks() {
         let start = out.len();
@@ -124,4 +132,24 @@ pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
         out.extend_from_slice(piece.invalid());
     }
     out.push(b'"');
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        /// The size of a row's JSON decides where blocks end.
+        #[test]
+        fn both_libraries_write_a_string_alike(text in r"[\x00-\x7f\u{2028}é😀]{0,100}") {
+            let (mut quick, mut usual) = (Vec::new(), Vec::new());
+            write_bytes(text.as_bytes(), &mut quick);
+            write_json(&text, &mut usual);
+            prop_assert_eq!(quick, usual);
+        }
+    }
 }
