@@ -93,7 +93,7 @@ impl Corpus {
         let (tokenizer, effort) = (Arc::new(tokenizer), Arc::<Effort>::default());
         let transform = contain_panic(|| Transform::of(&job, &sources, &tokenizer))?;
         // The cache has no lines, nor the blocks of stream version 1.
-        let cache = cache.filter(|_| job.version().slices_shards() && !job.names_lines);
+        let cache = cache.filter(|_| !job.version().is_first() && !job.names_lines);
         let cached = cache.map(|cache| {
             let files = inputs.tokenizer.as_ref().map(Definition::stamp);
             let ids = format!("{files:?} {}", tokenizer.reading_facts());

@@ -27,9 +27,9 @@ pub fn for_sources(
             let firsts = open_each(sources, job.is_remote(), |source| source.first_example())?;
             let is_completion = |it: &&Example| it.conversation().is_none();
             let first = firsts.iter().flatten().min_by_key(is_completion);
-            let is_declared = match job.version().slices_shards() {
-                true => first.is_some() || job.has_pairs(),
-                false => sources.iter().try_fold(false, |had, it| {
+            let is_declared = match job.version().is_first() {
+                false => first.is_some() || job.has_pairs(),
+                true => sources.iter().try_fold(false, |had, it| {
                     Ok::<_, Error>(had || it.had_examples_in_version_1()?)
                 })?,
             };

@@ -49,7 +49,7 @@ impl Job {
                 self.tokenizer.is_none(),
                 "reads text, and prepared data has no pairs: set tokenizer, and give the raw files",
             ),
-            (!self.version().slices_shards(), "is newer than stream_version 1: leave that out"),
+            (self.version().is_first(), "is newer than stream_version 1: leave that out"),
         ];
         match refusals.iter().find(|it| it.0) {
             Some((_, cause)) => fail!(Settings, "objective \"pairs\" {cause}"),

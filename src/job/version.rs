@@ -19,7 +19,7 @@ impl StreamVersion {
 
     /// Fails if only a run that is resumed may have this version.
     pub fn check_starts_runs(self) -> Result<()> {
-        if self == Self::FIRST {
+        if self.is_first() {
             fail!(
                 Settings,
                 "stream_version 1 starts no run: leave the setting out. A state of that version \
@@ -31,6 +31,11 @@ impl StreamVersion {
 
     pub fn number(self) -> u32 {
         self.0
+    }
+
+    /// Whether it is the version that only resumes, and has none of the later features.
+    pub fn is_first(self) -> bool {
+        self == Self::FIRST
     }
 
     /// Whether the order and the fingerprint come from the listing, with shards cut into slices.

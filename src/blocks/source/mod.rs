@@ -84,7 +84,7 @@ impl Source {
             prefer_ids: job.tokenizer.is_none(),
             text_only: job.text_only,
             wants_pairs: job.has_pairs(),
-            in_version_1: !job.version().slices_shards(),
+            in_version_1: job.version().is_first(),
             endings: Arc::default(),
             keeps: steering.entries.iter().map(|it| it.keep.as_ref()?.expression.clone()).collect(),
             values: steering.value_rules(&listing),
