@@ -24,11 +24,11 @@ struct TokenizerFile<'a> {
 #[derive(Serialize)]
 #[serde(tag = "type", rename = "BPE")]
 struct Model<'a> {
-    vocab: Vocab,
+    vocab: IdsByToken,
     merges: Vec<&'a str>,
 }
 
-type Vocab = HashMap<String, Value, ahash::RandomState>;
+type IdsByToken = HashMap<String, Value, ahash::RandomState>;
 
 pub fn to_tokenizer_json(
     vocab: &[u8],
@@ -36,7 +36,7 @@ pub fn to_tokenizer_json(
     class: &Class,
     config: &Config,
 ) -> Result<Vec<u8>, LoadError> {
-    let vocab: Vocab = match serde_json::from_slice(vocab) {
+    let vocab: IdsByToken = match serde_json::from_slice(vocab) {
         Ok(vocab) => vocab,
         // This takes a byte-order mark, and says what else is wrong.
         Err(_) => {
@@ -74,7 +74,7 @@ pub fn to_tokenizer_json(
 
 /// The tokens that the class has, and those of `added_tokens_decoder`, which stand in for the list
 /// of a `tokenizer.json`. The config files add others later, as they do to any tokenizer.
-fn added_tokens(vocab: &Vocab, class: &Class, config: &Config) -> Vec<Value> {
+fn added_tokens(vocab: &IdsByToken, class: &Class, config: &Config) -> Vec<Value> {
     let filled = config.or_tokens(class.tokens);
     let is_plain = |token: &&Value| added::FLAGS[..3].iter().all(|flag| token[flag] != true);
     let named = filled.special_tokens().into_iter().filter(is_plain).filter_map(content);

@@ -40,10 +40,10 @@ pub struct LongRecord {
     item_count: u64,
     file: usize,
     /// They give the record's ids from the first on, without a gap but not always to the last.
-    parts: Box<[Part]>,
+    parts: Box<[TextPart]>,
 }
 
-struct Part {
+struct TextPart {
     /// Its place in the file, within a JSON string.
     bytes: Range<u64>,
     /// The record's ids that it gives, after so many of its own.
@@ -120,7 +120,7 @@ fn read(source: &Source, file: usize, range: Range<u64>) -> Result<Vec<u8>> {
 }
 
 /// `text` is the inside of a JSON string, and lies at `offset` in its file.
-fn parts_of(rules: &impl Itemize, text: &[u8], offset: u64, ids: &[u32]) -> Box<[Part]> {
+fn parts_of(rules: &impl Itemize, text: &[u8], offset: u64, ids: &[u32]) -> Box<[TextPart]> {
     let (mut parts, mut end, mut given) = (Vec::new(), 0usize, 0);
     while given < ids.len() {
         let found = OVERLAPS.into_iter().find_map(|overlap| {
@@ -129,7 +129,7 @@ fn parts_of(rules: &impl Itemize, text: &[u8], offset: u64, ids: &[u32]) -> Box<
             Some((bytes, shared))
         });
         let Some((bytes, shared)) = found else { break };
-        parts.push(Part {
+        parts.push(TextPart {
             bytes: offset + bytes.start as u64..offset + bytes.end as u64,
             gives: given as u32..(given + shared.len()) as u32,
             skip: shared.start as u32,
