@@ -74,8 +74,9 @@ def test_large_groups_and_archives_are_entered_in_the_middle(cache, tmp_path):
     digests, states = zip(*expected[0], strict=True)
     with support.open_loader(job, cache=cache, state=states[-40]) as loader:
         assert [support.digest(batch) for batch in loader] == list(digests[-39:])
-        # A start may read ahead a little more of a file's first bytes than the last one did.
-        assert loader.stats()["network"]["bytes"] < 1 << 20
+        # Timing decides how much more of a file's first bytes a start reads ahead than the last.
+        smaller = min(file.stat().st_size for file in (tmp_path / "bucket/deep").iterdir())
+        assert loader.stats()["network"]["bytes"] < smaller / 2
 
 
 def test_the_next_epoch_fetches_nothing(cache, server):
